@@ -1,0 +1,1 @@
+"""Everything Redis: keys, scripts, queues, leases, the registry and the embedded server."""

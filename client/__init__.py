@@ -1,0 +1,1 @@
+"""What producers use: `Client`, `AsyncClient` and their jobs."""

@@ -1,0 +1,1 @@
+"""Runs ensembles: one context for each request, whose steps are routed to workers."""

@@ -1,0 +1,81 @@
+"""Turns what people pass, arrays or plain lists, into tensors without changing a value silently."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from .datatypes import BYTES, numpy_dtype
+from .names import brief
+from .tensor import Array, Tensor, from_array
+
+
+def is_typed(value: object) -> bool:
+    """Arrays bring their own datatype. Lists and Python scalars take the declared one."""
+    return hasattr(value, "__array__")
+
+
+def to_tensor(value: object, datatype: str | None) -> Tensor:
+    """Raises `ValueError`. With no `datatype`, a list gets the widest one of its kind."""
+    if type(value) is np.ndarray:
+        return from_array(value)
+    return from_array(as_array(value, datatype))
+
+
+def as_array(value: Any, datatype: str | None) -> Array:
+    if is_typed(value):
+        try:
+            return np.asarray(value)
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"cannot be read as an array: {error}") from None
+    # Objects, because numpy's own guess turns [1, "a"] into text and [1, 2**63] into floats.
+    try:
+        elements = np.array(value, dtype=object)
+        kinds = set(map(type, elements.flat))
+        if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
+            raise ValueError
+    except (ValueError, RuntimeError):
+        raise ValueError("is a list whose rows differ in length or nest too deeply") from None
+    datatype = datatype or _widest(elements, kinds)
+    if datatype == BYTES:
+        return elements
+    dtype = numpy_dtype(datatype)
+    whole = dtype.kind in "biu"
+    allowed = (numbers.Integral if whole else numbers.Real, np.bool_)
+    if not all(issubclass(kind, allowed) for kind in kinds):
+        odd = next(element for element in elements.flat if not isinstance(element, allowed))
+        raise ValueError(
+            f"holds {brief(odd)}, but {datatype} takes {'integers' if whole else 'numbers'}"
+        )
+    return _integers(elements, datatype) if whole else _floats(elements, datatype)
+
+
+def _widest(elements: Array, kinds: set[type]) -> str:
+    if any(issubclass(kind, str | bytes | bytearray) for kind in kinds):
+        return BYTES
+    if kinds <= {bool, np.bool_}:
+        return "BOOL"
+    if all(issubclass(kind, numbers.Integral) for kind in kinds):
+        return "UINT64" if elements.max() >= 2**63 else "INT64"
+    return "FP64"
+
+
+def _integers(elements: Array, datatype: str) -> Array:
+    dtype = numpy_dtype(datatype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for extreme in (elements.min(initial=0), elements.max(initial=0)):
+        if not low <= int(extreme) <= high:
+            raise ValueError(f"holds {brief(extreme)}, outside {datatype}'s {low} to {high}")
+    return elements.astype(dtype)
+
+
+def _floats(elements: Array, datatype: str) -> Array:
+    try:
+        wide = elements.astype(np.float64)
+    except OverflowError:
+        raise ValueError(f"holds an integer that is too large for {datatype}") from None
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(numpy_dtype(datatype))
+    if (overflowed := np.isfinite(wide) & ~np.isfinite(narrow)).any():
+        raise ValueError(f"holds {wide[overflowed].flat[0]}, which is too large for {datatype}")
+    return narrow

@@ -1,0 +1,139 @@
+"""Checks that an ensemble's steps form a graph that can run, and finds the steps it needs."""
+
+import graphlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .config import ModelConfig, Step, TensorSpec
+from .errors import ConfigError, NotFound
+from .names import suggest
+from .shapes import Shape, fits
+
+
+class _End(NamedTuple):
+    """One end of an edge, and the tensor that it declares."""
+
+    place: str
+    datatype: str
+    dims: Shape
+    full_dims: Shape
+
+    def __str__(self) -> str:
+        return f"{self.datatype} {list(self.full_dims)} as {self.place}"
+
+
+def check_ensemble(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
+    """Raises `ConfigError` for the first fault. Nested ensembles need a check of their own."""
+    try:
+        if not ensemble.steps:
+            raise ValueError("ensemble_scheduling has no steps")
+        for step in ensemble.steps:
+            _check_step(ensemble, step, models)
+        _check_nesting((ensemble.name,), models)
+        _check_edges(ensemble, models)
+        _check_order(ensemble)
+    except ValueError as error:
+        raise ConfigError(f"{ensemble}: {error}") from None
+
+
+def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:
+    """The steps from which one of these outputs can be reached, in their configured order."""
+    writers = _writers(ensemble)
+    needed: dict[int, Step] = {}
+    tensors = list(outputs)
+    while tensors:
+        step = writers.get(tensors.pop())
+        if step and step.number not in needed:
+            needed[step.number] = step
+            tensors += step.input_map.values()
+    return [needed[number] for number in sorted(needed)]
+
+
+def _writers(ensemble: ModelConfig) -> dict[str, Step]:
+    return {tensor: step for step in ensemble.steps for tensor in step.output_map.values()}
+
+
+def _check_step(ensemble: ModelConfig, step: Step, models: Mapping[str, ModelConfig]) -> None:
+    model = models.get(step.model)
+    if model is None:
+        raise ValueError(f"{step} names an unknown model; {suggest(step.model, models)}")
+    try:
+        model.resolve_version(step.version)
+    except NotFound as error:
+        raise ValueError(f"{step}: {error}") from None
+    for kind, mapped, declared in (
+        ("input", step.input_map, model.inputs),
+        ("output", step.output_map, model.outputs),
+    ):
+        if not mapped:
+            raise ValueError(f"{step} has no {kind}_map")
+        for name in mapped:
+            if name not in declared:
+                raise ValueError(f"{step} has no {kind} {name!r}; {suggest(name, declared)}")
+    for name, spec in model.inputs.items():
+        if not spec.optional and name not in step.input_map:
+            raise ValueError(f"{step} needs its input {name!r} in input_map")
+    if 0 < model.max_batch_size < ensemble.max_batch_size:
+        raise ValueError(
+            f"max_batch_size is {ensemble.max_batch_size} but {step} takes only "
+            f"{model.max_batch_size} rows; lower the one or raise the other"
+        )
+
+
+def _check_nesting(path: tuple[str, ...], models: Mapping[str, ModelConfig]) -> None:
+    for name in {step.model for step in models[path[-1]].steps} & models.keys():
+        if name in path:
+            raise ValueError(f"ensembles contain each other in a cycle: {' -> '.join((*path, name))}")
+        _check_nesting((*path, name), models)
+
+
+def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
+    sources = {name: _inner_end("input", spec) for name, spec in ensemble.inputs.items()}
+    readers = [(name, _inner_end("output", spec)) for name, spec in ensemble.outputs.items()]
+    for step in ensemble.steps:
+        model = models[step.model]
+        for name, tensor in step.output_map.items():
+            end = _outer_end(f"output {name!r} of {step}", model.outputs[name])
+            if tensor in sources:
+                raise ValueError(
+                    f"tensor {tensor!r} has two producers: {sources[tensor].place} and {end.place}"
+                )
+            sources[tensor] = end
+        for name, tensor in step.input_map.items():
+            readers.append((tensor, _outer_end(f"input {name!r} of {step}", model.inputs[name])))
+
+    for name in ensemble.outputs.keys() & ensemble.inputs.keys():
+        raise ValueError(f"output {name!r} has the name of an input, so no step can produce it")
+    for tensor, reader in readers:
+        source = sources.get(tensor)
+        if source is None:
+            raise ValueError(
+                f"tensor {tensor!r}, read as {reader.place}, has no producer; "
+                f"{suggest(tensor, sources)}"
+            )
+        if source.datatype != reader.datatype:
+            raise ValueError(f"tensor {tensor!r} differs in datatype: {source}, but {reader}")
+        # Between a model that batches and one that does not, either reading may be the right one.
+        if not (fits(source.dims, reader.dims) or fits(source.full_dims, reader.full_dims)):
+            raise ValueError(f"tensor {tensor!r} differs in shape: {source}, but {reader}")
+
+
+def _inner_end(kind: str, spec: TensorSpec) -> _End:
+    """The ensemble's own inputs and outputs meet the graph on the model's side of a reshape."""
+    return _End(f"the ensemble's {kind}", spec.datatype, spec.model_dims, spec.full_model_dims)
+
+
+def _outer_end(place: str, spec: TensorSpec) -> _End:
+    return _End(place, spec.datatype, spec.dims, spec.full_dims)
+
+
+def _check_order(ensemble: ModelConfig) -> None:
+    writers = _writers(ensemble)
+    graph = {
+        str(step): [str(writers[t]) for t in step.input_map.values() if t in writers]
+        for step in ensemble.steps
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"the steps form a cycle: {' -> '.join(error.args[1])}") from None

@@ -1,0 +1,144 @@
+"""The one request type and the one result type that every role passes around."""
+
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from .errors import BatchlineError
+from .names import brief
+from .tensor import Tensor
+
+Parameters: TypeAlias = Mapping[str, str | bool | int | float]
+
+#: The `reply` of a request whose responses are kept under its own key.
+REPLY_JOB = "job"
+#: Followed by a name: the `reply` of a request whose client is waiting for it.
+REPLY_INBOX = "inbox:"
+
+
+@dataclass(slots=True)
+class Request:
+    """See docs/wire-format.md for the fields."""
+
+    key: str
+    reply: str
+    inputs: dict[str, Tensor]
+    id: str = ""
+    outputs: tuple[str, ...] = ()
+    version: int | None = None
+    priority: int = 0
+    parameters: Parameters = field(default_factory=dict)
+    timeout: float | None = None
+    sequence_id: int | str | None = None
+    sequence_start: bool = False
+    sequence_end: bool = False
+    untyped: tuple[str, ...] = ()
+
+    def for_step(self, inputs: dict[str, Tensor], outputs: tuple[str, ...]) -> "Request":
+        """The request of an ensemble step, which inherits all that describes the caller."""
+        return Request(
+            self.key,
+            self.reply,
+            inputs,
+            self.id,
+            outputs,
+            None,
+            self.priority,
+            self.parameters,
+            None,
+            self.sequence_id,
+            self.sequence_start,
+            self.sequence_end,
+        )
+
+
+class Cost(NamedTuple):
+    """What a request cost. A batch's times are shared out by rows; an ensemble sums its steps."""
+
+    compute_seconds: float = 0.0
+    compute_seconds_with_padding: float = 0.0
+    queue_seconds: float = 0.0
+    input_seconds: float = 0.0
+    output_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Result:
+    """One response to a request: outputs, or an error."""
+
+    outputs: dict[str, Tensor]
+    error: BatchlineError | None = None
+    parameters: Parameters | None = None
+    cost: Cost = Cost()  # noqa: RUF009 (a tuple)
+    version: int | None = None
+    index: int = 0
+    final: bool = True
+
+
+def failure(error: BatchlineError) -> Result:
+    return Result({}, error)
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The optional fields of a request, checked. Raises `ValueError`; None stands for absent."""
+    checked = {}
+    for name, value in options.items():
+        if value is not None and (rule := _OPTIONS.get(name)):
+            is_valid, expected = rule
+            if not is_valid(value):
+                raise ValueError(f"{name} must be {expected}, not {brief(value)}")
+            checked[name] = value
+    if parameters := checked.get("parameters"):
+        check_parameters(parameters)
+        if reserved := [name for name in parameters if name.startswith("triton_")]:
+            raise ValueError(f"parameter {brief(reserved[0])}: the prefix 'triton_' is reserved")
+    return checked
+
+
+def check_parameters(parameters: Mapping[Any, Any]) -> None:
+    for name, value in parameters.items():
+        if not _is_text(name):
+            raise ValueError(f"parameter names must be strings, not {brief(name)}")
+        if not (
+            _is_text(value)
+            or isinstance(value, float)
+            or (isinstance(value, int) and -(2**63) <= value < 2**64)
+        ):
+            raise ValueError(
+                f"parameter {brief(name)} must be a string, a boolean or a 64-bit number, "
+                f"not {brief(value)}"
+            )
+
+
+def _is_text(value: object) -> bool:
+    """A string that UTF-8 can encode, which one with lone surrogates is not."""
+    return isinstance(value, str) and (
+        value.isascii() or value.encode(errors="replace").decode() == value
+    )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**64
+
+
+def _is_names(value: object) -> bool:
+    return type(value) is tuple and all(map(_is_text, value))
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e9
+
+
+_OPTIONS = {
+    "id": (_is_text, "a string"),
+    "outputs": (_is_names, "a list of names"),
+    "version": (_is_count, "a version number"),
+    "priority": (_is_count, "an integer of 0 or more"),
+    "parameters": (lambda value: isinstance(value, dict), "a mapping"),
+    "timeout": (_is_duration, "a number of seconds above 0 and below 1e9"),
+    "sequence_id": (lambda value: _is_text(value) or _is_count(value), "a string or an integer"),
+    "sequence_start": (lambda value: type(value) is bool, "a boolean"),
+    "sequence_end": (lambda value: type(value) is bool, "a boolean"),
+    "untyped": (_is_names, "a list of names"),
+}

@@ -1,0 +1,134 @@
+"""Checks a request against its model's configuration and puts it in the form the model expects."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from .config import ModelConfig, TensorSpec
+from .convert import to_tensor
+from .errors import InvalidRequest
+from .messages import Request
+from .names import brief, suggest
+from .shapes import Shape, fits, reshaped
+from .tensor import Tensor, to_array
+
+_Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
+
+
+@dataclass(slots=True)
+class Normalized:
+    #: In the shapes that the model takes.
+    inputs: dict[str, Tensor]
+    #: The batch size, or 1 for a model that does not batch.
+    rows: int
+    #: Requests may share a batch only if these are equal.
+    batch_key: Hashable
+    #: Never empty: a request that names no outputs wants them all.
+    outputs: tuple[str, ...]
+    priority: int
+
+
+class _Layout(NamedTuple):
+    """All that follows from the names, datatypes and shapes of a request."""
+
+    rows: int
+    batch_key: Hashable
+    new_shapes: dict[str, Shape]
+    outputs: tuple[str, ...]
+
+
+class Normalizer:
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self._shape_tensors = [name for name, s in config.inputs.items() if s.is_shape_tensor]
+        # Traffic repeats a few signatures, so nearly every request is checked by one look-up.
+        self._layout = functools.lru_cache(maxsize=1024)(self._work_out_layout)
+
+    def __call__(self, request: Request) -> Normalized:
+        """Raises `InvalidRequest`."""
+        inputs = self._typed_inputs(request) if request.untyped else request.inputs
+        signature = tuple([(name, tensor[0], tensor[1]) for name, tensor in inputs.items()])
+        rows, batch_key, new_shapes, outputs = self._layout(signature, request.outputs)
+        if new_shapes:
+            inputs = inputs | {name: inputs[name].with_shape(s) for name, s in new_shapes.items()}
+        if self._shape_tensors:
+            batch_key = (batch_key, *(inputs.get(name) for name in self._shape_tensors))
+        priority = request.priority
+        # An ensemble has no levels of its own: each step judges the priority for itself.
+        if not (self.config.is_ensemble or 0 < priority <= self.config.priority_levels):
+            priority = self.config.default_priority
+        return Normalized(inputs, rows, batch_key, outputs, priority)
+
+    def _typed_inputs(self, request: Request) -> dict[str, Tensor]:
+        inputs = dict(request.inputs)
+        for name in inputs.keys() & request.untyped & self.config.inputs.keys():
+            try:
+                array, datatype = to_array(inputs[name]), self.config.inputs[name].datatype
+                if array.size:
+                    inputs[name] = to_tensor(array.tolist(), datatype)
+                else:
+                    inputs[name] = Tensor(datatype, array.shape, b"")
+            except ValueError as error:
+                raise self._invalid(f"input {name!r} {error}") from None
+        return inputs
+
+    def _work_out_layout(self, signature: _Signature, outputs: tuple[str, ...]) -> _Layout:
+        self._check_names([name for name, _, _ in signature], outputs)
+        rows: dict[str, int] = {}
+        batch_key: list[tuple[str, Shape | None]] = []
+        new_shapes = {}
+        for name, datatype, shape in sorted(signature):
+            spec = self.config.inputs[name]
+            model_shape = self._model_shape(spec, datatype, shape)
+            if model_shape != shape:
+                new_shapes[name] = model_shape
+            if spec.batched:
+                rows[name] = shape[0]
+            batch_key.append((name, None if spec.ragged else model_shape[1:]))
+        wanted = tuple(dict.fromkeys(outputs or self.config.outputs))
+        return _Layout(self._batch_size(rows), tuple(batch_key), new_shapes, wanted)
+
+    def _check_names(self, inputs: list[str], outputs: tuple[str, ...]) -> None:
+        config = self.config
+        missing = [n for n, spec in config.inputs.items() if not spec.optional and n not in inputs]
+        for name in inputs:
+            if name not in config.inputs:
+                hint = suggest(name, config.inputs)
+                raise self._invalid(f"there is no input {brief(name)}; {hint}")
+        if missing:
+            raise self._invalid(f"required input {', '.join(map(repr, missing))} is missing")
+        for name in outputs:
+            if name not in config.outputs:
+                hint = suggest(name, config.outputs)
+                raise self._invalid(f"there is no output {brief(name)}; {hint}")
+
+    def _model_shape(self, spec: TensorSpec, datatype: str, shape: Shape) -> Shape:
+        if datatype != spec.datatype:
+            raise self._invalid(f"input {spec.name!r} is {datatype} but must be {spec.datatype}")
+        if spec.batched and spec.dims == (1,) and len(shape) == 1:
+            shape = (*shape, 1)  # A plain list of values can only mean one for each row.
+        if not fits(spec.full_dims, shape):
+            note = " (the first dimension is the batch)" if spec.batched else ""
+            raise self._invalid(
+                f"input {spec.name!r} has shape {list(shape)} "
+                f"but must have {list(spec.full_dims)}{note}"
+            )
+        return reshaped(shape, spec.full_dims, spec.full_model_dims)
+
+    def _batch_size(self, rows: dict[str, int]) -> int:
+        if not rows:
+            return 1
+        if len(set(rows.values())) > 1:
+            sizes = ", ".join(f"{name!r} has {count}" for name, count in rows.items())
+            raise self._invalid(f"all inputs must have the same number of rows, but {sizes}")
+        name, count = next(iter(rows.items()))
+        if count > self.config.max_batch_size:
+            raise self._invalid(
+                f"input {name!r} has {count} rows but max_batch_size is "
+                f"{self.config.max_batch_size}; split the request or raise max_batch_size"
+            )
+        return count
+
+    def _invalid(self, problem: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.config}: {problem}")

@@ -1,0 +1,118 @@
+"""Tensors as they travel, and their conversion to and from numpy arrays.
+
+Only clients and models need arrays. Everything in between passes the bytes on untouched.
+Faults are raised as `ValueError`; the caller knows the model, the tensor and whose fault it is.
+"""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .datatypes import BYTES, ITEM_SIZES, datatype_of, numpy_dtype
+from .names import brief
+from .shapes import Shape
+
+Array: TypeAlias = NDArray[Any]
+
+_LENGTH = struct.Struct("<I")
+_MAX_RANK = 32
+_MAX_EXTENT = 2**48  # A dimension of zero makes any shape empty, but numpy still has limits.
+
+
+class Tensor(NamedTuple):
+    datatype: str
+    shape: Shape
+    data: bytes
+
+    def with_shape(self, shape: Shape) -> "Tensor":
+        return self if shape == self.shape else Tensor(self.datatype, shape, self.data)
+
+
+def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
+    """A tensor from parts that anyone may have written. Allocates nothing for what they claim."""
+    if type(datatype) is not str or datatype not in ITEM_SIZES:
+        raise ValueError(f"has the unknown datatype {brief(datatype)}")
+    if type(shape) is not tuple or len(shape) > _MAX_RANK:
+        raise ValueError(f"needs a shape that is an array of at most {_MAX_RANK} sizes")
+    extent = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError(f"has {brief(size)} in its shape, where sizes are 0 or more")
+        extent *= size or 1
+    if type(data) is not bytes:
+        raise ValueError(f"needs binary data, not {type(data).__name__}")
+    count = 0 if 0 in shape else extent
+    if datatype == BYTES:
+        if (found := sum(1 for _ in _spans(data))) != count:
+            raise ValueError(f"has {found} elements but its shape {list(shape)} needs {count}")
+    elif len(data) != count * ITEM_SIZES[datatype]:
+        raise ValueError(
+            f"has {len(data)} bytes but {datatype} {list(shape)} "
+            f"needs {count * ITEM_SIZES[datatype]}"
+        )
+    if extent > _MAX_EXTENT:
+        raise ValueError(f"has the shape {list(shape)}, which is too large")
+    return Tensor(datatype, shape, data)
+
+
+def from_array(array: Array) -> Tensor:
+    datatype = datatype_of(array.dtype)
+    if datatype is None:
+        raise ValueError(f"has the dtype {array.dtype}, which no KServe datatype holds")
+    if datatype == BYTES:
+        return Tensor(BYTES, array.shape, _pack_elements(array.flat))
+    if array.dtype.byteorder == ">":
+        array = array.astype(numpy_dtype(datatype))
+    return Tensor(datatype, array.shape, array.tobytes())
+
+
+def to_array(tensor: Tensor) -> Array:
+    """A fresh, aligned and writable array."""
+    datatype, shape, data = tensor
+    return _as_array(datatype, shape, bytearray(data))
+
+
+def join(tensors: list[Tensor], *, flatten: bool = False) -> Array:
+    """The tensors' rows in one fresh array. With `flatten`, their elements, whatever the shapes."""
+    shape: Shape
+    if flatten:
+        shape = (sum(math.prod(tensor.shape) for tensor in tensors),)
+    else:
+        shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
+    return _as_array(tensors[0].datatype, shape, bytearray().join([t.data for t in tensors]))
+
+
+def _as_array(datatype: str, shape: Shape, buffer: bytearray) -> Array:
+    if datatype != BYTES:
+        return np.ndarray(shape, numpy_dtype(datatype), buffer)
+    view = memoryview(buffer)
+    elements = (bytes(view[start:end]) for start, end in _spans(buffer))
+    return np.fromiter(elements, object, math.prod(shape)).reshape(shape)
+
+
+def _pack_elements(elements: Iterable[object]) -> bytes:
+    parts: list[bytes | bytearray] = []
+    for element in elements:
+        if isinstance(element, str):
+            try:
+                element = element.encode()
+            except UnicodeEncodeError as error:
+                raise ValueError(f"holds text that UTF-8 cannot encode: {error}") from None
+        elif not isinstance(element, bytes | bytearray):
+            raise ValueError(f"holds {brief(element)}, but BYTES elements are bytes or str")
+        parts += _LENGTH.pack(len(element)), element
+    return b"".join(parts)
+
+
+def _spans(data: bytes | bytearray) -> Iterator[tuple[int, int]]:
+    """Where each element of a BYTES tensor starts and ends."""
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+            raise ValueError("ends in the middle of a BYTES element")
+        yield start, end

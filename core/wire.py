@@ -1,0 +1,182 @@
+"""The versioned MessagePack codec. docs/wire-format.md is its specification."""
+
+from typing import Any
+
+import msgpack
+
+from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
+from .messages import REPLY_INBOX, REPLY_JOB, Cost, Request, Result, checked_options
+from .names import NAME_RULE, brief, is_safe_name
+from .tensor import Tensor, checked_tensor
+
+FORMAT_VERSION = 1
+
+#: Half of what Redis takes in one argument by default; beyond that it just hangs up.
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+
+class MalformedRequest(Exception):
+    """Bytes that are not a valid request. `sender` is set if they did say where to answer."""
+
+    def __init__(self, error: BatchlineError, sender: Request | None = None) -> None:
+        super().__init__(error)
+        self.error = error
+        self.sender = sender
+
+
+def pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value)
+    return packed
+
+
+def unpack(payload: bytes) -> Any:
+    return msgpack.unpackb(payload, use_list=False)
+
+
+def encode_request(request: Request) -> bytes:
+    return pack(request_fields(request))
+
+
+def request_fields(request: Request) -> dict[str, Any]:
+    fields = {
+        "v": FORMAT_VERSION,
+        "key": request.key,
+        "reply": request.reply,
+        "inputs": request.inputs,
+    }
+    if request.id:
+        fields["id"] = request.id
+    if request.outputs:
+        fields["outputs"] = request.outputs
+    if request.version is not None:
+        fields["version"] = request.version
+    if request.priority:
+        fields["priority"] = request.priority
+    if request.parameters:
+        fields["parameters"] = request.parameters
+    if request.timeout is not None:
+        fields["timeout"] = request.timeout
+    if request.sequence_id is not None:
+        fields["sequence_id"] = request.sequence_id
+    if request.sequence_start:
+        fields["sequence_start"] = True
+    if request.sequence_end:
+        fields["sequence_end"] = True
+    if request.untyped:
+        fields["untyped"] = request.untyped
+    return fields
+
+
+def decode_request(payload: bytes) -> Request:
+    """Read bytes that anyone may have written. Raises nothing but `MalformedRequest`."""
+    try:
+        fields = unpack(payload)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise _malformed(f"not MessagePack ({str(error) or type(error).__name__})") from None
+    if type(fields) is not dict:
+        raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
+    key, reply = fields.pop("key", ""), fields.pop("reply", "")
+    if not is_safe_name(key):
+        raise _malformed(f"without a usable key ({NAME_RULE})")
+    if reply != REPLY_JOB and not _is_inbox(reply):
+        raise _malformed(f"without a usable reply: 'job' or 'inbox:<name>' ({NAME_RULE})")
+
+    problem: BatchlineError
+    try:
+        if (version := fields.pop("v", None)) == FORMAT_VERSION:
+            inputs = _checked_inputs(fields.pop("inputs", None))
+            return Request(key, reply, inputs, **(checked_options(fields) if fields else fields))
+        problem = Unsupported(
+            f"the request has format version {brief(version)}; this release reads {FORMAT_VERSION}"
+        )
+    except ValueError as error:
+        problem = InvalidRequest(str(error))
+    except RecursionError:
+        problem = InvalidRequest("the request nests too deeply")
+    caller_id = fields.get("id")
+    raise MalformedRequest(
+        problem, Request(key, reply, {}, caller_id if type(caller_id) is str else "")
+    )
+
+
+def trusted_request(fields: dict[str, Any]) -> Request:
+    """The inverse of `request_fields`, for what another role has checked already."""
+    del fields["v"]
+    fields["inputs"] = _trusted_tensors(fields["inputs"])
+    return Request(**fields)
+
+
+def encode_response(request: Request, result: Result) -> bytes:
+    fields = result_fields(result)
+    fields["v"], fields["key"], fields["id"] = FORMAT_VERSION, request.key, request.id
+    return pack(fields)
+
+
+def decode_response(payload: bytes) -> tuple[str, str, Result]:
+    """The request's key, the caller's id, and the result."""
+    fields = unpack(payload)
+    if fields["v"] != FORMAT_VERSION:
+        error = Unsupported(f"the response has format version {fields['v']}; upgrade this client")
+        return fields["key"], "", Result({}, error)
+    return fields["key"], fields["id"], trusted_result(fields)
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "index": result.index,
+        "final": result.final,
+        "version": result.version,
+        "outputs": result.outputs,
+        "cost": result.cost,
+    }
+    if result.parameters:
+        fields["parameters"] = result.parameters
+    if result.error is not None:
+        # A model's exception may say anything, including what UTF-8 cannot encode.
+        message = str(result.error).encode(errors="backslashreplace").decode()
+        fields["error"] = (result.error.code, message)
+    return fields
+
+
+def trusted_result(fields: dict[str, Any]) -> Result:
+    return Result(
+        _trusted_tensors(fields["outputs"]),
+        error_from_code(*fields["error"]) if "error" in fields else None,
+        fields.get("parameters"),
+        Cost(*fields["cost"]),
+        fields["version"],
+        fields["index"],
+        fields["final"],
+    )
+
+
+def _trusted_tensors(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: Tensor(*parts) for name, parts in tensors.items()}
+
+
+def _checked_inputs(inputs: Any) -> dict[str, Tensor]:
+    if type(inputs) is not dict:
+        raise ValueError("inputs must be a map of names to tensors")
+    checked = {}
+    for name, parts in inputs.items():
+        if type(name) is not str:
+            raise ValueError(f"input names must be strings, not {brief(name)}")
+        try:
+            if type(parts) is not tuple or len(parts) != 3:
+                raise ValueError("must be the array [datatype, shape, data]")
+            checked[name] = checked_tensor(*parts)
+        except ValueError as error:
+            raise ValueError(f"input {brief(name)} {error}") from None
+    return checked
+
+
+def _is_inbox(reply: object) -> bool:
+    return (
+        type(reply) is str
+        and reply.startswith(REPLY_INBOX)
+        and is_safe_name(reply[len(REPLY_INBOX) :])
+    )
+
+
+def _malformed(what: str) -> MalformedRequest:
+    return MalformedRequest(InvalidRequest(f"a queue entry is not a request: it is {what}"))

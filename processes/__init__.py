@@ -1,0 +1,1 @@
+"""What every role needs to be a good process: children, signals, waiting and logs."""

@@ -1,0 +1,134 @@
+"""Converts between Triton's `ModelConfig` protobuf, plain YAML values and documents."""
+
+from typing import Any
+
+from google.protobuf import json_format, message_factory, text_format
+from google.protobuf.descriptor import FieldDescriptor
+from tritonclient.grpc import model_config_pb2
+
+from ..core.config import Document
+from ..core.names import brief, suggest
+
+ModelConfigProto = model_config_pb2.ModelConfig
+
+
+def parse_pbtxt(text: str) -> Any:
+    """Raises `ValueError`, with the line and column first."""
+    try:
+        return text_format.Parse(text, ModelConfigProto())
+    except text_format.ParseError as error:
+        raise ValueError(str(error)) from None
+
+
+def override(message: Any, values: object, path: str = "") -> None:
+    """Set what YAML gave. Sections and maps merge key by key; a list replaces the whole list."""
+    if not isinstance(values, dict):
+        raise ValueError(f"{path or 'the file'} must be a mapping, not {brief(values)}")
+    fields = message.DESCRIPTOR.fields_by_name
+    for name, value in values.items():
+        here = f"{path}.{name}" if path else str(name)
+        if name not in fields:
+            known = [*fields] if path else [*fields, "batchline"]
+            raise ValueError(f"unknown field {here!r}; {suggest(str(name), known)}")
+        _set_field(message, fields[name], value, here)
+
+
+def to_document(message: Any) -> Document:
+    """Triton's JSON form. Unlike protobuf's own, it has defaults and 64-bit numbers as numbers."""
+    document: Document = {}
+    for field in message.DESCRIPTOR.fields:
+        if field.has_presence and not message.HasField(field.name):
+            continue
+        value = getattr(message, field.name)
+        if item_field := _map_item(field):
+            document[field.name] = {str(k): _plain(item_field, value[k]) for k in sorted(value)}
+        elif field.is_repeated:
+            document[field.name] = [_plain(field, item) for item in value]
+        else:
+            document[field.name] = _plain(field, value)
+    return document
+
+
+def _plain(field: Any, value: Any) -> Any:
+    if field.enum_type:
+        known = field.enum_type.values_by_number.get(value)
+        if known is None:
+            raise ValueError(f"{field.name} cannot be {value}")
+        return known.name
+    return to_document(value) if field.message_type else value
+
+
+def _map_item(field: Any) -> Any:
+    """The field of a map's values, or None if this is not a map."""
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return field.message_type.fields_by_name["value"]
+    return None
+
+
+def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
+    target = getattr(message, field.name)
+    if item_field := _map_item(field):
+        if not isinstance(value, dict):
+            raise ValueError(f"{path} must be a mapping, not {brief(value)}")
+        key_field = field.message_type.fields_by_name["key"]
+        for key, item in value.items():
+            key = _scalar(key_field, key, path)
+            if item_field.message_type:
+                _set_section(target[key], item, f"{path}.{key}")
+            else:
+                target[key] = _scalar(item_field, item, f"{path}.{key}")
+    elif field.is_repeated:
+        if not isinstance(value, list):
+            raise ValueError(f"{path} must be a list, not {brief(value)}")
+        message.ClearField(field.name)
+        for index, item in enumerate(value):
+            if field.message_type:
+                override(getattr(message, field.name).add(), item, f"{path}[{index}]")
+            else:
+                getattr(message, field.name).append(_scalar(field, item, f"{path}[{index}]"))
+    elif field.message_type:
+        _set_section(target, value, path)
+    else:
+        setattr(message, field.name, _scalar(field, value, path))
+
+
+def _set_section(section: Any, value: Any, path: str) -> None:
+    section.SetInParent()  # A bare `dynamic_batching:` switches it on.
+    if section.DESCRIPTOR.name == "ModelParameter" and not isinstance(value, dict):
+        value = {"string_value": str(value).lower() if isinstance(value, bool) else str(value)}
+    override(section, {} if value is None else value, path)
+
+
+def _scalar(field: Any, value: Any, path: str) -> Any:
+    if field.enum_type:
+        return _enum_number(field.enum_type, value, path)
+    try:
+        if value is None:
+            raise json_format.ParseError
+        # Protobuf checks types and ranges only on assignment, so try one on a blank message.
+        blank = message_factory.GetMessageClass(field.containing_type)()
+        json_format.ParseDict({field.name: [value] if field.is_repeated else value}, blank)
+    except json_format.ParseError:
+        expected = {
+            FieldDescriptor.CPPTYPE_STRING: "text (put it in quotes)",
+            FieldDescriptor.CPPTYPE_BOOL: "true or false",
+            FieldDescriptor.CPPTYPE_UINT32: "an integer of 0 or more",
+            FieldDescriptor.CPPTYPE_UINT64: "an integer of 0 or more",
+            FieldDescriptor.CPPTYPE_INT32: "an integer",
+            FieldDescriptor.CPPTYPE_INT64: "an integer",
+        }.get(field.cpp_type, "a number")
+        raise ValueError(f"{path} must be {expected}, not {brief(value)}") from None
+    parsed = getattr(blank, field.name)
+    return parsed[0] if field.is_repeated else parsed
+
+
+def _enum_number(enum: Any, value: object, path: str) -> int:
+    """`FP32` will do for `TYPE_FP32`, `CPU` for `KIND_CPU`, and `BYTES` for `TYPE_STRING`."""
+    numbers: dict[str, int] = {choice.name: choice.number for choice in enum.values}
+    if "TYPE_STRING" in numbers:
+        numbers["TYPE_BYTES"] = numbers["TYPE_STRING"]
+    short = {n.removeprefix("TYPE_").removeprefix("KIND_"): v for n, v in numbers.items()}
+    name = str(value)
+    if (number := (numbers | short).get(name)) is None:
+        raise ValueError(f"{path} cannot be {brief(value)}; {suggest(name, short)}")
+    return number

@@ -1,0 +1,1 @@
+"""Everything ZeroMQ: the links that carry ensemble steps between coordinators and workers."""

@@ -1,0 +1,1 @@
+"""Runs models: a supervisor, and one process for each instance with its batcher and backend."""
