@@ -1,0 +1,62 @@
+"""Takes work back from consumers that are gone, and from versions that nobody serves any more."""
+
+import logging
+from collections.abc import Iterable
+
+import redis
+
+from . import lua
+from .connection import Broker, as_dict
+from .keys import GROUP, ModelKeys
+from .membership import new_id, read_fleet
+from .registry import registered_versions
+
+log = logging.getLogger(__name__)
+
+
+def recover(broker: Broker, models: Iterable[str]) -> None:
+    """Any number of roles may do this at once: an entry can be moved only once."""
+    queues = [
+        (model, keys, queue, _consumers(broker, queue))
+        for model in models
+        for keys in [broker.model_keys(model)]
+        for queue in map(bytes.decode, broker.call("SMEMBERS", keys.queues))
+    ]
+    # Read second: a consumer is registered before it reads, so one seen above is listed or gone.
+    fleet = read_fleet(broker)
+    alive = fleet.consumers()
+    for model, keys, queue, consumers in queues:
+        for consumer in consumers - alive:
+            if moved := _take_back(broker, keys, queue, consumer):
+                log.warning("took %d requests for %r back from %s", moved, model, consumer)
+        version = keys.pinned_version(queue)
+        if (
+            version is not None
+            and version not in fleet.versions(model)
+            and version not in registered_versions(broker, model)
+        ):
+            _empty(broker, keys, queue)
+
+
+def _consumers(broker: Broker, queue: str) -> set[str]:
+    try:
+        rows = broker.call("XINFO", "CONSUMERS", queue, GROUP)
+    except redis.ResponseError:  # Nobody has opened this queue yet.
+        return set()
+    return {as_dict(row)[b"name"].decode() for row in rows}
+
+
+def _take_back(broker: Broker, keys: ModelKeys, queue: str, consumer: str) -> int:
+    total = 0
+    while moved := broker.run(lua.MOVE, (queue, keys.retry, keys.queues), (consumer,)):
+        total += moved
+    return total
+
+
+def _empty(broker: Broker, keys: ModelKeys, queue: str) -> None:
+    """Hand a retired version's requests to a live consumer, which answers that it is gone."""
+    if broker.call("XLEN", queue):
+        name = new_id("recovery")
+        broker.run(lua.OPEN, (keys.queues, queue))
+        while broker.call("XREADGROUP", "GROUP", GROUP, name, "COUNT", 32, "STREAMS", queue, ">"):
+            _take_back(broker, keys, queue, name)

@@ -1,0 +1,26 @@
+#!lua flags=allow-oom
+-- Renews a member's lease, and removes the members whose leases have lapsed.
+--
+-- KEYS  members, leases, changes
+-- ARGV  member id, its record, lease in ms (0 to leave)
+-- Returns the id of the latest change, which serves as the registry's revision.
+-- include: shared.lua
+
+local members, leases, changes = KEYS[1], KEYS[2], KEYS[3]
+local id, record, now = ARGV[1], ARGV[2], now_ms()
+
+local changed = redis.call('HGET', members, id) ~= record
+if changed then
+  redis.call('HSET', members, id, record)
+end
+redis.call('ZADD', leases, string.format('%d', now + ARGV[3]), id)
+
+for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', string.format('%d', now))) do
+  redis.call('ZREM', leases, lapsed)
+  redis.call('HDEL', members, lapsed)
+  changed = true
+end
+if changed or redis.call('EXISTS', changes) == 0 then
+  announce_change(changes)
+end
+return redis.call('XREVRANGE', changes, '+', '-', 'COUNT', 1)[1][1]

@@ -1,0 +1,96 @@
+"""Child processes that cannot outlive their parent, and when to start them again."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from .signals import STOP_SIGNALS
+
+Child: TypeAlias = "subprocess.Popen[bytes]"
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def spawn_module(
+    module: str,
+    *arguments: str,
+    env: Mapping[str, str] | None = None,
+    pass_fds: Sequence[int] = (),
+    stdout: int | None = None,
+) -> Child:
+    """Run one of our own modules. Stop signals wait until it has installed its `Signals`."""
+    parent = os.getpid()
+
+    def prepare() -> None:
+        _die_with(parent, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    return subprocess.Popen(
+        # -P keeps the working directory, and whatever modules are in it, off sys.path.
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.DEVNULL,
+        env={**os.environ, **(env or {})},
+        stdout=stdout,
+        pass_fds=pass_fds,
+        preexec_fn=prepare,
+    )
+
+
+def spawn_server(command: Sequence[str], output: int) -> Child:
+    """Run a program in its own session, so that Ctrl-C leaves it up while its users drain."""
+    parent = os.getpid()
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+        preexec_fn=lambda: _die_with(parent, signal.SIGTERM),
+    )
+
+
+def _die_with(parent: int, how: signal.Signals) -> None:
+    # Linux ties this to the thread that forked, so children are spawned from the main thread.
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, int(how))
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def kill(child: Child) -> None:
+    child.kill()
+    child.wait()
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode < 0:
+        return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
+    return f"exited with status {returncode}"
+
+
+class Backoff:
+    """When to restart a child: soon at first, and later each time that it dies young."""
+
+    _FIRST_S, _LONGEST_S, _HEALTHY_S = 0.05, 5.0, 10.0
+
+    def __init__(self) -> None:
+        self._delay_s = 0.0
+        self._due_s = 0.0
+
+    def died(self) -> None:
+        now = time.monotonic()
+        if now - self._due_s > self._HEALTHY_S + self._delay_s:
+            self._delay_s = self._FIRST_S
+        else:
+            self._delay_s = min(self._delay_s * 2, self._LONGEST_S)
+        self._due_s = now + self._delay_s
+
+    @property
+    def remaining_s(self) -> float:
+        return max(0.0, self._due_s - time.monotonic())

@@ -1,0 +1,79 @@
+"""Turns signals, and news from other threads, into something that an event loop can wait for."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Waker:
+    """Readable after `wake`, from any thread, until `clear`."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._writer.send(b"\0")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(65536)
+
+    def wait(self, timeout_s: float) -> None:
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        poller.poll(timeout_s * 1000)
+        self.clear()
+
+
+class Signals(Waker):
+    """Also wakes when a stop signal arrives or a child exits. A process has one, for good."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Finish what has been started, then exit.
+        self.stopping = False
+        #: Ctrl-C was pressed again: exit now.
+        self.impatient = False
+        self._interrupted = False
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, _do_nothing)
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _on_stop(self, number: int, _frame: FrameType | None) -> None:
+        self.stopping = True
+        if number == signal.SIGINT:
+            self.impatient, self._interrupted = self._interrupted, True
+
+
+def leave_stopping_to_parent() -> None:
+    """Ignore the stop signals that a terminal or init system sends to a whole process group.
+
+    The parent knows in which order things must drain. What this process forks or runs is not
+    affected, so a model's own process pool still ends when it is told to.
+    """
+
+    def set_handlers(handler: "signal._HANDLER") -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, handler)
+
+    set_handlers(_do_nothing)
+    os.register_at_fork(after_in_child=lambda: set_handlers(signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _do_nothing(_number: int, _frame: FrameType | None) -> None:
+    pass
