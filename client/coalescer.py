@@ -1,0 +1,59 @@
+"""Many callers, one round trip."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+_MAX_ITEMS = 500
+_MAX_BYTES = 16 * 2**20
+
+
+class Coalescer(Generic[Item]):
+    """Passes items to `send` in order, as many at once as are ready. It never waits for more.
+
+    One call is under way at a time, so the busier the callers are, the fuller the next one is.
+    `send` tells the callers of its outcome, and must not raise.
+    """
+
+    def __init__(self, send: Callable[[list[Item]], Awaitable[None]]) -> None:
+        self._send = send
+        self._ready: deque[tuple[Item, int]] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, item: Item, size: int = 0) -> None:
+        self._ready.append((item, size))
+        if self._task is None:
+            self._task = asyncio.create_task(self._drain())
+
+    async def flush(self) -> None:
+        if self._task is not None:
+            await asyncio.wait([self._task])
+
+    async def _drain(self) -> None:
+        try:
+            while self._ready:
+                items: list[Item] = []
+                total = 0
+                while self._ready and len(items) < _MAX_ITEMS and total < _MAX_BYTES:
+                    item, size = self._ready.popleft()
+                    items.append(item)
+                    total += size
+                await self._send(items)
+        finally:
+            self._task = None
+
+
+Value = TypeVar("Value")
+
+
+def settle(future: "asyncio.Future[Value]", outcome: Value | BaseException) -> None:
+    """Give a caller its outcome, unless it has one or has stopped waiting."""
+    if future.done():
+        return
+    if isinstance(outcome, BaseException):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

@@ -1,0 +1,103 @@
+"""Builds a request from a caller's arguments, and checks it while the caller is still there."""
+
+import hashlib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypedDict
+
+from ..core import wire
+from ..core.convert import is_typed, to_tensor
+from ..core.errors import InvalidRequest
+from ..core.messages import Parameters, Request, checked_options
+from ..core.names import brief, suggest
+from ..core.normalize import Normalizer
+from ..core.tensor import Tensor
+
+Inputs: TypeAlias = Mapping[str, Any]
+
+
+class SharedOptions(TypedDict, total=False):
+    """The options that many requests can have in common."""
+
+    timeout: float | None
+    outputs: Iterable[str] | None
+    version: int | None
+    priority: int | None
+    parameters: Parameters | None
+    sequence_id: int | str | None
+    sequence_start: bool
+    sequence_end: bool
+
+
+class Options(SharedOptions, total=False):
+    request_id: str | None
+
+
+def request_options(model: str, options: Mapping[str, object]) -> dict[str, Any]:
+    """The caller's keyword arguments as the fields of a `Request`."""
+    fields: dict[str, Any] = {}
+    for name, value in options.items():
+        if name not in Options.__optional_keys__:
+            raise TypeError(f"unknown option {name!r}; {suggest(name, Options.__optional_keys__)}")
+        fields["id" if name == "request_id" else name] = _plain(value)
+    try:
+        return checked_options(fields)
+    except ValueError as error:
+        raise InvalidRequest(f"model {model!r}: {error}") from None
+
+
+def _plain(value: object) -> object:
+    """Any mapping, collection or numpy number, as the type that the wire has for it."""
+    if value is None or isinstance(value, str | bytes | bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    return tuple(value) if isinstance(value, Iterable) else value
+
+
+def build_request(
+    model: str,
+    normalizer: Normalizer | None,
+    key: str,
+    reply: str,
+    inputs: Inputs,
+    fields: dict[str, Any],
+) -> Request:
+    """Without a `normalizer` the model is unknown, and its consumer will do the checking."""
+    specs = normalizer.config.inputs if normalizer else {}
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InvalidRequest(f"model {model!r}: inputs must map names to arrays or lists")
+    tensors: dict[str, Tensor] = {}
+    for name, value in inputs.items():
+        spec = specs.get(name)
+        try:
+            if spec is None and not (isinstance(name, str) and name.isprintable()):
+                raise ValueError("is not a name")
+            tensors[name] = to_tensor(value, spec.datatype if spec else None)
+        except ValueError as error:
+            raise InvalidRequest(f"model {model!r}: input {brief(name)} {error}") from None
+    request = Request(key, reply, tensors, **fields)
+    if normalizer is None:
+        request.untyped = tuple(name for name, value in inputs.items() if not is_typed(value))
+    else:
+        normalizer.config.resolve_version(request.version)
+        normalizer(request)
+    return request
+
+
+def encode(model: str, request: Request) -> bytes:
+    payload = wire.encode_request(request)
+    if len(payload) > wire.MAX_MESSAGE_BYTES:
+        largest = max(request.inputs, key=lambda name: len(request.inputs[name].data), default="")
+        raise InvalidRequest(
+            f"model {model!r}: the request has {len(payload)} bytes but the limit is "
+            f"{wire.MAX_MESSAGE_BYTES}; its largest input is {largest!r}"
+        )
+    return payload
+
+
+def digest(request: Request) -> bytes:
+    """Equal for equal inputs, in whatever order they were given."""
+    return hashlib.sha256(wire.pack(sorted(request.inputs.items()))).hexdigest()[:32].encode()

@@ -1,0 +1,138 @@
+"""Stores jobs."""
+
+import asyncio
+import secrets
+from typing import Any, TypeAlias
+
+from ..broker.keys import job_key
+from ..broker.producer import Admission
+from ..core.errors import BatchlineError, InvalidRequest, Overloaded
+from ..core.messages import REPLY_JOB, Request
+from ..core.names import brief
+from .channel import Channel
+from .coalescer import Coalescer
+from .requests import Inputs, build_request, digest, encode, request_options
+
+#: A request id, or None for a random one, and the inputs.
+Item: TypeAlias = tuple[str | None, Inputs]
+
+#: The deadline of a job for a model that nobody has registered: its name may be a slip.
+UNKNOWN_MODEL_TIMEOUT_S = 24 * 3600.0
+
+_WINDOW_JOBS = 256
+_WINDOW_BYTES = 16 * 2**20
+_FULL_PAUSE_S = 0.05
+
+
+class Submission:
+    """One job on its way to Redis."""
+
+    def __init__(self, channel: Channel, request: Request, inputs: Inputs) -> None:
+        if channel.normalizer is None and request.timeout is None:
+            request.timeout = UNKNOWN_MODEL_TIMEOUT_S
+        self._channel = channel
+        self.id = request.id
+        self.admission = Admission(
+            channel.queue_for(request),
+            encode(channel.model, request),
+            channel.keys.job(request.key),
+            digest(request),
+            request.timeout,
+        )
+        self._inputs = inputs
+
+    def send(self) -> "asyncio.Future[bytes]":
+        future = asyncio.get_running_loop().create_future()
+        self._channel.enqueue(self.admission, future)
+        return future
+
+    def check_repeat(self, stored_digest: bytes) -> None:
+        if stored_digest == self.admission.digest:
+            return
+        # The first submission may have come before the model's datatypes were known.
+        untyped = build_request(self._channel.model, None, "", "", self._inputs, {})
+        if stored_digest != digest(untyped):
+            raise InvalidRequest(
+                f"model {self._channel.model!r}: the job {brief(self.id)} exists with other inputs"
+            )
+
+
+async def submit(channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> str:
+    """Returns the job's id once it is stored."""
+    key, fields = _identify(fields)
+    request = channel.build_now(key, REPLY_JOB, inputs, fields)
+    request = request or await channel.build_afresh(key, REPLY_JOB, inputs, fields)
+    submission = Submission(channel, request, inputs)
+    submission.check_repeat(await submission.send())
+    return submission.id
+
+
+class Bulk:
+    """A stream of jobs, stored in order while more are being prepared.
+
+    `prepare` and `needs_flush` belong to the thread that has the items; the rest to the loop.
+    """
+
+    def __init__(self, channel: Channel, fields: dict[str, Any]) -> None:
+        self._channel, self._fields = channel, fields
+        self._pending = Coalescer(self._store)
+        self._error: BaseException | None = None
+        self._abandoned = False
+        self._window_jobs = self._window_bytes = 0
+        self.ids: list[str] = []
+
+    def prepare(self, item: Item) -> Submission:
+        model, position = self._channel.model, len(self.ids)
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise InvalidRequest(f"item {position} must be a pair: a request id, and the inputs")
+        request_id, inputs = item
+        try:
+            own = request_options(model, {"request_id": request_id})
+            key, fields = _identify(self._fields | own)
+            request = build_request(model, self._channel.normalizer, key, REPLY_JOB, inputs, fields)
+            submission = Submission(self._channel, request, inputs)
+        except BatchlineError as error:
+            raise error.within(f"item {position} ({brief(request_id)})") from None
+        self.ids.append(submission.id)
+        self._window_jobs += 1
+        self._window_bytes += len(submission.admission.payload)
+        return submission
+
+    def needs_flush(self) -> bool:
+        if self._window_jobs < _WINDOW_JOBS and self._window_bytes < _WINDOW_BYTES:
+            return self._error is not None
+        self._window_jobs = self._window_bytes = 0
+        return True
+
+    def put(self, submission: Submission) -> None:
+        self._pending.add(submission)
+
+    async def flush(self) -> None:
+        """Wait until all that was put is stored, for as long as the queue is full."""
+        await self._pending.flush()
+        if (error := self._error) is not None:
+            self._error = None
+            raise error
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    async def _store(self, submissions: list[Submission]) -> None:
+        while submissions and not self._abandoned:
+            sent = [submission.send() for submission in submissions]
+            await asyncio.wait(sent)
+            refused = []
+            for submission, future in zip(submissions, sent, strict=True):
+                try:
+                    submission.check_repeat(future.result())
+                except Overloaded:
+                    refused.append(submission)
+                except Exception as error:
+                    self._error = self._error or error
+            if submissions := refused:
+                await asyncio.sleep(_FULL_PAUSE_S)
+
+
+def _identify(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    request_id = fields.get("id") or secrets.token_hex(16)
+    return job_key(request_id), fields | {"id": request_id}
