@@ -1,0 +1,89 @@
+"""A coordinator's end of its links: one ROUTER that every instance connects to."""
+
+import logging
+import shutil
+import socket
+from collections.abc import Iterator
+
+import zmq
+from zmq.utils import z85
+
+from ..core.errors import ConfigError
+from ..processes.scratch import private_directory
+from . import messages
+from .messages import Message, Welcome
+from .sockets import Socket, open_socket, ready_frames
+
+log = logging.getLogger(__name__)
+
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+
+
+class Hub:
+    """Listens on a Unix socket in a private folder, and on TCP with CURVE.
+
+    The one key that TCP admits is part of `endpoint`, which is published in Redis. So exactly
+    those who have the Redis credentials can connect.
+    """
+
+    def __init__(self, host: str, port: int, advertised_host: str | None) -> None:
+        self._context = zmq.Context()
+        self._directory = private_directory()
+        self.gate = open_socket(self._context, zmq.REP)
+        self.socket: Socket = open_socket(self._context, zmq.ROUTER)
+        try:
+            self.endpoint = self._bind(host, port, advertised_host)
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
+
+    def send(self, peer: str, message: Message) -> None:
+        """Dropped if the peer has gone, which the registry or its next connection will show."""
+        self.socket.send(peer.encode(), zmq.SNDMORE)
+        self.socket.send(messages.encode(message), copy=False)
+
+    def receive(self) -> Iterator[tuple[str, Message]]:
+        """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
+        for identity in ready_frames(self.socket):
+            peer, frame = identity.decode(errors="replace"), self.socket.recv()
+            if not frame:
+                self.send(peer, Welcome())
+            try:
+                yield peer, messages.decode(frame) if frame else Welcome()
+            except ValueError as error:
+                log.error("ignoring a message from %s: %s", peer, error)
+
+    def answer_gate(self) -> None:
+        """Call when `gate` is readable: ZeroMQ is asking whether to admit a key (RFC 27)."""
+        version, request_id, *_, key = self.gate.recv_multipart()
+        status = b"200" if key == self._admitted_key else b"400"
+        self.gate.send_multipart([version, request_id, status, b"", b"", b""])
+
+    def close(self) -> None:
+        self._context.destroy()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _bind(self, host: str, port: int, advertised_host: str | None) -> dict[str, str]:
+        path = self._directory / "steps"
+        self.socket.router_handover = True  # A worker that reconnects replaces its old self.
+        self.socket.bind(f"ipc://{path}")
+
+        # Options apply to the binds that follow them. Without the gate, CURVE admits any key.
+        server_public, server_secret = zmq.curve_keypair()
+        client_public, client_secret = zmq.curve_keypair()
+        self._admitted_key = z85.decode(client_public)
+        self.gate.bind(_ZAP_ENDPOINT)
+        self.socket.curve_secretkey = server_secret
+        self.socket.curve_server = True
+        address = socket.gethostbyname(host)
+        self.socket.bind(f"tcp://{address}:{port or '*'}")
+        port = int(self.socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        if advertised_host is None:
+            advertised_host = socket.gethostname() if address == "0.0.0.0" else host
+        return {
+            "path": str(path),
+            "tcp": f"tcp://{advertised_host}:{port}",
+            "server_key": server_public.decode(),
+            "client_key": client_public.decode(),
+            "client_secret": client_secret.decode(),
+        }

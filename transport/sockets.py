@@ -1,0 +1,42 @@
+"""What both ends of a link have in common, and waiting for sockets of any kind."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import zmq
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+Pollable: TypeAlias = "Socket | int"
+
+
+def open_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:
+    socket = context.socket(kind)
+    socket.linger = 0
+    # Credit bounds what is in flight. A high-water mark could only drop messages or block.
+    socket.sndhwm = socket.rcvhwm = 0
+    # Without these, a connection that a firewall forgot would never be made anew.
+    socket.heartbeat_ivl = 5_000
+    socket.heartbeat_timeout = 60_000
+    return socket
+
+
+def ready_frames(socket: Socket) -> Iterator[bytes]:
+    while True:
+        try:
+            yield socket.recv(zmq.NOBLOCK)
+        except zmq.Again:
+            return
+
+
+def wait_readable(sources: Iterable[Pollable], timeout_s: float) -> list[Any]:
+    """The sockets and file descriptors that can be read. May return early with none."""
+    items = [(source, _POLLIN) for source in sources]
+    ready = zmq.zmq_poll(items, int(timeout_s * 1000))
+    if not ready and 0 < timeout_s < 0.001:
+        time.sleep(timeout_s)  # ZeroMQ counts in milliseconds, and queue delays are often less.
+        ready = zmq.zmq_poll(items, 0)
+    return [source for source, _ in ready]
+
+
+_POLLIN = int(zmq.POLLIN)

@@ -1,0 +1,117 @@
+"""Runs an ONNX model with ONNX Runtime, on the CPU."""
+
+import logging
+import os
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...core.config import TensorSpec
+from ...core.datatypes import BYTES
+from ...core.errors import ConfigError, InvalidRequest
+from ...core.messages import Result
+from ...core.names import suggest
+from ...core.shapes import ANY, fits
+from ...core.tensor import Array
+from ..spec import InstanceSpec
+from ..task import Task
+from .arrays import ArrayBackend
+
+log = logging.getLogger(__name__)
+
+_DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "string": BYTES}
+_THREAD_OPTIONS = {
+    "intra_op_thread_count": "intra_op_num_threads",
+    "inter_op_thread_count": "inter_op_num_threads",
+}
+
+#: The inputs, and the names of the outputs that anyone wants.
+_Batch: TypeAlias = tuple[dict[str, Array], list[str]]
+
+
+class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
+    def __init__(self, spec: InstanceSpec) -> None:
+        super().__init__(spec)
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            import onnxruntime
+        except ImportError:
+            raise ConfigError(
+                "it needs ONNX Runtime: install Batchline with its `onnx` extra"
+            ) from None
+        path = spec.model_file
+        self._session = onnxruntime.InferenceSession(
+            str(path / "model.onnx" if path.is_dir() else path),
+            self._configured(onnxruntime.SessionOptions()),
+            providers=["CPUExecutionProvider"],
+        )
+        required = self._session.get_inputs()
+        for node in required:
+            if node.name not in self.config.inputs:
+                raise ConfigError(f"{path.name} needs input {node.name!r}, which is not configured")
+        optional = self._session.get_overridable_initializers()
+        _check_against_graph("input", self.config.inputs, required + optional)
+        for node in required:
+            fixed_rows = node.shape[0] if node.shape and isinstance(node.shape[0], int) else None
+            batched = self.config.inputs[node.name].batched
+            if batched and fixed_rows and not fixed_rows == self.config.max_batch_size == 1:
+                raise ConfigError(
+                    f"input {node.name!r} has a fixed first dimension of {fixed_rows} in the ONNX "
+                    "graph, so it cannot batch; set max_batch_size to 0 and give the full dims"
+                )
+        _check_against_graph("output", self.config.outputs, self._session.get_outputs())
+
+    def gather(self, tasks: list[Task]) -> _Batch:
+        arrays = self.join_inputs(tasks)
+        for name, array in arrays.items():
+            if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
+                try:
+                    texts = np.fromiter((e.decode() for e in array.flat), object, array.size)
+                except UnicodeDecodeError:
+                    raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
+                arrays[name] = texts.reshape(array.shape)
+        wanted = {name for task in tasks for name in task.outputs}
+        return arrays, [name for name in self.config.outputs if name in wanted]
+
+    def compute(self, inputs: _Batch) -> dict[str, Array]:
+        arrays, wanted = inputs
+        return dict(zip(wanted, self._session.run(wanted, arrays), strict=True))
+
+    def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
+        return [Result(part) for part in self.split_outputs(outputs, tasks)]
+
+    def _configured(self, options: Any) -> Any:
+        # Threads that spin between batches would starve Redis and the other instances.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Its own count is of the machine's cores, whatever this process may use of them.
+        if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
+            options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        for name, parameter in self.config.document["parameters"].items():
+            value = parameter["string_value"]
+            if name not in _THREAD_OPTIONS:
+                log.warning("%s: parameter %r is ignored", self.config, name)
+            elif value.isdecimal():
+                setattr(options, _THREAD_OPTIONS[name], int(value))
+            else:
+                raise ConfigError(f"parameter {name} must be a number of threads, not {value!r}")
+        return options
+
+
+def _check_against_graph(kind: str, specs: dict[str, TensorSpec], nodes: list[Any]) -> None:
+    by_name = {node.name: node for node in nodes}
+    for name, spec in specs.items():
+        if (node := by_name.get(name)) is None:
+            raise ConfigError(f"the ONNX graph has no {kind} {name!r}; {suggest(name, by_name)}")
+        element = node.type.removeprefix("tensor(").removesuffix(")")
+        if element == "bfloat16":
+            raise ConfigError(f"{kind} {name!r} is BF16, which the ONNX backend does not support")
+        if (datatype := _DATATYPES.get(element, element.upper())) != spec.datatype:
+            raise ConfigError(
+                f"{kind} {name!r} is {datatype} in the ONNX graph but configured as {spec.datatype}"
+            )
+        dims = tuple(size if isinstance(size, int) else ANY for size in node.shape)
+        if dims and not spec.ragged and not fits(dims, spec.full_model_dims):
+            raise ConfigError(
+                f"{kind} {name!r} has shape {list(dims)} in the ONNX graph "
+                f"but is configured as {list(spec.full_model_dims)}"
+            )

@@ -1,0 +1,66 @@
+"""The process of one instance. Its supervisor starts it, and passes a control socket."""
+
+import atexit
+import gc
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..core.errors import ConfigError
+from ..processes.logs import configure_logging
+from ..processes.signals import leave_stopping_to_parent
+from .backends import load_backend
+from .instance import Instance
+from .spec import Control, InstanceSpec
+
+log = logging.getLogger("batchline.workers.instance")
+
+
+def main(descriptor: int) -> int:
+    leave_stopping_to_parent()
+    os.set_inheritable(descriptor, False)
+    control = Control(descriptor)
+    if (message := control.receive(block=True)) is None:
+        return 1
+    name, url, fields = message[1]
+    spec = InstanceSpec.from_fields(fields)
+    configure_logging(f"{spec.config.name}/{spec.version}")
+    try:
+        backend = load_backend(spec)
+    except (Exception, SystemExit) as error:
+        control.send("failed", _describe(error))
+        return 1
+
+    instance = Instance(name, backend, Broker(Address.parse(url)), control)
+    gc.freeze()  # A model's libraries are millions of objects that no collection needs to visit.
+    control.send("ready")
+    instance.run()
+    backend.unload()
+    return 0
+
+
+def _describe(error: BaseException) -> str:
+    """Our own complaint as it is, or else the traceback from where the model's code begins."""
+    if isinstance(error, ConfigError):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent), "<frozen importlib")
+    while len(report.stack) > 1 and report.stack[0].filename.startswith(ours):
+        del report.stack[0]
+    return "\n" + "".join(report.format()).rstrip().encode(errors="backslashreplace").decode()
+
+
+if __name__ == "__main__":
+    status = 1
+    try:
+        status = main(int(sys.argv[1]))
+    except BaseException:
+        log.exception("the instance has failed")
+    # A thread that the model left running must not keep a process that serves nothing.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)

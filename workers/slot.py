@@ -1,0 +1,71 @@
+"""One place in an instance group, and the processes that fill it one after another."""
+
+import socket
+from typing import NamedTuple
+
+from ..broker.membership import new_id
+from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
+from .spec import Control, InstanceSpec
+
+
+class Ending(NamedTuple):
+    had_loaded: bool
+    report: str
+
+
+class Slot:
+    def __init__(self, spec: InstanceSpec) -> None:
+        self.spec = spec
+        self.backoff = Backoff()
+        self.process: Child | None = None
+        self.control: Control | None = None
+        #: The id of the process that fills the slot, or is about to.
+        self.id = new_id("instance")
+        self.ready = False
+        self._failure: str | None = None
+
+    def start(self, url: str) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # The last argument is only there to tell the processes apart in `ps`.
+            self.process = spawn_module(
+                "batchline.workers.instance_main",
+                str(theirs.fileno()),
+                f"{self.spec.config.name}/{self.spec.version}",
+                env={"PYTHONUNBUFFERED": "1"},
+                pass_fds=[theirs.fileno()],
+            )
+        self.control = Control(ours.detach())
+        self.control.send("start", (self.id, url, self.spec.to_fields()))
+
+    def send(self, kind: str, body: object = None) -> None:
+        if self.control is not None:
+            self.control.send(kind, body)
+
+    def check(self) -> Ending | None:
+        """Take in the process's news. If it has ended, returns what happened."""
+        if self.process is None or self.control is None:
+            return None
+        status = self.process.poll()
+        while message := self.control.receive():
+            kind, body = message
+            if kind == "ready":
+                self.ready = True
+            elif kind == "failed":
+                self._failure = body
+        if status is None:
+            return None
+        what = describe_exit(status)
+        if not self.ready:
+            what = f"failed to load: {self._failure or f'its process {what}'}"
+        ending = Ending(self.ready, f"{self.spec} {what}")
+        self.clear()
+        self.backoff.died()
+        return ending
+
+    def clear(self) -> None:
+        if self.process is not None and self.control is not None:
+            kill(self.process)
+            self.control.close()
+        self.process = self.control = self._failure = None
+        self.id, self.ready = new_id("instance"), False

@@ -1,0 +1,80 @@
+"""What an instance is to run, and the channel over which its supervisor says so."""
+
+import contextlib
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self
+
+import msgpack
+
+from ..core.config import ModelConfig
+from ..core.wire import pack
+
+
+@dataclass(frozen=True)
+class InstanceSpec:
+    config: ModelConfig
+    version: int
+    #: The model's folder, which holds the version folders.
+    model_directory: Path
+    #: As Triton would name it: the group's name and the position in it.
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.config} version {self.version}"
+
+    @property
+    def directory(self) -> Path:
+        return self.model_directory / str(self.version)
+
+    @property
+    def model_file(self) -> Path:
+        filename: str = self.config.document["default_model_filename"]
+        return self.directory / filename
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it serves the requests that name no version."""
+        return self.version == self.config.resolve_version(None)
+
+    def to_fields(self) -> list[Any]:
+        model = (self.config.document, self.config.versions)
+        return [model, self.version, str(self.model_directory), self.name, self.kind]
+
+    @classmethod
+    def from_fields(cls, fields: list[Any]) -> Self:
+        (document, versions), version, directory, name, kind = fields
+        return cls(ModelConfig(document, tuple(versions)), version, Path(directory), name, kind)
+
+
+class Control:
+    """Messages between a supervisor and one instance, each a kind and a body.
+
+    Down: `start`, `coordinators`, `drain`. Up: `ready`, `failed`.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+        #: The other side has gone.
+        self.ended = False
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, kind: str, body: object = None) -> None:
+        with contextlib.suppress(OSError):  # The other side's death is noticed elsewhere.
+            self._connection.send_bytes(pack((kind, body)))
+
+    def receive(self, *, block: bool = False) -> tuple[str, Any] | None:
+        try:
+            if not self.ended and (block or self._connection.poll()):
+                kind, body = msgpack.unpackb(self._connection.recv_bytes())
+                return kind, body
+        except (EOFError, OSError):
+            self.ended = True
+        return None
+
+    def close(self) -> None:
+        self._connection.close()
