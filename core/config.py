@@ -119,6 +119,13 @@ class ModelConfig:
         self.max_attempts: int = ours.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
         self.result_ttl_s: float = ours.get("result_ttl_seconds", DEFAULT_RESULT_TTL_S)
 
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, ModelConfig)
+            and self.versions == other.versions
+            and self.document == other.document
+        )
+
     def __str__(self) -> str:
         return f"{'ensemble' if self.is_ensemble else 'model'} {self.name!r}"
 

@@ -32,7 +32,8 @@ def numpy_dtype(datatype: str) -> np.dtype[Any]:
     if datatype == BF16:
         import ml_dtypes  # Few programs use BF16, and the others should not pay for the import.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
     return _DTYPES[datatype]
 
 

@@ -83,7 +83,9 @@ def _check_step(ensemble: ModelConfig, step: Step, models: Mapping[str, ModelCon
 def _check_nesting(path: tuple[str, ...], models: Mapping[str, ModelConfig]) -> None:
     for name in {step.model for step in models[path[-1]].steps} & models.keys():
         if name in path:
-            raise ValueError(f"ensembles contain each other in a cycle: {' -> '.join((*path, name))}")
+            raise ValueError(
+                f"ensembles contain each other in a cycle: {' -> '.join((*path, name))}"
+            )
         _check_nesting((*path, name), models)
 
 

@@ -1,6 +1,5 @@
 """The one request type and the one result type that every role passes around."""
 
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias

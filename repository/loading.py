@@ -29,7 +29,9 @@ class Repository:
         selected: dict[str, ModelConfig] = {}
         for name in names:
             if (config := self.models.get(name)) is None:
-                raise ConfigError(f"{self.root} has no model {name!r}; {suggest(name, self.models)}")
+                raise ConfigError(
+                    f"{self.root} has no model {name!r}; {suggest(name, self.models)}"
+                )
             if config.is_ensemble:
                 selected |= {c.name: c for c in self.select(step.model for step in config.steps)}
             else:
@@ -39,11 +41,16 @@ class Repository:
     def check_files(self, configs: Iterable[ModelConfig]) -> None:
         """Apart from loading, because a machine needs the files only of the models that it runs."""
         paths = (
-            (config, self.root / config.name / str(version) / config.document["default_model_filename"])
+            (
+                config,
+                self.root / config.name / str(version) / config.document["default_model_filename"],
+            )
             for config in configs
             for version in config.versions
         )
-        if faults := [f"{config}: {path} is missing" for config, path in paths if not path.exists()]:
+        if faults := [
+            f"{config}: {path} is missing" for config, path in paths if not path.exists()
+        ]:
             raise ConfigError("\n".join(faults))
 
 

@@ -1,0 +1,44 @@
+# Needs only Python 3.11+ and make. Everything is installed into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+FOLDERS := broker cli client coordinator core processes repository transport workers
+
+.PHONY: demo test lint format bench clean
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/embeddings/demo.py
+
+test: $(VENV)/.has-examples $(VENV)/.has-test
+	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# mypy and import-linter need the folders laid out as they are installed.
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint/batchline
+	cp -R batchline/*.py batchline/py.typed $(FOLDERS) build/lint/batchline
+	rm -r build/lint/batchline/cli/starter
+	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache --strict -p batchline
+	cd build/lint && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .*_cache .hypothesis
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --editable '.[onnx]'
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@

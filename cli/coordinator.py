@@ -1,0 +1,31 @@
+"""`batchline coordinator`."""
+
+import contextlib
+import gc
+
+import click
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..coordinator.service import Coordinator
+from ..processes.logs import configure_logging
+from ..processes.signals import Signals
+from ..transport.hub import Hub
+
+
+def run_coordinator(
+    address: Address,
+    host: str,
+    port: int,
+    advertise: str | None,
+    lease_s: float,
+    drain_timeout_s: float,
+) -> None:
+    configure_logging("coordinator")
+    signals = Signals()
+    broker = Broker(address)
+    broker.check_server()
+    with contextlib.closing(Hub(host, port, advertise)) as hub:
+        gc.freeze()  # So that collections do not visit all that has been imported.
+        coordinator = Coordinator(broker, hub, lease_s, signals)
+        coordinator.run(drain_timeout_s, on_ready=lambda: click.echo(f"ready {address}"))

@@ -1,0 +1,99 @@
+"""`batchline infer`: turns words on a command line into inputs, and outputs into JSON."""
+
+import base64
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..broker.registry import Catalog
+from ..client.blocking import Client
+from ..core.config import ModelConfig, TensorSpec
+from ..core.convert import as_array
+from ..core.datatypes import BYTES
+from ..core.errors import InvalidRequest, NotFound
+from ..core.names import brief, suggest
+from ..core.shapes import fits
+from ..core.tensor import Array
+
+
+def run_infer(
+    address: Address | None, model: str, words: Sequence[str], options: Mapping[str, Any]
+) -> str:
+    address = address or Address.find(None)
+    broker = Broker(address)
+    broker.check_server()
+    models = Catalog(broker).read()
+    if model not in models:
+        raise NotFound(f"there is no model {model!r}; {suggest(model, models)}")
+    inputs = parse_inputs(models[model], words)
+    with Client(address.url) as client:
+        response = client.infer(model, inputs, **options)
+    return json.dumps({name: _plain(array) for name, array in response.items()}, ensure_ascii=False)
+
+
+def parse_inputs(config: ModelConfig, words: Sequence[str]) -> dict[str, Array]:
+    inputs = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals or name not in config.inputs:
+            problem = (
+                f"there is no input {name!r}" if equals else f"{brief(word)} is not NAME=VALUE"
+            )
+            raise InvalidRequest(f"{config}: {problem}; {suggest(name, config.inputs)}")
+        if name in inputs:
+            raise InvalidRequest(f"{config}: input {name!r} is given twice")
+        spec = config.inputs[name]
+        try:
+            inputs[name] = _as_one_row(as_array(_value(text, spec), spec.datatype), spec)
+        except ValueError as error:
+            raise InvalidRequest(f"{config}: input {name!r} {error}") from None
+    return inputs
+
+
+def _value(text: str, spec: TensorSpec) -> object:
+    if text.startswith("@"):
+        path = Path(text[1:])
+        try:
+            if path.suffix == ".npy":
+                return np.load(path, allow_pickle=False)
+            if spec.datatype == BYTES:
+                return path.read_bytes()
+        except (OSError, ValueError, EOFError) as error:
+            raise ValueError(f"cannot be read from {path}: {error}") from None
+        raise ValueError(f"is {spec.datatype}, so its file must be a .npy")
+    if spec.datatype == BYTES and not text.startswith(("[", '"')):
+        return os.fsencode(text)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = '; put text that starts like JSON in "quotes"' if spec.datatype == BYTES else ""
+        raise ValueError(f"is not JSON: {error}{hint}") from None
+
+
+def _as_one_row(array: Array, spec: TensorSpec) -> Array:
+    if array.ndim == 0:
+        return array.reshape([1] * len(spec.full_dims))
+    return array[np.newaxis] if spec.batched and fits(spec.dims, array.shape) else array
+
+
+def _plain(value: Any) -> object:
+    """What JSON can hold. Bytes that are not text become {"base64": ...}; NaN becomes a string."""
+    if isinstance(value, np.ndarray):
+        return [_plain(item) for item in value] if value.ndim else _plain(value[()])
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, np.integer | np.bool_):
+        return value.item()
+    # By way of its text, so that FP32's 0.1 does not print as 0.10000000149011612.
+    number = float(str(value))
+    return number if math.isfinite(number) else str(number)

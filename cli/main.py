@@ -1,0 +1,114 @@
+"""The command line. Each command imports what it needs when it runs, to start quickly."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import redis
+
+from ..broker.address import Address
+from ..core.errors import BatchlineError, ConfigError
+from .options import flag, redis_flag, repository_argument, role_flags
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+        except (BatchlineError, redis.RedisError) as error:
+            raise click.ClickException(f"{type(error).__name__}: {error}") from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="batchline")
+def main() -> None:
+    """Serve models and Triton ensembles from a Redis queue."""
+
+
+@main.command()
+@click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
+def init(directory: Path) -> None:
+    """Write a starter model repository into DIRECTORY."""
+    from .init import write_starter
+
+    click.echo(write_starter(directory))
+
+
+@main.command()
+@repository_argument
+@redis_flag("Use this Redis, and do not start a private one.", or_url=False)
+@flag(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".batchline",
+    help="Where the private Redis keeps its files.",
+)
+@flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
+@flag("--http-port", type=int, hidden=True)
+@flag("--grpc-port", type=int, hidden=True)
+@flag("--metrics-port", type=int, hidden=True)
+@role_flags
+def serve(**settings: Any) -> None:
+    """Run every role for REPOSITORY on this machine."""
+    from .serve import run_serve
+
+    # A command line carried over from Triton has these, and should still start the server.
+    for protocol in ("http", "grpc", "metrics"):
+        if settings.pop(f"{protocol}_port") is not None:
+            click.echo(f"--{protocol}-port is ignored: this release opens no such port", err=True)
+    run_serve(**settings)
+
+
+@main.command()
+@repository_argument
+@redis_flag("The Redis that holds the queues.", required=True)
+@flag(
+    "--model",
+    "names",
+    metavar="NAME",
+    multiple=True,
+    help="Run only this model, or this ensemble's steps. May be repeated.",
+)
+@role_flags
+def worker(**settings: Any) -> None:
+    """Run instances of the models in REPOSITORY."""
+    from .worker import run_worker
+
+    run_worker(**settings)
+
+
+@main.command()
+@redis_flag("The Redis that holds the queues.", required=True)
+@flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
+@flag("--port", type=click.IntRange(0, 65535), default=0, help="0 picks a free one.")
+@flag("--advertise", metavar="HOST", help="The name by which workers reach this machine.")
+@role_flags
+def coordinator(**settings: Any) -> None:
+    """Run ensembles, by sending their steps to workers."""
+    from .coordinator import run_coordinator
+
+    run_coordinator(**settings)
+
+
+@main.command()
+@click.argument("model")
+@click.argument("inputs", nargs=-1, metavar="NAME=VALUE...")
+@redis_flag("Defaults to a `serve` in this folder.")
+@flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output.")
+@flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest.")
+@flag("--timeout", metavar="SECONDS", type=float, default=60.0, help="The request's deadline.")
+def infer(model: str, inputs: tuple[str, ...], address: Address | None, **options: Any) -> None:
+    """Send one request to MODEL, and print its outputs as JSON.
+
+    A VALUE is JSON, or plain text for a BYTES input, or @FILE: a .npy file is an array and any
+    other is one BYTES element. A value with no batch dimension is sent as one row.
+
+    \b
+        batchline infer classify 'SCORES=[[1, 2, 3], [9, 0, 1]]'
+        batchline infer embed TEXT='a cat'
+    """
+    from .infer import run_infer
+
+    click.echo(run_infer(address, model, inputs, options))

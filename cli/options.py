@@ -1,0 +1,60 @@
+"""The flags that several commands share. Each flag can also be set as `BATCHLINE_<FLAG>`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..broker.address import URL_VARIABLE, Address
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def flag(name: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
+    settings.setdefault("envvar", f"BATCHLINE_{name.removeprefix('--').replace('-', '_').upper()}")
+    return click.option(name, *declarations, show_default=True, show_envvar=True, **settings)
+
+
+def _parse_address(_context: click.Context, _parameter: object, url: str | None) -> Address | None:
+    try:
+        return None if url is None else Address.parse(url)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Callable[[F], F]:
+    """`or_url` also reads the variable that clients use."""
+    return flag(
+        "--redis",
+        "address",
+        metavar="URL",
+        required=required,
+        envvar=["BATCHLINE_REDIS", URL_VARIABLE] if or_url else "BATCHLINE_REDIS",
+        callback=_parse_address,
+        help=text,
+    )
+
+
+def role_flags(command: F) -> F:
+    command = flag(
+        "--drain-timeout",
+        "drain_timeout_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 1e6),
+        default=30.0,
+        help="How long work in hand may take to finish after Ctrl-C or SIGTERM.",
+    )(command)
+    return flag(
+        "--lease",
+        "lease_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0.2, 1e6),
+        default=10.0,
+        help="How long this process may be silent before its work goes to others.",
+    )(command)
+
+
+repository_argument = click.argument(
+    "repository", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)

@@ -1,0 +1,102 @@
+"""An ensemble's graph, worked out once so that each request only has to follow it."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..core.config import ModelConfig, Step
+from ..core.graph import check_ensemble, needed_steps
+from ..core.normalize import Normalizer
+from ..core.shapes import Shape, across_batching
+from ..core.tensor import Tensor
+
+
+class Read(NamedTuple):
+    """An ensemble tensor, as one step's input or as the ensemble's output."""
+
+    name: str
+    tensor: str
+    #: Set if only one of the writer and the reader batches: the reader's dims, and if it is that.
+    crossing: tuple[Shape, bool] | None
+
+    def adapt(self, tensor: Tensor) -> Tensor:
+        if self.crossing is None:
+            return tensor
+        return tensor.with_shape(across_batching(tensor.shape, *self.crossing))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlannedStep:
+    step: Step
+    config: ModelConfig
+    #: Set if the step is an ensemble itself.
+    nested: "Ensemble | None"
+    reads: tuple[Read, ...]
+    #: The outputs that something reads, and the tensors that they become.
+    writes: dict[str, str]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The part of the graph that leads to one set of outputs."""
+
+    #: How many different tensors each step waits for.
+    awaited: dict[PlannedStep, int]
+    readers: dict[str, list[PlannedStep]]
+    #: How often each tensor is read, by steps and as an output. It is freed after that.
+    read_counts: dict[str, int]
+    outputs: tuple[Read, ...]
+
+
+class Ensemble:
+    """Keeps the configurations that it was made with. Raises `ConfigError` for a faulty graph."""
+
+    def __init__(self, config: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
+        check_ensemble(config, models)
+        self.config = config
+        self.normalize = Normalizer(config)
+        self._models = {step.model: models[step.model] for step in config.steps}
+        self._nested = {n: Ensemble(c, models) for n, c in self._models.items() if c.is_ensemble}
+        #: The models that workers run for it, at any depth.
+        self.leaves: set[str] = self._models.keys() - self._nested.keys()
+        for nested in self._nested.values():
+            self.leaves |= nested.leaves
+
+        self._batched = {name: spec.batched for name, spec in config.inputs.items()}
+        for step in config.steps:
+            for name, tensor in step.output_map.items():
+                self._batched[tensor] = self._models[step.model].outputs[name].batched
+        self.plan = functools.lru_cache(maxsize=256)(self._plan)
+
+    def _plan(self, outputs: tuple[str, ...]) -> Plan:
+        steps = needed_steps(self.config, outputs)
+        read_counts = Counter(outputs)
+        for step in steps:
+            read_counts.update(step.input_map.values())
+
+        awaited: dict[PlannedStep, int] = {}
+        readers: dict[str, list[PlannedStep]] = {}
+        for step in steps:
+            planned = self._plan_step(step, read_counts)
+            tensors = set(step.input_map.values())
+            awaited[planned] = len(tensors)
+            for tensor in tensors:
+                readers.setdefault(tensor, []).append(planned)
+        specs = (self.config.outputs[name] for name in outputs)
+        reads = tuple(self._read(s.name, s.name, s.model_dims, s.batched) for s in specs)
+        return Plan(awaited, readers, dict(read_counts), reads)
+
+    def _plan_step(self, step: Step, read_counts: Mapping[str, int]) -> PlannedStep:
+        model = self._models[step.model]
+        reads = tuple(
+            self._read(name, tensor, model.inputs[name].dims, model.inputs[name].batched)
+            for name, tensor in step.input_map.items()
+        )
+        writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
+        return PlannedStep(step, model, self._nested.get(step.model), reads, writes, tuple(writes))
+
+    def _read(self, name: str, tensor: str, dims: Shape, batched: bool) -> Read:
+        return Read(name, tensor, None if self._batched[tensor] == batched else (dims, batched))
