@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -51,7 +52,7 @@ class Broker:
         """One command, and its reply as RESP2 gives it."""
         connection = self._pool.get_connection()
         try:
-            connection.send_command(*command)
+            connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
             return connection.read_response()
         finally:
             self._pool.release(connection)
@@ -85,11 +86,16 @@ class Broker:
         return time.monotonic() + self._clock_offset_s
 
     def refresh_clock(self) -> None:
+        if time.monotonic() - self._clock_read_s > _CLOCK_REFRESH_S:
+            # A reading is wrong by up to half of its round trip, so keep the quickest of a few.
+            _, self._clock_offset_s = min(self._read_clock() for _ in range(5))
+            self._clock_read_s = time.monotonic()
+
+    def _read_clock(self) -> tuple[float, float]:
         before = time.monotonic()
-        if before - self._clock_read_s > _CLOCK_REFRESH_S:
-            seconds, microseconds = self.call("TIME")
-            self._clock_read_s = after = time.monotonic()
-            self._clock_offset_s = int(seconds) + int(microseconds) / 1e6 - (before + after) / 2
+        seconds, microseconds = self.call("TIME")
+        after = time.monotonic()
+        return after - before, int(seconds) + int(microseconds) / 1e6 - (before + after) / 2
 
     def check_server(self) -> None:
         """Refuse a Redis that cannot work, and warn about one that can lose work."""

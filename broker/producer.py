@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import hiredis
 import redis
 import redis.asyncio
 from redis.asyncio.retry import Retry
@@ -158,11 +159,12 @@ class Producer:
         return await self._exchange(commands)
 
     async def _exchange(self, commands: Sequence[lua.Command]) -> list[Any]:
+        packed = [hiredis.pack_command(command) for command in commands]
         try:
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 connection = await self._pool.get_connection()
                 try:
-                    await connection.send_packed_command(connection.pack_commands(commands), False)
+                    await connection.send_packed_command(packed, check_health=False)
                     return [await connection.read_response() for _ in commands]
                 except BaseException:
                     await connection.disconnect(nowait=True)  # Replies may be left unread.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import hiredis
 import redis
 
 from . import lua
@@ -103,9 +104,8 @@ class QueueReader:
 
     def _read(self, position: str, *options: str | int) -> None:
         streams = (*self._queues, *[position] * len(self._queues))
-        self._connection.send_command(
-            "XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams
-        )
+        command = ("XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams)
+        self._connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
 
     def _connect(self) -> list[Entry]:
         self._broker.run(lua.OPEN, (self._keys.queues, *self._queues))

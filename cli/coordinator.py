@@ -1,7 +1,6 @@
 """`batchline coordinator`."""
 
 import contextlib
-import gc
 
 import click
 
@@ -9,6 +8,7 @@ from ..broker.address import Address
 from ..broker.connection import Broker
 from ..coordinator.service import Coordinator
 from ..processes.logs import configure_logging
+from ..processes.memory import settle_heap
 from ..processes.signals import Signals
 from ..transport.hub import Hub
 
@@ -26,6 +26,6 @@ def run_coordinator(
     broker = Broker(address)
     broker.check_server()
     with contextlib.closing(Hub(host, port, advertise)) as hub:
-        gc.freeze()  # So that collections do not visit all that has been imported.
+        settle_heap()
         coordinator = Coordinator(broker, hub, lease_s, signals)
         coordinator.run(drain_timeout_s, on_ready=lambda: click.echo(f"ready {address}"))

@@ -56,7 +56,7 @@ def run_serve(
 
         supervisor.load()
         while not signals.stopping and not coordinator.is_ready():
-            signals.wait(0.01)
+            supervisor.tend(0.01)
         if not signals.stopping:
             stack.enter_context(_published(address))
             click.echo(f"ready {address}")

@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping
 from operator import add
-from typing import NamedTuple
+from typing import TypeAlias
 
 from ..core.errors import BatchlineError, InvalidRequest
-from ..core.messages import Cost, Request, Result
+from ..core.messages import NO_COST, Request, Result, as_cost
 from ..core.outputs import reshape_output
 from ..core.tensor import Tensor
 from .plan import Ensemble, PlannedStep, Read
 
-
-class Dispatch(NamedTuple):
-    step: PlannedStep
-    request: Request
+Dispatch: TypeAlias = tuple[PlannedStep, Request]
 
 
 class Context:
@@ -37,7 +34,7 @@ class Context:
         self._awaited = plan.awaited.copy()
         self._reads_left = plan.read_counts.copy()
         self._unfinished = len(plan.awaited)
-        self._cost = Cost()
+        self._cost = NO_COST
         #: What something has yet to read. An optional input that was left out is None.
         self.tensors: dict[str, Tensor | None] = {}
         self.result: Result | None = None
@@ -52,7 +49,7 @@ class Context:
     def step_finished(self, step: PlannedStep, result: Result) -> list[Dispatch]:
         if self.result is not None:
             return []  # Another branch has failed.
-        self._cost = Cost(*map(add, self._cost, result.cost))
+        self._cost = as_cost(map(add, self._cost, result.cost))
         if result.error is not None:
             return self._fail(result.error.within(f"{self._config}, {step.step}"))
         ready: list[Dispatch] = []
@@ -76,7 +73,7 @@ class Context:
             self._awaited[step] -= 1
             if not self._awaited[step]:
                 request = self._request.for_step(self._read(step.reads), step.outputs)
-                ready.append(Dispatch(step, request))
+                ready.append((step, request))
 
     def _read(self, reads: tuple[Read, ...]) -> dict[str, Tensor]:
         found = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..core.errors import BatchlineError, DeadlineExceeded, ModelError
 from ..core.messages import Cost, Request, Result, failure
@@ -24,10 +24,11 @@ class _Root(Generic[Ticket]):
     over: bool = False
 
 
-class Place(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Place:
     """A step of a context, and where that context's own result goes."""
 
-    root: _Root  # type: ignore[type-arg]
+    root: _Root[Any]
     context: Context
     step: PlannedStep
     parent: "Place | None"

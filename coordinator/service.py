@@ -18,7 +18,7 @@ from ..core.errors import ConfigError, Unavailable
 from ..core.messages import failure
 from ..processes.signals import Signals
 from ..transport.hub import Hub
-from ..transport.messages import Goodbye, Offer, Results, StepRequest, Steps, Welcome
+from ..transport.messages import Goodbye, Offer, Results, Steps, Welcome
 from ..transport.sockets import wait_readable
 from .plan import Ensemble
 from .scheduler import Scheduler
@@ -162,8 +162,7 @@ class Coordinator:
     def _carry_out(self) -> None:
         for peer, steps in self._scheduler.router.assign().items():
             requests = [
-                StepRequest(s.id, s.attempt, s.ready_s, s.owner.root.deadline_s, s.request)
-                for s in steps
+                (s.id, s.attempt, s.ready_s, s.owner.root.deadline_s, s.request) for s in steps
             ]
             self._hub.send(peer, Steps(requests))
         if finished := self._scheduler.take_finished():

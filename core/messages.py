@@ -1,7 +1,8 @@
 """The one request type and the one result type that every role passes around."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from .errors import BatchlineError
@@ -62,6 +63,11 @@ class Cost(NamedTuple):
     output_seconds: float = 0.0
 
 
+#: `Cost(*seconds)` at a third of the cost.
+as_cost: Callable[[Iterable[float]], Cost] = partial(tuple.__new__, Cost)
+NO_COST = Cost()
+
+
 @dataclass(slots=True)
 class Result:
     """One response to a request: outputs, or an error."""
@@ -69,7 +75,7 @@ class Result:
     outputs: dict[str, Tensor]
     error: BatchlineError | None = None
     parameters: Parameters | None = None
-    cost: Cost = Cost()  # noqa: RUF009 (a tuple)
+    cost: Cost = NO_COST
     version: int | None = None
     index: int = 0
     final: bool = True

@@ -6,7 +6,8 @@ Faults are raised as `ValueError`; the caller knows the model, the tensor and wh
 
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,10 @@ class Tensor(NamedTuple):
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else Tensor(self.datatype, shape, self.data)
+
+
+#: `Tensor(*parts)` at a third of the cost, for the paths that every request takes.
+as_tensor: Callable[[tuple[str, Shape, bytes]], Tensor] = partial(tuple.__new__, Tensor)
 
 
 def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
@@ -56,7 +61,7 @@ def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
         )
     if extent > _MAX_EXTENT:
         raise ValueError(f"has the shape {list(shape)}, which is too large")
-    return Tensor(datatype, shape, data)
+    return as_tensor((datatype, shape, data))
 
 
 def from_array(array: Array) -> Tensor:
@@ -67,7 +72,7 @@ def from_array(array: Array) -> Tensor:
         return Tensor(BYTES, array.shape, _pack_elements(array.flat))
     if array.dtype.byteorder == ">":
         array = array.astype(numpy_dtype(datatype))
-    return Tensor(datatype, array.shape, array.tobytes())
+    return as_tensor((datatype, array.shape, array.tobytes()))
 
 
 def to_array(tensor: Tensor) -> Array:

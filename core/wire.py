@@ -5,9 +5,9 @@ from typing import Any
 import msgpack
 
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
-from .messages import REPLY_INBOX, REPLY_JOB, Cost, Request, Result, checked_options
+from .messages import REPLY_INBOX, REPLY_JOB, Request, Result, as_cost, checked_options
 from .names import NAME_RULE, brief, is_safe_name
-from .tensor import Tensor, checked_tensor
+from .tensor import Tensor, as_tensor, checked_tensor
 
 FORMAT_VERSION = 1
 
@@ -34,10 +34,6 @@ def unpack(payload: bytes) -> Any:
 
 
 def encode_request(request: Request) -> bytes:
-    return pack(request_fields(request))
-
-
-def request_fields(request: Request) -> dict[str, Any]:
     fields = {
         "v": FORMAT_VERSION,
         "key": request.key,
@@ -64,7 +60,7 @@ def request_fields(request: Request) -> dict[str, Any]:
         fields["sequence_end"] = True
     if request.untyped:
         fields["untyped"] = request.untyped
-    return fields
+    return pack(fields)
 
 
 def decode_request(payload: bytes) -> Request:
@@ -99,30 +95,11 @@ def decode_request(payload: bytes) -> Request:
     )
 
 
-def trusted_request(fields: dict[str, Any]) -> Request:
-    """The inverse of `request_fields`, for what another role has checked already."""
-    del fields["v"]
-    fields["inputs"] = _trusted_tensors(fields["inputs"])
-    return Request(**fields)
-
-
 def encode_response(request: Request, result: Result) -> bytes:
-    fields = result_fields(result)
-    fields["v"], fields["key"], fields["id"] = FORMAT_VERSION, request.key, request.id
-    return pack(fields)
-
-
-def decode_response(payload: bytes) -> tuple[str, str, Result]:
-    """The request's key, the caller's id, and the result."""
-    fields = unpack(payload)
-    if fields["v"] != FORMAT_VERSION:
-        error = Unsupported(f"the response has format version {fields['v']}; upgrade this client")
-        return fields["key"], "", Result({}, error)
-    return fields["key"], fields["id"], trusted_result(fields)
-
-
-def result_fields(result: Result) -> dict[str, Any]:
     fields: dict[str, Any] = {
+        "v": FORMAT_VERSION,
+        "key": request.key,
+        "id": request.id,
         "index": result.index,
         "final": result.final,
         "version": result.version,
@@ -132,26 +109,38 @@ def result_fields(result: Result) -> dict[str, Any]:
     if result.parameters:
         fields["parameters"] = result.parameters
     if result.error is not None:
-        # A model's exception may say anything, including what UTF-8 cannot encode.
-        message = str(result.error).encode(errors="backslashreplace").decode()
-        fields["error"] = (result.error.code, message)
-    return fields
+        fields["error"] = error_fields(result.error)
+    return pack(fields)
 
 
-def trusted_result(fields: dict[str, Any]) -> Result:
-    return Result(
-        _trusted_tensors(fields["outputs"]),
+def decode_response(payload: bytes) -> tuple[str, str, Result]:
+    """The request's key, the caller's id, and the result."""
+    fields = unpack(payload)
+    if fields["v"] != FORMAT_VERSION:
+        error = Unsupported(f"the response has format version {fields['v']}; upgrade this client")
+        return fields["key"], "", Result({}, error)
+    result = Result(
+        trusted_tensors(fields["outputs"]),
         error_from_code(*fields["error"]) if "error" in fields else None,
         fields.get("parameters"),
-        Cost(*fields["cost"]),
+        as_cost(fields["cost"]),
         fields["version"],
         fields["index"],
         fields["final"],
     )
+    return fields["key"], fields["id"], result
 
 
-def _trusted_tensors(tensors: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: Tensor(*parts) for name, parts in tensors.items()}
+def error_fields(error: BatchlineError) -> tuple[str, str]:
+    # A model's exception may say anything, including what UTF-8 cannot encode.
+    return error.code, str(error).encode(errors="backslashreplace").decode()
+
+
+def trusted_tensors(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    """Turns what one of our own roles wrote into tensors, in place."""
+    for name, parts in tensors.items():
+        tensors[name] = as_tensor(parts)
+    return tensors
 
 
 def _checked_inputs(inputs: Any) -> dict[str, Tensor]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 from types import FrameType
@@ -28,12 +27,6 @@ class Waker:
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(65536)
-
-    def wait(self, timeout_s: float) -> None:
-        poller = select.poll()
-        poller.register(self, select.POLLIN)
-        poller.poll(timeout_s * 1000)
-        self.clear()
 
 
 class Signals(Waker):

@@ -1,9 +1,12 @@
 """What coordinators and workers say to each other. docs/wire-format.md has the table."""
 
+import dataclasses
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core import wire
-from ..core.messages import Request, Result
+from ..core.errors import error_from_code
+from ..core.messages import Request, Result, as_cost
 
 
 class Welcome(NamedTuple):
@@ -20,14 +23,9 @@ class Offer(NamedTuple):
     credit_rows: int
 
 
-class StepRequest(NamedTuple):
-    id: int
-    #: 1 at first, and one more after each worker that died with it.
-    attempt: int
-    #: When its inputs were complete, and its deadline, both on Redis's clock.
-    ready_s: float
-    deadline_s: float | None
-    request: Request
+#: Its id; its attempt, which is 1 at first and one more after each worker that died with it;
+#: when its inputs were complete and its deadline, both on Redis's clock; and the request.
+StepRequest: TypeAlias = tuple[int, int, float, float | None, Request]
 
 
 class Steps(NamedTuple):
@@ -47,12 +45,19 @@ Message: TypeAlias = Welcome | Offer | Steps | Results | Goodbye
 _PLAIN: dict[str, Any] = {"welcome": Welcome, "offer": Offer, "goodbye": Goodbye}
 
 
+# Fields go by position: unlike the Redis format, this one is private, and it is the hotter one.
+_request_fields = attrgetter(*(field.name for field in dataclasses.fields(Request)))
+
+
 def encode(message: Message) -> bytes:
     body: object = message
     if isinstance(message, Steps):
-        body = [(*step[:-1], wire.request_fields(step.request)) for step in message.steps]
+        body = [(step[:-1], _request_fields(step[-1])) for step in message.steps]
     elif isinstance(message, Results):
-        body = [(step_id, wire.result_fields(result)) for step_id, result in message.results]
+        body = [
+            (i, r.outputs, r.error and wire.error_fields(r.error), r.parameters, r.cost, r.version)
+            for i, r in message.results
+        ]
     return wire.pack((wire.FORMAT_VERSION, type(message).__name__.lower(), body))
 
 
@@ -63,15 +68,25 @@ def decode(frame: bytes) -> Message:
         if version != wire.FORMAT_VERSION:
             raise ValueError(f"it has format version {version}")
         if kind == "steps":
-            return Steps(
-                [
-                    StepRequest(step_id, attempt, ready_s, deadline_s, wire.trusted_request(fields))
-                    for step_id, attempt, ready_s, deadline_s, fields in body
-                ]
-            )
+            return Steps([(*header, _request(fields)) for header, fields in body])
         if kind == "results":
-            return Results([(step_id, wire.trusted_result(fields)) for step_id, fields in body])
+            return Results([_result(*fields) for fields in body])
         message: Message = _PLAIN[kind](*body)
         return message
     except (TypeError, KeyError, AttributeError) as error:
         raise ValueError(repr(error)) from None
+
+
+def _request(fields: Any) -> Request:
+    request = Request(*fields)
+    wire.trusted_tensors(request.inputs)
+    return request
+
+
+def _result(
+    step_id: int, outputs: Any, error: Any, parameters: Any, cost: Any, version: int
+) -> tuple[int, Result]:
+    raised = error and error_from_code(*error)
+    return step_id, Result(
+        wire.trusted_tensors(outputs), raised, parameters, as_cost(cost), version
+    )

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from ..core.errors import BatchlineError, InvalidRequest
-from ..core.messages import Cost, Result, failure
+from ..core.messages import Result, as_cost, failure
 from .backends.base import Backend, OutputError, as_model_error
 from .task import Task
 
@@ -46,7 +46,7 @@ class Executor:
             share = task.rows / rows
             own_s = compute_s * share
             queue_s = now_s - task.arrived_s
-            result.cost = Cost(own_s, own_s, queue_s, input_s * share, output_s * share)
+            result.cost = as_cost((own_s, own_s, queue_s, input_s * share, output_s * share))
             result.version = backend.spec.version
         return results
 

@@ -1,7 +1,6 @@
 """The process of one instance. Its supervisor starts it, and passes a control socket."""
 
 import atexit
-import gc
 import logging
 import os
 import sys
@@ -12,6 +11,7 @@ from ..broker.address import Address
 from ..broker.connection import Broker
 from ..core.errors import ConfigError
 from ..processes.logs import configure_logging
+from ..processes.memory import settle_heap
 from ..processes.signals import leave_stopping_to_parent
 from .backends import load_backend
 from .instance import Instance
@@ -36,7 +36,7 @@ def main(descriptor: int) -> int:
         return 1
 
     instance = Instance(name, backend, Broker(Address.parse(url)), control)
-    gc.freeze()  # A model's libraries are millions of objects that no collection needs to visit.
+    settle_heap()
     control.send("ready")
     instance.run()
     backend.unload()

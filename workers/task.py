@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..core.messages import Request
 from ..core.tensor import Tensor
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from ..broker.consumer import Delivery
 
 
-class StepOrigin(NamedTuple):
+@dataclass(slots=True, eq=False)
+class StepOrigin:
     coordinator: str
     step_id: int
 

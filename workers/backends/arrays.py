@@ -7,7 +7,7 @@ from ...core.config import TensorSpec
 from ...core.convert import as_array
 from ...core.datatypes import BYTES, ITEM_SIZES, datatype_of
 from ...core.outputs import output_problem, reshape_output
-from ...core.tensor import Array, Tensor, from_array, join, to_array
+from ...core.tensor import Array, Tensor, as_tensor, from_array, join, to_array
 from ..task import Task
 from .base import Backend
 
@@ -52,7 +52,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
                     outputs[spec.name] = self._tensor(spec, array[start:end])
                 else:
                     data = whole.data[start * row_bytes : end * row_bytes]
-                    outputs[spec.name] = Tensor(spec.datatype, (task.rows, *row_shape), data)
+                    outputs[spec.name] = as_tensor((spec.datatype, (task.rows, *row_shape), data))
         return parts
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
