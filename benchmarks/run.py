@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import contextlib
+import itertools
 import statistics
 import sys
 import tempfile
@@ -55,22 +57,24 @@ async def measure(call: Call, workload: Workload, concurrency: int, seconds: flo
 
 
 async def run(options: argparse.Namespace) -> dict[Case, Measurement]:
-    """The servers take turns, so that a slow spell of the machine falls on both."""
+    """The servers take turns at each case, so that a slow spell of the machine falls on both."""
     rounds = defaultdict(list)
-    for number in range(1, options.rounds + 1):
-        for delay_us in options.delays:
+    for delay_us in options.delays:
+        async with contextlib.AsyncExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            write_repository(scratch / "models", delay_us)
+            calls = {}
             for server in options.servers:
-                with tempfile.TemporaryDirectory() as folder:
-                    write_repository(repository := Path(folder, "models"), delay_us)
-                    async with SERVERS[server](repository, Path(folder)) as call:
-                        for name in options.workloads:
-                            for concurrency in options.concurrency:
-                                case = Case(name, concurrency, server, delay_us)
-                                result = await measure(
-                                    call, WORKLOADS[name], concurrency, options.seconds
-                                )
-                                rounds[case].append(result)
-                                print(number, *case, f"{result.per_second:.0f}/s", file=sys.stderr)
+                (scratch / server).mkdir()
+                starting = SERVERS[server](scratch / "models", scratch / server)
+                calls[server] = await stack.enter_async_context(starting)
+            for _, name, concurrency, server in itertools.product(
+                range(options.rounds), options.workloads, options.concurrency, options.servers
+            ):
+                case = Case(name, concurrency, server, delay_us)
+                result = await measure(calls[server], WORKLOADS[name], concurrency, options.seconds)
+                rounds[case].append(result)
+                print(*case, f"{result.per_second:.0f}/s", file=sys.stderr)
     return {
         case: Measurement(*map(statistics.median, zip(*results, strict=True)))
         for case, results in rounds.items()
@@ -101,8 +105,8 @@ def main() -> None:
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
     parser.add_argument("--concurrency", nargs="+", type=int, default=[64, 1])
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each measurement")
     options = parser.parse_args()
     report(uvloop.run(run(options)), options.servers)
 

@@ -1,0 +1,67 @@
+"""Serves the `embed` ensemble, embeds some sentences all at once, and searches them."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import redis
+from download import MODELS, download
+
+import batchline
+
+SENTENCES = (Path(__file__).parent / "sentences.txt").read_text().splitlines()
+
+
+async def search(url: str, query: str) -> None:
+    async with batchline.AsyncClient(url) as client:
+
+        async def embed(text: str) -> np.ndarray:
+            return (await client.infer("embed", {"TEXT": [text]}, timeout=60))["EMBEDDING"][0]
+
+        started = time.perf_counter()
+        vectors = np.stack(await asyncio.gather(*map(embed, SENTENCES)))
+        elapsed_s = time.perf_counter() - started
+        print(f"\nEmbedded {len(SENTENCES)} sentences, one a request, in {elapsed_s:.2f} s.")
+        similarities = vectors @ await embed(query)
+    print(f"\nNearest to {query!r}:")
+    for index in np.argsort(-similarities)[:3]:
+        print(f"  {similarities[index]:.2f}  {SENTENCES[index]}")
+
+
+def show_batches(url: str) -> None:
+    """From the statistics that instances keep in Redis; see docs/wire-format.md."""
+    time.sleep(1)  # They are written half a second after a batch.
+    print("\nBatch sizes that formed:")
+    with redis.Redis.from_url(url, decode_responses=True) as connection:
+        for model in ("tokenize", "minilm", "pool"):
+            counts = connection.hgetall(f"{{batchline:{model}:0}}:statistics")
+            sizes = [
+                int(name.rpartition(":")[2]) for name, n in counts.items() for _ in range(int(n))
+            ]
+            print(f"  {model:9}", *sorted(sizes, reverse=True))
+    print()
+
+
+def main() -> None:
+    query = " ".join(sys.argv[1:]) or "a sleepy cat"
+    download()
+    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve())]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, text=True) as server,
+    ):
+        try:
+            if not (ready := server.stdout.readline().split()):
+                sys.exit("The server did not start.")
+            asyncio.run(search(ready[1], query))
+            show_batches(ready[1])
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

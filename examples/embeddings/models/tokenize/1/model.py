@@ -1,0 +1,31 @@
+import numpy as np
+from tokenizers import Tokenizer
+
+import batchline
+
+# Only equal shapes share a batch, so lengths are rounded up to a few that recur.
+LENGTH_STEP = 16
+
+
+class Tokenize(batchline.Model):
+    def load(self):
+        tokenizer = Tokenizer.from_file(str(self.directory / "tokenizer.json"))
+        tokenizer.padding = None  # The file pads everything to 128 tokens, and cuts there too.
+        self.tokenizer = tokenizer.compile()
+
+    def predict(self, inputs, requests):
+        try:
+            texts = [text.decode() for text in inputs["TEXT"][:, 0]]
+        except UnicodeDecodeError as error:
+            raise batchline.InvalidRequest(f"input 'TEXT' is not UTF-8: {error}") from None
+        ids = [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
+        return [as_arrays(ids[request.rows]) for request in requests]
+
+
+def as_arrays(sentences):
+    length = -(-max(map(len, sentences)) // LENGTH_STEP) * LENGTH_STEP
+    ids, mask, types = np.zeros((3, len(sentences), length), np.int64)
+    for row, sentence in enumerate(sentences):
+        ids[row, : len(sentence)] = sentence
+        mask[row, : len(sentence)] = 1
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
