@@ -173,11 +173,12 @@ class Consumer:
         if call:
             yield call
 
-    def _stop(self, delivery: Delivery, verdict: bytes) -> Result:
+    def _stop(self, delivery: Delivery, verdict: bytes | int) -> Result:
         if verdict == b"over":
             return failure(Cancelled())  # Clears the entry away; the script publishes nothing.
-        if verdict == b"spliced":
-            return failure(Unavailable(f"{self.config}: the stream's producer went away"))
+        if isinstance(verdict, int):
+            error = Unavailable(f"{self.config}: its process went away after {verdict} responses")
+            return Result({}, error, index=verdict)
         message = (
             f"{self.config}: its process died on every attempt at this request "
             f"(max_attempts is {self.config.max_attempts})"

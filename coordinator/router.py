@@ -64,14 +64,15 @@ class Router(Generic[Owner]):
 
     def offer(
         self, name: str, model: str, version: int, is_default: bool, batch_rows: int, credit: int
-    ) -> None:
-        """Ignored from an instance with no lease, whose death nothing would report."""
-        if name not in self._alive:
-            return
-        if (peer := self._peers.get(name)) is None:
-            peer = self._peers[name] = _Peer(name, model, version, is_default, batch_rows)
-            self._peers_by_model.setdefault(model, []).append(peer)
-        peer.credit_rows = credit
+    ) -> bool:
+        """Whether it is new. One with no lease is ignored: nothing would report its death."""
+        is_new = name in self._alive and name not in self._peers
+        if is_new:
+            self._peers[name] = _Peer(name, model, version, is_default, batch_rows)
+            self._peers_by_model.setdefault(model, []).append(self._peers[name])
+        if name in self._peers:
+            self._peers[name].credit_rows = credit
+        return is_new
 
     def set_alive(self, names: Collection[str]) -> list[Routed[Owner]]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""

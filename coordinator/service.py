@@ -66,6 +66,7 @@ class Coordinator:
             on_ready()
             while not self._signals.stopping:
                 self._turn(listen=True)
+            log.info("draining %d requests", self._scheduler.in_flight)
             for desk in self._desks.values():
                 self._admit(desk, desk.consumer.reader.withdraw())
             due_s = time.monotonic() + drain_timeout_s
@@ -155,7 +156,8 @@ class Coordinator:
                     for step_id, result in results:
                         scheduler.step_finished(peer, step_id, result, now_s)
                 case Offer():
-                    scheduler.router.offer(peer, *message)
+                    if scheduler.router.offer(peer, *message):
+                        log.info("%s takes steps for %s/%d", peer, message.model, message.version)
                 case Welcome() | Goodbye():
                     scheduler.router.remove(peer)
 

@@ -41,8 +41,7 @@ def read_document(directory: Path) -> Document:
 
 def _text(path: Path) -> str:
     """Honours a byte order mark. Bytes that do not decode are harmless in a comment."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return path.read_text(json.detect_encoding(path.read_bytes()), errors="replace")
 
 
 @contextlib.contextmanager

@@ -79,6 +79,7 @@ class Supervisor:
                 slot.send("drain")
             else:
                 slot.clear()
+        log.info("draining, for %g s at most; press Ctrl-C again to stop now", timeout_s)
         due_s = time.monotonic() + timeout_s
         while running := [slot for slot in self._slots if slot.process is not None]:
             if self._signals.impatient or time.monotonic() >= due_s:

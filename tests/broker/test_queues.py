@@ -1,0 +1,188 @@
+"""The scripts' promises, on one server and on a cluster node, which refuses keys across slots."""
+
+import asyncio
+
+import pytest
+
+from batchline import Overloaded, Unavailable
+from batchline.broker import producer
+from batchline.broker.address import Address
+from batchline.broker.connection import Broker
+from batchline.broker.consumer import Consumer
+from batchline.broker.membership import Lease, Member, read_fleet
+from batchline.broker.producer import Admission, Producer
+from batchline.broker.recovery import recover
+from batchline.core import wire
+from batchline.core.messages import Result
+from support import eventually
+from support.models import config_of, request_of
+from support.processes import free_port
+
+CONFIG = config_of(batchline={"result_ttl_seconds": 0.2})
+
+
+class Queue:
+    def __init__(self, server):
+        self.redis = server.connection
+        self.broker = Broker(Address.parse(server.url))
+        self.keys = self.broker.model_keys("m")
+
+    def admit(self, *names, reply="inbox:i"):
+        admissions = [
+            Admission(
+                self.keys.intake,
+                wire.encode_request(request_of({"X": [[1]]}, key=name, reply=reply)),
+                self.keys.job(name) if reply == "job" else None,
+                b"digest",
+            )
+            for name in names
+        ]
+
+        async def call():
+            sender = Producer(self.broker.address)
+            try:
+                return await sender.admit(self.keys, admissions)
+            finally:
+                await sender.close()
+
+        return asyncio.run(call())
+
+    def take(self, name, count=10):
+        queues = [self.keys.retry, self.keys.intake]
+        consumer = Consumer(self.broker, CONFIG, queues, name, give_up=lambda: True)
+        return consumer, consumer.open(consumer.reader.take(count))
+
+    def inbox(self):
+        entries = self.redis.xrange(self.keys.inbox("i"))
+        decoded = [wire.decode_response(v) for _, fields in entries for v in fields.values()]
+        return [(key, r.index, type(r.error) if r.error else r.version) for key, _, r in decoded]
+
+
+@pytest.fixture(params=["single", "cluster"])
+def queue(request, own_redis):
+    if request.param == "single":
+        return Queue(own_redis())
+    server = own_redis("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    server.connection.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+    eventually(lambda: server.connection.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
+    return Queue(server)
+
+
+def answer(deliveries, version=1, **fields):
+    return [(delivery, Result({}, version=version, **fields)) for delivery in deliveries]
+
+
+def test_a_commit_publishes_once_and_leaves_nothing_behind(queue):
+    assert queue.admit("a", "b") == [True, True]
+    consumer, deliveries = queue.take("c")
+    assert consumer.commit(answer(deliveries)) == set()
+    assert consumer.commit(answer(deliveries)) == set(deliveries)
+    assert queue.inbox() == [("a", 0, 1), ("b", 0, 1)]
+    assert queue.redis.xlen(queue.keys.inbox("i")) == 1
+    assert queue.redis.ttl(queue.keys.inbox("i")) > 0
+    assert (queue.redis.xlen(queue.keys.intake), queue.redis.exists(queue.keys.load)) == (0, 0)
+
+
+def test_work_is_taken_from_a_consumer_without_a_lease_which_then_publishes_nothing(queue):
+    lease = Lease(queue.broker, Member("alive"), 60, lambda fleet: None, lambda: None)
+    lease.update(Member("alive"))
+    queue.admit("a", "b", "c")
+    stalled, lost = queue.take("stalled", 1)
+    alive, kept = queue.take("alive", 1)
+    recover(queue.broker, ["m"])
+    successor, taken = queue.take("successor")
+    assert [(d.request.key, d.retried) for d in taken] == [("a", True), ("c", False)]
+    assert taken[0].enqueued_s == lost[0].enqueued_s
+    assert stalled.commit(answer(lost, version=1)) == set(lost)
+    assert successor.commit(answer(taken, version=2)) == alive.commit(answer(kept, 3)) == set()
+    assert queue.inbox() == [("a", 0, 2), ("c", 0, 2), ("b", 0, 3)]
+    assert not queue.redis.exists(queue.keys.load)
+
+
+def test_a_stream_is_neither_repeated_nor_spliced(queue):
+    queue.admit("a")
+    first, deliveries = queue.take("first")
+    for index in (0, 0, 1):
+        assert first.commit(answer(deliveries, index=index, final=False)) == set()
+    recover(queue.broker, ["m"])
+    assert first.commit(answer(deliveries, index=2, final=False)) == set(deliveries)
+    second, again = queue.take("second")
+    assert second.start(again, None) == set(again)
+    assert queue.inbox() == [("a", 0, 1), ("a", 1, 1), ("a", 2, Unavailable)]
+    assert not queue.redis.exists(queue.keys.progress)
+
+
+def test_a_job_is_stored_once_and_is_gone_after_its_ttl(queue):
+    assert queue.admit("a", "a", reply="job") == [True, b"digest"]
+    consumer, deliveries = queue.take("c")
+    assert (len(deliveries), consumer.start(deliveries, None)) == (1, set())
+    assert queue.redis.hget(queue.keys.job("a"), "state") == b"running"
+    consumer.commit(answer(deliveries))
+    eventually(lambda: not queue.redis.exists(queue.keys.job("a")))
+    assert queue.admit("a", reply="job") == [True]
+
+
+def test_entries_from_a_reply_that_was_lost_are_picked_up_once(queue):
+    queue.admit("a")
+    consumer, held = queue.take("c")
+    queue.admit("b")
+    queue.redis.xreadgroup("consumers", "c", {queue.keys.intake: ">"})
+    consumer.reader.close()
+    again = consumer.open(consumer.reader.take(10))
+    assert [d.request.key for d in held + again] == ["a", "b"]
+
+
+def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
+    queue = Queue(own_redis())
+    busy, _ = queue.take("busy")
+    busy.reader.listen(1)
+    assert (busy.reader.withdraw(), busy.reader.listening) == ([], False)
+    queue.admit("a")
+    assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
+
+
+@pytest.mark.parametrize("limit", ["MAX_QUEUED_REQUESTS", "MAX_QUEUED_BYTES"])
+def test_a_full_queue_refuses_new_work_until_there_is_room(own_redis, monkeypatch, limit):
+    queue = Queue(own_redis())
+    size = len(wire.encode_request(request_of({"X": [[1]]})))
+    monkeypatch.setattr(producer, limit, 2 if limit == "MAX_QUEUED_REQUESTS" else 2 * size)
+    assert queue.admit("a", "b", "c") == [True, True, False]
+    consumer, deliveries = queue.take("c", 1)
+    consumer.commit(answer(deliveries))
+    assert queue.admit("c", "d") == [True, False]
+
+
+def test_a_redis_at_maxmemory_refuses_new_work_and_still_drains(own_redis):
+    queue = Queue(own_redis())
+    queue.admit("a")
+    queue.redis.config_set("maxmemory", 1)
+    with pytest.raises(Overloaded, match="maxmemory"):
+        queue.admit("b")
+    consumer, deliveries = queue.take("c")
+    consumer.commit(answer(deliveries))
+    assert queue.inbox() == [("a", 0, 1)]
+
+
+def test_a_commit_may_hold_more_responses_than_lua_can_unpack(own_redis):
+    queue = Queue(own_redis())
+    queue.admit(*map(str, range(9000)))
+    consumer, deliveries = queue.take("c", 9000)
+    consumer.commit(answer(deliveries))
+    assert [key for key, _, _ in queue.inbox()] == list(map(str, range(9000)))
+
+
+def test_a_member_is_listed_until_it_leaves_or_its_lease_lapses(queue):
+    def lease(name, duration_s):
+        made = Lease(queue.broker, Member(name), duration_s, lambda fleet: None, lambda: None)
+        made.update(Member(name))
+        return made
+
+    def members():
+        lease("witness", 60)
+        return {member.id for member in read_fleet(queue.broker).members}
+
+    lease("silent", 0.05)
+    leaving = lease("leaving", 60)
+    eventually(lambda: members() == {"witness", "leaving"})
+    leaving.end()
+    assert members() == {"witness"}

@@ -1,0 +1,126 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import batchline
+from batchline.broker.address import Address
+from batchline.broker.connection import Broker
+from batchline.processes.scratch import private_directory
+from support.models import write_repository
+from support.processes import Gate, RedisServer, Role
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    """Starts a Redis that the test is free to break."""
+    servers = []
+
+    def start(*options):
+        servers.append(RedisServer(tmp_path, *options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+class Deployment:
+    """Roles that share a namespace of their own."""
+
+    def __init__(self, server, directory):
+        self.redis, self.directory = server.connection, directory
+        self.namespace = f"test-{os.urandom(4).hex()}"
+        self.url = f"{server.url}?namespace={self.namespace}"
+        self.broker = Broker(Address.parse(self.url))
+        self.client = batchline.Client(self.url)
+        self.repository = directory / "models"
+        self.scratch = private_directory()
+        self._roles = []
+
+    def write(self, **models):
+        return write_repository(self.repository, models)
+
+    def start(self, *arguments, **options):
+        options["env"] = {"TMPDIR": str(self.scratch)} | options.get("env", {})
+        self._roles.append(Role(arguments, self.directory, **options))
+        return self._roles[-1]
+
+    def worker(self, *flags, repository=None):
+        return self.start("worker", repository or self.repository, "--redis", self.url, *flags)
+
+    def coordinator(self, *flags):
+        return self.start("coordinator", "--redis", self.url, *flags)
+
+    def serve(self, **models):
+        return self.start("serve", self.write(**models), "--redis", self.url).ready()
+
+    def keys(self, model):
+        return self.broker.model_keys(model)
+
+    def close(self):
+        self.client.close()
+        for role in self._roles:
+            role.kill()
+            print(role.output)  # Shown if the test has failed.
+        self.broker.close()
+        shutil.rmtree(self.scratch)
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    """Makes a deployment on a given Redis."""
+    made = []
+
+    def make(server):
+        made.append(Deployment(server, tmp_path))
+        return made[-1]
+
+    yield make
+    for deployment in made:
+        deployment.close()
+
+
+@pytest.fixture
+def site(deploy, redis_server):
+    return deploy(redis_server)
+
+
+@pytest.fixture(scope="module")
+def served(request, redis_server, tmp_path_factory):
+    """The test module's MODELS, served once for all of its tests."""
+    deployment = Deployment(redis_server, tmp_path_factory.mktemp("served"))
+    try:
+        deployment.role = deployment.serve(**request.module.MODELS)
+        yield deployment
+    finally:
+        deployment.close()
+
+
+@pytest.fixture
+def client(served):
+    return served.client
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()

@@ -1,0 +1,204 @@
+import pytest
+
+from batchline.core.errors import ConfigError
+from batchline.repository.loading import load_repository
+from support import says
+from support.models import ensemble, load, model, step, tensor, write_model, write_repository
+
+PBTXT = """\
+# Caf\xe9.
+name: "m"
+backend: "python"
+max_batch_size: 4
+input [ { name: "X" data_type: TYPE_STRING dims: [ 1 ] reshape { shape: [ ] } } ]
+output [ { name: "Y" data_type: TYPE_FP32 dims: [ -1, 2 ] } ]
+dynamic_batching { preferred_batch_size: [ 2 ] max_queue_delay_microseconds: 1500 }
+parameters { key: "flavour" value { string_value: "3" } }
+instance_group [ { count: 2 kind: KIND_CPU } ]
+"""
+YAML = """\
+# Caf\xe9.
+backend: python
+max_batch_size: 4
+input: [{name: X, data_type: BYTES, dims: [1], reshape: {shape: []}}]
+output: [{name: Y, data_type: TYPE_FP32, dims: [-1, 2]}]
+dynamic_batching: {preferred_batch_size: [2], max_queue_delay_microseconds: 1500}
+parameters: {flavour: 3}
+instance_group: [{count: 2, kind: CPU}]
+"""
+
+
+def read(root, encoding="utf-8", newline="\n", **files):
+    (root / "m" / "1").mkdir(parents=True, exist_ok=True)
+    for suffix, text in files.items():
+        (root / "m" / f"config.{suffix}").write_text(text, encoding, newline=newline)
+    return load_repository(root).models["m"]
+
+
+def test_the_document_is_tritons_json_with_defaults_spelled_out(tmp_path):
+    document = read(tmp_path, pbtxt=PBTXT).document
+    assert document["input"][0] == {
+        "name": "X",
+        "data_type": "TYPE_STRING",
+        "format": "FORMAT_NONE",
+        "dims": [1],
+        "reshape": {"shape": []},
+        "is_shape_tensor": False,
+        "allow_ragged_batch": False,
+        "optional": False,
+        "is_non_linear_format_io": False,
+    }
+    assert document["dynamic_batching"]["max_queue_delay_microseconds"] == 1500
+    assert document["parameters"] == {"flavour": {"string_value": "3"}}
+    assert document["default_model_filename"] == "model.py"
+
+
+@pytest.mark.parametrize("files", [{"pbtxt": PBTXT}, {"yaml": YAML}], ids=["pbtxt", "yaml"])
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [
+        ("utf-8", "\n"),
+        ("utf-8-sig", "\r\n"),
+        ("latin-1", "\n"),
+        ("utf-16", "\r\n"),
+        ("utf-8", "\r"),
+    ],
+)
+def test_both_formats_mean_the_same_however_they_were_saved(tmp_path, files, encoding, newline):
+    clean = read(tmp_path / "clean", pbtxt=PBTXT)
+    assert read(tmp_path / "saved", encoding, newline, **files).document == clean.document
+
+
+def test_a_value_in_another_encoding_is_not_misread(tmp_path):
+    with pytest.raises(ConfigError, match="not UTF-8"):
+        read(tmp_path, "latin-1", pbtxt=PBTXT.replace('"3"', '"caf\xe9"'))
+
+
+def test_yaml_beside_pbtxt_overrides_field_by_field(tmp_path):
+    override = """
+        dynamic_batching: {max_queue_delay_microseconds: 0}
+        instance_group: [{count: 3}]
+        parameters: {size: large}
+        batchline: {max_attempts: 5}
+    """
+    config = read(tmp_path, pbtxt=PBTXT, yaml=override)
+    assert (config.batching.max_delay_s, config.batching.preferred_rows) == (0, {2})
+    assert [group["count"] for group in config.document["instance_group"]] == [3]
+    assert sorted(config.document["parameters"]) == ["flavour", "size"]
+    assert config.max_attempts == 5
+
+
+def test_a_bare_dynamic_batching_switches_it_on():
+    models = load(bare=model(dynamic_batching=None), absent=model())
+    assert (models["bare"].batching.max_rows, models["absent"].batching) == (8, None)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, ["neither config.pbtxt nor config.yaml"]),
+        ({"pbtxt": PBTXT + "max_batch: 3"}, ["config.pbtxt", "10:1", "max_batch"]),
+        ({"yaml": YAML + "input: []"}, ["config.yaml:9:1", "'input' is given twice"]),
+        ({"yaml": YAML + "a: [1"}, ["config.yaml:9"]),
+        ({"yaml": "- 1"}, ["must be a mapping"]),
+        ({"yml": YAML}, ["rename it to config.yaml"]),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, words):
+    with pytest.raises(ConfigError) as caught:
+        read(tmp_path, **files)
+    says(caught, "model 'm'", *words)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"dynamic_bathing": {}}, ["did you mean 'dynamic_batching'"]),
+        ({"batchline": {"max_atempts": 2}}, ["did you mean 'max_attempts'"]),
+        ({"batchline": {"max_attempts": 0}}, ["max_attempts must be"]),
+        ({"batchline": {"result_ttl_seconds": "1h"}}, ["result_ttl_seconds", "'1h'"]),
+        ({"max_batch_size": "many"}, ["max_batch_size must be an integer"]),
+        ({"max_batch_size": 1.5}, ["max_batch_size must be an integer"]),
+        ({"max_batch_size": -1}, ["max_batch_size is -1"]),
+        ({"name": "other"}, ["'other'", "folder"]),
+        ({"backend": "tensorflow"}, ["'tensorflow' is not supported"]),
+        ({"inputs": []}, ["declares no input"]),
+        ({"inputs": ["X", "X"]}, ["input 'X' is declared 2 times"]),
+        ({"inputs": [tensor(False)]}, ["input[0].name", "quotes"]),
+        ({"inputs": [tensor("X", data_type="FP33")]}, ["input[0].data_type", "did you mean"]),
+        ({"inputs": [{"name": "X", "dims": [1]}]}, ["input 'X' has no data_type"]),
+        ({"inputs": [tensor("X", [])]}, ["input 'X' has no dims"]),
+        ({"inputs": [tensor("X", [0])]}, ["input 'X' has [0]"]),
+        ({"inputs": [tensor("X", [6], reshape={"shape": [4]})]}, ["cannot be reshaped"]),
+        ({"outputs": [tensor("Y", [2, -1], reshape={"shape": [-1, 2]})]}, ["cannot be reshaped"]),
+        ({"dynamic_batching": {"preferred_batch_size": [9]}}, ["preferred_batch_size 9"]),
+        ({"dynamic_batching": {"priority_levels": 2}}, ["default_priority_level 0"]),
+        ({"default_model_filename": "../x.py"}, ["leaves the version folder"]),
+        ({"version_policy": {"specific": {"versions": [2]}}}, ["asks for [2]", "are [1]"]),
+        ({"instance_group": [{"kind": "GPU"}]}, ["does not support KIND_GPU"]),
+        ({"model_repository_agents": {"agents": [{"name": "a"}]}}, ["does not support"]),
+    ],
+)
+def test_a_faulty_configuration_names_its_field(fields, words):
+    with pytest.raises(ConfigError) as caught:
+        load(m=model(**fields))
+    says(caught, "model 'm'", *words)
+
+
+@pytest.mark.parametrize(
+    ("policy", "served"),
+    [
+        ({}, (10,)),
+        ({"latest": {"num_versions": 2}}, (9, 10)),
+        ({"all": {}}, (2, 9, 10)),
+        ({"specific": {"versions": [9, 2]}}, (2, 9)),
+    ],
+)
+def test_version_policy_counts_numerically(tmp_path, policy, served):
+    write_model(tmp_path, "m", model(version_policy=policy), versions=(2, 9, 10, "011", "old"))
+    assert load_repository(tmp_path).models["m"].versions == served
+
+
+def test_every_faulty_model_is_reported_and_an_ensemble_is_not_blamed_for_its_step():
+    with pytest.raises(ConfigError) as caught:
+        load(a=model(inputs=[]), b=model(outputs=[]), e=ensemble(step("a", "X", "Y")))
+    assert [line.split(":")[0] for line in str(caught.value).splitlines()] == [
+        "model 'a'",
+        "model 'b'",
+    ]
+
+
+def test_what_has_no_effect_gets_a_warning(tmp_path):
+    models = {
+        "m": model(optimization={"graph": {"level": 1}}),
+        "e": ensemble(step("m", "X", "Y"), step("m", "X", "unread")),
+    }
+    assert load_repository(write_repository(tmp_path, models)).warnings == [
+        "model 'm': optimization is ignored in this release",
+        "ensemble 'e': step 2 ('m') leads to no output, so it never runs",
+    ]
+
+
+def test_the_backend_follows_from_the_models_file(tmp_path):
+    write_model(tmp_path, "m", model(backend=""))
+    assert load_repository(tmp_path).models["m"].backend == "python"
+
+
+def test_a_machine_needs_the_files_only_of_the_models_that_it_runs(tmp_path):
+    write_repository(tmp_path, {"a": model(), "b": model(), "e": ensemble(step("a", "X", "Y"))})
+    (tmp_path / "b" / "1" / "model.py").unlink()
+    repository = load_repository(tmp_path)
+    assert [config.name for config in repository.select(["e"])] == ["a"]
+    repository.check_files(repository.select(["e"]))
+    with pytest.raises(ConfigError, match=r"b/1/model\.py is missing"):
+        repository.check_files(repository.select(["b"]))
+
+
+def test_folders_that_are_not_repositories_are_explained(tmp_path):
+    with pytest.raises(ConfigError, match="has no models"):
+        load_repository(tmp_path)
+    write_model(tmp_path, "a{b}", model())
+    with pytest.raises(ConfigError, match="name is not allowed"):
+        load_repository(tmp_path)
+    with pytest.raises(ConfigError, match="is one model"):
+        load_repository(tmp_path / "a{b}")

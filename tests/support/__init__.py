@@ -1,0 +1,33 @@
+"""Helpers that tests share."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+#: How long to wait for something that should be quick. Only a failing test waits this long.
+PATIENCE_S = 30
+
+
+def eventually(probe, what="the condition"):
+    """The first true value that `probe` returns."""
+    due = time.monotonic() + PATIENCE_S
+    while not (value := probe()):
+        assert time.monotonic() < due, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def lacking(reason):
+    """CI installs everything, so there a test may not skip."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def says(caught, *words):
+    message = str(getattr(caught, "value", caught))
+    assert all(word in message for word in words), f"{message!r} lacks one of {words}"

@@ -1,0 +1,42 @@
+"""A model that reports how it was run, and misbehaves when its input says so."""
+
+from .models import model, native, tensor
+
+RAISE, REFUSE, CRASH = -1, -2, -3
+
+# INFO is, for each row: the process, the number of the call, its rows, and the version.
+# With the parameter `gate`, the call makes <gate>.entered and waits until <gate> exists.
+# With the parameter `log`, it appends the request's id to that file.
+SOURCE = native(
+    f"""
+    self.calls = getattr(self, "calls", 0) + 1
+    for request in requests:
+        if log := request.parameters.get("log"):
+            with open(log, "a") as file:
+                print(request.id, file=file)
+        if gate := request.parameters.get("gate"):
+            pathlib.Path(gate + ".pid").write_text(str(os.getpid()))
+            os.replace(gate + ".pid", gate + ".entered")
+            while not os.path.exists(gate):
+                time.sleep(0.005)
+    x = inputs["X"]
+    if (x == {CRASH}).any():
+        os._exit(7)
+    if (x == {RAISE}).any():
+        raise ZeroDivisionError("the probe blew up")
+    if (x == {REFUSE}).any():
+        raise batchline.InvalidRequest("the probe says no")
+    info = [os.getpid(), self.calls, len(x), int(self.directory.name)]
+    return {{"Y": x * 2, "INFO": np.array([info] * len(x), np.int32)}}
+    """
+)
+INFO = tensor("INFO", [4])
+PID, CALL, ROWS, VERSION = range(4)
+
+
+def probe(versions=(1,), **fields):
+    return model(**{"outputs": ["Y", INFO]} | fields), SOURCE, versions
+
+
+def info(response, column):
+    return int(response["INFO"][0, column])

@@ -1,0 +1,146 @@
+"""Real servers and real roles, each in a process that the test owns."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import redis
+
+from batchline.broker.embedded import find_server
+
+from . import PATIENCE_S, eventually
+
+COMMAND = [sys.executable, "-P", "-m", "batchline"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def clean_environment(**more):
+    return {k: v for k, v in os.environ.items() if not k.startswith("BATCHLINE_")} | more
+
+
+class RedisServer:
+    def __init__(self, directory, *options):
+        self._directory, self._options = directory, options
+        for _ in range(5):  # Something else can take a free port before the server does.
+            self.port = free_port()
+            self.url = f"redis://127.0.0.1:{self.port}"
+            self.connection = redis.Redis.from_url(self.url, protocol=2)
+            if self.start():
+                return
+        raise AssertionError("Redis would not start")
+
+    def start(self):
+        command = [find_server(), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen(
+            [*command, *self._options], cwd=self._directory, stdout=subprocess.DEVNULL
+        )
+        eventually(lambda: self.process.poll() is not None or self._answers(), "Redis")
+        return self.process.poll() is None
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+        self.connection.close()
+
+    def _answers(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return self.connection.ping()
+
+
+class Role:
+    """A `batchline` command, with its output in a file."""
+
+    def __init__(self, arguments, cwd, command=COMMAND, env=None):
+        self._log = Path(cwd, f"{arguments[0]}-{os.urandom(3).hex()}.log")
+        with self._log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                cwd=cwd,
+                env=clean_environment(**env or {}),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def ready(self):
+        def look():
+            ended = self.process.poll() is not None
+            found = re.search(r"^ready (\S+)\n", self.output, re.MULTILINE)
+            assert found or not ended, self.output
+            return found
+
+        self.url = eventually(look, "the role to be ready")[1]
+        return self
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def signal_all(self, number):
+        """As a terminal does with Ctrl-C."""
+        os.killpg(self.process.pid, number)
+
+    def wait(self):
+        return self.process.wait(PATIENCE_S)
+
+    def stop(self):
+        self.process.terminate()
+        return self.wait()
+
+    def kill(self):
+        if self.process.poll() is None:
+            family = self.family()
+            self.signal_all(signal.SIGKILL)
+            self.wait()
+            eventually(lambda: all(map(is_gone, family)), "the role's children to die")
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def run_cli(*arguments, cwd, command=COMMAND, env=None):
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=cwd,
+        env=clean_environment(**env or {}),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+
+
+class Gate:
+    """Holds the probe model inside a call, so that a test can line requests up behind it."""
+
+    def __init__(self, path):
+        self._path = path
+        self.parameters = {"gate": str(path)}
+
+    def entered(self):
+        """Waits for a call to arrive, and returns its process's id."""
+        mark = Path(f"{self._path}.entered")
+        eventually(mark.exists, "the model to be called")
+        pid = int(mark.read_text())
+        mark.unlink()
+        return pid
+
+    def open(self):
+        self._path.touch()

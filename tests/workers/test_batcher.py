@@ -1,0 +1,145 @@
+from dataclasses import dataclass
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchline.core.config import Batching
+from batchline.workers.batcher import LOOKAHEAD_BATCHES, Batcher, RunBatch, WakeAt
+
+
+@dataclass(eq=False)
+class Item:
+    name: str = ""
+    rows: int = 1
+    batch_key: str = "shape"
+    arrived_s: float = 0.0
+    alone: bool = False
+    pulled: bool = True
+
+
+def filled(*items, max_rows=4, preferred=(), delay_s=0.0):
+    batcher = Batcher(Batching(max_rows, frozenset(preferred), delay_s))
+    for item in items:
+        batcher.add(item)
+    return batcher
+
+
+def batches(batcher, now_s=0.0, **options):
+    names = []
+    while isinstance(action := batcher.poll(now_s, **options), RunBatch):
+        names.append("".join(item.name for item in action.items))
+    return names
+
+
+def test_rows_are_counted_and_a_request_is_never_split_or_overtaken():
+    items = map(Item, "abcdef", [1, 2, 2, 1, 1, 3])
+    assert batches(filled(*items)) == ["ab", "cde", "f"]
+
+
+def test_a_late_arrival_does_not_extend_the_oldest_requests_wait():
+    batcher = filled(Item("a"), Item("b", arrived_s=4), delay_s=5)
+    assert batcher.poll(4) == WakeAt(5)
+    assert batches(batcher, 5) == ["ab"]
+    assert batcher.poll(5) is None
+
+
+def test_a_full_batch_does_not_wait_and_neither_does_one_that_cannot_grow():
+    assert batches(filled(Item("a", 3), Item("b", 1), Item("c"), delay_s=5)) == ["ab"]
+    assert batches(filled(Item("a", 3), Item("b", 2), delay_s=5)) == ["a"]
+
+
+def test_the_largest_preferred_size_runs_at_once_and_the_rest_waits():
+    batcher = filled(*map(Item, "abcde"), max_rows=8, preferred=(2, 4), delay_s=5)
+    assert batches(batcher) == ["abcd"]
+    assert batcher.poll(0) == WakeAt(5)
+
+
+def test_after_the_delay_all_that_fits_runs_together():
+    batcher = filled(*map(Item, "abcde"), max_rows=8, preferred=(2, 4), delay_s=5)
+    assert batches(batcher, 5) == ["abcde"]
+
+
+def test_with_no_delay_a_backlog_runs_in_preferred_sizes():
+    assert batches(filled(*map(Item, "abcde"), max_rows=8, preferred=(2,))) == ["ab", "cd", "e"]
+
+
+def test_a_batch_that_overshoots_every_preferred_size_does_not_wait():
+    batcher = filled(Item("a", 3), Item("b", 3), max_rows=8, preferred=(4,), delay_s=5)
+    assert batches(batcher) == ["ab"]
+
+
+def test_interleaved_shapes_still_batch_and_the_oldest_goes_first():
+    items = [
+        Item(name, 1, key, at) for at, (name, key) in enumerate(zip("abcde", "xyxyx", strict=True))
+    ]
+    assert batches(filled(*items), 9) == ["ace", "bd"]
+
+
+def test_a_full_batch_of_one_shape_does_not_wait_for_an_older_shape():
+    batcher = filled(Item("a", 1, "x"), Item("b", 4, "y", 1), delay_s=5)
+    assert batches(batcher, 1) == ["b"]
+    assert batches(batcher, 5) == ["a"]
+
+
+def test_without_dynamic_batching_requests_run_one_at_a_time():
+    batcher = Batcher(None)
+    assert batcher.wanted() == 1
+    batcher.add(Item("a", 3))
+    assert batcher.wanted() == 0
+    batcher.add(Item("b"))
+    assert batches(batcher) == ["a", "b"]
+
+
+def test_a_suspect_runs_first_and_alone():
+    assert batches(filled(Item("a"), Item("b", alone=True), Item("c"))) == ["b", "ac"]
+
+
+def test_a_drain_does_not_wait_for_the_delay():
+    assert batches(filled(Item("a"), delay_s=5), hurry=True) == ["a"]
+
+
+def test_it_pulls_only_what_fills_one_batch():
+    assert filled(max_rows=8).wanted() == 1
+    assert filled(Item(), max_rows=8).wanted() == 7
+    assert filled(Item(rows=4), max_rows=8).wanted() == 1
+    assert filled(Item(rows=8), max_rows=8).wanted() == 0
+
+
+def test_a_flood_of_steps_does_not_shut_out_the_queue():
+    assert filled(*(Item(pulled=False) for _ in range(99))).wanted() > 0
+
+
+def test_many_different_shapes_are_not_hoarded():
+    batcher = filled(*(Item("a", 1, key) for key in range(4 * LOOKAHEAD_BATCHES)), delay_s=5)
+    assert batcher.wanted() == 0
+    assert batches(batcher) == ["a"]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 8), st.sampled_from("xyz"), st.integers(0, 3)), max_size=40),
+    st.sets(st.integers(1, 8), max_size=3),
+    st.integers(0, 5),
+)
+def test_every_request_runs_once_in_order_and_in_time(arrivals, preferred, delay_s):
+    batcher = filled(max_rows=8, preferred=preferred, delay_s=delay_s)
+    added, ran, now_s = [], [], 0
+
+    def run_until(end_s):
+        time_s = now_s
+        while action := batcher.poll(time_s):
+            if isinstance(action, RunBatch):
+                assert sum(item.rows for item in action.items) <= 8
+                assert len({item.batch_key for item in action.items}) == 1
+                assert all(time_s <= item.arrived_s + delay_s for item in action.items)
+                ran.extend(action.items)
+            elif (time_s := action.time_s) > end_s:
+                return
+
+    for rows, key, pause_s in arrivals:
+        added.append(Item("", rows, key, now_s))
+        batcher.add(added[-1])
+        run_until(now_s + pause_s)
+        now_s += pause_s
+    run_until(float("inf"))
+    for key in "xyz":
+        assert [i for i in ran if i.batch_key == key] == [i for i in added if i.batch_key == key]
