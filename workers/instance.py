@@ -72,7 +72,8 @@ class Instance:
             match self._batcher.poll(self._broker.now(), hurry=self._draining):
                 case RunBatch(tasks):
                     self._run_batch(tasks)
-                    wake_s = 0.0 if self._batcher else math.inf
+                    # After a slow batch, look for an order to drain before taking more.
+                    wake_s = 0.0 if self._batcher or self._batch_s > _SLOW_BATCH_S else math.inf
                 case WakeAt(time_s):
                     wake_s = time_s
                 case None:

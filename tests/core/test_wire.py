@@ -98,9 +98,14 @@ def test_a_faulty_request_that_says_where_to_answer_is_answered(fields, kind, wo
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.binary() | st.text(),
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.floats()
+    | st.binary()
+    | st.text(),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=3),
-)  # fmt: skip
+)
 
 
 @given(st.sampled_from(sorted(msgpack.unpackb(wire.encode_request(FULL)))), VALUES)
