@@ -68,7 +68,7 @@ def decode(frame: bytes) -> Message:
         if version != wire.FORMAT_VERSION:
             raise ValueError(f"it has format version {version}")
         if kind == "steps":
-            return Steps([(*header, _request(fields)) for header, fields in body])
+            return Steps([_step(*step) for step in body])
         if kind == "results":
             return Results([_result(*fields) for fields in body])
         message: Message = _PLAIN[kind](*body)
@@ -77,10 +77,10 @@ def decode(frame: bytes) -> Message:
         raise ValueError(repr(error)) from None
 
 
-def _request(fields: Any) -> Request:
+def _step(header: Any, fields: Any) -> Any:
     request = Request(*fields)
     wire.trusted_tensors(request.inputs)
-    return request
+    return (*header, request)
 
 
 def _result(
