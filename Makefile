@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := broker cli client coordinator core processes repository transport workers
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format bench bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
@@ -14,6 +14,9 @@ test: $(VENV)/.has-examples $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-scheduling: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/scheduling.py $(ARGS)
 
 # mypy and import-linter need the folders laid out as they are installed.
 lint: $(VENV)/.has-lint

@@ -1,9 +1,11 @@
 """Serve models from a queue. The names in `__all__` are public; all else is private."""
 
 from .client.aio import AsyncClient
-from .client.blocking import Client, Job
+from .client.blocking import Client, Delivery, Job, Stream
+from .client.consume import AsyncDelivery
 from .client.jobs import AsyncJob
 from .client.response import Response
+from .client.streams import AsyncStream
 from .core.errors import (
     BatchlineError,
     Cancelled,
@@ -19,11 +21,14 @@ from .core.model import Model, ModelRequest
 
 __all__ = [
     "AsyncClient",
+    "AsyncDelivery",
     "AsyncJob",
+    "AsyncStream",
     "BatchlineError",
     "Cancelled",
     "Client",
     "DeadlineExceeded",
+    "Delivery",
     "InvalidRequest",
     "Job",
     "Model",
@@ -32,6 +37,7 @@ __all__ = [
     "NotFound",
     "Overloaded",
     "Response",
+    "Stream",
     "Unavailable",
     "Unsupported",
 ]

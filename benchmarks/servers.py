@@ -24,7 +24,7 @@ _LOG = "server.log"
 
 
 @contextlib.asynccontextmanager
-async def batchline_server(repository: Path, scratch: Path) -> AsyncIterator[Call]:
+async def batchline_client(repository: Path, scratch: Path) -> AsyncIterator[batchline.AsyncClient]:
     """With its default durability: an append-only file, synced once a second."""
     command = [sys.executable, "-m", "batchline", "serve", str(repository)]
     with _running(command, scratch) as process:
@@ -32,11 +32,20 @@ async def batchline_server(repository: Path, scratch: Path) -> AsyncIterator[Cal
         if words[:1] != ["ready"]:
             raise RuntimeError(f"Batchline did not start:\n{(scratch / _LOG).read_text()}")
         async with batchline.AsyncClient(words[1]) as client:
+            yield client
 
-            async def call(model: str, x: np.ndarray) -> np.ndarray:
-                return (await client.infer(model, {"X": x}))["Y"]
 
-            yield call
+def caller(client: batchline.AsyncClient) -> Call:
+    async def call(model: str, x: np.ndarray) -> np.ndarray:
+        return (await client.infer(model, {"X": x}))["Y"]
+
+    return call
+
+
+@contextlib.asynccontextmanager
+async def batchline_server(repository: Path, scratch: Path) -> AsyncIterator[Call]:
+    async with batchline_client(repository, scratch) as client:
+        yield caller(client)
 
 
 @contextlib.asynccontextmanager

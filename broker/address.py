@@ -7,13 +7,21 @@ from typing import Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from ..core.errors import Unavailable
-from ..core.names import NAME_RULE, brief, is_safe_name
+from ..core.names import NAME_RULE, brief, is_safe_name, suggest
 
 URL_VARIABLE = "BATCHLINE_URL"
 #: `serve` writes its URL here, relative to the folder that it runs in.
 URL_FILE = Path(".batchline/url")
 
 _SCHEMES = ("redis", "rediss", "unix")
+_TLS_OPTIONS = (
+    "ssl_ca_certs",
+    "ssl_cert_reqs",
+    "ssl_certfile",
+    "ssl_check_hostname",
+    "ssl_keyfile",
+)
+_OPTIONS = ("namespace", "db", "username", "password", "client_name", *_TLS_OPTIONS)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +45,13 @@ class Address:
                 "a Redis URL looks like redis://host:6379, rediss://host:6379 or unix:///path"
             )
         query = dict(parse_qsl(parts.query))
+        for name, value in query.items():
+            if name not in _OPTIONS:
+                raise ValueError(f"the URL has no option {brief(name)}; {suggest(name, _OPTIONS)}")
+            if name == "db" and not value.isdecimal():
+                raise ValueError(f"the URL's db must be a number, not {brief(value)}")
+            if name.startswith("ssl_") and parts.scheme != "rediss":
+                raise ValueError(f"the URL's option {name} needs rediss://")
         namespace = query.pop("namespace", "batchline")
         if not is_safe_name(namespace):
             raise ValueError(f"the namespace {brief(namespace)} is not allowed; {NAME_RULE}")

@@ -1,28 +1,31 @@
 """One consumer of a model's queues: turns entries into requests, and commits their responses."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import redis
-
 from ..core import wire
 from ..core.config import ModelConfig
-from ..core.errors import Cancelled, ModelError, Unavailable
-from ..core.messages import REPLY_JOB, Request, Result, failure
-from . import lua
-from .connection import Broker, as_dict
-from .keys import entry_time_s
-from .reader import Entry, QueueReader
+from ..core.errors import Cancelled, DeadlineExceeded, ModelError, Overloaded, Unavailable
+from ..core.messages import Request, Result, failure
+from . import lua, routing
+from .connection import Broker, T, as_dict
+from .keys import GROUP, entry_time_s
+from .reader import Entry
 
 log = logging.getLogger(__name__)
 
+#: What becomes of a sequence after a request, unless an instance's own queue takes it on.
+SEQUENCE_UNCHANGED, SEQUENCE_ENDED, SEQUENCE_LOST = "same", "none", "lost"
+
 # What one script call may carry: Lua unpacks under 8,000 values, and Redis buffers 1 GB a client.
 _MAX_CALL_ITEMS = 1000
-_MAX_CALL_BYTES = 64 * 2**20
+_MAX_CALL_BYTES = 16 * 2**20
 _KEPT_GARBAGE_BYTES = 64 * 2**10
+#: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
+_SEQUENCE_MEMORY_S = 3600
 
 
 @dataclass(slots=True, eq=False)
@@ -38,11 +41,30 @@ class Delivery:
     #: An earlier consumer went away while it held this request.
     retried: bool
     enqueued_s: float
+    #: Set if the request has its sequence's turn. The next one waits for its final response.
+    sequence: str | None = None
+    #: The state of that sequence is gone.
+    lost: bool = False
+    next_owner: str = SEQUENCE_UNCHANGED
+    stored_bytes: int = 0
 
     @property
     def deadline_s(self) -> float | None:
         timeout = self.request.timeout
         return None if timeout is None else self.enqueued_s + timeout
+
+    @property
+    def job_origin(self) -> bytes:
+        """What ties a job's request to its record; see scripts/lib/jobs.lua."""
+        if not self.request.is_job:
+            return b""
+        return self.origin + b"!" if self.admitted_bytes else self.origin
+
+    @property
+    def token(self) -> str:
+        """How a notice of cancellation names it. A job's key alone can come round again."""
+        request = self.request
+        return f"{request.key}@{self.origin.decode()}" if request.is_job else request.key
 
 
 Answer: TypeAlias = tuple[Delivery, Result]
@@ -51,24 +73,21 @@ Answer: TypeAlias = tuple[Delivery, Result]
 class Consumer:
     """Writes are repeated until Redis takes them, or until `give_up` says to raise its error."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        config: ModelConfig,
-        queues: Sequence[str],
-        name: str,
-        give_up: Callable[[], bool],
-    ) -> None:
-        self._broker, self._give_up = broker, give_up
+    def __init__(self, broker: Broker, config: ModelConfig, give_up: Callable[[], bool]) -> None:
+        self.broker, self._give_up = broker, give_up
         self.config = config
         self.keys = broker.model_keys(config.name)
-        self.reader = QueueReader(broker, self.keys, queues, name)
+        #: The entries that have been read, and are not yet settled.
+        self.held: set[tuple[str, bytes]] = set()
 
     def open(self, entries: Iterable[Entry]) -> list[Delivery]:
         """The requests among these entries. The others are refused here."""
         deliveries: list[Delivery] = []
         refusals: list[Answer] = []
         for queue, entry, flat in entries:
+            if (queue, entry) in self.held:
+                continue  # After a reconnection, Redis lists all that is ours.
+            self.held.add((queue, entry))
             fields = as_dict(flat)
             payload = fields.get(b"request", b"")
             try:
@@ -76,14 +95,7 @@ class Consumer:
             except wire.MalformedRequest as malformed:
                 request = malformed.sender or Request("", "", {})
                 error = malformed.error.within(str(self.config))
-            origin = fields.get(b"origin", entry)
-            try:
-                enqueued_s = entry_time_s(origin)
-            except (ValueError, OverflowError):
-                origin, enqueued_s = entry, entry_time_s(entry)
-            size = len(payload) if b"admitted" in fields else 0
-            retried = b"retried" in fields
-            delivery = Delivery(request, queue, entry, origin, size, retried, enqueued_s)
+            delivery = _delivery(request, queue, entry, fields)
             if error is None:
                 deliveries.append(delivery)
                 continue
@@ -93,78 +105,94 @@ class Consumer:
         self.commit(refusals)
         return deliveries
 
-    def start(self, deliveries: Iterable[Delivery], max_retries: int | None) -> set[Delivery]:
-        """Record that these are about to run. Returns those that must not, which are settled."""
-        recorded = [d for d in deliveries if d.retried or d.request.reply == REPLY_JOB]
+    def start(
+        self, deliveries: Iterable[Delivery], max_retries: int | None
+    ) -> dict[Delivery, Result]:
+        """Record that these are about to run. Returns those that must not, with their answers."""
+        always = self.config.queueing.has_policies
+        recorded = [d for d in deliveries if always or d.retried or d.request.is_job]
         if not recorded:
-            return set()
-        keys = lua.KeyList(self.keys.progress)
+            return {}
         arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
-        for delivery in recorded:
-            key = delivery.request.key
-            job = keys.position(self.keys.job(key)) if delivery.request.reply == REPLY_JOB else 0
-            arguments += keys.position(delivery.queue), delivery.entry, key, job
-            arguments.append(int(delivery.retried))
-        verdicts = self._run(lua.START, keys.keys(), arguments)
-        stopped = [
-            (delivery, self._stop(delivery, verdict))
+        for d in recorded:
+            arguments += d.queue, d.entry, d.request.key, int(d.retried), d.job_origin
+        verdicts = self.run(lua.START, self.keys.anchor, arguments)
+        return {
+            delivery: self._stop(delivery, verdict)
             for delivery, verdict in zip(recorded, verdicts, strict=True)
             if verdict != b"run"
-        ]
-        self.commit(stopped)
-        return {delivery for delivery, _ in stopped}
+        }
 
     def commit(self, answers: Iterable[Answer]) -> set[Delivery]:
-        """Publish responses. Returns the deliveries that turned out to be no longer ours."""
-        lost: set[Delivery] = set()
-        for call in self._calls(answers):
-            keys = lua.KeyList(self.keys.load, self.keys.progress, self.keys.job_events)
-            arguments: list[lua.Argument] = [max(1, round(self.config.result_ttl_s * 1000))]
+        """Publish responses. Returns the deliveries that can take no more of them."""
+        over: set[Delivery] = set()
+        idle_s = self.config.sequencing.idle_s if self.config.sequencing else 0
+        for call in self._calls(answers, over):
+            arguments: list[lua.Argument] = [
+                math.ceil(self.config.result_ttl_s * 1000),
+                math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
+            ]
             for delivery, result, payload in call:
-                request = delivery.request
-                if request.reply == REPLY_JOB:
-                    destination, origin = self.keys.job(request.key), delivery.origin
-                else:
-                    destination, origin = request.reply and self.keys.inbox(request.reply), b""
                 arguments += (
-                    keys.position(delivery.queue),
+                    delivery.queue,
                     delivery.entry,
                     delivery.admitted_bytes,
-                    request.key,
-                    keys.position(destination) if destination else 0,
-                    origin,
+                    delivery.request.key,
+                    delivery.request.reply,
+                    delivery.job_origin,
                     _state(result),
                     result.index,
                     payload,
+                    _sequence_turn(delivery, result) if delivery.sequence else b"",
                 )
                 if result.final:
-                    self.reader.held.discard((delivery.queue, delivery.entry))
-            lost.update(call[at][0] for at in self._run(lua.COMMIT, keys.keys(), arguments))
-        return lost
+                    self.held.discard((delivery.queue, delivery.entry))
+            over.update(call[at][0] for at in self.run(lua.COMMIT, self.keys.anchor, arguments))
+        return over
 
     def forward(self, delivery: Delivery, queue: str) -> None:
         """Move a request to the queue where it belongs."""
-        self._run(lua.MOVE, (delivery.queue, queue, self.keys.queues), ("", delivery.entry))
-        self.reader.held.discard((delivery.queue, delivery.entry))
+        self.run(lua.MOVE, (delivery.queue, queue), ("", delivery.entry))
+        self.held.discard((delivery.queue, delivery.entry))
 
-    def count(self, increments: Mapping[str, int]) -> None:
-        """Add to the model's statistics. Not repeated on a fault, which could count them twice."""
-        arguments = [part for pair in increments.items() for part in pair]
-        with contextlib.suppress(redis.RedisError):
-            self._broker.run(lua.COUNT, (self.keys.statistics,), arguments)
+    def join_sequence(self, delivery: Delivery, route: tuple[str, str]) -> bool:
+        """Move a request into its sequence. False while an earlier one has yet to be moved."""
+        if moved := self.run(lua.JOIN_SEQUENCE, (delivery.queue,), (delivery.entry, *route)):
+            self.held.discard((delivery.queue, delivery.entry))
+        return bool(moved)
 
-    def _calls(self, answers: Iterable[Answer]) -> Iterator[list[tuple[Delivery, Result, bytes]]]:
+    def pending(self, queue: str, count: int) -> Any:
+        """The oldest entries that any consumer holds."""
+
+        def read() -> Any:
+            return self.broker.call("EXISTS", queue) and self.broker.call(
+                "XPENDING", queue, GROUP, "-", "+", count
+            )
+
+        return self.insist(read) or []
+
+    def run(
+        self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
+    ) -> Any:
+        return self.insist(lambda: self.broker.run(script, keys, arguments))
+
+    def call(self, *command: lua.Argument) -> Any:
+        return self.insist(lambda: self.broker.call(*command))
+
+    def insist(self, action: Callable[[], T]) -> T:
+        return self.broker.insist(action, self._give_up)
+
+    def _calls(
+        self, answers: Iterable[Answer], over: set[Delivery]
+    ) -> Iterator[list[tuple[Delivery, Result, bytes]]]:
         call: list[tuple[Delivery, Result, bytes]] = []
         size = 0
         for delivery, result in answers:
             payload = wire.encode_response(delivery.request, result)
-            if len(payload) > wire.MAX_MESSAGE_BYTES:
-                error = ModelError(
-                    f"{self.config}: the response has {len(payload)} bytes "
-                    f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
-                )
+            if error := self._too_large(delivery, result, len(payload)):
                 result = Result({}, error, index=result.index)
                 payload = wire.encode_response(delivery.request, result)
+                over.add(delivery)
             call.append((delivery, result, payload))
             size += len(payload)
             if len(call) == _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
@@ -173,27 +201,49 @@ class Consumer:
         if call:
             yield call
 
+    def _too_large(
+        self, delivery: Delivery, result: Result, size: int
+    ) -> ModelError | Overloaded | None:
+        if size > wire.MAX_MESSAGE_BYTES:
+            return ModelError(
+                f"{self.config}: the response has {size} bytes "
+                f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
+            )
+        if not result.final and not delivery.request.window:  # No reader holds this stream back.
+            delivery.stored_bytes += size
+            if delivery.stored_bytes > routing.MAX_QUEUED_BYTES:
+                return Overloaded(
+                    f"{self.config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
+                    "read a longer one with client.stream"
+                )
+        return None
+
     def _stop(self, delivery: Delivery, verdict: bytes | int) -> Result:
         if verdict == b"over":
             return failure(Cancelled())  # Clears the entry away; the script publishes nothing.
         if isinstance(verdict, int):
             error = Unavailable(f"{self.config}: its process went away after {verdict} responses")
             return Result({}, error, index=verdict)
-        message = (
-            f"{self.config}: its process died on every attempt at this request "
-            f"(max_attempts is {self.config.max_attempts})"
-        )
-        self._bury(wire.encode_request(delivery.request), message)
-        return failure(ModelError(message))
+        killer = self.config.died_too_often()
+        self._bury(wire.encode_request(delivery.request), str(killer))
+        return failure(killer)
 
     def _bury(self, payload: bytes, error: str) -> None:
         log.warning("%s; it is kept in %s", error, self.keys.dead)
-        self._run(lua.BURY, (self.keys.dead,), (payload, error))
+        self.run(lua.BURY, (self.keys.dead,), (payload, error))
 
-    def _run(
-        self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
-    ) -> Any:
-        return self._broker.insist(lambda: self._broker.run(script, keys, arguments), self._give_up)
+
+def _delivery(request: Request, queue: str, entry: bytes, fields: dict[bytes, bytes]) -> Delivery:
+    origin = fields.get(b"origin", entry)
+    try:
+        enqueued_s = entry_time_s(origin)
+    except (ValueError, OverflowError):
+        origin, enqueued_s = entry, entry_time_s(entry)
+    size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
+    delivery = Delivery(request, queue, entry, origin, size, b"retried" in fields, enqueued_s)
+    if (sequence := fields.get(b"sequence")) and sequence.isalnum():
+        delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
+    return delivery
 
 
 def _state(result: Result) -> bytes:
@@ -202,3 +252,15 @@ def _state(result: Result) -> bytes:
     if result.error is None:
         return b"succeeded"
     return b"cancelled" if isinstance(result.error, Cancelled) else b"failed"
+
+
+def breaks_sequence(result: Result) -> bool:
+    """After these, nobody can say whether the request was applied to its sequence's state."""
+    return isinstance(result.error, Cancelled | DeadlineExceeded | Unavailable)
+
+
+def _sequence_turn(delivery: Delivery, result: Result) -> str:
+    owner = delivery.next_owner
+    if breaks_sequence(result):
+        owner = SEQUENCE_ENDED if delivery.request.sequence_end else SEQUENCE_LOST
+    return f"{delivery.sequence} {owner}"

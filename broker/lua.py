@@ -1,6 +1,8 @@
-"""Loads the Lua scripts in `scripts/`. Each states its keys and arguments at its top."""
+"""Loads the Lua scripts in `scripts/`. Each states its arguments at its top."""
 
+import functools
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -9,14 +11,24 @@ Argument: TypeAlias = str | bytes | int | float
 Command: TypeAlias = tuple[Argument, ...]
 
 _DIRECTORY = Path(__file__).parent / "scripts"
-_INCLUDE = "-- include: shared.lua"
+_INCLUDE = re.compile(r"^-- include: (.*)$", re.MULTILINE)
 
 
 class Script:
     def __init__(self, name: str) -> None:
-        source = (_DIRECTORY / f"{name}.lua").read_text()
-        self.source = source.replace(_INCLUDE, (_DIRECTORY / "shared.lua").read_text())
-        self._sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
+        self._name = name
+
+    @functools.cached_property
+    def source(self) -> str:
+        """With the files of `scripts/lib` that it names in place of its `include` line."""
+        return _INCLUDE.sub(
+            lambda line: "".join(_read(f"lib/{name}") for name in line[1].split()),
+            _read(self._name),
+        )
+
+    @functools.cached_property
+    def _sha(self) -> str:
+        return hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
     def by_hash(self, keys: Sequence[str], arguments: Sequence[Argument]) -> Command:
         return ("EVALSHA", self._sha, len(keys), *keys, *arguments)
@@ -26,26 +38,27 @@ class Script:
         return ("EVAL", self.source, len(keys), *keys, *arguments)
 
 
-class KeyList:
-    """The KEYS of a call, when its items refer to them by position."""
-
-    def __init__(self, *fixed: str) -> None:
-        self._positions = {key: position for position, key in enumerate(fixed, start=1)}
-
-    def position(self, key: str) -> int:
-        return self._positions.setdefault(key, len(self._positions) + 1)
-
-    def keys(self) -> list[str]:
-        return list(self._positions)
+def _read(name: str) -> str:
+    return (_DIRECTORY / f"{name}.lua").read_text()
 
 
 ABORT = Script("abort")
 ADMIT = Script("admit")
 BURY = Script("bury")
+CACHE = Script("cache")
+CANCEL = Script("cancel")
 COMMIT = Script("commit")
 COUNT = Script("count")
+DEMAND = Script("demand")
+EXPIRE = Script("expire")
+GROUP = Script("group")
+JOIN_SEQUENCE = Script("join_sequence")
 MOVE = Script("move")
+NOTIFY = Script("notify")
 OPEN = Script("open")
 REGISTER = Script("register")
+RELEASE_SEQUENCE = Script("release_sequence")
 RENEW = Script("renew")
+RETIRE = Script("retire")
 START = Script("start")
+TAKE = Script("take")

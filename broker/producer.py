@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,37 +14,27 @@ from redis.backoff import NoBackoff
 
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Overloaded, Unavailable
+from ..core.messages import REPLY_JOB
 from . import lua
 from .address import Address
 from .connection import CONNECT_TIMEOUT_S, REPLY_TIMEOUT_S
-from .keys import ModelKeys, RegistryKeys
+from .keys import ModelKeys, RegistryKeys, entry_after
 from .registry import decode_record
-
-#: What one model may have unfinished before new requests are refused.
-MAX_QUEUED_REQUESTS = 1_000_000
-MAX_QUEUED_BYTES = 2**30
 
 _BLOCK_MS = 1000
 _FINISHED = ("succeeded", "failed", "cancelled")
 
 
-@dataclass(slots=True)
-class Admission:
-    queue: str
-    payload: bytes
-    #: The rest is for jobs only.
-    job: str | None = None
-    digest: bytes = b""
-    timeout_s: float | None = None
-
-
 @dataclass(frozen=True, slots=True)
 class JobState:
     state: str
-    queue: str | None
-    #: Seconds until the deadline, if there is one.
+    reply: str
+    #: How many responses it has had so far.
+    count: int
+    #: Seconds until it expires, if it can.
     remaining_s: float | None
-    response: bytes | None
+    #: Those that were asked for, as far as they exist.
+    responses: list[bytes]
 
     @property
     def finished(self) -> bool:
@@ -85,78 +74,69 @@ class Producer:
         [names] = await self._call(("HKEYS", RegistryKeys(self.address.namespace).models))
         return [name.decode() for name in names]
 
-    async def admit(self, keys: ModelKeys, admissions: Sequence[Admission]) -> list[bool | bytes]:
-        """For each: whether there was room, or else the digest of the job that exists already."""
-        key_list = lua.KeyList(keys.load, keys.queues)
-        arguments: list[lua.Argument] = [MAX_QUEUED_REQUESTS, MAX_QUEUED_BYTES]
-        for item in admissions:
-            arguments += (
-                key_list.position(item.queue),
-                key_list.position(item.job) if item.job else 0,
-                item.payload,
-                item.digest,
-                math.ceil(item.timeout_s * 1000) if item.timeout_s else 0,
-            )
-        verdicts = await self._run(lua.ADMIT, key_list.keys(), arguments)
-        return [verdict if type(verdict) is bytes else verdict == 1 for verdict in verdicts]
-
     async def follow(
         self, stream: str, after: bytes, *, trim: bool
     ) -> list[tuple[bytes, list[bytes]]]:
         """Wait a moment for the entries after this id. `trim` deletes those up to it."""
         commands: list[lua.Command] = [("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", stream, after)]
         if trim:
-            milliseconds, _, sequence = after.partition(b"-")
-            first_kept = b"%s-%d" % (milliseconds, int(sequence) + 1)
-            commands.insert(0, ("XTRIM", stream, "MINID", first_kept))
+            commands.insert(0, ("XTRIM", stream, "MINID", entry_after(after)))
         *_, reply = await self._call(*commands)
         return reply[0][1] if reply else []
 
+    async def read_group(
+        self, stream: str, group: str, consumer: str, count: int, block_s: float
+    ) -> list[tuple[bytes, list[bytes]]]:
+        options = ("COUNT", count, "BLOCK", max(1, round(block_s * 1000)))
+        [reply] = await self._call(
+            ("XREADGROUP", "GROUP", group, consumer, *options, "STREAMS", stream, ">")
+        )
+        return reply[0][1] if reply else []
+
     async def read_jobs(
-        self, keys: ModelKeys, wanted: Sequence[tuple[str, bool]]
+        self, keys: ModelKeys, wanted: Sequence[tuple[str, range]]
     ) -> list[JobState | None]:
-        """For each job's key, and whether its response is wanted too. None if there is no job."""
-        reads = [
-            ("HMGET", keys.job(key), "state", "queue", "deadline", "0" if with_response else "-")
-            for key, with_response in wanted
-        ]
-        (seconds, microseconds), *replies = await self._call(("TIME",), *reads)
+        """For each job's key, and the indexes of the responses wanted. None if there is no job."""
+        reads = [("HMGET", keys.job(key), "state", "reply", "count", *at) for key, at in wanted]
+        deadlines = ("ZMSCORE", keys.deadlines, *(key for key, _ in wanted))
+        (seconds, microseconds), due, *jobs = await self._call(("TIME",), deadlines, *reads)
         now_s = int(seconds) + int(microseconds) / 1e6
         return [
             state
             and JobState(
                 state.decode(),
-                queue and queue.decode(),
-                deadline_ms and int(deadline_ms) / 1000 - now_s,
-                response,
+                reply.decode() if reply else REPLY_JOB,
+                int(count or 0),
+                due_ms and float(due_ms) / 1000 - now_s,
+                list(filter(None, responses)),
             )
-            for state, queue, deadline_ms, response in replies
+            for (state, reply, count, *responses), due_ms in zip(jobs, due, strict=True)
         ]
 
-    async def abort(
-        self, keys: ModelKeys, key: str, queue: str, state: str, response: bytes, ttl_s: float
-    ) -> bool:
-        """End a job with this response. False if it had ended already."""
-        ended = await self._run(
-            lua.ABORT,
-            (keys.load, keys.job_events, keys.job(key), queue),
-            (key, state, response, math.ceil(ttl_s * 1000)),
-        )
-        return bool(ended)
-
-    async def _run(
-        self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
+    async def run(
+        self,
+        script: lua.Script,
+        keys: Sequence[str],
+        arguments: Sequence[lua.Argument],
+        *,
+        last: bool = False,
     ) -> Any:
+        """`last` is for tidying up, which goes on after `refuse_calls`."""
+        if not last:
+            self._check_open()
         try:
-            [reply] = await self._call(script.by_hash(keys, arguments))
+            [reply] = await self._exchange([script.by_hash(keys, arguments)])
         except redis.exceptions.NoScriptError:
-            [reply] = await self._call(script.by_source(keys, arguments))
+            [reply] = await self._exchange([script.by_source(keys, arguments)])
         return reply
 
     async def _call(self, *commands: lua.Command) -> list[Any]:
+        self._check_open()
+        return await self._exchange(commands)
+
+    def _check_open(self) -> None:
         if self._closed:
             raise Unavailable("the client was closed")
-        return await self._exchange(commands)
 
     async def _exchange(self, commands: Sequence[lua.Command]) -> list[Any]:
         packed = [hiredis.pack_command(command) for command in commands]

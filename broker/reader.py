@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import hiredis
@@ -10,7 +10,7 @@ import redis
 
 from . import lua
 from .connection import RETRY_PAUSE_S, Broker
-from .keys import GROUP, ModelKeys
+from .keys import GROUP
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +25,18 @@ _SILENCE_S = 15.0
 class QueueReader:
     """`listen` sends a blocking read, whose answer makes `fileno` readable for `collect`.
 
-    Redis faults are not raised. The reader pauses, reconnects, and picks up whatever Redis had
-    given it in a reply that was lost.
+    Redis faults are not raised. The reader pauses, reconnects, and returns all that is pending
+    for it, since some of that may have been in a reply that was lost.
     """
 
-    def __init__(self, broker: Broker, keys: ModelKeys, queues: Sequence[str], name: str) -> None:
-        self._broker, self._keys, self._queues, self._name = broker, keys, queues, name
+    def __init__(self, broker: Broker, queues: Sequence[str], name: str) -> None:
+        self._broker, self._queues, self._name = broker, queues, name
         self._connection = broker.dedicated_connection()
         self._client_id: int | None = None
         self._connected = False
         self._failing = False
         self._due_s = 0.0
-        #: The entries that were handed out. Their owner removes each when it is done with it.
-        self.held: set[tuple[str, bytes]] = set()
         self.listening = False
-        #: The count of the latest read.
-        self.asked = 0
 
     def fileno(self) -> int:
         return int(self._connection._get_socket().fileno())
@@ -49,22 +45,27 @@ class QueueReader:
         """How long the loop may sleep before it calls `listen` again."""
         return max(0.0, self._due_s - time.monotonic())
 
-    def listen(self, count: int) -> list[Entry]:
-        """Ask for up to `count` entries a queue. Returns only what turned up unasked."""
+    def listen(self, queues: Sequence[str], count: int) -> list[Entry]:
+        """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
         if self.listening and not self.patience_s():
             return self.collect()  # If it was never answered, this ends in a time-out.
-        return [] if self.listening else self._send(count, "BLOCK", _BLOCK_MS)
+        return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", _BLOCK_MS))
 
-    def take(self, count: int) -> list[Entry]:
-        """What is there now, if no read is under way."""
-        return [] if self.listening else self._send(count) + self.collect()
+    def take(self, queues: Sequence[str], count: int) -> list[Entry]:
+        """Up to `count` of the entries that each queue has now."""
+        return self._send(self._read(queues, ">", "COUNT", count)) + self.collect()
+
+    def take_in_order(self, allowances: Mapping[str, int]) -> list[Entry]:
+        """From each queue in turn, until as many have been taken in all as it allows."""
+        command = lua.TAKE.by_hash(list(allowances), (self._name, *allowances.values()))
+        return self._send(command) + self.collect()
 
     def collect(self) -> list[Entry]:
         if not self.listening:
             return []
         self.listening, self._due_s = False, 0.0
         try:
-            return self._hold(self._connection.read_response())
+            return _entries(self._connection.read_response())
         except redis.RedisError as error:
             self._fail(error)
             return []
@@ -88,49 +89,49 @@ class QueueReader:
         self._connection.disconnect()
         self._connected = self.listening = False
 
-    def _send(self, count: int, *options: str | int) -> list[Entry]:
-        if self.patience_s():
+    def _send(self, command: lua.Command) -> list[Entry]:
+        if self.listening or self.patience_s():
             return []
         try:
             self._broker.refresh_clock()
             if not self._connected and (stranded := self._connect()):
                 return stranded
-            self._read(">", "COUNT", count, *options)
-            self.listening, self.asked = True, count
-            self._due_s = time.monotonic() + _SILENCE_S
+            self._connection.send_packed_command(
+                [hiredis.pack_command(command)], check_health=False
+            )
+            self.listening, self._due_s = True, time.monotonic() + _SILENCE_S
         except redis.RedisError as error:
             self._fail(error)
         return []
 
-    def _read(self, position: str, *options: str | int) -> None:
-        streams = (*self._queues, *[position] * len(self._queues))
-        command = ("XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams)
-        self._connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
+    def _read(self, queues: Sequence[str], position: str, *options: str | int) -> lua.Command:
+        streams = (*queues, *[position] * len(queues))
+        return ("XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams)
 
     def _connect(self) -> list[Entry]:
-        self._broker.run(lua.OPEN, (self._keys.queues, *self._queues))
+        self._broker.run(lua.OPEN, self._queues)
+        self._broker.call("SCRIPT", "LOAD", lua.TAKE.source)
         self._connection.send_command("CLIENT", "ID")
         try:
             self._client_id = self._connection.read_response()
         except redis.ResponseError:
             self._client_id = None
-        self._read("0")
-        stranded = self._hold(self._connection.read_response())
+        self._connection.send_command(*self._read(self._queues, "0"))
+        stranded = _entries(self._connection.read_response())
         self._connected, self._failing = True, False
         return stranded
 
-    def _hold(self, reply: Any) -> list[Entry]:
-        entries = []
-        for raw_queue, found in reply or ():
-            queue = raw_queue.decode()
-            for entry_id, fields in found:
-                if (queue, entry_id) not in self.held:
-                    self.held.add((queue, entry_id))
-                    entries.append((queue, entry_id, fields or []))
-        return entries
-
     def _fail(self, error: redis.RedisError) -> None:
         if not self._failing:
-            log.warning("cannot read %s, and will keep trying: %s", self._keys.intake, error)
+            log.warning("cannot read %s, and will keep trying: %s", self._queues[-1], error)
         self.close()
         self._failing, self._due_s = True, time.monotonic() + RETRY_PAUSE_S
+
+
+def _entries(reply: Any) -> list[Entry]:
+    return [
+        (queue, entry_id, fields or [])
+        for raw_queue, found in reply or ()
+        for queue in [raw_queue.decode()]
+        for entry_id, fields in found
+    ]

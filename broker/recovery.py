@@ -1,10 +1,12 @@
-"""Takes work back from consumers that are gone, and from versions that nobody serves any more."""
+"""Takes work back from consumers that are gone, and from queues that nobody reads any more."""
 
 import logging
+import math
 from collections.abc import Iterable
 
 import redis
 
+from ..core.config import ModelConfig
 from . import lua
 from .connection import Broker, as_dict
 from .keys import GROUP, ModelKeys
@@ -29,13 +31,22 @@ def recover(broker: Broker, models: Iterable[str]) -> None:
         for consumer in consumers - alive:
             if moved := _take_back(broker, keys, queue, consumer):
                 log.warning("took %d requests for %r back from %s", moved, model, consumer)
-        version = keys.pinned_version(queue)
-        if (
+        version, owner = keys.pinned_version(queue), keys.queue_owner(queue)
+        if (owner is not None and owner not in alive) or (
             version is not None
             and version not in fleet.versions(model)
             and version not in registered_versions(broker, model)
         ):
-            _empty(broker, keys, queue)
+            _retire(broker, keys, queue)
+
+
+def expire_jobs(broker: Broker, configs: Iterable[ModelConfig]) -> None:
+    """End the jobs that are overdue, which no worker may be there to do."""
+    for config in configs:
+        arguments = (str(config), math.ceil(config.result_ttl_s * 1000))
+        next_ms = 0
+        while next_ms is not None and next_ms <= 0:
+            next_ms = broker.run(lua.EXPIRE, broker.model_keys(config.name).anchor, arguments)
 
 
 def _consumers(broker: Broker, queue: str) -> set[str]:
@@ -48,15 +59,16 @@ def _consumers(broker: Broker, queue: str) -> set[str]:
 
 def _take_back(broker: Broker, keys: ModelKeys, queue: str, consumer: str) -> int:
     total = 0
-    while moved := broker.run(lua.MOVE, (queue, keys.retry, keys.queues), (consumer,)):
+    while moved := broker.run(lua.MOVE, (queue, keys.retry), (consumer,)):
         total += moved
     return total
 
 
-def _empty(broker: Broker, keys: ModelKeys, queue: str) -> None:
-    """Hand a retired version's requests to a live consumer, which answers that it is gone."""
+def _retire(broker: Broker, keys: ModelKeys, queue: str) -> None:
+    """Hand the queue's requests to a live consumer, which answers that what they need is gone."""
     if broker.call("XLEN", queue):
         name = new_id("recovery")
-        broker.run(lua.OPEN, (keys.queues, queue))
+        broker.run(lua.OPEN, (queue,))
         while broker.call("XREADGROUP", "GROUP", GROUP, name, "COUNT", 32, "STREAMS", queue, ">"):
             _take_back(broker, keys, queue, name)
+    broker.run(lua.RETIRE, (queue,))

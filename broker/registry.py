@@ -33,6 +33,13 @@ def register(broker: Broker, configs: Iterable[ModelConfig], *, replace: bool) -
     broker.run(lua.REGISTER, (keys.models, keys.changes), (int(replace), *records))
 
 
+def unregister_others(broker: Broker, kept: Iterable[str]) -> None:
+    keys = broker.registry_keys
+    if others := set(map(bytes.decode, broker.call("HKEYS", keys.models))).difference(kept):
+        broker.call("HDEL", keys.models, *others)
+        broker.call("XADD", keys.changes, "MAXLEN", 1, "*", "changed", 1)
+
+
 def registered_versions(broker: Broker, model: str) -> tuple[int, ...]:
     record = broker.call("HGET", broker.registry_keys.models, model)
     return tuple(json.loads(record)["versions"]) if record else ()

@@ -82,7 +82,8 @@ def worker(**settings: Any) -> None:
 @main.command()
 @redis_flag("The Redis that holds the queues.", required=True)
 @flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
-@flag("--port", type=click.IntRange(0, 65535), default=0, help="0 picks a free one.")
+# Not --port: Kubernetes sets BATCHLINE_PORT to a URL wherever a service has that name.
+@flag("--step-port", "port", type=click.IntRange(0, 65535), default=0, help="0 picks a free one.")
 @flag("--advertise", metavar="HOST", help="The name by which workers reach this machine.")
 @role_flags
 def coordinator(**settings: Any) -> None:

@@ -15,6 +15,7 @@ import click
 from ..broker.address import URL_FILE, Address
 from ..broker.connection import Broker
 from ..broker.embedded import EmbeddedRedis
+from ..broker.registry import unregister_others
 from ..core.errors import ConfigError
 from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
 from ..processes.logs import configure_logging
@@ -25,7 +26,7 @@ from .worker import open_repository
 
 log = logging.getLogger(__name__)
 
-#: How long a coordinator may take to exit once its drain is over.
+#: How long a process may take to exit once its drain is over.
 _EXIT_GRACE_S = 2.0
 
 
@@ -55,6 +56,8 @@ def run_serve(
         stack.callback(coordinator.close)
 
         supervisor.load()
+        if embedded and not signals.stopping:  # The data folder remembers earlier repositories.
+            unregister_others(broker, loaded.models)
         while not signals.stopping and not coordinator.is_ready():
             supervisor.tend(0.01)
         if not signals.stopping:
@@ -68,12 +71,13 @@ def run_serve(
 
         # The coordinator first: its requests need the instances in order to finish.
         due_s = time.monotonic() + drain_timeout_s + _EXIT_GRACE_S
+        supervisor.close_intake()
         coordinator.process.terminate()
         while coordinator.process.poll() is None:
             if signals.impatient or time.monotonic() > due_s:
                 break
             supervisor.tend(0.1)
-        supervisor.drain(drain_timeout_s)
+        supervisor.drain(max(due_s - time.monotonic(), _EXIT_GRACE_S))
 
 
 class _CoordinatorProcess:
@@ -82,6 +86,7 @@ class _CoordinatorProcess:
         self._settings = {
             "BATCHLINE_REDIS": address.url,
             "BATCHLINE_HOST": host,
+            "BATCHLINE_STEP_PORT": "0",
             "BATCHLINE_LEASE": str(lease_s),
             "BATCHLINE_DRAIN_TIMEOUT": str(drain_timeout_s),
         }

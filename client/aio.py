@@ -1,7 +1,7 @@
 """The client, for asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Self, Unpack
 
 from ..broker.address import Address
@@ -9,10 +9,13 @@ from ..broker.producer import Producer
 from ..core.errors import InvalidRequest, Unavailable
 from ..core.names import NAME_RULE, brief, is_safe_name
 from .channel import Channel
+from .consume import AsyncDelivery, Subscription
 from .jobs import AsyncJob, JobBoard
+from .readers import AsyncReader
 from .requests import Inputs, Options, SharedOptions, request_options
 from .response import Response
-from .submit import Bulk, Item, submit
+from .streams import AsyncStream
+from .submit import Bulk, Item, reply_for, submit
 
 
 class AsyncClient:
@@ -24,21 +27,33 @@ class AsyncClient:
     def __init__(self, url: str | None = None) -> None:
         self._producer = Producer(Address.find(url))
         self._boards: dict[str, JobBoard] = {}
+        self._subscriptions: set[Subscription] = set()
 
     async def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Response:
         """Send a request and wait for its response."""
         fields = request_options(model, options) if options else {}
         return await self._board(model).channel.infer(inputs, fields)
 
-    async def submit(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> AsyncJob:
-        """Store a request as a job. Repeating a `request_id` returns the job that exists."""
-        board = self._board(model)
-        return AsyncJob(board, await submit(board.channel, inputs, request_options(model, options)))
+    def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> AsyncStream:
+        """A request with any number of responses. A slow reader holds the model back."""
+        return AsyncStream(self._board(model).channel, inputs, request_options(model, options))
+
+    async def submit(
+        self, model: str, inputs: Inputs, *, reply_to: str | None = None, **options: Unpack[Options]
+    ) -> AsyncJob:
+        """Store a request as a job. Repeating a `request_id` returns the job that exists.
+
+        With `reply_to`, its responses go to that stream, for `consume`.
+        """
+        board, fields = self._board(model), request_options(model, options)
+        return AsyncJob(board, await submit(board.channel, reply_for(reply_to), inputs, fields))
 
     async def submit_many(
         self,
         model: str,
         items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        reply_to: str | None = None,
         **options: Unpack[SharedOptions],
     ) -> list[AsyncJob]:
         """Store a job for each `(request_id, inputs)`, and wait whenever the queue is full.
@@ -46,7 +61,7 @@ class AsyncClient:
         Items are read as they are needed. If one is bad, or the iterable raises, the items before
         it are stored before the error is raised.
         """
-        bulk = await self._bulk(model, options)
+        bulk = await self._bulk(model, reply_to, options)
         try:
             async for item in _iterate(items):
                 bulk.put(bulk.prepare(item))
@@ -66,14 +81,36 @@ class AsyncClient:
             raise InvalidRequest(f"model {model!r}: a job's request_id cannot be empty")
         return AsyncJob(self._board(model), request_id)
 
+    def consume(
+        self, model: str, reply_to: str, *, group: str, idle_timeout: float | None = None
+    ) -> AsyncReader[AsyncDelivery]:
+        """The responses sent to `reply_to`, shared with the group's other consumers, at least once.
+
+        It ends once nothing has come for `idle_timeout` seconds, if that is given.
+        """
+        return AsyncReader(self._deliveries(self._subscribe(model, reply_to, group, idle_timeout)))
+
+    async def _deliveries(self, subscription: Subscription) -> AsyncGenerator[AsyncDelivery, None]:
+        try:
+            while found := await subscription.next():
+                yield AsyncDelivery(subscription, *found)
+        finally:
+            await self._unsubscribe(subscription)
+
+    async def delete_group(self, model: str, reply_to: str, group: str) -> bool:
+        """Remove a group, so that responses no longer wait for it. False if there was none."""
+        return await Subscription(self._board(model).channel, reply_to, group, None).delete_group()
+
     async def close(self) -> None:
-        """Calls that are still waiting raise `Unavailable`. Jobs carry on."""
+        """Calls that are still waiting raise `Unavailable`, and are cancelled. Jobs carry on."""
         closed = Unavailable("the client was closed")
         self._producer.refuse_calls()
         boards, self._boards = self._boards.values(), {}
         for board in boards:
             await board.channel.close(closed)
             await board.close(closed)
+        for subscription in list(self._subscriptions):
+            await self._unsubscribe(subscription)
         await self._producer.close(*(board.channel.inbox_key for board in boards))
 
     async def __aenter__(self) -> Self:
@@ -82,13 +119,22 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _bulk(self, model: str, options: SharedOptions) -> Bulk:
+    async def _bulk(self, model: str, reply_to: str | None, options: SharedOptions) -> Bulk:
         if "request_id" in options:
             raise TypeError("submit_many takes each request_id from its item")
         channel = self._board(model).channel
-        bulk = Bulk(channel, request_options(model, options))
+        bulk = Bulk(channel, reply_for(reply_to), request_options(model, options))
         await channel.refresh()
         return bulk
+
+    def _subscribe(self, model: str, name: str, group: str, idle_s: float | None) -> Subscription:
+        subscription = Subscription(self._board(model).channel, name, group, idle_s)
+        self._subscriptions.add(subscription)
+        return subscription
+
+    async def _unsubscribe(self, subscription: Subscription) -> None:
+        await subscription.close()
+        self._subscriptions.discard(subscription)
 
     def _board(self, model: str) -> JobBoard:
         if (board := self._boards.get(model)) is None:

@@ -1,67 +1,66 @@
 """The client, for threads: an `AsyncClient` on an event loop of its own."""
 
-import asyncio
-import os
-import threading
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Self, TypeVar, Unpack
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Self, Unpack
 
 from ..core.errors import Unavailable
+from ..core.window import DEFAULT_WINDOW
 from .aio import AsyncClient
+from .consume import BaseDelivery, Subscription
 from .jobs import AsyncJob, JobStatus
+from .loop import LoopThread
+from .readers import Reader
 from .requests import Inputs, Options, SharedOptions
 from .response import Response
+from .streams import AsyncStream
 from .submit import Item
 
-T = TypeVar("T")
+
+class Stream:
+    """Use it with `with` and `for`. Leaving before the end cancels the request."""
+
+    def __init__(self, stream: AsyncStream, loop: LoopThread) -> None:
+        self._stream, self._loop = stream, loop
+        self._taken: deque[Response] = deque()
+        self._cancel = weakref.finalize(self, loop.soon, stream._cancel)
+        loop.run(stream.__aenter__())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Response:
+        if not self._taken:  # Many at once, because each call crosses between threads.
+            self._taken += self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+        if not self._taken:
+            raise StopIteration
+        return self._taken.popleft()
 
 
-class _LoopThread:
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._closed = False
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="batchline-client", daemon=True
-        )
-        self._thread.start()
+class Delivery(BaseDelivery):
+    """One response from `consume`. Until it is acknowledged, it can go to another consumer."""
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if os.getpid() != self._pid:
-            coroutine.close()
-            raise RuntimeError("a Client does not survive a fork; make one in each process")
-        with self._lock:
-            if self._closed:
-                coroutine.close()
-                raise Unavailable("the client was closed")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After a KeyboardInterrupt, nobody is waiting for it.
+    __slots__ = ("_loop",)
 
-    def soon(self, callback: Callable[..., None], *arguments: object) -> None:
-        with self._lock:
-            if not self._closed:
-                self._loop.call_soon_threadsafe(callback, *arguments)
+    def __init__(
+        self, subscription: Subscription, entry: bytes, payload: bytes, loop: LoopThread
+    ) -> None:
+        super().__init__(subscription, entry, payload)
+        self._loop = loop
 
-    def close(self, cleanup: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        async def finish() -> None:
-            await cleanup()
-            if callers := asyncio.all_tasks() - {asyncio.current_task()}:
-                await asyncio.wait(callers)  # Each has been given an error to raise.
-
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+    def ack(self) -> None:
+        self._loop.run(self._subscription.ack(self._entry, self._size))
 
 
 class Job:
@@ -69,7 +68,7 @@ class Job:
 
     __slots__ = ("_job", "_loop")
 
-    def __init__(self, job: AsyncJob, loop: _LoopThread) -> None:
+    def __init__(self, job: AsyncJob, loop: LoopThread) -> None:
         self._job, self._loop = job, loop
 
     @property
@@ -88,6 +87,19 @@ class Job:
         """See `AsyncJob.result`."""
         return self._loop.run(self._job.result(timeout))
 
+    def stream(self, start: int = 0) -> Reader[Response]:
+        """See `AsyncJob.stream`."""
+        return Reader(self._responses(start))
+
+    def _responses(self, start: int) -> Generator[Response, None, None]:
+        pages = self._job._pages(start)
+
+        async def next_page() -> list[Response] | None:
+            return await anext(pages, None)
+
+        while (responses := self._loop.run(next_page())) is not None:
+            yield from responses
+
     def cancel(self) -> bool:
         """See `AsyncJob.cancel`."""
         return self._loop.run(self._job.cancel())
@@ -101,21 +113,33 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self._client = AsyncClient(url)
-        self._loop = _LoopThread()
+        self._loop = LoopThread()
 
     def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Response:
         """Send a request and wait for its response."""
         return self._loop.run(self._client.infer(model, inputs, **options))
 
-    def submit(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Job:
-        """Store a request as a job. Repeating a `request_id` returns the job that exists."""
-        return Job(self._loop.run(self._client.submit(model, inputs, **options)), self._loop)
+    def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Stream:
+        """A request with any number of responses. A slow reader holds the model back."""
+        return Stream(self._client.stream(model, inputs, **options), self._loop)
+
+    def submit(
+        self, model: str, inputs: Inputs, *, reply_to: str | None = None, **options: Unpack[Options]
+    ) -> Job:
+        """See `AsyncClient.submit`."""
+        job = self._loop.run(self._client.submit(model, inputs, reply_to=reply_to, **options))
+        return Job(job, self._loop)
 
     def submit_many(
-        self, model: str, items: Iterable[Item], **options: Unpack[SharedOptions]
+        self,
+        model: str,
+        items: Iterable[Item],
+        *,
+        reply_to: str | None = None,
+        **options: Unpack[SharedOptions],
     ) -> list[Job]:
         """See `AsyncClient.submit_many`. The items are read on the calling thread."""
-        bulk = self._loop.run(self._client._bulk(model, options))
+        bulk = self._loop.run(self._client._bulk(model, reply_to, options))
         try:
             for item in items:
                 self._loop.soon(bulk.put, bulk.prepare(item))
@@ -133,8 +157,28 @@ class Client:
         """The job that was submitted under this id, by any process. Does no IO."""
         return Job(self._client.job(model, request_id), self._loop)
 
+    def consume(
+        self, model: str, reply_to: str, *, group: str, idle_timeout: float | None = None
+    ) -> Reader[Delivery]:
+        """See `AsyncClient.consume`."""
+        return Reader(
+            self._deliveries(self._client._subscribe(model, reply_to, group, idle_timeout))
+        )
+
+    def _deliveries(self, subscription: Subscription) -> Generator[Delivery, None, None]:
+        try:
+            while found := self._loop.run(subscription.next()):
+                yield Delivery(subscription, *found, self._loop)
+        finally:
+            with contextlib.suppress(Unavailable):  # Closing the client has done it.
+                self._loop.run(self._client._unsubscribe(subscription))
+
+    def delete_group(self, model: str, reply_to: str, group: str) -> bool:
+        """See `AsyncClient.delete_group`."""
+        return self._loop.run(self._client.delete_group(model, reply_to, group))
+
     def close(self) -> None:
-        """Calls that are still waiting raise `Unavailable`. Jobs carry on."""
+        """See `AsyncClient.close`."""
         self._loop.close(self._client.close)
 
     def __enter__(self) -> Self:

@@ -1,29 +1,32 @@
 """A client's dealings with one model: its configuration, the way in, and the inbox."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
+import math
 import secrets
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from ..broker import lua, routing
 from ..broker.keys import ModelKeys
-from ..broker.producer import MAX_QUEUED_BYTES, MAX_QUEUED_REQUESTS, Admission, Producer
+from ..broker.notices import ack_text
+from ..broker.producer import Producer
+from ..broker.routing import Admission
 from ..core import wire
-from ..core.errors import (
-    BatchlineError,
-    DeadlineExceeded,
-    InvalidRequest,
-    NotFound,
-    Overloaded,
-)
-from ..core.messages import REPLY_INBOX, Request, Result
+from ..core.config import DEFAULT_RESULT_TTL_S
+from ..core.errors import BatchlineError, DeadlineExceeded, InvalidRequest, NotFound, Unsupported
+from ..core.messages import REPLY_INBOX, Request
 from ..core.names import suggest
 from ..core.normalize import Normalizer
-from .coalescer import Coalescer, settle
+from .coalescer import Coalescer, Receiver, settle
 from .follower import Follower
-from .requests import Inputs, build_request, encode
+from .requests import Inputs, build_request
 from .response import Response
+
+T = TypeVar("T")
 
 _CONFIG_MAX_AGE_S = 2.0
 
@@ -36,13 +39,16 @@ class Channel:
         self.normalizer: Normalizer | None = None
         self._config_due_s = 0.0
         self._fetch: asyncio.Task[BatchlineError | None] | None = None
+        self._turn, self._in_line = asyncio.Lock(), 0
 
         self._name = secrets.token_hex(8)
         self._reply = REPLY_INBOX + self._name
         self.inbox_key = self.keys.inbox(self._reply)
         self._numbers = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Result]] = {}
-        self._admissions: Coalescer[tuple[Admission, asyncio.Future[Any]]] = Coalescer(self._admit)
+        self._waiting: dict[str, Receiver] = {}
+        self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(self._admit)
+        self._withdrawals: Coalescer[tuple[Admission, Receiver | None]] = Coalescer(self._withdraw)
+        self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
         self._inbox = Follower(
             producer,
             self.inbox_key,
@@ -52,68 +58,113 @@ class Channel:
             on_outage=self._fail_all,
         )
 
+    @property
+    def result_ttl_ms(self) -> int:
+        ttl_s = self.normalizer.config.result_ttl_s if self.normalizer else DEFAULT_RESULT_TTL_S
+        return math.ceil(ttl_s * 1000)
+
     async def infer(self, inputs: Inputs, fields: dict[str, Any]) -> Response:
-        key = f"{self._name}.{next(self._numbers)}"
-        request = self.build_now(key, self._reply, inputs, fields)
-        if request is None:
-            request = await self.build_afresh(key, self._reply, inputs, fields)
-            if self.normalizer is None:
-                hint = suggest(self.model, await self.producer.model_names())
-                raise NotFound(f"there is no model {self.model!r}; {hint}")
-        admission = Admission(self.queue_for(request), encode(self.model, request))
-
-        loop = asyncio.get_running_loop()
-        future = self._waiting[key] = loop.create_future()
-        timer = None
-        if request.timeout is not None:
-            timer = loop.call_later(request.timeout, self._expire, future, request.timeout)
+        future = asyncio.get_running_loop().create_future()
+        request, finish = await self.send(inputs, fields, future)
+        answered = False
         try:
-            self.enqueue(admission, future)
-            self._inbox.ensure_running()
-            return Response(request.id, await future)
+            result = await future
+            answered = True
+            return Response(request.id, result)
         finally:
+            finish(answered)
+
+    async def send(
+        self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver
+    ) -> tuple[Request, Callable[[bool], None]]:
+        """Responses go to `receiver`. The function returned must be called at the end, with
+        whether the final response came. If it did not, the request is withdrawn.
+        """
+        key, loop = f"{self._name}.{next(self._numbers)}", asyncio.get_running_loop()
+        timeout_s = fields.get("timeout")
+        due_s = timeout_s and loop.time() + timeout_s
+        request, admission = await self.build(
+            lambda: self._admission(key, inputs, fields), timeout_s, must_exist=True
+        )
+        timers = []
+        if due_s:
+            timers.append(loop.call_at(due_s, settle, receiver, self._late(timeout_s)))
+        if wait_s := admission.queue_timeout_s:
+            timers.append(loop.call_later(wait_s, self._withdrawals.add, (admission, receiver)))
+
+        def finish(answered: bool) -> None:
             del self._waiting[key]
-            if timer is not None:
+            for timer in timers:
                 timer.cancel()
+            if not answered and admission.entry is not None:
+                self._withdrawals.add((admission, None))
 
-    def build_now(
-        self, key: str, reply: str, inputs: Inputs, fields: dict[str, Any]
-    ) -> Request | None:
-        """The request, if it fits the configuration that we hold. Otherwise use `build_afresh`."""
-        if self.normalizer is None:
-            return None
-        if time.monotonic() > self._config_due_s:
-            self._start_fetch()
+        self._waiting[key] = receiver
+        self.enqueue(admission, receiver)
+        self._inbox.ensure_running()
+        return request, finish
+
+    async def build(
+        self, make: Callable[[], T], timeout_s: float | None = None, *, must_exist: bool = False
+    ) -> T:
+        """Call `make`, with a newer configuration if need be. Callers keep their order."""
+        if not self._in_line and (made := self._try(make)):
+            return made
+        self._in_line += 1
         try:
-            return build_request(self.model, self.normalizer, key, reply, inputs, fields)
-        except (InvalidRequest, NotFound):
-            return None  # It may fit a newer one.
-
-    async def build_afresh(
-        self, key: str, reply: str, inputs: Inputs, fields: dict[str, Any]
-    ) -> Request:
-        await self.refresh()
-        return build_request(self.model, self.normalizer, key, reply, inputs, fields)
+            async with asyncio.timeout(timeout_s), self._turn:
+                if made := self._try(make):
+                    return made
+                await self.refresh()
+                if must_exist and self.normalizer is None:
+                    hint = suggest(self.model, await self.producer.model_names())
+                    raise NotFound(f"there is no model {self.model!r}; {hint}")
+                return make()
+        except TimeoutError:
+            raise self._late(timeout_s) from None
+        finally:
+            self._in_line -= 1
 
     async def refresh(self) -> None:
         if error := await asyncio.shield(self._start_fetch()):
             raise copy.copy(error)
 
-    def queue_for(self, request: Request) -> str:
-        if request.version is None or self.normalizer is None or self.normalizer.config.is_ensemble:
-            return self.keys.intake
-        return self.keys.pinned(request.version)
+    def enqueue(self, admission: Admission, receiver: Receiver) -> None:
+        """A refusal is set on `receiver`. So is a job's digest, once that job is stored."""
+        self._admissions.add((admission, receiver), len(admission.payload))
 
-    def enqueue(self, admission: Admission, future: "asyncio.Future[Any]") -> None:
-        """A refusal is set on `future`. So is a job's digest, once that job is stored."""
-        self._admissions.add((admission, future), len(admission.payload))
+    def acknowledge(self, key: str, count: int) -> None:
+        """Let a stream's sender go on: its reader has taken this many responses."""
+        self._acks.add((key, count))
 
     async def close(self, error: BatchlineError) -> None:
         await self._admissions.flush()
         self._fail_all(error)
         await self._inbox.close()
+        await self._withdrawals.flush()
+        await self._acks.flush()
         if self._fetch is not None:
             await self._fetch
+
+    def _try(self, make: Callable[[], T]) -> T | None:
+        if self.normalizer is None:
+            return None
+        if time.monotonic() > self._config_due_s:
+            self._start_fetch()
+        try:
+            return make()
+        except (InvalidRequest, NotFound, Unsupported):
+            return None  # It may fit a newer configuration.
+
+    def _admission(
+        self, key: str, inputs: Inputs, fields: dict[str, Any]
+    ) -> tuple[Request, Admission]:
+        assert self.normalizer is not None
+        config = self.normalizer.config
+        request, rows = build_request(self.model, self.normalizer, key, self._reply, inputs, fields)
+        if config.decoupled and not request.window:
+            raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
+        return request, Admission.of(self.keys, config, request, rows)
 
     def _start_fetch(self) -> "asyncio.Task[BatchlineError | None]":
         if self._fetch is None or self._fetch.done():
@@ -133,37 +184,55 @@ class Channel:
             self.normalizer = Normalizer(config)
         return None
 
-    async def _admit(self, items: list[tuple[Admission, "asyncio.Future[Any]"]]) -> None:
-        items = [item for item in items if not item[1].done()]
-        if not items:
-            return
+    async def _admit(self, items: list[tuple[Admission, Receiver]]) -> None:
+        arguments = routing.admit_arguments([admission for admission, _ in items])
         try:
-            verdicts = await self.producer.admit(self.keys, [admission for admission, _ in items])
+            verdicts = await self.producer.run(lua.ADMIT, self.keys.anchor, arguments)
         except Exception as error:
-            for _, future in items:
-                settle(future, copy.copy(error))
+            for _, receiver in items:
+                settle(receiver, copy.copy(error))
             return
-        for (admission, future), verdict in zip(items, verdicts, strict=True):
-            if not verdict:
-                settle(future, self._overloaded())
-            elif admission.job:
-                settle(future, admission.digest if verdict is True else verdict)
+        for (admission, receiver), verdict in zip(items, verdicts, strict=True):
+            if type(verdict) is int:
+                settle(receiver, routing.refusal(self.model, verdict))
+            elif digest := admission.extras.get("digest"):
+                settle(receiver, verdict[0].decode() if type(verdict) is list else digest)
+            else:
+                admission.entry = verdict
+                if admission.key not in self._waiting:  # Its caller left while it was on its way.
+                    self._withdrawals.add((admission, None))
+
+    async def _withdraw(self, items: list[tuple[Admission, Receiver | None]]) -> None:
+        """With a receiver, it is a queue timeout, which counts only if the request still waits."""
+        items = [item for item in items if item[0].entry is not None]
+        arguments = [
+            argument
+            for admission, receiver in items
+            for argument in routing.cancel_arguments(admission, only_if_waiting=bool(receiver))
+        ]
+        with contextlib.suppress(BatchlineError):  # Then it runs, or its consumer expires it.
+            verdicts = await self.producer.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
+            for (admission, receiver), withdrawn in zip(items, verdicts, strict=True):
+                if receiver and withdrawn:
+                    admission.entry = None
+                    settle(
+                        receiver,
+                        DeadlineExceeded(f"model {self.model!r}: the queue timeout passed"),
+                    )
+
+    async def _acknowledge(self, counts: list[tuple[str, int]]) -> None:
+        with contextlib.suppress(BatchlineError):  # The next heartbeat repeats it.
+            await self.producer.run(lua.NOTIFY, self.keys.anchor, ("ack", ack_text(counts)))
 
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:
             key, _, result = wire.decode_response(payload)
-            if (future := self._waiting.get(key)) and not future.done():
-                future.set_result(result)
+            if (receiver := self._waiting.get(key)) and not receiver.done():
+                receiver.set_result(result)
 
-    def _expire(self, future: "asyncio.Future[Result]", timeout_s: float) -> None:
-        settle(future, DeadlineExceeded(f"model {self.model!r}: no answer within {timeout_s:g} s"))
+    def _late(self, timeout_s: float | None) -> DeadlineExceeded:
+        return DeadlineExceeded(f"model {self.model!r}: no answer within {timeout_s:g} s")
 
     def _fail_all(self, error: BatchlineError) -> None:
-        for future in self._waiting.values():
-            settle(future, copy.copy(error))
-
-    def _overloaded(self) -> Overloaded:
-        return Overloaded(
-            f"model {self.model!r}: the queue is full "
-            f"({MAX_QUEUED_REQUESTS:,} requests or {MAX_QUEUED_BYTES:,} bytes); try again later"
-        )
+        for receiver in list(self._waiting.values()):
+            settle(receiver, copy.copy(error))

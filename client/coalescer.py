@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 Item = TypeVar("Item")
 
@@ -46,14 +46,19 @@ class Coalescer(Generic[Item]):
             self._task = None
 
 
-Value = TypeVar("Value")
+class Receiver(Protocol):
+    """A future, or anything else that is told outcomes in the same way."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: Any, /) -> None: ...
+    def set_exception(self, error: BaseException, /) -> None: ...
 
 
-def settle(future: "asyncio.Future[Value]", outcome: Value | BaseException) -> None:
+def settle(receiver: Receiver, outcome: object) -> None:
     """Give a caller its outcome, unless it has one or has stopped waiting."""
-    if future.done():
+    if receiver.done():
         return
     if isinstance(outcome, BaseException):
-        future.set_exception(outcome)
+        receiver.set_exception(outcome)
     else:
-        future.set_result(outcome)
+        receiver.set_result(outcome)

@@ -3,27 +3,30 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal, TypeAlias, cast
 
+from ..broker import lua
 from ..broker.keys import job_key
 from ..broker.producer import JobState
 from ..core import wire
-from ..core.config import DEFAULT_RESULT_TTL_S
-from ..core.errors import BatchlineError, Cancelled, DeadlineExceeded, NotFound
-from ..core.messages import REPLY_JOB, Request, failure
+from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
+from ..core.messages import REPLY_JOB
 from ..core.names import brief
 from .channel import Channel
 from .coalescer import Coalescer, settle
+from .consume import expire_jobs
 from .follower import Follower
-from .response import Response
+from .readers import AsyncReader
+from .response import Response, carries_response
 
 JobStatus: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 #: The events are capped, so one can be missed. A waiter looks for itself this often.
 _RECHECK_S = 5.0
+_PAGE_RESPONSES, _PAGE_BYTES = 256, 4 * 2**20
 
-_Read: TypeAlias = tuple[str, bool, "asyncio.Future[JobState | None]"]
+_Read: TypeAlias = tuple[str, range, "asyncio.Future[JobState | None]"]
 
 
 class JobBoard:
@@ -42,43 +45,39 @@ class JobBoard:
             on_outage=self._fail_all,
         )
 
-    async def look(self, request_id: str, *, with_response: bool = False) -> JobState:
-        """The job's state. One that is past its deadline is ended first, worker or no worker."""
+    async def look(self, request_id: str, responses: range = range(0)) -> JobState:
+        """The job's state. One that is overdue is ended first, worker or no worker."""
         while True:
             future = asyncio.get_running_loop().create_future()
-            self._reads.add((job_key(request_id), with_response, future))
+            self._reads.add((job_key(request_id), responses, future))
             job: JobState | None = await future
             if job is None:
                 raise NotFound(f"{self.describe(request_id)} was never submitted, or has expired")
+            if responses and job.reply != REPLY_JOB:
+                raise Unsupported(
+                    f"{self.describe(request_id)} has a reply_to; read it with client.consume"
+                )
             if job.finished or job.remaining_s is None or job.remaining_s > 0:
                 return job
-            late = DeadlineExceeded(f"{self.describe(request_id)} passed its deadline")
-            await self.abort(request_id, job, late)
+            await self.know_config()
+            await expire_jobs(self.channel)
 
-    async def wait(self, request_id: str) -> JobState:
-        job = await self.look(request_id, with_response=True)
-        while not job.finished:
+    async def wait(self, request_id: str, responses: range) -> JobState:
+        """Until one of these responses is there, or the job has finished."""
+        job = await self.look(request_id, responses)
+        while not (job.finished or job.responses):
             with self._watching(job_key(request_id)) as news:
-                job = await self.look(request_id, with_response=True)
-                if not job.finished:
+                job = await self.look(request_id, responses)
+                if not (job.finished or job.responses):
                     await asyncio.wait([news], timeout=min(job.remaining_s or 1e9, _RECHECK_S))
                     if news.done():
                         news.result()
-                    job = await self.look(request_id, with_response=True)
+                    job = await self.look(request_id, responses)
         return job
 
-    async def abort(self, request_id: str, job: JobState, error: BatchlineError) -> bool:
-        channel, key = self.channel, job_key(request_id)
-        if channel.normalizer is None:
-            await channel.refresh()
-        return await channel.producer.abort(
-            channel.keys,
-            key,
-            job.queue or channel.keys.intake,
-            "cancelled" if isinstance(error, Cancelled) else "failed",
-            wire.encode_response(Request(key, REPLY_JOB, {}, request_id), failure(error)),
-            channel.normalizer.config.result_ttl_s if channel.normalizer else DEFAULT_RESULT_TTL_S,
-        )
+    async def know_config(self) -> None:
+        if self.channel.normalizer is None:
+            await self.channel.refresh()
 
     def describe(self, request_id: str) -> str:
         return f"the job {brief(request_id)} of model {self.channel.model!r}"
@@ -147,22 +146,60 @@ class AsyncJob:
         """
         try:
             async with asyncio.timeout(timeout):
-                job = await self._board.wait(self.id)
+                job = await self._board.wait(self.id, range(1))
         except TimeoutError:
             # One last look, so that even a timeout of 0 gets a response that is there.
-            job = await self._board.look(self.id, with_response=True)
-            if not job.finished:
+            job = await self._board.look(self.id, range(1))
+            if not job.responses:
                 raise TimeoutError(
                     f"{self._board.describe(self.id)} is still {job.state} after {timeout:g} s"
                 ) from None
-        assert job.response is not None
-        return Response(self.id, wire.decode_response(job.response)[2])
+        result = wire.decode_response(job.responses[0])[2]
+        if not result.final:
+            raise Unsupported(f"{self._board.describe(self.id)} is decoupled; use job.stream")
+        return Response(self.id, result)
+
+    def stream(self, start: int = 0) -> AsyncReader[Response]:
+        """The responses from this `index` on, as they come. Leaving early cancels nothing."""
+        return AsyncReader(self._responses(start))
+
+    async def _responses(self, start: int) -> AsyncGenerator[Response, None]:
+        async for responses in self._pages(start):
+            for response in responses:
+                yield response
 
     async def cancel(self) -> bool:
-        """End the job with `Cancelled`, so that it does not start. False if it had ended."""
-        job = await self._board.look(self.id)
-        error = Cancelled(f"{self._board.describe(self.id)} was cancelled")
-        return not job.finished and await self._board.abort(self.id, job, error)
+        """End the job with `Cancelled`. False if it had ended already."""
+        board, channel = self._board, self._board.channel
+        if (await board.look(self.id)).finished:
+            return False
+        await board.know_config()
+        arguments = (
+            job_key(self.id),
+            f"{board.describe(self.id)} was cancelled",
+            channel.result_ttl_ms,
+        )
+        return bool(await channel.producer.run(lua.ABORT, channel.keys.anchor, arguments))
+
+    async def _pages(self, start: int) -> AsyncIterator[list[Response]]:
+        if not isinstance(start, int) or start < 0:
+            raise InvalidRequest(f"start must be an index of 0 or more, not {brief(start)}")
+        count = 1
+        while True:
+            job = await self._board.wait(self.id, range(start, start + count))
+            if not job.responses:  # It ended before `start`, but how it ended still matters.
+                job = await self._board.look(self.id, range(job.count - 1, job.count))
+            results = [wire.decode_response(payload)[2] for payload in job.responses]
+            yield [
+                Response(self.id, r) for r in results if r.index >= start and carries_response(r)
+            ]
+            if results[-1].error is not None:
+                raise results[-1].error
+            if results[-1].final:
+                return
+            start += len(results)
+            fitting = _PAGE_BYTES // max(map(len, job.responses))
+            count = max(1, min(4 * count, _PAGE_RESPONSES, fitting))
 
     def __repr__(self) -> str:
         return f"<AsyncJob model={self.model!r} id={self.id!r}>"

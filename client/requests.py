@@ -20,6 +20,7 @@ class SharedOptions(TypedDict, total=False):
     """The options that many requests can have in common."""
 
     timeout: float | None
+    queue_timeout: float | None
     outputs: Iterable[str] | None
     version: int | None
     priority: int | None
@@ -64,8 +65,8 @@ def build_request(
     reply: str,
     inputs: Inputs,
     fields: dict[str, Any],
-) -> Request:
-    """Without a `normalizer` the model is unknown, and its consumer will do the checking."""
+) -> tuple[Request, int]:
+    """The request and its rows. With no `normalizer`, its consumer will do the checking."""
     specs = normalizer.config.inputs if normalizer else {}
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InvalidRequest(f"model {model!r}: inputs must map names to arrays or lists")
@@ -81,23 +82,11 @@ def build_request(
     request = Request(key, reply, tensors, **fields)
     if normalizer is None:
         request.untyped = tuple(name for name, value in inputs.items() if not is_typed(value))
-    else:
-        normalizer.config.resolve_version(request.version)
-        normalizer(request)
-    return request
+        return request, 1
+    normalizer.config.resolve_version(request.version)
+    return request, normalizer(request).rows
 
 
-def encode(model: str, request: Request) -> bytes:
-    payload = wire.encode_request(request)
-    if len(payload) > wire.MAX_MESSAGE_BYTES:
-        largest = max(request.inputs, key=lambda name: len(request.inputs[name].data), default="")
-        raise InvalidRequest(
-            f"model {model!r}: the request has {len(payload)} bytes but the limit is "
-            f"{wire.MAX_MESSAGE_BYTES}; its largest input is {largest!r}"
-        )
-    return payload
-
-
-def digest(request: Request) -> bytes:
+def digest(request: Request) -> str:
     """Equal for equal inputs, in whatever order they were given."""
-    return hashlib.sha256(wire.pack(sorted(request.inputs.items()))).hexdigest()[:32].encode()
+    return hashlib.sha256(wire.pack(sorted(request.inputs.items()))).hexdigest()[:32]

@@ -53,3 +53,8 @@ class Response(Mapping[str, Array]):
     def __repr__(self) -> str:
         outputs = (f"{n}: {t.datatype} {list(t.shape)}" for n, t in self._result.outputs.items())
         return f"<Response id={self.id!r} {', '.join(outputs)}>"
+
+
+def carries_response(result: Result) -> bool:
+    """False for an error, and for the bare mark that ends a stream."""
+    return result.error is None and bool(not result.final or result.outputs or result.parameters)

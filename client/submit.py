@@ -5,13 +5,14 @@ import secrets
 from typing import Any, TypeAlias
 
 from ..broker.keys import job_key
-from ..broker.producer import Admission
+from ..broker.routing import Admission
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded
-from ..core.messages import REPLY_JOB, Request
+from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief
 from .channel import Channel
 from .coalescer import Coalescer
-from .requests import Inputs, build_request, digest, encode, request_options
+from .consume import checked_name
+from .requests import Inputs, build_request, digest, request_options
 
 #: A request id, or None for a random one, and the inputs.
 Item: TypeAlias = tuple[str | None, Inputs]
@@ -27,42 +28,47 @@ _FULL_PAUSE_S = 0.05
 class Submission:
     """One job on its way to Redis."""
 
-    def __init__(self, channel: Channel, request: Request, inputs: Inputs) -> None:
-        if channel.normalizer is None and request.timeout is None:
-            request.timeout = UNKNOWN_MODEL_TIMEOUT_S
-        self._channel = channel
-        self.id = request.id
-        self.admission = Admission(
-            channel.queue_for(request),
-            encode(channel.model, request),
-            channel.keys.job(request.key),
-            digest(request),
-            request.timeout,
+    def __init__(
+        self, channel: Channel, reply: str, inputs: Inputs, fields: dict[str, Any]
+    ) -> None:
+        self._channel, self._inputs = channel, inputs
+        self.id: str = fields["id"]
+        normalizer = channel.normalizer
+        request, rows = build_request(
+            channel.model, normalizer, job_key(self.id), reply, inputs, fields
         )
-        self._inputs = inputs
+        if normalizer is None and request.timeout is None:
+            request.timeout = UNKNOWN_MODEL_TIMEOUT_S
+        self._digest = digest(request)
+        self.admission = Admission.of(
+            channel.keys, normalizer.config if normalizer else None, request, rows
+        )
+        self.admission.make_job(request, self._digest)
 
-    def send(self) -> "asyncio.Future[bytes]":
+    def send(self) -> "asyncio.Future[str]":
         future = asyncio.get_running_loop().create_future()
         self._channel.enqueue(self.admission, future)
         return future
 
-    def check_repeat(self, stored_digest: bytes) -> None:
-        if stored_digest == self.admission.digest:
+    def check_repeat(self, stored_digest: str) -> None:
+        if stored_digest == self._digest:
             return
         # The first submission may have come before the model's datatypes were known.
-        untyped = build_request(self._channel.model, None, "", "", self._inputs, {})
+        untyped, _ = build_request(self._channel.model, None, "", "", self._inputs, {})
         if stored_digest != digest(untyped):
             raise InvalidRequest(
                 f"model {self._channel.model!r}: the job {brief(self.id)} exists with other inputs"
             )
 
 
-async def submit(channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> str:
+def reply_for(reply_to: str | None) -> str:
+    return REPLY_JOB if reply_to is None else REPLY_STREAM + checked_name("stream", reply_to)
+
+
+async def submit(channel: Channel, reply: str, inputs: Inputs, fields: dict[str, Any]) -> str:
     """Returns the job's id once it is stored."""
-    key, fields = _identify(fields)
-    request = channel.build_now(key, REPLY_JOB, inputs, fields)
-    request = request or await channel.build_afresh(key, REPLY_JOB, inputs, fields)
-    submission = Submission(channel, request, inputs)
+    fields = _with_id(fields)
+    submission = await channel.build(lambda: Submission(channel, reply, inputs, fields))
     submission.check_repeat(await submission.send())
     return submission.id
 
@@ -73,8 +79,8 @@ class Bulk:
     `prepare` and `needs_flush` belong to the thread that has the items; the rest to the loop.
     """
 
-    def __init__(self, channel: Channel, fields: dict[str, Any]) -> None:
-        self._channel, self._fields = channel, fields
+    def __init__(self, channel: Channel, reply: str, fields: dict[str, Any]) -> None:
+        self._channel, self._reply, self._fields = channel, reply, fields
         self._pending = Coalescer(self._store)
         self._error: BaseException | None = None
         self._abandoned = False
@@ -88,9 +94,8 @@ class Bulk:
         request_id, inputs = item
         try:
             own = request_options(model, {"request_id": request_id})
-            key, fields = _identify(self._fields | own)
-            request = build_request(model, self._channel.normalizer, key, REPLY_JOB, inputs, fields)
-            submission = Submission(self._channel, request, inputs)
+            fields = _with_id(self._fields | own)
+            submission = Submission(self._channel, self._reply, inputs, fields)
         except BatchlineError as error:
             raise error.within(f"item {position} ({brief(request_id)})") from None
         self.ids.append(submission.id)
@@ -133,6 +138,5 @@ class Bulk:
                 await asyncio.sleep(_FULL_PAUSE_S)
 
 
-def _identify(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    request_id = fields.get("id") or secrets.token_hex(16)
-    return job_key(request_id), fields | {"id": request_id}
+def _with_id(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields if fields.get("id") else fields | {"id": secrets.token_hex(16)}

@@ -20,6 +20,8 @@ class Read(NamedTuple):
     tensor: str
     #: Set if only one of the writer and the reader batches: the reader's dims, and if it is that.
     crossing: tuple[Shape, bool] | None
+    #: It is no input, but says whether the step runs.
+    is_condition: bool = False
 
     def adapt(self, tensor: Tensor) -> Tensor:
         if self.crossing is None:
@@ -43,7 +45,7 @@ class PlannedStep:
 class Plan:
     """The part of the graph that leads to one set of outputs."""
 
-    #: How many different tensors each step waits for.
+    #: How many different tensors each step waits for. Steps come after those that feed them.
     awaited: dict[PlannedStep, int]
     readers: dict[str, list[PlannedStep]]
     #: How often each tensor is read, by steps and as an output. It is freed after that.
@@ -75,13 +77,13 @@ class Ensemble:
         steps = needed_steps(self.config, outputs)
         read_counts = Counter(outputs)
         for step in steps:
-            read_counts.update(step.input_map.values())
+            read_counts.update(step.tensors_read)
 
         awaited: dict[PlannedStep, int] = {}
         readers: dict[str, list[PlannedStep]] = {}
         for step in steps:
             planned = self._plan_step(step, read_counts)
-            tensors = set(step.input_map.values())
+            tensors = set(step.tensors_read)
             awaited[planned] = len(tensors)
             for tensor in tensors:
                 readers.setdefault(tensor, []).append(planned)
@@ -95,6 +97,8 @@ class Ensemble:
             self._read(name, tensor, model.inputs[name].dims, model.inputs[name].batched)
             for name, tensor in step.input_map.items()
         )
+        if step.condition:
+            reads += (Read("", step.condition, None, is_condition=True),)
         writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
         return PlannedStep(step, model, self._nested.get(step.model), reads, writes, tuple(writes))
 

@@ -1,172 +1,285 @@
 """All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
 
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ..core.errors import BatchlineError, DeadlineExceeded, ModelError
-from ..core.messages import Cost, Request, Result, failure
-from .context import Context, Dispatch
+from ..core.config import ModelConfig
+from ..core.errors import BatchlineError, DeadlineExceeded, Overloaded, Unavailable
+from ..core.messages import Request, Result, as_cost, failure
+from ..core.outputs import empty_outputs
+from ..core.scheduling import rank
+from .context import Context, Run, UnaryContext
 from .plan import Ensemble, PlannedStep
 from .router import Routed, Router
+from .streaming import StreamingContext
 
-Ticket = TypeVar("Ticket", bound=Hashable)
+Ticket = TypeVar("Ticket")
 
 
 @dataclass(slots=True, eq=False)
-class _Root(Generic[Ticket]):
-    """A request as its caller sent it."""
+class Root(Generic[Ticket]):
+    """A request as its caller sent it. The ticket is whatever is needed in order to answer it."""
 
     ticket: Ticket
-    ensemble: Ensemble
+    config: ModelConfig
     deadline_s: float | None
+    #: Its time in Redis, until a response has reported it.
     waited_s: float
+    context: Context | None = None
+    sent: int = 0
     over: bool = False
+    #: When each step finished, if it has a deadline.
+    marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
 
 
-@dataclass(slots=True, eq=False)
-class Place:
-    """A step of a context, and where that context's own result goes."""
-
-    root: _Root[Any]
-    context: Context
-    step: PlannedStep
-    parent: "Place | None"
+@dataclass(slots=True)
+class Actions(Generic[Ticket]):
+    responses: list[tuple[Root[Ticket], Result]] = field(default_factory=list)
+    #: By instance: the steps to send, and how many responses of each step have been taken.
+    steps: dict[str, list[Routed[Run]]] = field(default_factory=dict)
+    acks: dict[str, dict[int, int]] = field(default_factory=dict)
+    #: Steps that instances have, and that nobody wants any more.
+    cancels: list[Routed[Run]] = field(default_factory=list)
 
 
 class Scheduler(Generic[Ticket]):
-    """Feed it events, then carry out `router.assign()` and `take_finished()`.
-
-    A ticket is whatever the caller needs in order to answer a request.
-    """
+    """Feed it events, then carry out what `decide` returns."""
 
     def __init__(self) -> None:
-        self.router: Router[Place] = Router(lambda place: not place.root.over)
-        self._timed: set[_Root[Ticket]] = set()
-        self._finished: list[tuple[Ticket, Result]] = []
+        self.router: Router[Run] = Router()
         self.in_flight = 0
+        #: For models with queue limits, what waits for them outside this coordinator.
+        self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
+        self._timed: set[Root[Ticket]] = set()
+        self._stirred: dict[Context, None] = {}
+        self._cut_short: set[Root[Ticket]] = set()
+        self._actions: Actions[Ticket] = Actions()
+        #: For each step, the usual time from its end to its request's.
+        self._tails_s: dict[tuple[str, int], float] = {}
+        self._now_s = 0.0
 
-    def admit(
-        self,
-        ticket: Ticket,
-        ensemble: Ensemble,
-        request: Request,
-        *,
-        now_s: float,
-        enqueued_s: float,
-        deadline_s: float | None,
-    ) -> None:
-        root = _Root(ticket, ensemble, deadline_s, max(0.0, now_s - enqueued_s))
+    def admit(self, root: Root[Ticket], ensemble: Ensemble, request: Request, now_s: float) -> None:
         self.in_flight += 1
-        if deadline_s is not None:
-            if deadline_s <= now_s:
-                self._expire(root)
+        self._now_s = now_s
+        if root.deadline_s is not None:
+            if root.deadline_s <= now_s:
+                self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
                 return
             self._timed.add(root)
-        self._open(root, None, ensemble, request, now_s)
+        root.context = self._open(root, None, ensemble, request)
 
-    def step_finished(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
-        if (step := self.router.finish(peer, step_id)) is not None:
-            self._deliver(step.owner.root, step.owner, result, now_s)
+    def step_result(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
+        router = self.router
+        step = (
+            router.free(peer, step_id, finished=True)
+            if result.final
+            else router.find(peer, step_id)
+        )
+        if step is not None:
+            step.has_sent = True
+            run = step.owner
+            if result.final:
+                run.runner = None
+                if (root := run.context.root).deadline_s is not None:
+                    root.marks.append((run.step, now_s))
+            self._deliver(run, result)
 
-    def set_alive(self, instances: Collection[str], now_s: float) -> None:
+    def acknowledge(self, root: Root[Ticket], count: int) -> None:
+        if root.context is not None:
+            root.context.acknowledge(count)
+            self._stirred[root.context] = None
+
+    def abort(self, root: Root[Ticket], error: BatchlineError) -> None:
+        self._respond(root, failure(error))
+
+    def set_alive(self, instances: Collection[str]) -> None:
         """Send the steps of instances that have died elsewhere, unless they are the cause."""
-        retried = []
-        for step in self.router.set_alive(instances):
-            config = step.owner.step.config
-            # A step may have died through a neighbour's fault, so it always gets one run alone.
-            if step.attempt <= max(config.max_attempts, 2 if config.batching else 1):
-                retried.append(step)
-            else:
-                error = ModelError(
-                    f"{config}: its process died on every attempt at this request "
-                    f"(max_attempts is {config.max_attempts})"
-                )
-                self._deliver(step.owner.root, step.owner, failure(error), now_s)
-        self.router.retry(retried)
+        steps = self.router.set_alive(instances)
+        for step in steps:
+            step.attempt += 1
+        self._retry(steps)
+
+    def remove(self, peer: str) -> None:
+        """An instance has left or reconnected, through no fault of its steps."""
+        self._retry(self.router.remove(peer))
 
     def expire(self, now_s: float) -> None:
-        """End the requests that are past their deadlines, even if no worker has their steps."""
-        late = [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]
-        for root in late:
-            self._expire(root)
-        if late:
-            self.router.drop_unwanted()
-
-    def backlog(self, ensemble: Ensemble) -> int:
-        """How many steps are waiting for credit from the models that this ensemble uses."""
-        return sum(map(self.router.waiting, ensemble.leaves))
-
-    def take_finished(self) -> list[tuple[Ticket, Result]]:
-        finished, self._finished = self._finished, []
-        return finished
-
-    def _open(
-        self,
-        root: _Root[Ticket],
-        parent: Place | None,
-        ensemble: Ensemble,
-        request: Request,
-        now_s: float,
-    ) -> None:
-        try:
-            ensemble.config.resolve_version(request.version)
-            fit = ensemble.normalize(request)
-        except BatchlineError as error:
-            self._deliver(root, parent, failure(error), now_s)
-            return
-        request.inputs = {}  # The context frees each tensor after its last reader.
-        context = Context(ensemble, request, fit.outputs)
-        self._dispatch(root, parent, context, context.start(fit.inputs), now_s)
-
-    def _dispatch(
-        self,
-        root: _Root[Ticket],
-        parent: Place | None,
-        context: Context,
-        ready: list[Dispatch],
-        now_s: float,
-    ) -> None:
-        for step, request in ready:
-            place = Place(root, context, step, parent)
-            if step.nested is not None:
-                self._open(root, place, step.nested, request, now_s)
+        """Apply deadlines and queue timeouts, which must hold even if no worker is there."""
+        for root in [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]:
+            self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
+        for step in self.router.extract(lambda step: _has_timed_out(step, now_s)):
+            config = step.owner.step.config
+            if config.queueing.policy(step.rank // 2).delays:
+                step.rank += 1
+                self.router.add(step)
             else:
-                rows = _rows(step, request)
-                self.router.add(
-                    Routed(place, step.step.model, step.step.version, request, rows, now_s)
+                self._deliver(
+                    step.owner, failure(DeadlineExceeded(f"{config}: the queue timeout passed"))
                 )
 
-    def _deliver(
-        self, root: _Root[Ticket], place: Place | None, result: Result, now_s: float
-    ) -> None:
-        """Give a result to the step that it is for, or with no step, to the caller."""
+    def backlog(self, ensemble: Ensemble, rank: int) -> int:
+        """How many steps of this rank or better wait for the models that this ensemble uses."""
+        return sum(self.router.waiting(model, rank) for model in ensemble.leaves)
+
+    def reserve_s(self, run: Run) -> float:
+        """How long a request usually goes on after this step."""
+        root = run.context.root
+        return self._tails_s.get(_tail_key(root, run.step), 0.0) if root.deadline_s else 0.0
+
+    def decide(self, now_s: float) -> Actions[Ticket]:
+        self._now_s = now_s
+        while (
+            self._stirred
+        ):  # A list of work and not recursion, since nested contexts stir each other.
+            stirred, self._stirred = self._stirred, {}
+            for context in stirred:
+                if not context.root.over:
+                    self._advance(context)
+        actions, self._actions = self._actions, Actions()
+        if cut_short := self._cut_short:
+            self.router.extract(lambda step: step.owner.context.root.over)
+            actions.cancels = [
+                s for s in self.router.outstanding() if s.owner.context.root in cut_short
+            ]
+            self._cut_short = set()
+        actions.steps = self.router.assign()
+        return actions
+
+    def _open(
+        self, root: Root[Ticket], parent: Run | None, ensemble: Ensemble, request: Request
+    ) -> Context | None:
+        config = ensemble.config
+        try:
+            version = config.resolve_version(request.version)
+            fit = ensemble.normalize(request)
+        except BatchlineError as error:
+            self._pass_up(root, parent, failure(error))
+            return None
+        if fit.rows == 0:
+            outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
+            self._pass_up(root, parent, Result(outputs, version=version))
+            return None
+        request.inputs = {}  # The context frees each tensor after its last reader.
+        context = (StreamingContext if config.decoupled else UnaryContext)(
+            ensemble, request, fit.outputs
+        )
+        context.root, context.parent = root, parent
+        context.start(fit.inputs)
+        self._stirred[context] = None
+        return context
+
+    def _advance(self, context: Context) -> None:
+        context.advance()
+        for run, request in context.ready:
+            if run.step.nested is not None:
+                run.runner = self._open(context.root, run, run.step.nested, request)
+            else:
+                self._route(run, request)
+        context.ready = []
+        if context.acks:
+            self._pass_acks(context.acks)
+            context.acks = []
+        if context.responses:
+            for result in context.responses:
+                self._pass_up(context.root, context.parent, result)
+            context.responses = []
+
+    def _route(self, run: Run, request: Request) -> None:
+        step, config = run.step.step, run.step.config
+        level, rows = config.queueing.level(request.priority), _rows(config, request)
+        if config.queueing.has_policies and self._is_full(config, level, rows):
+            full = Overloaded(
+                f"{config}: the queue is full (max_queue_size or max_enqueued_batches)"
+            )
+            self._deliver(run, failure(full))
+            return
+        if config.stateful:
+            self.router.add_relay(step.model)
+        routed = Routed(run, step.model, step.version, request, rows, self._now_s, rank(level))
+        if config.decoupled:
+            run.runner = routed
+        self.router.add(routed)
+
+    def _is_full(self, config: ModelConfig, level: int, rows: int) -> bool:
+        waiting = self.router.demand(config.name)
+        waiting.update(self.waiting_elsewhere.get(config.name, {}))
+        queueing = config.queueing
+        too_many = 0 < queueing.policy(level).max_size <= waiting[str(level)]
+        return too_many or 0 < queueing.max_rows < waiting["rows"] + rows
+
+    def _pass_acks(self, runs: list[Run]) -> None:
+        for run in runs:
+            if isinstance(runner := run.runner, Context):
+                runner.acknowledge(run.taken)
+                self._stirred[runner] = None
+            elif runner is not None:
+                self._actions.acks.setdefault(runner.peer, {})[runner.id] = run.taken
+
+    def _retry(self, steps: list[Routed[Run]]) -> None:
+        retried = []
+        for step in steps:
+            config = step.owner.step.config
+            if step.has_sent:
+                gone = Unavailable(
+                    f"{config}: its process went away in the middle of its responses"
+                )
+                self._deliver(step.owner, failure(gone))
+            elif step.attempt > config.max_runs:
+                self._deliver(step.owner, failure(config.died_too_often()))
+            elif not step.owner.context.root.over:
+                retried.append(step)
+        self.router.retry(retried)
+
+    def _deliver(self, run: Run, result: Result) -> None:
+        if not run.context.root.over:
+            run.context.step_result(run, result)
+            self._stirred[run.context] = None
+
+    def _pass_up(self, root: Root[Ticket], parent: Run | None, result: Result) -> None:
+        if parent is None:
+            self._respond(root, result)
+            return
+        if result.final:
+            parent.runner = None
+        self._deliver(parent, result)
+
+    def _respond(self, root: Root[Ticket], result: Result) -> None:
         if root.over:
             return
-        if place is None:
-            root.over = True
-            self.in_flight -= 1
-            self._timed.discard(root)
-            compute_s, padded_s, queue_s, input_s, output_s = result.cost
-            result.cost = Cost(compute_s, padded_s, queue_s + root.waited_s, input_s, output_s)
-            self._finished.append((root.ticket, result))
+        compute_s, padded_s, queue_s, input_s, output_s = result.cost
+        result.cost = as_cost((compute_s, padded_s, queue_s + root.waited_s, input_s, output_s))
+        result.index, root.sent, root.waited_s = root.sent, root.sent + 1, 0.0
+        self._actions.responses.append((root, result))
+        if not result.final:
             return
-        context = place.context
-        ready = context.step_finished(place.step, result)
-        if context.result is None:
-            self._dispatch(root, place.parent, context, ready, now_s)
-        else:
-            self._deliver(root, place.parent, context.result, now_s)
+        root.over, root.context = True, None
+        self.in_flight -= 1
+        self._timed.discard(root)
+        if result.error is not None:
+            self._cut_short.add(root)
+        elif not root.config.decoupled:
+            for step, ended_s in root.marks:
+                key, tail_s = _tail_key(root, step), max(0.0, self._now_s - ended_s)
+                self._tails_s[key] = 0.9 * self._tails_s.get(key, tail_s) + 0.1 * tail_s
 
-    def _expire(self, root: _Root[Ticket]) -> None:
-        late = DeadlineExceeded(f"{root.ensemble.config}: the deadline passed")
-        self._deliver(root, None, failure(late), 0.0)
+
+def _tail_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
+    return f"{root.config.name} {step.step.model}", step.step.number
 
 
-def _rows(step: PlannedStep, request: Request) -> int:
+def _has_timed_out(step: Routed[Run], now_s: float) -> bool:
+    queueing = step.owner.step.config.queueing
+    if not queueing.has_policies or step.rank % 2:
+        return False
+    timeout_s = queueing.policy(step.rank // 2).timeout_s(step.request.queue_timeout)
+    return timeout_s is not None and now_s >= step.ready_s + timeout_s
+
+
+def _rows(config: ModelConfig, request: Request) -> int:
     """What a step costs in credit. The instance checks the shapes, so any will do here."""
-    if step.config.batching:
+    if config.batching.merges:
         for name, tensor in request.inputs.items():
-            if step.config.inputs[name].batched and tensor.shape:
+            if config.inputs[name].batched and tensor.shape:
                 return max(1, tensor.shape[0])
     return 1

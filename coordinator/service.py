@@ -1,43 +1,38 @@
 """A coordinator's loop: moves requests, steps and results between Redis, ZeroMQ and `Scheduler`."""
 
+import functools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..broker import lua
 from ..broker.connection import Broker
-from ..broker.consumer import Answer, Consumer, Delivery
+from ..broker.consumer import Consumer
 from ..broker.membership import Fleet, Lease, Member, new_id
-from ..broker.reader import Entry
-from ..broker.recovery import recover
+from ..broker.notices import READER_HEARTBEAT_S
+from ..broker.recovery import expire_jobs, recover
 from ..broker.registry import Catalog
 from ..core.config import ModelConfig
-from ..core.errors import ConfigError, Unavailable
-from ..core.messages import failure
+from ..core.messages import Result
 from ..processes.signals import Signals
 from ..transport.hub import Hub
-from ..transport.messages import Goodbye, Offer, Results, Steps, Welcome
+from ..transport.messages import Acks, Goodbye, Launched, Offer, Results, Steps, Welcome
 from ..transport.sockets import wait_readable
+from .context import Run
+from .demand import Demand
+from .desk import Desk, Ticket
 from .plan import Ensemble
-from .scheduler import Scheduler
+from .relay import Relay
+from .router import RELAY, Routed
+from .scheduler import Root, Scheduler
 
 log = logging.getLogger(__name__)
 
-#: An ensemble's requests stay in Redis, for any coordinator, once this many steps wait here.
-_MAX_BACKLOG = 64
-_EXPIRY_INTERVAL_S = 0.1
+#: How often deadlines are looked at while any request is in flight.
+_TICK_S = 0.025
 _LONGEST_SLEEP_S = 5.0
-
-
-@dataclass(eq=False)
-class _Desk:
-    """Where one ensemble's requests come in and its responses go out."""
-
-    consumer: Consumer
-    #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
-    ensemble: Ensemble | str | None = None
 
 
 class _View(NamedTuple):
@@ -52,11 +47,14 @@ class Coordinator:
         member = Member(self._id, endpoint=hub.endpoint)
         self._lease = Lease(broker, member, lease_s, self._on_change, self._on_renewal)
         self._catalog = Catalog(broker)
-        self._scheduler: Scheduler[tuple[_Desk, Delivery]] = Scheduler()
-        self._desks: dict[str, _Desk] = {}
+        self._scheduler: Scheduler[Ticket] = Scheduler()
+        self._demand = Demand(broker, self._id, self._scheduler)
+        self._desks: dict[str, Desk] = {}
+        self._relays: dict[str, Relay] = {}
+        self._leaves: list[ModelConfig] = []
         #: The registry as the lease's thread last read it, and as the loop last applied it.
         self._latest = self._applied = _View(Fleet(), {})
-        self._expiry_due_s = 0.0
+        self._tick_due_s = self._heartbeat_due_s = 0.0
         self._answered = 0
 
     def run(self, drain_timeout_s: float, on_ready: Callable[[], None]) -> None:
@@ -65,88 +63,53 @@ class Coordinator:
         try:
             on_ready()
             while not self._signals.stopping:
-                self._turn(listen=True)
-            log.info("draining %d requests", self._scheduler.in_flight)
-            for desk in self._desks.values():
-                self._admit(desk, desk.consumer.reader.withdraw())
-            due_s = time.monotonic() + drain_timeout_s
-            self._carry_out()
-            while self._scheduler.in_flight and not self._signals.impatient:
-                if time.monotonic() > due_s:
-                    break
-                self._turn(listen=False)
-            if self._scheduler.in_flight:
-                log.warning(
-                    "%d requests have not drained; they will run again", self._scheduler.in_flight
-                )
+                self._turn()
+            self._drain(time.monotonic() + drain_timeout_s)
         finally:
             for desk in self._desks.values():
-                desk.consumer.reader.close()
+                desk.feed.close()
+                desk.statistics.flush()
             self._lease.end()
         log.info("answered %d requests", self._answered)
 
-    def _turn(self, *, listen: bool) -> None:
+    def _drain(self, due_s: float) -> None:
+        scheduler = self._scheduler
+        log.info("draining %d requests", scheduler.in_flight)
+        for desk in self._desks.values():
+            desk.closed = True
+            desk.feed.withdraw()
+        self._carry_out()
+        while scheduler.in_flight and not self._signals.impatient and time.monotonic() < due_s:
+            self._turn()
+        if scheduler.in_flight:
+            log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
+
+    def _turn(self) -> None:
+        timeout_s = (
+            _TICK_S if self._scheduler.in_flight or self._demand.published else _LONGEST_SLEEP_S
+        )
         if self._latest is not self._applied:
             self._apply(self._latest)
-            self._carry_out()
-        timeout_s = _EXPIRY_INTERVAL_S if self._scheduler.in_flight else _LONGEST_SLEEP_S
-        if listen:
-            timeout_s = min(timeout_s, self._listen())
+            timeout_s = 0.0
+        now_s, reading = self._broker.now(), {}
+        for desk in self._desks.values():
+            timeout_s = min(timeout_s, desk.feed.listen(), desk.statistics.due_s - now_s)
+            if (socket := desk.feed.socket()) is not None:
+                reading[socket] = desk
         hub, signals = self._hub, self._signals.fileno()
-        reading = {
-            d.consumer.reader.fileno(): d
-            for d in self._desks.values()
-            if d.consumer.reader.listening
-        }
-        for source in wait_readable([hub.socket, *reading, hub.gate, signals], timeout_s):
+        for source in wait_readable([hub.socket, *reading, hub.gate, signals], max(0.0, timeout_s)):
             if source is hub.socket:
                 self._receive()
             elif source is hub.gate:
                 hub.answer_gate()
             elif source == signals:
                 self._signals.clear()
+                self._take_news()
             else:
-                self._admit(reading[source], reading[source].consumer.reader.collect())
-        if (now_s := self._broker.now()) >= self._expiry_due_s:
-            self._scheduler.expire(now_s)
-            self._expiry_due_s = now_s + _EXPIRY_INTERVAL_S
+                reading[source].feed.collect()
+        if (now_s := self._broker.now()) >= self._tick_due_s:
+            self._tick(now_s)
         self._carry_out()
-
-    def _listen(self) -> float:
-        """Ask for the requests that there is room for. Returns how long the loop may sleep."""
-        timeout_s = _LONGEST_SLEEP_S
-        for desk in self._desks.values():
-            reader, room = desk.consumer.reader, _MAX_BACKLOG
-            if isinstance(desk.ensemble, Ensemble) and not reader.listening:
-                room -= self._scheduler.backlog(desk.ensemble)
-            if desk.ensemble is not None and room > 0:
-                self._admit(desk, reader.listen(room))
-                timeout_s = min(timeout_s, reader.patience_s())
-        return timeout_s
-
-    def _admit(self, desk: _Desk, entries: list[Entry]) -> None:
-        if not entries:
-            return
-        consumer, ensemble = desk.consumer, desk.ensemble
-        deliveries = consumer.open(entries)
-        if isinstance(ensemble, Ensemble):
-            stopped = consumer.start(deliveries, max_retries=None)
-            now_s = self._broker.now()
-            for delivery in deliveries:
-                if delivery not in stopped:
-                    self._scheduler.admit(
-                        (desk, delivery),
-                        ensemble,
-                        delivery.request,
-                        now_s=now_s,
-                        enqueued_s=delivery.enqueued_s,
-                        deadline_s=delivery.deadline_s,
-                    )
-        elif ensemble is None:
-            for delivery in deliveries:
-                consumer.forward(delivery, consumer.keys.retry)
-        else:
-            consumer.commit((delivery, failure(Unavailable(ensemble))) for delivery in deliveries)
 
     def _receive(self) -> None:
         scheduler, now_s = self._scheduler, self._broker.now()
@@ -154,54 +117,115 @@ class Coordinator:
             match message:
                 case Results(results):
                     for step_id, result in results:
-                        scheduler.step_finished(peer, step_id, result, now_s)
+                        scheduler.step_result(peer, step_id, result, now_s)
+                case Launched(steps):
+                    for step_id in steps:
+                        scheduler.router.free(peer, step_id, finished=False)
                 case Offer():
                     if scheduler.router.offer(peer, *message):
                         log.info("%s takes steps for %s/%d", peer, message.model, message.version)
                 case Welcome() | Goodbye():
-                    scheduler.router.remove(peer)
+                    scheduler.remove(peer)
+
+    def _take_news(self) -> None:
+        """From the threads that follow Redis."""
+        for desk in self._desks.values():
+            desk.take_notices()
+        for peer, relay in self._relays.items():
+            while relay.results:
+                self._scheduler.step_result(peer, *relay.results.popleft(), self._broker.now())
+
+    def _tick(self, now_s: float) -> None:
+        self._tick_due_s = now_s + _TICK_S
+        self._scheduler.expire(now_s)
+        self._demand.exchange(self._leaves, now_s)
+        for desk in self._desks.values():
+            if now_s >= desk.statistics.due_s:
+                desk.statistics.flush()
+        if now_s >= self._heartbeat_due_s:
+            self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
+            for desk in self._desks.values():
+                desk.drop_abandoned()
+            for step in self._scheduler.router.outstanding():
+                if step.request.window and step.peer in self._relays:
+                    self._relays[step.peer].acknowledge({step.id: step.owner.taken})
 
     def _carry_out(self) -> None:
-        for peer, steps in self._scheduler.router.assign().items():
-            requests = [
-                (s.id, s.attempt, s.ready_s, s.owner.root.deadline_s, s.request) for s in steps
-            ]
-            self._hub.send(peer, Steps(requests))
-        if finished := self._scheduler.take_finished():
-            answers: defaultdict[_Desk, list[Answer]] = defaultdict(list)
-            for (desk, delivery), result in finished:
-                answers[desk].append((delivery, result))
-            for desk, batch in answers.items():
-                desk.consumer.commit(batch)
-            self._answered += len(finished)
+        again = True
+        while again:
+            actions = self._scheduler.decide(self._broker.now())
+            for peer, steps in actions.steps.items():
+                self._send_steps(peer, steps)
+            for peer, counts in actions.acks.items():
+                if relay := self._relays.get(peer):
+                    relay.acknowledge(counts)
+                else:
+                    self._hub.send(peer, Acks(list(counts.items())))
+            if actions.cancels:
+                self._cancel(actions.cancels)
+            by_desk: defaultdict[Desk, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
+            again = False
+            for response in actions.responses:
+                by_desk[response[0].ticket.desk].append(response)
+                self._answered += response[1].final
+                again |= not response[1].final  # Committing it may let its stream go on.
+            for desk, responses in by_desk.items():
+                desk.respond(responses)
+
+    def _send_steps(self, peer: str, steps: list[Routed[Run]]) -> None:
+        if peer.startswith(RELAY):
+            if peer not in self._relays:
+                self._relays[peer] = Relay(
+                    self._broker, steps[0].model, self._id, self._signals.wake
+                )
+            self._relays[peer].send(steps)
+            return
+        reserve_s = self._scheduler.reserve_s
+        requests = [
+            (s.id, s.attempt, s.ready_s, deadline_s, deadline_s and reserve_s(s.owner), s.request)
+            for s in steps
+            for deadline_s in [s.owner.context.root.deadline_s]
+        ]
+        self._hub.send(peer, Steps(requests))
+
+    def _cancel(self, steps: list[Routed[Run]]) -> None:
+        """Through Redis, since an instance reads its links only between batches."""
+        tokens: defaultdict[str, set[str]] = defaultdict(set)
+        for step in steps:
+            if (relay := self._relays.get(step.peer)) is None:
+                tokens[step.model].add(step.request.key)
+            elif step.request.window:  # Any other is let finish: a gap would break its sequence.
+                tokens[step.model].add(relay.key(step.id))
+        for model, cancelled in tokens.items():
+            anchor = self._broker.model_keys(model).anchor
+            self._broker.insist(
+                functools.partial(
+                    self._broker.run, lua.NOTIFY, anchor, ("cancel", " ".join(cancelled))
+                ),
+                self._is_stopping,
+            )
 
     def _apply(self, view: _View) -> None:
-        if view.models != self._applied.models:
+        before, self._applied = self._applied, view
+        if view.models != before.models:
             self._open_desks(view.models)
-        before, self._applied = self._applied.fleet.instances(), view
         instances = view.fleet.instances()
-        self._scheduler.set_alive(instances, self._broker.now())
-        for name in instances - before:  # It may have been stalled, and connected all along.
-            self._hub.send(name, Welcome())
+        self._scheduler.set_alive(instances)
+        for name in instances - before.fleet.instances():
+            self._hub.send(name, Welcome())  # It may have been stalled, and connected all along.
 
     def _open_desks(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
-            desk = self._desks.get(name)
-            if config.is_ensemble:
-                if desk is None:
-                    keys = self._broker.model_keys(name)
-                    queues = [keys.retry, keys.intake]
-                    consumer = Consumer(self._broker, config, queues, self._id, self._is_stopping)
-                    desk = self._desks[name] = _Desk(consumer)
-                desk.consumer.config = config
-                try:
-                    desk.ensemble = Ensemble(config, models)
-                except ConfigError as error:
-                    log.error("the registered models disagree: %s", error)
-                    desk.ensemble = str(error)
-            elif desk is not None:
-                desk.ensemble = None
-                self._admit(desk, desk.consumer.reader.withdraw())
+            if config.is_ensemble and name not in self._desks:
+                consumer = Consumer(self._broker, config, self._is_stopping)
+                self._desks[name] = Desk(self._id, consumer, self._scheduler, self._signals.wake)
+                self._desks[name].closed = self._signals.stopping
+        leaves: set[str] = set()
+        for desk in self._desks.values():
+            desk.update(models)
+            if isinstance(desk.ensemble, Ensemble):
+                leaves |= desk.ensemble.leaves
+        self._leaves = [models[name] for name in leaves]
 
     def _is_stopping(self) -> bool:
         return self._signals.stopping
@@ -211,4 +235,6 @@ class Coordinator:
         self._signals.wake()
 
     def _on_renewal(self) -> None:
-        recover(self._broker, [name for name, c in self._latest.models.items() if c.is_ensemble])
+        models = self._latest.models
+        recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
+        expire_jobs(self._broker, models.values())

@@ -1,15 +1,18 @@
 """A model's configuration, as the roles use it.
 
 It is built from a *document*: Triton's JSON form of the configuration with every default spelled
-out, plus the `batchline` section. The document is what travels and what models see, so only the
+out, plus the `batchline` section and `derived`, which holds what follows from other models and
+files. The document is what travels and what models see, so only the
 process that reads the repository needs protobuf.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from .datatypes import from_config_name
-from .errors import NotFound
+from .errors import ModelError, NotFound, Unavailable
+from .scheduling import Batching, Queueing, Sequencing
 from .shapes import ANY, Shape
 
 Document: TypeAlias = dict[str, Any]
@@ -46,6 +49,11 @@ class TensorSpec:
             ragged=document.get("allow_ragged_batch", False),
         )
 
+    @classmethod
+    def internal(cls, name: str, datatype: str, dims: Shape, batched: bool) -> Self:
+        """A tensor that the scheduler gives to a model or takes from it, unseen by callers."""
+        return cls(name, datatype, dims, dims, batched, False, False, False)
+
     @property
     def full_dims(self) -> Shape:
         return (ANY, *self.dims) if self.batched else self.dims
@@ -53,15 +61,6 @@ class TensorSpec:
     @property
     def full_model_dims(self) -> Shape:
         return (ANY, *self.model_dims) if self.batched else self.model_dims
-
-
-@dataclass(frozen=True, slots=True)
-class Batching:
-    """The settings of the dynamic batcher."""
-
-    max_rows: int
-    preferred_rows: frozenset[int] = frozenset()
-    max_delay_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +72,12 @@ class Step:
     version: int | None
     input_map: dict[str, str]
     output_map: dict[str, str]
+    #: The tensor that says whether the step runs.
+    condition: str | None
+
+    @property
+    def tensors_read(self) -> list[str]:
+        return [*self.input_map.values(), *([self.condition] if self.condition else [])]
 
     def __str__(self) -> str:
         return f"step {self.number} ({self.model!r})"
@@ -89,6 +94,7 @@ class ModelConfig:
         self.max_batch_size: int = document["max_batch_size"]
         self.inputs = self._specs(document["input"])
         self.outputs = self._specs(document["output"])
+        ours = document.get("batchline", {})
         self.is_ensemble = "ensemble_scheduling" in document
         self.steps = tuple(
             Step(
@@ -97,25 +103,41 @@ class ModelConfig:
                 step["model_version"] if step["model_version"] >= 0 else None,
                 step["input_map"],
                 step["output_map"],
+                ours.get("when", {}).get(step["model_name"]),
             )
             for number, step in enumerate(
                 document.get("ensemble_scheduling", {}).get("step", ()), start=1
             )
         )
 
-        dynamic = document.get("dynamic_batching", {})
-        #: None if the model gets one request at a time.
-        self.batching: Batching | None = None
-        if dynamic and self.max_batch_size:
-            self.batching = Batching(
-                self.max_batch_size,
-                frozenset(dynamic["preferred_batch_size"]),
-                dynamic["max_queue_delay_microseconds"] / 1e6,
-            )
-        self.priority_levels: int = dynamic.get("priority_levels", 0)
-        self.default_priority: int = dynamic.get("default_priority_level", 0)
+        self.batching = Batching.from_document(document)
+        self.queueing = Queueing.from_document(document)
+        self.sequencing = Sequencing.from_document(document)
+        derived = document.get("derived", {})
+        #: It keeps state for each sequence, or one of its steps does.
+        self.stateful: bool = self.sequencing is not None or derived.get("stateful", False)
+        self.decoupled: bool = document.get("model_transaction_policy", {}).get("decoupled", False)
+        #: Set if responses are cached. It changes whenever they might.
+        self.fingerprint: str | None = derived.get("fingerprint")
+        self.max_inflight: int = document.get("ensemble_scheduling", {}).get(
+            "max_inflight_requests", 0
+        )
+        #: Each padded input's fill value, and the input that each output is cut to.
+        self.pad: dict[str, Any] = ours.get("pad", {})
+        self.trim: dict[str, str] = ours.get("trim", {})
 
-        ours = document.get("batchline", {})
+        #: The tensors on the model's side, which include a sequence's controls and state.
+        self.model_inputs, self.model_outputs = dict(self.inputs), dict(self.outputs)
+        if self.sequencing:
+            spec = functools.partial(TensorSpec.internal, batched=self.max_batch_size > 0)
+            for control in self.sequencing.controls:
+                self.model_inputs[control.name] = spec(control.name, control.datatype, (1,))
+            for state in self.sequencing.states:
+                self.model_inputs[state.input] = spec(state.input, state.datatype, state.dims)
+                self.model_outputs.setdefault(
+                    state.output, spec(state.output, state.datatype, state.dims)
+                )
+
         self.max_attempts: int = ours.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
         self.result_ttl_s: float = ours.get("result_ttl_seconds", DEFAULT_RESULT_TTL_S)
 
@@ -136,6 +158,23 @@ class ModelConfig:
             served = ", ".join(map(str, self.versions))
             raise NotFound(f"{self}: version {version} is not served; it has {served}")
         return version
+
+    @property
+    def max_runs(self) -> int:
+        """A request may have died through a neighbour's fault, so it always gets one run alone."""
+        return max(self.max_attempts, 2 if self.batching.merges or self.decoupled else 1)
+
+    def died_too_often(self) -> ModelError:
+        return ModelError(
+            f"{self}: its process died on every attempt at this request "
+            f"(max_attempts is {self.max_attempts})"
+        )
+
+    def sequence_lost(self, sequence_id: object) -> Unavailable:
+        return Unavailable(
+            f"{self}: the state of sequence {sequence_id!r} was lost, or one of its requests was "
+            "not run; start it again"
+        )
 
     def _specs(self, documents: list[Document]) -> dict[str, TensorSpec]:
         batches = self.max_batch_size > 0

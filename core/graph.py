@@ -29,6 +29,7 @@ def check_ensemble(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> 
             raise ValueError("ensemble_scheduling has no steps")
         for step in ensemble.steps:
             _check_step(ensemble, step, models)
+        _check_conditions(ensemble)
         _check_nesting((ensemble.name,), models)
         _check_edges(ensemble, models)
         _check_order(ensemble)
@@ -37,7 +38,7 @@ def check_ensemble(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> 
 
 
 def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:
-    """The steps from which one of these outputs can be reached, in their configured order."""
+    """The steps from which one of these outputs can be reached, each after those that feed it."""
     writers = _writers(ensemble)
     needed: dict[int, Step] = {}
     tensors = list(outputs)
@@ -45,8 +46,12 @@ def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:
         step = writers.get(tensors.pop())
         if step and step.number not in needed:
             needed[step.number] = step
-            tensors += step.input_map.values()
-    return [needed[number] for number in sorted(needed)]
+            tensors += step.tensors_read
+    feeders = {
+        number: [writers[t].number for t in needed[number].tensors_read if t in writers]
+        for number in sorted(needed)
+    }
+    return [needed[number] for number in graphlib.TopologicalSorter(feeders).static_order()]
 
 
 def _writers(ensemble: ModelConfig) -> dict[str, Step]:
@@ -73,11 +78,23 @@ def _check_step(ensemble: ModelConfig, step: Step, models: Mapping[str, ModelCon
     for name, spec in model.inputs.items():
         if not spec.optional and name not in step.input_map:
             raise ValueError(f"{step} needs its input {name!r} in input_map")
-    if 0 < model.max_batch_size < ensemble.max_batch_size:
+    if 0 < model.max_batch_size < ensemble.max_batch_size and not model.batching.splits:
         raise ValueError(
             f"max_batch_size is {ensemble.max_batch_size} but {step} takes only "
-            f"{model.max_batch_size} rows; lower the one or raise the other"
+            f"{model.max_batch_size} rows; lower the one, raise the other, "
+            "or set batchline.split_large_requests on the step's model"
         )
+
+
+def _check_conditions(ensemble: ModelConfig) -> None:
+    names = [step.model for step in ensemble.steps]
+    for name in ensemble.document.get("batchline", {}).get("when", {}):
+        if name not in names:
+            raise ValueError(
+                f"batchline.when names {name!r}, which is no step; {suggest(name, names)}"
+            )
+        if names.count(name) > 1:
+            raise ValueError(f"batchline.when names {name!r}, which is more than one step")
 
 
 def _check_nesting(path: tuple[str, ...], models: Mapping[str, ModelConfig]) -> None:
@@ -103,6 +120,8 @@ def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> No
             sources[tensor] = end
         for name, tensor in step.input_map.items():
             readers.append((tensor, _outer_end(f"input {name!r} of {step}", model.inputs[name])))
+        if step.condition:
+            readers.append((step.condition, _End(f"the condition of {step}", "BOOL", (1,), (1,))))
 
     for name in ensemble.outputs.keys() & ensemble.inputs.keys():
         raise ValueError(f"output {name!r} has the name of an input, so no step can produce it")
@@ -132,7 +151,7 @@ def _outer_end(place: str, spec: TensorSpec) -> _End:
 def _check_order(ensemble: ModelConfig) -> None:
     writers = _writers(ensemble)
     graph = {
-        str(step): [str(writers[t]) for t in step.input_map.values() if t in writers]
+        str(step): [str(writers[t]) for t in step.tensors_read if t in writers]
         for step in ensemble.steps
     }
     try:

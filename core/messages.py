@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 from .errors import BatchlineError
@@ -15,6 +16,8 @@ Parameters: TypeAlias = Mapping[str, str | bool | int | float]
 REPLY_JOB = "job"
 #: Followed by a name: the `reply` of a request whose client is waiting for it.
 REPLY_INBOX = "inbox:"
+#: Followed by a name: the `reply` of a job whose responses go to consumer groups.
+REPLY_STREAM = "stream:"
 
 
 @dataclass(slots=True)
@@ -34,6 +37,12 @@ class Request:
     sequence_start: bool = False
     sequence_end: bool = False
     untyped: tuple[str, ...] = ()
+    queue_timeout: float | None = None
+    window: int = 0
+
+    @property
+    def is_job(self) -> bool:
+        return self.reply == REPLY_JOB or self.reply.startswith(REPLY_STREAM)
 
     def for_step(self, inputs: dict[str, Tensor], outputs: tuple[str, ...]) -> "Request":
         """The request of an ensemble step, which inherits all that describes the caller."""
@@ -50,6 +59,8 @@ class Request:
             self.sequence_id,
             self.sequence_start,
             self.sequence_end,
+            (),
+            self.queue_timeout,
         )
 
 
@@ -79,6 +90,16 @@ class Result:
     version: int | None = None
     index: int = 0
     final: bool = True
+    #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
+    skipped: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum([len(tensor.data) for tensor in self.outputs.values()])
+
+
+def add_costs(first: Cost, second: Cost) -> Cost:
+    return as_cost(map(add, first, second))
 
 
 def failure(error: BatchlineError) -> Result:
@@ -145,5 +166,7 @@ _OPTIONS = {
     "sequence_id": (lambda value: _is_text(value) or _is_count(value), "a string or an integer"),
     "sequence_start": (lambda value: type(value) is bool, "a boolean"),
     "sequence_end": (lambda value: type(value) is bool, "a boolean"),
+    "queue_timeout": (_is_duration, "a number of seconds above 0 and below 1e9"),
+    "window": (_is_count, "a number of responses"),
     "untyped": (_is_names, "a list of names"),
 }

@@ -1,22 +1,32 @@
 """The base class of models that see whole batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from .messages import Parameters, Request
 from .tensor import Array, Tensor, to_array
 
 
+class Work(Protocol):
+    """What an instance knows of a request."""
+
+    request: Request
+    inputs: dict[str, Tensor]
+    state: dict[str, Any] | None
+
+    @property
+    def cancelled(self) -> bool: ...
+
+
 class ModelRequest:
     """One of the requests in a batch."""
 
-    __slots__ = ("_inputs", "_request", "response_parameters", "rows")
+    __slots__ = ("_request", "_work", "response_parameters", "rows")
 
-    def __init__(self, request: Request, inputs: dict[str, Tensor], rows: slice) -> None:
-        self._request = request
-        self._inputs = inputs
+    def __init__(self, work: Work, rows: slice) -> None:
+        self._work, self._request = work, work.request
         #: This request's part of each input. It is everything if the model does not batch.
         self.rows = rows
         #: Strings, booleans and numbers put here reach the caller as `response.parameters`.
@@ -33,7 +43,19 @@ class ModelRequest:
     @property
     def inputs(self) -> dict[str, Array]:
         """A copy of this request's own inputs. Ragged ones have their true shape here."""
-        return {name: to_array(tensor) for name, tensor in self._inputs.items()}
+        return {name: to_array(tensor) for name, tensor in self._work.inputs.items()}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether nobody wants the answer any more: it was cancelled, or its deadline passed."""
+        return self._work.cancelled
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Yours to fill. With `sequence_batching`, it lives as long as the request's sequence."""
+        if self._work.state is None:
+            self._work.state = {}
+        return self._work.state
 
     @property
     def sequence_id(self) -> int | str | None:
@@ -73,6 +95,15 @@ class Model:
         fault fail: with their `InvalidRequest` as it is, or else with a `ModelError`.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define predict")
+
+    def stream(
+        self, inputs: dict[str, Array], request: ModelRequest
+    ) -> Iterator[Mapping[str, Any]]:
+        """Define this generator in place of `predict` to give a request any number of responses.
+
+        The generators of different requests take turns between their yields.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define stream")
 
     def unload(self) -> None:
         """Called once, at a clean shutdown."""

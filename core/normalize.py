@@ -1,6 +1,7 @@
 """Checks a request against its model's configuration and puts it in the form the model expects."""
 
 import functools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -10,7 +11,7 @@ from .convert import to_tensor
 from .errors import InvalidRequest
 from .messages import Request
 from .names import brief, suggest
-from .shapes import Shape, fits, reshaped
+from .shapes import ANY, Shape, fits, reshaped
 from .tensor import Tensor, to_array
 
 _Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
@@ -26,7 +27,10 @@ class Normalized:
     batch_key: Hashable
     #: Never empty: a request that names no outputs wants them all.
     outputs: tuple[str, ...]
-    priority: int
+    #: The priority level, which is 0 if the model has none.
+    level: int
+    #: How many positions a row has in the padded inputs' free dimensions.
+    length: int
 
 
 class _Layout(NamedTuple):
@@ -36,6 +40,7 @@ class _Layout(NamedTuple):
     batch_key: Hashable
     new_shapes: dict[str, Shape]
     outputs: tuple[str, ...]
+    length: int
 
 
 class Normalizer:
@@ -49,16 +54,21 @@ class Normalizer:
         """Raises `InvalidRequest`."""
         inputs = self._typed_inputs(request) if request.untyped else request.inputs
         signature = tuple([(name, tensor[0], tensor[1]) for name, tensor in inputs.items()])
-        rows, batch_key, new_shapes, outputs = self._layout(signature, request.outputs)
+        rows, batch_key, new_shapes, outputs, length = self._layout(signature, request.outputs)
         if new_shapes:
             inputs = inputs | {name: inputs[name].with_shape(s) for name, s in new_shapes.items()}
         if self._shape_tensors:
             batch_key = (batch_key, *(inputs.get(name) for name in self._shape_tensors))
-        priority = request.priority
-        # An ensemble has no levels of its own: each step judges the priority for itself.
-        if not (self.config.is_ensemble or 0 < priority <= self.config.priority_levels):
-            priority = self.config.default_priority
-        return Normalized(inputs, rows, batch_key, outputs, priority)
+        if self.config.sequencing:
+            self._check_sequence(request, rows)
+        level = self.config.queueing.level(request.priority)
+        return Normalized(inputs, rows, batch_key, outputs, level, length)
+
+    def _check_sequence(self, request: Request, rows: int) -> None:
+        if not request.sequence_id:
+            raise self._invalid("it is stateful, so it needs a sequence_id other than 0 or ''")
+        if rows != 1:
+            raise self._invalid(f"it is stateful, so a request must have 1 row, not {rows}")
 
     def _typed_inputs(self, request: Request) -> dict[str, Tensor]:
         inputs = dict(request.inputs)
@@ -77,7 +87,7 @@ class Normalizer:
         self._check_names([name for name, _, _ in signature], outputs)
         rows: dict[str, int] = {}
         batch_key: list[tuple[str, Shape | None]] = []
-        new_shapes = {}
+        new_shapes, length = {}, 0
         for name, datatype, shape in sorted(signature):
             spec = self.config.inputs[name]
             model_shape = self._model_shape(spec, datatype, shape)
@@ -85,9 +95,13 @@ class Normalizer:
                 new_shapes[name] = model_shape
             if spec.batched:
                 rows[name] = shape[0]
-            batch_key.append((name, None if spec.ragged else model_shape[1:]))
+            padded = name in self.config.pad
+            if padded:
+                free = (size for size, dim in zip(shape[1:], spec.dims, strict=True) if dim == ANY)
+                length = max(length, math.prod(free))
+            batch_key.append((name, None if spec.ragged or padded else model_shape[1:]))
         wanted = tuple(dict.fromkeys(outputs or self.config.outputs))
-        return _Layout(self._batch_size(rows), tuple(batch_key), new_shapes, wanted)
+        return _Layout(self._batch_size(rows), tuple(batch_key), new_shapes, wanted, length)
 
     def _check_names(self, inputs: list[str], outputs: tuple[str, ...]) -> None:
         config = self.config
@@ -123,10 +137,11 @@ class Normalizer:
             sizes = ", ".join(f"{name!r} has {count}" for name, count in rows.items())
             raise self._invalid(f"all inputs must have the same number of rows, but {sizes}")
         name, count = next(iter(rows.items()))
-        if count > self.config.max_batch_size:
+        if count > self.config.max_batch_size and not self.config.batching.splits:
             raise self._invalid(
                 f"input {name!r} has {count} rows but max_batch_size is "
-                f"{self.config.max_batch_size}; split the request or raise max_batch_size"
+                f"{self.config.max_batch_size}; split the request, raise max_batch_size "
+                "or set batchline.split_large_requests"
             )
         return count
 

@@ -9,7 +9,7 @@ from .tensor import Tensor
 
 def output_problem(config: ModelConfig, name: str, datatype: str, shape: Shape) -> str | None:
     """How an output, as the model returned it, disagrees with the configuration."""
-    spec = config.outputs.get(name)
+    spec = config.model_outputs.get(name)
     if spec is None:
         return f"output {brief(name)} is not configured; {suggest(str(name), config.outputs)}"
     if datatype != spec.datatype:

@@ -6,7 +6,7 @@ Faults are raised as `ValueError`; the caller knows the model, the tensor and wh
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,6 +89,22 @@ def join(tensors: list[Tensor], *, flatten: bool = False) -> Array:
     else:
         shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
     return _as_array(tensors[0].datatype, shape, bytearray().join([t.data for t in tensors]))
+
+
+def zeros(datatype: str, shape: Shape) -> Tensor:
+    """BYTES elements are empty."""
+    return Tensor(datatype, shape, bytes(math.prod(shape) * ITEM_SIZES[datatype]))
+
+
+def row_offsets(tensor: Tensor) -> Sequence[int]:
+    """Where each row starts in the data, and then where the last one ends."""
+    rows, size = tensor.shape[0], len(tensor.data)
+    if not size:
+        return [0] * (rows + 1)
+    if tensor.datatype != BYTES:
+        return range(0, size + 1, size // rows)
+    ends = [0, *(end for _, end in _spans(tensor.data))]
+    return ends[:: math.prod(tensor.shape[1:])]
 
 
 def _as_array(datatype: str, shape: Shape, buffer: bytearray) -> Array:

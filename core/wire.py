@@ -5,7 +5,16 @@ from typing import Any
 import msgpack
 
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
-from .messages import REPLY_INBOX, REPLY_JOB, Request, Result, as_cost, checked_options
+from .messages import (
+    NO_COST,
+    REPLY_INBOX,
+    REPLY_JOB,
+    REPLY_STREAM,
+    Request,
+    Result,
+    as_cost,
+    checked_options,
+)
 from .names import NAME_RULE, brief, is_safe_name
 from .tensor import Tensor, as_tensor, checked_tensor
 
@@ -60,6 +69,10 @@ def encode_request(request: Request) -> bytes:
         fields["sequence_end"] = True
     if request.untyped:
         fields["untyped"] = request.untyped
+    if request.queue_timeout is not None:
+        fields["queue_timeout"] = request.queue_timeout
+    if request.window:
+        fields["window"] = request.window
     return pack(fields)
 
 
@@ -74,8 +87,10 @@ def decode_request(payload: bytes) -> Request:
     key, reply = fields.pop("key", ""), fields.pop("reply", "")
     if not is_safe_name(key):
         raise _malformed(f"without a usable key ({NAME_RULE})")
-    if reply != REPLY_JOB and not _is_inbox(reply):
-        raise _malformed(f"without a usable reply: 'job' or 'inbox:<name>' ({NAME_RULE})")
+    if reply != REPLY_JOB and not _is_named_reply(reply):
+        raise _malformed(
+            f"without a usable reply: 'job', 'inbox:<name>' or 'stream:<name>' ({NAME_RULE})"
+        )
 
     problem: BatchlineError
     try:
@@ -120,11 +135,11 @@ def decode_response(payload: bytes) -> tuple[str, str, Result]:
         error = Unsupported(f"the response has format version {fields['v']}; upgrade this client")
         return fields["key"], "", Result({}, error)
     result = Result(
-        trusted_tensors(fields["outputs"]),
+        trusted_tensors(fields.get("outputs", {})),
         error_from_code(*fields["error"]) if "error" in fields else None,
         fields.get("parameters"),
-        as_cost(fields["cost"]),
-        fields["version"],
+        as_cost(fields.get("cost", NO_COST)),
+        fields.get("version"),
         fields["index"],
         fields["final"],
     )
@@ -159,11 +174,11 @@ def _checked_inputs(inputs: Any) -> dict[str, Tensor]:
     return checked
 
 
-def _is_inbox(reply: object) -> bool:
+def _is_named_reply(reply: object) -> bool:
     return (
         type(reply) is str
-        and reply.startswith(REPLY_INBOX)
-        and is_safe_name(reply[len(REPLY_INBOX) :])
+        and reply.startswith((REPLY_INBOX, REPLY_STREAM))
+        and is_safe_name(reply.partition(":")[2])
     )
 
 

@@ -67,4 +67,10 @@ class _Loader(yaml.SafeLoader):
                     problem = f"{key.value!r} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
+        for key, value in node.value:
+            # A model gets its parameters as they are written: `no` and `1.10` are not YAML's here.
+            if key.value == "parameters" and isinstance(value, yaml.MappingNode):
+                for _, item in value.value:
+                    if isinstance(item, yaml.ScalarNode):
+                        item.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)

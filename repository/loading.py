@@ -9,13 +9,16 @@ from ..core.config import Document, ModelConfig
 from ..core.errors import ConfigError
 from ..core.graph import check_ensemble, needed_steps
 from ..core.names import NAME_RULE, is_safe_name, suggest
+from .derived import defines_stream, with_derived
 from .files import PBTXT, YAML, read_document
 from .rules import check_document
+from .settings import check_combination, check_settings
 from .support import check_support
 
 _MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx"}
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
 _VERSION = re.compile(r"0|[1-9][0-9]*")
+_NEARLY_A_VERSION = re.compile(r"[vV]?[0-9.]+")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def load_repository(root: Path) -> Repository:
             ]
     if faults:
         raise ConfigError("\n".join(faults))
-    return Repository(root, models, warnings)
+    return Repository(root, with_derived(root, models), warnings)
 
 
 def _model_directories(root: Path) -> list[Path]:
@@ -107,6 +110,7 @@ def _load_model(directory: Path, warnings: list[str]) -> ModelConfig:
         raise ValueError(f"the configuration's name is {document['name']!r}, unlike its folder's")
     document["name"] = name
     check_document(document)
+    check_settings(document)
     warnings += [f"model {name!r}: {warning}" for warning in check_support(document)]
 
     present = sorted(
@@ -114,25 +118,40 @@ def _load_model(directory: Path, warnings: list[str]) -> ModelConfig:
         for path in directory.iterdir()
         if path.is_dir() and _VERSION.fullmatch(path.name)
     )
+    warnings += [
+        f"model {name!r}: the folder {path.name!r} is ignored; a version is a plain number"
+        for path in directory.iterdir()
+        if path.is_dir()
+        and _NEARLY_A_VERSION.fullmatch(path.name)
+        and not _VERSION.fullmatch(path.name)
+    ]
     if "ensemble_scheduling" in document or document["platform"] == "ensemble":
-        _complete_ensemble(document)
+        _complete_ensemble(document, directory.parent)
         present = present or [1]  # Git does not keep the empty folder that Triton asks for.
     elif not present:
         raise ValueError(f"there is no version folder, such as {directory / '1'}")
     else:
         _complete_model(document, directory / str(present[-1]))
     policy = document.setdefault("version_policy", {"latest": {"num_versions": 1}})
-    return ModelConfig(document, _served_versions(policy, present))
+    versions = _served_versions(policy, present)
+    model_file = directory / str(versions[-1]) / document["default_model_filename"]
+    if document["backend"] == "python" and defines_stream(model_file):
+        document["model_transaction_policy"] = {"decoupled": True}
+    config = ModelConfig(document, versions)
+    check_combination(config)
+    return config
 
 
-def _complete_ensemble(document: Document) -> None:
+def _complete_ensemble(document: Document, root: Path) -> None:
     if "ensemble_scheduling" not in document:
         raise ValueError("the platform is 'ensemble' but there is no ensemble_scheduling")
     if document["backend"] or document["platform"] not in ("", "ensemble"):
         raise ValueError("ensemble_scheduling needs the platform 'ensemble' and no backend")
     document["platform"] = "ensemble"
     for step in document["ensemble_scheduling"]["step"]:
-        step["model_version"] = step["model_version"] or -1  # Left out, it reads as 0.
+        # Left out, it reads as 0, which therefore pins only a model that has such a version.
+        if step["model_version"] == 0 and not (root / step["model_name"] / "0").is_dir():
+            step["model_version"] = -1
 
 
 def _complete_model(document: Document, newest: Path) -> None:

@@ -1,10 +1,9 @@
-"""What makes one model's document valid. Faults are raised as `ValueError`."""
+"""What makes a model's tensors and files valid. Faults are raised as `ValueError`."""
 
 from collections import Counter
 from pathlib import PurePosixPath
 
 from ..core.config import Document
-from ..core.names import brief
 from ..core.shapes import ANY
 
 
@@ -13,7 +12,9 @@ def check_document(document: Document) -> None:
         raise ValueError(f"max_batch_size is {document['max_batch_size']} but must be 0 or more")
     for kind in ("input", "output"):
         if not document[kind]:
-            raise ValueError(f"the configuration declares no {kind}")
+            raise ValueError(
+                f"the configuration declares no {kind}, and it is not read from the model"
+            )
         for name, count in Counter(tensor["name"] for tensor in document[kind]).items():
             if not name:
                 raise ValueError(f"an {kind} has no name")
@@ -21,15 +22,12 @@ def check_document(document: Document) -> None:
                 raise ValueError(f"{kind} {name!r} is declared {count} times")
         for tensor in document[kind]:
             _check_tensor(f"{kind} {tensor['name']!r}", tensor)
-    if dynamic := document.get("dynamic_batching"):
-        _check_batching(dynamic, document["max_batch_size"])
     for group in document["instance_group"]:
         if group["count"] < 0:
             raise ValueError(f"instance_group has count {group['count']}; it must be 1 or more")
     filename = PurePosixPath(document["default_model_filename"])
     if filename.is_absolute() or ".." in filename.parts:
         raise ValueError(f"default_model_filename {str(filename)!r} leaves the version folder")
-    _check_our_section(document.get("batchline", {}))
 
 
 def _check_tensor(place: str, tensor: Document) -> None:
@@ -57,29 +55,3 @@ def _fixed_runs(dims: list[int]) -> list[int]:
         else:
             runs[-1] *= size
     return runs
-
-
-def _check_batching(dynamic: Document, max_batch_size: int) -> None:
-    for size in dynamic["preferred_batch_size"]:
-        if not 0 < size <= max_batch_size:
-            raise ValueError(
-                f"preferred_batch_size {size} must be from 1 to max_batch_size, {max_batch_size}"
-            )
-    levels, default = dynamic["priority_levels"], dynamic["default_priority_level"]
-    if levels and not 0 < default <= levels:
-        raise ValueError(
-            f"default_priority_level {default} must be from 1 to priority_levels, {levels}"
-        )
-
-
-def _check_our_section(section: object) -> None:
-    if not isinstance(section, dict):
-        raise ValueError(f"batchline must be a mapping, not {brief(section)}")
-    attempts = section.get("max_attempts", 1)
-    if type(attempts) is not int or attempts < 1:
-        raise ValueError(f"batchline.max_attempts must be 1 or more, not {brief(attempts)}")
-    ttl = section.get("result_ttl_seconds", 1)
-    if type(ttl) not in (int, float) or not 0 < ttl < 1e9:
-        raise ValueError(
-            f"batchline.result_ttl_seconds must be above 0 and below 1e9, not {brief(ttl)}"
-        )

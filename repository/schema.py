@@ -30,6 +30,11 @@ def override(message: Any, values: object, path: str = "") -> None:
         if name not in fields:
             known = [*fields] if path else [*fields, "batchline"]
             raise ValueError(f"unknown field {here!r}; {suggest(str(name), known)}")
+        # Protobuf would drop the other silently. Only a version policy is meant to be replaced.
+        group = fields[name].containing_oneof
+        other = group and message.WhichOneof(group.name)
+        if other and other != name and (other in values or path != "version_policy"):
+            raise ValueError(f"{here} and {other} rule each other out")
         _set_field(message, fields[name], value, here)
 
 
@@ -95,7 +100,7 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
 def _set_section(section: Any, value: Any, path: str) -> None:
     section.SetInParent()  # A bare `dynamic_batching:` switches it on.
     if section.DESCRIPTOR.name == "ModelParameter" and not isinstance(value, dict):
-        value = {"string_value": str(value).lower() if isinstance(value, bool) else str(value)}
+        value = {"string_value": value}
     override(section, {} if value is None else value, path)
 
 

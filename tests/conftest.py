@@ -9,6 +9,7 @@ from batchline.broker.address import Address
 from batchline.broker.connection import Broker
 from batchline.processes.scratch import private_directory
 from support.models import write_repository
+from support.probe import CallLog
 from support.processes import Gate, RedisServer, Role
 
 settings.register_profile(
@@ -124,3 +125,8 @@ def gate(tmp_path):
     gate = Gate(tmp_path / "gate")
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def calls(tmp_path):
+    return CallLog(tmp_path / "calls")

@@ -3,11 +3,13 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import zmq
 
 from . import messages
-from .messages import Goodbye, Message, Offer, StepRequest, Steps, Welcome
+from .messages import Goodbye, Message, Offer, Welcome
 from .sockets import Socket, open_socket, ready_frames
 
 log = logging.getLogger(__name__)
@@ -15,52 +17,70 @@ log = logging.getLogger(__name__)
 _GOODBYE_LINGER_MS = 500
 
 
+@dataclass(slots=True, eq=False)
+class Session:
+    """The time for which a coordinator counts on this instance for the steps that it has sent."""
+
+    coordinator: str
+    over: bool = False
+
+
+class StepOrigin(NamedTuple):
+    session: Session
+    step_id: int
+
+
 class Links:
     def __init__(self, name: str, offer: Offer) -> None:
         self._name, self._offer = name, offer
         self._context = zmq.Context()
-        #: By the coordinator's id.
+        #: Both by the coordinator's id.
         self.sockets: dict[str, Socket] = {}
+        self._sessions: dict[str, Session] = {}
 
     def follow(self, endpoints: Mapping[str, Mapping[str, str]]) -> None:
         """Be connected to exactly these coordinators."""
         for coordinator in self.sockets.keys() - endpoints.keys():
             self.sockets.pop(coordinator).close()
+            self._sessions.pop(coordinator).over = True
         for coordinator in endpoints.keys() - self.sockets.keys():
             try:
                 self.sockets[coordinator] = self._connect(endpoints[coordinator])
+                self._sessions[coordinator] = Session(coordinator)
             except zmq.ZMQError as error:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
-    def receive(self, coordinator: str) -> Iterator[StepRequest]:
+    def receive(self, coordinator: str) -> Iterator[tuple[Session, Message]]:
         for frame in ready_frames(self.sockets[coordinator]):
             try:
                 message = messages.decode(frame)
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", coordinator, error)
                 continue
-            if isinstance(message, Steps):
-                yield from message.steps
-            elif isinstance(message, Welcome):
-                self.send(coordinator, self._offer)
+            if isinstance(message, Welcome):
+                self._sessions[coordinator].over = True
+                self._sessions[coordinator] = session = Session(coordinator)
+                self.send(session, self._offer)
+            yield self._sessions[coordinator], message
 
-    def send(self, coordinator: str, message: Message) -> None:
-        """Dropped if the coordinator has gone: its requests are run again by another."""
-        if socket := self.sockets.get(coordinator):
+    def send(self, session: Session, message: Message) -> None:
+        """Dropped if the session is over: its steps have gone to others."""
+        if not session.over:
             try:
-                socket.send(messages.encode(message), zmq.NOBLOCK, copy=False)
+                frame = messages.encode(message)
+                self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
             except zmq.Again:
-                log.warning("%s has refused this instance's connection", coordinator)
+                log.warning("%s has refused this instance's connection", session.coordinator)
 
     def set_credit(self, rows: int) -> None:
         if rows != self._offer.credit_rows:
             self._offer = self._offer._replace(credit_rows=rows)
-            for coordinator in self.sockets:
-                self.send(coordinator, self._offer)
+            for session in self._sessions.values():
+                self.send(session, self._offer)
 
     def close(self) -> None:
-        for coordinator in self.sockets:
-            self.send(coordinator, Goodbye())
+        for session in self._sessions.values():
+            self.send(session, Goodbye())
         self._context.destroy(linger=_GOODBYE_LINGER_MS)
 
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:

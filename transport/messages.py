@@ -1,6 +1,7 @@
 """What coordinators and workers say to each other. docs/wire-format.md has the table."""
 
 import dataclasses
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ from ..core.messages import Request, Result, as_cost
 
 
 class Welcome(NamedTuple):
-    """Asks an instance for its offer."""
+    """Asks an instance for its offer. Any steps that it was sent before have been taken back."""
 
 
 class Offer(NamedTuple):
@@ -24,8 +25,9 @@ class Offer(NamedTuple):
 
 
 #: Its id; its attempt, which is 1 at first and one more after each worker that died with it;
-#: when its inputs were complete and its deadline, both on Redis's clock; and the request.
-StepRequest: TypeAlias = tuple[int, int, float, float | None, Request]
+#: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
+#: steps will need; and the request.
+StepRequest: TypeAlias = tuple[int, int, float, float | None, float | None, Request]
 
 
 class Steps(NamedTuple):
@@ -36,17 +38,36 @@ class Results(NamedTuple):
     results: list[tuple[int, Result]]
 
 
+class Launched(NamedTuple):
+    """These steps are streaming, and no longer count against the instance's credit."""
+
+    steps: Sequence[int]
+
+
+class Acks(NamedTuple):
+    """For each step, how many of its responses have been taken."""
+
+    counts: Sequence[tuple[int, int]]
+
+
 class Goodbye(NamedTuple):
     """The instance is leaving, and has not started any step that it has not answered."""
 
 
-Message: TypeAlias = Welcome | Offer | Steps | Results | Goodbye
+Message: TypeAlias = Welcome | Offer | Steps | Results | Launched | Acks | Goodbye
 
-_PLAIN: dict[str, Any] = {"welcome": Welcome, "offer": Offer, "goodbye": Goodbye}
+_PLAIN: dict[str, Any] = {
+    "welcome": Welcome,
+    "offer": Offer,
+    "launched": Launched,
+    "acks": Acks,
+    "goodbye": Goodbye,
+}
 
 
 # Fields go by position: unlike the Redis format, this one is private, and it is the hotter one.
 _request_fields = attrgetter(*(field.name for field in dataclasses.fields(Request)))
+_other_fields = attrgetter("parameters", "version", "index", "final")
 
 
 def encode(message: Message) -> bytes:
@@ -55,7 +76,7 @@ def encode(message: Message) -> bytes:
         body = [(step[:-1], _request_fields(step[-1])) for step in message.steps]
     elif isinstance(message, Results):
         body = [
-            (i, r.outputs, r.error and wire.error_fields(r.error), r.parameters, r.cost, r.version)
+            (i, r.outputs, r.error and wire.error_fields(r.error), r.cost, _other_fields(r))
             for i, r in message.results
         ]
     return wire.pack((wire.FORMAT_VERSION, type(message).__name__.lower(), body))
@@ -83,10 +104,7 @@ def _step(header: Any, fields: Any) -> Any:
     return (*header, request)
 
 
-def _result(
-    step_id: int, outputs: Any, error: Any, parameters: Any, cost: Any, version: int
-) -> tuple[int, Result]:
-    raised = error and error_from_code(*error)
-    return step_id, Result(
-        wire.trusted_tensors(outputs), raised, parameters, as_cost(cost), version
-    )
+def _result(step_id: int, outputs: Any, error: Any, cost: Any, others: Any) -> tuple[int, Result]:
+    parameters, version, index, final = others
+    tensors, raised = wire.trusted_tensors(outputs), error and error_from_code(*error)
+    return step_id, Result(tensors, raised, parameters, as_cost(cost), version, index, final)

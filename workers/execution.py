@@ -1,56 +1,72 @@
-"""Runs one batch on a backend: times it, and keeps one request's fault from the others."""
+"""Runs one batch on a backend: pads it, times it, and keeps one request's fault from the others."""
 
 import logging
 import time
-from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import BatchlineError, InvalidRequest
+from ..core.errors import BatchlineError, InvalidRequest, Unavailable
 from ..core.messages import Result, as_cost, failure
 from .backends.base import Backend, OutputError, as_model_error
+from .padding import Padder
 from .task import Task
 
 log = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, backend: Backend[Any, Any]) -> None:
-        self._backend = backend
-        #: How many batches of each number of rows have run since this was last cleared.
-        self.batch_sizes: Counter[int] = Counter()
+    """`on_batch` is told the rows of each run, and how many more were padding."""
+
+    def __init__(self, backend: Backend[Any, Any], on_batch: Callable[[int, int], None]) -> None:
+        self._backend, self._on_batch = backend, on_batch
+        self._config = config = backend.config
+        self._padder = Padder(config) if config.pad or config.batching.allowed_rows else None
 
     def run(self, tasks: list[Task], now_s: float) -> list[Result]:
-        """One result for each task. A batch that raises is run again in halves."""
+        """One result for each task. A batch that raises is run again in halves, if it can be."""
         try:
             return self._run_once(tasks, now_s)
         except Exception as raised:
-            if len(tasks) == 1:
-                return [failure(self._explain(raised))]
+            if len(tasks) == 1 or self._config.stateful:
+                error = explain(self._backend, raised)
+                if sum(not task.filler for task in tasks) > 1:
+                    # A second run could apply a step twice, and nobody knows how far this one got.
+                    error = Unavailable(
+                        f"the batch failed, so the sequence's state is lost: {error}"
+                    )
+                return [failure(error) for _ in tasks]
         middle = len(tasks) // 2
         return self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
 
     def _run_once(self, tasks: list[Task], now_s: float) -> list[Result]:
-        backend = self._backend
-        rows = sum([task.rows for task in tasks])
-        self.batch_sizes[rows] += 1
+        backend, padder = self._backend, self._padder
         started = time.perf_counter()
-        inputs = backend.gather(tasks)
+        batch = padder.pad(tasks) if padder else tasks
+        all_rows = sum([task.rows for task in batch])
+        rows = sum([task.rows for task in tasks if not task.filler])
+        self._on_batch(rows, all_rows - rows)
+        inputs = backend.gather(batch)
         gathered = time.perf_counter()
         outputs = backend.compute(inputs)
         computed = time.perf_counter()
-        results = backend.scatter(inputs, outputs, tasks)
+        results = backend.scatter(inputs, outputs, batch)
+        if padder:
+            results = list(map(padder.trim, tasks, results))
         input_s, compute_s = gathered - started, computed - gathered
         output_s = time.perf_counter() - computed
 
         for task, result in zip(tasks, results, strict=True):
-            share = task.rows / rows
-            own_s = compute_s * share
+            share, own_s = task.rows / rows, compute_s * task.rows / all_rows
             queue_s = now_s - task.arrived_s
-            result.cost = as_cost((own_s, own_s, queue_s, input_s * share, output_s * share))
+            result.cost = as_cost(
+                (own_s, compute_s * share, queue_s, input_s * share, output_s * share)
+            )
             result.version = backend.spec.version
         return results
 
-    def _explain(self, raised: Exception) -> BatchlineError:
-        if not isinstance(raised, InvalidRequest | OutputError):
-            log.error("a request failed", exc_info=raised)
-        return as_model_error(self._backend.spec.config, raised)
+
+def explain(backend: Backend[Any, Any], raised: Exception) -> BatchlineError:
+    """What the caller sees. What was not meant for the caller is logged with its traceback."""
+    if not isinstance(raised, InvalidRequest | OutputError):
+        log.error("a request failed", exc_info=raised)
+    return as_model_error(backend.config, raised)

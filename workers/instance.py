@@ -2,31 +2,32 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from ..broker.connection import Broker
-from ..broker.consumer import Answer, Consumer, Delivery
-from ..broker.reader import Entry
-from ..broker.registry import registered_versions
-from ..core.errors import BatchlineError, DeadlineExceeded, NotFound
-from ..core.messages import Request, Result, failure
-from ..core.normalize import Normalizer
-from ..core.outputs import empty_outputs
-from ..transport.links import Links
-from ..transport.messages import Offer, Results
+from ..broker.consumer import Consumer
+from ..broker.feed import Feed
+from ..broker.notices import Notices
+from ..broker.routing import Line
+from ..processes.signals import Waker
+from ..transport.links import Links, StepOrigin
+from ..transport.messages import Acks, Offer, Steps
 from ..transport.sockets import Pollable, wait_readable
+from . import ordering
 from .backends.base import Backend
-from .batcher import Batcher, RunBatch, WakeAt
+from .batching.dynamic import RunBatch, WakeAt
+from .desk import Desk
 from .execution import Executor
 from .spec import Control
-from .task import StepOrigin, Task
+from .task import Task
 
 log = logging.getLogger(__name__)
 
 #: Work that is held while a batch this long runs would be better off with another instance.
 _SLOW_BATCH_S = 0.005
-_STATISTICS_DELAY_S = 0.5
+#: How often deadlines are looked at while something waits.
+SWEEP_S = 0.02
 _LONGEST_SLEEP_S = 5.0
 
 
@@ -34,225 +35,154 @@ class Instance:
     def __init__(
         self, name: str, backend: Backend[Any, Any], broker: Broker, control: Control
     ) -> None:
-        self._spec = spec = backend.spec
+        spec = backend.spec
         self._config = config = spec.config
-        self._broker, self._control = broker, control
-        self._normalize = Normalizer(config)
-        self._batcher: Batcher[Task] = Batcher(config.batching)
-        self._executor = Executor(backend)
-
-        keys = broker.model_keys(config.name)
-        queues = [keys.pinned(spec.version)]
-        if spec.is_default:
-            queues = [keys.retry, *queues, keys.intake]
-        self._consumer = Consumer(broker, config, queues, name, give_up=self._is_orphan)
-        self._reader = self._consumer.reader
-        self._batch_rows = config.batching.max_rows if config.batching else 1
-        self._links = Links(
-            name, Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
-        )
-
-        self._answers: list[Answer] = []
-        self._step_results: defaultdict[str, list[tuple[int, Result]]] = defaultdict(list)
+        self._now, self._control, self._waker = broker.now, control, Waker()
+        consumer = Consumer(broker, config, give_up=lambda: control.ended)
+        self._notices = Notices(broker, consumer.keys, self._waker.wake)
+        batch_rows = config.batching.max_rows if config.batching.merges else 1
+        self._links = Links(name, Offer(config.name, spec.version, spec.is_default, batch_rows, 0))
+        self._desk = desk = Desk(name, spec, consumer, self._links, self._notices)
+        self._feed = Feed(consumer, name, desk.lines, self._wanted, desk.accept_deliveries)
+        self._executor = Executor(backend, self._count_batch)
         self._draining = False
-        #: Whether the queues may hold more than the last read brought.
-        self._behind = True
+        #: Direct requests are left to others, but steps are still served.
+        self._closed = False
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self._batch_s = 2 * _SLOW_BATCH_S
-        self._statistics_due_s = math.inf
-        self._requests_run = self._batches_run = 0
 
     def run(self) -> None:
         """Until told to drain, and all that was taken is answered."""
-        wake_s = 0.0
-        while not self._draining or self._batcher:
-            self._links.set_credit(self._credit_rows())
+        desk, wake_s = self._desk, 0.0
+        while not self._draining or self._has_work():
+            self._links.set_credit(0 if self._draining else self._credit_rows())
             self._receive(wake_s)
-            self._top_up()
-            match self._batcher.poll(self._broker.now(), hurry=self._draining):
-                case RunBatch(tasks):
-                    self._run_batch(tasks)
-                    # After a slow batch, look for an order to drain before taking more.
-                    wake_s = 0.0 if self._batcher or self._batch_s > _SLOW_BATCH_S else math.inf
-                case WakeAt(time_s):
-                    wake_s = time_s
-                case None:
-                    wake_s = math.inf
+            wake_s = self._advance()
             self._send_answers()
-            if self._broker.now() >= self._statistics_due_s:
-                self._send_statistics()
-        self._send_statistics()
-        self._reader.close()
+            now_s = self._now()
+            if now_s >= desk.statistics.due_s:
+                desk.statistics.flush()
+            wake_s = min(wake_s, desk.statistics.due_s, desk.expire_sequences(now_s))
+            if desk.answers.orderer:
+                wake_s = min(wake_s, now_s + ordering.RECHECK_S)
+            elif desk.needs_sweep and desk.batcher:
+                wake_s = min(wake_s, now_s + SWEEP_S)
+        desk.statistics.flush()
+        self._feed.close()
         self._links.close()
-        log.info("ran %d requests in %d batches", self._requests_run, self._batches_run)
+        totals = desk.statistics.totals
+        batches = sum(count for name, count in totals.items() if name.startswith("batches:"))
+        log.info("ran %d requests in %d batches", totals["successes"] + totals["failures"], batches)
+
+    def _has_work(self) -> bool:
+        return bool(self._desk.batcher or self._desk.sequences or self._desk.answers.orderer)
+
+    def _wanted(self, line: Line) -> int:
+        return self._desk.wanted(line, self._closed)
 
     def _credit_rows(self) -> int:
         """A second batch in hand hides the round trip, and lets it fill while the first runs."""
-        if self._draining:
-            return 0
-        if self._config.batching:
-            return 2 * self._batch_rows
-        return 1 if self._batch_s > _SLOW_BATCH_S else 8
+        batching = self._config.batching
+        if self._config.stateful:
+            return 0  # Its steps come through Redis, which keeps each sequence's order.
+        if batching.merges:
+            return 2 * batching.max_rows
+        return 1 if self._batch_s > _SLOW_BATCH_S or self._config.max_attempts == 1 else 8
 
     def _receive(self, wake_s: float) -> None:
         """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
-        reader = self._reader
-        timeout_s = min(min(wake_s, self._statistics_due_s) - self._broker.now(), _LONGEST_SLEEP_S)
-        wanted = 0 if self._draining else self._batcher.wanted()
-        if wanted and timeout_s > 0:
-            if recovered := reader.listen(wanted):
-                self._accept_entries(recovered)
-                return
-            timeout_s = min(timeout_s, reader.patience_s())
-
-        control, redis_socket = self._control.fileno(), reader.listening and reader.fileno()
-        sources: list[Pollable] = [control, *self._links.sockets.values()]
-        ready = wait_readable(
-            [*sources, redis_socket] if redis_socket else sources, max(0, timeout_s)
-        )
-        if redis_socket and redis_socket in ready:
-            entries = reader.collect()
-            self._behind = len(entries) >= reader.asked
-            self._accept_entries(entries)
+        timeout_s = min(wake_s - self._now(), _LONGEST_SLEEP_S)
+        if timeout_s > 0:
+            timeout_s = min(timeout_s, self._feed.listen())
+        control, waker, redis = self._control.fileno(), self._waker.fileno(), self._feed.socket()
+        sources: list[Pollable] = [control, waker, *self._links.sockets.values()]
+        ready = wait_readable(sources if redis is None else [*sources, redis], max(0, timeout_s))
+        if redis in ready:
+            self._feed.collect()
         for coordinator, socket in self._links.sockets.items():
             if socket in ready:
-                self._accept_steps(coordinator)
+                self._read_link(coordinator)
+        if waker in ready:
+            self._waker.clear()
+        while self._notices.news:
+            self._note(*self._notices.news.popleft())
         if control in ready:
             self._obey()
 
-    def _top_up(self) -> None:
-        """Do not run a part of a batch while the rest of it is waiting in Redis."""
-        while self._behind and self._batcher and not self._draining and not self._reader.listening:
-            if not (wanted := self._batcher.wanted()):
-                return
-            entries = self._reader.take(wanted)
-            self._behind = len(entries) >= wanted
-            self._accept_entries(entries)
-            self._send_answers()
+    def _read_link(self, coordinator: str) -> None:
+        for session, message in self._links.receive(coordinator):
+            if isinstance(message, Steps):
+                self._desk.accept_steps(session, message.steps)
+            elif isinstance(message, Acks):
+                for step_id, count in message.counts:
+                    self._note(StepOrigin(session, step_id), count)
+            else:
+                self._note(session, None)
+
+    def _note(self, subject: Hashable, count: int | None) -> None:
+        """Something has been cancelled, or with a count, a stream's reader has got that far."""
+        self._desk.needs_sweep |= count is None
 
     def _obey(self) -> None:
         while message := self._control.receive():
             kind, body = message
             if kind == "coordinators":
                 self._links.follow(body)
-            elif kind == "drain":
-                self._draining = True
-                self._accept_entries(self._reader.withdraw())
+                self._note(kind, None)
+            else:
+                self._closed, self._draining = True, kind == "drain"
+                self._feed.withdraw()
         self._draining |= self._control.ended
 
-    def _is_orphan(self) -> bool:
-        return self._control.ended
+    def _fill(self) -> None:
+        """Do not run a part of a batch, or a lesser one, while better is waiting in Redis."""
+        desk = self._desk
+        while True:
+            if desk.needs_sweep:
+                desk.sweep(self._now())
+            if not (desk.batcher and self._feed.top_up()):
+                return
+            self._send_answers()
 
-    def _accept_entries(self, entries: list[Entry]) -> None:
-        now_s = self._broker.now()
-        for delivery in self._consumer.open(entries):
-            request = delivery.request
-            if request.version is None or request.version == self._spec.version:
-                arrived_s = min(now_s, delivery.enqueued_s)
-                self._accept(delivery, request, arrived_s, delivery.deadline_s, delivery.retried)
-            else:
-                self._forward(delivery, request.version)
-
-    def _accept_steps(self, coordinator: str) -> None:
-        now_s = self._broker.now()
-        for step_id, attempt, ready_s, deadline_s, request in self._links.receive(coordinator):
-            origin = StepOrigin(coordinator, step_id)
-            self._accept(origin, request, min(now_s, ready_s), deadline_s, attempt > 1)
-
-    def _accept(
-        self,
-        origin: Delivery | StepOrigin,
-        request: Request,
-        arrived_s: float,
-        deadline_s: float | None,
-        alone: bool,
-    ) -> None:
-        try:
-            fit = self._normalize(request)
-        except BatchlineError as error:
-            self._answer(origin, failure(error))
-            return
-        if fit.rows == 0:
-            outputs = empty_outputs(self._config, fit.outputs)
-            self._answer(origin, Result(outputs, version=self._spec.version))
-            return
-        self._batcher.add(
-            Task(
-                origin,
-                request,
-                fit.inputs,
-                fit.outputs,
-                fit.rows,
-                fit.batch_key,
-                arrived_s,
-                deadline_s,
-                alone,
-                type(origin) is Delivery,
-            )
-        )
-
-    def _forward(self, delivery: Delivery, version: int) -> None:
-        """Another worker may have a version that this one's repository lacks."""
-        config = self._config
-        try:
-            if version not in config.versions and version not in self._broker.insist(
-                lambda: registered_versions(self._broker, config.name), self._is_orphan
-            ):
-                config.resolve_version(version)
-        except NotFound as error:
-            self._answer(delivery, failure(error))
-        else:
-            self._consumer.forward(delivery, self._consumer.keys.pinned(version))
+    def _advance(self) -> float:
+        """Run a batch if one is due. Returns when to look again."""
+        self._fill()
+        match self._desk.batcher.poll(self._now(), hurry=self._draining):
+            case RunBatch(tasks):
+                self._run_batch(tasks)
+                self._feed.behind = True
+                # After a slow batch, look for an order to drain before taking more.
+                return 0.0 if self._desk.batcher or self._batch_s > _SLOW_BATCH_S else math.inf
+            case WakeAt(time_s):
+                return time_s
+        return math.inf
 
     def _run_batch(self, tasks: list[Task]) -> None:
+        desk = self._desk
         if self._batch_s > _SLOW_BATCH_S:
-            self._accept_entries(self._reader.withdraw())
-        started_s = self._broker.now()
-        if tasks := self._startable(tasks, started_s):
-            self._send_answers()  # Refusals need not wait for the model.
-            for task, result in zip(tasks, self._executor.run(tasks, started_s), strict=True):
-                self._answer(task.origin, result)
-            ended_s = self._broker.now()
-            self._batch_s = max(ended_s - started_s, self._batch_s * 0.9)
-            self._statistics_due_s = min(self._statistics_due_s, ended_s + _STATISTICS_DELAY_S)
-            self._requests_run += len(tasks)
-        self._behind = True
-
-    def _startable(self, tasks: list[Task], now_s: float) -> list[Task]:
-        """The tasks that are still wanted. The others are settled here."""
-        timely = []
-        for task in tasks:
-            if task.deadline_s is None or now_s < task.deadline_s:
-                timely.append(task)
-            else:
-                late = DeadlineExceeded(f"{self._config}: the deadline passed before it could run")
-                self._answer(task.origin, failure(late))
-        # A request may have died through a neighbour's fault, so it always gets one run alone.
-        max_retries = max(self._config.max_attempts - 1, int(self._config.batching is not None))
-        deliveries = [task.origin for task in timely if isinstance(task.origin, Delivery)]
-        if stopped := self._consumer.start(deliveries, max_retries):
-            return [task for task in timely if task.origin not in stopped]
-        return timely
-
-    def _answer(self, origin: Delivery | StepOrigin, result: Result) -> None:
-        if isinstance(origin, Delivery):
-            self._answers.append((origin, result))
-        else:
-            self._step_results[origin.coordinator].append((origin.step_id, result))
+            self._feed.withdraw()
+        started_s = self._now()
+        if not (tasks := desk.startable(tasks)):
+            return
+        self._send_answers()  # Refusals need not wait for the model.
+        for task, result in zip(tasks, self._executor.run(tasks, started_s), strict=True):
+            desk.settle(task, result)
+        self._send_answers()
+        ended_s = self._now()
+        duration_s = ended_s - started_s
+        self._batch_s = max(duration_s, self._batch_s * 0.9)
+        desk.shedder.ran(duration_s)
+        if (deadline_s := tasks[0].deadline_s) is not None and ended_s > deadline_s:
+            desk.shedder.missed(ended_s)
+        if self._config.batching.adaptive:
+            self._feed.behind = True
+            self._receive(0.0)
+            self._feed.top_up()
+            desk.batcher.ran(sum(task.rows for task in tasks), duration_s, ended_s)
 
     def _send_answers(self) -> None:
-        while self._step_results:
-            coordinator, results = self._step_results.popitem()
-            self._links.send(coordinator, Results(results))
-        if self._answers:
-            answers, self._answers = self._answers, []
-            self._consumer.commit(answers)
+        self._desk.answers.send()
 
-    def _send_statistics(self) -> None:
-        if sizes := self._executor.batch_sizes:
-            self._batches_run += sizes.total()
-            self._consumer.count(
-                {f"v{self._spec.version}:batches:{r}": n for r, n in sizes.items()}
-            )
-            sizes.clear()
-        self._statistics_due_s = math.inf
+    def _count_batch(self, rows: int, padding_rows: int) -> None:
+        self._desk.statistics.add(f"batches:{rows}")
+        self._desk.statistics.add("padding_rows", padding_rows)

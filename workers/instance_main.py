@@ -14,8 +14,10 @@ from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.signals import leave_stopping_to_parent
 from .backends import load_backend
+from .decoupled_instance import DecoupledInstance
 from .instance import Instance
 from .spec import Control, InstanceSpec
+from .warmup import warm_up
 
 log = logging.getLogger("batchline.workers.instance")
 
@@ -31,11 +33,13 @@ def main(descriptor: int) -> int:
     configure_logging(f"{spec.config.name}/{spec.version}")
     try:
         backend = load_backend(spec)
+        warm_up(backend)
+        kind = DecoupledInstance if spec.config.decoupled else Instance
+        instance = kind(name, backend, Broker(Address.parse(url)), control)
     except (Exception, SystemExit) as error:
         control.send("failed", _describe(error))
         return 1
 
-    instance = Instance(name, backend, Broker(Address.parse(url)), control)
     settle_heap()
     control.send("ready")
     instance.run()

@@ -52,7 +52,7 @@ class InstanceSpec:
 class Control:
     """Messages between a supervisor and one instance, each a kind and a body.
 
-    Down: `start`, `coordinators`, `drain`. Up: `ready`, `failed`.
+    Down: `start`, `coordinators`, `close` (pull no more), `drain`. Up: `ready`, `failed`.
     """
 
     def __init__(self, descriptor: int) -> None:

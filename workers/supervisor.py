@@ -10,7 +10,7 @@ from typing import Self
 
 from ..broker.connection import Broker
 from ..broker.membership import Fleet, Lease, Member, new_id
-from ..broker.recovery import recover
+from ..broker.recovery import expire_jobs, recover
 from ..broker.registry import register
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
@@ -35,7 +35,7 @@ class Supervisor:
         signals: Signals,
     ) -> None:
         self._broker, self._repository, self._signals = broker, repository, signals
-        self._models = [config.name for config in models]
+        self._models = models
         self._slots = [Slot(spec) for c in models for spec in _instances(repository, c)]
         self._id = new_id("worker")
         self._member = self._describe()
@@ -71,6 +71,12 @@ class Supervisor:
         for failure in self._step(timeout_s):
             log.error("%s", failure)
 
+    def close_intake(self) -> None:
+        """Take no more requests from Redis, but go on serving steps."""
+        for slot in self._slots:
+            if not slot.spec.config.stateful:  # Those get their steps from Redis too.
+                slot.send("close")
+
     def drain(self, timeout_s: float) -> None:
         """Let the instances answer what they hold and unload, for this long at most."""
         self._draining = True
@@ -79,7 +85,7 @@ class Supervisor:
                 slot.send("drain")
             else:
                 slot.clear()
-        log.info("draining, for %g s at most; press Ctrl-C again to stop now", timeout_s)
+        log.info("draining, for %.0f s at most; press Ctrl-C again to stop now", timeout_s)
         due_s = time.monotonic() + timeout_s
         while running := [slot for slot in self._slots if slot.process is not None]:
             if self._signals.impatient or time.monotonic() >= due_s:
@@ -145,7 +151,8 @@ class Supervisor:
             self._register(replace=False)  # Redis may have lost them.
 
     def _on_renewal(self) -> None:
-        recover(self._broker, self._models)
+        recover(self._broker, [config.name for config in self._models])
+        expire_jobs(self._broker, self._models)
 
 
 def _instances(repository: Repository, config: ModelConfig) -> Iterator[InstanceSpec]:

@@ -1,21 +1,8 @@
 #!lua flags=allow-oom
--- Ends an unfinished job with an error. Its entry is deleted if nobody has taken it; otherwise
--- its consumer finds the job finished, and publishes nothing.
+-- Cancels a job.
 --
--- KEYS  load, job events, job, the queue that the job names
--- ARGV  request key, state, payload, result TTL in ms
+-- ARGV  request key, message, result TTL in ms
 -- Returns 1 if this call ended the job.
--- include: shared.lua
+-- include: shared jobs
 
-local load, job_events, job, queue = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
-local state, entry, size = unpack(redis.call('HMGET', job, 'state', 'entry', 'size'))
-if not state or is_finished(state) then
-  return 0
-end
-if entry and not is_pending(queue, entry) and redis.call('XDEL', queue, entry) == 1 then
-  unload(load, 1, tonumber(size))
-end
-redis.call('HSET', job, 'state', ARGV[2], '0', ARGV[3])
-redis.call('PEXPIRE', job, ARGV[4])
-announce_jobs(job_events, {ARGV[1]})
-return 1
+return abort_job(ARGV[1], 'cancelled', 'CANCELLED', ARGV[2], ARGV[3]) and 1 or 0

@@ -1,46 +1,86 @@
 #!lua
 -- Appends requests to their queues, in order, until a limit is reached.
--- This is the one script without allow-oom: a full Redis refuses new work and drains the old.
+-- This script lacks allow-oom: a full Redis refuses new work, and still drains the old.
 --
--- KEYS  load, queues, then whatever the items refer to
--- ARGV  max requests, max bytes, then for each request:
---       queue, job (0 if it is not one), payload, digest, timeout in ms (0 for none)
--- Returns for each: 1 if admitted, 0 if the queue is full, or the digest of the job that exists.
--- include: shared.lua
+-- ARGV  max requests, max bytes, then for each request: queue, payload, and '' or a MessagePack map
+--       of whichever of these apply:
+--       a job       key, id, reply, digest, timeout_ms, queue_timeout_ms
+--       a policy    key, level, rows, max_size, max_rows
+--       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
+--                   first request, the queue of starts
+-- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
+-- or {digest} of the job that exists.
+-- include: shared jobs sequences waiting
 
-local load, queues = KEYS[1], KEYS[2]
-local held = redis.call('HMGET', load, 'requests', 'bytes')
+local NONE, INTAKE = {}, TAG .. ':queue'
+local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
 local requests, bytes = tonumber(held[1]) or 0, tonumber(held[2]) or 0
 local max_requests, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 local verdicts, used, full = {}, {}, false
 
-for i = 3, #ARGV, 5 do
-  local queue, job = KEYS[tonumber(ARGV[i])], KEYS[tonumber(ARGV[i + 1])]
-  local payload, digest, timeout_ms = ARGV[i + 2], ARGV[i + 3], tonumber(ARGV[i + 4])
-  local verdict = job and redis.call('HGET', job, 'digest')
-  if not verdict then
-    full = full or requests >= max_requests or bytes + #payload > max_bytes
-    verdict = full and 0 or 1
+local function exceeds_policy(item)
+  if item.max_size > 0 and count_waiting(whole(item.level)) >= item.max_size then
+    return true
   end
-  if verdict == 1 then
-    local entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
-    requests, bytes, used[queue] = requests + 1, bytes + #payload, true
-    if job then
-      redis.call('DEL', job)
-      redis.call('HSET', job,
-        'state', 'queued', 'digest', digest, 'queue', queue, 'entry', entry, 'size', #payload)
-      if timeout_ms > 0 then
-        redis.call('HSET', job, 'deadline', string.format('%d', now_ms() + timeout_ms))
-      end
-    end
-  end
-  verdicts[#verdicts + 1] = verdict
+  local rows = item.max_rows > 0 and count_waiting('rows')
+  return rows and rows + item.rows > item.max_rows
 end
 
+local function store_job(item, queue, entry, size)
+  local job = job_key(item.key)
+  redis.call('DEL', job)
+  -- Without a queue it cannot be withdrawn: a sequence's consumer must see that it has a gap.
+  redis.call('HSET', job, 'state', 'queued', 'id', item.id, 'reply', item.reply,
+    'digest', item.digest, 'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', size)
+  if item.timeout_ms then
+    redis.call('HSET', job, 'deadline', whole(now_ms() + item.timeout_ms))
+  end
+  local first_ms = math.min(item.timeout_ms or math.huge, item.queue_timeout_ms or math.huge)
+  if first_ms < math.huge then
+    redis.call('ZADD', DEADLINES, whole(now_ms() + first_ms), item.key)
+  end
+end
+
+local function admit(queue, payload, item)
+  local digest = item.digest and redis.call('HGET', job_key(item.key), 'digest')
+  if digest then
+    return {digest}
+  end
+  full = full or requests >= max_requests or bytes + #payload > max_bytes
+  if full then
+    return 0
+  elseif item.level and exceeds_policy(item) then
+    return -1
+  end
+
+  local entry
+  -- While the intake holds anything, it may hold an earlier request of this sequence.
+  if item.sequence and redis.call('XLEN', INTAKE) == 0 then
+    entry = enter_sequence(
+      {request = payload, admitted = '1', sequence = item.sequence, starts = item.starts})
+  else
+    entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
+  end
+  requests, bytes, used[queue] = requests + 1, bytes + #payload, true
+  if item.level then
+    redis.call('HSET', LOAD, 'request:' .. item.key, whole(item.level) .. ' ' .. whole(item.rows))
+    redis.call('HINCRBY', LOAD, 'waiting:' .. whole(item.level), 1)
+    redis.call('HINCRBY', LOAD, 'waiting:rows', item.rows)
+  end
+  if item.digest then
+    store_job(item, queue, entry, #payload)
+  end
+  return entry
+end
+
+for i = 3, #ARGV, 3 do
+  local item = ARGV[i + 2] == '' and NONE or cmsgpack.unpack(ARGV[i + 2])
+  verdicts[#verdicts + 1] = admit(ARGV[i], ARGV[i + 1], item)
+end
 if next(used) then
-  redis.call('HSET', load, 'requests', requests, 'bytes', bytes)
+  redis.call('HSET', LOAD, 'requests', requests, 'bytes', bytes)
   for queue in pairs(used) do
-    redis.call('SADD', queues, queue)
+    redis.call('SADD', QUEUES, queue)
   end
 end
 return verdicts

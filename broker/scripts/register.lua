@@ -3,7 +3,6 @@
 --
 -- KEYS  models, changes
 -- ARGV  1 to replace existing records or 0 to fill gaps only, then name, record, name, record, ...
--- include: shared.lua
 
 local changed = false
 for i = 2, #ARGV, 2 do
@@ -14,5 +13,5 @@ for i = 2, #ARGV, 2 do
   end
 end
 if changed then
-  announce_change(KEYS[2])
+  redis.call('XADD', KEYS[2], 'MAXLEN', 1, '*', 'changed', 1)
 end

@@ -4,7 +4,7 @@
 -- KEYS  members, leases, changes
 -- ARGV  member id, its record, lease in ms (0 to leave)
 -- Returns the id of the latest change, which serves as the registry's revision.
--- include: shared.lua
+-- include: shared
 
 local members, leases, changes = KEYS[1], KEYS[2], KEYS[3]
 local id, record, now = ARGV[1], ARGV[2], now_ms()
@@ -13,14 +13,14 @@ local changed = redis.call('HGET', members, id) ~= record
 if changed then
   redis.call('HSET', members, id, record)
 end
-redis.call('ZADD', leases, string.format('%d', now + ARGV[3]), id)
+redis.call('ZADD', leases, whole(now + ARGV[3]), id)
 
-for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', string.format('%d', now))) do
+for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', whole(now))) do
   redis.call('ZREM', leases, lapsed)
   redis.call('HDEL', members, lapsed)
   changed = true
 end
 if changed or redis.call('EXISTS', changes) == 0 then
-  announce_change(changes)
+  redis.call('XADD', changes, 'MAXLEN', 1, '*', 'changed', 1)
 end
 return redis.call('XREVRANGE', changes, '+', '-', 'COUNT', 1)[1][1]

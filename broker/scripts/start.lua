@@ -1,34 +1,45 @@
 #!lua flags=allow-oom
--- Records that requests are about to run. Only jobs and retried requests need it.
+-- Records that requests are about to run. Only jobs, retried requests and those of a model with a
+-- queue policy need it.
 --
--- KEYS  progress, then whatever the items refer to
 -- ARGV  how often a retried request may start (-1 for no limit), then for each request:
---       queue, entry, request key, job (0 if it is not one), 1 if it is retried
+--       queue, entry, request key, 1 if it is retried, and for a job its origin (see jobs.lua)
 -- Returns for each: 'run'; 'over' if it is finished or another's; 'exhausted'; or the number of
 -- responses that an earlier run published, which this one must not continue.
--- include: shared.lua
+-- include: shared jobs
 
-local progress, max_retries = KEYS[1], tonumber(ARGV[1])
+local PROGRESS, max_retries = TAG .. ':progress', tonumber(ARGV[1])
 
-local function judge(queue, entry, key, job, retried)
-  local state = job and redis.pcall('HGET', job, 'state')
-  if not is_pending(queue, entry) or is_finished(state) then
+local function judge(queue, entry, key, retried, origin)
+  local is_job = origin ~= ''
+  local job = is_job and redis.pcall('HMGET', job_key(key), 'state', 'deadline', 'entry') or {}
+  if not is_pending(queue, entry) or job.err or is_job and is_superseded(job[1], job[3], origin) then
     return 'over'
-  elseif retried and redis.call('HEXISTS', progress, 'published:' .. key) == 1 then
-    return tonumber(redis.call('HGET', progress, 'published:' .. key))
-  elseif retried and max_retries >= 0
-    and redis.call('HINCRBY', progress, 'attempts:' .. key, 1) > max_retries then
-    return 'exhausted'
-  elseif job then
-    redis.call('HSET', job, 'state', 'running')
+  end
+  if retried then
+    local published = redis.call('HGET', PROGRESS, 'published:' .. key)
+    if published then
+      return tonumber(published)
+    elseif max_retries >= 0
+      and redis.call('HINCRBY', PROGRESS, 'attempts:' .. key, 1) > max_retries then
+      return 'exhausted'
+    end
+  end
+  local was_waiting = stop_waiting(key)
+  if is_job then
+    redis.call('HSET', job_key(key), 'state', 'running')
+    if was_waiting and job[2] then  -- Its queue timeout is over, and only its deadline is left.
+      redis.call('ZADD', DEADLINES, job[2], key)
+    elseif was_waiting then
+      redis.call('ZREM', DEADLINES, key)
+    end
   end
   return 'run'
 end
 
 local verdicts = {}
 for i = 2, #ARGV, 5 do
-  verdicts[#verdicts + 1] = judge(
-    KEYS[tonumber(ARGV[i])], ARGV[i + 1], ARGV[i + 2], KEYS[tonumber(ARGV[i + 3])],
-    ARGV[i + 4] == '1')
+  verdicts[#verdicts + 1] =
+    judge(ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3] == '1', ARGV[i + 4])
 end
 return verdicts

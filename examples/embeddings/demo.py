@@ -38,7 +38,7 @@ def show_batches(url: str) -> None:
     print("\nBatch sizes that formed:")
     with redis.Redis.from_url(url, decode_responses=True) as connection:
         for model in ("tokenize", "minilm", "pool"):
-            counts = connection.hgetall(f"{{batchline:{model}:0}}:statistics")
+            counts = dict(connection.hscan_iter(f"{{batchline:{model}:0}}:statistics", "*batches*"))
             sizes = [
                 int(name.rpartition(":")[2]) for name, n in counts.items() for _ in range(int(n))
             ]

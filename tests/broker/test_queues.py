@@ -5,13 +5,15 @@ import asyncio
 import pytest
 
 from batchline import Overloaded, Unavailable
-from batchline.broker import producer
+from batchline.broker import lua, routing
 from batchline.broker.address import Address
 from batchline.broker.connection import Broker
 from batchline.broker.consumer import Consumer
 from batchline.broker.membership import Lease, Member, read_fleet
-from batchline.broker.producer import Admission, Producer
+from batchline.broker.producer import Producer
+from batchline.broker.reader import QueueReader
 from batchline.broker.recovery import recover
+from batchline.broker.routing import Admission, admit_arguments
 from batchline.core import wire
 from batchline.core.messages import Result
 from support import eventually
@@ -28,29 +30,28 @@ class Queue:
         self.keys = self.broker.model_keys("m")
 
     def admit(self, *names, reply="inbox:i"):
-        admissions = [
-            Admission(
-                self.keys.intake,
-                wire.encode_request(request_of({"X": [[1]]}, key=name, reply=reply)),
-                self.keys.job(name) if reply == "job" else None,
-                b"digest",
-            )
-            for name in names
-        ]
+        """For each: whether it was admitted, or else the digest of the job that exists."""
+        admissions = []
+        for name in names:
+            request = request_of({"X": [[1]]}, key=name, reply=reply)
+            admissions.append(Admission.of(self.keys, CONFIG, request, 1))
+            if request.is_job:
+                admissions[-1].make_job(request, "digest")
 
         async def call():
             sender = Producer(self.broker.address)
             try:
-                return await sender.admit(self.keys, admissions)
+                return await sender.run(lua.ADMIT, self.keys.anchor, admit_arguments(admissions))
             finally:
                 await sender.close()
 
-        return asyncio.run(call())
+        return [v[0] if isinstance(v, list) else isinstance(v, bytes) for v in asyncio.run(call())]
 
     def take(self, name, count=10):
-        queues = [self.keys.retry, self.keys.intake]
-        consumer = Consumer(self.broker, CONFIG, queues, name, give_up=lambda: True)
-        return consumer, consumer.open(consumer.reader.take(count))
+        consumer = Consumer(self.broker, CONFIG, give_up=lambda: True)
+        consumer.queues = [self.keys.retry, self.keys.intake]
+        consumer.reader = QueueReader(self.broker, consumer.queues, name)
+        return consumer, consumer.open(consumer.reader.take(consumer.queues, count))
 
     def inbox(self):
         entries = self.redis.xrange(self.keys.inbox("i"))
@@ -107,7 +108,7 @@ def test_a_stream_is_neither_repeated_nor_spliced(queue):
     recover(queue.broker, ["m"])
     assert first.commit(answer(deliveries, index=2, final=False)) == set(deliveries)
     second, again = queue.take("second")
-    assert second.start(again, None) == set(again)
+    second.commit(second.start(again, None).items())
     assert queue.inbox() == [("a", 0, 1), ("a", 1, 1), ("a", 2, Unavailable)]
     assert not queue.redis.exists(queue.keys.progress)
 
@@ -115,7 +116,7 @@ def test_a_stream_is_neither_repeated_nor_spliced(queue):
 def test_a_job_is_stored_once_and_is_gone_after_its_ttl(queue):
     assert queue.admit("a", "a", reply="job") == [True, b"digest"]
     consumer, deliveries = queue.take("c")
-    assert (len(deliveries), consumer.start(deliveries, None)) == (1, set())
+    assert (len(deliveries), consumer.start(deliveries, None)) == (1, {})
     assert queue.redis.hget(queue.keys.job("a"), "state") == b"running"
     consumer.commit(answer(deliveries))
     eventually(lambda: not queue.redis.exists(queue.keys.job("a")))
@@ -128,14 +129,14 @@ def test_entries_from_a_reply_that_was_lost_are_picked_up_once(queue):
     queue.admit("b")
     queue.redis.xreadgroup("consumers", "c", {queue.keys.intake: ">"})
     consumer.reader.close()
-    again = consumer.open(consumer.reader.take(10))
+    again = consumer.open(consumer.reader.take(consumer.queues, 10))
     assert [d.request.key for d in held + again] == ["a", "b"]
 
 
 def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
     queue = Queue(own_redis())
     busy, _ = queue.take("busy")
-    busy.reader.listen(1)
+    busy.reader.listen(busy.queues, 1)
     assert (busy.reader.withdraw(), busy.reader.listening) == ([], False)
     queue.admit("a")
     assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
@@ -145,7 +146,7 @@ def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
 def test_a_full_queue_refuses_new_work_until_there_is_room(own_redis, monkeypatch, limit):
     queue = Queue(own_redis())
     size = len(wire.encode_request(request_of({"X": [[1]]})))
-    monkeypatch.setattr(producer, limit, 2 if limit == "MAX_QUEUED_REQUESTS" else 2 * size)
+    monkeypatch.setattr(routing, limit, 2 if limit == "MAX_QUEUED_REQUESTS" else 2 * size)
     assert queue.admit("a", "b", "c") == [True, True, False]
     consumer, deliveries = queue.take("c", 1)
     consumer.commit(answer(deliveries))

@@ -156,6 +156,8 @@ def test_the_url_comes_from_the_environment_or_is_asked_for(served, monkeypatch,
         batchline.Client()
     with pytest.raises(ValueError, match="redis://host"):
         batchline.Client("localhost:6379")
+    with pytest.raises(ValueError, match="did you mean 'namespace'"):
+        batchline.Client("redis://localhost?namespce=x")
 
 
 def test_importing_the_package_is_light():

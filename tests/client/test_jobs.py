@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import batchline
-from batchline.broker import producer
+from batchline.broker import routing
 from support import eventually
 from support.models import i32, model, native, tensor
 from support.probe import CALL, RAISE, info, probe
@@ -114,7 +114,7 @@ def test_submit_many_names_a_bad_item_and_has_stored_those_before_it(client):
 
 def test_a_full_queue_refuses_submit_and_makes_submit_many_wait(served, gate, monkeypatch):
     client, read = served.client, []
-    monkeypatch.setattr(producer, "MAX_QUEUED_REQUESTS", 100)
+    monkeypatch.setattr(routing, "MAX_QUEUED_REQUESTS", 100)
     client.submit("m", {"X": [[0]]}, parameters=gate.parameters)
     gate.entered()
     with ThreadPoolExecutor() as pool:

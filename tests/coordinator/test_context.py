@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline import InvalidRequest, NotFound
-from batchline.coordinator.context import Context
+from batchline.coordinator.context import UnaryContext
 from batchline.coordinator.plan import Ensemble
 from batchline.core.messages import Cost, Result, failure
 from batchline.core.tensor import to_array
@@ -23,12 +23,28 @@ DIAMOND = ensemble(
 )
 
 
+class Driven(UnaryContext):
+    def take_ready(self):
+        ready, self.ready = self.ready, []
+        return ready
+
+    def step_finished(self, run, result):
+        self.step_result(run, result)
+        return self.take_ready()
+
+    @property
+    def result(self):
+        assert len(self.responses) <= 1
+        return self.responses[0] if self.responses else None
+
+
 def begin(config, inputs, **fields):
     models = load(e=config, **MODELS)
     graph, request = Ensemble(models["e"], models), request_of(inputs, **fields)
     fit = graph.normalize(request)
-    context = Context(graph, request, fit.outputs)
-    return context, context.start(fit.inputs)
+    context = Driven(graph, request, fit.outputs)
+    context.start(fit.inputs)
+    return context, context.take_ready()
 
 
 def gives(values, **fields):
@@ -54,7 +70,7 @@ def test_a_join_waits_for_both_branches_and_tensors_go_after_their_last_reader()
 
 def test_only_the_steps_that_a_requested_output_needs_are_run():
     context, [(only, _)] = begin(DIAMOND, {"X": [[1]]}, outputs=("RIGHT",))
-    assert (only.step.number, context.step_finished(only, gives([[2]]))) == (2, [])
+    assert (only.step.step.number, context.step_finished(only, gives([[2]]))) == (2, [])
     assert lists(context.result.outputs) == {"RIGHT": [[2]]}
 
 

@@ -1,17 +1,21 @@
 from batchline.coordinator.router import Routed, Router
 
 
-def routing(*peers, credit=4, is_wanted=lambda owner: True):
-    router = Router(is_wanted)
+def routing(*peers, credit=4):
+    router = Router()
     router.set_alive(set(peers))
     for name in peers:
         router.offer(name, "m", 2, True, 2, credit)
     return router
 
 
-def add(router, owners, version=None, rows=1):
+def add(router, owners, version=None, rows=1, rank=0):
     for owner in owners:
-        router.add(Routed(owner, "m", version, None, rows, 0.0))
+        router.add(Routed(owner, "m", version, None, rows, 0.0, rank))
+
+
+def finish(router, peer, step_id):
+    return router.free(peer, step_id, finished=True)
 
 
 def owners(assigned):
@@ -22,8 +26,8 @@ def test_steps_go_out_a_batch_at_a_time_until_the_credit_is_spent():
     router = routing("p", "q")
     add(router, "abcdefghi")
     assigned = router.assign()
-    assert (owners(assigned), router.waiting("m")) == ({"p": "abef", "q": "cdgh"}, 1)
-    assert router.finish("q", assigned["q"][0].id).owner == "c"
+    assert (owners(assigned), router.waiting("m", 0)) == ({"p": "abef", "q": "cdgh"}, 1)
+    assert finish(router, "q", assigned["q"][0].id).owner == "c"
     assert owners(router.assign()) == {"q": "i"}
 
 
@@ -38,7 +42,7 @@ def test_idle_instances_take_turns():
     for owner in "abcd":
         add(router, owner)
         [(peer, [step])] = router.assign().items()
-        router.finish(peer, step.id)
+        finish(router, peer, step.id)
         turns.append(peer)
     assert turns == ["p", "q", "p", "q"]
 
@@ -65,11 +69,14 @@ def test_a_dead_instances_steps_are_retried_one_at_a_time_and_its_late_results_i
     router = routing("p", "q")
     add(router, "ab")
     old_id = router.assign()["p"][0].id
-    router.retry(router.set_alive({"q"}))
+    lost = router.set_alive({"q"})
+    for step in lost:
+        step.attempt = 2
+    router.retry(lost)
     [retried] = router.assign()["q"]
     assert (retried.owner, retried.attempt) == ("a", 2)
-    assert router.finish("p", old_id) is router.finish("q", old_id) is None
-    router.finish("q", retried.id)
+    assert finish(router, "p", old_id) is finish(router, "q", old_id) is None
+    finish(router, "q", retried.id)
     assert owners(router.assign()) == {"q": "b"}
 
 
@@ -77,11 +84,35 @@ def test_the_steps_of_an_instance_that_says_goodbye_are_not_blamed():
     router = routing("p", "q")
     add(router, "ab")
     router.assign()
-    router.remove("p")
+    router.retry(router.remove("p"))
     assert [(step.owner, step.attempt) for step in router.assign()["q"]] == [("a", 1), ("b", 1)]
 
 
 def test_steps_that_nobody_wants_any_more_are_not_sent():
-    router = routing("p", is_wanted=lambda owner: owner != "b")
+    router = routing("p")
     add(router, "abc")
+    router.extract(lambda step: step.owner == "b")
     assert owners(router.assign()) == {"p": "ac"}
+
+
+def test_better_ranks_go_first():
+    router = routing("p", credit=2)
+    add(router, "ab", rank=4)
+    add(router, "c", rank=2)
+    assert (router.waiting("m", 2), router.waiting("m", 4)) == (1, 3)
+    assert owners(router.assign()) == {"p": "ca"}
+
+
+def test_a_step_that_streams_holds_no_credit():
+    router = routing("p", credit=1)
+    add(router, "ab")
+    [first] = router.assign()["p"]
+    router.free("p", first.id, finished=False)
+    assert (owners(router.assign()), router.find("p", first.id)) == ({"p": "b"}, first)
+
+
+def test_demand_counts_what_an_instance_has_beyond_the_batch_that_it_runs():
+    router = routing("p")
+    add(router, "abcdef", rank=2)
+    router.assign()
+    assert router.demand("m") == {"1": 4, "rows": 4}

@@ -68,4 +68,4 @@ def test_a_step_that_does_not_batch_may_take_the_whole_batch_or_one_row(middle):
 def test_pruning_keeps_a_step_whose_unrequested_output_feeds_a_requested_one(outputs, numbers):
     steps = step("same", "X", "MID"), step("same", "MID", "Y"), step("same", "X", "SIDE")
     config = load(e=ensemble(*steps, outputs=["MID", "Y", "SIDE"]), **MODELS)["e"]
-    assert [s.number for s in needed_steps(config, outputs)] == numbers
+    assert sorted(s.number for s in needed_steps(config, outputs)) == numbers

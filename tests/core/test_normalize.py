@@ -113,7 +113,7 @@ def test_an_output_that_cannot_be_reshaped_is_the_models_fault():
 @pytest.mark.parametrize(("asked", "level"), [(0, 2), (1, 1), (3, 3), (4, 2)])
 def test_a_priority_out_of_range_means_the_default(asked, level):
     config = config_of(dynamic_batching={"priority_levels": 3, "default_priority_level": 2})
-    assert Normalizer(config)(request_of({"X": ROW}, priority=asked)).priority == level
+    assert Normalizer(config)(request_of({"X": ROW}, priority=asked)).level == level
 
 
 def test_only_inputs_marked_as_untyped_are_converted():

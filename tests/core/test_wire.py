@@ -25,6 +25,8 @@ FULL = request_of(
     sequence_start=True,
     sequence_end=True,
     untyped=("X",),
+    queue_timeout=0.5,
+    window=4,
 )
 
 

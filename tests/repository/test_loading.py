@@ -88,9 +88,15 @@ def test_yaml_beside_pbtxt_overrides_field_by_field(tmp_path):
     assert config.max_attempts == 5
 
 
+@pytest.mark.parametrize("text", ["no", "1.10", "01234", "12:30", "2020-01-01", "null", ""])
+def test_a_parameter_reaches_the_model_as_it_was_written(tmp_path, text):
+    config = read(tmp_path, pbtxt=PBTXT, yaml=f"parameters:\n  p: {text}")
+    assert config.document["parameters"]["p"] == {"string_value": text}
+
+
 def test_a_bare_dynamic_batching_switches_it_on():
     models = load(bare=model(dynamic_batching=None), absent=model())
-    assert (models["bare"].batching.max_rows, models["absent"].batching) == (8, None)
+    assert (models["bare"].batching.merges, models["absent"].batching.merges) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +139,21 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"outputs": [tensor("Y", [2, -1], reshape={"shape": [-1, 2]})]}, ["cannot be reshaped"]),
         ({"dynamic_batching": {"preferred_batch_size": [9]}}, ["preferred_batch_size 9"]),
         ({"dynamic_batching": {"priority_levels": 2}}, ["default_priority_level 0"]),
+        ({"dynamic_batching": {}, "sequence_batching": {}}, ["rule each other out"]),
+        ({"version_policy": {"all": {}, "latest": {}}}, ["rule each other out"]),
+        ({"parameters": {"p": [1]}}, ["parameters.p", "must be text"]),
+        ({"batchline": {"allowed_batch_sizes": [4, 2]}}, ["rising sizes"]),
+        ({"batchline": {"allowed_batch_sizes": [2, 4]}}, ["is 4", "split_large_requests"]),
+        ({"batchline": {"pad": {"x": 0}}}, ["batchline.pad", "did you mean 'X'"]),
+        ({"batchline": {"pad": {"X": 0.5}}}, ["batchline.pad", "0.5"]),
+        ({"batchline": {"pad": {"X": 0}}, "inputs": [tensor("X", [2])]}, ["needs a -1"]),
+        ({"batchline": {"trim": {"Y": "X"}}}, ["'X' is not in batchline.pad"]),
+        ({"batchline": {"when": {"a": "b"}}}, ["only for ensembles"]),
+        ({"batchline": {"adaptive_batching": True}, "max_batch_size": 0}, ["above 0"]),
+        ({"batchline": {"pad": {"X": 0}}, "sequence_batching": {}}, ["stateful"]),
+        ({"response_cache": {"enable": True}, "sequence_batching": {}}, ["response_cache"]),
+        ({"batch_input": [{"target_name": ["N"], "source_input": ["Q"]}]}, ["source_input"]),
+        ({"sequence_batching": {"control_input": [{"name": "S", "control": [{}]}]}}, ["'S' needs"]),
         ({"default_model_filename": "../x.py"}, ["leaves the version folder"]),
         ({"version_policy": {"specific": {"versions": [2]}}}, ["asks for [2]", "are [1]"]),
         ({"instance_group": [{"kind": "GPU"}]}, ["does not support KIND_GPU"]),

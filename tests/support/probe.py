@@ -6,6 +6,7 @@ RAISE, REFUSE, CRASH = -1, -2, -3
 
 # INFO is, for each row: the process, the number of the call, its rows, and the version.
 # With the parameter `gate`, the call makes <gate>.entered and waits until <gate> exists.
+# With `watch` too, a cancellation ends the wait and makes <gate>.cancelled.
 # With the parameter `log`, it appends the request's id to that file.
 SOURCE = native(
     f"""
@@ -18,6 +19,9 @@ SOURCE = native(
             pathlib.Path(gate + ".pid").write_text(str(os.getpid()))
             os.replace(gate + ".pid", gate + ".entered")
             while not os.path.exists(gate):
+                if request.parameters.get("watch") and request.cancelled:
+                    pathlib.Path(gate + ".cancelled").touch()
+                    break
                 time.sleep(0.005)
     x = inputs["X"]
     if (x == {CRASH}).any():
@@ -40,3 +44,21 @@ def probe(versions=(1,), **fields):
 
 def info(response, column):
     return int(response["INFO"][0, column])
+
+
+def block(client, gate, name, **options):
+    """Occupy the model's instance until the gate opens."""
+    job = client.submit(name, {"X": [[0]]}, parameters=gate.parameters, **options)
+    gate.entered()
+    return job
+
+
+class CallLog:
+    """The ids of the requests that the probe ran, in order."""
+
+    def __init__(self, path):
+        self._path = path
+        self.parameters = {"log": str(path)}
+
+    def ids(self):
+        return self._path.read_text().split() if self._path.exists() else []

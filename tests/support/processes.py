@@ -142,5 +142,8 @@ class Gate:
         mark.unlink()
         return pid
 
+    def saw_cancellation(self):
+        return eventually(Path(f"{self._path}.cancelled").exists, "the model to see a cancellation")
+
     def open(self):
         self._path.touch()

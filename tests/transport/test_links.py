@@ -13,8 +13,8 @@ from support import eventually
 from support.models import request_of
 
 OFFER = Offer("m", 1, True, 8, 16)
-STEP = (5, 1, 10.0, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1}))
-RESULT = (5, Result(STEP[-1].inputs, None, {"q": 2}, Cost(1, 2, 3, 4, 5), 1))
+STEP = (5, 1, 10.0, None, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1}))
+RESULT = (5, Result(STEP[-1].inputs, None, {"q": 2}, Cost(1, 2, 3, 4, 5), 1, index=7, final=False))
 
 
 @pytest.fixture
@@ -34,10 +34,11 @@ def test_an_instance_offers_gets_steps_answers_and_leaves(hub, elsewhere):
     links = Links("worker", OFFER)
     links.follow({"c": hub.endpoint | ({"path": "/on/another/host"} if elsewhere else {})})
     assert eventually(lambda: heard(hub)) == [("worker", Welcome())]
-    assert eventually(lambda: list(links.receive("c")) or heard(hub)) == [("worker", OFFER)]
+    [(session, welcome)] = eventually(lambda: list(links.receive("c")))
+    assert (welcome, eventually(lambda: heard(hub))) == (Welcome(), [("worker", OFFER)])
     hub.send("worker", Steps([STEP]))
-    assert eventually(lambda: list(links.receive("c"))) == [STEP]
-    links.send("c", Results([RESULT]))
+    assert eventually(lambda: list(links.receive("c"))) == [(session, Steps([STEP]))]
+    links.send(session, Results([RESULT]))
     assert eventually(lambda: heard(hub)) == [("worker", Results([RESULT]))]
     links.close()
     assert eventually(lambda: heard(hub)) == [("worker", Goodbye())]

@@ -1,10 +1,11 @@
+import dataclasses
 from dataclasses import dataclass
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchline.core.config import Batching
-from batchline.workers.batcher import LOOKAHEAD_BATCHES, Batcher, RunBatch, WakeAt
+from batchline.core.scheduling import Batching
+from batchline.workers.batching.dynamic import LOOKAHEAD_BATCHES, Batcher, RunBatch, WakeAt
 
 
 @dataclass(eq=False)
@@ -15,10 +16,18 @@ class Item:
     arrived_s: float = 0.0
     alone: bool = False
     pulled: bool = True
+    rank: int = 0
+    length: int = 0
+    start: int = 0
+
+    def take(self, rows):
+        part = dataclasses.replace(self, rows=rows)
+        self.rows, self.start = self.rows - rows, self.start + rows
+        return part
 
 
-def filled(*items, max_rows=4, preferred=(), delay_s=0.0):
-    batcher = Batcher(Batching(max_rows, frozenset(preferred), delay_s))
+def filled(*items, max_rows=4, preferred=(), delay_s=0.0, **more):
+    batcher = Batcher(Batching(max_rows, frozenset(preferred), delay_s, **more))
     for item in items:
         batcher.add(item)
     return batcher
@@ -82,7 +91,7 @@ def test_a_full_batch_of_one_shape_does_not_wait_for_an_older_shape():
 
 
 def test_without_dynamic_batching_requests_run_one_at_a_time():
-    batcher = Batcher(None)
+    batcher = Batcher(Batching(8, merges=False))
     assert batcher.wanted() == 1
     batcher.add(Item("a", 3))
     assert batcher.wanted() == 0
@@ -143,3 +152,63 @@ def test_every_request_runs_once_in_order_and_in_time(arrivals, preferred, delay
     run_until(float("inf"))
     for key in "xyz":
         assert [i for i in ran if i.batch_key == key] == [i for i in added if i.batch_key == key]
+
+
+def test_better_ranks_go_first_and_lower_ones_fill_the_batch():
+    items = Item("a", rank=4), Item("b", rank=4), Item("c", rank=2), Item("d", rank=3)
+    assert batches(filled(*items, max_rows=3)) == ["cda", "b"]
+
+
+def test_a_full_batch_of_a_low_rank_does_not_stop_it_pulling_a_higher_one():
+    batcher = filled(*(Item(rank=4) for _ in range(4)))
+    assert (batcher.wanted(2), batcher.wanted(4)) == (4, 0)
+
+
+def test_a_request_fills_the_open_batch_and_spreads_over_later_ones():
+    batcher = filled(Item("a", 3), Item("b", 6), Item("c", 2), splits=True)
+    runs = [[(i.name, i.start, i.rows) for i in batcher.poll(0).items] for _ in range(3)]
+    assert runs == [[("a", 0, 3), ("b", 0, 1)], [("b", 1, 4)], [("b", 5, 1), ("c", 0, 2)]]
+    assert batcher.poll(0) is None
+
+
+def test_similar_lengths_go_together_and_the_oldest_always_runs():
+    lengths = [500, 5, 6, 490, 7, 510, 4]
+    items = [Item(name, length=length) for name, length in zip("abcdefg", lengths, strict=True)]
+    assert batches(filled(*items, pads=True)) == ["adf", "bceg"]
+
+
+def test_a_little_padding_is_better_than_another_run():
+    assert batches(filled(Item("a", length=3), Item("b", length=17), pads=True)) == ["ab"]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 20), st.integers(1, 300), st.integers(0, 2), st.booleans())),
+    st.fixed_dictionaries(
+        {name: st.booleans() for name in ("pads", "splits", "merges", "adaptive")}
+    ),
+    st.sets(st.integers(1, 8), max_size=2),
+)
+def test_under_any_settings_no_row_is_lost_or_repeated_and_no_batch_is_too_big(
+    events, more, preferred
+):
+    batcher = filled(max_rows=8, preferred=preferred, **more)
+    added, ran = {}, {}
+
+    def run_one():
+        if action := batcher.poll(0, hurry=True):
+            rows = sum(item.rows for item in action.items)
+            assert 0 < rows <= 8
+            assert more["merges"] or len(action.items) == 1
+            for item in action.items:
+                ran.setdefault(item.name, []).extend(range(item.start, item.start + item.rows))
+            batcher.ran(rows, 0.01, 0)
+        return action
+
+    for number, (rows, length, rank, then_run) in enumerate(events):
+        added[number] = rows if more["splits"] else min(rows, 8)
+        batcher.add(Item(number, added[number], rank=rank, length=length))
+        if then_run:
+            run_one()
+    while run_one():
+        pass
+    assert ran == {number: list(range(rows)) for number, rows in added.items()}

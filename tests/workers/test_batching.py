@@ -5,7 +5,7 @@ import pytest
 import batchline
 from support import eventually, says
 from support.models import ensemble, i32, model, native, step, tensor
-from support.probe import CALL, INFO, PID, RAISE, REFUSE, ROWS, VERSION, info, probe
+from support.probe import CALL, INFO, PID, RAISE, REFUSE, ROWS, VERSION, block, info, probe
 
 NEVER_US = 600_000_000
 
@@ -33,8 +33,7 @@ MODELS = {
 
 
 def behind_a_blocker(client, gate, name, inputs):
-    client.submit(name, {"X": [[0]]}, parameters=gate.parameters)
-    gate.entered()
+    block(client, gate, name)
     jobs = client.submit_many(name, ((None, {"X": x}) for x in inputs))
     gate.open()
     return jobs

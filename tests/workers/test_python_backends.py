@@ -171,6 +171,7 @@ def test_a_triton_request_describes_its_caller(client):
 
 
 def test_the_configuration_helpers(client):
+    assert report(client, "pb.get_model_dir()").endswith("/triton_eval/1")
     output = 'pb.get_output_config_by_name(json.loads(self.args["model_config"]), "Y")'
     assert report(client, f'pb.triton_string_to_numpy({output}["data_type"]).__name__') == "int32"
     assert report(client, 'pb.get_input_tensor_by_name(request, "ABSENT")') is None

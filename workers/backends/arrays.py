@@ -1,7 +1,11 @@
 """Joins requests into one array for each input, and splits outputs back, checking them strictly."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ...core.config import TensorSpec
 from ...core.convert import as_array
@@ -10,6 +14,7 @@ from ...core.outputs import output_problem, reshape_output
 from ...core.tensor import Array, Tensor, as_tensor, from_array, join, to_array
 from ..task import Task
 from .base import Backend
+from .ragged import batch_input, scattered_shape
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
@@ -21,11 +26,13 @@ class ArrayBackend(Backend[Gathered, Computed]):
     def join_inputs(self, tasks: list[Task]) -> dict[str, Array]:
         arrays = {}
         for name, first in tasks[0].inputs.items():
-            spec = self.config.inputs[name]
+            spec = self.config.model_inputs[name]
             if spec.batched:
                 arrays[name] = join([task.inputs[name] for task in tasks], flatten=spec.ragged)
             else:  # There is only one request, or it is a shape tensor and they all agree.
                 arrays[name] = to_array(first)
+        for item in self.config.document["batch_input"]:
+            arrays |= dict.fromkeys(item["target_name"], batch_input(item, tasks))
         return arrays
 
     def split_outputs(
@@ -34,7 +41,10 @@ class ArrayBackend(Backend[Gathered, Computed]):
         """Each task's rows of the batch's outputs."""
         rows = sum([task.rows for task in tasks])
         parts: list[dict[str, Tensor]] = [{} for _ in tasks]
-        for spec, array in self._checked(values, tasks):
+        if self.config.document["batch_output"]:
+            values = dict(values)
+            self._scatter_flat(values, tasks, parts)
+        for spec, array in self._checked(values):
             if spec.batched and len(array) != rows:
                 raise self.fault(
                     f"output {spec.name!r} has {len(array)} rows but the batch has {rows}"
@@ -53,22 +63,42 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 else:
                     data = whole.data[start * row_bytes : end * row_bytes]
                     outputs[spec.name] = as_tensor((spec.datatype, (task.rows, *row_shape), data))
-        return parts
+        return list(map(self._complete, parts, tasks))
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
         """Outputs that were made for one request, and may have any number of rows."""
-        return {
-            spec.name: self._tensor(spec, array)
-            for spec, array in self._checked(values, [task])
-            if spec.name in task.outputs
-        }
+        wanted = [
+            (spec, array) for spec, array in self._checked(values) if spec.name in task.outputs
+        ]
+        return self._complete({spec.name: self._tensor(spec, a) for spec, a in wanted}, task)
 
-    def _checked(
-        self, values: Mapping[str, Any], tasks: list[Task]
-    ) -> list[tuple[TensorSpec, Array]]:
+    def _scatter_flat(
+        self, values: dict[str, Any], tasks: list[Task], parts: list[dict[str, Tensor]]
+    ) -> None:
+        """Move each `batch_output` from `values` into the parts."""
+        for item in self.config.document["batch_output"]:
+            for name in values.keys() & item["target_name"]:
+                spec, source = self.config.outputs[name], item["source_input"][0]
+                try:
+                    flat = as_array(values.pop(name), spec.datatype).reshape(-1)
+                    shapes = [scattered_shape(spec, task.inputs[source].shape) for task in tasks]
+                    ends = list(itertools.accumulate(map(math.prod, shapes)))
+                    if ends[-1] != flat.size:
+                        raise ValueError(
+                            f"has {flat.size} elements but {source!r} calls for {ends[-1]}"
+                        )
+                except ValueError as error:
+                    raise self.fault(f"output {name!r} {error}") from None
+                pieces = np.split(flat, ends[:-1])
+                for task, outputs, piece, shape in zip(tasks, parts, pieces, shapes, strict=True):
+                    [(_, array)] = self._checked({name: piece.reshape(shape)})
+                    if name in task.outputs:
+                        outputs[name] = self._tensor(spec, array)
+
+    def _checked(self, values: Mapping[str, Any]) -> list[tuple[TensorSpec, Array]]:
         checked = []
         for name, value in values.items():
-            spec = self.config.outputs.get(name)
+            spec = self.config.model_outputs.get(name)
             try:
                 array = as_array(value, spec.datatype if spec else None)
             except ValueError as error:
@@ -76,12 +106,15 @@ class ArrayBackend(Backend[Gathered, Computed]):
             datatype = datatype_of(array.dtype) or str(array.dtype)
             if problem := output_problem(self.config, name, datatype, array.shape):
                 raise self.fault(problem)
-            checked.append((self.config.outputs[name], array))
-        for name in self.config.outputs.keys() - values.keys():
-            # For a step, the coordinator reports this: it knows which tensor is left waiting.
-            if any(task.pulled and name in task.outputs for task in tasks):
-                raise self.fault(f"output {name!r} was not returned")
+            checked.append((self.config.model_outputs[name], array))
         return checked
+
+    def _complete(self, outputs: dict[str, Tensor], task: Task) -> dict[str, Tensor]:
+        # For a step, the coordinator reports a gap: it knows which tensor is left waiting.
+        if len(outputs) < len(task.outputs) and task.pulled and not self.config.decoupled:
+            name = next(name for name in task.outputs if name not in outputs)
+            raise self.fault(f"output {name!r} was not returned")
+        return outputs
 
     def _tensor(self, spec: TensorSpec, array: Array) -> Tensor:
         try:

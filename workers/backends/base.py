@@ -1,12 +1,14 @@
 """What every backend does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError
-from ...core.messages import Result
+from ...core.messages import Parameters, Result, check_parameters
 from ..spec import InstanceSpec
+from ..streams import Stream
 from ..task import Task
 
 Gathered = TypeVar("Gathered")
@@ -36,8 +38,21 @@ class Backend(ABC, Generic[Gathered, Computed]):
     def scatter(self, inputs: Gathered, outputs: Computed, tasks: list[Task]) -> list[Result]:
         """One result for each task, with the outputs that it asked for."""
 
+    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+        """Start a decoupled batch. Returns the streams that need turns, with their turns."""
+        raise NotImplementedError
+
     def unload(self) -> None:
         """Called at a clean shutdown."""
+
+    def response_parameters(self, parameters: Parameters | None) -> Parameters | None:
+        if not parameters:
+            return None
+        try:
+            check_parameters(parameters)
+        except ValueError as error:
+            raise self.fault(f"response {error}") from None
+        return dict(parameters)
 
     def fault(self, problem: str) -> OutputError:
         return OutputError(f"{self.config}: {problem}")

@@ -1,15 +1,16 @@
 """Runs a subclass of `batchline.Model`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...core.messages import Result, check_parameters, failure
+from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
 from ..spec import InstanceSpec
+from ..streams import Stream
 from ..task import Task
 from .arrays import ArrayBackend
 from .base import OutputError, as_model_error
@@ -31,7 +32,8 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
         for task in tasks:
             start, end = end, end + task.rows
             rows = slice(start, end) if self.config.max_batch_size else slice(None)
-            requests.append(ModelRequest(task.request, task.inputs, rows))
+            if not task.filler:
+                requests.append(ModelRequest(task, rows))
         return self.join_inputs(tasks), tuple(requests)
 
     def compute(self, inputs: _Batch) -> Any:
@@ -39,23 +41,43 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
         return self._model.predict(arrays, list(requests))
 
     def scatter(self, inputs: _Batch, outputs: Any, tasks: list[Task]) -> list[Result]:
+        requests = inputs[1]
         if isinstance(outputs, Mapping):
             results = [Result(part) for part in self.split_outputs(outputs, tasks)]
         elif not isinstance(outputs, list | tuple):
             raise self.fault(f"predict must return a dict or a list, not {type(outputs).__name__}")
-        elif len(outputs) != len(tasks):
-            raise self.fault(f"predict returned {len(outputs)} results for {len(tasks)} requests")
+        elif len(outputs) != len(requests):
+            raise self.fault(
+                f"predict returned {len(outputs)} results for {len(requests)} requests"
+            )
         else:
-            results = [self._own_result(*pair) for pair in zip(outputs, tasks, strict=True)]
-
-        for request, result in zip(inputs[1], results, strict=True):
+            own = iter(outputs)
+            results = [Result({}) if t.filler else self._own_result(next(own), t) for t in tasks]
+        wanted = (result for task, result in zip(tasks, results, strict=True) if not task.filler)
+        for request, result in zip(requests, wanted, strict=True):
             if request.response_parameters:
-                try:
-                    check_parameters(request.response_parameters)
-                except ValueError as error:
-                    raise self.fault(f"response {error}") from None
-                result.parameters = dict(request.response_parameters)
+                result.parameters = self.response_parameters(request.response_parameters)
         return results
+
+    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+        return [(stream, self._turns(stream)) for stream in streams if not stream.task.filler]
+
+    def _turns(self, stream: Stream) -> Iterator[None]:
+        arrays, [request] = self.gather([stream.task])
+        responses = iter(self._model.stream(arrays, request))
+        try:
+            for values in responses:
+                if not isinstance(values, Mapping):
+                    raise self.fault(f"stream must yield dicts, not {type(values).__name__}")
+                outputs = self.own_outputs(values, stream.task)
+                parameters = self.response_parameters(request.response_parameters)
+                request.response_parameters = {}
+                stream.send(Result(outputs, None, parameters, final=False))
+                yield
+        finally:
+            if isinstance(responses, Generator):
+                responses.close()
+        stream.send(Result({}))
 
     def unload(self) -> None:
         self._model.unload()

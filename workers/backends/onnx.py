@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,21 +46,30 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
             self._configured(onnxruntime.SessionOptions()),
             providers=["CPUExecutionProvider"],
         )
-        required = self._session.get_inputs()
+        if self.config.decoupled:
+            raise ConfigError("an ONNX model cannot be decoupled")
+        specs, required = self.config.model_inputs, self._session.get_inputs()
+        made = {
+            name for item in self.config.document["batch_input"] for name in item["target_name"]
+        }
+        flat = {
+            name for item in self.config.document["batch_output"] for name in item["target_name"]
+        }
         for node in required:
-            if node.name not in self.config.inputs:
+            if node.name not in specs and node.name not in made:
                 raise ConfigError(f"{path.name} needs input {node.name!r}, which is not configured")
         optional = self._session.get_overridable_initializers()
-        _check_against_graph("input", self.config.inputs, required + optional)
+        _check_against_graph("input", specs, required + optional)
         for node in required:
             fixed_rows = node.shape[0] if node.shape and isinstance(node.shape[0], int) else None
-            batched = self.config.inputs[node.name].batched
+            batched = node.name in specs and specs[node.name].batched
             if batched and fixed_rows and not fixed_rows == self.config.max_batch_size == 1:
                 raise ConfigError(
                     f"input {node.name!r} has a fixed first dimension of {fixed_rows} in the ONNX "
                     "graph, so it cannot batch; set max_batch_size to 0 and give the full dims"
                 )
-        _check_against_graph("output", self.config.outputs, self._session.get_outputs())
+        outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
+        _check_against_graph("output", outputs, self._session.get_outputs())
 
     def gather(self, tasks: list[Task]) -> _Batch:
         arrays = self.join_inputs(tasks)
@@ -71,7 +81,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
                     raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
                 arrays[name] = texts.reshape(array.shape)
         wanted = {name for task in tasks for name in task.outputs}
-        return arrays, [name for name in self.config.outputs if name in wanted]
+        return arrays, [name for name in self.config.model_outputs if name in wanted]
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs

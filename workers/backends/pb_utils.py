@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ...core.datatypes import from_config_name, numpy_dtype
 from ...core.tensor import Array
 from ...core.tensor import to_array as _to_array
+from ..streams import Stream as _Stream
 from ..task import Task as _Task
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
@@ -63,7 +64,7 @@ class Tensor:
 class InferenceRequest:
     """A request that was passed to `execute`."""
 
-    __slots__ = ("_inputs", "_task")
+    __slots__ = ("_inputs", "_sender", "_task")
 
     def __init__(self, *_args: object, **_kwargs: object) -> None:
         raise TritonModelException("this release does not support calls from one model to another")
@@ -79,6 +80,7 @@ class InferenceRequest:
         return request
 
     _task: _Task
+    _sender: "ResponseSender"
     _inputs: dict[str, Tensor]
 
     def inputs(self) -> list[Tensor]:
@@ -92,6 +94,15 @@ class InferenceRequest:
 
     def parameters(self) -> str:
         return json.dumps(self._task.request.parameters)
+
+    def is_cancelled(self) -> bool:
+        return self._task.cancelled
+
+    def get_response_sender(self) -> "ResponseSender":
+        if not hasattr(self, "_sender"):
+            raise TritonModelException("only a decoupled model has response senders")
+        self._sender._stream.touched = True
+        return self._sender
 
     def correlation_id(self) -> int | str:
         return self._task.request.sequence_id or 0
@@ -127,6 +138,22 @@ class InferenceResponse:
 
     def error(self) -> TritonError | None:
         return self._error
+
+
+class ResponseSender:
+    """May be used from any thread. `send` waits while the reader is behind."""
+
+    def __init__(self, stream: _Stream, send: Callable[[object, bool], None]) -> None:
+        self._stream, self._send = stream, send
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if response is None and not final:
+            raise TritonModelException("send needs a response, or the final flag")
+        self._send(response, final)
+
+    def is_cancelled(self) -> bool:
+        return self._stream.task.cancelled
 
 
 class Logger:

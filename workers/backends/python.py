@@ -32,15 +32,19 @@ def load_python_backend(spec: InstanceSpec) -> Backend[Any, Any]:
             f"{spec.model_file} must define TritonPythonModel or one subclass of "
             f"batchline.Model; it has {names}"
         )
-    if leaves[0].predict is Model.predict:
-        raise ConfigError(f"{leaves[0].__name__} in {spec.model_file} does not define predict")
+    method = "stream" if spec.config.decoupled else "predict"
+    if getattr(leaves[0], method) is getattr(Model, method):
+        raise ConfigError(
+            f"{leaves[0].__name__} in {spec.model_file} does not define {method}; a model needs "
+            "stream if it has model_transaction_policy.decoupled, and predict if not"
+        )
     return NativeBackend(spec, leaves[0])
 
 
 def _import_model(spec: InstanceSpec) -> ModuleType:
     """The process is this model's alone, so its folders can go on the path, as in Triton."""
     sys.modules["triton_python_backend_utils"] = pb_utils
-    pb_utils._model_directory = str(spec.model_directory)
+    pb_utils._model_directory = str(spec.directory)
     sys.path[:0] = [str(spec.directory), str(spec.model_directory)]
     found = importlib.util.spec_from_file_location(spec.model_file.stem, spec.model_file)
     if found is None or found.loader is None:

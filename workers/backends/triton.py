@@ -5,19 +5,22 @@ import functools
 import inspect
 import json
 import logging
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...core import errors
-from ...core.messages import Result, check_parameters, failure
+from ...core.messages import Result, failure
 from ...core.outputs import output_problem, reshape_output
 from ...core.shapes import Shape
 from ...core.tensor import Array, Tensor, from_array
 from ..spec import InstanceSpec
+from ..streams import Stream
 from ..task import Task
-from .base import Backend
-from .pb_utils import InferenceRequest, InferenceResponse, TritonError
+from .base import Backend, as_model_error
+from .pb_utils import InferenceRequest, InferenceResponse, ResponseSender, TritonError
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,10 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             raise errors.ConfigError(f"TritonPythonModel in {spec.model_file} has no execute")
         if hasattr(model_class, "auto_complete_config"):
             log.warning("auto_complete_config is ignored in this release")
+        if spec.config.document["batch_input"] or spec.config.document["batch_output"]:
+            log.warning(
+                "batch_input and batch_output are ignored: this model gets separate requests"
+            )
         self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
         self._runner = asyncio.Runner()
@@ -70,10 +77,32 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         results = []
         for response, task in zip(outputs, tasks, strict=True):
             try:
-                results.append(self._result(response, task))
+                results.append(Result({}) if task.filler else self._result(response, task))
             except errors.ModelError as error:
                 results.append(failure(error))
         return results
+
+    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+        requests = self.gather([stream.task for stream in streams])
+        for request, stream in zip(requests, streams, strict=True):
+            request._sender = ResponseSender(stream, functools.partial(self._send, stream))
+        if self.compute(requests) is not None:
+            raise self.fault("it is decoupled, so execute must send its responses and return None")
+        for request, stream in zip(requests, streams, strict=True):
+            # Once the model lets go of a sender, nothing could ever end its request.
+            forgotten = self.fault("it dropped a request without sending the final flag")
+            weakref.finalize(
+                request._sender, stream.send, failure(as_model_error(self.config, forgotten))
+            )
+        return []
+
+    def _send(self, stream: Stream, response: object, final: bool) -> None:
+        try:
+            result = Result({}) if response is None else self._result(response, stream.task)
+        except errors.ModelError as error:
+            result = failure(as_model_error(self.config, error))
+        result.final = final or result.error is not None
+        stream.send(result)
 
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -91,20 +120,14 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         outputs = {}
         for returned in response._tensors:
             name = returned._name
-            spec = self.config.outputs.get(name)
+            spec = self.config.model_outputs.get(name)
             if spec is None:
                 self._check(name, "", ())
             elif name in task.outputs:
                 tensor = self._tensor(name, returned._array)
                 self._check(name, tensor.datatype, tensor.shape)
                 outputs[name] = reshape_output(self.config, spec, tensor)
-        if not response._parameters:
-            return Result(outputs)
-        try:
-            check_parameters(response._parameters)
-        except ValueError as problem:
-            raise self.fault(f"response {problem}") from None
-        return Result(outputs, parameters=dict(response._parameters))
+        return Result(outputs, None, self.response_parameters(response._parameters))
 
     def _tensor(self, name: str, array: Array) -> Tensor:
         if array.dtype.hasobject:  # Triton writes out whatever is not bytes as its text.

@@ -1,0 +1,48 @@
+-- Only one request of a sequence is ever in a queue. The rest are parked behind it, in order.
+
+local function dispatch_sequence(fields)
+  local sequence = TAG .. ':sequence:' .. fields.sequence
+  local owner = redis.call('HGET', sequence, 'owner')
+  local queue = owner
+  if not owner or redis.call('SISMEMBER', QUEUES, owner) == 0 then
+    -- A start waits for an instance with a free slot. Anything else needs no slot.
+    queue = fields.starts or TAG .. ':queue:retry'
+    fields.lost = owner and '1'
+    redis.call('SADD', QUEUES, queue)
+  end
+  redis.call('HSET', sequence, 'busy', 1)
+  redis.call('PERSIST', sequence)
+  return append_entry(queue, fields)
+end
+
+local function enter_sequence(fields)
+  local sequence = TAG .. ':sequence:' .. fields.sequence
+  if redis.call('HEXISTS', sequence, 'busy') == 1 then
+    return append_entry(sequence .. ':parked', fields)
+  end
+  return dispatch_sequence(fields)
+end
+
+-- `owner` is a queue, or 'lost', or 'none', or 'same' to leave it as it is.
+local function advance_sequence(name, owner, ttl_ms)
+  local sequence = TAG .. ':sequence:' .. name
+  if owner == 'none' then
+    redis.call('HDEL', sequence, 'owner')
+  elseif owner ~= 'same' then
+    redis.call('HSET', sequence, 'owner', owner)
+  end
+  local parked = sequence .. ':parked'
+  local first = redis.call('XRANGE', parked, '-', '+', 'COUNT', 1)[1]
+  if not first then
+    redis.call('HDEL', sequence, 'busy')
+    redis.call('PEXPIRE', sequence, ttl_ms)
+    return
+  end
+  local fields = as_map(first[2])
+  fields.origin = fields.origin or first[1]
+  dispatch_sequence(fields)
+  redis.call('XDEL', parked, first[1])
+  if redis.call('XLEN', parked) == 0 then
+    redis.call('DEL', parked)
+  end
+end

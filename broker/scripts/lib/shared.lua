@@ -1,0 +1,75 @@
+-- KEYS[1] is always a key with the hash tag of all that the script touches. The others are made
+-- from that tag, because some are known only once the script has read Redis.
+local TAG = string.match(KEYS[1], '^{.-}')
+local GROUP = 'consumers'
+local LOAD, QUEUES, DEADLINES = TAG .. ':load', TAG .. ':queues', TAG .. ':deadlines'
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function whole(number)
+  return string.format('%d', number)
+end
+
+local function as_map(flat)
+  local map = {}
+  for i = 1, #flat, 2 do
+    map[flat[i]] = flat[i + 1]
+  end
+  return map
+end
+
+-- A delivery belongs to its consumer for as long as its entry is pending. An entry is never
+-- delivered twice: taking work back gives it a new entry, so the id is the delivery's epoch.
+local function is_pending(queue, entry)
+  return redis.pcall('XPENDING', queue, GROUP, entry, entry, 1)[1] ~= nil
+end
+
+local function append_entry(queue, fields)
+  local flat = {}
+  for _, name in ipairs({'request', 'admitted', 'origin', 'retried', 'sequence', 'starts', 'lost'}) do
+    if fields[name] then
+      flat[#flat + 1], flat[#flat + 2] = name, fields[name]
+    end
+  end
+  return redis.call('XADD', queue, '*', unpack(flat))
+end
+
+local function add_load(requests, bytes)
+  if requests == 0 then
+    return
+  elseif redis.call('HINCRBY', LOAD, 'requests', requests) > 0 then
+    redis.call('HINCRBY', LOAD, 'bytes', whole(bytes))
+  else
+    redis.call('DEL', LOAD)
+  end
+end
+
+-- For models with a queue policy. Returns whether the request was still waiting.
+local function stop_waiting(key)
+  local place = redis.call('HGET', LOAD, 'request:' .. key)
+  if place then
+    local level, rows = string.match(place, '(%d+) (%d+)')
+    redis.call('HDEL', LOAD, 'request:' .. key)
+    redis.call('HINCRBY', LOAD, 'waiting:' .. level, -1)
+    redis.call('HINCRBY', LOAD, 'waiting:rows', whole(-rows))
+  end
+  return place ~= false
+end
+
+local function notify(kind, text)
+  redis.call('XADD', TAG .. ':notices', 'MAXLEN', '~', 4096, '*', kind, text)
+  redis.call('EXPIRE', TAG .. ':notices', 600)
+end
+
+-- Deletes a request's entry if nobody has taken it, or else tells whoever has.
+local function withdraw(key, token, queue, entry, size)
+  stop_waiting(key)
+  if queue ~= '' and not is_pending(queue, entry) and redis.call('XDEL', queue, entry) == 1 then
+    add_load(-1, -size)
+  else
+    notify('cancel', token)
+  end
+end

@@ -1,0 +1,158 @@
+"""Reads a named stream of responses as one member of a consumer group."""
+
+import asyncio
+import contextlib
+import copy
+import math
+import secrets
+import time
+from collections import deque
+from typing import Any
+
+from ..broker import lua
+from ..core import wire
+from ..core.errors import BatchlineError, InvalidRequest
+from ..core.messages import Result
+from ..core.names import NAME_RULE, brief, is_safe_name
+from .channel import Channel
+from .coalescer import Coalescer, settle
+from .response import Response
+
+#: A consumer that has been silent for this long has its deliveries taken over.
+LEASE_S = 3.0
+
+_RENEWAL_S = 0.5
+_POLL_S = 0.2
+_MAX_PREFETCH = 64
+_MAX_PREFETCH_BYTES = 4 * 2**20
+
+
+def checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not is_safe_name(name):
+        raise InvalidRequest(f"{brief(name)} cannot name a {what}; {NAME_RULE}")
+    return name
+
+
+class BaseDelivery:
+    __slots__ = ("_entry", "_result", "_size", "_subscription", "request_id")
+
+    def __init__(self, subscription: "Subscription", entry: bytes, payload: bytes) -> None:
+        self._subscription, self._entry, self._size = subscription, entry, len(payload)
+        self._result: Result
+        _, self.request_id, self._result = wire.decode_response(payload)
+
+    @property
+    def error(self) -> BatchlineError | None:
+        return self._result.error
+
+    @property
+    def response(self) -> Response:
+        """Raises `error`, if there is one."""
+        return Response(self.request_id, self._result)
+
+    @property
+    def final(self) -> bool:
+        """Whether it is its request's last. A decoupled model's last may have no outputs."""
+        return self._result.final
+
+
+class AsyncDelivery(BaseDelivery):
+    """One response from `consume`. Until it is acknowledged, it can go to another consumer."""
+
+    __slots__ = ()
+
+    async def ack(self) -> None:
+        await self._subscription.ack(self._entry, self._size)
+
+
+class Subscription:
+    def __init__(
+        self, channel: Channel, name: str, group: str, idle_timeout_s: float | None
+    ) -> None:
+        self._channel, self._group = channel, checked_name("group", group)
+        self._stream = channel.keys.stream(checked_name("stream", name))
+        self._idle_timeout_s = math.inf if idle_timeout_s is None else idle_timeout_s
+        self._name = secrets.token_hex(8)
+        self._fetched: deque[tuple[bytes, list[bytes]]] = deque()
+        self._count, self._fetched_s, self._tended_s = 1, 0.0, -math.inf
+        self._acks: Coalescer[tuple[bytes, int, asyncio.Future[None]]] = Coalescer(self._send_acks)
+        self._renewal: asyncio.Task[None] | None = None
+        self._closed = asyncio.Event()
+
+    async def next(self) -> tuple[bytes, bytes] | None:
+        """An entry and its response, or None once nothing has come for the idle timeout."""
+        self._renewal = self._renewal or asyncio.create_task(self._renew())
+        if not self._fetched:
+            # Fetch more at once only for a reader that is quick, so that a slow one hoards nothing.
+            quick = time.monotonic() - self._fetched_s < 0.05
+            self._count = min(self._count * 2, _MAX_PREFETCH) if quick else max(1, self._count // 2)
+            if not await self._fetch(time.monotonic() + self._idle_timeout_s):
+                return None
+            largest = max(len(fields[1]) for _, fields in self._fetched)
+            self._count = max(1, min(self._count, _MAX_PREFETCH_BYTES // largest))
+            self._fetched_s = time.monotonic()
+        entry, fields = self._fetched.popleft()
+        return entry, fields[1]
+
+    async def ack(self, entry: bytes, size: int) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self._acks.add((entry, size, future))
+        await future
+
+    async def close(self) -> None:
+        """What is unacknowledged goes to the group's other consumers at once."""
+        if self._renewal is not None and not self._closed.is_set():
+            self._closed.set()
+            await self._renewal
+
+    async def delete_group(self) -> bool:
+        if deleted := await self._act("delete"):
+            position = b"-"
+            while position:
+                position = await self._act("sweep", position)
+        return bool(deleted)
+
+    async def _fetch(self, due_s: float) -> bool:
+        channel = self._channel
+        while True:
+            if time.monotonic() - self._tended_s >= _POLL_S / 2:
+                self._tended_s = time.monotonic()
+                await expire_jobs(channel)  # With no worker alive, nobody else may.
+                claim = (self._name, round(LEASE_S * 1000), self._count)
+                self._fetched += await self._act("claim", *claim)
+            if self._fetched:
+                self._tended_s = -math.inf  # There may be more to take over.
+            else:
+                block_s = min(_POLL_S / 2, due_s - time.monotonic())
+                self._fetched += await channel.producer.read_group(
+                    self._stream, self._group, self._name, self._count, block_s
+                )
+            if self._fetched or time.monotonic() >= due_s:
+                return bool(self._fetched)
+
+    async def _renew(self) -> None:
+        while not self._closed.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), _RENEWAL_S)
+            idle_ms = round(LEASE_S * 1000) if self._closed.is_set() else 0
+            with contextlib.suppress(BatchlineError):
+                await self._act("hold", self._name, idle_ms)
+
+    async def _send_acks(self, acks: list[tuple[bytes, int, "asyncio.Future[None]"]]) -> None:
+        failed = None
+        try:
+            await self._act("ack", *(part for entry, size, _ in acks for part in (entry, size)))
+        except Exception as error:
+            failed = error
+        for *_, future in acks:
+            settle(future, copy.copy(failed))
+
+    async def _act(self, action: str, *arguments: lua.Argument) -> Any:
+        return await self._channel.producer.run(
+            lua.GROUP, (self._stream,), (action, self._group, *arguments), last=action == "hold"
+        )
+
+
+async def expire_jobs(channel: Channel) -> None:
+    arguments = (f"model {channel.model!r}", channel.result_ttl_ms)
+    await channel.producer.run(lua.EXPIRE, channel.keys.anchor, arguments)

@@ -1,0 +1,41 @@
+"""Publishes how many steps wait for each model, for queue limits that hold across the fleet."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import redis
+
+from ..broker import lua
+from ..broker.connection import Broker
+from ..core.config import ModelConfig
+from .scheduler import Scheduler
+
+#: How stale the figures may be, for a model that has queue limits and for one that has none.
+_LIMITED_S, _UNLIMITED_S = 0.05, 1.0
+
+
+class Demand:
+    def __init__(self, broker: Broker, coordinator: str, scheduler: Scheduler[Any]) -> None:
+        self._broker, self._coordinator, self._scheduler = broker, coordinator, scheduler
+        self._due_s: dict[str, float] = {}
+        #: The models for which Redis has a figure of ours.
+        self.published: set[str] = set()
+
+    def exchange(self, models: Iterable[ModelConfig], now_s: float) -> None:
+        for config in models:
+            name, queueing = config.name, config.queueing
+            if now_s < self._due_s.get(name, 0.0):
+                continue
+            self._due_s[name] = now_s + (_LIMITED_S if queueing.has_policies else _UNLIMITED_S)
+            ours = self._scheduler.router.demand(name)
+            if not (queueing.has_policies or ours["rows"] or name in self.published):
+                continue
+            fields = ["rows", *map(str, range(1, queueing.levels + 1) or [0])]
+            arguments = [self._coordinator, *(part for f in fields for part in (f, ours[f]))]
+            with contextlib.suppress(redis.RedisError):  # The limits are approximate anyway.
+                others = self._broker.run(
+                    lua.DEMAND, self._broker.model_keys(name).anchor, arguments
+                )
+                self._scheduler.waiting_elsewhere[name] = dict(zip(fields, others, strict=True))
+                (self.published.add if ours["rows"] else self.published.discard)(name)

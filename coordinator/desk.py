@@ -1,0 +1,173 @@
+"""Where one ensemble's requests come in from Redis, and its responses go out."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ..broker import routing
+from ..broker.cache import ResponseCache
+from ..broker.consumer import SEQUENCE_ENDED, Answer, Consumer, Delivery
+from ..broker.feed import Feed
+from ..broker.notices import READER_SILENCE_S, Notices
+from ..broker.routing import Line
+from ..broker.statistics import Statistics
+from ..core.config import ModelConfig
+from ..core.errors import Cancelled, ConfigError, Unavailable
+from ..core.messages import Result, failure
+from .plan import Ensemble
+from .scheduler import Root, Scheduler
+
+log = logging.getLogger(__name__)
+
+#: An ensemble's requests stay in Redis, for any coordinator, once this many steps wait here.
+_MAX_BACKLOG = 64
+
+_numbers = itertools.count()
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    desk: "Desk"
+    delivery: Delivery
+    cache_key: bytes | None
+    heard_s: float
+
+
+class Desk:
+    def __init__(
+        self, name: str, consumer: Consumer, scheduler: Scheduler[Ticket], wake: Callable[[], None]
+    ) -> None:
+        self._name, self._consumer, self._scheduler = name, consumer, scheduler
+        self._notices = Notices(consumer.broker, consumer.keys, wake)
+        self._roots: dict[str, Root[Ticket]] = {}
+        #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
+        self.ensemble: Ensemble | str | None = None
+        self.closed = False
+        self._configure(consumer.config)
+
+    def update(self, models: Mapping[str, ModelConfig]) -> None:
+        config = models.get(self._consumer.config.name)
+        try:
+            self.ensemble = Ensemble(config, models) if config and config.is_ensemble else None
+        except ConfigError as error:
+            log.error("the registered models disagree: %s", error)
+            self.ensemble = str(error)
+        if self.ensemble is None or config != self._consumer.config:
+            self.feed.withdraw()
+        if config is not None and config.is_ensemble and config != self._consumer.config:
+            self.feed.close()
+            self.statistics.flush()
+            self._configure(config)
+
+    def take_notices(self) -> None:
+        while self._notices.news:
+            token, count = self._notices.news.popleft()
+            if (root := self._roots.get(token)) is None:
+                continue
+            if count is None:
+                self._scheduler.abort(root, Cancelled(f"{root.config}: the request was cancelled"))
+            else:
+                root.ticket.heard_s = time.monotonic()
+                self._scheduler.acknowledge(root, count)
+
+    def drop_abandoned(self) -> None:
+        silent_s = time.monotonic() - READER_SILENCE_S
+        for root in self._roots.values():
+            if root.ticket.delivery.request.window and root.ticket.heard_s < silent_s:
+                self._scheduler.abort(
+                    root, Cancelled(f"{root.config}: the stream's reader has gone")
+                )
+
+    def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
+        if self._cache is not None:
+            self._cache.store((key, r) for root, r in responses if (key := root.ticket.cache_key))
+        over = self._commit([(root.ticket.delivery, result) for root, result in responses])
+        for root, result in responses:
+            delivery = root.ticket.delivery
+            if result.final:
+                self._roots.pop(delivery.token, None)
+            elif delivery in over:
+                self._scheduler.abort(root, Cancelled())
+            elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
+                self._scheduler.acknowledge(root, result.index + 1)
+
+    def _configure(self, config: ModelConfig) -> None:
+        consumer, version = self._consumer, config.resolve_version(None)
+        consumer.config = config
+        lines = routing.lines(consumer.keys, config, None, is_default=True)
+        if config.stateful:
+            lines.insert(1, Line(consumer.keys.starts(None), 0))
+        self.feed = Feed(consumer, self._name, lines, self._wanted, self._admit)
+        self.statistics = Statistics(consumer.broker, consumer.keys, version)
+        self._cache = None
+        if config.fingerprint:
+            self._cache = ResponseCache(consumer.broker, consumer.keys, config.fingerprint, version)
+
+    def _wanted(self, line: Line) -> int:
+        if self.closed or self.ensemble is None:
+            return 0
+        if isinstance(self.ensemble, str):
+            return _MAX_BACKLOG
+        rank = line.rank if self._consumer.config.queueing.levels else 2**31
+        return _MAX_BACKLOG - self._scheduler.backlog(self.ensemble, rank)
+
+    def _admit(self, deliveries: list[Delivery]) -> None:
+        consumer, ensemble = self._consumer, self.ensemble
+        if ensemble is None:
+            for delivery in deliveries:
+                consumer.forward(delivery, consumer.keys.retry)
+            return
+        if isinstance(ensemble, str):
+            self._commit([(delivery, failure(Unavailable(ensemble))) for delivery in deliveries])
+            return
+        settled = consumer.start(deliveries, max_retries=None)
+        cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
+        now_s, heard_s, config = consumer.broker.now(), time.monotonic(), ensemble.config
+        for delivery in deliveries:
+            if delivery in settled:
+                continue
+            request, token = delivery.request, delivery.token
+            if token in self._notices.cancelled:
+                settled[delivery] = failure(Cancelled(f"{config}: the request was cancelled"))
+            elif (
+                config.stateful
+                and (delivery.retried or delivery.lost)
+                and not request.sequence_start
+            ):
+                # Its first run may have reached a stateful step, which must not be applied twice.
+                settled[delivery] = failure(config.sequence_lost(request.sequence_id))
+            else:
+                delivery.next_owner = SEQUENCE_ENDED  # Any coordinator may have the next.
+                ticket = Ticket(self, delivery, cache_keys.get(delivery), heard_s)
+                waited_s = max(0.0, now_s - delivery.enqueued_s)
+                root = self._roots[token] = Root(ticket, config, delivery.deadline_s, waited_s)
+                # Steps get a key of this run's own, by which they can be cancelled.
+                run = request.for_step(request.inputs, request.outputs)
+                run.key, run.version = f"{self._name}-{next(_numbers)}", request.version
+                run.untyped, run.window, request.inputs = request.untyped, request.window, {}
+                self._scheduler.admit(root, ensemble, run, now_s)
+        if settled:
+            self._commit(list(settled.items()))
+
+    def _look_up(
+        self, deliveries: list[Delivery], settled: dict[Delivery, Result]
+    ) -> dict[Delivery, bytes]:
+        """Adds the hits to `settled`, and returns the digests."""
+        if self._cache is None:
+            return {}
+        served = (None, *self._consumer.config.versions)
+        digests = {
+            d: self._cache.digest(d.request) for d in deliveries if d.request.version in served
+        }
+        for delivery, hit in zip(digests, self._cache.look_up(list(digests.values())), strict=True):
+            self.statistics.add("cache_hits" if hit else "cache_misses")
+            if hit:
+                settled[delivery] = hit
+        return digests
+
+    def _commit(self, answers: list[Answer]) -> set[Delivery]:
+        over = self._consumer.commit(answers)
+        self.statistics.add_results([result for _, result in answers])
+        return over

@@ -1,0 +1,29 @@
+"""Flow control: how far a sender of responses may run ahead of their reader."""
+
+from collections import deque
+
+DEFAULT_WINDOW = 256
+WINDOW_BYTES = 8 * 2**20
+
+
+class Window:
+    def __init__(self, max_count: int, max_bytes: int = WINDOW_BYTES) -> None:
+        self._max_count, self._max_bytes = max_count, max_bytes
+        self._sizes: deque[int] = deque()
+        self._bytes = 0
+        self.acknowledged = 0
+
+    @property
+    def is_open(self) -> bool:
+        """True while nothing is in flight, so a response of any size gets through."""
+        return len(self._sizes) < self._max_count and self._bytes < self._max_bytes
+
+    def add(self, size: int) -> None:
+        self._sizes.append(size)
+        self._bytes += size
+
+    def acknowledge(self, count: int) -> None:
+        """The reader has taken this many in all. Repeats and stale counts do no harm."""
+        while self.acknowledged < count and self._sizes:
+            self._bytes -= self._sizes.popleft()
+            self.acknowledged += 1

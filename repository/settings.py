@@ -1,0 +1,170 @@
+"""What makes a model's scheduling settings valid. Faults are raised as `ValueError`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core.config import Document, ModelConfig
+from ..core.convert import to_tensor
+from ..core.names import brief, suggest
+from ..core.shapes import ANY, fits
+
+#: Each level is a queue of its own, which every read looks at.
+MAX_PRIORITY_LEVELS = 64
+
+
+def _is_positive(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e9
+
+
+def _is_sizes(value: Any) -> bool:
+    return type(value) is list and all(map(_is_positive, value)) and value == sorted(set(value))
+
+
+def _is_map_of(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: (
+        type(value) is dict
+        and all(type(name) is str and type(item) in kinds for name, item in value.items())
+    )
+
+
+_OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "adaptive_batching": (lambda value: type(value) is bool, "true or false"),
+    "allowed_batch_sizes": (_is_sizes, "a list of rising sizes"),
+    "execution_timeout_seconds": (_is_seconds, "a number of seconds above 0"),
+    "max_attempts": (_is_positive, "an integer of 1 or more"),
+    "max_enqueued_batches": (_is_positive, "an integer of 1 or more"),
+    "pad": (_is_map_of(int, float, bool, str), "a map from inputs to fill values"),
+    "result_ttl_seconds": (_is_seconds, "a number of seconds above 0"),
+    "split_large_requests": (lambda value: type(value) is bool, "true or false"),
+    "trim": (_is_map_of(str), "a map from outputs to inputs"),
+    "when": (_is_map_of(str), "a map from steps' models to tensors"),
+}
+_RESHAPING = ("adaptive_batching", "allowed_batch_sizes", "pad", "split_large_requests", "trim")
+
+
+def check_settings(document: Document) -> None:
+    """Each of our own fields, by itself."""
+    section = document.get("batchline", {})
+    if not isinstance(section, dict):
+        raise ValueError(f"batchline must be a mapping, not {brief(section)}")
+    for name, value in section.items():
+        if name not in _OUR_FIELDS:
+            raise ValueError(f"unknown field 'batchline.{name}'; {suggest(str(name), _OUR_FIELDS)}")
+        is_valid, expected = _OUR_FIELDS[name]
+        if not is_valid(value):
+            raise ValueError(f"batchline.{name} must be {expected}, not {brief(value)}")
+
+
+def check_combination(config: ModelConfig) -> None:
+    """The fields, against each other and against the model's tensors."""
+    ours = config.document.get("batchline", {})
+    for name in (name for name in _RESHAPING if ours.get(name)):
+        if config.is_ensemble or config.decoupled or config.stateful:
+            raise ValueError(f"batchline.{name} is not for ensembles, decoupled or stateful models")
+        if not config.max_batch_size:
+            raise ValueError(f"batchline.{name} needs a max_batch_size above 0")
+    if ours.get("when") and not config.is_ensemble:
+        raise ValueError("batchline.when is only for ensembles")
+    _check_sizes(config)
+    _check_queueing(config)
+    _check_padding(config)
+    _check_ragged(config)
+    _check_state(config)
+
+
+def _check_sizes(config: ModelConfig) -> None:
+    batching, most = config.batching, config.max_batch_size
+    if batching.allowed_rows and batching.max_rows != most:
+        if batching.max_rows > most or not batching.splits:
+            raise ValueError(
+                f"the last of batchline.allowed_batch_sizes is {batching.max_rows} but must be "
+                f"max_batch_size, {most}, or less with split_large_requests"
+            )
+        most = batching.max_rows
+    for size in batching.preferred_rows:
+        if not 0 < size <= most:
+            raise ValueError(f"preferred_batch_size {size} must be from 1 to {most}")
+
+
+def _check_queueing(config: ModelConfig) -> None:
+    queueing = config.queueing
+    if (levels := queueing.levels) > MAX_PRIORITY_LEVELS:
+        raise ValueError(f"priority_levels is {levels} but the most is {MAX_PRIORITY_LEVELS}")
+    if levels and not 0 < queueing.default_level <= levels:
+        raise ValueError(
+            f"default_priority_level {queueing.default_level} must be from 1 to "
+            f"priority_levels, {levels}"
+        )
+    for level in queueing.policies:
+        if not 0 < level <= levels:
+            raise ValueError(
+                f"priority_queue_policy has level {level}, but priority_levels is {levels}"
+            )
+    delays = any(p.delays for p in (queueing.default_policy, *queueing.policies.values()))
+    if queueing.preserves_order and (levels > 1 or delays or config.decoupled):
+        raise ValueError("preserve_ordering rules out priority_levels, DELAY and decoupled")
+    if queueing.max_rows and config.stateful:
+        raise ValueError("batchline.max_enqueued_batches would leave gaps in a sequence")
+
+
+def _check_padding(config: ModelConfig) -> None:
+    for name, fill in config.pad.items():
+        if (spec := config.inputs.get(name)) is None:
+            raise ValueError(
+                f"batchline.pad names no input {name!r}; {suggest(name, config.inputs)}"
+            )
+        if ANY not in spec.dims or spec.ragged or spec.is_shape_tensor:
+            raise ValueError(f"batchline.pad: {name!r} needs a -1 in dims, and cannot be ragged")
+        try:
+            to_tensor(fill, spec.datatype)
+        except ValueError as error:
+            raise ValueError(f"batchline.pad: the value for {name!r} {error}") from None
+    for name, source in config.trim.items():
+        if (spec := config.outputs.get(name)) is None:
+            raise ValueError(
+                f"batchline.trim names no output {name!r}; {suggest(name, config.outputs)}"
+            )
+        if source not in config.pad:
+            raise ValueError(f"batchline.trim: {source!r} is not in batchline.pad")
+        if ANY not in spec.dims or spec.is_shape_tensor:
+            raise ValueError(f"batchline.trim: {name!r} needs a -1 in dims")
+
+
+def _check_ragged(config: ModelConfig) -> None:
+    for kind in ("batch_input", "batch_output"):
+        for item in config.document[kind]:
+            sources = [config.inputs.get(name) for name in item["source_input"]]
+            if len(sources) != 1 or not sources[0] or not sources[0].batched or sources[0].optional:
+                raise ValueError(f"a {kind}'s source_input must be one required input that batches")
+            if kind == "batch_input" and item["data_type"] not in ("TYPE_INT32", "TYPE_FP32"):
+                raise ValueError("a batch_input's data_type must be INT32 or FP32")
+            for name in item["target_name"]:
+                if kind == "batch_input" and name in config.inputs:
+                    raise ValueError(f"batch_input {name!r} has the name of an input")
+                if kind == "batch_output" and name not in config.outputs:
+                    raise ValueError(
+                        f"batch_output {name!r} is no output; {suggest(name, config.outputs)}"
+                    )
+
+
+def _check_state(config: ModelConfig) -> None:
+    if (sequencing := config.sequencing) is None:
+        return
+    if sequencing.slots < 1 or not 0 <= sequencing.min_utilization <= 1:
+        raise ValueError("max_candidate_sequences or minimum_slot_utilization is out of range")
+    for control in sequencing.controls:
+        if control.name in config.inputs:
+            raise ValueError(f"control_input {control.name!r} has the name of an input")
+    for state in sequencing.states:
+        if not (state.input and state.output and state.dims) or state.datatype == "INVALID":
+            raise ValueError("a state needs input_name, output_name, data_type and dims")
+        if state.input in config.inputs:
+            raise ValueError(f"state {state.input!r} has the name of an input")
+        if min(state.initial_dims, default=-1) < 0 or not fits(state.dims, state.initial_dims):
+            raise ValueError(
+                f"state {state.input!r} has an initial_state that does not fit its dims"
+            )

@@ -1,0 +1,77 @@
+import pytest
+
+import batchline
+from batchline.core.errors import ConfigError
+from support.models import ensemble, load, model, native, step, tensor
+from support.probe import probe
+from support.streams import counter
+
+FLAG = tensor("Y", [-1], "BOOL")
+OPTIONAL = model(["X", tensor("Z", optional=True)])
+
+
+def guarded(*steps, **more):
+    return ensemble(
+        step("odd", "X", "is_odd"), *steps, batchline={"when": {"double": "is_odd"}}, **more
+    )
+
+
+MODELS = {
+    "odd": (model(outputs=[FLAG]), native('return {"Y": inputs["X"] % 2 == 1}')),
+    "double": probe(),
+    "again": probe(),
+    "add": (OPTIONAL, native('return {"Y": inputs["X"] + inputs.get("Z", 0)}')),
+    "count": counter("generator"),
+    "branch": guarded(
+        step("double", "X", "TWICE"),
+        step("again", "TWICE", "FOUR"),
+        step("add", {"X": "X", "Z": "FOUR"}, "Y"),
+        outputs=["TWICE", "FOUR", "Y"],
+    ),
+    "outer": ensemble(step("branch", "X", {"TWICE": "t"}), step("add", {"X": "X", "Z": "t"}, "Y")),
+    "filter": ensemble(
+        step("count", "X", "n"), step("branch", "n", {"TWICE": "Y"}), max_batch_size=0
+    ),
+}
+
+
+def plain(response):
+    return {name: array.item() for name, array in response.items()}
+
+
+def test_a_step_runs_only_if_its_condition_is_true(client):
+    assert plain(client.infer("branch", {"X": [[3]]})) == {"TWICE": 6, "FOUR": 12, "Y": 15}
+
+
+def test_a_skipped_step_skips_what_needs_it_but_not_an_optional_input(client, calls):
+    response = client.infer("branch", {"X": [[2]]}, request_id="even", parameters=calls.parameters)
+    assert (plain(response), calls.ids()) == ({"Y": 2}, [])
+    assert plain(client.infer("branch", {"X": [[2]]}, outputs=["FOUR"])) == {}
+
+
+def test_skips_pass_out_of_a_nested_ensemble(client):
+    assert [client.infer("outer", {"X": [[n]]})["Y"].item() for n in (2, 3)] == [2, 9]
+
+
+def test_in_a_stream_each_iteration_has_its_own_condition(client):
+    assert [r["Y"].item() for r in client.stream("filter", {"X": [0, 8]})] == [2, 6, 10, 14]
+
+
+def test_a_condition_must_be_one_element(client):
+    with pytest.raises(batchline.InvalidRequest, match=r"'is_odd'.*step 2.*one BOOL"):
+        client.infer("branch", {"X": [[1], [2]]})
+
+
+@pytest.mark.parametrize(
+    ("when", "problem"),
+    [
+        ({"ghost": "X"}, "no step"),
+        ({"a": "X"}, "more than one step"),
+        ({"b": "ghost"}, "no producer"),
+        ({"b": "X"}, "differs in datatype"),
+    ],
+)
+def test_conditions_are_checked_at_load(when, problem):
+    steps = step("a", "X", "t"), step("a", "t", "u"), step("b", "u", "Y")
+    with pytest.raises(ConfigError, match=problem):
+        load(a=model(), b=model(), e=ensemble(*steps, batchline={"when": when}))

@@ -1,0 +1,118 @@
+"""Warm-up, the order of responses, and the response cache."""
+
+import pytest
+
+import batchline
+from batchline.broker import cache
+from batchline.core.messages import Result
+from support import eventually, says
+from support.models import ensemble, i32, model, native, request_of, step, tensor, write_model
+from support.probe import CALL, RAISE, info, probe
+
+CACHED = {"response_cache": {"enable": True}}
+
+
+def sample(name, rows=1, count=1, **data):
+    inputs = {"X": {"data_type": "INT32", "dims": [2], **(data or {"zero_data": True})}}
+    return {"name": name, "batch_size": rows, "count": count, "inputs": inputs}
+
+
+def test_warmup_runs_between_load_and_the_first_request_and_is_in_no_statistics(site):
+    source = native("""
+        self.history = [*getattr(self, "history", []), inputs["X"].tolist()]
+        return {"Y": [[repr(self.history[:-1])]] * len(inputs["X"])}
+    """)
+    samples = [sample("zeros", 3, 2), sample("file", input_data_file="two")]
+    site.write(m=(model(outputs=[tensor("Y", [1], "BYTES")], model_warmup=samples), source))
+    (site.repository / "m" / "warmup").mkdir()
+    (site.repository / "m" / "warmup" / "two").write_bytes(i32([7, 8]).tobytes())
+    worker = site.worker().ready()
+    history = site.client.infer("m", {"X": [[1]]})["Y"].item().decode()
+    assert history == repr([[[0, 0]] * 3, [[0, 0]] * 3, [[7, 8]]])
+    worker.stop()
+    says(worker.output, "ran 1 requests in 1 batches")
+
+
+def test_decoupled_and_stateful_models_warm_up_too(site):
+    stream = native(
+        'for _ in range(300): yield {"Y": inputs["X"]}\nprint("streamed")',
+        "stream(self, inputs, request)",
+    )
+    stateful = native('print("started", requests[0].sequence_start); return {"Y": inputs["X"]}')
+    warm = {"model_warmup": [sample("one", random_data=True)]}
+    site.write(a=(model(**warm), stream), b=(model(sequence_batching={}, **warm), stateful))
+    says(site.worker().ready().output, "streamed", "started True")
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [({}, ["ZeroDivisionError"]), ({"input_data_file": "absent"}, ["absent", "No such file"])],
+)
+def test_a_warmup_that_fails_fails_the_load(site, data, words):
+    site.write(m=(model(model_warmup=[sample("cold", **data)]), native("1 / 0")))
+    worker = site.worker()
+    assert worker.wait() == 1
+    says(worker.output, "model 'm' version 1 failed to load", "model_warmup 'cold'", *words)
+
+
+@pytest.mark.parametrize("preserve", [True, False])
+def test_preserve_ordering_holds_across_workers(site, gate, calls, preserve):
+    site.write(m=probe(max_batch_size=1, dynamic_batching={"preserve_ordering": preserve}))
+    for worker in [site.worker(), site.worker()]:
+        worker.ready()
+    client = site.client
+    client.submit("m", {"X": [[0]]}, request_id="slow", reply_to="out", parameters=gate.parameters)
+    gate.entered()
+    jobs = client.submit_many(
+        "m", ((n, {"X": [[1]]}) for n in "abc"), reply_to="out", parameters=calls.parameters
+    )
+    eventually(lambda: len(calls.ids()) == 3 and (preserve or jobs[-1].status() == "succeeded"))
+    gate.open()
+    deliveries = client.consume("m", "out", group="g")
+    order = [next(deliveries).request_id for _ in range(4)]
+    assert order == (["slow", *"abc"] if preserve else [*"abc", "slow"])
+
+
+def test_the_cache_is_shared_by_workers_steps_and_direct_requests_and_counts(site):
+    site.write(m=probe(**CACHED), e=ensemble(step("m", "X", "Y")))
+    first = site.worker().ready()
+    answer = site.client.infer("m", {"X": [[1]]})
+    site.client.infer("m", {"X": [[1]]}, outputs=["Y"])
+    for _ in range(2):
+        with pytest.raises(batchline.ModelError):
+            site.client.infer("m", {"X": [[RAISE]]})
+    first.stop()
+    second = site.worker().ready()
+    site.coordinator().ready()
+    assert site.client.infer("m", {"X": [[1]]})["INFO"].tolist() == answer["INFO"].tolist()
+    assert site.client.infer("e", {"X": [[1]]})["Y"].item() == 2
+    assert info(site.client.infer("m", {"X": [[1]]}, parameters={"other": 1}), CALL) == 1
+    second.stop()
+    counts = site.redis.hmget(site.keys("m").statistics, "v1:cache_hits", "v1:cache_misses")
+    assert counts == [b"2", b"5"]
+
+
+def test_a_cached_ensemble_runs_no_step_until_a_steps_file_changes(site, calls):
+    server = site.serve(m=probe(), e=ensemble(step("m", "X", "Y"), **CACHED))
+    for name in "ab":
+        assert (
+            site.client.infer("e", {"X": [[1]]}, request_id=name, parameters=calls.parameters)["Y"]
+            == 2
+        )
+    assert calls.ids() == ["a"]
+    server.stop()
+    write_model(site.repository, "m", model(), native('return {"Y": inputs["X"] * 3}'))
+    site.serve()
+    eventually(lambda: site.client.infer("e", {"X": [[1]]}, parameters=calls.parameters)["Y"] == 3)
+
+
+def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 20_000)
+    store = cache.ResponseCache(site.broker, site.keys("m"), "print", 1)
+    result = Result(request_of({"Y": [[0] * 200]}).inputs)
+    for number in range(100):
+        store.store([(b"%03d" % number, result)])
+        assert store.look_up([b"999"])[0] or not number
+        store.store([(b"999", result)])
+    assert [bool(hit) for hit in store.look_up([b"000", b"099"])] == [False, True]
+    assert sum(map(len, site.redis.hvals(site.keys("m").cache))) < 20_000

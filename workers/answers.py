@@ -1,0 +1,53 @@
+"""Gathers an instance's results, and sends them together: to Redis, or to coordinators."""
+
+from collections import defaultdict
+
+from ..broker.cache import ResponseCache
+from ..broker.consumer import Answer, Consumer, Delivery
+from ..broker.statistics import Statistics
+from ..core.messages import Result
+from ..transport.links import Links, Session, StepOrigin
+from ..transport.messages import Results
+from .ordering import Orderer
+
+
+class Answers:
+    def __init__(
+        self, consumer: Consumer, links: Links, statistics: Statistics, cache: ResponseCache | None
+    ) -> None:
+        self._consumer, self._links = consumer, links
+        self._statistics, self._cache = statistics, cache
+        self.orderer = Orderer(consumer) if consumer.config.queueing.preserves_order else None
+        self._results: list[Result] = []
+        self._to_redis: list[Answer] = []
+        self._to_coordinators: defaultdict[Session, list[tuple[int, Result]]] = defaultdict(list)
+        self._to_cache: list[tuple[bytes, Result]] = []
+
+    def add(
+        self, origin: Delivery | StepOrigin, result: Result, cache_key: bytes | None = None
+    ) -> None:
+        self._results.append(result)
+        if isinstance(origin, Delivery):
+            self._to_redis.append((origin, result))
+        else:
+            self._to_coordinators[origin.session].append((origin.step_id, result))
+        if cache_key:
+            self._to_cache.append((cache_key, result))
+
+    def send(self) -> set[Delivery]:
+        """Returns the deliveries that can take no more responses."""
+        if not self._results and not self.orderer:
+            return set()
+        if self._cache and self._to_cache:  # First, so that a caller's next request finds it.
+            self._cache.store(self._to_cache)
+            self._to_cache = []
+        while self._to_coordinators:
+            session, results = self._to_coordinators.popitem()
+            self._links.send(session, Results(results))
+        answers, self._to_redis = self._to_redis, []
+        if self.orderer is not None:
+            answers = self.orderer.release(answers)
+        over = self._consumer.commit(answers) if answers else set()
+        self._statistics.add_results(self._results)
+        self._results = []
+        return over

@@ -1,0 +1,41 @@
+"""Triton's `batch_input` and `batch_output`, which tell a model how a ragged batch is made up."""
+
+import itertools
+import math
+
+import numpy as np
+
+from ...core.config import Document, TensorSpec
+from ...core.datatypes import from_config_name, numpy_dtype
+from ...core.shapes import ANY, Shape
+from ...core.tensor import Array
+from ..task import Task
+
+
+def batch_input(item: Document, tasks: list[Task]) -> Array:
+    shapes = [task.inputs[item["source_input"][0]].shape for task in tasks]
+    counts = [math.prod(shape) for shape in shapes]
+    row_shapes = [shape[1:] for shape in shapes for _ in range(shape[0])]
+    values: object
+    match item["kind"].removeprefix("BATCH_"):
+        case "ELEMENT_COUNT":
+            values = counts
+        case "ACCUMULATED_ELEMENT_COUNT":
+            values = list(itertools.accumulate(counts))
+        case "ACCUMULATED_ELEMENT_COUNT_WITH_ZERO":
+            values = list(itertools.accumulate(counts, initial=0))
+        case "MAX_ELEMENT_COUNT_AS_SHAPE":
+            values = [0] * max(counts)
+        case "ITEM_SHAPE":
+            values = row_shapes
+        case _:
+            values = [size for shape in row_shapes for size in shape]
+    return np.array(values, numpy_dtype(from_config_name(item["data_type"])))
+
+
+def scattered_shape(spec: TensorSpec, source: Shape) -> Shape:
+    """A request's part of a flat output: each free dimension is its input's on the same axis."""
+    dims = spec.full_model_dims
+    if any(dim == ANY and axis >= len(source) for axis, dim in enumerate(dims)):
+        raise ValueError(f"has more dimensions than its source input, {list(source)}")
+    return tuple(source[axis] if dim == ANY else dim for axis, dim in enumerate(dims))

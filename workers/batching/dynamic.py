@@ -1,0 +1,201 @@
+"""The dynamic batcher."""
+
+import bisect
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, Self, TypeVar
+
+from ...core.scheduling import Batching
+from .adaptive import Tuner
+from .lengths import choose_by_length
+
+#: How many batches' worth to hold while looking for equal shapes, or for similar lengths.
+LOOKAHEAD_BATCHES = 4
+
+
+class Batchable(Protocol):
+    @property
+    def rows(self) -> int: ...
+    @property
+    def batch_key(self) -> Hashable: ...
+    @property
+    def arrived_s(self) -> float: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def alone(self) -> bool:
+        """It must not share a batch."""
+
+    @property
+    def pulled(self) -> bool:
+        """It was taken from a queue that other instances could serve too."""
+
+    def take(self, rows: int) -> Self:
+        """Its next rows, as something to run. It has that many fewer afterwards."""
+
+
+T = TypeVar("T", bound=Batchable)
+
+
+@dataclass(frozen=True, slots=True)
+class RunBatch(Generic[T]):
+    items: list[T]
+
+
+@dataclass(frozen=True, slots=True)
+class WakeAt:
+    time_s: float
+
+
+@dataclass(slots=True, eq=False)
+class _Group(Generic[T]):
+    """Requests that may share a batch, by rank and then in the order in which they came."""
+
+    key: Hashable
+    merges: bool
+    items: list[T] = field(default_factory=list)
+    rows: int = 0
+    pulled_rows: int = 0
+    oldest_s: float = math.inf
+
+    def count(self, item: T) -> None:
+        self.rows += item.rows
+        if item.pulled:
+            self.pulled_rows += item.rows
+        if item.arrived_s < self.oldest_s:
+            self.oldest_s = item.arrived_s
+
+
+class Batcher(Generic[T]):
+    def __init__(self, settings: Batching) -> None:
+        self._settings = settings
+        self._groups: dict[Hashable, _Group[T]] = {}
+        self._tuner = Tuner(settings) if settings.adaptive else None
+        # Until a request has been seen, assume that each fills a batch, so as not to hoard.
+        self._typical_rows = settings.max_rows
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    @property
+    def batch_rows(self) -> int:
+        """The size of a full batch, as things stand."""
+        return self._tuner.limit if self._tuner else self._settings.max_rows
+
+    def add(self, item: T) -> None:
+        merges = self._settings.merges and not item.alone
+        key = item.batch_key if merges else None
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = _Group(key, merges)
+        if group.items and item.rank < group.items[-1].rank:
+            bisect.insort(group.items, item, key=lambda other: other.rank)
+        else:
+            group.items.append(item)
+        group.count(item)
+        if item.pulled:
+            self._typical_rows = item.rows
+
+    def remove(self, should_go: Callable[[T], bool]) -> list[T]:
+        gone: list[T] = []
+        for group in list(self._groups.values()):
+            kept: list[T] = []
+            for item in group.items:
+                (gone if should_go(item) else kept).append(item)
+            self._keep(group, kept)
+        return gone
+
+    def wanted(self, rank: int = 0) -> int:
+        """How many more requests of this rank to pull: enough to fill one batch, and no more.
+
+        Steps do not count. They are pushed, and could otherwise keep the queue waiting for good.
+        """
+        held = []
+        for group in self._groups.values():
+            rows = group.pulled_rows
+            if group.items[-1].rank > rank:
+                rows = sum(item.rows for item in group.items if item.pulled and item.rank <= rank)
+            if rows and not group.merges:
+                return 0
+            held.append(rows)
+        if not self._settings.merges:
+            return 1
+        room = LOOKAHEAD_BATCHES * self.batch_rows - sum(held)
+        if not self._settings.pads:
+            room = min(room, self.batch_rows - max(held, default=0))
+        return max(0, math.ceil(room / self._typical_rows))
+
+    def poll(self, now_s: float, *, hurry: bool = False) -> RunBatch[T] | WakeAt | None:
+        """The next batch, or when to ask again. `hurry` says that no more requests will come."""
+        if not self._groups:
+            return None
+        groups = list(self._groups.values())
+        if len(groups) > 1:
+            groups.sort(key=lambda g: (g.merges, g.items[0].rank, g.oldest_s))
+            # With the lookahead full, nothing more is pulled, so there is nothing to wait for.
+            hurry |= sum(g.pulled_rows for g in groups) >= LOOKAHEAD_BATCHES * self.batch_rows
+        wake_s = math.inf
+        for group in groups:
+            due_s = group.oldest_s + self._settings.max_delay_s
+            if self._tuner:
+                due_s = self._tuner.due_s(group.rows)
+            if chosen := self._choose(group, overdue=hurry or now_s >= due_s):
+                if self._tuner:
+                    self._tuner.started(group.rows, now_s)
+                return RunBatch(self._take(group, chosen))
+            wake_s = min(wake_s, due_s)
+        return WakeAt(wake_s)
+
+    def ran(self, rows: int, duration_s: float, now_s: float) -> None:
+        """Tell it how a batch went, once the requests that came meanwhile have been added."""
+        if self._tuner:
+            self._tuner.ran(rows, duration_s, now_s, sum(g.rows for g in self._groups.values()))
+
+    def _choose(self, group: _Group[T], overdue: bool) -> list[T]:
+        """The requests that should run now. If they may be split, the last need not fit."""
+        settings, limit, first = self._settings, self.batch_rows, group.items[0]
+        if not group.merges or first.rows >= limit:
+            return [first]
+        enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
+        if not enough and not settings.preferred_rows:
+            return []
+        if settings.pads and any(item.length != first.length for item in group.items):
+            return choose_by_length(group.items, limit) if enough else []
+
+        count = rows = preferred_count = 0
+        for item in group.items:
+            if rows + item.rows > limit and not (settings.splits and rows < limit):
+                break  # Skipping a misfit would let small requests starve a large one.
+            count, rows = count + 1, min(limit, rows + item.rows)
+            if rows in settings.preferred_rows:
+                preferred_count = count
+        # A request that has waited out a delay takes along all that fit, preferred or not.
+        if preferred_count and not (overdue and settings.max_delay_s):
+            return group.items[:preferred_count]
+        return group.items[:count] if enough else []
+
+    def _take(self, group: _Group[T], chosen: list[T]) -> list[T]:
+        batch, finished = chosen, chosen
+        if self._settings.splits:
+            batch, finished, room = [], [], self.batch_rows
+            for item in chosen:
+                if item.rows <= room:
+                    finished.append(item)
+                batch.append(item.take(min(room, item.rows)))
+                room -= batch[-1].rows
+        if len(finished) == len(group.items):
+            self._keep(group, [])
+        else:
+            gone = set(map(id, finished))
+            self._keep(group, [item for item in group.items if id(item) not in gone])
+        return batch
+
+    def _keep(self, group: _Group[T], items: list[T]) -> None:
+        if not items:
+            del self._groups[group.key]
+            return
+        group.items, group.rows, group.pulled_rows, group.oldest_s = items, 0, 0, math.inf
+        for item in items:
+            group.count(item)

@@ -1,0 +1,303 @@
+"""What an instance does with a request around the model: checks, queues and settles it."""
+
+import dataclasses
+import math
+from typing import TypeAlias
+
+from ..broker import lua, routing
+from ..broker.cache import ResponseCache
+from ..broker.consumer import (
+    SEQUENCE_ENDED,
+    SEQUENCE_UNCHANGED,
+    Consumer,
+    Delivery,
+    breaks_sequence,
+)
+from ..broker.notices import Notices
+from ..broker.registry import registered_versions
+from ..broker.routing import Line
+from ..broker.statistics import Statistics
+from ..core.errors import BatchlineError, Cancelled, DeadlineExceeded, NotFound
+from ..core.messages import Request, Result, failure
+from ..core.normalize import Normalizer
+from ..core.outputs import empty_outputs
+from ..core.scheduling import rank
+from ..transport.links import Links, Session, StepOrigin
+from ..transport.messages import StepRequest
+from .answers import Answers
+from .batching.direct import SlotBatcher
+from .batching.dynamic import LOOKAHEAD_BATCHES, Batcher
+from .batching.shedding import Shedder
+from .sequences import Sequences, mark_not_ready
+from .spec import InstanceSpec
+from .task import Task
+
+Origin: TypeAlias = Delivery | StepOrigin
+
+
+class Desk:
+    def __init__(
+        self, name: str, spec: InstanceSpec, consumer: Consumer, links: Links, notices: Notices
+    ) -> None:
+        self._config = config = spec.config
+        self._version, self._consumer, self._notices = spec.version, consumer, notices
+        self._now, self._keys = consumer.broker.now, consumer.keys
+        self._normalize = Normalizer(config)
+        self.statistics = Statistics(consumer.broker, self._keys, spec.version)
+        self._cache = None
+        if config.fingerprint:
+            self._cache = ResponseCache(
+                consumer.broker, self._keys, config.fingerprint, spec.version
+            )
+        self.answers = Answers(consumer, links, self.statistics, self._cache)
+        self.shedder = Shedder()
+        #: Whether anything that waits could expire or has been cancelled.
+        self.needs_sweep = False
+
+        self.batcher: Batcher[Task] | SlotBatcher[Task] = Batcher(config.batching)
+        self.lines = routing.lines(self._keys, config, spec.version, spec.is_default)
+        self.sequences: Sequences | None = None
+        self._own_queue = self._keys.own_queue(name)
+        self._starts = self._keys.starts(None if spec.is_default else spec.version)
+        if config.sequencing:
+            self.sequences = Sequences(config, spec.model_directory)
+            self.lines = [Line(self._starts, 0), Line(self._own_queue, 0), *self.lines]
+            if config.sequencing.direct:
+                self.batcher = SlotBatcher(config.batching, config.sequencing)
+
+    def wanted(self, line: Line, draining: bool) -> int:
+        if self.sequences is not None:
+            if draining and line.queue != self._own_queue:
+                return 0
+            # Only a start needs a slot. The rest is always read, or an end could stay hidden.
+            free = self.sequences.free_slots
+            return free if line.queue == self._starts else free + len(self.sequences) + 1
+        orderer = self.answers.orderer
+        backed_up = orderer and len(orderer) >= LOOKAHEAD_BATCHES * self.batcher.batch_rows
+        if draining or (orderer and backed_up and not orderer.is_blocked_on_retry()):
+            return 0
+        return self.batcher.wanted(line.rank)
+
+    def accept_deliveries(self, deliveries: list[Delivery]) -> None:
+        now_s, tasks = self._now(), []
+        for delivery in deliveries:
+            request = delivery.request
+            if request.version is not None and request.version != self._version:
+                self._forward_pinned(delivery, request.version)
+            elif delivery.sequence and self._needs_other_slot(delivery, delivery.sequence):
+                self._consumer.forward(delivery, self._starts)
+            elif task := self._task(
+                delivery,
+                request,
+                min(now_s, delivery.enqueued_s),
+                delivery.deadline_s,
+                delivery.retried,
+            ):
+                tasks.append(task)
+        self._enqueue(tasks)
+
+    def accept_steps(self, session: Session, steps: list[StepRequest]) -> None:
+        now_s, tasks = self._now(), []
+        for step_id, attempt, ready_s, deadline_s, reserve_s, request in steps:
+            origin = StepOrigin(session, step_id)
+            if task := self._task(origin, request, min(now_s, ready_s), deadline_s, attempt > 1):
+                task.reserve_s = reserve_s or 0.0
+                tasks.append(task)
+        self._enqueue(tasks)
+
+    def sweep(self, now_s: float) -> bool:
+        """Settle what waits but should not run. True if that has made room."""
+        self.needs_sweep = False
+
+        def should_go(task: Task) -> bool:
+            self.needs_sweep |= task.deadline_s is not None or task.start_by_s is not None
+            started = task.parts is not None
+            return (
+                (task.parts is not None and task.parts.settled)
+                or self.reason_to_stop(task, now_s) is not None
+                or (not started and self._is_overdue(task, now_s))
+                or (not started and self._is_hopeless(task, now_s))
+            )
+
+        gone = self.batcher.remove(should_go)
+        for task in gone:
+            error = self.reason_to_stop(task, now_s)
+            if error is None and self._is_overdue(task, now_s):
+                if self._config.queueing.policy(task.rank // 2).delays:
+                    self._delay(task)
+                    continue
+                error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
+            elif task.deadline_s is not None and not isinstance(error, Cancelled):
+                self.shedder.missed(now_s)
+            late = f"{self._config}: it is overloaded, and could not have met the deadline"
+            self.settle(task, failure(error or DeadlineExceeded(late)))
+        return bool(gone)
+
+    def startable(self, tasks: list[Task]) -> list[Task]:
+        """Record that a batch starts. Returns what is left of it, which may be nothing."""
+        deliveries = [
+            task.origin
+            for task in tasks
+            if isinstance(task.origin, Delivery) and not (task.parts and task.parts.started)
+        ]
+        if stopped := self._consumer.start(deliveries, self._config.max_runs - 1):
+            for task in tasks:
+                if isinstance(task.origin, Delivery) and task.origin in stopped:
+                    self.settle(task, stopped[task.origin])
+            if isinstance(self.batcher, SlotBatcher):  # The others must keep their rows.
+                tasks = [task.null() if task.origin in stopped else task for task in tasks]
+            else:
+                tasks = [task for task in tasks if task.origin not in stopped]
+        if isinstance(self.batcher, SlotBatcher):
+            for task in tasks:
+                if task.filler:
+                    mark_not_ready(task)
+        return [] if all(task.filler for task in tasks) else tasks
+
+    def settle(self, task: Task, result: Result) -> None:
+        if task.origin is None:
+            return
+        if task.parts is not None:
+            if (joined := task.parts.add(result)) is None:
+                self.needs_sweep |= task.parts.settled
+                return
+            result, self.needs_sweep = joined, True
+        elif self.sequences is not None and isinstance(task.origin, Delivery):
+            self.sequences.keep_state(task.origin.sequence or "", task, result)
+        self._answer(task.origin, result, task.cache_key)
+
+    def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
+        origin = task.origin
+        if task.deadline_s is not None and now_s >= task.deadline_s:
+            return DeadlineExceeded(f"{self._config}: the deadline passed")
+        if isinstance(origin, Delivery):
+            cancelled = bool(self._notices.cancelled) and origin.token in self._notices.cancelled
+        else:
+            cancelled = task.request.key in self._notices.cancelled or bool(
+                origin and origin.session.over
+            )
+        return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
+
+    def expire_sequences(self, now_s: float) -> float:
+        """Free the slots of idle sequences. Returns when to call again."""
+        if self.sequences is None:
+            return math.inf
+        for name in self.sequences.idle(now_s):
+            released = self._consumer.run(lua.RELEASE_SEQUENCE, (self._own_queue,), (name,))
+            self.sequences.leave(name, now_s, ends=bool(released))
+        return self.sequences.next_expiry_s()
+
+    def _task(
+        self,
+        origin: Origin,
+        request: Request,
+        arrived_s: float,
+        deadline_s: float | None,
+        alone: bool,
+    ) -> Task | None:
+        """None if the request has been answered already."""
+        config = self._config
+        try:
+            fit = self._normalize(request)
+            if fit.rows == 0:
+                outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
+                self._answer(origin, Result(outputs, version=self._version))
+                return None
+            task = Task(
+                config,
+                origin,
+                request,
+                fit.inputs,
+                fit.outputs,
+                fit.rows,
+                fit.batch_key,
+                fit.length,
+                arrived_s,
+                deadline_s,
+                alone,
+                type(origin) is Delivery,
+                self._is_cancelled,
+                rank(fit.level),
+            )
+            if self.sequences is not None and isinstance(origin, Delivery):
+                is_ours, was_lost = origin.queue == self._own_queue, origin.lost or origin.retried
+                self.sequences.enter(
+                    origin.sequence or "", task, is_ours=is_ours, was_lost=was_lost
+                )
+        except BatchlineError as error:
+            self._answer(origin, failure(error))
+            return None
+        if config.queueing.has_policies:
+            self._apply_policy(task, fit.level)
+        if deadline_s is not None or self._notices.cancelled:
+            self.needs_sweep = True
+        return task
+
+    def _apply_policy(self, task: Task, level: int) -> None:
+        if isinstance(task.origin, Delivery) and task.origin.queue.endswith(":late"):
+            task.rank = rank(level, late=True)
+        elif timeout_s := self._config.queueing.policy(level).timeout_s(task.request.queue_timeout):
+            task.start_by_s, self.needs_sweep = task.arrived_s + timeout_s, True
+
+    def _enqueue(self, tasks: list[Task]) -> None:
+        if self._cache is not None and tasks:
+            for task in tasks:
+                task.cache_key = self._cache.digest(
+                    dataclasses.replace(task.request, outputs=task.outputs)
+                )
+            found = self._cache.look_up([task.cache_key or b"" for task in tasks])
+            for task, hit in zip(tasks, found, strict=True):
+                self.statistics.add("cache_hits" if hit else "cache_misses")
+                if hit and task.origin:
+                    self._answer(task.origin, hit)
+            tasks = [task for task, hit in zip(tasks, found, strict=True) if not hit]
+        for task in tasks:
+            self.batcher.add(task)
+
+    def _answer(self, origin: Origin, result: Result, cache_key: bytes | None = None) -> None:
+        if self.sequences is not None and result.final and isinstance(origin, Delivery):
+            ends = origin.request.sequence_end
+            held = self.sequences.leave(
+                origin.sequence or "", self._now(), ends=ends or breaks_sequence(result)
+            )
+            origin.next_owner = (
+                self._own_queue if held else SEQUENCE_ENDED if ends else SEQUENCE_UNCHANGED
+            )
+        self.answers.add(origin, result, cache_key)
+
+    def _is_cancelled(self, task: Task) -> bool:
+        return self.reason_to_stop(task, self._now()) is not None
+
+    def _is_overdue(self, task: Task, now_s: float) -> bool:
+        return task.start_by_s is not None and now_s >= task.start_by_s
+
+    def _is_hopeless(self, task: Task, now_s: float) -> bool:
+        if task.deadline_s is None or self.sequences is not None:
+            return False
+        return self.shedder.is_hopeless(task.arrived_s, task.deadline_s, task.reserve_s, now_s)
+
+    def _delay(self, task: Task) -> None:
+        if isinstance(task.origin, Delivery):
+            queue = routing.home(self._keys, self._config, task.request, late=True)
+            self._consumer.forward(task.origin, queue)
+        else:
+            task.rank, task.start_by_s = task.rank + 1, None
+            self.batcher.add(task)
+
+    def _needs_other_slot(self, delivery: Delivery, name: str) -> bool:
+        """A start that was taken back from a dead instance, and that this one has no room for."""
+        starts = delivery.request.sequence_start
+        return starts and self.sequences is not None and not self.sequences.has_room_for(name)
+
+    def _forward_pinned(self, delivery: Delivery, version: int) -> None:
+        """Another worker may have a version that this one's repository lacks."""
+        config, consumer = self._config, self._consumer
+        try:
+            if version not in config.versions and version not in consumer.insist(
+                lambda: registered_versions(consumer.broker, config.name)
+            ):
+                config.resolve_version(version)
+        except NotFound as error:
+            self._answer(delivery, failure(error))
+        else:
+            consumer.forward(delivery, routing.home(self._keys, config, delivery.request))
