@@ -81,9 +81,8 @@ async def adaptive() -> None:
                 rates = {name: statistics.median(found) for name, found in rounds.items()}
                 ours, best = rates.pop("adaptive"), max(rates, key=rates.__getitem__)
                 setting = best.replace("-rows-", " rows, ").replace("-", " ")
-                print(
-                    f"| {shape} | {concurrency} | {setting} | {rates[best]:,.0f} | {ours:,.0f} | {ours / rates[best]:.2f} |"
-                )
+                figures = f"{rates[best]:,.0f} | {ours:,.0f} | {ours / rates[best]:.2f}"
+                print(f"| {shape} | {concurrency} | {setting} | {figures} |")
 
 
 async def overload() -> None:
@@ -159,21 +158,25 @@ async def memory() -> None:
             into_slow=chain("source", "slow"),
             into_quick=chain("source", "quick"),
         ) as client:
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            peak = before = _resident_bytes(family)
+            peak = before = _resident_bytes()
             async with client.stream(name, {"X": [2000]}) as responses:
                 async for response in responses:
                     if response["Y"][-1] != response.index + (name != "source"):
                         raise AssertionError(f"response {response.index} is {response['Y'][-1]}")
-                    peak = max(peak, _resident_bytes(family))
+                    peak = max(peak, _resident_bytes())
                     await asyncio.sleep(pause_s)
             if response.index != 1999:
                 raise AssertionError(f"the stream ended at {response.index}")
             print(f"| {label} | {(peak - before) / 1e6:.0f} MB |")
 
 
-def _resident_bytes(processes: list[psutil.Process]) -> int:
-    return sum(process.memory_info().rss for process in processes)
+def _resident_bytes() -> int:
+    """Of this process and all below it, which includes the forks that rewrite Redis's log."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
 
 
 def main() -> None:

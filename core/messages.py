@@ -55,7 +55,7 @@ class Request:
             None,
             self.priority,
             self.parameters,
-            None,
+            self.timeout,
             self.sequence_id,
             self.sequence_start,
             self.sequence_end,

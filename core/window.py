@@ -3,7 +3,7 @@
 from collections import deque
 
 DEFAULT_WINDOW = 256
-WINDOW_BYTES = 8 * 2**20
+WINDOW_BYTES = 4 * 2**20
 
 
 class Window:

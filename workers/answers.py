@@ -23,6 +23,10 @@ class Answers:
         self._to_coordinators: defaultdict[Session, list[tuple[int, Result]]] = defaultdict(list)
         self._to_cache: list[tuple[bytes, Result]] = []
 
+    @property
+    def count(self) -> int:
+        return len(self._results)
+
     def add(
         self, origin: Delivery | StepOrigin, result: Result, cache_key: bytes | None = None
     ) -> None:

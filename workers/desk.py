@@ -106,7 +106,7 @@ class Desk:
         self._enqueue(tasks)
 
     def sweep(self, now_s: float) -> bool:
-        """Settle what waits but should not run. True if that has made room."""
+        """Settle what waits but should not run. True if any step was too late."""
         self.needs_sweep = False
 
         def should_go(task: Task) -> bool:
@@ -120,6 +120,7 @@ class Desk:
             )
 
         gone = self.batcher.remove(should_go)
+        late_steps = False
         for task in gone:
             error = self.reason_to_stop(task, now_s)
             if error is None and self._is_overdue(task, now_s):
@@ -129,9 +130,10 @@ class Desk:
                 error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
             elif task.deadline_s is not None and not isinstance(error, Cancelled):
                 self.shedder.missed(now_s)
+                late_steps |= not task.pulled
             late = f"{self._config}: it is overloaded, and could not have met the deadline"
             self.settle(task, failure(error or DeadlineExceeded(late)))
-        return bool(gone)
+        return late_steps
 
     def startable(self, tasks: list[Task]) -> list[Task]:
         """Record that a batch starts. Returns what is left of it, which may be nothing."""
@@ -272,9 +274,10 @@ class Desk:
         return task.start_by_s is not None and now_s >= task.start_by_s
 
     def _is_hopeless(self, task: Task, now_s: float) -> bool:
-        if task.deadline_s is None or self.sequences is not None:
+        if task.deadline_s is None or task.request.timeout is None or self.sequences is not None:
             return False
-        return self.shedder.is_hopeless(task.arrived_s, task.deadline_s, task.reserve_s, now_s)
+        sent_s = task.deadline_s - task.request.timeout  # For a step, when its ensemble's was.
+        return self.shedder.is_hopeless(sent_s, task.deadline_s, task.reserve_s, now_s)
 
     def _delay(self, task: Task) -> None:
         if isinstance(task.origin, Delivery):

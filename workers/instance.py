@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 _SLOW_BATCH_S = 0.005
 #: How often deadlines are looked at while something waits.
 SWEEP_S = 0.02
+#: How long to give a coordinator to replace steps that were too late, before running without.
+_REFILL_S = 0.003
+_MAX_HELD_REFUSALS = 64
 _LONGEST_SLEEP_S = 5.0
 
 
@@ -45,6 +48,7 @@ class Instance:
         self._desk = desk = Desk(name, spec, consumer, self._links, self._notices)
         self._feed = Feed(consumer, name, desk.lines, self._wanted, desk.accept_deliveries)
         self._executor = Executor(backend, self._count_batch)
+        self._refill_due_s = 0.0
         self._draining = False
         #: Direct requests are left to others, but steps are still served.
         self._closed = False
@@ -138,15 +142,18 @@ class Instance:
         """Do not run a part of a batch, or a lesser one, while better is waiting in Redis."""
         desk = self._desk
         while True:
-            if desk.needs_sweep:
-                desk.sweep(self._now())
+            if desk.needs_sweep and desk.sweep(self._now()):
+                self._refill_due_s = self._now() + _REFILL_S
             if not (desk.batcher and self._feed.top_up()):
                 return
-            self._send_answers()
+            if desk.answers.count >= _MAX_HELD_REFUSALS:
+                self._send_answers()
 
     def _advance(self) -> float:
         """Run a batch if one is due. Returns when to look again."""
         self._fill()
+        if self._now() < self._refill_due_s and not self._desk.batcher.is_full():
+            return self._refill_due_s
         match self._desk.batcher.poll(self._now(), hurry=self._draining):
             case RunBatch(tasks):
                 self._run_batch(tasks)

@@ -216,7 +216,8 @@ def test_a_jobs_stream_is_resumed_from_another_process(served, name):
     code = f"""if True:
         import batchline
         with batchline.Client({served.url!r}) as client:
-            print([(r.index, int(r["Y"][0])) for r in client.job({name!r}, {job.id!r}).stream(start=40)])
+            job = client.job({name!r}, {job.id!r})
+            print([(r.index, int(r["Y"][0])) for r in job.stream(start=40)])
     """
     output = subprocess.check_output([sys.executable, "-P", "-c", code], text=True)
     assert output == f"{[(n, factor(name) * n) for n in range(40, 600)]}\n"

@@ -30,6 +30,9 @@ class SlotBatcher(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._ready)
 
+    def is_full(self) -> bool:
+        return len(self._ready) == self.batch_rows
+
     def add(self, item: T) -> None:
         self._ready[item.slot] = item
 

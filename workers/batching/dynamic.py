@@ -85,6 +85,9 @@ class Batcher(Generic[T]):
         """The size of a full batch, as things stand."""
         return self._tuner.limit if self._tuner else self._settings.max_rows
 
+    def is_full(self) -> bool:
+        return any(not g.merges or g.rows >= self.batch_rows for g in self._groups.values())
+
     def add(self, item: T) -> None:
         merges = self._settings.merges and not item.alone
         key = item.batch_key if merges else None
