@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core.errors import BatchlineError, InvalidRequest
-from ..core.messages import NO_COST, Parameters, Request, Result, add_costs, checked_options
+from ..core.messages import NO_COST, Cost, Parameters, Request, Result, as_cost, checked_options
 from ..core.outputs import reshape_output
 from ..core.tensor import Tensor
 from .plan import Ensemble, PlannedStep, Read
@@ -29,6 +29,7 @@ class Steering(NamedTuple):
 
 
 Value: TypeAlias = Tensor | Gap
+ABSENT, SKIPPED = Gap.ABSENT, Gap.SKIPPED
 
 
 @dataclass(slots=True, eq=False)
@@ -51,10 +52,24 @@ class Context:
     is to be done gathers in `ready`, `responses` and `acks`, for the caller to take.
     """
 
+    __slots__ = (
+        "_config",
+        "_costs",
+        "_plan",
+        "_request",
+        "acks",
+        "over",
+        "parent",
+        "ready",
+        "responses",
+        "root",
+    )
+
     def __init__(self, ensemble: Ensemble, request: Request, outputs: tuple[str, ...]) -> None:
         self._config, self._request = ensemble.config, request
         self._plan = ensemble.plan(outputs)
-        self._cost = NO_COST
+        #: What has been spent since the last response.
+        self._costs: list[Cost] = [NO_COST]
         self.ready: list[tuple[Run, Request]] = []
         self.responses: list[Result] = []
         #: The runs that may send more.
@@ -84,11 +99,11 @@ class Context:
         inputs = {}
         for read, value in zip(step.reads, values, strict=True):
             if read.is_condition:
-                if isinstance(value, Gap) or not self._is_true(step, read.tensor, value):
+                if type(value) is Gap or not self._is_true(step, read.tensor, value):
                     return None
-            elif not isinstance(value, Gap):
+            elif type(value) is not Gap:
                 inputs[read.name] = read.adapt(value) if read.crossing else value
-            elif value is Gap.SKIPPED and not step.config.inputs[read.name].optional:
+            elif value is SKIPPED and not step.config.inputs[read.name].optional:
                 return None
         request = self._request.for_step(inputs, step.outputs)
         if steering is not None:
@@ -119,7 +134,7 @@ class Context:
         config, request = self._config, self._request
         result = Result({}, version=config.resolve_version(request.version))
         for read, value in zip(self._plan.outputs, values, strict=True):
-            if isinstance(value, Gap):
+            if type(value) is Gap:
                 result.skipped += (read.name,)
             else:
                 result.outputs[read.name] = reshape_output(
@@ -130,7 +145,7 @@ class Context:
         return result
 
     def _respond(self, result: Result) -> None:
-        result.cost, self._cost = self._cost, NO_COST
+        result.cost, self._costs = as_cost(map(sum, zip(*self._costs))), [NO_COST]  # noqa: B905
         self.responses.append(result)
         self.over = result.final
 
@@ -141,36 +156,44 @@ class Context:
 class UnaryContext(Context):
     """For an ensemble with no decoupled step: each step runs once, and there is one response."""
 
+    __slots__ = ("_awaited", "_has_gaps", "_reads_left", "_steered", "_unfinished", "tensors")
+
     def start(self, inputs: Mapping[str, Tensor]) -> None:
         plan = self._plan
         self._awaited, self._reads_left = plan.awaited.copy(), plan.read_counts.copy()
         self._unfinished = len(plan.awaited)
         self._steered: dict[str, Steering] = {}
+        self._has_gaps = len(inputs) < len(self._config.inputs)
         #: What something has yet to read.
         self.tensors: dict[str, Value] = {}
         try:
             for name in self._config.inputs:
                 if name in self._reads_left:
-                    self._write(name, inputs.get(name, Gap.ABSENT))
+                    self._write(name, inputs.get(name, ABSENT))
         except BatchlineError as error:
             self._fail(error)
 
     def step_result(self, run: Run, result: Result) -> None:
         if self.over:
             return  # Another branch has failed.
-        self._cost = add_costs(self._cost, result.cost)
+        self._costs.append(result.cost)
         try:
             if result.error is not None:
                 raise self._blame(run, result.error)
-            if steering := self._steering(run, result.parameters):
+            if (result.parameters or run.steering) and (
+                steering := self._steering(run, result.parameters)
+            ):
                 self._steered |= dict.fromkeys(run.step.writes.values(), steering)
             for name, tensor in run.step.writes.items():
-                if name not in result.outputs and name not in result.skipped:
+                if name in result.outputs:
+                    self._write(tensor, result.outputs[name])
+                elif name in result.skipped:
+                    self._skip(tensor)
+                else:
                     raise InvalidRequest(
                         f"{self._config}: deadlock: {run.step.step} did not return its output "
                         f"{name!r}, so tensor {tensor!r} is never written"
                     )
-                self._write(tensor, result.outputs.get(name, Gap.SKIPPED))
             self._finished_one()
         except BatchlineError as error:
             self._fail(error)
@@ -179,23 +202,35 @@ class UnaryContext(Context):
         self.tensors[name] = value
         for step in self._plan.readers.get(name, ()):
             self._awaited[step] -= 1
-            if not self._awaited[step]:
-                values, steering = self._read(step.reads)
-                if request := self._step_request(step, values, steering):
-                    self.ready.append((Run(self, step, steering), request))
-                    continue
-                for tensor in step.writes.values():
-                    self._write(tensor, Gap.SKIPPED)
-                self._finished_one()
+            if self._awaited[step]:
+                continue
+            if step.is_plain and not (self._has_gaps or self._steered):  # Nearly always.
+                inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
+                self.ready.append(
+                    (Run(self, step, None), self._request.for_step(inputs, step.outputs))
+                )
+                continue
+            values, steering = self._read(step.reads)
+            if request := self._step_request(step, values, steering):
+                self.ready.append((Run(self, step, steering), request))
+                continue
+            for tensor in step.writes.values():
+                self._skip(tensor)
+            self._finished_one()
+
+    def _skip(self, name: str) -> None:
+        self._has_gaps = True
+        self._write(name, SKIPPED)
+
+    def _take(self, name: str) -> Value:
+        self._reads_left[name] = left = self._reads_left[name] - 1
+        return self.tensors[name] if left else self.tensors.pop(name)
 
     def _read(self, reads: Sequence[Read]) -> tuple[list[Value], Steering | None]:
-        values, steering = [], None
-        for read in reads:
-            name = read.tensor
-            self._reads_left[name] -= 1
-            values.append(self.tensors[name] if self._reads_left[name] else self.tensors.pop(name))
-            steering = steering or self._steered.get(name)
-        return values, steering
+        values = [self._take(read.tensor) for read in reads]
+        if not self._steered:
+            return values, None
+        return values, next(filter(None, (self._steered.get(read.tensor) for read in reads)), None)
 
     def _finished_one(self) -> None:
         self._unfinished -= 1

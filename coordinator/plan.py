@@ -39,6 +39,10 @@ class PlannedStep:
     #: The outputs that something reads, and the tensors that they become.
     writes: dict[str, str]
     outputs: tuple[str, ...]
+    #: It has no condition, and takes its tensors in the shapes that they have.
+    is_plain: bool
+    #: An input whose first dimension counts against an instance's credit, if the model merges.
+    counted_input: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +104,14 @@ class Ensemble:
         if step.condition:
             reads += (Read("", step.condition, None, is_condition=True),)
         writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
-        return PlannedStep(step, model, self._nested.get(step.model), reads, writes, tuple(writes))
+        is_plain = not any(read.crossing or read.is_condition for read in reads)
+        batched = (spec for spec in map(model.inputs.__getitem__, step.input_map) if spec.batched)
+        counted = min(batched, key=lambda spec: spec.optional, default=None)
+        counted_input = counted.name if counted and model.batching.merges else None
+        nested = self._nested.get(step.model)
+        return PlannedStep(
+            step, model, nested, reads, writes, tuple(writes), is_plain, counted_input
+        )
 
     def _read(self, name: str, tensor: str, dims: Shape, batched: bool) -> Read:
         return Read(name, tensor, None if self._batched[tensor] == batched else (dims, batched))

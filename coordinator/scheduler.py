@@ -187,7 +187,10 @@ class Scheduler(Generic[Ticket]):
 
     def _route(self, run: Run, request: Request) -> None:
         step, config = run.step.step, run.step.config
-        level, rows = config.queueing.level(request.priority), _rows(config, request)
+        level = config.queueing.levels and config.queueing.level(request.priority)
+        # The instance checks the shapes, so any will do here.
+        counted = request.inputs.get(run.step.counted_input or "")
+        rows = (counted and counted.shape and counted.shape[0]) or 1
         if config.queueing.has_policies and self._is_full(config, level, rows):
             full = Overloaded(
                 f"{config}: the queue is full (max_queue_size or max_enqueued_batches)"
@@ -196,7 +199,9 @@ class Scheduler(Generic[Ticket]):
             return
         if config.stateful:
             self.router.add_relay(step.model)
-        routed = Routed(run, step.model, step.version, request, rows, self._now_s, rank(level))
+        routed = Routed(
+            run, step.model, step.version, request, rows, self._now_s, level and rank(level)
+        )
         if config.decoupled:
             run.runner = routed
         self.router.add(routed)
@@ -274,12 +279,3 @@ def _has_timed_out(step: Routed[Run], now_s: float) -> bool:
         return False
     timeout_s = queueing.policy(step.rank // 2).timeout_s(step.request.queue_timeout)
     return timeout_s is not None and now_s >= step.ready_s + timeout_s
-
-
-def _rows(config: ModelConfig, request: Request) -> int:
-    """What a step costs in credit. The instance checks the shapes, so any will do here."""
-    if config.batching.merges:
-        for name, tensor in request.inputs.items():
-            if config.inputs[name].batched and tensor.shape:
-                return max(1, tensor.shape[0])
-    return 1

@@ -13,7 +13,7 @@ from ..core.errors import BatchlineError
 from ..core.messages import Result, add_costs
 from ..core.tensor import Tensor
 from ..core.window import DEFAULT_WINDOW, WINDOW_BYTES, Window
-from .context import Context, Gap, Run, Steering, Value
+from .context import ABSENT, SKIPPED, Context, Gap, Run, Steering, Value
 from .plan import PlannedStep, Read
 
 #: How many runs of one step a request may have under way. Of a decoupled step's, only the oldest
@@ -58,7 +58,7 @@ class _Reader:
     def take(self) -> tuple[list[Value], Steering | None]:
         values, steering = [], None
         for edge in self.edges:
-            value, steered = (Gap.ABSENT, None) if edge.absent else edge.values.popleft()
+            value, steered = (ABSENT, None) if edge.absent else edge.values.popleft()
             edge.size -= _size(value)
             values.append(value)
             steering = steering or steered
@@ -96,7 +96,7 @@ class StreamingContext(Context):
                     edge.put(inputs[name], None)
 
     def step_result(self, run: Run, result: Result) -> None:
-        self._cost = add_costs(self._cost, result.cost)
+        self._costs[0] = add_costs(self._costs[0], result.cost)
         if run.buffer is not None and not self.over:
             run.buffer.append(result)
 
@@ -198,7 +198,7 @@ class StreamingContext(Context):
         for name, tensor in stage.step.writes.items():
             if name in result.outputs or name in result.skipped:
                 for edge in self._edges[tensor]:
-                    edge.put(result.outputs.get(name, Gap.SKIPPED), steering)
+                    edge.put(result.outputs.get(name, SKIPPED), steering)
         run.taken += 1
         if result.final:
             stage.runs.popleft()

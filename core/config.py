@@ -88,6 +88,7 @@ class ModelConfig:
 
     def __init__(self, document: Document, versions: tuple[int, ...]) -> None:
         self.document = document
+        #: In rising order.
         self.versions = versions
         self.name: str = document["name"]
         self.backend: str = document["backend"]
@@ -153,7 +154,7 @@ class ModelConfig:
 
     def resolve_version(self, version: int | None) -> int:
         if version is None:
-            return max(self.versions)
+            return self.versions[-1]
         if version not in self.versions:
             served = ", ".join(map(str, self.versions))
             raise NotFound(f"{self}: version {version} is not served; it has {served}")

@@ -23,6 +23,9 @@ FORMAT_VERSION = 1
 #: Half of what Redis takes in one argument by default; beyond that it just hangs up.
 MAX_MESSAGE_BYTES = 256 * 2**20
 
+_KEPT_BUFFER_BYTES = 2**18
+_packers: list[Any] = []
+
 
 class MalformedRequest(Exception):
     """Bytes that are not a valid request. `sender` is set if they did say where to answer."""
@@ -34,7 +37,13 @@ class MalformedRequest(Exception):
 
 
 def pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value)
+    try:
+        packer = _packers.pop()  # Making one costs as much as packing a request.
+    except IndexError:
+        packer = msgpack.Packer()
+    packed: bytes = packer.pack(value)
+    if len(packed) < _KEPT_BUFFER_BYTES:  # A packer never shrinks its buffer.
+        _packers.append(packer)
     return packed
 
 

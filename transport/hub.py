@@ -17,6 +17,7 @@ from .sockets import Socket, open_socket, ready_frames
 log = logging.getLogger(__name__)
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+_SNDMORE = int(zmq.SNDMORE)
 
 
 class Hub:
@@ -39,7 +40,7 @@ class Hub:
 
     def send(self, peer: str, message: Message) -> None:
         """Dropped if the peer has gone, which the registry or its next connection will show."""
-        self.socket.send(peer.encode(), zmq.SNDMORE)
+        self.socket.send(peer.encode(), _SNDMORE)
         self.socket.send(messages.encode(message), copy=False)
 
     def receive(self) -> Iterator[tuple[str, Message]]:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import zmq
 
@@ -25,7 +24,8 @@ class Session:
     over: bool = False
 
 
-class StepOrigin(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class StepOrigin:
     session: Session
     step_id: int
 

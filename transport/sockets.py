@@ -9,6 +9,8 @@ import zmq
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Pollable: TypeAlias = "Socket | int"
 
+_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # Arithmetic on the enums is slow.
+
 
 def open_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:
     socket = context.socket(kind)
@@ -24,7 +26,7 @@ def open_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:
 def ready_frames(socket: Socket) -> Iterator[bytes]:
     while True:
         try:
-            yield socket.recv(zmq.NOBLOCK)
+            yield socket.recv(_NOBLOCK)
         except zmq.Again:
             return
 
@@ -37,6 +39,3 @@ def wait_readable(sources: Iterable[Pollable], timeout_s: float) -> list[Any]:
         time.sleep(timeout_s)  # ZeroMQ counts in milliseconds, and queue delays are often less.
         ready = zmq.zmq_poll(items, 0)
     return [source for source, _ in ready]
-
-
-_POLLIN = int(zmq.POLLIN)

@@ -31,10 +31,10 @@ class Answers:
         self, origin: Delivery | StepOrigin, result: Result, cache_key: bytes | None = None
     ) -> None:
         self._results.append(result)
-        if isinstance(origin, Delivery):
-            self._to_redis.append((origin, result))
-        else:
+        if isinstance(origin, StepOrigin):
             self._to_coordinators[origin.session].append((origin.step_id, result))
+        else:
+            self._to_redis.append((origin, result))
         if cache_key:
             self._to_cache.append((cache_key, result))
 

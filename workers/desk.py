@@ -140,7 +140,7 @@ class Desk:
         deliveries = [
             task.origin
             for task in tasks
-            if isinstance(task.origin, Delivery) and not (task.parts and task.parts.started)
+            if type(task.origin) is Delivery and not (task.parts and task.parts.started)
         ]
         if stopped := self._consumer.start(deliveries, self._config.max_runs - 1):
             for task in tasks:
@@ -167,6 +167,14 @@ class Desk:
         elif self.sequences is not None and isinstance(task.origin, Delivery):
             self.sequences.keep_state(task.origin.sequence or "", task, result)
         self._answer(task.origin, result, task.cache_key)
+
+    def settle_batch(self, tasks: list[Task], results: list[Result]) -> None:
+        simple = self.sequences is None and not self._config.batching.splits
+        for task, result in zip(tasks, results, strict=True):
+            if simple and task.origin is not None:
+                self.answers.add(task.origin, result, task.cache_key)
+            else:
+                self.settle(task, result)
 
     def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
         origin = task.origin

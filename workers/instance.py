@@ -172,8 +172,7 @@ class Instance:
         if not (tasks := desk.startable(tasks)):
             return
         self._send_answers()  # Refusals need not wait for the model.
-        for task, result in zip(tasks, self._executor.run(tasks, started_s), strict=True):
-            desk.settle(task, result)
+        desk.settle_batch(tasks, self._executor.run(tasks, started_s))
         self._send_answers()
         ended_s = self._now()
         duration_s = ended_s - started_s

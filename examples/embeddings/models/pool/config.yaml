@@ -6,3 +6,5 @@ input:
 output:
   - {name: EMBEDDING, data_type: FP32, dims: [384]}
 dynamic_batching: {}
+batchline:
+  pad: {HIDDEN: 0, MASK: 0}

@@ -3,9 +3,6 @@ from tokenizers import Tokenizer
 
 import batchline
 
-# Only equal shapes share a batch, so lengths are rounded up to a few that recur.
-LENGTH_STEP = 16
-
 
 class Tokenize(batchline.Model):
     def load(self):
@@ -23,7 +20,7 @@ class Tokenize(batchline.Model):
 
 
 def as_arrays(sentences):
-    length = -(-max(map(len, sentences)) // LENGTH_STEP) * LENGTH_STEP
+    length = max(map(len, sentences))
     ids, mask, types = np.zeros((3, len(sentences), length), np.int64)
     for row, sentence in enumerate(sentences):
         ids[row, : len(sentence)] = sentence
