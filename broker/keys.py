@@ -65,6 +65,7 @@ class RegistryKeys:
         self.models = f"{{{namespace}}}:models"
         self.members = f"{{{namespace}}}:members"
         self.leases = f"{{{namespace}}}:leases"
+        self.unregistered = f"{{{namespace}}}:unregistered"
         self.changes = f"{{{namespace}}}:changes"
 
 

@@ -74,6 +74,10 @@ class Producer:
         [names] = await self._call(("HKEYS", RegistryKeys(self.address.namespace).models))
         return [name.decode() for name in names]
 
+    async def note_unregistered(self, model: str) -> None:
+        """So that coordinators expire its jobs, though no worker may ever come for them."""
+        await self._call(("SADD", RegistryKeys(self.address.namespace).unregistered, model))
+
     async def follow(
         self, stream: str, after: bytes, *, trim: bool
     ) -> list[tuple[bytes, list[bytes]]]:

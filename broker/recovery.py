@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import redis
 
-from ..core.config import ModelConfig
+from ..core.config import DEFAULT_RESULT_TTL_S, ModelConfig
 from . import lua
 from .connection import Broker, as_dict
 from .keys import GROUP, ModelKeys
@@ -43,10 +43,26 @@ def recover(broker: Broker, models: Iterable[str]) -> None:
 def expire_jobs(broker: Broker, configs: Iterable[ModelConfig]) -> None:
     """End the jobs that are overdue, which no worker may be there to do."""
     for config in configs:
-        arguments = (str(config), math.ceil(config.result_ttl_s * 1000))
-        next_ms = 0
-        while next_ms is not None and next_ms <= 0:
-            next_ms = broker.run(lua.EXPIRE, broker.model_keys(config.name).anchor, arguments)
+        _expire(broker, config.name, config.result_ttl_s)
+
+
+def expire_unregistered(broker: Broker, registered: Container[str]) -> None:
+    """The same for the models that have jobs but no configuration, such as misspelt ones."""
+    key = broker.registry_keys.unregistered
+    for model in map(bytes.decode, broker.call("SMEMBERS", key)):
+        if model in registered:
+            broker.call("SREM", key, model)
+        elif not _expire(broker, model, DEFAULT_RESULT_TTL_S):
+            broker.call("SREM", key, model)
+            broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
+
+
+def _expire(broker: Broker, model: str, result_ttl_s: float) -> bool:
+    """Returns whether any job is left that has a deadline."""
+    arguments, next_ms = (f"model {model!r}", math.ceil(result_ttl_s * 1000)), 0
+    while next_ms is not None and next_ms <= 0:
+        next_ms = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
+    return next_ms is not None
 
 
 def _consumers(broker: Broker, queue: str) -> set[str]:

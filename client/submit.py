@@ -70,6 +70,8 @@ async def submit(channel: Channel, reply: str, inputs: Inputs, fields: dict[str,
     fields = _with_id(fields)
     submission = await channel.build(lambda: Submission(channel, reply, inputs, fields))
     submission.check_repeat(await submission.send())
+    if channel.normalizer is None:
+        await channel.producer.note_unregistered(channel.model)
     return submission.id
 
 
@@ -115,6 +117,8 @@ class Bulk:
     async def flush(self) -> None:
         """Wait until all that was put is stored, for as long as the queue is full."""
         await self._pending.flush()
+        if self.ids and self._channel.normalizer is None:
+            await self._channel.producer.note_unregistered(self._channel.model)
         if (error := self._error) is not None:
             self._error = None
             raise error

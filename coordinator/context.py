@@ -99,9 +99,9 @@ class Context:
         inputs = {}
         for read, value in zip(step.reads, values, strict=True):
             if read.is_condition:
-                if type(value) is Gap or not self._is_true(step, read.tensor, value):
+                if isinstance(value, Gap) or not self._is_true(step, read.tensor, value):
                     return None
-            elif type(value) is not Gap:
+            elif not isinstance(value, Gap):
                 inputs[read.name] = read.adapt(value) if read.crossing else value
             elif value is SKIPPED and not step.config.inputs[read.name].optional:
                 return None
@@ -134,7 +134,7 @@ class Context:
         config, request = self._config, self._request
         result = Result({}, version=config.resolve_version(request.version))
         for read, value in zip(self._plan.outputs, values, strict=True):
-            if type(value) is Gap:
+            if isinstance(value, Gap):
                 result.skipped += (read.name,)
             else:
                 result.outputs[read.name] = reshape_output(

@@ -12,7 +12,7 @@ from ..broker.connection import Broker
 from ..broker.consumer import Consumer
 from ..broker.membership import Fleet, Lease, Member, new_id
 from ..broker.notices import READER_HEARTBEAT_S
-from ..broker.recovery import expire_jobs, recover
+from ..broker.recovery import expire_jobs, expire_unregistered, recover
 from ..broker.registry import Catalog
 from ..core.config import ModelConfig
 from ..core.messages import Result
@@ -238,3 +238,4 @@ class Coordinator:
         models = self._latest.models
         recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
         expire_jobs(self._broker, models.values())
+        expire_unregistered(self._broker, models)

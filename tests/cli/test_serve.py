@@ -1,6 +1,7 @@
 """`batchline serve` with its own Redis."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -132,3 +133,11 @@ def test_a_password_reaches_neither_the_output_nor_a_childs_command_line(site, o
     role = serve(site, env={"BATCHLINE_REDIS": url})
     assert "hunter2" not in role.output + str([p.cmdline() for p in role.family()])
     assert (site.directory / ".batchline" / "url").stat().st_mode & 0o077 == 0
+
+
+def test_a_model_that_has_left_the_repository_is_not_found_after_a_restart(site):
+    serve(site).stop()
+    shutil.rmtree(site.repository / "e")
+    server = site.start("serve", site.repository, env={"BATCHLINE_PORT": "tcp://service:80"})
+    with batchline.Client(server.ready().url) as client, pytest.raises(batchline.NotFound):
+        client.infer("e", {"X": [[1]]})

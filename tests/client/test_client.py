@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -164,3 +165,14 @@ def test_importing_the_package_is_light():
     heavy = "{'zmq', 'grpc', 'google', 'yaml', 'click', 'ml_dtypes', 'tritonclient'}"
     code = f"import batchline, sys; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
+
+
+def test_the_deadline_holds_while_redis_is_stalled(own_redis):
+    server = own_redis()
+    with batchline.Client(server.url) as client:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(batchline.DeadlineExceeded):
+                client.infer("m", {"X": [[1]]}, timeout=0.1)
+        finally:
+            server.process.send_signal(signal.SIGCONT)

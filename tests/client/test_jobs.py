@@ -141,3 +141,21 @@ def test_the_async_client_takes_an_async_iterable(served):
             return [(await client.job("m", job.id).result())["Y"].item() for job in jobs]
 
     assert asyncio.run(main()) == list(range(0, 1200, 2))
+
+
+def test_jobs_for_a_misspelt_model_leave_redis_though_nobody_asks_for_them(site):
+    site.coordinator("--lease", 1).ready()
+    site.client.submit("typo", {"X": [[1]]}, timeout=0.1)
+    everything = site.keys("typo").load.replace("load", "*")
+    eventually(lambda: -1 not in map(site.redis.ttl, site.redis.keys(everything)))
+
+
+def test_a_cancelled_job_that_has_expired_does_not_come_back(served, gate):
+    job = served.client.submit("brief", {"X": [[1]]}, parameters=gate.parameters)
+    gate.entered()
+    assert job.cancel()
+    eventually(lambda: not served.redis.keys(served.keys("brief").job("*")))
+    gate.open()
+    served.client.infer("brief", {"X": [[1]]})
+    with pytest.raises(batchline.NotFound):
+        job.status()

@@ -110,9 +110,9 @@ def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site
     monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 20_000)
     store = cache.ResponseCache(site.broker, site.keys("m"), "print", 1)
     result = Result(request_of({"Y": [[0] * 200]}).inputs)
+    store.store([(b"999", result)])
     for number in range(100):
         store.store([(b"%03d" % number, result)])
-        assert store.look_up([b"999"])[0] or not number
-        store.store([(b"999", result)])
+        assert store.look_up([b"999"])[0]
     assert [bool(hit) for hit in store.look_up([b"000", b"099"])] == [False, True]
     assert sum(map(len, site.redis.hvals(site.keys("m").cache))) < 20_000

@@ -139,3 +139,13 @@ def test_a_worker_outlives_a_redis_that_restarts_empty(own_redis, deploy):
     assert server.start()
     eventually(lambda: site.redis.exists(site.broker.registry_keys.models))
     assert [site.client.infer(name, {"X": [[2]]})["Y"].item() for name in "me"] == [4, 4]
+
+
+def test_with_one_attempt_only_the_step_that_was_running_is_blamed(site):
+    site.serve(m=probe(batchline={"max_attempts": 1}), e=ensemble(step("m", "X", "Y")))
+    for _ in range(50):  # A model that has been quick is trusted with more steps at once.
+        site.client.infer("e", {"X": [[1]]})
+    killer, *others = site.client.submit_many("e", ((None, {"X": [[n]]}) for n in (CRASH, 1, 2, 3)))
+    with pytest.raises(batchline.ModelError, match="max_attempts is 1"):
+        killer.result()
+    assert [job.result()["Y"].item() for job in others] == [2, 4, 6]
