@@ -100,15 +100,24 @@ class Context:
         for read, value in zip(step.reads, values, strict=True):
             if read.is_condition:
                 if isinstance(value, Gap) or not self._is_true(step, read.tensor, value):
-                    return None
+                    return self._skipped(step, steering)
             elif not isinstance(value, Gap):
                 inputs[read.name] = read.adapt(value) if read.crossing else value
             elif value is SKIPPED and not step.config.inputs[read.name].optional:
-                return None
+                return self._skipped(step, steering)
         request = self._request.for_step(inputs, step.outputs)
         if steering is not None:
             request.sequence_id, request.sequence_start, request.sequence_end = steering
         return request
+
+    def _skipped(self, step: PlannedStep, steering: Steering | None) -> Request | None:
+        sequence = steering or self._request
+        if step.config.stateful and (sequence.sequence_start or sequence.sequence_end):
+            raise InvalidRequest(
+                f"{self._config}: {step.step} is stateful, so it cannot be skipped at the start or "
+                "the end of a sequence"
+            )
+        return None
 
     def _is_true(self, step: PlannedStep, name: str, tensor: Tensor) -> bool:
         if tensor.datatype != "BOOL" or len(tensor.data) != 1:

@@ -22,6 +22,8 @@ class Read(NamedTuple):
     crossing: tuple[Shape, bool] | None
     #: It is no input, but says whether the step runs.
     is_condition: bool = False
+    #: It is a condition that no stream feeds, so its one value holds for every run of the step.
+    repeats: bool = False
 
     def adapt(self, tensor: Tensor) -> Tensor:
         if self.crossing is None:
@@ -102,7 +104,7 @@ class Ensemble:
             for name, tensor in step.input_map.items()
         )
         if step.condition:
-            reads += (Read("", step.condition, None, is_condition=True),)
+            reads += (Read("", step.condition, None, True, not self._is_streamed(step.condition)),)
         writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
         is_plain = not any(read.crossing or read.is_condition for read in reads)
         batched = (spec for spec in map(model.inputs.__getitem__, step.input_map) if spec.batched)
@@ -112,6 +114,9 @@ class Ensemble:
         return PlannedStep(
             step, model, nested, reads, writes, tuple(writes), is_plain, counted_input
         )
+
+    def _is_streamed(self, tensor: str) -> bool:
+        return any(self._models[s.model].decoupled for s in needed_steps(self.config, [tensor]))
 
     def _read(self, name: str, tensor: str, dims: Shape, batched: bool) -> Read:
         return Read(name, tensor, None if self._batched[tensor] == batched else (dims, batched))

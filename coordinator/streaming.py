@@ -5,11 +5,12 @@ results enter the queues in the order in which its runs were started, however th
 the n-th values of all tensors belong together, and an error takes its place behind what came first.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..core.errors import BatchlineError
+from ..core.errors import BatchlineError, ModelError
 from ..core.messages import Result, add_costs
 from ..core.tensor import Tensor
 from ..core.window import DEFAULT_WINDOW, WINDOW_BYTES, Window
@@ -20,6 +21,8 @@ from .plan import PlannedStep, Read
 #: can pass anything on, while each of the others fills a window.
 _RUNS, _DECOUPLED_RUNS = 32, 4
 _QUEUED_VALUES = 32
+#: How far a queue may grow beyond that, for a join whose other side is behind.
+_MOST_UNPAIRED_VALUES, _MOST_UNPAIRED_BYTES = 100_000, 64 * 2**20
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +33,8 @@ class _Edge:
     closed: bool = False
     #: Its reader will take no more.
     dropped: bool = False
-    #: It is an optional input that was left out, and so is left out of every run.
-    absent: bool = False
+    #: Its one value serves every run: it is a single condition, or an input that was left out.
+    repeats: bool = False
 
     def put(self, value: Value, steering: Steering | None) -> None:
         if not self.dropped:
@@ -50,7 +53,7 @@ class _Reader:
     def has_values(self) -> bool:
         if self.exhausted:
             return False
-        waiting = [edge for edge in self.edges if not edge.values and not edge.absent]
+        waiting = [edge for edge in self.edges if not edge.values]
         if any(edge.closed for edge in waiting):
             self.exhaust()
         return not waiting
@@ -58,11 +61,13 @@ class _Reader:
     def take(self) -> tuple[list[Value], Steering | None]:
         values, steering = [], None
         for edge in self.edges:
-            value, steered = (ABSENT, None) if edge.absent else edge.values.popleft()
-            edge.size -= _size(value)
+            value, steered = edge.values[0]
+            if not edge.repeats:
+                edge.values.popleft()
+                edge.size -= _size(value)
             values.append(value)
             steering = steering or steered
-        self.exhausted = all(edge.absent for edge in self.edges)
+        self.exhausted = all(edge.repeats for edge in self.edges)
         return values, steering
 
     def exhaust(self) -> None:
@@ -91,9 +96,9 @@ class StreamingContext(Context):
         self._count = 0
         for name in self._config.inputs:
             for edge in self._edges[name]:
-                edge.closed, edge.absent = True, name not in inputs
-                if name in inputs:
-                    edge.put(inputs[name], None)
+                edge.put(inputs.get(name, ABSENT), None)
+                edge.closed = True
+                edge.repeats |= name not in inputs
 
     def step_result(self, run: Run, result: Result) -> None:
         self._costs[0] = add_costs(self._costs[0], result.cost)
@@ -112,7 +117,7 @@ class StreamingContext(Context):
         return queued + sum(len(run.buffer or ()) for stage in self._stages for run in stage.runs)
 
     def _reader(self, reads: Sequence[Read]) -> _Reader:
-        reader = _Reader([_Edge() for _ in reads])
+        reader = _Reader([_Edge(repeats=read.repeats) for read in reads])
         for read, edge in zip(reads, reader.edges, strict=True):
             self._edges[read.tensor].append(edge)
         return reader
@@ -144,15 +149,35 @@ class StreamingContext(Context):
         heads = [stage for stage in self._stages if stage.runs]
         if not self._window.is_open or not all(stage.runs[0].buffer for stage in heads):
             return False  # The reader, or a model, has yet to make its move.
+        for tensor, edges in self._edges.items():
+            if any(
+                e.size > _MOST_UNPAIRED_BYTES or len(e.values) > _MOST_UNPAIRED_VALUES
+                for e in edges
+            ):
+                self._end(
+                    ModelError(
+                        f"{self._config}: too many values of tensor {tensor!r} are waiting for "
+                        "those of the tensors that they are joined with"
+                    )
+                )
+                return False
         for stage in heads:
             self._release(stage)
         return bool(heads)
 
     def _may_run(self, stage: _Stage) -> bool:
         most = _DECOUPLED_RUNS if stage.step.config.decoupled else _RUNS
-        if len(stage.runs) >= (self._config.max_inflight or most):
+        if len(stage.runs) >= min(self._config.max_inflight or most, self._queue_room(stage.step)):
             return False
         return sum(run.input_bytes for run in stage.runs) < WINDOW_BYTES
+
+    def _queue_room(self, step: PlannedStep) -> float:
+        """A request must not overload a step all by itself."""
+        queueing = step.config.queueing
+        if not queueing.has_policies:
+            return math.inf
+        size = queueing.policy(queueing.level(self._request.priority)).max_size
+        return min(size or math.inf, queueing.max_rows // step.config.batching.max_rows or math.inf)
 
     def _has_room(self, stage: _Stage, result: Result) -> bool:
         most = 1 if self._config.max_inflight else _QUEUED_VALUES
@@ -218,11 +243,14 @@ class StreamingContext(Context):
             # The error furthest downstream is about the earliest value, so it is what ended things.
             error = next((stage.error for stage in reversed(self._stages) if stage.error), None)
         if error or (self._output.exhausted and all(stage.done for stage in self._stages)):
-            self._send(Result({}, error), final=True)
-            self._stages.clear()
-            self._edges.clear()
-            self.ready.clear()
+            self._end(error)
         return emitted
+
+    def _end(self, error: BatchlineError | None) -> None:
+        self._send(Result({}, error), final=True)
+        self._stages.clear()
+        self._edges.clear()
+        self.ready.clear()
 
     def _send(self, result: Result, *, final: bool) -> None:
         result.index, result.final = self._count, final

@@ -122,6 +122,10 @@ class Normalizer:
             raise self._invalid(f"input {spec.name!r} is {datatype} but must be {spec.datatype}")
         if spec.batched and spec.dims == (1,) and len(shape) == 1:
             shape = (*shape, 1)  # A plain list of values can only mean one for each row.
+        if spec.batched and shape[:1] == (0,) and len(shape) == len(spec.full_dims):
+            # A step that was given no rows could not know the sizes of its own.
+            sizes = zip(shape, spec.full_dims, strict=True)
+            shape = tuple(size or (0 if dim == ANY else dim) for size, dim in sizes)
         if not fits(spec.full_dims, shape):
             note = " (the first dimension is the batch)" if spec.batched else ""
             raise self._invalid(

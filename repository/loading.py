@@ -77,6 +77,12 @@ def load_repository(root: Path) -> Repository:
             except ConfigError as error:
                 faults.append(str(error))
                 continue
+            warnings += [
+                f"{ensemble}: the response_cache of {step} serves only its direct requests"
+                for step in ensemble.steps
+                if models[step.model].is_ensemble
+                and models[step.model].document.get("response_cache", {}).get("enable")
+            ]
             needed = needed_steps(ensemble, ensemble.outputs)
             warnings += [
                 f"{ensemble}: {step} leads to no output, so it never runs"

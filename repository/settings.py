@@ -130,8 +130,8 @@ def _check_padding(config: ModelConfig) -> None:
             )
         if source not in config.pad:
             raise ValueError(f"batchline.trim: {source!r} is not in batchline.pad")
-        if ANY not in spec.dims or spec.is_shape_tensor:
-            raise ValueError(f"batchline.trim: {name!r} needs a -1 in dims")
+        if spec.dims.count(ANY) != config.inputs[source].dims.count(ANY) or spec.is_shape_tensor:
+            raise ValueError(f"batchline.trim: {name!r} needs as many -1 in dims as {source!r} has")
 
 
 def _check_ragged(config: ModelConfig) -> None:

@@ -171,6 +171,8 @@ class Desk:
     def settle_batch(self, tasks: list[Task], results: list[Result]) -> None:
         simple = self.sequences is None and not self._config.batching.splits
         for task, result in zip(tasks, results, strict=True):
+            if task.cache_key and task.cancelled:
+                task.cache_key = None  # The model may have seen that, and stopped half-way.
             if simple and task.origin is not None:
                 self.answers.add(task.origin, result, task.cache_key)
             else:

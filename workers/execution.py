@@ -32,7 +32,8 @@ class Executor:
                 if sum(not task.filler for task in tasks) > 1:
                     # A second run could apply a step twice, and nobody knows how far this one got.
                     error = Unavailable(
-                        f"the batch failed, so the sequence's state is lost: {error}"
+                        f"{self._config}: a request in this batch raised {type(raised).__name__}, "
+                        "so the sequence's state is lost; start it again"
                     )
                 return [failure(error) for _ in tasks]
         middle = len(tasks) // 2

@@ -43,7 +43,7 @@ class Padder:
                 continue
             tensor, dims = result.outputs[name], config.outputs[name].full_dims
             lengths = _free_sizes(task.inputs[source].shape, config.inputs[source].full_model_dims)
-            cuts = dict(zip(_free_axes(dims), lengths, strict=False))
+            cuts = dict(zip(_free_axes(dims), lengths, strict=True))
             if len(tensor.shape) != len(dims) or any(tensor.shape[a] < n for a, n in cuts.items()):
                 return failure(
                     ModelError(

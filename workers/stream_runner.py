@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from threading import current_thread
 from typing import Any
 
 from ..core.messages import failure
@@ -68,7 +67,7 @@ class StreamRunner:
         return ready or self._stopped or self._batch is not None
 
     def _launch(self, batch: list[Stream]) -> None:
-        self._streams.executing = current_thread()
+        self._streams.executing = batch
         try:
             self._turns += self._backend.begin(batch)
             return
@@ -77,7 +76,7 @@ class StreamRunner:
             again = [stream for stream in batch if not stream.touched and len(batch) > 1]
             error = explain(self._backend, raised)
         finally:
-            self._streams.executing = None
+            self._streams.executing = ()
         for stream in batch:
             if stream in again and not self._backend.config.stateful:
                 self._launch([stream])

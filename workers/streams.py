@@ -4,7 +4,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import IO
 
 from ..core import wire
@@ -64,6 +64,9 @@ class Stream:
         self.touched = False
         #: Whether its coordinator has been told that it needs no more credit.
         self.announced = False
+        #: The thread that last sent for it, and whether that is waiting for the reader now.
+        self.sender: threading.Thread | None = None
+        self.waiting = False
         self.heard_s = self._since_s = time.monotonic()
 
     def resume(self) -> None:
@@ -87,11 +90,14 @@ class Streams:
         self.changed = threading.Condition()
         self.open: dict[Hashable, Stream] = {}
         self._outbox: list[tuple[Task, Result]] = []
-        #: The thread that is inside the model's `execute`, if one is.
-        self.executing: threading.Thread | None = None
-        #: That thread is waiting for a reader.
-        self.stalled = False
+        #: The batch whose `execute` has not returned.
+        self.executing: Sequence[Stream] = ()
         self._contended = False
+
+    @property
+    def stalled(self) -> bool:
+        """Whether `execute` may be waiting for a reader."""
+        return any(stream.waiting for stream in self.executing)
 
     def add(self, name: Hashable, task: Task, now_s: float) -> Stream:
         stream = Stream(self, task, now_s - task.arrived_s)
@@ -102,25 +108,34 @@ class Streams:
         return stream
 
     def send(self, stream: Stream, result: Result) -> None:
-        holds_instance = threading.current_thread() is self.executing
         with self.changed:
+            stream.sender = threading.current_thread()
             while not stream.closed:
                 if not stream.spool and (stream.window.is_open or not result.outputs):
                     self._emit(stream, result)
-                # Other work may be what the reader is waiting for, so it must not wait for good.
-                elif not result.outputs or (
-                    holds_instance and self._contended and stream.spool.size < _MAX_SPOOL_BYTES
-                ):
+                elif not result.outputs or self._must_not_wait(stream):
                     stream.spool.push(wire.encode_response(stream.task.request, result))
                 else:
-                    if holds_instance and not self.stalled:
-                        self.stalled = True
+                    if not stream.waiting:
+                        stream.waiting = True
                         self._wake()
                     self.changed.wait()
                     continue
                 stream.closed = result.final
                 break
-            self.stalled &= not holds_instance
+            stream.waiting = False
+
+    def _must_not_wait(self, stream: Stream) -> bool:
+        """Whether waiting could hold up other work, which may be what the reader is waiting for."""
+        if stream.spool.size >= _MAX_SPOOL_BYTES:
+            return False
+        if self._contended and stream in self.executing:
+            return True
+        # One thread may serve many requests. Any that has had no response yet may be among them.
+        return any(
+            other.sender in (None, stream.sender) and other.window.is_open and not other.closed
+            for other in list(self.open.values())
+        )
 
     def acknowledge(self, name: Hashable, count: int) -> None:
         if (stream := self.open.get(name)) is None:

@@ -50,6 +50,10 @@ class Task:
     def cancelled(self) -> bool:
         return self.is_cancelled is not None and self.is_cancelled(self)
 
+    @property
+    def is_split(self) -> bool:
+        return self.parts is not None
+
     def take(self, rows: int) -> "Task":
         if self.parts is None:
             if rows == self.rows:

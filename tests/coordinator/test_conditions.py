@@ -28,6 +28,17 @@ MODELS = {
         step("add", {"X": "X", "Z": "FOUR"}, "Y"),
         outputs=["TWICE", "FOUR", "Y"],
     ),
+    "state": model(sequence_batching={"max_sequence_idle_microseconds": 600_000_000}),
+    "sometimes": ensemble(
+        step("odd", "X", "is_odd"), step("state", "X", "Y"), batchline={"when": {"state": "is_odd"}}
+    ),
+    "switched": ensemble(
+        step("count", "X", "n"),
+        step("double", "n", "Y"),
+        inputs=["X", tensor("ON", [1], "BOOL")],
+        max_batch_size=0,
+        batchline={"when": {"double": "ON"}},
+    ),
     "outer": ensemble(step("branch", "X", {"TWICE": "t"}), step("add", {"X": "X", "Z": "t"}, "Y")),
     "filter": ensemble(
         step("count", "X", "n"), step("branch", "n", {"TWICE": "Y"}), max_batch_size=0
@@ -55,6 +66,20 @@ def test_skips_pass_out_of_a_nested_ensemble(client):
 
 def test_in_a_stream_each_iteration_has_its_own_condition(client):
     assert [r["Y"].item() for r in client.stream("filter", {"X": [0, 8]})] == [2, 6, 10, 14]
+
+
+def test_a_single_condition_holds_for_a_whole_stream(client):
+    for on, expected in ((True, [0, 2, 4]), (False, [])):
+        assert [
+            r["Y"].item() for r in client.stream("switched", {"X": [0, 3], "ON": [on]})
+        ] == expected
+
+
+def test_a_stateful_step_may_be_skipped_only_in_the_middle_of_a_sequence(client):
+    assert client.infer("sometimes", {"X": [[1]]}, sequence_id=1, sequence_start=True)["Y"] == 2
+    assert plain(client.infer("sometimes", {"X": [[2]]}, sequence_id=1)) == {}
+    with pytest.raises(batchline.InvalidRequest, match="cannot be skipped"):
+        client.infer("sometimes", {"X": [[2]]}, sequence_id=1, sequence_end=True)
 
 
 def test_a_condition_must_be_one_element(client):

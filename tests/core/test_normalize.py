@@ -65,6 +65,11 @@ def test_a_ragged_input_shares_a_batch_at_any_length():
     assert len({normalize(request_of({"X": x})).batch_key for x in (ROW, [[1]])}) == 1
 
 
+def test_zero_rows_of_unknown_width_fit_any_width():
+    nothing = np.zeros((0, 0), np.int32)
+    assert PAIR(request_of({"LEFT": nothing, "RIGHT": nothing})).rows == 0
+
+
 def test_a_flat_list_will_do_for_dims_of_one():
     fit = PAIR(request_of({"LEFT": ROW * 2, "RIGHT": ROW * 2, "EXTRA": [5, 6]}))
     assert (fit.rows, shapes(fit)["EXTRA"]) == (2, (2, 1))

@@ -148,6 +148,13 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"batchline": {"pad": {"X": 0.5}}}, ["batchline.pad", "0.5"]),
         ({"batchline": {"pad": {"X": 0}}, "inputs": [tensor("X", [2])]}, ["needs a -1"]),
         ({"batchline": {"trim": {"Y": "X"}}}, ["'X' is not in batchline.pad"]),
+        (
+            {
+                "batchline": {"pad": {"X": 0}, "trim": {"Y": "X"}},
+                "outputs": [tensor("Y", [-1, -1])],
+            },
+            ["as many -1"],
+        ),
         ({"batchline": {"when": {"a": "b"}}}, ["only for ensembles"]),
         ({"batchline": {"adaptive_batching": True}, "max_batch_size": 0}, ["above 0"]),
         ({"batchline": {"pad": {"X": 0}}, "sequence_batching": {}}, ["stateful"]),

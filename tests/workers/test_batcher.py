@@ -20,6 +20,10 @@ class Item:
     length: int = 0
     start: int = 0
 
+    @property
+    def is_split(self):
+        return self.start > 0
+
     def take(self, rows):
         part = dataclasses.replace(self, rows=rows)
         self.rows, self.start = self.rows - rows, self.start + rows
@@ -175,6 +179,11 @@ def test_similar_lengths_go_together_and_the_oldest_always_runs():
     lengths = [500, 5, 6, 490, 7, 510, 4]
     items = [Item(name, length=length) for name, length in zip("abcdefg", lengths, strict=True)]
     assert batches(filled(*items, pads=True)) == ["adf", "bceg"]
+
+
+def test_the_rest_of_a_split_request_is_not_padded_to_a_neighbours_length():
+    items = Item("a", 5, length=2), Item("b", length=4)
+    assert batches(filled(*items, pads=True, splits=True)) == ["a", "a", "b"]
 
 
 def test_a_little_padding_is_better_than_another_run():

@@ -116,3 +116,14 @@ def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site
         assert store.look_up([b"999"])[0]
     assert [bool(hit) for hit in store.look_up([b"000", b"099"])] == [False, True]
     assert sum(map(len, site.redis.hvals(site.keys("m").cache))) < 20_000
+
+
+def test_what_a_model_made_after_a_cancellation_is_not_cached(site, gate):
+    site.serve(m=probe(**CACHED))
+    options = {"parameters": gate.parameters | {"watch": True}}
+    job = site.client.submit("m", {"X": [[1]]}, **options)
+    gate.entered()
+    job.cancel()
+    gate.saw_cancellation()
+    gate.open()
+    assert info(site.client.infer("m", {"X": [[1]]}, **options), CALL) == 2

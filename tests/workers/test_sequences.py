@@ -55,6 +55,7 @@ JITTER = native('time.sleep(np.random.random() / 200); return {"Y": inputs["X"]}
 MODELS = {
     "direct": folding(2, direct={}),
     "oldest": folding(oldest={"max_candidate_sequences": 8}),
+    "pairs": folding(2, oldest={"max_queue_delay_microseconds": 600_000_000}),
     "brief": folding(1, max_sequence_idle_microseconds=200_000),
     "full": (
         model(
@@ -245,6 +246,15 @@ def test_a_request_that_raises_is_not_run_again_and_its_sequence_goes_on(client)
     with pytest.raises(batchline.ModelError):
         total(client, "oldest", -1, sequence)
     assert total(client, "oldest", 2, sequence, False, True) == 33
+
+
+def test_a_stateful_batch_that_raises_is_not_bisected_and_its_sequences_are_lost(client):
+    jobs = [client.submit("pairs", {"X": [[x]]}, **place(x + 5, True)) for x in (1, -1)]
+    for job in jobs:
+        with pytest.raises(batchline.Unavailable, match="raised AssertionError"):
+            job.result()
+    with pytest.raises(batchline.Unavailable, match="was lost"):
+        total(client, "pairs", 1, 6)
 
 
 @pytest.mark.parametrize("name", ["oldest", "via_oldest"])

@@ -21,6 +21,43 @@ FORK = native(
 )
 
 
+LOPSIDED = """
+count, width = inputs["X"]
+for name in "ZY":
+    for n in range(count):
+        yield {name: np.full(width, n, np.int32)}
+"""
+# Each request gets X[-1] responses, which are all X[0].
+SHARING = """
+def responses(self, request):
+    sender, x = request.get_response_sender(), request.inputs()[0].as_numpy()
+    for _ in range(x[-1]):
+        yield sender.send(pb.InferenceResponse([pb.Tensor("Y", x[:1])]))
+    sender.send(flags=1)
+"""
+SHARED = {
+    "engine": """
+def initialize(self, args):
+    self.turns = __import__("queue").Queue()
+    threading.Thread(target=self.run, daemon=True).start()
+
+def run(self):
+    while turn := self.turns.get():
+        if next(turn, "done") is None:
+            self.turns.put(turn)
+
+def execute(self, requests):
+    self.turns.put(self.responses(requests[0]))
+""",
+    "joining": """
+def execute(self, requests):
+    thread = threading.Thread(target=list, args=[self.responses(requests[0])])
+    thread.start()
+    thread.join()
+""",
+}
+
+
 def flow(*steps, limit=0, **more):
     config = ensemble(*steps, max_batch_size=0, **more)
     config["ensemble_scheduling"]["max_inflight_requests"] = limit
@@ -45,6 +82,17 @@ MODELS = {
     ),
     "fork": (model(outputs=["Y", "Z"], max_batch_size=0), FORK),
     "forgetful": (model(**DECOUPLED), triton("def execute(self, requests): pass")),
+    **{name: (model(**DECOUPLED), triton(SHARING + body)) for name, body in SHARED.items()},
+    **{f"{name}_twice": flow(step(name, "X", "t"), step(name, "t", "Y")) for name in SHARED},
+    "narrow": model(
+        max_batch_size=1, dynamic_batching={"default_queue_policy": {"max_queue_size": 2}}
+    ),
+    "into_narrow": flow(step("generator", "X", "t"), step("narrow", "t", "Y")),
+    "lopsided": (
+        model(outputs=["Y", "Z"], max_batch_size=0),
+        native(LOPSIDED, "stream(self, inputs, request)"),
+    ),
+    "via_lopsided": flow(step("lopsided", "X", {"Y": "Y", "Z": "Z"}), outputs=["Y", "Z"]),
     "flag_on_data": (
         model(**DECOUPLED),
         triton("""
@@ -249,3 +297,20 @@ def test_a_stream_whose_process_dies_ends_and_is_never_spliced(site, gate, name)
         with pytest.raises(batchline.Unavailable, match="went away"):
             next(stream)
     assert values(site.client.stream(name, {"X": [0, 2]})) == [0, 1]
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_a_thread_that_serves_several_requests_is_never_left_waiting_for_itself(client, name):
+    with client.stream(f"{name}_twice", {"X": [700, 700]}) as stream:
+        assert values(itertools.islice(stream, 2100)) == [700] * 2100
+
+
+def test_a_stream_does_not_overload_its_own_next_step(client):
+    assert values(client.stream("into_narrow", {"X": [0, 50]})) == list(range(0, 100, 2))
+
+
+def test_a_join_buffers_for_a_side_that_is_behind_but_not_without_end(client):
+    responses = list(client.stream("via_lopsided", {"X": [1000, 1]}))
+    assert values(responses) == values(responses, "Z") == list(range(1000))
+    with pytest.raises(batchline.ModelError, match="too many values of tensor 'Z'"):
+        list(client.stream("via_lopsided", {"X": [100, 2**18]}))

@@ -33,6 +33,10 @@ class Batchable(Protocol):
     def pulled(self) -> bool:
         """It was taken from a queue that other instances could serve too."""
 
+    @property
+    def is_split(self) -> bool:
+        """Some of its rows have been taken already."""
+
     def take(self, rows: int) -> Self:
         """Its next rows, as something to run. It has that many fewer afterwards."""
 
@@ -165,7 +169,11 @@ class Batcher(Generic[T]):
         if not enough and not settings.preferred_rows:
             return []
         if settings.pads and any(item.length != first.length for item in group.items):
-            return choose_by_length(group.items, limit) if enough else []
+            if not enough:
+                return []
+            # The parts of a split request are never padded, or they could not be joined.
+            whole = [item for item in group.items if not item.is_split]
+            return [first] if first.is_split else choose_by_length(whole, limit)
 
         count = rows = preferred_count = 0
         for item in group.items:
