@@ -17,7 +17,7 @@ import uvloop
 from servers import SERVERS, Call
 from workloads import WORKLOADS, Workload, write_repository
 
-WARM_UP_S = 0.5
+WARM_UP_S = 0.2
 
 
 class Case(NamedTuple):
@@ -105,8 +105,8 @@ def main() -> None:
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
     parser.add_argument("--concurrency", nargs="+", type=int, default=[64, 1])
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
     options = parser.parse_args()
     report(uvloop.run(run(options)), options.servers)
 

@@ -35,12 +35,15 @@ class Delivery:
     request: Request
     queue: str
     entry: bytes
-    origin: bytes
     #: What the request counts for in the queue's byte limit; 0 if it was not counted.
     admitted_bytes: int
     #: An earlier consumer went away while it held this request.
     retried: bool
     enqueued_s: float
+    #: How a notice of cancellation names it. A job's key alone can come round again.
+    token: str
+    #: For a job, what ties the request to its record; see scripts/lib/jobs.lua.
+    job_origin: bytes = b""
     #: Set if the request has its sequence's turn. The next one waits for its final response.
     sequence: str | None = None
     #: The state of that sequence is gone.
@@ -52,19 +55,6 @@ class Delivery:
     def deadline_s(self) -> float | None:
         timeout = self.request.timeout
         return None if timeout is None else self.enqueued_s + timeout
-
-    @property
-    def job_origin(self) -> bytes:
-        """What ties a job's request to its record; see scripts/lib/jobs.lua."""
-        if not self.request.is_job:
-            return b""
-        return self.origin + b"!" if self.admitted_bytes else self.origin
-
-    @property
-    def token(self) -> str:
-        """How a notice of cancellation names it. A job's key alone can come round again."""
-        request = self.request
-        return f"{request.key}@{self.origin.decode()}" if request.is_job else request.key
 
 
 Answer: TypeAlias = tuple[Delivery, Result]
@@ -110,7 +100,7 @@ class Consumer:
     ) -> dict[Delivery, Result]:
         """Record that these are about to run. Returns those that must not, with their answers."""
         always = self.config.queueing.has_policies
-        recorded = [d for d in deliveries if always or d.retried or d.request.is_job]
+        recorded = [d for d in deliveries if always or d.retried or d.job_origin]
         if not recorded:
             return {}
         arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
@@ -189,7 +179,8 @@ class Consumer:
         size = 0
         for delivery, result in answers:
             payload = wire.encode_response(delivery.request, result)
-            if error := self._too_large(delivery, result, len(payload)):
+            is_ordinary = result.final and len(payload) <= wire.MAX_MESSAGE_BYTES
+            if not is_ordinary and (error := self._too_large(delivery, result, len(payload))):
                 result = Result({}, error, index=result.index)
                 payload = wire.encode_response(delivery.request, result)
                 over.add(delivery)
@@ -240,7 +231,10 @@ def _delivery(request: Request, queue: str, entry: bytes, fields: dict[bytes, by
     except (ValueError, OverflowError):
         origin, enqueued_s = entry, entry_time_s(entry)
     size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
-    delivery = Delivery(request, queue, entry, origin, size, b"retried" in fields, enqueued_s)
+    delivery = Delivery(request, queue, entry, size, b"retried" in fields, enqueued_s, request.key)
+    if request.is_job:
+        delivery.token = f"{request.key}@{origin.decode(errors='replace')}"
+        delivery.job_origin = origin + b"!" if size else origin
     if (sequence := fields.get(b"sequence")) and sequence.isalnum():
         delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
     return delivery
