@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from ..core.tensor import Array
 
 def run_infer(
     address: Address | None, model: str, words: Sequence[str], options: Mapping[str, Any]
-) -> str:
+) -> Iterator[str]:
+    """A line of JSON for each response."""
     address = address or Address.find(None)
     broker = Broker(address)
     broker.check_server()
@@ -33,9 +34,14 @@ def run_infer(
     if model not in models:
         raise NotFound(f"there is no model {model!r}; {suggest(model, models)}")
     inputs = parse_inputs(models[model], words)
-    with Client(address.url) as client:
-        response = client.infer(model, inputs, **options)
-    return json.dumps({name: _plain(array) for name, array in response.items()}, ensure_ascii=False)
+    with Client(address.url) as client, client.stream(model, inputs, **options) as responses:
+        answered = False
+        for response in responses:
+            outputs = {name: _plain(array) for name, array in response.items()}
+            yield json.dumps(outputs, ensure_ascii=False)
+            answered = True
+    if not answered and not models[model].decoupled:
+        yield "{}"  # Every output was skipped.
 
 
 def parse_inputs(config: ModelConfig, words: Sequence[str]) -> dict[str, Array]:

@@ -101,7 +101,7 @@ def coordinator(**settings: Any) -> None:
 @flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest.")
 @flag("--timeout", metavar="SECONDS", type=float, default=60.0, help="The request's deadline.")
 def infer(model: str, inputs: tuple[str, ...], address: Address | None, **options: Any) -> None:
-    """Send one request to MODEL, and print its outputs as JSON.
+    """Send one request to MODEL, and print each response as a line of JSON.
 
     A VALUE is JSON, or plain text for a BYTES input, or @FILE: a .npy file is an array and any
     other is one BYTES element. A value with no batch dimension is sent as one row.
@@ -112,4 +112,5 @@ def infer(model: str, inputs: tuple[str, ...], address: Address | None, **option
     """
     from .infer import run_infer
 
-    click.echo(run_infer(address, model, inputs, options))
+    for line in run_infer(address, model, inputs, options):
+        click.echo(line)

@@ -6,8 +6,10 @@ import pytest
 from support import says
 from support.models import model, native, tensor
 from support.processes import free_port, run_cli
+from support.streams import counter
 
 MODELS = {
+    "count": counter("generator"),
     "echo": (
         model(
             [
@@ -17,7 +19,7 @@ MODELS = {
             [tensor("TEXT", [1], "BYTES"), tensor("X", data_type="FP32")],
         ),
         native("return inputs"),
-    )
+    ),
 }
 
 
@@ -59,6 +61,11 @@ def test_infer_explains_a_mistake_without_a_traceback(served, words, problem):
     done = infer(served, *words)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     says(done.stderr, "model 'echo'", problem)
+
+
+def test_infer_prints_a_line_for_each_response_of_a_stream(served):
+    done = run_cli("infer", "count", "X=[7, 2]", "--redis", served.url, cwd=served.directory)
+    assert done.stdout == '{"Y": [7]}\n{"Y": [8]}\n'
 
 
 def test_init_never_overwrites(tmp_path):

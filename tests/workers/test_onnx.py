@@ -23,7 +23,11 @@ def write_onnx(root, rows="rows", **fields):
         [value("Y", TensorProto.FLOAT, 2), value("SAME", TensorProto.STRING, 1)],
     )
     config = {"inputs": INPUTS, "outputs": OUTPUTS, "backend": "", "platform": "onnxruntime_onnx"}
-    write_model(root, "m", model(**config | fields), versions=())
+    write_graph(root, graph, model(**config | fields))
+
+
+def write_graph(root, graph, config):
+    write_model(root, "m", config, versions=())
     (root / "m" / "1").mkdir()
     opsets = [helper.make_opsetid("", 17)]
     save(helper.make_model(graph, opset_imports=opsets, ir_version=8), root / "m/1/model.onnx")
@@ -61,3 +65,49 @@ def test_a_configuration_that_disagrees_with_the_graph_fails_at_load(site, field
     worker = site.worker()
     assert worker.wait() == 1
     says(worker.output, "model 'm' version 1 failed to load", *words)
+
+
+def int_graph(nodes, inputs, outputs, rank):
+    def values(names):
+        return [helper.make_tensor_value_info(n, TensorProto.INT32, [None] * rank) for n in names]
+
+    return helper.make_graph(
+        [helper.make_node(*node) for node in nodes], "g", values(inputs), values(outputs)
+    )
+
+
+def test_implicit_state_and_controls_reach_a_graph(site):
+    nodes = [
+        ("Mul", ["OLD", "KEEP"], ["kept"]),
+        ("Add", ["kept", "X"], ["NEW"]),
+        ("Neg", ["NEW"], ["Y"]),
+    ]
+    sequencing = {
+        "max_sequence_idle_microseconds": 600_000_000,
+        "control_input": [{"name": "KEEP", "control": [{"int32_false_true": [1, 0]}]}],
+        "state": [{"input_name": "OLD", "output_name": "NEW", "data_type": "INT32", "dims": [1]}],
+    }
+    config = model([tensor("X", [1])], backend="onnxruntime", sequence_batching=sequencing)
+    write_graph(site.repository, int_graph(nodes, ["X", "OLD", "KEEP"], ["Y", "NEW"], 2), config)
+    site.worker().ready()
+    totals = [
+        site.client.infer("m", {"X": [x]}, sequence_id=s, sequence_start=x < 3)["Y"].item()
+        for s, x in (("a", 1), ("b", 2), ("a", 10), ("b", 20))
+    ]
+    assert totals == [-1, -2, -11, -22]
+
+
+def test_a_graph_takes_a_flat_ragged_batch_with_its_batch_input(site):
+    nodes = [("ReduceMax", ["COUNTS"], ["most"]), ("Mul", ["X", "most"], ["Y"])]
+    config = model(
+        [tensor("X", allow_ragged_batch=True)],
+        max_batch_size=2,
+        backend="onnxruntime",
+        dynamic_batching={"max_queue_delay_microseconds": 600_000_000},
+        batch_input=[{"target_name": ["COUNTS"], "data_type": "INT32", "source_input": ["X"]}],
+        batch_output=[{"target_name": ["Y"], "source_input": ["X"]}],
+    )
+    write_graph(site.repository, int_graph(nodes, ["X", "COUNTS"], ["Y"], 1), config)
+    site.worker().ready()
+    jobs = site.client.submit_many("m", [(None, {"X": [[1]]}), (None, {"X": [[2, 3, 4]]})])
+    assert [job.result()["Y"].tolist() for job in jobs] == [[[3]], [[6, 9, 12]]]

@@ -283,7 +283,7 @@ def test_a_sequence_whose_instance_died_is_unavailable_until_it_is_started_again
 
 def test_a_stateful_step_is_not_applied_twice_when_its_coordinator_dies(site, gate):
     site.write(m=folding(), e=ensemble(step("m", "X", "Y"), max_batch_size=1))
-    site.worker("--lease", 1).ready()
+    site.worker().ready()
     first = site.coordinator("--lease", 1).ready()
     total(site.client, "e", 1, 5, True)
     job = site.client.submit("e", {"X": [[2]]}, parameters=gate.parameters, **place(5))
