@@ -152,7 +152,7 @@ def _is_names(value: object) -> bool:
     return type(value) is tuple and all(map(_is_text, value))
 
 
-def _is_duration(value: object) -> bool:
+def is_duration(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e9
 
 
@@ -162,11 +162,11 @@ _OPTIONS = {
     "version": (_is_count, "a version number"),
     "priority": (_is_count, "an integer of 0 or more"),
     "parameters": (lambda value: isinstance(value, dict), "a mapping"),
-    "timeout": (_is_duration, "a number of seconds above 0 and below 1e9"),
+    "timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
     "sequence_id": (lambda value: _is_text(value) or _is_count(value), "a string or an integer"),
     "sequence_start": (lambda value: type(value) is bool, "a boolean"),
     "sequence_end": (lambda value: type(value) is bool, "a boolean"),
-    "queue_timeout": (_is_duration, "a number of seconds above 0 and below 1e9"),
+    "queue_timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
     "window": (_is_count, "a number of responses"),
     "untyped": (_is_names, "a list of names"),
 }

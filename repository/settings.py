@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core.config import Document, ModelConfig
 from ..core.convert import to_tensor
+from ..core.messages import is_duration
 from ..core.names import brief, suggest
 from ..core.shapes import ANY, fits
 
@@ -14,10 +15,6 @@ MAX_PRIORITY_LEVELS = 64
 
 def _is_positive(value: object) -> bool:
     return type(value) is int and 0 < value < 2**31
-
-
-def _is_seconds(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e9
 
 
 def _is_sizes(value: Any) -> bool:
@@ -34,11 +31,11 @@ def _is_map_of(*kinds: type) -> Callable[[Any], bool]:
 _OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "adaptive_batching": (lambda value: type(value) is bool, "true or false"),
     "allowed_batch_sizes": (_is_sizes, "a list of rising sizes"),
-    "execution_timeout_seconds": (_is_seconds, "a number of seconds above 0"),
+    "execution_timeout_seconds": (is_duration, "a number of seconds above 0"),
     "max_attempts": (_is_positive, "an integer of 1 or more"),
     "max_enqueued_batches": (_is_positive, "an integer of 1 or more"),
     "pad": (_is_map_of(int, float, bool, str), "a map from inputs to fill values"),
-    "result_ttl_seconds": (_is_seconds, "a number of seconds above 0"),
+    "result_ttl_seconds": (is_duration, "a number of seconds above 0"),
     "split_large_requests": (lambda value: type(value) is bool, "true or false"),
     "trim": (_is_map_of(str), "a map from outputs to inputs"),
     "when": (_is_map_of(str), "a map from steps' models to tensors"),

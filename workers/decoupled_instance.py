@@ -62,8 +62,7 @@ class DecoupledInstance(Instance):
         return super()._wanted(line) if may_pull else 0
 
     def _credit_rows(self) -> int:
-        batching = self._config.batching
-        return min(super()._credit_rows(), batching.max_rows if batching.merges else 1)
+        return min(super()._credit_rows(), self._batch_rows)
 
     def _note(self, subject: Hashable, count: int | None) -> None:
         super()._note(subject, count)

@@ -43,8 +43,11 @@ class Instance:
         self._now, self._control, self._waker = broker.now, control, Waker()
         consumer = Consumer(broker, config, give_up=lambda: control.ended)
         self._notices = Notices(broker, consumer.keys, self._waker.wake)
-        batch_rows = config.batching.max_rows if config.batching.merges else 1
-        self._links = Links(name, Offer(config.name, spec.version, spec.is_default, batch_rows, 0))
+        #: What one batch costs in credit.
+        self._batch_rows = config.batching.max_rows if config.batching.merges else 1
+        self._links = Links(
+            name, Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
+        )
         self._desk = desk = Desk(name, spec, consumer, self._links, self._notices)
         self._feed = Feed(consumer, name, desk.lines, self._wanted, desk.accept_deliveries)
         self._executor = Executor(backend, self._count_batch)
@@ -86,11 +89,10 @@ class Instance:
 
     def _credit_rows(self) -> int:
         """A second batch in hand hides the round trip, and lets it fill while the first runs."""
-        batching = self._config.batching
         if self._config.stateful:
             return 0  # Its steps come through Redis, which keeps each sequence's order.
-        if batching.merges:
-            return 2 * batching.max_rows
+        if self._config.batching.merges:
+            return 2 * self._batch_rows
         return 1 if self._batch_s > _SLOW_BATCH_S or self._config.max_attempts == 1 else 8
 
     def _receive(self, wake_s: float) -> None:

@@ -1,6 +1,5 @@
 import asyncio
 import re
-import runpy
 import subprocess
 import sys
 
@@ -8,7 +7,8 @@ import numpy as np
 import pytest
 
 import batchline
-from support import ROOT, eventually, lacking
+from support import ROOT, eventually
+from support.examples import download
 
 EXAMPLE = ROOT / "examples" / "embeddings"
 REPOSITORY = EXAMPLE / "models"
@@ -21,10 +21,7 @@ pytestmark = pytest.mark.timeout(400)
 @pytest.fixture(scope="module")
 def expected():
     """From plain onnxruntime, one sentence at a time and with no padding."""
-    try:
-        runpy.run_path(str(EXAMPLE / "download.py"))["download"]()
-    except OSError as error:
-        lacking(f"the model cannot be downloaded from Hugging Face: {error}")
+    download(EXAMPLE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime

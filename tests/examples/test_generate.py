@@ -1,6 +1,5 @@
 """The expected texts are from transformers' `generate(do_sample=False)`, on PyTorch."""
 
-import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import batchline
-from support import ROOT, lacking, says
-from support.processes import Role
+from support import ROOT, says
+from support.examples import download, serving
 
 EXAMPLE = ROOT / "examples" / "generate"
 CITY = "The history of the city begins"
@@ -25,22 +24,16 @@ pytestmark = pytest.mark.timeout(400)
 
 @pytest.fixture(scope="module", autouse=True)
 def downloaded():
-    try:
-        runpy.run_path(str(EXAMPLE / "download.py"))["download"]()
-    except OSError as error:
-        lacking(f"the model cannot be downloaded from Hugging Face: {error}")
+    download(EXAMPLE)
 
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    server = Role(["serve", EXAMPLE / "models"], tmp_path_factory.mktemp("generate"))
-    try:
-        with batchline.Client(server.ready().url) as client:
-            yield client
-        assert server.stop() == 0
-    finally:
-        server.kill()
-        print(server.output)  # Shown if a test has failed.
+    with (
+        serving(EXAMPLE, tmp_path_factory.mktemp("generate")) as url,
+        batchline.Client(url) as client,
+    ):
+        yield client
 
 
 def pieces(client, prompt, max_tokens=None):

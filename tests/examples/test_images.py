@@ -1,7 +1,6 @@
 import asyncio
 import io
 import re
-import runpy
 import subprocess
 import sys
 
@@ -10,8 +9,8 @@ import pytest
 from PIL import ExifTags, Image
 
 import batchline
-from support import ROOT, lacking, says
-from support.processes import Role
+from support import ROOT, says
+from support.examples import download, serving
 
 EXAMPLE = ROOT / "examples" / "images"
 PHOTOS = {path.name: path.read_bytes() for path in (EXAMPLE / "photos").glob("*.jpg")}
@@ -30,21 +29,13 @@ pytestmark = pytest.mark.timeout(400)
 
 @pytest.fixture(scope="module", autouse=True)
 def downloaded():
-    try:
-        runpy.run_path(str(EXAMPLE / "download.py"))["download"]()
-    except OSError as error:
-        lacking(f"the model cannot be downloaded from Hugging Face: {error}")
+    download(EXAMPLE)
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    server = Role(["serve", EXAMPLE / "models"], tmp_path_factory.mktemp("images"))
-    try:
-        yield server.ready().url
-        assert server.stop() == 0
-    finally:
-        server.kill()
-        print(server.output)  # Shown if a test has failed.
+    with serving(EXAMPLE, tmp_path_factory.mktemp("images")) as url:
+        yield url
 
 
 @pytest.fixture(scope="module")
