@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-FOLDERS := broker cli client coordinator core processes repository transport workers
+FOLDERS := broker cli client coordinator core gateway processes repository testing transport workers
 
 .PHONY: demo test lint format bench bench-scheduling clean
 

@@ -29,6 +29,8 @@ _FINISHED = ("succeeded", "failed", "cancelled")
 class JobState:
     state: str
     reply: str
+    #: Whatever its submitter wanted kept with it. A gateway keeps how to present the outputs.
+    note: bytes | None
     #: How many responses it has had so far.
     count: int
     #: Seconds until it expires, if it can.
@@ -101,7 +103,8 @@ class Producer:
         self, keys: ModelKeys, wanted: Sequence[tuple[str, range]]
     ) -> list[JobState | None]:
         """For each job's key, and the indexes of the responses wanted. None if there is no job."""
-        reads = [("HMGET", keys.job(key), "state", "reply", "count", *at) for key, at in wanted]
+        fields = ("state", "reply", "note", "count")
+        reads = [("HMGET", keys.job(key), *fields, *at) for key, at in wanted]
         deadlines = ("ZMSCORE", keys.deadlines, *(key for key, _ in wanted))
         (seconds, microseconds), due, *jobs = await self._call(("TIME",), deadlines, *reads)
         now_s = int(seconds) + int(microseconds) / 1e6
@@ -110,11 +113,12 @@ class Producer:
             and JobState(
                 state.decode(),
                 reply.decode() if reply else REPLY_JOB,
+                note,
                 int(count or 0),
                 due_ms and float(due_ms) / 1000 - now_s,
                 list(filter(None, responses)),
             )
-            for (state, reply, count, *responses), due_ms in zip(jobs, due, strict=True)
+            for (state, reply, note, count, *responses), due_ms in zip(jobs, due, strict=True)
         ]
 
     async def run(

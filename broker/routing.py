@@ -11,6 +11,7 @@ from ..core.messages import Request
 from ..core.scheduling import rank
 from . import lua
 from .keys import ModelKeys, sequence_name
+from .statistics import failure_counter
 
 #: What one model may have unfinished before new requests are refused.
 MAX_QUEUED_REQUESTS = 1_000_000
@@ -67,6 +68,8 @@ class Admission:
     extras: dict[str, Any]
     #: How long it may wait before it is refused.
     queue_timeout_s: float | None = None
+    #: The version in whose statistics it counts, if no consumer ever sees it.
+    version: int | None = None
     #: Set once it is admitted.
     entry: bytes | None = None
 
@@ -87,21 +90,26 @@ class Admission:
             self.extras["in_sequence"] = True
         if config is None:
             return self
+        self.version = config.versions[-1] if request.version is None else request.version
         if config.stateful and (route := sequence_route(keys, config, request)):
             self.extras["sequence"], starts = route
             self.extras["starts"] = starts or None
+        elif request.callers:  # Its caller's work has begun, so it goes first, even in a drain.
+            self.queue = keys.retry
         elif request.version is not None or config.queueing.levels:
             self.queue = home(keys, config, request)
         if config.queueing.has_policies:
             self._apply_policy(config, request, rows)
         return self
 
-    def make_job(self, request: Request, digest: str) -> None:
+    def make_job(self, request: Request, digest: str, note: str | None = None) -> None:
         self.extras |= {
             "key": request.key,
             "id": request.id,
             "reply": request.reply,
             "digest": digest,
+            "note": note,
+            "version": self.version,
             "timeout_ms": request.timeout and math.ceil(request.timeout * 1000),
             "queue_timeout_ms": self.queue_timeout_s and math.ceil(self.queue_timeout_s * 1000),
         }
@@ -133,11 +141,14 @@ def admit_arguments(admissions: list[Admission]) -> list[lua.Argument]:
     return arguments
 
 
-def cancel_arguments(admission: Admission, *, only_if_waiting: bool) -> list[lua.Argument]:
+def cancel_arguments(
+    admission: Admission, reason: str, *, only_if_waiting: bool
+) -> list[lua.Argument]:
     # A sequence's entry stays, because its consumer must see that the sequence has a gap.
     queue = "" if "in_sequence" in admission.extras else admission.queue
     entry = admission.entry or b""
-    return [admission.key, queue, entry, len(admission.payload), int(only_if_waiting)]
+    counter = failure_counter(admission.version or 0, reason)
+    return [admission.key, queue, entry, len(admission.payload), int(only_if_waiting), counter]
 
 
 def refusal(model: str, verdict: int) -> Overloaded:

@@ -15,6 +15,13 @@ from .keys import ModelKeys
 _DELAY_S = 0.5
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
+#: Why a request failed, in Triton's words.
+REJECTED, CANCELED, BACKEND, OTHER = REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+
+
+def failure_counter(version: int, reason: str) -> str:
+    return f"v{version}:failures:{reason}"
+
 
 class Statistics:
     def __init__(self, broker: Broker, keys: ModelKeys, version: int) -> None:

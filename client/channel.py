@@ -7,10 +7,11 @@ import itertools
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from ..broker import lua, routing
+from ..broker import lua, routing, statistics
 from ..broker.keys import ModelKeys
 from ..broker.notices import ack_text
 from ..broker.producer import Producer
@@ -29,6 +30,9 @@ from .response import Response
 T = TypeVar("T")
 
 _CONFIG_MAX_AGE_S = 2.0
+_TIMER_SLACK_S = 0.001
+#: A request, why it goes, and for a queue timeout, whom to tell if it was still waiting.
+_Withdrawal: TypeAlias = tuple[Admission, str, Receiver | None]
 
 
 class Channel:
@@ -47,8 +51,9 @@ class Channel:
         self._numbers = itertools.count()
         self._waiting: dict[str, Receiver] = {}
         self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(self._admit)
-        self._withdrawals: Coalescer[tuple[Admission, Receiver | None]] = Coalescer(self._withdraw)
+        self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
+        self._refusals: Coalescer[str] = Coalescer(self._count)
         self._inbox = Follower(
             producer,
             self.inbox_key,
@@ -83,21 +88,27 @@ class Channel:
         key, loop = f"{self._name}.{next(self._numbers)}", asyncio.get_running_loop()
         timeout_s = fields.get("timeout")
         due_s = timeout_s and loop.time() + timeout_s
-        request, admission = await self.build(
-            lambda: self._admission(key, inputs, fields), timeout_s, must_exist=True
-        )
+        try:
+            request, admission = await self.build(
+                lambda: self._admission(key, inputs, fields), timeout_s, must_exist=True
+            )
+        except (InvalidRequest, Unsupported):
+            self.count_refusal(fields.get("version"), statistics.OTHER)
+            raise
         timers = []
         if due_s:
             timers.append(loop.call_at(due_s, settle, receiver, self._late(timeout_s)))
         if wait_s := admission.queue_timeout_s:
-            timers.append(loop.call_later(wait_s, self._withdrawals.add, (admission, receiver)))
+            timers.append(loop.call_later(wait_s, self._time_out, admission, receiver))
 
         def finish(answered: bool) -> None:
             del self._waiting[key]
             for timer in timers:
                 timer.cancel()
             if not answered and admission.entry is not None:
-                self._withdrawals.add((admission, None))
+                late = due_s and loop.time() >= due_s - _TIMER_SLACK_S
+                reason = statistics.REJECTED if late else statistics.CANCELED
+                self._withdrawals.add((admission, reason, None))
 
         self._waiting[key] = receiver
         self.enqueue(admission, receiver)
@@ -137,12 +148,20 @@ class Channel:
         """Let a stream's sender go on: its reader has taken this many responses."""
         self._acks.add((key, count))
 
+    def count_refusal(self, version: int | None, reason: str) -> None:
+        """Put a request that was never admitted into the model's statistics."""
+        if self.normalizer is not None:
+            versions = self.normalizer.config.versions
+            counted = version if version in versions else versions[-1]
+            self._refusals.add(statistics.failure_counter(counted or 0, reason))
+
     async def close(self, error: BatchlineError) -> None:
         await self._admissions.flush()
         self._fail_all(error)
         await self._inbox.close()
         await self._withdrawals.flush()
         await self._acks.flush()
+        await self._refusals.flush()
         if self._fetch is not None:
             await self._fetch
 
@@ -195,24 +214,31 @@ class Channel:
         for (admission, receiver), verdict in zip(items, verdicts, strict=True):
             if type(verdict) is int:
                 settle(receiver, routing.refusal(self.model, verdict))
+                if admission.key in self._waiting:  # A job in bulk waits, and is sent again.
+                    self.count_refusal(admission.version, statistics.REJECTED)
             elif digest := admission.extras.get("digest"):
                 settle(receiver, verdict[0].decode() if type(verdict) is list else digest)
             else:
                 admission.entry = verdict
                 if admission.key not in self._waiting:  # Its caller left while it was on its way.
-                    self._withdrawals.add((admission, None))
+                    self._withdrawals.add((admission, statistics.CANCELED, None))
 
-    async def _withdraw(self, items: list[tuple[Admission, Receiver | None]]) -> None:
-        """With a receiver, it is a queue timeout, which counts only if the request still waits."""
+    def _time_out(self, admission: Admission, receiver: Receiver) -> None:
+        if admission.entry is not None:
+            self._withdrawals.add((admission, statistics.REJECTED, receiver))
+        elif not receiver.done():  # It is still on its way to Redis.
+            asyncio.get_running_loop().call_later(0.005, self._time_out, admission, receiver)
+
+    async def _withdraw(self, items: list[_Withdrawal]) -> None:
         items = [item for item in items if item[0].entry is not None]
         arguments = [
             argument
-            for admission, receiver in items
-            for argument in routing.cancel_arguments(admission, only_if_waiting=bool(receiver))
+            for item, reason, receiver in items
+            for argument in routing.cancel_arguments(item, reason, only_if_waiting=bool(receiver))
         ]
         with contextlib.suppress(BatchlineError):  # Then it runs, or its consumer expires it.
             verdicts = await self.producer.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
-            for (admission, receiver), withdrawn in zip(items, verdicts, strict=True):
+            for (admission, _, receiver), withdrawn in zip(items, verdicts, strict=True):
                 if receiver and withdrawn:
                     admission.entry = None
                     settle(
@@ -223,6 +249,11 @@ class Channel:
     async def _acknowledge(self, counts: list[tuple[str, int]]) -> None:
         with contextlib.suppress(BatchlineError):  # The next heartbeat repeats it.
             await self.producer.run(lua.NOTIFY, self.keys.anchor, ("ack", ack_text(counts)))
+
+    async def _count(self, counters: list[str]) -> None:
+        arguments = [part for pair in Counter(counters).items() for part in pair]
+        with contextlib.suppress(BatchlineError):
+            await self.producer.run(lua.COUNT, (self.keys.statistics,), arguments, last=True)
 
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:

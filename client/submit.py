@@ -29,7 +29,12 @@ class Submission:
     """One job on its way to Redis."""
 
     def __init__(
-        self, channel: Channel, reply: str, inputs: Inputs, fields: dict[str, Any]
+        self,
+        channel: Channel,
+        reply: str,
+        inputs: Inputs,
+        fields: dict[str, Any],
+        note: str | None = None,
     ) -> None:
         self._channel, self._inputs = channel, inputs
         self.id: str = fields["id"]
@@ -43,7 +48,7 @@ class Submission:
         self.admission = Admission.of(
             channel.keys, normalizer.config if normalizer else None, request, rows
         )
-        self.admission.make_job(request, self._digest)
+        self.admission.make_job(request, self._digest, note)
 
     def send(self) -> "asyncio.Future[str]":
         future = asyncio.get_running_loop().create_future()
@@ -65,10 +70,12 @@ def reply_for(reply_to: str | None) -> str:
     return REPLY_JOB if reply_to is None else REPLY_STREAM + checked_name("stream", reply_to)
 
 
-async def submit(channel: Channel, reply: str, inputs: Inputs, fields: dict[str, Any]) -> str:
+async def submit(
+    channel: Channel, reply: str, inputs: Inputs, fields: dict[str, Any], note: str | None = None
+) -> str:
     """Returns the job's id once it is stored."""
     fields = _with_id(fields)
-    submission = await channel.build(lambda: Submission(channel, reply, inputs, fields))
+    submission = await channel.build(lambda: Submission(channel, reply, inputs, fields, note))
     submission.check_repeat(await submission.send())
     if channel.normalizer is None:
         await channel.producer.note_unregistered(channel.model)

@@ -120,6 +120,8 @@ class ModelConfig:
         self.decoupled: bool = document.get("model_transaction_policy", {}).get("decoupled", False)
         #: Set if responses are cached. It changes whenever they might.
         self.fingerprint: str | None = derived.get("fingerprint")
+        #: For each output that has a label file, its lines. An ensemble has its steps'.
+        self.labels: dict[str, list[str]] = derived.get("labels", {})
         self.max_inflight: int = document.get("ensemble_scheduling", {}).get(
             "max_inflight_requests", 0
         )
@@ -140,6 +142,7 @@ class ModelConfig:
                 )
 
         self.max_attempts: int = ours.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
+        self.execution_timeout_s: float | None = ours.get("execution_timeout_seconds")
         self.result_ttl_s: float = ours.get("result_ttl_seconds", DEFAULT_RESULT_TTL_S)
 
     def __eq__(self, other: object) -> bool:

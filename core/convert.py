@@ -12,13 +12,15 @@ from .tensor import Array, Tensor, from_array
 
 def is_typed(value: object) -> bool:
     """Arrays bring their own datatype. Lists and Python scalars take the declared one."""
-    return hasattr(value, "__array__")
+    return hasattr(value, "__array__") or type(value) is Tensor
 
 
 def to_tensor(value: object, datatype: str | None) -> Tensor:
     """Raises `ValueError`. With no `datatype`, a list gets the widest one of its kind."""
     if type(value) is np.ndarray:
         return from_array(value)
+    if type(value) is Tensor:
+        return value
     return from_array(as_array(value, datatype))
 
 

@@ -39,6 +39,8 @@ class Request:
     untyped: tuple[str, ...] = ()
     queue_timeout: float | None = None
     window: int = 0
+    #: The instances that wait for it, outermost first, if one model has called another.
+    callers: tuple[str, ...] = ()
 
     @property
     def is_job(self) -> bool:
@@ -61,6 +63,8 @@ class Request:
             self.sequence_end,
             (),
             self.queue_timeout,
+            0,
+            self.callers,
         )
 
 
@@ -169,4 +173,5 @@ _OPTIONS = {
     "queue_timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
     "window": (_is_count, "a number of responses"),
     "untyped": (_is_names, "a list of names"),
+    "callers": (_is_names, "a list of names"),
 }

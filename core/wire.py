@@ -82,6 +82,8 @@ def encode_request(request: Request) -> bytes:
         fields["queue_timeout"] = request.queue_timeout
     if request.window:
         fields["window"] = request.window
+    if request.callers:
+        fields["callers"] = request.callers
     return pack(fields)
 
 

@@ -4,7 +4,7 @@
 --
 -- ARGV  max requests, max bytes, then for each request: queue, payload, and '' or a MessagePack map
 --       of whichever of these apply:
---       a job       key, id, reply, digest, timeout_ms, queue_timeout_ms
+--       a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
 --       a policy    key, level, rows, max_size, max_rows
 --       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
 --                   first request, the queue of starts
@@ -32,6 +32,12 @@ local function store_job(item, queue, entry, size)
   -- Without a queue it cannot be withdrawn: a sequence's consumer must see that it has a gap.
   redis.call('HSET', job, 'state', 'queued', 'id', item.id, 'reply', item.reply,
     'digest', item.digest, 'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', size)
+  if item.note then
+    redis.call('HSET', job, 'note', item.note)
+  end
+  if item.version then
+    redis.call('HSET', job, 'version', whole(item.version))
+  end
   if item.timeout_ms then
     redis.call('HSET', job, 'deadline', whole(now_ms() + item.timeout_ms))
   end

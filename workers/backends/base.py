@@ -22,6 +22,9 @@ class OutputError(ModelError):
 class Backend(ABC, Generic[Gathered, Computed]):
     """Loads its model when it is made. A batch runs in three parts, which are timed apart."""
 
+    #: Whether the model has called another. If so, it drains before the others do.
+    calls_models = False
+
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec
         self.config = spec.config

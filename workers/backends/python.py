@@ -8,10 +8,10 @@ from typing import Any
 from ...core.errors import ConfigError
 from ...core.model import Model
 from ..spec import InstanceSpec
-from . import pb_utils
 from .base import Backend
 from .native import NativeBackend
-from .triton import TritonBackend
+from .triton import pb_utils
+from .triton.backend import TritonBackend
 
 
 def load_python_backend(spec: InstanceSpec) -> Backend[Any, Any]:

@@ -41,8 +41,8 @@ end
 
 -- Ends an unfinished job with an error. Its consumer, if it has one, publishes nothing more.
 local function abort_job(key, state, code, message, ttl_ms)
-  local was, id, reply, count, queue, entry, size = unpack(redis.call(
-    'HMGET', job_key(key), 'state', 'id', 'reply', 'count', 'queue', 'entry', 'size'))
+  local was, id, reply, count, queue, entry, size, version = unpack(redis.call(
+    'HMGET', job_key(key), 'state', 'id', 'reply', 'count', 'queue', 'entry', 'size', 'version'))
   if not was or is_finished(was) then
     redis.call('ZREM', DEADLINES, key)
     return false
@@ -51,7 +51,9 @@ local function abort_job(key, state, code, message, ttl_ms)
   local response = {v = 1, key = key, id = id or '', index = index, final = true}
   response.error = {code, message}
   store_response(key, reply or 'job', state, index, cmsgpack.pack(response), ttl_ms)
-  withdraw(key, key .. '@' .. (entry or ''), queue or '', entry, size)
+  local reason = state == 'cancelled' and 'CANCELED' or 'REJECTED'
+  local counter = version and 'v' .. version .. ':failures:' .. reason
+  withdraw(key, key .. '@' .. (entry or ''), queue or '', entry, size, counter)
   announce_jobs({key})
   return true
 end

@@ -65,10 +65,13 @@ local function notify(kind, text)
 end
 
 -- Deletes a request's entry if nobody has taken it, or else tells whoever has.
-local function withdraw(key, token, queue, entry, size)
+local function withdraw(key, token, queue, entry, size, counter)
   stop_waiting(key)
   if queue ~= '' and not is_pending(queue, entry) and redis.call('XDEL', queue, entry) == 1 then
     add_load(-1, -size)
+    if counter then
+      redis.call('HINCRBY', TAG .. ':statistics', counter, 1)
+    end
   else
     notify('cancel', token)
   end

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ...core import errors
-from ...core.messages import Result, failure
-from ...core.outputs import output_problem, reshape_output
-from ...core.shapes import Shape
-from ...core.tensor import Array, Tensor, from_array
-from ..spec import InstanceSpec
-from ..streams import Stream
-from ..task import Task
-from .base import Backend, as_model_error
+from ....core import errors
+from ....core.messages import Result, failure
+from ....core.outputs import output_problem, reshape_output
+from ....core.shapes import Shape
+from ....core.tensor import Array, Tensor, from_array
+from ...spec import InstanceSpec
+from ...streams import Stream
+from ...task import Task
+from ..base import Backend, as_model_error
 from .pb_utils import InferenceRequest, InferenceResponse, ResponseSender, TritonError
 
 log = logging.getLogger(__name__)

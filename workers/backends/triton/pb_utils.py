@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.datatypes import from_config_name, numpy_dtype
-from ...core.tensor import Array
-from ...core.tensor import to_array as _to_array
-from ..streams import Stream as _Stream
-from ..task import Task as _Task
+from ....core.datatypes import from_config_name, numpy_dtype
+from ....core.tensor import Array
+from ....core.tensor import to_array as _to_array
+from ...streams import Stream as _Stream
+from ...task import Task as _Task
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2

@@ -1,0 +1,1 @@
+"""Runs a `TritonPythonModel`, and gives it `triton_python_backend_utils`."""
