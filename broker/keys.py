@@ -25,6 +25,7 @@ class ModelKeys:
         self.job_events = f"{tag}:job-events"
         self.dead = f"{tag}:dead"
         self.statistics = f"{tag}:statistics"
+        self.metrics = f"{tag}:metrics"
         self.cache = f"{tag}:cache"
         self.cache_uses = f"{tag}:cache:uses"
         #: The KEYS of a script that makes the rest from their tag.
@@ -49,6 +50,9 @@ class ModelKeys:
     def queue_owner(self, queue: str) -> str | None:
         prefix = self.own_queue("")
         return queue.removeprefix(prefix) if queue.startswith(prefix) else None
+
+    def gauges(self, instance: str) -> str:
+        return f"{self.metrics}:of:{instance}"
 
     def job(self, key: str) -> str:
         return f"{self._tag}:job:{key}"
