@@ -39,9 +39,13 @@ class Batching:
         )
         allowed = tuple(ours.get("allowed_batch_sizes", ()))
         adaptive = ours.get("adaptive_batching", False)
+        preferred = frozenset((section or {}).get("preferred_batch_size", ()))
         return cls(
             max_rows=allowed[-1] if allowed else max(1, document["max_batch_size"]),
-            preferred_rows=frozenset((section or {}).get("preferred_batch_size", ())),
+            # The full size alone is Triton's default, and says nothing: a full batch never waits.
+            preferred_rows=frozenset()
+            if preferred == {document["max_batch_size"] or None}
+            else preferred,
             max_delay_s=(section or {}).get("max_queue_delay_microseconds", 0) / 1e6,
             merges=document["max_batch_size"] > 0 and bool(section or sequence or adaptive),
             splits=ours.get("split_large_requests", False),

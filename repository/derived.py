@@ -1,31 +1,11 @@
 """What follows for a model from its files, and for an ensemble from its steps."""
 
-import ast
 import functools
 import hashlib
 import json
 from pathlib import Path
 
 from ..core.config import Document, ModelConfig
-from ..core.errors import ConfigError
-
-
-def defines_stream(model_file: Path) -> bool:
-    """Whether a `batchline.Model` in this file has `stream`. The file is read, never run."""
-    try:
-        tree = ast.parse(model_file.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return False  # The instance that loads it will say what is wrong.
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    methods = {
-        node.name
-        for owner in classes
-        if owner.bases
-        for node in owner.body
-        if isinstance(node, ast.FunctionDef)
-    }
-    is_tritons = any(owner.name == "TritonPythonModel" for owner in classes)
-    return "stream" in methods and "predict" not in methods and not is_tritons
 
 
 def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
@@ -36,19 +16,17 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
         config = models[name]
         steps = [complete(step.model) for step in config.steps]
         document = dict(config.document)
-        derived: Document = {}
+        derived: Document = dict(document.get("derived", {}))
         if config.is_ensemble:
             document["model_transaction_policy"] = {"decoupled": any(s.decoupled for s in steps)}
+            if labels := _labels_of_steps(config, steps) | config.labels:
+                derived["labels"] = labels
             if any(step.stateful for step in steps):
                 derived["stateful"] = True
             elif (widest := max((s.queueing for s in steps), key=lambda q: q.levels)).levels:
                 derived["priority_levels"] = widest.levels
                 derived["default_priority_level"] = widest.default_level
         if document.get("response_cache", {}).get("enable"):
-            if any(part.decoupled or part.stateful for part in (config, *steps)):
-                raise ConfigError(
-                    f"{config}: response_cache is not for decoupled or stateful models"
-                )
             derived["fingerprint"] = fingerprint(name)
         return ModelConfig(
             document | {"derived": derived} if derived else document, config.versions
@@ -66,3 +44,12 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:32]
 
     return {name: complete(name) for name in models}
+
+
+def _labels_of_steps(ensemble: ModelConfig, models: list[ModelConfig]) -> dict[str, list[str]]:
+    return {
+        tensor: model.labels[output]
+        for step, model in zip(ensemble.steps, models, strict=True)
+        for output, tensor in step.output_map.items()
+        if output in model.labels and tensor in ensemble.outputs
+    }

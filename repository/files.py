@@ -1,42 +1,89 @@
-"""Reads a model's `config.pbtxt` and `config.yaml` into one document."""
+"""Reads a model's `config.pbtxt` and `config.yaml` into one document, and its label files."""
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from google.protobuf import text_format
 
 from ..core.config import Document
-from ..core.errors import ConfigError
+from ..core.names import brief
 from . import schema
+from .findings import FileFault, Place
+from .places import locate_in
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
 
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+_PLACEHOLDER = re.compile(r"\$\{[^}]*\}|\{\{.*?\}\}|\{%.*?%\}|\$[A-Za-z_]\w*|<[A-Za-z_][\w -]*>")
+
+
+def has_configuration(directory: Path) -> bool:
+    return (directory / PBTXT).exists() or (directory / YAML).exists()
+
 
 def read_document(directory: Path) -> Document:
+    """All defaults, if there is neither file. Raises `ValueError`."""
     pbtxt_path, yaml_path = directory / PBTXT, directory / YAML
     if (misnamed := directory / "config.yml").exists():
-        raise ConfigError(f"{misnamed} would not be read; rename it to {YAML}")
-    if not pbtxt_path.exists() and not yaml_path.exists():
-        raise ConfigError(f"{directory} has neither {PBTXT} nor {YAML}")
+        raise FileFault(f"{misnamed.name} would not be read; rename it to {YAML}", Place(misnamed))
 
     message, ours = schema.ModelConfigProto(), None
     if pbtxt_path.exists():
         with _blaming(pbtxt_path):
-            message = schema.parse_pbtxt(_text(pbtxt_path))
+            text_format.Parse(_text(pbtxt_path), message)
     if yaml_path.exists():
         with _blaming(yaml_path):
             values = yaml.load(_text(yaml_path), _Loader) or {}
             if isinstance(values, dict):
                 ours = values.pop("batchline", None)
             schema.override(message, values)
-    with _blaming(directory):
-        document = schema.to_document(message)
-        if "\N{REPLACEMENT CHARACTER}" in repr(document):
-            raise ValueError("a value in the configuration is not UTF-8; save the file as UTF-8")
+    document = schema.to_document(message)
+    if _UNDECODED in repr(document):
+        raise ValueError("a value in the configuration is not UTF-8; save the file as UTF-8")
     return document if ours is None else document | {"batchline": ours}
+
+
+def parse_override(text: str) -> Document:
+    """A configuration in Triton's JSON form. Raises `ValueError`."""
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the given configuration is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"the given configuration must be a JSON object, not {brief(values)}")
+    return schema.spelled_out(values)
+
+
+def read_labels(directory: Path, filename: str) -> list[str]:
+    """One label for each line. Raises `ValueError` or `OSError`."""
+    path = directory / filename
+    if not path.resolve().is_relative_to(directory.resolve()):
+        raise ValueError(f"label_filename {brief(filename)} leaves the model's folder")
+    if not path.is_file():
+        raise FileNotFoundError(f"the label file {path} is missing")
+    text = _text(path)
+    labels = text.removesuffix("\n").split("\n") if text else []
+    for line, label in enumerate(labels, start=1):
+        if _UNDECODED in label:
+            raise FileFault("a label is not UTF-8; save the file as UTF-8", Place(path, line))
+    return labels
+
+
+def locate(directory: Path, field: str) -> Place | None:
+    """Where a field is set, or else the nearest section around it, or else just the file."""
+    paths = [path for path in (directory / YAML, directory / PBTXT) if path.is_file()]
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            depth, line = locate_in(_text(path), field, is_yaml=path.name == YAML)
+            found.append((depth, Place(path, line)))
+    # YAML overrides, so it wins a tie.
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def _text(path: Path) -> str:
@@ -48,12 +95,29 @@ def _text(path: Path) -> str:
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
+    except text_format.ParseError as error:
+        place = Place(path, error.GetLine(), error.GetColumn())
+        # Protobuf puts the place first, and often the whole line in quotes after it.
+        problem = re.sub(r"^[\d:]+ : ('.*?': )?", "", str(error))
+        raise FileFault(_placeholder(place) or problem, place) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        where = f":{mark.line + 1}:{mark.column + 1}" if mark else ""
-        raise ConfigError(f"{path}{where}: {error.problem}") from None
-    except (ValueError, OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path}: {error}") from None
+        place = Place(path, mark.line + 1, mark.column + 1) if mark else Place(path)
+        raise FileFault(_placeholder(place) or str(error.problem), place) from None
+    except schema.FieldError as error:
+        place = Place(path, locate_in(_text(path), error.field, is_yaml=True)[1])
+        raise FileFault(str(error), place) from None
+    except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
+        raise FileFault(str(error), Place(path)) from None
+
+
+def _placeholder(place: Place) -> str | None:
+    """The cause, if the line that does not parse belongs to a template."""
+    lines = _text(place.file).split("\n")
+    line = lines[place.line - 1] if place.line and place.line <= len(lines) else ""
+    if found := _PLACEHOLDER.search(re.sub(r'"[^"]*"|#.*', "", line)):
+        return f"{found[0]} is an unfilled placeholder; this file is a template"
+    return None
 
 
 class _Loader(yaml.SafeLoader):

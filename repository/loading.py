@@ -1,24 +1,19 @@
-"""Reads a whole model repository, and reports every model's first fault at once."""
+"""Reads a model repository, or a part of one, and reports every model's faults at once."""
 
-import re
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.config import Document, ModelConfig
+from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..core.graph import check_ensemble, needed_steps
-from ..core.names import NAME_RULE, is_safe_name, suggest
-from .derived import defines_stream, with_derived
-from .files import PBTXT, YAML, read_document
-from .rules import check_document
-from .settings import check_combination, check_settings
-from .support import check_support
-
-_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx"}
-_PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
-_VERSION = re.compile(r"0|[1-9][0-9]*")
-_NEARLY_A_VERSION = re.compile(r"[vV]?[0-9.]+")
+from ..core.names import brief, suggest
+from .derived import with_derived
+from .drafts import Draft, read_draft
+from .ensembles import check_ensembles, with_steps
+from .files import has_configuration
+from .findings import Finding
+from .versions import version_folders
 
 
 @dataclass(frozen=True)
@@ -32,9 +27,7 @@ class Repository:
         selected: dict[str, ModelConfig] = {}
         for name in names:
             if (config := self.models.get(name)) is None:
-                raise ConfigError(
-                    f"{self.root} has no model {name!r}; {suggest(name, self.models)}"
-                )
+                raise _unknown(self.root, name, self.models)
             if config.is_ensemble:
                 selected |= {c.name: c for c in self.select(step.model for step in config.steps)}
             else:
@@ -43,160 +36,119 @@ class Repository:
 
     def check_files(self, configs: Iterable[ModelConfig]) -> None:
         """Apart from loading, because a machine needs the files only of the models that it runs."""
-        paths = (
-            (
-                config,
-                self.root / config.name / str(version) / config.document["default_model_filename"],
-            )
-            for config in configs
-            for version in config.versions
-        )
         if faults := [
-            f"{config}: {path} is missing" for config, path in paths if not path.exists()
+            f"{config}: {path} is missing"
+            for config in configs
+            for path in missing_files(self.root / config.name, config)
         ]:
             raise ConfigError("\n".join(faults))
 
 
-def load_repository(root: Path) -> Repository:
-    root = root.resolve()
-    models: dict[str, ModelConfig] = {}
-    warnings: list[str] = []
-    faults: list[str] = []
-    broken = set()
-    for directory in _model_directories(root):
-        try:
-            models[directory.name] = _load_model(directory, warnings)
-        except (ConfigError, ValueError, OSError) as error:
-            faults.append(f"model {directory.name!r}: {error}")
-            broken.add(directory.name)
+def missing_files(directory: Path, config: ModelConfig) -> list[Path]:
+    filename = config.document["default_model_filename"]
+    paths = (directory / str(version) / filename for version in config.versions)
+    return [path for path in paths if not path.exists()]
 
-    for ensemble in models.values():
-        if ensemble.is_ensemble and broken.isdisjoint(step.model for step in ensemble.steps):
-            try:
-                check_ensemble(ensemble, models)
-            except ConfigError as error:
-                faults.append(str(error))
-                continue
-            warnings += [
-                f"{ensemble}: the response_cache of {step} serves only its direct requests"
-                for step in ensemble.steps
-                if models[step.model].is_ensemble
-                and models[step.model].document.get("response_cache", {}).get("enable")
-            ]
-            needed = needed_steps(ensemble, ensemble.outputs)
-            warnings += [
-                f"{ensemble}: {step} leads to no output, so it never runs"
-                for step in ensemble.steps
-                if step not in needed
-            ]
-    if faults:
+
+def index(root: Path) -> dict[str, list[int]]:
+    """Each model's folder with its version folders. No configuration is read."""
+    found: dict[str, list[int]] = {}
+    for name in _model_names(root):
+        found[name] = []
+        with contextlib.suppress(OSError):
+            found[name] = version_folders(root / name)
+    return found
+
+
+def read_drafts(
+    root: Path, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
+) -> dict[str, Draft]:
+    """The named models and their steps at any depth, or else all models."""
+    present = _model_names(root)
+    if names is None and not present:
+        raise ConfigError(f"{root} has no models; `batchline init` writes some to start from")
+    for name in names or ():
+        if name not in present:
+            raise _unknown(root, name, present)
+    drafts: dict[str, Draft] = {}
+    waiting = list(present if names is None else names)
+    while waiting:
+        if (name := waiting.pop()) in present and name not in drafts:
+            drafts[name] = read_draft(root / name, (overrides or {}).get(name))
+            waiting += drafts[name].steps
+    return dict(sorted(drafts.items()))
+
+
+def load_repository(
+    root: Path,
+    names: Sequence[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    *,
+    needed: Sequence[str] | None = None,
+    complete: Callable[[list[Draft]], None] | None = None,
+) -> Repository:
+    """`complete` asks the models whose configurations depend on it. Without it, none is asked.
+
+    It completes each draft, or gives it a fault. See `open_repository` for the other arguments.
+    """
+    root = root.resolve()
+    drafts = read_drafts(root, names, overrides)
+    asked = [draft for draft in drafts.values() if draft.incomplete and not draft.faults]
+    if complete is None:
+        for draft in asked:
+            draft.complete(draft.document)
+    elif asked:
+        complete(asked)
+
+    warnings = [] if needed is None else _leave_out_what_is_not_here(drafts, needed)
+    check_ensembles(drafts)
+    if faults := [_describe(draft, fault) for draft in drafts.values() for fault in draft.faults]:
         raise ConfigError("\n".join(faults))
+    warnings += [
+        f"{draft}: {warning.message}"
+        for draft in sorted(drafts.values(), key=lambda draft: draft.is_ensemble)
+        for warning in draft.warnings
+    ]
+    models = {name: draft.config for name, draft in drafts.items() if draft.config}
     return Repository(root, with_derived(root, models), warnings)
 
 
-def _model_directories(root: Path) -> list[Path]:
+def _leave_out_what_is_not_here(drafts: dict[str, Draft], needed: Sequence[str]) -> list[str]:
+    """Other machines have those models' files and libraries, and will register them."""
+    kept = with_steps(drafts, needed)
+    reasons = {
+        name: draft.faults[-1].message.strip().splitlines()[-1]
+        for name, draft in drafts.items()
+        if draft.lacks_files and draft.faults and name not in kept
+    }
+    for name in drafts.keys() - reasons.keys():
+        if absent := sorted(with_steps(drafts, [name]) & reasons.keys()):
+            reasons[name] = f"it needs {absent[0]!r}"
+    return [
+        f"{drafts.pop(name)} is left for another worker to register: {reasons[name]}"
+        for name in sorted(reasons)
+    ]
+
+
+def _describe(draft: Draft, fault: Finding) -> str:
+    place = draft.place_of(fault)
+    return f"{draft}: {fault.message}{f' ({place})' if place else ''}"
+
+
+def _model_names(root: Path) -> list[str]:
     if not root.is_dir():
         raise ConfigError(f"the model repository {root} is not a folder")
-    if (root / PBTXT).exists() or (root / YAML).exists():
+    if has_configuration(root):
         raise ConfigError(f"{root} is one model; give the folder that contains it")
-    directories = sorted(
-        path for path in root.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))
-    )
-    if not directories:
-        raise ConfigError(f"{root} has no models; `batchline init` writes some to start from")
-    return directories
-
-
-def _load_model(directory: Path, warnings: list[str]) -> ModelConfig:
-    name = directory.name
-    if not is_safe_name(name):
-        raise ValueError(f"the name is not allowed; {NAME_RULE}")
-    document = read_document(directory)
-    if document["name"] not in ("", name):
-        raise ValueError(f"the configuration's name is {document['name']!r}, unlike its folder's")
-    document["name"] = name
-    check_document(document)
-    check_settings(document)
-    warnings += [f"model {name!r}: {warning}" for warning in check_support(document)]
-
-    present = sorted(
-        int(path.name)
-        for path in directory.iterdir()
-        if path.is_dir() and _VERSION.fullmatch(path.name)
-    )
-    warnings += [
-        f"model {name!r}: the folder {path.name!r} is ignored; a version is a plain number"
-        for path in directory.iterdir()
-        if path.is_dir()
-        and _NEARLY_A_VERSION.fullmatch(path.name)
-        and not _VERSION.fullmatch(path.name)
-    ]
-    if "ensemble_scheduling" in document or document["platform"] == "ensemble":
-        _complete_ensemble(document, directory.parent)
-        present = present or [1]  # Git does not keep the empty folder that Triton asks for.
-    elif not present:
-        raise ValueError(f"there is no version folder, such as {directory / '1'}")
-    else:
-        _complete_model(document, directory / str(present[-1]))
-    policy = document.setdefault("version_policy", {"latest": {"num_versions": 1}})
-    versions = _served_versions(policy, present)
-    model_file = directory / str(versions[-1]) / document["default_model_filename"]
-    if document["backend"] == "python" and defines_stream(model_file):
-        document["model_transaction_policy"] = {"decoupled": True}
-    config = ModelConfig(document, versions)
-    check_combination(config)
-    return config
-
-
-def _complete_ensemble(document: Document, root: Path) -> None:
-    if "ensemble_scheduling" not in document:
-        raise ValueError("the platform is 'ensemble' but there is no ensemble_scheduling")
-    if document["backend"] or document["platform"] not in ("", "ensemble"):
-        raise ValueError("ensemble_scheduling needs the platform 'ensemble' and no backend")
-    document["platform"] = "ensemble"
-    for step in document["ensemble_scheduling"]["step"]:
-        # Left out, it reads as 0, which therefore pins only a model that has such a version.
-        if step["model_version"] == 0 and not (root / step["model_name"] / "0").is_dir():
-            step["model_version"] = -1
-
-
-def _complete_model(document: Document, newest: Path) -> None:
-    """Fill in what Triton would: the backend, the model's file and one instance."""
-    backend = document["backend"] or _PLATFORMS.get(document["platform"], document["platform"])
-    if not backend:
-        named = Path(document["default_model_filename"])
-        backend = next(
-            (
-                backend
-                for backend, file in _MODEL_FILES.items()
-                if named.suffix == Path(file).suffix or (newest / file).exists()
-            ),
-            "",
+    try:
+        return sorted(
+            path.name
+            for path in root.iterdir()
+            if path.is_dir() and not path.name.startswith((".", "__"))
         )
-    if not backend:
-        files = " or ".join(_MODEL_FILES.values())
-        raise ValueError(f"the configuration names no backend, and {newest} has no {files}")
-    if backend not in _MODEL_FILES:
-        raise ValueError(f"backend {backend!r} is not supported; {suggest(backend, _MODEL_FILES)}")
-    document["backend"] = backend
-    document["default_model_filename"] = document["default_model_filename"] or _MODEL_FILES[backend]
-
-    groups = document["instance_group"] or [{"name": "", "kind": "KIND_AUTO", "count": 1}]
-    for index, group in enumerate(groups):
-        group["name"] = group["name"] or f"{document['name']}_{index}"
-        group["count"] = group["count"] or 1
-        if group["kind"] == "KIND_AUTO":
-            group["kind"] = "KIND_CPU"
-    document["instance_group"] = groups
+    except OSError as error:
+        raise ConfigError(f"the model repository cannot be read: {error}") from None
 
 
-def _served_versions(policy: Document, present: list[int]) -> tuple[int, ...]:
-    if "all" in policy:
-        return tuple(present)
-    if "specific" in policy:
-        wanted = sorted(set(policy["specific"]["versions"]))
-        if not wanted or not set(wanted) <= set(present):
-            raise ValueError(f"version_policy asks for {wanted}, but the folders are {present}")
-        return tuple(wanted)
-    count = policy.get("latest", {}).get("num_versions") or 1
-    return tuple(present[-count:])
+def _unknown(root: Path, name: str, known: Iterable[str]) -> ConfigError:
+    return ConfigError(f"{root} has no model {brief(name)}; {suggest(name, known)}")

@@ -1,33 +1,61 @@
-"""What makes a model's tensors and files valid. Faults are raised as `ValueError`."""
+"""What makes a model's tensors and files valid."""
 
 from collections import Counter
 from pathlib import PurePosixPath
 
 from ..core.config import Document
 from ..core.shapes import ANY
+from .findings import Findings
 
 
-def check_document(document: Document) -> None:
-    if document["max_batch_size"] < 0:
-        raise ValueError(f"max_batch_size is {document['max_batch_size']} but must be 0 or more")
-    for kind in ("input", "output"):
-        if not document[kind]:
-            raise ValueError(
-                f"the configuration declares no {kind}, and it is not read from the model"
-            )
-        for name, count in Counter(tensor["name"] for tensor in document[kind]).items():
-            if not name:
-                raise ValueError(f"an {kind} has no name")
-            if count > 1:
-                raise ValueError(f"{kind} {name!r} is declared {count} times")
-        for tensor in document[kind]:
-            _check_tensor(f"{kind} {tensor['name']!r}", tensor)
-    for group in document["instance_group"]:
+def check_document(document: Document, findings: Findings) -> None:
+    """The fields that no model completes."""
+    for index, group in enumerate(document["instance_group"]):
         if group["count"] < 0:
-            raise ValueError(f"instance_group has count {group['count']}; it must be 1 or more")
+            findings.fault(
+                f"instance_group[{index}].count",
+                f"instance_group has count {group['count']}; it must be 1 or more",
+            )
     filename = PurePosixPath(document["default_model_filename"])
     if filename.is_absolute() or ".." in filename.parts:
-        raise ValueError(f"default_model_filename {str(filename)!r} leaves the version folder")
+        findings.fault(
+            "default_model_filename",
+            f"default_model_filename {str(filename)!r} leaves the version folder",
+        )
+
+
+def is_partial(document: Document) -> bool:
+    """Whether something about its tensors is left unsaid."""
+    inputs, outputs = document["input"], document["output"]
+    return not (inputs and outputs) or any(
+        tensor["data_type"] == "TYPE_INVALID" or not tensor["dims"] for tensor in inputs + outputs
+    )
+
+
+def check_tensors(document: Document, findings: Findings) -> None:
+    if (size := document["max_batch_size"]) < 0:
+        findings.fault("max_batch_size", f"max_batch_size is {size} but must be 0 or more")
+    for kind in ("input", "output"):
+        if not document[kind]:
+            _note_no_tensors(document, kind, findings)
+        counts = Counter(tensor["name"] for tensor in document[kind])
+        for index, tensor in enumerate(document[kind]):
+            with findings.about(f"{kind}[{index}]"):
+                if not (name := tensor["name"]):
+                    raise ValueError(f"an {kind} has no name")
+                if (count := counts.pop(name, 1)) > 1:
+                    raise ValueError(f"{kind} {name!r} is declared {count} times")
+                _check_tensor(f"{kind} {name!r}", tensor)
+
+
+def _note_no_tensors(document: Document, kind: str, findings: Findings) -> None:
+    """A Python model may work from a request's parameters, or only for its side effects."""
+    if document["backend"] == "pytorch" or "ensemble_scheduling" in document:
+        findings.fault(
+            kind, f"the configuration declares no {kind}, and it is not read from the model"
+        )
+    elif kind == "output":
+        findings.warn(kind, "the configuration declares no output, so responses have no tensors")
 
 
 def _check_tensor(place: str, tensor: Document) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from google.protobuf import json_format, message_factory, text_format
+from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from tritonclient.grpc import model_config_pb2
 
@@ -12,29 +12,42 @@ from ..core.names import brief, suggest
 ModelConfigProto = model_config_pb2.ModelConfig
 
 
-def parse_pbtxt(text: str) -> Any:
-    """Raises `ValueError`, with the line and column first."""
+class FieldError(ValueError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def from_document(document: Document) -> Any:
+    """The `ModelConfig` protobuf, which has no place for our own sections. Raises `ValueError`."""
+    tritons = {key: value for key, value in document.items() if key not in ("batchline", "derived")}
     try:
-        return text_format.Parse(text, ModelConfigProto())
-    except text_format.ParseError as error:
-        raise ValueError(str(error)) from None
+        return json_format.ParseDict(tritons, ModelConfigProto())
+    except (json_format.ParseError, TypeError) as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+
+
+def spelled_out(values: Document) -> Document:
+    """A whole document, from JSON that may leave out defaults. Raises `ValueError`."""
+    document = to_document(from_document(values))
+    return document | {"batchline": values["batchline"]} if "batchline" in values else document
 
 
 def override(message: Any, values: object, path: str = "") -> None:
     """Set what YAML gave. Sections and maps merge key by key; a list replaces the whole list."""
     if not isinstance(values, dict):
-        raise ValueError(f"{path or 'the file'} must be a mapping, not {brief(values)}")
+        raise FieldError(path, f"{path or 'the file'} must be a mapping, not {brief(values)}")
     fields = message.DESCRIPTOR.fields_by_name
     for name, value in values.items():
         here = f"{path}.{name}" if path else str(name)
         if name not in fields:
             known = [*fields] if path else [*fields, "batchline"]
-            raise ValueError(f"unknown field {here!r}; {suggest(str(name), known)}")
+            raise FieldError(here, f"unknown field {here!r}; {suggest(str(name), known)}")
         # Protobuf would drop the other silently. Only a version policy is meant to be replaced.
         group = fields[name].containing_oneof
         other = group and message.WhichOneof(group.name)
         if other and other != name and (other in values or path != "version_policy"):
-            raise ValueError(f"{here} and {other} rule each other out")
+            raise FieldError(here, f"{here} and {other} rule each other out")
         _set_field(message, fields[name], value, here)
 
 
@@ -74,7 +87,7 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
     target = getattr(message, field.name)
     if item_field := _map_item(field):
         if not isinstance(value, dict):
-            raise ValueError(f"{path} must be a mapping, not {brief(value)}")
+            raise FieldError(path, f"{path} must be a mapping, not {brief(value)}")
         key_field = field.message_type.fields_by_name["key"]
         for key, item in value.items():
             key = _scalar(key_field, key, path)
@@ -84,7 +97,7 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
                 target[key] = _scalar(item_field, item, f"{path}.{key}")
     elif field.is_repeated:
         if not isinstance(value, list):
-            raise ValueError(f"{path} must be a list, not {brief(value)}")
+            raise FieldError(path, f"{path} must be a list, not {brief(value)}")
         message.ClearField(field.name)
         for index, item in enumerate(value):
             if field.message_type:
@@ -122,7 +135,7 @@ def _scalar(field: Any, value: Any, path: str) -> Any:
             FieldDescriptor.CPPTYPE_INT32: "an integer",
             FieldDescriptor.CPPTYPE_INT64: "an integer",
         }.get(field.cpp_type, "a number")
-        raise ValueError(f"{path} must be {expected}, not {brief(value)}") from None
+        raise FieldError(path, f"{path} must be {expected}, not {brief(value)}") from None
     parsed = getattr(blank, field.name)
     return parsed[0] if field.is_repeated else parsed
 
@@ -135,5 +148,5 @@ def _enum_number(enum: Any, value: object, path: str) -> int:
     short = {n.removeprefix("TYPE_").removeprefix("KIND_"): v for n, v in numbers.items()}
     name = str(value)
     if (number := (numbers | short).get(name)) is None:
-        raise ValueError(f"{path} cannot be {brief(value)}; {suggest(name, short)}")
+        raise FieldError(path, f"{path} cannot be {brief(value)}; {suggest(name, short)}")
     return number

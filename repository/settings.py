@@ -1,4 +1,4 @@
-"""What makes a model's scheduling settings valid. Faults are raised as `ValueError`."""
+"""What makes a model's scheduling settings valid."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from ..core.convert import to_tensor
 from ..core.messages import is_duration
 from ..core.names import brief, suggest
 from ..core.shapes import ANY, fits
+from .findings import Findings
 
 #: Each level is a queue of its own, which every read looks at.
 MAX_PRIORITY_LEVELS = 64
@@ -43,46 +44,63 @@ _OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 _RESHAPING = ("adaptive_batching", "allowed_batch_sizes", "pad", "split_large_requests", "trim")
 
 
-def check_settings(document: Document) -> None:
+def check_settings(document: Document, findings: Findings) -> None:
     """Each of our own fields, by itself."""
     section = document.get("batchline", {})
     if not isinstance(section, dict):
-        raise ValueError(f"batchline must be a mapping, not {brief(section)}")
+        findings.fault("batchline", f"batchline must be a mapping, not {brief(section)}")
+        return
     for name, value in section.items():
-        if name not in _OUR_FIELDS:
-            raise ValueError(f"unknown field 'batchline.{name}'; {suggest(str(name), _OUR_FIELDS)}")
-        is_valid, expected = _OUR_FIELDS[name]
-        if not is_valid(value):
-            raise ValueError(f"batchline.{name} must be {expected}, not {brief(value)}")
+        field = f"batchline.{name}"
+        with findings.about(field):
+            if name not in _OUR_FIELDS:
+                raise ValueError(f"unknown field {field!r}; {suggest(str(name), _OUR_FIELDS)}")
+            is_valid, expected = _OUR_FIELDS[name]
+            if not is_valid(value):
+                raise ValueError(f"{field} must be {expected}, not {brief(value)}")
 
 
-def check_combination(config: ModelConfig) -> None:
+def check_combination(config: ModelConfig, findings: Findings) -> None:
     """The fields, against each other and against the model's tensors."""
     ours = config.document.get("batchline", {})
-    for name in (name for name in _RESHAPING if ours.get(name)):
+    for field in (f"batchline.{name}" for name in _RESHAPING if ours.get(name)):
         if config.is_ensemble or config.decoupled or config.stateful:
-            raise ValueError(f"batchline.{name} is not for ensembles, decoupled or stateful models")
-        if not config.max_batch_size:
-            raise ValueError(f"batchline.{name} needs a max_batch_size above 0")
+            findings.fault(field, f"{field} is not for ensembles, decoupled or stateful models")
+        elif not config.max_batch_size:
+            findings.fault(field, f"{field} needs a max_batch_size above 0")
     if ours.get("when") and not config.is_ensemble:
-        raise ValueError("batchline.when is only for ensembles")
-    _check_sizes(config)
-    _check_queueing(config)
-    _check_padding(config)
-    _check_ragged(config)
-    _check_state(config)
+        findings.fault("batchline.when", "batchline.when is only for ensembles")
+    if "dynamic_batching" in config.document and not config.max_batch_size:
+        findings.warn(
+            "dynamic_batching", "dynamic_batching merges no requests while max_batch_size is 0"
+        )
+    batcher = "sequence_batching.oldest" if config.stateful else "dynamic_batching"
+    for field, check in (
+        ("batchline.allowed_batch_sizes", _check_allowed_sizes),
+        (f"{batcher}.preferred_batch_size", _check_preferred_sizes),
+        (batcher, _check_queueing),
+        ("batchline.pad", _check_padding),
+        ("batch_input" if config.document["batch_input"] else "batch_output", _check_ragged),
+        ("sequence_batching", _check_state),
+    ):
+        with findings.about(field):
+            check(config)
 
 
-def _check_sizes(config: ModelConfig) -> None:
+def _check_allowed_sizes(config: ModelConfig) -> None:
     batching, most = config.batching, config.max_batch_size
-    if batching.allowed_rows and batching.max_rows != most:
-        if batching.max_rows > most or not batching.splits:
-            raise ValueError(
-                f"the last of batchline.allowed_batch_sizes is {batching.max_rows} but must be "
-                f"max_batch_size, {most}, or less with split_large_requests"
-            )
-        most = batching.max_rows
-    for size in batching.preferred_rows:
+    if not (most and batching.allowed_rows):
+        return
+    if batching.max_rows > most or (batching.max_rows < most and not batching.splits):
+        raise ValueError(
+            f"the last of batchline.allowed_batch_sizes is {batching.max_rows} but must be "
+            f"max_batch_size, {most}, or less with split_large_requests"
+        )
+
+
+def _check_preferred_sizes(config: ModelConfig) -> None:
+    most = min(config.batching.max_rows, config.max_batch_size)
+    for size in config.batching.preferred_rows:
         if not 0 < size <= most:
             raise ValueError(f"preferred_batch_size {size} must be from 1 to {most}")
 

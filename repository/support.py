@@ -1,10 +1,13 @@
 """Fields that this release does not honour: an error if results would change, else a warning."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..core.config import Document
+from .defaults import OPTIMIZATION
+from .findings import Findings
 
-_REFUSED = (
+REFUSED = (
     "ensemble_scheduling.step.model_namespace",
     "input.is_non_linear_format_io",
     "instance_group.passive",
@@ -15,8 +18,7 @@ _REFUSED = (
     "sequence_batching.iterative_sequence",
 )
 
-_IGNORED = (
-    "batchline.execution_timeout_seconds",
+IGNORED = (
     "cc_model_filenames",
     "instance_group.gpus",
     "instance_group.host_policy",
@@ -26,30 +28,42 @@ _IGNORED = (
     "metric_tags",
     "model_metrics",
     "optimization",
-    "output.label_filename",
     "parameters.EXECUTION_ENV_PATH",
     "sequence_batching.oldest.preserve_ordering",
 )
 
 
-def check_support(document: Document) -> list[str]:
-    """Returns the warnings. Raises `ValueError`."""
-    if refused := [path for path in _REFUSED if _is_set(document, path)]:
-        raise ValueError(f"this release does not support {', '.join(refused)}")
-    if any(group["kind"] == "KIND_GPU" for group in document["instance_group"]):
-        raise ValueError("this release does not support KIND_GPU; use KIND_CPU in instance_group")
-    warnings = [
-        f"{path} is ignored in this release" for path in _IGNORED if _is_set(document, path)
-    ]
-    if "dynamic_batching" in document and not document["max_batch_size"]:
-        warnings.append("dynamic_batching merges no requests while max_batch_size is 0")
-    return warnings
+def check_support(document: Document, findings: Findings) -> None:
+    # What Triton fills in by itself asks for nothing, and comes back in a load call's override.
+    asked = dict(document)
+    if document.get("optimization") == OPTIMIZATION:
+        del asked["optimization"]
+    if document["runtime"] == f"libtriton_{document['backend']}.so":
+        del asked["runtime"]
+
+    for path in REFUSED:
+        if field := next(_uses(asked, path), None):
+            findings.fault(field, f"this release does not support {path}")
+    for index, group in enumerate(document["instance_group"]):
+        if group["kind"] == "KIND_GPU":
+            findings.fault(
+                f"instance_group[{index}].kind",
+                "this release does not support KIND_GPU; use KIND_CPU in instance_group",
+            )
+    for path in IGNORED:
+        if field := next(_uses(asked, path), None):
+            findings.warn(field, f"{path} is ignored in this release")
 
 
-def _is_set(value: Any, path: str) -> bool:
+def _uses(value: Any, path: str, field: str = "") -> Iterator[str]:
+    """The fields at this path that are set, each with its indices."""
     if not path:
-        return bool(value)
-    if isinstance(value, list):
-        return any(_is_set(item, path) for item in value)
-    name, _, rest = path.partition(".")
-    return name in value and _is_set(value[name], rest)
+        if value:
+            yield field.removeprefix(".")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _uses(item, path, f"{field}[{index}]")
+    else:
+        name, _, rest = path.partition(".")
+        if name in value:
+            yield from _uses(value[name], rest, f"{field}.{name}")

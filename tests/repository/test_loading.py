@@ -128,7 +128,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"max_batch_size": -1}, ["max_batch_size is -1"]),
         ({"name": "other"}, ["'other'", "folder"]),
         ({"backend": "tensorflow"}, ["'tensorflow' is not supported"]),
-        ({"inputs": []}, ["declares no input"]),
+        ({"inputs": [], "backend": "pytorch"}, ["declares no input"]),
         ({"inputs": ["X", "X"]}, ["input 'X' is declared 2 times"]),
         ({"inputs": [tensor(False)]}, ["input[0].name", "quotes"]),
         ({"inputs": [tensor("X", data_type="FP33")]}, ["input[0].data_type", "did you mean"]),
@@ -189,7 +189,7 @@ def test_version_policy_counts_numerically(tmp_path, policy, served):
 
 def test_every_faulty_model_is_reported_and_an_ensemble_is_not_blamed_for_its_step():
     with pytest.raises(ConfigError) as caught:
-        load(a=model(inputs=[]), b=model(outputs=[]), e=ensemble(step("a", "X", "Y")))
+        load(a=model(inputs=["X", "X"]), b=model(name="c"), e=ensemble(step("a", "X", "Y")))
     assert [line.split(":")[0] for line in str(caught.value).splitlines()] == [
         "model 'a'",
         "model 'b'",

@@ -157,7 +157,7 @@ def test_initialize_gets_tritons_arguments(served):
         "model_version": "1",
         "model_repository": str(served.repository / "triton_eval"),
         "model_instance_kind": "CPU",
-        "model_instance_name": "triton_eval_0_0",
+        "model_instance_name": "triton_eval_0",
         "model_instance_device_id": "0",
     }
 

@@ -1,17 +1,39 @@
-"""The ways to run a model."""
+"""The ways to run a model.
+
+Each is imported only when it is used, so a process loads only the libraries that its model needs.
+"""
 
 from typing import Any
 
+from ...core.config import Document
 from ..spec import InstanceSpec
 from .base import Backend
 
 
 def load_backend(spec: InstanceSpec) -> Backend[Any, Any]:
-    # Imported here, so that an instance loads only the libraries that its own model needs.
+    match spec.config.backend:
+        case "python":
+            from .python import load_python_backend
+
+            return load_python_backend(spec)
+        case "onnxruntime":
+            from .onnx import OnnxBackend
+
+            return OnnxBackend(spec)
+        case _:
+            from .installed import load_installed_backend
+
+            return load_installed_backend(spec)
+
+
+def complete_config(spec: InstanceSpec) -> Document:
+    """The configuration, with what a Python model or an ONNX graph adds to it."""
     if spec.config.backend == "onnxruntime":
-        from .onnx import OnnxBackend
+        from .onnx import completed_from_graph
 
-        return OnnxBackend(spec)
-    from .python import load_python_backend
+        return completed_from_graph(spec)
+    from .python import _import_model
+    from .triton.auto_config import completed_by
 
-    return load_python_backend(spec)
+    model_class = getattr(_import_model(spec), "TritonPythonModel", None)
+    return completed_by(model_class, spec.config.document)

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...core.config import TensorSpec
-from ...core.datatypes import BYTES
+from ...core.config import Document, TensorSpec
+from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import ConfigError, InvalidRequest
 from ...core.messages import Result
 from ...core.names import suggest
@@ -17,6 +17,7 @@ from ...core.tensor import Array
 from ..spec import InstanceSpec
 from ..task import Task
 from .arrays import ArrayBackend
+from .signature import GraphTensor, completed
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +34,8 @@ _Batch: TypeAlias = tuple[dict[str, Array], list[str]]
 class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        try:
-            import onnxruntime
-        except ImportError:
-            raise ConfigError(
-                "it needs ONNX Runtime: install Batchline with its `onnx` extra"
-            ) from None
-        path = spec.model_file
-        self._session = onnxruntime.InferenceSession(
-            str(path / "model.onnx" if path.is_dir() else path),
-            self._configured(onnxruntime.SessionOptions()),
-            providers=["CPUExecutionProvider"],
-        )
+        onnxruntime, path = _import_runtime(), spec.model_file
+        self._session = _open(spec, self._configured(onnxruntime.SessionOptions()))
         if self.config.decoupled:
             raise ConfigError("an ONNX model cannot be decoupled")
         specs, required = self.config.model_inputs, self._session.get_inputs()
@@ -88,6 +78,10 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         return dict(zip(wanted, self._session.run(wanted, arrays), strict=True))
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
+        for name, array in outputs.items():
+            spec = self.config.model_outputs[name]
+            if not array.ndim and set(spec.full_model_dims) == {1}:  # How Triton spells a scalar.
+                outputs[name] = array.reshape(spec.full_model_dims)
         return [Result(part) for part in self.split_outputs(outputs, tasks)]
 
     def _configured(self, options: Any) -> Any:
@@ -107,19 +101,61 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         return options
 
 
+def completed_from_graph(spec: InstanceSpec) -> Document:
+    onnxruntime = _import_runtime()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = _open(spec, options)
+    inputs = {node.name: _describe("input", node) for node in session.get_inputs()}
+    outputs = {
+        node.name: _describe("output", node)
+        for node in session.get_outputs()
+        if node.name in spec.config.model_outputs or not spec.config.outputs
+    }
+    return completed(spec.config, inputs, outputs)
+
+
+def _import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ConfigError(
+            "it needs ONNX Runtime: install Batchline with its `onnx` extra"
+        ) from None
+    return onnxruntime
+
+
+def _open(spec: InstanceSpec, options: Any) -> Any:
+    path = spec.model_file / "model.onnx" if spec.model_file.is_dir() else spec.model_file
+    onnxruntime = _import_runtime()
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its errors share no other base.
+        raise ConfigError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+
+def _describe(kind: str, node: Any) -> GraphTensor:
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    if element == "bfloat16":
+        raise ConfigError(f"{kind} {node.name!r} is BF16, which the ONNX backend does not support")
+    if (datatype := _DATATYPES.get(element, element.upper())) not in ITEM_SIZES:
+        raise ConfigError(
+            f"{kind} {node.name!r} is {node.type} in the ONNX graph, which no datatype can carry"
+        )
+    return GraphTensor(datatype, tuple(s if isinstance(s, int) else ANY for s in node.shape))
+
+
 def _check_against_graph(kind: str, specs: dict[str, TensorSpec], nodes: list[Any]) -> None:
     by_name = {node.name: node for node in nodes}
     for name, spec in specs.items():
         if (node := by_name.get(name)) is None:
             raise ConfigError(f"the ONNX graph has no {kind} {name!r}; {suggest(name, by_name)}")
-        element = node.type.removeprefix("tensor(").removesuffix(")")
-        if element == "bfloat16":
-            raise ConfigError(f"{kind} {name!r} is BF16, which the ONNX backend does not support")
-        if (datatype := _DATATYPES.get(element, element.upper())) != spec.datatype:
+        datatype, dims = _describe(kind, node)
+        if datatype != spec.datatype:
             raise ConfigError(
                 f"{kind} {name!r} is {datatype} in the ONNX graph but configured as {spec.datatype}"
             )
-        dims = tuple(size if isinstance(size, int) else ANY for size in node.shape)
         if dims and not spec.ragged and not fits(dims, spec.full_model_dims):
             raise ConfigError(
                 f"{kind} {name!r} has shape {list(dims)} in the ONNX graph "

@@ -1,0 +1,63 @@
+"""Which backends there are, and which one a model needs. Instances import this: no protobuf."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.config import Document
+from ..core.names import suggest
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "batchline.backends"
+
+#: Each built-in backend, with the names that its model's file may have.
+BUILT_IN = {
+    "onnxruntime": ("model.onnx",),
+    "pytorch": ("model.pt", "model.pt2"),
+    "python": ("model.py",),
+}
+#: Each platform's backend, and the file that it implies.
+PLATFORMS = {
+    "onnxruntime_onnx": ("onnxruntime", "model.onnx"),
+    "pytorch_libtorch": ("pytorch", "model.pt"),
+    "torch_aoti": ("pytorch", "model.pt2"),
+}
+
+
+def installed_backends() -> dict[str, "EntryPoint"]:
+    """Those that other packages offer. It scans every distribution, so built-in ones skip it."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def choose_backend(document: Document, version_folder: Path) -> None:
+    """Fill in the backend, the platform and the model's file. Raises `ValueError`."""
+    platform, filename = document["platform"], document["default_model_filename"]
+    implied, usual = PLATFORMS.get(platform, (platform, ""))
+    backend = document["backend"] or implied or _backend_of_file(filename, version_folder)
+    if backend not in BUILT_IN and backend not in (installed := installed_backends()):
+        hint = suggest(backend, [*BUILT_IN, *installed])
+        raise ValueError(f"backend {backend!r} is not supported; {hint}")
+    if usual and implied != backend:
+        raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
+
+    if backend in BUILT_IN and not filename:
+        names = [usual, *BUILT_IN[backend]] if usual else BUILT_IN[backend]
+        filename = next((name for name in names if (version_folder / name).exists()), names[0])
+    platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == backend), "")
+    document.update(backend=backend, platform=platform, default_model_filename=filename)
+
+
+def _backend_of_file(filename: str, version_folder: Path) -> str:
+    backends = {name: backend for backend, names in BUILT_IN.items() for name in names}
+    for name, backend in backends.items():
+        if name == f"model{Path(filename).suffix}":
+            return backend
+    for name, backend in backends.items():
+        if (version_folder / name).exists():
+            return backend
+    raise ValueError(
+        f"no backend is configured, and {version_folder} has none of {', '.join(backends)}"
+    )

@@ -1,0 +1,48 @@
+"""The values that Triton fills in, which models and clients may read from a configuration."""
+
+import copy
+
+from ..core.config import Document
+
+#: What Triton reports for a model that sets nothing here. It tunes nothing on a CPU.
+OPTIMIZATION: Document = {
+    "priority": "PRIORITY_DEFAULT",
+    "input_pinned_memory": {"enable": True},
+    "output_pinned_memory": {"enable": True},
+    "gather_kernel_buffer_threshold": 0,
+    "eager_batching": False,
+}
+_IDLE_MICROSECONDS = 1_000_000
+
+
+def fill_instances(document: Document) -> None:
+    """For a model that is not an ensemble."""
+    document["optimization"] = copy.deepcopy(OPTIMIZATION) | document.get("optimization", {})
+    groups = document["instance_group"] or [
+        {
+            "name": document["name"],
+            "kind": "KIND_AUTO",
+            "count": 1,
+            "gpus": [],
+            "secondary_devices": [],
+            "profile": [],
+            "passive": False,
+            "host_policy": "",
+        }
+    ]
+    for index, group in enumerate(groups):
+        group["name"] = group["name"] or f"{document['name']}_{index}"
+        group["count"] = group["count"] or 1
+        if group["kind"] == "KIND_AUTO":
+            group["kind"] = "KIND_CPU"
+    document["instance_group"] = groups
+
+
+def fill_scheduling(document: Document) -> None:
+    """Once `max_batch_size` is final."""
+    sequences = document.get("sequence_batching")
+    if sequences and not sequences["max_sequence_idle_microseconds"]:
+        sequences["max_sequence_idle_microseconds"] = _IDLE_MICROSECONDS
+    batching = document.get("dynamic_batching") or (sequences or {}).get("oldest")
+    if batching and not batching["preferred_batch_size"] and document["max_batch_size"] > 0:
+        batching["preferred_batch_size"] = [document["max_batch_size"]]

@@ -1,0 +1,47 @@
+"""What can be told about a `model.py` by reading it. It is never run here."""
+
+import ast
+from pathlib import Path
+
+_TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
+
+
+def parse(model_file: Path) -> ast.Module:
+    try:
+        return ast.parse(model_file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return ast.Module([], [])  # The instance that loads it will say what is wrong.
+
+
+def defines_stream(tree: ast.Module) -> bool:
+    """Whether it has a `batchline.Model` with `stream`."""
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    methods = {
+        node.name
+        for owner in classes
+        if owner.bases
+        for node in owner.body
+        if isinstance(node, ast.FunctionDef)
+    }
+    is_tritons = any(owner.name == _TRITONS_CLASS for owner in classes)
+    return "stream" in methods and "predict" not in methods and not is_tritons
+
+
+def may_complete_config(tree: ast.Module) -> bool:
+    """Whether it has `auto_complete_config`, or a model class that could get it from elsewhere."""
+    has_class = has_method = imports_all = False
+    for node in ast.walk(tree):
+        match node:
+            case ast.ClassDef(name=name) if name == _TRITONS_CLASS:
+                has_class = True
+                if node.decorator_list or any(ast.unparse(b) != "object" for b in node.bases):
+                    return True
+            case ast.alias(name="*"):
+                imports_all = True
+            case ast.alias() if (node.asname or node.name) == _TRITONS_CLASS:
+                return True
+            case ast.Name(id=name, ctx=ast.Store()) if name == _TRITONS_CLASS:
+                return True
+            case ast.FunctionDef(name=name) | ast.Name(id=name) | ast.Attribute(attr=name):
+                has_method |= name == _COMPLETER
+    return has_method if has_class else imports_all
