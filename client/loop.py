@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ..core.errors import Unavailable
@@ -24,6 +25,13 @@ class LoopThread:
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self.start(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After a KeyboardInterrupt, nobody is waiting for it.
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if os.getpid() != self._pid:
             coroutine.close()
             raise RuntimeError("a Client does not survive a fork; make one in each process")
@@ -32,11 +40,7 @@ class LoopThread:
             if self._closed or sys.is_finalizing() or threading.current_thread() is self._thread:
                 coroutine.close()
                 raise Unavailable("the client was closed")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After a KeyboardInterrupt, nobody is waiting for it.
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with self._lock:

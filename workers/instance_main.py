@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from ..broker.address import Address
 from ..broker.connection import Broker
@@ -14,7 +15,9 @@ from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.signals import leave_stopping_to_parent
 from .backends import load_backend
+from .backends.base import Backend
 from .decoupled_instance import DecoupledInstance
+from .fleet_host import FleetHost
 from .instance import Instance
 from .spec import Control, InstanceSpec
 from .warmup import warm_up
@@ -32,10 +35,12 @@ def main(descriptor: int) -> int:
     spec = InstanceSpec.from_fields(fields)
     configure_logging(f"{spec.config.name}/{spec.version}")
     try:
-        backend = load_backend(spec)
-        warm_up(backend)
+        broker = Broker(Address.parse(url))
+        host = FleetHost(broker, name, spec.config.name)
+        backend = load_backend(spec, host)
+        _warm_up(backend, host)
         kind = DecoupledInstance if spec.config.decoupled else Instance
-        instance = kind(name, backend, Broker(Address.parse(url)), control)
+        instance = kind(name, backend, broker, control)
     except (Exception, SystemExit) as error:
         control.send("failed", _describe(error))
         return 1
@@ -43,8 +48,22 @@ def main(descriptor: int) -> int:
     settle_heap()
     control.send("ready")
     instance.run()
-    backend.unload()
+    try:
+        backend.unload()
+    finally:
+        host.close()
     return 0
+
+
+def _warm_up(backend: Backend[Any, Any], host: FleetHost) -> None:
+    try:
+        warm_up(backend)
+    except ConfigError as error:
+        if not host.called_too_early:
+            raise
+        # The order in which models load is chance, and must not decide whether this one does.
+        log.warning("the warm-up was cut short: %s", error)
+    host.loading = False
 
 
 def _describe(error: BaseException) -> str:

@@ -6,16 +6,17 @@ Each is imported only when it is used, so a process loads only the libraries tha
 from typing import Any
 
 from ...core.config import Document
+from ..host import Host
 from ..spec import InstanceSpec
 from .base import Backend
 
 
-def load_backend(spec: InstanceSpec) -> Backend[Any, Any]:
+def load_backend(spec: InstanceSpec, host: Host) -> Backend[Any, Any]:
     match spec.config.backend:
         case "python":
             from .python import load_python_backend
 
-            return load_python_backend(spec)
+            return load_python_backend(spec, host)
         case "onnxruntime":
             from .onnx import OnnxBackend
 
@@ -32,8 +33,6 @@ def complete_config(spec: InstanceSpec) -> Document:
         from .onnx import completed_from_graph
 
         return completed_from_graph(spec)
-    from .python import _import_model
-    from .triton.auto_config import completed_by
+    from .python import completed_by_model
 
-    model_class = getattr(_import_model(spec), "TritonPythonModel", None)
-    return completed_by(model_class, spec.config.document)
+    return completed_by_model(spec)

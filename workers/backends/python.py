@@ -1,23 +1,26 @@
 """Imports a `model.py`, and finds out which of the two styles it is written in."""
 
-import importlib.util
-import sys
 from types import ModuleType
 from typing import Any
 
+from ...core.config import Document
 from ...core.errors import ConfigError
 from ...core.model import Model
+from ..host import Host
 from ..spec import InstanceSpec
 from .base import Backend
+from .importing import import_model
 from .native import NativeBackend
-from .triton import pb_utils
+from .triton.auto_config import completed_by
 from .triton.backend import TritonBackend
+from .triton.pb_utils import module_for
+from .triton.runtime import Runtime
 
 
-def load_python_backend(spec: InstanceSpec) -> Backend[Any, Any]:
-    module = _import_model(spec)
+def load_python_backend(spec: InstanceSpec, host: Host) -> Backend[Any, Any]:
+    module, runtime = _import(spec, host)
     if triton_class := getattr(module, "TritonPythonModel", None):
-        return TritonBackend(spec, triton_class)
+        return TritonBackend(spec, triton_class, runtime)
 
     found = {
         value
@@ -41,14 +44,11 @@ def load_python_backend(spec: InstanceSpec) -> Backend[Any, Any]:
     return NativeBackend(spec, leaves[0])
 
 
-def _import_model(spec: InstanceSpec) -> ModuleType:
-    """The process is this model's alone, so its folders can go on the path, as in Triton."""
-    sys.modules["triton_python_backend_utils"] = pb_utils
-    pb_utils._model_directory = str(spec.directory)
-    sys.path[:0] = [str(spec.directory), str(spec.model_directory)]
-    found = importlib.util.spec_from_file_location(spec.model_file.stem, spec.model_file)
-    if found is None or found.loader is None:
-        raise ConfigError(f"{spec.model_file} is not a Python file")
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module
+def completed_by_model(spec: InstanceSpec) -> Document:
+    module, _ = _import(spec, Host())
+    return completed_by(getattr(module, "TritonPythonModel", None), spec.config.document)
+
+
+def _import(spec: InstanceSpec, host: Host) -> tuple[ModuleType, Runtime]:
+    runtime = Runtime(spec, host)
+    return import_model(spec.model_file, spec.model_directory, module_for(runtime)), runtime

@@ -5,42 +5,39 @@ import functools
 import inspect
 import json
 import logging
+import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
-import numpy as np
-
+from ....client.loop import LoopThread
 from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
-from ....core.tensor import Array, Tensor, from_array
+from ...execution import explain
 from ...spec import InstanceSpec
 from ...streams import Stream
 from ...task import Task
 from ..base import Backend, as_model_error
-from .pb_utils import InferenceRequest, InferenceResponse, ResponseSender, TritonError
+from .errors import from_triton
+from .requests import InferenceRequest
+from .responses import InferenceResponse
+from .runtime import Runtime
+from .senders import SingleReply, StreamSender
+from .tensors import Tensor
 
 log = logging.getLogger(__name__)
 
-_ERRORS: dict[int, type[errors.BatchlineError]] = {
-    TritonError.NOT_FOUND: errors.NotFound,
-    TritonError.INVALID_ARG: errors.InvalidRequest,
-    TritonError.UNAVAILABLE: errors.Unavailable,
-    TritonError.UNSUPPORTED: errors.Unsupported,
-    TritonError.ALREADY_EXISTS: errors.InvalidRequest,
-    TritonError.CANCELLED: errors.Cancelled,
-}
+_SENDER = operator.attrgetter("_sender")
 
 
 class TritonBackend(Backend[list[InferenceRequest], Any]):
-    def __init__(self, spec: InstanceSpec, model_class: Any) -> None:
+    def __init__(self, spec: InstanceSpec, model_class: Any, runtime: Runtime) -> None:
         super().__init__(spec)
+        self._runtime = runtime
         if not hasattr(model_class, "execute"):
             raise errors.ConfigError(f"TritonPythonModel in {spec.model_file} has no execute")
-        if hasattr(model_class, "auto_complete_config"):
-            log.warning("auto_complete_config is ignored in this release")
         if spec.config.document["batch_input"] or spec.config.document["batch_output"]:
             log.warning(
                 "batch_input and batch_output are ignored: this model gets separate requests"
@@ -48,6 +45,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
         self._runner = asyncio.Runner()
+        #: Where a decoupled model's coroutines run, side by side.
+        self._loop: LoopThread | None = None
         self._model = model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
@@ -61,15 +60,27 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                     "model_name": spec.config.name,
                 }
             )
+        runtime.on_call = self._note_call
 
     def gather(self, tasks: list[Task]) -> list[InferenceRequest]:
-        return [InferenceRequest._of(task) for task in tasks]
+        self._runtime.batch = tasks
+        of = self._runtime.request_class._of
+        return [of(task) for task in tasks]
 
     def compute(self, inputs: list[InferenceRequest]) -> Any:
-        responses = self._model.execute(inputs)
-        return self._runner.run(responses) if inspect.iscoroutine(responses) else responses
+        try:
+            responses = self._model.execute(inputs.copy())
+            return self._runner.run(responses) if inspect.iscoroutine(responses) else responses
+        except BaseException:
+            self._runtime.batch = ()
+            raise
 
-    def scatter(self, inputs: object, outputs: Any, tasks: list[Task]) -> list[Result]:
+    def scatter(
+        self, inputs: list[InferenceRequest], outputs: Any, tasks: list[Task]
+    ) -> list[Result]:
+        if any(map(_SENDER, inputs)):
+            outputs = self._with_sent(inputs, outputs, tasks)
+        self._runtime.batch = ()
         if not isinstance(outputs, list | tuple):
             raise self.fault(f"execute must return a list, not {type(outputs).__name__}")
         if len(outputs) != len(tasks):
@@ -82,11 +93,53 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 results.append(failure(error))
         return results
 
+    def _with_sent(self, requests: list[InferenceRequest], returned: Any, tasks: list[Task]) -> Any:
+        """A model that is not decoupled may still answer through senders, even from a thread."""
+        replies = [SingleReply.of(request._sender) for request in requests]
+        if returned is None:
+            returned = [None] * len(tasks)
+        if not isinstance(returned, list | tuple) or len(returned) != len(tasks):
+            return returned
+        requests.clear()  # Or a sender that the model has dropped would look as if it were in use.
+        return [
+            reply.wait() if response is None and reply and not task.filler else response
+            for response, reply, task in zip(returned, replies, tasks, strict=True)
+        ]
+
     def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
-        requests = self.gather([stream.task for stream in streams])
+        requests = [self._runtime.request_class._of(stream.task) for stream in streams]
         for request, stream in zip(requests, streams, strict=True):
-            request._sender = ResponseSender(stream, functools.partial(self._send, stream))
-        if self.compute(requests) is not None:
+            request._sender = StreamSender(stream, functools.partial(self._send, stream))
+        with self._runtime.serving(streams):
+            returned = self._model.execute(requests.copy())
+            if inspect.iscoroutine(returned):
+                self._loop = self._loop or LoopThread()
+                self._loop.start(self._await(returned, requests, streams))
+            else:
+                self._let_go(returned, requests, streams)
+        return []
+
+    async def _await(
+        self,
+        execution: Coroutine[Any, Any, object],
+        requests: list[InferenceRequest],
+        streams: list[Stream],
+    ) -> None:
+        try:
+            self._let_go(await execution, requests, streams)
+        except (Exception, asyncio.CancelledError) as raised:
+            error = explain(self, raised if isinstance(raised, Exception) else RuntimeError(raised))
+            for stream in streams:
+                # As for a plain `execute`: a request that the model has not touched starts afresh.
+                if len(streams) > 1 and not (stream.touched or self.config.stateful):
+                    asyncio.get_running_loop().run_in_executor(None, self.begin, [stream])
+                else:
+                    stream.send(failure(error))
+
+    def _let_go(
+        self, returned: object, requests: list[InferenceRequest], streams: list[Stream]
+    ) -> None:
+        if returned is not None:
             raise self.fault("it is decoupled, so execute must send its responses and return None")
         for request, stream in zip(requests, streams, strict=True):
             # Once the model lets go of a sender, nothing could ever end its request.
@@ -94,7 +147,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             weakref.finalize(
                 request._sender, stream.send, failure(as_model_error(self.config, forgotten))
             )
-        return []
+
+    def _note_call(self) -> None:
+        self.calls_models = True
 
     def _send(self, stream: Stream, response: object, final: bool) -> None:
         try:
@@ -108,6 +163,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if hasattr(self._model, "finalize"):
             self._model.finalize()
         self._runner.close()
+        if self._loop is not None:
+            self._loop.close(_cancel_other_tasks)
 
     def _result(self, response: object, task: Task) -> Result:
         if not isinstance(response, InferenceResponse):
@@ -115,28 +172,23 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 f"execute returned {type(response).__name__}, not an InferenceResponse"
             )
         if (error := response._error) is not None:
-            kind = _ERRORS.get(error.code(), errors.ModelError)
-            return failure(kind(f"{self.config}: {error.message()}"))
+            return failure(from_triton(error).within(str(self.config)))
         outputs = {}
         for returned in response._tensors:
+            if not isinstance(returned, Tensor):
+                raise self.fault(f"output_tensors holds {type(returned).__name__}, not a Tensor")
             name = returned._name
             spec = self.config.model_outputs.get(name)
             if spec is None:
                 self._check(name, "", ())
             elif name in task.outputs:
-                tensor = self._tensor(name, returned._array)
+                try:
+                    tensor = returned._to_wire()
+                except ValueError as problem:
+                    raise self.fault(f"output {name!r} {problem}") from None
                 self._check(name, tensor.datatype, tensor.shape)
                 outputs[name] = reshape_output(self.config, spec, tensor)
         return Result(outputs, None, self.response_parameters(response._parameters))
-
-    def _tensor(self, name: str, array: Array) -> Tensor:
-        if array.dtype.hasobject:  # Triton writes out whatever is not bytes as its text.
-            elements = (e if isinstance(e, bytes) else str(e) for e in array.flat)
-            array = np.fromiter(elements, object, array.size).reshape(array.shape)
-        try:
-            return from_array(array)
-        except ValueError as error:
-            raise self.fault(f"output {name!r} {error}") from None
 
     def _warn_if_unlike_config(self, name: str, datatype: str, shape: Shape) -> None:
         """Only a warning: Triton does not check outputs, and working repositories rely on that."""
@@ -144,3 +196,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if problem and name not in self._warned:
             self._warned.add(name)
             log.warning("%s: %s", self.config, problem)
+
+
+async def _cancel_other_tasks() -> None:
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()

@@ -1,183 +1,53 @@
 """What a Triton-style model imports as `triton_python_backend_utils`. The names are Triton's."""
 
 import json
-import logging
-from collections.abc import Callable, Mapping, Sequence
+import struct
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ....core.datatypes import from_config_name, numpy_dtype
-from ....core.tensor import Array
-from ....core.tensor import to_array as _to_array
-from ...streams import Stream as _Stream
-from ...task import Task as _Task
+from ....core.errors import BatchlineError
+from . import requests, senders, tensors
+from .auto_config import ModelConfig
+from .errors import TritonError, TritonModelException
+from .logger import Logger
+from .metrics import MetricFamily
+from .requests import InferenceRequest, InferenceTrace, PreferredMemory
+from .responses import InferenceResponse
+from .runtime import Runtime
+from .tensors import Tensor
 
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
-TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
-
-_model_directory = ""
-_log = logging.getLogger("batchline.model")
-
-
-class TritonModelException(Exception):
-    def message(self) -> str:
-        return str(self)
+NAME = "triton_python_backend_utils"
 
 
-class TritonError:
-    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = range(4)
-    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = range(4, 8)
+def module_for(runtime: Runtime) -> ModuleType:
+    """Each model has its own, since a unit test may hold several models in one process."""
 
-    def __init__(self, message: str, code: int = INTERNAL) -> None:
-        self._message, self._code = str(message), code
+    def get_model_dir() -> str:
+        return str(runtime.spec.directory)
 
-    def message(self) -> str:
-        return self._message
+    def is_model_ready(model_name: str, model_version: str | int = "") -> bool:
+        version = str(model_version)
+        if not (version in ("", "-1") or version.isdecimal()):
+            raise TritonModelException(f"model_version must be a number, not {version!r}")
+        try:
+            return runtime.host.is_ready(model_name, int(version) if version.isdecimal() else None)
+        except BatchlineError as error:
+            raise TritonModelException(str(error)) from None
 
-    def code(self) -> int:
-        return self._code
+    def bound(base: type) -> type:
+        return type(base.__name__, (base,), {"__slots__": (), "_runtime": runtime})
 
-
-class Tensor:
-    __slots__ = ("_array", "_name")
-
-    def __init__(self, name: str, numpy_array: Array) -> None:
-        self._name = name
-        # A copy, as in Triton: models fill one buffer again and again while they answer a batch.
-        self._array = np.array(numpy_array, order="C")
-
-    def name(self) -> str:
-        return self._name
-
-    def as_numpy(self) -> Array:
-        return self._array
-
-    def shape(self) -> list[int]:
-        return list(self._array.shape)
-
-    def is_cpu(self) -> bool:
-        return True
-
-
-class InferenceRequest:
-    """A request that was passed to `execute`."""
-
-    __slots__ = ("_inputs", "_sender", "_task")
-
-    def __init__(self, *_args: object, **_kwargs: object) -> None:
-        raise TritonModelException("this release does not support calls from one model to another")
-
-    @classmethod
-    def _of(cls, task: _Task) -> "InferenceRequest":
-        request = cls.__new__(cls)
-        request._task = task
-        request._inputs = inputs = {}
-        for name, wire_tensor in task.inputs.items():
-            tensor = inputs[name] = Tensor.__new__(Tensor)
-            tensor._name, tensor._array = name, _to_array(wire_tensor)
-        return request
-
-    _task: _Task
-    _sender: "ResponseSender"
-    _inputs: dict[str, Tensor]
-
-    def inputs(self) -> list[Tensor]:
-        return list(self._inputs.values())
-
-    def request_id(self) -> str:
-        return self._task.request.id
-
-    def requested_output_names(self) -> list[str]:
-        return list(self._task.outputs)
-
-    def parameters(self) -> str:
-        return json.dumps(self._task.request.parameters)
-
-    def is_cancelled(self) -> bool:
-        return self._task.cancelled
-
-    def get_response_sender(self) -> "ResponseSender":
-        if not hasattr(self, "_sender"):
-            raise TritonModelException("only a decoupled model has response senders")
-        self._sender._stream.touched = True
-        return self._sender
-
-    def correlation_id(self) -> int | str:
-        return self._task.request.sequence_id or 0
-
-    def flags(self) -> int:
-        request = self._task.request
-        return (
-            request.sequence_start * TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
-            | request.sequence_end * TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
-        )
-
-
-class InferenceResponse:
-    __slots__ = ("_error", "_parameters", "_tensors")
-
-    def __init__(
-        self,
-        output_tensors: Sequence[Tensor] = (),
-        error: TritonError | str | None = None,
-        parameters: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._tensors = list(output_tensors or ())
-        self._error = (
-            error if error is None or type(error) is TritonError else TritonError(str(error))
-        )
-        self._parameters = parameters
-
-    def output_tensors(self) -> list[Tensor]:
-        return self._tensors
-
-    def has_error(self) -> bool:
-        return self._error is not None
-
-    def error(self) -> TritonError | None:
-        return self._error
-
-
-class ResponseSender:
-    """May be used from any thread. `send` waits while the reader is behind."""
-
-    def __init__(self, stream: _Stream, send: Callable[[object, bool], None]) -> None:
-        self._stream, self._send = stream, send
-
-    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        if response is None and not final:
-            raise TritonModelException("send needs a response, or the final flag")
-        self._send(response, final)
-
-    def is_cancelled(self) -> bool:
-        return self._stream.task.cancelled
-
-
-class Logger:
-    VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
-
-    @staticmethod
-    def log(message: str, level: int = INFO) -> None:
-        _log.log(level, "%s", message)
-
-    @staticmethod
-    def log_verbose(message: str) -> None:
-        _log.debug("%s", message)
-
-    @staticmethod
-    def log_info(message: str) -> None:
-        _log.info("%s", message)
-
-    @staticmethod
-    def log_warn(message: str) -> None:
-        _log.warning("%s", message)
-
-    @staticmethod
-    def log_error(message: str) -> None:
-        _log.error("%s", message)
+    runtime.request_class = bound(InferenceRequest)
+    own = runtime.request_class, bound(MetricFamily), get_model_dir, is_model_ready
+    module = ModuleType(NAME, __doc__)
+    vars(module).update({value.__name__: value for value in (*_SHARED, *own)})
+    for source in (requests, senders, tensors):
+        vars(module).update({n: v for n, v in vars(source).items() if n.startswith("TRITON")})
+    vars(module).update(json=json, np=np, struct=struct)  # `import *` brings these in Triton.
+    return module
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -200,10 +70,36 @@ def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) ->
     return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
 
 
-def triton_string_to_numpy(triton_type_string: str) -> type[np.generic]:
-    scalar_type: type[np.generic] = numpy_dtype(from_config_name(triton_type_string)).type
-    return scalar_type
+def load_model(model_name: str, config: str = "", files: object = None) -> None:
+    raise TritonModelException(_NO_CONTROL.format("load", model_name))
 
 
-def get_model_dir() -> str:
-    return _model_directory
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    raise TritonModelException(_NO_CONTROL.format("unload", model_name))
+
+
+_NO_CONTROL = (
+    "{0}_model is not supported inside a model; {0} {1!r} through the gateway's repository routes"
+)
+_SHARED: tuple[Any, ...] = (
+    InferenceResponse,
+    InferenceTrace,
+    Logger,
+    ModelConfig,
+    PreferredMemory,
+    Tensor,
+    TritonError,
+    TritonModelException,
+    get_input_config_by_name,
+    get_input_tensor_by_name,
+    get_output_config_by_name,
+    get_output_tensor_by_name,
+    load_model,
+    tensors.deserialize_bytes_tensor,
+    tensors.numpy_to_triton_type,
+    tensors.serialize_byte_tensor,
+    tensors.triton_string_to_numpy,
+    tensors.triton_to_numpy_type,
+    unload_model,
+    using_decoupled_model_transaction_policy,
+)

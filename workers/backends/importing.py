@@ -1,0 +1,31 @@
+"""Imports a model's file as Triton does, so that the same imports work inside it."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from ...core.errors import ConfigError
+
+
+def import_model(file: Path, model_directory: Path, pb_utils: ModuleType) -> ModuleType:
+    """`1/model.py` becomes the module `1.model`, which is what makes relative imports work.
+
+    Its folder and the model's go at the end of the path, so that a file which happens to share
+    the name of an installed library does not hide that library.
+    """
+    if file.suffix != ".py" or "." in file.stem:
+        raise ConfigError(f"{file} cannot be imported; it needs a name such as model.py")
+    sys.modules[pb_utils.__name__] = pb_utils
+    sys.path += [str(file.parent), str(model_directory)]
+    # Found by its place and not by its name, which anything earlier on the path could have too.
+    found = importlib.machinery.PathFinder.find_spec(file.parent.name, [str(file.parent.parent)])
+    if found is None or not file.exists():
+        raise ConfigError(f"{file} is missing")
+    found.submodule_search_locations = [str(file.parent)]
+    package = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    if found.origin and found.loader:
+        found.loader.exec_module(package)
+    return importlib.import_module(f"{found.name}.{file.stem}")

@@ -1,0 +1,90 @@
+"""DLPack for tensors in main memory. numpy does the work, and this fills its gaps.
+
+It takes no bare capsule, makes what it imports read-only, and lacks BF16. That type passes
+through it as UINT16, with the type code in the capsule changed on the way.
+"""
+
+import ctypes
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+
+from ....core.datatypes import BF16, BYTES, datatype_of, numpy_dtype
+from ....core.tensor import Array
+from .errors import TritonModelException
+
+CPU_DEVICE = (1, 0)
+
+_HOST_DEVICES = (1, 3)  # Plain, and pinned for CUDA.
+_UINT, _BFLOAT = 1, 4
+#: Where the tensor starts in each kind of capsule.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
+
+_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Header(ctypes.Structure):
+    """The start of a `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+def to_capsule(array: Array, **options: Any) -> Any:
+    """It shares the array's memory. The options are those of `__dlpack__`."""
+    datatype = datatype_of(array.dtype)
+    if datatype == BYTES:
+        raise TritonModelException("DLPack cannot hold a BYTES tensor; use as_numpy")
+    if datatype != BF16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    _header(capsule).type_code = _BFLOAT
+    return capsule
+
+
+def from_dlpack(source: Any) -> Array:
+    """An array on the memory of a capsule, or of anything that has `__dlpack__`."""
+    if isinstance(source, np.ndarray):
+        return source if source.flags.writeable else source.copy()
+    try:
+        capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
+        header = _header(capsule)
+        if header.device_type not in _HOST_DEVICES:
+            raise ValueError("it is not in main memory; copy it to the CPU first")
+        if is_bf16 := (header.type_code, header.bits) == (_BFLOAT, 16):
+            header.type_code = _UINT
+        holder = SimpleNamespace(
+            __dlpack__=lambda **_: capsule, __dlpack_device__=lambda: CPU_DEVICE
+        )
+        is_versioned = _is_valid(capsule, b"dltensor_versioned")
+        array = np.from_dlpack(cast(Any, holder))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TritonModelException(f"cannot take this DLPack tensor: {error}") from None
+    if not array.flags.writeable:
+        array = array.copy() if is_versioned or not array.size else _writable(array)
+    return array.view(numpy_dtype(BF16)) if is_bf16 else array
+
+
+def _header(capsule: object) -> _Header:
+    for name, offset in _OFFSETS.items():
+        if _is_valid(capsule, name):
+            return _Header.from_address(_pointer(capsule, name) + offset)
+    raise ValueError(f"{type(capsule).__name__} is not a capsule, or it has been used already")
+
+
+def _writable(array: Array) -> Array:
+    """For a capsule with no version, in which read-only memory is never lent."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -1,0 +1,216 @@
+"""`InferenceRequest`, which a model both gets and makes in order to call another."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from ....client.requests import request_options
+from ....core.errors import BatchlineError, InvalidRequest
+from ....core.messages import Request, Result, failure
+from ....core.tensor import to_array
+from ...host import Call
+from ...task import Task
+from .errors import TritonModelException
+from .responses import InferenceResponse, ResponseIterator, as_parameters
+from .runtime import Runtime
+from .senders import ResponseSender, SingleSender, StreamSender
+from .tensors import Tensor, check_tensors
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
+TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 1, 2
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Only a preference, and outputs always come in main memory."""
+
+    preferred_memory_type: int = TRITONSERVER_MEMORY_CPU
+    preferred_device_id: int = 0
+
+
+@dataclass(frozen=True)
+class InferenceTrace:
+    """Passed to a call, it says which request the call is for."""
+
+    _task: Task | None = None
+
+    def get_context(self, mode: str = "opentelemetry") -> None:
+        """None, as in Triton when tracing is off."""
+
+
+class InferenceRequest:
+    __slots__ = ("_inputs", "_model", "_outputs", "_request", "_sender", "_task")
+
+    #: Each model has a subclass that sets this.
+    _runtime: ClassVar[Runtime]
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Sequence[Tensor] = (),
+        requested_output_names: Sequence[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Mapping[str, Any] | str | None = None,
+    ) -> None:
+        """`timeout` is Triton's: microseconds in the queue, if the queue's policy allows that."""
+        check_tensors(inputs := list(inputs), "inputs")
+        self._inputs = {tensor._name: tensor for tensor in inputs}
+        if len(self._inputs) < len(inputs):
+            raise TritonModelException(f"inputs repeats a name: {[t._name for t in inputs]}")
+        options = {
+            "request_id": request_id,
+            "sequence_id": correlation_id or None,
+            "outputs": requested_output_names,
+            "version": None if model_version == -1 else model_version,
+            "queue_timeout": timeout / 1e6 or None,
+            "parameters": as_parameters(parameters or {}),
+        }
+        try:
+            self._request = Request("", "", {}, **request_options(model_name, options))
+        except InvalidRequest as error:
+            raise TritonModelException(str(error)) from None
+        self._model: str | None = model_name
+        self._outputs = self._request.outputs
+        self._task = trace._task if trace else None
+        self._sender: ResponseSender | None = None
+        self.set_flags(flags)
+
+    @classmethod
+    def _of(cls, task: Task) -> Self:
+        request = cls.__new__(cls)
+        request._task, request._request, request._outputs = task, task.request, task.outputs
+        request._model = request._sender = None
+        request._inputs = inputs = {}
+        for name, wire_tensor in task.inputs.items():
+            tensor = inputs[name] = Tensor.__new__(Tensor)
+            tensor._name, tensor._array = name, to_array(wire_tensor)
+        return request
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs.values())
+
+    def request_id(self) -> str:
+        return self._request.id
+
+    def requested_output_names(self) -> list[str]:
+        return list(self._outputs)
+
+    def parameters(self) -> str:
+        return json.dumps(self._request.parameters)
+
+    def correlation_id(self) -> int | str:
+        return self._request.sequence_id or 0
+
+    def flags(self) -> int:
+        return (
+            self._request.sequence_start * TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+            | self._request.sequence_end * TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
+        )
+
+    def set_flags(self, flags: int) -> None:
+        # On a copy: the instance goes by the flags with which the request came.
+        self._request = dataclasses.replace(
+            self._request,
+            sequence_start=bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+            sequence_end=bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+        )
+
+    def timeout(self) -> int:
+        return round((self._request.queue_timeout or 0) * 1e6)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace(self._task)
+
+    def is_cancelled(self) -> bool:
+        return self._task is not None and self._task.cancelled
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise TritonModelException(
+                "rescheduling a request is not supported; make the model decoupled, and send all "
+                "of a request's responses from one execute, or from a thread"
+            )
+
+    def get_response_sender(self) -> ResponseSender:
+        if self._task is None or self._model is not None:
+            raise TritonModelException("only a request that was passed to execute has a sender")
+        if self._sender is None:
+            self._sender = SingleSender(self._task)
+        elif isinstance(self._sender, StreamSender):
+            self._sender._stream.touched = True
+        return self._sender
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        """A call that fails gives a response with an error, and does not raise."""
+        return self._stream() if decoupled else _response(self._infer())
+
+    def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
+        """Starts the call at once. Cancelling the future cancels the call."""
+        loop = asyncio.get_running_loop()
+        if decoupled:
+            opened = loop.create_future()
+            opened.set_result(self._stream())
+            return opened
+        call = asyncio.wrap_future(self._infer())
+
+        async def respond() -> InferenceResponse:
+            with contextlib.suppress(BatchlineError):
+                await call
+            return _response(call)
+
+        outcome = loop.create_task(respond())
+        outcome.add_done_callback(lambda _: call.cancel())
+        return outcome
+
+    def _infer(self) -> Future[Result]:
+        try:
+            return self._runtime.host.infer(self._call())
+        except BatchlineError as error:
+            refused: Future[Result] = Future()
+            refused.set_exception(error)
+            return refused
+
+    def _stream(self) -> ResponseIterator:
+        try:
+            return ResponseIterator(self._runtime.host.stream(self._call()))
+        except BatchlineError as error:
+            return ResponseIterator(error)
+
+    def _call(self) -> Call:
+        if self._model is None:
+            raise TritonModelException(
+                "this request was passed to execute; make a new InferenceRequest to call a model"
+            )
+        tasks, inputs = self._runtime.begin_call(self._task), {}
+        for name, tensor in self._inputs.items():
+            try:
+                inputs[name] = tensor._to_wire()
+            except ValueError as error:
+                raise InvalidRequest(f"model {self._model!r}: input {name!r} {error}") from None
+        fields = {name: getattr(self._request, name) for name in _FIELDS}
+        return Call(self._model, inputs, fields, tasks)
+
+
+_FIELDS = (
+    *("id", "outputs", "version", "parameters", "queue_timeout"),
+    *("sequence_id", "sequence_start", "sequence_end"),
+)
+
+
+def _response(call: Future[Result] | asyncio.Future[Result]) -> InferenceResponse:
+    try:
+        return InferenceResponse._of(call.result())
+    except BatchlineError as error:
+        return InferenceResponse._of(failure(error))

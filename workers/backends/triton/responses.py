@@ -1,0 +1,112 @@
+"""`InferenceResponse`, which a model both returns and gets from the models that it calls."""
+
+import asyncio
+import json
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from ....core.errors import BatchlineError
+from ....core.messages import Result, failure
+from ....core.names import brief
+from ....core.tensor import to_array
+from ...host import Replies
+from .errors import TritonError, TritonModelException, to_triton
+from .tensors import Tensor
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_parameters", "_tensors")
+
+    def __init__(
+        self,
+        output_tensors: Sequence[Tensor] = (),
+        error: TritonError | str | None = None,
+        parameters: Mapping[str, Any] | str | None = None,
+    ) -> None:
+        self._tensors = list(output_tensors or ())
+        self._error = (
+            error if error is None or isinstance(error, TritonError) else TritonError(str(error))
+        )
+        self._parameters = None if parameters is None else as_parameters(parameters)
+
+    @classmethod
+    def _of(cls, result: Result) -> Self:
+        tensors = [Tensor._around(name, to_array(t)) for name, t in result.outputs.items()]
+        error = None if result.error is None else to_triton(result.error)
+        return cls(tensors, error, result.parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        """JSON, as a request's are."""
+        return json.dumps(self._parameters or {})
+
+
+class ResponseIterator:
+    """The responses to a decoupled call. The last is an error, or has the final flag."""
+
+    def __init__(self, replies: Replies | BatchlineError) -> None:
+        self._results: deque[Result] = deque()
+        self._replies: Replies | None = None
+        if isinstance(replies, BatchlineError):
+            self._results.append(failure(replies))
+        else:
+            self._replies = replies
+            weakref.finalize(self, replies.cancel)  # Or its model would wait for a reader for good.
+
+    def cancel(self) -> None:
+        """What follows is a response with the code CANCELLED, unless all had come already."""
+        if (replies := self._replies) is not None:
+            replies.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        self._fetch()
+        if not self._results:
+            raise StopIteration
+        return InferenceResponse._of(self._results.popleft())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> InferenceResponse:
+        if not self._results:
+            await asyncio.to_thread(self._fetch)
+        if not self._results:
+            raise StopAsyncIteration
+        return next(self)
+
+    def _fetch(self) -> None:
+        if not self._results and self._replies is not None:
+            try:
+                self._results += self._replies.take()
+            except BatchlineError as error:
+                self._results.append(failure(error))
+            if self._results[-1].final:
+                self._replies = None
+
+
+def as_parameters(parameters: Mapping[str, Any] | str) -> dict[str, Any]:
+    """JSON is taken too, so that what `parameters()` returns can be passed on."""
+    decoded: object = parameters
+    if isinstance(parameters, str):
+        try:
+            decoded = json.loads(parameters or "{}")
+        except ValueError:
+            decoded = None
+    if not isinstance(decoded, Mapping):
+        raise TritonModelException(
+            f"parameters must be a dict or a JSON object, not {brief(parameters)}"
+        )
+    return dict(decoded)

@@ -1,0 +1,57 @@
+"""What one model's `triton_python_backend_utils` knows of the model and its work."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from ...host import Host
+from ...spec import InstanceSpec
+from ...streams import Stream
+from ...task import Task
+from .errors import TritonModelException
+
+if TYPE_CHECKING:
+    from .requests import InferenceRequest
+
+
+class Runtime:
+    #: The model's own `InferenceRequest`.
+    request_class: type["InferenceRequest"]
+
+    def __init__(self, spec: InstanceSpec, host: Host) -> None:
+        self.spec, self.host = spec, host
+        #: Told of every call to another model. None until `initialize` has returned.
+        self.on_call: Callable[[], None] | None = None
+        #: What a model that is not decoupled is running.
+        self.batch: Sequence[Task] = ()
+        #: What a decoupled one is running, in this thread or coroutine and in all.
+        self._own: ContextVar[Sequence[Stream]] = ContextVar("streams", default=())
+        self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+
+    @contextlib.contextmanager
+    def serving(self, streams: Sequence[Stream]) -> Iterator[None]:
+        self._streams.update({id(stream): stream for stream in streams})
+        token = self._own.set(streams)
+        try:
+            yield
+        finally:
+            self._own.reset(token)
+
+    def begin_call(self, traced: Task | None) -> tuple[Task, ...]:
+        """The requests that a call made here and now may be for."""
+        if self.on_call is None:
+            raise TritonModelException(
+                "a model can call others only once it has loaded; call from execute"
+            )
+        self.on_call()
+        if not self.spec.config.decoupled:
+            return tuple([task for task in self.batch if not task.filler])
+        if own := self._own.get():
+            return tuple([s.task for s in own if not s.closed or s.task.cancelled])
+        # A thread of the model's own could be working for any request, unless it says for which.
+        if traced is not None:
+            return (traced,)
+        streams = [stream for ref in self._streams.valuerefs() if (stream := ref())]
+        return tuple([stream.task for stream in streams if not stream.closed])

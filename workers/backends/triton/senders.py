@@ -1,0 +1,93 @@
+"""What `get_response_sender` returns. A sender may be used from any thread."""
+
+import gc
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from ...streams import Stream
+from ...task import Task
+from .errors import TritonError, TritonModelException
+from .responses import InferenceResponse
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+_LOOK_S = 0.05
+#: After this many looks, a sender may be alive only because it is part of a cycle.
+_COLLECT_AFTER = 100
+
+
+class ResponseSender(ABC):
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if response is None and not final:
+            raise TritonModelException("send needs a response, or the final flag")
+        self._send(response, final)
+
+    def is_cancelled(self) -> bool:
+        return self._task.cancelled
+
+    @abstractmethod
+    def _send(self, response: InferenceResponse | None, final: bool) -> None: ...
+
+
+class StreamSender(ResponseSender):
+    """A decoupled model's. `send` waits while the reader is behind."""
+
+    def __init__(self, stream: Stream, send: Callable[[object, bool], None]) -> None:
+        super().__init__(stream.task)
+        self._stream, self._forward = stream, send
+
+    def _send(self, response: InferenceResponse | None, final: bool) -> None:
+        self._forward(response, final)
+
+
+class SingleSender(ResponseSender):
+    """That of a model that is not decoupled, and so has one response to give."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._reply = reply = SingleReply(task)
+        weakref.finalize(self, reply.fail, "it dropped a request without sending a response")
+
+    def _send(self, response: InferenceResponse | None, final: bool) -> None:
+        if response is None:
+            self._reply.fail("it sent the final flag without a response")
+        elif not self._reply.put(response):
+            raise TritonModelException("only a decoupled model can send a second response")
+
+
+class SingleReply:
+    """Kept apart from its sender, so that waiting for it does not keep the sender alive."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._responses: list[InferenceResponse] = []
+        self._settled = threading.Event()
+
+    @classmethod
+    def of(cls, sender: ResponseSender | None) -> "SingleReply | None":
+        return sender._reply if isinstance(sender, SingleSender) else None
+
+    def put(self, response: InferenceResponse) -> bool:
+        """False if it has had one already."""
+        self._responses.append(response)
+        self._settled.set()
+        return len(self._responses) == 1
+
+    def fail(self, problem: str) -> None:
+        self.put(InferenceResponse(error=problem))
+
+    def wait(self) -> InferenceResponse:
+        looks = 0
+        while not self._settled.wait(_LOOK_S):
+            if self._task.cancelled:
+                error = TritonError("the request was cancelled", TritonError.CANCELLED)
+                return InferenceResponse(error=error)
+            if (looks := looks + 1) % _COLLECT_AFTER == 0:
+                gc.collect()
+        return self._responses[0]

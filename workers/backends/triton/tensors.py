@@ -1,0 +1,108 @@
+"""`Tensor`, and the helpers for Triton's names and numbers of datatypes."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from ....core import tensor as wire
+from ....core.datatypes import BF16, BYTES, ITEM_SIZES, datatype_of, from_config_name, numpy_dtype
+from ....core.tensor import Array
+from . import dlpack
+from .errors import TritonModelException
+
+#: In the order of `TRITONSERVER_DataType`, which counts from 1.
+_NUMBERED = (
+    *("BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"),
+    *("FP16", "FP32", "FP64", BYTES, BF16),
+)
+TRITON_STRING_TO_NUMPY: dict[str, type] = {
+    "TYPE_STRING" if datatype == BYTES else f"TYPE_{datatype}": numpy_dtype(datatype).type
+    for datatype in ITEM_SIZES
+    if datatype != BF16
+}
+
+
+class Tensor:
+    __slots__ = ("_array", "_name")
+
+    def __init__(self, name: str, numpy_array: Array) -> None:
+        self._name = name
+        # A copy, so that a model may fill one buffer again and again while it answers a batch.
+        self._array = np.array(numpy_array, order="C")
+
+    @classmethod
+    def from_dlpack(cls, name: str, dlpack_tensor: Any) -> Self:
+        """Shares the memory of a capsule, or of an object that has `__dlpack__`."""
+        return cls._around(name, dlpack.from_dlpack(dlpack_tensor))
+
+    @classmethod
+    def _around(cls, name: str, array: Array) -> Self:
+        tensor = cls.__new__(cls)
+        tensor._name, tensor._array = name, array
+        return tensor
+
+    def name(self) -> str:
+        return self._name
+
+    def as_numpy(self) -> Array:
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def triton_dtype(self) -> int | None:
+        return numpy_to_triton_type(self._array.dtype)
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def to_dlpack(self) -> Any:
+        return dlpack.to_capsule(self._array)
+
+    def __dlpack__(self, stream: object = None, **options: Any) -> Any:
+        return dlpack.to_capsule(self._array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+    def _to_wire(self) -> wire.Tensor:
+        """Raises `ValueError`."""
+        array = self._array
+        return wire.from_array(_as_text(array) if array.dtype.hasobject else array)
+
+
+def check_tensors(tensors: list[Tensor], role: str) -> None:
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TritonModelException(f"{role} holds {type(tensor).__name__}, not a Tensor")
+
+
+def triton_string_to_numpy(triton_type_string: str) -> type:
+    scalar_type: type = numpy_dtype(from_config_name(triton_type_string)).type
+    return scalar_type
+
+
+def triton_to_numpy_type(data_type: int) -> type | None:
+    return numpy_dtype(_NUMBERED[data_type - 1]).type if 0 < data_type <= len(_NUMBERED) else None
+
+
+def numpy_to_triton_type(data_type: Any) -> int | None:
+    datatype = datatype_of(np.dtype(data_type))
+    return _NUMBERED.index(datatype) + 1 if datatype else None
+
+
+def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
+    """Each element after its length. None if the array is not one of text."""
+    tensor = Tensor._around("", input_tensor)
+    return tensor._to_wire().data if datatype_of(input_tensor.dtype) == BYTES else None
+
+
+def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
+    data = bytes(encoded_tensor)
+    return np.array([data[start:end] for start, end in wire._spans(data)], object)
+
+
+def _as_text(array: Array) -> Array:
+    """Triton writes out whatever is not bytes as its text."""
+    elements = (e if isinstance(e, bytes) else str(e) for e in array.flat)
+    return np.fromiter(elements, object, array.size).reshape(array.shape)
