@@ -11,12 +11,12 @@ from ..spec import InstanceSpec
 from .base import Backend
 
 
-def load_backend(spec: InstanceSpec, host: Host) -> Backend[Any, Any]:
+def load_backend(spec: InstanceSpec, host: Host | None = None) -> Backend[Any, Any]:
     match spec.config.backend:
         case "python":
             from .python import load_python_backend
 
-            return load_python_backend(spec, host)
+            return load_python_backend(spec, host or Host())
         case "onnxruntime":
             from .onnx import OnnxBackend
 

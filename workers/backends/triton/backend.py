@@ -70,17 +70,13 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def compute(self, inputs: list[InferenceRequest]) -> Any:
         try:
             responses = self._model.execute(inputs.copy())
-            return self._runner.run(responses) if inspect.iscoroutine(responses) else responses
-        except BaseException:
+            if inspect.iscoroutine(responses):
+                responses = self._runner.run(responses)
+            return self._with_sent(inputs, responses) if any(map(_SENDER, inputs)) else responses
+        finally:
             self._runtime.batch = ()
-            raise
 
-    def scatter(
-        self, inputs: list[InferenceRequest], outputs: Any, tasks: list[Task]
-    ) -> list[Result]:
-        if any(map(_SENDER, inputs)):
-            outputs = self._with_sent(inputs, outputs, tasks)
-        self._runtime.batch = ()
+    def scatter(self, inputs: object, outputs: Any, tasks: list[Task]) -> list[Result]:
         if not isinstance(outputs, list | tuple):
             raise self.fault(f"execute must return a list, not {type(outputs).__name__}")
         if len(outputs) != len(tasks):
@@ -93,8 +89,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 results.append(failure(error))
         return results
 
-    def _with_sent(self, requests: list[InferenceRequest], returned: Any, tasks: list[Task]) -> Any:
+    def _with_sent(self, requests: list[InferenceRequest], returned: Any) -> Any:
         """A model that is not decoupled may still answer through senders, even from a thread."""
+        tasks = self._runtime.batch
         replies = [SingleReply.of(request._sender) for request in requests]
         if returned is None:
             returned = [None] * len(tasks)
