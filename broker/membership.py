@@ -18,6 +18,7 @@ from .connection import RETRY_PAUSE_S, Broker
 log = logging.getLogger(__name__)
 
 _LONGEST_RENEWAL_S = 2.0
+STARTING, SERVING, DRAINING = "starting", "serving", "draining"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Member:
     instances: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: Where workers reach a coordinator.
     endpoint: dict[str, str] | None = None
+    #: `starting`, `serving` or `draining`.
+    state: str = SERVING
+    #: The models in a worker's repository, with their version folders.
+    index: dict[str, list[int]] = field(default_factory=dict)
+    #: Only under explicit model control: for each model, the revision of the last order that the
+    #: worker carried out, and the error if that failed.
+    outcomes: dict[str, list[Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,23 @@ def new_id(role: str) -> str:
 
 
 def read_fleet(broker: Broker) -> Fleet:
+    """Members that have died are among them until a live one has noticed."""
     records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
-    return Fleet(tuple(Member(r["id"], r["instances"], r["endpoint"]) for r in records))
+    known = [field.name for field in dataclasses.fields(Member)]  # A newer release may have more.
+    return Fleet(tuple(Member(**{n: r[n] for n in known if n in r}) for r in records))
+
+
+def read_live_fleet(broker: Broker) -> Fleet:
+    """Only those whose leases hold, even if nobody is left to remove the others."""
+    broker.refresh_clock()
+    members = read_fleet(broker).members
+    live = broker.call("ZRANGEBYSCORE", broker.registry_keys.leases, broker.now() * 1000, "+inf")
+    return Fleet(tuple(member for member in members if member.id.encode() in live))
+
+
+def end_all_leases(broker: Broker) -> None:
+    """For a Redis that has just been started, and whose members cannot have outlived it."""
+    broker.call("DEL", broker.registry_keys.members, broker.registry_keys.leases)
 
 
 class Lease:

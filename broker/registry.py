@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..core.config import ModelConfig
 from ..core.errors import Unsupported
@@ -12,6 +12,8 @@ from . import lua
 from .connection import Broker, as_dict
 
 log = logging.getLogger(__name__)
+
+_UNREGISTER = lua.Script("unregister")
 
 
 def encode_record(config: ModelConfig) -> str:
@@ -33,11 +35,16 @@ def register(broker: Broker, configs: Iterable[ModelConfig], *, replace: bool) -
     broker.run(lua.REGISTER, (keys.models, keys.changes), (int(replace), *records))
 
 
+def unregister(broker: Broker, names: Collection[str]) -> None:
+    """Their jobs stay queued, and coordinators see to the deadlines."""
+    if names:
+        keys = broker.registry_keys
+        broker.run(_UNREGISTER, (keys.models, keys.changes, keys.unregistered), list(names))
+
+
 def unregister_others(broker: Broker, kept: Iterable[str]) -> None:
-    keys = broker.registry_keys
-    if others := set(map(bytes.decode, broker.call("HKEYS", keys.models))).difference(kept):
-        broker.call("HDEL", keys.models, *others)
-        broker.call("XADD", keys.changes, "MAXLEN", 1, "*", "changed", 1)
+    names = map(bytes.decode, broker.call("HKEYS", broker.registry_keys.models))
+    unregister(broker, set(names).difference(kept))
 
 
 def registered_versions(broker: Broker, model: str) -> tuple[int, ...]:

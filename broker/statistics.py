@@ -1,32 +1,63 @@
-"""A model's counters, gathered in a process and added to the fleet's now and then."""
+"""A model's counters: gathered in each process, added up in Redis, and read by whoever reports."""
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import redis
 
+from ..core.errors import (
+    BatchlineError,
+    Cancelled,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+)
 from ..core.messages import Result
 from . import lua
-from .connection import Broker
+from .connection import Broker, as_dict
 from .keys import ModelKeys
 
-_DELAY_S = 0.5
+#: The least time between two writes. The first after a lull goes at once.
+_INTERVAL_S = 0.03
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
+#: The parts of a batch's run.
+PHASES = ("input", "compute", "output")
 #: Why a request failed, in Triton's words.
 REJECTED, CANCELED, BACKEND, OTHER = REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+_REASONS: dict[type[BatchlineError], str] = {
+    Overloaded: REJECTED,
+    DeadlineExceeded: REJECTED,
+    Cancelled: CANCELED,
+    InvalidRequest: OTHER,
+}
 
 
 def failure_counter(version: int, reason: str) -> str:
     return f"v{version}:failures:{reason}"
 
 
+def read_statistics(broker: Broker, model: str) -> defaultdict[int, Counter[str]]:
+    """The fleet's counters, by version."""
+    versions: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for field, count in as_dict(
+        broker.call("HGETALL", broker.model_keys(model).statistics)
+    ).items():
+        version, _, name = field.decode().partition(":")
+        versions[int(version[1:])][name] = int(count)
+    return versions
+
+
 class Statistics:
     def __init__(self, broker: Broker, keys: ModelKeys, version: int) -> None:
         self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
         self._counts: Counter[str] = Counter()
+        #: By rows: how many batches, and the seconds of each phase. Named only in `flush`.
+        self._batches: dict[int, list[float]] = {}
+        self._shared_s = [0.0, 0.0, 0.0]
+        self._flushed_s = -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
         #: This process's own, since it started.
@@ -35,13 +66,22 @@ class Statistics:
     def add(self, name: str, amount: int = 1) -> None:
         if amount:
             self._counts[name] += amount
-            if self.due_s == math.inf:
-                self.due_s = self._broker.now() + _DELAY_S
+            self.due_s = self._flushed_s + _INTERVAL_S
+
+    def add_batch(self, rows: int, requests: int = 1, phases_s: Sequence[float] = ()) -> None:
+        """A request's cost is its share of a batch, but it sits through all of it."""
+        sums = self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])
+        sums[0] += 1
+        for at, seconds in enumerate(phases_s):
+            sums[at + 1] += seconds
+            self._shared_s[at] += seconds * (requests - 1)
+        self.due_s = self._flushed_s + _INTERVAL_S
 
     def add_results(self, results: Sequence[Result]) -> None:
-        failures = sum([result.error is not None for result in results])
-        self.add("failures", failures)
-        self.add("successes", sum([result.final for result in results]) - failures)
+        errors = [result.error for result in results if result.error is not None]
+        for error in errors:
+            self.add(f"failures:{_REASONS.get(type(error), BACKEND)}")
+        self.add("successes", sum([result.final for result in results]) - len(errors))
         for name, seconds in zip(
             _TIMES, zip(*[r.cost for r in results], strict=True), strict=False
         ):
@@ -50,10 +90,17 @@ class Statistics:
 
     def flush(self) -> None:
         """Not repeated on a fault, which could count things twice."""
-        if counts := self._counts:
+        counts = self._counts
+        for rows, (batches, *phases_s) in self._batches.items():
+            counts[f"batches:{rows}"] = int(batches)
+            for phase, seconds in zip(PHASES, phases_s, strict=True):
+                counts[f"batch_{phase}_ns:{rows}"] = round(seconds * 1e9)
+        for phase, seconds in zip(PHASES, self._shared_s, strict=True):
+            counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
+        if counts := +counts:
             arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
             with contextlib.suppress(redis.RedisError):
                 self._broker.run(lua.COUNT, (self._key,), arguments)
             self.totals.update(counts)
-            counts.clear()
-        self.due_s = math.inf
+        self._counts, self._batches, self._shared_s = Counter(), {}, [0.0, 0.0, 0.0]
+        self._flushed_s, self.due_s = self._broker.now(), math.inf

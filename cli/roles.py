@@ -1,11 +1,83 @@
 """The commands that run until they are stopped, and their flags."""
 
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import flag, redis_flag, repository_argument, role_flags
+from ..broker.address import Address
+from ..core.errors import ConfigError
+from ..core.wire import MAX_MESSAGE_BYTES
+from .options import F, flag, redis_flag, repository_argument, role_flags
+
+if TYPE_CHECKING:
+    from ..workers.supervisor import WorkerSettings
+
+#: There is no flag for it, since a command line is open to every user of the machine.
+TOKEN_VARIABLE = "BATCHLINE_TOKEN"
+
+_PORT = click.IntRange(0, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+_MODES = click.Choice(["none", "explicit"])
+
+
+def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+_control_flags = _together(
+    flag(
+        "--model-control-mode",
+        "mode",
+        type=_MODES,
+        default="none",
+        help="`explicit` loads only the models that are asked for, here or through a gateway.",
+    ),
+    flag(
+        "--load-model",
+        "initial",
+        metavar="NAME",
+        multiple=True,
+        help="With `explicit`, load this at the start; * means all. May be repeated.",
+    ),
+)
+_gateway_flags = _together(
+    flag("--http-port", type=_PORT, default=8000, help="0 picks a free one."),
+    flag("--grpc-port", type=_PORT, default=8001, help="0 picks a free one."),
+    flag("--metrics-port", type=_PORT, default=8002, help="0 picks a free one."),
+    flag(
+        "--max-request-bytes",
+        type=click.IntRange(1, MAX_MESSAGE_BYTES),
+        default=MAX_MESSAGE_BYTES,
+        help="The largest request, once it is expanded.",
+    ),
+    flag(
+        "--max-json-bytes",
+        type=click.IntRange(1, MAX_MESSAGE_BYTES),
+        default=MAX_MESSAGE_BYTES // 8,
+        help="The most JSON in a request. Binary tensors do not count.",
+    ),
+    flag(
+        "--strict-readiness",
+        type=bool,
+        default=True,
+        help="If false, the server is ready whenever Redis is, even if a model has no instance.",
+    ),
+    flag("--tls-cert", type=_FILE, help="Serve TLS, with this PEM certificate chain."),
+    flag("--tls-key", type=_FILE, help="The certificate's PEM key."),
+    flag(
+        "--token-file",
+        type=_FILE,
+        help=f"Require the bearer token in this file. ${TOKEN_VARIABLE} can hold it instead.",
+    ),
+)
 
 
 @click.command()
@@ -17,20 +89,29 @@ from .options import flag, redis_flag, repository_argument, role_flags
     default=".batchline",
     help="Where the private Redis keeps its files.",
 )
-@flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
-@flag("--http-port", type=int, hidden=True)
-@flag("--grpc-port", type=int, hidden=True)
-@flag("--metrics-port", type=int, hidden=True)
+@flag("--host", default="127.0.0.1", help="Where to listen, for clients and for other workers.")
+@flag("--gateway", "has_gateway", type=bool, default=True, help="If false, open no client ports.")
+@_gateway_flags
+@_control_flags
 @role_flags
-def serve(**settings: Any) -> None:
+def serve(
+    repository: Path,
+    address: Address | None,
+    data_dir: Path,
+    host: str,
+    has_gateway: bool,
+    mode: str,
+    initial: Sequence[str],
+    lease_s: float,
+    drain_timeout_s: float,
+    **gateway_flags: Any,
+) -> None:
     """Run every role for REPOSITORY on this machine."""
     from .serve import run_serve
 
-    # A command line carried over from Triton has these, and should still start the server.
-    for protocol in ("http", "grpc", "metrics"):
-        if settings.pop(f"{protocol}_port") is not None:
-            click.echo(f"--{protocol}-port is ignored: this release opens no such port", err=True)
-    run_serve(**settings)
+    settings = _worker_settings(repository, (), mode, initial, lease_s, drain_timeout_s)
+    flags = gateway_flags | {"model_control_mode": mode} if has_gateway else None
+    run_serve(address, data_dir, host, settings, flags)
 
 
 @click.command()
@@ -43,19 +124,20 @@ def serve(**settings: Any) -> None:
     multiple=True,
     help="Run only this model, or this ensemble's steps. May be repeated.",
 )
+@_control_flags
 @role_flags
-def worker(**settings: Any) -> None:
+def worker(address: Address, **flags: Any) -> None:
     """Run instances of the models in REPOSITORY."""
     from .worker import run_worker
 
-    run_worker(**settings)
+    run_worker(address, _worker_settings(**flags))
 
 
 @click.command()
 @redis_flag("The Redis that holds the queues.", required=True)
 @flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
 # Not --port: Kubernetes sets BATCHLINE_PORT to a URL wherever a service has that name.
-@flag("--step-port", "port", type=click.IntRange(0, 65535), default=0, help="0 picks a free one.")
+@flag("--step-port", "port", type=_PORT, default=0, help="0 picks a free one.")
 @flag("--advertise", metavar="HOST", help="The name by which workers reach this machine.")
 @role_flags
 def coordinator(**settings: Any) -> None:
@@ -65,4 +147,62 @@ def coordinator(**settings: Any) -> None:
     run_coordinator(**settings)
 
 
-ROLES = (serve, worker, coordinator)
+@click.command()
+@redis_flag("The Redis that holds the queues.", required=True)
+@flag("--host", default="127.0.0.1", help="Where to listen for clients.")
+@_gateway_flags
+@flag(
+    "--model-control-mode",
+    "mode",
+    type=_MODES,
+    help="`none` refuses to load and unload models, even if the workers would.",
+)
+@role_flags
+def gateway(address: Address, **flags: Any) -> None:
+    """Serve KServe v2 over HTTP and gRPC, and metrics. It holds no work, so it needs no lease."""
+    from ..gateway.access import Access
+    from ..gateway.bodies import Limits
+    from ..gateway.server import Settings
+    from .gateway import run_gateway
+
+    if (flags["tls_cert"] is None) != (flags["tls_key"] is None):
+        raise click.UsageError("--tls-cert and --tls-key go together")
+    settings = Settings(
+        flags["host"],
+        {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")},
+        Limits(flags["max_request_bytes"], flags["max_json_bytes"]),
+        Access(_token(flags["token_file"]), flags["tls_cert"], flags["tls_key"]),
+        allows_control=flags["mode"] != "none",
+        strict_readiness=flags["strict_readiness"],
+        drain_timeout_s=flags["drain_timeout_s"],
+    )
+    run_gateway(address, settings)
+
+
+def _worker_settings(
+    repository: Path,
+    names: Sequence[str],
+    mode: str,
+    initial: Sequence[str],
+    lease_s: float,
+    drain_timeout_s: float,
+) -> "WorkerSettings":
+    from ..workers.supervisor import WorkerSettings
+
+    if initial and mode != "explicit":
+        raise click.UsageError("--load-model needs --model-control-mode explicit")
+    explicit = initial if mode == "explicit" else None
+    return WorkerSettings(repository.resolve(), names, explicit, lease_s, drain_timeout_s)
+
+
+def _token(path: Path | None) -> str | None:
+    token = path.read_text("utf-8-sig", "replace") if path else os.environ.get(TOKEN_VARIABLE)
+    if token is None:
+        return None
+    # An empty secret is a slip in a deployment, and must not leave the gateway open.
+    if not (token := token.strip()) or not (token.isascii() and token.isprintable()):
+        raise ConfigError(f"the token in {path or '$' + TOKEN_VARIABLE} must be one line of ASCII")
+    return token
+
+
+ROLES = (serve, worker, coordinator, gateway)

@@ -1,13 +1,10 @@
-"""`batchline serve`: a worker that also looks after a coordinator and, if need be, a Redis."""
+"""`batchline serve`: a worker that also looks after a coordinator, a gateway and a Redis."""
 
 import contextlib
 import logging
 import os
-import select
-import shutil
-import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
@@ -15,14 +12,13 @@ import click
 from ..broker.address import URL_FILE, Address
 from ..broker.connection import Broker
 from ..broker.embedded import EmbeddedRedis
+from ..broker.membership import end_all_leases
 from ..broker.registry import unregister_others
-from ..core.errors import ConfigError
-from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
+from ..processes.children import describe_exit
 from ..processes.logs import configure_logging
-from ..processes.scratch import private_directory
 from ..processes.signals import Signals
-from ..workers.supervisor import Supervisor
-from .worker import open_repository
+from ..workers.supervisor import Supervisor, WorkerSettings
+from .companion import Companion
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +27,15 @@ _EXIT_GRACE_S = 2.0
 
 
 def run_serve(
-    repository: Path,
     address: Address | None,
     data_dir: Path,
     host: str,
-    lease_s: float,
-    drain_timeout_s: float,
+    settings: WorkerSettings,
+    gateway_flags: Mapping[str, object] | None,
 ) -> None:
     configure_logging("serve")
     signals = Signals()
-    loaded, models = open_repository(repository, ())
+    repository = settings.open_repository(give_up=lambda: signals.stopping)
     with contextlib.ExitStack() as stack:
         embedded = None
         if address is None:
@@ -51,78 +46,60 @@ def run_serve(
             return
         broker = Broker(address)
         broker.check_server()
-        supervisor = stack.enter_context(Supervisor(broker, loaded, models, lease_s, signals))
-        coordinator = _CoordinatorProcess(address, host, lease_s, drain_timeout_s)
-        stack.callback(coordinator.close)
+        if embedded:  # The data folder remembers earlier runs, and earlier repositories.
+            end_all_leases(broker)
+            unregister_others(broker, repository.models)
+        supervisor = stack.enter_context(Supervisor(broker, settings, signals))
 
-        supervisor.load()
-        if embedded and not signals.stopping:  # The data folder remembers earlier repositories.
-            unregister_others(broker, loaded.models)
-        while not signals.stopping and not coordinator.is_ready():
-            supervisor.tend(0.01)
+        shared = {
+            "redis": address.url,
+            "host": host,
+            "lease": settings.lease_s,
+            "drain_timeout": settings.drain_timeout_s,
+        }
+        companions = {}
+        for role, flags in {"gateway": gateway_flags, "coordinator": {"step_port": 0}}.items():
+            if flags is not None:
+                companions[role] = Companion(role, {**shared, **flags})
+                stack.callback(companions[role].close)
+        supervisor.load(repository)
+        announced = _await_companions(companions, supervisor, signals)
         if not signals.stopping:
             stack.enter_context(_published(address))
-            click.echo(f"ready {address}")
+            click.echo("\n".join([*announced, f"ready {address}"]))
+
         while not signals.stopping:
-            supervisor.tend(coordinator.tend())
+            supervisor.tend(min(companion.tend() for companion in companions.values()))
             if embedded and embedded.process and (status := embedded.process.poll()) is not None:
                 log.error("the embedded Redis %s; restarting it", describe_exit(status))
                 embedded.start(give_up=lambda: signals.stopping)
-
-        # The coordinator first: its requests need the instances in order to finish.
-        due_s = time.monotonic() + drain_timeout_s + _EXIT_GRACE_S
-        supervisor.close_intake()
-        coordinator.process.terminate()
-        while coordinator.process.poll() is None:
-            if signals.impatient or time.monotonic() > due_s:
-                break
-            supervisor.tend(0.1)
-        supervisor.drain(max(due_s - time.monotonic(), _EXIT_GRACE_S))
+        _drain(companions, supervisor, time.monotonic() + settings.drain_timeout_s)
 
 
-class _CoordinatorProcess:
-    def __init__(self, address: Address, host: str, lease_s: float, drain_timeout_s: float) -> None:
-        # In the environment, because a command line would show a password to every user.
-        self._settings = {
-            "BATCHLINE_REDIS": address.url,
-            "BATCHLINE_HOST": host,
-            "BATCHLINE_STEP_PORT": "0",
-            "BATCHLINE_LEASE": str(lease_s),
-            "BATCHLINE_DRAIN_TIMEOUT": str(drain_timeout_s),
-        }
-        self._backoff = Backoff()
-        self._dead = False
-        self.process = self._spawn()
+def _await_companions(
+    companions: Mapping[str, Companion], supervisor: Supervisor, signals: Signals
+) -> list[str]:
+    """Returns where the gateway listens, as lines such as `http 127.0.0.1:8000`."""
+    announced = []
+    for companion in companions.values():
+        while not signals.stopping and (lines := companion.announcement()) is None:
+            supervisor.tend(0.01)
+        if signals.stopping:
+            break
+        for line in lines or ():  # If it picked its ports, it keeps them through a restart.
+            companion.flags[f"{line.split()[0]}_port"] = line.rpartition(":")[2]
+            announced.append(line)
+    return announced
 
-    def is_ready(self) -> bool:
-        """Whether it has printed its `ready`. Raises if it never will."""
-        if (status := self.process.poll()) is not None:
-            raise ConfigError(f"the coordinator {describe_exit(status)}")
-        output = self.process.stdout
-        return bool(output and select.select([output], [], [], 0)[0] and output.readline())
 
-    def tend(self) -> float:
-        """Restart it if it has died. Returns how long it can be left alone."""
-        if (status := self.process.poll()) is not None and not self._dead:
-            log.error("the coordinator %s; restarting it", describe_exit(status))
-            self.close()
-            self._backoff.died()
-            self._dead = True
-        if self._dead and not self._backoff.remaining_s:
-            self.process, self._dead = self._spawn(), False
-        return self._backoff.remaining_s if self._dead else 5.0
-
-    def close(self) -> None:
-        kill(self.process)
-        if self.process.stdout:
-            self.process.stdout.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _spawn(self) -> Child:
-        # A folder of ours for its socket, which it cannot remove itself if it is killed.
-        self._scratch = private_directory()
-        settings = self._settings | {"TMPDIR": str(self._scratch)}
-        return spawn_module("batchline", "coordinator", env=settings, stdout=subprocess.PIPE)
+def _drain(companions: Mapping[str, Companion], supervisor: Supervisor, due_s: float) -> None:
+    """From the outside in, since each role's requests need the next role in order to finish."""
+    for role, companion in companions.items():
+        if role == "coordinator":  # The instances' own requests may call an ensemble.
+            supervisor.close_intake(due_s)
+        companion.stop()
+        supervisor.wait(companion.has_ended, due_s + _EXIT_GRACE_S)
+    supervisor.drain(max(due_s, time.monotonic() + _EXIT_GRACE_S))
 
 
 @contextlib.contextmanager

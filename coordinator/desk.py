@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from ..broker import routing
 from ..broker.cache import ResponseCache
 from ..broker.consumer import SEQUENCE_ENDED, Answer, Consumer, Delivery
+from ..broker.dead_letters import bury_entry
 from ..broker.feed import Feed
 from ..broker.notices import READER_SILENCE_S, Notices
 from ..broker.routing import Line
 from ..broker.statistics import Statistics
 from ..core.config import ModelConfig
-from ..core.errors import Cancelled, ConfigError, Unavailable
+from ..core.errors import Cancelled, ConfigError, Lethal, Unavailable
 from ..core.messages import Result, failure
 from .plan import Ensemble
 from .scheduler import Root, Scheduler
@@ -45,6 +46,7 @@ class Desk:
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
         self.closed = False
+        self.feed: Feed
         self._configure(consumer.config)
 
     def update(self, models: Mapping[str, ModelConfig]) -> None:
@@ -60,6 +62,19 @@ class Desk:
             self.feed.close()
             self.statistics.flush()
             self._configure(config)
+
+    def close_intake(self) -> list[Root[Ticket]]:
+        """Take only other models' calls from now on, which steps in flight may be waiting for.
+        They come by the retry queue. Returns the requests in flight.
+        """
+        self.feed.withdraw()
+        if self._consumer.config.stateful:  # Its sequences come by that queue too.
+            self.closed = True
+        else:
+            self.feed.close()
+            lines = [Line(self._consumer.keys.retry, 0)]
+            self.feed = Feed(self._consumer, self._name, lines, self._wanted, self._admit)
+        return list(self._roots.values())
 
     def take_notices(self) -> None:
         while self._notices.news:
@@ -83,6 +98,7 @@ class Desk:
     def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
         if self._cache is not None:
             self._cache.store((key, r) for root, r in responses if (key := root.ticket.cache_key))
+        self._account([pair for pair in responses if pair[1].final])
         over = self._commit([(root.ticket.delivery, result) for root, result in responses])
         for root, result in responses:
             delivery = root.ticket.delivery
@@ -92,6 +108,17 @@ class Desk:
                 self._scheduler.abort(root, Cancelled())
             elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
                 self._scheduler.acknowledge(root, result.index + 1)
+
+    def _account(self, ended: list[tuple[Root[Ticket], Result]]) -> None:
+        consumer, now_s, total_s = self._consumer, self._consumer.broker.now(), 0.0
+        for root, result in ended:
+            if result.error is None:
+                self.statistics.add_batch(root.rows)
+                total_s += now_s - root.ticket.delivery.enqueued_s
+            elif isinstance(result.error, Lethal):
+                bury_entry(consumer, root.ticket.delivery, result.error)
+        self.statistics.add("rows", sum([root.rows for root, r in ended if r.error is None]))
+        self.statistics.add("request_ns", max(0, round(total_s * 1e9)))
 
     def _configure(self, config: ModelConfig) -> None:
         consumer, version = self._consumer, config.resolve_version(None)

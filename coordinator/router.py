@@ -27,7 +27,8 @@ class Routed(Generic[Owner]):
     rank: int = 0
     id: int = 0
     peer: str = ""
-    attempt: int = 1
+    #: The id that it had when an instance first died with it. Instances count its attempts by that.
+    suspect_id: int = 0
     #: It counts against its instance's credit.
     charged: bool = False
     #: It has sent a response, so it cannot be run again.
@@ -45,7 +46,7 @@ class _Peer(Generic[Owner]):
     credit_rows: int = 0
     outstanding: dict[int, Routed[Owner]] = field(default_factory=dict)
     charged_rows: int = 0
-    #: The retried step that it has. One at a time, so that a death shows which is to blame.
+    #: The retried step that it has. One at a time, since each runs alone.
     suspect: Routed[Owner] | None = None
     last_turn: int = 0
 
@@ -160,7 +161,7 @@ class Router(Generic[Owner]):
             for peer in self._peers_by_model.get(step.model, ())
             if peer.charged_rows < peer.credit_rows
             and (peer.is_default if step.version is None else peer.version in (step.version, None))
-            and (step.attempt == 1 or peer.suspect is None)
+            and not (step.suspect_id and peer.suspect)
         )
         return min(
             able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn), default=None
@@ -168,14 +169,14 @@ class Router(Generic[Owner]):
 
     def _fill(self, peer: _Peer[Owner], queue: deque[Routed[Owner]]) -> Iterator[Routed[Owner]]:
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
-        while queue and peer.charged_rows < limit and (queue[0].attempt == 1 or not peer.suspect):
+        while queue and peer.charged_rows < limit and not (queue[0].suspect_id and peer.suspect):
             step = queue.popleft()
             # A new id each time, so that a late result of an earlier sending matches nothing.
             step.id = peer.last_turn = next(self._ids)
             step.peer, step.charged = peer.name, True
             peer.outstanding[step.id] = step
             peer.charged_rows += step.rows
-            if step.attempt > 1:
+            if step.suspect_id:
                 peer.suspect = step
             yield step
 

@@ -27,6 +27,7 @@ class Root(Generic[Ticket]):
     #: Its time in Redis, until a response has reported it.
     waited_s: float
     context: Context | None = None
+    rows: int = 0
     sent: int = 0
     over: bool = False
     #: When each step finished, if it has a deadline.
@@ -94,10 +95,10 @@ class Scheduler(Generic[Ticket]):
         self._respond(root, failure(error))
 
     def set_alive(self, instances: Collection[str]) -> None:
-        """Send the steps of instances that have died elsewhere, unless they are the cause."""
+        """Send the steps of instances that have died elsewhere."""
         steps = self.router.set_alive(instances)
         for step in steps:
-            step.attempt += 1
+            step.suspect_id = step.suspect_id or step.id
         self._retry(steps)
 
     def remove(self, peer: str) -> None:
@@ -156,6 +157,8 @@ class Scheduler(Generic[Ticket]):
         except BatchlineError as error:
             self._pass_up(root, parent, failure(error))
             return None
+        if parent is None:
+            root.rows = fit.rows
         if fit.rows == 0:
             outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
             self._pass_up(root, parent, Result(outputs, version=version))
@@ -230,8 +233,6 @@ class Scheduler(Generic[Ticket]):
                     f"{config}: its process went away in the middle of its responses"
                 )
                 self._deliver(step.owner, failure(gone))
-            elif step.attempt > config.max_runs:
-                self._deliver(step.owner, failure(config.died_too_often()))
             elif not step.owner.context.root.over:
                 retried.append(step)
         self.router.retry(retried)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..broker import lua
 from ..broker.connection import Broker
 from ..broker.consumer import Consumer
-from ..broker.membership import Fleet, Lease, Member, new_id
+from ..broker.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.notices import READER_HEARTBEAT_S
 from ..broker.recovery import expire_jobs, expire_unregistered, recover
 from ..broker.registry import Catalog
@@ -75,12 +75,19 @@ class Coordinator:
     def _drain(self, due_s: float) -> None:
         scheduler = self._scheduler
         log.info("draining %d requests", scheduler.in_flight)
+        self._lease.update(Member(self._id, endpoint=self._hub.endpoint, state=DRAINING))
+
+        def turn_while(busy: Callable[[], object]) -> None:
+            self._carry_out()
+            while busy() and not self._signals.impatient and time.monotonic() < due_s:
+                self._turn()
+
+        owed = [root for desk in self._desks.values() for root in desk.close_intake()]
+        turn_while(lambda: not all(root.over for root in owed))
         for desk in self._desks.values():
             desk.closed = True
             desk.feed.withdraw()
-        self._carry_out()
-        while scheduler.in_flight and not self._signals.impatient and time.monotonic() < due_s:
-            self._turn()
+        turn_while(lambda: scheduler.in_flight)
         if scheduler.in_flight:
             log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
 
@@ -110,6 +117,9 @@ class Coordinator:
         if (now_s := self._broker.now()) >= self._tick_due_s:
             self._tick(now_s)
         self._carry_out()
+        for desk in self._desks.values():
+            if now_s >= desk.statistics.due_s:
+                desk.statistics.flush()
 
     def _receive(self) -> None:
         scheduler, now_s = self._scheduler, self._broker.now()
@@ -139,9 +149,6 @@ class Coordinator:
         self._tick_due_s = now_s + _TICK_S
         self._scheduler.expire(now_s)
         self._demand.exchange(self._leaves, now_s)
-        for desk in self._desks.values():
-            if now_s >= desk.statistics.due_s:
-                desk.statistics.flush()
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             for desk in self._desks.values():
@@ -182,9 +189,9 @@ class Coordinator:
             return
         reserve_s = self._scheduler.reserve_s
         requests = [
-            (s.id, s.attempt, s.ready_s, deadline_s, deadline_s and reserve_s(s.owner), s.request)
+            (s.id, s.suspect_id, s.ready_s, due_s, due_s and reserve_s(s.owner), s.request)
             for s in steps
-            for deadline_s in [s.owner.context.root.deadline_s]
+            for due_s in [s.owner.context.root.deadline_s]
         ]
         self._hub.send(peer, Steps(requests))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from .datatypes import from_config_name
-from .errors import ModelError, NotFound, Unavailable
+from .errors import Lethal, NotFound, Unavailable
 from .scheduling import Batching, Queueing, Sequencing
 from .shapes import ANY, Shape
 
@@ -168,9 +168,11 @@ class ModelConfig:
         """A request may have died through a neighbour's fault, so it always gets one run alone."""
         return max(self.max_attempts, 2 if self.batching.merges or self.decoupled else 1)
 
-    def died_too_often(self) -> ModelError:
-        return ModelError(
-            f"{self}: its process died on every attempt at this request "
+    def died_too_often(self) -> Lethal:
+        limit_s = self.execution_timeout_s
+        hung = f", or ran past its execution_timeout_seconds of {limit_s:g}," if limit_s else ""
+        return Lethal(
+            f"{self}: its process died{hung} on every attempt at this request "
             f"(max_attempts is {self.max_attempts})"
         )
 

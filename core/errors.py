@@ -61,6 +61,10 @@ class Unsupported(BatchlineError):
     code = "UNSUPPORTED"
 
 
+class Lethal(ModelError):
+    """The request ended its model's process on every attempt. Callers see a `ModelError`."""
+
+
 class ConfigError(Exception):
     """A repository, configuration or setting cannot be served as it is."""
 

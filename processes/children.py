@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from .signals import STOP_SIGNALS
+from .signals import PARENT_STOP, STOP_SIGNALS
 
 Child: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -29,7 +29,7 @@ def spawn_module(
 
     def prepare() -> None:
         _die_with(parent, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, PARENT_STOP))
 
     return subprocess.Popen(
         # -P keeps the working directory, and whatever modules are in it, off sys.path.

@@ -7,6 +7,9 @@ import socket
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+#: A process that is started with this variable stops only at its parent's `PARENT_STOP`.
+SUPERVISED_VARIABLE = "_BATCHLINE_SUPERVISED"
+PARENT_STOP = signal.SIGUSR1
 
 
 class Waker:
@@ -41,6 +44,10 @@ class Signals(Waker):
         self._interrupted = False
         signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, _do_nothing)
+        if os.environ.pop(SUPERVISED_VARIABLE, None):
+            signal.signal(PARENT_STOP, self._on_stop)
+            leave_stopping_to_parent()
+            return
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_stop)
@@ -48,6 +55,7 @@ class Signals(Waker):
 
     def _on_stop(self, number: int, _frame: FrameType | None) -> None:
         self.stopping = True
+        self.wake()  # An event loop may have taken the wake-up descriptor for itself.
         if number == signal.SIGINT:
             self.impatient, self._interrupted = self._interrupted, True
 
@@ -65,7 +73,7 @@ def leave_stopping_to_parent() -> None:
 
     set_handlers(_do_nothing)
     os.register_at_fork(after_in_child=lambda: set_handlers(signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, PARENT_STOP))
 
 
 def _do_nothing(_number: int, _frame: FrameType | None) -> None:

@@ -70,8 +70,13 @@ class Deployment:
     def coordinator(self, *flags):
         return self.start("coordinator", "--redis", self.url, *flags)
 
-    def serve(self, **models):
-        return self.start("serve", self.write(**models), "--redis", self.url).ready()
+    def gateway(self, *flags, **options):
+        return self.start("gateway", "--redis", self.url, *flags, **options)
+
+    def serve(self, *flags, **models):
+        """With no gateway unless the flags ask for one, since it takes a second to start."""
+        repository = self.write(**models)
+        return self.start("serve", repository, "--redis", self.url, "--gateway=0", *flags).ready()
 
     def keys(self, model):
         return self.broker.model_keys(model)
@@ -106,10 +111,12 @@ def site(deploy, redis_server):
 
 @pytest.fixture(scope="module")
 def served(request, redis_server, tmp_path_factory):
-    """The test module's MODELS, served once for all of its tests."""
+    """The test module's MODELS, served with its FLAGS, once for all of its tests."""
     deployment = Deployment(redis_server, tmp_path_factory.mktemp("served"))
     try:
-        deployment.role = deployment.serve(**request.module.MODELS)
+        deployment.role = deployment.serve(
+            *getattr(request.module, "FLAGS", ()), **request.module.MODELS
+        )
         yield deployment
     finally:
         deployment.close()

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 
@@ -28,6 +28,8 @@ class Session:
 class StepOrigin:
     session: Session
     step_id: int
+    #: Names the step across its attempts, once an instance has died while holding it.
+    suspect: str = field(default="", compare=False)
 
 
 class Links:

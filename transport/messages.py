@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core import wire
-from ..core.errors import error_from_code
+from ..core.errors import BatchlineError, Lethal, error_from_code
 from ..core.messages import Request, Result, as_cost
 
 
@@ -24,7 +24,7 @@ class Offer(NamedTuple):
     credit_rows: int
 
 
-#: Its id; its attempt, which is 1 at first and one more after each worker that died with it;
+#: Its id; if an instance has died while it held the step, the id that it had then, and else 0;
 #: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
 #: steps will need; and the request.
 StepRequest: TypeAlias = tuple[int, int, float, float | None, float | None, Request]
@@ -76,7 +76,7 @@ def encode(message: Message) -> bytes:
         body = [(step[:-1], _request_fields(step[-1])) for step in message.steps]
     elif isinstance(message, Results):
         body = [
-            (i, r.outputs, r.error and wire.error_fields(r.error), r.cost, _other_fields(r))
+            (i, r.outputs, r.error and _error_fields(r.error), r.cost, _other_fields(r))
             for i, r in message.results
         ]
     return wire.pack((wire.FORMAT_VERSION, type(message).__name__.lower(), body))
@@ -98,6 +98,14 @@ def decode(frame: bytes) -> Message:
         raise ValueError(repr(error)) from None
 
 
+def _error_fields(error: BatchlineError) -> tuple[str, str, bool]:
+    return (*wire.error_fields(error), isinstance(error, Lethal))
+
+
+def _error(code: str, message: str, is_lethal: bool) -> BatchlineError:
+    return Lethal(message) if is_lethal else error_from_code(code, message)
+
+
 def _step(header: Any, fields: Any) -> Any:
     request = Request(*fields)
     wire.trusted_tensors(request.inputs)
@@ -106,5 +114,5 @@ def _step(header: Any, fields: Any) -> Any:
 
 def _result(step_id: int, outputs: Any, error: Any, cost: Any, others: Any) -> tuple[int, Result]:
     parameters, version, index, final = others
-    tensors, raised = wire.trusted_tensors(outputs), error and error_from_code(*error)
+    tensors, raised = wire.trusted_tensors(outputs), error and _error(*error)
     return step_id, Result(tensors, raised, parameters, as_cost(cost), version, index, final)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from ..broker.cache import ResponseCache
 from ..broker.consumer import Answer, Consumer, Delivery
+from ..broker.dead_letters import forget_attempts
 from ..broker.statistics import Statistics
 from ..core.messages import Result
 from ..transport.links import Links, Session, StepOrigin
@@ -19,6 +20,7 @@ class Answers:
         self._statistics, self._cache = statistics, cache
         self.orderer = Orderer(consumer) if consumer.config.queueing.preserves_order else None
         self._results: list[Result] = []
+        self._rows = 0
         self._to_redis: list[Answer] = []
         self._to_coordinators: defaultdict[Session, list[tuple[int, Result]]] = defaultdict(list)
         self._to_cache: list[tuple[bytes, Result]] = []
@@ -28,11 +30,19 @@ class Answers:
         return len(self._results)
 
     def add(
-        self, origin: Delivery | StepOrigin, result: Result, cache_key: bytes | None = None
+        self,
+        origin: Delivery | StepOrigin,
+        result: Result,
+        rows: int = 0,
+        cache_key: bytes | None = None,
     ) -> None:
         self._results.append(result)
+        if result.final and result.error is None:
+            self._rows += rows
         if isinstance(origin, StepOrigin):
             self._to_coordinators[origin.session].append((origin.step_id, result))
+            if origin.suspect and result.final:
+                forget_attempts(self._consumer, origin.suspect)
         else:
             self._to_redis.append((origin, result))
         if cache_key:
@@ -53,5 +63,6 @@ class Answers:
             answers = self.orderer.release(answers)
         over = self._consumer.commit(answers) if answers else set()
         self._statistics.add_results(self._results)
-        self._results = []
+        self._statistics.add("rows", self._rows)
+        self._results, self._rows = [], 0
         return over

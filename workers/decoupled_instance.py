@@ -34,7 +34,7 @@ class DecoupledInstance(Instance):
         self, name: str, backend: Backend[Any, Any], broker: Broker, control: Control
     ) -> None:
         super().__init__(name, backend, broker, control)
-        self._streams = Streams(backend.spec.version, self._waker.wake)
+        self._streams = Streams(backend.spec.version, self._waker.wake, self._watchdog)
         self._runner = StreamRunner(backend, self._streams, self._waker.wake)
         self._reap_due_s = 0.0
 
@@ -87,7 +87,8 @@ class DecoupledInstance(Instance):
     def _run_batch(self, tasks: list[Task]) -> None:
         if tasks := self._desk.startable(tasks):
             fillers = sum(task.filler for task in tasks)
-            self._count_batch(sum(task.rows for task in tasks) - fillers, fillers)
+            self._desk.statistics.add_batch(sum(task.rows for task in tasks) - fillers)
+            self._desk.statistics.add("padding_rows", fillers)
             self._runner.start(
                 [self._streams.add(_name(task), task, self._now()) for task in tasks]
             )

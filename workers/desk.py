@@ -13,6 +13,7 @@ from ..broker.consumer import (
     Delivery,
     breaks_sequence,
 )
+from ..broker.dead_letters import count_attempt
 from ..broker.notices import Notices
 from ..broker.registry import registered_versions
 from ..broker.routing import Line
@@ -98,9 +99,10 @@ class Desk:
 
     def accept_steps(self, session: Session, steps: list[StepRequest]) -> None:
         now_s, tasks = self._now(), []
-        for step_id, attempt, ready_s, deadline_s, reserve_s, request in steps:
-            origin = StepOrigin(session, step_id)
-            if task := self._task(origin, request, min(now_s, ready_s), deadline_s, attempt > 1):
+        for step_id, suspect_id, ready_s, deadline_s, reserve_s, request in steps:
+            suspect = f"{session.coordinator}.{suspect_id}" if suspect_id else ""
+            origin = StepOrigin(session, step_id, suspect)
+            if task := self._task(origin, request, min(now_s, ready_s), deadline_s, bool(suspect)):
                 task.reserve_s = reserve_s or 0.0
                 tasks.append(task)
         self._enqueue(tasks)
@@ -123,10 +125,12 @@ class Desk:
         late_steps = False
         for task in gone:
             error = self.reason_to_stop(task, now_s)
-            if error is None and self._is_overdue(task, now_s):
-                if self._config.queueing.policy(task.rank // 2).delays:
-                    self._delay(task)
-                    continue
+            overdue = self._is_overdue(task, now_s)
+            delays = self._config.queueing.policy(task.rank // 2).delays
+            if overdue and delays and error is None:
+                self._delay(task)
+                continue
+            if overdue and not delays:  # Its client may have withdrawn it for the same reason.
                 error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
             elif task.deadline_s is not None and not isinstance(error, Cancelled):
                 self.shedder.missed(now_s)
@@ -142,6 +146,10 @@ class Desk:
             for task in tasks
             if type(task.origin) is Delivery and not (task.parts and task.parts.started)
         ]
+        first = tasks[0]
+        if first.alone and self._is_lethal_step(first):
+            self.settle(first, failure(self._config.died_too_often()))
+            return []
         if stopped := self._consumer.start(deliveries, self._config.max_runs - 1):
             for task in tasks:
                 if isinstance(task.origin, Delivery) and task.origin in stopped:
@@ -159,14 +167,15 @@ class Desk:
     def settle(self, task: Task, result: Result) -> None:
         if task.origin is None:
             return
+        rows = task.rows
         if task.parts is not None:
             if (joined := task.parts.add(result)) is None:
                 self.needs_sweep |= task.parts.settled
                 return
-            result, self.needs_sweep = joined, True
+            result, rows, self.needs_sweep = joined, task.parts.cut_rows, True
         elif self.sequences is not None and isinstance(task.origin, Delivery):
             self.sequences.keep_state(task.origin.sequence or "", task, result)
-        self._answer(task.origin, result, task.cache_key)
+        self._answer(task.origin, result, rows, task.cache_key)
 
     def settle_batch(self, tasks: list[Task], results: list[Result]) -> None:
         simple = self.sequences is None and not self._config.batching.splits
@@ -174,7 +183,7 @@ class Desk:
             if task.cache_key and task.cancelled:
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
             if simple and task.origin is not None:
-                self.answers.add(task.origin, result, task.cache_key)
+                self.answers.add(task.origin, result, task.rows, task.cache_key)
             else:
                 self.settle(task, result)
 
@@ -266,7 +275,9 @@ class Desk:
         for task in tasks:
             self.batcher.add(task)
 
-    def _answer(self, origin: Origin, result: Result, cache_key: bytes | None = None) -> None:
+    def _answer(
+        self, origin: Origin, result: Result, rows: int = 0, cache_key: bytes | None = None
+    ) -> None:
         if self.sequences is not None and result.final and isinstance(origin, Delivery):
             ends = origin.request.sequence_end
             held = self.sequences.leave(
@@ -275,7 +286,13 @@ class Desk:
             origin.next_owner = (
                 self._own_queue if held else SEQUENCE_ENDED if ends else SEQUENCE_UNCHANGED
             )
-        self.answers.add(origin, result, cache_key)
+        self.answers.add(origin, result, rows, cache_key)
+
+    def _is_lethal_step(self, task: Task) -> bool:
+        """Counted here and not by the coordinator, which cannot know what had really started."""
+        if not isinstance(task.origin, StepOrigin) or (task.parts and task.parts.started):
+            return False
+        return count_attempt(self._consumer, task.origin.suspect) >= self._config.max_runs
 
     def _is_cancelled(self, task: Task) -> bool:
         return self.reason_to_stop(task, self._now()) is not None

@@ -2,23 +2,27 @@
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
+from ..broker.statistics import Statistics
 from ..core.errors import BatchlineError, InvalidRequest, Unavailable
 from ..core.messages import Result, as_cost, failure
 from .backends.base import Backend, OutputError, as_model_error
 from .padding import Padder
 from .task import Task
+from .watchdog import NO_WATCHDOG, Watchdog
 
 log = logging.getLogger(__name__)
 
 
 class Executor:
-    """`on_batch` is told the rows of each run, and how many more were padding."""
-
-    def __init__(self, backend: Backend[Any, Any], on_batch: Callable[[int, int], None]) -> None:
-        self._backend, self._on_batch = backend, on_batch
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        statistics: Statistics | None = None,
+        watchdog: Watchdog = NO_WATCHDOG,
+    ) -> None:
+        self._backend, self._statistics, self._watchdog = backend, statistics, watchdog
         self._config = config = backend.config
         self._padder = Padder(config) if config.pad or config.batching.allowed_rows else None
 
@@ -45,10 +49,10 @@ class Executor:
         batch = padder.pad(tasks) if padder else tasks
         all_rows = sum([task.rows for task in batch])
         rows = sum([task.rows for task in tasks if not task.filler])
-        self._on_batch(rows, all_rows - rows)
         inputs = backend.gather(batch)
         gathered = time.perf_counter()
-        outputs = backend.compute(inputs)
+        with self._watchdog:
+            outputs = backend.compute(inputs)
         computed = time.perf_counter()
         results = backend.scatter(inputs, outputs, batch)
         if padder:
@@ -56,6 +60,10 @@ class Executor:
         input_s, compute_s = gathered - started, computed - gathered
         output_s = time.perf_counter() - computed
 
+        if self._statistics:
+            requests = sum([not task.filler for task in tasks])
+            self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
+            self._statistics.add("padding_rows", all_rows - rows)
         for task, result in zip(tasks, results, strict=True):
             share, own_s = task.rows / rows, compute_s * task.rows / all_rows
             queue_s = now_s - task.arrived_s

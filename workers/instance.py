@@ -1,10 +1,12 @@
 """An instance's loop: take requests from Redis and steps from coordinators, batch, run, answer."""
 
+import functools
 import logging
 import math
 from collections.abc import Hashable
 from typing import Any
 
+from ..broker.backlog import read_backlog
 from ..broker.connection import Broker
 from ..broker.consumer import Consumer
 from ..broker.feed import Feed
@@ -21,6 +23,7 @@ from .desk import Desk
 from .execution import Executor
 from .spec import Control
 from .task import Task
+from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +52,19 @@ class Instance:
             name, Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
         )
         self._desk = desk = Desk(name, spec, consumer, self._links, self._notices)
-        self._feed = Feed(consumer, name, desk.lines, self._wanted, desk.accept_deliveries)
-        self._executor = Executor(backend, self._count_batch)
+        self._open_feed = functools.partial(
+            Feed, consumer, name, wanted=self._wanted, accept=desk.accept_deliveries
+        )
+        self._feed = self._open_feed(desk.lines)
+        self._backend, self._consumer = backend, consumer
+        self._watchdog = Watchdog(config.execution_timeout_s)
+        self._executor = Executor(backend, desk.statistics, self._watchdog)
         self._refill_due_s = 0.0
         self._draining = False
-        #: Direct requests are left to others, but steps are still served.
-        self._closed = False
+        #: What it held when its intake closed, until it has reported that all is answered.
+        self._owed: set[tuple[str, bytes]] | None = None
+        #: The model is being unloaded: drain once the queues are empty.
+        self._finishing = False
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self._batch_s = 2 * _SLOW_BATCH_S
 
@@ -66,6 +76,8 @@ class Instance:
             self._receive(wake_s)
             wake_s = self._advance()
             self._send_answers()
+            if self._owed is not None or self._finishing:
+                wake_s = min(wake_s, self._wind_down())
             now_s = self._now()
             if now_s >= desk.statistics.due_s:
                 desk.statistics.flush()
@@ -79,13 +91,39 @@ class Instance:
         self._links.close()
         totals = desk.statistics.totals
         batches = sum(count for name, count in totals.items() if name.startswith("batches:"))
-        log.info("ran %d requests in %d batches", totals["successes"] + totals["failures"], batches)
+        failures = sum(count for name, count in totals.items() if name.startswith("failures:"))
+        log.info("ran %d requests in %d batches", totals["successes"] + failures, batches)
+
+    def _wind_down(self) -> float:
+        """Returns when to look again."""
+        if self._owed is not None and self._owed.isdisjoint(self._consumer.held):
+            self._owed = None
+            self._control.send("closed", self._backend.calls_models)
+        if self._finishing and not self._has_work():
+            broker, name = self._consumer.broker, self._config.name
+            if not self._consumer.insist(lambda: read_backlog(broker, name)).waiting:
+                self._drain()
+        return self._now() + SWEEP_S
+
+    def _close_intake(self) -> None:
+        """Leave new requests to others, but go on serving work that has begun: ensembles' steps,
+        and other models' calls, which come by the retry queue.
+        """
+        if self._backend.spec.is_default and not self._config.stateful:
+            self._feed.withdraw()
+            self._feed.close()
+            self._feed = self._open_feed([Line(self._consumer.keys.retry, 0)])
+        self._owed = set(self._consumer.held)
+
+    def _drain(self) -> None:
+        self._draining, self._finishing = True, False
+        self._feed.withdraw()
 
     def _has_work(self) -> bool:
         return bool(self._desk.batcher or self._desk.sequences or self._desk.answers.orderer)
 
     def _wanted(self, line: Line) -> int:
-        return self._desk.wanted(line, self._closed)
+        return self._desk.wanted(line, self._draining)
 
     def _credit_rows(self) -> int:
         """A second batch in hand hides the round trip, and lets it fill while the first runs."""
@@ -135,9 +173,12 @@ class Instance:
             if kind == "coordinators":
                 self._links.follow(body)
                 self._note(kind, None)
+            elif kind == "finish":
+                self._finishing = True
+            elif kind == "drain":
+                self._drain()
             else:
-                self._closed, self._draining = True, kind == "drain"
-                self._feed.withdraw()
+                self._close_intake()
         self._draining |= self._control.ended
 
     def _fill(self) -> None:
@@ -156,7 +197,7 @@ class Instance:
         self._fill()
         if self._now() < self._refill_due_s and not self._desk.batcher.is_full():
             return self._refill_due_s
-        match self._desk.batcher.poll(self._now(), hurry=self._draining):
+        match self._desk.batcher.poll(self._now(), hurry=self._draining or self._owed is not None):
             case RunBatch(tasks):
                 self._run_batch(tasks)
                 self._feed.behind = True
@@ -170,6 +211,7 @@ class Instance:
         desk = self._desk
         if self._batch_s > _SLOW_BATCH_S:
             self._feed.withdraw()
+            desk.statistics.flush()
         started_s = self._now()
         if not (tasks := desk.startable(tasks)):
             return
@@ -190,7 +232,3 @@ class Instance:
 
     def _send_answers(self) -> None:
         self._desk.answers.send()
-
-    def _count_batch(self, rows: int, padding_rows: int) -> None:
-        self._desk.statistics.add(f"batches:{rows}")
-        self._desk.statistics.add("padding_rows", padding_rows)

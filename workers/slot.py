@@ -1,11 +1,15 @@
 """One place in an instance group, and the processes that fill it one after another."""
 
+import contextlib
+import os
 import socket
+import time
 from typing import NamedTuple
 
 from ..broker.membership import new_id
 from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
 from .spec import Control, InstanceSpec
+from .watchdog import TIMEOUT_SIGNAL
 
 
 class Ending(NamedTuple):
@@ -22,6 +26,13 @@ class Slot:
         #: The id of the process that fills the slot, or is about to.
         self.id = new_id("instance")
         self.ready = False
+        #: It has answered all that it held when it was told to close.
+        self.closed = False
+        self.calls_models = False
+        #: Set once it has been told to leave. It is killed then, and never restarted.
+        self.leave_by_s: float | None = None
+        #: Set while a signal has the process stopped.
+        self.stopped_since_s: float | None = None
         self._failure: str | None = None
 
     def start(self, url: str) -> None:
@@ -53,9 +64,14 @@ class Slot:
                 self.ready = True
             elif kind == "failed":
                 self._failure = body
+            elif kind == "closed":
+                self.closed, self.calls_models = True, body
         if status is None:
+            self._note_stops(self.process.pid)
             return None
         what = describe_exit(status)
+        if status == -TIMEOUT_SIGNAL and (limit_s := self.spec.config.execution_timeout_s):
+            what = f"ran past its execution_timeout_seconds of {limit_s:g}"
         if not self.ready:
             what = f"failed to load: {self._failure or f'its process {what}'}"
         ending = Ending(self.ready, f"{self.spec} {what}")
@@ -68,4 +84,10 @@ class Slot:
             kill(self.process)
             self.control.close()
         self.process = self.control = self._failure = None
-        self.id, self.ready = new_id("instance"), False
+        self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None
+
+    def _note_stops(self, pid: int) -> None:
+        with contextlib.suppress(ChildProcessError):  # It has just died.
+            if change := os.waitid(os.P_PID, pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
+                stopped = change.si_code == os.CLD_STOPPED
+                self.stopped_since_s = time.monotonic() if stopped else None

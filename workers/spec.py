@@ -52,7 +52,9 @@ class InstanceSpec:
 class Control:
     """Messages between a supervisor and one instance, each a kind and a body.
 
-    Down: `start`, `coordinators`, `close` (pull no more), `drain`. Up: `ready`, `failed`.
+    Down: `start`; `coordinators`; `close`, which leaves new requests to others; `drain`;
+    and `finish`, which is to drain once the queues are empty. Up: `ready`; `failed`; and `closed`,
+    with whether the model calls others, once all that it held at `close` is answered.
     """
 
     def __init__(self, descriptor: int) -> None:

@@ -69,7 +69,8 @@ class StreamRunner:
     def _launch(self, batch: list[Stream]) -> None:
         self._streams.executing = batch
         try:
-            self._turns += self._backend.begin(batch)
+            with self._streams.watchdog:
+                self._turns += self._backend.begin(batch)
             return
         except Exception as raised:
             # A request that the model has not touched cannot be to blame, and can start afresh.
@@ -87,11 +88,13 @@ class StreamRunner:
         """Returns whether the generator has more to do."""
         try:
             if stream.closed:
-                turns.close()
+                with self._streams.watchdog:
+                    turns.close()
                 return False
             if stream.window.is_open:
                 stream.resume()
-                next(turns)
+                with self._streams.watchdog:
+                    next(turns)
             return True
         except StopIteration:
             return False

@@ -12,6 +12,7 @@ from ..core.errors import BatchlineError
 from ..core.messages import Result, as_cost, failure
 from ..core.window import DEFAULT_WINDOW, Window
 from .task import Task
+from .watchdog import NO_WATCHDOG, Watchdog
 
 _MAX_SPOOL_BYTES = 4 * 2**30
 
@@ -78,15 +79,18 @@ class Stream:
         compute_s = time.monotonic() - self._since_s
         result.cost = as_cost((compute_s, compute_s, self._queue_s, 0.0, 0.0))
         self._queue_s = 0.0
-        self._streams.send(self, result)
+        with self._streams.watchdog.paused():
+            self._streams.send(self, result)
         self.resume()
 
 
 class Streams:
     """All of an instance's open streams. `wake` rouses its loop, which owns all but `send`."""
 
-    def __init__(self, version: int, wake: Callable[[], None]) -> None:
-        self._version, self._wake = version, wake
+    def __init__(
+        self, version: int, wake: Callable[[], None], watchdog: Watchdog = NO_WATCHDOG
+    ) -> None:
+        self._version, self._wake, self.watchdog = version, wake, watchdog
         self.changed = threading.Condition()
         self.open: dict[Hashable, Stream] = {}
         self._outbox: list[tuple[Task, Result]] = []

@@ -3,163 +3,166 @@
 It runs no model code, so it stays responsive whatever a model does.
 """
 
+import functools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from ..broker.connection import Broker
-from ..broker.membership import Fleet, Lease, Member, new_id
+from ..broker.membership import DRAINING, SERVING, STARTING, Fleet, Lease, Member, new_id
 from ..broker.recovery import expire_jobs, recover
-from ..broker.registry import register
-from ..core.config import ModelConfig
 from ..core.errors import ConfigError
 from ..processes.signals import Signals
-from ..repository.loading import Repository
-from ..transport.sockets import wait_readable
+from ..repository.loading import Repository, index
+from .lineup import Lineup
+from .opening import open_repository
+from .orders import Orders
+from .pool import Pool
 from .slot import Slot
-from .spec import InstanceSpec
 
 log = logging.getLogger(__name__)
 
+_INDEX_MAX_AGE_S = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    root: Path
+    #: The models to run instances of, or empty for all.
+    names: Sequence[str]
+    #: None to load everything. Else models are loaded to order, starting with these.
+    initial: Sequence[str] | None
+    lease_s: float
+    drain_timeout_s: float
+
+    def open_repository(self, give_up: Callable[[], bool]) -> Repository:
+        """What is to be loaded at the start. Raises `ConfigError`."""
+        if self.initial is None or "*" in self.initial:
+            repository = open_repository(self.root, needed=self.names or None, give_up=give_up)
+            repository.check_files(repository.select(self.names or repository.models))
+        else:
+            repository = open_repository(self.root, self.initial, give_up=give_up)
+        for warning in repository.warnings:
+            log.warning("%s", warning)
+        return repository
+
 
 class Supervisor:
-    """Call `load`, then `tend` in a loop, then `drain`. Leaving the `with` kills what is left."""
+    """Call `load`, `tend` in a loop, `close_intake`, then `drain`. Leaving the `with` kills."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        repository: Repository,
-        models: Sequence[ModelConfig],
-        lease_s: float,
-        signals: Signals,
-    ) -> None:
-        self._broker, self._repository, self._signals = broker, repository, signals
-        self._models = models
-        self._slots = [Slot(spec) for c in models for spec in _instances(repository, c)]
-        self._id = new_id("worker")
+    def __init__(self, broker: Broker, settings: WorkerSettings, signals: Signals) -> None:
+        self._broker, self._settings, self._signals = broker, settings, signals
+        self._pool = Pool(broker.address.url, signals, settings.lease_s)
+        self._lineup = Lineup(
+            broker, self._pool, settings.names, settings.drain_timeout_s, lambda: signals.stopping
+        )
+        self._orders = None
+        if settings.initial is not None:
+            self._orders = Orders(broker, settings.root, self._lineup, signals)
+        self._id, self._state = new_id("worker"), STARTING
+        self._index, self._index_read_s = index(settings.root), time.monotonic()
         self._member = self._describe()
-        self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
-        self._registered = False
-        self._draining = False
+        self._lease = Lease(
+            broker, self._member, settings.lease_s, self._on_change, self._on_renewal
+        )
         #: Replaced whole by the lease's thread.
         self.fleet = Fleet()
-        self._told: dict[str, object] = {}
 
     def __enter__(self) -> Self:
         self._lease.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for slot in self._slots:
-            slot.clear()
+        self._pool.clear()
         self._lease.end()
 
-    def load(self) -> None:
-        """Start every instance and register the repository. Returns early if told to stop."""
-        while not all(slot.ready for slot in self._slots):
+    def load(self, repository: Repository) -> None:
+        """Start every instance and register the models. Returns early if told to stop."""
+        self._lineup.stage(repository)
+        self._publish()  # An instance must be listed before it reads.
+        while not all(slot.ready for slot in self._pool.slots):
             if failures := self._step(timeout_s=1.0):
-                raise ConfigError("\n".join(dict.fromkeys(failures)))
+                raise ConfigError("\n".join(dict.fromkeys(failures.values())))
             if self._signals.stopping:
                 return
-        # Only now, so that a worker that cannot load never replaces a configuration that works.
-        self._broker.insist(lambda: self._register(replace=True), lambda: self._signals.stopping)
-        self._registered = True
+        if (orders := self._orders) is not None:
+            initial = self._settings.initial or ()
+            asked = repository.models if "*" in initial else initial
+            self._broker.insist(
+                lambda: orders.announce(asked, repository.models), lambda: self._signals.stopping
+            )
+        self._lineup.commit()
+        while orders and not orders.are_done and not self._signals.stopping:
+            self.tend(0.05)
+        self._state = SERVING
+        self._publish()
 
-    def tend(self, timeout_s: float = 5.0) -> None:
-        """Wait for news, for this long at most, and restart what has died."""
-        for failure in self._step(timeout_s):
-            log.error("%s", failure)
+    def tend(self, timeout_s: float = _INDEX_MAX_AGE_S) -> None:
+        """Wait for news, for this long at most, restart what has died, and follow orders."""
+        failures = self._step(min(timeout_s, _INDEX_MAX_AGE_S))
+        staged = self._lineup.staged_slots
+        for report in (report for slot, report in failures.items() if slot not in staged):
+            log.error("%s", report)
+        if self._orders is not None and self._state != DRAINING:
+            self._orders.advance(failures)
+            if time.monotonic() - self._index_read_s > _INDEX_MAX_AGE_S:
+                self._index, self._index_read_s = index(self._settings.root), time.monotonic()
+            self._publish()
 
-    def close_intake(self) -> None:
-        """Take no more requests from Redis, but go on serving steps."""
-        for slot in self._slots:
-            if not slot.spec.config.stateful:  # Those get their steps from Redis too.
-                slot.send("close")
+    def wait(self, is_over: Callable[[], bool], due_s: float) -> None:
+        """Keep the instances running meanwhile. A second Ctrl-C ends the wait."""
+        while not (is_over() or self._signals.impatient or time.monotonic() >= due_s):
+            self.tend(min(0.1, due_s - time.monotonic()))
 
-    def drain(self, timeout_s: float) -> None:
-        """Let the instances answer what they hold and unload, for this long at most."""
-        self._draining = True
-        for slot in self._slots:
-            if slot.ready:
-                slot.send("drain")
-            else:
-                slot.clear()
-        log.info("draining, for %.0f s at most; press Ctrl-C again to stop now", timeout_s)
-        due_s = time.monotonic() + timeout_s
-        while running := [slot for slot in self._slots if slot.process is not None]:
-            if self._signals.impatient or time.monotonic() >= due_s:
-                for slot in running:
-                    log.warning("%s has not drained; its requests will run again", slot.spec)
-                return
-            self._step(due_s - time.monotonic())
+    def close_intake(self, due_s: float) -> None:
+        """Take no new requests, and finish those in hand. Steps and calls are still served."""
+        log.info(
+            "draining, for %.0f s at most; press Ctrl-C again to stop now", due_s - time.monotonic()
+        )
+        self._state = DRAINING
+        self._lineup.abandon()
+        closing = {slot: slot.id for slot in self._pool.slots if slot.ready}
+        for slot in closing:
+            slot.send("close")
+        self._publish()
+        self.wait(lambda: all(s.closed or s.id != was for s, was in closing.items()), due_s)
 
-    def _step(self, timeout_s: float) -> list[str]:
-        """Returns the failures to load."""
-        for slot in self._slots:
-            if slot.process is None and not self._draining:
-                if slot.backoff.remaining_s:
-                    timeout_s = min(timeout_s, slot.backoff.remaining_s)
-                else:
-                    slot.start(self._broker.address.url)
-        controls = [s.control.fileno() for s in self._slots if s.control and not s.control.ended]
-        wait_readable([self._signals.fileno(), *controls], max(timeout_s, 0.001))
-        self._signals.clear()
+    def drain(self, due_s: float) -> None:
+        """Let the instances answer what they hold and unload, those that call others first."""
+        pool = self._pool
+        for group in ([slot for slot in pool.slots if slot.calls_models], pool.slots):
+            leaving = set(group)
+            pool.retire(leaving, "drain", due_s - time.monotonic())
+            self.wait(functools.partial(leaving.isdisjoint, pool.slots), due_s)
+        for slot in pool.slots:
+            log.warning("%s has not drained; its requests will run again", slot.spec)
 
-        failures = []
-        for slot in self._slots:
-            if (ending := slot.check()) and not self._draining:
-                if ending.had_loaded:
-                    log.error("%s; restarting it", ending.report)
-                else:
-                    failures.append(ending.report)
-        # A dead instance's id goes with this update, and so every role learns to recover its work.
+    def _step(self, timeout_s: float) -> dict[Slot, str]:
+        failures = self._pool.step(timeout_s)
+        self._publish()
+        self._pool.introduce(self.fleet.endpoints())
+        return failures
+
+    def _publish(self) -> None:
         if (member := self._describe()) != self._member:
             self._member = member
             self._lease.update(member)
-        self._tell_coordinators()
-        return failures
-
-    def _tell_coordinators(self) -> None:
-        endpoints = self.fleet.endpoints()
-        ready = [slot for slot in self._slots if slot.ready]
-        for slot in ready:
-            if self._told.get(slot.id) != endpoints:
-                slot.send("coordinators", endpoints)
-        self._told = dict.fromkeys((slot.id for slot in ready), endpoints)
 
     def _describe(self) -> Member:
-        return Member(
-            self._id,
-            {
-                slot.id: {
-                    "model": slot.spec.config.name,
-                    "version": slot.spec.version,
-                    "ready": slot.ready,
-                }
-                for slot in self._slots
-            },
-        )
-
-    def _register(self, *, replace: bool) -> None:
-        register(self._broker, self._repository.models.values(), replace=replace)
+        outcomes = self._orders.outcomes if self._orders else None
+        return Member(self._id, self._pool.describe(), None, self._state, self._index, outcomes)
 
     def _on_change(self, fleet: Fleet) -> None:
         self.fleet = fleet
+        if self._orders is not None:
+            self._orders.refresh()
         self._signals.wake()
-        if self._registered:
-            self._register(replace=False)  # Redis may have lost them.
+        self._lineup.restore(but=self._orders.unloaded() if self._orders else ())
 
     def _on_renewal(self) -> None:
-        recover(self._broker, [config.name for config in self._models])
-        expire_jobs(self._broker, self._models)
-
-
-def _instances(repository: Repository, config: ModelConfig) -> Iterator[InstanceSpec]:
-    for version in config.versions:
-        for group in config.document["instance_group"]:
-            for index in range(group["count"]):
-                name = f"{group['name']}_{index}"
-                yield InstanceSpec(
-                    config, version, repository.root / config.name, name, group["kind"]
-                )
+        configs = {slot.spec.config.name: slot.spec.config for slot in list(self._pool.slots)}
+        recover(self._broker, configs)
+        expire_jobs(self._broker, configs.values())

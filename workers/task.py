@@ -93,7 +93,7 @@ class Parts:
     #: It has had its answer, which is an error if any part is still to run.
     settled: bool = False
     _offsets: dict[str, Sequence[int]] = field(default_factory=dict)
-    _cut_rows: int = 0
+    cut_rows: int = 0
     _results: list[Result] = field(default_factory=list)
 
     @property
@@ -101,14 +101,14 @@ class Parts:
         return bool(self._results)
 
     def cut(self, rows: int) -> dict[str, Tensor]:
-        start, self._cut_rows = self._cut_rows, self._cut_rows + rows
+        start, self.cut_rows = self.cut_rows, self.cut_rows + rows
         inputs = dict(self.whole.inputs)
         for name, tensor in inputs.items():
             if self.whole.config.inputs[name].batched:
                 offsets = self._offsets.get(name) or self._offsets.setdefault(
                     name, row_offsets(tensor)
                 )
-                data = tensor.data[offsets[start] : offsets[self._cut_rows]]
+                data = tensor.data[offsets[start] : offsets[self.cut_rows]]
                 inputs[name] = Tensor(tensor.datatype, (rows, *tensor.shape[1:]), data)
         return inputs
 

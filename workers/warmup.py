@@ -28,7 +28,7 @@ def warm_up(backend: Backend[Any, Any]) -> None:
         if backend.config.decoupled:
             results = _stream(backend, tasks)
         else:
-            results = Executor(backend, lambda rows, padding_rows: None).run(tasks, 0.0)
+            results = Executor(backend).run(tasks, 0.0)
         if error := next((result.error for result in results if result.error), None):
             raise ConfigError(f"{name}: {error}")
 

@@ -34,7 +34,7 @@ def test_ctrl_c_finishes_what_is_running_and_leaves_nothing_behind(site, gate, d
     gate.entered()
     family = server.family()
     mapped = {m.path for p in family for m in p.memory_maps() if m.path.startswith("/dev/shm")}
-    assert len(family) == 4
+    assert len(family) == 5
     assert leftovers(site)
     server.signal_all(signal.SIGINT)
     gate.open()

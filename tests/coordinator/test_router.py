@@ -71,7 +71,7 @@ def test_a_dead_instances_steps_are_retried_one_at_a_time_and_its_late_results_i
     old_id = router.assign()["p"][0].id
     lost = router.set_alive({"q"})
     for step in lost:
-        step.attempt = 2
+        step.suspect_id = step.id
     router.retry(lost)
     [retried] = router.assign()["q"]
     assert (retried.owner, retried.attempt) == ("a", 2)
@@ -85,7 +85,7 @@ def test_the_steps_of_an_instance_that_says_goodbye_are_not_blamed():
     add(router, "ab")
     router.assign()
     router.retry(router.remove("p"))
-    assert [(step.owner, step.attempt) for step in router.assign()["q"]] == [("a", 1), ("b", 1)]
+    assert [(step.owner, step.suspect_id) for step in router.assign()["q"]] == [("a", 0), ("b", 0)]
 
 
 def test_steps_that_nobody_wants_any_more_are_not_sent():

@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[2]
 PATIENCE_S = 30
 
 
-def eventually(probe, what="the condition"):
+def eventually(probe, what="the condition", patience_s=PATIENCE_S):
     """The first true value that `probe` returns."""
-    due = time.monotonic() + PATIENCE_S
+    due = time.monotonic() + patience_s
     while not (value := probe()):
         assert time.monotonic() < due, f"gave up waiting for {what}"
         time.sleep(0.01)

@@ -25,7 +25,9 @@ def free_port():
 
 
 def clean_environment(**more):
-    return {k: v for k, v in os.environ.items() if not k.startswith("BATCHLINE_")} | more
+    """Ports are picked freely, so that no test depends on what else the machine runs."""
+    ports = {f"BATCHLINE_{protocol}_PORT": "0" for protocol in ("HTTP", "GRPC", "METRICS")}
+    return {k: v for k, v in os.environ.items() if not k.startswith("BATCHLINE_")} | ports | more
 
 
 class RedisServer:
@@ -76,15 +78,19 @@ class Role:
     def output(self):
         return self._log.read_text()
 
-    def ready(self):
+    def ready(self, patience_s=PATIENCE_S):
         def look():
             ended = self.process.poll() is not None
             found = re.search(r"^ready (\S+)\n", self.output, re.MULTILINE)
             assert found or not ended, self.output
             return found
 
-        self.url = eventually(look, "the role to be ready")[1]
+        self.url = eventually(look, "the role to be ready", patience_s)[1]
         return self
+
+    def listens(self, protocol):
+        """The `host:port` of a gateway's `http`, `grpc` or `metrics`."""
+        return re.search(rf"^{protocol} (\S+)$", self.output, re.MULTILINE)[1]
 
     def family(self):
         parent = psutil.Process(self.process.pid)

@@ -1,0 +1,9 @@
+#!lua flags=allow-oom
+-- Counts one more start of a step that was held by an instance that died.
+--
+-- KEYS  the step's counter
+-- Returns the count.
+
+local count = redis.call('INCR', KEYS[1])
+redis.call('EXPIRE', KEYS[1], 3600)
+return count

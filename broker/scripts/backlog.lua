@@ -1,0 +1,33 @@
+#!lua flags=no-writes
+-- Measures a model's unfinished work.
+--
+-- Returns how much waits, how much consumers hold, and the age in ms of the oldest entry.
+-- include: shared
+
+local now = now_ms()
+local entries, held, oldest = 0, 0, now
+for _, queue in ipairs(redis.call('SMEMBERS', QUEUES)) do
+  local first = redis.call('XRANGE', queue, '-', '+', 'COUNT', 1)[1]
+  if first then
+    local origin = as_map(first[2]).origin or first[1]
+    oldest = math.min(oldest, tonumber(string.match(origin, '^%d+')) or now)
+    entries = entries + redis.call('XLEN', queue)
+    held = held + (redis.pcall('XPENDING', queue, GROUP)[1] or 0)
+  end
+end
+
+-- With a queue policy, Redis also knows of the requests that are fetched but not started.
+local counted = 0
+for level = 0, redis.call('HEXISTS', LOAD, 'waiting:rows') == 1 and 64 or -1 do
+  counted = counted + (tonumber(redis.call('HGET', LOAD, 'waiting:' .. level)) or 0)
+end
+local waiting = math.max(entries - held, counted)
+held = math.max(0, entries - waiting)
+
+for _, packed in ipairs(redis.call('HVALS', TAG .. ':demand')) do
+  local demand = cmsgpack.unpack(packed)
+  for name, count in pairs(demand.expires >= now and demand or {}) do
+    waiting = waiting + (tonumber(name) and count or 0)
+  end
+end
+return {waiting, held, now - oldest}

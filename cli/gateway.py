@@ -1,0 +1,28 @@
+"""`batchline gateway`."""
+
+import click
+import uvloop
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..gateway.server import Gateway, Settings
+from ..processes.logs import configure_logging
+from ..processes.memory import settle_heap
+from ..processes.signals import Signals
+
+
+def run_gateway(address: Address, settings: Settings) -> None:
+    configure_logging("gateway")
+    signals = Signals()
+    broker = Broker(address)
+    broker.check_server()
+
+    def on_ready(listening: dict[str, str]) -> None:
+        settle_heap()
+        lines = [f"{protocol} {place}" for protocol, place in listening.items()]
+        click.echo("\n".join([*lines, f"ready {address}"]))
+
+    async def run() -> None:
+        await Gateway(broker, settings, signals).run(on_ready)
+
+    uvloop.run(run())

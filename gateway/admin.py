@@ -1,0 +1,141 @@
+"""Everything but inference, for both protocols: health, reports and model control."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..broker.connection import Broker
+from ..broker.control import Order, forget_order, give_orders, read_orders
+from ..broker.statistics import read_statistics
+from ..core.config import ModelConfig
+from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
+from ..core.names import brief, is_safe_name
+from . import reports
+from .calls import parse_version
+from .directory import Directory
+from .reports import Report
+from .view import View
+
+_POLL_S = 0.05
+
+
+class Admin:
+    def __init__(self, directory: Directory, allows_control: bool, strict_readiness: bool) -> None:
+        self._directory = directory
+        self._allows_control, self._strict_readiness = allows_control, strict_readiness
+        #: This gateway is about to stop.
+        self.draining = False
+
+    async def server_obstacle(self) -> str | None:
+        """Why the server is not ready, if it is not."""
+        if self.draining:
+            return "the gateway is shutting down"
+        try:
+            view = await self._directory.current()
+        except Unavailable as error:
+            return str(error)
+        return view.server_obstacle() if self._strict_readiness else None
+
+    async def model_obstacle(self, name: str, version: str) -> str | None:
+        try:
+            return (await self._directory.current()).obstacle(name, parse_version(version))
+        except Unavailable as error:
+            return str(error)
+
+    async def config(self, name: str, version: str) -> ModelConfig:
+        return (await self._directory.current()).model(name, parse_version(version))
+
+    async def metadata(self, name: str, version: str) -> Report:
+        return reports.model_metadata(await self.config(name, version), parse_version(version))
+
+    async def index(self, only_ready: bool) -> list[Report]:
+        return reports.repository_index(await self._directory.current(), only_ready)
+
+    async def statistics(self, name: str, version: str) -> Report:
+        """Of every model, if no name is given."""
+        view, wanted = await self._directory.current(), parse_version(version)
+        configs = [view.model(name, wanted)] if name else list(view.models.values())
+
+        def read(broker: Broker) -> list[Report]:
+            return [
+                reports.model_statistics(config.name, number, counts[number])
+                for config in configs
+                for counts in [read_statistics(broker, config.name)]
+                for number in config.versions
+                if wanted in (None, number)
+            ]
+
+        return {"model_stats": await self._directory.run(read)}
+
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        """Returns once every worker that has the model serves it, as its files now are."""
+        if any(key.startswith("file:") for key in parameters):
+            raise Unsupported("a load cannot carry files; put them in the workers' repositories")
+        if not isinstance(config := parameters.get("config"), str | None):
+            raise InvalidRequest("the parameter 'config' must be a string that holds JSON")
+        _, orders = await self._prepare(name)
+        # Shielded, so that a caller that hangs up leaves no failed order for later workers.
+        await asyncio.shield(self._load(name, Order(True, config), orders))
+
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        """Returns once it takes no new requests. Workers finish those that are queued."""
+        view, orders = await self._prepare(name)
+        names = [name]
+        if parameters.get("unload_dependents"):
+            implied = {
+                step for step in _steps(view, name) if step in orders and orders[step].implied
+            }
+            others = view.models.keys() - implied - {name}
+            names += implied.difference(*(_steps(view, other) for other in others))
+        await self._carry_out({name: Order(False) for name in names})
+
+    async def _load(self, name: str, order: Order, before: dict[str, Order]) -> None:
+        view, errors = await self._carry_out({name: order})
+        if errors or name not in view.models:
+            if name in before:
+                await self._directory.run(lambda broker: give_orders(broker, {name: before[name]}))
+            else:
+                await self._directory.run(lambda broker: forget_order(broker, name))
+            if errors:
+                raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
+            raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
+        # For workers that start later, and so that the steps outlast their ensemble.
+        steps = [s for s in _steps(view, name) if not (s in before and before[s].load)]
+        await self._carry_out({step: Order(True, implied=True) for step in steps})
+
+    async def _prepare(self, name: str) -> tuple[View, dict[str, Order]]:
+        view = await self._directory.current()
+        if not self._allows_control or not any(w.outcomes is not None for w in view.workers):
+            raise Unavailable(
+                "explicit model load / unload is not allowed unless the workers run with "
+                "--model-control-mode explicit, and the gateway does not run with `none`"
+            )
+        if not is_safe_name(name):
+            raise NotFound(f"there is no model {brief(name)}")
+        return view, await self._directory.run(read_orders)
+
+    async def _carry_out(self, orders: dict[str, Order]) -> tuple[View, list[str]]:
+        """Give orders, and wait for the live workers' outcomes. Returns their errors."""
+        await self._directory.run(lambda broker: give_orders(broker, orders))
+        while True:
+            # If a later order has overtaken one of these, that is the one to wait for.
+            standing = await self._directory.run(read_orders)
+            view = await self._directory.current()
+            outcomes = [
+                (worker.outcomes.get(name, ["", None]), standing[name].revision)
+                for worker in view.workers
+                if worker.outcomes is not None
+                for name in orders.keys() & standing.keys()
+            ]
+            if all(done == revision for (done, _), revision in outcomes):
+                # A view reads the models before the members, so that one may lack the change.
+                errors = [error for (_, error), _ in outcomes if error]
+                return await self._directory.current(), errors
+            await asyncio.sleep(_POLL_S)
+
+
+def _steps(view: View, name: str) -> Iterator[str]:
+    """The models in an ensemble, at any depth."""
+    for step in view.models[name].steps if name in view.models else ():
+        yield step.model
+        yield from _steps(view, step.model)

@@ -1,0 +1,119 @@
+"""An inference request, whichever protocol it came by, and the rules that the protocols share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.config import ModelConfig
+from ..core.datatypes import BYTES
+from ..core.errors import InvalidRequest, Unsupported
+from ..core.messages import Result
+from ..core.names import brief
+from ..core.tensor import Tensor, checked_tensor
+from .classification import classify
+
+SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
+
+
+@dataclass(slots=True)
+class Call:
+    """A codec fills it in. Its methods raise `InvalidRequest`."""
+
+    config: ModelConfig
+    #: Keyword arguments for the client.
+    options: dict[str, Any]
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    #: The outputs that were asked for, each with how many classes to give in its place, or 0.
+    outputs: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        request_id: str = self.options.get("request_id", "")
+        return request_id
+
+    def add_input(self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes) -> None:
+        if name in self.inputs:
+            raise self.invalid(f"input {brief(name)} is given twice")
+        try:
+            self.inputs[name] = checked_tensor(datatype, shape, data)
+        except ValueError as error:
+            raise self.invalid(f"input {brief(name)} {error}") from None
+        # Our own client may leave this dimension out. In KServe, a shape is always whole.
+        if len(shape) == 1 and (spec := self.config.inputs.get(name)) and spec.batched:
+            raise self.invalid(
+                f"input {name!r} has shape {list(shape)} but must have {list(spec.full_dims)} "
+                "(the first dimension is the batch)"
+            )
+
+    def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
+        refuse_shared_memory(parameters)
+        classes = parameters.get("classification", 0)
+        if type(classes) is not int or classes < 0:
+            raise self.invalid(
+                f"output {brief(name)}: classification must be a number of classes, "
+                f"not {brief(classes)}"
+            )
+        if classes and (spec := self.config.outputs.get(name)) and spec.datatype == BYTES:
+            raise self.invalid(f"output {name!r} is BYTES, which has no scores to classify")
+        self.outputs[name] = classes
+        self.options["outputs"] = tuple(self.outputs)
+
+    def set_parameters(self, parameters: dict[str, Any]) -> None:
+        """Take out the ones that the protocol defines. The model gets the rest."""
+        for name in (*SEQUENCE_PARAMETERS, "priority"):
+            if name in parameters:
+                self.options[name] = parameters.pop(name)
+        timeout_us = parameters.pop("timeout", 0)
+        if type(timeout_us) is not int or timeout_us < 0:
+            raise self.invalid(f"timeout must be a number of microseconds, not {brief(timeout_us)}")
+        if 0 < timeout_us < 10**15:
+            self.options["queue_timeout"] = timeout_us / 1e6
+        if parameters:
+            self.options["parameters"] = parameters
+
+    def answer(self, result: Result) -> "Answer":
+        config, outputs = self.config, result.outputs
+        if self.outputs:
+            outputs = {
+                name: classify(config, name, outputs[name], classes) if classes else outputs[name]
+                for name, classes in self.outputs.items()
+                if name in outputs
+            }
+        parameters = dict(result.parameters or ())
+        if config.is_ensemble:  # Triton's always say where they stand in a sequence.
+            parameters = _NO_SEQUENCE | parameters
+        version = self.options.get("version") if result.version is None else result.version
+        version = config.versions[-1] if version is None else version
+        return Answer(self.id, config.name, str(version), outputs, parameters, result.final)
+
+    def invalid(self, problem: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.config}: {problem}")
+
+
+@dataclass(slots=True)
+class Answer:
+    """A response, ready for a codec."""
+
+    id: str
+    model: str
+    version: str
+    outputs: dict[str, Tensor]
+    parameters: dict[str, Any]
+    final: bool
+    #: It only marks the end of a stream.
+    is_bare_end: bool = False
+
+
+def parse_version(text: str) -> int | None:
+    """Empty means the newest, and so does -1."""
+    if text in ("", "-1"):
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise InvalidRequest(f"a model's version is a number, not {brief(text)}")
+    return int(text)
+
+
+def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
+    if "shared_memory_region" in parameters:
+        raise Unsupported("shared-memory regions are not offered; send the tensor in the request")

@@ -1,0 +1,57 @@
+"""Runs calls, for every protocol, through an `AsyncClient`."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+
+from ..broker.statistics import OTHER
+from ..client.aio import AsyncClient
+from ..client.jobs import JobBoard
+from ..core.errors import InvalidRequest, Unsupported
+from ..core.messages import Result
+from .calls import Answer, Call, parse_version
+from .directory import Directory
+
+
+class Inference:
+    def __init__(self, client: AsyncClient, directory: Directory) -> None:
+        self._client, self._directory = client, directory
+
+    async def open(self, model: str, version_text: str) -> Call:
+        """An empty call. Raises `NotFound`, so the client only ever hears of real models."""
+        version = parse_version(version_text)
+        config = await self._directory.model(model, version)
+        return Call(config, {} if version is None else {"version": version})
+
+    @contextlib.contextmanager
+    def decoding(self, call: Call) -> Iterator[None]:
+        """Counts a request that is refused here among its model's failures."""
+        try:
+            yield
+        except (InvalidRequest, Unsupported):
+            version = call.config.resolve_version(call.options.get("version"))
+            self.board(call).channel.count_refusal(version, OTHER)
+            raise
+
+    def board(self, call: Call) -> JobBoard:
+        return self._client._board(call.config.name)
+
+    async def infer(self, call: Call) -> Answer:
+        """Cancelling this cancels the request."""
+        if call.config.decoupled:
+            with self.decoding(call):
+                raise Unsupported(
+                    f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
+                )
+        response = await self._client.infer(call.config.name, call.inputs, **call.options)
+        return call.answer(response._result)
+
+    async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
+        """The last is always final, and may be empty. Closing this cancels the request."""
+        async with self._client.stream(call.config.name, call.inputs, **call.options) as responses:
+            call.inputs, last = {}, Result({}, final=False)
+            async for response in responses:
+                yield call.answer(last := response._result)
+        if not last.final:
+            ending = call.answer(Result({}, version=last.version))
+            ending.is_bare_end = call.config.decoupled
+            yield ending

@@ -1,0 +1,149 @@
+"""A gateway's life: opens its three ports, serves until told to stop, and drains."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+from aiohttp import web
+
+from ..broker.connection import Broker
+from ..client.aio import AsyncClient
+from ..core.errors import ConfigError
+from ..processes.signals import Signals
+from .access import Access
+from .admin import Admin
+from .bodies import Limits
+from .directory import Directory
+from .grpc_service import GrpcService
+from .http_admin import AdminRoutes
+from .http_base import application
+from .http_inference import InferenceRoutes
+from .http_jobs import JobRoutes
+from .inference import Inference
+from .metrics import metrics_route
+from .waits import Waits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    #: By protocol: `http`, `grpc` and `metrics`. 0 picks a free one.
+    ports: dict[str, int]
+    limits: Limits
+    access: Access
+    allows_control: bool
+    strict_readiness: bool
+    drain_timeout_s: float
+
+
+class Gateway:
+    """Make it inside the event loop."""
+
+    def __init__(self, broker: Broker, settings: Settings, signals: Signals) -> None:
+        self._settings, self._signals = settings, signals
+        self._client = AsyncClient(broker.address.url)
+        self._directory = directory = Directory(broker)
+        self._admin = Admin(directory, settings.allows_control, settings.strict_readiness)
+        inference = Inference(self._client, directory)
+
+        inference_routes = InferenceRoutes(inference, settings.limits)
+        self._waits = Waits()
+        job_routes = JobRoutes(inference, inference_routes, self._waits)
+        admin_routes = AdminRoutes(self._admin, settings.limits)
+        self._http = {
+            "http": self._runner(
+                [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()]
+            ),
+            "metrics": self._runner([metrics_route(directory)]),
+        }
+        self._grpc = grpc.aio.server(
+            handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
+            options=[
+                ("grpc.max_receive_message_length", settings.limits.request_bytes),
+                ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+            ],
+        )
+
+    async def run(self, on_ready: Callable[[dict[str, str]], None]) -> None:
+        """`on_ready` is given each protocol's `host:port`."""
+        async with self._client:
+            self._directory.start()
+            try:
+                on_ready(
+                    {protocol: await self._listen(protocol) for protocol in self._settings.ports}
+                )
+                await self._until(lambda: self._signals.stopping)
+            finally:
+                await self._drain()
+
+    def _runner(self, routes: list[web.RouteDef]) -> web.AppRunner:
+        app = application(self._settings.access)
+        app.add_routes(routes)
+        return web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,  # It would know no limit.
+            handler_cancellation=True,
+            shutdown_timeout=max(self._settings.drain_timeout_s, 0.001),
+        )
+
+    async def _listen(self, protocol: str) -> str:
+        host, port, access = (
+            self._settings.host,
+            self._settings.ports[protocol],
+            self._settings.access,
+        )
+        name = f"[{host}]" if ":" in host else host
+        tls = access.tls_context()
+        try:
+            if runner := self._http.get(protocol):
+                await runner.setup()
+                await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+                return f"{name}:{runner.addresses[0][1]}"
+            if access.certificate and access.key:
+                pair = (access.key.read_bytes(), access.certificate.read_bytes())
+                port = self._grpc.add_secure_port(
+                    f"{name}:{port}", grpc.ssl_server_credentials([pair])
+                )
+            else:
+                port = self._grpc.add_insecure_port(f"{name}:{port}")
+            await self._grpc.start()
+        except (OSError, RuntimeError) as error:
+            reason = getattr(error, "strerror", None) or "the port is in use, or not allowed"
+            raise ConfigError(
+                f"cannot listen on {name}:{port}: {reason}; choose another --{protocol}-port"
+            ) from None
+        return f"{name}:{port}"
+
+    async def _drain(self) -> None:
+        self._admin.draining = True
+        self._waits.end_all()
+        timeout_s = self._settings.drain_timeout_s
+        closing = asyncio.gather(
+            self._grpc.stop(timeout_s), *(runner.cleanup() for runner in self._http.values())
+        )
+        impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))
+        await asyncio.wait([closing, impatience], timeout=timeout_s, return_when="FIRST_COMPLETED")
+        impatience.cancel()
+        if not closing.done():
+            log.warning("some requests have not drained, and are cancelled")
+            await self._client.close()  # Their callers get `Unavailable`.
+            await self._grpc.stop(0.5)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(closing, 0.5)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._signals.fileno(), woken.set)
+        try:
+            while not condition():
+                await woken.wait()
+                woken.clear()
+                self._signals.clear()
+        finally:
+            loop.remove_reader(self._signals.fileno())

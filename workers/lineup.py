@@ -1,0 +1,123 @@
+"""The models that a worker has loaded, and the change from one line-up to the next."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..broker.connection import Broker
+from ..broker.registry import register, unregister
+from ..core.config import ModelConfig
+from ..repository.loading import Repository
+from .pool import Pool
+from .slot import Slot
+from .spec import InstanceSpec
+
+
+@dataclass
+class Loaded:
+    config: ModelConfig
+    #: Differs once any of the model's files has changed.
+    stamp: int
+    #: Empty for an ensemble, or for a model that only other workers run.
+    slots: list[Slot]
+
+
+class Lineup:
+    """New instances load beside the old ones, which leave only after `commit`. So a model that
+    cannot load never replaces one that works, and a reload fails no request.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        pool: Pool,
+        selection: Sequence[str],
+        drain_timeout_s: float,
+        give_up: Callable[[], bool],
+    ) -> None:
+        """Runs instances of the models in `selection` and their steps, or if it is empty, all."""
+        self._broker, self._pool, self._selection = broker, pool, selection
+        self._drain_timeout_s, self._give_up = drain_timeout_s, give_up
+        #: Replaced whole, since the lease's thread reads it.
+        self.models: dict[str, Loaded] = {}
+        self._staged: dict[str, Loaded] = {}
+        #: Or `restore` could bring back a model that has just been unloaded.
+        self._registering = threading.Lock()
+
+    @property
+    def staged_slots(self) -> list[Slot]:
+        return [slot for model in self._staged.values() for slot in model.slots]
+
+    def stage(self, repository: Repository, but: Container[str] = ()) -> None:
+        """Start instances of the models that are new or changed. Raises `ConfigError`."""
+        known = {name: model.config for name, model in self.models.items()} | repository.models
+        selected = set(_with_steps(self._selection or known, known))
+        configs = [config for name, config in repository.models.items() if name not in but]
+        runs = [c for c in configs if c.name in selected and not c.is_ensemble]
+        repository.check_files(runs)
+        for config in configs:
+            directory, old = repository.root / config.name, self.models.get(config.name)
+            stamp = _stamp(directory)
+            if old is None or (old.config, old.stamp) != (config, stamp):
+                specs = _instances(directory, config) if config in runs else ()
+                self._staged[config.name] = Loaded(config, stamp, self._pool.add(specs))
+
+    def commit(self) -> None:
+        """Once the staged instances are ready."""
+        staged, self._staged = self._staged, {}
+        replaced = [self.models[name] for name in staged.keys() & self.models.keys()]
+        with self._registering:
+            self.models = self.models | staged
+            configs = [model.config for model in staged.values()]
+            self._insist(lambda: register(self._broker, configs, replace=True))
+        for model in replaced:
+            self._pool.retire(model.slots, "drain", self._drain_timeout_s)
+
+    def abandon(self) -> None:
+        self._pool.retire(self.staged_slots, "drain", self._drain_timeout_s)
+        self._staged = {}
+
+    def unload(self, name: str) -> None:
+        with self._registering:
+            gone = self.models.get(name)
+            self.models = {n: model for n, model in self.models.items() if n != name}
+            self._insist(lambda: unregister(self._broker, [name]))
+        self._pool.retire(gone.slots if gone else (), "finish", self._drain_timeout_s)
+
+    def restore(self, but: Container[str]) -> None:
+        """Register whatever Redis has lost. From any thread."""
+        with self._registering:
+            if configs := [m.config for name, m in self.models.items() if name not in but]:
+                register(self._broker, configs, replace=False)
+
+    def _insist(self, action: Callable[[], None]) -> None:
+        self._broker.insist(action, self._give_up)
+
+
+def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator[str]:
+    for name in names:
+        yield name
+        if name in known:
+            yield from _with_steps([step.model for step in known[name].steps], known)
+
+
+def _stamp(directory: Path) -> int:
+    found = []
+    for folder, folders, files in os.walk(directory):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (Path(folder, name) for name in files):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                found.append((path, status.st_mtime_ns, status.st_size))
+    return hash(frozenset(found))
+
+
+def _instances(directory: Path, config: ModelConfig) -> Iterator[InstanceSpec]:
+    for version in config.versions:
+        for group in config.document["instance_group"]:
+            for index in range(group["count"]):
+                name = f"{group['name']}_{index}"
+                yield InstanceSpec(config, version, directory, name, group["kind"])

@@ -1,0 +1,51 @@
+"""`execution_timeout_seconds`: ends the process if one call into its model takes too long."""
+
+import contextlib
+import faulthandler
+import signal
+import threading
+from collections.abc import Iterator
+
+#: What the process dies of, which tells its supervisor why.
+TIMEOUT_SIGNAL = signal.SIGALRM
+
+
+class Watchdog:
+    """Times what runs inside its `with`.
+
+    The kernel keeps the timer and does the killing, so a model that holds the GIL cannot put it
+    off. First, every thread's stack goes to standard error, to show where the model hung.
+    """
+
+    def __init__(self, timeout_s: float | None) -> None:
+        self._timeout_s = timeout_s
+        self._thread: int | None = None
+        if timeout_s:
+            signal.signal(TIMEOUT_SIGNAL, signal.SIG_DFL)
+            faulthandler.register(TIMEOUT_SIGNAL, chain=True)
+
+    def __enter__(self) -> None:
+        if self._timeout_s:
+            self._thread = threading.get_ident()
+            signal.setitimer(signal.ITIMER_REAL, self._timeout_s)
+
+    def __exit__(self, *_: object) -> None:
+        if self._timeout_s:
+            self._thread = None
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For sending a response. Waiting for a reader is no hang, and the time starts anew."""
+        return self._pause() if self._thread == threading.get_ident() else _NOTHING
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+
+_NOTHING = contextlib.nullcontext()
+NO_WATCHDOG = Watchdog(None)
