@@ -8,7 +8,7 @@ import redis
 
 from ..broker.address import Address
 from ..core.errors import BatchlineError, ConfigError
-from .options import flag, redis_flag
+from .options import flag, redis_flag, repository_argument
 from .roles import ROLES
 
 
@@ -37,6 +37,20 @@ def init(directory: Path) -> None:
     from .init import write_starter
 
     click.echo(write_starter(directory))
+
+
+@main.command()
+@repository_argument
+@flag("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(repository: Path, as_json: bool) -> None:
+    """Say whether each model in REPOSITORY can be served, and why not. No model is loaded.
+
+    Exits with status 1 if any has a fault.
+    """
+    from .check import run_check
+
+    if not run_check(repository, as_json=as_json):
+        raise SystemExit(1)
 
 
 @main.command()

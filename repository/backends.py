@@ -23,6 +23,8 @@ PLATFORMS = {
     "pytorch_libtorch": ("pytorch", "model.pt"),
     "torch_aoti": ("pytorch", "model.pt2"),
 }
+#: The module that a backend needs, and the extra that installs it.
+LIBRARIES = {"onnxruntime": ("onnxruntime", "onnx"), "pytorch": ("torch", "torch")}
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:
@@ -58,6 +60,10 @@ def _backend_of_file(filename: str, version_folder: Path) -> str:
     for name, backend in backends.items():
         if (version_folder / name).exists():
             return backend
+    # Triton's last resort is a model's name of the form `<name>.<backend>`.
+    suffix = version_folder.parent.suffix.removeprefix(".")
+    if suffix and (suffix in BUILT_IN or suffix in installed_backends()):
+        return suffix
     raise ValueError(
         f"no backend is configured, and {version_folder} has none of {', '.join(backends)}"
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
-from .backends import choose_backend
+from .backends import LIBRARIES, choose_backend
 from .findings import Finding, Findings, Place
+from .parameters import check_parameters
 from .rules import check_document, check_tensors, is_partial
 from .settings import check_combination, check_settings
 from .support import check_support
@@ -63,6 +64,11 @@ class Draft(Findings):
             return None
         return files.locate(self.directory, finding.where)
 
+    def check_what_is_declared(self) -> None:
+        """As much as can be checked while it is incomplete."""
+        _read_labels(self)
+        check_tensors(self.document, self, complete=False)
+
     def complete(self, said: Document) -> None:
         """Take from the model's own idea of its configuration the parts that Triton would."""
         document = self.document
@@ -108,6 +114,7 @@ def _examine(draft: Draft) -> None:
         with draft.about("backend" if document["backend"] else "platform"):
             _fill_model(draft)
     check_support(document, draft)
+    check_parameters(document, draft)
     if not draft.incomplete:
         _finish(draft)
 
@@ -159,8 +166,12 @@ def _fill_model(draft: Draft) -> None:
         draft.incomplete = sources.may_complete_config(tree) or (
             is_partial(document) and not draft.model_file.exists()
         )
-    elif document["backend"] == "onnxruntime":
-        draft.incomplete = is_partial(document)
+    elif document["backend"] in LIBRARIES:
+        draft.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
+        if document.get("model_transaction_policy", {}).get("decoupled"):
+            draft.fault(
+                "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
+            )
     if draft.incomplete and not draft.model_file.exists() and not draft.lacks_files:
         draft.fault("", f"{draft.model_file} is missing")
         draft.lacks_files = True

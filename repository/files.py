@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from ..core.names import brief
 from . import schema
 from .findings import FileFault, Place
 from .places import locate_in
+from .syntax import pbtxt_fault, yaml_fault
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
 
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
-_PLACEHOLDER = re.compile(r"\$\{[^}]*\}|\{\{.*?\}\}|\{%.*?%\}|\$[A-Za-z_]\w*|<[A-Za-z_][\w -]*>")
 
 
 def has_configuration(directory: Path) -> bool:
@@ -96,28 +95,14 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except text_format.ParseError as error:
-        place = Place(path, error.GetLine(), error.GetColumn())
-        # Protobuf puts the place first, and often the whole line in quotes after it.
-        problem = re.sub(r"^[\d:]+ : ('.*?': )?", "", str(error))
-        raise FileFault(_placeholder(place) or problem, place) from None
+        raise pbtxt_fault(error, path, _text(path)) from None
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = Place(path, mark.line + 1, mark.column + 1) if mark else Place(path)
-        raise FileFault(_placeholder(place) or str(error.problem), place) from None
+        raise yaml_fault(error, path, _text(path)) from None
     except schema.FieldError as error:
         place = Place(path, locate_in(_text(path), error.field, is_yaml=True)[1])
         raise FileFault(str(error), place) from None
     except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
         raise FileFault(str(error), Place(path)) from None
-
-
-def _placeholder(place: Place) -> str | None:
-    """The cause, if the line that does not parse belongs to a template."""
-    lines = _text(place.file).split("\n")
-    line = lines[place.line - 1] if place.line and place.line <= len(lines) else ""
-    if found := _PLACEHOLDER.search(re.sub(r'"[^"]*"|#.*', "", line)):
-        return f"{found[0]} is an unfilled placeholder; this file is a template"
-    return None
 
 
 class _Loader(yaml.SafeLoader):

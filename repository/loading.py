@@ -39,12 +39,12 @@ class Repository:
         if faults := [
             f"{config}: {path} is missing"
             for config in configs
-            for path in missing_files(self.root / config.name, config)
+            for path in _missing_files(self.root / config.name, config)
         ]:
             raise ConfigError("\n".join(faults))
 
 
-def missing_files(directory: Path, config: ModelConfig) -> list[Path]:
+def _missing_files(directory: Path, config: ModelConfig) -> list[Path]:
     filename = config.document["default_model_filename"]
     paths = (directory / str(version) / filename for version in config.versions)
     return [path for path in paths if not path.exists()]

@@ -27,16 +27,19 @@ def check_document(document: Document, findings: Findings) -> None:
 def is_partial(document: Document) -> bool:
     """Whether something about its tensors is left unsaid."""
     inputs, outputs = document["input"], document["output"]
-    return not (inputs and outputs) or any(
-        tensor["data_type"] == "TYPE_INVALID" or not tensor["dims"] for tensor in inputs + outputs
-    )
+    return not (inputs and outputs) or any(map(_has_gaps, inputs + outputs))
 
 
-def check_tensors(document: Document, findings: Findings) -> None:
+def _has_gaps(tensor: Document) -> bool:
+    return tensor["data_type"] == "TYPE_INVALID" or not tensor["dims"]
+
+
+def check_tensors(document: Document, findings: Findings, *, complete: bool = True) -> None:
+    """Unless the configuration is `complete`, its gaps are no fault."""
     if (size := document["max_batch_size"]) < 0:
         findings.fault("max_batch_size", f"max_batch_size is {size} but must be 0 or more")
     for kind in ("input", "output"):
-        if not document[kind]:
+        if complete and not document[kind]:
             _note_no_tensors(document, kind, findings)
         counts = Counter(tensor["name"] for tensor in document[kind])
         for index, tensor in enumerate(document[kind]):
@@ -45,7 +48,8 @@ def check_tensors(document: Document, findings: Findings) -> None:
                     raise ValueError(f"an {kind} has no name")
                 if (count := counts.pop(name, 1)) > 1:
                     raise ValueError(f"{kind} {name!r} is declared {count} times")
-                _check_tensor(f"{kind} {name!r}", tensor)
+                if complete or not _has_gaps(tensor):
+                    _check_tensor(f"{kind} {name!r}", tensor)
 
 
 def _note_no_tensors(document: Document, kind: str, findings: Findings) -> None:
@@ -54,7 +58,7 @@ def _note_no_tensors(document: Document, kind: str, findings: Findings) -> None:
         findings.fault(
             kind, f"the configuration declares no {kind}, and it is not read from the model"
         )
-    elif kind == "output":
+    elif kind == "output" and not findings.faults:
         findings.warn(kind, "the configuration declares no output, so responses have no tensors")
 
 

@@ -1,16 +1,32 @@
 """What can be told about a `model.py` by reading it. It is never run here."""
 
 import ast
+import warnings
 from pathlib import Path
+
+from .findings import FileFault, Place
 
 _TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
 
 
 def parse(model_file: Path) -> ast.Module:
     try:
-        return ast.parse(model_file.read_bytes())
+        return _parse(model_file)
     except (OSError, SyntaxError, ValueError):
         return ast.Module([], [])  # The instance that loads it will say what is wrong.
+
+
+def check_syntax(model_file: Path) -> None:
+    """Raises `ValueError` or `OSError`."""
+    try:
+        _parse(model_file)
+    except SyntaxError as error:
+        raise FileFault(error.msg, Place(model_file, error.lineno, error.offset)) from None
+
+
+def _parse(model_file: Path) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # They are for whoever runs it.
+        return ast.parse(model_file.read_bytes())
 
 
 def defines_stream(tree: ast.Module) -> bool:

@@ -30,6 +30,8 @@ IGNORED = (
     "optimization",
     "parameters.EXECUTION_ENV_PATH",
     "sequence_batching.oldest.preserve_ordering",
+    "sequence_batching.state.use_growable_memory",
+    "sequence_batching.state.use_same_buffer_for_input_output",
 )
 
 

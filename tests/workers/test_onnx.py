@@ -1,8 +1,12 @@
+import numpy as np
 import pytest
 from onnx import TensorProto, helper, save
 
 import batchline
+from batchline.core.errors import ConfigError
+from batchline.repository.loading import load_repository
 from support import says
+from support.backends import backend_of, run_batch
 from support.models import model, tensor, write_model
 
 INPUTS = [tensor("X", [2], "FP32"), tensor("TEXT", [1], "BYTES")]
@@ -111,3 +115,28 @@ def test_a_graph_takes_a_flat_ragged_batch_with_its_batch_input(site):
     site.worker().ready()
     jobs = site.client.submit_many("m", [(None, {"X": [[1]]}), (None, {"X": [[2, 3, 4]]})])
     assert [job.result()["Y"].tolist() for job in jobs] == [[[3]], [[6, 9, 12]]]
+
+
+def test_a_graph_needs_no_configuration(tmp_path):
+    write_onnx(tmp_path)
+    (tmp_path / "m" / "config.yaml").unlink()
+    backend = backend_of(tmp_path)
+    write_onnx(tmp_path / "written", max_batch_size=4, dynamic_batching={})
+    assert backend.config == load_repository(tmp_path / "written").models["m"]
+    inputs = {"X": np.array([[1, 2]], np.float32), "TEXT": np.array([["a"]], object)}
+    assert run_batch(backend, inputs) == [{"Y": [[2, 4]], "SAME": [[b"a"]]}]
+
+
+def test_a_file_that_is_no_graph_is_named(tmp_path):
+    write_model(tmp_path, "m", {"default_model_filename": "net.onnx"})
+    (tmp_path / "m" / "1" / "net.onnx").write_text("version 1 of a pointer to a large file")
+    with pytest.raises(ConfigError, match=r"could not be completed.*cannot load .*1/net\.onnx"):
+        backend_of(tmp_path)
+
+
+def test_a_scalar_output_may_be_declared_with_dims_of_one(tmp_path):
+    graph = int_graph([("Size", ["X"], ["Y"])], ["X"], [], 1)
+    graph.output.append(helper.make_tensor_value_info("Y", TensorProto.INT64, []))
+    outputs = [tensor("Y", [1], "INT64")]
+    write_graph(tmp_path, graph, model(outputs=outputs, max_batch_size=0, backend="onnxruntime"))
+    assert run_batch(backend_of(tmp_path), {"X": [5, 6]}) == [{"Y": [2]}]

@@ -3,15 +3,19 @@
 Each is imported only when it is used, so a process loads only the libraries that its model needs.
 """
 
+import importlib.util
 from typing import Any
 
 from ...core.config import Document
+from ...core.errors import ConfigError
+from ...repository.backends import LIBRARIES
 from ..host import Host
 from ..spec import InstanceSpec
 from .base import Backend
 
 
 def load_backend(spec: InstanceSpec, host: Host | None = None) -> Backend[Any, Any]:
+    _require_library(spec.config.backend)
     match spec.config.backend:
         case "python":
             from .python import load_python_backend
@@ -21,6 +25,10 @@ def load_backend(spec: InstanceSpec, host: Host | None = None) -> Backend[Any, A
             from .onnx import OnnxBackend
 
             return OnnxBackend(spec)
+        case "pytorch":
+            from .pytorch import TorchBackend
+
+            return TorchBackend(spec)
         case _:
             from .installed import load_installed_backend
 
@@ -29,6 +37,7 @@ def load_backend(spec: InstanceSpec, host: Host | None = None) -> Backend[Any, A
 
 def complete_config(spec: InstanceSpec) -> Document:
     """The configuration, with what a Python model or an ONNX graph adds to it."""
+    _require_library(spec.config.backend)
     if spec.config.backend == "onnxruntime":
         from .onnx import completed_from_graph
 
@@ -36,3 +45,10 @@ def complete_config(spec: InstanceSpec) -> Document:
     from .python import completed_by_model
 
     return completed_by_model(spec)
+
+
+def _require_library(backend: str) -> None:
+    if backend in LIBRARIES:
+        module, extra = LIBRARIES[backend]
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(f"it needs {module}: install Batchline with its `{extra}` extra")

@@ -1,6 +1,7 @@
 """Joins requests into one array for each input, and splits outputs back, checking them strictly."""
 
 import itertools
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,11 +11,15 @@ import numpy as np
 from ...core.config import TensorSpec
 from ...core.convert import as_array
 from ...core.datatypes import BYTES, ITEM_SIZES, datatype_of
+from ...core.errors import InvalidRequest
 from ...core.outputs import output_problem, reshape_output
 from ...core.tensor import Array, Tensor, as_tensor, from_array, join, to_array
+from ..spec import InstanceSpec
 from ..task import Task
 from .base import Backend
 from .ragged import batch_input, scattered_shape
+
+log = logging.getLogger(__name__)
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
@@ -22,6 +27,13 @@ Computed = TypeVar("Computed")
 
 class ArrayBackend(Backend[Gathered, Computed]):
     """A backend whose model sees a batch as whole arrays."""
+
+    #: If not, an output of another shape than the configured one gets a warning, once.
+    strict_shapes = True
+
+    def __init__(self, spec: InstanceSpec) -> None:
+        super().__init__(spec)
+        self._warned_of: set[str] = set()
 
     def join_inputs(self, tasks: list[Task]) -> dict[str, Array]:
         arrays = {}
@@ -34,6 +46,14 @@ class ArrayBackend(Backend[Gathered, Computed]):
         for item in self.config.document["batch_input"]:
             arrays |= dict.fromkeys(item["target_name"], batch_input(item, tasks))
         return arrays
+
+    def decoded(self, name: str, array: Array) -> Array:
+        """A BYTES input as text, for libraries whose strings are text."""
+        try:
+            texts = np.fromiter((element.decode() for element in array.flat), object, array.size)
+        except UnicodeDecodeError:
+            raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
+        return texts.reshape(array.shape)
 
     def split_outputs(
         self, values: Mapping[str, Any], tasks: list[Task]
@@ -105,7 +125,12 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 raise self.fault(f"output {name!r} {error}") from None
             datatype = datatype_of(array.dtype) or str(array.dtype)
             if problem := output_problem(self.config, name, datatype, array.shape):
-                raise self.fault(problem)
+                usable = spec and spec.datatype == datatype and array.ndim >= spec.batched
+                if self.strict_shapes or not usable:
+                    raise self.fault(problem)
+                if name not in self._warned_of:
+                    self._warned_of.add(name)
+                    log.warning("%s: %s", self.config, problem)
             checked.append((self.config.model_outputs[name], array))
         return checked
 

@@ -1,25 +1,21 @@
 """Runs an ONNX model with ONNX Runtime, on the CPU."""
 
-import logging
 import os
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ...core.config import Document, TensorSpec
 from ...core.datatypes import BYTES, ITEM_SIZES
-from ...core.errors import ConfigError, InvalidRequest
+from ...core.errors import ConfigError
 from ...core.messages import Result
 from ...core.names import suggest
 from ...core.shapes import ANY, fits
 from ...core.tensor import Array
+from ...repository.parameters import read_parameters
 from ..spec import InstanceSpec
 from ..task import Task
 from .arrays import ArrayBackend
 from .signature import GraphTensor, completed
-
-log = logging.getLogger(__name__)
 
 _DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "string": BYTES}
 _THREAD_OPTIONS = {
@@ -36,8 +32,6 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         super().__init__(spec)
         onnxruntime, path = _import_runtime(), spec.model_file
         self._session = _open(spec, self._configured(onnxruntime.SessionOptions()))
-        if self.config.decoupled:
-            raise ConfigError("an ONNX model cannot be decoupled")
         specs, required = self.config.model_inputs, self._session.get_inputs()
         made = {
             name for item in self.config.document["batch_input"] for name in item["target_name"]
@@ -65,11 +59,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         arrays = self.join_inputs(tasks)
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
-                try:
-                    texts = np.fromiter((e.decode() for e in array.flat), object, array.size)
-                except UnicodeDecodeError:
-                    raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
-                arrays[name] = texts.reshape(array.shape)
+                arrays[name] = self.decoded(name, array)
         wanted = {name for task in tasks for name in task.outputs}
         return arrays, [name for name in self.config.model_outputs if name in wanted]
 
@@ -90,14 +80,8 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         # Its own count is of the machine's cores, whatever this process may use of them.
         if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
             options.intra_op_num_threads = len(os.sched_getaffinity(0))
-        for name, parameter in self.config.document["parameters"].items():
-            value = parameter["string_value"]
-            if name not in _THREAD_OPTIONS:
-                log.warning("%s: parameter %r is ignored", self.config, name)
-            elif value.isdecimal():
-                setattr(options, _THREAD_OPTIONS[name], int(value))
-            else:
-                raise ConfigError(f"parameter {name} must be a number of threads, not {value!r}")
+        for name, threads in read_parameters(self.config.document).items():
+            setattr(options, _THREAD_OPTIONS[name], threads)
         return options
 
 
@@ -117,12 +101,8 @@ def completed_from_graph(spec: InstanceSpec) -> Document:
 
 def _import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError:
-        raise ConfigError(
-            "it needs ONNX Runtime: install Batchline with its `onnx` extra"
-        ) from None
+    import onnxruntime
+
     return onnxruntime
 
 

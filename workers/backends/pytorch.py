@@ -1,0 +1,90 @@
+"""Runs a TorchScript model, a `torch.export` archive or an AOTInductor package, on the CPU."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.config import TensorSpec
+from ...core.datatypes import BF16, numpy_dtype
+from ...core.errors import ConfigError
+from ...core.messages import Result
+from ...core.tensor import Array
+from ...repository.parameters import read_parameters
+from ..spec import InstanceSpec
+from ..task import Task
+from .arrays import ArrayBackend
+from .torch_names import Route, is_texts, leaves, match_names, names_at
+from .torch_programs import open_program
+
+
+class TorchBackend(ArrayBackend[dict[str, Any], Any]):
+    # Triton does not check these models' output shapes, and working repositories rely on that.
+    strict_shapes = False
+
+    def __init__(self, spec: InstanceSpec) -> None:
+        super().__init__(spec)
+        settings = read_parameters(self.config.document)
+        if threads := settings.get("INTRA_OP_THREAD_COUNT"):
+            torch.set_num_threads(threads)
+        if threads := settings.get("INTER_OP_THREAD_COUNT"):
+            torch.set_num_interop_threads(threads)
+        self._mode = torch.inference_mode if settings.get("INFERENCE_MODE", True) else torch.no_grad
+        self._optimizes = not settings.get("DISABLE_OPTIMIZED_EXECUTION", False)
+        self._positions = functools.lru_cache(maxsize=64)(self._match_outputs)
+        try:
+            self._program = open_program(spec.model_file, self.config)
+            if self._program.results is not None:
+                self._positions(self._program.results)
+        except (ValueError, RuntimeError) as error:
+            raise ConfigError(str(error).strip()) from None
+
+    def gather(self, tasks: list[Task]) -> dict[str, Any]:
+        return {name: self._to_torch(name, a) for name, a in self.join_inputs(tasks).items()}
+
+    def compute(self, inputs: dict[str, Any]) -> Any:
+        with self._mode(), torch.jit.optimized_execution(self._optimizes):
+            return self._program.call(inputs)
+
+    def scatter(self, inputs: dict[str, Any], outputs: Any, tasks: list[Task]) -> list[Result]:
+        found = dict(leaves(outputs))
+        try:
+            positions = self._positions(tuple(found))
+        except ValueError as error:
+            raise self.fault(str(error)) from None
+        values, rows = list(found.values()), sum([task.rows for task in tasks])
+        arrays = {
+            name: _from_torch(values[positions[name]], self.config.model_outputs[name], rows)
+            for name in {name for task in tasks for name in task.outputs}
+        }
+        return [Result(part) for part in self.split_outputs(arrays, tasks)]
+
+    def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
+        declared = list(self.config.outputs)
+        internal = [name for name in self.config.model_outputs if name not in declared]
+        slots = [names_at("RESULT", route) for route in routes]
+        # Where the model names its results, a name that it lacks is a mistake and not a position.
+        has_keys = any(isinstance(part, str) for route in routes for part in route)
+        return match_names("output", declared, internal, slots, in_order=not has_keys)
+
+    def _to_torch(self, name: str, array: Array) -> Any:
+        if array.dtype.hasobject:
+            return self.decoded(name, array).reshape(-1).tolist()
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+def _from_torch(value: Any, spec: TensorSpec, rows: int) -> Any:
+    if is_texts(value):
+        texts = np.array(value, object)
+        with contextlib.suppress(ValueError):  # The list is flat, and keeps that shape if it must.
+            return texts.reshape((rows, *spec.model_dims) if spec.batched else spec.model_dims)
+        return texts
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype == torch.bfloat16:
+        return value.view(torch.int16).numpy(force=True).view(numpy_dtype(BF16))
+    return value.numpy(force=True)

@@ -1,0 +1,75 @@
+"""Matches configured tensors to a PyTorch model's arguments and results, as Triton does."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from ...core.names import suggest
+
+#: The keys and indices that lead to a value in nested tuples, lists and dicts.
+Route: TypeAlias = tuple[str | int, ...]
+
+
+def match_names(
+    kind: str,
+    declared: Sequence[str],
+    internal: Sequence[str],
+    slots: Sequence[Collection[str]],
+    *,
+    in_order: bool = True,
+) -> dict[str, int]:
+    """The position of each tensor. A slot is the names that the model has for that position.
+
+    The declared tensors go by the model's names if they all can, else by `__0` suffixes if they
+    all have one, and else in order. The scheduler's `internal` ones are each matched alone, the
+    same way. Raises `ValueError`.
+    """
+    named = {name: position for position, names in enumerate(slots) for name in names}
+    if all(name in named for name in declared):
+        positions = {name: named[name] for name in declared}
+    elif all(_suffix(name).isdecimal() for name in declared):
+        positions = {name: int(_suffix(name)) for name in declared}
+    elif in_order:
+        positions = {name: position for position, name in enumerate(declared)}
+    else:
+        name = next(name for name in declared if name not in named)
+        raise ValueError(f"the model has no {kind} {name!r}; {suggest(name, named)}")
+    for name in internal:
+        own = int(_suffix(name)) if _suffix(name).isdecimal() else len(positions)
+        positions[name] = named.get(name, own)
+
+    taken: dict[int, str] = {}
+    for name, position in positions.items():
+        if position >= len(slots):
+            raise ValueError(
+                f"{kind} {name!r} would be at position {position}, counting from 0, "
+                f"but the model has {len(slots)}"
+            )
+        if (other := taken.setdefault(position, name)) != name:
+            raise ValueError(f"{kind}s {other!r} and {name!r} are both at position {position}")
+    return positions
+
+
+def leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
+    """What nested tuples, lists and dicts hold, in order. A list of strings is one value."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*route, key))
+    elif isinstance(value, tuple | list) and not is_texts(value):
+        for index, item in enumerate(value):
+            yield from leaves(item, (*route, index))
+    else:
+        yield route, value
+
+
+def is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def names_at(root: str, route: Route) -> list[str]:
+    """Triton's name, such as `RESULT[boxes][0]`, and the plain key of an item in a dict."""
+    spelled = root + "".join(f"[{part}]" for part in route)
+    return [spelled, *(part for part in route[-1:] if isinstance(part, str))]
+
+
+def _suffix(name: str) -> str:
+    return name.partition("__")[2]
