@@ -30,7 +30,7 @@ class Draft(Findings):
     config: ModelConfig | None = None
     #: It awaits `complete`, with what the model itself says of its configuration.
     incomplete: bool = False
-    #: Files that the configuration depends on are absent, which need not matter on this machine.
+    #: Files or libraries that its configuration depends on are absent. Others may have them.
     lacks_files: bool = False
     #: Whether the configuration was given in place of the files'.
     overridden: bool = False
@@ -153,19 +153,13 @@ def _fill_model(draft: Draft) -> None:
     try:
         choose_backend(document, draft.directory / str(draft.versions[-1]))
     except ValueError as error:
-        draft.lacks_files |= not (document["backend"] or document["platform"])
+        draft.lacks_files = True  # The model's, or those of the package that has its backend.
         if draft.overridden or files.has_configuration(draft.directory):
             raise
         raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
 
     if document["backend"] == "python":
-        tree = sources.parse(draft.model_file)
-        if sources.defines_stream(tree):
-            document["model_transaction_policy"] = {"decoupled": True}
-        # Without the file, only a gap in the configuration suggests that the model fills it.
-        draft.incomplete = sources.may_complete_config(tree) or (
-            is_partial(document) and not draft.model_file.exists()
-        )
+        _read_source(draft)
     elif document["backend"] in LIBRARIES:
         draft.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
         if document.get("model_transaction_policy", {}).get("decoupled"):
@@ -175,6 +169,19 @@ def _fill_model(draft: Draft) -> None:
     if draft.incomplete and not draft.model_file.exists() and not draft.lacks_files:
         draft.fault("", f"{draft.model_file} is missing")
         draft.lacks_files = True
+
+
+def _read_source(draft: Draft) -> None:
+    document = draft.document
+    if (tree := sources.parse(draft.model_file)) is None:
+        # Then only a gap in the configuration suggests that the model fills it.
+        draft.incomplete = is_partial(document)
+        return
+    if sources.defines_stream(tree):
+        document["model_transaction_policy"] = {"decoupled": True}
+    draft.incomplete = sources.may_complete_config(tree)
+    if not (draft.incomplete or document["output"] or sources.defines_tritons_class(tree)):
+        draft.fault("output", "the configuration declares no output, and model.py adds none")
 
 
 def _finish(draft: Draft) -> None:
@@ -199,5 +206,7 @@ def _read_labels(draft: Draft) -> None:
                 draft.lacks_files |= not (draft.directory / filename).exists()
             with draft.about(f"output[{index}].label_filename"):
                 labels = files.read_labels(draft.directory, filename)
+                if not labels:
+                    draft.warn(f"output[{index}].label_filename", f"{filename} has no labels")
                 derived = draft.document.setdefault("derived", {})
                 derived.setdefault("labels", {})[output["name"]] = labels

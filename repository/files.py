@@ -65,8 +65,9 @@ def read_labels(directory: Path, filename: str) -> list[str]:
         raise ValueError(f"label_filename {brief(filename)} leaves the model's folder")
     if not path.is_file():
         raise FileNotFoundError(f"the label file {path} is missing")
-    text = _text(path)
-    labels = text.removesuffix("\n").split("\n") if text else []
+    labels = _text(path).split("\n")
+    while labels and not labels[-1].strip():
+        labels.pop()
     for line, label in enumerate(labels, start=1):
         if _UNDECODED in label:
             raise FileFault("a label is not UTF-8; save the file as UTF-8", Place(path, line))

@@ -9,11 +9,12 @@ from .findings import FileFault, Place
 _TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
 
 
-def parse(model_file: Path) -> ast.Module:
+def parse(model_file: Path) -> ast.Module | None:
+    """None if it is absent or faulty. The process that loads it will say what is wrong."""
     try:
         return _parse(model_file)
     except (OSError, SyntaxError, ValueError):
-        return ast.Module([], [])  # The instance that loads it will say what is wrong.
+        return None
 
 
 def check_syntax(model_file: Path) -> None:
@@ -39,8 +40,11 @@ def defines_stream(tree: ast.Module) -> bool:
         for node in owner.body
         if isinstance(node, ast.FunctionDef)
     }
-    is_tritons = any(owner.name == _TRITONS_CLASS for owner in classes)
-    return "stream" in methods and "predict" not in methods and not is_tritons
+    return "stream" in methods and "predict" not in methods and not defines_tritons_class(tree)
+
+
+def defines_tritons_class(tree: ast.Module) -> bool:
+    return any(isinstance(n, ast.ClassDef) and n.name == _TRITONS_CLASS for n in ast.walk(tree))
 
 
 def may_complete_config(tree: ast.Module) -> bool:

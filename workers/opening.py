@@ -59,7 +59,7 @@ def _complete(draft: Draft, give_up: Callable[[], bool]) -> None:
         draft.complete(_ask(spec, give_up))
     except (ConfigError, OSError) as error:
         draft.fault("", f"its configuration could not be completed: {error}")
-        draft.lacks_files = True  # Or the libraries that it imports, which comes to the same.
+        draft.lacks_files = True  # Most likely the libraries that it imports.
 
 
 def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:

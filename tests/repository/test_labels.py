@@ -14,7 +14,7 @@ def labelled(root, content, filename="labels.txt"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("last", ["", "\n"])
+@pytest.mark.parametrize("last", ["", "\n", "\n \n\n"])
 def test_each_line_is_a_label_however_the_file_was_saved(tmp_path, encoding, newline, last):
     text = f"caf\xe9\n\nblood\x0corange {last}".replace("\n", newline)
     repository = load_repository(labelled(tmp_path, text.encode(encoding)))

@@ -3,7 +3,16 @@ import pytest
 from batchline.core.errors import ConfigError
 from batchline.repository.loading import load_repository
 from support import says
-from support.models import ensemble, load, model, step, tensor, write_model, write_repository
+from support.models import (
+    ensemble,
+    load,
+    model,
+    step,
+    tensor,
+    triton,
+    write_model,
+    write_repository,
+)
 
 PBTXT = """\
 # Caf\xe9.
@@ -94,6 +103,25 @@ def test_a_parameter_reaches_the_model_as_it_was_written(tmp_path, text):
     assert config.document["parameters"]["p"] == {"string_value": text}
 
 
+def test_the_document_has_the_values_that_triton_fills_in():
+    models = load(m=model(dynamic_batching={}), s=model(sequence_batching={"oldest": {}}))
+    document, sequences = models["m"].document, models["s"].document["sequence_batching"]
+    assert document["dynamic_batching"]["preferred_batch_size"] == [8]
+    assert document["optimization"]["input_pinned_memory"] == {"enable": True}
+    assert [(g["name"], g["kind"], g["gpus"]) for g in document["instance_group"]] == [
+        ("m", "KIND_CPU", [])
+    ]
+    assert sequences["max_sequence_idle_microseconds"] == 1_000_000
+    assert sequences["oldest"]["preferred_batch_size"] == [8]
+
+
+def test_a_triton_style_model_may_declare_no_tensors(tmp_path):
+    repository = load_repository(write_model(tmp_path, "m", model([], []), triton("pass")))
+    assert repository.warnings == [
+        "model 'm': the configuration declares no output, so responses have no tensors"
+    ]
+
+
 def test_a_bare_dynamic_batching_switches_it_on():
     models = load(bare=model(dynamic_batching=None), absent=model())
     assert (models["bare"].batching.merges, models["absent"].batching.merges) == (True, False)
@@ -129,6 +157,9 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"name": "other"}, ["'other'", "folder"]),
         ({"backend": "tensorflow"}, ["'tensorflow' is not supported"]),
         ({"inputs": [], "backend": "pytorch"}, ["declares no input"]),
+        ({"outputs": []}, ["declares no output"]),
+        ({"backend": "python", "platform": "onnxruntime_onnx"}, ["is for backend 'onnxruntime'"]),
+        ({"runtime": "model.py"}, ["does not support runtime"]),
         ({"inputs": ["X", "X"]}, ["input 'X' is declared 2 times"]),
         ({"inputs": [tensor(False)]}, ["input[0].name", "quotes"]),
         ({"inputs": [tensor("X", data_type="FP33")]}, ["input[0].data_type", "did you mean"]),

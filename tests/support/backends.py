@@ -23,5 +23,5 @@ def run_batch(backend, *inputs):
         tasks.append(Task(backend.config, None, request, fit.inputs, fit.outputs, fit.rows))
     return [
         result.error or {name: to_array(t).tolist() for name, t in result.outputs.items()}
-        for result in Executor(backend, lambda rows, padding: None).run(tasks, 0.0)
+        for result in Executor(backend).run(tasks, 0.0)
     ]

@@ -77,15 +77,17 @@ def test_each_model_that_cannot_be_completed_is_reported(tmp_path):
         "dies": (BARE, completing("os._exit(3)")),
         "forgets": (BARE, completing(X_AND_Y)),
         "invalid": (BARE, completing(X_AND_Y.replace("INT32", "INT33"), "return config")),
+        "typo": (BARE, COMPLETES + ")"),
         "e": ensemble(step("dies", "X", "Y")),
     }
     with pytest.raises(ConfigError) as caught:
         open_repository(write_repository(tmp_path, models))
-    conflict, dies, forgets, invalid = f"\n{caught.value}".split("\nmodel '")[1:]
+    conflict, dies, forgets, invalid, typo = f"\n{caught.value}".split("\nmodel '")[1:]
     says(conflict, "model.py", "input 'X' is configured with dims [3], but the model gives [-1]")
     says(dies, "exited with status 3")
     says(forgets, "must return the configuration", "NoneType")
     says(invalid, "TYPE_INT33")
+    says(typo, "SyntaxError")
     assert "ensemble 'e'" not in str(caught.value)
 
 
@@ -181,6 +183,7 @@ def test_what_cannot_be_completed_here_is_left_out_unless_it_is_needed(tmp_path)
         "no_file": BARE,
         "no_folder": model(),
         "no_library": (BARE, "import not_installed_here\n" + COMPLETES),
+        "no_package": model(backend="not_installed_here"),
         "inner": ensemble(step("no_file", "X", "Y")),
         "outer": ensemble(step("inner", "X", "Y")),
     }
@@ -190,10 +193,11 @@ def test_what_cannot_be_completed_here_is_left_out_unless_it_is_needed(tmp_path)
     shutil.rmtree(tmp_path / "no_folder" / "1")
     repository = open_repository(tmp_path, needed=["here"])
     assert list(repository.models) == ["elsewhere", "here"]
-    inner, no_file, no_folder, no_library, outer = repository.warnings
+    inner, no_file, no_folder, no_library, no_package, outer = repository.warnings
     says(no_file, "model 'no_file'", "model.py is missing")
     says(no_folder, "no version folder")
     says(no_library, "not_installed_here")
+    says(no_package, "backend 'not_installed_here'")
     says(inner, "ensemble 'inner'", "'no_file'")
     says(outer, "ensemble 'outer'")
     with pytest.raises(ConfigError, match=r"no_file/1/model\.py is missing"):

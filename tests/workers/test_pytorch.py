@@ -96,6 +96,17 @@ def test_tensors_reach_the_right_arguments_and_rows_their_callers(
     ]
 
 
+def test_a_traced_module_runs_in_evaluation_mode(torch, tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False), torch.nn.Dropout(0.999))
+    torch.nn.init.constant_(layers[0].weight, 2)
+    inputs, outputs = [tensor("INPUT__0", [2], "FP32")], [tensor("OUTPUT__0", [1], "FP32")]
+    layers[1] = torch.jit.script(layers[1])  # So that it is saved in training mode.
+    traced = torch.jit.trace(layers, torch.ones(1, 2), check_trace=False)
+    traced.save(write_config(tmp_path, inputs, outputs, backend=""))
+    rows = np.array([[1, 2], [3, 4]], np.float32)
+    assert run_batch(backend_of(tmp_path), {"INPUT__0": rows}) == [{"OUTPUT__0": [[6], [14]]}]
+
+
 def test_an_optional_input_that_is_left_out_is_none(script):
     inputs = ["x", tensor("bias", optional=True)]
     forward = "x, bias: Optional[Tensor], k: int = 2): return x * k if bias is None else x + bias"
