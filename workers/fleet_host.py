@@ -89,9 +89,10 @@ class FleetHost(Host):
         callers = tuple(dict.fromkeys([*ancestors, self._instance]))
         outlook = self._outlook
         is_current = self._broker.now() - self._outlook_s < _OUTLOOK_MAX_AGE_S and not self.loading
-        # A refusal is never made from an old outlook, nor is a caller that it lacks passed over.
-        if not (is_current and outlook.fleet.instances().issuperset(callers)):
+        knows_all = call.model in outlook.models and outlook.fleet.instances().issuperset(callers)
+        if not (is_current and knows_all):
             outlook = self._look()
+        # A refusal is made only from the newest outlook.
         if self._refusal(outlook, call, callers, streams) and (
             refusal := self._refusal(self._look(), call, callers, streams)
         ):
@@ -132,7 +133,8 @@ class FleetHost(Host):
 
     def _look(self) -> Outlook:
         try:
-            outlook = Outlook(self._catalog.read(), read_fleet(self._broker))
+            with self._lock:
+                outlook = Outlook(self._catalog.read(), read_fleet(self._broker))
         except redis.RedisError as error:
             raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
         self._outlook, self._outlook_s = outlook, self._broker.now()

@@ -8,7 +8,8 @@ import pytest
 
 import batchline
 from support import eventually, says
-from support.models import ensemble, model, native, step, tensor, triton, write_repository
+from support.counting import COUNT
+from support.models import ensemble, model, step, tensor, triton, write_repository
 from support.probe import RAISE, REFUSE, probe
 
 REPORT = tensor("REPORT", [1], "BYTES")
@@ -69,22 +70,7 @@ def caller(body=PLAIN, **fields):
 
 MODELS = {
     "probe": probe(versions=(1, 2), version_policy={"all": {}}),
-    "count": (
-        model(),
-        native(
-            """
-            try:
-                for n in range(inputs["X"].item()):
-                    if n == request.parameters.get("fail"):
-                        raise batchline.InvalidRequest("too far")
-                    yield {"Y": [[n]]}
-            finally:
-                if mark := request.parameters.get("mark"):
-                    pathlib.Path(mark).touch()
-            """,
-            "stream(self, inputs, request)",
-        ),
-    ),
+    "count": (model(), COUNT),
     "caller": caller(),
     "pair": caller(instance_group=[{"count": 2}]),
     "threaded": caller(THREADED, **DECOUPLED),

@@ -104,9 +104,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         ]
 
     def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
-        requests = [self._runtime.request_class._of(stream.task) for stream in streams]
-        for request, stream in zip(requests, streams, strict=True):
-            request._sender = StreamSender(stream, functools.partial(self._send, stream))
+        requests = self._with_senders(streams)
         with self._runtime.serving(streams):
             returned = self._model.execute(requests.copy())
             if inspect.iscoroutine(returned):
@@ -116,6 +114,12 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 self._let_go(returned, requests, streams)
         return []
 
+    def _with_senders(self, streams: list[Stream]) -> list[InferenceRequest]:
+        requests = [self._runtime.request_class._of(stream.task) for stream in streams]
+        for request, stream in zip(requests, streams, strict=True):
+            request._sender = StreamSender(stream, functools.partial(self._send, stream))
+        return requests
+
     async def _await(
         self,
         execution: Coroutine[Any, Any, object],
@@ -124,14 +128,23 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     ) -> None:
         try:
             self._let_go(await execution, requests, streams)
-        except (Exception, asyncio.CancelledError) as raised:
-            error = explain(self, raised if isinstance(raised, Exception) else RuntimeError(raised))
-            for stream in streams:
-                # As for a plain `execute`: a request that the model has not touched starts afresh.
-                if len(streams) > 1 and not (stream.touched or self.config.stateful):
-                    asyncio.get_running_loop().run_in_executor(None, self.begin, [stream])
-                else:
-                    stream.send(failure(error))
+            return
+        except Exception as raised:
+            error = explain(self, raised)
+        except (SystemExit, asyncio.CancelledError) as raised:  # The loop must outlive these.
+            error = errors.ModelError(f"{self.config}: execute ended with {type(raised).__name__}")
+        # As with a plain `execute`, a request that the model has not touched starts afresh.
+        may_repeat = len(streams) > 1 and not self.config.stateful
+        again = [stream for stream in streams if may_repeat and not stream.touched]
+        for stream in streams:
+            if stream not in again:
+                stream.send(failure(error))
+        await asyncio.gather(*map(self._await_alone, again))
+
+    async def _await_alone(self, stream: Stream) -> None:
+        requests = self._with_senders([stream])
+        with self._runtime.serving([stream]):
+            await self._await(self._model.execute(requests.copy()), requests, [stream])
 
     def _let_go(
         self, returned: object, requests: list[InferenceRequest], streams: list[Stream]

@@ -6,7 +6,7 @@ through it as UINT16, with the type code in the capsule changed on the way.
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +42,17 @@ class _Header(ctypes.Structure):
     )
 
 
+class _Holder:
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, /, **_: object) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
+
+
 def to_capsule(array: Array, **options: Any) -> Any:
     """It shares the array's memory. The options are those of `__dlpack__`."""
     datatype = datatype_of(array.dtype)
@@ -65,11 +76,8 @@ def from_dlpack(source: Any) -> Array:
             raise ValueError("it is not in main memory; copy it to the CPU first")
         if is_bf16 := (header.type_code, header.bits) == (_BFLOAT, 16):
             header.type_code = _UINT
-        holder = SimpleNamespace(
-            __dlpack__=lambda **_: capsule, __dlpack_device__=lambda: CPU_DEVICE
-        )
         is_versioned = _is_valid(capsule, b"dltensor_versioned")
-        array = np.from_dlpack(cast(Any, holder))
+        array = np.from_dlpack(_Holder(capsule))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TritonModelException(f"cannot take this DLPack tensor: {error}") from None
     if not array.flags.writeable:

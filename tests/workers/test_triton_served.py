@@ -1,0 +1,87 @@
+"""What only a server shows of a Triton-style model: its imports, metrics and streamed batches."""
+
+import pytest
+
+import batchline
+from batchline.broker.model_metrics import Family, read_families
+from support import eventually
+from support.models import model, triton
+
+IMPORTS = """
+import beside, above, colorsys
+from package import inner
+from . import relative
+from .package.inner import N
+"""
+REPORT = triton("""
+    def execute(self, requests):
+        import late
+        found = [beside.N, above.N, inner.N, relative.N, N, late.N, hasattr(colorsys, "N")]
+        return [pb.InferenceResponse([pb.Tensor("Y", np.array([found], np.int32))])]
+""")
+METERED = triton("""
+    def initialize(self, args):
+        family = pb.MetricFamily
+        self.seen = family("seen", "rows", family.COUNTER).Metric(labels={"by": "me"})
+        self.sizes = family(name="size", description="", kind=family.HISTOGRAM).Metric({}, [1, 5])
+        family("loaded", "instances", family.GAUGE).Metric().set(1)
+
+    def execute(self, requests):
+        x = requests[0].inputs()[0].as_numpy().item()
+        before = self.seen.value()
+        self.seen.increment(x)
+        self.sizes.observe(x)
+        return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[self.seen.value() - before]]))])]
+""")
+
+
+def test_a_model_imports_what_it_would_in_triton(site):
+    root = site.write(plain=(model(), IMPORTS + REPORT), packaged=(model(), "raise SystemExit"))
+    names = ["1/beside", "above", "1/package/inner", "1/relative", "1/late", "1/colorsys"]
+    files = {f"plain/{name}.py": f"N = {n}" for n, name in enumerate(names, 1)}
+    files["packaged/1/__init__.py"] = "FIRST = 8"
+    files["packaged/1/model/__init__.py"] = "from .body import TritonPythonModel"
+    files["packaged/1/model/body.py"] = "from .. import FIRST\n" + triton("""
+        def execute(self, requests):
+            return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[FIRST]]))])]
+    """)
+    for name, text in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(text)
+    site.worker().ready()
+    assert site.client.infer("plain", {"X": [[0]]})["Y"].tolist() == [[1, 2, 3, 4, 3, 5, 0]]
+    assert site.client.infer("packaged", {"X": [[0]]})["Y"].item() == 8
+
+
+def test_a_models_metrics_are_summed_over_its_instances_and_its_gauges_go_with_them(site):
+    site.write(m=(model(instance_group=[{"count": 2}]), METERED))
+    worker = site.worker().ready()
+    loaded = Family("loaded", "instances", "gauge", [("loaded", {}, 2)])
+    eventually(lambda: loaded in read_families(site.broker, ["m"]), "both instances' gauges")
+    assert [site.client.infer("m", {"X": [[x]]})["Y"].item() for x in (1, 3, 9)] == [1, 3, 9]
+    assert worker.stop() == 0
+    buckets = [("size_bucket", {"le": le}, n) for le, n in [("1.0", 1), ("5.0", 2), ("+Inf", 3)]]
+    assert [family.samples for family in read_families(site.broker, ["m"])] == [
+        [],
+        [("seen", {"by": "me"}, 13)],
+        [*buckets, ("size_count", {}, 3), ("size_sum", {}, 13)],
+    ]
+
+
+def test_one_bad_request_fails_alone_in_a_decoupled_coroutines_batch(site):
+    source = triton("""
+        async def execute(self, requests):
+            values = [request.inputs()[0].as_numpy() for request in requests]
+            if not all(values):
+                raise SystemExit
+            for request, x in zip(requests, values):
+                request.get_response_sender().send(pb.InferenceResponse([pb.Tensor("Y", x)]), 1)
+    """)
+    pairs = {"max_batch_size": 2, "dynamic_batching": {"max_queue_delay_microseconds": 600_000_000}}
+    site.write(m=(model(model_transaction_policy={"decoupled": True}, **pairs), source))
+    worker = site.worker().ready()
+    good, bad = site.client.submit_many("m", [("a", {"X": [[4]]}), ("b", {"X": [[0]]})])
+    assert [response["Y"].item() for response in good.stream()] == [4]
+    with pytest.raises(batchline.ModelError, match="SystemExit"):
+        list(bad.stream())
+    assert worker.stop() == 0
