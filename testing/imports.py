@@ -1,0 +1,99 @@
+"""Lets models whose modules have the same names take turns in one process."""
+
+import contextlib
+import site
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import ClassVar
+
+from ..workers.backends.triton import pb_utils
+from ..workers.spec import InstanceSpec
+
+_LIBRARIES = [*site.getsitepackages(), site.getusersitepackages()]
+
+
+class Imports:
+    """One model's share of `sys.modules` and `sys.path`. It stays there until another's turn."""
+
+    _lock: ClassVar = threading.RLock()
+    _active: ClassVar["Imports | None"] = None
+
+    def __init__(self, spec: InstanceSpec) -> None:
+        self._root = spec.model_directory
+        self._folders = [str(spec.directory), str(spec.model_directory)]
+        entries = (path for folder in self._folders for path in Path(folder).glob("*"))
+        siblings = {path.name.partition(".")[0] for path in entries if _is_module(path)}
+        siblings.add(spec.directory.name)
+        self._names = {name for name in siblings if not _is_library(name)} | {pb_utils.NAME}
+        self._modules: dict[str, ModuleType] = {}
+        self._path: list[str] = []
+        #: The process's own, as they were when this turn began.
+        self._modules_before: dict[str, ModuleType] = {}
+        self._path_before: list[str] = []
+
+    def activate(self) -> None:
+        with self._lock:
+            if Imports._active is self:
+                return
+            if Imports._active is not None:
+                Imports._active.deactivate()
+            Imports._active = self
+            self._modules_before, self._path_before = sys.modules.copy(), sys.path.copy()
+            for name, module in self._modules_before.items():
+                # One that the test imported from this very folder is shared, so it can be patched.
+                if self._has_name(name) and not self._has_file(module):
+                    del sys.modules[name]
+            sys.modules.update(self._modules)
+            sys.path += self._path
+            sys.meta_path.insert(0, self)
+
+    def deactivate(self) -> None:
+        with self._lock:
+            if Imports._active is not self:
+                return
+            Imports._active, before = None, self._modules_before
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(self)
+            self._modules = {
+                name: sys.modules.pop(name)
+                for name, module in sys.modules.copy().items()
+                if module is not before.get(name)
+                and (self._has_name(name) or self._has_file(module))
+            }
+            sys.modules.update({name: m for name, m in before.items() if self._has_name(name)})
+            self._path = [p for p in sys.path if p not in self._path_before and self._has_path(p)]
+            sys.path[:] = [path for path in dict.fromkeys(sys.path) if path not in self._path]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Ahead of the test's own folders, which a server would not have on its path."""
+        is_ours = path is None and name in self._names
+        return PathFinder.find_spec(name, self._folders) if is_ours else None
+
+    def _has_name(self, name: str) -> bool:
+        return name.partition(".")[0] in self._names
+
+    def _has_file(self, module: object) -> bool:
+        # Not `getattr`, which makes a lazy module load.
+        return self._has_path(getattr(module, "__dict__", {}).get("__file__"))
+
+    def _has_path(self, path: object) -> bool:
+        """A virtual environment inside the model's folder is no part of the model."""
+        if not isinstance(path, str | Path) or str(path).startswith(tuple(_LIBRARIES)):
+            return False
+        return Path(path).is_relative_to(self._root)
+
+
+def _is_module(path: Path) -> bool:
+    return path.suffix in (".py", ".so") or (path.is_dir() and any(path.glob("*.py")))
+
+
+def _is_library(name: str) -> bool:
+    """In a server too, these come before a model's own files."""
+    found = PathFinder.find_spec(name, _LIBRARIES)
+    return name in sys.stdlib_module_names or bool(found and found.origin)
