@@ -25,6 +25,8 @@ class Routed(Generic[Owner]):
     rows: int
     ready_s: float
     rank: int = 0
+    #: The instances that are waiting for it, and so could never run it.
+    callers: tuple[str, ...] = ()
     id: int = 0
     peer: str = ""
     #: The id that it had when an instance first died with it. Instances count its attempts by that.
@@ -162,6 +164,7 @@ class Router(Generic[Owner]):
             if peer.charged_rows < peer.credit_rows
             and (peer.is_default if step.version is None else peer.version in (step.version, None))
             and not (step.suspect_id and peer.suspect)
+            and peer.name not in step.callers
         )
         return min(
             able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn), default=None
@@ -170,6 +173,8 @@ class Router(Generic[Owner]):
     def _fill(self, peer: _Peer[Owner], queue: deque[Routed[Owner]]) -> Iterator[Routed[Owner]]:
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
         while queue and peer.charged_rows < limit and not (queue[0].suspect_id and peer.suspect):
+            if peer.name in queue[0].callers:
+                return
             step = queue.popleft()
             # A new id each time, so that a late result of an earlier sending matches nothing.
             step.id = peer.last_turn = next(self._ids)

@@ -205,6 +205,7 @@ class Scheduler(Generic[Ticket]):
         routed = Routed(
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
+        routed.callers = request.callers
         if config.decoupled:
             run.runner = routed
         self.router.add(routed)

@@ -209,7 +209,8 @@ class Instance:
 
     def _run_batch(self, tasks: list[Task]) -> None:
         desk = self._desk
-        if self._batch_s > _SLOW_BATCH_S:
+        # A read left open could take the very call that this batch is waiting for.
+        if self._batch_s > _SLOW_BATCH_S or self._backend.calls_models:
             self._feed.withdraw()
             desk.statistics.flush()
         started_s = self._now()

@@ -201,6 +201,14 @@ def test_a_call_that_only_its_own_callers_could_run_is_refused(client, code):
     says(response["error"], "deadlock", "every instance of model 'caller'", "instance_group")
 
 
+@pytest.mark.parametrize("name", ["pair", "to_pair"])
+def test_a_model_calls_itself_as_deep_as_it_has_instances(client, name):
+    for _ in range(30):
+        outer, inner = run(client, f"[os.getpid(), {nested(name, 'os.getpid()')}]", name)
+        assert outer != inner
+    says(run(client, nested(name, nested(name, "1")), name)["error"], "deadlock")
+
+
 def test_requests_of_a_decoupled_model_make_their_calls_at_the_same_time(client):
     with ThreadPoolExecutor(8) as pool:
         codes = [f"make('twice', {n}).exec()" for n in range(16)]
