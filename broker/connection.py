@@ -3,26 +3,24 @@
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import hiredis
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from ..core.errors import ConfigError, Unavailable
-from .address import Address
+from .address import Address, Node
 from .keys import ModelKeys, RegistryKeys
-from .lua import Argument, Script
+from .lua import Argument, Command, Script
+from .pools import Pool
+from .topology import Topology
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CONNECT_TIMEOUT_S = 5.0
-#: For any reply. Blocking reads stay well below it.
-REPLY_TIMEOUT_S = 30.0
 #: How long to leave a Redis alone after it has failed.
 RETRY_PAUSE_S = 0.2
 
@@ -30,18 +28,17 @@ _CLOCK_REFRESH_S = 60.0
 
 
 class Broker:
-    """Safe to share between threads. Raises `redis.RedisError`, and never retries by itself."""
+    """Safe to share between threads. Raises `redis.RedisError`.
+
+    It follows a cluster's redirections, but never repeats a command that may have run.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.registry_keys = RegistryKeys(address.namespace)
-        self._pool = redis.ConnectionPool.from_url(
-            address.redis_url,
-            protocol=2,
-            retry=Retry(NoBackoff(), 0),  # A blind retry would repeat writes and strand reads.
-            socket_timeout=REPLY_TIMEOUT_S,
-            socket_connect_timeout=CONNECT_TIMEOUT_S,
-        )
+        self._pool = Pool(address)
+        self._topology = Topology(address, self._pool.cut)
+        weakref.finalize(self, self._topology.close)
         self._clock_offset_s = time.time() - time.monotonic()
         self._clock_read_s = -math.inf
 
@@ -49,13 +46,26 @@ class Broker:
         return ModelKeys(self.address.namespace, model)
 
     def call(self, *command: Argument) -> Any:
-        """One command, and its reply as RESP2 gives it."""
-        connection = self._pool.get_connection()
+        """One command, and its reply as RESP2 gives it. Its first key says where it goes."""
+        detours = 0
+        while True:
+            node = self._topology.locate((command,))
+            try:
+                return self.call_at(node, command)
+            except redis.RedisError as error:
+                if (pause_s := self._topology.detour(error, node, detours)) is None:
+                    raise
+            detours += 1
+            time.sleep(pause_s)
+
+    def call_at(self, node: Node, command: Command) -> Any:
+        """For a command that is about one server."""
+        connection = self._pool.take(node)
         try:
             connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
             return connection.read_response()
         finally:
-            self._pool.release(connection)
+            self._pool.give_back(connection)
 
     def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument] = ()) -> Any:
         try:
@@ -73,13 +83,16 @@ class Broker:
                 if give_up():
                     raise
                 if not complained:
-                    log.warning("waiting for Redis at %s: %s", self.address, error)
+                    log.warning("%s; waiting for it", describe_fault(self.address, error))
                     complained = True
                 time.sleep(RETRY_PAUSE_S)
 
-    def dedicated_connection(self) -> Any:
-        """One outside the pool, for reads that block."""
-        return self._pool.connection_class(**self._pool.connection_kwargs)
+    def dedicated_connection(self, key: str = "") -> Any:
+        """One outside the pool, for reads that block.
+
+        Each time that it connects, it is to the `node` that has this key, or else the registry.
+        """
+        return self._pool.make(lambda: self._topology.locate([(key,)]))
 
     def now(self) -> float:
         """Seconds on Redis's clock, which all roles share however their own clocks are set."""
@@ -100,22 +113,38 @@ class Broker:
     def check_server(self) -> None:
         """Refuse a Redis that cannot work, and warn about one that can lose work."""
         try:
-            lines = self.call("INFO").decode().splitlines()
+            reports = {node: self.call_at(node, ("INFO",)) for node in self._topology.masters()}
             self.refresh_clock()
         except redis.RedisError as error:
-            raise Unavailable(f"cannot use Redis at {self.address}: {error}") from None
-        info = dict(line.split(":", 1) for line in lines if ":" in line)
+            raise Unavailable(describe_fault(self.address, error)) from None
+        for node, report in reports.items():
+            info = dict(line.split(":", 1) for line in report.decode().splitlines() if ":" in line)
+            self._check_info(f"{node.host}:{node.port}" if node.port else node.host, info)
+
+    def _check_info(self, place: str, info: dict[str, str]) -> None:
         version = info.get("redis_version", "7")
         if int(version.partition(".")[0]) < 7:
-            raise ConfigError(f"Redis at {self.address} is version {version}; 7.0 is the least")
-        policy = info.get("maxmemory_policy", "noeviction")
-        if policy != "noeviction":
+            raise ConfigError(f"Redis at {place} is version {version}; 7.0 is the least")
+        mode = info.get("redis_mode") or info.get("server_mode")
+        if mode == "sentinel":
+            raise ConfigError(f"{place} is a Sentinel; use a redis+sentinel:// URL")
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
             log.warning(
-                "Redis's maxmemory-policy is %s, which can drop work; set noeviction", policy
+                "Redis at %s has the maxmemory-policy %s, which can drop work; set noeviction",
+                place,
+                policy,
             )
 
     def close(self) -> None:
-        self._pool.disconnect()
+        self._topology.close()
+        self._pool.close()
+
+
+def describe_fault(address: Address, error: BaseException) -> str:
+    reason = str(error) or "it did not answer"
+    if "unknown command" in reason:  # A server repeats the arguments, even those of AUTH.
+        reason = reason.partition(", with args")[0]
+    return f"cannot use Redis at {address}: {reason}"
 
 
 def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:

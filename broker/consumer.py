@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import redis
+
 from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, DeadlineExceeded, ModelError, Overloaded, Unavailable
@@ -13,7 +15,7 @@ from ..core.messages import Request, Result, failure
 from . import lua, routing
 from .connection import Broker, T, as_dict
 from .keys import GROUP, entry_time_s
-from .reader import Entry
+from .reader import REPLAYED, Entry
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ _MAX_CALL_BYTES = 16 * 2**20
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 #: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
 _SEQUENCE_MEMORY_S = 3600
+_REMEMBERED_TURNS = 16384
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +53,8 @@ class Delivery:
     lost: bool = False
     next_owner: str = SEQUENCE_UNCHANGED
     stored_bytes: int = 0
+    #: It was pending when its consumer connected, so it may have had responses already.
+    replayed: bool = False
 
     @property
     def deadline_s(self) -> float | None:
@@ -69,6 +74,10 @@ class Consumer:
         self.keys = broker.model_keys(config.name)
         #: The entries that have been read, and are not yet settled.
         self.held: set[tuple[str, bytes]] = set()
+        #: Its name in the queues' group, once it reads them.
+        self.name = ""
+        #: The latest requests of sequences that it has answered. Redis may forget that it has.
+        self._turns: dict[str, None] = {}
 
     def open(self, entries: Iterable[Entry]) -> list[Delivery]:
         """The requests among these entries. The others are refused here."""
@@ -86,6 +95,8 @@ class Consumer:
                 request = malformed.sender or Request("", "", {})
                 error = malformed.error.within(str(self.config))
             delivery = _delivery(request, queue, entry, fields)
+            if delivery.sequence and delivery.token in self._turns:
+                delivery.lost = True  # Its sequence ends, rather than have it applied twice.
             if error is None:
                 deliveries.append(delivery)
                 continue
@@ -100,12 +111,13 @@ class Consumer:
     ) -> dict[Delivery, Result]:
         """Record that these are about to run. Returns those that must not, with their answers."""
         always = self.config.queueing.has_policies
-        recorded = [d for d in deliveries if always or d.retried or d.job_origin]
+        recorded = [d for d in deliveries if always or d.retried or d.job_origin or d.replayed]
         if not recorded:
             return {}
         arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
         for d in recorded:
-            arguments += d.queue, d.entry, d.request.key, int(d.retried), d.job_origin
+            history = 1 if d.retried else 2 if d.replayed else 0
+            arguments += d.queue, d.entry, d.request.key, history, d.job_origin
         verdicts = self.run(lua.START, self.keys.anchor, arguments)
         return {
             delivery: self._stop(delivery, verdict)
@@ -121,6 +133,7 @@ class Consumer:
             arguments: list[lua.Argument] = [
                 math.ceil(self.config.result_ttl_s * 1000),
                 math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
+                self.name,
             ]
             for delivery, result, payload in call:
                 arguments += (
@@ -133,7 +146,7 @@ class Consumer:
                     _state(result),
                     result.index,
                     payload,
-                    _sequence_turn(delivery, result) if delivery.sequence else b"",
+                    self._take_turn(delivery, result) if delivery.sequence else b"",
                 )
                 if result.final:
                     self.held.discard((delivery.queue, delivery.entry))
@@ -155,9 +168,11 @@ class Consumer:
         """The oldest entries that any consumer holds."""
 
         def read() -> Any:
-            return self.broker.call("EXISTS", queue) and self.broker.call(
-                "XPENDING", queue, GROUP, "-", "+", count
-            )
+            try:
+                return self.broker.call("XPENDING", queue, GROUP, "-", "+", count)
+            except redis.ResponseError as error:
+                if not str(error).startswith("NOGROUP"):
+                    raise
 
         return self.insist(read) or []
 
@@ -191,6 +206,12 @@ class Consumer:
                 call, size = [], 0
         if call:
             yield call
+
+    def _take_turn(self, delivery: Delivery, result: Result) -> str:
+        self._turns[delivery.token] = None
+        if len(self._turns) > _REMEMBERED_TURNS:
+            del self._turns[next(iter(self._turns))]
+        return _sequence_turn(delivery, result)
 
     def _too_large(
         self, delivery: Delivery, result: Result, size: int
@@ -232,6 +253,8 @@ def _delivery(request: Request, queue: str, entry: bytes, fields: dict[bytes, by
         origin, enqueued_s = entry, entry_time_s(entry)
     size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
     delivery = Delivery(request, queue, entry, size, b"retried" in fields, enqueued_s, request.key)
+    if REPLAYED in fields:
+        delivery.replayed = True
     if request.is_job:
         delivery.token = f"{request.key}@{origin.decode(errors='replace')}"
         delivery.job_origin = origin + b"!" if size else origin

@@ -26,7 +26,7 @@ class Feed:
         accept: Callable[[list[Delivery]], None],
     ) -> None:
         self._consumer, self._wanted, self._accept = consumer, wanted, accept
-        self.lines = lines
+        self.lines, consumer.name = lines, name
         self._queues = [line.queue for line in lines]
         self._reader = QueueReader(consumer.broker, self._queues, name)
         #: Whether the lines differ in how much may be taken from them.

@@ -60,6 +60,9 @@ class ModelKeys:
     def inbox(self, reply: str) -> str:
         return f"{self._tag}:inbox:{reply.removeprefix(REPLY_INBOX)}"
 
+    def sender(self, name: str) -> str:
+        return f"{self._tag}:sender:{name}"
+
     def stream(self, name: str) -> str:
         return f"{self._tag}:stream:{name}"
 
@@ -81,11 +84,6 @@ def job_key(request_id: str) -> str:
 def sequence_name(version: int | None, sequence_id: int | str) -> str:
     """The integer 1 and the text "1" are different sequences."""
     return job_key(f"{version} {type(sequence_id).__name__} {sequence_id}")
-
-
-def entry_after(entry_id: bytes) -> bytes:
-    milliseconds, _, number = entry_id.partition(b"-")
-    return b"%s-%d" % (milliseconds, int(number) + 1)
 
 
 def entry_time_s(entry_id: bytes) -> float:

@@ -15,16 +15,18 @@ _INCLUDE = re.compile(r"^-- include: (.*)$", re.MULTILINE)
 
 
 class Script:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, *, flags: str = "") -> None:
+        self._name, self._flags = name, flags
 
     @functools.cached_property
     def source(self) -> str:
         """With the files of `scripts/lib` that it names in place of its `include` line."""
-        return _INCLUDE.sub(
-            lambda line: "".join(_read(f"lib/{name}") for name in line[1].split()),
-            _read(self._name),
+        shebang, _, body = _read(self._name).partition("\n")
+        body = _INCLUDE.sub(
+            lambda line: "".join(_read(f"lib/{name}") for name in line[1].split()), body
         )
+        flags = f" flags={self._flags}" if self._flags else ""
+        return f"{shebang}{flags}\n{_read('lib/migration')}{body}"
 
     @functools.cached_property
     def _sha(self) -> str:
@@ -44,6 +46,8 @@ def _read(name: str) -> str:
 
 ABORT = Script("abort")
 ADMIT = Script("admit")
+#: For what a full Redis must still take: parts of work that has begun, and repeated calls.
+ADMIT_ANYWAY = Script("admit", flags="allow-oom")
 BURY = Script("bury")
 CACHE = Script("cache")
 CANCEL = Script("cancel")

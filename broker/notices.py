@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import redis
 
 from .connection import RETRY_PAUSE_S, Broker
-from .keys import ModelKeys, entry_after
+from .keys import ModelKeys
 
 log = logging.getLogger(__name__)
 
@@ -17,29 +17,51 @@ log = logging.getLogger(__name__)
 READER_HEARTBEAT_S = 5.0
 READER_SILENCE_S = 60.0
 
-_BLOCK_MS = 5000
+_BLOCK_MS = 2000
 _REMEMBERED_CANCELLATIONS = 16384
 
 
 def follow(
-    broker: Broker, stream: str, on_fields: Callable[[list[bytes]], None], *, trim: bool
+    broker: Broker,
+    stream: str,
+    on_fields: Callable[[list[bytes]], None],
+    *,
+    trim: bool,
+    on_turn: Callable[[], None] = lambda: None,
 ) -> None:
-    """Pass on each entry of a stream, from its start, on a thread that never ends."""
+    """Pass on each entry of a stream, from its start, on a thread that never ends.
 
-    def run() -> None:
-        position = b"0-0"
-        while True:
+    `trim` deletes them. If Redis loses data, entries may be passed on again.
+    """
+    position = b"0-0"
+    spent: list[bytes] = []
+
+    def read() -> None:
+        nonlocal position
+        if spent:
+            broker.call("XDEL", stream, *spent)
+            spent.clear()
+        on_turn()
+        reply = broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", stream, position)
+        for entry, fields in reply[0][1] if reply else ():
+            if trim:
+                spent.append(entry)
+            else:
+                position = entry
             try:
-                reply = broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", stream, position)
-                for entry, fields in reply[0][1] if reply else ():
-                    position = entry
-                    on_fields(fields)
-                if reply and trim:
-                    broker.call("XTRIM", stream, "MINID", entry_after(position))
-            except redis.RedisError:
-                time.sleep(RETRY_PAUSE_S)  # The role's own reader reports the outage.
+                on_fields(fields)
             except (ValueError, KeyError, TypeError) as error:
                 log.warning("skipping an entry of %s that is not ours: %r", stream, error)
+        # With our place gone, newer entries may have lower ids: clocks differ between servers.
+        if not reply and position != b"0-0" and not broker.call("XRANGE", stream, position, "+"):
+            position = b"0-0"
+
+    def run() -> None:
+        while True:
+            try:
+                read()
+            except redis.RedisError:
+                time.sleep(RETRY_PAUSE_S)  # The role's own reader reports the outage.
 
     threading.Thread(target=run, name=stream, daemon=True).start()
 

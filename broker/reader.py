@@ -11,11 +11,14 @@ import redis
 from . import lua
 from .connection import RETRY_PAUSE_S, Broker
 from .keys import GROUP
+from .topology import is_outage
 
 log = logging.getLogger(__name__)
 
 #: The queue, the entry's id, and its fields as a flat list.
 Entry: TypeAlias = tuple[str, bytes, list[bytes]]
+#: A field that is added to the entries that were pending already when the reader connected.
+REPLAYED = b"replayed"
 
 _BLOCK_MS = 5000
 #: After this long, either the answer is there or the connection has died without a word.
@@ -26,12 +29,12 @@ class QueueReader:
     """`listen` sends a blocking read, whose answer makes `fileno` readable for `collect`.
 
     Redis faults are not raised. The reader pauses, reconnects, and returns all that is pending
-    for it, since some of that may have been in a reply that was lost.
+    for it: that may have been in a reply that was lost, or Redis may have lost its commit.
     """
 
     def __init__(self, broker: Broker, queues: Sequence[str], name: str) -> None:
         self._broker, self._queues, self._name = broker, queues, name
-        self._connection = broker.dedicated_connection()
+        self._connection = broker.dedicated_connection(queues[0])
         self._client_id: int | None = None
         self._connected = False
         self._failing = False
@@ -75,14 +78,16 @@ class QueueReader:
         try:
             # The read may still be on its way to Redis, and then there is nothing to unblock yet.
             while self.listening and self._client_id is not None and self.patience_s():
-                if self._broker.call("CLIENT", "UNBLOCK", self._client_id):
+                unblock = ("CLIENT", "UNBLOCK", self._client_id)
+                if self._broker.call_at(self._connection.node, unblock):
                     return self.collect()
                 if self._connection.can_read(0.001):
                     return self.collect()
-        except redis.ResponseError:
-            self._client_id = None  # Some hosted servers forbid it. That costs only fairness.
         except redis.RedisError as error:
-            self._fail(error)
+            if is_outage(error):
+                self._fail(error)
+            else:
+                self._client_id = None  # Some hosted servers forbid it. That costs only fairness.
         return []
 
     def close(self) -> None:
@@ -110,7 +115,8 @@ class QueueReader:
 
     def _connect(self) -> list[Entry]:
         self._broker.run(lua.OPEN, self._queues)
-        self._broker.call("SCRIPT", "LOAD", lua.TAKE.source)
+        self._connection.send_command("SCRIPT", "LOAD", lua.TAKE.source)
+        self._connection.read_response()
         self._connection.send_command("CLIENT", "ID")
         try:
             self._client_id = self._connection.read_response()
@@ -119,7 +125,7 @@ class QueueReader:
         self._connection.send_command(*self._read(self._queues, "0"))
         stranded = _entries(self._connection.read_response())
         self._connected, self._failing = True, False
-        return stranded
+        return [(queue, entry, [*fields, REPLAYED, b"1"]) for queue, entry, fields in stranded]
 
     def _fail(self, error: redis.RedisError) -> None:
         if not self._failing:

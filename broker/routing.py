@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import InvalidRequest, Overloaded
-from ..core.messages import Request
+from ..core.messages import Request, Result
 from ..core.scheduling import rank
 from . import lua
 from .keys import ModelKeys, sequence_name
@@ -70,8 +70,13 @@ class Admission:
     queue_timeout_s: float | None = None
     #: The version in whose statistics it counts, if no consumer ever sees it.
     version: int | None = None
-    #: Set once it is admitted.
+    #: Set once it is admitted: its entry, and the number of the call in its sender's ledger.
     entry: bytes | None = None
+    call: int = 0
+    #: How many responses its sender has had.
+    responses: int = 0
+    #: It is a part of work that has begun, which a full Redis must let finish.
+    is_begun: bool = False
 
     @classmethod
     def of(
@@ -85,7 +90,7 @@ class Admission:
                 f"model {keys.model!r}: the request has {len(payload)} bytes but the limit is "
                 f"{wire.MAX_MESSAGE_BYTES}; its largest input is {largest!r}"
             )
-        self = cls(request.key, keys.intake, payload, {})
+        self = cls(request.key, keys.intake, payload, {}, is_begun=bool(request.callers))
         if request.sequence_id:
             self.extras["in_sequence"] = True
         if config is None:
@@ -114,6 +119,15 @@ class Admission:
             "queue_timeout_ms": self.queue_timeout_s and math.ceil(self.queue_timeout_s * 1000),
         }
 
+    @property
+    def is_job(self) -> bool:
+        return "digest" in self.extras
+
+    def is_next(self, result: Result) -> bool:
+        """Count a response. False at a gap or a repeat, which a Redis that lost data can make."""
+        expected, self.responses = self.responses, self.responses + 1
+        return result.index == expected or (result.index < expected and result.error is not None)
+
     def _apply_policy(self, config: ModelConfig, request: Request, rows: int) -> None:
         queueing = config.queueing
         if 0 < queueing.max_rows < rows:
@@ -134,8 +148,10 @@ class Admission:
             self.queue_timeout_s = policy.timeout_s(request.queue_timeout)
 
 
-def admit_arguments(admissions: list[Admission]) -> list[lua.Argument]:
-    arguments: list[lua.Argument] = [MAX_QUEUED_REQUESTS, MAX_QUEUED_BYTES]
+def admit_arguments(
+    admissions: list[Admission], sender: lua.Command = ("", 0, 0, 0, "")
+) -> list[lua.Argument]:
+    arguments: list[lua.Argument] = [MAX_QUEUED_REQUESTS, MAX_QUEUED_BYTES, *sender]
     for item in admissions:
         arguments += item.queue, item.payload, wire.pack(item.extras) if item.extras else b""
     return arguments

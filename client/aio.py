@@ -111,7 +111,7 @@ class AsyncClient:
             await board.close(closed)
         for subscription in list(self._subscriptions):
             await self._unsubscribe(subscription)
-        await self._producer.close(*(board.channel.inbox_key for board in boards))
+        await self._producer.close(*(key for board in boards for key in board.channel.own_keys))
 
     async def __aenter__(self) -> Self:
         return self
@@ -125,6 +125,7 @@ class AsyncClient:
         channel = self._board(model).channel
         bulk = Bulk(channel, reply_for(reply_to), request_options(model, options))
         await channel.refresh()
+        await self._producer.check_durability(channel.keys)
         return bulk
 
     def _subscribe(self, model: str, name: str, group: str, idle_s: float | None) -> Subscription:

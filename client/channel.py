@@ -13,14 +13,22 @@ from typing import Any, TypeAlias, TypeVar
 
 from ..broker import lua, routing, statistics
 from ..broker.keys import ModelKeys
+from ..broker.ledger import Ledger, lost
 from ..broker.notices import ack_text
 from ..broker.producer import Producer
 from ..broker.routing import Admission
 from ..core import wire
 from ..core.config import DEFAULT_RESULT_TTL_S
-from ..core.errors import BatchlineError, DeadlineExceeded, InvalidRequest, NotFound, Unsupported
+from ..core.errors import (
+    BatchlineError,
+    DeadlineExceeded,
+    InvalidRequest,
+    NotFound,
+    Unavailable,
+    Unsupported,
+)
 from ..core.messages import REPLY_INBOX, Request
-from ..core.names import suggest
+from ..core.names import brief, suggest
 from ..core.normalize import Normalizer
 from .coalescer import Coalescer, Receiver, settle
 from .follower import Follower
@@ -47,20 +55,24 @@ class Channel:
 
         self._name = secrets.token_hex(8)
         self._reply = REPLY_INBOX + self._name
-        self.inbox_key = self.keys.inbox(self._reply)
+        inbox = self.keys.inbox(self._reply)
+        #: The keys that are of no use once it is closed.
+        self.own_keys = (inbox, self.keys.sender(self._name))
+        self._ledger = Ledger(self._name, producer.address.outage_timeout_s)
         self._numbers = itertools.count()
-        self._waiting: dict[str, Receiver] = {}
+        self._waiting: dict[str, tuple[Admission, Receiver]] = {}
         self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(self._admit)
         self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self._count)
         self._inbox = Follower(
             producer,
-            self.inbox_key,
+            inbox,
             trim=True,
             needed=lambda: bool(self._waiting),
             on_values=self._deliver,
             on_outage=self._fail_all,
+            on_turn=self._audit,
         )
 
     @property
@@ -110,7 +122,7 @@ class Channel:
                 reason = statistics.REJECTED if late else statistics.CANCELED
                 self._withdrawals.add((admission, reason, None))
 
-        self._waiting[key] = receiver
+        self._waiting[key] = admission, receiver
         self.enqueue(admission, receiver)
         self._inbox.ensure_running()
         return request, finish
@@ -203,10 +215,13 @@ class Channel:
             self.normalizer = Normalizer(config)
         return None
 
+    def _audit(self) -> None:
+        if self._waiting and self._ledger.needs_audit(time.monotonic()):
+            self._admissions.poke()
+
     async def _admit(self, items: list[tuple[Admission, Receiver]]) -> None:
-        arguments = routing.admit_arguments([admission for admission, _ in items])
         try:
-            verdicts = await self.producer.run(lua.ADMIT, self.keys.anchor, arguments)
+            verdicts, shortfall = await self._call_admit([admission for admission, _ in items])
         except Exception as error:
             for _, receiver in items:
                 settle(receiver, copy.copy(error))
@@ -217,11 +232,37 @@ class Channel:
                 if admission.key in self._waiting:  # A job in bulk waits, and is sent again.
                     self.count_refusal(admission.version, statistics.REJECTED)
             elif digest := admission.extras.get("digest"):
-                settle(receiver, verdict[0].decode() if type(verdict) is list else digest)
-            else:
-                admission.entry = verdict
-                if admission.key not in self._waiting:  # Its caller left while it was on its way.
-                    self._withdrawals.add((admission, statistics.CANCELED, None))
+                stored = verdict[0].decode() if type(verdict) is list else digest
+                settle(receiver, self._unsafe(admission, shortfall) if shortfall else stored)
+            elif admission.key not in self._waiting:  # Its caller left while it was on its way.
+                self._withdrawals.add((admission, statistics.CANCELED, None))
+
+    async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
+        producer, ledger = self.producer, self._ledger
+        anyway = all(admission.is_begun for admission in admissions)
+        durably = bool(producer.address.durability) and any(a.is_job for a in admissions)
+        while True:
+            arguments = ledger.begin(admissions, time.monotonic(), waiting=bool(self._waiting))
+            try:
+                reply, shortfall = await producer.admit(
+                    self.keys, arguments, anyway=anyway, durably=durably
+                )
+            except Unavailable:
+                ledger.give_up(admissions)
+                raise
+            if type(reply) is list:
+                ledger.confirm(admissions, reply)
+                return reply, shortfall
+            last_call = ledger.rewind(reply, time.monotonic())
+            for admission, receiver in list(self._waiting.values()):
+                if admission.call > last_call:
+                    settle(receiver, lost(self.model))
+
+    def _unsafe(self, job: Admission, shortfall: str) -> Unavailable:
+        return Unavailable(
+            f"model {self.model!r}: the job {brief(job.extras['id'])} is stored, but {shortfall}; "
+            "submit the same request_id to wait again"
+        )
 
     def _time_out(self, admission: Admission, receiver: Receiver) -> None:
         if admission.entry is not None:
@@ -236,15 +277,18 @@ class Channel:
             for item, reason, receiver in items
             for argument in routing.cancel_arguments(item, reason, only_if_waiting=bool(receiver))
         ]
-        with contextlib.suppress(BatchlineError):  # Then it runs, or its consumer expires it.
+        try:
             verdicts = await self.producer.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
-            for (admission, _, receiver), withdrawn in zip(items, verdicts, strict=True):
-                if receiver and withdrawn:
-                    admission.entry = None
-                    settle(
-                        receiver,
-                        DeadlineExceeded(f"model {self.model!r}: the queue timeout passed"),
-                    )
+        except BatchlineError as error:  # Then it runs, or its consumer expires it; or it is gone.
+            for *_, receiver in items:
+                if receiver:
+                    settle(receiver, copy.copy(error))
+            return
+        for (admission, _, receiver), withdrawn in zip(items, verdicts, strict=True):
+            if receiver and withdrawn:
+                admission.entry = None
+                late = DeadlineExceeded(f"model {self.model!r}: the queue timeout passed")
+                settle(receiver, late)
 
     async def _acknowledge(self, counts: list[tuple[str, int]]) -> None:
         with contextlib.suppress(BatchlineError):  # The next heartbeat repeats it.
@@ -258,12 +302,16 @@ class Channel:
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:
             key, _, result = wire.decode_response(payload)
-            if (receiver := self._waiting.get(key)) and not receiver.done():
-                receiver.set_result(result)
+            if waiting := self._waiting.get(key):
+                admission, receiver = waiting
+                if not admission.is_next(result):
+                    settle(receiver, lost(self.model))
+                elif not receiver.done():
+                    receiver.set_result(result)
 
     def _late(self, timeout_s: float | None) -> DeadlineExceeded:
         return DeadlineExceeded(f"model {self.model!r}: no answer within {timeout_s:g} s")
 
     def _fail_all(self, error: BatchlineError) -> None:
-        for receiver in list(self._waiting.values()):
+        for _, receiver in list(self._waiting.values()):
             settle(receiver, copy.copy(error))

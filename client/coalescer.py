@@ -28,13 +28,19 @@ class Coalescer(Generic[Item]):
         if self._task is None:
             self._task = asyncio.create_task(self._drain())
 
+    def poke(self) -> None:
+        """Call `send` with nothing, unless a call is under way."""
+        if self._task is None:
+            self._task = asyncio.create_task(self._drain(at_least_once=True))
+
     async def flush(self) -> None:
         if self._task is not None:
             await asyncio.wait([self._task])
 
-    async def _drain(self) -> None:
+    async def _drain(self, *, at_least_once: bool = False) -> None:
         try:
-            while self._ready:
+            while self._ready or at_least_once:
+                at_least_once = False
                 items: list[Item] = []
                 total = 0
                 while self._ready and len(items) < _MAX_ITEMS and total < _MAX_BYTES:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..broker import lua
 from ..core import wire
-from ..core.errors import BatchlineError, InvalidRequest
+from ..core.errors import BatchlineError, InvalidRequest, Unavailable
 from ..core.messages import Result
 from ..core.names import NAME_RULE, brief, is_safe_name
 from .channel import Channel
@@ -74,6 +74,9 @@ class Subscription:
         self._idle_timeout_s = math.inf if idle_timeout_s is None else idle_timeout_s
         self._name = secrets.token_hex(8)
         self._fetched: deque[tuple[bytes, list[bytes]]] = deque()
+        #: The entries that were fetched, and are not yet acknowledged.
+        self._held: set[bytes] = set()
+        self._joined = False
         self._count, self._fetched_s, self._tended_s = 1, 0.0, -math.inf
         self._acks: Coalescer[tuple[bytes, int, asyncio.Future[None]]] = Coalescer(self._send_acks)
         self._renewal: asyncio.Task[None] | None = None
@@ -96,6 +99,7 @@ class Subscription:
 
     async def ack(self, entry: bytes, size: int) -> None:
         future = asyncio.get_running_loop().create_future()
+        self._held.discard(entry)
         self._acks.add((entry, size, future))
         await future
 
@@ -106,37 +110,60 @@ class Subscription:
             await self._renewal
 
     async def delete_group(self) -> bool:
-        if deleted := await self._act("delete"):
+        if deleted := await self._act("delete", repeat=False):
             position = b"-"
             while position:
                 position = await self._act("sweep", position)
         return bool(deleted)
 
     async def _fetch(self, due_s: float) -> bool:
-        channel = self._channel
+        if not self._joined:
+            await self._act("join")
+            self._joined = True
         while True:
+            entries = []
             if time.monotonic() - self._tended_s >= _POLL_S / 2:
                 self._tended_s = time.monotonic()
-                await expire_jobs(channel)  # With no worker alive, nobody else may.
-                claim = (self._name, round(LEASE_S * 1000), self._count)
-                self._fetched += await self._act("claim", *claim)
-            if self._fetched:
+                await expire_jobs(self._channel)  # With no worker alive, nobody else may.
+                entries = await self._claim()
+            if entries:
                 self._tended_s = -math.inf  # There may be more to take over.
             else:
-                block_s = min(_POLL_S / 2, due_s - time.monotonic())
-                self._fetched += await channel.producer.read_group(
-                    self._stream, self._group, self._name, self._count, block_s
-                )
+                entries = await self._read(min(_POLL_S / 2, due_s - time.monotonic()))
+            # After an outage, it can find that its own have not been renewed.
+            self._fetched += (entry for entry in entries if entry[0] not in self._held)
+            self._held.update(entry for entry, _ in entries)
             if self._fetched or time.monotonic() >= due_s:
                 return bool(self._fetched)
 
+    async def _claim(self) -> list[tuple[bytes, list[bytes]]]:
+        claimed = await self._act("claim", self._name, round(LEASE_S * 1000), self._count)
+        if claimed is None:
+            raise Unavailable(
+                f"model {self._channel.model!r}: the group {self._group!r} is gone: "
+                "it was deleted, or Redis has lost its data"
+            )
+        return list(claimed)
+
+    async def _read(self, block_s: float) -> list[tuple[bytes, list[bytes]]]:
+        try:
+            return await self._channel.producer.read_group(
+                self._stream, self._group, self._name, self._count, block_s
+            )
+        except Unavailable as error:
+            if "NOGROUP" not in str(error):
+                raise
+        return await self._claim()
+
     async def _renew(self) -> None:
         while not self._closed.is_set():
+            if self._held:
+                with contextlib.suppress(BatchlineError):
+                    await self._act("renew", self._name, b" ".join(self._held), repeat=False)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), _RENEWAL_S)
-            idle_ms = round(LEASE_S * 1000) if self._closed.is_set() else 0
-            with contextlib.suppress(BatchlineError):
-                await self._act("hold", self._name, idle_ms)
+        with contextlib.suppress(BatchlineError):
+            await self._act("leave", self._name, round(LEASE_S * 1000), repeat=False)
 
     async def _send_acks(self, acks: list[tuple[bytes, int, "asyncio.Future[None]"]]) -> None:
         failed = None
@@ -147,12 +174,16 @@ class Subscription:
         for *_, future in acks:
             settle(future, copy.copy(failed))
 
-    async def _act(self, action: str, *arguments: lua.Argument) -> Any:
+    async def _act(self, action: str, *arguments: lua.Argument, repeat: bool = True) -> Any:
         return await self._channel.producer.run(
-            lua.GROUP, (self._stream,), (action, self._group, *arguments), last=action == "hold"
+            lua.GROUP,
+            (self._stream,),
+            (action, self._group, *arguments),
+            last=action == "leave",
+            repeat=repeat,
         )
 
 
 async def expire_jobs(channel: Channel) -> None:
     arguments = (f"model {channel.model!r}", channel.result_ttl_ms)
-    await channel.producer.run(lua.EXPIRE, channel.keys.anchor, arguments)
+    await channel.producer.run(lua.EXPIRE, channel.keys.anchor, arguments, repeat=True)

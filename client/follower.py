@@ -8,12 +8,13 @@ from ..broker.connection import RETRY_PAUSE_S
 from ..broker.producer import Producer
 from ..core.errors import BatchlineError
 
-#: How long callers are kept waiting for a Redis that may be restarting.
-OUTAGE_PATIENCE_S = 10.0
-
 
 class Follower:
-    """Reads a stream for as long as `needed` says, and passes on each entry's values."""
+    """Reads a stream for as long as `needed` says, and passes on each entry's values.
+
+    With `trim` it deletes what it has read, and keeps no position: after a failover, new entries
+    can have lower ids than old ones.
+    """
 
     def __init__(
         self,
@@ -24,10 +25,13 @@ class Follower:
         needed: Callable[[], bool],
         on_values: Callable[[list[bytes]], None],
         on_outage: Callable[[BatchlineError], None],
+        on_turn: Callable[[], None] = lambda: None,
     ) -> None:
         self._producer, self._stream, self._trim = producer, stream, trim
         self._needed, self._on_values, self._on_outage = needed, on_values, on_outage
+        self._on_turn = on_turn
         self._position = b"0-0"
+        self._spent: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
 
     def ensure_running(self) -> None:
@@ -44,17 +48,22 @@ class Follower:
         failing_since_s = None
         while True:
             try:
-                entries = await self._producer.follow(self._stream, self._position, trim=self._trim)
-                failing_since_s = None
+                entries = await self._producer.follow(self._stream, self._position, self._spent)
+                failing_since_s, self._spent = None, []
             except BatchlineError as error:
-                entries = []
+                entries, self._position = [], b"0-0"
                 failing_since_s = failing_since_s or time.monotonic()
-                if time.monotonic() - failing_since_s > OUTAGE_PATIENCE_S:
+                if time.monotonic() - failing_since_s > self._producer.address.outage_timeout_s:
                     self._on_outage(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
             for entry_id, fields in entries:
-                self._position = entry_id
+                if self._trim:
+                    self._spent.append(entry_id)
+                else:
+                    self._position = entry_id
                 self._on_values(fields[1::2])
+            if failing_since_s is None:
+                self._on_turn()
             # After any entries, read once more: that trims them, and their callers may be back.
             if not entries and not self._needed():
                 return

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal, TypeAlias, cast
 
@@ -10,7 +11,7 @@ from ..broker import lua
 from ..broker.keys import job_key
 from ..broker.producer import JobState
 from ..core import wire
-from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
+from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.messages import REPLY_JOB
 from ..core.names import brief
 from .channel import Channel
@@ -24,6 +25,7 @@ JobStatus: TypeAlias = Literal["queued", "running", "succeeded", "failed", "canc
 
 #: The events are capped, so one can be missed. A waiter looks for itself this often.
 _RECHECK_S = 5.0
+_LAST_LOOK_S = 2.0
 _PAGE_RESPONSES, _PAGE_BYTES = 256, 4 * 2**20
 
 _Read: TypeAlias = tuple[str, range, "asyncio.Future[JobState | None]"]
@@ -149,15 +151,21 @@ class AsyncJob:
                 job = await self._board.wait(self.id, range(1))
         except TimeoutError:
             # One last look, so that even a timeout of 0 gets a response that is there.
-            job = await self._board.look(self.id, range(1))
-            if not job.responses:
-                raise TimeoutError(
-                    f"{self._board.describe(self.id)} is still {job.state} after {timeout:g} s"
-                ) from None
+            job = await self._look_once_more(timeout or 0)
         result = wire.decode_response(job.responses[0])[2]
         if not result.final:
             raise Unsupported(f"{self._board.describe(self.id)} is decoupled; use job.stream")
         return Response(self.id, result)
+
+    async def _look_once_more(self, timeout_s: float) -> JobState:
+        state = "out of reach"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_LOOK_S):
+                if (job := await self._board.look(self.id, range(1))).responses:
+                    return job
+                state = f"still {job.state}"
+        what = self._board.describe(self.id)
+        raise TimeoutError(f"{what} is {state} after {timeout_s:g} s") from None
 
     def stream(self, start: int = 0) -> AsyncReader[Response]:
         """The responses from this `index` on, as they come. Leaving early cancels nothing."""
@@ -178,15 +186,21 @@ class AsyncJob:
             job_key(self.id),
             f"{board.describe(self.id)} was cancelled",
             channel.result_ttl_ms,
+            secrets.token_hex(8),
         )
-        return bool(await channel.producer.run(lua.ABORT, channel.keys.anchor, arguments))
+        return bool(
+            await channel.producer.run(lua.ABORT, channel.keys.anchor, arguments, repeat=True)
+        )
 
     async def _pages(self, start: int) -> AsyncIterator[list[Response]]:
         if not isinstance(start, int) or start < 0:
             raise InvalidRequest(f"start must be an index of 0 or more, not {brief(start)}")
-        count = 1
+        count, run = 1, None
         while True:
             job = await self._board.wait(self.id, range(start, start + count))
+            if run not in (None, job.started):  # What was read before is of another run.
+                raise Unavailable(f"Redis has lost responses of {self._board.describe(self.id)}")
+            run = job.started
             if not job.responses:  # It ended before `start`, but how it ended still matters.
                 job = await self._board.look(self.id, range(job.count - 1, job.count))
             results = [wire.decode_response(payload)[2] for payload in job.responses]

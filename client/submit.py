@@ -75,6 +75,7 @@ async def submit(
 ) -> str:
     """Returns the job's id once it is stored."""
     fields = _with_id(fields)
+    await channel.producer.check_durability(channel.keys)
     submission = await channel.build(lambda: Submission(channel, reply, inputs, fields, note))
     submission.check_repeat(await submission.send())
     if channel.normalizer is None:

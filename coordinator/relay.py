@@ -6,13 +6,18 @@ coordinators and clients they come from.
 
 import contextlib
 import dataclasses
+import functools
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import redis
 
 from ..broker import lua, routing
-from ..broker.connection import Broker
+from ..broker.connection import Broker, describe_fault
+from ..broker.ledger import Ledger, lost
 from ..broker.notices import ack_text, follow
 from ..broker.routing import Admission
 from ..core import wire
@@ -30,13 +35,16 @@ class Relay:
         self._keys, self._reply = broker.model_keys(model), REPLY_INBOX + coordinator
         #: For the owner to take: each step's id, and a result of it.
         self.results: deque[tuple[int, Result]] = deque()
-        follow(broker, self._keys.inbox(self._reply), self._receive, trim=True)
+        self._ledger = Ledger(coordinator, broker.address.outage_timeout_s)
+        self._waiting: dict[int, Admission] = {}
+        self._calling = threading.Lock()
+        inbox = self._keys.inbox(self._reply)
+        follow(broker, inbox, self._receive, trim=True, on_turn=self._audit)
 
     def key(self, step_id: int) -> str:
         return f"{self._coordinator}.{step_id}"
 
     def send(self, steps: list[Routed[Run]]) -> None:
-        """Not repeated on a fault, which could apply a step twice."""
         for step in steps:
             config = step.owner.step.config
             request = dataclasses.replace(
@@ -45,25 +53,54 @@ class Relay:
             if (deadline_s := step.owner.context.root.deadline_s) is not None:
                 request.timeout = max(1e-3, deadline_s - self._broker.now())
             try:
-                arguments = routing.admit_arguments([Admission.of(self._keys, config, request, 1)])
-                [verdict] = self._broker.run(lua.ADMIT, self._keys.anchor, arguments)
+                admission = self._waiting[step.id] = Admission.of(self._keys, config, request, 1)
+                [verdict] = self._admit([admission], self._broker.address.outage_timeout_s)
                 if type(verdict) is int:
                     raise routing.refusal(config.name, verdict)
             except BatchlineError as error:
                 self._put(step.id, failure(error))
             except redis.RedisError as error:
-                self._put(step.id, failure(Unavailable(f"{config}: cannot use Redis: {error}")))
+                fault = describe_fault(self._broker.address, error)
+                self._put(step.id, failure(Unavailable(f"{config}: {fault}")))
 
     def acknowledge(self, counts: Mapping[int, int]) -> None:
         text = ack_text((self.key(step_id), count) for step_id, count in counts.items())
         with contextlib.suppress(redis.RedisError):  # The next heartbeat repeats it.
             self._broker.run(lua.NOTIFY, self._keys.anchor, ("ack", text))
 
+    def _admit(self, admissions: list[Admission], patience_s: float) -> list[Any]:
+        """A full Redis must take these too, or the ensembles that it holds could not drain."""
+        broker, ledger, due_s = self._broker, self._ledger, time.monotonic() + patience_s
+        with self._calling:
+            while True:
+                arguments = ledger.begin(admissions, time.monotonic(), waiting=True)
+                call = functools.partial(broker.run, lua.ADMIT_ANYWAY, self._keys.anchor, arguments)
+                try:
+                    reply = broker.insist(call, lambda: time.monotonic() >= due_s)
+                except redis.RedisError:
+                    ledger.give_up(admissions)
+                    raise
+                if type(reply) is list:
+                    ledger.confirm(admissions, reply)
+                    return reply
+                last_call = ledger.rewind(reply, time.monotonic())
+                for step_id, admission in list(self._waiting.items()):
+                    if admission.call > last_call:
+                        self._put(step_id, failure(lost(self._keys.model)))
+
+    def _audit(self) -> None:
+        if self._waiting and self._ledger.needs_audit(time.monotonic()):
+            self._admit([], patience_s=0)
+
     def _receive(self, fields: list[bytes]) -> None:
         for payload in fields[1::2]:
             key, _, result = wire.decode_response(payload)
-            self._put(int(key.rpartition(".")[2]), result)
+            if admission := self._waiting.get(step_id := int(key.rpartition(".")[2])):
+                in_order = admission.is_next(result)
+                self._put(step_id, result if in_order else failure(lost(self._keys.model)))
 
     def _put(self, step_id: int, result: Result) -> None:
+        if result.final:
+            self._waiting.pop(step_id, None)
         self.results.append((step_id, result))
         self._wake()

@@ -241,7 +241,8 @@ class Desk:
                 rank(fit.level),
             )
             if self.sequences is not None and isinstance(origin, Delivery):
-                is_ours, was_lost = origin.queue == self._own_queue, origin.lost or origin.retried
+                is_ours = origin.queue == self._own_queue and not origin.lost
+                was_lost = origin.lost or origin.retried
                 self.sequences.enter(
                     origin.sequence or "", task, is_ours=is_ours, was_lost=was_lost
                 )

@@ -2,15 +2,41 @@
 -- Appends requests to their queues, in order, until a limit is reached.
 -- This script lacks allow-oom: a full Redis refuses new work, and still drains the old.
 --
--- ARGV  max requests, max bytes, then for each request: queue, payload, and '' or a MessagePack map
---       of whichever of these apply:
+-- ARGV  max requests, max bytes;
+--       the sender ('' for none; see ledger.py), the number of this call, that of the last one that
+--       it saw succeed, a TTL in s, and what to do with its inbox: 'open', 'check' or '';
+--       then for each request: queue, payload, and '' or a MessagePack map of whichever apply:
 --       a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
 --       a policy    key, level, rows, max_size, max_rows
 --       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
---                   first request, the queue of starts
+--                   first request, the queue of starts; lost, if an earlier request of it is missing
 -- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
 -- or {digest} of the job that exists.
+-- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
+-- has lost the inbox.
 -- include: shared jobs sequences waiting
+
+local SENDER, INBOX = ARGV[3] ~= '' and TAG .. ':sender:' .. ARGV[3], TAG .. ':inbox:' .. ARGV[3]
+local call, ttl_s = tonumber(ARGV[4]), ARGV[6]
+if SENDER then
+  local marker = redis.call('GET', SENDER)
+  local last = marker and struct.unpack('d', marker) or 0
+  if last >= call then  -- A repeat; or if it is older still, a straggler that nobody waits for.
+    redis.call('EXPIRE', SENDER, ttl_s)
+    return cmsgpack.unpack(string.sub(marker, 9))
+  elseif last < tonumber(ARGV[5]) then
+    return last
+  end
+  -- Nobody reads in this group. It marks the inbox: one that a commit has made anew lacks it.
+  if ARGV[7] == 'open' then
+    redis.pcall('XGROUP', 'CREATE', INBOX, 'mark', '$', 'MKSTREAM')
+  elseif ARGV[7] == 'check' and redis.pcall('XGROUP', 'SETID', INBOX, 'mark', '$').err then
+    return -1
+  end
+  if ARGV[7] ~= '' then
+    redis.call('EXPIRE', INBOX, ttl_s)
+  end
+end
 
 local NONE, INTAKE = {}, TAG .. ':queue'
 local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
@@ -62,8 +88,11 @@ local function admit(queue, payload, item)
   local entry
   -- While the intake holds anything, it may hold an earlier request of this sequence.
   if item.sequence and redis.call('XLEN', INTAKE) == 0 then
-    entry = enter_sequence(
-      {request = payload, admitted = '1', sequence = item.sequence, starts = item.starts})
+    entry = enter_sequence({
+      request = payload, admitted = '1', sequence = item.sequence, starts = item.starts,
+      lost = item.lost})
+  elseif item.lost then
+    entry = append_entry(queue, {request = payload, admitted = '1', lost = item.lost})
   else
     entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
   end
@@ -79,7 +108,7 @@ local function admit(queue, payload, item)
   return entry
 end
 
-for i = 3, #ARGV, 3 do
+for i = 8, #ARGV, 3 do
   local item = ARGV[i + 2] == '' and NONE or cmsgpack.unpack(ARGV[i + 2])
   verdicts[#verdicts + 1] = admit(ARGV[i], ARGV[i + 1], item)
 end
@@ -88,5 +117,8 @@ if next(used) then
   for queue in pairs(used) do
     redis.call('SADD', QUEUES, queue)
   end
+end
+if SENDER then
+  redis.call('SET', SENDER, struct.pack('d', call) .. cmsgpack.pack(verdicts), 'EX', ttl_s)
 end
 return verdicts

@@ -2,7 +2,7 @@
 -- Publishes responses, for the deliveries that the caller still owns. A final response also
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
--- ARGV  result TTL in ms, sequence TTL in ms, then for each response:
+-- ARGV  result TTL in ms, sequence TTL in ms, the consumer ('' for any), then for each response:
 --       queue, entry, bytes admitted, request key, reply ('' for none), origin (see jobs.lua),
 --       state ('running' unless final), index, payload, '' or '<sequence> <its next owner>'
 -- Returns the positions, from 0, of the responses whose delivery is no longer the caller's.
@@ -51,20 +51,44 @@ local function publish_to_job(key, reply, origin, state, index, payload)
   end
 end
 
-for i = 3, #ARGV, 10 do
+local function count_published(key)
+  return published[key] or tonumber(redis.call('HGET', PROGRESS, 'published:' .. key)) or 0
+end
+
+-- A Redis that has lost a delivery makes it again, so two consumers can be sending one stream.
+local function is_ours(queue, entry)
+  local row = redis.pcall('XPENDING', queue, GROUP, entry, entry, 1)[1]
+  return row ~= nil and (ARGV[3] == '' or row[2] == ARGV[3])
+end
+
+local function cut_off(key, payload, index)
+  local error = {'UNAVAILABLE', 'Redis has lost the responses from index ' .. index .. ' on'}
+  local id = cmsgpack.unpack(payload).id
+  return cmsgpack.pack({v = 1, key = key, id = id, index = index, final = true, error = error})
+end
+
+for i = 4, #ARGV, 10 do
   local queue, entry, size, key, reply, origin, state, index, payload, sequence =
     unpack(ARGV, i, i + 9)
   local owned, fresh = false, true
-  if state ~= 'running' then
+  if state ~= 'running' and index == '0' then
     owned = finish(queue, entry, size, key, sequence)
-  elseif published[key] or is_pending(queue, entry) then
-    published[key] = published[key] or tonumber(redis.call('HGET', PROGRESS, 'published:' .. key))
-    owned, fresh = true, (published[key] or 0) == tonumber(index)
-    published[key] = fresh and index + 1 or published[key]
+  elseif published[key] or is_ours(queue, entry) then
+    local count = count_published(key)
+    if state ~= 'running' then
+      if count < tonumber(index) then
+        state, index, payload = 'failed', count, cut_off(key, payload, count)
+      end
+      owned = finish(queue, entry, size, key, sequence)
+    else
+      -- An earlier one is a repeat. A later one would leave a gap, so its sender must stop.
+      owned, fresh = count >= tonumber(index), count == tonumber(index)
+      published[key] = fresh and count + 1 or published[key]
+    end
   end
 
   if not owned then
-    refused[#refused + 1] = (i - 3) / 10
+    refused[#refused + 1] = (i - 4) / 10
   elseif fresh and (inboxes[reply] or string.sub(reply, 1, 6) == 'inbox:') then
     append(inboxes, reply, whole(#(inboxes[reply] or {}) / 2))
     append(inboxes, reply, payload)

@@ -28,11 +28,19 @@ end
 
 local actions = {}
 
--- Creates the group if need be, forgets consumers that have gone, and takes over up to `count`
--- deliveries whose consumer has not renewed them for `lease_ms`.
+function actions.join()
+  local reply = redis.pcall('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
+  return reply.err and not string.find(reply.err, 'BUSYGROUP') and reply or nil
+end
+
+-- Forgets consumers that have gone, and takes over up to `count` deliveries whose consumer has not
+-- renewed them for `lease_ms`. Returns nil if the group is gone.
 function actions.claim(consumer, lease_ms, count)
-  redis.pcall('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
-  for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+  local consumers = redis.pcall('XINFO', 'CONSUMERS', stream, group)
+  if consumers.err then
+    return nil
+  end
+  for _, flat in ipairs(consumers) do
     local other = as_map(flat)
     if other.pending == 0 and other.idle > 60000 then
       redis.call('XGROUP', 'DELCONSUMER', stream, group, other.name)
@@ -45,10 +53,31 @@ function actions.claim(consumer, lease_ms, count)
   return claimed
 end
 
--- Sets how long a consumer's deliveries count as idle: 0 renews them, and a lease gives them up.
-function actions.hold(consumer, idle_ms)
-  for _, row in ipairs(redis.pcall('XPENDING', stream, group, '-', '+', 1000000, consumer)) do
-    redis.call('XCLAIM', stream, group, consumer, 0, row[1], 'IDLE', idle_ms, 'JUSTID')
+local function pending_for(consumer)
+  return redis.pcall('XPENDING', stream, group, '-', '+', 1000000, consumer)
+end
+
+-- Renews the deliveries that a consumer knows of. Any other was in a reply that got lost, or Redis
+-- has lost its acknowledgement, and it is left to be claimed.
+function actions.renew(consumer, entries)
+  local known = {}
+  for entry in string.gmatch(entries, '%S+') do
+    known[entry] = true
+  end
+  for _, row in ipairs(pending_for(consumer)) do
+    if known[row[1]] then
+      redis.call('XCLAIM', stream, group, consumer, 0, row[1], 'JUSTID')
+    end
+  end
+end
+
+function actions.leave(consumer, lease_ms)
+  local rows = pending_for(consumer)
+  for _, row in ipairs(rows) do
+    redis.call('XCLAIM', stream, group, consumer, 0, row[1], 'IDLE', lease_ms, 'JUSTID')
+  end
+  if #rows == 0 then
+    redis.pcall('XGROUP', 'DELCONSUMER', stream, group, consumer)
   end
 end
 
@@ -68,10 +97,13 @@ end
 
 -- Deletes some of the entries that only a deleted group was holding. Returns where to go on.
 function actions.sweep(from)
-  local groups = redis.call('XINFO', 'GROUPS', stream)
+  local groups = redis.pcall('XINFO', 'GROUPS', stream)
   local entries = redis.call('XRANGE', stream, from, '+', 'COUNT', 64)
   for _, entry in ipairs(entries) do
     delete_if_all_have_it(groups, entry[1], #entry[2][2])
+  end
+  if #groups == 0 and redis.call('XLEN', stream) == 0 then
+    redis.call('DEL', stream)
   end
   return #entries > 0 and #groups > 0 and '(' .. entries[#entries][1]
 end

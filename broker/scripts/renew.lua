@@ -13,9 +13,13 @@ local changed = redis.call('HGET', members, id) ~= record
 if changed then
   redis.call('HSET', members, id, record)
 end
+-- A member that is late may have been waiting for Redis, and then so were the others. It leaves
+-- the leases that lapsed in the meantime to the next renewal.
+local due = tonumber(redis.call('ZSCORE', leases, id))
+local lapsed_by = due and ARGV[3] ~= '0' and math.min(now, due - math.floor(ARGV[3] / 2)) or now
 redis.call('ZADD', leases, whole(now + ARGV[3]), id)
 
-for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', whole(now))) do
+for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', whole(lapsed_by))) do
   redis.call('ZREM', leases, lapsed)
   redis.call('HDEL', members, lapsed)
   changed = true

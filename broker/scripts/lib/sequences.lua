@@ -7,7 +7,7 @@ local function dispatch_sequence(fields)
   if not owner or redis.call('SISMEMBER', QUEUES, owner) == 0 then
     -- A start waits for an instance with a free slot. Anything else needs no slot.
     queue = fields.starts or TAG .. ':queue:retry'
-    fields.lost = owner and '1'
+    fields.lost = owner and '1' or fields.lost
     redis.call('SADD', QUEUES, queue)
   end
   redis.call('HSET', sequence, 'busy', 1)
