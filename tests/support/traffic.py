@@ -23,8 +23,8 @@ _SUM = native(
     return {"Y": request.state["sum"]}
     """
 )
-_SLOTS = {"max_sequence_idle_microseconds": 60_000_000, "oldest": {"max_candidate_sequences": 64}}
-SUM = model(max_batch_size=1, sequence_batching=_SLOTS), _SUM
+SLOTS = {"max_sequence_idle_microseconds": 60_000_000, "oldest": {"max_candidate_sequences": 64}}
+SUM = model(max_batch_size=1, sequence_batching=SLOTS), _SUM
 MODELS = {
     "double": (model(dynamic_batching={"priority_levels": 2, "default_priority_level": 1}), DOUBLE),
     "cached": model(response_cache={"enable": True}),
