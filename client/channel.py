@@ -73,6 +73,7 @@ class Channel:
             on_values=self._deliver,
             on_outage=self._fail_all,
             on_turn=self._audit,
+            on_loss=lambda: self._lose_calls_after(0),
         )
 
     @property
@@ -253,10 +254,12 @@ class Channel:
             if type(reply) is list:
                 ledger.confirm(admissions, reply)
                 return reply, shortfall
-            last_call = ledger.rewind(reply, time.monotonic())
-            for admission, receiver in list(self._waiting.values()):
-                if admission.call > last_call:
-                    settle(receiver, lost(self.model))
+            self._lose_calls_after(ledger.rewind(reply, time.monotonic()))
+
+    def _lose_calls_after(self, last_call: int) -> None:
+        for admission, receiver in list(self._waiting.values()):
+            if admission.call > last_call:
+                settle(receiver, lost(self.model))
 
     def _unsafe(self, job: Admission, shortfall: str) -> Unavailable:
         return Unavailable(

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from ..broker import lua
 from ..broker.connection import RETRY_PAUSE_S
+from ..broker.ledger import AUDIT_S
 from ..broker.producer import Producer
 from ..core.errors import BatchlineError
 
@@ -26,10 +28,12 @@ class Follower:
         on_values: Callable[[list[bytes]], None],
         on_outage: Callable[[BatchlineError], None],
         on_turn: Callable[[], None] = lambda: None,
+        on_loss: Callable[[], None] = lambda: None,
     ) -> None:
         self._producer, self._stream, self._trim = producer, stream, trim
         self._needed, self._on_values, self._on_outage = needed, on_values, on_outage
-        self._on_turn = on_turn
+        self._on_turn, self._on_loss = on_turn, on_loss
+        self._read, self._count_due_s = 0, time.monotonic() + AUDIT_S
         self._position = b"0-0"
         self._spent: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
@@ -44,10 +48,21 @@ class Follower:
             self._task.cancel()
             await asyncio.wait([self._task], timeout=0.1)
 
+    async def _count(self) -> None:
+        """Finds out whether someone else has deleted entries before they were read."""
+        added = await self._producer.run(lua.SPEND, (self._stream,), self._spent)
+        self._spent, self._count_due_s = [], time.monotonic() + AUDIT_S
+        if added is not None:
+            if added > self._read:
+                self._on_loss()
+            self._read = added
+
     async def _run(self) -> None:
         failing_since_s = None
         while True:
             try:
+                if self._trim and time.monotonic() >= self._count_due_s:
+                    await self._count()
                 entries = await self._producer.follow(self._stream, self._position, self._spent)
                 failing_since_s, self._spent = None, []
             except BatchlineError as error:
@@ -56,6 +71,7 @@ class Follower:
                 if time.monotonic() - failing_since_s > self._producer.address.outage_timeout_s:
                     self._on_outage(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
+            self._read += len(entries)
             for entry_id, fields in entries:
                 if self._trim:
                     self._spent.append(entry_id)

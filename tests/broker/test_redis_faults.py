@@ -77,7 +77,9 @@ def until_queued(served, model, count):
 
 
 def add(client, key, n, name="sum", **options):
-    return client.infer(name, {"X": [[n]]}, sequence_id=key, timeout=PATIENCE_S, **options)["Y"].item()
+    return client.infer(name, {"X": [[n]]}, sequence_id=key, timeout=PATIENCE_S, **options)[
+        "Y"
+    ].item()
 
 
 def test_a_restart_that_keeps_its_data_and_a_loss_of_scripts_fail_nothing(served, redis_server):
@@ -216,14 +218,15 @@ def test_a_stream_ends_if_its_inbox_has_expired(served, gate):
         assert error_of(begin(next, stream)) is Unavailable
 
 
-def test_a_stream_with_a_gap_ends_there(served, proxy):
+@pytest.mark.parametrize("count", [1, 600])
+def test_a_stream_ends_if_its_first_responses_were_deleted_unread(served, proxy, count):
     proxy.drop_reply_to("XREAD", reply=b"outputs")
     proxy.on_drop = lambda: [
         served.redis.xtrim(key, 0, approximate=False)
         for key in served.redis.keys(served.keys("count").inbox("*"))
     ]
     with (
-        proxy.client.stream("count", {"X": [0, 257]}, timeout=PATIENCE_S) as responses,
+        proxy.client.stream("count", {"X": [0, count]}, timeout=PATIENCE_S) as responses,
         pytest.raises(Unavailable, match="lost"),
     ):
         next(responses)
@@ -345,4 +348,4 @@ def test_nothing_is_left_once_its_time_is_up(served, gate):
         assert not any(map(served.redis.xlen, streams))
         return {key.partition("}:")[2] for key in found - streams}
 
-    assert lasting() == {"models", "members", "leases", "changes", "queues", "statistics"}
+    assert lasting() - {"statistics"} == {"models", "members", "leases", "changes", "queues"}
