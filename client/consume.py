@@ -110,10 +110,9 @@ class Subscription:
             await self._renewal
 
     async def delete_group(self) -> bool:
-        if deleted := await self._act("delete", repeat=False):
-            position = b"-"
-            while position:
-                position = await self._act("sweep", position)
+        deleted, position = await self._act("delete"), b"-"
+        while position:  # Even if there was none: the reply to a first try may have been lost.
+            position = await self._act("sweep", position)
         return bool(deleted)
 
     async def _fetch(self, due_s: float) -> bool:

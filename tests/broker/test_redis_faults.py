@@ -344,7 +344,7 @@ def test_nothing_is_left_once_its_time_is_up(served, gate):
 
     def lasting():
         found = {key.decode() for key in served.redis.keys() if served.redis.ttl(key) == -1}
-        streams = {key for key in found if ":queue:" in key or key.endswith(":queue")}
+        streams = {key for key in found if ":queue:" in f"{key}:"}
         assert not any(map(served.redis.xlen, streams))
         return {key.partition("}:")[2] for key in found - streams}
 
