@@ -343,7 +343,7 @@ def test_nothing_is_left_once_its_time_is_up(served, gate):
         eventually(lambda: not served.redis.exists(served.keys("count").load))
 
     def lasting():
-        found = {key.decode() for key in served.redis.keys() if served.redis.ttl(key) == -1}
+        found = {key.decode() for key in served.redis.keys("*") if served.redis.ttl(key) == -1}
         streams = {key for key in found if ":queue:" in f"{key}:"}
         assert not any(map(served.redis.xlen, streams))
         return {key.partition("}:")[2] for key in found - streams}
