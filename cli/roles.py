@@ -48,6 +48,14 @@ _control_flags = _together(
         help="With `explicit`, load this at the start; * means all. May be repeated.",
     ),
 )
+_device_flags = _together(
+    flag("--cpu-fallback", is_flag=True, help="With no GPU, run KIND_GPU models on the CPU."),
+    flag(
+        "--cuda-ipc",
+        is_flag=True,
+        help="Keep tensors on the GPU between an ensemble's steps. Experimental.",
+    ),
+)
 _gateway_flags = _together(
     flag("--http-port", type=_PORT, default=8000, help="0 picks a free one."),
     flag("--grpc-port", type=_PORT, default=8001, help="0 picks a free one."),
@@ -93,6 +101,7 @@ _gateway_flags = _together(
 @flag("--gateway", "has_gateway", type=bool, default=True, help="If false, open no client ports.")
 @_gateway_flags
 @_control_flags
+@_device_flags
 @role_flags
 def serve(
     repository: Path,
@@ -104,12 +113,16 @@ def serve(
     initial: Sequence[str],
     lease_s: float,
     drain_timeout_s: float,
+    cpu_fallback: bool,
+    cuda_ipc: bool,
     **gateway_flags: Any,
 ) -> None:
     """Run every role for REPOSITORY on this machine."""
     from .serve import run_serve
 
-    settings = _worker_settings(repository, (), mode, initial, lease_s, drain_timeout_s)
+    settings = _worker_settings(
+        repository, (), mode, initial, lease_s, drain_timeout_s, cpu_fallback, cuda_ipc
+    )
     flags = gateway_flags | {"model_control_mode": mode} if has_gateway else None
     run_serve(address, data_dir, host, settings, flags)
 
@@ -125,6 +138,7 @@ def serve(
     help="Run only this model, or this ensemble's steps. May be repeated.",
 )
 @_control_flags
+@_device_flags
 @role_flags
 def worker(address: Address, **flags: Any) -> None:
     """Run instances of the models in REPOSITORY."""
@@ -186,13 +200,17 @@ def _worker_settings(
     initial: Sequence[str],
     lease_s: float,
     drain_timeout_s: float,
+    cpu_fallback: bool,
+    cuda_ipc: bool,
 ) -> "WorkerSettings":
     from ..workers.supervisor import WorkerSettings
 
     if initial and mode != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
     explicit = initial if mode == "explicit" else None
-    return WorkerSettings(repository.resolve(), names, explicit, lease_s, drain_timeout_s)
+    return WorkerSettings(
+        repository.resolve(), names, explicit, lease_s, drain_timeout_s, cpu_fallback, cuda_ipc
+    )
 
 
 def _token(path: Path | None) -> str | None:

@@ -42,7 +42,7 @@ def main(descriptor: int) -> int:
         kind = DecoupledInstance if spec.config.decoupled else Instance
         instance = kind(name, backend, broker, control)
     except (Exception, SystemExit) as error:
-        control.send("failed", _describe(error))
+        control.send("failed", describe_failure(error))
         return 1
 
     settle_heap()
@@ -66,7 +66,7 @@ def _warm_up(backend: Backend[Any, Any], host: FleetHost) -> None:
     host.loading = False
 
 
-def _describe(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Our own complaint as it is, or else the traceback from where the model's code begins."""
     if isinstance(error, ConfigError):
         return str(error)

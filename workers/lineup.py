@@ -3,9 +3,10 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..broker.connection import Broker
 from ..broker.registry import register, unregister
@@ -14,6 +15,9 @@ from ..repository.loading import Repository
 from .pool import Pool
 from .slot import Slot
 from .spec import InstanceSpec
+
+if TYPE_CHECKING:
+    from .supervisor import WorkerSettings
 
 
 @dataclass
@@ -31,16 +35,10 @@ class Lineup:
     """
 
     def __init__(
-        self,
-        broker: Broker,
-        pool: Pool,
-        selection: Sequence[str],
-        drain_timeout_s: float,
-        give_up: Callable[[], bool],
+        self, broker: Broker, pool: Pool, settings: "WorkerSettings", give_up: Callable[[], bool]
     ) -> None:
-        """Runs instances of the models in `selection` and their steps, or if it is empty, all."""
-        self._broker, self._pool, self._selection = broker, pool, selection
-        self._drain_timeout_s, self._give_up = drain_timeout_s, give_up
+        self._broker, self._pool, self._selection = broker, pool, settings.names
+        self._drain_timeout_s, self._give_up = settings.drain_timeout_s, give_up
         #: Replaced whole, since the lease's thread reads it.
         self.models: dict[str, Loaded] = {}
         self._staged: dict[str, Loaded] = {}
@@ -71,8 +69,11 @@ class Lineup:
         replaced = [self.models[name] for name in staged.keys() & self.models.keys()]
         with self._registering:
             self.models = self.models | staged
-            configs = [model.config for model in staged.values()]
-            self._insist(lambda: register(self._broker, configs, replace=True))
+            # Its copy of a model that only other workers run may be older than theirs.
+            ours = [m.config for m in staged.values() if m.slots or m.config.is_ensemble]
+            others = [m.config for m in staged.values() if m.config not in ours]
+            self._insist(lambda: register(self._broker, ours, replace=True))
+            self._insist(lambda: register(self._broker, others, replace=False))
         for model in replaced:
             self._pool.retire(model.slots, "drain", self._drain_timeout_s)
 

@@ -7,7 +7,7 @@ import sys
 from ..processes.logs import configure_logging
 from ..processes.signals import leave_stopping_to_parent
 from .backends import complete_config
-from .instance_main import _describe
+from .instance_main import describe_failure
 from .spec import Control, InstanceSpec
 
 
@@ -22,7 +22,7 @@ def main(descriptor: int) -> None:
     try:
         control.send("completed", json.dumps(complete_config(spec)))
     except (Exception, SystemExit) as error:
-        control.send("failed", _describe(error))
+        control.send("failed", describe_failure(error))
 
 
 if __name__ == "__main__":

@@ -37,6 +37,8 @@ class WorkerSettings:
     initial: Sequence[str] | None
     lease_s: float
     drain_timeout_s: float
+    cpu_fallback: bool = False
+    cuda_ipc: bool = False
 
     def open_repository(self, give_up: Callable[[], bool]) -> Repository:
         """What is to be loaded at the start. Raises `ConfigError`."""
@@ -56,9 +58,7 @@ class Supervisor:
     def __init__(self, broker: Broker, settings: WorkerSettings, signals: Signals) -> None:
         self._broker, self._settings, self._signals = broker, settings, signals
         self._pool = Pool(broker.address.url, signals, settings.lease_s)
-        self._lineup = Lineup(
-            broker, self._pool, settings.names, settings.drain_timeout_s, lambda: signals.stopping
-        )
+        self._lineup = Lineup(broker, self._pool, settings, lambda: signals.stopping)
         self._orders = None
         if settings.initial is not None:
             self._orders = Orders(broker, settings.root, self._lineup, signals)
