@@ -132,6 +132,10 @@ class Address:
                 "or run `batchline serve` in this folder"
             ) from None
 
+    @property
+    def has_password(self) -> bool:
+        return bool(self.options["password"] or self.sentinel_options["password"])
+
     def __repr__(self) -> str:
         """The URL without its credentials, for logs and errors."""
         return self._shown

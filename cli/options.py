@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from ..broker.address import URL_VARIABLE, Address
+from ..processes.titles import replace_in_title
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,10 +18,15 @@ def flag(name: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
 
 
 def _parse_address(_context: click.Context, _parameter: object, url: str | None) -> Address | None:
+    if url is None:
+        return None
     try:
-        return None if url is None else Address.parse(url)
+        address = Address.parse(url)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+    if address.has_password:
+        replace_in_title(url, repr(address))
+    return address
 
 
 def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Callable[[F], F]:

@@ -4,6 +4,8 @@ import os
 
 import msgpack
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support import eventually, says
 from support.models import ensemble, model, step
@@ -12,16 +14,17 @@ from support.probe import probe
 MODELS = {
     "m": probe((1, 2), version_policy={"all": {}}, dynamic_batching={}),
     "plain": model(),
+    "s": model(max_batch_size=1, sequence_batching={}),
     "e": ensemble(step("plain", "X", "Y")),
 }
 SEVEN = ["INT32", [1, 1], b"\x07\0\0\0"]
 
 
-def call(served, name, **fields):
+def call(served, name, entry=(), **fields):
     """As docs/wire-format.md describes it, with none of our own code."""
     tag, inbox = f"{{{served.namespace}:{name}:0}}", os.urandom(4).hex()
     request = {"v": 1, "key": inbox, "reply": f"inbox:{inbox}", "inputs": {"X": SEVEN}} | fields
-    served.redis.xadd(f"{tag}:queue", {"request": msgpack.packb(request)})
+    served.redis.xadd(f"{tag}:queue", {"request": msgpack.packb(request)} | dict(entry))
     [(_, entry)] = eventually(lambda: served.redis.xrange(f"{tag}:inbox:{inbox}"))
     return msgpack.unpackb(entry[b"0"])
 
@@ -74,3 +77,18 @@ def test_bytes_that_are_no_request_become_dead_letters_and_harm_nobody(served, n
     assert [letter[b"request"] for letter in letters] == [b"\xc1junk", b"", b""]
     says(letters[0][b"error"].decode(), repr(name), "not a request")
     assert served.redis.xlen(keys.intake) == 0
+
+
+FIELDS = ["admitted", "origin", "retried", "sequence", "starts", "lost", "replayed", "other"]
+ODD = st.binary(max_size=8) | st.sampled_from(
+    [b"1", b"-1-0", b"9" * 30, b"9" * 5000, b"1-1!", b"a b", b"{other}:queue", b"1e999-0", b"1_0"]
+)
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["m", "e", "s"]), st.dictionaries(st.sampled_from(FIELDS), ODD, min_size=1))
+def test_an_entry_with_odd_fields_is_answered_and_stays_in_its_place(served, name, entry):
+    start = {"sequence_id": 1, "sequence_start": True, "sequence_end": True} if name == "s" else {}
+    response = call(served, name, entry, outputs=["Y"], **start)
+    assert response["outputs"] == {"Y": ["INT32", [1, 1], b"\x0e\0\0\0"]}
+    assert not served.redis.exists("{other}:queue")

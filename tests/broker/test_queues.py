@@ -187,3 +187,45 @@ def test_a_member_is_listed_until_it_leaves_or_its_lease_lapses(queue):
     eventually(lambda: members() == {"witness", "leaving"})
     leaving.end()
     assert members() == {"witness"}
+
+
+def test_the_first_member_back_from_an_outage_does_not_remove_the_others(own_redis):
+    queue = Queue(own_redis())
+    first, second = (
+        Lease(queue.broker, Member(name), 60, lambda fleet: None, lambda: None) for name in "ab"
+    )
+    first.update(Member("a"))
+    second.update(Member("b"))
+    for name in "ab":  # As if Redis had been away for two leases.
+        queue.redis.zincrby(queue.broker.registry_keys.leases, -120_000, name)
+    first.update(Member("a"))
+    assert {member.id for member in read_fleet(queue.broker).members} == {"a", "b"}
+    first.update(Member("a"))
+    assert {member.id for member in read_fleet(queue.broker).members} == {"a"}
+
+
+def test_a_stream_whose_responses_redis_has_lost_ends_at_the_gap(queue):
+    queue.admit("a")
+    consumer, deliveries = queue.take("c")
+    consumer.commit(answer(deliveries, final=False))
+    assert consumer.commit(answer(deliveries, index=2, final=False)) == set(deliveries)
+    consumer.commit(answer(deliveries, index=3))
+    assert queue.inbox() == [("a", 0, 1), ("a", 1, Unavailable)]
+
+
+def test_of_two_consumers_that_were_given_one_stream_only_the_second_publishes(queue):
+    queue.admit("a")
+    first, stale = queue.take("first")
+    queue.redis.xgroup_setid(queue.keys.intake, "consumers", 0)  # The delivery is undone.
+    second, fresh = queue.take("second")
+    first.name, second.name = "first", "second"
+    second.commit(answer(fresh, version=2, final=False))
+    for final in (False, True):
+        assert first.commit(answer(stale, index=1, final=final)) == set(stale)
+    second.commit(answer(fresh, version=2, index=1))
+    assert queue.inbox() == [("a", 0, 2), ("a", 1, 2)]
+
+
+def test_a_queue_that_has_lost_its_group_has_nothing_pending(queue):
+    queue.admit("a")
+    assert Consumer(queue.broker, CONFIG, lambda: True).pending(queue.keys.intake, 1) == []

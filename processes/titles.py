@@ -1,0 +1,24 @@
+"""The command line that `ps` shows to every user of the machine."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+#: Among the fields of /proc/self/stat that follow the name: where the arguments start and end.
+_ARGUMENTS = slice(45, 47)
+
+
+def replace_in_title(secret: str, shown: str) -> None:
+    """On Linux. Python keeps its own copy of the arguments, which stays as it is."""
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(OSError, ValueError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[_ARGUMENTS])
+        if 0 < start < end:
+            old = os.fsencode(secret)
+            new = os.fsencode(shown)[: len(old)].ljust(len(old), b"\0")
+            title = ctypes.string_at(start, end - start).replace(old, new)
+            ctypes.memmove(start, title, len(title))

@@ -1,0 +1,205 @@
+"""Passwords, the documented ACL rules and TLS, and what names can reach."""
+
+import json
+import re
+import subprocess
+import traceback
+import urllib.request
+from urllib.parse import quote
+
+import pytest
+import trustme
+
+import batchline
+from batchline.broker.address import Address, Node
+from batchline.broker.embedded import find_server
+from support import PATIENCE_S, ROOT, eventually, lacking, says, traffic
+from support.models import model
+from support.probe import CRASH, probe
+from support.processes import run_cli
+
+PASSWORD = "s3cret/@:?#&=%+ ,é s3cret"
+ENCODED = quote(PASSWORD, safe="")
+ONE = {"X": [[1]]}
+
+
+def documented_rules(role, namespace):
+    page = (ROOT / "docs/redis.md").read_text().replace("\\|", "|")
+    rows = dict(re.findall(r"^\| ([a-z ]+) \| `(.*)` \|$", page, re.MULTILINE))
+    return f"{rows['every role']} {rows[role]}".replace("batchline", namespace).split()
+
+
+def fetch(place, path, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{place}{path}", data, PATIENCE_S) as response:
+        return response.read()
+
+
+def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deploy_on):
+    server = servers.plain()
+    site, urls = deploy_on(server), {}
+    for role in ("producer", "worker", "coordinator", "gateway"):
+        rules = documented_rules(role, site.namespace)
+        server.call("ACL", "SETUSER", role, "on", f">{PASSWORD}", *rules)
+        urls[role] = f"redis://{role}:{ENCODED}@{server.place}?namespace={site.namespace}"
+    policy = {"default_queue_policy": {"max_queue_size": 9}}
+    fragile = probe(batchline={"max_attempts": 1}, dynamic_batching=policy)
+    repository = site.write(**traffic.MODELS, fragile=fragile)
+    explicit = ("--model-control-mode=explicit", "--load-model=*")
+    ports = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
+    roles = [
+        site.start("worker", repository, "--redis", urls["worker"], *explicit),
+        site.start("coordinator", f"--redis={urls['coordinator']}"),
+        site.start("gateway", *ports, env={"BATCHLINE_REDIS": urls["gateway"]}),
+    ]
+    *_, gateway = [role.ready() for role in roles]
+
+    with batchline.Client(urls["producer"]) as client:
+        traffic.one_of_each(client)
+        assert client.submit("unregistered", ONE).cancel()
+        with pytest.raises(batchline.NotFound):
+            client.infer("misspelt", ONE)
+        with pytest.raises(batchline.ModelError):
+            client.infer("fragile", {"X": [[CRASH]]})
+        with client.stream("count", {"X": [0, 1000]}) as left:
+            next(left)
+        eventually(lambda: "cmdstat_xinfo|stream" in server.connection.info("commandstats"))
+    http = gateway.listens("http")
+    x = {"name": "X", "datatype": "INT32", "shape": [1, 1], "data": [2]}
+    assert b"[8]" in fetch(http, "/v2/models/twice/infer", {"inputs": [x]})
+    fetch(http, "/v2/health/ready")
+    fetch(http, "/v2/models/stats")
+    fetch(http, "/v2/repository/index", {})
+    fetch(http, "/v2/repository/models/cached/unload", {})
+    fetch(gateway.listens("metrics"), "/metrics")
+
+    titles = [" ".join(process.cmdline()) for role in roles for process in role.family()]
+    assert server.place in titles[0]
+    assert [role.stop() for role in reversed(roles)] == [0, 0, 0]
+    assert [(e["username"], e["object"]) for e in server.connection.acl_log()] == []
+    assert "s3cret" not in str([titles, [role.output for role in roles]])
+
+
+@pytest.mark.parametrize("setting", ["requirepass other", "", 'rename-command AUTH ""'])
+def test_a_password_that_is_refused_is_not_shown(servers, tmp_path, setting):
+    server = servers.plain(setting, password="other" if "other" in setting else None)
+    url = f"redis://:{ENCODED}@{server.place}"
+    with batchline.Client(url) as client, pytest.raises(batchline.Unavailable) as caught:
+        client.infer("m", ONE)
+    ended = run_cli("coordinator", cwd=tmp_path, env={"BATCHLINE_REDIS": url})
+    assert ended.returncode == 1
+    for text in ("".join(traceback.format_exception(caught.value)), ended.stderr):
+        says(text, server.place)
+        assert re.search("password|AUTH", text)
+        assert "s3cret" not in text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3cret/s3cret@host",
+        "redis://:123/s3cret@host",
+        "redis://user:123?s3cret=s3cret@host",
+        "redis://user:123#s3cret@host",
+        "redis://:s3cret",
+        "redis://user:s3cret",
+        "redis://host?password=a&s3cret",
+        "redis+sentinel://user:1/s3cret@host/main",
+        "redis+sentinel://host/main?sentinel_password=a&s3cret=b",
+        "unix://:s3cret/s3cret@/path",
+    ],
+)
+def test_a_password_that_lacks_its_encoding_is_refused_and_not_shown(url):
+    with pytest.raises(ValueError, match="percent-encoded") as caught:
+        Address.parse(url)
+    assert "s3cret" not in str(caught.value)
+
+
+def test_every_part_of_a_url_is_read():
+    address = Address.parse(
+        f"rediss+sentinel://me:{ENCODED}@a,[::1]:7/main/3?sentinel_password=p%26&namespace=n"
+        "&ssl_check_hostname=false&wait_replicas=2&outage_timeout=1.5"
+    )
+    assert (address.nodes, address.service) == ((Node("a", 26379), Node("::1", 7)), "main")
+    assert [address.options[name] for name in ("username", "password", "db")] == ["me", PASSWORD, 3]
+    assert address.sentinel_options == {
+        "username": None,
+        "password": "p&",
+        "ssl_check_hostname": False,
+    }
+    assert (address.tls, address.durability.replicas, address.outage_timeout_s) == (True, 2, 1.5)
+    assert repr(address) == "rediss+sentinel://a,[::1]:7/main/3?namespace=n"
+    assert Address.parse("redis://:a@b:c@host").options["password"] == "a@b:c"
+
+
+@pytest.mark.parametrize(
+    ("url", "word"),
+    [
+        ("redis://a,b", "redis\\+cluster"),
+        ("redis://a:0", "looks like"),
+        ("redis://a/zero", "looks like"),
+        ("redis+sentinel://a", "/name"),
+        ("redis+cluster://a/1", "only db 0"),
+        ("redis://a?sentinel_password=x", "needs redis\\+sentinel"),
+        ("redis+cluster://a?ssl_ca_certs=x", "needs rediss"),
+        ("redis://a?wait_replicas=-1", "must be a number"),
+        ("redis://a?wait_fsync=maybe", "true or false"),
+        ("redis://a?wait_timeout=nan", "seconds"),
+        ("redis://a?namespace=a}b", "not allowed"),
+    ],
+)
+def test_a_faulty_url_says_what_is_wrong(url, word):
+    with pytest.raises(ValueError, match=word):
+        Address.parse(url)
+
+
+def test_all_roles_speak_tls_and_check_the_certificate(servers, deploy_on, tmp_path):
+    command = [find_server(), "--port", "0", "--tls-port", "0"]
+    if b"Bad directive" in subprocess.run(command, capture_output=True, cwd=tmp_path).stderr:
+        lacking("this Redis was built without TLS")
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "both.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    files = {"ssl_ca_certs": ca, "ssl_certfile": pem, "ssl_keyfile": pem}
+    settings = (f"tls-ca-cert-file {ca}", f"tls-cert-file {pem}", f"tls-key-file {pem}")
+    server = servers.plain(*settings, port_name="tls-port", ssl=True, **files)
+    server.url = f"rediss://{server.place}"
+    site = deploy_on(server, "".join(f"&{name}={path}" for name, path in files.items()))
+    site.serve(**{name: traffic.MODELS[name] for name in ("double", "twice")})
+    traffic.pipeline(site.client, 1)
+    wide = [list(range(300_000))]  # Many TLS records.
+    assert site.client.infer("double", {"X": wide})["Y"][0, -1] == 599_998
+    with batchline.Client(server.url) as client, pytest.raises(batchline.Unavailable) as caught:
+        client.infer("double", ONE)
+    says(caught, "CERTIFICATE_VERIFY_FAILED")
+
+
+HOSTILE = ["a}:x", "{other}", "a:b", "a b", "a\r\nb", "../a", "*", "", "a" * 129, "é", "\0"]
+
+
+def test_names_and_ids_reach_no_key_outside_their_place(servers, deploy_on):
+    server = servers.plain()
+    site = deploy_on(server)
+    client = site.client
+    for name in HOSTILE:
+        for call in (
+            lambda name: client.infer(name, ONE),
+            lambda name: client.submit(name, ONE),
+            lambda name: client.job(name, "id"),
+            lambda name: client.submit("m", ONE, reply_to=name),
+            lambda name: client.consume("m", name, group="g"),
+            lambda name: client.consume("m", "out", group=name),
+            lambda name: client.delete_group("m", "out", name),
+        ):
+            with pytest.raises(batchline.InvalidRequest):
+                call(name)
+    assert server.connection.dbsize() == 0
+
+    site.write(m=model(max_batch_size=1, sequence_batching=traffic.SLOTS))
+    site.worker().ready()
+    for name in filter(None, HOSTILE):
+        job = client.submit("m", ONE, request_id=name, sequence_id=name, sequence_start=True)
+        assert job.result().id == name
+    plain = re.compile(rf"\{{{site.namespace}(:m:0)?\}}(:[a-z0-9-]+)+")
+    assert [k for k in server.connection.keys("*") if not plain.fullmatch(k.decode())] == []
