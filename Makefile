@@ -4,13 +4,19 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := broker cli client coordinator core gateway processes repository testing transport workers
 
-.PHONY: demo test lint format bench bench-scheduling clean
+.PHONY: demo test chaos soak lint format bench bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
 
 test: $(VENV)/.has-examples $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
+
+chaos: $(VENV)/.has-test
+	cd tests && $(BIN)/python -m chaos $(ARGS)
+
+soak: $(VENV)/.has-test
+	cd tests && $(BIN)/python -m chaos.soak $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

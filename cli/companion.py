@@ -21,17 +21,15 @@ class Companion:
         self.flags = dict(flags)
         self._backoff = Backoff()
         self._dead = False
-        self._output = b""
         self._process = self._spawn()
 
     def announcement(self) -> list[str] | None:
-        """What it printed before `ready`, once it has got that far. Raises if it never will."""
+        """What it printed along with its `ready`, once it has. Raises if it never will."""
         if (status := self._process.poll()) is not None:
             raise ConfigError(f"the {self._role} {describe_exit(status)}")
         assert self._process.stdout is not None
-        self._output += self._process.stdout.read() or b""
-        lines = self._output.decode().splitlines()
-        return lines[:-1] if lines and lines[-1].startswith("ready ") else None
+        output = self._process.stdout.read()  # It is one small write, so it comes whole.
+        return output.decode().splitlines()[1:] if output else None
 
     def tend(self) -> float:
         """Restart it if it has died. Returns how long it can be left alone."""

@@ -25,7 +25,7 @@ def run_coordinator(
     signals = Signals()
     broker = Broker(address)
     broker.check_server()
-    with contextlib.closing(Hub(host, port, advertise)) as hub:
+    with contextlib.closing(Hub(host, port, advertise, lease_s)) as hub:
         settle_heap()
         coordinator = Coordinator(broker, hub, lease_s, signals)
         coordinator.run(drain_timeout_s, on_ready=lambda: click.echo(f"ready {address}"))

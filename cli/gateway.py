@@ -20,7 +20,7 @@ def run_gateway(address: Address, settings: Settings) -> None:
     def on_ready(listening: dict[str, str]) -> None:
         settle_heap()
         lines = [f"{protocol} {place}" for protocol, place in listening.items()]
-        click.echo("\n".join([*lines, f"ready {address}"]))
+        click.echo("\n".join([f"ready {address}", *lines]))
 
     async def run() -> None:
         await Gateway(broker, settings, signals).run(on_ready)

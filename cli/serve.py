@@ -66,7 +66,7 @@ def run_serve(
         announced = _await_companions(companions, supervisor, signals)
         if not signals.stopping:
             stack.enter_context(_published(address))
-            click.echo("\n".join([*announced, f"ready {address}"]))
+            click.echo("\n".join([f"ready {address}", *announced]))
 
         while not signals.stopping:
             supervisor.tend(min(companion.tend() for companion in companions.values()))

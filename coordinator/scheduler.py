@@ -96,10 +96,11 @@ class Scheduler(Generic[Ticket]):
 
     def set_alive(self, instances: Collection[str]) -> None:
         """Send the steps of instances that have died elsewhere."""
-        steps = self.router.set_alive(instances)
-        for step in steps:
-            step.suspect_id = step.suspect_id or step.id
-        self._retry(steps)
+        self._retry(_suspected(self.router.set_alive(instances)))
+
+    def lose(self, peer: str) -> None:
+        """An instance cannot be reached. It may have died, or be behind a partition."""
+        self._retry(_suspected(self.router.remove(peer)))
 
     def remove(self, peer: str) -> None:
         """An instance has left or reconnected, through no fault of its steps."""
@@ -269,6 +270,12 @@ class Scheduler(Generic[Ticket]):
             for step, ended_s in root.marks:
                 key, tail_s = _tail_key(root, step), max(0.0, self._now_s - ended_s)
                 self._tails_s[key] = 0.9 * self._tails_s.get(key, tail_s) + 0.1 * tail_s
+
+
+def _suspected(steps: list[Routed[Run]]) -> list[Routed[Run]]:
+    for step in steps:
+        step.suspect_id = step.suspect_id or step.id
+    return steps
 
 
 def _tail_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:

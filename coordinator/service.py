@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 #: How often deadlines are looked at while any request is in flight.
 _TICK_S = 0.025
+_PROBE_S = 1.0
 _LONGEST_SLEEP_S = 5.0
 
 
@@ -54,7 +55,7 @@ class Coordinator:
         self._leaves: list[ModelConfig] = []
         #: The registry as the lease's thread last read it, and as the loop last applied it.
         self._latest = self._applied = _View(Fleet(), {})
-        self._tick_due_s = self._heartbeat_due_s = 0.0
+        self._tick_due_s = self._heartbeat_due_s = self._probe_due_s = 0.0
         self._answered = 0
 
     def run(self, drain_timeout_s: float, on_ready: Callable[[], None]) -> None:
@@ -148,6 +149,7 @@ class Coordinator:
     def _tick(self, now_s: float) -> None:
         self._tick_due_s = now_s + _TICK_S
         self._scheduler.expire(now_s)
+        self._check_links(now_s)
         self._demand.exchange(self._leaves, now_s)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
@@ -156,6 +158,18 @@ class Coordinator:
             for step in self._scheduler.router.outstanding():
                 if step.request.window and step.peer in self._relays:
                     self._relays[step.peer].acknowledge({step.id: step.owner.taken})
+
+    def _check_links(self, now_s: float) -> None:
+        """An instance can lose its link to us and keep its lease. Only sending shows that."""
+        if self._hub.unreachable:
+            self._receive()  # First, whatever they sent before they went.
+            while self._hub.unreachable:
+                self._scheduler.lose(self._hub.unreachable.pop())
+        if now_s >= self._probe_due_s:
+            self._probe_due_s = now_s + _PROBE_S
+            for peer in {step.peer for step in self._scheduler.router.outstanding()}:
+                if not peer.startswith(RELAY):
+                    self._hub.send(peer, Acks([]))
 
     def _carry_out(self) -> None:
         again = True

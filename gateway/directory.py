@@ -5,7 +5,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 import redis
@@ -83,7 +83,5 @@ class Directory:
                 self.broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", changes, seen)
             except (redis.RedisError, Unavailable):
                 time.sleep(RETRY_PAUSE_S)
-            except Exception:
-                if not loop.is_running():
-                    return
-                raise
+            except (CancelledError, RuntimeError):
+                return  # The loop has ended.

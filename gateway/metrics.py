@@ -64,7 +64,9 @@ def metrics_route(directory: Directory) -> web.RouteDef:
                 Reading(config, read_statistics(broker, name), read_backlog(broker, name))
                 for name, config in models.items()
             ]
-            return render([*families(readings), *read_families(broker, models)])
+            ours = families(readings)
+            taken = {family.name for family in ours}
+            return render(ours + [f for f in read_families(broker, models) if f.name not in taken])
 
         text = await directory.run(read)
         return web.Response(body=text.encode(), headers={"Content-Type": _CONTENT_TYPE})

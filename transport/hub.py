@@ -17,7 +17,7 @@ from .sockets import Socket, open_socket, ready_frames
 log = logging.getLogger(__name__)
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
-_SNDMORE = int(zmq.SNDMORE)
+_SNDMORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
 class Hub:
@@ -27,11 +27,17 @@ class Hub:
     those who have the Redis credentials can connect.
     """
 
-    def __init__(self, host: str, port: int, advertised_host: str | None) -> None:
+    def __init__(
+        self, host: str, port: int, advertised_host: str | None, silence_s: float = 60.0
+    ) -> None:
+        """A peer that has been silent for `silence_s` is disconnected."""
         self._context = zmq.Context()
+        #: For the owner to take: the peers to which a message could not be sent.
+        self.unreachable: set[str] = set()
         self._directory = private_directory()
         self.gate = open_socket(self._context, zmq.REP)
-        self.socket: Socket = open_socket(self._context, zmq.ROUTER)
+        self.socket: Socket = open_socket(self._context, zmq.ROUTER, silence_s)
+        self.socket.router_mandatory = True
         try:
             self.endpoint = self._bind(host, port, advertised_host)
         except (zmq.ZMQError, OSError) as error:
@@ -39,15 +45,19 @@ class Hub:
             raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
 
     def send(self, peer: str, message: Message) -> None:
-        """Dropped if the peer has gone, which the registry or its next connection will show."""
-        self.socket.send(peer.encode(), _SNDMORE)
-        self.socket.send(messages.encode(message), copy=False)
+        try:
+            self.socket.send(peer.encode(), _SNDMORE_NOW)
+        except zmq.ZMQError:
+            self.unreachable.add(peer)
+        else:
+            self.socket.send(messages.encode(message), copy=False)
 
     def receive(self) -> Iterator[tuple[str, Message]]:
         """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
         for identity in ready_frames(self.socket):
             peer, frame = identity.decode(errors="replace"), self.socket.recv()
             if not frame:
+                self.unreachable.discard(peer)
                 self.send(peer, Welcome())
             try:
                 yield peer, messages.decode(frame) if frame else Welcome()

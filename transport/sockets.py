@@ -12,14 +12,14 @@ Pollable: TypeAlias = "Socket | int"
 _POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # Arithmetic on the enums is slow.
 
 
-def open_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:
+def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60.0) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
     # Credit bounds what is in flight. A high-water mark could only drop messages or block.
     socket.sndhwm = socket.rcvhwm = 0
     # Without these, a connection that a firewall forgot would never be made anew.
-    socket.heartbeat_ivl = 5_000
-    socket.heartbeat_timeout = 60_000
+    socket.heartbeat_ivl = min(5_000, round(silence_s * 1000 / 4))
+    socket.heartbeat_timeout = round(silence_s * 1000)
     return socket
 
 

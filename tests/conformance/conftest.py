@@ -19,6 +19,7 @@ TOPICS = {
     "bls": "models that call other models",
     "admin": "health, metadata, configuration, statistics, repository index",
     "metrics": "Prometheus counters",
+    "defects": "what Triton gets wrong; leave these out when the server is Triton",
 }
 
 

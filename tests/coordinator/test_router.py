@@ -74,7 +74,7 @@ def test_a_dead_instances_steps_are_retried_one_at_a_time_and_its_late_results_i
         step.suspect_id = step.id
     router.retry(lost)
     [retried] = router.assign()["q"]
-    assert (retried.owner, retried.attempt) == ("a", 2)
+    assert (retried.owner, retried.suspect_id) == ("a", old_id)
     assert finish(router, "p", old_id) is finish(router, "q", old_id) is None
     finish(router, "q", retried.id)
     assert owners(router.assign()) == {"q": "b"}

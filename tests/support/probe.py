@@ -2,7 +2,7 @@
 
 from .models import model, native, tensor
 
-RAISE, REFUSE, CRASH = -1, -2, -3
+RAISE, REFUSE, CRASH, SEGFAULT, HANG = -1, -2, -3, -4, -5
 
 # INFO is, for each row: the process, the number of the call, its rows, and the version.
 # With the parameter `gate`, the call makes <gate>.entered and waits until <gate> exists.
@@ -16,8 +16,8 @@ SOURCE = native(
             with open(log, "a") as file:
                 print(request.id, file=file)
         if gate := request.parameters.get("gate"):
-            pathlib.Path(gate + ".pid").write_text(str(os.getpid()))
-            os.replace(gate + ".pid", gate + ".entered")
+            pathlib.Path(own := gate + str(os.getpid())).write_text(str(os.getpid()))
+            os.replace(own, gate + ".entered")
             while not os.path.exists(gate):
                 if request.parameters.get("watch") and request.cancelled:
                     pathlib.Path(gate + ".cancelled").touch()
@@ -26,6 +26,10 @@ SOURCE = native(
     x = inputs["X"]
     if (x == {CRASH}).any():
         os._exit(7)
+    if (x == {SEGFAULT}).any():
+        __import__("ctypes").string_at(0)
+    while (x == {HANG}).any():
+        __import__("ctypes").PyDLL(None).sleep(1000)  # With the GIL.
     if (x == {RAISE}).any():
         raise ZeroDivisionError("the probe blew up")
     if (x == {REFUSE}).any():

@@ -1,0 +1,1 @@
+"""Mixed traffic through random faults, and a checker that shares no code with the product."""

@@ -1,0 +1,50 @@
+"""One run: traffic goes on until every fault has been inflicted and enough has been sent."""
+
+import asyncio
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from .checker import check
+from .fleet import FAULTS, Fleet
+from .traffic import Traffic
+
+
+def plan(seed):
+    """Faults without end: every kind once, in a random order, and so on."""
+    chance = random.Random(seed)
+    return itertools.chain.from_iterable(
+        chance.sample(FAULTS, len(FAULTS)) for _ in itertools.count()
+    )
+
+
+def run(
+    directory, faults, *, seed, requests=0, least_faults=None, checks_ownership=True, say=print
+):
+    """Returns the calls, the faults inflicted, and the checker's verdict."""
+    chance, inflicted = random.Random(seed), []
+    with (
+        Fleet(directory, checks_ownership=checks_ownership) as fleet,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        traffic = Traffic(fleet.redis.url, fleet.http_port, random.Random(seed))
+
+        def inflict():
+            for fault in faults:
+                if (
+                    least_faults is not None
+                    and len(inflicted) >= least_faults
+                    and len(traffic.calls) >= requests
+                ):
+                    break
+                time.sleep(chance.uniform(0.3, 1.2))
+                say(f"{time.strftime('%X')} after {len(traffic.calls):>7,} requests: {fault}")
+                fleet.inflict(fault, chance)
+                inflicted.append(fault)
+            time.sleep(0.5)
+
+        nemesis = pool.submit(inflict)
+        asyncio.run(traffic.run(is_enough=nemesis.done))
+        nemesis.result()
+    return traffic.calls, inflicted, *check(traffic.calls, directory)

@@ -1,0 +1,139 @@
+"""Callers of every kind. Each notes what it sent and what came back, and judges nothing."""
+
+import asyncio
+import itertools
+from dataclasses import dataclass, field
+
+import aiohttp
+
+import batchline
+
+#: A call that has no final response after this long counts as lost.
+PATIENCE_S = 90
+
+
+@dataclass
+class Call:
+    id: str
+    model: str
+    x: list[int]
+    #: For a request of a sequence, the sequence's id.
+    sequence: int | None = None
+    values: list[int] = field(default_factory=list)
+    #: `ok`, or an error's code and message. None while there is no final response.
+    ending: str | None = None
+
+
+class Traffic:
+    def __init__(self, url, http_port, random):
+        self._url, self._random = url, random
+        self._jobs_url = f"http://127.0.0.1:{http_port}/v2/models"
+        self._numbers = itertools.count(1)
+        self.calls = []
+
+    async def run(self, is_enough):
+        async with batchline.AsyncClient(self._url) as client, aiohttp.ClientSession() as http:
+            self._client, self._http = client, http
+            callers = {
+                self._infer: 16,
+                self._job: 8,
+                self._http_job: 4,
+                self._stream: 8,
+                self._sequence: 12,
+            }
+
+            async def repeat(caller):
+                while not is_enough():
+                    await caller()
+
+            await asyncio.gather(*(repeat(c) for c, count in callers.items() for _ in range(count)))
+
+    async def _infer(self):
+        call = self._new(["affine", "twice"])
+        await self._note(call, self._ask(call))
+
+    async def _job(self):
+        async def ask():
+            job = await self._client.submit(call.model, {"X": [call.x]}, request_id=call.id)
+            call.values += (await job.result())["Y"].ravel().tolist()
+
+        call = self._new(["affine", "twice"])
+        await self._note(call, ask())
+
+    async def _http_job(self):
+        async def insist(method, path, body=None):
+            while True:
+                try:
+                    async with self._http.request(
+                        method, f"{self._jobs_url}/{path}", json=body
+                    ) as reply:
+                        if reply.status != 503:
+                            return await reply.json()
+                except aiohttp.ClientError:
+                    pass
+                await asyncio.sleep(0.1)
+
+        async def ask():
+            tensor = {"name": "X", "datatype": "INT32", "shape": [1, 1], "data": call.x}
+            report = await insist("POST", f"{call.model}/jobs", {"id": call.id, "inputs": [tensor]})
+            while "error" not in report and "outputs" not in report:
+                report = await insist("GET", f"{call.model}/jobs/{call.id}?wait=5")
+            if "error" in report:
+                raise batchline.BatchlineError(f"over HTTP: {report}")
+            call.values += report["outputs"][0]["data"]
+
+        call = self._new(["affine", "twice"])
+        await self._note(call, ask())
+
+    async def _stream(self):
+        async def ask():
+            if self._random.random() < 0.3:
+                job = await self._client.submit(call.model, {"X": [call.x]}, request_id=call.id)
+                responses = job.stream()
+            else:
+                responses = self._client.stream(call.model, {"X": [call.x]}, request_id=call.id)
+            async with responses:
+                async for response in responses:
+                    call.values.append(response["Y"].item())
+
+        call = self._new(["count", "counted"])
+        call.x.append(self._random.randrange(12))
+        await self._note(call, ask())
+
+    async def _sequence(self):
+        """All at once or one by one. It is sent to its end, even after an error."""
+        model, length = self._random.choice(["fold", "folded"]), self._random.randrange(1, 9)
+        sequence, pipelined, asked = next(self._numbers), self._random.random() < 0.5, []
+        for position in range(length):
+            call = self._new([model])
+            call.sequence = sequence
+            place = {"sequence_start": position == 0, "sequence_end": position == length - 1}
+            asked.append(
+                asyncio.create_task(
+                    self._note(call, self._ask(call, sequence_id=sequence, **place))
+                )
+            )
+            if not pipelined:
+                await asked[-1]
+        await asyncio.wait(asked)
+
+    async def _ask(self, call, **options):
+        response = await self._client.infer(
+            call.model, {"X": [call.x]}, request_id=call.id, **options
+        )
+        call.values += response["Y"].ravel().tolist()
+
+    def _new(self, models):
+        x = [self._random.randrange(10**6)]
+        self.calls.append(Call(f"r{next(self._numbers)}", self._random.choice(models), x))
+        return self.calls[-1]
+
+    async def _note(self, call, asking):
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                await asking
+            call.ending = "ok"
+        except batchline.BatchlineError as error:
+            call.ending = f"{error.code}: {error}"
+        except TimeoutError:
+            pass

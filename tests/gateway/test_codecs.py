@@ -1,0 +1,118 @@
+"""Seeded fuzzing of what parses a caller's bytes, and the corners of classification."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+from batchline import InvalidRequest, Unsupported
+from batchline.broker.model_metrics import Family
+from batchline.core.datatypes import ITEM_SIZES
+from batchline.core.tensor import from_array, to_array
+from batchline.gateway import generate_codec, http_codec
+from batchline.gateway.calls import Call
+from batchline.gateway.classification import classify
+from batchline.gateway.metrics import render
+from support.models import config_of, tensor
+
+CONFIGS = [
+    config_of(inputs=[tensor("X", dims, kind)], max_batch_size=rows)
+    for dims, kind, rows in (([-1], "INT32", 4), ([1], "STRING", 0), ([-1, 2, -1], "FP16", 0))
+]
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
+SIZES = st.integers(-1, 9) | st.sampled_from([2**31, 2**63, 10**30])
+
+
+def mostly(strategy):
+    return st.integers(0, 7).flatmap(lambda roll: strategy if roll else ANYTHING)
+
+
+def objects(**members):
+    return mostly(st.fixed_dictionaries({name: mostly(value) for name, value in members.items()}))
+
+
+def parameters(*names):
+    return st.dictionaries(st.sampled_from(names), mostly(SIZES), max_size=2)
+
+
+ABOUT = {
+    "name": st.just("X"),
+    "datatype": st.sampled_from(list(ITEM_SIZES)),
+    "shape": st.lists(SIZES, max_size=3),
+}
+HEADERS = objects(
+    inputs=st.lists(
+        objects(**ABOUT, data=st.lists(mostly(SIZES), max_size=4))
+        | objects(**ABOUT, parameters=objects(binary_data_size=SIZES)),
+        max_size=2,
+    ),
+    outputs=st.lists(
+        objects(name=st.just("Y"), parameters=parameters("classification", "binary_data"))
+    ),
+    parameters=parameters("timeout", "priority", "binary_data_output", "sequence_id"),
+)
+
+
+def survives(decode, config, *arguments):
+    """Either it is refused as the caller's fault, or each tensor is what it claims to be."""
+    call = Call(config, {})
+    with contextlib.suppress(InvalidRequest, Unsupported):
+        decode(call, *arguments)
+    for found in call.inputs.values():
+        assert to_array(found).shape == found.shape
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(CONFIGS), HEADERS, st.binary(max_size=12), st.sampled_from([0, 0, 0, -1, 1, 99])
+)
+def test_any_header_with_any_bytes_after_it(config, header, tail, slip):
+    text = json.dumps(header).encode()
+    survives(http_codec.decode, config, text + tail, len(text) + slip)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(CONFIGS), st.binary(max_size=40), st.none() | st.integers(0, 40))
+def test_any_bytes(config, body, json_size):
+    survives(http_codec.decode, config, body, json_size)
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(CONFIGS), objects(X=ANYTHING, parameters=objects(X=ANYTHING), id=st.just("i"))
+)
+def test_any_body_for_generate(config, body):
+    survives(generate_codec.decode, config, json.dumps(body).encode())
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        (np.array([[0, 2**64 - 1, 7]], np.uint64), [f"{2**64 - 1}:1", "7:2"]),
+        (np.array([[-128, 5, 5]], np.int8), ["5:1", "5:2"]),
+        (np.array([[np.nan, -1, 0.5]], np.float16), ["0.500000:2", "-1.000000:1"]),
+        (np.array([[[1, 2], [4, 3]]], np.int32), ["4:2", "3:3"]),
+        (np.zeros((1, 0), np.float32), []),
+    ],
+)
+def test_classes_are_best_first_with_ties_in_order(scores, expected):
+    [row] = to_array(classify(CONFIGS[0], "Y", from_array(scores), 2))
+    assert [text.decode() for text in row] == expected
+
+
+def test_any_label_stays_plain_text_in_metrics():
+    text = 'a"} 1\nforged{b="\\'
+    [family] = text_string_to_metric_families(
+        render([Family("g", text, "gauge", [("g", {"l": text}, 0.5)])])
+    )
+    assert [(s.name, s.labels, s.value) for s in family.samples] == [("g", {"l": text}, 0.5)]

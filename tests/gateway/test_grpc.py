@@ -1,0 +1,132 @@
+"""The gRPC service, beyond what the conformance suite has."""
+
+import queue
+
+import grpc
+import numpy as np
+import pytest
+from tritonclient.grpc import InferResult, service_pb2_grpc
+from tritonclient.grpc import service_pb2 as pb
+
+from support import PATIENCE_S, eventually, says
+from support.gateway import FLAGS  # noqa: F401
+from support.models import ensemble, model, native, step, tensor
+from support.probe import block, probe
+from support.streams import counter
+
+CODES = grpc.StatusCode
+MODELS = {
+    "m": probe(),
+    "count": counter("thread"),
+    "doubled": ensemble(step("count", "X", "N"), step("m", "N", "Y"), max_batch_size=0),
+    "wordy": (model([tensor("X", data_type="INT8")]), native('raise ValueError("é" * 100_000)')),
+}
+
+
+@pytest.fixture
+def stub(served):
+    with grpc.insecure_channel(served.role.listens("grpc")) as channel:
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def request_of(name, values, datatype="INT32", **parameters):
+    shape = [len(values)] if name in ("count", "doubled") else [1, len(values)]
+    request = pb.ModelInferRequest(model_name=name)
+    request.inputs.add(name="X", datatype=datatype, shape=shape).contents.int_contents.extend(
+        values
+    )
+    for key, value in parameters.items():
+        request.parameters[key].string_param = str(value)
+    return request
+
+
+def refusal(call, request, **options):
+    with pytest.raises(grpc.RpcError) as caught:
+        call(request, **{"timeout": PATIENCE_S} | options)
+    return caught.value.code(), caught.value.details()
+
+
+def y_of(response):
+    return InferResult(response).as_numpy("Y").ravel().tolist()
+
+
+def test_bad_requests_are_told_their_fault(stub):
+    both, too_many, version = (request_of("m", [1]) for _ in range(3))
+    both.raw_input_contents.append(bytes(4))
+    too_many.raw_input_contents.extend([bytes(4)] * 2)
+    version.model_version = "one"
+    huge = request_of("m", [1])
+    huge.inputs[0].shape[1] = 10**12
+    for request, words in (
+        (both, "both contents and raw"),
+        (too_many, "1 inputs but 2"),
+        (version, "'one'"),
+        (huge, "needs 4000000000000"),
+        (request_of("wordy", [300], "INT8"), "holds 300"),
+        (request_of("m", [1], "FP32"), "goes in fp32_contents"),
+    ):
+        code, details = refusal(stub.ModelInfer, request)
+        assert code == CODES.INVALID_ARGUMENT
+        says(details, words)
+
+
+def test_a_long_error_keeps_its_status(stub):
+    code, details = refusal(stub.ModelInfer, request_of("wordy", [1], "INT8"))
+    assert code == CODES.INTERNAL
+    says(details, "ValueError: éé")
+
+
+def test_what_is_not_offered_is_unimplemented(stub):
+    for call, request in (
+        (stub.SystemSharedMemoryStatus, pb.SystemSharedMemoryStatusRequest()),
+        (stub.CudaSharedMemoryRegister, pb.CudaSharedMemoryRegisterRequest()),
+        (stub.TraceSetting, pb.TraceSettingRequest()),
+    ):
+        assert refusal(call, request)[0] == CODES.UNIMPLEMENTED
+
+
+def test_a_calls_deadline_is_its_requests(served, stub, gate, calls):
+    blocker = block(served.client, gate, "m")
+    late = request_of("m", [1], **calls.parameters)
+    late.id = "late"
+    assert refusal(stub.ModelInfer, late, timeout=0.1)[0] == CODES.DEADLINE_EXCEEDED
+    gate.open()
+    blocker.result()
+    assert y_of(stub.ModelInfer(request_of("m", [2]))) == [4]
+    assert calls.ids() == []
+
+
+def test_a_stream_is_answered_whole_after_its_client_has_stopped_sending(stub):
+    requests = [request_of("m", [n]) for n in range(500)]
+    requests[7].model_name, requests[7].id = "none", "seventh"
+    replies = list(stub.ModelStreamInfer(iter(requests), timeout=PATIENCE_S))
+    failed = replies.pop(7)
+    says(failed.error_message, "'none'")
+    assert failed.infer_response.id == "seventh"
+    assert [y_of(r.infer_response) for r in replies] == [[2 * n] for n in range(500) if n != 7]
+
+
+def test_a_client_may_ask_for_an_error_to_end_its_stream(stub):
+    requests = iter([request_of("m", [1]), request_of("none", [1])])
+    replies = stub.ModelStreamInfer(requests, metadata=[("triton_grpc_error", "true")])
+    assert y_of(next(replies).infer_response) == [2]
+    with pytest.raises(grpc.RpcError) as caught:
+        next(replies)
+    assert caught.value.code() == CODES.NOT_FOUND
+
+
+def test_cancelling_reaches_a_decoupled_step_that_is_running_inside_an_ensemble(stub, tmp_path):
+    requests, closed = queue.Queue(), tmp_path / "closed"
+    requests.put(request_of("doubled", [2000, 10**8], closed=closed))
+    replies = stub.ModelStreamInfer(iter(requests.get, None))
+    assert y_of(next(replies).infer_response) == [4000]
+    replies.cancel()
+    requests.put(None)
+    eventually(closed.exists)
+
+
+def test_statistics_and_the_index_cover_every_model(stub):
+    stub.ModelInfer(request_of("m", np.arange(3)))
+    stats = stub.ModelStatistics(pb.ModelStatisticsRequest()).model_stats
+    index = stub.RepositoryIndex(pb.RepositoryIndexRequest(ready=True)).models
+    assert [s.name for s in stats] == [m.name for m in index] == sorted(MODELS)

@@ -1,0 +1,159 @@
+"""Loading and unloading, across a fleet of two workers."""
+
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tritonclient.grpc
+
+import batchline
+from support import eventually, says
+from support.gateway import Http, body_of
+from support.models import ensemble, model, native, step, write_model
+from support.probe import VERSION, block, probe
+
+EXPLICIT = ["--model-control-mode", "explicit"]
+FLAGS = ["--gateway=1", *EXPLICIT, "--load-model", "first"]
+MODELS = {
+    "first": probe(),
+    "m": probe(),
+    "part": probe(),
+    "whole": ensemble(step("part", "X", "Y")),
+    "growing": probe(),
+    "broken": (model(), "import no_such_module"),
+}
+
+
+@pytest.fixture(scope="module")
+def fleet(served):
+    served.second = served.worker(*EXPLICIT).ready()
+    return served
+
+
+@pytest.fixture
+def http(fleet):
+    return Http(fleet.role)
+
+
+def order(http, action, name, **parameters):
+    return http.post(f"/v2/repository/models/{name}/{action}", {"parameters": parameters})
+
+
+def is_ready(http, name):
+    return http.get(f"/v2/models/{name}/ready").status == 200
+
+
+def instances(fleet, name):
+    """For each worker, its processes of this model."""
+    return [
+        [p.pid for p in role.family() if f"{name}/" in " ".join(_command(p))]
+        for role in (fleet.role, fleet.second)
+    ]
+
+
+def _command(process):
+    try:
+        return process.cmdline()[-1:]
+    except Exception:  # It has just ended.
+        return []
+
+
+def test_only_what_was_asked_for_is_loaded_and_a_later_worker_catches_up(fleet, http):
+    assert list(map(len, instances(fleet, "first"))) == [1, 1]
+    assert http.get("/v2/health/ready").status == 200
+    index = {entry["name"]: entry for entry in http.post("/v2/repository/index").json}
+    assert index.keys() == MODELS.keys()
+    assert index["first"] == {"name": "first", "version": "1", "state": "READY"}
+    assert index["m"]["state"] == "UNAVAILABLE"
+    reply = http.infer("m", body_of([1]))
+    assert (reply.status, reply.error) == (404, "model 'm' is not loaded")
+
+
+def test_load_and_unload_reach_every_worker_and_queued_work_is_finished(fleet, http, gate):
+    with tritonclient.grpc.InferenceServerClient(fleet.role.listens("grpc")) as client:
+        client.load_model("m")
+        loaded = instances(fleet, "m")
+        assert list(map(len, loaded)) == [1, 1]
+        client.load_model("m")
+        assert instances(fleet, "m") == loaded  # Nothing had changed.
+
+        jobs = [block(fleet.client, gate, "m")]
+        jobs += [
+            fleet.client.submit("m", {"X": [[n]]}, parameters=gate.parameters) for n in range(1, 9)
+        ]
+        client.unload_model("m")
+        assert not client.is_model_ready("m")
+    assert http.infer("m", body_of([1])).status == 404
+    gate.open()
+    assert [job.result()["Y"].item() for job in jobs] == list(range(0, 18, 2))
+    eventually(lambda: instances(fleet, "m") == [[], []])
+    assert http.get("/v2/health/ready").status == 200
+
+
+def test_an_ensemble_brings_its_steps_and_takes_them_away_only_if_asked(http):
+    assert order(http, "load", "whole").status == 200
+    assert http.infer("whole", body_of([4])).output() == [8]
+    order(http, "unload", "part")
+    assert (is_ready(http, "whole"), http.infer("whole", body_of([4])).status) == (False, 404)
+    order(http, "load", "whole")
+    order(http, "unload", "whole")
+    assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, True)
+    order(http, "load", "whole")
+    order(http, "unload", "whole", unload_dependents=True)
+    assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, False)
+
+
+def test_a_version_is_added_under_load_and_no_request_fails(fleet, http):
+    order(http, "load", "growing")
+    old, done = instances(fleet, "growing"), threading.Event()
+
+    def call():
+        versions = set()
+        while not done.is_set():
+            versions.add(http.infer("growing", body_of([1])).output("INFO")[VERSION])
+        return versions
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(call) for _ in range(2)]
+        try:
+            folder = fleet.repository / "growing"
+            shutil.copytree(folder / "1", folder / "2")
+            assert order(http, "load", "growing").status == 200
+            eventually(
+                lambda: all(
+                    set(a).isdisjoint(b)
+                    for a, b in zip(old, instances(fleet, "growing"), strict=True)
+                )
+            )
+            assert http.infer("growing", body_of([1])).output("INFO")[VERSION] == 2
+        finally:
+            done.set()
+        assert 1 in set.union(*(caller.result() for caller in callers))
+
+
+def test_a_load_that_fails_says_why_and_leaves_what_works(fleet, http):
+    reply = order(http, "load", "broken")
+    assert reply.status == 400
+    says(reply.error, "'broken'", "no_such_module")
+    assert order(http, "load", "absent").status == order(http, "load", "..%2Fm").status == 404
+    assert order(http, "load", "m", **{"file:1/model.py": "eA=="}).status == 501
+
+    write_model(fleet.repository, "late", model())
+    assert order(http, "load", "late").status == 200
+    write_model(
+        fleet.repository, "late", model(), native("1 / 0", "load(self)") + "\n    predict = print"
+    )
+    says(order(http, "load", "late").error, "ZeroDivisionError")
+    assert http.infer("late", body_of([2])).output() == [4]
+    assert http.get("/v2/health/ready").status == 200
+
+
+def test_a_load_may_bring_its_own_configuration(fleet, http):
+    config = http.get("/v2/models/first/config").json | {"max_batch_size": 2}
+    assert order(http, "load", "first", config=json.dumps(config)).status == 200
+    assert http.get("/v2/models/first/config").json["max_batch_size"] == 2
+    with pytest.raises(batchline.InvalidRequest, match="max_batch_size is 2"):
+        fleet.client.infer("first", {"X": [[1]] * 3})
+    assert order(http, "load", "first", config="{").status == 400

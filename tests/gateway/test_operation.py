@@ -1,0 +1,151 @@
+"""Gateways as processes: health, several at once, stopping, and who may call them."""
+
+import queue
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import trustme
+from tritonclient.grpc import service_pb2 as pb
+from tritonclient.grpc import service_pb2_grpc
+
+from support import PATIENCE_S, eventually, says
+from support.gateway import FLAGS, Http, body_of
+from support.models import ensemble, step
+from support.probe import RAISE, probe
+from support.processes import run_cli
+
+MODELS = {"m": probe(), "e": ensemble(step("m", "X", "Y"))}
+
+
+def test_health_follows_what_is_alive(own_redis, deploy):
+    redis = own_redis()
+    site = deploy(redis)
+    site.write(**MODELS)
+    http = Http(site.gateway().ready())
+
+    def health():
+        paths = ("health/live", "health/ready", "models/m/ready", "models/e/ready")
+        return [http.get(f"/v2/{path}").status == 200 for path in paths]
+
+    assert health() == [True, False, False, False]
+    worker = site.worker("--lease", 1).ready()
+    assert health() == [True, False, True, False]
+    says(http.get("/v2/health/ready").error, "'e'", "no live coordinator")
+    coordinator = site.coordinator("--lease", 1).ready()
+    assert health() == [True, True, True, True]
+
+    coordinator.kill()
+    worker.kill()  # Now nobody is left to remove them from the registry.
+    eventually(lambda: health() == [True, False, False, False])
+    says(http.post("/v2/repository/index").json[1]["reason"], "'m'", "no live instance")
+    redis.stop()
+    says(http.get("/v2/health/ready").error, "cannot use Redis")
+    assert http.get("/v2/health/live").status == 200
+
+
+def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(site, gate):
+    site.serve(**MODELS)
+    first, second = site.gateway(), site.gateway()
+    old, new = Http(first.ready()), Http(second.ready())
+    place = old.post("/v2/models/e/jobs", body_of([4], parameters=gate.parameters)).headers[
+        "Location"
+    ]
+    gate.entered()
+    first.kill()
+
+    with (
+        ThreadPoolExecutor() as pool,
+        grpc.insecure_channel(second.listens("grpc")) as channel,
+        new.begin("GET", f"{place}/events") as watcher,
+    ):
+        events = watcher.getresponse()
+        waiting = pool.submit(new.infer, "m", body_of([5]))
+        eventually(lambda: site.redis.xlen(site.keys("m").intake))
+        requests = queue.Queue()
+        requests.put(pb.ModelInferRequest(model_name="none"))
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        idle = stub.ModelStreamInfer(iter(requests.get, None))
+        assert next(idle).error_message
+        second.process.terminate()
+        with pytest.raises(grpc.RpcError, match="gateway is stopping"):
+            next(idle)
+        requests.put(None)
+        assert events.read() == b""  # With no `end`, so its client knows to resume.
+        gate.open()
+        assert waiting.result().output() == [10]
+    assert second.wait() == 0
+    assert Http(site.gateway().ready()).get(f"{place}?wait=30").output() == [8]
+
+
+def test_serve_restarts_its_gateway_on_the_same_ports_and_stops_with_nothing_in_flight(site):
+    server = site.serve(*FLAGS, **MODELS)
+    http = Http(server)
+    [gateway] = [p for p in server.family() if "gateway" in p.cmdline()]
+    gateway.kill()
+
+    def answers():
+        try:
+            return http.infer("e", body_of([3])).output() == [6]
+        except ConnectionError:
+            return False
+
+    eventually(answers)
+    assert [http.infer("e", body_of([RAISE])).status for _ in range(20)] == [500] * 20
+    assert server.stop() == 0
+    says(server.output, "draining 0 requests")
+    assert "not drained" not in server.output
+
+
+def test_tls_and_a_token_guard_every_port(site, tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    issued.private_key_pem.write_to_path(tmp_path / "key")
+    (tmp_path / "token").write_text("\ufeffs3cret\r\n")
+    server = site.serve(*FLAGS, "--tls-cert=cert", "--tls-key=key", "--token-file=token", **MODELS)
+    trust = ssl.create_default_context()
+    authority.configure_trust(trust)
+    https, metrics = Http(server, tls=trust), Http(server, "metrics", trust)
+    right = {"Authorization": "Bearer s3cret"}
+
+    assert https.infer("m", body_of([1]), right).output() == [2]
+    assert b"nv_inference_count" in metrics.get("/metrics", right).body
+    assert https.get("/v2/health/ready").status == 200
+    for wrong in ("", "s3cret", "Bearer s3cre", "Basic s3cret", "Bearer s3cr\xe9t"):
+        headers = {"Authorization": wrong} if wrong else {}
+        assert https.infer("m", body_of([1]), headers).status == 401
+        assert https.get("/v2/models/m/config", headers).status == 401
+        assert metrics.get("/metrics", headers).status == 401
+    with pytest.raises(ConnectionError):
+        Http(server).get("/v2/health/live")
+
+    credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    with grpc.secure_channel(server.listens("grpc"), credentials) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        request = pb.ModelReadyRequest(name="m")
+        assert stub.ServerLive(pb.ServerLiveRequest(), timeout=PATIENCE_S).live
+        assert stub.ModelReady(request, metadata=[("authorization", "Bearer s3cret")]).ready
+        for call in (
+            lambda: stub.ModelReady(request),
+            lambda: next(stub.ModelStreamInfer(iter([]))),
+        ):
+            with pytest.raises(grpc.RpcError) as caught:
+                call()
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert "s3cret" not in server.output + repr([p.cmdline() for p in server.family()])
+
+
+def test_a_gateway_explains_why_it_cannot_start(site, redis_server, tmp_path):
+    (tmp_path / "junk").write_text(" \n")
+    for flags, words in (
+        (["--http-port", redis_server.port], "--http-port"),
+        (["--grpc-port", redis_server.port], "--grpc-port"),
+        (["--tls-cert=junk", "--tls-key=junk"], "PEM"),
+        (["--token-file=junk"], "one line"),
+    ):
+        result = run_cli("gateway", "--redis", site.url, *flags, cwd=tmp_path)
+        assert result.returncode == 1
+        says(result.stderr, words)
+        assert "Traceback" not in result.stderr
