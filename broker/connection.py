@@ -64,6 +64,9 @@ class Broker:
         try:
             connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
             return connection.read_response()
+        except redis.ReadOnlyError:
+            connection.disconnect()  # The server's name may lead to the new master by now.
+            raise
         finally:
             self._pool.give_back(connection)
 

@@ -16,7 +16,7 @@ from batchline.broker.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking, says, traffic
 from support.models import model
 from support.probe import CRASH, probe
-from support.processes import run_cli
+from support.processes import free_port, run_cli
 
 PASSWORD = "s3cret/@:?#&=%+ ,é s3cret"
 ENCODED = quote(PASSWORD, safe="")
@@ -155,8 +155,9 @@ def test_a_faulty_url_says_what_is_wrong(url, word):
 
 
 def test_all_roles_speak_tls_and_check_the_certificate(servers, deploy_on, tmp_path):
-    command = [find_server(), "--port", "0", "--tls-port", "0"]
-    if b"Bad directive" in subprocess.run(command, capture_output=True, cwd=tmp_path).stderr:
+    # With no certificate it exits, and only one that has TLS says that this is why.
+    command = [find_server(), "--bind", "127.0.0.1", "--port", "0", "--tls-port", str(free_port())]
+    if b"tls-cert-file" not in subprocess.run(command, capture_output=True, cwd=tmp_path).stdout:
         lacking("this Redis was built without TLS")
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "both.pem"
     authority.cert_pem.write_to_path(ca)

@@ -4,12 +4,19 @@ import logging
 import time
 
 import pytest
+import redis
 
 import batchline
+from batchline.broker import lua
 from batchline.broker.address import Address
 from batchline.broker.connection import Broker
+from batchline.broker.consumer import Consumer
+from batchline.broker.reader import QueueReader
+from batchline.broker.routing import Admission, admit_arguments
 from batchline.broker.topology import slot_of
+from batchline.core.messages import Result
 from support import eventually, says
+from support.models import config_of, request_of
 from support.topologies import Cluster, Sentinels, Servers
 from support.traffic import LOSSES, MODELS, Load, one_of_each
 
@@ -70,23 +77,45 @@ def test_a_plain_url_for_a_cluster_says_which_to_use(cluster):
     says(caught, "redis+cluster://")
 
 
-def test_traffic_on_a_cluster_survives_moving_slots_and_then_a_dead_master(cluster, deploy_on):
-    """Last in this file, since it leaves the cluster with one of its first masters dead."""
+def test_a_commit_does_not_begin_while_its_slot_is_being_moved(cluster, monkeypatch):
+    monkeypatch.setattr("batchline.broker.topology._MAX_DETOURS", 2)
+    broker, config = Broker(Address.parse(cluster.url)), config_of()
+    consumer = Consumer(broker, config, give_up=lambda: True)
+    keys = consumer.keys
+    admission = Admission.of(keys, config, request_of({"X": [[1]]}), 1)
+    broker.run(lua.ADMIT, keys.anchor, admit_arguments([admission]))
+    [delivery] = consumer.open(QueueReader(broker, [keys.intake], "c").take([keys.intake], 1))
+
+    def commit_is_refused():
+        with pytest.raises((redis.exceptions.TryAgainError, redis.exceptions.AskError)):
+            consumer.commit([(delivery, Result({}))])
+
+    cluster.migrate(keys.load, before_each=commit_is_refused)
+    assert consumer.commit([(delivery, Result({}))]) == set()
+    assert broker.call("XLEN", keys.inbox("i")) == 1
+    broker.close()
+
+
+def test_traffic_on_a_cluster_survives_moving_slots_and_failovers(cluster, deploy_on):
+    """Last in this file, since it leaves the cluster with a dead node."""
     site = deploy_on(cluster)
     site.serve(**MODELS)
     anchors = [site.broker.registry_keys.models, *(site.keys(name).load for name in MODELS)]
     with Load(site.client) as load:  # No error at all: a migration loses nothing.
         load.flows()
         for key in anchors:
-            cluster.migrate(key, after_each=pause_a_few_times())
+            cluster.migrate(key, before_each=pause_a_few_times())
         load.flows()
 
-    victim = cluster.owner(site.keys("sum").load)
-    replica = cluster.add_replica(victim)
+    first = cluster.owner(site.keys("sum").load)
+    second = cluster.add_replica(first)
     with Load(site.client, LOSSES) as load:
         load.flows()
-        victim.kill()
-        eventually(lambda: replica.call("ROLE")[0] == b"master", "the failover")
+        second.call("CLUSTER", "FAILOVER", "TAKEOVER")  # The first stays up, as a replica.
+        eventually(lambda: cluster.agrees_on(second, first), "the handover")
+        load.flows()
+        second.kill()
+        eventually(lambda: first.call("ROLE")[0] == b"master", "the failover")
         load.flows()
     one_of_each(site.client)
 

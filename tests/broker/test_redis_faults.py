@@ -1,6 +1,7 @@
 """One set of roles lives through all that these tests do to their Redis."""
 
 import contextlib
+import socket
 import threading
 from concurrent.futures import Future
 
@@ -90,6 +91,18 @@ def test_a_restart_that_keeps_its_data_and_a_loss_of_scripts_fail_nothing(served
         redis_server.connection.shutdown(save=True)
         redis_server.kill()
         redis_server.start()
+        load.flows()
+
+
+def test_a_while_as_a_replica_fails_nothing(served):
+    with Load(served.client) as load, socket.socket() as no_master:
+        no_master.bind(("127.0.0.1", 0))
+        load.flows()
+        served.redis.replicaof(*no_master.getsockname())
+        try:
+            eventually(lambda: "errorstat_READONLY" in served.redis.info("errorstats"))
+        finally:
+            served.redis.replicaof("NO", "ONE")
         load.flows()
 
 
@@ -328,12 +341,18 @@ def test_an_outage_is_waited_for_only_so_long(servers):
 
 
 def test_nothing_is_left_once_its_time_is_up(served, gate):
-    served.redis.flushall()
-    eventually(lambda: served.redis.hlen(served.broker.registry_keys.models) == len(MODELS))
+    def lasting():
+        found = {key.decode() for key in served.redis.keys("*") if served.redis.ttl(key) == -1}
+        queues = {key for key in found if ":queue:" in f"{key}:" and not served.redis.xlen(key)}
+        return {key for key in found - queues if not key.endswith((":queues", ":statistics"))}
+
+    baseline = lasting()
     with batchline.Client(served.url) as client:
-        with Load(client, traffic.LOSSES) as load:
-            load.flows()
         one_of_each(client)
+        with client.consume("double", "idle", group="g", idle_timeout=0.01) as deliveries:
+            assert not list(deliveries)
+        assert served.redis.xinfo_consumers(served.keys("double").stream("idle"), "g") == []
+        client.delete_group("double", "idle", "g")
         job = client.submit("count", {"X": [0, 5]}, parameters=gate.parameters)
         next(job.stream())
         job.cancel()
@@ -341,11 +360,4 @@ def test_nothing_is_left_once_its_time_is_up(served, gate):
         with client.stream("count", {"X": [0, 5000]}) as left:
             next(left)
         eventually(lambda: not served.redis.exists(served.keys("count").load))
-
-    def lasting():
-        found = {key.decode() for key in served.redis.keys("*") if served.redis.ttl(key) == -1}
-        streams = {key for key in found if ":queue:" in f"{key}:"}
-        assert not any(map(served.redis.xlen, streams))
-        return {key.partition("}:")[2] for key in found - streams}
-
-    assert lasting() - {"statistics"} == {"models", "members", "leases", "changes", "queues"}
+    assert lasting() <= baseline

@@ -151,9 +151,12 @@ class Cluster:
         self._introduce(replica)
         eventually(lambda: _knows(replica, master, b"master"), "the nodes to meet")
         replica.call("CLUSTER", "REPLICATE", master.id)
-        eventually(lambda: all(_knows(node, replica, b"slave") for node in self.nodes), "gossip")
-        eventually(replica.is_in_sync, "the replica")
+        eventually(lambda: self.agrees_on(master, replica), "the replica")
         return replica
+
+    def agrees_on(self, master, replica):
+        known = (_knows(n, master, b"master") and _knows(n, replica, b"slave") for n in self.nodes)
+        return all(known) and replica.is_in_sync()
 
     def slot(self, key):
         return self.masters[0].call("CLUSTER", "KEYSLOT", key)
@@ -164,15 +167,15 @@ class Cluster:
         [port] = [master[1] for first, last, master, *_ in ranges if first <= slot <= last]
         return next(node for node in self.nodes if node.port == port)
 
-    def migrate(self, key, after_each=lambda: None):
+    def migrate(self, key, before_each=lambda: None):
         """Move a key's slot to another master, as `redis-cli --cluster reshard` does."""
         slot, source = self.slot(key), self.owner(key)
         target = next(node for node in self.masters if node is not source)
         target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
         source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
         while keys := source.call("CLUSTER", "GETKEYSINSLOT", slot, 1):
+            before_each()
             source.call("MIGRATE", "127.0.0.1", target.port, keys[0], 0, 10000)
-            after_each()
         for node in dict.fromkeys([target, source, *self.masters]):
             node.call("CLUSTER", "SETSLOT", slot, "NODE", target.id)
         return target
