@@ -9,11 +9,12 @@ from ..core.messages import Request
 from . import lua
 from .connection import Broker, as_dict
 from .consumer import Consumer, Delivery
-from .keys import entry_time_s
+from .keys import entry_time_s, job_key
 
 log = logging.getLogger(__name__)
 
 _ATTEMPT = lua.Script("attempt")
+_FORGET_JOB = lua.Script("forget_job")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ def read_dead_letter(broker: Broker, model: str, start: str, end: str = "+") -> 
 
 def delete_dead_letter(broker: Broker, letter: DeadLetter) -> None:
     broker.call("XDEL", broker.model_keys(letter.model).dead, letter.id)
+
+
+def forget_failed_job(broker: Broker, model: str, request_id: str) -> None:
+    broker.run(_FORGET_JOB, (broker.model_keys(model).job(job_key(request_id)),))
 
 
 def bury_entry(consumer: Consumer, delivery: Delivery, error: BatchlineError) -> None:

@@ -37,7 +37,7 @@ def run_infer(
     with Client(address.url) as client, client.stream(model, inputs, **options) as responses:
         answered = False
         for response in responses:
-            outputs = {name: _plain(array) for name, array in response.items()}
+            outputs = {name: plain(array) for name, array in response.items()}
             yield json.dumps(outputs, ensure_ascii=False)
             answered = True
     if not answered and not models[model].decoupled:
@@ -89,10 +89,10 @@ def _as_one_row(array: Array, spec: TensorSpec) -> Array:
     return array[np.newaxis] if spec.batched and fits(spec.dims, array.shape) else array
 
 
-def _plain(value: Any) -> object:
+def plain(value: Any) -> object:
     """What JSON can hold. Bytes that are not text become {"base64": ...}; NaN becomes a string."""
     if isinstance(value, np.ndarray):
-        return [_plain(item) for item in value] if value.ndim else _plain(value[()])
+        return [plain(item) for item in value] if value.ndim else plain(value[()])
     if isinstance(value, bytes):
         try:
             return value.decode()

@@ -8,6 +8,7 @@ import redis
 
 from ..broker.address import Address
 from ..core.errors import BatchlineError, ConfigError
+from .dead_letters import dead_letters
 from .options import flag, redis_flag, repository_argument
 from .roles import ROLES
 
@@ -23,7 +24,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=ROLES, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=(*ROLES, dead_letters),
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="batchline")
 def main() -> None:

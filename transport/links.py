@@ -72,7 +72,7 @@ class Links:
                 frame = messages.encode(message)
                 self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
             except zmq.Again:
-                log.warning("%s has refused this instance's connection", session.coordinator)
+                session.over = True  # The link is down, and a new one starts a new session.
 
     def set_credit(self, rows: int) -> None:
         if rows != self._offer.credit_rows:
@@ -88,7 +88,8 @@ class Links:
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)
         socket.routing_id = self._name.encode()
-        socket.probe_router = True  # Announces each connection, and so each reconnection.
+        # Announces each connection. Without `immediate`, it would not announce a reconnection.
+        socket.probe_router = socket.immediate = True
         try:
             if os.access(endpoint["path"], os.W_OK):  # The path is random, so this is its host.
                 socket.connect(f"ipc://{endpoint['path']}")

@@ -49,7 +49,7 @@ def show_batches(url: str) -> None:
 def main() -> None:
     query = " ".join(sys.argv[1:]) or "a sleepy cat"
     download()
-    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve())]
+    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve()), "--gateway=0"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, text=True) as server,

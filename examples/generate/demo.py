@@ -24,7 +24,7 @@ def continue_text(url: str, prompt: str) -> None:
 def main() -> None:
     prompt = " ".join(sys.argv[1:]) or PROMPT
     download()
-    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve())]
+    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve()), "--gateway=0"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, text=True) as server,

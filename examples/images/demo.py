@@ -37,7 +37,7 @@ async def classify(url: str, paths: list[Path]) -> bool:
 def main() -> None:
     paths = [Path(argument) for argument in sys.argv[1:]] or PHOTOS
     download()
-    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve())]
+    command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve()), "--gateway=0"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, text=True) as server,

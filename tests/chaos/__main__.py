@@ -25,9 +25,8 @@ calls, faults, found, excused = run(
     least_faults=options.faults,
     checks_ownership=not options.no_ownership_check,
 )
-print(
-    f"\n{len(calls):,} requests through {len(faults)} faults: {dict(Counter(c.model for c in calls))}"
-)
+print(f"\n{len(calls):,} requests through {len(faults)} faults")
+print(*(f"{count:,} {name}" for name, count in Counter(c.model for c in calls).items()), sep=", ")
 print(f"{excused} streams and requests of sequences ended with Unavailable, as they may")
 for kind, offenders in found.items():
     print(f"{len(offenders)} {kind}", *offenders[:8], sep="\n    ")

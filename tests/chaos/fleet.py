@@ -5,6 +5,7 @@ import importlib
 import shutil
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,7 @@ class Fleet:
             "coordinator": [],
             "gateway": ["--http-port", self.http_port],
         }
+        self._rolls = Counter()
         kinds = ["worker", "worker", "coordinator", "coordinator", "gateway"]
         self._roles = [(kind, self._start(kind)) for kind in kinds]
 
@@ -86,7 +88,9 @@ class Fleet:
             getattr(self, f"_{action}_redis")()
             return
         owner = "worker" if kind == "instance" else kind
-        at = random.choice([n for n, (k, _) in enumerate(self._roles) if k == owner])
+        places = [n for n, (k, _) in enumerate(self._roles) if k == owner]
+        self._rolls[owner] += action == "roll"
+        at = places[self._rolls[owner] % len(places)] if action == "roll" else random.choice(places)
         role = self._roles[at][1]
         if kind == "instance":
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -147,6 +151,7 @@ def _without_ownership_check(root):
         if (folder / "__init__.py").exists() and folder.name != "batchline":
             shutil.copytree(folder, root / "batchline" / folder.name, ignore=skip)
     script = root / "batchline/broker/scripts/commit.lua"
-    assert _OWNERSHIP_CHECK in (text := script.read_text())
+    text = script.read_text()
+    assert _OWNERSHIP_CHECK in text
     script.write_text(text.replace(_OWNERSHIP_CHECK, _OWNERSHIP_CHECK.replace("== 0", "< 0")))
     return root

@@ -25,3 +25,9 @@ def test_without_the_ownership_check_the_checker_finds_second_answers(tmp_path):
     faults = ["stall worker", "stall coordinator"]
     _, _, found, _ = run(tmp_path, faults, seed=1, checks_ownership=False)
     assert found["answered twice"]
+
+
+def test_rolling_every_worker_and_coordinator_fails_no_request(tmp_path):
+    calls, _, found, excused = run(tmp_path, ["roll worker", "roll coordinator"] * 2, seed=1)
+    assert [call for call in calls if call.ending != "ok"] == []
+    assert (any(found.values()), excused) == (False, 0)

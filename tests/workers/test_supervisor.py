@@ -69,10 +69,9 @@ def test_a_request_that_kills_its_instance_fails_alone(site, tmp_path, name):
         jobs.pop(3).result()
     assert [job.result()["Y"].item() for job in jobs] == [0, 2, 4, 8, 10, 12, 14]
     assert log.read_text().split().count("n3") == 3
-    if name == "m":
-        [(_, letter)] = site.redis.xrange(site.keys("m").dead)
-        assert wire.decode_request(letter[b"request"]).id == "n3"
-        assert not site.redis.exists(site.keys("m").progress)
+    [(_, letter)] = site.redis.xrange(site.keys(name).dead)
+    assert wire.decode_request(letter[b"request"]).id == "n3"
+    eventually(lambda: not site.redis.keys(site.keys("m").progress + "*"))
 
 
 def test_a_worker_that_comes_back_after_its_lease_publishes_nothing(site, gate):

@@ -1,0 +1,168 @@
+"""`batchline dead-letters`."""
+
+import datetime
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..broker.dead_letters import (
+    DeadLetter,
+    delete_dead_letter,
+    forget_failed_job,
+    read_dead_letter,
+)
+from ..broker.registry import Catalog
+from ..core.errors import InvalidRequest, NotFound
+from ..core.messages import REPLY_STREAM, Request
+from ..core.names import brief, is_safe_name
+from ..core.tensor import to_array
+from .options import flag, redis_flag
+
+_ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
+_SHOWN_ELEMENTS = 16
+_redis = redis_flag("Defaults to a `serve` in this folder.")
+_as_json = flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
+
+
+@click.group("dead-letters", invoke_without_command=True)
+@_redis
+@_as_json
+@click.pass_context
+def dead_letters(context: click.Context, address: Address | None, as_json: bool) -> None:
+    """List, show and replay the requests that killed their model, or could not be read."""
+    context.obj = address
+    if context.invoked_subcommand is None:
+        context.invoke(list_letters, as_json=as_json)
+
+
+@dead_letters.command("list")
+@click.argument("model", required=False)
+@_redis
+@_as_json
+def list_letters(model: str | None, address: Address | None, as_json: bool) -> None:
+    """List those of MODEL, or of every model, oldest first."""
+    broker = _connect(address)
+    for name in [model] if model else sorted(Catalog(broker).read()):
+        for letter in _letters(broker, name, ()):
+            summary = _summary(letter, letter.request())
+            line = "{model}  {id}  {time}  {request_id!r}  {error!r}".format(**summary)
+            click.echo(json.dumps(summary) if as_json else line)
+
+
+@dead_letters.command()
+@click.argument("model")
+@click.argument("letter_id", metavar="ID")
+@_redis
+@flag("--save", type=click.Path(dir_okay=False), help="Also write the inputs to this .npz file.")
+def show(model: str, letter_id: str, address: Address | None, save: str | None) -> None:
+    """Print one as JSON, with its options and the start of each input."""
+    from .infer import plain
+    from .tensor_files import save_tensors
+
+    [letter] = _letters(_connect(address), model, [letter_id])
+    report = _summary(letter, request := letter.request())
+    if request is None:
+        report["payload"] = repr(letter.payload[:200])
+    else:
+        report["options"] = _options(request)
+        report["inputs"] = {
+            name: {
+                "datatype": tensor.datatype,
+                "shape": tensor.shape,
+                "first": plain(to_array(tensor).reshape(-1)[:_SHOWN_ELEMENTS]),
+            }
+            for name, tensor in request.inputs.items()
+        }
+    if save:
+        save_tensors(save, request.inputs if request else {})
+    click.echo(json.dumps(report, indent=2))
+
+
+@dead_letters.command()
+@click.argument("model")
+@click.argument("letter_ids", metavar="[ID]...", nargs=-1)
+@_redis
+@flag("--all", "takes_all", is_flag=True, help="Every dead letter of the model.")
+def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes_all: bool) -> None:
+    """Submit them again as jobs, and print each job's id. A failed job runs under its own id."""
+    from ..client.blocking import Client
+
+    if takes_all == bool(letter_ids):
+        raise click.UsageError("give the ids of dead letters, or --all")
+    broker = _connect(address)
+    with Client(broker.address.url) as client:
+        for letter in _letters(broker, model, letter_ids):
+            if (request := letter.request()) is None:
+                problem = InvalidRequest(f"{letter.id} is not a request, so it cannot be replayed")
+                if not takes_all:
+                    raise problem
+                click.echo(problem, err=True)
+                continue
+            # Only a job's id is its own. Callers that wait reuse theirs freely.
+            job_id = request.id if request.is_job and request.id else f"replay-{letter.id}"
+            reply_to = request.reply.removeprefix(REPLY_STREAM) if request.is_job else None
+            forget_failed_job(broker, model, job_id)
+            client.submit(
+                model,
+                {
+                    n: to_array(t).tolist() if n in request.untyped else t
+                    for n, t in request.inputs.items()
+                },
+                request_id=job_id,
+                reply_to=None if reply_to == request.reply else reply_to,
+                **_options(request),
+            )
+            delete_dead_letter(broker, letter)
+            click.echo(json.dumps({"model": model, "id": letter.id, "job": job_id}))
+
+
+def _connect(address: Address | None) -> Broker:
+    broker = Broker(address or click.get_current_context().obj or Address.find(None))
+    broker.check_server()
+    return broker
+
+
+def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
+    """Those with these ids, or else all that there are now."""
+    if not is_safe_name(model):
+        raise NotFound(f"there is no model {brief(model)}")
+    for wanted in ids:
+        if not (
+            _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted))
+        ):
+            raise NotFound(f"model {model!r} has no dead letter {brief(wanted)}")
+        yield letter
+    start, end = "-", str(round(broker.now() * 1000))  # A replay may die again, and come back.
+    while not ids and (letter := read_dead_letter(broker, model, start, end)):
+        yield letter
+        start = f"({letter.id}"
+
+
+def _summary(letter: DeadLetter, request: Request | None) -> dict[str, Any]:
+    time = datetime.datetime.fromtimestamp(letter.time_s, datetime.UTC)
+    return {
+        "model": letter.model,
+        "id": letter.id,
+        "time": time.isoformat(timespec="seconds"),
+        "request_id": request.id if request else None,
+        "error": letter.error,
+    }
+
+
+def _options(request: Request) -> dict[str, Any]:
+    names = (
+        "outputs",
+        "priority",
+        "parameters",
+        "timeout",
+        "sequence_id",
+        "sequence_start",
+        "sequence_end",
+    )
+    options = {name: value for name in names if (value := getattr(request, name))}
+    return options if request.version is None else options | {"version": request.version}
