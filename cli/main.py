@@ -11,6 +11,7 @@ from ..core.errors import BatchlineError, ConfigError
 from .dead_letters import dead_letters
 from .options import flag, redis_flag, repository_argument
 from .roles import ROLES
+from .run import run
 
 
 class _Commands(click.Group):
@@ -77,3 +78,6 @@ def infer(model: str, inputs: tuple[str, ...], address: Address | None, **option
 
     for line in run_infer(address, model, inputs, options):
         click.echo(line)
+
+
+main.add_command(run)

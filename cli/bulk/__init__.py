@@ -1,0 +1,1 @@
+"""`batchline run`: a file of rows in, a file of results out."""

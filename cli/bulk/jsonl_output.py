@@ -1,0 +1,81 @@
+"""Writes results as JSON Lines. The file is its own record of how far a run came."""
+
+import base64
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ...core.tensor import Array
+from .rows import CannotRun, Row, Tally
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class JsonLinesWriter:
+    #: The names that an output cannot have.
+    RESERVED = ("row", "error", "file")
+
+    def __init__(self, path: Path) -> None:
+        """Keeps the whole lines that are there, and drops a last one that was cut off."""
+        self.tally = Tally()
+        self._file = path.open("a+b")
+        self._file.seek(0)
+        kept_bytes = 0
+        for line in self._file:
+            start = b'{"row": %d' % self.tally.rows
+            # After a power cut, a file may end in zeros.
+            if not line.endswith(b"\n") and start.startswith(line.rstrip(b"\0")[: len(start)]):
+                self._file.truncate(kept_bytes)
+                break
+            if not (line.startswith((start + b",", start + b"}")) and line.endswith(b"}\n")):
+                self._file.close()
+                raise CannotRun(
+                    f"line {self.tally.rows + 1} of {path} is not as the earlier run left it; "
+                    "give --overwrite to start again, or another -o"
+                )
+            # Inside a string the quotes would be escaped, so this can only be the member.
+            self.tally.count(b', "error": ' in line)
+            kept_bytes += len(line)
+
+    def write(self, row: Row) -> None:
+        members: dict[str, object] = {"row": row.number}
+        if row.file is not None:
+            members["file"] = row.file
+        if row.error is not None:
+            members["error"] = row.error
+        members |= {name: _plain(array) for name, array in row.outputs.items()}
+        self._file.write(f"{_encode(members)}\n".encode())
+        self.tally.count(row.error is not None)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def finish(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _plain(array: Array) -> object:
+    """Bytes that are not text become {"base64": ...}, and NaN and infinities become strings."""
+    if array.dtype.kind in "biu":
+        return array.tolist()
+    elements = np.fromiter(map(_element, array.flat), object, array.size)
+    return elements.reshape(array.shape).tolist()
+
+
+def _element(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return _plain(value)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(value).decode()}
+    number = float(text := str(value))  # By way of its text, FP32's 0.1 stays 0.1.
+    return number if math.isfinite(number) else text

@@ -1,0 +1,142 @@
+"""Turns one row's value for an input into an array. Faults are raised as `ValueError`."""
+
+import base64
+import contextlib
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.config import TensorSpec
+from ...core.convert import as_array
+from ...core.datatypes import BYTES, numpy_dtype
+from ...core.names import brief
+from ...core.shapes import ANY, fits
+from ...core.tensor import Array
+from .numbers import Notation
+from .rows import Arrays
+
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+_PLAIN = Notation()
+
+
+def row_inputs(
+    specs: Mapping[str, TensorSpec],
+    values: Mapping[str, Sequence[Any]],
+    convert: Callable[[Any, TensorSpec], object],
+) -> Arrays:
+    """`values` has an item for each of an input's columns. `convert` gives None for no value."""
+    inputs = {}
+    for name, items in values.items():
+        spec = specs[name]
+        try:
+            parts = [convert(item, spec) for item in items]
+            if spec.optional and all(part is None for part in parts):
+                continue
+            if ANY in spec.dims:  # A short row leaves its last columns empty.
+                while len(parts) > 1 and parts[-1] is None:
+                    parts.pop()
+            if any(part is None for part in parts):
+                raise ValueError("has no value" if len(parts) == 1 else "lacks one of its values")
+            inputs[name] = _shaped(_typed(parts, spec.datatype), spec)
+        except ValueError as error:
+            raise ValueError(f"input {name!r} {error}") from None
+        except RecursionError:
+            raise ValueError(f"input {name!r} nests too deeply") from None
+    return inputs
+
+
+def from_cell(cell: str | None, spec: TensorSpec, notation: Notation = _PLAIN) -> object:
+    if cell is None:
+        return None
+    if spec.datatype == BYTES:
+        if cell.startswith("[") and any(size != 1 for size in spec.dims):
+            with contextlib.suppress(ValueError):
+                return from_json(json.loads(cell), spec)
+        return _encoded(cell) if cell or not spec.optional else None
+    if not (cell := cell.strip()):
+        return None
+    if not cell.startswith("["):
+        return _number(cell, spec, notation)
+    try:
+        value = json.loads(cell)
+    except ValueError as error:
+        raise ValueError(f"holds {brief(cell)}, which is not a JSON list: {error}") from None
+    return from_json(value, spec)
+
+
+def from_json(value: Any, spec: TensorSpec) -> object:
+    if type(value) is list:
+        return [from_json(item, spec) for item in value]
+    if spec.datatype == BYTES:
+        if type(value) is dict and type(encoded := value.get("base64")) is str:
+            try:
+                return base64.b64decode(encoded, validate=True)
+            except ValueError:
+                raise ValueError(f"holds {brief(encoded)}, which is not base64") from None
+        return _encoded(value) if type(value) is str else value
+    if type(value) is str:
+        return from_cell(value, spec)
+    # Beyond 2**53, the digits that were written may be gone already.
+    if type(value) is float and "INT" in spec.datatype and abs(value) <= 2**53:
+        return int(value) if value.is_integer() else value
+    return value
+
+
+def from_array(value: Any, spec: TensorSpec) -> object:
+    """Converts as a list would be converted, without making one."""
+    array = np.asarray(value)
+    if spec.datatype == BYTES or array.dtype.kind not in "biuf":
+        return from_json(array.tolist(), spec)
+    dtype = numpy_dtype(spec.datatype)
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, copy=False)
+    exact = dtype.kind in "biu"
+    kept = converted == array if exact else np.isfinite(converted) == np.isfinite(array)
+    if not kept.all():
+        raise ValueError(f"holds {array[~kept].flat[0]}, which does not fit {spec.datatype}")
+    return converted
+
+
+def _number(text: str, spec: TensorSpec, notation: Notation) -> object:
+    if spec.datatype == "BOOL" and text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    return notation.parse(text, whole=spec.datatype == "BOOL" or "INT" in spec.datatype)
+
+
+def _encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds bytes that are not text in the file's --encoding") from None
+
+
+def _typed(parts: list[Any], datatype: str) -> Array:
+    value = parts[0] if len(parts) == 1 else parts
+    if isinstance(parts[0], np.ndarray):
+        return np.asarray(value)
+    if datatype != BYTES:
+        return as_array(value, datatype)
+    array = np.array(value, object)
+    for element in array.flat:
+        if type(element) is not bytes:
+            raise ValueError(f"holds {brief(element)}, but BYTES takes text")
+    return array
+
+
+def _shaped(array: Array, spec: TensorSpec) -> Array:
+    """Flat values fill the dims in order. Others may only gain or lose leading sizes of one."""
+    dims, shape = spec.dims, array.shape
+    if len(shape) <= 1 and dims.count(ANY) <= 1:
+        fixed = abs(math.prod(dims))
+        if array.size == fixed or (ANY in dims and fixed and array.size % fixed == 0):
+            return array.reshape(dims)
+    while len(shape) > len(dims) and shape[0] == 1:
+        shape = shape[1:]
+    shape = (1,) * (len(dims) - len(shape)) + shape
+    if not fits(dims, shape):
+        found = f"shape {list(array.shape)}" if array.ndim else "one value"
+        raise ValueError(f"has {found} but a row must have shape {list(dims)}")
+    return array.reshape(shape)

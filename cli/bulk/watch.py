@@ -1,0 +1,78 @@
+"""Keeps an eye on Redis and on the model while a run is under way."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import redis
+
+from ...broker.address import Address
+from ...broker.connection import Broker, describe_fault
+from ...broker.registry import Catalog
+from ...core.config import ModelConfig
+from ...core.errors import NotFound, Unavailable
+from ...core.names import suggest
+
+CHECK_INTERVAL_S = 0.5
+
+#: What a model's results depend on. The rest only tunes, and may change during a run.
+_DECISIVE = ("name", "backend", "input", "output", "parameters", "ensemble_scheduling")
+
+
+class Stopped(Exception):
+    """The run cannot go on for now. What is written is good."""
+
+    def __init__(self, reason: object, status: int = 4) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def describe(models: Mapping[str, ModelConfig], name: str, version: int | None) -> object:
+    """Changes if the model's results might. Raises `NotFound`."""
+    if (config := models.get(name)) is None:
+        raise NotFound(f"there is no model {name!r}; {suggest(name, models)}")
+    return [
+        config.resolve_version(version),
+        [config.document.get(field) for field in _DECISIVE],
+        [(step.condition, describe(models, step.model, step.version)) for step in config.steps],
+    ]
+
+
+class Watch:
+    def __init__(self, address: Address, model: str, version: int | None) -> None:
+        self._address, self._model, self._version = address, model, version
+        self._catalog = Catalog(Broker(address))
+        models = self._read()
+        self.description = describe(models, model, version)
+        self.config = models[model]
+        #: How often all was found to be well.
+        self.good_checks = 0
+
+    async def keep(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
+        """Raises `Stopped` once the model has changed, or it or Redis has been gone too long."""
+        failing_since_s = None
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL_S)
+            try:
+                models = await asyncio.to_thread(self._read)
+                description = describe(models, self._model, self._version)
+            except (Unavailable, NotFound) as error:
+                if failing_since_s is None:
+                    failing_since_s = time.monotonic()
+                    say(f"waiting for up to {patience_s:g} s: {error}")
+                if time.monotonic() - failing_since_s >= patience_s:
+                    raise Stopped(error) from None
+                continue
+            if description != self.description:
+                raise Stopped(f"{self.config} has a new version or configuration")
+            if failing_since_s is not None:
+                failing_since_s = None
+                say("carrying on")
+            self.good_checks += 1
+
+    def _read(self) -> dict[str, ModelConfig]:
+        try:
+            return self._catalog.read()
+        except redis.RedisError as error:
+            raise Unavailable(describe_fault(self._address, error)) from None

@@ -1,0 +1,100 @@
+"""`batchline run` and its flags. The work is in `bulk/`."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..broker.address import Address
+from .options import flag, redis_flag
+
+_DECIMAL_MARKS = {"point": ".", "comma": ","}
+
+
+def _check_encoding(_context: click.Context, _parameter: object, name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise click.BadParameter(f"{name!r} is not a text encoding") from None
+    return name
+
+
+@click.command()
+@click.argument("model")
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@flag(
+    "--out",
+    "-o",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where the results go: a .jsonl or a .npz.",
+)
+@redis_flag("Defaults to a `serve` in this folder.")
+@flag(
+    "--input",
+    "inputs",
+    metavar="NAME=COLUMN",
+    multiple=True,
+    help="Feed an input from this column, from several (a,b,c), or from a range (a..c).",
+)
+@flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output.")
+@flag("--overwrite", is_flag=True, help="Discard what the output holds, and start again.")
+@flag(
+    "--format",
+    "kind",
+    type=click.Choice(["csv", "tsv", "jsonl", "lines", "npy", "npz"]),
+    help="What FILE is, if its name does not say.",
+)
+@flag("--encoding", callback=_check_encoding, help="If not UTF-8, UTF-16 or Windows-1252.")
+@flag("--decimal", type=click.Choice(list(_DECIMAL_MARKS)), help="If the numbers do not tell.")
+@flag("--no-header", is_flag=True, help="The table has none; its columns are 1, 2 and so on.")
+@flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest.")
+@flag("--priority", type=click.IntRange(0, 2**32), help="The requests' priority level.")
+@flag(
+    "--rows-per-request",
+    type=click.IntRange(1),
+    default=1,
+    help="More is faster, if the model answers each row with one row.",
+)
+@flag("--concurrency", type=click.IntRange(1), default=512, help="The most requests under way.")
+@flag(
+    "--patience",
+    "patience_s",
+    metavar="SECONDS",
+    type=click.FloatRange(0),
+    default=300.0,
+    help="How long to wait for a Redis or a model that has gone.",
+)
+def run(
+    address: Address | None,
+    kind: str | None,
+    encoding: str | None,
+    decimal: str | None,
+    no_header: bool,
+    **settings: Any,
+) -> None:
+    """Send every row of FILE to MODEL, and write the results in order.
+
+    FILE is CSV, TSV, JSON Lines, lines of text, .npy, .npz, or a folder of files. If the run is
+    stopped or killed, the same command carries on where it left off.
+
+    \b
+        batchline run embed sentences.txt -o vectors.npz
+        batchline run classify scores.csv --input SCORES=a..c -o classes.jsonl
+
+    The exit status is 0 if every row was answered, 3 if some failed, 4 if Redis or the model went
+    away, and 1 if the run could not be done.
+    """
+    from .bulk.job import SIGNALLED, Job, run_job
+    from .bulk.rows import CannotRun
+    from .bulk.sources import Reading
+
+    reading = Reading(kind, encoding, _DECIMAL_MARKS.get(decimal or ""), not no_header)
+    try:
+        status = run_job(address or Address.find(None), Job(reading=reading, **settings))
+    except (CannotRun, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        status = SIGNALLED + signal.SIGINT
+    click.get_current_context().exit(status)

@@ -1,0 +1,266 @@
+"""What `batchline run` makes of a file, with no server."""
+
+import io
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from batchline.cli.bulk.columns import Columns
+from batchline.cli.bulk.rows import CannotRun
+from batchline.cli.bulk.runner import parcels
+from batchline.cli.bulk.sources import Reading, open_source
+from support import says
+from support.bulk import save
+from support.models import config_of, tensor
+
+TEXT, PRICE = tensor("TEXT", [1], "BYTES"), tensor("PRICE", [1], "FP64")
+SHOP, WORDS = config_of(inputs=[TEXT, PRICE]), config_of(inputs=[TEXT])
+PRICES = config_of(inputs=[PRICE])
+VECTORS = config_of(inputs=[tensor("X", [-1], "FP32")])
+
+CLEAN = 'id,TEXT,PRICE\n1,café,1.5\n2,"a, b",-1234.25\n'
+CLEAN_ROWS = [{"TEXT": ["café".encode()], "PRICE": [1.5]}, {"TEXT": [b"a, b"], "PRICE": [-1234.25]}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, config=SHOP, inputs=(), **flags):
+        path = tmp_path / name if content is None else save(tmp_path / name, content)
+        unset = {"format": None, "encoding": None, "decimal": None, "has_header": True}
+        source = open_source(path, Columns(config, inputs), Reading(**unset | flags))
+        rows = [parcel.rows[0] for parcel in parcels(source, source.records(), 0, 1)]
+        return [row.error or {n: a.tolist() for n, a in row.inputs.items()} for row in rows]
+
+    return read
+
+
+def saved(how, *arrays, **named):
+    how(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+SAME_AS_CLEAN = {
+    "clean": CLEAN,
+    "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "ctrl-z": CLEAN + "\x1a",
+    "a title": "Prices, as of May\n\n" + CLEAN,
+    "a padded title": "Prices,,\n,,\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "another case": CLEAN.replace("TEXT,PRICE", " Text , price"),
+    "a joined file": 'id,TEXT,PRICE\n1,café,1.5\n\ufeffid,TEXT,PRICE\n2,"a, b",-1234.25\n',
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "spaces after commas": 'id, TEXT, PRICE\n1, café, 1.5\n2, "a, b", -1234.25\n',
+    "semicolons": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;-1234,25\n",
+    "semicolons and points": "sep=;\nid;TEXT;PRICE\n1;café;1.5\n2;a, b;-1234.25\n",
+    "points for thousands": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;-1.234,25\n",
+    "spaces for thousands": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;\u22121\u202f234,25\n",
+    "commas for thousands": 'id,TEXT,PRICE\n1,café,15E-1\n2,"a, b","-1,234.25"\n',
+    "tabs": "PRICE\tTEXT\n1.5\tcafé\n-1234.25\ta, b\n",
+}
+
+
+@pytest.mark.parametrize("how", SAME_AS_CLEAN)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(read, how):
+    assert read("t.csv", SAME_AS_CLEAN[how]) == CLEAN_ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("TEXT;PRICE\na;1,234\nb;7\n", ["line 2", "'1,234'", "--decimal"]),
+        ("TEXT;PRICE\na;7\nb;1.234\n", ["line 3", "'1.234'", "--decimal"]),
+        ("TEXT,PRIZE\na,1\n", ["no column 'PRICE'", "did you mean 'PRIZE'", "--input"]),
+        ("a,1\nb,2\n", ["no column 'TEXT'", "--no-header"]),
+        ("TEXT,price,Price\na,1,2\n", ["line 1", "columns 2 and 3", "'PRICE'"]),
+        ("\n\n", ["is empty"]),
+        (b"PK\3\4 and so on", ["workbook"]),
+    ],
+)
+def test_a_table_that_is_in_doubt_is_refused_with_the_cause(read, content, words):
+    with pytest.raises(CannotRun) as caught:
+        read("t.csv", content)
+    says(caught, "t.csv", *words)
+
+
+@pytest.mark.parametrize(("decimal", "price"), [(",", 1.234), (".", 1234)])
+def test_the_decimal_mark_can_be_given(read, decimal, price):
+    assert read("t.csv", "x;PRICE\na;1,234\n", PRICES, decimal=decimal) == [{"PRICE": [price]}]
+
+
+def test_a_later_number_settles_the_decimal_mark(read):
+    assert read("t.csv", "PRICE\n1,234\n0,5\n", PRICES) == [{"PRICE": [1.234]}, {"PRICE": [0.5]}]
+
+
+def test_thousands_are_not_assumed_in_a_file_that_has_both_marks(read):
+    rows = read("t.csv", "PRICE\n1,5\n2,5\n3.5\n1.234\n", PRICES)
+    assert rows[:2] == [{"PRICE": [1.5]}, {"PRICE": [2.5]}]
+    says(rows[2], "line 4", "'3.5'", "--decimal")
+    says(rows[3], "line 5", "'1.234'", "--decimal")
+
+
+def test_bad_rows_fail_alone_with_their_line_numbers(read):
+    lines = ["TEXT,PRICE", '"two\nlines",1', "", "é,x", "b,", "c,d,3", '"open,4', "\udcff,5", "e,6"]
+    rows = read("t.csv", "\n".join(lines).encode(errors="surrogateescape"))
+    assert rows[0] == {"TEXT": [b"two\nlines"], "PRICE": [1]}
+    says(rows[1], "line 5:", "'PRICE'", "'x'")
+    says(rows[2], "line 6:", "'PRICE' has no value")
+    says(rows[3], "line 7:", "3 cells")
+    says(rows[4], "line 8:", "quote")
+    says(rows[5], "line 9:", "--encoding")
+    assert rows[6:] == [{"TEXT": [b"e"], "PRICE": [6]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("t.csv", 'text\nwell, yes\n"a, b"\ntext\n[1]\n', [b"well, yes", b"a, b", b"text", b"[1]"]),
+        ("t.csv", "Text\n\nid,text\n1,a\n2,b\n", [b"a", b"b"]),
+        ("t.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a\tb"\n', [b'"Hi" she said', b"a\tb"]),
+        ("t.txt", "\ufeff a\r\n\r\nb,\u2028c\r\n", [b" a", "b,\u2028c".encode()]),
+        ("t.jsonl", '{"Text": "a"}\n\n"b"\n{"TEXT": {"base64": "/w=="}}', [b"a", b"b", b"\xff"]),
+        ("t.npy", saved(np.save, np.array(["a", "é"])), [b"a", "é".encode()]),
+    ],
+)
+def test_text_arrives_as_it_was_written(read, name, content, texts):
+    assert read(name, content, WORDS) == [{"TEXT": [text]} for text in texts]
+
+
+def test_another_encoding_can_be_given(read):
+    rows = read("t.txt", "猫\n".encode("shift_jis"), WORDS, encoding="shift_jis")
+    assert rows == [{"TEXT": ["猫".encode()]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("t.csv", 'X\n"[1, 2, 3]"\n[4]\n', {}),
+        ("t.csv", "a,b,c\n1,2,3\n4,,\n", {"inputs": ["X=a..c"]}),
+        ("t.csv", "c,b,a\n3,2,1\n,,4\n", {"inputs": ["X=a,b,c"]}),
+        ("t.csv", '"a,b"\n"[1, 2, 3]"\n4\n', {"inputs": ["X=a,b"]}),
+        ("t.csv", "1,2,3\n4,,\n", {"has_header": False}),
+        ("t.csv", "1,0;2,0;3,0\n4,0;;\n", {"has_header": False}),
+        ("t.csv", "x,1,2,3\ny,4,,\n", {"has_header": False, "inputs": ["X=2..4"]}),
+        ("t.jsonl", '{"v": [1, 2, "3"]}\n{"w": 0, "v": 4}\n', {"inputs": ["X=v"]}),
+        ("t.jsonl", "[1, 2, 3]\n[[4]]\n", {}),
+        ("t.dat", "[1, 2, 3]\n4\n", {"format": "lines"}),
+    ],
+)
+def test_an_input_can_have_many_elements_and_rows_of_unequal_length(read, name, content, flags):
+    assert read(name, content, VECTORS, **flags) == [{"X": [1, 2, 3]}, {"X": [4]}]
+
+
+@pytest.mark.parametrize(
+    ("datatype", "dims", "cell", "expected"),
+    [
+        ("INT64", [1], "9007199254740993.0", [9007199254740993]),
+        ("INT32", [1], "1E+03", [1000]),
+        ("INT32", [1], "1.5", "takes integers"),
+        ("UINT8", [1], "256", "outside UINT8"),
+        ("FP32", [1], "1e60", "too large"),
+        ("FP64", [1], "1e600", "too large"),
+        ("FP32", [1], "-inf", [-np.inf]),
+        ("FP32", [1], "1_0", "not a number"),
+        ("BOOL", [1], "TRUE", [True]),
+        ("BOOL", [1], "0", [False]),
+        ("INT32", [2, 2], "[1, 2, 3, 4]", [[1, 2], [3, 4]]),
+        ("INT32", [-1, 2], "[1, 2]", [[1, 2]]),
+        ("INT32", [2, 2], "[[1, 2, 3, 4]]", "must have shape [2, 2]"),
+        ("INT32", [3], "7", "one value"),
+        ("INT32", [-1], "[1, 2", "not a JSON list"),
+        ("INT32", [-1], "[" * 5000, "nests too deeply"),
+        ("BYTES", [-1], '["a", "b"]', [b"a", b"b"]),
+        ("BYTES", [-1], "[sic]", [b"[sic]"]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_cell_becomes_the_declared_datatype_or_fails(read, datatype, dims, cell, expected):
+    [row] = read("t.txt", cell, config_of(inputs=[tensor("X", dims, datatype)]))
+    if isinstance(expected, str):
+        says(row, "line 1", "'X'", expected)
+    else:
+        assert row == {"X": expected}
+
+
+def test_an_optional_input_may_lack_its_column_or_its_value(read):
+    config = config_of(inputs=[TEXT, PRICE | {"optional": True}])
+    assert read("t.csv", "TEXT\na\n", config) == [{"TEXT": [b"a"]}]
+    assert read("t.csv", "TEXT,PRICE\na,\n", config) == [{"TEXT": [b"a"]}]
+
+
+def test_a_bad_line_of_json_fails_alone(read):
+    rows = read("t.jsonl", '{"TEXT": \n{"TEXT": "a"}\n{"text": 1}\n{"other": "b"}\n', WORDS)
+    says(rows[0], "line 1", "not JSON")
+    assert rows[1] == {"TEXT": [b"a"]}
+    says(rows[2], "line 3", "takes text")
+    says(rows[3], "line 4", "no column 'TEXT'")
+
+
+GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "inputs"),
+    [
+        ("t.npy", saved(np.save, GRID), []),
+        ("t.npy", saved(np.save, GRID.astype(">f8")), []),
+        ("t.npy", saved(np.save, np.asfortranarray(GRID)), []),
+        ("t.npy", saved(np.save, np.rec.fromarrays(GRID.T, names="a,b,c")), ["X=a..c"]),
+        ("t.npz", saved(np.savez, GRID), []),
+        ("t.npz", saved(np.savez_compressed, x=np.asfortranarray(GRID), other=np.float32(1)), []),
+        ("t.npz", saved(np.savez, a=GRID[:, 0], b=GRID[:, 1], c=GRID[:, 2]), ["X=a,b,c"]),
+    ],
+    ids=range(7),
+)
+def test_arrays_are_read_however_they_were_saved(read, name, content, inputs):
+    assert read(name, content, VECTORS, inputs) == [{"X": [0, 1, 2]}, {"X": [3, 4, 5]}]
+
+
+def test_an_arrays_value_that_would_change_fails_its_row(read):
+    rows = read("t.npy", saved(np.save, np.array([[1.0], [1.5], [2**40]])), config_of())
+    assert rows[0] == {"X": [1]}
+    says(rows[1], "index 1", "1.5", "INT32")
+    says(rows[2], "index 2", "INT32")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "config", "word"),
+    [
+        ("t.npy", saved(np.save, np.array([{}])), VECTORS, "pickled"),
+        ("t.npy", saved(np.save, GRID)[:-1], VECTORS, "cut short"),
+        ("t.npy", b"1,2,3\n4,5,6\n", VECTORS, "not a .npy"),
+        ("t.npy", saved(np.save, GRID), SHOP, "takes TEXT, PRICE"),
+        ("t.npz", saved(np.savez, GRID)[:-9], VECTORS, "not a .npz"),
+        ("t.npz", saved(np.savez, TEXT=["a"], PRICE=[1, 2]), SHOP, "'PRICE' has 2"),
+        ("t.jsonl", '{"sentence": "a"}\n', WORDS, "--input TEXT=COLUMN"),
+        ("t.xlsx", "", WORDS, "--format"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_cannot_serve_is_refused_with_the_cause(read, name, content, config, word):
+    with pytest.raises(CannotRun) as caught:
+        read(name, content, config)
+    says(caught, name, word)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("name", "how"), [("t.npy", np.save), ("t.npz", np.savez)])
+def test_an_array_is_never_held_whole(tmp_path, name, how, order):
+    array = np.arange(12_000_000, dtype=np.float32).reshape(12_000, 1000).copy(order)
+    how(tmp_path / name, array)
+    source = open_source(tmp_path / name, Columns(VECTORS, ()), Reading(None, None, None, True))
+    tracemalloc.start()
+    try:
+        corners = [(row[0], row[-1]) for _, (row,), _ in source.records()]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(corners, array[:, [0, -1]])
+    assert peak < array.nbytes / 2

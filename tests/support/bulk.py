@@ -1,0 +1,40 @@
+"""Runs `batchline run`, in this process where that will do, since a new one takes half a second."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from batchline.cli.main import main
+
+
+@dataclass
+class Outcome:
+    status: int
+    said: str
+    out: Path
+
+    @property
+    def lines(self):
+        return read_lines(self.out)
+
+    def column(self, name):
+        return [line.get(name) for line in self.lines]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def run_file(deployment, model, file, *flags, out="out.jsonl"):
+    out = file.parent / out
+    arguments = ["run", model, file, "-o", out, "--redis", deployment.url, *flags]
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.stdout == ""
+    return Outcome(result.exit_code, result.stderr, out)
+
+
+def save(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
