@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from ...core.tensor import Array
 from .rows import CannotRun, Row, Tally
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
+#: JSON lets them stand in a string, but some readers end a line at them.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class JsonLinesWriter:
@@ -47,7 +50,10 @@ class JsonLinesWriter:
         if row.error is not None:
             members["error"] = row.error
         members |= {name: _plain(array) for name, array in row.outputs.items()}
-        self._file.write(f"{_encode(members)}\n".encode())
+        line = _encode(members)
+        if not line.isascii():
+            line = _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+        self._file.write(f"{line}\n".encode())
         self.tally.count(row.error is not None)
 
     def flush(self) -> None:

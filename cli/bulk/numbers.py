@@ -1,6 +1,5 @@
 """Numbers as people and spreadsheets write them."""
 
-import itertools
 import math
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Self
 from ...core.names import brief
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"})
+_SPELLINGS |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _VOTES = 1000
 
@@ -42,7 +42,7 @@ class Notation:
         for place, cell in cells:
             if "," not in cell and "." not in cell:
                 continue
-            marks = [mark for mark in ".," if cls(mark, groups=True)._plain(cell)]
+            marks = _marks_for(cell)
             if len(marks) == 1:
                 votes.update(marks)
                 if votes.total() == _VOTES:
@@ -63,8 +63,7 @@ class Notation:
         if (plain := self._plain(text)) is None:
             if _NOT_FINITE.fullmatch(text.strip()):
                 return float(text)
-            readable = itertools.starmap(Notation, ((".", True), (",", True)))
-            hint = " in this file's notation; see --decimal" * any(n._plain(text) for n in readable)
+            hint = " in this file's notation; see --decimal" if _marks_for(text) else ""
             raise ValueError(f"holds {brief(text)}, which is not a number{hint}")
         if math.isinf(number := float(plain)):
             raise ValueError(f"holds {brief(text)}, which is too large")
@@ -81,3 +80,12 @@ class Notation:
                 return None
             text = text.replace(match[1], "")
         return text.replace(",", ".")
+
+
+def is_number(text: str) -> bool:
+    return bool(_marks_for(text))
+
+
+def _marks_for(text: str) -> list[str]:
+    """The decimal marks with which it is a number."""
+    return [mark for mark in ".," if Notation(mark, groups=True)._plain(text)]

@@ -44,6 +44,8 @@ def open_source(path: Path, columns: Columns, reading: Reading) -> Source:
             return Folder(path, columns)
         if not path.is_file():
             raise ValueError("it is read more than once, so it cannot be a pipe or a device")
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
         if kind in ("npy", "npz"):
             return ArrayFile(path, columns, archive=kind == "npz")
         if kind not in ("csv", "tsv", "jsonl", "lines"):
@@ -125,7 +127,8 @@ class JsonLines:
         try:
             value = json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"it is not JSON: {error.msg} at column {error.colno}") from None
+            hint = "; each row must be whole on one line" if error.pos == len(line) else ""
+            raise ValueError(f"it is not JSON: {error.msg} at column {error.colno}{hint}") from None
         except RecursionError:
             raise ValueError("it nests too deeply") from None
         if type(value) is not dict:

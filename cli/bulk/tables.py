@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...core.datatypes import BYTES
 from .columns import Columns, NoSuchColumn, Positions
 from .decoding import TextFile
-from .numbers import Notation
-from .rows import Arrays, CannotRun, Record
+from .numbers import Notation, is_number
+from .rows import Arrays, Record
 from .values import from_cell, row_inputs
 
 _DELIMITERS = ",;\t|"
@@ -42,7 +42,7 @@ class Table:
             for delimiter in dict.fromkeys(usual + _DELIMITERS)
         }
         if not any(samples.values()):
-            raise CannotRun(f"{text.path} is empty")
+            raise ValueError("it is empty")
         self._header = (_find_header if has_header else _number_columns)(samples, columns)
         if self._header.line > next(iter(samples[self._header.delimiter]))[0]:
             self.notes.append(f"the header is line {self._header.line}; what is above is skipped")
@@ -148,8 +148,9 @@ def _find_header(samples: _Samples, columns: Columns) -> _Header:
                 if not found:
                     raise ValueError(f"line {line}: {error}") from None
                 continue
-            below = [len(cells) for _, cells in rows[index + 1 :]]
-            found.append((header, 2 * below.count(len(titles)) > len(below)))
+            if not _is_data(header, [cells for _, cells in rows], index):
+                below = [len(cells) for _, cells in rows[index + 1 :]]
+                found.append((header, 2 * below.count(len(titles)) > len(below)))
     if not found:
         # To explain what is missing, take the row that looks most like a header.
         line, titles = _widest(samples)[1]
@@ -165,6 +166,16 @@ def _find_header(samples: _Samples, columns: Columns) -> _Header:
         return first
     # A title may be the very word that names a column.
     return next((header for header, fits in found if fits and _filled(header.titles) > 1), first)
+
+
+def _is_data(header: _Header, rows: list[list[str]], index: int) -> bool:
+    """Whether it is a row of the table, one of whose values happens to be the name wanted."""
+    (at, *more), *others = header.positions.values()
+    alike = sum(_filled(cells) >= _filled(header.titles) for cells in rows[:index])
+    if more or others or not alike or len(header.titles) == 1:
+        return False
+    recurs = sum(cells[at : at + 1] == [header.titles[at]] for cells in rows) > 1
+    return recurs or any(map(is_number, header.titles))
 
 
 def _number_columns(samples: _Samples, columns: Columns) -> _Header:

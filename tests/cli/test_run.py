@@ -86,12 +86,12 @@ def test_a_full_queue_is_waited_for(served, tmp_path):
 
 
 def test_a_model_with_no_batch_dimension_gets_each_row_whole(served, tmp_path):
-    file = save(tmp_path / "in.jsonl", '{"text": "é\\n", "f": [0.1, "nan"], "b": [1.5]}\n')
+    file = save(tmp_path / "in.jsonl", '{"text": "é\\n\\u2028", "f": [0.1, "nan"], "b": [1.5]}\n')
     assert run_file(served, "echo", file).lines == [
-        {"row": 0, "TEXT": ["é\n"], "F": [0.1, "nan"], "B": [1.5]}
+        {"row": 0, "TEXT": ["é\n\u2028"], "F": [0.1, "nan"], "B": [1.5]}
     ]
     arrays = np.load(run_file(served, "echo", file, out="out.npz").out)
-    assert (arrays["TEXT"].tolist(), arrays["B"].tolist()) == ([["é\n".encode()]], [[1.5]])
+    assert (arrays["TEXT"].tolist(), arrays["B"].tolist()) == ([["é\n\u2028".encode()]], [[1.5]])
 
 
 def test_a_folders_files_are_named_in_the_results(served, tmp_path):

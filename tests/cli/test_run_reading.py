@@ -63,6 +63,7 @@ SAME_AS_CLEAN = {
     "points for thousands": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;-1.234,25\n",
     "spaces for thousands": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;\u22121\u202f234,25\n",
     "commas for thousands": 'id,TEXT,PRICE\n1,café,15E-1\n2,"a, b","-1,234.25"\n',
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
     "tabs": "PRICE\tTEXT\n1.5\tcafé\n-1234.25\ta, b\n",
 }
 
@@ -122,6 +123,7 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
     ("name", "content", "texts"),
     [
         ("t.csv", 'text\nwell, yes\n"a, b"\ntext\n[1]\n', [b"well, yes", b"a, b", b"text", b"[1]"]),
+        ("t.csv", "Reviews, May\nid,text\n1, a\n", [b" a"]),
         ("t.csv", "Text\n\nid,text\n1,a\n2,b\n", [b"a", b"b"]),
         ("t.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a\tb"\n', [b'"Hi" she said', b"a\tb"]),
         ("t.txt", "\ufeff a\r\n\r\nb,\u2028c\r\n", [b" a", "b,\u2028c".encode()]),
@@ -240,9 +242,13 @@ def test_an_arrays_value_that_would_change_fails_its_row(read):
         ("t.npz", saved(np.savez, GRID)[:-9], VECTORS, "not a .npz"),
         ("t.npz", saved(np.savez, TEXT=["a"], PRICE=[1, 2]), SHOP, "'PRICE' has 2"),
         ("t.jsonl", '{"sentence": "a"}\n', WORDS, "--input TEXT=COLUMN"),
-        ("t.xlsx", "", WORDS, "--format"),
+        ("t.jsonl", '[\n{\n"TEXT": "a"\n}\n]\n', WORDS, "whole on one line"),
+        ("t.csv", "id,kind,body\n1,text,a\n2,image,b\n", WORDS, "no column 'TEXT'"),
+        ("t.csv", "kind,body\ntext,a\ntext,b\n", WORDS, "no column 'TEXT'"),
+        ("t.txt", "", WORDS, "empty"),
+        ("t.xlsx", "PK", WORDS, "--format"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_file_that_cannot_serve_is_refused_with_the_cause(read, name, content, config, word):
     with pytest.raises(CannotRun) as caught:

@@ -24,7 +24,7 @@ class Outcome:
 
 
 def read_lines(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def run_file(deployment, model, file, *flags, out="out.jsonl"):
