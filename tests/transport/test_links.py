@@ -33,7 +33,8 @@ def heard(hub):
 def test_an_instance_offers_gets_steps_answers_and_leaves(hub, elsewhere):
     links = Links("worker", OFFER)
     links.follow({"c": hub.endpoint | ({"path": "/on/another/host"} if elsewhere else {})})
-    assert eventually(lambda: heard(hub)) == [("worker", Welcome())]
+    connected = eventually(lambda: list(links.receive("c")) or heard(hub))
+    assert connected == [("worker", Welcome())]
     [(session, welcome)] = eventually(lambda: list(links.receive("c")))
     assert (welcome, eventually(lambda: heard(hub))) == (Welcome(), [("worker", OFFER)])
     hub.send("worker", Steps([STEP]))
