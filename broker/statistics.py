@@ -23,6 +23,8 @@ from .keys import ModelKeys
 _INTERVAL_S = 0.03
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
+#: Under this, `read_statistics` has what scripts count for the model as a whole.
+ANY_VERSION = -1
 #: The parts of a batch's run.
 PHASES = ("input", "compute", "output")
 #: Why a request failed, in Triton's words.
@@ -39,6 +41,11 @@ def failure_counter(version: int, reason: str) -> str:
     return f"v{version}:failures:{reason}"
 
 
+def ceiling_power(number: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << max(0, number - 1).bit_length()
+
+
 def read_statistics(broker: Broker, model: str) -> defaultdict[int, Counter[str]]:
     """The fleet's counters, by version."""
     versions: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -46,7 +53,7 @@ def read_statistics(broker: Broker, model: str) -> defaultdict[int, Counter[str]
         broker.call("HGETALL", broker.model_keys(model).statistics)
     ).items():
         version, _, name = field.decode().partition(":")
-        versions[int(version[1:])][name] = int(count)
+        versions[ANY_VERSION if version == "all" else int(version[1:])][name] = int(count)
     return versions
 
 
@@ -57,6 +64,8 @@ class Statistics:
         #: By rows: how many batches, and the seconds of each phase. Named only in `flush`.
         self._batches: dict[int, list[float]] = {}
         self._shared_s = [0.0, 0.0, 0.0]
+        self._request_rows: list[int] = []
+        self._waits_s: list[float] = []
         self._flushed_s = -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
@@ -77,11 +86,16 @@ class Statistics:
             self._shared_s[at] += seconds * (requests - 1)
         self.due_s = self._flushed_s + _INTERVAL_S
 
+    def add_rows(self, requests: Sequence[int]) -> None:
+        """The rows of each request that was computed."""
+        self._request_rows += requests
+
     def add_results(self, results: Sequence[Result]) -> None:
         errors = [result.error for result in results if result.error is not None]
         for error in errors:
             self.add(f"failures:{_REASONS.get(type(error), BACKEND)}")
         self.add("successes", sum([result.final for result in results]) - len(errors))
+        self._waits_s += [r.cost[2] for r in results if not r.index and r.error is None]
         for name, seconds in zip(
             _TIMES, zip(*[r.cost for r in results], strict=True), strict=False
         ):
@@ -97,6 +111,12 @@ class Statistics:
                 counts[f"batch_{phase}_ns:{rows}"] = round(seconds * 1e9)
         for phase, seconds in zip(PHASES, self._shared_s, strict=True):
             counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
+        for rows, requests in Counter(self._request_rows).items():
+            counts["rows"] += rows * requests
+            counts[f"requests_of:{ceiling_power(rows)}"] += requests
+        for bits, waits in Counter([int(s * 1e6).bit_length() for s in self._waits_s]).items():
+            counts[f"waits_us:{1 << bits}"] = waits
+        self._request_rows, self._waits_s = [], []
         if counts := +counts:
             arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
             with contextlib.suppress(redis.RedisError):

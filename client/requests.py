@@ -28,6 +28,7 @@ class SharedOptions(TypedDict, total=False):
     sequence_id: int | str | None
     sequence_start: bool
     sequence_end: bool
+    traceparent: str | None
 
 
 class Options(SharedOptions, total=False):

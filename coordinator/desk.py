@@ -13,10 +13,13 @@ from ..broker.dead_letters import bury_entry
 from ..broker.feed import Feed
 from ..broker.notices import READER_SILENCE_S, Notices
 from ..broker.routing import Line
+from ..broker.spans import HOST, record_spans
 from ..broker.statistics import Statistics
+from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, ConfigError, Lethal, Unavailable
 from ..core.messages import Result, failure
+from ..core.tracing import Parent, Span
 from .plan import Ensemble
 from .scheduler import Root, Scheduler
 
@@ -34,6 +37,8 @@ class Ticket:
     delivery: Delivery
     cache_key: bytes | None
     heard_s: float
+    #: If the request is traced: its own span, and when this coordinator took it.
+    span: tuple[Parent, float] | None = None
 
 
 class Desk:
@@ -117,8 +122,21 @@ class Desk:
                 total_s += now_s - root.ticket.delivery.enqueued_s
             elif isinstance(result.error, Lethal):
                 bury_entry(consumer, root.ticket.delivery, result.error)
-        self.statistics.add("rows", sum([root.rows for root, r in ended if r.error is None]))
+        self.statistics.add_rows([root.rows for root, result in ended if result.error is None])
+        if spans := [self._span(root, result, now_s) for root, result in ended if root.ticket.span]:
+            record_spans(consumer.broker, spans)
         self.statistics.add("request_ns", max(0, round(total_s * 1e9)))
+
+    def _span(self, root: Root[Ticket], result: Result, now_s: float) -> Span:
+        delivery, request = root.ticket.delivery, root.ticket.delivery.request
+        parent = Parent.parse(request.traceparent)
+        assert parent is not None
+        assert root.ticket.span is not None
+        own, started_s = root.ticket.span
+        about = (root.config.name, result.version, request.id, self._name, HOST)
+        times_s = (min(delivery.enqueued_s, started_s), started_s, now_s)
+        error = result.error and wire.error_fields(result.error)[1]
+        return Span(*own, parent.span_id, *about, *times_s, error)
 
     def _configure(self, config: ModelConfig) -> None:
         consumer, version = self._consumer, config.resolve_version(None)
@@ -174,6 +192,9 @@ class Desk:
                 run = request.for_step(request.inputs, request.outputs)
                 run.key, run.version = f"{self._name}-{next(_numbers)}", request.version
                 run.untyped, run.window, request.inputs = request.untyped, request.window, {}
+                if request.traceparent and (parent := Parent.parse(request.traceparent)):
+                    ticket.span = (parent.child(), now_s)
+                    run.traceparent = str(ticket.span[0])
                 self._scheduler.admit(root, ensemble, run, now_s)
         if settled:
             self._commit(list(settled.items()))

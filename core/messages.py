@@ -41,6 +41,9 @@ class Request:
     window: int = 0
     #: The instances that wait for it, outermost first, if one model has called another.
     callers: tuple[str, ...] = ()
+    traceparent: str = ""
+    #: Its spans are to hold their tensors.
+    trace_tensors: bool = False
 
     @property
     def is_job(self) -> bool:
@@ -65,6 +68,8 @@ class Request:
             self.queue_timeout,
             0,
             self.callers,
+            self.traceparent,
+            self.trace_tensors,
         )
 
 
@@ -173,5 +178,7 @@ _OPTIONS = {
     "queue_timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
     "window": (_is_count, "a number of responses"),
     "untyped": (_is_names, "a list of names"),
+    "traceparent": (_is_text, "a string"),
+    "trace_tensors": (lambda value: type(value) is bool, "a boolean"),
     "callers": (_is_names, "a list of names"),
 }

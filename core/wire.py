@@ -84,6 +84,10 @@ def encode_request(request: Request) -> bytes:
         fields["window"] = request.window
     if request.callers:
         fields["callers"] = request.callers
+    if request.traceparent:
+        fields["traceparent"] = request.traceparent
+        if request.trace_tensors:
+            fields["trace_tensors"] = True
     return pack(fields)
 
 

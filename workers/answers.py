@@ -20,7 +20,7 @@ class Answers:
         self._statistics, self._cache = statistics, cache
         self.orderer = Orderer(consumer) if consumer.config.queueing.preserves_order else None
         self._results: list[Result] = []
-        self._rows = 0
+        self._rows: list[int] = []
         self._to_redis: list[Answer] = []
         self._to_coordinators: defaultdict[Session, list[tuple[int, Result]]] = defaultdict(list)
         self._to_cache: list[tuple[bytes, Result]] = []
@@ -38,7 +38,7 @@ class Answers:
     ) -> None:
         self._results.append(result)
         if result.final and result.error is None:
-            self._rows += rows
+            self._rows.append(rows)
         if isinstance(origin, StepOrigin):
             self._to_coordinators[origin.session].append((origin.step_id, result))
             if origin.suspect and result.final:
@@ -63,6 +63,6 @@ class Answers:
             answers = self.orderer.release(answers)
         over = self._consumer.commit(answers) if answers else set()
         self._statistics.add_results(self._results)
-        self._statistics.add("rows", self._rows)
-        self._results, self._rows = [], 0
+        self._statistics.add_rows(self._rows)
+        self._results, self._rows = [], []
         return over

@@ -89,6 +89,7 @@ class DecoupledInstance(Instance):
             fillers = sum(task.filler for task in tasks)
             self._desk.statistics.add_batch(sum(task.rows for task in tasks) - fillers)
             self._desk.statistics.add("padding_rows", fillers)
+            self._tracer.launched(tasks)
             self._runner.start(
                 [self._streams.add(_name(task), task, self._now()) for task in tasks]
             )
@@ -99,6 +100,7 @@ class DecoupledInstance(Instance):
         streams = self._streams
         collected = streams.collect()
         for task, result in collected:
+            self._tracer.streamed(task, result)
             self._desk.settle(task, result)
             if result.final:
                 streams.open.pop(_name(task), None)

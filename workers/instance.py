@@ -23,6 +23,7 @@ from .desk import Desk
 from .execution import Executor
 from .spec import Control
 from .task import Task
+from .tracer import Tracer
 from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Instance:
         self._backend, self._consumer = backend, consumer
         self._watchdog = Watchdog(config.execution_timeout_s)
         self._executor = Executor(backend, desk.statistics, self._watchdog)
+        self._tracer = Tracer(broker, name)
         self._refill_due_s = 0.0
         self._draining = False
         #: What it held when its intake closed, until it has reported that all is answered.
@@ -217,7 +219,9 @@ class Instance:
         if not (tasks := desk.startable(tasks)):
             return
         self._send_answers()  # Refusals need not wait for the model.
-        desk.settle_batch(tasks, self._executor.run(tasks, started_s))
+        results = self._executor.run(tasks, started_s)
+        self._tracer.ran(tasks, results, started_s)
+        desk.settle_batch(tasks, results)
         self._send_answers()
         ended_s = self._now()
         duration_s = ended_s - started_s

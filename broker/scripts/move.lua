@@ -29,6 +29,9 @@ for _, entry in ipairs(entries) do
     append_entry(target, fields)
     redis.call('XDEL', source, entry)
     redis.call('SADD', QUEUES, target)
+    if consumer ~= '' then
+      redis.call('HINCRBY', TAG .. ':statistics', 'all:retries', 1)
+    end
   end
 end
 return #entries

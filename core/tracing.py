@@ -1,0 +1,55 @@
+"""What is recorded of a traced request, and W3C's `traceparent`, which says whose child it is."""
+
+import re
+import secrets
+from typing import Any, NamedTuple, Self
+
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
+
+
+class Parent(NamedTuple):
+    trace_id: str
+    span_id: str
+
+    @classmethod
+    def parse(cls, traceparent: str) -> Self | None:
+        """None unless it is sampled. As W3C says, one that cannot be read is ignored."""
+        found = _TRACEPARENT.fullmatch(traceparent)
+        if found and int(found[1], 16) and int(found[2], 16) and int(found[3], 16) & 1:
+            return cls(found[1], found[2])
+        return None
+
+    @classmethod
+    def new(cls) -> Self:
+        return cls(secrets.token_hex(16), secrets.token_hex(8))
+
+    def child(self) -> "Parent":
+        return Parent(self.trace_id, secrets.token_hex(8))
+
+    def __str__(self) -> str:
+        return f"00-{self.trace_id}-{self.span_id}-01"
+
+
+class Span(NamedTuple):
+    """One request's time with one model or ensemble. Times are seconds on Redis's clock."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str
+    model: str
+    version: int | None
+    request_id: str
+    #: The instance or the coordinator, and where it runs.
+    process: str
+    host: str
+    queued_s: float
+    started_s: float
+    ended_s: float
+    error: str | None
+    #: The rest is only for a model: its batch's input, compute and output times,
+    phases_s: tuple[float, ...] = ()
+    #: which of the instance's batches it was in, and that batch's requests and rows,
+    batch: tuple[int, ...] = ()
+    #: and each tensor's datatype, shape, and bytes if those were asked for.
+    inputs: dict[str, Any] | None = None
+    outputs: dict[str, Any] | None = None
