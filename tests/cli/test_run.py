@@ -7,9 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
+from batchline.broker.registry import register
 from support import says
 from support.bulk import run_file, save
-from support.models import ensemble, model, native, step, tensor
+from support.models import config_of, ensemble, model, native, step, tensor
 from support.probe import CRASH, RAISE, ROWS, probe
 from support.processes import COMMAND, clean_environment
 from support.streams import UNLUCKY, counter
@@ -42,6 +43,20 @@ MODELS = {
         ),
     ),
     "count": counter("generator"),
+    "hasty": (
+        model(
+            max_batch_size=1,
+            dynamic_batching={"default_queue_policy": {"default_timeout_microseconds": 200_000}},
+        ),
+        native('time.sleep(0.02); return {"Y": inputs["X"]}'),
+    ),
+    "steps": (
+        model(max_batch_size=0),
+        native(
+            'for n in inputs["X"]: yield {"Y": np.full(n, n, np.int32)}',
+            "stream(self, inputs, request)",
+        ),
+    ),
 }
 
 
@@ -83,6 +98,11 @@ def test_a_full_queue_is_waited_for(served, tmp_path):
     done = run_file(served, "narrow", numbers(tmp_path, *range(200)))
     assert (done.status, done.column("Y")) == (0, [[2 * n] for n in range(200)])
     assert done.said.count("the queue is full") == 1
+
+
+def test_a_row_that_times_out_behind_the_others_is_sent_again(served, tmp_path):
+    done = run_file(served, "hasty", numbers(tmp_path, *range(30)))
+    assert (done.status, done.column("Y")) == (0, [[n] for n in range(30)])
 
 
 def test_a_model_with_no_batch_dimension_gets_each_row_whole(served, tmp_path):
@@ -150,6 +170,24 @@ def test_a_streams_responses_are_gathered_into_its_row(served, tmp_path):
     arrays = np.load(run_file(served, "count", numbers(tmp_path, [5, 2], [0, 0]), out="o.npz").out)
     assert arrays["Y"].tolist() == [[[5], [6]], [[0], [0]]]
     assert arrays["Y.present"].tolist() == [True, False]
+
+
+def test_a_streams_responses_may_differ_in_shape(served, tmp_path):
+    file = numbers(tmp_path, [1, 2], [3])
+    assert run_file(served, "steps", file).column("Y") == [[[1], [2, 2]], [[3, 3, 3]]]
+    arrays = np.load(run_file(served, "steps", file, out="out.npz").out)
+    assert arrays["Y"].tolist() == [1, 2, 2, 3, 3, 3]
+    assert arrays["Y.shape"].tolist() == [[1, 3], [1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"), [({"sequence_batching": {}}, "stateful"), ({"outputs": ["row"]}, "'row'")]
+)
+def test_a_model_that_does_not_suit_is_refused(site, tmp_path, fields, word):
+    register(site.broker, [config_of(**fields)], replace=True)
+    done = run_file(site, "m", numbers(tmp_path, 1))
+    assert (done.status, done.out.exists()) == (1, False)
+    says(done.said, word)
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.npz"])
