@@ -40,6 +40,9 @@ REQUESTS = {
     "request: the least": Request("k", "inbox:i", X),
     "request: every datatype": Request("k", "job", TENSORS),
     "request: a numbered sequence": Request("k", "job", X, sequence_id=2**64 - 1),
+    "request: traced": Request(
+        "k", "job", X, traceparent=f"00-{'a' * 32}-{'b' * 16}-01", trace_tensors=True
+    ),
     "request: every field": Request(
         key="k",
         reply="stream:s",
