@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-FOLDERS := broker cli client coordinator core gateway processes repository testing transport workers
+FOLDERS := broker cli client coordinator core gateway monitoring processes repository testing transport workers
 
 .PHONY: demo test chaos soak lint format bench bench-scheduling clean
 
@@ -10,7 +10,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
 
 test: $(VENV)/.has-examples $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 chaos: $(VENV)/.has-test
 	cd tests && $(BIN)/python -m chaos $(ARGS)
@@ -45,7 +45,7 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --editable '.[onnx]'
+	$(BIN)/python -m pip install --quiet --editable '.[onnx,otel]'
 	touch $@
 
 $(VENV)/.has-%: $(VENV)/.installed

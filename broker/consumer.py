@@ -101,7 +101,7 @@ class Consumer:
                 deliveries.append(delivery)
                 continue
             if not request.reply:
-                self._bury(payload[:_KEPT_GARBAGE_BYTES], str(error))
+                self.bury(payload[:_KEPT_GARBAGE_BYTES], str(error))
             refusals.append((delivery, failure(error)))
         self.commit(refusals)
         return deliveries
@@ -237,11 +237,11 @@ class Consumer:
             error = Unavailable(f"{self.config}: its process went away after {verdict} responses")
             return Result({}, error, index=verdict)
         killer = self.config.died_too_often()
-        self._bury(wire.encode_request(delivery.request), str(killer))
+        self.bury(wire.encode_request(delivery.request), str(killer), delivery.request.id)
         return failure(killer)
 
-    def _bury(self, payload: bytes, error: str) -> None:
-        log.warning("%s; it is kept in %s", error, self.keys.dead)
+    def bury(self, payload: bytes, error: str, request_id: str = "") -> None:
+        log.warning("%s; it is kept in %s", error, self.keys.dead, extra={"request_id": request_id})
         self.run(lua.BURY, (self.keys.dead,), (payload, error))
 
 

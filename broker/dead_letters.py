@@ -1,6 +1,5 @@
 """Requests that could never be served, kept for a person to look at and send again."""
 
-import logging
 from dataclasses import dataclass
 
 from ..core import wire
@@ -10,8 +9,6 @@ from . import lua
 from .connection import Broker, as_dict
 from .consumer import Consumer, Delivery
 from .keys import entry_time_s, job_key
-
-log = logging.getLogger(__name__)
 
 _ATTEMPT = lua.Script("attempt")
 _FORGET_JOB = lua.Script("forget_job")
@@ -55,8 +52,7 @@ def forget_failed_job(broker: Broker, model: str, request_id: str) -> None:
 def bury_entry(consumer: Consumer, delivery: Delivery, error: BatchlineError) -> None:
     """From the entry in Redis, since a coordinator lets go of a request's inputs."""
     for _, flat in consumer.call("XRANGE", delivery.queue, delivery.entry, delivery.entry):
-        log.warning("%s; it is kept in %s", error, consumer.keys.dead)
-        consumer.run(lua.BURY, (consumer.keys.dead,), (as_dict(flat)[b"request"], str(error)))
+        consumer.bury(as_dict(flat)[b"request"], str(error), delivery.request.id)
 
 
 def count_attempt(consumer: Consumer, suspect: str) -> int:

@@ -8,7 +8,11 @@ from typing import Any
 
 import click
 
+from ..core.config import ModelConfig
+from ..core.errors import ConfigError
+from ..repository.loading import read_drafts
 from ..repository.report import Remark, Report, Status, check_repository
+from .mermaid import flowchart
 
 _COLOURS = {Status.READY: "green", Status.WARNINGS: "yellow", Status.UNSUPPORTED: "red"}
 
@@ -22,6 +26,20 @@ def run_check(repository: Path, *, as_json: bool) -> bool:
         for line in _as_lines(reports):
             click.echo(line.encode(errors="backslashreplace").decode())  # A name may not be UTF-8.
     return not any(report.faults for report in reports)
+
+
+def run_graph(repository: Path) -> None:
+    """An ensemble is drawn whatever its faults, so long as its configuration can be read."""
+    drafts = [draft for draft in read_drafts(repository).values() if draft.is_ensemble]
+    try:
+        ensembles = [ModelConfig(draft.document, draft.versions) for draft in drafts]
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if not ensembles:
+        raise ConfigError(
+            f"{repository} has no ensemble that can be read; leave out --graph to see"
+        )
+    click.echo("\n".join(flowchart(ensembles)))
 
 
 def _as_lines(reports: list[Report]) -> Iterator[str]:

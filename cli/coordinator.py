@@ -7,6 +7,8 @@ import click
 from ..broker.address import Address
 from ..broker.connection import Broker
 from ..coordinator.service import Coordinator
+from ..monitoring.otel import start_exporting
+from ..monitoring.port import open_metrics_port
 from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.signals import Signals
@@ -18,6 +20,7 @@ def run_coordinator(
     host: str,
     port: int,
     advertise: str | None,
+    metrics_port: int | None,
     lease_s: float,
     drain_timeout_s: float,
 ) -> None:
@@ -25,7 +28,12 @@ def run_coordinator(
     signals = Signals()
     broker = Broker(address)
     broker.check_server()
-    with contextlib.closing(Hub(host, port, advertise, lease_s)) as hub:
+    start_exporting(broker)
+    with (
+        contextlib.closing(Hub(host, port, advertise, lease_s)) as hub,
+        open_metrics_port(broker, host, metrics_port, lambda: not signals.stopping) as listening,
+    ):
         settle_heap()
         coordinator = Coordinator(broker, hub, lease_s, signals)
-        coordinator.run(drain_timeout_s, on_ready=lambda: click.echo(f"ready {address}"))
+        ready = "\n".join([f"ready {address}", *listening])
+        coordinator.run(drain_timeout_s, on_ready=lambda: click.echo(ready))

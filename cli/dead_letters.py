@@ -17,11 +17,14 @@ from ..broker.dead_letters import (
     read_dead_letter,
 )
 from ..broker.registry import Catalog
+from ..client.blocking import Client
 from ..core.errors import InvalidRequest, NotFound
 from ..core.messages import REPLY_STREAM, Request
 from ..core.names import brief, is_safe_name
 from ..core.tensor import to_array
+from .json_values import plain
 from .options import flag, redis_flag
+from .tensor_files import save_tensors
 
 _ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
 _SHOWN_ELEMENTS = 16
@@ -61,9 +64,6 @@ def list_letters(model: str | None, address: Address | None, as_json: bool) -> N
 @flag("--save", type=click.Path(dir_okay=False), help="Also write the inputs to this .npz file.")
 def show(model: str, letter_id: str, address: Address | None, save: str | None) -> None:
     """Print one as JSON, with its options and the start of each input."""
-    from .infer import plain
-    from .tensor_files import save_tensors
-
     [letter] = _letters(_connect(address), model, [letter_id])
     report = _summary(letter, request := letter.request())
     if request is None:
@@ -90,8 +90,6 @@ def show(model: str, letter_id: str, address: Address | None, save: str | None) 
 @flag("--all", "takes_all", is_flag=True, help="Every dead letter of the model.")
 def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes_all: bool) -> None:
     """Submit them again as jobs, and print each job's id. A failed job runs under its own id."""
-    from ..client.blocking import Client
-
     if takes_all == bool(letter_ids):
         raise click.UsageError("give the ids of dead letters, or --all")
     broker = _connect(address)

@@ -6,6 +6,7 @@ import uvloop
 from ..broker.address import Address
 from ..broker.connection import Broker
 from ..gateway.server import Gateway, Settings
+from ..monitoring.otel import start_exporting
 from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.signals import Signals
@@ -16,6 +17,7 @@ def run_gateway(address: Address, settings: Settings) -> None:
     signals = Signals()
     broker = Broker(address)
     broker.check_server()
+    start_exporting(broker)
 
     def on_ready(listening: dict[str, str]) -> None:
         settle_heap()

@@ -1,8 +1,6 @@
 """`batchline infer`: turns words on a command line into inputs, and outputs into JSON."""
 
-import base64
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ from ..core.errors import InvalidRequest, NotFound
 from ..core.names import brief, suggest
 from ..core.shapes import fits
 from ..core.tensor import Array
+from .json_values import plain
 
 
 def run_infer(
@@ -28,20 +27,24 @@ def run_infer(
 ) -> Iterator[str]:
     """A line of JSON for each response."""
     address = address or Address.find(None)
-    broker = Broker(address)
-    broker.check_server()
-    models = Catalog(broker).read()
-    if model not in models:
-        raise NotFound(f"there is no model {model!r}; {suggest(model, models)}")
-    inputs = parse_inputs(models[model], words)
+    config = find_model(Broker(address), model)
+    inputs = parse_inputs(config, words)
     with Client(address.url) as client, client.stream(model, inputs, **options) as responses:
         answered = False
         for response in responses:
             outputs = {name: plain(array) for name, array in response.items()}
             yield json.dumps(outputs, ensure_ascii=False)
             answered = True
-    if not answered and not models[model].decoupled:
+    if not answered and not config.decoupled:
         yield "{}"  # Every output was skipped.
+
+
+def find_model(broker: Broker, model: str) -> ModelConfig:
+    broker.check_server()
+    models = Catalog(broker).read()
+    if model not in models:
+        raise NotFound(f"there is no model {model!r}; {suggest(model, models)}")
+    return models[model]
 
 
 def parse_inputs(config: ModelConfig, words: Sequence[str]) -> dict[str, Array]:
@@ -87,19 +90,3 @@ def _as_one_row(array: Array, spec: TensorSpec) -> Array:
     if array.ndim == 0:
         return array.reshape([1] * len(spec.full_dims))
     return array[np.newaxis] if spec.batched and fits(spec.dims, array.shape) else array
-
-
-def plain(value: Any) -> object:
-    """What JSON can hold. Bytes that are not text become {"base64": ...}; NaN becomes a string."""
-    if isinstance(value, np.ndarray):
-        return [plain(item) for item in value] if value.ndim else plain(value[()])
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
-    if isinstance(value, np.integer | np.bool_):
-        return value.item()
-    # By way of its text, so that FP32's 0.1 does not print as 0.10000000149011612.
-    number = float(str(value))
-    return number if math.isfinite(number) else str(number)

@@ -8,8 +8,8 @@ import redis
 
 from ..broker.address import Address
 from ..core.errors import BatchlineError, ConfigError
-from .dead_letters import dead_letters
-from .options import flag, redis_flag, repository_argument
+from .inspection import INSPECTION
+from .options import flag, repository_argument, request_arguments
 from .roles import ROLES
 from .run import run
 
@@ -26,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=(*ROLES, dead_letters),
+    commands=(*ROLES, run, *INSPECTION),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="batchline")
@@ -46,24 +46,22 @@ def init(directory: Path) -> None:
 @main.command()
 @repository_argument
 @flag("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def check(repository: Path, as_json: bool) -> None:
+@flag("--graph", is_flag=True, help="Print the ensembles as a Mermaid flowchart, in place of it.")
+def check(repository: Path, as_json: bool, graph: bool) -> None:
     """Say whether each model in REPOSITORY can be served, and why not. No model is loaded.
 
     Exits with status 1 if any has a fault.
     """
-    from .check import run_check
+    from .check import run_check, run_graph
 
-    if not run_check(repository, as_json=as_json):
+    if graph:
+        run_graph(repository)
+    elif not run_check(repository, as_json=as_json):
         raise SystemExit(1)
 
 
 @main.command()
-@click.argument("model")
-@click.argument("inputs", nargs=-1, metavar="NAME=VALUE...")
-@redis_flag("Defaults to a `serve` in this folder.")
-@flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output.")
-@flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest.")
-@flag("--timeout", metavar="SECONDS", type=float, default=60.0, help="The request's deadline.")
+@request_arguments
 def infer(model: str, inputs: tuple[str, ...], address: Address | None, **options: Any) -> None:
     """Send one request to MODEL, and print each response as a line of JSON.
 
@@ -78,6 +76,3 @@ def infer(model: str, inputs: tuple[str, ...], address: Address | None, **option
 
     for line in run_infer(address, model, inputs, options):
         click.echo(line)
-
-
-main.add_command(run)

@@ -1,5 +1,6 @@
 """The flags that several commands share. Each flag can also be set as `BATCHLINE_<FLAG>`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from ..broker.address import URL_VARIABLE, Address
+from ..processes.logs import FORMAT_VARIABLE
 from ..processes.titles import replace_in_title
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,6 +17,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 def flag(name: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
     settings.setdefault("envvar", f"BATCHLINE_{name.removeprefix('--').replace('-', '_').upper()}")
     return click.option(name, *declarations, show_default=True, show_envvar=True, **settings)
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _set_log_format(_context: click.Context, _parameter: object, name: str) -> None:
+    os.environ[FORMAT_VARIABLE] = name
 
 
 def _parse_address(_context: click.Context, _parameter: object, url: str | None) -> Address | None:
@@ -44,6 +59,13 @@ def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Cal
 
 def role_flags(command: F) -> F:
     command = flag(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        callback=_set_log_format,
+        expose_value=False,
+    )(command)
+    command = flag(
         "--drain-timeout",
         "drain_timeout_s",
         metavar="SECONDS",
@@ -63,4 +85,12 @@ def role_flags(command: F) -> F:
 
 repository_argument = click.argument(
     "repository", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+request_arguments = together(
+    click.argument("model"),
+    click.argument("inputs", nargs=-1, metavar="NAME=VALUE..."),
+    redis_flag("Defaults to a `serve` in this folder."),
+    flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output."),
+    flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest."),
+    flag("--timeout", metavar="SECONDS", type=float, default=60.0, help="The request's deadline."),
 )

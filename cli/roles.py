@@ -1,7 +1,7 @@
 """The commands that run until they are stopped, and their flags."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ import click
 from ..broker.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
-from .options import F, flag, redis_flag, repository_argument, role_flags
+from .options import flag, redis_flag, repository_argument, role_flags, together
 
 if TYPE_CHECKING:
     from ..workers.supervisor import WorkerSettings
@@ -23,16 +23,7 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
 _MODES = click.Choice(["none", "explicit"])
 
 
-def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(command: F) -> F:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-_control_flags = _together(
+_control_flags = together(
     flag(
         "--model-control-mode",
         "mode",
@@ -48,7 +39,7 @@ _control_flags = _together(
         help="With `explicit`, load this at the start; * means all. May be repeated.",
     ),
 )
-_device_flags = _together(
+_device_flags = together(
     flag("--cpu-fallback", is_flag=True, help="With no GPU, run KIND_GPU models on the CPU."),
     flag(
         "--cuda-ipc",
@@ -56,7 +47,10 @@ _device_flags = _together(
         help="Keep tensors on the GPU between an ensemble's steps. Experimental.",
     ),
 )
-_gateway_flags = _together(
+_metrics_flag = flag(
+    "--metrics-port", type=_PORT, help="Serve metrics and probes. 0 picks a free one."
+)
+_gateway_flags = together(
     flag("--http-port", type=_PORT, default=8000, help="0 picks a free one."),
     flag("--grpc-port", type=_PORT, default=8001, help="0 picks a free one."),
     flag("--metrics-port", type=_PORT, default=8002, help="0 picks a free one."),
@@ -139,12 +133,14 @@ def serve(
 )
 @_control_flags
 @_device_flags
+@flag("--host", default="127.0.0.1", help="Where the metrics port listens.")
+@_metrics_flag
 @role_flags
-def worker(address: Address, **flags: Any) -> None:
+def worker(address: Address, host: str, metrics_port: int | None, **flags: Any) -> None:
     """Run instances of the models in REPOSITORY."""
     from .worker import run_worker
 
-    run_worker(address, _worker_settings(**flags))
+    run_worker(address, host, metrics_port, _worker_settings(**flags))
 
 
 @click.command()
@@ -153,6 +149,7 @@ def worker(address: Address, **flags: Any) -> None:
 # Not --port: Kubernetes sets BATCHLINE_PORT to a URL wherever a service has that name.
 @flag("--step-port", "port", type=_PORT, default=0, help="0 picks a free one.")
 @flag("--advertise", metavar="HOST", help="The name by which workers reach this machine.")
+@_metrics_flag
 @role_flags
 def coordinator(**settings: Any) -> None:
     """Run ensembles, by sending their steps to workers."""

@@ -57,8 +57,8 @@ def run_serve(
             "lease": settings.lease_s,
             "drain_timeout": settings.drain_timeout_s,
         }
-        companions = {}
-        for role, flags in {"gateway": gateway_flags, "coordinator": {"step_port": 0}}.items():
+        companions, coordinator_flags = {}, {"step_port": 0, "metrics_port": ""}
+        for role, flags in {"gateway": gateway_flags, "coordinator": coordinator_flags}.items():
             if flags is not None:
                 companions[role] = Companion(role, {**shared, **flags})
                 stack.callback(companions[role].close)

@@ -6,21 +6,27 @@ import click
 
 from ..broker.address import Address
 from ..broker.connection import Broker
+from ..monitoring.otel import start_exporting
+from ..monitoring.port import open_metrics_port
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
 from ..workers.supervisor import Supervisor, WorkerSettings
 
 
-def run_worker(address: Address, settings: WorkerSettings) -> None:
+def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
     configure_logging("worker")
     signals = Signals()
     repository = settings.open_repository(give_up=lambda: signals.stopping)
     broker = Broker(address)
     broker.check_server()
-    with Supervisor(broker, settings, signals) as supervisor:
+    start_exporting(broker)
+    with (
+        Supervisor(broker, settings, signals) as supervisor,
+        open_metrics_port(broker, host, port, lambda: supervisor.is_serving) as listening,
+    ):
         supervisor.load(repository)
         if not signals.stopping:
-            click.echo(f"ready {address}")
+            click.echo("\n".join([f"ready {address}", *listening]))
         while not signals.stopping:
             supervisor.tend()
         due_s = time.monotonic() + settings.drain_timeout_s

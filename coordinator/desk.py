@@ -135,7 +135,7 @@ class Desk:
         own, started_s = root.ticket.span
         about = (root.config.name, result.version, request.id, self._name, HOST)
         times_s = (min(delivery.enqueued_s, started_s), started_s, now_s)
-        error = result.error and wire.error_fields(result.error)[1]
+        error = wire.error_fields(result.error)[1] if result.error else None
         return Span(*own, parent.span_id, *about, *times_s, error)
 
     def _configure(self, config: ModelConfig) -> None:

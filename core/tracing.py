@@ -4,6 +4,8 @@ import re
 import secrets
 from typing import Any, NamedTuple, Self
 
+#: The parent of a trace that starts with us.
+NO_PARENT = "f" * 16
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
@@ -21,7 +23,7 @@ class Parent(NamedTuple):
 
     @classmethod
     def new(cls) -> Self:
-        return cls(secrets.token_hex(16), secrets.token_hex(8))
+        return cls(secrets.token_hex(16), NO_PARENT)
 
     def child(self) -> "Parent":
         return Parent(self.trace_id, secrets.token_hex(8))

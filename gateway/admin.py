@@ -10,10 +10,10 @@ from ..broker.statistics import read_statistics
 from ..core.config import ModelConfig
 from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.names import brief, is_safe_name
+from ..monitoring.reports import Report, model_statistics
 from . import reports
 from .calls import parse_version
 from .directory import Directory
-from .reports import Report
 from .view import View
 
 _POLL_S = 0.05
@@ -58,7 +58,7 @@ class Admin:
 
         def read(broker: Broker) -> list[Report]:
             return [
-                reports.model_statistics(config.name, number, counts[number])
+                model_statistics(config.name, number, counts[number])
                 for config in configs
                 for counts in [read_statistics(broker, config.name)]
                 for number in config.versions

@@ -61,6 +61,10 @@ def encode(answer: Answer, response: Any = None) -> Any:
     return response
 
 
+def metadata(context: Any) -> dict[str, Any]:
+    return dict(iter(context.invocation_metadata()))
+
+
 def plain_parameters(parameters: Any) -> dict[str, Any]:
     return {
         name: getattr(parameter, choice)

@@ -53,7 +53,7 @@ class GrpcService:
 
         async def guarded(request: Any, context: Any) -> Any:
             if needs_token:
-                metadata = dict(tuple(context.invocation_metadata()))
+                metadata = grpc_codec.metadata(context)
                 if not self._access.admits(metadata.get("authorization")):
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
             try:
@@ -65,7 +65,8 @@ class GrpcService:
         return guarded
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
-        call = await self._inference.open(request.model_name, request.model_version)
+        traceparent = grpc_codec.metadata(context).get("traceparent")
+        call = await self._inference.open(request.model_name, request.model_version, traceparent)
         with self._inference.decoding(call):
             grpc_codec.decode(call, request)
         if (remaining_s := context.time_remaining()) is not None and remaining_s < 1e8:

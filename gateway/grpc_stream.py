@@ -26,10 +26,10 @@ class InferStream:
         self._inference, self._waits, self._context = inference, waits, context
         self._room = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
         self._writing = asyncio.Lock()
+        metadata = grpc_codec.metadata(context)
+        self._traceparent = metadata.get("traceparent")
         #: The client wants the first error to end the call, as its status.
-        self._ends_at_error = ("triton_grpc_error", "true") in [
-            (key, value) for key, value in context.invocation_metadata()
-        ]
+        self._ends_at_error = metadata.get("triton_grpc_error") == "true"
 
     async def run(self) -> None:
         """Raises `BatchlineError` for a client that asked for that, and if the gateway stops."""
@@ -52,7 +52,9 @@ class InferStream:
             and (request := await self._context.read()) is not grpc.aio.EOF
         ):
             try:
-                call = await self._inference.open(request.model_name, request.model_version)
+                call = await self._inference.open(
+                    request.model_name, request.model_version, self._traceparent
+                )
                 with self._inference.decoding(call):
                     wants_empty_final = grpc_codec.decode(call, request)
             except BatchlineError as error:

@@ -24,7 +24,7 @@ class InferenceRoutes:
         ]
 
     async def read_call(self, request: web.Request) -> tuple[Call, http_codec.Encoding]:
-        call = await self._inference.open(*model_of(request))
+        call = await self._inference.open(*model_of(request), request.headers.get("traceparent"))
         with self._inference.decoding(call):
             json_size = bodies.json_size(request)
             body = await bodies.read_body(request, self._limits, json_size)
@@ -60,7 +60,7 @@ class InferenceRoutes:
         return response
 
     async def _read_generate(self, request: web.Request) -> Call:
-        call = await self._inference.open(*model_of(request))
+        call = await self._inference.open(*model_of(request), request.headers.get("traceparent"))
         with self._inference.decoding(call):
             generate_codec.decode(call, await bodies.read_body(request, self._limits))
         return call

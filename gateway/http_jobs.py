@@ -117,7 +117,7 @@ class JobRoutes:
         return response
 
     async def _find(self, request: web.Request) -> tuple[Call, AsyncJob]:
-        call = await self._inference.open(*model_of(request))
+        call = await self._inference.open(*model_of(request), None)
         call.options["request_id"] = job_id = request.match_info["id"]
         request_options(call.config.name, call.options)
         return call, AsyncJob(self._inference.board(call), job_id)

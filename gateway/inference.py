@@ -8,6 +8,7 @@ from ..client.aio import AsyncClient
 from ..client.jobs import JobBoard
 from ..core.errors import InvalidRequest, Unsupported
 from ..core.messages import Result
+from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
 from .directory import Directory
 
@@ -15,12 +16,16 @@ from .directory import Directory
 class Inference:
     def __init__(self, client: AsyncClient, directory: Directory) -> None:
         self._client, self._directory = client, directory
+        self._sample = sampler()
 
-    async def open(self, model: str, version_text: str) -> Call:
+    async def open(self, model: str, version_text: str, traceparent: str | None) -> Call:
         """An empty call. Raises `NotFound`, so the client only ever hears of real models."""
         version = parse_version(version_text)
         config = await self._directory.model(model, version)
-        return Call(config, {} if version is None else {"version": version})
+        call = Call(config, {} if version is None else {"version": version})
+        if traceparent := traceparent or self._sample():
+            call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
+        return call
 
     @contextlib.contextmanager
     def decoding(self, call: Call) -> Iterator[None]:

@@ -12,6 +12,8 @@ from aiohttp import web
 from ..broker.connection import Broker
 from ..client.aio import AsyncClient
 from ..core.errors import ConfigError
+from ..monitoring.exposition import CONTENT_TYPE
+from ..monitoring.scraper import Scraper
 from ..processes.signals import Signals
 from .access import Access
 from .admin import Admin
@@ -23,7 +25,6 @@ from .http_base import application
 from .http_inference import InferenceRoutes
 from .http_jobs import JobRoutes
 from .inference import Inference
-from .metrics import metrics_route
 from .waits import Waits
 
 log = logging.getLogger(__name__)
@@ -52,14 +53,14 @@ class Gateway:
         inference = Inference(self._client, directory)
 
         inference_routes = InferenceRoutes(inference, settings.limits)
-        self._waits = Waits()
+        self._waits, self._scraper = Waits(), Scraper(broker)
         job_routes = JobRoutes(inference, inference_routes, self._waits)
         admin_routes = AdminRoutes(self._admin, settings.limits)
         self._http = {
             "http": self._runner(
                 [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()]
             ),
-            "metrics": self._runner([metrics_route(directory)]),
+            "metrics": self._runner([web.get("/metrics", self._scrape)]),
         }
         self._grpc = grpc.aio.server(
             handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
@@ -80,6 +81,11 @@ class Gateway:
                 await self._until(lambda: self._signals.stopping)
             finally:
                 await self._drain()
+                await asyncio.to_thread(self._scraper.close)
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        text = await self._directory.run(lambda _: self._scraper.scrape())
+        return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
     def _runner(self, routes: list[web.RouteDef]) -> web.AppRunner:
         app = application(self._settings.access)

@@ -1,18 +1,56 @@
-"""One log format for every role, on standard error."""
+"""One log format for every role, on standard error: lines of text, or of JSON."""
 
+import datetime
+import json
 import logging
+import os
+
+#: `text` or `json`. In the environment, so that a role's children have it too.
+FORMAT_VARIABLE = "BATCHLINE_LOG_FORMAT"
 
 
 def configure_logging(role: str) -> None:
-    """Sets up our own logger only, so the root logger stays a model's to configure."""
+    """Sets up our own logger only, so the root logger stays a model's to configure.
+
+    A record may have `request_id`, through `extra`.
+    """
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        logging.Formatter(
-            "%(asctime)s %(levelname)-7s %(role)s[%(process)d] %(message)s",
-            defaults={"role": role},
-        )
-    )
+    handler.setFormatter((_Json if os.environ.get(FORMAT_VARIABLE) == "json" else _Text)(role))
     logger = logging.getLogger("batchline")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+class _Text(logging.Formatter):
+    def __init__(self, role: str) -> None:
+        line = "%(asctime)s %(levelname)-7s %(role)s[%(process)d] %(message)s"
+        super().__init__(line, defaults={"role": role})
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        request_id = getattr(record, "request_id", None)
+        return super().formatMessage(record) + (f" (request {request_id!r})" if request_id else "")
+
+    def format(self, record: logging.LogRecord) -> str:
+        """A caller's text can get into a message. It must not pass for a record of its own."""
+        lines = super().format(record).splitlines()
+        return "\n    ".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        fields = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "role": self._role,
+            "pid": record.process,
+            "message": record.getMessage(),
+            "request_id": getattr(record, "request_id", None),
+            "traceback": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({name: value for name, value in fields.items() if value})

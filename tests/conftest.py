@@ -22,6 +22,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server go to the same process."""
+    for item in items:
+        shared = item.path.parent if item.path.parent.name == "conformance" else item.path
+        item.add_marker(pytest.mark.xdist_group(shared.name))
+
+
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
     server = RedisServer(tmp_path_factory.mktemp("redis"))

@@ -79,6 +79,10 @@ class Supervisor:
         self._pool.clear()
         self._lease.end()
 
+    @property
+    def is_serving(self) -> bool:
+        return self._state == SERVING
+
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
         self._lineup.stage(repository)

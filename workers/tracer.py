@@ -1,6 +1,7 @@
 """Records a span for each traced request that an instance runs."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from ..broker.connection import Broker
@@ -10,6 +11,8 @@ from ..core.messages import Result
 from ..core.tensor import Tensor
 from ..core.tracing import Parent, Span
 from .task import Task
+
+_traceparent = attrgetter("request.traceparent")
 
 
 class Tracer:
@@ -22,7 +25,7 @@ class Tracer:
     def ran(self, tasks: Sequence[Task], results: Sequence[Result], started_s: float) -> None:
         """Call before the answers are sent, so that whoever gets one can find its span."""
         self._batches += 1
-        if not any([task.request.traceparent for task in tasks]):
+        if not any(map(_traceparent, tasks)):
             return
         costs = [r.cost for task, r in zip(tasks, results, strict=True) if not task.filler]
         phases_s = (
@@ -74,7 +77,7 @@ class Tracer:
                 task.arrived_s,
                 started_s,
                 self._broker.now(),
-                result.error and wire.error_fields(result.error)[1],
+                wire.error_fields(result.error)[1] if result.error else None,
                 phases_s,
                 batch,
                 _shapes(task.inputs),

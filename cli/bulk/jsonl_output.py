@@ -1,15 +1,11 @@
 """Writes results as JSON Lines. The file is its own record of how far a run came."""
 
-import base64
 import json
-import math
 import os
 import re
 from pathlib import Path
 
-import numpy as np
-
-from ...core.tensor import Array
+from ..json_values import plain
 from .rows import CannotRun, Row, Tally
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -49,7 +45,7 @@ class JsonLinesWriter:
             members["file"] = row.file
         if row.error is not None:
             members["error"] = row.error
-        members |= {name: _plain(array) for name, array in row.outputs.items()}
+        members |= {name: plain(array) for name, array in row.outputs.items()}
         line = _encode(members)
         if not line.isascii():
             line = _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
@@ -65,23 +61,3 @@ class JsonLinesWriter:
 
     def close(self) -> None:
         self._file.close()
-
-
-def _plain(array: Array) -> object:
-    """Bytes that are not text become {"base64": ...}, and NaN and infinities become strings."""
-    if array.dtype.kind in "biu":
-        return array.tolist()
-    elements = np.fromiter(map(_element, array.flat), object, array.size)
-    return elements.reshape(array.shape).tolist()
-
-
-def _element(value: object) -> object:
-    if isinstance(value, np.ndarray):
-        return _plain(value)
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
-    number = float(text := str(value))  # By way of its text, FP32's 0.1 stays 0.1.
-    return number if math.isfinite(number) else text

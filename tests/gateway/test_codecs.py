@@ -16,7 +16,7 @@ from batchline.core.tensor import from_array, to_array
 from batchline.gateway import generate_codec, http_codec
 from batchline.gateway.calls import Call
 from batchline.gateway.classification import classify
-from batchline.gateway.metrics import render
+from batchline.monitoring.exposition import render
 from support.models import config_of, tensor
 
 CONFIGS = [

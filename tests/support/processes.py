@@ -27,7 +27,8 @@ def free_port():
 def clean_environment(**more):
     """Ports are picked freely, so that no test depends on what else the machine runs."""
     ports = {f"BATCHLINE_{protocol}_PORT": "0" for protocol in ("HTTP", "GRPC", "METRICS")}
-    return {k: v for k, v in os.environ.items() if not k.startswith("BATCHLINE_")} | ports | more
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("BATCHLINE_", "OTEL_"))}
+    return kept | ports | more
 
 
 class RedisServer:

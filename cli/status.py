@@ -1,0 +1,126 @@
+"""`batchline status`."""
+
+import contextlib
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..broker.membership import read_live_fleet
+from ..broker.registry import Catalog
+from ..gateway.view import View
+from ..monitoring.readings import Reading, take_readings
+from ..monitoring.reports import Report, model_statistics
+
+_COLUMNS = {
+    "instances": ("Instances", "{}"),
+    "waiting": ("Waiting", "{:,}"),
+    "oldest_seconds": ("Oldest", "{:,.1f} s"),
+    "requests_per_second": ("Rate", "{:,.0f}/s"),
+    "failures": ("Failed", "{:,}"),
+    "batch_fill": ("Fill", "{:.0%}"),
+    "latency_ms": ("Latency", "{:,.1f} ms"),
+}
+
+
+def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) -> None:
+    broker = Broker(address)
+    broker.check_server()
+    reports = _reports(broker, interval_s)
+    with contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            for report in reports if watch else [next(reports)]:
+                click.echo(json.dumps(report))
+            return
+        console = Console(markup=False, emoji=False, width=None if Console().is_terminal else 200)
+        if not (watch and console.is_terminal):
+            for report in reports if watch else [next(reports)]:
+                console.print(_table(report))
+            return
+        with Live(console=console, auto_refresh=False) as live:
+            for report in reports:
+                live.update(_table(report), refresh=True)
+
+
+def _reports(broker: Broker, interval_s: float) -> Iterator[Report]:
+    catalog = Catalog(broker)
+    before, before_s = (
+        take_readings(broker, catalog.read(), read_live_fleet(broker)),
+        time.monotonic(),
+    )
+    while True:
+        time.sleep(interval_s)
+        models, fleet = catalog.read(), read_live_fleet(broker)
+        now, now_s, view = (
+            take_readings(broker, models, fleet),
+            time.monotonic(),
+            View(models, fleet),
+        )
+        coordinators = sum(member.endpoint is not None for member in fleet.members)
+        yield {
+            "workers": len(fleet.members) - coordinators,
+            "coordinators": coordinators,
+            "models": [
+                {"name": name, "ready": not view.obstacle(name), "reason": view.obstacle(name)}
+                | summary(reading, before.get(name, reading), now_s - before_s)
+                for name, reading in now.items()
+            ],
+        }
+        before, before_s = now, now_s
+
+
+def summary(now: Reading, before: Reading, elapsed_s: float) -> Report:
+    """Fill and latency are of the interval, or if nothing finished in it, of all time."""
+    total, earlier = (sum(r.counts.values(), Counter[str]()) for r in (now, before))
+    recent = total - earlier
+    stats = model_statistics("", 0, recent if recent["successes"] else total)
+    successes, batches = stats["inference_stats"]["success"], stats["batch_stats"]
+    rows = sum(batch["batch_size"] * batch["compute_infer"]["count"] for batch in batches)
+    config = now.config
+    room = (
+        config.batching.max_rows * stats["execution_count"]
+        if config and not config.is_ensemble
+        else 0
+    )
+    return {
+        "versions": list(config.versions) if config else [],
+        "instances": now.instances,
+        "waiting": now.backlog.waiting,
+        "unfinished": now.unfinished,
+        "oldest_seconds": now.backlog.oldest_s if now.unfinished else None,
+        "requests_per_second": recent["successes"] / elapsed_s,
+        "successes": total["successes"],
+        "failures": sum(n for name, n in total.items() if name.startswith("failures:")),
+        "dead_letters": total["dead_letters"],
+        "batch_fill": rows / room if room else None,
+        "latency_ms": successes["ns"] / successes["count"] / 1e6 if successes["count"] else None,
+    }
+
+
+def _table(report: dict[str, Any]) -> Table:
+    title = "workers: {workers}, coordinators: {coordinators}".format(**report)
+    reasons = "\n".join(dict.fromkeys(m["reason"] for m in report["models"] if m["reason"]))
+    table = Table(
+        box=None, title=title, caption=reasons, title_justify="left", caption_justify="left"
+    )
+    table.add_column("Model", overflow="fold")
+    table.add_column("Ready")
+    for heading, _ in _COLUMNS.values():
+        table.add_column(heading, justify="right")
+    for model in report["models"]:
+        cells = (
+            "-" if model[k] is None else form.format(model[k]) for k, (_, form) in _COLUMNS.items()
+        )
+        ready = model["ready"]
+        table.add_row(
+            model["name"], "yes" if ready else "no", *cells, style=None if ready else "red"
+        )
+    return table

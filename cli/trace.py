@@ -1,0 +1,84 @@
+"""`batchline trace`."""
+
+import asyncio
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from ..broker.address import Address
+from ..broker.connection import Broker
+from ..broker.spans import forget_tensors, read_trace
+from ..client.aio import AsyncClient
+from ..client.requests import Inputs, request_options
+from ..client.streams import AsyncStream
+from ..core.errors import BatchlineError
+from ..core.tensor import Tensor
+from ..core.tracing import Parent, Span
+from .infer import find_model, parse_inputs
+from .tensor_files import save_tensors
+from .waterfall import draw
+
+
+def run_trace(
+    address: Address,
+    model: str,
+    inputs: Sequence[str],
+    as_json: bool,
+    tensor_file: str | None,
+    **options: Any,
+) -> None:
+    """A request that fails is drawn as far as it got, and then its error is raised."""
+    broker, parent = Broker(address), Parent.new()
+    arrays = parse_inputs(find_model(broker, model), inputs)
+    fields = request_options(model, options | {"traceparent": str(parent)})
+    error = asyncio.run(
+        _send(address, model, arrays, fields | {"trace_tensors": bool(tensor_file)})
+    )
+
+    spans = _in_order(read_trace(broker, parent.trace_id, with_tensors=False))
+    if as_json:
+        click.echo(json.dumps({"spans": [span._asdict() for span in spans]}))
+    elif spans:
+        click.echo("\n".join(draw(spans)))
+    elif error is None:
+        click.echo("No model ran: the response came from the cache, or the request had no rows.")
+    if tensor_file:
+        try:
+            save_tensors(tensor_file, _tensors(broker, parent.trace_id, spans))
+        finally:
+            forget_tensors(broker, parent.trace_id)
+        click.echo(f"The tensors are in {tensor_file}.", err=True)
+    if error is not None:
+        raise error
+
+
+async def _send(
+    address: Address, model: str, inputs: Inputs, fields: dict[str, Any]
+) -> BatchlineError | None:
+    try:
+        async with (
+            AsyncClient(address.url) as client,
+            AsyncStream(client._board(model).channel, inputs, fields) as responses,
+        ):
+            async for _ in responses:
+                pass
+    except BatchlineError as error:
+        return error
+    return None
+
+
+def _in_order(spans: Iterable[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: (bool(span.batch), span.queued_s, span.started_s))
+
+
+def _tensors(broker: Broker, trace_id: str, spans: list[Span]) -> dict[str, Tensor]:
+    """Named `<number in the drawing>.<model>.<in or out>.<tensor>`."""
+    numbers = {span.span_id: n for n, span in enumerate((s for s in spans if s.batch), start=1)}
+    return {
+        f"{numbers.get(span.span_id, 0)}.{span.model}.{side}.{name}": Tensor(*parts)
+        for span in read_trace(broker, trace_id, with_tensors=True)
+        for side, tensors in (("in", span.inputs), ("out", span.outputs))
+        for name, parts in (tensors or {}).items()
+    }

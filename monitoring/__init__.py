@@ -1,0 +1,1 @@
+"""Seeing inside a fleet: its statistics, Prometheus metrics and OpenTelemetry spans."""

@@ -1,0 +1,168 @@
+"""Turns a reading of the fleet into Prometheus families. docs/monitoring.md lists them."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from ..broker.model_metrics import Family, Kind
+from ..broker.statistics import ANY_VERSION, REASONS
+from ..core.config import ModelConfig
+from .readings import Reading, demand
+from .reports import Report, by_size, model_statistics
+
+_ROW_BOUNDS = [2**n for n in range(13)]
+_WAIT_BOUNDS_US = [4**n for n in range(3, 15)]
+
+
+def _microseconds(name: str) -> Callable[[Report], float]:
+    return lambda report: report["inference_stats"][name]["ns"] // 1000
+
+
+def _count(name: str) -> Callable[[Report], float]:
+    return lambda report: report["inference_stats"][name]["count"]
+
+
+#: Triton's names, so that its dashboards work.
+_COUNTERS: dict[str, tuple[str, Callable[[Report], float]]] = {
+    "nv_inference_request_success": ("Requests that succeeded", _count("success")),
+    "nv_inference_count": ("Rows computed", lambda report: report["inference_count"]),
+    "nv_inference_exec_count": ("Batches run", lambda report: report["execution_count"]),
+    "nv_inference_request_duration_us": ("Requests' whole time", _microseconds("success")),
+    "nv_inference_queue_duration_us": ("Requests' time waiting", _microseconds("queue")),
+    "nv_inference_compute_input_duration_us": (
+        "Requests' time while their batch was put together",
+        _microseconds("compute_input"),
+    ),
+    "nv_inference_compute_infer_duration_us": (
+        "Requests' time while their batch was in the model",
+        _microseconds("compute_infer"),
+    ),
+    "nv_inference_compute_output_duration_us": (
+        "Requests' time while their batch was taken apart",
+        _microseconds("compute_output"),
+    ),
+    "nv_cache_num_hits_per_model": ("Requests answered from the cache", _count("cache_hit")),
+    "nv_cache_num_misses_per_model": ("Requests not found in the cache", _count("cache_miss")),
+}
+
+
+class _Families(dict[str, Family]):
+    def add(self, name: str, kind: Kind, text: str, labels: dict[str, str], value: float) -> None:
+        self.setdefault(name, Family(name, text, kind)).samples.append((name, labels, value))
+
+    def add_histogram(
+        self,
+        name: str,
+        text: str,
+        labels: dict[str, str],
+        counts: Mapping[int, int],
+        bounds: Sequence[int],
+        total: float,
+        unit: float = 1,
+    ) -> None:
+        samples = self.setdefault(name, Family(name, text, "histogram")).samples
+        for bound in bounds:
+            below = sum(count for size, count in counts.items() if size <= bound)
+            samples.append((f"{name}_bucket", labels | {"le": str(bound / unit)}, below))
+        samples += (
+            (f"{name}_bucket", labels | {"le": "+Inf"}, sum(counts.values())),
+            (f"{name}_count", labels, sum(counts.values())),
+            (f"{name}_sum", labels, total),
+        )
+
+
+def queue_families(readings: Mapping[str, Reading]) -> list[Family]:
+    """What autoscalers and alerts need. Every port serves these, so query them with `max`."""
+    found, demands = _Families(), demand(readings)
+    for model, reading in readings.items():
+        for name, text, value in (
+            ("unfinished_requests", "Requests and steps that wait or run", reading.unfinished),
+            ("oldest_request_age_seconds", "Of those in Redis", reading.backlog.oldest_s),
+            ("demand", "Unfinished work, with what ensembles hold back for it", demands[model]),
+            ("ready_instances", "Or for an ensemble, coordinators", reading.instances),
+        ):
+            found.add(f"batchline_{name}", "gauge", text, {"model": model}, value)
+    return list(found.values())
+
+
+def fleet_families(readings: Mapping[str, Reading]) -> list[Family]:
+    """One port serves these at a time, so that a sum over all of them is right."""
+    found = _Families()
+    for model, reading in readings.items():
+        if (config := reading.config) is None:
+            continue
+        for version in config.versions:
+            labels, counts = {"model": model, "version": str(version)}, reading.counts[version]
+            waiting = reading.backlog.waiting if version == config.versions[-1] else 0
+            _add_tritons(found, labels, counts, waiting)
+            if not config.is_ensemble:
+                _add_batches(found, labels, config, counts)
+                _add_bytes(found, labels, counts)
+        if not config.is_ensemble:
+            _add_settings(found, config)
+        for name, text in (
+            ("retries", "Requests and steps taken back from a process that went away"),
+            ("dead_letters", "Requests put into the dead letters"),
+        ):
+            count = reading.counts[ANY_VERSION][name]
+            found.add(f"batchline_{name}_total", "counter", text, {"model": model}, count)
+    return list(found.values())
+
+
+def _add_tritons(
+    found: _Families, labels: dict[str, str], counts: Counter[str], waiting: int
+) -> None:
+    report = model_statistics(labels["model"], int(labels["version"]), counts)
+    for name, (text, value) in _COUNTERS.items():
+        found.add(name, "counter", text, labels, value(report))
+    for reason in REASONS:
+        why, count = labels | {"reason": reason}, counts[f"failures:{reason}"]
+        found.add("nv_inference_request_failure", "counter", "Requests that failed", why, count)
+    found.add("nv_inference_pending_request_count", "gauge", "Requests that wait", labels, waiting)
+
+
+def _add_batches(
+    found: _Families, labels: dict[str, str], config: ModelConfig, counts: Counter[str]
+) -> None:
+    batches, allowed = by_size(counts, "batches"), config.batching.allowed_rows
+    padded: Counter[int] = Counter()
+    for rows, count in batches.items():
+        padded[next(iter(allowed[bisect.bisect_left(allowed, rows) :]), rows)] += count
+    rows = sum(rows * count for rows, count in batches.items())
+    for name, text, sizes, total in (
+        ("input", "Rows in each request", by_size(counts, "requests_of"), counts["rows"]),
+        ("processed", "Rows in each batch, without padding", batches, rows),
+        ("padded", "Rows in each batch, with padding", padded, rows + counts["padding_rows"]),
+    ):
+        found.add_histogram(f"batchline_{name}_batch_size", text, labels, sizes, _ROW_BOUNDS, total)
+    found.add_histogram(
+        "batchline_batch_delay_seconds",
+        "From each request's arrival to the start of its batch",
+        labels,
+        by_size(counts, "waits_us"),
+        _WAIT_BOUNDS_US,
+        counts["queue_ns"] / 1e9,
+        unit=1e6,
+    )
+
+
+def _add_bytes(found: _Families, labels: dict[str, str], counts: Counter[str]) -> None:
+    for path in ("inline", "shared", "device"):
+        text, count = "Tensor bytes that steps passed on", counts[f"step_bytes:{path}"]
+        found.add("batchline_step_bytes_total", "counter", text, labels | {"path": path}, count)
+    for way in ("host_to_device", "device_to_host"):
+        text, count = "Tensor bytes copied to or from a GPU", counts[f"{way}_bytes"]
+        found.add("batchline_copied_bytes_total", "counter", text, labels | {"way": way}, count)
+
+
+def _add_settings(found: _Families, config: ModelConfig) -> None:
+    batching, labels = config.batching, {"model": config.name}
+    for name, value in (
+        ("max_batch_size", batching.max_rows),
+        ("max_queue_delay_seconds", batching.max_delay_s),
+        ("max_enqueued_batches", config.queueing.max_rows // batching.max_rows),
+    ):
+        found.add(f"batchline_{name}", "gauge", "The model's setting", labels, value)
+    for rows in batching.allowed_rows:
+        size = labels | {"size": str(rows)}
+        found.add("batchline_allowed_batch_size", "gauge", "1 for each allowed size", size, 1)

@@ -1,0 +1,121 @@
+"""Sends spans to OpenTelemetry, if its own environment variables say where to."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+from ..broker.connection import RETRY_PAUSE_S, Broker
+from ..broker.spans import take_spans
+from ..core.errors import ConfigError
+from ..core.tracing import NO_PARENT, Parent, Span
+
+log = logging.getLogger(__name__)
+
+_BLOCK_MS = 1000
+
+
+def is_configured() -> bool:
+    return bool(_setting("ENDPOINT")) and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true"
+
+
+def start_exporting(broker: Broker) -> None:
+    """Any role may: spans wait in Redis, since instances do not load what OTLP needs."""
+    if not is_configured():
+        return
+    try:
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        processor = BatchSpanProcessor(_exporter(), max_queue_size=16384)
+    except ImportError:
+        raise ConfigError(
+            "OTEL_EXPORTER_OTLP_ENDPOINT is set, so install Batchline with its `otel` extra"
+        ) from None
+    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "batchline")})
+    atexit.register(processor.shutdown)
+
+    def export() -> None:
+        while True:
+            try:
+                for span in take_spans(broker, _BLOCK_MS):
+                    processor.on_end(_readable(span, resource))
+            except redis.RedisError:
+                time.sleep(RETRY_PAUSE_S)  # The role itself reports the outage.
+            except (ValueError, TypeError) as error:
+                log.warning("skipping spans that are not ours: %r", error)
+
+    threading.Thread(target=export, name="spans", daemon=True).start()
+
+
+def sampler() -> Callable[[], str | None]:
+    """Gives a `traceparent` for a request that has none, if `OTEL_TRACES_SAMPLER` picks it."""
+    if not is_configured():
+        return lambda: None
+    from opentelemetry.sdk.trace import TracerProvider
+
+    chooser = TracerProvider(shutdown_on_exit=False).sampler
+
+    def sample() -> str | None:
+        parent = Parent.new()
+        decision = chooser.should_sample(None, int(parent.trace_id, 16), "infer").decision
+        return str(parent) if decision.is_sampled() else None
+
+    return sample
+
+
+def _setting(name: str) -> str:
+    prefix = "OTEL_EXPORTER_OTLP_"
+    return os.environ.get(f"{prefix}TRACES_{name}") or os.environ.get(prefix + name, "")
+
+
+def _exporter() -> Any:
+    if _setting("PROTOCOL") == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+    return over_http.OTLPSpanExporter()
+
+
+def _readable(span: Span, resource: Any) -> Any:
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import Event, ReadableSpan
+    from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+    def context(span_id: str) -> Any:
+        sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+        return trace.SpanContext(int(span.trace_id, 16), int(span_id, 16), False, sampled)
+
+    attributes = {
+        "model": span.model,
+        "version": span.version,
+        "request_id": span.request_id,
+        "process": span.process,
+        "host": span.host,
+        "queue_seconds": span.started_s - span.queued_s,
+        **dict(
+            zip(("input_seconds", "compute_seconds", "output_seconds"), span.phases_s, strict=False)
+        ),
+        **dict(zip(("batch", "batch_requests", "batch_rows"), span.batch, strict=False)),
+    }
+    failed = trace.Status(trace.StatusCode.ERROR, span.error)
+    return ReadableSpan(
+        span.model,
+        context(span.span_id),
+        None if span.parent_id == NO_PARENT else context(span.parent_id),
+        resource,
+        {f"batchline.{name}": value for name, value in attributes.items() if value is not None},
+        events=[Event("started", timestamp=round(span.started_s * 1e9))],
+        kind=trace.SpanKind.CONSUMER,
+        status=failed if span.error else trace.Status(),
+        start_time=round(span.queued_s * 1e9),
+        end_time=round(span.ended_s * 1e9),
+        instrumentation_scope=InstrumentationScope("batchline"),
+    )

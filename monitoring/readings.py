@@ -1,0 +1,66 @@
+"""Each model's state across the fleet, as Redis has it now."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ..broker.backlog import Backlog, read_backlog
+from ..broker.connection import Broker
+from ..broker.membership import SERVING, Fleet
+from ..broker.statistics import read_statistics
+from ..core.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: None for a model that has jobs but is not registered.
+    config: ModelConfig | None
+    counts: defaultdict[int, Counter[str]]
+    backlog: Backlog
+    #: Those that are ready. For an ensemble, the coordinators.
+    instances: int
+
+    @property
+    def unfinished(self) -> int:
+        return self.backlog.waiting + self.backlog.held
+
+
+def take_readings(
+    broker: Broker, models: Mapping[str, ModelConfig], fleet: Fleet
+) -> dict[str, Reading]:
+    serving = [member for member in fleet.members if member.state == SERVING]
+    coordinators = sum(member.endpoint is not None for member in serving)
+    ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
+    awaited = map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered))
+    return {
+        name: Reading(
+            config,
+            read_statistics(broker, name),
+            read_backlog(broker, name),
+            coordinators if config and config.is_ensemble else ready[name],
+        )
+        for name in sorted({*models, *awaited})
+        for config in [models.get(name)]
+    }
+
+
+def demand(readings: Mapping[str, Reading]) -> dict[str, int]:
+    """How much work each model has coming, which is what to scale it by.
+
+    Coordinators take in only a few of an ensemble's requests at a time. The rest count for the
+    steps that are holding it up. Its other steps get at least 1, so that they all start together.
+    """
+    demands = {name: reading.unfinished for name, reading in readings.items()}
+    for name, reading in readings.items():
+        for step in set(_steps(name, readings)) if reading.unfinished else ():
+            held_back = reading.backlog.waiting if readings[step].backlog.waiting else 0
+            demands[step] = max(1, demands[step] + held_back)
+    return demands
+
+
+def _steps(name: str, readings: Mapping[str, Reading], path: tuple[str, ...] = ()) -> Iterator[str]:
+    config = readings[name].config
+    for step in config.steps if config else ():
+        if step.model in readings and step.model not in path:
+            yield step.model
+            yield from _steps(step.model, readings, (*path, name))

@@ -1,0 +1,55 @@
+"""A model's counters, in the form of KServe's statistics extension."""
+
+from collections import Counter
+from typing import Any, TypeAlias
+
+from ..broker.statistics import PHASES, REASONS
+
+Report: TypeAlias = dict[str, Any]
+
+_PHASE_NAMES = {"input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+
+
+def by_size(counts: Counter[str], name: str) -> dict[int, int]:
+    """The counters `<name>:<size>`, in rising order."""
+    pairs = (key.rpartition(":") for key in counts)
+    return dict(
+        sorted((int(size), counts[f"{name}:{size}"]) for key, _, size in pairs if key == name)
+    )
+
+
+def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
+    """As in Triton, a request's compute time is that of its whole batch."""
+
+    def duration(count: int, ns: int) -> Report:
+        return {"count": count, "ns": ns}
+
+    successes, hits = counts["successes"], counts["cache_hits"]
+    phases_ns = {p: counts[f"{p}_ns"] + counts[f"shared_{p}_ns"] for p in PHASES}
+    total_ns = counts["request_ns"] or counts["queue_ns"] + sum(phases_ns.values())
+    sizes = by_size(counts, "batches")
+    return {
+        "name": name,
+        "version": str(version),
+        "last_inference": counts["last_ms"],
+        "inference_count": counts["rows"],
+        "execution_count": sum(sizes.values()),
+        "inference_stats": {
+            "success": duration(successes, total_ns),
+            "fail": duration(sum(counts[f"failures:{reason}"] for reason in REASONS), 0),
+            "queue": duration(successes, counts["queue_ns"]),
+            **{_PHASE_NAMES[p]: duration(max(0, successes - hits), phases_ns[p]) for p in PHASES},
+            "cache_hit": duration(hits, 0),
+            "cache_miss": duration(counts["cache_misses"], 0),
+        },
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": rows}
+            | {
+                _PHASE_NAMES[p]: duration(sizes[rows], counts[f"batch_{p}_ns:{rows}"])
+                for p in PHASES
+            }
+            for rows in sizes
+        ],
+        "memory_usage": [],
+    }

@@ -1,0 +1,117 @@
+"""`status`, `trace`, `check --graph` and the logs."""
+
+import json
+import re
+
+import numpy as np
+
+from support import eventually, says
+from support.models import ensemble, model, native, step, tensor
+from support.probe import RAISE, block, probe
+from support.processes import run_cli
+
+FLAGS = ["--log-format", "json"]
+MODELS = {
+    "m": probe(dynamic_batching={}),
+    "chain": ensemble(step("m", "X", "M"), step("m", "M", "Y")),
+    "filled": probe(dynamic_batching={}),
+    "picky": (model(), native('raise ValueError(requests[0].parameters["text"])')),
+}
+
+
+def command(served, *words):
+    return run_cli(*words, "--redis", served.url, cwd=served.directory)
+
+
+def test_status_shows_instances_backlog_fill_and_latency(served, gate):
+    def status():
+        report = json.loads(command(served, "status", "--json", "--interval", 0.05).stdout)
+        return report, {item["name"]: item for item in report["models"]}
+
+    served.client.infer("filled", {"X": [[1], [2]]})
+    block(served.client, gate, "m")
+    served.client.submit_many("m", [(None, {"X": [[n]] * 8}) for n in range(30)])
+    report, models = status()
+    assert (report["workers"], report["coordinators"]) == (1, 1)
+    assert (models["m"]["ready"], models["m"]["instances"], models["m"]["unfinished"]) == (
+        True,
+        1,
+        31,
+    )
+    assert models["m"]["oldest_seconds"] > 0
+    assert (models["filled"]["batch_fill"], models["filled"]["successes"]) == (0.25, 1)
+    assert models["filled"]["latency_ms"] > 0
+    assert re.search(
+        r"filled +yes +1 +0 +- +0/s +0 +25% +[\d.,]+ ms",
+        command(served, "status", "--interval", 0.05).stdout,
+    )
+
+    watcher = served.start("status", "--watch", "--json", "--interval", 0.2, "--redis", served.url)
+    eventually(lambda: "\n" in watcher.output)
+    gate.open()
+
+    def rates():
+        lines = watcher.output.split("\n")[:-1]
+        return [m["requests_per_second"] for line in lines for m in json.loads(line)["models"]]
+
+    eventually(lambda: any(rates()))
+    watcher.kill()
+
+
+def test_trace_draws_each_step_and_keeps_the_tensors_between_them(served):
+    result = command(served, "trace", "chain", "X=[[1, 2]]", "--save-tensors")
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"^(\S.*?) +\|.{32}\|", result.stdout, re.MULTILINE) == [
+        "chain",
+        "1 m",
+        "2 m",
+    ]
+    says(result.stdout, "queue", "█", "instance-", "rows: 1", "X INT32[1, 2] -> Y INT32[1, 2]")
+    saved = np.load(served.directory / "tensors.npz")
+    assert {name: array.tolist() for name, array in saved.items()} == {
+        "1.m.in.X": [[1, 2]],
+        "1.m.out.Y": [[2, 4]],
+        "2.m.in.X": [[2, 4]],
+        "2.m.out.Y": [[4, 8]],
+    }
+    assert served.redis.keys(f"{{{served.namespace}}}:spans:*") == []
+
+
+def test_trace_shows_how_far_a_failed_request_got(served):
+    result = command(served, "trace", "chain", f"X=[[{RAISE}]]", "--json")
+    assert result.returncode == 1
+    says(result.stderr, "blew up")
+    assert [(s["model"], bool(s["error"])) for s in json.loads(result.stdout)["spans"]] == [
+        ("chain", True),
+        ("m", True),
+    ]
+
+
+def test_check_draws_ensembles_as_mermaid(site):
+    judge = model(outputs=[tensor("Y", [1], "BOOL")])
+    outer = ensemble(
+        step("judge", "X", 'is "ok"'),
+        step("chain", "X", "Y", model_version=1),
+        batchline={"when": {"chain": 'is "ok"'}},
+    )
+    repository = site.write(m=model(), judge=judge, chain=MODELS["chain"], outer=outer)
+    assert run_cli("check", repository, "--graph", cwd=site.directory).stdout.splitlines() == [
+        "flowchart LR",
+        '  subgraph e0["chain"]',
+        '    e0_in0(["X"])',
+        '    e0_step1["m"]',
+        '    e0_step2["m"]',
+        "    e0_in0 --> e0_step1",
+        '    e0_step1 -->|"M"| e0_step2',
+        '    e0_step2 --> e0_out0(["Y"])',
+        "  end",
+        '  subgraph e1["outer"]',
+        '    e1_in0(["X"])',
+        '    e1_step1["judge"]',
+        '    e1_step2[["chain v1"]]',
+        "    e1_in0 --> e1_step1",
+        "    e1_in0 --> e1_step2",
+        '    e1_step1 -.->|"is #34;ok#34;"| e1_step2',
+        '    e1_step2 --> e1_out0(["Y"])',
+        "  end",
+    ]
