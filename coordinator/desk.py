@@ -136,7 +136,7 @@ class Desk:
         about = (root.config.name, result.version, request.id, self._name, HOST)
         times_s = (min(delivery.enqueued_s, started_s), started_s, now_s)
         error = wire.error_fields(result.error)[1] if result.error else None
-        return Span(*own, parent.span_id, *about, *times_s, error)
+        return Span(own.trace_id, own.span_id, parent.span_id, *about, *times_s, error)
 
     def _configure(self, config: ModelConfig) -> None:
         consumer, version = self._consumer, config.resolve_version(None)
