@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := broker cli client coordinator core gateway monitoring processes repository testing transport workers
 
-.PHONY: demo test chaos soak lint format bench bench-scheduling clean
+.PHONY: demo test test-gpu chaos soak lint format bench bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
 
 test: $(VENV)/.has-examples $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-gpu:
+	VENV=$(VENV) PYTHON=$(PYTHON) tests/gpu/run $(ARGS)
 
 chaos: $(VENV)/.has-test
 	cd tests && $(BIN)/python -m chaos $(ARGS)

@@ -158,6 +158,11 @@ class Consumer:
         self.run(lua.MOVE, (delivery.queue, queue), ("", delivery.entry))
         self.held.discard((delivery.queue, delivery.entry))
 
+    def retry(self, delivery: Delivery) -> None:
+        """Hand a request back, as if its consumer had died."""
+        self.run(lua.MOVE, (delivery.queue, self.keys.retry), ("again", delivery.entry))
+        self.held.discard((delivery.queue, delivery.entry))
+
     def join_sequence(self, delivery: Delivery, route: tuple[str, str]) -> bool:
         """Move a request into its sequence. False while an earlier one has yet to be moved."""
         if moved := self.run(lua.JOIN_SEQUENCE, (delivery.queue,), (delivery.entry, *route)):

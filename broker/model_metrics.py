@@ -23,6 +23,9 @@ from .membership import read_fleet
 Kind: TypeAlias = Literal["counter", "gauge", "histogram"]
 Labels: TypeAlias = tuple[tuple[str, str], ...]
 
+#: These gauges describe a card and not an instance, so those that share one are not summed.
+GPU_PREFIX = "nv_gpu_"
+
 _METER = lua.Script("meter")
 _FAMILY = "family:"
 _DELAY_S = 0.5
@@ -149,7 +152,9 @@ def read_families(broker: Broker, models: Iterable[str]) -> list[Family]:
         own, samples = _read_model(broker, model)
         fitting = {f.name for f in own if families.setdefault(f.name, f).kind == f.kind}
         for series, value in samples:
-            if series.family in fitting:
+            if series.family in fitting and series.family.startswith(GPU_PREFIX):
+                values[series] = max(values[series], value)
+            elif series.family in fitting:
                 values[series] += value
     for (name, labels, suffix, bound), value in sorted(values.items()):
         le = {"le": "+Inf" if bound == math.inf else repr(bound)} if suffix == "_bucket" else {}

@@ -92,6 +92,13 @@ class Context:
     def advance(self) -> None:
         """Do all that has become possible."""
 
+    def discard(self) -> None:
+        """Its request has ended without it."""
+        self.over, self.parent = True, None
+        self.ready.clear()
+        self.responses.clear()
+        self.acks.clear()
+
     def _step_request(
         self, step: PlannedStep, values: Sequence[Value], steering: Steering | None
     ) -> Request | None:

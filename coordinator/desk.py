@@ -19,6 +19,7 @@ from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, ConfigError, Lethal, Unavailable
 from ..core.messages import Result, failure
+from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
 from .plan import Ensemble
 from .scheduler import Root, Scheduler
@@ -43,8 +44,14 @@ class Ticket:
 
 class Desk:
     def __init__(
-        self, name: str, consumer: Consumer, scheduler: Scheduler[Ticket], wake: Callable[[], None]
+        self,
+        name: str,
+        consumer: Consumer,
+        scheduler: Scheduler[Ticket],
+        wake: Callable[[], None],
+        share: Callable[[Tensor], Tensor],
     ) -> None:
+        self._share = share
         self._name, self._consumer, self._scheduler = name, consumer, scheduler
         self._notices = Notices(consumer.broker, consumer.keys, wake)
         self._roots: dict[str, Root[Ticket]] = {}
@@ -101,6 +108,7 @@ class Desk:
                 )
 
     def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
+        responses = [pair for pair in responses if not (pair[1].error and self._runs_again(*pair))]
         if self._cache is not None:
             self._cache.store((key, r) for root, r in responses if (key := root.ticket.cache_key))
         self._account([pair for pair in responses if pair[1].final])
@@ -113,6 +121,14 @@ class Desk:
                 self._scheduler.abort(root, Cancelled())
             elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
                 self._scheduler.acknowledge(root, result.index + 1)
+
+    def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
+        """A lost tensor costs a second run, unless that would splice a stream."""
+        if again := isinstance(result.error, TensorLost) and root.may_share and not result.index:
+            log.warning("%s; its request will run again", result.error)
+            self._roots.pop(root.ticket.delivery.token, None)
+            self._consumer.retry(root.ticket.delivery)
+        return again
 
     def _account(self, ended: list[tuple[Root[Ticket], Result]]) -> None:
         consumer, now_s, total_s = self._consumer, self._consumer.broker.now(), 0.0
@@ -195,6 +211,10 @@ class Desk:
                 if request.traceparent and (parent := Parent.parse(request.traceparent)):
                     ticket.span = (parent.child(), now_s)
                     run.traceparent = str(ticket.span[0])
+                # A second run shares nothing, so that it cannot lose anything.
+                root.may_share = not (delivery.retried or request.trace_tensors)
+                if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
+                    run.inputs = {name: self._share(t) for name, t in run.inputs.items()}
                 self._scheduler.admit(root, ensemble, run, now_s)
         if settled:
             self._commit(list(settled.items()))

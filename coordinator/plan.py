@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class PlannedStep:
     is_plain: bool
     #: An input whose first dimension counts against an instance's credit, if the model merges.
     counted_input: str | None
+    #: The outputs that nothing needs in main memory, each with the models that read it.
+    gpu_readers: dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ class Ensemble:
         awaited: dict[PlannedStep, int] = {}
         readers: dict[str, list[PlannedStep]] = {}
         for step in steps:
-            planned = self._plan_step(step, read_counts)
+            planned = self._plan_step(step, read_counts, self._gpu_readers(step, steps, outputs))
             tensors = set(step.tensors_read)
             awaited[planned] = len(tensors)
             for tensor in tensors:
@@ -97,7 +99,9 @@ class Ensemble:
         reads = tuple(self._read(s.name, s.name, s.model_dims, s.batched) for s in specs)
         return Plan(awaited, readers, dict(read_counts), reads)
 
-    def _plan_step(self, step: Step, read_counts: Mapping[str, int]) -> PlannedStep:
+    def _plan_step(
+        self, step: Step, read_counts: Mapping[str, int], gpu_readers: dict[str, tuple[str, ...]]
+    ) -> PlannedStep:
         model = self._models[step.model]
         reads = tuple(
             self._read(name, tensor, model.inputs[name].dims, model.inputs[name].batched)
@@ -112,8 +116,28 @@ class Ensemble:
         counted_input = counted.name if counted and model.batching.merges else None
         nested = self._nested.get(step.model)
         return PlannedStep(
-            step, model, nested, reads, writes, tuple(writes), is_plain, counted_input
+            step, model, nested, reads, writes, tuple(writes), is_plain, counted_input, gpu_readers
         )
+
+    def _gpu_readers(
+        self, step: Step, steps: Sequence[Step], outputs: tuple[str, ...]
+    ) -> dict[str, tuple[str, ...]]:
+        if self._models[step.model].fingerprint:
+            return {}
+        on_host = {*outputs, *(other.condition for other in steps)}
+        for other in steps:
+            model = self._models[other.model]
+            needs_host = model.is_ensemble or model.stateful or model.fingerprint
+            on_host.update(
+                tensor
+                for name, tensor in other.input_map.items()
+                if needs_host or model.inputs[name].is_shape_tensor
+            )
+        return {
+            name: tuple(other.model for other in steps if tensor in other.input_map.values())
+            for name, tensor in step.output_map.items()
+            if tensor not in on_host
+        }
 
     def _is_streamed(self, tensor: str) -> bool:
         return any(self._models[s.model].decoupled for s in needed_steps(self.config, [tensor]))

@@ -98,6 +98,9 @@ class Router(Generic[Owner]):
                     (gone if should_go(step) else queue).append(step)
         return gone
 
+    def peers(self, model: str) -> list[str]:
+        return [peer.name for peer in self._peers_by_model.get(model, ())]
+
     def outstanding(self) -> Iterator[Routed[Owner]]:
         return (step for peer in self._peers.values() for step in peer.outstanding.values())
 

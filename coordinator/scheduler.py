@@ -9,6 +9,7 @@ from ..core.errors import BatchlineError, DeadlineExceeded, Overloaded, Unavaila
 from ..core.messages import Request, Result, as_cost, failure
 from ..core.outputs import empty_outputs
 from ..core.scheduling import rank
+from ..core.tensor import Resident, TensorLost, with_data
 from .context import Context, Run, UnaryContext
 from .plan import Ensemble, PlannedStep
 from .router import Routed, Router
@@ -32,6 +33,10 @@ class Root(Generic[Ticket]):
     over: bool = False
     #: When each step finished, if it has a deadline.
     marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
+    #: Whether its tensors may stay where they were made.
+    may_share: bool = True
+    #: Its unfinished contexts that are nested or streaming.
+    tangled: set[Context] | None = None
 
 
 @dataclass(slots=True)
@@ -80,10 +85,8 @@ class Scheduler(Generic[Ticket]):
         if step is not None:
             step.has_sent = True
             run = step.owner
-            if result.final:
-                run.runner = None
-                if (root := run.context.root).deadline_s is not None:
-                    root.marks.append((run.step, now_s))
+            if result.final and (root := run.context.root).deadline_s is not None:
+                root.marks.append((run.step, now_s))
             self._deliver(run, result)
 
     def acknowledge(self, root: Root[Ticket], count: int) -> None:
@@ -140,7 +143,12 @@ class Scheduler(Generic[Ticket]):
                     self._advance(context)
         actions, self._actions = self._actions, Actions()
         if cut_short := self._cut_short:
-            self.router.extract(lambda step: step.owner.context.root.over)
+            # A block is released when its last reference goes, so leave none in a cycle.
+            for step in self.router.extract(lambda step: step.owner.context.root.over):
+                step.owner.runner = None
+            for root in cut_short:
+                while root.tangled:
+                    root.tangled.pop().discard()
             actions.cancels = [
                 s for s in self.router.outstanding() if s.owner.context.root in cut_short
             ]
@@ -169,6 +177,9 @@ class Scheduler(Generic[Ticket]):
             ensemble, request, fit.outputs
         )
         context.root, context.parent = root, parent
+        if parent is not None or config.decoupled:
+            root.tangled = root.tangled or set()
+            root.tangled.add(context)
         context.start(fit.inputs)
         self._stirred[context] = None
         return context
@@ -188,6 +199,8 @@ class Scheduler(Generic[Ticket]):
             for result in context.responses:
                 self._pass_up(context.root, context.parent, result)
             context.responses = []
+            if context.over and context.root.tangled:
+                context.root.tangled.discard(context)
 
     def _route(self, run: Run, request: Request) -> None:
         step, config = run.step.step, run.step.config
@@ -237,9 +250,13 @@ class Scheduler(Generic[Ticket]):
                 self._deliver(step.owner, failure(gone))
             elif not step.owner.context.root.over:
                 retried.append(step)
+            else:
+                step.owner.runner = None
         self.router.retry(retried)
 
     def _deliver(self, run: Run, result: Result) -> None:
+        if result.final:
+            run.runner = None
         if not run.context.root.over:
             run.context.step_result(run, result)
             self._stirred[run.context] = None
@@ -247,14 +264,18 @@ class Scheduler(Generic[Ticket]):
     def _pass_up(self, root: Root[Ticket], parent: Run | None, result: Result) -> None:
         if parent is None:
             self._respond(root, result)
-            return
-        if result.final:
-            parent.runner = None
-        self._deliver(parent, result)
+        else:
+            self._deliver(parent, result)
 
     def _respond(self, root: Root[Ticket], result: Result) -> None:
         if root.over:
             return
+        try:
+            for name, tensor in result.outputs.items():
+                if type(data := tensor[2]) is not bytes and isinstance(data, Resident):
+                    result.outputs[name] = with_data(tensor, data.read())
+        except TensorLost as error:
+            result = failure(error.within(str(root.config)))
         compute_s, padded_s, queue_s, input_s, output_s = result.cost
         result.cost = as_cost((compute_s, padded_s, queue_s + root.waited_s, input_s, output_s))
         result.index, root.sent, root.waited_s = root.sent, root.sent + 1, 0.0

@@ -18,11 +18,21 @@ from ..core.config import ModelConfig
 from ..core.messages import Result
 from ..processes.signals import Signals
 from ..transport.hub import Hub
-from ..transport.messages import Acks, Goodbye, Launched, Offer, Results, Steps, Welcome
+from ..transport.messages import (
+    Acks,
+    Goodbye,
+    Launched,
+    Offer,
+    Results,
+    StepRequest,
+    Steps,
+    Welcome,
+)
 from ..transport.sockets import wait_readable
 from .context import Run
 from .demand import Demand
 from .desk import Desk, Ticket
+from .keeping import kept_on_gpu
 from .plan import Ensemble
 from .relay import Relay
 from .router import RELAY, Routed
@@ -118,6 +128,7 @@ class Coordinator:
         if (now_s := self._broker.now()) >= self._tick_due_s:
             self._tick(now_s)
         self._carry_out()
+        hub.release()
         for desk in self._desks.values():
             if now_s >= desk.statistics.due_s:
                 desk.statistics.flush()
@@ -201,12 +212,16 @@ class Coordinator:
                 )
             self._relays[peer].send(steps)
             return
-        reserve_s = self._scheduler.reserve_s
-        requests = [
-            (s.id, s.suspect_id, s.ready_s, due_s, due_s and reserve_s(s.owner), s.request)
-            for s in steps
-            for due_s in [s.owner.context.root.deadline_s]
-        ]
+        scheduler, neighbours = self._scheduler, self._hub.neighbours
+        neighbour = neighbours.get(peer)
+        requests: list[StepRequest] = []
+        for s in steps:
+            root = s.owner.context.root
+            kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
+            if neighbour and neighbour.gpu and root.may_share:
+                kept = kept_on_gpu(s.owner.step, neighbour.gpu, scheduler.router.peers, neighbours)
+            reserve_s = (due_s := root.deadline_s) and scheduler.reserve_s(s.owner)
+            requests.append((s.id, s.suspect_id, s.ready_s, due_s, reserve_s, kept, s.request))
         self._hub.send(peer, Steps(requests))
 
     def _cancel(self, steps: list[Routed[Run]]) -> None:
@@ -232,14 +247,17 @@ class Coordinator:
             self._open_desks(view.models)
         instances = view.fleet.instances()
         self._scheduler.set_alive(instances)
+        self._hub.forget_all_but(instances)
         for name in instances - before.fleet.instances():
-            self._hub.send(name, Welcome())  # It may have been stalled, and connected all along.
+            self._hub.welcome(name)  # It may have been stalled, and connected all along.
 
     def _open_desks(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._desks:
                 consumer = Consumer(self._broker, config, self._is_stopping)
-                self._desks[name] = Desk(self._id, consumer, self._scheduler, self._signals.wake)
+                self._desks[name] = Desk(
+                    self._id, consumer, self._scheduler, self._signals.wake, self._hub.share
+                )
                 self._desks[name].closed = self._signals.stopping
         leaves: set[str] = set()
         for desk in self._desks.values():

@@ -112,6 +112,10 @@ class StreamingContext(Context):
         while not self.over and (self._flow() or self._unjam()):
             pass
 
+    def discard(self) -> None:
+        super().discard()
+        self._drop_values()
+
     def held_values(self) -> int:
         queued = sum(len(edge.values) for edges in self._edges.values() for edge in edges)
         return queued + sum(len(run.buffer or ()) for stage in self._stages for run in stage.runs)
@@ -248,6 +252,10 @@ class StreamingContext(Context):
 
     def _end(self, error: BatchlineError | None) -> None:
         self._send(Result({}, error), final=True)
+        self._drop_values()
+
+    def _drop_values(self) -> None:
+        self._output.exhaust()
         self._stages.clear()
         self._edges.clear()
         self.ready.clear()

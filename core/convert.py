@@ -9,10 +9,17 @@ from .datatypes import BYTES, numpy_dtype
 from .names import brief
 from .tensor import Array, Tensor, from_array
 
+#: DLPack's numbers for CUDA's own memory, and for its managed memory.
+GPU_MEMORY = (2, 13)
+
 
 def is_typed(value: object) -> bool:
     """Arrays bring their own datatype. Lists and Python scalars take the declared one."""
-    return hasattr(value, "__array__") or type(value) is Tensor
+    return hasattr(value, "__array__") or type(value) is Tensor or hasattr(value, "__dlpack__")
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in GPU_MEMORY
 
 
 def to_tensor(value: object, datatype: str | None) -> Tensor:
@@ -25,10 +32,13 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
 
 
 def as_array(value: Any, datatype: str | None) -> Array:
+    if type(value) is np.ndarray:
+        return value
     if is_typed(value):
         try:
-            return np.asarray(value)
-        except (TypeError, RuntimeError) as error:
+            is_bare = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
+            return np.from_dlpack(value) if is_bare else np.asarray(value)
+        except (BufferError, TypeError, RuntimeError) as error:
             raise ValueError(f"cannot be read as an array: {error}") from None
     # Objects, because numpy's own guess turns [1, "a"] into text and [1, 2**63] into floats.
     try:

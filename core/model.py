@@ -1,6 +1,6 @@
 """The base class of models that see whole batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -23,10 +23,12 @@ class Work(Protocol):
 class ModelRequest:
     """One of the requests in a batch."""
 
-    __slots__ = ("_request", "_work", "response_parameters", "rows")
+    __slots__ = ("_array", "_request", "_work", "response_parameters", "rows")
 
-    def __init__(self, work: Work, rows: slice) -> None:
-        self._work, self._request = work, work.request
+    def __init__(
+        self, work: Work, rows: slice, array: Callable[[Tensor], Array] = to_array
+    ) -> None:
+        self._work, self._request, self._array = work, work.request, array
         #: This request's part of each input. It is everything if the model does not batch.
         self.rows = rows
         #: Strings, booleans and numbers put here reach the caller as `response.parameters`.
@@ -43,7 +45,7 @@ class ModelRequest:
     @property
     def inputs(self) -> dict[str, Array]:
         """A copy of this request's own inputs. Ragged ones have their true shape here."""
-        return {name: to_array(tensor) for name, tensor in self._work.inputs.items()}
+        return {name: self._array(tensor) for name, tensor in self._work.inputs.items()}
 
     @property
     def cancelled(self) -> bool:
@@ -77,9 +79,9 @@ class Model:
     config: Mapping[str, Any]
     #: The version folder, which holds `model.py`.
     directory: Path
-    #: Where this instance computes: "cpu".
+    #: Where this instance computes: "cpu", or "cuda:" and a GPU's number.
     device: str
-    #: The array module for that device.
+    #: The array module for that device, numpy or cupy. Inputs are its arrays, unless of BYTES.
     xp: ModuleType
 
     def load(self) -> None:

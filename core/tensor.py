@@ -6,27 +6,68 @@ Faults are raised as `ValueError`; the caller knows the model, the tensor and wh
 
 import math
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .datatypes import BYTES, ITEM_SIZES, datatype_of, numpy_dtype
+from .errors import Unavailable
 from .names import brief
 from .shapes import Shape
 
 Array: TypeAlias = NDArray[Any]
+
+#: From this size on, a copy costs more than keeping track of where the bytes are.
+LARGE_BYTES = 2**16
 
 _LENGTH = struct.Struct("<I")
 _MAX_RANK = 32
 _MAX_EXTENT = 2**48  # A dimension of zero makes any shape empty, but numpy still has limits.
 
 
+class TensorLost(Unavailable):
+    """A `Resident` is no longer where it was. Its ensemble's request is run again."""
+
+
+class Resident(ABC):
+    """A tensor's bytes that have stayed where they were made: in shared memory, or on a GPU."""
+
+    __slots__ = ()
+
+    size: int
+
+    @abstractmethod
+    def part(self, offset: int, size: int) -> "Resident": ...
+
+    @abstractmethod
+    def read_into(self, target: memoryview) -> None:
+        """Raises `TensorLost`."""
+
+    def read(self) -> memoryview:
+        copy = np.empty(self.size, np.uint8).data
+        self.read_into(copy)
+        return copy
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> "Resident":
+        start, end, _ = span.indices(self.size)
+        return self.part(start, end - start)
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.read())
+
+
 class Tensor(NamedTuple):
     datatype: str
     shape: Shape
+    #: Inside an instance or a coordinator it may be a `memoryview` or a `Resident`, unless it is
+    #: of BYTES. There, count on nothing but its length, its slices and `bytes(data)`.
     data: bytes
 
     def with_shape(self, shape: Shape) -> "Tensor":
@@ -35,6 +76,10 @@ class Tensor(NamedTuple):
 
 #: `Tensor(*parts)` at a third of the cost, for the paths that every request takes.
 as_tensor: Callable[[tuple[str, Shape, bytes]], Tensor] = partial(tuple.__new__, Tensor)
+
+
+def with_data(tensor: Tensor, data: bytes | memoryview | Resident) -> Tensor:
+    return as_tensor((tensor.datatype, tensor.shape, cast(bytes, data)))
 
 
 def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
@@ -64,10 +109,14 @@ def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
     return as_tensor((datatype, shape, data))
 
 
-def from_array(array: Array) -> Tensor:
-    datatype = datatype_of(array.dtype)
-    if datatype is None:
+def checked_datatype(array: Array) -> str:
+    if (datatype := datatype_of(array.dtype)) is None:
         raise ValueError(f"has the dtype {array.dtype}, which no KServe datatype holds")
+    return datatype
+
+
+def from_array(array: Array) -> Tensor:
+    datatype = datatype_of(array.dtype) or checked_datatype(array)
     if datatype == BYTES:
         return Tensor(BYTES, array.shape, _pack_elements(array.flat))
     if array.dtype.byteorder == ">":
@@ -75,20 +124,45 @@ def from_array(array: Array) -> Tensor:
     return as_tensor((datatype, array.shape, array.tobytes()))
 
 
+def view_of(array: Array) -> Tensor:
+    """Like `from_array`, but on the array's own memory if its layout allows."""
+    if (datatype := checked_datatype(array)) == BYTES:
+        return from_array(array)
+    flat = np.ascontiguousarray(array, numpy_dtype(datatype)).reshape(-1)
+    return with_data(Tensor(datatype, array.shape, b""), flat.view(np.uint8).data)
+
+
 def to_array(tensor: Tensor) -> Array:
     """A fresh, aligned and writable array."""
     datatype, shape, data = tensor
-    return _as_array(datatype, shape, bytearray(data))
+    return _as_array(datatype, shape, bytearray(data) if type(data) is bytes else _copy([data]))
 
 
 def join(tensors: list[Tensor], *, flatten: bool = False) -> Array:
     """The tensors' rows in one fresh array. With `flatten`, their elements, whatever the shapes."""
-    shape: Shape
+    pieces = [tensor.data for tensor in tensors]
+    try:
+        buffer: bytearray | memoryview = bytearray().join(pieces)
+    except TypeError:  # One is a `Resident`. Looking first would slow down every other batch.
+        buffer = _copy(pieces)
+    return _as_array(tensors[0].datatype, joined_shape(tensors, flatten=flatten), buffer)
+
+
+def joined_shape(tensors: list[Tensor], *, flatten: bool) -> Shape:
     if flatten:
-        shape = (sum(math.prod(tensor.shape) for tensor in tensors),)
-    else:
-        shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
-    return _as_array(tensors[0].datatype, shape, bytearray().join([t.data for t in tensors]))
+        return (sum(math.prod(tensor.shape) for tensor in tensors),)
+    return (sum([tensor.shape[0] for tensor in tensors]), *tensors[0].shape[1:])
+
+
+def copy_data(pieces: Iterable[bytes | Resident], target: memoryview) -> None:
+    """One after another. Raises `TensorLost`."""
+    end = 0
+    for piece in pieces:
+        start, end = end, end + len(piece)
+        if isinstance(piece, Resident):
+            piece.read_into(target[start:end])
+        else:
+            target[start:end] = piece
 
 
 def zeros(datatype: str, shape: Shape) -> Tensor:
@@ -107,7 +181,13 @@ def row_offsets(tensor: Tensor) -> Sequence[int]:
     return ends[:: math.prod(tensor.shape[1:])]
 
 
-def _as_array(datatype: str, shape: Shape, buffer: bytearray) -> Array:
+def _copy(pieces: list[bytes]) -> memoryview:
+    buffer = np.empty(sum(map(len, pieces)), np.uint8).data
+    copy_data(pieces, buffer)
+    return buffer
+
+
+def _as_array(datatype: str, shape: Shape, buffer: bytearray | memoryview) -> Array:
     if datatype != BYTES:
         return np.ndarray(shape, numpy_dtype(datatype), buffer)
     view = memoryview(buffer)
@@ -129,7 +209,7 @@ def _pack_elements(elements: Iterable[object]) -> bytes:
     return b"".join(parts)
 
 
-def _spans(data: bytes | bytearray) -> Iterator[tuple[int, int]]:
+def _spans(data: bytes | bytearray | memoryview) -> Iterator[tuple[int, int]]:
     """Where each element of a BYTES tensor starts and ends."""
     end = 0
     while end < len(data):

@@ -16,7 +16,7 @@ from .messages import (
     checked_options,
 )
 from .names import NAME_RULE, brief, is_safe_name
-from .tensor import Tensor, as_tensor, checked_tensor
+from .tensor import Resident, Tensor, as_tensor, checked_tensor
 
 FORMAT_VERSION = 1
 
@@ -36,11 +36,18 @@ class MalformedRequest(Exception):
         self.sender = sender
 
 
+def plain(value: object) -> memoryview:
+    """For what MessagePack cannot pack by itself. Raises `TensorLost`."""
+    if isinstance(value, Resident):
+        return value.read()
+    raise TypeError(f"cannot pack {type(value).__name__}")
+
+
 def pack(value: object) -> bytes:
     try:
         packer = _packers.pop()  # Making one costs as much as packing a request.
     except IndexError:
-        packer = msgpack.Packer()
+        packer = msgpack.Packer(default=plain)
     packed: bytes = packer.pack(value)
     if len(packed) < _KEPT_BUFFER_BYTES:  # A packer never shrinks its buffer.
         _packers.append(packer)

@@ -33,8 +33,6 @@ def fill_instances(document: Document) -> None:
     for index, group in enumerate(groups):
         group["name"] = group["name"] or f"{document['name']}_{index}"
         group["count"] = group["count"] or 1
-        if group["kind"] == "KIND_AUTO":
-            group["kind"] = "KIND_CPU"
     document["instance_group"] = groups
 
 

@@ -9,6 +9,7 @@ from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
 from .backends import LIBRARIES, choose_backend
 from .findings import Finding, Findings, Place
+from .gpus import assign_gpus
 from .parameters import check_parameters
 from .rules import check_document, check_tensors, is_partial
 from .settings import check_combination, check_settings
@@ -149,6 +150,7 @@ def _fill_ensemble(document: Document, root: Path) -> None:
 
 def _fill_model(draft: Draft) -> None:
     document = draft.document
+    names_devices = bool(document["instance_group"])
     defaults.fill_instances(document)
     try:
         choose_backend(document, draft.directory / str(draft.versions[-1]))
@@ -158,30 +160,39 @@ def _fill_model(draft: Draft) -> None:
             raise
         raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
 
+    is_tritons = document["backend"] in LIBRARIES
     if document["backend"] == "python":
-        _read_source(draft)
-    elif document["backend"] in LIBRARIES:
+        is_tritons = _read_source(draft)
+    elif is_tritons:
         draft.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
         if document.get("model_transaction_policy", {}).get("decoupled"):
             draft.fault(
                 "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
             )
+    if not (
+        is_tritons or names_devices
+    ):  # A GPU would give it CuPy arrays that it never asked for.
+        document["instance_group"][0]["kind"] = "KIND_CPU"
+    assign_gpus(document, draft)
     if draft.incomplete and not draft.model_file.exists() and not draft.lacks_files:
         draft.fault("", f"{draft.model_file} is missing")
         draft.lacks_files = True
 
 
-def _read_source(draft: Draft) -> None:
+def _read_source(draft: Draft) -> bool:
+    """Returns whether it is a `TritonPythonModel`."""
     document = draft.document
     if (tree := sources.parse(draft.model_file)) is None:
         # Then only a gap in the configuration suggests that the model fills it.
         draft.incomplete = is_partial(document)
-        return
+        return False
     if sources.defines_stream(tree):
         document["model_transaction_policy"] = {"decoupled": True}
     draft.incomplete = sources.may_complete_config(tree)
-    if not (draft.incomplete or document["output"] or sources.defines_tritons_class(tree)):
+    is_tritons = sources.defines_tritons_class(tree)
+    if not (draft.incomplete or document["output"] or is_tritons):
         draft.fault("output", "the configuration declares no output, and model.py adds none")
+    return is_tritons
 
 
 def _finish(draft: Draft) -> None:

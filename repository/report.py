@@ -12,6 +12,7 @@ from .backends import LIBRARIES
 from .drafts import Draft
 from .ensembles import check_ensembles, step_field, with_steps
 from .findings import Finding, Place
+from .gpus import shortage
 from .loading import read_drafts
 
 
@@ -68,6 +69,12 @@ def _check_files(draft: Draft) -> None:
         module, extra = LIBRARIES[backend]
         if importlib.util.find_spec(module) is None:
             draft.warn("", f"{module} is not installed here; it comes with the `{extra}` extra")
+    for index, group in enumerate(draft.document["instance_group"]):
+        if group["kind"] == "KIND_GPU" and (problem := shortage(group, backend)):
+            draft.warn(
+                f"instance_group[{index}].kind",
+                f"it is KIND_GPU, so on this machine it needs --cpu-fallback: {problem}",
+            )
     for field, path in _data_files(draft):
         if not path.is_file():
             draft.fault(field, f"{path} is missing")

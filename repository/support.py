@@ -20,7 +20,6 @@ REFUSED = (
 
 IGNORED = (
     "cc_model_filenames",
-    "instance_group.gpus",
     "instance_group.host_policy",
     "instance_group.profile",
     "instance_group.rate_limiter",
@@ -46,12 +45,6 @@ def check_support(document: Document, findings: Findings) -> None:
     for path in REFUSED:
         if field := next(_uses(asked, path), None):
             findings.fault(field, f"this release does not support {path}")
-    for index, group in enumerate(document["instance_group"]):
-        if group["kind"] == "KIND_GPU":
-            findings.fault(
-                f"instance_group[{index}].kind",
-                "this release does not support KIND_GPU; use KIND_CPU in instance_group",
-            )
     for path in IGNORED:
         if field := next(_uses(asked, path), None):
             findings.warn(field, f"{path} is ignored in this release")

@@ -17,6 +17,7 @@ from ..core.messages import Result
 from ..repository.drafts import read_draft
 from ..workers.backends import complete_config, load_backend
 from ..workers.host import Replies
+from ..workers.placement import instances
 from ..workers.spec import InstanceSpec
 from ..workers.task import Task
 from ..workers.warmup import warm_up
@@ -188,5 +189,5 @@ def _read_config(folder: Path) -> ModelConfig:
 
 
 def _spec(folder: Path, config: ModelConfig, version: int) -> InstanceSpec:
-    group = config.document["instance_group"][0]
-    return InstanceSpec(config, version, folder, f"{group['name']}_0", group["kind"])
+    specs = instances(folder, config, cpu_fallback=True)
+    return next(spec for spec in specs if spec.version == version)

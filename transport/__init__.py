@@ -1,1 +1,1 @@
-"""Everything ZeroMQ: the links that carry ensemble steps between coordinators and workers."""
+"""Everything ZeroMQ and shared memory: what carries ensemble steps, and their tensors."""

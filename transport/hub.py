@@ -3,15 +3,19 @@
 import logging
 import shutil
 import socket
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Set
 
 import zmq
 from zmq.utils import z85
 
 from ..core.errors import ConfigError
+from ..core.tensor import Tensor
 from ..processes.scratch import private_directory
 from . import messages
-from .messages import Message, Welcome
+from .arena import Claim
+from .messages import Message, Release, Shares, Welcome
+from .sharing import Codec, Loan, Memory
 from .sockets import Socket, open_socket, ready_frames
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,11 @@ class Hub:
         self, host: str, port: int, advertised_host: str | None, silence_s: float = 60.0
     ) -> None:
         """A peer that has been silent for `silence_s` is disconnected."""
+        self.memory = Memory()
+        #: The peers with which it shares memory.
+        self.neighbours: dict[str, Shares] = {}
+        self._codecs: dict[str, Codec] = {}
+        self._returns: deque[tuple[str, Loan]] = deque()
         self._context = zmq.Context()
         #: For the owner to take: the peers to which a message could not be sent.
         self.unreachable: set[str] = set()
@@ -50,7 +59,10 @@ class Hub:
         except zmq.ZMQError:
             self.unreachable.add(peer)
         else:
-            self.socket.send(messages.encode(message), copy=False)
+            self.socket.send(messages.encode(message, self._codec(peer).pack), copy=False)
+
+    def welcome(self, peer: str) -> None:
+        self.send(peer, Welcome(self.memory.arena.address if self.memory.arena else None))
 
     def receive(self) -> Iterator[tuple[str, Message]]:
         """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
@@ -58,11 +70,36 @@ class Hub:
             peer, frame = identity.decode(errors="replace"), self.socket.recv()
             if not frame:
                 self.unreachable.discard(peer)
-                self.send(peer, Welcome())
+                self.welcome(peer)
+            codec = self._codec(peer)
             try:
-                yield peer, messages.decode(frame) if frame else Welcome()
+                message = messages.decode(frame, codec.unpack) if frame else Welcome()
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", peer, error)
+                continue
+            if not isinstance(message, Shares):
+                yield peer, message
+            elif self.memory.open(message.arena):  # Open here, it outlives its owner.
+                codec.shares, self.neighbours[peer] = True, message
+
+    def share(self, tensor: Tensor) -> Tensor:
+        return self.memory.share(tensor) if self.neighbours else tensor
+
+    def release(self) -> None:
+        """Give back the blocks that nothing in this process refers to any more."""
+        self.memory.tidy()
+        if self._returns:
+            by_peer: defaultdict[str, list[Loan]] = defaultdict(list)
+            while self._returns:
+                peer, loan = self._returns.popleft()
+                by_peer[peer].append(loan)
+            for peer in by_peer.keys() & self._codecs.keys():
+                self.send(peer, Release(by_peer[peer]))
+
+    def forget_all_but(self, peers: Set[str]) -> None:
+        for peer in self._codecs.keys() - peers:
+            self._codecs.pop(peer).close()
+            self.neighbours.pop(peer, None)
 
     def answer_gate(self) -> None:
         """Call when `gate` is readable: ZeroMQ is asking whether to admit a key (RFC 27)."""
@@ -73,6 +110,12 @@ class Hub:
     def close(self) -> None:
         self._context.destroy()
         shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _codec(self, peer: str) -> Codec:
+        if (codec := self._codecs.get(peer)) is None:
+            codec = Codec(self.memory, lambda loan: Claim(self._returns, (peer, loan)))
+            self._codecs[peer] = codec
+        return codec
 
     def _bind(self, host: str, port: int, advertised_host: str | None) -> dict[str, str]:
         path = self._directory / "steps"

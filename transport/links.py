@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import zmq
 
 from . import messages
-from .messages import Goodbye, Message, Offer, Welcome
+from .messages import Goodbye, Message, Offer, Release, Shares, Welcome
+from .sharing import Codec, Memory
 from .sockets import Socket, open_socket, ready_frames
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,13 @@ class Session:
     """The time for which a coordinator counts on this instance for the steps that it has sent."""
 
     coordinator: str
+    codec: Codec
     over: bool = False
+
+    def end(self) -> None:
+        """What it had borrowed goes with it."""
+        self.over = True
+        self.codec.close()
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -33,8 +40,8 @@ class StepOrigin:
 
 
 class Links:
-    def __init__(self, name: str, offer: Offer) -> None:
-        self._name, self._offer = name, offer
+    def __init__(self, name: str, offer: Offer, memory: Memory) -> None:
+        self._name, self._offer, self._memory = name, offer, memory
         self._context = zmq.Context()
         #: Both by the coordinator's id.
         self.sockets: dict[str, Socket] = {}
@@ -44,32 +51,40 @@ class Links:
         """Be connected to exactly these coordinators."""
         for coordinator in self.sockets.keys() - endpoints.keys():
             self.sockets.pop(coordinator).close()
-            self._sessions.pop(coordinator).over = True
+            self._sessions.pop(coordinator).end()
         for coordinator in endpoints.keys() - self.sockets.keys():
             try:
                 self.sockets[coordinator] = self._connect(endpoints[coordinator])
-                self._sessions[coordinator] = Session(coordinator)
+                self._sessions[coordinator] = Session(coordinator, Codec(self._memory))
             except zmq.ZMQError as error:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
     def receive(self, coordinator: str) -> Iterator[tuple[Session, Message]]:
         for frame in ready_frames(self.sockets[coordinator]):
+            session = self._sessions[coordinator]
             try:
-                message = messages.decode(frame)
+                message = messages.decode(frame, session.codec.unpack)
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", coordinator, error)
                 continue
+            if isinstance(message, Release):
+                for loan in message.loans:
+                    session.codec.loans.pop(loan, None)
+                continue
             if isinstance(message, Welcome):
-                self._sessions[coordinator].over = True
-                self._sessions[coordinator] = session = Session(coordinator)
-                self.send(session, self._offer)
-            yield self._sessions[coordinator], message
+                session = self._renew(session, message)
+            yield session, message
+
+    def lends_gpu_memory(self) -> bool:
+        """Unlike main memory, that would go with this process."""
+        sessions = self._sessions.values()
+        return any(block.is_on_gpu for s in sessions for block in s.codec.loans.values())
 
     def send(self, session: Session, message: Message) -> None:
         """Dropped if the session is over: its steps have gone to others."""
         if not session.over:
             try:
-                frame = messages.encode(message)
+                frame = messages.encode(message, session.codec.pack)
                 self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 session.over = True  # The link is down, and a new one starts a new session.
@@ -84,6 +99,16 @@ class Links:
         for session in self._sessions.values():
             self.send(session, Goodbye())
         self._context.destroy(linger=_GOODBYE_LINGER_MS)
+
+    def _renew(self, old: Session, welcome: Welcome) -> Session:
+        old.end()
+        memory = self._memory
+        session = self._sessions[old.coordinator] = Session(old.coordinator, Codec(memory))
+        if memory.arena and memory.open(welcome.arena):
+            session.codec.shares = True
+            self.send(session, Shares(memory.arena.address, memory.gpu, memory.reaches))
+        self.send(session, self._offer)
+        return session
 
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)

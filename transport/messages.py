@@ -1,17 +1,36 @@
 """What coordinators and workers say to each other. docs/wire-format.md has the table."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core import wire
 from ..core.errors import BatchlineError, Lethal, error_from_code
 from ..core.messages import Request, Result, as_cost
+from ..core.tensor import TensorLost
+from .sharing import Loan
 
 
 class Welcome(NamedTuple):
     """Asks an instance for its offer. Any steps that it was sent before have been taken back."""
+
+    #: The address of the coordinator's arena.
+    arena: Sequence[Any] | None = None
+
+
+class Shares(NamedTuple):
+    """The instance could open the coordinator's arena, so they are neighbours. See `Memory`."""
+
+    arena: Sequence[Any]
+    gpu: str
+    reaches: Sequence[str]
+
+
+class Release(NamedTuple):
+    """Nothing will read these blocks again."""
+
+    loans: Sequence[Loan]
 
 
 class Offer(NamedTuple):
@@ -26,8 +45,11 @@ class Offer(NamedTuple):
 
 #: Its id; if an instance has died while it held the step, the id that it had then, and else 0;
 #: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
-#: steps will need; and the request.
-StepRequest: TypeAlias = tuple[int, int, float, float | None, float | None, Request]
+#: steps will need; the outputs that may stay on a GPU, or None if all must come as bytes; and the
+#: request.
+StepRequest: TypeAlias = tuple[
+    int, int, float, float | None, float | None, Sequence[str] | None, Request
+]
 
 
 class Steps(NamedTuple):
@@ -54,15 +76,21 @@ class Goodbye(NamedTuple):
     """The instance is leaving, and has not started any step that it has not answered."""
 
 
-Message: TypeAlias = Welcome | Offer | Steps | Results | Launched | Acks | Goodbye
+Message: TypeAlias = (
+    Welcome | Shares | Offer | Steps | Results | Launched | Acks | Release | Goodbye
+)
 
 _PLAIN: dict[str, Any] = {
     "welcome": Welcome,
+    "shares": Shares,
+    "release": Release,
     "offer": Offer,
     "launched": Launched,
     "acks": Acks,
     "goodbye": Goodbye,
 }
+#: Errors that a coordinator acts on, though their codes are those of others.
+_SPECIAL_ERRORS = {kind.__name__: kind for kind in (Lethal, TensorLost)}
 
 
 # Fields go by position: unlike the Redis format, this one is private, and it is the hotter one.
@@ -70,7 +98,7 @@ _request_fields = attrgetter(*(field.name for field in dataclasses.fields(Reques
 _other_fields = attrgetter("parameters", "version", "index", "final")
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, pack: Callable[[object], bytes] = wire.pack) -> bytes:
     body: object = message
     if isinstance(message, Steps):
         body = [(step[:-1], _request_fields(step[-1])) for step in message.steps]
@@ -79,13 +107,13 @@ def encode(message: Message) -> bytes:
             (i, r.outputs, r.error and _error_fields(r.error), r.cost, _other_fields(r))
             for i, r in message.results
         ]
-    return wire.pack((wire.FORMAT_VERSION, type(message).__name__.lower(), body))
+    return pack((wire.FORMAT_VERSION, type(message).__name__.lower(), body))
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes, unpack: Callable[[bytes], Any] = wire.unpack) -> Message:
     """Raises `ValueError` for what another format version wrote, or nothing of ours."""
     try:
-        version, kind, body = wire.unpack(frame)
+        version, kind, body = unpack(frame)
         if version != wire.FORMAT_VERSION:
             raise ValueError(f"it has format version {version}")
         if kind == "steps":
@@ -98,12 +126,16 @@ def decode(frame: bytes) -> Message:
         raise ValueError(repr(error)) from None
 
 
-def _error_fields(error: BatchlineError) -> tuple[str, str, bool]:
-    return (*wire.error_fields(error), isinstance(error, Lethal))
+def _error_fields(error: BatchlineError) -> tuple[str, str, str]:
+    return (*wire.error_fields(error), type(error).__name__)
 
 
-def _error(code: str, message: str, is_lethal: bool) -> BatchlineError:
-    return Lethal(message) if is_lethal else error_from_code(code, message)
+def _error(code: str, message: str, kind: str) -> BatchlineError:
+    return (
+        _SPECIAL_ERRORS[kind](message)
+        if kind in _SPECIAL_ERRORS
+        else error_from_code(code, message)
+    )
 
 
 def _step(header: Any, fields: Any) -> Any:

@@ -1,12 +1,14 @@
 """Gathers an instance's results, and sends them together: to Redis, or to coordinators."""
 
 from collections import defaultdict
+from collections.abc import Sized
 
 from ..broker.cache import ResponseCache
 from ..broker.consumer import Answer, Consumer, Delivery
 from ..broker.dead_letters import forget_attempts
 from ..broker.statistics import Statistics
 from ..core.messages import Result
+from ..transport.arena import Reference
 from ..transport.links import Links, Session, StepOrigin
 from ..transport.messages import Results
 from .ordering import Orderer
@@ -58,6 +60,7 @@ class Answers:
         while self._to_coordinators:
             session, results = self._to_coordinators.popitem()
             self._links.send(session, Results(results))
+            self._count_bytes(session, results)
         answers, self._to_redis = self._to_redis, []
         if self.orderer is not None:
             answers = self.orderer.release(answers)
@@ -66,3 +69,13 @@ class Answers:
         self._statistics.add_rows(self._rows)
         self._results, self._rows = [], []
         return over
+
+    def _count_bytes(self, session: Session, results: list[tuple[int, Result]]) -> None:
+        sent: list[Sized] = [tensor[2] for _, result in results for tensor in result.outputs.values()]
+        inline = sum(map(len, sent))
+        if session.codec.loans:
+            for block in (data for data in sent if isinstance(data, Reference)):
+                way = "device" if block.is_on_gpu else "shared"
+                self._statistics.add(f"step_bytes:{way}", block.size)
+                inline -= block.size
+        self._statistics.add("step_bytes:inline", inline)

@@ -99,6 +99,7 @@ class DecoupledInstance(Instance):
     def _send_answers(self) -> None:
         streams = self._streams
         collected = streams.collect()
+        self._backend.device.report(self._desk.statistics)
         for task, result in collected:
             self._tracer.streamed(task, result)
             self._desk.settle(task, result)

@@ -1,5 +1,6 @@
 """What an instance does with a request around the model: checks, queues and settles it."""
 
+import contextlib
 import dataclasses
 import math
 from typing import TypeAlias
@@ -23,6 +24,7 @@ from ..core.messages import Request, Result, failure
 from ..core.normalize import Normalizer
 from ..core.outputs import empty_outputs
 from ..core.scheduling import rank
+from ..core.tensor import TensorLost
 from ..transport.links import Links, Session, StepOrigin
 from ..transport.messages import StepRequest
 from .answers import Answers
@@ -99,11 +101,11 @@ class Desk:
 
     def accept_steps(self, session: Session, steps: list[StepRequest]) -> None:
         now_s, tasks = self._now(), []
-        for step_id, suspect_id, ready_s, deadline_s, reserve_s, request in steps:
+        for step_id, suspect_id, ready_s, deadline_s, reserve_s, kept, request in steps:
             suspect = f"{session.coordinator}.{suspect_id}" if suspect_id else ""
             origin = StepOrigin(session, step_id, suspect)
             if task := self._task(origin, request, min(now_s, ready_s), deadline_s, bool(suspect)):
-                task.reserve_s = reserve_s or 0.0
+                task.reserve_s, task.kept_on_gpu = reserve_s or 0.0, kept
                 tasks.append(task)
         self._enqueue(tasks)
 
@@ -264,9 +266,10 @@ class Desk:
     def _enqueue(self, tasks: list[Task]) -> None:
         if self._cache is not None and tasks:
             for task in tasks:
-                task.cache_key = self._cache.digest(
-                    dataclasses.replace(task.request, outputs=task.outputs)
-                )
+                with contextlib.suppress(TensorLost):  # It will be reported when it runs.
+                    task.cache_key = self._cache.digest(
+                        dataclasses.replace(task.request, outputs=task.outputs)
+                    )
             found = self._cache.look_up([task.cache_key or b"" for task in tasks])
             for task, hit in zip(tasks, found, strict=True):
                 self.statistics.add("cache_hits" if hit else "cache_misses")

@@ -2,17 +2,35 @@
 
 import logging
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from ..broker.statistics import Statistics
 from ..core.errors import BatchlineError, InvalidRequest, Unavailable
 from ..core.messages import Result, as_cost, failure
+from ..core.tensor import TensorLost
 from .backends.base import Backend, OutputError, as_model_error
+from .devices.base import Transfer
 from .padding import Padder
 from .task import Task
 from .watchdog import NO_WATCHDOG, Watchdog
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Flight:
+    """A batch that the model has been given. A GPU may still be working on it."""
+
+    tasks: list[Task]
+    results: list[Result]
+    started_s: float
+    #: With the padding. 0 if the results are final already.
+    all_rows: int = 0
+    phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    #: Only on a GPU: its outputs, and the marks before and after the model's work.
+    transfer: Transfer | None = None
+    marks: tuple[Any, Any] = (None, None)
 
 
 class Executor:
@@ -23,59 +41,88 @@ class Executor:
         watchdog: Watchdog = NO_WATCHDOG,
     ) -> None:
         self._backend, self._statistics, self._watchdog = backend, statistics, watchdog
-        self._config = config = backend.config
-        self._padder = Padder(config) if config.pad or config.batching.allowed_rows else None
+        self._config, self._device = config, device = backend.config, backend.device
+        pads = config.pad or config.batching.allowed_rows
+        self._padder = Padder(config, device) if pads else None
 
     def run(self, tasks: list[Task], now_s: float) -> list[Result]:
-        """One result for each task. A batch that raises is run again in halves, if it can be."""
+        """One result for each task."""
+        return self.finish(self.launch(tasks, now_s))
+
+    def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
+        """A batch that raises is run again in halves, if it can be."""
         try:
-            return self._run_once(tasks, now_s)
+            return self._launch(tasks, now_s)
         except Exception as raised:
-            if len(tasks) == 1 or self._config.stateful:
-                error = explain(self._backend, raised)
-                if sum(not task.filler for task in tasks) > 1:
-                    # A second run could apply a step twice, and nobody knows how far this one got.
-                    error = Unavailable(
-                        f"{self._config}: a request in this batch raised {type(raised).__name__}, "
-                        "so the sequence's state is lost; start it again"
-                    )
-                return [failure(error) for _ in tasks]
+            self._device.check()
+            is_starved = self._device.is_out_of_memory(raised)
+            if self._config.stateful or (len(tasks) == 1 and (is_retry or not is_starved)):
+                return Flight(tasks, self._failures(tasks, raised), now_s)
+        if is_starved:  # Only now, since the exception held on to the model's arrays.
+            log.warning("%d requests ran out of GPU memory; trying again", len(tasks))
+            self._device.release_caches()
+        if len(tasks) == 1:
+            return self.launch(tasks, now_s, is_retry=True)
         middle = len(tasks) // 2
-        return self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
+        results = self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
+        return Flight(tasks, results, now_s)
 
-    def _run_once(self, tasks: list[Task], now_s: float) -> list[Result]:
-        backend, padder = self._backend, self._padder
-        started = time.perf_counter()
-        batch = padder.pad(tasks) if padder else tasks
-        all_rows = sum([task.rows for task in batch])
+    def finish(self, flight: Flight) -> list[Result]:
+        tasks, results, all_rows = flight.tasks, flight.results, flight.all_rows
+        if not all_rows:
+            return results
+        input_s, compute_s, output_s = flight.phases_s
+        if flight.transfer is not None:
+            with self._watchdog:
+                flight.transfer.wait()
+            compute_s = self._device.seconds(*flight.marks)
+
         rows = sum([task.rows for task in tasks if not task.filler])
-        inputs = backend.gather(batch)
-        gathered = time.perf_counter()
-        with self._watchdog:
-            outputs = backend.compute(inputs)
-        computed = time.perf_counter()
-        results = backend.scatter(inputs, outputs, batch)
-        if padder:
-            results = list(map(padder.trim, tasks, results))
-        input_s, compute_s = gathered - started, computed - gathered
-        output_s = time.perf_counter() - computed
-
         if self._statistics:
             requests = sum([not task.filler for task in tasks])
             self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
             self._statistics.add("padding_rows", all_rows - rows)
+        now_s, version = flight.started_s, self._backend.spec.version
         for task, result in zip(tasks, results, strict=True):
             share, own_s = task.rows / rows, compute_s * task.rows / all_rows
             queue_s = now_s - task.arrived_s
             result.cost = as_cost(
                 (own_s, compute_s * share, queue_s, input_s * share, output_s * share)
             )
-            result.version = backend.spec.version
+            result.version = version
         return results
+
+    def _launch(self, tasks: list[Task], now_s: float) -> Flight:
+        backend, padder, device = self._backend, self._padder, self._device
+        started = time.perf_counter()
+        batch = padder.pad(tasks) if padder else tasks
+        all_rows = sum([task.rows for task in batch])
+        inputs = backend.gather(batch)
+        gathered, before = time.perf_counter(), device.mark()
+        with self._watchdog:
+            outputs = backend.compute(inputs)
+        computed, after = time.perf_counter(), device.mark()
+        results = backend.scatter(inputs, outputs, batch)
+        if padder:
+            results = list(map(padder.trim, tasks, results))
+        transfer = device.deliver(tasks, results) if device.has_views else None
+        phases_s = gathered - started, computed - gathered, time.perf_counter() - computed
+        return Flight(tasks, results, now_s, all_rows, phases_s, transfer, (before, after))
+
+    def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
+        error = explain(self._backend, raised)
+        if sum(not task.filler for task in tasks) > 1:
+            # A second run could apply a step twice, and nobody knows how far this one got.
+            error = Unavailable(
+                f"{self._config}: a request in this batch raised {type(raised).__name__}, "
+                "so the sequence's state is lost; start it again"
+            )
+        return [failure(error) for _ in tasks]
 
 
 def explain(backend: Backend[Any, Any], raised: Exception) -> BatchlineError:
     """What the caller sees. What was not meant for the caller is logged with its traceback."""
-    if not isinstance(raised, InvalidRequest | OutputError):
+    if not isinstance(raised, InvalidRequest | OutputError | TensorLost):
         log.error("a request failed", exc_info=raised)
+        backend.device.check()
     return as_model_error(backend.config, raised)

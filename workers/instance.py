@@ -12,6 +12,7 @@ from ..broker.consumer import Consumer
 from ..broker.feed import Feed
 from ..broker.notices import Notices
 from ..broker.routing import Line
+from ..core.messages import Result
 from ..processes.signals import Waker
 from ..transport.links import Links, StepOrigin
 from ..transport.messages import Acks, Offer, Steps
@@ -36,6 +37,8 @@ SWEEP_S = 0.02
 _REFILL_S = 0.003
 _MAX_HELD_REFUSALS = 64
 _LONGEST_SLEEP_S = 5.0
+#: How long it stays on for tensors that are still to be read. Their readers may be draining too.
+_READERS_S = 5.0
 
 
 class Instance:
@@ -49,9 +52,9 @@ class Instance:
         self._notices = Notices(broker, consumer.keys, self._waker.wake)
         #: What one batch costs in credit.
         self._batch_rows = config.batching.max_rows if config.batching.merges else 1
-        self._links = Links(
-            name, Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
-        )
+        self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
+        offer = Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
+        self._links = Links(name, offer, self._memory)
         self._desk = desk = Desk(name, spec, consumer, self._links, self._notices)
         self._open_feed = functools.partial(
             Feed, consumer, name, wanted=self._wanted, accept=desk.accept_deliveries
@@ -78,6 +81,7 @@ class Instance:
             self._receive(wake_s)
             wake_s = self._advance()
             self._send_answers()
+            self._memory.tidy()
             if self._owed is not None or self._finishing:
                 wake_s = min(wake_s, self._wind_down())
             now_s = self._now()
@@ -90,11 +94,22 @@ class Instance:
                 wake_s = min(wake_s, now_s + SWEEP_S)
         desk.statistics.flush()
         self._feed.close()
+        self._await_readers()
         self._links.close()
         totals = desk.statistics.totals
         batches = sum(count for name, count in totals.items() if name.startswith("batches:"))
         failures = sum(count for name, count in totals.items() if name.startswith("failures:"))
         log.info("ran %d requests in %d batches", totals["successes"] + failures, batches)
+
+    def _await_readers(self) -> None:
+        """Tensors on a GPU go with this process, and their requests would have to run again."""
+        self._links.set_credit(0)
+        due_s = self._now() + _READERS_S
+        while self._links.lends_gpu_memory() and self._now() < due_s:
+            wait_readable([*self._links.sockets.values()], SWEEP_S)
+            for coordinator in self._links.sockets:
+                for _ in self._links.receive(coordinator):
+                    pass  # Any steps go elsewhere after the goodbye.
 
     def _wind_down(self) -> float:
         """Returns when to look again."""
@@ -210,17 +225,26 @@ class Instance:
         return math.inf
 
     def _run_batch(self, tasks: list[Task]) -> None:
+        tasks, started_s = self._begin(tasks)
+        if tasks:
+            results = self._executor.run(tasks, started_s)
+            self._tracer.ran(tasks, results, started_s)
+            self._end(tasks, results, started_s)
+
+    def _begin(self, tasks: list[Task]) -> tuple[list[Task], float]:
+        """Returns those that are to run, and when the batch started."""
         desk = self._desk
         # A read left open could take the very call that this batch is waiting for.
         if self._batch_s > _SLOW_BATCH_S or self._backend.calls_models:
             self._feed.withdraw()
             desk.statistics.flush()
         started_s = self._now()
-        if not (tasks := desk.startable(tasks)):
-            return
+        tasks = desk.startable(tasks)
         self._send_answers()  # Refusals need not wait for the model.
-        results = self._executor.run(tasks, started_s)
-        self._tracer.ran(tasks, results, started_s)
+        return tasks, started_s
+
+    def _end(self, tasks: list[Task], results: list[Result], started_s: float) -> None:
+        desk = self._desk
         desk.settle_batch(tasks, results)
         self._send_answers()
         ended_s = self._now()

@@ -17,7 +17,9 @@ from ..processes.signals import leave_stopping_to_parent
 from .backends import load_backend
 from .backends.base import Backend
 from .decoupled_instance import DecoupledInstance
+from .devices.gauges import watch_gpu
 from .fleet_host import FleetHost
+from .gpu_instance import GpuInstance
 from .instance import Instance
 from .spec import Control, InstanceSpec
 from .warmup import warm_up
@@ -38,8 +40,12 @@ def main(descriptor: int) -> int:
         broker = Broker(Address.parse(url))
         host = FleetHost(broker, name, spec.config.name)
         backend = load_backend(spec, host)
+        if spec.gpu is not None:
+            _watch_gpu(backend.device, host)
         _warm_up(backend, host)
-        kind = DecoupledInstance if spec.config.decoupled else Instance
+        kind = Instance if spec.gpu is None else GpuInstance
+        if spec.config.decoupled:
+            kind = DecoupledInstance
         instance = kind(name, backend, broker, control)
     except (Exception, SystemExit) as error:
         control.send("failed", describe_failure(error))
@@ -53,6 +59,16 @@ def main(descriptor: int) -> int:
     finally:
         host.close()
     return 0
+
+
+def _watch_gpu(gpu: Any, host: FleetHost) -> None:
+    def end(error: Exception) -> None:
+        # CUDA cannot be reset inside a process. The supervisor hands our work back and starts anew.
+        log.error("the GPU has failed, so this instance must end: %s", error)
+        os._exit(1)
+
+    gpu.on_fault = end
+    watch_gpu(gpu.cuda.bus_id, host.meter)
 
 
 def _warm_up(backend: Backend[Any, Any], host: FleetHost) -> None:

@@ -1,6 +1,7 @@
 """The models that a worker has loaded, and the change from one line-up to the next."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -12,9 +13,9 @@ from ..broker.connection import Broker
 from ..broker.registry import register, unregister
 from ..core.config import ModelConfig
 from ..repository.loading import Repository
+from .placement import instances
 from .pool import Pool
 from .slot import Slot
-from .spec import InstanceSpec
 
 if TYPE_CHECKING:
     from .supervisor import WorkerSettings
@@ -39,6 +40,9 @@ class Lineup:
     ) -> None:
         self._broker, self._pool, self._selection = broker, pool, settings.names
         self._drain_timeout_s, self._give_up = settings.drain_timeout_s, give_up
+        self._place = functools.partial(
+            instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
+        )
         #: Replaced whole, since the lease's thread reads it.
         self.models: dict[str, Loaded] = {}
         self._staged: dict[str, Loaded] = {}
@@ -56,11 +60,12 @@ class Lineup:
         configs = [config for name, config in repository.models.items() if name not in but]
         runs = [c for c in configs if c.name in selected and not c.is_ensemble]
         repository.check_files(runs)
+        places = {c.name: list(self._place(repository.root / c.name, c)) for c in runs}
         for config in configs:
             directory, old = repository.root / config.name, self.models.get(config.name)
             stamp = _stamp(directory)
             if old is None or (old.config, old.stamp) != (config, stamp):
-                specs = _instances(directory, config) if config in runs else ()
+                specs = places.get(config.name, ())
                 self._staged[config.name] = Loaded(config, stamp, self._pool.add(specs))
 
     def commit(self) -> None:
@@ -114,11 +119,3 @@ def _stamp(directory: Path) -> int:
                 status = path.stat()
                 found.append((path, status.st_mtime_ns, status.st_size))
     return hash(frozenset(found))
-
-
-def _instances(directory: Path, config: ModelConfig) -> Iterator[InstanceSpec]:
-    for version in config.versions:
-        for group in config.document["instance_group"]:
-            for index in range(group["count"]):
-                name = f"{group['name']}_{index}"
-                yield InstanceSpec(config, version, directory, name, group["kind"])

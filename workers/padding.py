@@ -10,13 +10,16 @@ from ..core.convert import to_tensor
 from ..core.errors import ModelError
 from ..core.messages import Result, failure
 from ..core.shapes import ANY, Shape
-from ..core.tensor import Tensor, from_array, to_array
+from ..core.tensor import Tensor, to_array
+from .devices.base import Device
 from .task import Task
 
 
 class Padder:
-    def __init__(self, config: ModelConfig) -> None:
-        self._config = config
+    """Works on each tensor where it is: in main memory, or on the GPU."""
+
+    def __init__(self, config: ModelConfig, device: Device) -> None:
+        self._config, self._device = config, device
         self._fills = {
             name: to_array(to_tensor(value, config.inputs[name].datatype))
             for name, value in config.pad.items()
@@ -32,7 +35,7 @@ class Padder:
         if allowed := self._config.batching.allowed_rows:
             rows = sum(task.rows for task in tasks)
             if lacking := allowed[bisect.bisect_left(allowed, rows)] - rows:
-                return [*tasks, tasks[0].padding(lacking)]
+                return [*tasks, tasks[0].padding(lacking, self._repeated)]
         return tasks
 
     def trim(self, task: Task, result: Result) -> Result:
@@ -53,18 +56,25 @@ class Padder:
                 )
             if any(tensor.shape[axis] > size for axis, size in cuts.items()):
                 index = tuple(slice(cuts.get(axis)) for axis in range(len(dims)))
-                result.outputs[name] = from_array(to_array(tensor)[index])
+                array = self._device.array_in_place(tensor)
+                result.outputs[name] = self._device.tensor(array[index])
         return result
 
     def _widened(self, task: Task, name: str, row_shape: Shape) -> Task:
         tensor: Tensor = task.inputs[name]
         if tensor.shape[1:] == row_shape:
             return task
-        fill = self._fills[name]
-        array = np.empty((tensor.shape[0], *row_shape), fill.dtype)
+        fill, device = self._fills[name], self._device
+        xp = device.xp if device.is_on_gpu(tensor) else np
+        array = xp.empty((tensor.shape[0], *row_shape), fill.dtype)
         array[...] = fill
-        array[tuple(map(slice, tensor.shape))] = to_array(tensor)
-        return dataclasses.replace(task, inputs=task.inputs | {name: from_array(array)})
+        array[tuple(map(slice, tensor.shape))] = device.array_in_place(tensor)
+        return dataclasses.replace(task, inputs=task.inputs | {name: device.tensor(array)})
+
+    def _repeated(self, row: Tensor, count: int) -> Tensor:
+        if self._device.is_on_gpu(row):
+            return self._device.tensor(self._device.join([row] * count))
+        return Tensor(row.datatype, (count, *row.shape[1:]), bytes(row.data) * count)
 
 
 def _free_axes(full_dims: Shape) -> list[int]:

@@ -21,6 +21,9 @@ class InstanceSpec:
     #: As Triton would name it: the group's name and the position in it.
     name: str
     kind: str
+    #: The number of its GPU, and whether it may share that one's memory with other instances.
+    gpu: int | None = None
+    cuda_ipc: bool = False
 
     def __str__(self) -> str:
         return f"{self.config} version {self.version}"
@@ -41,12 +44,13 @@ class InstanceSpec:
 
     def to_fields(self) -> list[Any]:
         model = (self.config.document, self.config.versions)
-        return [model, self.version, str(self.model_directory), self.name, self.kind]
+        place = self.name, self.kind, self.gpu, self.cuda_ipc
+        return [model, self.version, str(self.model_directory), *place]
 
     @classmethod
     def from_fields(cls, fields: list[Any]) -> Self:
-        (document, versions), version, directory, name, kind = fields
-        return cls(ModelConfig(document, tuple(versions)), version, Path(directory), name, kind)
+        (document, versions), version, directory, *place = fields
+        return cls(ModelConfig(document, tuple(versions)), version, Path(directory), *place)
 
 
 class Control:

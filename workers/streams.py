@@ -70,6 +70,11 @@ class Stream:
         self.waiting = False
         self.heard_s = self._since_s = time.monotonic()
 
+    @property
+    def silent_s(self) -> float:
+        """How long the model has worked since its last response."""
+        return 0.0 if self.waiting else time.monotonic() - self._since_s
+
     def resume(self) -> None:
         """The model turns to this request now, so the time from here on is its cost."""
         self._since_s = time.monotonic()

@@ -45,6 +45,8 @@ class Task:
     state: dict[str, Any] | None = None
     cache_key: bytes | None = None
     parts: "Parts | None" = None
+    #: The outputs that may stay on a GPU. None if they may not stay in shared memory either.
+    kept_on_gpu: Sequence[str] | None = None
 
     @property
     def cancelled(self) -> bool:
@@ -71,13 +73,13 @@ class Task:
         }
         return self._filler(inputs, self.rows)
 
-    def padding(self, rows: int) -> "Task":
+    def padding(self, rows: int, repeat: Callable[[Tensor, int], Tensor]) -> "Task":
         """This many copies of the first row: unlike zeros, that is sure to be valid input."""
         inputs = dict(self.inputs)
         for name, (datatype, shape, data) in inputs.items():
             if self.config.model_inputs[name].batched:
                 first = data[: row_offsets(inputs[name])[1]]
-                inputs[name] = Tensor(datatype, (rows, *shape[1:]), first * rows)
+                inputs[name] = repeat(Tensor(datatype, (1, *shape[1:]), first), rows)
         return self._filler(inputs, rows, self.request.parameters)
 
     def _filler(self, inputs: dict[str, Tensor], rows: int, parameters: Any = None) -> "Task":

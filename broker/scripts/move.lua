@@ -4,6 +4,7 @@
 --
 -- KEYS  source, target
 -- ARGV  '', then the entries to move
+--   or  'again', then the entries to move and mark as retried
 --   or  a consumer: some of its entries move, marked as retried. It is deleted once it has none,
 --       here, because deleting a consumer discards whatever it has been given in the meantime.
 -- Returns how many entries were looked at.
@@ -11,7 +12,7 @@
 
 local source, target, consumer = KEYS[1], KEYS[2], ARGV[1]
 local entries = {unpack(ARGV, 2)}
-if consumer ~= '' then
+if consumer ~= '' and consumer ~= 'again' then
   for i, pending in ipairs(redis.pcall('XPENDING', source, GROUP, '-', '+', 128, consumer)) do
     entries[i] = pending[1]
   end

@@ -194,7 +194,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"sequence_batching": {"control_input": [{"name": "S", "control": [{}]}]}}, ["'S' needs"]),
         ({"default_model_filename": "../x.py"}, ["leaves the version folder"]),
         ({"version_policy": {"specific": {"versions": [2]}}}, ["asks for [2]", "are [1]"]),
-        ({"instance_group": [{"kind": "GPU"}]}, ["does not support KIND_GPU"]),
+        ({"instance_group": [{"passive": True}]}, ["does not support instance_group.passive"]),
         ({"model_repository_agents": {"agents": [{"name": "a"}]}}, ["does not support"]),
     ],
 )

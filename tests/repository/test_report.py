@@ -21,7 +21,7 @@ output {
   label_filename: "absent.txt"
 }
 instance_group [ { count: 1 }, {
-  kind: KIND_GPU } ]
+  passive: true } ]
 parameters { key: "a" value { string_value: "x" "y" } }
 parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env.tar.gz" } }
 model_warmup { inputs { key: "A" value { input_data_file: "sample" } } }
@@ -52,7 +52,7 @@ def test_all_of_a_models_problems_are_reported_with_their_lines(tmp_path, encodi
     expected = [
         ("unlike its folder's", ("config.pbtxt", 2)),
         ("did you mean 'pad'", ("config.yaml", 3)),
-        ("KIND_GPU", ("config.pbtxt", 14)),
+        ("passive", ("config.pbtxt", 14)),
         ("absent.txt is missing", ("config.pbtxt", 11)),
         ("input 'B' has [0]", ("config.pbtxt", 6)),
         ("warmup/sample is missing", ("config.pbtxt", 17)),
@@ -109,7 +109,7 @@ def test_nothing_is_run_and_what_is_completed_at_load_is_no_fault(tmp_path):
 
 def test_an_ensemble_is_not_ready_without_its_steps(tmp_path):
     models = {
-        "gpu": model(instance_group=[{"kind": "GPU"}]),
+        "gpu": model(instance_group=[{"passive": True}]),
         "inner": ensemble(step("gpu", "X", "Y")),
         "outer": ensemble(step("inner", "X", "half"), step("gpu", "hal", "Y")),
         "lost": ensemble(step("gpus", "X", "Y")),

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("support.gpu_cases")
+
 ROOT = Path(__file__).parents[2]
 
 #: How long to wait for something that should be quick. Only a failing test waits this long.

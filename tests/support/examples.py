@@ -2,9 +2,11 @@
 
 import contextlib
 import runpy
+import subprocess
+import sys
 
-from . import lacking
-from .processes import Role
+from . import ROOT, lacking
+from .processes import Role, clean_environment
 
 
 def download(example):
@@ -24,3 +26,17 @@ def serving(example, directory):
     finally:
         server.kill()
         print(server.output)  # Shown if a test has failed.
+
+
+def check_gpu_example(*flags, **environment):
+    run = subprocess.run(
+        [sys.executable, ROOT / "examples/gpu/demo.py", *flags],
+        env=clean_environment(**environment),
+        capture_output=True,
+        text=True,
+    )
+    assert run.stdout.splitlines() == [
+        "fence: 100% vertical, 0% horizontal",
+        "blinds: 0% vertical, 100% horizontal",
+        "disc: 50% vertical, 50% horizontal",
+    ], run.stderr

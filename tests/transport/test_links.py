@@ -8,12 +8,13 @@ from batchline.transport import messages
 from batchline.transport.hub import Hub
 from batchline.transport.links import Links
 from batchline.transport.messages import Goodbye, Offer, Results, Steps, Welcome
+from batchline.transport.sharing import Memory
 from batchline.transport.sockets import wait_readable
 from support import eventually
 from support.models import request_of
 
 OFFER = Offer("m", 1, True, 8, 16)
-STEP = (5, 1, 10.0, None, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1}))
+STEP = (5, 1, 10.0, None, None, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1}))
 RESULT = (5, Result(STEP[-1].inputs, None, {"q": 2}, Cost(1, 2, 3, 4, 5), 1, index=7, final=False))
 
 
@@ -31,12 +32,16 @@ def heard(hub):
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["unix", "tcp"])
 def test_an_instance_offers_gets_steps_answers_and_leaves(hub, elsewhere):
-    links = Links("worker", OFFER)
+    links = Links("worker", OFFER, Memory())
     links.follow({"c": hub.endpoint | ({"path": "/on/another/host"} if elsewhere else {})})
     connected = eventually(lambda: list(links.receive("c")) or heard(hub))
     assert connected == [("worker", Welcome())]
     [(session, welcome)] = eventually(lambda: list(links.receive("c")))
-    assert (welcome, eventually(lambda: heard(hub))) == (Welcome(), [("worker", OFFER)])
+    assert (welcome, eventually(lambda: heard(hub))) == (
+        Welcome(hub.memory.arena.address),
+        [("worker", OFFER)],
+    )
+    assert list(hub.neighbours) == ["worker"]
     hub.send("worker", Steps([STEP]))
     assert eventually(lambda: list(links.receive("c"))) == [(session, Steps([STEP]))]
     links.send(session, Results([RESULT]))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from batchline.broker.registry import Catalog
 from batchline.core.errors import ConfigError
 from batchline.repository.loading import index
 from batchline.repository.schema import from_document
@@ -212,3 +213,15 @@ def test_a_document_becomes_tritons_protobuf():
     message = from_document(config.document)
     assert (message.name, list(message.input[0].dims)) == ("m", [-1])
     assert list(message.dynamic_batching.priority_queue_policy) == [2]
+
+
+def test_a_worker_replaces_only_the_configurations_of_what_it_runs(site):
+    def registered():
+        return {name: c.max_batch_size for name, c in Catalog(site.broker).read().items()}
+
+    site.write(a=model(max_batch_size=2), b=model(max_batch_size=2))
+    site.worker("--model", "a").ready()
+    assert registered() == {"a": 2, "b": 2}
+    site.write(a=model(max_batch_size=4), b=model(max_batch_size=4))
+    site.worker("--model", "b").ready()
+    assert registered() == {"a": 2, "b": 4}

@@ -246,7 +246,8 @@ def test_a_misfit_with_an_exported_program_fails_at_load(
 
 
 @pytest.mark.skipif(
-    not os.environ.get("TEST_AOTI"), reason="compiles for a minute; set TEST_AOTI=1"
+    not (os.environ.get("TEST_AOTI") or os.environ.get("CI")),
+    reason="compiles for a minute; set TEST_AOTI=1",
 )
 def test_a_compiled_package_runs_and_checks_its_inputs(torch, exported, tmp_path, monkeypatch):
     if not shutil.which("g++"):

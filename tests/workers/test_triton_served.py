@@ -85,3 +85,24 @@ def test_one_bad_request_fails_alone_in_a_decoupled_coroutines_batch(site):
     with pytest.raises(batchline.ModelError, match="SystemExit"):
         list(bad.stream())
     assert worker.stop() == 0
+
+
+def test_a_decoupled_coroutine_may_be_silent_only_for_the_execution_timeout(site):
+    source = triton("""
+        async def execute(self, requests):
+            import asyncio
+            [request] = requests
+            sender, [x] = request.get_response_sender(), request.inputs()
+            for _ in range(15):  # Longer in all than the timeout.
+                sender.send(pb.InferenceResponse([pb.Tensor("Y", x.as_numpy())]))
+                await asyncio.sleep(0.1)
+            await asyncio.Event().wait()
+    """)
+    limit = {"execution_timeout_seconds": 1}
+    site.write(m=(model(model_transaction_policy={"decoupled": True}, batchline=limit), source))
+    worker = site.worker().ready()
+    responses = site.client.submit("m", {"X": [[4]]}).stream()
+    assert [next(responses)["Y"].item() for _ in range(15)] == [4] * 15
+    with pytest.raises(batchline.ModelError, match="execution_timeout_seconds of 1"):
+        next(responses)
+    assert "restarting" not in worker.output

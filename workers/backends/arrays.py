@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...core.config import TensorSpec
-from ...core.convert import as_array
 from ...core.datatypes import BYTES, ITEM_SIZES, datatype_of
 from ...core.errors import InvalidRequest
 from ...core.outputs import output_problem, reshape_output
-from ...core.tensor import Array, Tensor, as_tensor, from_array, join, to_array
+from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
+from ..devices.base import Device
 from ..spec import InstanceSpec
 from ..task import Task
 from .base import Backend
@@ -35,16 +35,19 @@ class ArrayBackend(Backend[Gathered, Computed]):
         super().__init__(spec)
         self._warned_of: set[str] = set()
 
-    def join_inputs(self, tasks: list[Task]) -> dict[str, Array]:
-        arrays = {}
+    def join_inputs(self, tasks: list[Task], device: Device | None = None) -> dict[str, Array]:
+        """On the instance's device, unless another is given. Shape tensors stay in main memory."""
+        arrays, device = {}, device or self.device
         for name, first in tasks[0].inputs.items():
             spec = self.config.model_inputs[name]
             if spec.batched:
-                arrays[name] = join([task.inputs[name] for task in tasks], flatten=spec.ragged)
+                tensors = [task.inputs[name] for task in tasks]
+                arrays[name] = device.join(tensors, flatten=spec.ragged)
             else:  # There is only one request, or it is a shape tensor and they all agree.
-                arrays[name] = to_array(first)
+                arrays[name] = to_array(first) if spec.is_shape_tensor else device.array(first)
         for item in self.config.document["batch_input"]:
-            arrays |= dict.fromkeys(item["target_name"], batch_input(item, tasks))
+            array = device.array(from_array(batch_input(item, tasks)))
+            arrays |= dict.fromkeys(item["target_name"], array)
         return arrays
 
     def decoded(self, name: str, array: Array) -> Array:
@@ -100,7 +103,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
             for name in values.keys() & item["target_name"]:
                 spec, source = self.config.outputs[name], item["source_input"][0]
                 try:
-                    flat = as_array(values.pop(name), spec.datatype).reshape(-1)
+                    flat = self.device.adopt(values.pop(name), spec.datatype).reshape(-1)
                     shapes = [scattered_shape(spec, task.inputs[source].shape) for task in tasks]
                     ends = list(itertools.accumulate(map(math.prod, shapes)))
                     if ends[-1] != flat.size:
@@ -109,7 +112,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
                         )
                 except ValueError as error:
                     raise self.fault(f"output {name!r} {error}") from None
-                pieces = np.split(flat, ends[:-1])
+                pieces = [flat[start:end] for start, end in itertools.pairwise([0, *ends])]
                 for task, outputs, piece, shape in zip(tasks, parts, pieces, shapes, strict=True):
                     [(_, array)] = self._checked({name: piece.reshape(shape)})
                     if name in task.outputs:
@@ -120,7 +123,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
         for name, value in values.items():
             spec = self.config.model_outputs.get(name)
             try:
-                array = as_array(value, spec.datatype if spec else None)
+                array = self.device.adopt(value, spec.datatype if spec else None)
             except ValueError as error:
                 raise self.fault(f"output {name!r} {error}") from None
             datatype = datatype_of(array.dtype) or str(array.dtype)
@@ -143,6 +146,6 @@ class ArrayBackend(Backend[Gathered, Computed]):
 
     def _tensor(self, spec: TensorSpec, array: Array) -> Tensor:
         try:
-            return reshape_output(self.config, spec, from_array(array))
+            return reshape_output(self.config, spec, self.device.tensor(array))
         except ValueError as error:
             raise self.fault(f"output {spec.name!r} {error}") from None

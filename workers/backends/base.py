@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError
 from ...core.messages import Parameters, Result, check_parameters
+from ...core.tensor import TensorLost
+from ..devices import open_device
 from ..spec import InstanceSpec
 from ..streams import Stream
 from ..task import Task
@@ -24,10 +26,13 @@ class Backend(ABC, Generic[Gathered, Computed]):
 
     #: Whether the model has called another. If so, it drains before the others do.
     calls_models = False
+    #: Whether an input that is on a GPU reaches the model there.
+    takes_gpu_inputs = True
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec
         self.config = spec.config
+        self.device = open_device(spec)
 
     @abstractmethod
     def gather(self, tasks: list[Task]) -> Gathered:
@@ -39,7 +44,9 @@ class Backend(ABC, Generic[Gathered, Computed]):
 
     @abstractmethod
     def scatter(self, inputs: Gathered, outputs: Computed, tasks: list[Task]) -> list[Result]:
-        """One result for each task, with the outputs that it asked for."""
+        """One result for each task, with the outputs that it asked for. The device has yet to
+        deliver them.
+        """
 
     def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
         """Start a decoupled batch. Returns the streams that need turns, with their turns."""
@@ -65,6 +72,8 @@ def as_model_error(config: ModelConfig, raised: Exception) -> BatchlineError:
     """What the caller sees of an exception from a model."""
     if isinstance(raised, InvalidRequest):
         return InvalidRequest(str(raised))
+    if isinstance(raised, TensorLost):
+        return TensorLost(str(raised))
     if isinstance(raised, OutputError):
         return ModelError(str(raised))
     return ModelError(f"{config}: {type(raised).__name__}: {raised}")

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
@@ -23,17 +21,17 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
         super().__init__(spec)
         self._model = model = model_class()
         model.config = copy.deepcopy(spec.config.document)
-        model.directory, model.device, model.xp = spec.directory, "cpu", np
+        model.directory, model.device, model.xp = spec.directory, self.device.name, self.device.xp
         model.load()
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        requests = []
+        requests, array = [], self.device.array
         end = 0
         for task in tasks:
             start, end = end, end + task.rows
             rows = slice(start, end) if self.config.max_batch_size else slice(None)
             if not task.filler:
-                requests.append(ModelRequest(task, rows))
+                requests.append(ModelRequest(task, rows, array))
         return self.join_inputs(tasks), tuple(requests)
 
     def compute(self, inputs: _Batch) -> Any:
@@ -72,7 +70,8 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
                 outputs = self.own_outputs(values, stream.task)
                 parameters = self.response_parameters(request.response_parameters)
                 request.response_parameters = {}
-                stream.send(Result(outputs, None, parameters, final=False))
+                result = Result(outputs, None, parameters, final=False)
+                stream.send(self.device.deliver_now(stream.task, result))
                 yield
         finally:
             if isinstance(responses, Generator):

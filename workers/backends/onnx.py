@@ -1,6 +1,7 @@
-"""Runs an ONNX model with ONNX Runtime, on the CPU."""
+"""Runs an ONNX model with ONNX Runtime."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from ...core.names import suggest
 from ...core.shapes import ANY, fits
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
+from ..devices.base import Device
 from ..spec import InstanceSpec
 from ..task import Task
 from .arrays import ArrayBackend
@@ -31,7 +33,14 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
         onnxruntime, path = _import_runtime(), spec.model_file
-        self._session = _open(spec, self._configured(onnxruntime.SessionOptions()))
+        options = self._configured(onnxruntime.SessionOptions())
+        self._run: Callable[[list[str], dict[str, Array]], list[Array]]
+        self._inputs_device = self.device
+        if spec.gpu is None:
+            self._session = _open(spec, options, providers=["CPUExecutionProvider"])
+            self._run = self._session.run
+        else:
+            self._open_on_gpu(options)
         specs, required = self.config.model_inputs, self._session.get_inputs()
         made = {
             name for item in self.config.document["batch_input"] for name in item["target_name"]
@@ -56,7 +65,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         _check_against_graph("output", outputs, self._session.get_outputs())
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.join_inputs(tasks)
+        arrays = self.join_inputs(tasks, self._inputs_device)
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
@@ -65,7 +74,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs
-        return dict(zip(wanted, self._session.run(wanted, arrays), strict=True))
+        return dict(zip(wanted, self._run(wanted, arrays), strict=True))
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
         for name, array in outputs.items():
@@ -73,6 +82,16 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
             if not array.ndim and set(spec.full_model_dims) == {1}:  # How Triton spells a scalar.
                 outputs[name] = array.reshape(spec.full_model_dims)
         return [Result(part) for part in self.split_outputs(outputs, tasks)]
+
+    def _open_on_gpu(self, options: Any) -> None:
+        from .onnx_cuda import BoundSession, session_settings
+
+        self._session = _open(self.spec, options, **session_settings(self.device))
+        self._run = BoundSession(self._session, self.device).run
+        specs = [*self.config.model_inputs.values(), *self.config.model_outputs.values()]
+        if any(spec.datatype == BYTES for spec in specs):  # IO binding takes no strings.
+            self._run, self._inputs_device = self._session.run, Device()
+            self.takes_gpu_inputs = False
 
     def _configured(self, options: Any) -> Any:
         # Threads that spin between batches would starve Redis and the other instances.
@@ -89,7 +108,7 @@ def completed_from_graph(spec: InstanceSpec) -> Document:
     onnxruntime = _import_runtime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = _open(spec, options)
+    session = _open(spec, options, providers=["CPUExecutionProvider"])
     inputs = {node.name: _describe("input", node) for node in session.get_inputs()}
     outputs = {
         node.name: _describe("output", node)
@@ -106,11 +125,11 @@ def _import_runtime() -> Any:
     return onnxruntime
 
 
-def _open(spec: InstanceSpec, options: Any) -> Any:
+def _open(spec: InstanceSpec, options: Any, **settings: Any) -> Any:
     path = spec.model_file / "model.onnx" if spec.model_file.is_dir() else spec.model_file
     onnxruntime = _import_runtime()
     try:
-        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(str(path), options, **settings)
     except Exception as error:  # Its errors share no other base.
         raise ConfigError(f"ONNX Runtime cannot load {path}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Runs a TorchScript model, a `torch.export` archive or an AOTInductor package, on the CPU."""
+"""Runs a TorchScript model, a `torch.export` archive or an AOTInductor package."""
 
 import contextlib
 import functools
@@ -35,7 +35,10 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         self._optimizes = not settings.get("DISABLE_OPTIMIZED_EXECUTION", False)
         self._positions = functools.lru_cache(maxsize=64)(self._match_outputs)
         try:
-            self._program = open_program(spec.model_file, self.config)
+            if spec.gpu is not None:
+                _share_stream(self.device)
+            place = None if spec.kind == "KIND_MODEL" and spec.gpu is not None else self.device.name
+            self._program = open_program(spec.model_file, self.config, place)
             if self._program.results is not None:
                 self._positions(self._program.results)
         except (ValueError, RuntimeError) as error:
@@ -72,9 +75,16 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
     def _to_torch(self, name: str, array: Array) -> Any:
         if array.dtype.hasobject:
             return self.decoded(name, array).reshape(-1).tolist()
+        if not isinstance(array, np.ndarray):
+            return torch.from_dlpack(array)
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
+
+
+def _share_stream(gpu: Any) -> None:
+    torch.cuda.set_device(gpu.index)
+    torch.cuda.set_stream(torch.cuda.ExternalStream(gpu.cuda.compute.ptr, gpu.index))
 
 
 def _from_torch(value: Any, spec: TensorSpec, rows: int) -> Any:
@@ -85,6 +95,8 @@ def _from_torch(value: Any, spec: TensorSpec, rows: int) -> Any:
         return texts
     if not isinstance(value, torch.Tensor):
         return value
+    if value.is_cuda:
+        return value  # The device takes it through DLPack.
     if value.dtype == torch.bfloat16:
         return value.view(torch.int16).numpy(force=True).view(numpy_dtype(BF16))
     return value.numpy(force=True)

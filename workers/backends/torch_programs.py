@@ -26,27 +26,30 @@ class Program(NamedTuple):
     results: tuple[Route, ...] | None
 
 
-def open_program(path: Path, config: ModelConfig) -> Program:
-    """Goes by what is in the file, whatever it is called. Raises `ValueError`."""
+def open_program(path: Path, config: ModelConfig, device: str | None) -> Program:
+    """Goes by what is in the file, whatever it is called. Raises `ValueError`.
+
+    With no `device`, each part of the model goes where it was when it was saved.
+    """
     members = []
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = [f"/{name}" for name in archive.namelist()]
     if any("/data/aotinductor/" in member for member in members):
-        return _compiled(path, config)
+        return _compiled(path, config, device)
     if any(m.endswith(("/archive_format", "/serialized_exported_program.json")) for m in members):
-        return _exported(path, config)
+        return _exported(path, config, device)
     if any(member.endswith("/constants.pkl") for member in members):
-        return _scripted(path, config)
+        return _scripted(path, config, device)
     raise ValueError(
         f"{path} was not written by torch.jit.save, torch.export.save or AOTInductor; "
         "what torch.save writes needs a model.py to load it"
     )
 
 
-def _scripted(path: Path, config: ModelConfig) -> Program:
+def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        module = torch.jit.load(str(path), map_location="cpu").eval()
+        module = torch.jit.load(str(path), map_location=device).eval()
     if not hasattr(module, "forward"):
         raise ValueError(f"{path} has no forward method")
     schema = module.forward.schema
@@ -91,9 +94,13 @@ def _check_type(config: ModelConfig, name: str, target: str, taken: str) -> None
         raise ValueError(f"input {name!r} is a {given}, but goes to {target}, which takes {taken}")
 
 
-def _exported(path: Path, config: ModelConfig) -> Program:
+def _exported(path: Path, config: ModelConfig, device: str | None) -> Program:
     with path.open("rb") as file:  # Given a name, it would insist on the suffix.
         program = torch.export.load(file)
+    if device not in (None, "cpu"):
+        from torch.export.passes import move_to_device_pass
+
+        program = move_to_device_pass(program, device)
     names = program.module_call_graph[0].signature.forward_arg_names or []
     # An argument that was not a tensor has been fixed in the graph, but must still be passed.
     given = [
@@ -104,12 +111,17 @@ def _exported(path: Path, config: ModelConfig) -> Program:
     return _structured(program.module(), in_spec, out_spec, config, names, constants)
 
 
-def _compiled(path: Path, config: ModelConfig) -> Program:
+def _compiled(path: Path, config: ModelConfig, device: str | None) -> Program:
     # Compiled code otherwise trusts its inputs, and reads past the end of one that does not fit.
     os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")
     from torch._inductor import aoti_load_package
 
     model = aoti_load_package(str(path))
+    built_for = model.get_metadata().get("AOTI_DEVICE_KEY", "")
+    if device and not device.startswith(built_for):
+        raise ValueError(
+            f"{path} was compiled for {built_for}, but instance_group puts it on {device}"
+        )
     in_spec, out_spec = map(pytree.treespec_loads, model.loader.get_call_spec())
     return _structured(model, in_spec, out_spec, config, [], {})
 

@@ -1,13 +1,14 @@
 """Runs a `TritonPythonModel`, which sees a batch as a list of separate requests."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import json
 import logging
 import operator
 import weakref
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
 from ....client.loop import LoopThread
@@ -42,6 +43,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             log.warning(
                 "batch_input and batch_output are ignored: this model gets separate requests"
             )
+        self.takes_gpu_inputs = not _forces_cpu_inputs(spec)
+        if self.takes_gpu_inputs:
+            runtime.to_array = self.device.array_in_place
         self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
         self._runner = asyncio.Runner()
@@ -54,7 +58,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                     "model_config": json.dumps(spec.config.document),
                     "model_instance_kind": spec.kind.removeprefix("KIND_"),
                     "model_instance_name": spec.name,
-                    "model_instance_device_id": "0",
+                    "model_instance_device_id": str(spec.gpu or 0),
                     "model_repository": str(spec.model_directory),
                     "model_version": str(spec.version),
                     "model_name": spec.config.name,
@@ -127,7 +131,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         streams: list[Stream],
     ) -> None:
         try:
-            self._let_go(await execution, requests, streams)
+            async with self._bounded(streams):
+                returned = await execution
+            self._let_go(returned, requests, streams)
             return
         except Exception as raised:
             error = explain(self, raised)
@@ -141,8 +147,39 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 stream.send(failure(error))
         await asyncio.gather(*map(self._await_alone, again))
 
+    @contextlib.asynccontextmanager
+    async def _bounded(self, streams: list[Stream]) -> AsyncIterator[None]:
+        """`execution_timeout_seconds` for a coroutine, which can be ended without its process."""
+        if not (limit_s := self.config.execution_timeout_s):
+            yield
+            return
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            if (left_s := limit_s - min(stream.silent_s for stream in streams)) > 0:
+                timer = loop.call_later(left_s, look)
+            else:
+                timeout.reschedule(loop.time())
+
+        timer = loop.call_later(limit_s, look)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise self.fault(f"it ran past its execution_timeout_seconds of {limit_s:g}") from None
+        finally:
+            timer.cancel()
+
     async def _await_alone(self, stream: Stream) -> None:
-        requests = self._with_senders([stream])
+        try:
+            requests = self._with_senders([stream])
+        except Exception as raised:
+            stream.send(failure(explain(self, raised)))
+            return
         with self._runtime.serving([stream]):
             await self._await(self._model.execute(requests.copy()), requests, [stream])
 
@@ -167,7 +204,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         except errors.ModelError as error:
             result = failure(as_model_error(self.config, error))
         result.final = final or result.error is not None
-        stream.send(result)
+        stream.send(self.device.deliver_now(stream.task, result))
 
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -193,7 +230,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 self._check(name, "", ())
             elif name in task.outputs:
                 try:
-                    tensor = returned._to_wire()
+                    tensor = returned._to_output(self.device)
                 except ValueError as problem:
                     raise self.fault(f"output {name!r} {problem}") from None
                 self._check(name, tensor.datatype, tensor.shape)
@@ -206,6 +243,13 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if problem and name not in self._warned:
             self._warned.add(name)
             log.warning("%s: %s", self.config, problem)
+
+
+def _forces_cpu_inputs(spec: InstanceSpec) -> bool:
+    parameter = spec.config.document["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS")
+    if (text := parameter["string_value"] if parameter else "yes") not in ("yes", "no"):
+        raise errors.ConfigError(f"FORCE_CPU_ONLY_INPUT_TENSORS must be yes or no, not {text!r}")
+    return text == "yes"
 
 
 async def _cancel_other_tasks() -> None:

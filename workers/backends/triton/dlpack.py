@@ -1,4 +1,4 @@
-"""DLPack for tensors in main memory. numpy does the work, and this fills its gaps.
+"""DLPack. CuPy does the work on a GPU. In main memory numpy does, and this fills its gaps.
 
 It takes no bare capsule, makes what it imports read-only, and lacks BF16. That type passes
 through it as UINT16, with the type code in the capsule changed on the way.
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ....core.convert import GPU_MEMORY, is_on_gpu
 from ....core.datatypes import BF16, BYTES, datatype_of, numpy_dtype
 from ....core.tensor import Array
 from .errors import TritonModelException
@@ -65,15 +66,32 @@ def to_capsule(array: Array, **options: Any) -> Any:
     return capsule
 
 
+def to_gpu_capsule(array: Any, stream: object, **options: Any) -> Any:
+    import cupy
+
+    if stream is None:  # Nobody knows on which stream it will be used.
+        cupy.cuda.get_current_stream().synchronize()
+    return array.__dlpack__(stream=stream, **options)
+
+
+def to_host(array: Any) -> Any:
+    with array.device:
+        return array.get()
+
+
 def from_dlpack(source: Any) -> Array:
     """An array on the memory of a capsule, or of anything that has `__dlpack__`."""
     if isinstance(source, np.ndarray):
         return source if source.flags.writeable else source.copy()
     try:
+        if is_on_gpu(source):
+            return _on_gpu(source)
         capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
         header = _header(capsule)
+        if header.device_type in GPU_MEMORY:
+            return _on_gpu(capsule)
         if header.device_type not in _HOST_DEVICES:
-            raise ValueError("it is not in main memory; copy it to the CPU first")
+            raise ValueError("it is neither in main memory nor in CUDA's; copy it to the CPU first")
         if is_bf16 := (header.type_code, header.bits) == (_BFLOAT, 16):
             header.type_code = _UINT
         is_versioned = _is_valid(capsule, b"dltensor_versioned")
@@ -83,6 +101,17 @@ def from_dlpack(source: Any) -> Array:
     if not array.flags.writeable:
         array = array.copy() if is_versioned or not array.size else _writable(array)
     return array.view(numpy_dtype(BF16)) if is_bf16 else array
+
+
+def _on_gpu(source: Any) -> Array:
+    try:
+        import cupy
+    except ImportError:
+        raise ValueError(
+            "it is not in main memory, and CuPy is not installed; copy it to the CPU first"
+        ) from None
+    array: Array = cupy.from_dlpack(source.detach() if hasattr(source, "detach") else source)
+    return array
 
 
 def _header(capsule: object) -> _Header:

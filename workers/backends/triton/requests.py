@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Self
 from ....client.requests import request_options
 from ....core.errors import BatchlineError, InvalidRequest
 from ....core.messages import Request, Result, failure
-from ....core.tensor import to_array
 from ...host import Call
 from ...task import Task
 from .errors import TritonModelException
@@ -93,6 +92,7 @@ class InferenceRequest:
         request._task, request._request, request._outputs = task, task.request, task.outputs
         request._model = request._sender = None
         request._inputs = inputs = {}
+        to_array = cls._runtime.to_array
         for name, wire_tensor in task.inputs.items():
             tensor = inputs[name] = Tensor.__new__(Tensor)
             tensor._name, tensor._array = name, to_array(wire_tensor)

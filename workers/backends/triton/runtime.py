@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from ....core.tensor import Array, Tensor, to_array
 from ...host import Host
 from ...spec import InstanceSpec
 from ...streams import Stream
@@ -22,6 +23,8 @@ class Runtime:
 
     def __init__(self, spec: InstanceSpec, host: Host) -> None:
         self.spec, self.host = spec, host
+        #: Makes the array of an input.
+        self.to_array: Callable[[Tensor], Array] = to_array
         #: Told of every call to another model. None until `initialize` has returned.
         self.on_call: Callable[[], None] | None = None
         #: What a model that is not decoupled is running.

@@ -7,6 +7,7 @@ import numpy as np
 from ....core import tensor as wire
 from ....core.datatypes import BF16, BYTES, ITEM_SIZES, datatype_of, from_config_name, numpy_dtype
 from ....core.tensor import Array
+from ...devices.base import Device
 from . import dlpack
 from .errors import TritonModelException
 
@@ -45,7 +46,9 @@ class Tensor:
         return self._name
 
     def as_numpy(self) -> Array:
-        return self._array
+        if isinstance(self._array, np.ndarray):
+            return self._array
+        raise TritonModelException(f"tensor {self._name!r} is on a GPU; use to_dlpack")
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -54,21 +57,32 @@ class Tensor:
         return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:
-        return True
+        return isinstance(self._array, np.ndarray)
 
     def to_dlpack(self) -> Any:
-        return dlpack.to_capsule(self._array)
+        return self.__dlpack__()
 
     def __dlpack__(self, stream: object = None, **options: Any) -> Any:
-        return dlpack.to_capsule(self._array, **options)
+        if self.is_cpu():
+            return dlpack.to_capsule(self._array, **options)
+        return dlpack.to_gpu_capsule(self._array, stream, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU_DEVICE
+        return dlpack.CPU_DEVICE if self.is_cpu() else self._array.__dlpack_device__()
 
     def _to_wire(self) -> wire.Tensor:
         """Raises `ValueError`."""
-        array = self._array
+        array: Any = self._array
+        if not self.is_cpu():
+            array = dlpack.to_host(array)
         return wire.from_array(_as_text(array) if array.dtype.hasobject else array)
+
+    def _to_output(self, device: Device) -> wire.Tensor:
+        """As `_to_wire`, but for the device to deliver."""
+        array = self._array
+        if isinstance(array, np.ndarray):
+            return device.tensor(_as_text(array) if array.dtype.hasobject else array)
+        return self._to_wire() if device.index is None else device.tensor(device.adopt(array, None))
 
 
 def check_tensors(tensors: list[Tensor], role: str) -> None:

@@ -1,0 +1,67 @@
+"""The logic around a GPU, with numpy standing in for CuPy. None of this is a test of CUDA."""
+
+import json
+import os
+
+import pytest
+
+from support import ROOT, gpu_cases, says
+from support.models import model, triton, write_repository
+from support.processes import run_cli
+
+MODELS, FLAGS = gpu_cases.MODELS, gpu_cases.FLAGS
+
+WHERE = triton(
+    """
+    def initialize(self, args):
+        with open(os.environ["PLACES"], "a") as file:
+            place = ("model_name", "model_instance_kind", "model_instance_device_id")
+            print(*map(args.get, place), file=file)
+
+    def execute(self, requests): ...
+    """
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stand_in():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/support/numpy_as_cupy"), os.pathsep)
+        yield
+
+
+class TestOnNumpy(gpu_cases.Cases):
+    pass
+
+
+def placed(**group):
+    return model(instance_group=[group] if group else []), WHERE
+
+
+def test_instances_are_placed_by_tritons_rules(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_GPUS", "2")
+    monkeypatch.setenv("PLACES", str(tmp_path / "places"))
+    site.write(
+        unsaid=placed(),
+        named=placed(kind="GPU", gpus=[1], count=2),
+        absent=placed(kind="AUTO", gpus=[5]),
+        own=placed(kind="MODEL"),
+    )
+    site.worker().ready()
+    assert sorted((tmp_path / "places").read_text().splitlines()) == [
+        *["absent CPU 0", "named GPU 1", "named GPU 1"],
+        *["own MODEL 0", "unsaid GPU 0", "unsaid GPU 1"],
+    ]
+
+
+def test_check_says_what_this_machine_lacks(tmp_path):
+    onnx = model(backend="onnxruntime")
+    write_repository(tmp_path, {"far": placed(kind="GPU", gpus=[3]), "graph": onnx})
+    (tmp_path / "graph/1/model.onnx").touch()
+    run = run_cli("check", tmp_path, "--json", cwd=tmp_path)
+    far, graph = json.loads(run.stdout)["models"]
+    says(far["warnings"][0]["message"], "no GPU 3", "[0]", "--cpu-fallback")
+    if graph["warnings"]:
+        says(graph["warnings"][0]["message"], "runs on the CPU", "onnx-gpu")
+    else:
+        assert "CUDAExecutionProvider" in __import__("onnxruntime").get_available_providers()

@@ -1,0 +1,264 @@
+"""Memory in which a large tensor stays while only a reference to it travels.
+
+An arena is a file with no name (a memfd), which other processes open through /proc. So it needs no
+room in /dev/shm, and it goes with the last process that has it open, however that one ends.
+
+The file holds a header, a table of generations, and then the tensors. If those are on a GPU, the
+header has the handle of their slab instead. A block's generation is wiped before the block is
+used again, so a reader that finds it unchanged after copying has copied the right bytes.
+"""
+
+import bisect
+import contextlib
+import itertools
+import mmap
+import os
+import secrets
+import struct
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
+
+from ..core import wire
+from ..core.tensor import Resident, TensorLost
+
+#: Blocks start at multiples of this, which is a whole number of pages on any machine.
+GRANULE = 2**16
+
+_HEADER_BYTES = 512
+_LENGTH = struct.Struct("<H")
+
+
+class Address(NamedTuple):
+    """A process that has an arena open."""
+
+    name: str
+    pid: int
+    descriptor: int
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.descriptor}"
+
+    def is_valid(self) -> bool:
+        """False once the process has gone, and on other hosts: the name is random."""
+        try:
+            return os.readlink(self.path) == f"/memfd:{self.name} (deleted)"  # noqa: PTH115
+        except OSError:
+            return False
+
+
+class Slab(Protocol):
+    """An arena's tensors on a GPU."""
+
+    pointer: int
+    handle: bytes
+
+    def read_into(self, offset: int, target: memoryview) -> None: ...
+
+
+class Region:
+    """An arena as a reader sees it. `attach` opens a slab by its handle."""
+
+    def __init__(
+        self,
+        name: str,
+        descriptor: int,
+        access: int = mmap.ACCESS_READ,
+        attach: Callable[[bytes], Slab] | None = None,
+    ) -> None:
+        """Takes the descriptor over."""
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        #: Where others can open it for as long as this object lives, even if its owner has died.
+        self.address = Address(name, os.getpid(), descriptor)
+        self._map = mmap.mmap(descriptor, 0, access=access)
+        view = memoryview(self._map)
+        header = view[_LENGTH.size :][: _LENGTH.unpack_from(view)[0]]
+        owner, size, self._handle = wire.unpack(bytes(header))
+        self.owner = Address(*owner)
+        self._data_start = _data_start(size)
+        self._generations = view[_HEADER_BYTES : self._data_start].cast("Q")
+        self._data = view[self._data_start :]
+        self._attach = attach
+        self._slab: Slab | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def open(cls, address: Address, attach: Callable[[bytes], Slab] | None = None) -> Self | None:
+        """Read-only. None if this process cannot reach it."""
+        with contextlib.suppress(OSError):
+            if address.is_valid():
+                descriptor = os.open(address.path, os.O_RDONLY | os.O_NONBLOCK)
+                if Address(address.name, os.getpid(), descriptor).is_valid():
+                    return cls(address.name, descriptor, attach=attach)
+                os.close(descriptor)
+        return None
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._handle is not None
+
+    def slab(self) -> Slab:
+        with self._lock:
+            if self._slab is None:
+                if self._attach is None:
+                    raise TensorLost("a tensor is on a GPU that its reader does not use")
+                self._slab = self._attach(self._handle)
+            return self._slab
+
+    def holds(self, start: int, generation: int) -> bool:
+        """Main memory outlives its owner, but a GPU's does not."""
+        if self._generations[start // GRANULE] != generation:
+            return False
+        return not self.is_on_gpu or self.owner.is_valid()
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        if self.is_on_gpu:
+            self.slab().read_into(offset, target)
+        else:
+            target[:] = self._data[offset : offset + len(target)]
+
+
+class Claim:
+    """Puts its token in a queue once nothing refers to it any more, from whichever thread."""
+
+    __slots__ = ("_queue", "_token")
+
+    def __init__(self, queue: deque[Any], token: object) -> None:
+        self._queue, self._token = queue, token
+
+    def __del__(self) -> None:
+        self._queue.append(self._token)
+
+
+class Reference(Resident):
+    """Some bytes of a block. The block is kept while any reference has its claim."""
+
+    __slots__ = ("_claim", "_region", "generation", "offset", "size", "start")
+
+    def __init__(
+        self,
+        region: Region | None,
+        start: int,
+        generation: int,
+        offset: int,
+        size: int,
+        claim: Claim | None = None,
+    ) -> None:
+        """With no region it is lost already, which shows when it is read."""
+        self._region, self._claim = region, claim
+        self.start, self.generation, self.offset, self.size = start, generation, offset, size
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._region is not None and self._region.is_on_gpu
+
+    def fields(self) -> tuple[Address | None, int, int, int, int]:
+        address = self._region.address if self._region else None
+        return address, self.start, self.generation, self.offset, self.size
+
+    def part(self, offset: int, size: int) -> "Reference":
+        offset += self.offset
+        return Reference(self._region, self.start, self.generation, offset, size, self._claim)
+
+    def check(self) -> Region:
+        """Raises `TensorLost`. A copy is good only if this passes after it."""
+        if self._region is None or not self._region.holds(self.start, self.generation):
+            raise TensorLost("a tensor was lost with the process that made it")
+        return self._region
+
+    def read_into(self, target: memoryview) -> None:
+        self.check().read_into(self.offset, target)
+        self.check()
+
+
+class Arena(Region):
+    """An arena as its owner sees it. Safe to share between threads."""
+
+    def __init__(self, size: int, slab: Slab | None = None) -> None:
+        """Raises `OSError`. Main memory is taken only as it is needed."""
+        name, size = f"batchline-{secrets.token_hex(8)}", size // GRANULE * GRANULE
+        descriptor = os.memfd_create(name)
+        try:
+            os.ftruncate(descriptor, _data_start(size) + (0 if slab else size))
+            os.posix_fallocate(descriptor, 0, _data_start(size))
+            header = wire.pack(((name, os.getpid(), descriptor), size, slab and slab.handle))
+            os.write(descriptor, _LENGTH.pack(len(header)) + header)
+        except OSError:
+            os.close(descriptor)
+            raise
+        super().__init__(name, descriptor, mmap.ACCESS_WRITE)
+        self._slab, self._size, self._numbers = slab, size, itertools.count(1)
+        #: The start and end of each gap, in order, and of the blocks that are to join them.
+        self._gaps = [(0, size)]
+        self._dropped: deque[tuple[int, int]] = deque()
+        #: How far it has memory behind it, and how far it has been used since it last shrank.
+        self._backed, self._peak = size if slab else 0, 0
+
+    def reserve(self, size: int) -> Reference | None:
+        """None if there is no room. The lowest gap is taken, since it is likeliest to be cached."""
+        self.collect()
+        length = -(-size // GRANULE) * GRANULE
+        with self._lock:
+            fitting = (at for at, (start, end) in enumerate(self._gaps) if end - start >= length)
+            if (at := next(fitting, None)) is None:
+                return None
+            start, gap_end = self._gaps[at]
+            end = start + length
+            if not self._back(end):
+                return None
+            self._gaps[at : at + 1] = [(end, gap_end)] if end < gap_end else []
+            self._peak = max(self._peak, end)
+            generation = self._generations[start // GRANULE] = next(self._numbers)
+        return Reference(self, start, generation, start, size, Claim(self._dropped, (start, end)))
+
+    def put(self, data: bytes | memoryview) -> Reference | None:
+        if (reference := self.reserve(len(data))) is not None:
+            self._data[reference.offset : reference.offset + len(data)] = data
+        return reference
+
+    def collect(self) -> None:
+        """Free the blocks that nothing refers to."""
+        if not self._dropped:
+            return
+        with self._lock:
+            gaps = self._gaps
+            while self._dropped:
+                start, end = self._dropped.popleft()
+                self._generations[start // GRANULE] = 0
+                at = bisect.bisect(gaps, (start, end))
+                if at < len(gaps) and gaps[at][0] == end:
+                    end = gaps.pop(at)[1]
+                if at and gaps[at - 1][1] == start:
+                    at -= 1
+                    start = gaps.pop(at)[0]
+                gaps.insert(at, (start, end))
+
+    def shrink(self) -> None:
+        """Give back the memory that has not been needed since the last call."""
+        with self._lock:
+            tail = self._gaps[-1:]
+            in_use = tail[0][0] if tail and tail[0][1] == self._size else self._size
+            kept, self._peak = max(in_use, self._peak), in_use
+            if kept < self._backed and not self.is_on_gpu:
+                with contextlib.suppress(OSError):  # Some sandboxes cannot.
+                    start = self._data_start + kept
+                    self._map.madvise(mmap.MADV_REMOVE, start, self._backed - kept)
+                    self._backed = kept
+
+    def _back(self, end: int) -> bool:
+        """A page that the kernel cannot find when it is first written would be a SIGBUS."""
+        if end > self._backed:
+            try:
+                start = self._data_start + self._backed
+                os.posix_fallocate(self.address.descriptor, start, end - self._backed)
+            except OSError:
+                return False
+            self._backed = end
+        return True
+
+
+def _data_start(size: int) -> int:
+    return -(-(_HEADER_BYTES + 8 * size // GRANULE) // GRANULE) * GRANULE

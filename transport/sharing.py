@@ -1,0 +1,137 @@
+"""A process's own arenas and those of its neighbours, and references to them on a link."""
+
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import msgpack
+
+from ..core import wire
+from ..core.datatypes import BYTES
+from ..core.errors import ConfigError
+from ..core.tensor import LARGE_BYTES, Tensor, TensorLost, with_data
+from .arena import Address, Arena, Claim, Reference, Region, Slab
+
+log = logging.getLogger(__name__)
+
+ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
+
+#: A block, by its arena's name and its generation.
+Loan: TypeAlias = tuple[str, int]
+
+_TIDY_S = 4.0
+_REFERENCE = 1  # Its MessagePack extension type.
+_KEPT_BUFFER_BYTES = 2**18
+
+
+def configured_bytes(variable: str, default_mb: int) -> int:
+    text = os.environ.get(variable, str(default_mb))
+    if not (text.isascii() and text.isdecimal() and len(text) < 8):
+        raise ConfigError(f"${variable} must be a whole number of megabytes, not {text!r}")
+    return int(text) * 2**20
+
+
+class Memory:
+    """`gpu` names the one on which this process can keep tensors, and `reaches` those on which
+    it can read them, which it does through `attach`.
+    """
+
+    def __init__(
+        self,
+        gpu: str = "",
+        reaches: Sequence[str] = (),
+        attach: Callable[[bytes], Slab] | None = None,
+    ) -> None:
+        self.gpu, self.reaches, self._attach = gpu, reaches, attach
+        self._own: list[Arena] = []
+        self._regions: dict[str, Region] = {}
+        self._tidy_due_s = -math.inf
+        #: None if this process shares nothing.
+        self.arena = self.add_arena(configured_bytes(ARENA_VARIABLE, 1024))
+
+    def add_arena(self, size: int, slab: Slab | None = None) -> Arena | None:
+        if not size or sys.platform != "linux":
+            return None
+        try:
+            arena = Arena(size, slab)
+        except (OSError, AttributeError) as error:  # Some builds of Python lack memfd_create.
+            log.warning("large tensors will be copied, for lack of shared memory: %s", error)
+            return None
+        self._own.append(arena)
+        self._regions[arena.address.name] = arena
+        return arena
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """The same tensor, in the arena if it is large and there is room."""
+        if self.arena is None or len(tensor.data) < LARGE_BYTES or tensor.datatype == BYTES:
+            return tensor
+        reference = self.arena.put(tensor.data)
+        return tensor if reference is None else with_data(tensor, reference)
+
+    def open(self, address: Sequence[Any] | None) -> Region | None:
+        if address is None or self.arena is None:
+            return None
+        region = self._regions.get(address[0]) or Region.open(Address(*address), self._attach)
+        if region is not None:
+            self._regions[address[0]] = region
+        return region
+
+    def tidy(self) -> None:
+        """Call often. Frees blocks, and now and then lets go of memory that is no longer needed."""
+        for arena in self._own:
+            arena.collect()
+        if (now_s := time.monotonic()) >= self._tidy_due_s:
+            self._tidy_due_s = now_s + _TIDY_S
+            for arena in self._own:
+                arena.shrink()
+            for name, region in list(self._regions.items()):
+                if not region.owner.is_valid():
+                    del self._regions[name]  # It stays open while any reference needs it.
+
+
+class Codec:
+    """Packs and unpacks the messages of one link."""
+
+    def __init__(self, memory: Memory, borrow: Callable[[Loan], Claim] | None = None) -> None:
+        """An instance lends its blocks to a coordinator, whose `borrow` sees to their return."""
+        self._memory, self._borrow = memory, borrow
+        #: Whether the other end can open this one's arenas. If not, it gets the bytes.
+        self.shares = False
+        self.loans: dict[Loan, Reference] = {}
+        self._packer: Any = None
+
+    def pack(self, value: object) -> bytes:
+        packer, self._packer = self._packer or msgpack.Packer(default=self._refer), None
+        packed: bytes = packer.pack(value)
+        if len(packed) < _KEPT_BUFFER_BYTES:  # A packer never shrinks its buffer.
+            self._packer = packer
+        return packed
+
+    def unpack(self, frame: bytes) -> Any:
+        return msgpack.unpackb(frame, use_list=False, ext_hook=self._resolve)
+
+    def close(self) -> None:
+        self.loans.clear()
+        self._packer = None
+
+    def _refer(self, value: object) -> object:
+        if not isinstance(value, Reference):
+            return wire.plain(value)
+        fields = value.fields()
+        if not self.shares:
+            try:
+                return value.read()
+            except TensorLost:
+                fields = (None, *fields[1:])  # Its reader will report that.
+        elif self._borrow is None and fields[0]:
+            self.loans[fields[0].name, value.generation] = value
+        return msgpack.ExtType(_REFERENCE, wire.pack(fields))
+
+    def _resolve(self, _code: int, payload: bytes) -> Reference:
+        address, start, generation, offset, size = wire.unpack(payload)
+        claim = self._borrow((address[0], generation)) if self._borrow and address else None
+        return Reference(self._memory.open(address), start, generation, offset, size, claim)

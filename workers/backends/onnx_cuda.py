@@ -1,0 +1,53 @@
+"""ONNX Runtime on a GPU: on the instance's stream, with inputs and outputs bound where they are."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ...core.errors import ConfigError
+from ...core.tensor import Array
+
+_PROVIDER = "CUDAExecutionProvider"
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def session_settings(gpu: Any) -> dict[str, Any]:
+    onnxruntime.preload_dlls()  # Finds CUDA and cuDNN if they came as wheels.
+    options = {"device_id": str(gpu.index), "user_compute_stream": str(gpu.cuda.compute.ptr)}
+    return {"providers": [(_PROVIDER, options)], "enable_fallback": False}
+
+
+class BoundSession:
+    def __init__(self, session: Any, gpu: Any) -> None:
+        if _PROVIDER not in session.get_providers():  # It only logs that.
+            raise ConfigError(
+                "ONNX Runtime could not start on the GPU; it needs the CUDA and cuDNN that it was "
+                "built for, and its own message above says which is lacking"
+            )
+        session.disable_fallback()
+        self._session, self._gpu = session, gpu
+        self._options = onnxruntime.RunOptions()
+        # All that touches its outputs follows on the same stream.
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def run(self, wanted: list[str], arrays: dict[str, Any]) -> list[Array]:
+        binding, index = self._session.io_binding(), self._gpu.index
+        for name, array in arrays.items():
+            if isinstance(array, np.ndarray):
+                binding.bind_cpu_input(name, array)
+            else:
+                binding.bind_input(name, "cuda", index, array.dtype, array.shape, array.data.ptr)
+        for name in wanted:
+            binding.bind_output(name, "cuda", index)
+        self._session.run_with_iobinding(binding, self._options)
+        return [self._array(value, (binding, arrays)) for value in binding.get_outputs()]
+
+    def _array(self, value: Any, owners: object) -> Any:
+        if value.device_name() != "cuda":
+            return value.numpy()
+        element = value.data_type().removeprefix("tensor(").removesuffix(")")
+        shape, dtype = tuple(value.shape()), np.dtype(_DTYPES.get(element, element))
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return self._gpu.cuda.wrap(value.data_ptr(), shape, dtype, (value, owners))

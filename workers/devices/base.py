@@ -1,0 +1,119 @@
+"""Makes arrays of a batch's tensors, and tensors of a model's arrays, in main memory."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...broker.statistics import Statistics
+from ...core.convert import as_array
+from ...core.messages import Result
+from ...core.tensor import (
+    LARGE_BYTES,
+    Array,
+    Tensor,
+    from_array,
+    join,
+    to_array,
+    view_of,
+    with_data,
+)
+from ...transport.sharing import Memory
+from ..task import Task
+
+
+class Transfer(Protocol):
+    """A batch's outputs on their way from a GPU."""
+
+    @property
+    def is_computed(self) -> bool: ...
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """The results may be used only after this."""
+
+
+class Device:
+    """The CPU. A GPU overrides what differs."""
+
+    name = "cpu"
+    xp: ModuleType = np
+    #: The GPU's number.
+    index: int | None = None
+
+    def __init__(self) -> None:
+        #: Told of a fault after which nothing can run on this device.
+        self.on_fault: Callable[[Exception], None] = lambda error: None
+        #: Whether `deliver` has ever had anything to do. For most models it never has.
+        self.has_views = False
+        self._memory: Memory | None = None
+
+    def open_memory(self, *, takes_gpu_inputs: bool) -> Memory:
+        """From now on, large outputs of steps stay in it."""
+        self._memory = Memory()
+        return self._memory
+
+    def join(self, tensors: list[Tensor], *, flatten: bool = False) -> Array:
+        """The tensors' rows in one fresh array on this device. BYTES are always in main memory."""
+        return join(tensors, flatten=flatten)
+
+    def array(self, tensor: Tensor) -> Array:
+        return to_array(tensor)
+
+    def is_on_gpu(self, tensor: Tensor) -> bool:
+        return False
+
+    def array_in_place(self, tensor: Tensor) -> Array:
+        """A fresh array, on whichever side the tensor is."""
+        return self.array(tensor) if self.is_on_gpu(tensor) else to_array(tensor)
+
+    def adopt(self, value: Any, datatype: str | None) -> Array:
+        """What a model returned, as an array. Raises `ValueError`."""
+        return as_array(value, datatype)
+
+    def tensor(self, array: Array) -> Tensor:
+        """It may be a view of the array until `deliver`. Raises `ValueError`."""
+        if array.nbytes < LARGE_BYTES:
+            return from_array(array)
+        self.has_views = True
+        return view_of(array)
+
+    def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> Transfer | None:
+        """Copy the views in these results to where they are wanted, before the model runs again."""
+        for task, result in zip(tasks, results, strict=True):
+            for name, tensor in result.outputs.items():
+                if isinstance(tensor.data, memoryview):
+                    result.outputs[name] = self._kept(task, tensor)
+        return None
+
+    def deliver_now(self, task: Task, result: Result) -> Result:
+        if self.has_views and (transfer := self.deliver([task], [result])):
+            transfer.wait()
+        return result
+
+    def mark(self) -> Any:
+        """A point in a GPU's work, for `seconds`."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        raise NotImplementedError
+
+    def is_out_of_memory(self, raised: Exception) -> bool:
+        return False
+
+    def release_caches(self) -> None:
+        """Give back the memory that libraries keep for reuse."""
+
+    def check(self) -> None:
+        """After an exception. Tells `on_fault` if the device is beyond use."""
+
+    def report(self, statistics: Statistics) -> None:
+        """Count the bytes that have gone to and from a GPU since the last call."""
+
+    def _kept(self, task: Task, tensor: Tensor) -> Tensor:
+        may_share = task.kept_on_gpu is not None and task.parts is None
+        if may_share and self._memory and (shared := self._memory.share(tensor)) is not tensor:
+            return shared
+        return with_data(tensor, bytes(tensor.data))

@@ -1,0 +1,109 @@
+"""Every call that Batchline makes to CUDA, all through CuPy."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from ...core.shapes import Shape
+from ...core.tensor import Array
+
+Error: type[Exception] = runtime.CUDARuntimeError
+
+_NOT_READY = 600  # cudaErrorNotReady
+
+
+class Cuda:
+    """One GPU and three streams, which are current from now on in the thread that makes this."""
+
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        cupy.cuda.Device(index).use()
+        # A blocking stream keeps in step with the default one, which a model's own libraries and
+        # threads use. The two for copies do not, or they could not overlap it.
+        self.compute = cupy.cuda.Stream(non_blocking=False)
+        self.upload = cupy.cuda.Stream(non_blocking=True)
+        self.download = cupy.cuda.Stream(non_blocking=True)
+        self.compute.use()
+        #: Unlike its number, this is the same in every process.
+        self.bus_id: str = runtime.deviceGetPCIBusId(index)
+
+    def reachable(self) -> list[str]:
+        """The GPUs whose memory this one can read."""
+        return [
+            runtime.deviceGetPCIBusId(other)
+            for other in range(runtime.getDeviceCount())
+            if other == self.index or runtime.deviceCanAccessPeer(self.index, other)
+        ]
+
+    @contextlib.contextmanager
+    def on(self, stream: Any) -> Iterator[None]:
+        """For any thread. All that follows is to be called inside this."""
+        with cupy.cuda.Device(self.index), stream:
+            yield
+
+    def empty(self, shape: Shape, dtype: Any = np.uint8) -> Any:
+        """From the current stream's pool, which may reuse it as soon as it is dropped."""
+        return cupy.empty(shape, dtype)
+
+    def pinned(self, size: int) -> Array:
+        """Main memory that a GPU copies by itself. CuPy's pool reuses it once it is dropped."""
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def copy(self, target: int, source: int, size: int, stream: Any) -> None:
+        """Between any two pointers. It only queues the copy."""
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+    def record(self, stream: Any) -> Any:
+        return stream.record(cupy.cuda.Event(block=True))
+
+    def has_passed(self, event: Any) -> bool:
+        """True after a fault too. `Event.done` would stay false for good."""
+        return bool(runtime.eventQuery(event.ptr) != _NOT_READY)
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+    def adopt(self, value: Any) -> Any:
+        """A CuPy array on the same memory, which is safe to use on the current stream."""
+        if not isinstance(value, cupy.ndarray):
+            value = cupy.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+        if value.device.id == self.index:
+            return value
+        with value.device:  # A KIND_MODEL instance may use several.
+            runtime.deviceSynchronize()
+            return value.get()
+
+    def wrap(self, pointer: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
+        size = int(np.prod(shape)) * dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(pointer, size, owner, self.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def export(self, size: int, holder: object) -> tuple[int, bytes]:
+        """A pointer and its IPC handle. Not from a pool: a handle names a whole allocation."""
+        pointer = runtime.malloc(size)
+        weakref.finalize(holder, self._let_go, runtime.free, pointer).atexit = False
+        return pointer, runtime.ipcGetMemHandle(pointer)
+
+    def attach(self, handle: bytes, holder: object) -> int:
+        """Another process's memory, for as long as `holder` lives."""
+        pointer: int = runtime.ipcOpenMemHandle(handle)
+        weakref.finalize(holder, self._let_go, runtime.ipcCloseMemHandle, pointer).atexit = False
+        return pointer
+
+    def release_caches(self) -> None:
+        runtime.deviceSynchronize()
+        cupy.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+
+    def _let_go(self, release: Any, pointer: int) -> None:
+        with contextlib.suppress(Error), cupy.cuda.Device(self.index):
+            release(pointer)
