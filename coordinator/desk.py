@@ -211,8 +211,9 @@ class Desk:
                 if request.traceparent and (parent := Parent.parse(request.traceparent)):
                     ticket.span = (parent.child(), now_s)
                     run.traceparent = str(ticket.span[0])
-                # A second run shares nothing, so that it cannot lose anything.
-                root.may_share = not (delivery.retried or request.trace_tensors)
+                # A second run shares nothing, so that it cannot lose anything. A request in a
+                # sequence could not have one.
+                root.may_share = not (delivery.retried or config.stateful or request.trace_tensors)
                 if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
                     run.inputs = {name: self._share(t) for name, t in run.inputs.items()}
                 self._scheduler.admit(root, ensemble, run, now_s)

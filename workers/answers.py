@@ -71,7 +71,9 @@ class Answers:
         return over
 
     def _count_bytes(self, session: Session, results: list[tuple[int, Result]]) -> None:
-        sent: list[Sized] = [tensor[2] for _, result in results for tensor in result.outputs.values()]
+        sent: list[Sized] = [
+            tensor[2] for _, result in results for tensor in result.outputs.values()
+        ]
         inline = sum(map(len, sent))
         if session.codec.loans:
             for block in (data for data in sent if isinstance(data, Reference)):

@@ -117,7 +117,8 @@ def test_a_process_that_may_not_have_an_arena_does_without():
 def test_a_dead_owners_arena_is_open_only_while_something_refers_to_it():
     program = (
         "from batchline.transport.arena import *; import json\n"
-        "block = Arena(GRANULE).put(b'left'); print(json.dumps(block.fields()), flush=True); input()"
+        "block = Arena(GRANULE).put(b'left')\n"
+        "print(json.dumps(block.fields()), flush=True); input()"
     )
     memory, pipe = Memory(), subprocess.PIPE
     with subprocess.Popen([sys.executable, "-Pc", program], stdin=pipe, stdout=pipe) as owner:

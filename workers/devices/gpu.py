@@ -120,6 +120,7 @@ class Gpu(Device):
         self._lock = threading.RLock()
 
     def open_memory(self, *, takes_gpu_inputs: bool) -> Memory:
+        self._moved.clear()  # The warm-up's.
         reaches = self.cuda.reachable() if self._uses_ipc and takes_gpu_inputs else ()
         self._memory = Memory(self.cuda.bus_id if self._slab_bytes else "", reaches, self._attach)
         return self._memory

@@ -111,6 +111,8 @@ def _on_gpu(source: Any) -> Array:
             "it is not in main memory, and CuPy is not installed; copy it to the CPU first"
         ) from None
     array: Array = cupy.from_dlpack(source.detach() if hasattr(source, "detach") else source)
+    if hasattr(source, "__dlpack__"):  # As Triton does. The model may be on a stream of its own.
+        cupy.cuda.get_current_stream().synchronize()
     return array
 
 
