@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := broker cli client coordinator core gateway monitoring processes repository testing transport workers
 
-.PHONY: demo test test-gpu chaos soak lint format bench bench-scheduling clean
+.PHONY: demo test test-gpu chaos soak lint format bench bench-scaling bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
@@ -23,6 +23,9 @@ soak: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-scaling: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
 bench-scheduling: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/scheduling.py $(ARGS)

@@ -1,114 +1,131 @@
-"""Batchline beside Triton, on one model repository. docs/performance.md has the method."""
+"""Batchline beside Triton and mosec. docs/performance.md has the method."""
 
 import argparse
-import asyncio
 import contextlib
-import itertools
+import functools
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
+import clients
+import repositories
+import servers
 import uvloop
-from servers import SERVERS, Call
-from workloads import WORKLOADS, Workload, write_repository
+import wrk
+from report import LOOP, SORTED, Results, Row, plot, table
+from workloads import WORKLOADS, Measurement, embedder, measure, sentences
 
-WARM_UP_S = 0.2
+Turn = Callable[[float], Awaitable[Measurement]]
 
-
-class Case(NamedTuple):
-    workload: str
-    concurrency: int
-    server: str
-    delay_us: int
-
-
-class Measurement(NamedTuple):
-    per_second: float
-    median_ms: float
-
-
-async def measure(call: Call, workload: Workload, concurrency: int, seconds: float) -> Measurement:
-    """A closed loop. Each caller has inputs of its own, and every answer is checked."""
-    latencies = []
-    start = time.perf_counter() + WARM_UP_S
-    end = start + seconds
-
-    async def caller(seed: int) -> None:
-        inputs = np.random.default_rng(seed).integers(0, 10**6, (64, 1, 16)).astype(np.float32)
-        pairs = [(x, (x + workload.added).tobytes()) for x in inputs]
-        while True:
-            for x, expected in pairs:
-                if (sent := time.perf_counter()) >= end:
-                    return
-                y = await call(workload.model, x)
-                answered = time.perf_counter()
-                if y.shape != x.shape or y.tobytes() != expected:
-                    raise AssertionError(f"{workload.model} answered {y} to {x}")
-                if start <= answered < end:
-                    latencies.append(answered - sent)
-
-    await asyncio.gather(*map(caller, range(concurrency)))
-    return Measurement(len(latencies) / seconds, statistics.median(latencies) * 1000)
+ROWS = [
+    *(Row(name, concurrency) for concurrency in (64, 1) for name in ("tiny", "chain")),
+    Row("image", 8),
+    Row("stream", 8),
+    Row("embed", 32),
+    Row("chain", 64, "HTTP"),
+    Row("tiny", 64, "HTTP"),
+    Row("tiny", 64, "gRPC"),
+]
+#: A batch of `embed` takes a fifth of a second, so it gets fewer turns, and longer ones.
+_EMBED_STRETCH = 3
 
 
-async def run(options: argparse.Namespace) -> dict[Case, Measurement]:
-    """The servers take turns at each case, so that a slow spell of the machine falls on both."""
-    rounds = defaultdict(list)
-    for delay_us in options.delays:
-        async with contextlib.AsyncExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            write_repository(scratch / "models", delay_us)
-            calls = {}
-            for server in options.servers:
-                (scratch / server).mkdir()
-                starting = SERVERS[server](scratch / "models", scratch / server)
-                calls[server] = await stack.enter_async_context(starting)
-            for _, name, concurrency, server in itertools.product(
-                range(options.rounds), options.workloads, options.concurrency, options.servers
-            ):
-                case = Case(name, concurrency, server, delay_us)
-                result = await measure(calls[server], WORKLOADS[name], concurrency, options.seconds)
-                rounds[case].append(result)
-                print(*case, f"{result.per_second:.0f}/s", file=sys.stderr)
-    return {
-        case: Measurement(*map(statistics.median, zip(*results, strict=True)))
-        for case, results in rounds.items()
+async def line_up(
+    stack: contextlib.AsyncExitStack, rows: list[Row], delay_us: int
+) -> dict[tuple[Row, str], Turn]:
+    """Starts the servers that these rows need. Returns each one's turn at each row."""
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    if embeds := rows[0].workload == "embed":
+        ours = repositories.write_our_embed(scratch / "ours")
+        theirs = repositories.write_tritons_embed(scratch / "theirs", delay_us)
+    else:
+        ours = theirs = repositories.write_shared(scratch / "models", delay_us)
+    files = repositories.embed_files() if embeds else None
+    running = {
+        "Batchline": stack.enter_context(servers.batchline(ours, scratch / "batchline")),
+        "Triton": stack.enter_context(servers.triton(theirs, scratch / "triton")),
+        "mosec": stack.enter_context(servers.mosec(scratch / "mosec", delay_us, files)),
     }
+    turns = {}
+    for row in rows:
+        workload = WORKLOADS[row.workload]
+        for name, server in running.items():
+            if row.way == "HTTP":
+                turn = functools.partial(wrk.measure, server.http, bool(server.grpc))
+            elif server.redis and not row.way:
+                turn = await _turn_with(stack, clients.over_redis(server.redis))
+            elif server.grpc:
+                turn = await _turn_with(stack, clients.over_grpc(server.grpc))
+            elif not row.way:
+                turn = await _turn_with(stack, clients.over_bare_http(server.http))
+            else:
+                continue
+            turns[row, name] = functools.partial(turn, workload, row.concurrency)
+            if embeds and name == "Triton":
+                turns[row, SORTED] = functools.partial(
+                    turn, WORKLOADS["embed_sorted"], row.concurrency
+                )
+                turns[row, LOOP] = _in_process
+    return turns
 
 
-def report(medians: dict[Case, Measurement], servers: list[str]) -> None:
-    """Each server at the queue delay that suits it best."""
-    columns = [f"{server}: requests/s, median, queue delay" for server in servers]
-    print("| Workload | Concurrency |", " | ".join(columns), "| Ratio of requests/s |")
-    print("|---" * (len(servers) + 3) + "|")
-    for row in dict.fromkeys(case[:2] for case in medians):
-        best = [
-            max((c for c in medians if c[:3] == (*row, server)), key=medians.__getitem__)
-            for server in servers
-        ]
-        cells = [
-            f"{medians[c].per_second:,.0f}, {medians[c].median_ms:.2f} ms, {c.delay_us} µs"
-            for c in best
-        ]
-        ratio = medians[best[-1]].per_second / medians[best[0]].per_second
-        print(f"| `{row[0]}` | {row[1]} | {' | '.join(cells)} | {ratio:.2f} |")
+async def _turn_with(stack: contextlib.AsyncExitStack, client: object) -> Callable:
+    return functools.partial(measure, await stack.enter_async_context(client))
+
+
+async def _in_process(_seconds: float) -> Measurement:
+    started = time.perf_counter()
+    embedder()(sentences(), 8)
+    return Measurement(len(sentences()) / (time.perf_counter() - started), 0.0)
+
+
+async def run(rows: list[Row], delays: list[int], rounds: int, seconds: float) -> Results:
+    """The servers take turns at each row, so that a slow spell of the machine falls on all."""
+    plain, embed = (
+        [r for r in rows if (r.workload == "embed") == wanted] for wanted in (False, True)
+    )
+    found = defaultdict(list)
+    for group, stretch, group_delays in ((plain, 1, delays), (embed, _EMBED_STRETCH, [1000])):
+        async with contextlib.AsyncExitStack() as stack:
+            turns = {
+                (*key, delay_us): turn
+                for delay_us in (group_delays if group else ())
+                for key, turn in (await line_up(stack, group, delay_us)).items()
+                if key[0].concurrency > 1 or delay_us == min(delays)  # Nobody to wait for.
+            }
+            for _ in range(max(3, rounds // stretch)):
+                for key in sorted(turns, key=lambda key: rows.index(key[0])):
+                    found[key].append(result := await turns[key](seconds * stretch))
+                    print(*key, f"{result.per_second:.0f}/s", sep=", ", file=sys.stderr)
+
+    best: Results = {row: {} for row in rows}
+    for (row, name, _), results in found.items():
+        median = Measurement(*map(statistics.median, zip(*results, strict=True)))
+        best[row][name] = max(median, best[row].get(name, median))
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
-    parser.add_argument("--concurrency", nargs="+", type=int, default=[64, 1])
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="rows whose names have one of these"
+    )
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
+    parser.add_argument("--plot", type=Path, default=Path("build/performance.svg"))
     options = parser.parse_args()
-    report(uvloop.run(run(options)), options.servers)
+    rows = [row for row in ROWS if any(word in str(row) for word in options.only)]
+    if any(row.way == "HTTP" for row in rows) and not shutil.which("wrk"):
+        parser.error("the HTTP rows need wrk: install it, or choose others with --only")
+    results = uvloop.run(run(rows, options.delays, options.rounds, options.seconds))
+    print(*table(results), sep="\n")
+    plot(results, options.plot)
 
 
 if __name__ == "__main__":

@@ -5,57 +5,17 @@ import asyncio
 import contextlib
 import itertools
 import random
-import shutil
 import statistics
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from pathlib import Path
 
-import numpy as np
 import psutil
 import uvloop
-import yaml
-from run import measure
-from servers import batchline_client, caller
-from workloads import Workload
+from clients import through
+from sleepers import X, chain, serving, sleeper
+from workloads import adding, measure
 
 import batchline
-
-_SOURCES = Path(__file__).parent / "models"
-_TENSORS = {
-    "input": [{"name": "X", "data_type": "FP32", "dims": [-1]}],
-    "output": [{"name": "Y", "data_type": "FP32", "dims": [-1]}],
-}
-X = {"X": np.zeros((1, 16), np.float32)}
-
-
-def sleeper(cost: str, **fields: object) -> dict:
-    """A model whose batches take as long as this expression of `rows` says, in milliseconds."""
-    return {"max_batch_size": 32, "parameters": {"cost_ms": cost}, **fields}
-
-
-def chain(*models: str, max_batch_size: int = 0) -> dict:
-    tensors = ["X", *(f"t{n}" for n in range(1, len(models))), "Y"]
-    steps = [
-        {"model_name": name, "input_map": {"X": source}, "output_map": {"Y": target}}
-        for name, (source, target) in zip(models, itertools.pairwise(tensors), strict=True)
-    ]
-    return {"max_batch_size": max_batch_size, "ensemble_scheduling": {"step": steps}}
-
-
-@contextlib.asynccontextmanager
-async def serving(**models: dict) -> AsyncIterator[batchline.AsyncClient]:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, config in models.items():
-            (version := Path(folder, "models", name, "1")).mkdir(parents=True)
-            (version.parent / "config.yaml").write_text(yaml.safe_dump(_TENSORS | config))
-            if "ensemble_scheduling" not in config:
-                source = "sleeper.py" if "parameters" in config else "megabytes.py"
-                shutil.copy(_SOURCES / source, version / "model.py")
-        async with batchline_client(Path(folder, "models"), Path(folder)) as client:
-            yield client
 
 
 async def adaptive() -> None:
@@ -76,7 +36,7 @@ async def adaptive() -> None:
             for concurrency in (1, 32, 128):
                 rounds = defaultdict(list)
                 for _, name in itertools.product(range(3), models):
-                    result = await measure(caller(client), Workload(name, 1), concurrency, 1.0)
+                    result = await measure(through(client), adding(name, 1), concurrency, 1.0)
                     rounds[name].append(result.per_second)
                 rates = {name: statistics.median(found) for name, found in rounds.items()}
                 ours, best = rates.pop("adaptive"), max(rates, key=rates.__getitem__)
@@ -96,7 +56,7 @@ async def overload() -> None:
         ensemble=chain("batching", "second", max_batch_size=8),
     ) as client:
         for name, added in (("single", 1), ("batching", 1), ("ensemble", 2)):
-            capacity = (await measure(caller(client), Workload(name, added), 48, 3.0)).per_second
+            capacity = (await measure(through(client), adding(name, added), 48, 3.0)).per_second
             successes = await _open_loop(client, name, 3 * capacity, seconds=6.0)
             print(f"| {name} | {capacity:,.0f} | {successes:,.0f} | {successes / capacity:.2f} |")
 

@@ -1,96 +1,96 @@
-"""Starts each server, and calls it through its own asyncio client."""
+"""Starts each server, and says where it listens."""
 
-import asyncio
 import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import tritonclient.grpc.aio as triton
-from tritonclient.utils import InferenceServerException
-
-import batchline
-
-Call = Callable[[str, np.ndarray], Awaitable[np.ndarray]]
-
-# Keeps glibc from handing large buffers back to the kernel after each request.
-_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
-_LOG = "server.log"
-
-
-@contextlib.asynccontextmanager
-async def batchline_client(repository: Path, scratch: Path) -> AsyncIterator[batchline.AsyncClient]:
-    """With its default durability: an append-only file, synced once a second."""
-    command = [sys.executable, "-m", "batchline", "serve", str(repository)]
-    with _running(command, scratch) as process:
-        words = (await asyncio.to_thread(process.stdout.readline)).split()
-        if words[:1] != ["ready"]:
-            raise RuntimeError(f"Batchline did not start:\n{(scratch / _LOG).read_text()}")
-        async with batchline.AsyncClient(words[1]) as client:
-            yield client
+COMMAND = [sys.executable, "-m", "batchline"]
+_HERE = Path(__file__).parent
+_ENVIRONMENT = {
+    # Keeps glibc from handing large buffers back to the kernel after each request.
+    "MALLOC_MMAP_THRESHOLD_": "33554432",
+    "MALLOC_TRIM_THRESHOLD_": "268435456",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+_FREE_PORTS = [f"--{protocol}-port=0" for protocol in ("http", "grpc", "metrics")]
 
 
-def caller(client: batchline.AsyncClient) -> Call:
-    async def call(model: str, x: np.ndarray) -> np.ndarray:
-        return (await client.infer(model, {"X": x}))["Y"]
-
-    return call
-
-
-@contextlib.asynccontextmanager
-async def batchline_server(repository: Path, scratch: Path) -> AsyncIterator[Call]:
-    async with batchline_client(repository, scratch) as client:
-        yield caller(client)
-
-
-@contextlib.asynccontextmanager
-async def triton_server(repository: Path, scratch: Path) -> AsyncIterator[Call]:
-    http, grpc = _free_port(), _free_port()
-    command = [str(Path(__file__).parent / "run-triton"), str(repository), str(http)]
-    command += ["--grpc-port", str(grpc), "--metrics-port", str(_free_port())]
-    with _running(command, scratch) as process:
-        while not await _triton_is_ready(grpc):
-            if process.poll() is not None:
-                raise RuntimeError(f"Triton did not start:\n{(scratch / _LOG).read_text()}")
-            await asyncio.sleep(0.2)
-        async with triton.InferenceServerClient(f"127.0.0.1:{grpc}") as client:
-
-            async def call(model: str, x: np.ndarray) -> np.ndarray:
-                tensor = triton.InferInput("X", x.shape, "FP32").set_data_from_numpy(x)
-                return (await client.infer(model, [tensor])).as_numpy("Y")
-
-            yield call
-
-
-SERVERS = {"Triton": triton_server, "Batchline": batchline_server}
-
-
-async def _triton_is_ready(port: int) -> bool:
-    try:
-        async with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
-            return await client.is_server_ready()
-    except InferenceServerException:
-        return False
+class Server(NamedTuple):
+    pid: int
+    http: str = ""
+    grpc: str = ""
+    redis: str = ""
 
 
 @contextlib.contextmanager
-def _running(command: list[str], scratch: Path) -> Iterator[subprocess.Popen]:
-    with (scratch / _LOG).open("w") as log:
+def batchline_role(scratch: Path, *arguments: object) -> Iterator[Server]:
+    with _running([*COMMAND, *arguments], scratch) as (process, log):
+        # The lines that it prints when it is ready come in one write.
+        places = dict(line.split() for line in process.stdout.read1().decode().splitlines())
+        if "ready" not in places:
+            raise RuntimeError(f"Batchline did not start:\n{log.read_text()}")
+        yield Server(process.pid, places.get("http", ""), places.get("grpc", ""), places["ready"])
+
+
+def batchline(repository: Path, scratch: Path, *flags: str) -> contextlib.AbstractContextManager:
+    """With its default durability: an append-only file, synced once a second."""
+    return batchline_role(scratch, "serve", repository, *_FREE_PORTS, *flags)
+
+
+@contextlib.contextmanager
+def triton(repository: Path, scratch: Path) -> Iterator[Server]:
+    http, grpc = _free_port(), _free_port()
+    command = [_HERE / "run-triton", repository, http, "--grpc-port", grpc]
+    with _running([*command, "--metrics-port", _free_port()], scratch) as running:
+        _await(f"http://127.0.0.1:{http}/v2/health/ready", *running)
+        yield Server(running[0].pid, f"127.0.0.1:{http}", f"127.0.0.1:{grpc}")
+
+
+@contextlib.contextmanager
+def mosec(scratch: Path, delay_us: int, embed_files: Path | None = None) -> Iterator[Server]:
+    port = _free_port()
+    command = [sys.executable, _HERE / "mosec_server.py", "--address", "127.0.0.1", "--port", port]
+    env = {"QUEUE_DELAY_US": str(delay_us)} | (
+        {"EMBED_FILES": str(embed_files)} if embed_files else {}
+    )
+    with _running(
+        [*command, "--timeout", 60_000, "--log-level", "error"], scratch, **env
+    ) as running:
+        _await(f"http://127.0.0.1:{port}/", *running)
+        yield Server(running[0].pid, f"127.0.0.1:{port}")
+
+
+def _await(url: str, process: subprocess.Popen, log: Path) -> None:
+    while process.poll() is None:
+        with contextlib.suppress(OSError), urllib.request.urlopen(url):
+            return
+        time.sleep(0.2)
+    raise RuntimeError(f"{process.args[:2]} did not start:\n{log.read_text()}")
+
+
+@contextlib.contextmanager
+def _running(
+    command: Sequence[object], scratch: Path, **env: str
+) -> Iterator[tuple[subprocess.Popen, Path]]:
+    scratch.mkdir(exist_ok=True)
+    with (log := scratch / "server.log").open("a") as errors:
         process = subprocess.Popen(
-            command,
+            list(map(str, command)),
             cwd=scratch,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | env,
             stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
+            stderr=errors,
         )
     try:
-        yield process
+        yield process, log
     finally:
         process.send_signal(signal.SIGINT)  # SIGKILL would leave Triton's model processes behind.
         process.communicate()

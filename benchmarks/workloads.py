@@ -1,47 +1,115 @@
-"""The model repository that both servers load, and the answers that they must give."""
+"""What callers send, the answers that they must get, and the closed loop that times them."""
 
-import shutil
+import asyncio
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-_MODEL = Path(__file__).parent / "models" / "add_one.py"
+import numpy as np
+from models.embedder import Embedder
+from repositories import embed_files
 
-_TENSORS = """
-max_batch_size: 32
-input [ { name: "X" data_type: TYPE_FP32 dims: [ 16 ] } ]
-output [ { name: "Y" data_type: TYPE_FP32 dims: [ 16 ] } ]
-"""
+#: Takes a model's name and its one input. Gives its output, or a stream's outputs stacked.
+Call = Callable[[str, np.ndarray], Awaitable[np.ndarray]]
+Pairs = Sequence[tuple[np.ndarray, np.ndarray]]
+
+_WARM_UP_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Workload:
     model: str
-    #: The right answer is the input plus this.
-    added: int
+    #: For a caller's number, its inputs with their right answers.
+    pairs: Callable[[int], Pairs]
+    #: How far an answer may be off. With 0 it must be the same bytes.
+    tolerance: float = 0.0
+    responses: int = 1
 
 
-WORKLOADS = {"tiny": Workload("tiny", 1), "chain": Workload("chain", 3)}
+class Measurement(NamedTuple):
+    per_second: float
+    median_ms: float
 
 
-def write_repository(root: Path, queue_delay_us: int) -> None:
-    """`tiny`, and `chain`, an ensemble of three models like it."""
-    links = ("link1", "link2", "link3")
-    for name in ("tiny", *links):
-        (root / name / "1").mkdir(parents=True)
-        shutil.copy(_MODEL, root / name / "1" / "model.py")
-        (root / name / "config.pbtxt").write_text(
-            f'backend: "python"{_TENSORS}'
-            f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}\n"
-            "instance_group [ { count: 1 kind: KIND_CPU } ]\n"
-        )
-    tensors = ("X", "first", "second", "Y")
-    steps = "".join(
-        f'  step {{ model_name: "{name}" model_version: -1\n'
-        f'    input_map {{ key: "X" value: "{tensors[index]}" }}\n'
-        f'    output_map {{ key: "Y" value: "{tensors[index + 1]}" }} }}\n'
-        for index, name in enumerate(links)
-    )
-    (root / "chain" / "1").mkdir(parents=True)
-    (root / "chain" / "config.pbtxt").write_text(
-        f'platform: "ensemble"{_TENSORS}ensemble_scheduling {{\n{steps}}}\n'
-    )
+async def measure(call: Call, workload: Workload, concurrency: int, seconds: float) -> Measurement:
+    """Each caller has inputs of its own, and every answer is checked."""
+    work = list(map(workload.pairs, range(concurrency)))
+    start = time.perf_counter() + _WARM_UP_SHARE * seconds
+    end = start + seconds
+    latencies, done = [], 0.0
+
+    async def caller(pairs: Pairs) -> None:
+        nonlocal done
+        for x, expected in itertools.cycle(pairs):
+            if (sent := time.perf_counter()) >= end:
+                return
+            y = await call(workload.model, x)
+            answered = time.perf_counter()
+            if y.tobytes() != expected.tobytes() and not (
+                workload.tolerance and abs(y.ravel() - expected.ravel()).max() < workload.tolerance
+            ):
+                raise AssertionError(f"{workload.model} answered {y} and not {expected}")
+            if answered > start:
+                latencies.append(answered - sent)
+                # One that straddles an end counts in part, or slow batches would round the rate.
+                done += (min(answered, end) - max(sent, start)) / (answered - sent)
+
+    await asyncio.gather(*map(caller, work))
+    return Measurement(done * workload.responses / seconds, statistics.median(latencies) * 1000)
+
+
+def adding(model: str, added: int) -> Workload:
+    return Workload(model, functools.cache(lambda seed: [(x, x + added) for x in _vectors(seed)]))
+
+
+def _vectors(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 10**6, (64, 1, 16)).astype(np.float32)
+
+
+@functools.cache
+def _images(seed: int) -> Pairs:
+    images = np.random.default_rng(seed).random((2, 1, 3, 224, 224), np.float32)
+    return [(x, (x * 2 * 0.25).mean(axis=(2, 3))) for x in images]
+
+
+@functools.cache
+def _counts(seed: int) -> Pairs:
+    return [(x, np.stack([x + number for number in range(100)])) for x in _vectors(seed)[:4]]
+
+
+@functools.cache
+def sentences() -> list[str]:
+    """512 of 5 to 120 tokens, with a median of 17. Each word is one token, and the ends are two."""
+    random = np.random.default_rng(0)
+    words = ["the", "cat", "dog", "sun", "house", "water", "runs", "green", "over", "music", "old"]
+    lengths = np.clip(random.lognormal(np.log(17), 0.8, 512).round().astype(int), 5, 120)
+    return [" ".join(random.choice(words, length - 2)) for length in lengths]
+
+
+@functools.cache
+def embedder() -> Embedder:
+    return Embedder(embed_files())
+
+
+@functools.cache
+def _embeddings() -> Pairs:
+    texts = [np.array([[text.encode()]], object) for text in sentences()]
+    return list(zip(texts, embedder()(sentences(), 8), strict=True))
+
+
+def _texts(seed: int) -> Pairs:
+    return _embeddings()[seed * 16 :] + _embeddings()[: seed * 16]
+
+
+WORKLOADS = {
+    "tiny": adding("tiny", 1),
+    "chain": adding("chain", 3),
+    "image": Workload("image", _images, tolerance=1e-5),
+    "stream": Workload("stream", _counts, responses=100),
+    "embed": Workload("embed", _texts, tolerance=1e-4),
+    "embed_sorted": Workload("embed_sorted", _texts, tolerance=1e-4),
+}

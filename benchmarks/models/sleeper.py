@@ -10,5 +10,6 @@ class Sleeper(batchline.Model):
         self.cost_ms = compile(self.config["parameters"]["cost_ms"]["string_value"], "cost", "eval")
 
     def predict(self, inputs, requests):
-        time.sleep(eval(self.cost_ms, {"rows": len(inputs["X"])}) / 1000)
+        if cost_ms := eval(self.cost_ms, {"rows": len(inputs["X"])}):
+            time.sleep(cost_ms / 1000)
         return {"Y": inputs["X"] + 1}

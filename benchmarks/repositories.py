@@ -1,0 +1,93 @@
+"""Writes the model repositories that the servers load."""
+
+import itertools
+import runpy
+import shutil
+from pathlib import Path
+
+import yaml
+
+_SOURCES = Path(__file__).parent / "models"
+_EXAMPLE = Path(__file__).parents[1] / "examples" / "embeddings"
+_IMAGE = "3, 224, 224"
+
+
+def write_shared(root: Path, delay_us: int) -> Path:
+    """`tiny`, `chain`, `image` and `stream`, for Triton and Batchline alike."""
+    batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
+    for name in ("tiny", "link1", "link2", "link3"):
+        _write(root / name, _tensors("16", "16") + batching, "add_one.py")
+    _write(root / "chain", _tensors("16", "16") + _steps("link1", "link2", "link3"))
+    for name, factor in (("double", 2), ("quarter", 0.25)):
+        _write(
+            root / name,
+            _tensors(_IMAGE, _IMAGE) + batching + _parameters(factor=factor),
+            "scale.py",
+        )
+    _write(root / "mean", _tensors(_IMAGE, "3") + batching, "scale.py")
+    _write(root / "image", _tensors(_IMAGE, "3") + _steps("double", "quarter", "mean"))
+    decoupled = "model_transaction_policy { decoupled: true }\n"
+    _write(root / "stream", _tensors("16", "16") + batching + decoupled, "count.py")
+    return root
+
+
+def embed_files() -> Path:
+    """The example's repository, with its weights downloaded."""
+    runpy.run_path(str(_EXAMPLE / "download.py"))["download"]()
+    return _EXAMPLE / "models"
+
+
+def write_our_embed(root: Path) -> Path:
+    """The example's ensemble as it is, but for the number of threads."""
+    shutil.copytree(embed_files(), root, symlinks=True)
+    path = root / "minilm" / "config.yaml"
+    threads = {"parameters": {"intra_op_thread_count": "2"}}
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | threads))
+    return root
+
+
+def write_tritons_embed(root: Path, delay_us: int) -> Path:
+    """This Triton has no ONNX backend, and pads nothing, so one Python model does it all."""
+    for name, group in (("embed", 32), ("embed_sorted", 4)):
+        config = (
+            'max_batch_size: 32\ninput [ { name: "TEXT" data_type: TYPE_STRING dims: [ 1 ] } ]\n'
+            'output [ { name: "EMBEDDING" data_type: TYPE_FP32 dims: [ 384 ] } ]\n'
+            f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
+        )
+        _write(root / name, config + _parameters(files=embed_files(), group=group), "embed.py")
+        shutil.copy(_SOURCES / "embedder.py", root / name / "1")
+    return root
+
+
+def _write(directory: Path, config: str, source: str | None = None) -> None:
+    (directory / "1").mkdir(parents=True)
+    if source is None:
+        config = f'platform: "ensemble"\n{config}'
+    else:
+        shutil.copy(_SOURCES / source, directory / "1" / "model.py")
+        config = f'backend: "python"\n{config}instance_group [ {{ count: 1 kind: KIND_CPU }} ]\n'
+    (directory / "config.pbtxt").write_text(config)
+
+
+def _tensors(input_dims: str, output_dims: str) -> str:
+    return (
+        "max_batch_size: 32\n"
+        f'input [ {{ name: "X" data_type: TYPE_FP32 dims: [ {input_dims} ] }} ]\n'
+        f'output [ {{ name: "Y" data_type: TYPE_FP32 dims: [ {output_dims} ] }} ]\n'
+    )
+
+
+def _parameters(**values: object) -> str:
+    line = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}\n'
+    return "".join(itertools.starmap(line.format, values.items()))
+
+
+def _steps(*models: str) -> str:
+    tensors = itertools.pairwise(["X", *(f"t{n}" for n in range(1, len(models))), "Y"])
+    steps = "".join(
+        f'  step {{ model_name: "{name}" model_version: -1\n'
+        f'    input_map {{ key: "X" value: "{source}" }}\n'
+        f'    output_map {{ key: "Y" value: "{target}" }} }}\n'
+        for name, (source, target) in zip(models, tensors, strict=True)
+    )
+    return f"ensemble_scheduling {{\n{steps}}}\n"
