@@ -1,0 +1,63 @@
+groups:
+  - name: batchline
+    rules:
+      - alert: BatchlineDown
+        expr: absent(batchline_serves_counters)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No metrics port answers. Redis is away, or every role is.
+
+      - alert: BatchlinePortDown
+        expr: up{job="batchline"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} at {{ $labels.instance }} cannot be scraped."
+
+      # A model that sleeps is fine, and one that wakes has ten minutes to get a node and load.
+      - alert: BatchlineModelUnserved
+        expr: max by (model) (batchline_demand) > 0 and max by (model) (batchline_ready_instances) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has work, and nothing to run it."
+
+      - alert: BatchlineBacklogOld
+        expr: max by (model) (batchline_oldest_request_age_seconds) > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A request for {{ $labels.model }} is over ten minutes old."
+
+      # Bad requests and cancellations are the caller's doing, so they do not count.
+      - alert: BatchlineModelFailing
+        expr: |
+          sum by (model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
+            / (sum by (model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
+               + sum by (model) (rate(nv_inference_request_success[5m])))
+            > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} fails {{ $value | humanizePercentage }} of its requests."
+
+      - alert: BatchlineRejecting
+        expr: sum by (model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} turns requests away, since its queue is full or too slow."
+
+      - alert: BatchlineRetrying
+        expr: sum by (model) (rate(batchline_retries_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The processes that run {{ $labels.model }} keep dying or losing their lease."
+
+      - alert: BatchlineDeadLetters
+        expr: sum by (model) (increase(batchline_dead_letters_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "See `batchline dead-letters list {{ $labels.model }}`."
