@@ -83,12 +83,11 @@ class Executor:
             self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
             self._statistics.add("padding_rows", all_rows - rows)
         now_s, version = flight.started_s, self._backend.spec.version
+        own_s, padded_s = compute_s / all_rows, compute_s / rows
+        input_s, output_s = input_s / rows, output_s / rows
         for task, result in zip(tasks, results, strict=True):
-            share, own_s = task.rows / rows, compute_s * task.rows / all_rows
-            queue_s = now_s - task.arrived_s
-            result.cost = as_cost(
-                (own_s, compute_s * share, queue_s, input_s * share, output_s * share)
-            )
+            n, queue_s = task.rows, now_s - task.arrived_s
+            result.cost = as_cost((own_s * n, padded_s * n, queue_s, input_s * n, output_s * n))
             result.version = version
         return results
 

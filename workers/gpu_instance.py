@@ -31,6 +31,10 @@ class GpuInstance(Instance):
             is_slow = self._now() > flight.started_s + _LONGEST_POLL_S
             if is_slow or flight.transfer is None or flight.transfer.is_done:
                 self._land()
+            elif not flight.transfer.is_computed:
+                self._fill()
+                if not self._desk.batcher.is_full():  # It could not start yet, so let it grow.
+                    return self._now() + _POLL_S
         wake_s = super()._advance()
         return wake_s if self._flight is None else min(wake_s, self._now() + _POLL_S)
 

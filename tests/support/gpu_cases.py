@@ -213,7 +213,7 @@ class Cases:
         before = counters(served, "double")["step_bytes:device"]
         job = client.submit("chain", {"X": x}, parameters=calls.parameters)
         eventually(lambda: counters(served, "double")["step_bytes:device"] > before)
-        [pid] = calls.ids()
+        [pid] = eventually(calls.ids)
         os.kill(int(pid), signal.SIGKILL)
         assert client.infer("double", {"X": [[1]]}).parameters["pid"] != int(pid)
         gate.open()

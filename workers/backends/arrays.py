@@ -74,18 +74,18 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 )
             whole = self._tensor(spec, array)
             row_shape, row_bytes = whole.shape[1:], ITEM_SIZES[spec.datatype] * array.size // rows
-            end = 0
+            name, datatype, data, end = spec.name, spec.datatype, whole.data, 0
             for task, outputs in zip(tasks, parts, strict=True):
                 start, end = end, end + task.rows
-                if spec.name not in task.outputs:
+                if name not in task.outputs:
                     continue
                 if not spec.batched or task.rows == rows:
-                    outputs[spec.name] = whole
-                elif spec.datatype == BYTES:
-                    outputs[spec.name] = self._tensor(spec, array[start:end])
+                    outputs[name] = whole
+                elif datatype == BYTES:
+                    outputs[name] = self._tensor(spec, array[start:end])
                 else:
-                    data = whole.data[start * row_bytes : end * row_bytes]
-                    outputs[spec.name] = as_tensor((spec.datatype, (task.rows, *row_shape), data))
+                    part = data[start * row_bytes : end * row_bytes]
+                    outputs[name] = as_tensor((datatype, (task.rows, *row_shape), part))
         return list(map(self._complete, parts, tasks))
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
