@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .connection import Broker
 from .lua import Script
 
-_BACKLOG = Script("backlog")
+BACKLOG = Script("backlog")
 
 
 class Backlog(NamedTuple):
@@ -18,5 +18,5 @@ class Backlog(NamedTuple):
 
 
 def read_backlog(broker: Broker, model: str) -> Backlog:
-    waiting, held, oldest_ms = broker.run(_BACKLOG, broker.model_keys(model).anchor)
+    waiting, held, oldest_ms = broker.run(BACKLOG, broker.model_keys(model).anchor)
     return Backlog(waiting, held, oldest_ms / 1000)

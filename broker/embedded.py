@@ -1,7 +1,9 @@
 """The private Redis that `serve` runs when it is not given one."""
 
+import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -9,6 +11,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 from urllib.parse import quote
 
 import redis
@@ -18,6 +21,8 @@ from ..processes.children import Child, describe_exit, kill, spawn_server
 from ..processes.scratch import MAX_SOCKET_PATH, short_temporary_directory
 from .address import Address
 from .connection import Broker
+
+log = logging.getLogger(__name__)
 
 _STOP_TIMEOUT_S = 60.0
 
@@ -75,9 +80,15 @@ class EmbeddedRedis:
         """Returns once the server has loaded its data and answers."""
         settings = _SETTINGS | {"dir": str(self._directory), "unixsocket": str(self._socket)}
         options = [part for name, value in settings.items() for part in (f"--{name}", value)]
-        self._socket.unlink(missing_ok=True)  # Or a predecessor that is still dying could answer.
-        with self._log.open("wb") as output:
-            self.process = spawn_server([find_server(), *options], output.fileno())
+        # The server holds this one, so a predecessor that is still writing its log is waited for.
+        with (self._directory / "redis.lock").open("w") as lock:
+            while not _try_lock(lock):
+                if give_up():
+                    return
+                time.sleep(0.05)
+            with self._log.open("wb") as output:
+                command = [find_server(), *options]
+                self.process = spawn_server(command, output.fileno(), [lock.fileno()])
         broker = Broker(self.address)
         while not give_up():
             if (status := self.process.poll()) is not None:
@@ -90,6 +101,12 @@ class EmbeddedRedis:
                 time.sleep(0.01)
         broker.close()
 
+    def tend(self, give_up: Callable[[], bool]) -> None:
+        """Start it again if it has ended."""
+        if self.process and (status := self.process.poll()) is not None:
+            log.error("the embedded Redis %s; restarting it", describe_exit(status))
+            self.start(give_up)
+
     def close(self) -> None:
         if self.process is not None:
             self.process.terminate()  # It syncs its log to disk first.
@@ -97,10 +114,19 @@ class EmbeddedRedis:
                 self.process.wait(_STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 kill(self.process)
-        self._socket.unlink(missing_ok=True)
+            self._socket.unlink(missing_ok=True)
         if self._socket.parent != self._directory:
-            self._socket.parent.rmdir()
+            with contextlib.suppress(OSError):  # A predecessor's socket is still in it.
+                self._socket.parent.rmdir()
         self._lock.close()
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _socket_directory(directory: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
@@ -63,6 +64,11 @@ class Producer:
         self._probing = asyncio.Lock()
         #: For each hash tag that is out of reach: since when, and when it was last tried.
         self._outages: dict[str, tuple[float, float]] = {}
+
+    def expect_outages(self, timeout_s: float) -> None:
+        """For a process that has reached this Redis by other means, and can wait this long."""
+        self.address = dataclasses.replace(self.address, outage_timeout_s=timeout_s)
+        self._reached = True
 
     def refuse_calls(self) -> None:
         self._closed = True

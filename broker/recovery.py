@@ -8,6 +8,7 @@ import redis
 
 from ..core.config import DEFAULT_RESULT_TTL_S, ModelConfig
 from . import lua
+from .backlog import read_backlog
 from .connection import Broker, as_dict
 from .keys import GROUP, ModelKeys
 from .membership import new_id, read_fleet
@@ -52,17 +53,19 @@ def expire_unregistered(broker: Broker, registered: Container[str]) -> None:
     for model in map(bytes.decode, broker.call("SMEMBERS", key)):
         if model in registered:
             broker.call("SREM", key, model)
-        elif not _expire(broker, model, DEFAULT_RESULT_TTL_S):
+            continue
+        recover(broker, [model])
+        _expire(broker, model, DEFAULT_RESULT_TTL_S)
+        backlog = read_backlog(broker, model)
+        if not (backlog.waiting or backlog.held):
             broker.call("SREM", key, model)
             broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
 
 
-def _expire(broker: Broker, model: str, result_ttl_s: float) -> bool:
-    """Returns whether any job is left that has a deadline."""
+def _expire(broker: Broker, model: str, result_ttl_s: float) -> None:
     arguments, next_ms = (f"model {model!r}", math.ceil(result_ttl_s * 1000)), 0
     while next_ms is not None and next_ms <= 0:
         next_ms = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
-    return next_ms is not None
 
 
 def _consumers(broker: Broker, queue: str) -> set[str]:

@@ -13,6 +13,8 @@ from .connection import Broker, as_dict
 
 log = logging.getLogger(__name__)
 
+#: A model that is missing for longer than this was unloaded, and not just lost by Redis.
+RESTORATION_S = 3.0
 _UNREGISTER = lua.Script("unregister")
 
 

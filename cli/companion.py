@@ -4,10 +4,11 @@ import logging
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping
 
 from ..core.errors import ConfigError
-from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
+from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module, stopped_since
 from ..processes.scratch import private_directory
 from ..processes.signals import PARENT_STOP, SUPERVISED_VARIABLE
 
@@ -15,8 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Companion:
-    def __init__(self, role: str, flags: Mapping[str, object]) -> None:
-        self._role = role
+    def __init__(self, role: str, flags: Mapping[str, object], lease_s: float) -> None:
+        self._role, self._lease_s = role, lease_s
+        self._stopped_s: float | None = None
         #: By name, such as `http_port`. A restart takes them as they then are.
         self.flags = dict(flags)
         self._backoff = Backoff()
@@ -33,6 +35,10 @@ class Companion:
 
     def tend(self) -> float:
         """Restart it if it has died. Returns how long it can be left alone."""
+        self._stopped_s = stopped_since(self._process, self._stopped_s)
+        if self._stopped_s and time.monotonic() - self._stopped_s > self._lease_s:
+            self._stopped_s = None
+            kill(self._process)
         if (status := self._process.poll()) is not None and not self._dead:
             log.error("the %s %s; restarting it", self._role, describe_exit(status))
             self.close()

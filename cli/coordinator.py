@@ -26,6 +26,7 @@ def run_coordinator(
 ) -> None:
     configure_logging("coordinator")
     signals = Signals()
+    signals.limit_drain(drain_timeout_s)
     broker = Broker(address)
     broker.check_server()
     start_exporting(broker)

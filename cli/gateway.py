@@ -15,6 +15,7 @@ from ..processes.signals import Signals
 def run_gateway(address: Address, settings: Settings) -> None:
     configure_logging("gateway")
     signals = Signals()
+    signals.limit_drain(settings.drain_timeout_s)
     broker = Broker(address)
     broker.check_server()
     start_exporting(broker)

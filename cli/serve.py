@@ -1,6 +1,7 @@
 """`batchline serve`: a worker that also looks after a coordinator, a gateway and a Redis."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -14,7 +15,6 @@ from ..broker.connection import Broker
 from ..broker.embedded import EmbeddedRedis
 from ..broker.membership import end_all_leases
 from ..broker.registry import unregister_others
-from ..processes.children import describe_exit
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
 from ..workers.supervisor import Supervisor, WorkerSettings
@@ -35,6 +35,7 @@ def run_serve(
 ) -> None:
     configure_logging("serve")
     signals = Signals()
+    signals.limit_drain(settings.drain_timeout_s)
     repository = settings.open_repository(give_up=lambda: signals.stopping)
     with contextlib.ExitStack() as stack:
         embedded = None
@@ -60,8 +61,10 @@ def run_serve(
         companions, coordinator_flags = {}, {"step_port": 0, "metrics_port": ""}
         for role, flags in {"gateway": gateway_flags, "coordinator": coordinator_flags}.items():
             if flags is not None:
-                companions[role] = Companion(role, {**shared, **flags})
+                companions[role] = Companion(role, {**shared, **flags}, settings.lease_s)
                 stack.callback(companions[role].close)
+        if embedded:  # In the drain too: an init system may have signalled Redis along with us.
+            supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
         supervisor.load(repository)
         announced = _await_companions(companions, supervisor, signals)
         if not signals.stopping:
@@ -70,9 +73,6 @@ def run_serve(
 
         while not signals.stopping:
             supervisor.tend(min(companion.tend() for companion in companions.values()))
-            if embedded and embedded.process and (status := embedded.process.poll()) is not None:
-                log.error("the embedded Redis %s; restarting it", describe_exit(status))
-                embedded.start(give_up=lambda: signals.stopping)
         _drain(companions, supervisor, time.monotonic() + settings.drain_timeout_s)
 
 

@@ -16,6 +16,7 @@ from ..workers.supervisor import Supervisor, WorkerSettings
 def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
     configure_logging("worker")
     signals = Signals()
+    signals.limit_drain(settings.drain_timeout_s)
     repository = settings.open_repository(give_up=lambda: signals.stopping)
     broker = Broker(address)
     broker.check_server()

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from ..broker import lua, routing, statistics
+from ..broker.backlog import BACKLOG, Backlog
 from ..broker.keys import ModelKeys
 from ..broker.ledger import Ledger, lost
 from ..broker.notices import ack_text
 from ..broker.producer import Producer
+from ..broker.registry import RESTORATION_S
 from ..broker.routing import Admission
 from ..core import wire
 from ..core.config import DEFAULT_RESULT_TTL_S
@@ -49,7 +51,8 @@ class Channel:
         self.keys = ModelKeys(producer.address.namespace, model)
         #: None while the model is not known to be registered.
         self.normalizer: Normalizer | None = None
-        self._config_due_s = 0.0
+        self._config_due_s = self._config_stale_s = 0.0
+        self._deserted_since_s: float | None = None
         self._fetch: asyncio.Task[BatchlineError | None] | None = None
         self._turn, self._in_line = asyncio.Lock(), 0
 
@@ -181,8 +184,10 @@ class Channel:
     def _try(self, make: Callable[[], T]) -> T | None:
         if self.normalizer is None:
             return None
-        if time.monotonic() > self._config_due_s:
+        if (now_s := time.monotonic()) > self._config_due_s:
             self._start_fetch()
+        if now_s > self._config_stale_s:
+            return None  # It has been idle, and the model may have gone meanwhile.
         try:
             return make()
         except (InvalidRequest, NotFound, Unsupported):
@@ -208,15 +213,31 @@ class Channel:
         """Returns its error, because there may be nobody to raise it to."""
         try:
             config = await self.producer.config(self.model)
+            await self._note_desertion(config is None)
         except BatchlineError as error:
             return error
+        self._config_stale_s = time.monotonic() + 2 * _CONFIG_MAX_AGE_S
         if config is None:
             self.normalizer = None
         elif self.normalizer is None or self.normalizer.config != config:
             self.normalizer = Normalizer(config)
         return None
 
+    async def _note_desertion(self, is_unregistered: bool) -> None:
+        """Ends the wait for a model that is unloaded, once no worker is finishing its queue."""
+        if not (is_unregistered and self._waiting) or await self._is_being_served():
+            self._deserted_since_s = None
+        elif self._deserted_since_s is None:
+            self._deserted_since_s = time.monotonic()
+        elif time.monotonic() - self._deserted_since_s > RESTORATION_S:
+            self._fail_all(NotFound(f"model {self.model!r} was unloaded before it could answer"))
+
+    async def _is_being_served(self) -> bool:
+        return bool(Backlog(*await self.producer.run(BACKLOG, self.keys.anchor, ())).held)
+
     def _audit(self) -> None:
+        if self._waiting and time.monotonic() > self._config_due_s:
+            self._start_fetch()
         if self._waiting and self._ledger.needs_audit(time.monotonic()):
             self._admissions.poke()
 

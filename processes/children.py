@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, and when to start them again."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -42,7 +43,7 @@ def spawn_module(
     )
 
 
-def spawn_server(command: Sequence[str], output: int) -> Child:
+def spawn_server(command: Sequence[str], output: int, pass_fds: Sequence[int] = ()) -> Child:
     """Run a program in its own session, so that Ctrl-C leaves it up while its users drain."""
     parent = os.getpid()
     return subprocess.Popen(
@@ -50,6 +51,7 @@ def spawn_server(command: Sequence[str], output: int) -> Child:
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
+        pass_fds=pass_fds,
         start_new_session=True,
         preexec_fn=lambda: _die_with(parent, signal.SIGTERM),
     )
@@ -68,6 +70,14 @@ def kill(child: Child) -> None:
     child.wait()
 
 
+def stopped_since(child: Child, known_s: float | None) -> float | None:
+    """Since when a signal has had it stopped, given the last answer. None if it runs."""
+    with contextlib.suppress(ChildProcessError):  # It has just died.
+        if change := os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
+            return time.monotonic() if change.si_code == os.CLD_STOPPED else None
+    return known_s
+
+
 def describe_exit(returncode: int) -> str:
     if returncode < 0:
         return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
@@ -77,18 +87,19 @@ def describe_exit(returncode: int) -> str:
 class Backoff:
     """When to restart a child: soon at first, and later each time that it dies young."""
 
-    _FIRST_S, _LONGEST_S, _HEALTHY_S = 0.05, 5.0, 10.0
+    _FIRST_S, _AT_WORK_S, _LONGEST_S, _HEALTHY_S = 0.05, 0.25, 5.0, 10.0
 
     def __init__(self) -> None:
         self._delay_s = 0.0
         self._due_s = 0.0
 
-    def died(self) -> None:
+    def died(self, *, at_work: bool = False) -> None:
+        """A death `at_work` is most likely one request's doing, and others are waiting."""
         now = time.monotonic()
         if now - self._due_s > self._HEALTHY_S + self._delay_s:
             self._delay_s = self._FIRST_S
         else:
-            self._delay_s = min(self._delay_s * 2, self._LONGEST_S)
+            self._delay_s = min(self._delay_s * 2, self._AT_WORK_S if at_work else self._LONGEST_S)
         self._due_s = now + self._delay_s
 
     @property

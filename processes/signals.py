@@ -1,15 +1,19 @@
 """Turns signals, and news from other threads, into something that an event loop can wait for."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
+import threading
+import time
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 #: A process that is started with this variable stops only at its parent's `PARENT_STOP`.
 SUPERVISED_VARIABLE = "_BATCHLINE_SUPERVISED"
 PARENT_STOP = signal.SIGUSR1
+_LAST_CHANCE_S = 8.0
 
 
 class Waker:
@@ -42,6 +46,7 @@ class Signals(Waker):
         #: Ctrl-C was pressed again: exit now.
         self.impatient = False
         self._interrupted = False
+        self._stopped = threading.Event()
         signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, _do_nothing)
         if os.environ.pop(SUPERVISED_VARIABLE, None):
@@ -53,8 +58,20 @@ class Signals(Waker):
                 signal.signal(number, self._on_stop)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
+    def limit_drain(self, drain_timeout_s: float) -> None:
+        """Exit soon after the drain's time is up, even if a silent Redis has us waiting."""
+
+        def enforce() -> None:
+            self._stopped.wait()
+            time.sleep(drain_timeout_s + _LAST_CHANCE_S)
+            logging.getLogger(__name__).error("the drain is stuck; exiting")
+            os._exit(1)
+
+        threading.Thread(target=enforce, name="drain limit", daemon=True).start()
+
     def _on_stop(self, number: int, _frame: FrameType | None) -> None:
         self.stopping = True
+        self._stopped.set()
         self.wake()  # An event loop may have taken the wake-up descriptor for itself.
         if number == signal.SIGINT:
             self.impatient, self._interrupted = self._interrupted, True

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -28,6 +29,8 @@ _OUTLOOK_MAX_AGE_S = 2.0
 _WATCH_S = 0.02
 #: Models that call each other while they warm up must not wait for each other for good.
 _WARM_UP_TIMEOUT_S = 60.0
+#: A call that gave up on Redis would fail its caller's request for good, so it waits long.
+_OUTAGE_S = 300.0
 
 
 class FleetHost(Host):
@@ -100,7 +103,7 @@ class FleetHost(Host):
             raise refusal
         with self._lock:
             if self._client is None:
-                self._client = AsyncClient(self._broker.address.url), LoopThread()
+                self._client = _patient_client(self._broker), LoopThread()
             client, loop = self._client
             channel = client._board(call.model).channel
         return channel, call.fields | {"callers": callers, "timeout": self._timeout_s(call)}, loop
@@ -132,13 +135,23 @@ class FleetHost(Host):
         return timeout_s if timeout_s < math.inf else None
 
     def _look(self) -> Outlook:
-        try:
+        def read() -> Outlook:
             with self._lock:
-                outlook = Outlook(self._catalog.read(), read_fleet(self._broker))
+                return Outlook(self._catalog.read(), read_fleet(self._broker))
+
+        due_s = time.monotonic() + _OUTAGE_S
+        try:
+            outlook = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
         except redis.RedisError as error:
             raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
         self._outlook, self._outlook_s = outlook, self._broker.now()
         return outlook
+
+
+def _patient_client(broker: Broker) -> AsyncClient:
+    client = AsyncClient(broker.address.url)
+    client._producer.expect_outages(_OUTAGE_S)
+    return client
 
 
 class _Replies:

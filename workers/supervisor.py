@@ -70,6 +70,8 @@ class Supervisor:
         )
         #: Replaced whole by the lease's thread.
         self.fleet = Fleet()
+        #: Called whenever it has woken, which it does when any child ends.
+        self.chore: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
         self._lease.start()
@@ -146,6 +148,7 @@ class Supervisor:
 
     def _step(self, timeout_s: float) -> dict[Slot, str]:
         failures = self._pool.step(timeout_s)
+        self.chore()
         self._publish()
         self._pool.introduce(self.fleet.endpoints())
         return failures

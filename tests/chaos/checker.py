@@ -13,15 +13,15 @@ _DESTINATION = re.compile(rb"\{\w+:(\w+):0\}:(inbox|stream|job):")
 KINDS = ("lost", "answered twice", "wrong", "forbidden error")
 
 
-def check(calls, redis_directory):
+def check(calls, redis_directory, fault_times):
     """The calls that broke a promise, by how; and how many ended as promise 2 allows."""
-    published = _published(redis_directory)
+    published, finals_by_key = _published(redis_directory)
     found, excused = {kind: [] for kind in KINDS}, 0
     totals, broken = Counter(), set()
     for call in calls:
         responses = published[call.model, call.id]
-        finals = sum(final for _, final in responses)
-        indexes = [index for index, _ in responses]
+        finals = sum(final for _, final, _ in responses)
+        indexes = [index for index, _, _ in responses]
         expected = _expected(call, totals)
         is_whole = call.ending == "ok"
         if finals > 1 or len(set(indexes)) < len(indexes):
@@ -35,18 +35,33 @@ def check(calls, redis_directory):
         ):
             found["wrong"].append(call)
         elif not is_whole:
-            is_stream_cut = call.model in ("count", "counted") and call.values
+            # The error must be the one that was published, and right after the last value.
+            is_stream_cut = (
+                call.model in ("count", "counted") and 0 < len(call.values) == len(responses) - 1
+            )
+            is_sequence_lost = call.sequence in broken or (
+                call.sequence and _meets(call, fault_times)
+            )
+            is_published = responses and responses[-1][2] == "UNAVAILABLE"
             if (
-                finals
+                is_published
                 and call.ending.startswith("UNAVAILABLE")
-                and (is_stream_cut or call.sequence)
+                and (is_stream_cut or is_sequence_lost)
             ):
                 excused += 1
             else:
                 found["forbidden error"].append(call)
         if call.sequence and not is_whole:
             broken.add(call.sequence)
+    # Also the requests that coordinators and models made, which no caller knows of.
+    found["answered twice"] = found["answered twice"] or [
+        k for k, n in finals_by_key.items() if n > 1
+    ]
     return found, excused
+
+
+def _meets(call, fault_times):
+    return any(call.sent_s < end and call.ended_s > start for start, end in fault_times)
 
 
 def _expected(call, totals):
@@ -65,8 +80,8 @@ def _expected(call, totals):
 
 
 def _published(directory):
-    """For each model and request id, the index and final flag of every response, in order."""
-    published = defaultdict(list)
+    """For each model and request id, each response's index, final flag and error code."""
+    published, finals_by_key = defaultdict(list), Counter()
     for command, key, *rest in (c for c in _commands(directory) if len(c) > 3):
         if command.upper() in (b"XADD", b"HSET") and (place := _DESTINATION.match(key)):
             fields = rest[len(rest) % 2 :]
@@ -74,9 +89,10 @@ def _published(directory):
                 if name.isdigit() or name == b"response":
                     response = msgpack.unpackb(value)
                     published[place[1].decode(), response["id"]].append(
-                        (response["index"], response["final"])
+                        (response["index"], response["final"], response.get("error", [None])[0])
                     )
-    return published
+                    finals_by_key[place[1], response["key"]] += response["final"]
+    return published, finals_by_key
 
 
 def _commands(directory):

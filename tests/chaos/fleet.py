@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 from batchline.processes.scratch import private_directory
-from support.models import ensemble, model, native, step, write_repository
+from support import eventually
+from support.models import ensemble, model, native, step, triton, write_repository
 from support.processes import RedisServer, Role, free_port
 
 LEASE_S = 1.0
@@ -30,6 +31,11 @@ for request in requests:
     request.state["total"] = value % 1_000_003
 return [{"Y": np.array([[request.state["total"]]], np.int32)} for request in requests]
 """
+_CALL = """
+def execute(self, requests):
+    names = dict(model_name="affine", requested_output_names=["Y"])
+    return [pb.InferenceRequest(inputs=request.inputs(), **names).exec() for request in requests]
+"""
 _SEQUENCES = {
     "oldest": {"max_candidate_sequences": 32},
     "max_sequence_idle_microseconds": 60 * 10**6,
@@ -38,6 +44,7 @@ MODELS = {
     "affine": (model(**_BATCHED), native(_WORK + 'return {"Y": inputs["X"] * 3 + 1}')),
     "count": (model(), native(_COUNT, "stream(self, inputs, request)")),
     "fold": (model(sequence_batching=_SEQUENCES), native(_WORK + _FOLD)),
+    "calling": (model(**_BATCHED), triton(_CALL)),
     "twice": ensemble(step("affine", "X", "M"), step("affine", "M", "Y")),
     "counted": ensemble(step("count", "X", "M"), step("affine", "M", "Y")),
     "folded": ensemble(step("affine", "X", "M"), step("fold", "M", "Y")),
@@ -80,6 +87,28 @@ class Fleet:
         self.redis.process.send_signal(signal.SIGCONT)
         self.redis.stop()
         shutil.rmtree(self._scratch)
+
+    def complaints(self):
+        """Once traffic has ended: roles that died unasked or logged a bug, and work left over."""
+        found = [
+            f"the {kind} has exited"
+            for kind, role in self._roles
+            if role.process.poll() is not None
+        ]
+        found += [
+            f"{log} has a traceback"
+            for log in self._directory.glob("*.log")
+            if "Traceback" in log.read_text()
+        ]
+        redis = self.redis.connection
+
+        def left_over():
+            queues = [key for key in redis.scan_iter("*:queue*", _type="stream") if redis.xlen(key)]
+            return queues + redis.keys("*:load") + redis.keys("*:parked")
+
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not left_over())
+        return found + [f"{key} is left over" for key in left_over()]
 
     def inflict(self, fault, random):
         """Returns once whatever it hit is serving again."""

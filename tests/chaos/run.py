@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from .checker import check
-from .fleet import FAULTS, Fleet
+from .fleet import FAULTS, LEASE_S, Fleet
 from .traffic import Traffic
 
 
@@ -23,7 +23,7 @@ def run(
     directory, faults, *, seed, requests=0, least_faults=None, checks_ownership=True, say=print
 ):
     """Returns the calls, the faults inflicted, and the checker's verdict."""
-    chance, inflicted = random.Random(seed), []
+    chance, inflicted, fault_times = random.Random(seed), [], []
     with (
         Fleet(directory, checks_ownership=checks_ownership) as fleet,
         ThreadPoolExecutor(1) as pool,
@@ -40,11 +40,16 @@ def run(
                     break
                 time.sleep(chance.uniform(0.3, 1.2))
                 say(f"{time.strftime('%X')} after {len(traffic.calls):>7,} requests: {fault}")
+                started_s = time.monotonic()
                 fleet.inflict(fault, chance)
+                # It can take a lease, and a restart, before its effects reach a sequence's caller.
+                fault_times.append((started_s, time.monotonic() + 3 * LEASE_S))
                 inflicted.append(fault)
             time.sleep(0.5)
 
         nemesis = pool.submit(inflict)
         asyncio.run(traffic.run(is_enough=nemesis.done))
         nemesis.result()
-    return traffic.calls, inflicted, *check(traffic.calls, directory)
+        complaints = fleet.complaints()
+    found, excused = check(traffic.calls, directory, fault_times)
+    return traffic.calls, inflicted, found | {"other complaints": complaints}, excused

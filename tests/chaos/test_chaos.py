@@ -18,7 +18,7 @@ SHORT = [
 def test_no_promise_is_broken(tmp_path):
     calls, _, found, _ = run(tmp_path, SHORT, seed=1)
     assert {kind: offenders[:3] for kind, offenders in found.items() if offenders} == {}
-    assert len({call.model for call in calls if call.ending == "ok"}) == 6
+    assert len({call.model for call in calls if call.ending == "ok"}) == 7
 
 
 def test_without_the_ownership_check_the_checker_finds_second_answers(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -22,6 +23,8 @@ class Call:
     values: list[int] = field(default_factory=list)
     #: `ok`, or an error's code and message. None while there is no final response.
     ending: str | None = None
+    sent_s: float = field(default_factory=time.monotonic)
+    ended_s: float = 0.0
 
 
 class Traffic:
@@ -49,7 +52,7 @@ class Traffic:
             await asyncio.gather(*(repeat(c) for c, count in callers.items() for _ in range(count)))
 
     async def _infer(self):
-        call = self._new(["affine", "twice"])
+        call = self._new(["affine", "twice"] * 4 + ["calling"])
         await self._note(call, self._ask(call))
 
     async def _job(self):
@@ -137,3 +140,4 @@ class Traffic:
             call.ending = f"{error.code}: {error}"
         except TimeoutError:
             pass
+        call.ended_s = time.monotonic()

@@ -141,3 +141,36 @@ def test_a_model_that_has_left_the_repository_is_not_found_after_a_restart(site)
     server = site.start("serve", site.repository, env={"BATCHLINE_PORT": "tcp://service:80"})
     with batchline.Client(server.ready().url) as client, pytest.raises(batchline.NotFound):
         client.infer("e", {"X": [[1]]})
+
+
+def test_sigterm_to_every_process_still_drains(site, gate):
+    """An init system signals the embedded Redis too."""
+    server = serve(site)
+    with batchline.Client(server.url) as client:
+        job = client.submit("e", {"X": [[4]]}, request_id="j", parameters=gate.parameters)
+        gate.entered()
+        for process in server.family():
+            process.terminate()
+        eventually(lambda: "Redis exited" in server.output)
+        gate.open()
+        assert server.wait() == 0
+    assert "not drained" not in server.output
+    [log] = (site.directory / ".batchline").glob("appendonlydir/*.incr.aof")
+    assert b"succeeded" in log.read_bytes(), job
+
+
+def test_a_restart_waits_for_the_redis_before_it_and_a_stopped_coordinator_is_replaced(site):
+    first = serve(site)
+    [old] = [process for process in first.family() if "-server" in process.name()]
+    old.suspend()
+    try:
+        first.process.kill()
+        first.wait()
+        second = site.start("serve", site.repository, "--lease", 1)
+        eventually(lambda: any("redis.lock" in f.path for f in second.family()[0].open_files()))
+    finally:
+        old.resume()
+    with batchline.Client(second.ready().url) as client:
+        [coordinator] = [p for p in second.family() if "coordinator" in p.cmdline()]
+        coordinator.suspend()
+        assert client.infer("e", {"X": [[4]]})["Y"].item() == 8

@@ -157,3 +157,24 @@ def test_a_load_may_bring_its_own_configuration(fleet, http):
     with pytest.raises(batchline.InvalidRequest, match="max_batch_size is 2"):
         fleet.client.infer("first", {"X": [[1]] * 3})
     assert order(http, "load", "first", config="{").status == 400
+
+
+def test_nobody_waits_for_ever_on_a_model_that_was_unloaded(site, gate):
+    server = site.serve(*FLAGS, "--load-model=whole", "--drain-timeout=0.2", **MODELS)
+    http = Http(server)
+    with ThreadPoolExecutor() as pool, batchline.Client(site.url) as idle:
+        idle.infer("first", {"X": [[1]]})
+        block(site.client, gate, "first")
+        block(site.client, gate, "part")
+        waiting = [
+            pool.submit(site.client.infer, name, {"X": [[1]]}) for name in ("first", "whole")
+        ]
+        eventually(lambda: site.redis.xlen(site.keys("first").intake) == 2)
+        eventually(lambda: site.redis.xpending(site.keys("whole").intake, "consumers")["pending"])
+        for name in ("first", "part"):
+            order(http, "unload", name)
+        for call in waiting:
+            with pytest.raises(batchline.NotFound, match="unloaded"):
+                call.result()
+        with pytest.raises(batchline.NotFound):
+            idle.infer("first", {"X": [[1]]})

@@ -133,3 +133,38 @@ def test_sigterm_drains_through_ensembles_and_calls(site, gate, tmp_path, role, 
     assert leaving.wait() == 0
     assert job.result(timeout=0)["Y"].item() == 42
     assert "not drained" not in leaving.output
+
+
+def test_a_models_call_and_a_drain_outlast_a_redis_outage(own_redis, deploy, gate, tmp_path):
+    redis = own_redis("--appendonly", "yes")
+    site = deploy(redis)
+    site.write(**CALLERS)
+    url = f"{site.url}&outage_timeout=0.1"
+    coordinator = site.start("coordinator", "--redis", url)
+    site.start("worker", site.repository, "--redis", url).ready()
+    job = site.client.submit("around", {"X": [[21]]}, parameters=gate.parameters)
+    eventually((tmp_path / "gate.waiting").exists)
+    coordinator.process.terminate()
+    eventually(lambda: "draining" in coordinator.output)
+    redis.stop()
+    gate.open()
+    time.sleep(1)  # Far longer than a client would wait.
+    redis.start()
+    assert job.result()["Y"].item() == 42
+    assert coordinator.wait() == 0
+
+
+def test_a_role_exits_even_if_redis_is_silent(own_redis, deploy):
+    redis = own_redis()
+    site = deploy(redis)
+    site.write(m=model())
+    roles = [site.worker("--drain-timeout", 0), site.coordinator("--drain-timeout", 0)]
+    for role in roles:
+        role.ready()
+    redis.process.send_signal(signal.SIGSTOP)
+    try:
+        for role in roles:
+            role.process.terminate()
+        assert [role.wait() for role in roles] == [1, 1]
+    finally:
+        redis.process.send_signal(signal.SIGCONT)
