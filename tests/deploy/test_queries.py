@@ -92,7 +92,7 @@ def test_a_fleet_sleeps_and_wakes_and_every_query_tells_the_truth(site, promethe
     cluster.start("worker-softmax")
     cluster.stop("worker-softmax")
     cluster.wants(0, 0)
-    assert firing(prometheus) == {}
+    eventually(lambda: firing(prometheus) == {}, "Prometheus to forget the worker's port")
 
     # Both steps wake, though only the ensemble has requests and `best` has never run.
     jobs = [cluster.client.submit("classify", SCORES)]
