@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from . import lua
 from .connection import Broker, as_dict
 
+_WITHDRAW = lua.Script("withdraw_order")
+
 
 @dataclass(frozen=True)
 class Order:
@@ -36,8 +38,11 @@ def read_orders(broker: Broker) -> dict[str, Order]:
     return {name.decode(): Order(**json.loads(record)) for name, record in records.items()}
 
 
-def forget_order(broker: Broker, name: str) -> None:
-    broker.call("HDEL", _key(broker), name)
+def withdraw_order(broker: Broker, name: str, order: Order, before: Order | None) -> None:
+    """Go back to the order before it, unless a later one has come."""
+    record = json.dumps(dataclasses.asdict(before)) if before else ""
+    keys = (_key(broker), broker.registry_keys.changes)
+    broker.run(_WITHDRAW, keys, (name, order.revision, record))
 
 
 def _key(broker: Broker) -> str:

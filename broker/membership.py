@@ -35,6 +35,8 @@ class Member:
     #: Only under explicit model control: for each model, the revision of the last order that the
     #: worker carried out, and the error if that failed.
     outcomes: dict[str, list[Any]] | None = None
+    #: The models that have ready instances, of which none has reached this coordinator.
+    out_of_reach: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Fleet:
 
     def instances(self) -> set[str]:
         return {name for member in self.members for name in member.instances}
+
+    def ready_models(self) -> set[str]:
+        serving = (member for member in self.members if member.state == SERVING)
+        return {i["model"] for member in serving for i in member.instances.values() if i["ready"]}
 
     def endpoints(self) -> dict[str, dict[str, str]]:
         return {member.id: member.endpoint for member in self.members if member.endpoint}

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import redis
 
@@ -55,6 +55,17 @@ def read_statistics(broker: Broker, model: str) -> defaultdict[int, Counter[str]
         version, _, name = field.decode().partition(":")
         versions[ANY_VERSION if version == "all" else int(version[1:])][name] = int(count)
     return versions
+
+
+def reset_statistics(broker: Broker, models: Iterable[str]) -> None:
+    for model in models:
+        broker.call("DEL", broker.model_keys(model).statistics)
+
+
+def reset_statistics_of_new(broker: Broker, models: Iterable[str]) -> None:
+    """As in Triton, a model that was unloaded starts again from zero."""
+    registered = map(bytes.decode, broker.call("HKEYS", broker.registry_keys.models))
+    reset_statistics(broker, set(models).difference(registered))
 
 
 class Statistics:

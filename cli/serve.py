@@ -15,6 +15,7 @@ from ..broker.connection import Broker
 from ..broker.embedded import EmbeddedRedis
 from ..broker.membership import end_all_leases
 from ..broker.registry import unregister_others
+from ..broker.statistics import reset_statistics
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
 from ..workers.supervisor import Supervisor, WorkerSettings
@@ -50,6 +51,7 @@ def run_serve(
         if embedded:  # The data folder remembers earlier runs, and earlier repositories.
             end_all_leases(broker)
             unregister_others(broker, repository.models)
+            reset_statistics(broker, repository.models)
         supervisor = stack.enter_context(Supervisor(broker, settings, signals))
 
         shared = {

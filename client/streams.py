@@ -20,6 +20,7 @@ class _Buffer:
     def __init__(self, on_end: Callable[[bool], None]) -> None:
         self.results: deque[Result] = deque()
         self.error: BaseException | None = None
+        self.final: Result | None = None
         self.changed = asyncio.Event()
         self._ended = False
         self._on_end = on_end
@@ -32,6 +33,7 @@ class _Buffer:
             self.results.append(result)
         self.changed.set()
         if result.final:
+            self.final = result
             self._end(result.error, answered=True)
 
     def set_exception(self, error: BaseException, /) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from ..broker import routing
@@ -17,7 +17,7 @@ from ..broker.spans import HOST, record_spans
 from ..broker.statistics import Statistics
 from ..core import wire
 from ..core.config import ModelConfig
-from ..core.errors import Cancelled, ConfigError, Lethal, Unavailable
+from ..core.errors import Cancelled, ConfigError, Lethal, Stranded, Unavailable
 from ..core.messages import Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
@@ -57,7 +57,7 @@ class Desk:
         self._roots: dict[str, Root[Ticket]] = {}
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
-        self.closed = False
+        self.closed = self._is_cut_off = False
         self.feed: Feed
         self._configure(consumer.config)
 
@@ -87,6 +87,13 @@ class Desk:
             lines = [Line(self._consumer.keys.retry, 0)]
             self.feed = Feed(self._consumer, self._name, lines, self._wanted, self._admit)
         return list(self._roots.values())
+
+    def set_out_of_reach(self, models: Collection[str]) -> None:
+        """Leave the requests to other coordinators while any step is among these."""
+        ensemble = self.ensemble
+        self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
+        if self._is_cut_off:
+            self.feed.withdraw()
 
     def take_notices(self) -> None:
         while self._notices.news:
@@ -124,7 +131,8 @@ class Desk:
 
     def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
         """A lost tensor costs a second run, unless that would splice a stream."""
-        if again := isinstance(result.error, TensorLost) and root.may_share and not result.index:
+        is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
+        if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
             self._roots.pop(root.ticket.delivery.token, None)
             self._consumer.retry(root.ticket.delivery)
@@ -167,7 +175,7 @@ class Desk:
             self._cache = ResponseCache(consumer.broker, consumer.keys, config.fingerprint, version)
 
     def _wanted(self, line: Line) -> int:
-        if self.closed or self.ensemble is None:
+        if self.closed or self._is_cut_off or self.ensemble is None:
             return 0
         if isinstance(self.ensemble, str):
             return _MAX_BACKLOG

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -72,6 +72,12 @@ class Router(Generic[Owner]):
     def waiting(self, model: str, rank: int) -> int:
         """How many steps of this rank or better wait for credit."""
         return sum(len(q) for (r, _), q in self._waiting.get(model, {}).items() if r <= rank)
+
+    def unserved(self, models: Iterable[str] | None = None) -> set[str]:
+        """Those with no instance linked, of these or else of all that have steps waiting."""
+        if models is None:
+            models = (model for model, queues in self._waiting.items() if any(queues.values()))
+        return {model for model in models if not self._peers_by_model.get(model)}
 
     def demand(self, model: str) -> Counter[str]:
         """The steps that have not started, by level, and their rows. Each instance is taken to be

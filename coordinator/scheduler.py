@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from ..core.config import ModelConfig
-from ..core.errors import BatchlineError, DeadlineExceeded, Overloaded, Unavailable
+from ..core.errors import (
+    BatchlineError,
+    DeadlineExceeded,
+    NotFound,
+    Overloaded,
+    Stranded,
+    Unavailable,
+)
 from ..core.messages import Request, Result, as_cost, failure
 from ..core.outputs import empty_outputs
 from ..core.scheduling import rank
@@ -122,6 +129,18 @@ class Scheduler(Generic[Ticket]):
                 self._deliver(
                     step.owner, failure(DeadlineExceeded(f"{config}: the queue timeout passed"))
                 )
+
+    def give_up_on(self, unloaded: Collection[str], out_of_reach: Collection[str]) -> None:
+        """End the wait for these models. A request goes to another coordinator if it can."""
+        for step in self.router.extract(lambda step: step.model in unloaded):
+            self._deliver(step.owner, failure(NotFound(f"model {step.model!r} was unloaded")))
+
+        def can_move(step: Routed[Run]) -> bool:
+            root = step.owner.context.root
+            return step.model in out_of_reach and not (root.sent or root.config.stateful)
+
+        for step in self.router.extract(can_move):
+            self.abort(step.owner.context.root, Stranded(f"model {step.model!r} is out of reach"))
 
     def backlog(self, ensemble: Ensemble, rank: int) -> int:
         """How many steps of this rank or better wait for the models that this ensemble uses."""

@@ -1,11 +1,13 @@
 """A coordinator's loop: moves requests, steps and results between Redis, ZeroMQ and `Scheduler`."""
 
+import dataclasses
 import functools
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..broker import lua
 from ..broker.connection import Broker
@@ -13,7 +15,7 @@ from ..broker.consumer import Consumer
 from ..broker.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.notices import READER_HEARTBEAT_S
 from ..broker.recovery import expire_jobs, expire_unregistered, recover
-from ..broker.registry import Catalog
+from ..broker.registry import RESTORATION_S, Catalog
 from ..core.config import ModelConfig
 from ..core.messages import Result
 from ..processes.signals import Signals
@@ -34,6 +36,7 @@ from .demand import Demand
 from .desk import Desk, Ticket
 from .keeping import kept_on_gpu
 from .plan import Ensemble
+from .reach import Absences
 from .relay import Relay
 from .router import RELAY, Routed
 from .scheduler import Root, Scheduler
@@ -55,8 +58,10 @@ class Coordinator:
     def __init__(self, broker: Broker, hub: Hub, lease_s: float, signals: Signals) -> None:
         self._broker, self._hub, self._signals = broker, hub, signals
         self._id = new_id("coordinator")
-        member = Member(self._id, endpoint=hub.endpoint)
-        self._lease = Lease(broker, member, lease_s, self._on_change, self._on_renewal)
+        self._member = Member(self._id, endpoint=hub.endpoint)
+        self._unloaded, self._unlinked = Absences(RESTORATION_S), Absences(lease_s)
+        self._drain_due_s = math.inf
+        self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
         self._catalog = Catalog(broker)
         self._scheduler: Scheduler[Ticket] = Scheduler()
         self._demand = Demand(broker, self._id, self._scheduler)
@@ -86,7 +91,8 @@ class Coordinator:
     def _drain(self, due_s: float) -> None:
         scheduler = self._scheduler
         log.info("draining %d requests", scheduler.in_flight)
-        self._lease.update(Member(self._id, endpoint=self._hub.endpoint, state=DRAINING))
+        self._drain_due_s = due_s
+        self._describe(state=DRAINING)
 
         def turn_while(busy: Callable[[], object]) -> None:
             self._carry_out()
@@ -145,6 +151,7 @@ class Coordinator:
                         scheduler.router.free(peer, step_id, finished=False)
                 case Offer():
                     if scheduler.router.offer(peer, *message):
+                        self._tick_due_s = self._probe_due_s = 0.0
                         log.info("%s takes steps for %s/%d", peer, message.model, message.version)
                 case Welcome() | Goodbye():
                     scheduler.remove(peer)
@@ -181,6 +188,29 @@ class Coordinator:
             for peer in {step.peer for step in self._scheduler.router.outstanding()}:
                 if not peer.startswith(RELAY):
                     self._hub.send(peer, Acks([]))
+            self._check_reach(now_s)
+
+    def _check_reach(self, now_s: float) -> None:
+        router, (fleet, models) = self._scheduler.router, self._applied
+        unloaded = self._unloaded.lasting(router.unserved() - models.keys(), now_s)
+        # A stateful model's steps go through Redis, and need no link.
+        running = {c.name for c in self._leaves if not c.stateful} & fleet.ready_models()
+        out_of_reach = sorted(self._unlinked.lasting(router.unserved(running), now_s))
+        if out_of_reach != self._member.out_of_reach:
+            for model in set(out_of_reach).difference(self._member.out_of_reach):
+                advice = "unless they are busy, check --host and --advertise"
+                log.warning(
+                    "no instance of %r has reached %s; %s", model, self._hub.endpoint["tcp"], advice
+                )
+            self._describe(out_of_reach=out_of_reach)
+        for desk in self._desks.values():
+            desk.set_out_of_reach(out_of_reach)
+        if unloaded or out_of_reach:
+            self._scheduler.give_up_on(unloaded, out_of_reach)
+
+    def _describe(self, **changes: Any) -> None:
+        self._member = dataclasses.replace(self._member, **changes)
+        self._lease.update(self._member)
 
     def _carry_out(self) -> None:
         again = True
@@ -238,7 +268,7 @@ class Coordinator:
                 functools.partial(
                     self._broker.run, lua.NOTIFY, anchor, ("cancel", " ".join(cancelled))
                 ),
-                self._is_stopping,
+                self._must_stop,
             )
 
     def _apply(self, view: _View) -> None:
@@ -248,13 +278,14 @@ class Coordinator:
         instances = view.fleet.instances()
         self._scheduler.set_alive(instances)
         self._hub.forget_all_but(instances)
+        self._probe_due_s = 0.0
         for name in instances - before.fleet.instances():
             self._hub.welcome(name)  # It may have been stalled, and connected all along.
 
     def _open_desks(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._desks:
-                consumer = Consumer(self._broker, config, self._is_stopping)
+                consumer = Consumer(self._broker, config, self._must_stop)
                 self._desks[name] = Desk(
                     self._id, consumer, self._scheduler, self._signals.wake, self._hub.share
                 )
@@ -266,8 +297,9 @@ class Coordinator:
                 leaves |= desk.ensemble.leaves
         self._leaves = [models[name] for name in leaves]
 
-    def _is_stopping(self) -> bool:
-        return self._signals.stopping
+    def _must_stop(self) -> bool:
+        """Whether to wait no longer for a Redis that has gone."""
+        return self._signals.impatient or time.monotonic() > self._drain_due_s
 
     def _on_change(self, fleet: Fleet) -> None:
         self._latest = _View(fleet, self._catalog.read())

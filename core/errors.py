@@ -65,6 +65,10 @@ class Lethal(ModelError):
     """The request ended its model's process on every attempt. Callers see a `ModelError`."""
 
 
+class Stranded(Unavailable):
+    """This coordinator cannot reach a step's instances. The request goes back to its queue."""
+
+
 class ConfigError(Exception):
     """A repository, configuration or setting cannot be served as it is."""
 

@@ -101,6 +101,8 @@ class Result:
     final: bool = True
     #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
     skipped: tuple[str, ...] = ()
+    #: The model sent a response with its final flag, though perhaps one with no outputs.
+    explicit: bool = False
 
     @property
     def size(self) -> int:

@@ -145,6 +145,8 @@ def encode_response(request: Request, result: Result) -> bytes:
     }
     if result.parameters:
         fields["parameters"] = result.parameters
+    if result.explicit:
+        fields["explicit"] = True
     if result.error is not None:
         fields["error"] = error_fields(result.error)
     return pack(fields)
@@ -164,6 +166,8 @@ def decode_response(payload: bytes) -> tuple[str, str, Result]:
         fields.get("version"),
         fields["index"],
         fields["final"],
+        (),
+        "explicit" in fields,
     )
     return fields["key"], fields["id"], result
 

@@ -1,11 +1,11 @@
 """Everything but inference, for both protocols: health, reports and model control."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..broker.connection import Broker
-from ..broker.control import Order, forget_order, give_orders, read_orders
+from ..broker.control import Order, give_orders, read_orders, withdraw_order
 from ..broker.statistics import read_statistics
 from ..core.config import ModelConfig
 from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
@@ -82,25 +82,20 @@ class Admin:
         view, orders = await self._prepare(name)
         names = [name]
         if parameters.get("unload_dependents"):
-            implied = {
-                step for step in _steps(view, name) if step in orders and orders[step].implied
-            }
+            implied = {step for step in view.steps(name) if step in orders and orders[step].implied}
             others = view.models.keys() - implied - {name}
-            names += implied.difference(*(_steps(view, other) for other in others))
+            names += implied.difference(*(view.steps(other) for other in others))
         await self._carry_out({name: Order(False) for name in names})
 
     async def _load(self, name: str, order: Order, before: dict[str, Order]) -> None:
         view, errors = await self._carry_out({name: order})
         if errors or name not in view.models:
-            if name in before:
-                await self._directory.run(lambda broker: give_orders(broker, {name: before[name]}))
-            else:
-                await self._directory.run(lambda broker: forget_order(broker, name))
+            await self._directory.run(lambda b: withdraw_order(b, name, order, before.get(name)))
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
         # For workers that start later, and so that the steps outlast their ensemble.
-        steps = [s for s in _steps(view, name) if not (s in before and before[s].load)]
+        steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
     async def _prepare(self, name: str) -> tuple[View, dict[str, Order]]:
@@ -118,8 +113,12 @@ class Admin:
         """Give orders, and wait for the live workers' outcomes. Returns their errors."""
         await self._directory.run(lambda broker: give_orders(broker, orders))
         while True:
-            # If a later order has overtaken one of these, that is the one to wait for.
+            # A later order that says the same is as good as ours.
             standing = await self._directory.run(read_orders)
+            for name, ours in orders.items():
+                later = standing.get(name, Order(False))
+                if not ours.implied and (later.load, later.config) != (ours.load, ours.config):
+                    raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
             view = await self._directory.current()
             outcomes = [
                 (worker.outcomes.get(name, ["", None]), standing[name].revision)
@@ -132,10 +131,3 @@ class Admin:
                 errors = [error for (_, error), _ in outcomes if error]
                 return await self._directory.current(), errors
             await asyncio.sleep(_POLL_S)
-
-
-def _steps(view: View, name: str) -> Iterator[str]:
-    """The models in an ensemble, at any depth."""
-    for step in view.models[name].steps if name in view.models else ():
-        yield step.model
-        yield from _steps(view, step.model)

@@ -14,7 +14,8 @@ def classify(config: ModelConfig, name: str, tensor: Tensor, count: int) -> Tens
     """For each row, `<score>:<index>` or `<score>:<index>:<label>`, best first."""
     if tensor.datatype == BYTES:  # A Triton-style model need not return what it declares.
         raise InvalidRequest(f"{config}: output {name!r} is BYTES, which has no scores to classify")
-    batched = config.outputs[name].batched and bool(tensor.shape)
+    spec = config.outputs.get(name)  # None once the model is unloaded.
+    batched = len(tensor.shape) > 1 if spec is None else spec.batched and bool(tensor.shape)
     rows = tensor.shape[0] if batched else 1
     width = math.prod(tensor.shape[1:] if batched else tensor.shape)
     scores = to_array(tensor).reshape(rows, width)

@@ -54,7 +54,9 @@ class JobRoutes:
     async def _submit(self, request: web.Request) -> web.Response:
         call, encoding = await self._read_call(request)
         if "deadline" in request.query:
-            call.options["timeout"] = _seconds(request, "deadline")
+            call.options["timeout"] = max(_seconds(request, "deadline"), 1e-6)
+        if call.id in (".", ".."):
+            raise call.invalid(f"a job cannot have the id {call.id!r}, which no URL could name")
         note = json.dumps([call.outputs, encoding.default, encoding.outputs])
         board, name = self._inference.board(call), call.config.name
         fields = request_options(name, call.options)
@@ -73,7 +75,8 @@ class JobRoutes:
             state = await board.look(job.id)
 
         report: dict[str, object] = {"id": job.id, "status": state.state, "model_name": job.model}
-        if call.config.decoupled:
+        streams = call.config.decoupled or state.count > 1
+        if streams:
             report["responses"] = state.count - state.finished
         if not state.finished or state.reply != REPLY_JOB:
             return json_response(report)
@@ -81,7 +84,7 @@ class JobRoutes:
         result = wire.decode_response(payload)[2]
         if result.error is not None:
             return json_response(report | _error_report(result.error))
-        if call.config.decoupled:
+        if streams:
             return json_response(report | {"responses": result.index + bool(result.outputs)})
         encoding = _as_submitted(call, state)
         if request.query.get("binary_data_output") == "true":
@@ -117,7 +120,7 @@ class JobRoutes:
         return response
 
     async def _find(self, request: web.Request) -> tuple[Call, AsyncJob]:
-        call = await self._inference.open(*model_of(request), None)
+        call = await self._inference.open_for_reading(*model_of(request))
         call.options["request_id"] = job_id = request.match_info["id"]
         request_options(call.config.name, call.options)
         return call, AsyncJob(self._inference.board(call), job_id)

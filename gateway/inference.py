@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, Iterator
 from ..broker.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.jobs import JobBoard
-from ..core.errors import InvalidRequest, Unsupported
+from ..core.config import ModelConfig
+from ..core.errors import InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
 from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
@@ -26,6 +27,17 @@ class Inference:
         if traceparent := traceparent or self._sample():
             call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
         return call
+
+    async def open_for_reading(self, model: str, version_text: str) -> Call:
+        """Also for a model that has been unloaded, whose jobs are still there."""
+        try:
+            return await self.open(model, version_text, None)
+        except NotFound:
+            view = self._directory.view
+            if model in view.models or not view.is_on_disk(model):
+                raise
+        document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}
+        return Call(ModelConfig(document, (0,)), {})
 
     @contextlib.contextmanager
     def decoding(self, call: Call) -> Iterator[None]:
@@ -57,6 +69,8 @@ class Inference:
             async for response in responses:
                 yield call.answer(last := response._result)
         if not last.final:
-            ending = call.answer(Result({}, version=last.version))
-            ending.is_bare_end = call.config.decoupled
+            final = responses._buffer.final
+            assert final is not None
+            ending = call.answer(final)
+            ending.is_bare_end = call.config.decoupled and not final.explicit
             yield ending

@@ -46,11 +46,11 @@ def model_config(config: ModelConfig) -> Report:
 def repository_index(view: View, only_ready: bool) -> list[Report]:
     reports = []
     for entry in view.index():
-        report = {"name": entry.name}
-        if entry.version is not None:
-            report["version"] = str(entry.version)
-        if entry.obstacle is None:
+        report = {"name": entry.name, "version": str(entry.version)}
+        if entry.version is None:
+            reports.append({"name": entry.name})
+        elif entry.obstacle is None:
             reports.append(report | {"state": "READY"})
-        elif not only_ready:
+        else:
             reports.append(report | {"state": "UNAVAILABLE", "reason": entry.obstacle})
-    return reports
+    return [report for report in reports if not only_ready or report.get("state") == "READY"]

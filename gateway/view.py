@@ -18,7 +18,7 @@ class View:
         }
         serving = [member for member in fleet.members if member.state == SERVING]
         self.workers: list[Member] = [member for member in serving if not member.endpoint]
-        self._has_coordinator = len(self.workers) < len(serving)
+        self._coordinators = [member for member in serving if member.endpoint]
         self._running = {
             (instance["model"], instance["version"])
             for worker in self.workers
@@ -29,7 +29,7 @@ class View:
     def model(self, name: str, version: int | None = None) -> ModelConfig:
         """Raises `NotFound`."""
         if (config := self.models.get(name)) is None:
-            if any(name in worker.index for worker in self.workers):
+            if self.is_on_disk(name):
                 raise NotFound(f"model {name!r} is not loaded")
             raise NotFound(f"there is no model {brief(name)}; {suggest(name, self.models)}")
         config.resolve_version(version)
@@ -45,9 +45,21 @@ class View:
             version = config.resolve_version(version)
             running = (name, version) in self._running
             return None if running else f"{config} version {version} has no live instance"
-        if not self._has_coordinator:
+        if not self._coordinators:
             return f"{config} has no live coordinator"
+        steps = set(self.steps(name))
+        if all(steps.intersection(member.out_of_reach) for member in self._coordinators):
+            return f"{config} has no coordinator that all of its steps' instances have reached"
         return next(filter(None, (self.obstacle(s.model, s.version) for s in config.steps)), None)
+
+    def steps(self, name: str) -> Iterator[str]:
+        """The models in an ensemble, at any depth."""
+        for step in self.models[name].steps if name in self.models else ():
+            yield step.model
+            yield from self.steps(step.model)
+
+    def is_on_disk(self, name: str) -> bool:
+        return any(name in worker.index for worker in self.workers)
 
     def server_obstacle(self) -> str | None:
         """Models that no live worker's repository has are left over, and do not count."""
@@ -65,8 +77,10 @@ class View:
         for name in sorted(on_disk):
             if (config := self.models.get(name)) is None:
                 outcomes = (worker.outcomes or {} for worker in self.workers)
-                errors = (outcome[name][1] for outcome in outcomes if name in outcome)
-                yield IndexEntry(name, None, next(filter(None, errors), "unloaded"))
+                errors = [outcome[name][1] for outcome in outcomes if name in outcome]
+                reason = next(filter(None, errors), "unloaded")
+                versions_known = sorted(on_disk[name]) or [1] if errors else [None]
+                yield from (IndexEntry(name, version, reason) for version in versions_known)
             for version in config.versions if config else ():
                 yield IndexEntry(name, version, self.obstacle(name, version))
 
@@ -74,7 +88,7 @@ class View:
 @dataclass(frozen=True)
 class IndexEntry:
     name: str
-    #: None for a model that is not loaded.
+    #: None for a model that was never asked for.
     version: int | None
     obstacle: str | None
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +110,7 @@ class Executor:
         return Flight(tasks, results, now_s, all_rows, phases_s, transfer, (before, after))
 
     def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
-        error = explain(self._backend, raised)
+        error = explain(self._backend, raised, tasks)
         if sum(not task.filler for task in tasks) > 1:
             # A second run could apply a step twice, and nobody knows how far this one got.
             error = Unavailable(
@@ -119,9 +120,10 @@ class Executor:
         return [failure(error) for _ in tasks]
 
 
-def explain(backend: Backend[Any, Any], raised: Exception) -> BatchlineError:
+def explain(backend: Backend[Any, Any], raised: Exception, tasks: Iterable[Task]) -> BatchlineError:
     """What the caller sees. What was not meant for the caller is logged with its traceback."""
     if not isinstance(raised, InvalidRequest | OutputError | TensorLost):
-        log.error("a request failed", exc_info=raised)
+        ids = " ".join(filter(None, (task.request.id for task in tasks)))
+        log.error("a request failed", exc_info=raised, extra={"request_id": ids})
         backend.device.check()
     return as_model_error(backend.config, raised)

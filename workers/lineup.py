@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..broker.connection import Broker
 from ..broker.registry import register, unregister
+from ..broker.statistics import reset_statistics_of_new
 from ..core.config import ModelConfig
 from ..repository.loading import Repository
 from .placement import instances
@@ -53,6 +54,9 @@ class Lineup:
     def staged_slots(self) -> list[Slot]:
         return [slot for model in self._staged.values() for slot in model.slots]
 
+    def is_staged(self, name: str) -> bool:
+        return name in self._staged
+
     def stage(self, repository: Repository, but: Container[str] = ()) -> None:
         """Start instances of the models that are new or changed. Raises `ConfigError`."""
         known = {name: model.config for name, model in self.models.items()} | repository.models
@@ -61,6 +65,7 @@ class Lineup:
         runs = [c for c in configs if c.name in selected and not c.is_ensemble]
         repository.check_files(runs)
         places = {c.name: list(self._place(repository.root / c.name, c)) for c in runs}
+        self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
         for config in configs:
             directory, old = repository.root / config.name, self.models.get(config.name)
             stamp = _stamp(directory)
@@ -111,11 +116,15 @@ def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator
 
 
 def _stamp(directory: Path) -> int:
-    found = []
-    for folder, folders, files in os.walk(directory):
-        folders[:] = [name for name in folders if name != "__pycache__"]
+    found, seen = [], set()
+    for folder, folders, files in os.walk(directory, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # A link may lead back up.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
         for path in (Path(folder, name) for name in files):
             with contextlib.suppress(OSError):
                 status = path.stat()
-                found.append((path, status.st_mtime_ns, status.st_size))
+                found.append((path, status.st_ino, status.st_mtime_ns, status.st_size))
     return hash(frozenset(found))

@@ -1,4 +1,4 @@
-"""Carries out the fleet's orders to load and unload models, one at a time and oldest first."""
+"""Carries out the fleet's orders to load and unload models, oldest first."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ class Orders:
 
     @property
     def are_done(self) -> bool:
-        return self._loading is None and self._next() is None
+        return self._loading is None and not self._due()
 
     def unloaded(self, since_s: float = 0.0) -> set[str]:
         return {n for n, o in self.standing.items() if not o.load and o.given_s > since_s}
@@ -63,6 +63,7 @@ class Orders:
     def advance(self, failures: Mapping[Slot, str]) -> None:
         """Do what can be done without waiting. `failures` are the instances that did not load."""
         while True:
+            self._unload_meanwhile()
             if self._loading is not None:
                 try:
                     if not self._go_on(self._loading, failures):
@@ -73,23 +74,32 @@ class Orders:
                     self._lineup.abandon()
                     self._report(self._loading.name, self._loading.order, str(error))
                 self._loading = None
-            if (name := self._next()) is None:
+            if not (due := self._due()):
                 return
-            self._begin(name)
+            self._begin(*next(iter(due.items())))
 
-    def _next(self) -> str | None:
-        standing = self.standing
-        due = (n for n, o in standing.items() if self.outcomes.get(n, [""])[0] != o.revision)
-        return min(due, key=lambda name: standing[name].given_s, default=None)
+    def _unload_meanwhile(self) -> None:
+        """A load can take minutes, or hang. An unload need not wait for it, and can end it."""
+        for name, order in self._due().items():
+            if self._loading is None or order.load or order.given_s < self._loading.order.given_s:
+                continue
+            if name == self._loading.name:
+                self._lineup.abandon()
+                self._loading = None
+            elif not self._lineup.is_staged(name):
+                self._begin(name, order)
 
-    def _begin(self, name: str) -> None:
-        standing = self.standing
-        if (order := standing.get(name)) is None:
-            return
+    def _due(self) -> dict[str, Order]:
+        """Oldest first."""
+        orders = sorted(self.standing.items(), key=lambda item: item[1].given_s)
+        return {n: o for n, o in orders if self.outcomes.get(n, [""])[0] != o.revision}
+
+    def _begin(self, name: str, order: Order) -> None:
+        standing, is_loaded = self.standing, name in self._lineup.models
         if not order.load:
             log.info("unloading %r", name)
             self._lineup.unload(name)
-        elif name in index(self._root) and not (order.implied and name in self._lineup.models):
+        elif (is_loaded or name in index(self._root)) and not (order.implied and is_loaded):
             overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
             reading = self._reader.submit(
                 open_repository,

@@ -1,13 +1,10 @@
 """One place in an instance group, and the processes that fill it one after another."""
 
-import contextlib
-import os
 import socket
-import time
 from typing import NamedTuple
 
 from ..broker.membership import new_id
-from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module
+from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module, stopped_since
 from .spec import Control, InstanceSpec
 from .watchdog import TIMEOUT_SIGNAL
 
@@ -67,7 +64,7 @@ class Slot:
             elif kind == "closed":
                 self.closed, self.calls_models = True, body
         if status is None:
-            self._note_stops(self.process.pid)
+            self.stopped_since_s = stopped_since(self.process, self.stopped_since_s)
             return None
         what = describe_exit(status)
         if status == -TIMEOUT_SIGNAL and (limit_s := self.spec.config.execution_timeout_s):
@@ -76,7 +73,7 @@ class Slot:
             what = f"failed to load: {self._failure or f'its process {what}'}"
         ending = Ending(self.ready, f"{self.spec} {what}")
         self.clear()
-        self.backoff.died()
+        self.backoff.died(at_work=ending.had_loaded)
         return ending
 
     def clear(self) -> None:
@@ -85,9 +82,3 @@ class Slot:
             self.control.close()
         self.process = self.control = self._failure = None
         self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None
-
-    def _note_stops(self, pid: int) -> None:
-        with contextlib.suppress(ChildProcessError):  # It has just died.
-            if change := os.waitid(os.P_PID, pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
-                stopped = change.si_code == os.CLD_STOPPED
-                self.stopped_since_s = time.monotonic() if stopped else None

@@ -75,7 +75,7 @@ class StreamRunner:
         except Exception as raised:
             # A request that the model has not touched cannot be to blame, and can start afresh.
             again = [stream for stream in batch if not stream.touched and len(batch) > 1]
-            error = explain(self._backend, raised)
+            error = explain(self._backend, raised, (stream.task for stream in batch))
         finally:
             self._streams.executing = ()
         for stream in batch:
@@ -99,5 +99,5 @@ class StreamRunner:
         except StopIteration:
             return False
         except Exception as raised:
-            stream.send(failure(explain(self._backend, raised)))
+            stream.send(failure(explain(self._backend, raised, [stream.task])))
             return False

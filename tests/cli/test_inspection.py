@@ -4,7 +4,9 @@ import json
 import re
 
 import numpy as np
+import pytest
 
+import batchline
 from support import eventually, says
 from support.models import ensemble, model, native, step, tensor
 from support.probe import RAISE, block, probe
@@ -85,6 +87,27 @@ def test_trace_shows_how_far_a_failed_request_got(served):
         ("chain", True),
         ("m", True),
     ]
+
+
+def test_a_failure_is_logged_as_json_with_its_request_id(served):
+    with pytest.raises(batchline.ModelError):
+        served.client.infer("picky", {"X": [[1]]}, request_id='a"\nb', parameters={"text": "x"})
+    records = [
+        json.loads(line) for line in served.role.output.splitlines() if not line.startswith("ready")
+    ]
+    [record] = [record for record in records if record["role"] == "picky/1"]
+    assert (record["level"], record["request_id"]) == ("ERROR", 'a"\nb')
+    says(record["traceback"], "ValueError: x")
+
+
+def test_a_callers_text_cannot_pass_for_a_line_of_the_log(site):
+    server = site.serve(picky=MODELS["picky"])
+    forged = "\n2026-01-01 00:00:00,000 ERROR forged\r\x1b[2J"
+    with pytest.raises(batchline.ModelError):
+        site.client.infer("picky", {"X": [[1]]}, request_id=forged, parameters={"text": forged})
+    says(server.output, f"(request {forged!r})")
+    assert "\n2026-01-01" not in server.output
+    assert "\x1b" not in server.output
 
 
 def test_check_draws_ensembles_as_mermaid(site):

@@ -10,15 +10,20 @@ from tritonclient.grpc import service_pb2 as pb
 
 from support import PATIENCE_S, eventually, says
 from support.gateway import FLAGS  # noqa: F401
-from support.models import ensemble, model, native, step, tensor
+from support.models import ensemble, model, native, step, tensor, triton
 from support.probe import block, probe
 from support.streams import counter
 
 CODES = grpc.StatusCode
+SILENT = """
+def execute(self, requests):
+    requests[0].get_response_sender().send(pb.InferenceResponse([]), flags=1)
+"""
 MODELS = {
     "m": probe(),
     "count": counter("thread"),
     "doubled": ensemble(step("count", "X", "N"), step("m", "N", "Y"), max_batch_size=0),
+    "silent": (model(model_transaction_policy={"decoupled": True}), triton(SILENT)),
     "wordy": (model([tensor("X", data_type="INT8")]), native('raise ValueError("é" * 100_000)')),
 }
 
@@ -130,3 +135,9 @@ def test_statistics_and_the_index_cover_every_model(stub):
     stats = stub.ModelStatistics(pb.ModelStatisticsRequest()).model_stats
     index = stub.RepositoryIndex(pb.RepositoryIndexRequest(ready=True)).models
     assert [s.name for s in stats] == [m.name for m in index] == sorted(MODELS)
+
+
+def test_an_empty_response_that_the_model_sent_with_its_final_flag_is_delivered(stub):
+    request = request_of("silent", [1])
+    [reply] = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE_S)
+    assert reply.infer_response.parameters["triton_final_response"].bool_param

@@ -66,7 +66,7 @@ def test_only_what_was_asked_for_is_loaded_and_a_later_worker_catches_up(fleet, 
     index = {entry["name"]: entry for entry in http.post("/v2/repository/index").json}
     assert index.keys() == MODELS.keys()
     assert index["first"] == {"name": "first", "version": "1", "state": "READY"}
-    assert index["m"]["state"] == "UNAVAILABLE"
+    assert index["m"] == {"name": "m"}
     reply = http.infer("m", body_of([1]))
     assert (reply.status, reply.error) == (404, "model 'm' is not loaded")
 
@@ -89,6 +89,11 @@ def test_load_and_unload_reach_every_worker_and_queued_work_is_finished(fleet, h
     gate.open()
     assert [job.result()["Y"].item() for job in jobs] == list(range(0, 18, 2))
     eventually(lambda: instances(fleet, "m") == [[], []])
+    assert http.get(f"/v2/models/m/jobs/{jobs[1].id}").output() == [2]
+    unloaded = {"name": "m", "version": "1", "state": "UNAVAILABLE", "reason": "unloaded"}
+    assert unloaded in http.post("/v2/repository/index").json
+    order(http, "load", "m")
+    assert http.get("/v2/models/m/stats").json["model_stats"][0]["inference_count"] == 0
     assert http.get("/v2/health/ready").status == 200
 
 
@@ -178,3 +183,33 @@ def test_nobody_waits_for_ever_on_a_model_that_was_unloaded(site, gate):
                 call.result()
         with pytest.raises(batchline.NotFound):
             idle.infer("first", {"X": [[1]]})
+
+
+def test_an_unload_does_not_wait_for_a_load_and_is_not_undone_by_it(fleet, http, tmp_path):
+    hangs = native(f"open({str(tmp_path / 'loading')!r}, 'w'); time.sleep(600)", "load(self)")
+    write_model(fleet.repository, "slow", model())
+    order(http, "load", "slow")
+    order(http, "load", "m")
+    write_model(fleet.repository, "slow", model(), hangs + "\n    predict = print")
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(order, http, "load", "slow")
+        eventually((tmp_path / "loading").exists)
+        assert (order(http, "unload", "m").status, is_ready(http, "m")) == (200, False)
+        assert order(http, "unload", "slow").status == 200
+        says(reloading.result().error, "meanwhile")
+    eventually(lambda: instances(fleet, "slow") == [[], []])
+    assert not is_ready(http, "slow")
+
+
+def test_a_reload_sees_through_a_link_and_misses_a_folder_that_has_gone(fleet, http, tmp_path):
+    write_model(tmp_path, "real", model())
+    write_model(fleet.repository, "linked", model(), versions=())
+    (fleet.repository / "linked/1").symlink_to(tmp_path / "real/1")
+    order(http, "load", "linked")
+    write_model(tmp_path, "real", model(), native('return {"Y": inputs["X"] * 100}'))
+    order(http, "load", "linked")
+    eventually(lambda: list(map(len, instances(fleet, "linked"))) == [1, 1])
+    assert http.infer("linked", body_of([1])).output() == [100]
+    shutil.rmtree(fleet.repository / "linked")
+    assert order(http, "load", "linked").status == 400
+    assert is_ready(http, "linked")

@@ -149,3 +149,18 @@ def test_a_gateway_explains_why_it_cannot_start(site, redis_server, tmp_path):
         assert result.returncode == 1
         says(result.stderr, words)
         assert "Traceback" not in result.stderr
+
+
+def test_a_coordinator_that_workers_cannot_reach_says_so_and_leaves_its_work_to_another(site):
+    site.write(**MODELS)
+    stranded = site.coordinator("--lease", 1, "--advertise", "127.0.0.2").ready()
+    next(site.scratch.glob("*/steps")).unlink()  # As if it were on another machine.
+    http = Http(site.gateway().ready())
+    jobs = site.client.submit_many("e", [(None, {"X": [[n]]}) for n in range(5)])
+    site.worker().ready()
+    eventually(lambda: "--advertise" in stranded.output)
+    eventually(lambda: http.get("/v2/models/e/ready").status == 400)
+    site.coordinator().ready()
+    assert [job.result()["Y"].item() for job in jobs] == [0, 2, 4, 6, 8]
+    assert [http.infer("e", body_of([n])).output() for n in range(5)] == [[0], [2], [4], [6], [8]]
+    assert http.get("/v2/models/e/ready").status == 200

@@ -136,7 +136,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             self._let_go(returned, requests, streams)
             return
         except Exception as raised:
-            error = explain(self, raised)
+            error = explain(self, raised, (stream.task for stream in streams))
         except (SystemExit, asyncio.CancelledError) as raised:  # The loop must outlive these.
             error = errors.ModelError(f"{self.config}: execute ended with {type(raised).__name__}")
         # As with a plain `execute`, a request that the model has not touched starts afresh.
@@ -178,7 +178,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         try:
             requests = self._with_senders([stream])
         except Exception as raised:
-            stream.send(failure(explain(self, raised)))
+            stream.send(failure(explain(self, raised, [stream.task])))
             return
         with self._runtime.serving([stream]):
             await self._await(self._model.execute(requests.copy()), requests, [stream])
@@ -204,6 +204,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         except errors.ModelError as error:
             result = failure(as_model_error(self.config, error))
         result.final = final or result.error is not None
+        result.explicit = final and response is not None and not result.outputs
         stream.send(self.device.deliver_now(stream.task, result))
 
     def unload(self) -> None:
