@@ -41,8 +41,12 @@ class Executor:
         statistics: Statistics | None = None,
         watchdog: Watchdog = NO_WATCHDOG,
     ) -> None:
-        self._backend, self._statistics, self._watchdog = backend, statistics, watchdog
+        self._backend, self._statistics = backend, statistics
         self._config, self._device = config, device = backend.config, backend.device
+        # Any call to CUDA, even an allocation, may wait for a kernel that hangs. So on a GPU the
+        # whole of a batch is timed, and not only the model's part.
+        self._model_watchdog = watchdog if device.index is None else NO_WATCHDOG
+        self._gpu_watchdog = NO_WATCHDOG if device.index is None else watchdog
         pads = config.pad or config.batching.allowed_rows
         self._padder = Padder(config, device) if pads else None
 
@@ -53,9 +57,11 @@ class Executor:
     def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
         """A batch that raises is run again in halves, if it can be."""
         try:
-            return self._launch(tasks, now_s)
+            with self._gpu_watchdog:
+                return self._launch(tasks, now_s)
         except Exception as raised:
-            self._device.check()
+            with self._gpu_watchdog:
+                self._device.check()
             is_starved = self._device.is_out_of_memory(raised)
             if self._config.stateful or (len(tasks) == 1 and (is_retry or not is_starved)):
                 return Flight(tasks, self._failures(tasks, raised), now_s)
@@ -74,7 +80,7 @@ class Executor:
             return results
         input_s, compute_s, output_s = flight.phases_s
         if flight.transfer is not None:
-            with self._watchdog:
+            with self._gpu_watchdog:
                 flight.transfer.wait()
             compute_s = self._device.seconds(*flight.marks)
 
@@ -99,7 +105,7 @@ class Executor:
         all_rows = sum([task.rows for task in batch])
         inputs = backend.gather(batch)
         gathered, before = time.perf_counter(), device.mark()
-        with self._watchdog:
+        with self._model_watchdog:
             outputs = backend.compute(inputs)
         computed, after = time.perf_counter(), device.mark()
         results = backend.scatter(inputs, outputs, batch)

@@ -33,6 +33,7 @@ if gate := parameters.get("gate"):
 _DOUBLE = f"""
 xp, x = self.xp, inputs["X"]
 assert xp.__name__ == "cupy" and isinstance(x, xp.ndarray) and self.device == "cuda:0"
+assert xp.cuda.get_current_stream().ptr, "it is on the default stream"
 for request in requests:
     parameters = request.parameters
     request.response_parameters.update(pid=os.getpid(), rows=len(x))

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from support import ROOT, gpu_cases, says
-from support.models import model, triton, write_repository
+import batchline
+from support import ROOT, eventually, gpu_cases, says
+from support.models import model, native, triton, write_repository
 from support.processes import run_cli
 
 MODELS, FLAGS = gpu_cases.MODELS, gpu_cases.FLAGS
@@ -32,6 +33,32 @@ def _stand_in():
 
 class TestOnNumpy(gpu_cases.Cases):
     pass
+
+
+def test_a_gpu_that_hangs_or_fails_out_of_sight_ends_its_instance(site):
+    on_gpu = {"instance_group": [{"kind": "GPU"}]}
+    endless = 'self.xp.RawKernel("", "endless")()\nreturn {"Y": inputs["X"]}'
+    limits = {"execution_timeout_seconds": 0.5, "max_attempts": 1}
+    quiet = """
+        def execute(self, requests):
+            import contextlib, cupy
+            cupy.RawKernel("", "wild")()
+            with contextlib.suppress(Exception):
+                cupy.cuda.get_current_stream().synchronize()
+            with contextlib.suppress(Exception):
+                requests[0].get_response_sender().send(flags=1)
+        """
+    streams = {"model_transaction_policy": {"decoupled": True}}
+    site.write(
+        endless=(model(**on_gpu, batchline=limits), native(endless)),
+        quiet=(model(**on_gpu, **streams, batchline={"max_attempts": 1}), triton(quiet)),
+    )
+    worker = site.worker().ready()
+    site.client.submit("quiet", {"X": [[1]]})
+    with pytest.raises(batchline.ModelError) as caught:
+        site.client.infer("endless", {"X": [[1]]}, timeout=20)
+    says(caught, "execution_timeout_seconds")
+    eventually(lambda: "the GPU has failed" in worker.output, "the instance to end")
 
 
 def placed(**group):

@@ -31,7 +31,8 @@ class Cuda:
         self.compute = cupy.cuda.Stream(non_blocking=False)
         self.upload = cupy.cuda.Stream(non_blocking=True)
         self.download = cupy.cuda.Stream(non_blocking=True)
-        self.compute.use()
+        # Never left. After `use()`, the end of any `with` would go back to the default stream.
+        self.compute.__enter__()
         #: Unlike its number, this is the same in every process.
         self.bus_id: str = runtime.deviceGetPCIBusId(index)
 

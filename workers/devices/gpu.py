@@ -175,6 +175,13 @@ class Gpu(Device):
             computed, done = self._download(leaving, sources)
         return _Transfer(self, computed, done, lambda: deliver_host_views(tasks, results))
 
+    def deliver_now(self, task: Task, result: Result) -> Result:
+        try:
+            return super().deliver_now(task, result)
+        except cuda.Error:
+            self.check()  # It is raised into the model, which may well keep it to itself.
+            raise
+
     def mark(self) -> Any:
         with self.cuda.on(self.cuda.compute):
             return self.cuda.record(self.cuda.compute)

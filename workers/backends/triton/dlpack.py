@@ -6,7 +6,7 @@ through it as UINT16, with the type code in the capsule changed on the way.
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -69,9 +69,10 @@ def to_capsule(array: Array, **options: Any) -> Any:
 def to_gpu_capsule(array: Any, stream: object, **options: Any) -> Any:
     import cupy
 
-    if stream is None:  # Nobody knows on which stream it will be used.
-        cupy.cuda.get_current_stream().synchronize()
-    return array.__dlpack__(stream=stream, **options)
+    with array.device:  # A thread that the model has started is on GPU 0.
+        if stream is None:  # Nobody knows on which stream it will be used.
+            cupy.cuda.get_current_stream().synchronize()
+        return array.__dlpack__(stream=stream, **options)
 
 
 def to_host(array: Any) -> Any:
@@ -110,10 +111,11 @@ def _on_gpu(source: Any) -> Array:
         raise ValueError(
             "it is not in main memory, and CuPy is not installed; copy it to the CPU first"
         ) from None
-    array: Array = cupy.from_dlpack(source.detach() if hasattr(source, "detach") else source)
+    array = cupy.from_dlpack(source.detach() if hasattr(source, "detach") else source)
     if hasattr(source, "__dlpack__"):  # As Triton does. The model may be on a stream of its own.
-        cupy.cuda.get_current_stream().synchronize()
-    return array
+        with array.device:
+            cupy.cuda.get_current_stream().synchronize()
+    return cast(Array, array)
 
 
 def _header(capsule: object) -> _Header:

@@ -101,9 +101,10 @@ def from_dlpack(source):
     return ndarray(dlpack.from_dlpack(capsule))
 
 
-def RawKernel(*_):
-    """The only one that the tests have is the one that writes out of bounds."""
-    return lambda *_: cuda.get_current_stream().queue.append(cuda.fault)
+def RawKernel(_source, name):
+    """The tests have one that writes out of bounds, and one that never ends."""
+    kernel = {"wild": cuda.fault, "endless": cuda.hang}[name]
+    return lambda *_: cuda.get_current_stream().queue.append(kernel)
 
 
 class get_default_memory_pool:

@@ -72,15 +72,19 @@ class Stream:
         _streams.append(self)
 
     def use(self):
-        _stack()[-1] = self
+        """As in CuPy, it does not outlast the next `with`."""
+        _local.current = self
 
     def __enter__(self):
         _stack().append(self)
+        self.use()
 
     def __exit__(self, *_):
         _stack().pop()
+        _stack()[-1].use()
 
     def record(self, event):
+        _check()
         event.stream, now_s = self, time.perf_counter()
         self.queue.append(lambda: setattr(event, "time_s", now_s))
         return event
@@ -99,7 +103,7 @@ class Stream:
 
 
 def get_current_stream():
-    return _stack()[-1]
+    return getattr(_local, "current", _streams[0])
 
 
 def get_elapsed_time(start, end):
@@ -107,6 +111,8 @@ def get_elapsed_time(start, end):
 
 
 def alloc_pinned_memory(size):
+    if hang in _streams[0].queue:  # A new allocation may wait for the kernels that are running.
+        hang()
     values = np.empty(size, np.uint8)
     lent = (ctypes.c_char * size).from_address(values.ctypes.data)
     weakref.finalize(lent, spoil, values)
@@ -120,6 +126,10 @@ def spoil(values):
 
 def fault():
     _faults.append(CUDARuntimeError("cudaErrorIllegalAddress"))
+
+
+def hang():
+    threading.Event().wait()
 
 
 def _check():
