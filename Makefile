@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := broker cli client coordinator core gateway monitoring processes repository testing transport workers
 
+# Tests and benchmarks start many processes, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu chaos soak lint format bench bench-scaling bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
 
 test: $(VENV)/.has-examples $(VENV)/.has-test
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-gpu:
 	VENV=$(VENV) PYTHON=$(PYTHON) tests/gpu/run $(ARGS)

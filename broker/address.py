@@ -125,7 +125,8 @@ class Address:
     def find(cls, url: str | None) -> Self:
         """The given URL, else the environment's, else that of a `serve` in this folder."""
         try:
-            return cls.parse(url or os.environ.get(URL_VARIABLE) or URL_FILE.read_text().strip())
+            url = url or os.environ.get(URL_VARIABLE) or os.environ.get("BATCHLINE_REDIS")
+            return cls.parse(url or URL_FILE.read_text().strip())
         except FileNotFoundError:
             raise Unavailable(
                 f"no server found: give a Redis URL, set ${URL_VARIABLE}, "

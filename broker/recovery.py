@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 import redis
 
@@ -47,11 +47,11 @@ def expire_jobs(broker: Broker, configs: Iterable[ModelConfig]) -> None:
         _expire(broker, config.name, config.result_ttl_s)
 
 
-def expire_unregistered(broker: Broker, registered: Container[str]) -> None:
+def expire_unregistered(broker: Broker) -> None:
     """The same for the models that have jobs but no configuration, such as misspelt ones."""
     key = broker.registry_keys.unregistered
     for model in map(bytes.decode, broker.call("SMEMBERS", key)):
-        if model in registered:
+        if broker.call("HEXISTS", broker.registry_keys.models, model):
             broker.call("SREM", key, model)
             continue
         recover(broker, [model])

@@ -20,7 +20,7 @@ from ..broker.registry import Catalog
 from ..client.blocking import Client
 from ..core.errors import InvalidRequest, NotFound
 from ..core.messages import REPLY_STREAM, Request
-from ..core.names import brief, is_safe_name
+from ..core.names import brief, is_safe_name, suggest
 from ..core.tensor import to_array
 from .json_values import plain
 from .options import flag, redis_flag
@@ -104,6 +104,8 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
             # Only a job's id is its own. Callers that wait reuse theirs freely.
             job_id = request.id if request.is_job and request.id else f"replay-{letter.id}"
             reply_to = request.reply.removeprefix(REPLY_STREAM) if request.is_job else None
+            options = _options(request)
+            options.pop("timeout", None)  # That was its first caller's patience.
             forget_failed_job(broker, model, job_id)
             client.submit(
                 model,
@@ -113,7 +115,7 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
                 },
                 request_id=job_id,
                 reply_to=None if reply_to == request.reply else reply_to,
-                **_options(request),
+                **options,
             )
             delete_dead_letter(broker, letter)
             click.echo(json.dumps({"model": model, "id": letter.id, "job": job_id}))
@@ -127,8 +129,9 @@ def _connect(address: Address | None) -> Broker:
 
 def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
     """Those with these ids, or else all that there are now."""
-    if not is_safe_name(model):
-        raise NotFound(f"there is no model {brief(model)}")
+    has_any = is_safe_name(model) and read_dead_letter(broker, model, "-")
+    if not has_any and model not in (models := Catalog(broker).read()):
+        raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
     for wanted in ids:
         if not (
             _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted))

@@ -19,7 +19,7 @@ from ..core.errors import InvalidRequest, NotFound
 from ..core.names import brief, suggest
 from ..core.shapes import fits
 from ..core.tensor import Array
-from .json_values import plain
+from .json_values import is_utf8, plain
 
 
 def run_infer(
@@ -33,7 +33,7 @@ def run_infer(
         answered = False
         for response in responses:
             outputs = {name: plain(array) for name, array in response.items()}
-            yield json.dumps(outputs, ensure_ascii=False)
+            yield json.dumps(outputs, ensure_ascii=not is_utf8())
             answered = True
     if not answered and not config.decoupled:
         yield "{}"  # Every output was skipped.

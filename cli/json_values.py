@@ -1,11 +1,19 @@
 """Arrays as the commands print them."""
 
 import base64
+import codecs
+import json
 import math
+import sys
 
 import numpy as np
 
 from ..core.tensor import Array
+
+
+def is_utf8() -> bool:
+    """Whether standard output can hold any text."""
+    return codecs.lookup(sys.stdout.encoding).name == "utf-8"
 
 
 def plain(array: Array) -> object:
@@ -24,5 +32,5 @@ def _element(value: object) -> object:
             return value.decode()
         except UnicodeDecodeError:
             return {"base64": base64.b64encode(value).decode()}
-    number = float(text := str(value))  # By way of its text, FP32's 0.1 stays 0.1.
-    return number if math.isfinite(number) else text
+    number = float(str(value))  # By way of its text, FP32's 0.1 stays 0.1.
+    return number if math.isfinite(number) else json.dumps(number)

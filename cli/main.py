@@ -1,17 +1,29 @@
 """The command line. Each command imports what it needs when it runs, to start quickly."""
 
+import io
+import logging
+import sys
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 import redis
 
 from ..broker.address import Address
 from ..core.errors import BatchlineError, ConfigError
+from ..processes import logs
 from .inspection import INSPECTION
 from .options import flag, repository_argument, request_arguments
 from .roles import ROLES
 from .run import run
+
+
+class _Failure(click.ClickException):
+    def show(self, file: IO[Any] | None = None) -> None:
+        if logs.is_json():
+            logging.getLogger("batchline").error("%s", self.message)
+        else:
+            super().show(file)
 
 
 class _Commands(click.Group):
@@ -19,9 +31,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ConfigError as error:
-            raise click.ClickException(str(error)) from None
+            raise _Failure(str(error)) from None
         except (BatchlineError, redis.RedisError) as error:
-            raise click.ClickException(f"{type(error).__name__}: {error}") from None
+            raise _Failure(f"{type(error).__name__}: {error}") from None
 
 
 @click.group(
@@ -32,6 +44,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="batchline")
 def main() -> None:
     """Serve models and Triton ensembles from a Redis queue."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may be in an encoding that lacks some text.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command()

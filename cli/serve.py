@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from ..broker.address import URL_FILE, Address
+from ..broker.address import URL_FILE, URL_VARIABLE, Address
 from ..broker.connection import Broker
 from ..broker.embedded import EmbeddedRedis
 from ..broker.membership import end_all_leases
@@ -41,6 +41,10 @@ def run_serve(
     with contextlib.ExitStack() as stack:
         embedded = None
         if address is None:
+            if os.environ.get(URL_VARIABLE):
+                log.warning(
+                    "starting a private Redis; to use $%s, give it as --redis", URL_VARIABLE
+                )
             embedded = stack.enter_context(contextlib.closing(EmbeddedRedis(data_dir)))
             embedded.start(give_up=lambda: signals.stopping)
             address = embedded.address

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
+import redis
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
 from ..broker.address import Address
-from ..broker.connection import Broker
+from ..broker.connection import Broker, describe_fault
 from ..broker.membership import read_live_fleet
 from ..broker.registry import Catalog
+from ..broker.statistics import CANCELED
 from ..gateway.view import View
 from ..monitoring.readings import Reading, take_readings
 from ..monitoring.reports import Report, model_statistics
@@ -34,7 +36,7 @@ _COLUMNS = {
 def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) -> None:
     broker = Broker(address)
     broker.check_server()
-    reports = _reports(broker, interval_s)
+    reports = (_patient_reports if watch else _reports)(broker, interval_s)
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for report in reports if watch else [next(reports)]:
@@ -48,6 +50,15 @@ def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) 
         with Live(console=console, auto_refresh=False) as live:
             for report in reports:
                 live.update(_table(report), refresh=True)
+
+
+def _patient_reports(broker: Broker, interval_s: float) -> Iterator[Report]:
+    while True:
+        try:
+            yield from _reports(broker, interval_s)
+        except redis.RedisError as error:
+            yield {"error": describe_fault(broker.address, error)}
+            time.sleep(interval_s)
 
 
 def _reports(broker: Broker, interval_s: float) -> Iterator[Report]:
@@ -98,14 +109,17 @@ def summary(now: Reading, before: Reading, elapsed_s: float) -> Report:
         "oldest_seconds": now.backlog.oldest_s if now.unfinished else None,
         "requests_per_second": recent["successes"] / elapsed_s,
         "successes": total["successes"],
-        "failures": sum(n for name, n in total.items() if name.startswith("failures:")),
+        "failures": sum(n for name, n in total.items() if name.startswith("failures:"))
+        - total[f"failures:{CANCELED}"],
         "dead_letters": total["dead_letters"],
         "batch_fill": rows / room if room else None,
         "latency_ms": successes["ns"] / successes["count"] / 1e6 if successes["count"] else None,
     }
 
 
-def _table(report: dict[str, Any]) -> Table:
+def _table(report: dict[str, Any]) -> Table | str:
+    if "error" in report:
+        return str(report["error"])
     title = "workers: {workers}, coordinators: {coordinators}".format(**report)
     reasons = "\n".join(dict.fromkeys(m["reason"] for m in report["models"] if m["reason"]))
     table = Table(

@@ -17,6 +17,7 @@ from ..core.errors import BatchlineError
 from ..core.tensor import Tensor
 from ..core.tracing import Parent, Span
 from .infer import find_model, parse_inputs
+from .json_values import is_utf8
 from .tensor_files import save_tensors
 from .waterfall import draw
 
@@ -30,6 +31,10 @@ def run_trace(
     **options: Any,
 ) -> None:
     """A request that fails is drawn as far as it got, and then its error is raised."""
+    if tensor_file and not tensor_file.endswith(".npz"):
+        raise click.UsageError(
+            f"--save-tensors took {tensor_file!r} for its .npz file; put it last"
+        )
     broker, parent = Broker(address), Parent.new()
     arrays = parse_inputs(find_model(broker, model), inputs)
     fields = request_options(model, options | {"traceparent": str(parent)})
@@ -41,7 +46,8 @@ def run_trace(
     if as_json:
         click.echo(json.dumps({"spans": [span._asdict() for span in spans]}))
     elif spans:
-        click.echo("\n".join(draw(spans)))
+        drawing = "\n".join(draw(spans))
+        click.echo(drawing if is_utf8() else drawing.translate(str.maketrans("·█─", ".#-")))
     elif error is None:
         click.echo("No model ran: the response came from the cache, or the request had no rows.")
     if tensor_file:

@@ -158,7 +158,9 @@ class Scheduler(Generic[Ticket]):
         ):  # A list of work and not recursion, since nested contexts stir each other.
             stirred, self._stirred = self._stirred, {}
             for context in stirred:
-                if not context.root.over:
+                if context.root.over:
+                    context.discard()  # Its ready steps refer to it, and would hold their blocks.
+                else:
                     self._advance(context)
         actions, self._actions = self._actions, Actions()
         if cut_short := self._cut_short:

@@ -309,4 +309,4 @@ class Coordinator:
         models = self._latest.models
         recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
         expire_jobs(self._broker, models.values())
-        expire_unregistered(self._broker, models)
+        expire_unregistered(self._broker)

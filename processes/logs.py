@@ -16,10 +16,16 @@ def configure_logging(role: str) -> None:
     """
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if os.environ.get(FORMAT_VARIABLE) == "json" else _Text)(role))
-    logger = logging.getLogger("batchline")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logging.captureWarnings(True)
+    for logger in map(logging.getLogger, ("batchline", "py.warnings")):
+        logger.handlers = [handler]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def is_json() -> bool:
+    handlers = logging.getLogger("batchline").handlers
+    return any(isinstance(handler.formatter, _Json) for handler in handlers)
 
 
 class _Text(logging.Formatter):

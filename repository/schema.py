@@ -42,7 +42,8 @@ def override(message: Any, values: object, path: str = "") -> None:
         here = f"{path}.{name}" if path else str(name)
         if name not in fields:
             known = [*fields] if path else [*fields, "batchline"]
-            raise FieldError(here, f"unknown field {here!r}; {suggest(str(name), known)}")
+            meant = "dims" if name == "shape" else str(name)  # KServe's word is not `reshape`.
+            raise FieldError(here, f"unknown field {here!r}; {suggest(meant, known)}")
         # Protobuf would drop the other silently. Only a version policy is meant to be replaced.
         group = fields[name].containing_oneof
         other = group and message.WhichOneof(group.name)

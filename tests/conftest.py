@@ -24,7 +24,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server go to the same process."""
+    """Tests that share a server go to the same process. The slowest files start first."""
+    items.sort(
+        key=lambda item: item.path.stem not in ("test_pytorch", "test_chaos", "test_install")
+    )
     for item in items:
         shared = item.path.parent if item.path.parent.name == "conformance" else item.path
         item.add_marker(pytest.mark.xdist_group(shared.name))

@@ -118,7 +118,9 @@ def _split(
             for cells in csv.reader(
                 feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True
             ):
-                if any(map(str.strip, cells)):
+                if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
+                    yield from ((n, line.removesuffix("\n").split("\t")) for n, line in taken)
+                elif any(map(str.strip, cells)):
                     yield taken[0][0], cells
                 taken.clear()
             return
@@ -130,6 +132,11 @@ def _split(
                 yield number, line.removesuffix("\n").split("\t")
             else:
                 yield number, ValueError(f"a quote is stray or not closed ({error})")
+
+
+def _are_rows(lines: list[tuple[int, str]], width: int) -> bool:
+    """Whether the lines that two quotes seem to join in a TSV are each a whole row, or empty."""
+    return width > 1 and all(line.count("\t") == width - 1 for _, line in lines if line.strip())
 
 
 _Samples = dict[str, list[tuple[int, list[str]]]]

@@ -32,7 +32,7 @@ def infer(served, word, *more):
 @pytest.mark.parametrize(
     ("word", "expected"),
     [
-        ("X=[[0.1, 2], [3, NaN]]", [[0.1, 2.0], [3.0, "nan"]]),
+        ("X=[[0.1, 2], [3, NaN]]", [[0.1, 2.0], [3.0, "NaN"]]),
         ("X=[1, 2]", [[1.0, 2.0]]),
         ("X=@x.npy", [[0.5]]),
         ("TEXT=a = é", [["a = é"]]),

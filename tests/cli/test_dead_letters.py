@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.keys import job_key
 from support import eventually, says
 from support.models import ensemble, model, native, step
 from support.processes import run_cli
@@ -30,7 +31,7 @@ def test_killers_are_listed_shown_and_replayed_once_the_model_is_fixed(site, tmp
     with pytest.raises(batchline.ModelError, match="process died"):
         job.result()
     with pytest.raises(batchline.ModelError, match="process died"):
-        site.client.infer("m", {"X": [[-2]]}, request_id="waited")
+        site.client.infer("m", {"X": [[-2]]}, request_id="waited", timeout=100)
     site.redis.xadd(site.keys("m").intake, {"request": b"junk"})
     eventually(lambda: site.redis.xlen(site.keys("m").dead) == 2)
 
@@ -45,6 +46,7 @@ def test_killers_are_listed_shown_and_replayed_once_the_model_is_fixed(site, tmp
     assert shown["inputs"] == {"X": {"datatype": "INT32", "shape": [1, 2], "first": [-1, 5]}}
     assert shown["options"] == {"parameters": {"p": 1}}
     assert np.load(tmp_path / "inputs.npz")["X"].tolist() == [[-1, 5]]
+    says(command("list", "mm", status=1), "no model 'mm'")
     says(command("show", "m", "7", status=1), "no dead letter '7'")
     says(command("replay", "m", letters[2]["id"], status=1), "not a request")
 
@@ -52,5 +54,6 @@ def test_killers_are_listed_shown_and_replayed_once_the_model_is_fixed(site, tmp
     command("replay", "e", letters[0]["id"])
     assert job.result()["Y"].tolist() == [[-2, 10]]
     replayed = json.loads(command("replay", "m", "--all"))["job"]
+    assert not site.redis.hexists(site.keys("m").job(job_key(replayed)), "deadline")
     assert site.client.job("m", replayed).result()["Y"].tolist() == [[-4]]
     assert [json.loads(line)["id"] for line in command("--json").splitlines()] == [letters[2]["id"]]

@@ -79,6 +79,18 @@ def test_trace_draws_each_step_and_keeps_the_tensors_between_them(served):
     assert served.redis.keys(f"{{{served.namespace}}}:spans:*") == []
 
 
+def test_trace_copes_with_a_misplaced_flag_and_a_terminal_that_lacks_its_marks(served):
+    says(command(served, "trace", "chain", "--save-tensors", "X=1").stderr, "'X=1'", "put it last")
+    words = ("trace", "chain", "X=1", "--redis", served.url)
+    assert "#" in run_cli(*words, cwd=served.directory, env={"PYTHONIOENCODING": "latin-1"}).stdout
+
+
+def test_a_fatal_error_is_logged_as_json_too(site):
+    repository = site.write(m=(model(), "import no_such_module"))
+    result = run_cli("worker", repository, "--redis", site.url, *FLAGS, cwd=site.directory)
+    says(json.loads(result.stderr)["message"], "no_such_module")
+
+
 def test_trace_shows_how_far_a_failed_request_got(served):
     result = command(served, "trace", "chain", f"X=[[{RAISE}]]", "--json")
     assert result.returncode == 1

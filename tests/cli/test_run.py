@@ -108,7 +108,7 @@ def test_a_row_that_times_out_behind_the_others_is_sent_again(served, tmp_path):
 def test_a_model_with_no_batch_dimension_gets_each_row_whole(served, tmp_path):
     file = save(tmp_path / "in.jsonl", '{"text": "é\\n\\u2028", "f": [0.1, "nan"], "b": [1.5]}\n')
     assert run_file(served, "echo", file).lines == [
-        {"row": 0, "TEXT": ["é\n\u2028"], "F": [0.1, "nan"], "B": [1.5]}
+        {"row": 0, "TEXT": ["é\n\u2028"], "F": [0.1, "NaN"], "B": [1.5]}
     ]
     arrays = np.load(run_file(served, "echo", file, out="out.npz").out)
     assert (arrays["TEXT"].tolist(), arrays["B"].tolist()) == ([["é\n\u2028".encode()]], [[1.5]])

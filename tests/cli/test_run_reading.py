@@ -126,6 +126,7 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
         ("t.csv", "Reviews, May\nid,text\n1, a\n", [b" a"]),
         ("t.csv", "Text\n\nid,text\n1,a\n2,b\n", [b"a", b"b"]),
         ("t.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a\tb"\n', [b'"Hi" she said', b"a\tb"]),
+        ("t.tsv", 'id\ttext\n1\t"open\n2\ta 5"\n', [b'"open', b'a 5"']),
         ("t.txt", "\ufeff a\r\n\r\nb,\u2028c\r\n", [b" a", "b,\u2028c".encode()]),
         ("t.jsonl", '{"Text": "a"}\n\n"b"\n{"TEXT": {"base64": "/w=="}}', [b"a", b"b", b"\xff"]),
         ("t.npy", saved(np.save, np.array(["a", "é"])), [b"a", "é".encode()]),

@@ -173,4 +173,4 @@ def test_a_restart_waits_for_the_redis_before_it_and_a_stopped_coordinator_is_re
     with batchline.Client(second.ready().url) as client:
         [coordinator] = [p for p in second.family() if "coordinator" in p.cmdline()]
         coordinator.suspend()
-        assert client.infer("e", {"X": [[4]]})["Y"].item() == 8
+        assert client.infer("e", {"X": [[4]]})["Y"].item() == 16

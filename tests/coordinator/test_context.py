@@ -1,12 +1,16 @@
+import gc
+import weakref
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchline import InvalidRequest, NotFound
+from batchline import Cancelled, InvalidRequest, NotFound
 from batchline.coordinator.context import UnaryContext
 from batchline.coordinator.plan import Ensemble
+from batchline.coordinator.scheduler import Root, Scheduler
 from batchline.core.messages import Cost, Result, failure
-from batchline.core.tensor import to_array
+from batchline.core.tensor import Tensor, to_array
 from support.models import ensemble, load, model, request_of, step, tensor
 
 MODELS = {
@@ -161,3 +165,25 @@ def test_any_graph_in_any_order_gives_the_right_answer_and_keeps_no_tensor(data)
         running += context.step_finished(planned, gives(x + 2 * z))
     assert lists(context.result.outputs) == {name: [[values[name]]] for name in wanted}
     assert context.tensors == {}
+
+
+def test_a_result_that_comes_with_a_cancellation_is_let_go_without_the_collector():
+    class Block:
+        pass
+
+    models = load(e=ensemble(step("double", "X", "a"), step("double", "a", "Y")), **MODELS)
+    scheduler, root, block = Scheduler(), Root(None, models["e"], None, 0.0), Block()
+    scheduler.set_alive(["peer"])
+    scheduler.router.offer("peer", "double", 1, True, 8, 8)
+    scheduler.admit(root, Ensemble(models["e"], models), request_of({"X": [[1]]}), 0.0)
+    [first] = scheduler.decide(0.0).steps["peer"]
+    step_id, held = first.id, weakref.ref(block)
+    gc.disable()
+    try:
+        scheduler.step_result("peer", step_id, Result({"Y": Tensor("INT32", (1, 1), block)}), 0.0)
+        scheduler.abort(root, Cancelled())
+        scheduler.decide(0.0)
+        del block, first
+        assert held() is None
+    finally:
+        gc.enable()

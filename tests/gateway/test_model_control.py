@@ -172,7 +172,8 @@ def test_nobody_waits_for_ever_on_a_model_that_was_unloaded(site, gate):
         block(site.client, gate, "first")
         block(site.client, gate, "part")
         waiting = [
-            pool.submit(site.client.infer, name, {"X": [[1]]}) for name in ("first", "whole")
+            pool.submit(site.client.infer, name, {"X": [[1]]}, timeout=60)
+            for name in ("first", "whole")
         ]
         eventually(lambda: site.redis.xlen(site.keys("first").intake) == 2)
         eventually(lambda: site.redis.xpending(site.keys("whole").intake, "consumers")["pending"])

@@ -182,7 +182,8 @@ def test_a_callers_cancellation_reaches_its_call(client, gate, name, how):
 
 def test_a_call_inherits_its_callers_deadline(client):
     code = nested("pair", "request._request.timeout")
-    assert 400 < run(client, code, timeout=500) < 500
+    # A request's time is rounded up to the millisecond, so that nothing expires early.
+    assert 400 < run(client, code, timeout=500) < 500.002
     assert run(client, code) is None
 
 
