@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import hiredis
 import redis
 
 from ..core.errors import ConfigError, Unavailable
@@ -15,6 +14,7 @@ from .address import Address, Node
 from .keys import ModelKeys, RegistryKeys
 from .lua import Argument, Command, Script
 from .pools import Pool
+from .resp import Blocking
 from .topology import Topology
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,8 @@ class Broker:
         """For a command that is about one server."""
         connection = self._pool.take(node)
         try:
-            connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
-            return connection.read_response()
+            connection.send(command)
+            return connection.read()
         except redis.ReadOnlyError:
             connection.disconnect()  # The server's name may lead to the new master by now.
             raise
@@ -90,7 +90,7 @@ class Broker:
                     complained = True
                 time.sleep(RETRY_PAUSE_S)
 
-    def dedicated_connection(self, key: str = "") -> Any:
+    def dedicated_connection(self, key: str = "") -> Blocking:
         """One outside the pool, for reads that block.
 
         Each time that it connects, it is to the `node` that has this key, or else the registry.

@@ -13,6 +13,7 @@ import redis
 import redis.asyncio
 
 from .address import Address, Node
+from .resp import Blocking, Exchanger
 from .topology import connection_settings
 
 CONNECT_TIMEOUT_S = 5.0
@@ -49,32 +50,31 @@ class Pool:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._kind: Any = _Unix if address.kind == "unix" else _Tls if address.tls else _Tcp
-        self._idle: defaultdict[Node, list[Any]] = defaultdict(list)
+        self._idle: defaultdict[Node, list[Blocking]] = defaultdict(list)
         self._all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def make(self, locate: Callable[[], Node]) -> Any:
+    def make(self, locate: Callable[[], Node]) -> Blocking:
         address = self._address
         connection = self._kind(**connection_settings(address, address.nodes[0], CONNECT_TIMEOUT_S))
         connection.locate = locate
         with self._lock:
             self._all.add(connection)
-        return connection
+        return Blocking(connection)
 
-    def take(self, node: Node) -> Any:
+    def take(self, node: Node) -> Blocking:
         while True:
             try:
                 connection = self._idle[node].pop()
             except IndexError:
                 return self.make(lambda: node)
-            with contextlib.suppress(redis.ConnectionError):
-                if not connection.can_read():  # Or else the server has hung up.
-                    return connection
+            if not connection.can_read():  # Or else the server has hung up.
+                return connection
             connection.disconnect()
 
-    def give_back(self, connection: Any) -> None:
+    def give_back(self, connection: Blocking) -> None:
         if connection.is_connected:
-            self._idle[connection.node].append(connection)
+            self._idle[connection.connection.node].append(connection)
 
     def cut(self, node: Node) -> None:
         """Whoever waits for this server wakes with an error."""
@@ -102,47 +102,55 @@ class AsyncPool:
         self._kind: Any = redis.asyncio.SSLConnection if address.tls else redis.asyncio.Connection
         if address.kind == "unix":
             self._kind = redis.asyncio.UnixDomainSocketConnection
-        self._idle: defaultdict[Node, list[Any]] = defaultdict(list)
-        self._all: dict[Any, Node] = {}
+        self._idle: defaultdict[Node, list[Exchanger]] = defaultdict(list)
+        #: With its server, and the connection of redis-py's that it has taken over.
+        self._all: dict[Exchanger, tuple[Node, Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    async def take(self, node: Node) -> Any:
-        """It connects when it is first used. Hand it to `give_back` or to `discard`."""
+    def take(self, node: Node) -> Exchanger | None:
+        """An idle one, if there is any. Hand it to `give_back` or to `discard`."""
         while idle := self._idle[node]:
-            connection = idle.pop()
-            with contextlib.suppress(redis.ConnectionError):
-                if not await connection.can_read():  # Or else the server has hung up.
-                    return connection
-            await self.discard(connection)
+            if (exchanger := idle.pop()).is_open:
+                return exchanger
+            self.discard(exchanger)
+        return None
+
+    async def connect(self, node: Node) -> Exchanger:
         settings = connection_settings(self._address, node, CONNECT_TIMEOUT_S)
-        # redis-py's own time-out costs a task for each write.
         connection = self._kind(**settings | {"socket_timeout": None})
-        self._all[connection], self._loop = node, asyncio.get_running_loop()
-        return connection
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await connection.connect()
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        exchanger = Exchanger(connection._writer.transport)
+        self._all[exchanger], self._loop = (node, connection), asyncio.get_running_loop()
+        return exchanger
 
-    def give_back(self, connection: Any) -> None:
-        if node := self._all.get(connection):
-            self._idle[node].append(connection)
+    def give_back(self, exchanger: Exchanger) -> None:
+        if found := self._all.get(exchanger):
+            self._idle[found[0]].append(exchanger)
 
-    async def discard(self, connection: Any) -> None:
-        self._all.pop(connection, None)
-        await connection.disconnect(nowait=True)
+    def discard(self, exchanger: Exchanger) -> None:
+        exchanger.abort()
+        if found := self._all.pop(exchanger, None):
+            found[1]._close()
 
     def cut(self, node: Node) -> None:
         """Whoever waits for this server wakes with an error."""
 
         def abort() -> None:
-            for connection, its_node in self._all.items():
-                if its_node == node and connection._writer is not None:
-                    connection._writer.transport.abort()
+            for exchanger, (its_node, _) in self._all.items():
+                if its_node == node:
+                    exchanger.abort()
 
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 self._loop.call_soon_threadsafe(abort)
 
     async def close(self) -> None:
-        connections, self._all = self._all, {}
         self._idle.clear()
-        for connection in connections:
-            with contextlib.suppress(redis.RedisError):
-                await connection.disconnect()
+        for exchanger in list(self._all):
+            self.discard(exchanger)
+        await asyncio.sleep(0)  # The sockets are closed on the loop's next turn.

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import hiredis
 import redis
 
 from ..core.config import ModelConfig
@@ -255,14 +254,11 @@ class Producer:
             await asyncio.sleep(pause_s)
 
     async def _exchange_at(self, node: Node, commands: Sequence[lua.Command]) -> list[Any]:
-        packed = [hiredis.pack_command(command) for command in commands]
-        connection = await self._pool.take(node)
+        connection = self._pool.take(node) or await self._pool.connect(node)
         try:
-            async with asyncio.timeout(REPLY_TIMEOUT_S):
-                await connection.send_packed_command(packed, check_health=False)
-                replies = [await connection.read_response() for _ in commands]
+            replies = await connection.exchange(commands, REPLY_TIMEOUT_S)
         except BaseException:
-            await self._pool.discard(connection)  # Replies may be left unread.
+            self._pool.discard(connection)  # Replies may be left unread.
             raise
         self._pool.give_back(connection)
         self._reached = True

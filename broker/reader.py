@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import hiredis
 import redis
 
 from . import lua
@@ -42,7 +41,7 @@ class QueueReader:
         self.listening = False
 
     def fileno(self) -> int:
-        return int(self._connection._get_socket().fileno())
+        return self._connection.fileno()
 
     def patience_s(self) -> float:
         """How long the loop may sleep before it calls `listen` again."""
@@ -68,7 +67,7 @@ class QueueReader:
             return []
         self.listening, self._due_s = False, 0.0
         try:
-            return _entries(self._connection.read_response())
+            return _entries(self._connection.read())
         except redis.RedisError as error:
             self._fail(error)
             return []
@@ -79,7 +78,7 @@ class QueueReader:
             # The read may still be on its way to Redis, and then there is nothing to unblock yet.
             while self.listening and self._client_id is not None and self.patience_s():
                 unblock = ("CLIENT", "UNBLOCK", self._client_id)
-                if self._broker.call_at(self._connection.node, unblock):
+                if self._broker.call_at(self._connection.connection.node, unblock):
                     return self.collect()
                 if self._connection.can_read(0.001):
                     return self.collect()
@@ -101,9 +100,7 @@ class QueueReader:
             self._broker.refresh_clock()
             if not self._connected and (stranded := self._connect()):
                 return stranded
-            self._connection.send_packed_command(
-                [hiredis.pack_command(command)], check_health=False
-            )
+            self._connection.send(command)
             self.listening, self._due_s = True, time.monotonic() + _SILENCE_S
         except redis.RedisError as error:
             self._fail(error)
@@ -115,15 +112,15 @@ class QueueReader:
 
     def _connect(self) -> list[Entry]:
         self._broker.run(lua.OPEN, self._queues)
-        self._connection.send_command("SCRIPT", "LOAD", lua.TAKE.source)
-        self._connection.read_response()
-        self._connection.send_command("CLIENT", "ID")
+        self._connection.send(("SCRIPT", "LOAD", lua.TAKE.source))
+        self._connection.read()
+        self._connection.send(("CLIENT", "ID"))
         try:
-            self._client_id = self._connection.read_response()
+            self._client_id = self._connection.read()
         except redis.ResponseError:
             self._client_id = None
-        self._connection.send_command(*self._read(self._queues, "0"))
-        stranded = _entries(self._connection.read_response())
+        self._connection.send(self._read(self._queues, "0"))
+        stranded = _entries(self._connection.read())
         self._connected, self._failing = True, False
         return [(queue, entry, [*fields, REPLAYED, b"1"]) for queue, entry, fields in stranded]
 

@@ -44,7 +44,7 @@ def application(access: Access) -> web.Application:
             return web.Response(status=499)  # The client has hung up, and will not see it.
         except Exception:
             log.exception("a request to %r failed", request.rel_url.raw_path[:200])
-            return json_response({"error": "the gateway failed; its log has the cause"}, 500)
+            return json_response({"error": statuses.OWN_FAULT}, 500)
 
     return web.Application(middlewares=[guard])
 

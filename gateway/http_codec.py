@@ -10,7 +10,16 @@ from ..core.names import brief
 from ..core.shapes import ANY
 from ..core.tensor import from_array
 from .calls import Answer, Call, refuse_shared_memory
-from .json_values import array_from_json, dump, expect, load_object, member, plain, tensor_to_json
+from .json_values import (
+    array_from_json,
+    dump,
+    expect,
+    load_object,
+    member,
+    pack_flat,
+    plain,
+    tensor_to_json,
+)
 
 
 @dataclass(slots=True)
@@ -100,16 +109,18 @@ def _json_bytes(
     call: Call, place: str, datatype: object, shape: tuple[Any, ...], data: list[Any]
 ) -> bytes:
     try:
-        array = array_from_json(data, datatype)
+        packed = pack_flat(data, datatype)
+        array = array_from_json(data, datatype) if packed is None else None
+        count = len(data) if array is None else array.size
         # `add_input` has the better message for a shape that is not made of sizes.
         is_shape = len(shape) < 64 and all(
             type(size) is int and 0 <= size < 2**63 for size in shape
         )
-        if is_shape and array.size != math.prod(shape):
+        if is_shape and count != math.prod(shape):
             raise ValueError(
-                f"has {array.size} elements but its shape {list(shape)} needs {math.prod(shape)}"
+                f"has {count} elements but its shape {list(shape)} needs {math.prod(shape)}"
             )
-        return from_array(array).data
+        return (packed or b"") if array is None else from_array(array).data
     except ValueError as error:
         raise call.invalid(f"{place} {error}") from None
 

@@ -1,11 +1,11 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
-import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 
 from ..broker.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.jobs import JobBoard
+from ..client.requests import request_options
 from ..core.config import ModelConfig
 from ..core.errors import InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
@@ -39,15 +39,8 @@ class Inference:
         document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}
         return Call(ModelConfig(document, (0,)), {})
 
-    @contextlib.contextmanager
-    def decoding(self, call: Call) -> Iterator[None]:
-        """Counts a request that is refused here among its model's failures."""
-        try:
-            yield
-        except (InvalidRequest, Unsupported):
-            version = call.config.resolve_version(call.options.get("version"))
-            self.board(call).channel.count_refusal(version, OTHER)
-            raise
+    def decoding(self, call: Call) -> "_Decoding":
+        return _Decoding(self, call)
 
     def board(self, call: Call) -> JobBoard:
         return self._client._board(call.config.name)
@@ -59,7 +52,8 @@ class Inference:
                 raise Unsupported(
                     f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
                 )
-        response = await self._client.infer(call.config.name, call.inputs, **call.options)
+        fields = request_options(call.config.name, call.options) if call.options else {}
+        response = await self.board(call).channel.infer(call.inputs, fields)
         return call.answer(response._result)
 
     async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
@@ -74,3 +68,20 @@ class Inference:
             ending = call.answer(final)
             ending.is_bare_end = call.config.decoupled and not final.explicit
             yield ending
+
+
+class _Decoding:
+    """Counts a request that is refused inside its `with` among its model's failures."""
+
+    __slots__ = ("_call", "_inference")
+
+    def __init__(self, inference: Inference, call: Call) -> None:
+        self._inference, self._call = inference, call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and isinstance(error, InvalidRequest | Unsupported):
+            version = self._call.config.resolve_version(self._call.options.get("version"))
+            self._inference.board(self._call).channel.count_refusal(version, OTHER)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,12 @@ T = TypeVar("T")
 _FLOATS = ("FP16", BF16, "FP32", "FP64")
 #: JSON has no such numbers, so they travel as text, spelt as in protobuf's JSON.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_CODES: dict[Any, Any] = {
+    **{f"INT{8 << at}": code for at, code in enumerate("bhiq")},
+    **{f"UINT{8 << at}": code for at, code in enumerate("BHIQ")},
+    "FP32": "f",
+    "FP64": "d",
+}
 _KINDS = {
     dict: "an object",
     list: "an array",
@@ -24,7 +31,7 @@ _KINDS = {
     int: "an integer",
     bool: "a boolean",
 }
-_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 def load_object(text: bytes) -> dict[str, Any]:
@@ -69,8 +76,20 @@ def array_from_json(data: object, datatype: object) -> Array:
         raise ValueError("nests too deeply") from None
 
 
+def pack_flat(data: list[Any], datatype: object) -> bytes | None:
+    """The quick way for a flat list of numbers that fit. None leaves it to `array_from_json`."""
+    try:
+        return struct.pack(f"<{len(data)}{_CODES[datatype]}", *data)
+    except (KeyError, TypeError, OverflowError, struct.error):
+        return None
+
+
 def tensor_to_json(name: str, tensor: Tensor) -> list[Any]:
     """Its elements in a flat list."""
+    if code := _CODES.get(tensor.datatype):
+        numbers = memoryview(tensor.data).cast(code).tolist()
+        if math.isfinite(sum(numbers)):
+            return numbers
     array = to_array(tensor).reshape(-1)
     if tensor.datatype == BYTES:
         try:

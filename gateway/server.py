@@ -22,6 +22,7 @@ from .directory import Directory
 from .grpc_service import GrpcService
 from .http_admin import AdminRoutes
 from .http_base import application
+from .http_fast import FastLane
 from .http_inference import InferenceRoutes
 from .http_jobs import JobRoutes
 from .inference import Inference
@@ -62,6 +63,8 @@ class Gateway:
             ),
             "metrics": self._runner([web.get("/metrics", self._scrape)]),
         }
+        self._lane = FastLane(inference, settings.access, settings.limits, self._aiohttps_protocol)
+        self._listeners: list[asyncio.Server] = []
         self._grpc = grpc.aio.server(
             handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
             options=[
@@ -87,6 +90,10 @@ class Gateway:
         text = await self._directory.run(lambda _: self._scraper.scrape())
         return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
+    def _aiohttps_protocol(self) -> asyncio.Protocol:
+        assert self._http["http"].server is not None
+        return self._http["http"].server()
+
     def _runner(self, routes: list[web.RouteDef]) -> web.AppRunner:
         app = application(self._settings.access)
         app.add_routes(routes)
@@ -109,8 +116,13 @@ class Gateway:
         try:
             if runner := self._http.get(protocol):
                 await runner.setup()
-                await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
-                return f"{name}:{runner.addresses[0][1]}"
+                assert runner.server is not None
+                factory = self._lane if protocol == "http" else runner.server
+                loop = asyncio.get_running_loop()
+                self._listeners.append(
+                    await loop.create_server(factory, host, port, ssl=tls, backlog=1024)
+                )
+                return f"{name}:{self._listeners[-1].sockets[0].getsockname()[1]}"
             if access.certificate and access.key:
                 pair = (access.key.read_bytes(), access.certificate.read_bytes())
                 port = self._grpc.add_secure_port(
@@ -129,9 +141,13 @@ class Gateway:
     async def _drain(self) -> None:
         self._admin.draining = True
         self._waits.end_all()
+        for listener in self._listeners:
+            listener.close()
         timeout_s = self._settings.drain_timeout_s
         closing = asyncio.gather(
-            self._grpc.stop(timeout_s), *(runner.cleanup() for runner in self._http.values())
+            self._grpc.stop(timeout_s),
+            self._lane.drain(),
+            *(runner.cleanup() for runner in self._http.values()),
         )
         impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))
         await asyncio.wait([closing, impatience], timeout=timeout_s, return_when="FIRST_COMPLETED")

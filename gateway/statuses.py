@@ -14,6 +14,7 @@ _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.Unavailable: (503, "UNAVAILABLE"),
     errors.DeadlineExceeded: (503, "UNAVAILABLE"),
 }
+OWN_FAULT = "the gateway failed; its log has the cause"
 _INTERNAL = (500, "INTERNAL")
 
 
