@@ -54,7 +54,7 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --editable '.[onnx,otel]'
+	$(BIN)/python -m pip install --quiet --editable '.[onnx]'
 	touch $@
 
 $(VENV)/.has-%: $(VENV)/.installed

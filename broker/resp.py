@@ -18,6 +18,8 @@ from .lua import Command
 
 #: An argument this large is sent from where it is, and not copied into its command.
 _LARGE_BYTES = 2**16
+#: In a command with more, looking for one would cost more than it could save.
+_FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 
 
@@ -25,7 +27,7 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
     """What to write, in order."""
     parts: list[bytes] = []
     for command in commands:
-        if not any([type(item) is bytes and len(item) > _LARGE_BYTES for item in command]):  # noqa: C419
+        if len(command) > _FEW_ARGUMENTS or not any(map(_is_large, command)):
             parts.append(hiredis.pack_command(command))
             continue
         parts.append(b"*%d\r\n" % len(command))
@@ -33,6 +35,10 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
             data = item if isinstance(item, bytes) else str(item).encode()
             parts += b"$%d\r\n" % len(data), data, b"\r\n"
     return parts
+
+
+def _is_large(item: object) -> bool:
+    return type(item) is bytes and len(item) > _LARGE_BYTES
 
 
 def _new_reader() -> Any:

@@ -14,6 +14,9 @@ from ..processes.signals import PARENT_STOP, SUPERVISED_VARIABLE
 
 log = logging.getLogger(__name__)
 
+#: These roles do no arithmetic, and the threads would spin while the others start.
+_NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
+
 
 class Companion:
     def __init__(self, role: str, flags: Mapping[str, object], lease_s: float) -> None:
@@ -68,7 +71,7 @@ class Companion:
         child = spawn_module(
             "batchline",
             self._role,
-            env=env | {"TMPDIR": str(self._scratch), SUPERVISED_VARIABLE: "1"},
+            env=env | {"TMPDIR": str(self._scratch), SUPERVISED_VARIABLE: "1"} | _NO_BLAS,
             stdout=subprocess.PIPE,
         )
         assert child.stdout is not None

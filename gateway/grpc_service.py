@@ -13,6 +13,7 @@ from ..repository.schema import from_document
 from . import grpc_codec, reports, statuses
 from .access import REFUSAL, Access
 from .admin import Admin
+from .convoy import Convoy
 from .grpc_stream import InferStream
 from .inference import Inference
 from .waits import Waits
@@ -28,7 +29,7 @@ _MAX_DETAILS_BYTES = 2500
 
 class GrpcService:
     def __init__(self, inference: Inference, admin: Admin, access: Access, waits: Waits) -> None:
-        self._waits = waits
+        self._waits, self._convoy = waits, Convoy()
         self._inference, self._admin, self._access = inference, admin, access
 
     def handler(self) -> Any:
@@ -71,7 +72,8 @@ class GrpcService:
             grpc_codec.decode(call, request)
         if (remaining_s := context.time_remaining()) is not None and remaining_s < 1e8:
             call.options["timeout"] = max(remaining_s, 1e-3)
-        return grpc_codec.encode(await self._inference.infer(call))
+        async with self._convoy:
+            return grpc_codec.encode(await self._inference.infer(call))
 
     async def ModelStreamInfer(self, requests: Any, context: Any) -> None:
         await InferStream(self._inference, self._waits, context).run()

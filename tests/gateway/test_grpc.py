@@ -141,3 +141,11 @@ def test_an_empty_response_that_the_model_sent_with_its_final_flag_is_delivered(
     request = request_of("silent", [1])
     [reply] = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE_S)
     assert reply.infer_response.parameters["triton_final_response"].bool_param
+
+
+def test_a_crowd_of_calls_is_kept_apart_while_some_are_cancelled(stub):
+    calls = [stub.ModelInfer.future(request_of("m", [n]), timeout=PATIENCE_S) for n in range(300)]
+    for call in calls[::3]:
+        call.cancel()
+    kept = [n for n in range(300) if n % 3]
+    assert [y_of(calls[n].result()) for n in kept] == [[2 * n] for n in kept]

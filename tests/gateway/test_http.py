@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import re
 import socket
 import zlib
 
 import pytest
 
+from batchline.gateway.http_fast import parse_head
 from support import eventually, says
 from support.gateway import Http, body_of, next_event
 from support.models import ensemble, model, native, step, tensor
@@ -96,14 +98,15 @@ BAD_REQUESTS = {
     "brotli": (b"{}", {"Content-Encoding": "br"}, 415, "'br'"),
     "long JSON": (b" " * (LIMIT + 1), {}, 413, "--max-json-bytes"),
     "long header": (b"{}", {BINARY: str(LIMIT + 1)}, 413, "--max-json-bytes"),
-    "long chunks": (iter([b" " * LIMIT, b" "]), {}, 413, "--max-json-bytes"),
+    "long chunks": ([b" " * LIMIT, b" "], {}, 413, "--max-json-bytes"),
 }
 
 
 @pytest.mark.parametrize("case", BAD_REQUESTS)
-def test_a_bad_request_is_told_its_fault(http, case):
+@pytest.mark.parametrize("lane", [{}, {"Connection": "close"}], ids=["fast", "aiohttp"])
+def test_a_bad_request_is_told_its_fault(http, case, lane):
     body, headers, status, words = BAD_REQUESTS[case]
-    reply = http.infer("m", body, headers)
+    reply = http.infer("m", body, headers | lane)
     assert reply.status == status, reply.body
     says(reply.error, words)
     assert http.infer("m", body_of([21])).output() == [42]
@@ -308,3 +311,42 @@ def test_a_jobs_events_resume_after_the_last_one_seen(http, gate):
     assert http.get(f"{place}/events", {"Last-Event-ID": "3"}).events == [end]
     assert http.get(f"{place}/events", {"Last-Event-ID": "x"}).status == 400
     assert http.get(place).json["responses"] == 4
+
+
+def raw_infer(value, headers="", version="1.1"):
+    body = json.dumps(body_of([value], outputs=[{"name": "Y"}]))
+    head = f"POST /v2/models/m/infer HTTP/{version}\r\nHost: h\r\n{headers}"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+@pytest.mark.parametrize("piece", [1, 100, 10**6])
+def test_requests_on_one_connection_are_answered_in_order_however_they_arrive(http, piece):
+    """The first two take the fast lane, and aiohttp has the connection from the third on."""
+    health = b"GET /v2/health/live HTTP/1.1\r\nHost: h\r\n\r\n"
+    sent = raw_infer(1) + raw_infer(2) + health + raw_infer(3, "Connection: close\r\n")
+    host, port = http.address.split(":")
+    with socket.create_connection((host, int(port))) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for start in range(0, len(sent), piece):
+            connection.sendall(sent[start : start + piece])
+        answers = connection.makefile("rb").read()
+    assert answers.count(b"HTTP/1.1 200 OK") == 4
+    assert re.findall(rb'"data":\[(\d+)\]', answers) == [b"2", b"4", b"6"]
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        raw_infer(1, version="1.0"),
+        raw_infer(1, "Content-Length: 3\r\n"),
+        raw_infer(1, "Transfer-Encoding: chunked\r\n"),
+        raw_infer(1, "Expect: 100-continue\r\n"),
+        raw_infer(1, "Accept-Encoding: gzip\r\n"),
+        raw_infer(1, "Folded: a\r\n b\r\n"),
+        raw_infer(1).replace(b"Length: ", b"Length: +"),
+        raw_infer(1).replace(b"/m/", b"/%6d/"),
+    ],
+)
+def test_the_fast_lane_leaves_anything_unusual_to_aiohttp(sent):
+    assert parse_head(raw_infer(1).partition(b"\r\n\r\n")[0]).model == "m"
+    assert parse_head(sent.partition(b"\r\n\r\n")[0]) is None
