@@ -116,7 +116,7 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="rows whose names have one of these"
     )
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.svg"))
     options = parser.parse_args()
