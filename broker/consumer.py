@@ -3,10 +3,10 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import redis
+from msgspec import Struct
 
 from ..core import wire
 from ..core.config import ModelConfig
@@ -31,8 +31,7 @@ _SEQUENCE_MEMORY_S = 3600
 _REMEMBERED_TURNS = 16384
 
 
-@dataclass(slots=True, eq=False)
-class Delivery:
+class Delivery(Struct, eq=False):
     """A request, and the entry that makes it this consumer's to answer."""
 
     request: Request

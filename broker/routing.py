@@ -1,8 +1,9 @@
 """Which of a model's queues a request belongs in, and which queues a consumer reads."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ..core import wire
 from ..core.config import ModelConfig
@@ -58,8 +59,7 @@ def sequence_route(
     return sequence_name(version, request.sequence_id), starts
 
 
-@dataclass(slots=True)
-class Admission:
+class Admission(Struct):
     """A request on its way into a queue. scripts/admit.lua explains `extras`."""
 
     key: str

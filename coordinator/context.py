@@ -3,8 +3,9 @@
 import enum
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from ..core.errors import BatchlineError, InvalidRequest
 from ..core.messages import NO_COST, Cost, Parameters, Request, Result, as_cost, checked_options
@@ -32,8 +33,7 @@ Value: TypeAlias = Tensor | Gap
 ABSENT, SKIPPED = Gap.ABSENT, Gap.SKIPPED
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(Struct, eq=False):
     """One run of a step. In a streaming ensemble, a step runs once for each set of inputs."""
 
     context: "Context"

@@ -4,7 +4,8 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..broker import routing
 from ..broker.cache import ResponseCache
@@ -32,8 +33,7 @@ _MAX_BACKLOG = 64
 _numbers = itertools.count()
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     desk: "Desk"
     delivery: Delivery
     cache_key: bytes | None

@@ -5,7 +5,6 @@ coordinators and clients they come from.
 """
 
 import contextlib
-import dataclasses
 import functools
 import threading
 import time
@@ -14,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import redis
+from msgspec.structs import replace
 
 from ..broker import lua, routing
 from ..broker.connection import Broker, describe_fault
@@ -47,7 +47,7 @@ class Relay:
     def send(self, steps: list[Routed[Run]]) -> None:
         for step in steps:
             config = step.owner.step.config
-            request = dataclasses.replace(
+            request = replace(
                 step.request, key=self.key(step.id), reply=self._reply, version=step.version
             )
             if (deadline_s := step.owner.context.root.deadline_s) is not None:

@@ -3,8 +3,9 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+
+from msgspec import Struct, field
 
 from ..core.messages import Request
 
@@ -14,8 +15,7 @@ Owner = TypeVar("Owner")
 RELAY = "relay:"
 
 
-@dataclass(slots=True, eq=False)
-class Routed(Generic[Owner]):
+class Routed(Struct, Generic[Owner], eq=False):
     """A step that waits for an instance, or that one has."""
 
     owner: Owner
@@ -37,8 +37,7 @@ class Routed(Generic[Owner]):
     has_sent: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class _Peer(Generic[Owner]):
+class _Peer(Struct, Generic[Owner], eq=False):
     name: str
     model: str
     #: None for a relay, which takes any.

@@ -1,8 +1,9 @@
 """All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, field
 
 from ..core.config import ModelConfig
 from ..core.errors import (
@@ -25,8 +26,7 @@ from .streaming import StreamingContext
 Ticket = TypeVar("Ticket")
 
 
-@dataclass(slots=True, eq=False)
-class Root(Generic[Ticket]):
+class Root(Struct, Generic[Ticket], eq=False):
     """A request as its caller sent it. The ticket is whatever is needed in order to answer it."""
 
     ticket: Ticket
@@ -46,8 +46,7 @@ class Root(Generic[Ticket]):
     tangled: set[Context] | None = None
 
 
-@dataclass(slots=True)
-class Actions(Generic[Ticket]):
+class Actions(Struct, Generic[Ticket]):
     responses: list[tuple[Root[Ticket], Result]] = field(default_factory=list)
     #: By instance: the steps to send, and how many responses of each step have been taken.
     steps: dict[str, list[Routed[Run]]] = field(default_factory=dict)

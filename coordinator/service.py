@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from ..broker import lua
 from ..broker.connection import Broker
 from ..broker.consumer import Consumer
@@ -150,7 +152,7 @@ class Coordinator:
                     for step_id in steps:
                         scheduler.router.free(peer, step_id, finished=False)
                 case Offer():
-                    if scheduler.router.offer(peer, *message):
+                    if scheduler.router.offer(peer, *astuple(message)):
                         self._tick_due_s = self._probe_due_s = 0.0
                         log.info("%s takes steps for %s/%d", peer, message.model, message.version)
                 case Welcome() | Goodbye():

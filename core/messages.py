@@ -1,10 +1,11 @@
 """The one request type and the one result type that every role passes around."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from operator import add
 from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct, field
 
 from .errors import BatchlineError
 from .names import brief
@@ -20,8 +21,7 @@ REPLY_INBOX = "inbox:"
 REPLY_STREAM = "stream:"
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct, array_like=True):
     """See docs/wire-format.md for the fields."""
 
     key: str
@@ -88,8 +88,7 @@ as_cost: Callable[[Iterable[float]], Cost] = partial(tuple.__new__, Cost)
 NO_COST = Cost()
 
 
-@dataclass(slots=True)
-class Result:
+class Result(Struct, array_like=True):
     """One response to a request: outputs, or an error."""
 
     outputs: dict[str, Tensor]

@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from .config import ModelConfig, TensorSpec
 from .convert import to_tensor
@@ -17,8 +18,7 @@ from .tensor import Tensor, to_array
 _Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
 
 
-@dataclass(slots=True)
-class Normalized:
+class Normalized(Struct):
     #: In the shapes that the model takes.
     inputs: dict[str, Tensor]
     #: The batch size, or 1 for a model that does not batch.

@@ -9,7 +9,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,12 +63,18 @@ class Resident(ABC):
         return bytes(self.read())
 
 
+if TYPE_CHECKING:
+    _Data: TypeAlias = bytes
+else:  # A decoder goes by this, and must let a `Resident` through.
+    _Data = Any
+
+
 class Tensor(NamedTuple):
     datatype: str
     shape: Shape
     #: Inside an instance or a coordinator it may be a `memoryview` or a `Resident`, unless it is
     #: of BYTES. There, count on nothing but its length, its slices and `bytes(data)`.
-    data: bytes
+    data: _Data
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else Tensor(self.datatype, shape, self.data)

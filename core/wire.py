@@ -1,8 +1,10 @@
 """The versioned MessagePack codec. docs/wire-format.md is its specification."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import msgspec
 
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
 from .messages import (
@@ -10,9 +12,10 @@ from .messages import (
     REPLY_INBOX,
     REPLY_JOB,
     REPLY_STREAM,
+    Cost,
+    Parameters,
     Request,
     Result,
-    as_cost,
     checked_options,
 )
 from .names import NAME_RULE, brief, is_safe_name
@@ -22,9 +25,6 @@ FORMAT_VERSION = 1
 
 #: Half of what Redis takes in one argument by default; beyond that it just hangs up.
 MAX_MESSAGE_BYTES = 256 * 2**20
-
-_KEPT_BUFFER_BYTES = 2**18
-_packers: list[Any] = []
 
 
 class MalformedRequest(Exception):
@@ -36,25 +36,42 @@ class MalformedRequest(Exception):
         self.sender = sender
 
 
-def plain(value: object) -> memoryview:
+class _Envelope(msgspec.Struct):
+    """What a response has in any format version."""
+
+    v: int
+    key: str
+
+
+class _Response(_Envelope):
+    id: str
+    index: int
+    final: bool
+    version: int | None = None
+    outputs: dict[str, Tensor] = msgspec.field(default_factory=dict)
+    cost: Cost = NO_COST
+    parameters: Parameters | None = None
+    explicit: bool = False
+    error: tuple[str, str] | None = None
+
+
+def plain(value: object) -> object:
     """For what MessagePack cannot pack by itself. Raises `TensorLost`."""
     if isinstance(value, Resident):
         return value.read()
+    if isinstance(value, str):  # A subclass, such as numpy's.
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     raise TypeError(f"cannot pack {type(value).__name__}")
 
 
-def pack(value: object) -> bytes:
-    try:
-        packer = _packers.pop()  # Making one costs as much as packing a request.
-    except IndexError:
-        packer = msgpack.Packer(default=plain)
-    packed: bytes = packer.pack(value)
-    if len(packed) < _KEPT_BUFFER_BYTES:  # A packer never shrinks its buffer.
-        _packers.append(packer)
-    return packed
+pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_decode_response = msgspec.msgpack.Decoder(_Response).decode
 
 
-def unpack(payload: bytes) -> Any:
+def unpack(payload: bytes | memoryview) -> Any:
+    """Unlike msgspec, this library can give arrays as tuples without knowing what is in them."""
     return msgpack.unpackb(payload, use_list=False)
 
 
@@ -154,22 +171,25 @@ def encode_response(request: Request, result: Result) -> bytes:
 
 def decode_response(payload: bytes) -> tuple[str, str, Result]:
     """The request's key, the caller's id, and the result."""
-    fields = unpack(payload)
-    if fields["v"] != FORMAT_VERSION:
-        error = Unsupported(f"the response has format version {fields['v']}; upgrade this client")
-        return fields["key"], "", Result({}, error)
+    try:
+        response: _Envelope = _decode_response(payload)
+    except msgspec.ValidationError:
+        response = msgspec.msgpack.decode(payload, type=_Envelope)
+    if response.v != FORMAT_VERSION or not isinstance(response, _Response):
+        error = Unsupported(f"the response has format version {response.v}; upgrade this client")
+        return response.key, "", Result({}, error)
     result = Result(
-        trusted_tensors(fields.get("outputs", {})),
-        error_from_code(*fields["error"]) if "error" in fields else None,
-        fields.get("parameters"),
-        as_cost(fields.get("cost", NO_COST)),
-        fields.get("version"),
-        fields["index"],
-        fields["final"],
+        response.outputs,
+        error_from_code(*response.error) if response.error else None,
+        response.parameters,
+        response.cost,
+        response.version,
+        response.index,
+        response.final,
         (),
-        "explicit" in fields,
+        response.explicit,
     )
-    return fields["key"], fields["id"], result
+    return response.key, response.id, result
 
 
 def error_fields(error: BatchlineError) -> tuple[str, str]:

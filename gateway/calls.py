@@ -1,8 +1,9 @@
 """An inference request, whichever protocol it came by, and the rules that the protocols share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from ..core.config import ModelConfig
 from ..core.datatypes import BYTES
@@ -16,8 +17,7 @@ SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """A codec fills it in. Its methods raise `InvalidRequest`."""
 
     config: ModelConfig
@@ -91,8 +91,7 @@ class Call:
         return InvalidRequest(f"{self.config}: {problem}")
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """A response, ready for a codec."""
 
     id: str

@@ -2,8 +2,9 @@
 
 import math
 import struct
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from ..core.datatypes import BYTES, ITEM_SIZES
 from ..core.names import brief
@@ -22,8 +23,7 @@ from .json_values import (
 )
 
 
-@dataclass(slots=True)
-class Encoding:
+class Encoding(Struct):
     """Which outputs are to be sent as binary."""
 
     default: bool = False

@@ -12,10 +12,9 @@ from zmq.utils import z85
 from ..core.errors import ConfigError
 from ..core.tensor import Tensor
 from ..processes.scratch import private_directory
-from . import messages
 from .arena import Claim
-from .messages import Message, Release, Shares, Welcome
-from .sharing import Codec, Loan, Memory
+from .messages import Loan, Message, Release, Shares, Welcome
+from .sharing import Codec, Memory
 from .sockets import Socket, open_socket, ready_frames
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ class Hub:
         except zmq.ZMQError:
             self.unreachable.add(peer)
         else:
-            self.socket.send(messages.encode(message, self._codec(peer).pack), copy=False)
+            self.socket.send(self._codec(peer).encode(message), copy=False)
 
     def welcome(self, peer: str) -> None:
         self.send(peer, Welcome(self.memory.arena.address if self.memory.arena else None))
@@ -73,7 +72,7 @@ class Hub:
                 self.welcome(peer)
             codec = self._codec(peer)
             try:
-                message = messages.decode(frame, codec.unpack) if frame else Welcome()
+                message = codec.decode(frame) if frame else Welcome()
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", peer, error)
                 continue

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import zmq
+from msgspec.structs import replace
 
-from . import messages
 from .messages import Goodbye, Message, Offer, Release, Shares, Welcome
 from .sharing import Codec, Memory
 from .sockets import Socket, open_socket, ready_frames
@@ -63,7 +63,7 @@ class Links:
         for frame in ready_frames(self.sockets[coordinator]):
             session = self._sessions[coordinator]
             try:
-                message = messages.decode(frame, session.codec.unpack)
+                message = session.codec.decode(frame)
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", coordinator, error)
                 continue
@@ -84,14 +84,14 @@ class Links:
         """Dropped if the session is over: its steps have gone to others."""
         if not session.over:
             try:
-                frame = messages.encode(message, session.codec.pack)
+                frame = session.codec.encode(message)
                 self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 session.over = True  # The link is down, and a new one starts a new session.
 
     def set_credit(self, rows: int) -> None:
         if rows != self._offer.credit_rows:
-            self._offer = self._offer._replace(credit_rows=rows)
+            self._offer = replace(self._offer, credit_rows=rows)
             for session in self._sessions.values():
                 self.send(session, self._offer)
 

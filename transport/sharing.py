@@ -6,26 +6,24 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import msgpack
+from msgspec.msgpack import Ext
 
 from ..core import wire
 from ..core.datatypes import BYTES
 from ..core.errors import ConfigError
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost, with_data
+from . import messages
 from .arena import Address, Arena, Claim, Reference, Region, Slab
+from .messages import Loan
 
 log = logging.getLogger(__name__)
 
 ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
 
-#: A block, by its arena's name and its generation.
-Loan: TypeAlias = tuple[str, int]
-
 _TIDY_S = 4.0
 _REFERENCE = 1  # Its MessagePack extension type.
-_KEPT_BUFFER_BYTES = 2**18
 
 
 def configured_bytes(variable: str, default_mb: int) -> int:
@@ -94,7 +92,7 @@ class Memory:
 
 
 class Codec:
-    """Packs and unpacks the messages of one link."""
+    """Encodes and decodes the messages of one link."""
 
     def __init__(self, memory: Memory, borrow: Callable[[Loan], Claim] | None = None) -> None:
         """An instance lends its blocks to a coordinator, whose `borrow` sees to their return."""
@@ -102,21 +100,10 @@ class Codec:
         #: Whether the other end can open this one's arenas. If not, it gets the bytes.
         self.shares = False
         self.loans: dict[Loan, Reference] = {}
-        self._packer: Any = None
-
-    def pack(self, value: object) -> bytes:
-        packer, self._packer = self._packer or msgpack.Packer(default=self._refer), None
-        packed: bytes = packer.pack(value)
-        if len(packed) < _KEPT_BUFFER_BYTES:  # A packer never shrinks its buffer.
-            self._packer = packer
-        return packed
-
-    def unpack(self, frame: bytes) -> Any:
-        return msgpack.unpackb(frame, use_list=False, ext_hook=self._resolve)
+        self.encode, self.decode = messages.encoder(self._refer), messages.decoder(self._resolve)
 
     def close(self) -> None:
         self.loans.clear()
-        self._packer = None
 
     def _refer(self, value: object) -> object:
         if not isinstance(value, Reference):
@@ -129,9 +116,9 @@ class Codec:
                 fields = (None, *fields[1:])  # Its reader will report that.
         elif self._borrow is None and fields[0]:
             self.loans[fields[0].name, value.generation] = value
-        return msgpack.ExtType(_REFERENCE, wire.pack(fields))
+        return Ext(_REFERENCE, wire.pack(fields))
 
-    def _resolve(self, _code: int, payload: bytes) -> Reference:
+    def _resolve(self, _code: int, payload: memoryview) -> Reference:
         address, start, generation, offset, size = wire.unpack(payload)
         claim = self._borrow((address[0], generation)) if self._borrow and address else None
         return Reference(self._memory.open(address), start, generation, offset, size, claim)

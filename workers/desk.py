@@ -1,9 +1,10 @@
 """What an instance does with a request around the model: checks, queues and settles it."""
 
 import contextlib
-import dataclasses
 import math
 from typing import TypeAlias
+
+from msgspec.structs import replace
 
 from ..broker import lua, routing
 from ..broker.cache import ResponseCache
@@ -267,9 +268,7 @@ class Desk:
         if self._cache is not None and tasks:
             for task in tasks:
                 with contextlib.suppress(TensorLost):  # It will be reported when it runs.
-                    task.cache_key = self._cache.digest(
-                        dataclasses.replace(task.request, outputs=task.outputs)
-                    )
+                    task.cache_key = self._cache.digest(replace(task.request, outputs=task.outputs))
             found = self._cache.look_up([task.cache_key or b"" for task in tasks])
             for task, hit in zip(tasks, found, strict=True):
                 self.statistics.add("cache_hits" if hit else "cache_misses")

@@ -1,9 +1,9 @@
 """Pads a batch's requests to one length and to an allowed size, and trims what comes back."""
 
 import bisect
-import dataclasses
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..core.config import ModelConfig
 from ..core.convert import to_tensor
@@ -69,7 +69,7 @@ class Padder:
         array = xp.empty((tensor.shape[0], *row_shape), fill.dtype)
         array[...] = fill
         array[tuple(map(slice, tensor.shape))] = device.array_in_place(tensor)
-        return dataclasses.replace(task, inputs=task.inputs | {name: device.tensor(array)})
+        return replace(task, inputs=task.inputs | {name: device.tensor(array)})
 
     def _repeated(self, row: Tensor, count: int) -> Tensor:
         if self._device.is_on_gpu(row):

@@ -1,9 +1,10 @@
 """A request inside an instance, wherever it came from."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ..core.config import ModelConfig
 from ..core.errors import ModelError
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
     from ..transport.links import StepOrigin
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(Struct, eq=False):
     config: ModelConfig
     #: None for a warm-up.
     origin: "Delivery | StepOrigin | None"
@@ -62,7 +62,7 @@ class Task:
                 return self
             self.parts = Parts(self)
         self.rows -= rows
-        return dataclasses.replace(self, inputs=self.parts.cut(rows), rows=rows)
+        return replace(self, inputs=self.parts.cut(rows), rows=rows)
 
     def null(self) -> "Task":
         """Zeros in the same shapes. Shape tensors keep their values, since they are shapes."""
@@ -87,8 +87,7 @@ class Task:
         return Task(self.config, None, request, inputs, (), rows, filler=True)
 
 
-@dataclass(slots=True, eq=False)
-class Parts:
+class Parts(Struct, eq=False):
     """A request that is spread over batches. Its parts run, and are answered, in order."""
 
     whole: Task

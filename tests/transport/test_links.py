@@ -61,13 +61,13 @@ def test_tcp_admits_only_the_published_key(hub, with_a_key):
         with stranger.get_monitor_socket(failures | zmq.EVENT_DISCONNECTED) as monitor:
             stranger.connect(hub.endpoint["tcp"])
             with contextlib.suppress(zmq.Again):
-                stranger.send(messages.encode(OFFER), zmq.NOBLOCK)
+                stranger.send(messages.encoder()(OFFER), zmq.NOBLOCK)
             assert eventually(lambda: heard(hub) or monitor.poll(0)) == zmq.POLLIN
             stranger.disable_monitor()
     assert heard(hub) == []
 
 
-@pytest.mark.parametrize("frame", [b"junk", b"\x93\x02\xa5offer\x90", b"\x93\x01\xa1x\x90"])
+@pytest.mark.parametrize("frame", [b"junk", b"\x92\x02\x91\xa7goodbye", b"\x92\x01\x91\xa1x"])
 def test_a_frame_that_is_not_ours_is_refused(frame):
     with pytest.raises(ValueError, match=r"."):
-        messages.decode(frame)
+        messages.decoder()(frame)

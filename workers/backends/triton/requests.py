@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
+
+from msgspec.structs import replace
 
 from ....client.requests import request_options
 from ....core.errors import BatchlineError, InvalidRequest
@@ -121,7 +122,7 @@ class InferenceRequest:
 
     def set_flags(self, flags: int) -> None:
         # On a copy: the instance goes by the flags with which the request came.
-        self._request = dataclasses.replace(
+        self._request = replace(
             self._request,
             sequence_start=bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
             sequence_end=bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
