@@ -129,26 +129,31 @@ class Consumer:
         over: set[Delivery] = set()
         idle_s = self.config.sequencing.idle_s if self.config.sequencing else 0
         for call in self._calls(answers, over):
-            arguments: list[lua.Argument] = [
-                math.ceil(self.config.result_ttl_s * 1000),
-                math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
-                self.name,
-            ]
-            for delivery, result, payload in call:
-                arguments += (
-                    delivery.queue,
-                    delivery.entry,
-                    delivery.admitted_bytes,
-                    delivery.request.key,
-                    delivery.request.reply,
-                    delivery.job_origin,
-                    _state(result),
-                    result.index,
-                    payload,
-                    self._take_turn(delivery, result) if delivery.sequence else b"",
+            headers = []
+            for delivery, result, _ in call:
+                headers.append(  # All as text, since Lua's MessagePack has no binary type.
+                    (
+                        delivery.queue,
+                        delivery.entry.decode(),
+                        delivery.admitted_bytes,
+                        delivery.request.key,
+                        delivery.request.reply,
+                        delivery.job_origin.decode(errors="replace"),
+                        _state(result),
+                        result.index,
+                        self._take_turn(delivery, result) if delivery.sequence else "",
+                        delivery.request.id if result.index else "",
+                    )
                 )
                 if result.final:
                     self.held.discard((delivery.queue, delivery.entry))
+            arguments: lua.Command = (
+                math.ceil(self.config.result_ttl_s * 1000),
+                math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
+                self.name,
+                wire.pack(headers),
+                *[payload for _, _, payload in call],
+            )
             over.update(call[at][0] for at in self.run(lua.COMMIT, self.keys.anchor, arguments))
         return over
 
@@ -267,12 +272,12 @@ def _delivery(request: Request, queue: str, entry: bytes, fields: dict[bytes, by
     return delivery
 
 
-def _state(result: Result) -> bytes:
+def _state(result: Result) -> str:
     if not result.final:
-        return b"running"
+        return "running"
     if result.error is None:
-        return b"succeeded"
-    return b"cancelled" if isinstance(result.error, Cancelled) else b"failed"
+        return "succeeded"
+    return "cancelled" if isinstance(result.error, Cancelled) else "failed"
 
 
 def breaks_sequence(result: Result) -> bool:

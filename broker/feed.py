@@ -44,8 +44,11 @@ class Feed:
         """Ask for what there is room for. Returns how long the caller may sleep."""
         if self._unjoined and not self._join_sequences():
             return _SEQUENCE_RETRY_S
-        if self._ranked and self.top_up():
-            return 0.0
+        if self._ranked:
+            if self.top_up():
+                return 0.0
+        elif self._reader.listening and (patience_s := self._reader.patience_s()):
+            return patience_s
         if not (allowances := self._allowances()):
             return math.inf
         if (

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import redis
+from redis.exceptions import OutOfMemoryError
 
 from ..core.config import ModelConfig
 from ..core.errors import Overloaded, Unavailable, Unsupported
 from ..core.messages import REPLY_JOB
-from . import lua
+from . import bypass, lua
 from .address import Address, Durability, Node
 from .connection import RETRY_PAUSE_S, T, describe_fault
 from .keys import ModelKeys, RegistryKeys
 from .pools import REPLY_TIMEOUT_S, AsyncPool
 from .registry import decode_record
+from .routing import Admission
 from .topology import Topology, is_outage
 
 _BLOCK_MS = 1000
@@ -60,6 +62,9 @@ class Producer:
         self._topology = Topology(address, self._pool.cut)
         weakref.finalize(self, self._topology.close)
         self._closed = self._reached = self._can_fsync = False
+        #: Whether large requests can go round Lua, once that is known. While a cluster moves a
+        #: slot, the script could fail after they had been appended.
+        self._can_bypass = False if address.kind == "cluster" else None
         self._probing = asyncio.Lock()
         #: For each hash tag that is out of reach: since when, and when it was last tried.
         self._outages: dict[str, tuple[float, float]] = {}
@@ -161,19 +166,51 @@ class Producer:
         return reply
 
     async def admit(
-        self, keys: ModelKeys, arguments: Sequence[lua.Argument], *, anyway: bool, durably: bool
+        self, keys: ModelKeys, admissions: Sequence[Admission], arguments: Sequence[lua.Argument]
     ) -> tuple[Any, str]:
         """The script's reply; and what fell short of the URL's durability, if anything did."""
-        durability = self.address.durability if durably else None
+        durability = self.address.durability
+        if durability and not any(item.is_job for item in admissions):
+            durability = None
         waits = [_wait_command(durability)] if durability else []
+        anyway = all(item.is_begun for item in admissions)
 
         def attempt(again: bool) -> Awaitable[list[Any]]:
             # A repeat must learn what became of its first try, even from a Redis that is full.
-            script = lua.ADMIT_ANYWAY if anyway or again else lua.ADMIT
-            return self._run(script, keys.anchor, arguments, waits)
+            if anyway or again:
+                return self._run(lua.ADMIT_ANYWAY, keys.anchor, arguments, waits)
+            if self._can_bypass is not False and bypass.suits(admissions):
+                return self._admit_large(keys, admissions, arguments, waits)
+            return self._run(lua.ADMIT, keys.anchor, arguments, waits)
 
         reply, *counts = await self._attempt(attempt, keys.load)
         return reply, _shortfall(durability, counts[0]) if durability else ""
+
+    async def _admit_large(
+        self,
+        keys: ModelKeys,
+        admissions: Sequence[Admission],
+        arguments: Sequence[lua.Argument],
+        then: Sequence[lua.Command],
+    ) -> list[Any]:
+        try:
+            if not self._can_bypass:
+                await self._exchange(bypass.rehearsal(keys))
+                self._can_bypass = True
+            commands = bypass.transaction(keys, admissions, arguments)
+            executed, *counts = (await self._exchange([*commands, *then]))[len(commands) - 1 :]
+        except redis.ResponseError as error:
+            if not (self._can_bypass or isinstance(error, OutOfMemoryError) or is_outage(error)):
+                self._can_bypass = False
+            # The plain way either works or names the cause, and the call's number makes it safe.
+            return await self._run(lua.ADMIT, keys.anchor, arguments, then)
+        reply, undoing = bypass.outcome(admissions, executed)
+        if undoing:
+            await self._exchange(undoing)
+        if isinstance(reply, Exception):  # No second try: a consumer may have been quicker.
+            self._can_bypass = None
+            raise reply
+        return [reply, *counts]
 
     async def check_durability(self, keys: ModelKeys) -> None:
         """Raises `Unsupported` if Redis cannot wait for what the URL asks."""
@@ -206,7 +243,7 @@ class Producer:
         while last or not self._closed:
             try:
                 outcome = await action(again)
-            except redis.exceptions.OutOfMemoryError:
+            except OutOfMemoryError:
                 raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
             except (redis.RedisError, OSError) as error:
                 if not (repeat and self._reached and is_outage(error) and self._waits_for(repeat)):

@@ -8,6 +8,7 @@ import asyncio
 import select
 import socket
 from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 import hiredis
@@ -27,7 +28,7 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
     """What to write, in order."""
     parts: list[bytes] = []
     for command in commands:
-        if len(command) > _FEW_ARGUMENTS or not any(map(_is_large, command)):
+        if len(command) > _FEW_ARGUMENTS or max(map(length_hint, command)) <= _LARGE_BYTES:
             parts.append(hiredis.pack_command(command))
             continue
         parts.append(b"*%d\r\n" % len(command))
@@ -35,10 +36,6 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
             data = item if isinstance(item, bytes) else str(item).encode()
             parts += b"$%d\r\n" % len(data), data, b"\r\n"
     return parts
-
-
-def _is_large(item: object) -> bool:
-    return type(item) is bytes and len(item) > _LARGE_BYTES
 
 
 def _new_reader() -> Any:
@@ -125,9 +122,12 @@ class Blocking:
                 reader.feed(self._buffer, 0, size)
         except BaseException as error:
             raise self._broken(error) from None
-        if isinstance(reply, Exception):
+        if not isinstance(reply, Exception):
+            return reply
+        try:
             raise self._broken(reply) if isinstance(reply, redis.ConnectionError) else reply
-        return reply
+        finally:
+            del reply  # Or a cycle would keep every caller's frame, and the tensors in them.
 
     def can_read(self, timeout_s: float = 0.0) -> bool:
         """With no reply due, this means that the server has hung up."""

@@ -198,7 +198,9 @@ class Channel:
     ) -> tuple[Request, Admission]:
         assert self.normalizer is not None
         config = self.normalizer.config
-        request, rows = build_request(self.model, self.normalizer, key, self._reply, inputs, fields)
+        request, rows = build_request(
+            self.model, self.normalizer, key, self._reply, inputs, fields, borrow=True
+        )
         if config.decoupled and not request.window:
             raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
         return request, Admission.of(self.keys, config, request, rows)
@@ -261,14 +263,10 @@ class Channel:
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         producer, ledger = self.producer, self._ledger
-        anyway = all(admission.is_begun for admission in admissions)
-        durably = bool(producer.address.durability) and any(a.is_job for a in admissions)
         while True:
             arguments = ledger.begin(admissions, time.monotonic(), waiting=bool(self._waiting))
             try:
-                reply, shortfall = await producer.admit(
-                    self.keys, arguments, anyway=anyway, durably=durably
-                )
+                reply, shortfall = await producer.admit(self.keys, admissions, arguments)
             except Unavailable:
                 ledger.give_up(admissions)
                 raise

@@ -80,6 +80,10 @@ class Follower:
                 self._on_values(fields[1::2])
             if failing_since_s is None:
                 self._on_turn()
+            if entries:
+                # One turn for their callers, and one for what those send next: it is more urgent.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
             # After any entries, read once more: that trims them, and their callers may be back.
             if not entries and not self._needed():
                 return

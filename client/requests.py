@@ -5,13 +5,15 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
+import numpy as np
+
 from ..core import wire
 from ..core.convert import is_typed, to_tensor
 from ..core.errors import InvalidRequest
 from ..core.messages import Parameters, Request, checked_options
 from ..core.names import brief, suggest
 from ..core.normalize import Normalizer
-from ..core.tensor import Tensor
+from ..core.tensor import LARGE_BYTES, Tensor, view_of
 
 Inputs: TypeAlias = Mapping[str, Any]
 
@@ -66,8 +68,13 @@ def build_request(
     reply: str,
     inputs: Inputs,
     fields: dict[str, Any],
+    *,
+    borrow: bool = False,
 ) -> tuple[Request, int]:
-    """The request and its rows. With no `normalizer`, its consumer will do the checking."""
+    """The request and its rows. With no `normalizer`, its consumer will do the checking.
+
+    With `borrow` it may lie on the caller's own arrays, so encode it before the caller runs again.
+    """
     specs = normalizer.config.inputs if normalizer else {}
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InvalidRequest(f"model {model!r}: inputs must map names to arrays or lists")
@@ -77,7 +84,10 @@ def build_request(
         try:
             if spec is None and not (isinstance(name, str) and name.isprintable()):
                 raise ValueError("is not a name")
-            tensors[name] = to_tensor(value, spec.datatype if spec else None)
+            if borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
+                tensors[name] = view_of(value)
+            else:
+                tensors[name] = to_tensor(value, spec.datatype if spec else None)
         except ValueError as error:
             raise InvalidRequest(f"model {model!r}: input {brief(name)} {error}") from None
     request = Request(key, reply, tensors, **fields)

@@ -40,7 +40,7 @@ class Submission:
         self.id: str = fields["id"]
         normalizer = channel.normalizer
         request, rows = build_request(
-            channel.model, normalizer, job_key(self.id), reply, inputs, fields
+            channel.model, normalizer, job_key(self.id), reply, inputs, fields, borrow=True
         )
         if normalizer is None and request.timeout is None:
             request.timeout = UNKNOWN_MODEL_TIMEOUT_S

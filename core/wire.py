@@ -172,12 +172,14 @@ def encode_response(request: Request, result: Result) -> bytes:
 def decode_response(payload: bytes) -> tuple[str, str, Result]:
     """The request's key, the caller's id, and the result."""
     try:
-        response: _Envelope = _decode_response(payload)
+        response = _decode_response(payload)
+        envelope: _Envelope = response
     except msgspec.ValidationError:
-        response = msgspec.msgpack.decode(payload, type=_Envelope)
-    if response.v != FORMAT_VERSION or not isinstance(response, _Response):
-        error = Unsupported(f"the response has format version {response.v}; upgrade this client")
-        return response.key, "", Result({}, error)
+        if (envelope := msgspec.msgpack.decode(payload, type=_Envelope)).v == FORMAT_VERSION:
+            raise
+    if envelope.v != FORMAT_VERSION:
+        error = Unsupported(f"the response has format version {envelope.v}; upgrade this client")
+        return envelope.key, "", Result({}, error)
     result = Result(
         response.outputs,
         error_from_code(*response.error) if response.error else None,

@@ -21,8 +21,8 @@ class Convoy:
     async def __aenter__(self) -> None:
         if self._held or self._under_way >= _CROWD:
             self._held.append(turn := asyncio.get_running_loop().create_future())
-            if len(self._held) >= _MOST_CALLS:
-                self._release()
+            if len(self._held) == _MOST_CALLS:  # Not at once, or this one would go first.
+                asyncio.get_running_loop().call_soon(self._release)
             elif self._timer is None:
                 self._tick(0, 0)
             await turn

@@ -86,43 +86,45 @@ def encode(answer: Answer, encoding: Encoding, **more: object) -> tuple[bytes, i
 def _decode_input(call: Call, item: dict[str, Any], body: bytes, position: int) -> int:
     """Returns where the next binary input starts."""
     name = expect(item.get("name"), str, "an input's 'name'")
-    place, datatype = f"input {brief(name)}", item.get("datatype")
-    shape = tuple(expect(item.get("shape"), list, f"the 'shape' of {place}"))
+    datatype, shape = item.get("datatype"), tuple(_array(item, "shape"))
     parameters: dict[str, Any] = member(item, "parameters", {})
     refuse_shared_memory(parameters)
     if (size := parameters.get("binary_data_size")) is None:
-        data = expect(item.get("data"), list, f"the 'data' of {place}")
-        call.add_input(name, datatype, shape, _json_bytes(call, place, datatype, shape, data))
+        data = _array(item, "data")
+        try:
+            packed = _json_bytes(datatype, shape, data)
+        except ValueError as error:
+            raise call.invalid(f"input {brief(name)} {error}") from None
+        call.add_input(name, datatype, shape, packed)
         return position
     if "data" in item:
-        raise call.invalid(f"{place} has both data and binary_data_size")
+        raise call.invalid(f"input {brief(name)} has both data and binary_data_size")
     if type(size) is not int or not 0 <= size <= len(body) - position:
         raise call.invalid(
-            f"{place} has a binary_data_size of {brief(size)}, but "
+            f"input {brief(name)} has a binary_data_size of {brief(size)}, but "
             f"{len(body) - position} bytes are left after Inference-Header-Content-Length"
         )
     call.add_input(name, datatype, shape, body[position : position + size])
     return position + size
 
 
-def _json_bytes(
-    call: Call, place: str, datatype: object, shape: tuple[Any, ...], data: list[Any]
-) -> bytes:
-    try:
-        packed = pack_flat(data, datatype)
-        array = array_from_json(data, datatype) if packed is None else None
-        count = len(data) if array is None else array.size
-        # `add_input` has the better message for a shape that is not made of sizes.
-        is_shape = len(shape) < 64 and all(
-            type(size) is int and 0 <= size < 2**63 for size in shape
+def _array(item: dict[str, Any], key: str) -> list[Any]:
+    if type(value := item.get(key)) is list:
+        return value
+    return expect(value, list, f"the {key!r} of input {brief(item['name'])}")
+
+
+def _json_bytes(datatype: object, shape: tuple[Any, ...], data: list[Any]) -> bytes:
+    packed = pack_flat(data, datatype)
+    array = array_from_json(data, datatype) if packed is None else None
+    count = len(data) if array is None else array.size
+    # `add_input` has the better message for a shape that is not made of sizes.
+    is_shape = len(shape) < 64 and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+    if is_shape and count != math.prod(shape):
+        raise ValueError(
+            f"has {count} elements but its shape {list(shape)} needs {math.prod(shape)}"
         )
-        if is_shape and count != math.prod(shape):
-            raise ValueError(
-                f"has {count} elements but its shape {list(shape)} needs {math.prod(shape)}"
-            )
-        return (packed or b"") if array is None else from_array(array).data
-    except ValueError as error:
-        raise call.invalid(f"{place} {error}") from None
+    return (packed or b"") if array is None else from_array(array).data
 
 
 def _decode_raw(call: Call, body: bytes) -> None:

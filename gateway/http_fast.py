@@ -92,12 +92,12 @@ class FastLane:
         return _Connection(self)
 
     async def drain(self) -> None:
-        """Close each connection once it has had its answer."""
+        """Close each connection once its answer has been sent."""
         self.draining = True
         for connection in list(self.connections):
             connection.close_if_idle()
-        if tasks := [connection.task for connection in self.connections if connection.task]:
-            await asyncio.wait(tasks)
+        if self.connections:
+            await asyncio.wait([connection.left for connection in self.connections])
 
 
 class _Connection(asyncio.Protocol):
@@ -105,7 +105,9 @@ class _Connection(asyncio.Protocol):
         self._lane, self._loop = lane, asyncio.get_running_loop()
         self._unread = b""
         self._was_used = self._is_paused = self._is_backed_up = False
-        self.task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
+        #: Done once it is closed, with nothing left to send, or is aiohttp's.
+        self.left: asyncio.Future[None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -114,12 +116,12 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._leave()
-        if self.task is not None:
-            self.task.cancel()
+        if self._task is not None:
+            self._task.cancel()
 
     def data_received(self, data: bytes) -> None:
         self._unread = self._unread + data if self._unread else data
-        if self.task is None and not self._is_backed_up:
+        if self._task is None and not self._is_backed_up:
             self._go_on()
         elif len(self._unread) > _MAX_BODY_BYTES and not self._is_paused:
             self._is_paused = True
@@ -130,11 +132,11 @@ class _Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_backed_up = False
-        if self.task is None:
+        if self._task is None:
             self._go_on()
 
     def close_if_idle(self) -> None:
-        if self.task is None:
+        if self._task is None:
             self._transport.close()
 
     def _go_on(self) -> None:
@@ -154,7 +156,7 @@ class _Connection(asyncio.Protocol):
             self._hand_over()
         elif len(unread) >= (stop := end + 4 + head.body_size):
             self._unread, self._was_used = unread[stop:], True
-            self.task = self._loop.create_task(self._answer(head, unread[end + 4 : stop]))
+            self._task = self._loop.create_task(self._answer(head, unread[end + 4 : stop]))
 
     async def _answer(self, head: _Head, body: bytes) -> None:
         inference, status, json_size = self._lane.inference, 200, None
@@ -170,7 +172,7 @@ class _Connection(asyncio.Protocol):
             status, body = 500, dump({"error": statuses.OWN_FAULT})
         closes = self._lane.draining
         self._transport.write(_response_head(status, len(body), json_size, closes) + body)
-        self.task = None
+        self._task = None
         if closes:
             self._transport.close()
         elif (self._unread or self._is_paused) and not self._is_backed_up:
@@ -186,6 +188,7 @@ class _Connection(asyncio.Protocol):
     def _leave(self) -> None:
         self._lane.connections.discard(self)
         self._timer.cancel()
+        self.left.set_result(None)
 
     def _check_use(self) -> None:
         if not self._was_used:

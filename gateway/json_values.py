@@ -5,6 +5,7 @@ import math
 import struct
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from ..core.convert import as_array
@@ -36,7 +37,7 @@ _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circul
 
 def load_object(text: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = _load(text)
     except RecursionError:
         raise InvalidRequest("the JSON nests too deeply") from None
     except ValueError as error:
@@ -44,7 +45,20 @@ def load_object(text: bytes) -> dict[str, Any]:
     return expect(value, dict, "the body")
 
 
+def _load(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:  # Python's own parser is slower, but takes NaN and says where a fault is.
+        return json.loads(text)
+
+
 def dump(value: object) -> bytes:
+    """Always ASCII, so that nothing in it can be taken for the end of a line."""
+    try:
+        if (text := msgspec.json.encode(value)).isascii():
+            return text
+    except (TypeError, UnicodeEncodeError):
+        pass
     return _encoder.encode(value).encode()
 
 

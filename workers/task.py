@@ -60,7 +60,7 @@ class Task(Struct, eq=False):
         if self.parts is None:
             if rows == self.rows:
                 return self
-            self.parts = Parts(self)
+            self.parts = Parts(self.config, self.inputs, self.rows)
         self.rows -= rows
         return replace(self, inputs=self.parts.cut(rows), rows=rows)
 
@@ -90,7 +90,9 @@ class Task(Struct, eq=False):
 class Parts(Struct, eq=False):
     """A request that is spread over batches. Its parts run, and are answered, in order."""
 
-    whole: Task
+    _config: ModelConfig
+    _inputs: dict[str, Tensor]
+    _rows: int
     #: It has had its answer, which is an error if any part is still to run.
     settled: bool = False
     _offsets: dict[str, Sequence[int]] = field(default_factory=dict)
@@ -103,9 +105,9 @@ class Parts(Struct, eq=False):
 
     def cut(self, rows: int) -> dict[str, Tensor]:
         start, self.cut_rows = self.cut_rows, self.cut_rows + rows
-        inputs = dict(self.whole.inputs)
+        inputs = dict(self._inputs)
         for name, tensor in inputs.items():
-            if self.whole.config.inputs[name].batched:
+            if self._config.inputs[name].batched:
                 offsets = self._offsets.get(name) or self._offsets.setdefault(
                     name, row_offsets(tensor)
                 )
@@ -118,7 +120,7 @@ class Parts(Struct, eq=False):
         if self.settled:
             return None
         self._results.append(result)
-        if result.error is None and self.whole.rows:
+        if result.error is None and self.cut_rows < self._rows:
             return None
         self.settled = True
         try:
@@ -132,7 +134,7 @@ class Parts(Struct, eq=False):
         return joined
 
     def _joined(self) -> Result:
-        config, first = self.whole.config, self._results[0]
+        config, first = self._config, self._results[0]
         outputs: dict[str, Tensor] = {}
         parameters: dict[str, Any] = {}
         for part in self._results:

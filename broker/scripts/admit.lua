@@ -5,7 +5,8 @@
 -- ARGV  max requests, max bytes;
 --       the sender ('' for none; see ledger.py), the number of this call, that of the last one that
 --       it saw succeed, a TTL in s, and what to do with its inbox: 'open', 'check' or '';
---       then for each request: queue, payload, and '' or a MessagePack map of whichever apply:
+--       then for each request: queue; payload, or its size if all have been appended ahead;
+--       and '' or a MessagePack map of whichever apply:
 --       a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
 --       a policy    key, level, rows, max_size, max_rows
 --       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
@@ -14,7 +15,18 @@
 -- or {digest} of the job that exists.
 -- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
 -- has lost the inbox.
--- include: shared jobs sequences waiting
+-- include: shared jobs sequences waiting ahead
+
+local NONE, INTAKE = {}, TAG .. ':queue'
+local ahead = tonumber(ARGV[9]) and entries_ahead(8) or NONE
+
+-- Deletes whatever was appended ahead and has not been admitted.
+local function conclude(reply)
+  for i, entry in pairs(ahead) do
+    redis.call('XDEL', ARGV[i], entry)
+  end
+  return reply
+end
 
 local SENDER, INBOX = ARGV[3] ~= '' and TAG .. ':sender:' .. ARGV[3], TAG .. ':inbox:' .. ARGV[3]
 local call, ttl_s = tonumber(ARGV[4]), ARGV[6]
@@ -23,22 +35,21 @@ if SENDER then
   local last = marker and struct.unpack('d', marker) or 0
   if last >= call then  -- A repeat; or if it is older still, a straggler that nobody waits for.
     redis.call('EXPIRE', SENDER, ttl_s)
-    return cmsgpack.unpack(string.sub(marker, 9))
+    return conclude(cmsgpack.unpack(string.sub(marker, 9)))
   elseif last < tonumber(ARGV[5]) then
-    return last
+    return conclude(last)
   end
   -- Nobody reads in this group. It marks the inbox: one that a commit has made anew lacks it.
   if ARGV[7] == 'open' then
     redis.pcall('XGROUP', 'CREATE', INBOX, 'mark', '$', 'MKSTREAM')
   elseif ARGV[7] == 'check' and redis.pcall('XGROUP', 'SETID', INBOX, 'mark', '$').err then
-    return -1
+    return conclude(-1)
   end
   if ARGV[7] ~= '' then
     redis.call('EXPIRE', INBOX, ttl_s)
   end
 end
 
-local NONE, INTAKE = {}, TAG .. ':queue'
 local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
 local requests, bytes = tonumber(held[1]) or 0, tonumber(held[2]) or 0
 local max_requests, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
@@ -73,21 +84,24 @@ local function store_job(item, queue, entry, size)
   end
 end
 
-local function admit(queue, payload, item)
+local function admit(i, item)
+  local queue, payload, entry = ARGV[i], ARGV[i + 1], ahead[i]
+  local size = entry and tonumber(payload) or #payload
   local digest = item.digest and redis.call('HGET', job_key(item.key), 'digest')
   if digest then
     return {digest}
   end
-  full = full or requests >= max_requests or bytes + #payload > max_bytes
+  full = full or requests >= max_requests or bytes + size > max_bytes
   if full then
     return 0
   elseif item.level and exceeds_policy(item) then
     return -1
   end
 
-  local entry
+  if entry then
+    ahead[i] = nil
   -- While the intake holds anything, it may hold an earlier request of this sequence.
-  if item.sequence and redis.call('XLEN', INTAKE) == 0 then
+  elseif item.sequence and redis.call('XLEN', INTAKE) == 0 then
     entry = enter_sequence({
       request = payload, admitted = '1', sequence = item.sequence, starts = item.starts,
       lost = item.lost})
@@ -96,21 +110,21 @@ local function admit(queue, payload, item)
   else
     entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
   end
-  requests, bytes, used[queue] = requests + 1, bytes + #payload, true
+  requests, bytes, used[queue] = requests + 1, bytes + size, true
   if item.level then
     redis.call('HSET', LOAD, 'request:' .. item.key, whole(item.level) .. ' ' .. whole(item.rows))
     redis.call('HINCRBY', LOAD, 'waiting:' .. whole(item.level), 1)
     redis.call('HINCRBY', LOAD, 'waiting:rows', item.rows)
   end
   if item.digest then
-    store_job(item, queue, entry, #payload)
+    store_job(item, queue, entry, size)
   end
   return entry
 end
 
 for i = 8, #ARGV, 3 do
   local item = ARGV[i + 2] == '' and NONE or cmsgpack.unpack(ARGV[i + 2])
-  verdicts[#verdicts + 1] = admit(ARGV[i], ARGV[i + 1], item)
+  verdicts[#verdicts + 1] = admit(i, item)
 end
 if next(used) then
   redis.call('HSET', LOAD, 'requests', requests, 'bytes', bytes)
@@ -121,4 +135,4 @@ end
 if SENDER then
   redis.call('SET', SENDER, struct.pack('d', call) .. cmsgpack.pack(verdicts), 'EX', ttl_s)
 end
-return verdicts
+return conclude(verdicts)

@@ -2,9 +2,10 @@
 -- Publishes responses, for the deliveries that the caller still owns. A final response also
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
--- ARGV  result TTL in ms, sequence TTL in ms, the consumer ('' for any), then for each response:
---       queue, entry, bytes admitted, request key, reply ('' for none), origin (see jobs.lua),
---       state ('running' unless final), index, payload, '' or '<sequence> <its next owner>'
+-- ARGV  result TTL in ms, sequence TTL in ms, the consumer ('' for any), a MessagePack array, and
+--       then each response. The array has for each: queue, entry, bytes admitted, request key,
+--       reply ('' for none), origin (see jobs.lua), state ('running' unless final), index, '' or
+--       '<sequence> <its next owner>', and unless the index is 0, the request's id
 -- Returns the positions, from 0, of the responses whose delivery is no longer the caller's.
 -- include: shared jobs sequences
 
@@ -24,7 +25,7 @@ local function finish(queue, entry, size, key, sequence)
     return false
   end
   append(spent, queue, entry)
-  if size ~= '0' then
+  if size > 0 then
     requests, bytes = requests + 1, bytes + size
   end
   if has_progress then
@@ -61,34 +62,32 @@ local function is_ours(queue, entry)
   return row ~= nil and (ARGV[3] == '' or row[2] == ARGV[3])
 end
 
-local function cut_off(key, payload, index)
+local function cut_off(key, id, index)
   local error = {'UNAVAILABLE', 'Redis has lost the responses from index ' .. index .. ' on'}
-  local id = cmsgpack.unpack(payload).id
   return cmsgpack.pack({v = 1, key = key, id = id, index = index, final = true, error = error})
 end
 
-for i = 4, #ARGV, 10 do
-  local queue, entry, size, key, reply, origin, state, index, payload, sequence =
-    unpack(ARGV, i, i + 9)
-  local owned, fresh = false, true
-  if state ~= 'running' and index == '0' then
+for i, fields in ipairs(cmsgpack.unpack(ARGV[4])) do
+  local queue, entry, size, key, reply, origin, state, index, sequence, id = unpack(fields)
+  local payload, owned, fresh = ARGV[4 + i], false, true
+  if state ~= 'running' and index == 0 then
     owned = finish(queue, entry, size, key, sequence)
   elseif published[key] or is_ours(queue, entry) then
     local count = count_published(key)
     if state ~= 'running' then
-      if count < tonumber(index) then
-        state, index, payload = 'failed', count, cut_off(key, payload, count)
+      if count < index then
+        state, index, payload = 'failed', count, cut_off(key, id, count)
       end
       owned = finish(queue, entry, size, key, sequence)
     else
       -- An earlier one is a repeat. A later one would leave a gap, so its sender must stop.
-      owned, fresh = count >= tonumber(index), count == tonumber(index)
+      owned, fresh = count >= index, count == index
       published[key] = fresh and count + 1 or published[key]
     end
   end
 
   if not owned then
-    refused[#refused + 1] = (i - 4) / 10
+    refused[#refused + 1] = i - 1
   elseif fresh and (inboxes[reply] or string.sub(reply, 1, 6) == 'inbox:') then
     append(inboxes, reply, whole(#(inboxes[reply] or {}) / 2))
     append(inboxes, reply, payload)

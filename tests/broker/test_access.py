@@ -58,6 +58,7 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
     with batchline.Client(urls["producer"]) as client:
         traffic.one_of_each(client)
         assert client.submit("unregistered", ONE).cancel()
+        assert client.submit("unregistered", {"X": [[1] * 10_000]}).cancel()
         with pytest.raises(batchline.NotFound):
             client.infer("misspelt", ONE)
         with pytest.raises(batchline.ModelError):

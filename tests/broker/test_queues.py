@@ -209,7 +209,8 @@ def test_a_stream_whose_responses_redis_has_lost_ends_at_the_gap(queue):
     consumer, deliveries = queue.take("c")
     consumer.commit(answer(deliveries, final=False))
     assert consumer.commit(answer(deliveries, index=2, final=False)) == set(deliveries)
-    consumer.commit(answer(deliveries, index=3))
+    last = Result(request_of({"Y": [[1]]}).inputs, index=3)
+    consumer.commit([(deliveries[0], last)])
     assert queue.inbox() == [("a", 0, 1), ("a", 1, Unavailable)]
 
 

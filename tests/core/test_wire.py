@@ -1,6 +1,7 @@
 import contextlib
 
 import msgpack
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -124,3 +125,16 @@ def test_damaged_bytes_are_read_whole_or_refused(data):
         payload[data.draw(st.integers(0, len(payload) - 1))] = data.draw(st.integers(0, 255))
     with contextlib.suppress(wire.MalformedRequest):
         assert all(t.data or 0 in t.shape for t in wire.decode_request(payload).inputs.values())
+
+
+def test_parameters_may_be_of_numpys_own_string_and_float():
+    parameters = {np.str_("a"): np.str_("b"), "c": np.float64(0.5)}
+    request = request_of({"X": [7]}, parameters=parameters)
+    assert wire.decode_request(wire.encode_request(request)).parameters == {"a": "b", "c": 0.5}
+
+
+@pytest.mark.parametrize("rest", [{}, {"id": "a", "index": 0, "final": True}, {"outputs": 5}])
+def test_a_response_of_a_later_format_reaches_its_caller_as_an_error(rest):
+    key, _, result = wire.decode_response(msgpack.packb({"v": 2, "key": "k"} | rest))
+    assert (key, type(result.error)) == ("k", Unsupported)
+    says(result.error, "format version 2")

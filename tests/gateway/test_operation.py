@@ -2,6 +2,7 @@
 
 import queue
 import ssl
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,7 +13,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from support import PATIENCE_S, eventually, says
 from support.gateway import FLAGS, Http, body_of
-from support.models import ensemble, step
+from support.models import ensemble, model, native, step
 from support.probe import RAISE, probe
 from support.processes import run_cli
 
@@ -77,6 +78,19 @@ def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(s
         assert waiting.result().output() == [10]
     assert second.wait() == 0
     assert Http(site.gateway().ready()).get(f"{place}?wait=30").output() == [8]
+
+
+def test_a_stopping_gateway_waits_for_a_slow_reader_of_a_large_answer(site):
+    site.serve(m=(model(), native('return {"Y": np.zeros((1, 2**23), np.int32)}')))
+    gateway = site.gateway().ready()
+    body = body_of([1], parameters={"binary_data_output": True})
+    with Http(gateway).begin("POST", "/v2/models/m/infer", body) as connection:
+        response = connection.getresponse()
+        gateway.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            gateway.process.wait(1)
+        assert response.read().endswith(bytes(2**25))
+    assert gateway.wait() == 0
 
 
 def test_serve_restarts_its_gateway_on_the_same_ports_and_stops_with_nothing_in_flight(site):

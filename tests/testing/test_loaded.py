@@ -70,6 +70,13 @@ def test_requests_share_batches_as_configured_and_a_bad_one_fails_alone(loaded):
     assert [type(refused), type(misnamed)] == [batchline.InvalidRequest] * 2
 
 
+def test_a_large_array_is_taken_as_it_was_when_it_was_given(loaded):
+    buffer = np.zeros((1, 2**15), np.int32)
+    refilled = (buffer.fill(n) or {"X": buffer} for n in range(3))
+    responses = loaded(model(), native('return {"Y": inputs["X"]}')).infer_batch(refilled)
+    assert [response["Y"][0, 0] for response in responses] == [0, 1, 2]
+
+
 def test_padding_and_splitting_apply(loaded):
     ours = {"allowed_batch_sizes": [4], "split_large_requests": True}
     m = loaded(*probe(max_batch_size=4, dynamic_batching={}, batchline=ours)[:2])
