@@ -121,6 +121,9 @@ def sample(seed, rows=1, length=LENGTH):
 class Cases:
     def test_no_byte_touches_the_host_between_gpu_steps(self, served):
         x = sample(0)
+        # A tensor stays on the GPU only once its reader has connected, which may be after `ready`.
+        with bytes_moved(served, double=2, add_one=1):
+            served.client.infer("chain", {"X": x})
         with bytes_moved(served, double=2, add_one=1) as moved:
             assert np.array_equal(served.client.infer("chain", {"X": x})["Y"], x * 4 + 2)
         assert moved == {
