@@ -41,6 +41,9 @@ T = TypeVar("T")
 
 _CONFIG_MAX_AGE_S = 2.0
 _TIMER_SLACK_S = 0.001
+#: Nothing in a call is read before all of it is stored, so large requests go a few at a time.
+#: A call that waits for a disk or a replica is better full.
+_CALL_BYTES, _WAITED_CALL_BYTES = 2 * 2**20, 16 * 2**20
 #: A request, why it goes, and for a queue timeout, whom to tell if it was still waiting.
 _Withdrawal: TypeAlias = tuple[Admission, str, Receiver | None]
 
@@ -64,7 +67,9 @@ class Channel:
         self._ledger = Ledger(self._name, producer.address.outage_timeout_s)
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[Admission, Receiver]] = {}
-        self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(self._admit)
+        self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(
+            self._admit, _WAITED_CALL_BYTES if producer.address.durability else _CALL_BYTES
+        )
         self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self._count)

@@ -8,7 +8,6 @@ from typing import Any, Generic, Protocol, TypeVar
 Item = TypeVar("Item")
 
 _MAX_ITEMS = 500
-_MAX_BYTES = 16 * 2**20
 
 
 class Coalescer(Generic[Item]):
@@ -18,8 +17,10 @@ class Coalescer(Generic[Item]):
     `send` tells the callers of its outcome, and must not raise.
     """
 
-    def __init__(self, send: Callable[[list[Item]], Awaitable[None]]) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[list[Item]], Awaitable[None]], full_bytes: int = 16 * 2**20
+    ) -> None:
+        self._send, self._full_bytes = send, full_bytes
         self._ready: deque[tuple[Item, int]] = deque()
         self._task: asyncio.Task[None] | None = None
 
@@ -43,7 +44,7 @@ class Coalescer(Generic[Item]):
                 at_least_once = False
                 items: list[Item] = []
                 total = 0
-                while self._ready and len(items) < _MAX_ITEMS and total < _MAX_BYTES:
+                while self._ready and len(items) < _MAX_ITEMS and total < self._full_bytes:
                     item, size = self._ready.popleft()
                     items.append(item)
                     total += size
