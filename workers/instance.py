@@ -240,6 +240,7 @@ class Instance:
             desk.statistics.flush()
         started_s = self._now()
         tasks = desk.startable(tasks)
+        self._tracer.begin(tasks)
         self._send_answers()  # Refusals need not wait for the model.
         return tasks, started_s
 

@@ -10,6 +10,7 @@ from ..core.config import ModelConfig
 from ..core.errors import ModelError
 from ..core.messages import NO_COST, Request, Result, add_costs, failure
 from ..core.tensor import Tensor, row_offsets, zeros
+from ..core.tracing import Parent
 
 if TYPE_CHECKING:
     from ..broker.consumer import Delivery
@@ -47,6 +48,8 @@ class Task(Struct, eq=False):
     parts: "Parts | None" = None
     #: The outputs that may stay on a GPU. None if they may not stay in shared memory either.
     kept_on_gpu: Sequence[str] | None = None
+    #: Its own span, if it is traced and has begun.
+    span: Parent | None = None
 
     @property
     def cancelled(self) -> bool:

@@ -22,6 +22,12 @@ class Tracer:
         #: For each traced stream: when it started, its batch, and its compute time so far.
         self._streams: dict[Task, tuple[float, tuple[int, ...], float]] = {}
 
+    def begin(self, tasks: Sequence[Task]) -> None:
+        """Call before the model runs, so that its calls to others can name their parent."""
+        for task in filter(_traceparent, tasks):
+            if parent := Parent.parse(task.request.traceparent):
+                task.span = parent.child()
+
     def ran(self, tasks: Sequence[Task], results: Sequence[Result], started_s: float) -> None:
         """Call before the answers are sent, so that whoever gets one can find its span."""
         self._batches += 1
@@ -41,8 +47,9 @@ class Tracer:
     def launched(self, tasks: Sequence[Task]) -> None:
         """A decoupled batch starts."""
         self._batches += 1
+        self.begin(tasks)
         for task in tasks:
-            if task.request.traceparent:
+            if task.span:
                 self._streams[task] = (self._broker.now(), self._batch(tasks), 0.0)
 
     def streamed(self, task: Task, result: Result) -> None:
@@ -64,10 +71,10 @@ class Tracer:
         spans = []
         for task, result, started_s, phases_s, batch in runs:
             request = task.request
-            if (parent := Parent.parse(request.traceparent)) is None:
+            if task.span is None or (parent := Parent.parse(request.traceparent)) is None:
                 continue
             span = Span(
-                *parent.child(),
+                *task.span,
                 parent.span_id,
                 task.config.name,
                 result.version,

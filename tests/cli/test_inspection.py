@@ -7,13 +7,31 @@ import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.spans import read_trace
+from batchline.core.tracing import Parent
 from support import eventually, says
-from support.models import ensemble, model, native, step, tensor
+from support.models import ensemble, model, native, step, tensor, triton
 from support.probe import RAISE, block, probe
 from support.processes import run_cli
 
 FLAGS = ["--log-format", "json"]
+CALL = """
+def execute(self, requests):
+    calls = [
+        pb.InferenceRequest(
+            model_name="m",
+            inputs=request.inputs(),
+            requested_output_names=["Y"],
+            trace=request.trace() if "named" in request.parameters() else None,
+        )
+        for request in requests
+    ]
+    return [call.exec() for call in calls]
+"""
+PAIRS = {"preferred_batch_size": [2], "max_queue_delay_microseconds": 60 * 10**6}
 MODELS = {
+    "caller": (model(), triton(CALL)),
+    "pairs": (model(dynamic_batching=PAIRS), triton(CALL)),
     "m": probe(dynamic_batching={}),
     "chain": ensemble(step("m", "X", "M"), step("m", "M", "Y")),
     "filled": probe(dynamic_batching={}),
@@ -77,6 +95,25 @@ def test_trace_draws_each_step_and_keeps_the_tensors_between_them(served):
         "2.m.out.Y": [[4, 8]],
     }
     assert served.redis.keys(f"{{{served.namespace}}}:spans:*") == []
+
+
+def test_trace_follows_a_models_call(served):
+    spans = json.loads(command(served, "trace", "caller", "X=[[1]]", "--json").stdout)["spans"]
+    assert [span["model"] for span in spans] == ["caller", "m"]
+    assert spans[1]["parent_id"] == spans[0]["span_id"]
+
+
+@pytest.mark.parametrize(("said", "models"), [({"named": 1}, ["m", "pairs"]), ({}, ["pairs"])])
+def test_a_call_from_a_shared_batch_joins_only_the_trace_that_it_names(served, said, models):
+    parents = [Parent.new(), Parent.new()]
+    jobs = [
+        served.client.submit("pairs", {"X": [[1]]}, traceparent=str(parent), parameters=said)
+        for parent in parents
+    ]
+    for job, parent in zip(jobs, parents, strict=True):
+        job.result()
+        spans = read_trace(served.broker, parent.trace_id, with_tensors=False)
+        assert [span.model for span in spans] == models
 
 
 def test_trace_copes_with_a_misplaced_flag_and_a_terminal_that_lacks_its_marks(served):

@@ -201,6 +201,9 @@ class InferenceRequest:
             except ValueError as error:
                 raise InvalidRequest(f"model {self._model!r}: input {name!r} {error}") from None
         fields = {name: getattr(self._request, name) for name in _FIELDS}
+        owner = self._task or (tasks[0] if len(tasks) == 1 else None)
+        if owner and owner.span:
+            fields["traceparent"] = str(owner.span)
         return Call(self._model, inputs, fields, tasks)
 
 
