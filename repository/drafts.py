@@ -139,8 +139,10 @@ def _choose_versions(draft: Draft) -> None:
 def _fill_ensemble(document: Document, root: Path) -> None:
     if "ensemble_scheduling" not in document:
         raise ValueError("the platform is 'ensemble' but there is no ensemble_scheduling")
-    if document["backend"] or document["platform"] not in ("", "ensemble"):
-        raise ValueError("ensemble_scheduling needs the platform 'ensemble' and no backend")
+    if backend := document["backend"]:
+        raise ValueError(f"ensemble_scheduling needs no backend, but it is {backend!r}")
+    if (platform := document["platform"]) not in ("", "ensemble"):
+        raise ValueError(f"ensemble_scheduling needs the platform 'ensemble', not {platform!r}")
     document["platform"] = "ensemble"
     for step in document["ensemble_scheduling"]["step"]:
         # Left out, it reads as 0, which therefore pins only a model that has such a version.
