@@ -14,13 +14,19 @@ import batchline
 from batchline.broker.address import Address, Node
 from batchline.broker.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking, says, traffic
-from support.models import model
+from support.models import model, triton
 from support.probe import CRASH, probe
 from support.processes import free_port, run_cli
+from support.topologies import Cluster, Sentinels
 
 PASSWORD = "s3cret/@:?#&=%+ ,é s3cret"
 ENCODED = quote(PASSWORD, safe="")
 ONE = {"X": [[1]]}
+CALL = """
+def execute(self, requests):
+    names = dict(model_name="twice", requested_output_names=["Y"])
+    return [pb.InferenceRequest(inputs=request.inputs(), **names).exec() for request in requests]
+"""
 
 
 def documented_rules(role, namespace):
@@ -45,7 +51,7 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
         urls[role] = f"redis://{role}:{ENCODED}@{server.place}?namespace={site.namespace}"
     policy = {"default_queue_policy": {"max_queue_size": 9}}
     fragile = probe(batchline={"max_attempts": 1}, dynamic_batching=policy)
-    repository = site.write(**traffic.MODELS, fragile=fragile)
+    repository = site.write(**traffic.MODELS, fragile=fragile, caller=(model(), triton(CALL)))
     explicit = ("--model-control-mode=explicit", "--load-model=*")
     ports = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
     roles = [
@@ -69,6 +75,10 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
     http = gateway.listens("http")
     x = {"name": "X", "datatype": "INT32", "shape": [1, 1], "data": [2]}
     assert b"[8]" in fetch(http, "/v2/models/twice/infer", {"inputs": [x]})
+    assert b"[8]" in fetch(http, "/v2/models/caller/infer", {"inputs": [x]})
+    fetch(http, "/v2/models/twice/jobs", {"id": "j", "inputs": [x]})
+    assert b"[8]" in fetch(http, "/v2/models/twice/jobs/j?wait=30")
+    assert b"[8]" in fetch(http, "/v2/models/twice/jobs/j/events")
     fetch(http, "/v2/health/ready")
     fetch(http, "/v2/models/stats")
     fetch(http, "/v2/repository/index", {})
@@ -155,7 +165,9 @@ def test_a_faulty_url_says_what_is_wrong(url, word):
         Address.parse(url)
 
 
-def test_all_roles_speak_tls_and_check_the_certificate(servers, deploy_on, tmp_path):
+@pytest.fixture
+def tls(tmp_path):
+    """A server's lines, the options of `Server`, and those of a URL."""
     # With no certificate it exits, and only one that has TLS says that this is why.
     command = [find_server(), "--bind", "127.0.0.1", "--port", "0", "--tls-port", str(free_port())]
     if b"tls-cert-file" not in subprocess.run(command, capture_output=True, cwd=tmp_path).stdout:
@@ -164,10 +176,45 @@ def test_all_roles_speak_tls_and_check_the_certificate(servers, deploy_on, tmp_p
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     files = {"ssl_ca_certs": ca, "ssl_certfile": pem, "ssl_keyfile": pem}
-    settings = (f"tls-ca-cert-file {ca}", f"tls-cert-file {pem}", f"tls-key-file {pem}")
-    server = servers.plain(*settings, port_name="tls-port", ssl=True, **files)
+    return (
+        (f"tls-ca-cert-file {ca}", f"tls-cert-file {pem}", f"tls-key-file {pem}"),
+        {"port_name": "tls-port", "ssl": True, **files},
+        "".join(f"&{name}={path}" for name, path in files.items()),
+    )
+
+
+@pytest.mark.parametrize("topology", [Sentinels, Cluster])
+def test_sentinel_and_cluster_work_with_tls_and_the_documented_rules(
+    servers, deploy_on, tls, topology
+):
+    lines, options, query = tls
+    among = "tls-cluster yes" if topology is Cluster else "tls-replication yes"
+    fleet = topology(servers, *lines, among, **options)
+    fleet.url = f"rediss+{fleet.url.partition('+')[2].replace(':data-secret@', '')}"
+    query += f"&username=app&password={ENCODED}"
+    if topology is Sentinels:
+        asking = ("+sentinel|master", "+sentinel|get-master-addr-by-name")
+        fleet.sentinel.call("ACL", "SETUSER", "asker", "on", ">asks", *asking)
+        query += "&sentinel_username=asker&sentinel_password=asks"
+    site = deploy_on(fleet, query)
+    nodes, more = (fleet.nodes, ["+cluster|slots"]) if topology is Cluster else ([fleet.master], [])
+    for node in nodes:
+        for role in ("producer", "worker", "coordinator", "gateway"):
+            rules = documented_rules(role, site.namespace)
+            node.call("ACL", "SETUSER", "app", "on", f">{PASSWORD}", *rules, *more)
+
+    site.serve(**{name: traffic.MODELS[name] for name in ("double", "twice")})
+    traffic.pipeline(site.client, 1)
+    job = site.client.submit("twice", {"X": [list(range(300_000))]})
+    assert job.result()["Y"][0, -1] == 4 * 299_999
+    assert [entry for node in nodes for entry in node.connection.acl_log()] == []
+
+
+def test_all_roles_speak_tls_and_check_the_certificate(servers, deploy_on, tls):
+    lines, options, query = tls
+    server = servers.plain(*lines, **options)
     server.url = f"rediss://{server.place}"
-    site = deploy_on(server, "".join(f"&{name}={path}" for name, path in files.items()))
+    site = deploy_on(server, query)
     site.serve(**{name: traffic.MODELS[name] for name in ("double", "twice")})
     traffic.pipeline(site.client, 1)
     wide = [list(range(300_000))]  # Many TLS records.

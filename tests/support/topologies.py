@@ -98,11 +98,12 @@ class Servers(contextlib.ExitStack):
 class Sentinels:
     """A master and a replica, and a Sentinel that has a password of its own."""
 
-    def __init__(self, servers):
-        login = ("requirepass data-secret", "masterauth data-secret")
-        self.master = servers.plain(*login, password="data-secret")
-        self.replica = servers.replica(self.master, *login, password="data-secret")
+    def __init__(self, servers, *lines, **options):
+        login = ("requirepass data-secret", "masterauth data-secret", *lines)
+        self.master = servers.plain(*login, password="data-secret", **options)
+        self.replica = servers.replica(self.master, *login, password="data-secret", **options)
         self.sentinel = servers.start(
+            *lines,
             "requirepass watch-secret",
             f"sentinel monitor main 127.0.0.1 {self.master.port} 1",
             "sentinel auth-pass main data-secret",
@@ -110,6 +111,7 @@ class Sentinels:
             "sentinel failover-timeout main 2000",
             flags=["--sentinel"],
             password="watch-secret",
+            **options,
         )
         eventually(self._knows_replica, "the Sentinel to find the replica")
         self.connection = self.master.connection
