@@ -12,6 +12,8 @@ from ..core.errors import Unavailable
 from ..core.names import NAME_RULE, brief, is_safe_name, suggest
 
 URL_VARIABLE = "BATCHLINE_URL"
+#: The first that is set counts, for commands and clients alike.
+URL_VARIABLES = ("BATCHLINE_REDIS", URL_VARIABLE)
 #: `serve` writes its URL here, relative to the folder that it runs in.
 URL_FILE = Path(".batchline/url")
 
@@ -125,7 +127,7 @@ class Address:
     def find(cls, url: str | None) -> Self:
         """The given URL, else the environment's, else that of a `serve` in this folder."""
         try:
-            url = url or os.environ.get(URL_VARIABLE) or os.environ.get("BATCHLINE_REDIS")
+            url = url or next(filter(None, map(os.environ.get, URL_VARIABLES)), None)
             return cls.parse(url or URL_FILE.read_text().strip())
         except FileNotFoundError:
             raise Unavailable(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..broker.address import URL_VARIABLE, Address
+from ..broker.address import URL_VARIABLES, Address
 from ..processes.logs import FORMAT_VARIABLE
 from ..processes.titles import replace_in_title
 
@@ -51,7 +51,7 @@ def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Cal
         "address",
         metavar="URL",
         required=required,
-        envvar=["BATCHLINE_REDIS", URL_VARIABLE] if or_url else "BATCHLINE_REDIS",
+        envvar=URL_VARIABLES if or_url else "BATCHLINE_REDIS",
         callback=_parse_address,
         help=text,
     )

@@ -21,7 +21,8 @@ from .submit import Bulk, Item, reply_for, submit
 class AsyncClient:
     """Sends requests to models and ensembles. Use one, from one event loop, for all of them.
 
-    With no `url` it uses `$BATCHLINE_URL`, or else a `batchline serve` in the working directory.
+    With no `url` it uses `$BATCHLINE_REDIS`, then `$BATCHLINE_URL`, and then a `batchline serve`
+    in the working directory.
     """
 
     def __init__(self, url: str | None = None) -> None:

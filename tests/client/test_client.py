@@ -152,6 +152,11 @@ def test_the_url_comes_from_the_environment_or_is_asked_for(served, monkeypatch,
     monkeypatch.setenv("BATCHLINE_URL", served.url)
     with batchline.Client() as client:
         assert client.infer("m", {"X": [[1]]})["Y"].item() == 2
+    monkeypatch.setenv("BATCHLINE_URL", f"{served.url}-other")  # Another namespace.
+    monkeypatch.setenv("BATCHLINE_REDIS", served.url)
+    with batchline.Client() as client:
+        assert client.infer("m", {"X": [[1]]})["Y"].item() == 2
+    monkeypatch.delenv("BATCHLINE_REDIS")
     monkeypatch.delenv("BATCHLINE_URL")
     with pytest.raises(batchline.Unavailable, match="BATCHLINE_URL"):
         batchline.Client()
