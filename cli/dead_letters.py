@@ -133,15 +133,26 @@ def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLet
     if not has_any and model not in (models := Catalog(broker).read()):
         raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
     for wanted in ids:
-        if not (
-            _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted))
-        ):
-            raise NotFound(f"model {model!r} has no dead letter {brief(wanted)}")
-        yield letter
+        yield _find(broker, model, wanted)
     start, end = "-", str(round(broker.now() * 1000))  # A replay may die again, and come back.
     while not ids and (letter := read_dead_letter(broker, model, start, end)):
         yield letter
         start = f"({letter.id}"
+
+
+def _find(broker: Broker, model: str, wanted: str) -> DeadLetter:
+    """By its own id, or else by its request's."""
+    if _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
+        return letter
+    found = (one for one in _letters(broker, model, ()) if (r := one.request()) and r.id == wanted)
+    if (letter := next(found, None)) is None:
+        raise NotFound(f"model {model!r} has no dead letter {brief(wanted)}")
+    if others := [one.id for one in found]:
+        raise InvalidRequest(
+            f"several dead letters have the request id {brief(wanted)}; "
+            f"give one of {', '.join([letter.id, *others])}"
+        )
+    return letter
 
 
 def _summary(letter: DeadLetter, request: Request | None) -> dict[str, Any]:

@@ -46,6 +46,11 @@ def test_killers_are_listed_shown_and_replayed_once_the_model_is_fixed(site, tmp
     assert shown["inputs"] == {"X": {"datatype": "INT32", "shape": [1, 2], "first": [-1, 5]}}
     assert shown["options"] == {"parameters": {"p": 1}}
     assert np.load(tmp_path / "inputs.npz")["X"].tolist() == [[-1, 5]]
+    assert json.loads(command("show", "m", "waited"))["id"] == letters[1]["id"]
+    [(_, fields), _] = site.redis.xrange(site.keys("m").dead)
+    twin = site.redis.xadd(site.keys("m").dead, fields).decode()
+    says(command("replay", "m", "waited", status=1), "several", letters[1]["id"], twin)
+    site.redis.xdel(site.keys("m").dead, twin)
     says(command("list", "mm", status=1), "no model 'mm'")
     says(command("show", "m", "7", status=1), "no dead letter '7'")
     says(command("replay", "m", letters[2]["id"], status=1), "not a request")
