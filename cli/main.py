@@ -68,6 +68,8 @@ def check(repository: Path, as_json: bool, graph: bool) -> None:
     """
     from .check import run_check, run_graph
 
+    if graph and as_json:
+        raise click.UsageError("give --graph or --json, not both")
     if graph:
         run_graph(repository)
     elif not run_check(repository, as_json=as_json):

@@ -167,6 +167,7 @@ def test_check_draws_ensembles_as_mermaid(site):
         batchline={"when": {"chain": 'is "ok"'}},
     )
     repository = site.write(m=model(), judge=judge, chain=MODELS["chain"], outer=outer)
+    says(run_cli("check", repository, "--graph", "--json", cwd=site.directory).stderr, "not both")
     assert run_cli("check", repository, "--graph", cwd=site.directory).stdout.splitlines() == [
         "flowchart LR",
         '  subgraph e0["chain"]',
