@@ -15,20 +15,19 @@ import hiredis
 import redis
 from redis._parsers.base import BaseParser
 
+from ..core.tensor import LARGE_BYTES
 from .lua import Command
 
-#: An argument this large is sent from where it is, and not copied into its command.
-_LARGE_BYTES = 2**16
-#: In a command with more, looking for one would cost more than it could save.
+#: In a command with more, looking for a large one would cost more than it could save.
 _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 
 
 def pack(commands: Sequence[Command]) -> list[bytes]:
-    """What to write, in order."""
+    """What to write, in order. A large argument is sent from where it is, with no copy."""
     parts: list[bytes] = []
     for command in commands:
-        if len(command) > _FEW_ARGUMENTS or max(map(length_hint, command)) <= _LARGE_BYTES:
+        if len(command) > _FEW_ARGUMENTS or max(map(length_hint, command)) <= LARGE_BYTES:
             parts.append(hiredis.pack_command(command))
             continue
         parts.append(b"*%d\r\n" % len(command))

@@ -1,6 +1,7 @@
 """Many callers, one round trip."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Protocol, TypeVar
@@ -18,7 +19,7 @@ class Coalescer(Generic[Item]):
     """
 
     def __init__(
-        self, send: Callable[[list[Item]], Awaitable[None]], full_bytes: int = 16 * 2**20
+        self, send: Callable[[list[Item]], Awaitable[None]], full_bytes: float = math.inf
     ) -> None:
         self._send, self._full_bytes = send, full_bytes
         self._ready: deque[tuple[Item, int]] = deque()
