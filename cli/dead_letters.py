@@ -132,10 +132,12 @@ def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLet
     has_any = is_safe_name(model) and read_dead_letter(broker, model, "-")
     if not has_any and model not in (models := Catalog(broker).read()):
         raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
-    for wanted in ids:
-        yield _find(broker, model, wanted)
+    return (_find(broker, model, wanted) for wanted in ids) if ids else _all(broker, model)
+
+
+def _all(broker: Broker, model: str) -> Iterator[DeadLetter]:
     start, end = "-", str(round(broker.now() * 1000))  # A replay may die again, and come back.
-    while not ids and (letter := read_dead_letter(broker, model, start, end)):
+    while letter := read_dead_letter(broker, model, start, end):
         yield letter
         start = f"({letter.id}"
 
@@ -144,7 +146,7 @@ def _find(broker: Broker, model: str, wanted: str) -> DeadLetter:
     """By its own id, or else by its request's."""
     if _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
         return letter
-    found = (one for one in _letters(broker, model, ()) if (r := one.request()) and r.id == wanted)
+    found = (one for one in _all(broker, model) if (r := one.request()) and r.id == wanted)
     if (letter := next(found, None)) is None:
         raise NotFound(f"model {model!r} has no dead letter {brief(wanted)}")
     if others := [one.id for one in found]:
