@@ -14,7 +14,7 @@ import batchline
 from batchline.broker.address import Address, Node
 from batchline.broker.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking, says, traffic
-from support.models import model, triton
+from support.models import calling, model
 from support.probe import CRASH, probe
 from support.processes import free_port, run_cli
 from support.topologies import Cluster, Sentinels
@@ -22,11 +22,6 @@ from support.topologies import Cluster, Sentinels
 PASSWORD = "s3cret/@:?#&=%+ ,é s3cret"
 ENCODED = quote(PASSWORD, safe="")
 ONE = {"X": [[1]]}
-CALL = """
-def execute(self, requests):
-    names = dict(model_name="twice", requested_output_names=["Y"])
-    return [pb.InferenceRequest(inputs=request.inputs(), **names).exec() for request in requests]
-"""
 
 
 def documented_rules(role, namespace):
@@ -51,7 +46,7 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
         urls[role] = f"redis://{role}:{ENCODED}@{server.place}?namespace={site.namespace}"
     policy = {"default_queue_policy": {"max_queue_size": 9}}
     fragile = probe(batchline={"max_attempts": 1}, dynamic_batching=policy)
-    repository = site.write(**traffic.MODELS, fragile=fragile, caller=(model(), triton(CALL)))
+    repository = site.write(**traffic.MODELS, fragile=fragile, caller=(model(), calling("twice")))
     explicit = ("--model-control-mode=explicit", "--load-model=*")
     ports = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
     roles = [

@@ -12,7 +12,7 @@ import psutil
 
 from batchline.processes.scratch import private_directory
 from support import eventually
-from support.models import ensemble, model, native, step, triton, write_repository
+from support.models import calling, ensemble, model, native, step, write_repository
 from support.processes import RedisServer, Role, free_port
 
 LEASE_S = 1.0
@@ -31,11 +31,6 @@ for request in requests:
     request.state["total"] = value % 1_000_003
 return [{"Y": np.array([[request.state["total"]]], np.int32)} for request in requests]
 """
-_CALL = """
-def execute(self, requests):
-    names = dict(model_name="affine", requested_output_names=["Y"])
-    return [pb.InferenceRequest(inputs=request.inputs(), **names).exec() for request in requests]
-"""
 _SEQUENCES = {
     "oldest": {"max_candidate_sequences": 32},
     "max_sequence_idle_microseconds": 60 * 10**6,
@@ -44,7 +39,7 @@ MODELS = {
     "affine": (model(**_BATCHED), native(_WORK + 'return {"Y": inputs["X"] * 3 + 1}')),
     "count": (model(), native(_COUNT, "stream(self, inputs, request)")),
     "fold": (model(sequence_batching=_SEQUENCES), native(_WORK + _FOLD)),
-    "calling": (model(**_BATCHED), triton(_CALL)),
+    "calling": (model(**_BATCHED), calling("affine")),
     "twice": ensemble(step("affine", "X", "M"), step("affine", "M", "Y")),
     "counted": ensemble(step("count", "X", "M"), step("affine", "M", "Y")),
     "folded": ensemble(step("affine", "X", "M"), step("fold", "M", "Y")),

@@ -10,28 +10,15 @@ import batchline
 from batchline.broker.spans import read_trace
 from batchline.core.tracing import Parent
 from support import eventually, says
-from support.models import ensemble, model, native, step, tensor, triton
+from support.models import calling, ensemble, model, native, step, tensor
 from support.probe import RAISE, block, probe
 from support.processes import run_cli
 
 FLAGS = ["--log-format", "json"]
-CALL = """
-def execute(self, requests):
-    calls = [
-        pb.InferenceRequest(
-            model_name="m",
-            inputs=request.inputs(),
-            requested_output_names=["Y"],
-            trace=request.trace() if "named" in request.parameters() else None,
-        )
-        for request in requests
-    ]
-    return [call.exec() for call in calls]
-"""
 PAIRS = {"preferred_batch_size": [2], "max_queue_delay_microseconds": 60 * 10**6}
 MODELS = {
-    "caller": (model(), triton(CALL)),
-    "pairs": (model(dynamic_batching=PAIRS), triton(CALL)),
+    "caller": (model(), calling("m")),
+    "pairs": (model(dynamic_batching=PAIRS), calling("m")),
     "m": probe(dynamic_batching={}),
     "chain": ensemble(step("m", "X", "M"), step("m", "M", "Y")),
     "filled": probe(dynamic_batching={}),

@@ -59,6 +59,22 @@ def triton(body):
     )
 
 
+def calling(name):
+    """A model that passes each request on to another. The parameter `named` passes its trace."""
+    return triton(f"""
+        def execute(self, requests):
+            return [
+                pb.InferenceRequest(
+                    model_name={name!r},
+                    inputs=request.inputs(),
+                    requested_output_names=["Y"],
+                    trace=request.trace() if "named" in request.parameters() else None,
+                ).exec()
+                for request in requests
+            ]
+        """)
+
+
 DOUBLE = native('return {"Y": inputs["X"] * 2}')
 
 
