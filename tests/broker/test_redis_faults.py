@@ -33,12 +33,17 @@ def redis_server(tmp_path_factory):
 
 @pytest.fixture
 def rewind(redis_server):
-    """Leaving the `with` takes Redis back to where it was on entering."""
+    """Leaving the `with` takes Redis back to where it was on entering.
+
+    Whoever made a change that the test has seen is told of it first, and so does not repeat it.
+    """
 
     @contextlib.contextmanager
     def lose():
         redis_server.call("SAVE")
         yield
+        # Redis sends a round's replies in any order, but all before it reads the next command.
+        redis_server.call("PING")
         redis_server.kill()
         redis_server.start()
 
@@ -139,6 +144,24 @@ def test_only_the_requests_that_redis_has_lost_fail(served, client, gate, rewind
     assert error_of(gone) is Unavailable
     gate.open()
     assert [call.result(PATIENCE_S)["Y"].item() for call in (kept, later)] == [2, 2]
+
+
+def test_a_request_that_is_lost_before_redis_has_confirmed_it_is_sent_again(
+    served, client, proxy, gate, calls, rewind
+):
+    block(client, gate, "probe")
+    stored, undone = threading.Event(), threading.Event()
+    proxy.on_drop = lambda: (stored.set(), undone.wait(PATIENCE_S))
+    proxy.drop_reply_to("EVAL", "unconfirmed")
+    with rewind():
+        options = {"request_id": "unconfirmed", "parameters": calls.parameters}
+        call = begin(proxy.client.infer, "probe", ONE, **options)
+        assert stored.wait(PATIENCE_S)
+        until_queued(served, "probe", 2)
+    until_queued(served, "probe", 1)
+    undone.set()
+    gate.open()
+    assert (call.result(PATIENCE_S)["Y"].item(), calls.ids()) == (2, ["unconfirmed"])
 
 
 def test_a_relayed_step_that_alone_is_lost_fails_its_request(served, client, gate):

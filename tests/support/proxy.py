@@ -26,7 +26,11 @@ class Proxy(contextlib.AbstractContextManager):
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                server = socket.create_connection(("127.0.0.1", self._port))
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._port))
+                except ConnectionError:  # Redis is down, and may come back.
+                    client.close()
+                    continue
                 self._sockets += client, server
                 last = [b""]
                 for pump in (self._forward, self._answer):
