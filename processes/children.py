@@ -24,13 +24,19 @@ def spawn_module(
     env: Mapping[str, str] | None = None,
     pass_fds: Sequence[int] = (),
     stdout: int | None = None,
+    own_group: bool = False,
 ) -> Child:
-    """Run one of our own modules. Stop signals wait until it has installed its `Signals`."""
+    """Run one of our own modules. Stop signals wait until it has installed its `Signals`.
+
+    `own_group` is for one that runs a model's code, so that `end_group` finds what that starts.
+    """
     parent = os.getpid()
 
     def prepare() -> None:
         _die_with(parent, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, PARENT_STOP))
+        if own_group:  # To a terminal it is in the background, and printing must not stop it.
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
 
     return subprocess.Popen(
         # -P keeps the working directory, and whatever modules are in it, off sys.path.
@@ -39,6 +45,7 @@ def spawn_module(
         env={**os.environ, **(env or {})},
         stdout=stdout,
         pass_fds=pass_fds,
+        process_group=0 if own_group else None,
         preexec_fn=prepare,
     )
 
@@ -68,6 +75,26 @@ def _die_with(parent: int, how: signal.Signals) -> None:
 def kill(child: Child) -> None:
     child.kill()
     child.wait()
+
+
+def end_group(leader: Child) -> None:
+    """The others get SIGTERM, which multiprocessing's tracker outlives to free shared memory."""
+    kill(leader)
+    _signal_group(leader, signal.SIGTERM)
+
+
+def suspend_with(leaders: Sequence[Child]) -> None:
+    """Stop this process and these groups, until this process is continued."""
+    for leader in leaders:
+        _signal_group(leader, signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
+    for leader in leaders:
+        _signal_group(leader, signal.SIGCONT)
+
+
+def _signal_group(leader: Child, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, number)
 
 
 def stopped_since(child: Child, known_s: float | None) -> float | None:

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import multiprocessing
 import os
 import sys
 import traceback
@@ -99,7 +100,10 @@ if __name__ == "__main__":
         status = main(int(sys.argv[1]))
     except BaseException:
         log.exception("the instance has failed")
-    # A thread that the model left running must not keep a process that serves nothing.
+    # A thread or process that the model left running must not keep one that serves nothing.
+    for child in multiprocessing.active_children():
+        if not child.daemon:  # An exit function would wait for it.
+            child.terminate()
     atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(status)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..core.config import Document, ModelConfig
 from ..core.errors import ConfigError
-from ..processes.children import describe_exit, kill, spawn_module
+from ..processes.children import describe_exit, end_group, spawn_module
 from ..repository.drafts import Draft
 from ..repository.loading import Repository, load_repository
 from ..transport.sockets import wait_readable
@@ -73,6 +73,7 @@ def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
                 spec.config.name,  # Only to tell the processes apart in `ps`.
                 env={"PYTHONUNBUFFERED": "1"},
                 pass_fds=[theirs.fileno()],
+                own_group=True,
             )
         try:
             control.send("start", spec.to_fields())
@@ -89,4 +90,4 @@ def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
                 wait_readable([] if control.ended else [control.fileno()], _POLL_S)
             raise ConfigError("it was stopped")
         finally:
-            kill(child)
+            end_group(child)

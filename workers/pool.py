@@ -2,10 +2,12 @@
 
 import logging
 import math
+import signal
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..processes.children import suspend_with
 from ..processes.signals import Signals
 from ..transport.sockets import wait_readable
 from .slot import Slot
@@ -19,6 +21,7 @@ class Pool:
         self._url, self._signals, self._lease_s = url, signals, lease_s
         self.slots: list[Slot] = []
         self._told: dict[str, object] = {}
+        signal.signal(signal.SIGTSTP, self._suspend)
 
     def add(self, specs: Iterable[InstanceSpec]) -> list[Slot]:
         slots = list(map(Slot, specs))
@@ -79,6 +82,10 @@ class Pool:
             }
             for slot in self.slots
         }
+
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z does not reach the instances, and they must not take work without our lease."""
+        suspend_with([slot.process for slot in self.slots if slot.process])
 
     def _patience_s(self, slot: Slot) -> float:
         if slot.process is None:

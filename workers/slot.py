@@ -4,7 +4,14 @@ import socket
 from typing import NamedTuple
 
 from ..broker.membership import new_id
-from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module, stopped_since
+from ..processes.children import (
+    Backoff,
+    Child,
+    describe_exit,
+    end_group,
+    spawn_module,
+    stopped_since,
+)
 from .spec import Control, InstanceSpec
 from .watchdog import TIMEOUT_SIGNAL
 
@@ -42,6 +49,7 @@ class Slot:
                 f"{self.spec.config.name}/{self.spec.version}",
                 env={"PYTHONUNBUFFERED": "1"},
                 pass_fds=[theirs.fileno()],
+                own_group=True,
             )
         self.control = Control(ours.detach())
         self.control.send("start", (self.id, url, self.spec.to_fields()))
@@ -78,7 +86,7 @@ class Slot:
 
     def clear(self) -> None:
         if self.process is not None and self.control is not None:
-            kill(self.process)
+            end_group(self.process)
             self.control.close()
         self.process = self.control = self._failure = None
         self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None

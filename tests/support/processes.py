@@ -98,8 +98,14 @@ class Role:
         return [parent, *parent.children(recursive=True)]
 
     def signal_all(self, number):
-        """As a terminal does with Ctrl-C."""
-        os.killpg(self.process.pid, number)
+        """Every process but an embedded Redis, which has a session of its own."""
+        groups = {}
+        for process in self.family():
+            with contextlib.suppress(ProcessLookupError):
+                groups[os.getpgid(process.pid)] = os.getsid(process.pid)
+        for group in (group for group, session in groups.items() if session == self.process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
 
     def wait(self):
         return self.process.wait(PATIENCE_S)
