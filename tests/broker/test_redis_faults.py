@@ -10,7 +10,7 @@ import pytest
 import batchline
 from batchline import NotFound, Overloaded, Unavailable
 from support import PATIENCE_S, eventually, traffic
-from support.models import ensemble, step
+from support.models import calling, ensemble, model, step
 from support.probe import block, probe
 from support.proxy import Proxy
 from support.streams import values
@@ -21,6 +21,8 @@ MODELS = traffic.MODELS | {
     "probe": probe(),
     "held": probe(max_batch_size=1, sequence_batching=traffic.SLOTS),
     "relayed": ensemble(step("held", "X", "Y"), max_batch_size=1),
+    "caller": (model(), calling("double")),
+    "then_calls": ensemble(step("probe", "X", "M"), step("caller", "M", "Y")),
 }
 ONE = {"X": [[1]]}
 
@@ -77,8 +79,8 @@ def error_of(future):
     return type(future.exception(PATIENCE_S))
 
 
-def until_queued(served, model, count):
-    load = served.keys(model).load
+def until_queued(served, name, count):
+    load = served.keys(name).load
     eventually(lambda: served.redis.hget(load, "requests") == b"%d" % count, "the requests")
 
 
@@ -295,6 +297,17 @@ def test_at_maxmemory_new_work_is_refused_and_all_else_drains(served, client, ga
         until_renewed(served)
         assert served.redis.info("errorstats")["errorstat_OOM"]["count"] == 2
         assert not served.redis.exists(served.keys("probe").load)
+    finally:
+        served.redis.config_set("maxmemory", 0)
+
+
+def test_at_maxmemory_a_model_can_still_call_another(served, client, gate):
+    job = client.submit("then_calls", ONE, parameters=gate.parameters)
+    gate.entered()
+    served.redis.config_set("maxmemory", 1)
+    try:
+        gate.open()
+        assert job.result(PATIENCE_S)["Y"].item() == 4
     finally:
         served.redis.config_set("maxmemory", 0)
 
