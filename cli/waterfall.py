@@ -53,7 +53,8 @@ def _details(span: Span) -> Iterator[str]:
     else:
         number, requests, rows = span.batch
         yield f"{where}, batch {number} (requests: {requests}, rows: {rows})"
-        yield f"{_shapes(span.inputs)} -> {_shapes(span.outputs)}"
+        count = "" if span.responses is None else f" (responses: {span.responses})"
+        yield f"{_shapes(span.inputs)} -> {_shapes(span.outputs)}{count}"
     if span.error:
         yield f"failed: {span.error!r}"
 

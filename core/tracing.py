@@ -55,3 +55,5 @@ class Span(NamedTuple):
     #: and each tensor's datatype, shape, and bytes if those were asked for.
     inputs: dict[str, Any] | None = None
     outputs: dict[str, Any] | None = None
+    #: Only for a stream: how many of its responses had outputs. `outputs` has each one's last.
+    responses: int | None = None

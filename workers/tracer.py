@@ -1,6 +1,7 @@
 """Records a span for each traced request that an instance runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -15,12 +16,22 @@ from .task import Task
 _traceparent = attrgetter("request.traceparent")
 
 
+@dataclass(slots=True)
+class _Run:
+    """What a span needs beside its task and its final result."""
+
+    started_s: float
+    batch: tuple[int, ...]
+    phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    responses: int | None = None
+
+
 class Tracer:
     def __init__(self, broker: Broker, instance: str) -> None:
         self._broker, self._instance = broker, instance
         self._batches = 0
-        #: For each traced stream: when it started, its batch, and its compute time so far.
-        self._streams: dict[Task, tuple[float, tuple[int, ...], float]] = {}
+        self._streams: dict[Task, _Run] = {}
 
     def begin(self, tasks: Sequence[Task]) -> None:
         """Call before the model runs, so that its calls to others can name their parent."""
@@ -41,7 +52,8 @@ class Tracer:
         )
         batch = self._batch(tasks)
         self._record(
-            [(t, r, started_s, phases_s, batch) for t, r in zip(tasks, results, strict=True)]
+            (task, result, _Run(started_s, batch, phases_s, result.outputs))
+            for task, result in zip(tasks, results, strict=True)
         )
 
     def launched(self, tasks: Sequence[Task]) -> None:
@@ -50,26 +62,24 @@ class Tracer:
         self.begin(tasks)
         for task in tasks:
             if task.span:
-                self._streams[task] = (self._broker.now(), self._batch(tasks), 0.0)
+                self._streams[task] = _Run(self._broker.now(), self._batch(tasks))
 
     def streamed(self, task: Task, result: Result) -> None:
-        if task in self._streams:
-            started_s, batch, compute_s = self._streams.pop(task)
-            compute_s += result.cost.compute_seconds
-            if result.final:
-                self._record([(task, result, started_s, (0.0, compute_s, 0.0), batch)])
-            else:
-                self._streams[task] = (started_s, batch, compute_s)
+        if (run := self._streams.get(task)) is None:
+            return
+        run.phases_s = (0.0, run.phases_s[1] + result.cost.compute_seconds, 0.0)
+        run.outputs.update(result.outputs)
+        run.responses = (run.responses or 0) + bool(result.outputs)
+        if result.final:
+            self._record([(task, result, self._streams.pop(task))])
 
     def _batch(self, tasks: Sequence[Task]) -> tuple[int, ...]:
         real = [task for task in tasks if not task.filler]
         return self._batches, len(real), sum(task.rows for task in real)
 
-    def _record(
-        self, runs: list[tuple[Task, Result, float, tuple[float, ...], tuple[int, ...]]]
-    ) -> None:
+    def _record(self, runs: Iterable[tuple[Task, Result, _Run]]) -> None:
         spans = []
-        for task, result, started_s, phases_s, batch in runs:
+        for task, result, run in runs:
             request = task.request
             if task.span is None or (parent := Parent.parse(request.traceparent)) is None:
                 continue
@@ -82,17 +92,18 @@ class Tracer:
                 self._instance,
                 HOST,
                 task.arrived_s,
-                started_s,
+                run.started_s,
                 self._broker.now(),
                 wire.error_fields(result.error)[1] if result.error else None,
-                phases_s,
-                batch,
+                run.phases_s,
+                run.batch,
                 _shapes(task.inputs),
-                _shapes(result.outputs),
+                _shapes(run.outputs),
+                run.responses,
             )
             spans.append(span)
             if request.trace_tensors:
-                whole = span._replace(inputs=task.inputs, outputs=result.outputs)
+                whole = span._replace(inputs=task.inputs, outputs=run.outputs)
                 record_spans(self._broker, [whole], with_tensors=True)
         if spans:
             record_spans(self._broker, spans)

@@ -13,6 +13,7 @@ from support import eventually, says
 from support.models import calling, ensemble, model, native, step, tensor
 from support.probe import RAISE, block, probe
 from support.processes import run_cli
+from support.streams import UNLUCKY, counter
 
 FLAGS = ["--log-format", "json"]
 PAIRS = {"preferred_batch_size": [2], "max_queue_delay_microseconds": 60 * 10**6}
@@ -21,6 +22,7 @@ MODELS = {
     "pairs": (model(dynamic_batching=PAIRS), calling("m")),
     "m": probe(dynamic_batching={}),
     "chain": ensemble(step("m", "X", "M"), step("m", "M", "Y")),
+    "count": counter("generator"),
     "filled": probe(dynamic_batching={}),
     "picky": (model(), native('raise ValueError(requests[0].parameters["text"])')),
 }
@@ -82,6 +84,14 @@ def test_trace_draws_each_step_and_keeps_the_tensors_between_them(served):
         "2.m.out.Y": [[4, 8]],
     }
     assert served.redis.keys(f"{{{served.namespace}}}:spans:*") == []
+
+
+@pytest.mark.parametrize(("first", "status", "responses"), [(5, 0, 3), (UNLUCKY - 2, 1, 2)])
+def test_trace_counts_a_streams_responses_and_keeps_the_last(served, first, status, responses):
+    result = command(served, "trace", "count", f"X=[{first}, 3]", "--save-tensors", "last.npz")
+    assert result.returncode == status, result.stderr
+    says(result.stdout, f"X INT32[2] -> Y INT32[1] (responses: {responses})")
+    assert np.load(served.directory / "last.npz")["1.count.out.Y"].item() == first + responses - 1
 
 
 def test_trace_follows_a_models_call(served):
