@@ -16,19 +16,13 @@ from batchline.core.datatypes import numpy_dtype
 from . import eventually, says
 from .models import ensemble, model, native, step, tensor, triton
 from .moved import blocks_in_use, bytes_moved, counters
+from .processes import WAIT_AT_GATE
 
 FLAGS = ["--cuda-ipc"]
 LENGTH = 40_000
 BYTES = 4 * LENGTH
 
 _ON_GPU = {"instance_group": [{"kind": "GPU", "gpus": [0]}], "dynamic_batching": {}}
-_WAIT = """
-if gate := parameters.get("gate"):
-    pathlib.Path(gate + ".pid").write_text(str(os.getpid()))
-    os.replace(gate + ".pid", gate + ".entered")
-    while not os.path.exists(gate):
-        time.sleep(0.005)
-"""
 # It writes every batch into one buffer, as a model with a CUDA graph does.
 _DOUBLE = f"""
 xp, x = self.xp, inputs["X"]
@@ -45,7 +39,7 @@ for request in requests:
     if parameters.get("fault"):
         source = 'extern "C" __global__ void wild() {{ *(volatile int*)8 = 1; }}'
         xp.RawKernel(source, "wild")((1,), (1,), ())
-    exec({_WAIT!r})
+    exec({WAIT_AT_GATE!r})
 if not hasattr(self, "buffer"):
     self.buffer = xp.empty(8 * {LENGTH}, np.int32)
 y = self.buffer[: x.size].reshape(x.shape)
@@ -62,7 +56,7 @@ def execute(self, requests):
     responses = []
     for request in requests:
         parameters = json.loads(request.parameters())
-        exec({_WAIT!r})
+        exec({WAIT_AT_GATE!r})
         x = pb.get_input_tensor_by_name(request, "X")
         array = cupy.asarray(x.as_numpy()) if x.is_cpu() else cupy.from_dlpack(x.to_dlpack())
         y = pb.Tensor.from_dlpack("Y", array + 1)

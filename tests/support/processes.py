@@ -140,8 +140,18 @@ def run_cli(*arguments, cwd, command=COMMAND, env=None):
     )
 
 
+#: A model's side of a `Gate`, to `exec` where `parameters` are those of a request.
+WAIT_AT_GATE = """
+if gate := parameters.get("gate"):
+    pathlib.Path(own := gate + str(os.getpid())).write_text(str(os.getpid()))
+    os.replace(own, gate + ".entered")
+    while not os.path.exists(gate):
+        time.sleep(0.005)
+"""
+
+
 class Gate:
-    """Holds the probe model inside a call, so that a test can line requests up behind it."""
+    """Holds a model inside a call, so that a test can line requests up behind it."""
 
     def __init__(self, path):
         self._path = path

@@ -8,18 +8,16 @@ import pytest
 
 from support import eventually
 from support.models import model, native
-from support.processes import is_gone
+from support.processes import WAIT_AT_GATE, is_gone
 
 # Returns the ids of its own process, a forked one, and a program. It cleans up nothing.
 SOURCE = (
     native(
-        """
-        while (gate := requests[0].parameters.get("gate")) and not os.path.exists(gate):
-            pathlib.Path(gate + ".new").write_text(str(os.getpid()))
-            os.replace(gate + ".new", gate + ".entered")
-            time.sleep(0.02)
+        f"""
+        parameters = requests[0].parameters
+        exec({WAIT_AT_GATE!r})
         forked = self.pool.submit(os.getpid).result()
-        return {"Y": np.array([[os.getpid(), forked, self.program.pid]], np.int32)}
+        return {{"Y": np.array([[os.getpid(), forked, self.program.pid]], np.int32)}}
         """
     )
     + """

@@ -9,22 +9,21 @@ import pytest
 import batchline
 from support import eventually
 from support.models import ensemble, i32, model, native, step, tensor, triton
+from support.processes import WAIT_AT_GATE
 from support.streams import values
 
 LONG = {"max_sequence_idle_microseconds": 600_000_000}
 SEEN = tensor("SEEN", [1], "BYTES")
 
 # Y is a hash of all the values so far, in their order, and the process.
-FOLD = native("""
+FOLD = native(f"""
 for request in requests:
     x = inputs["X"][request.rows].item()
-    if gate := request.parameters.get("gate"):
-        pathlib.Path(gate + ".entered").write_text(str(os.getpid()))
-        while not os.path.exists(gate):
-            time.sleep(0.005)
+    parameters = request.parameters
+    exec({WAIT_AT_GATE!r})
     assert x != -1
     request.state["total"] = (request.state.get("total", 0) * 31 + x) % 1000003
-return [{"Y": [[request.state["total"], os.getpid()]]} for request in requests]
+return [{{"Y": [[request.state["total"], os.getpid()]]}} for request in requests]
 """)
 SHOW = triton("""
 def execute(self, requests):
@@ -287,7 +286,7 @@ def test_a_stateful_step_is_not_applied_twice_when_its_coordinator_dies(site, ga
     first = site.coordinator("--lease", 1).ready()
     total(site.client, "e", 1, 5, True)
     job = site.client.submit("e", {"X": [[2]]}, parameters=gate.parameters, **place(5))
-    eventually(lambda: os.path.exists(gate.parameters["gate"] + ".entered"))  # noqa: PTH110
+    gate.entered()
     first.kill()
     gate.open()
     site.coordinator("--lease", 1).ready()
