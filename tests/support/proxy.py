@@ -4,23 +4,35 @@ import contextlib
 import socket
 import threading
 
+from . import eventually
+
 
 class Proxy(contextlib.AbstractContextManager):
     def __init__(self, port):
         self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._trap = [], None
-        self.dropped, self.on_drop = 0, lambda: None
+        self._dropped, self.on_drop = 0, lambda: None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_reply_to(self, *words, reply=b""):
         """Hang up in place of the next successful reply to a command that has all of these."""
+        self._await_drop()
         self._trap = ([word.encode() for word in words], reply)
+
+    @property
+    def dropped(self):
+        self._await_drop()
+        return self._dropped
 
     def __exit__(self, *_):
         for each in (self._listener, *self._sockets):
             _hang_up(each)
             each.close()
+
+    def _await_drop(self):
+        """A response has its own connection, and can overtake the reply to its request."""
+        eventually(lambda: self._trap is None, "the reply that is to be dropped")
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -49,7 +61,8 @@ class Proxy(contextlib.AbstractContextManager):
                 words, reply = self._trap or ([], None)
                 is_due = words and all(word in last[0] for word in words) and reply in data
                 if is_due and not data.startswith(b"-"):
-                    self._trap, self.dropped = None, self.dropped + 1
+                    self._dropped += 1
+                    self._trap = None
                     self.on_drop()
                     break
                 client.sendall(data)
