@@ -94,7 +94,14 @@ def test_a_calls_deadline_is_its_requests(served, stub, gate, calls):
     blocker = block(served.client, gate, "m")
     late = request_of("m", [1], **calls.parameters)
     late.id = "late"
-    assert refusal(stub.ModelInfer, late, timeout=0.1)[0] == CODES.DEADLINE_EXCEEDED
+
+    def unfinished():
+        return int(served.redis.hget(served.keys("m").load, "requests"))
+
+    call = stub.ModelInfer.future(late, timeout=1)
+    eventually(lambda: unfinished() == 2 or call.done())
+    assert call.code() == CODES.DEADLINE_EXCEEDED
+    eventually(lambda: unfinished() == 1)  # The caller's own timer is ahead of the gateway's.
     gate.open()
     blocker.result()
     assert y_of(stub.ModelInfer(request_of("m", [2]))) == [4]
