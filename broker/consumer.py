@@ -173,17 +173,13 @@ class Consumer:
             self.held.discard((delivery.queue, delivery.entry))
         return bool(moved)
 
+    def owns(self, delivery: Delivery) -> bool:
+        """False once it has been taken back, as when this process was presumed dead."""
+        return bool(self._pending(delivery.queue, delivery.entry, delivery.entry, 1, self.name))
+
     def pending(self, queue: str, count: int) -> Any:
         """The oldest entries that any consumer holds."""
-
-        def read() -> Any:
-            try:
-                return self.broker.call("XPENDING", queue, GROUP, "-", "+", count)
-            except redis.ResponseError as error:
-                if not str(error).startswith("NOGROUP"):
-                    raise
-
-        return self.insist(read) or []
+        return self._pending(queue, "-", "+", count)
 
     def run(
         self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
@@ -195,6 +191,16 @@ class Consumer:
 
     def insist(self, action: Callable[[], T]) -> T:
         return self.broker.insist(action, self._give_up)
+
+    def _pending(self, queue: str, *selection: lua.Argument) -> Any:
+        def read() -> Any:
+            try:
+                return self.broker.call("XPENDING", queue, GROUP, *selection)
+            except redis.ResponseError as error:
+                if not str(error).startswith("NOGROUP"):
+                    raise
+
+        return self.insist(read) or []
 
     def _calls(
         self, answers: Iterable[Answer], over: set[Delivery]

@@ -86,6 +86,11 @@ def sequence_name(version: int | None, sequence_id: int | str) -> str:
     return job_key(f"{version} {type(sequence_id).__name__} {sequence_id}")
 
 
+def entry_time_us(entry_id: bytes) -> int:
+    """When a stream entry was added, on Redis's clock. Rounded down to a millisecond."""
+    return int(entry_id.partition(b"-")[0]) * 1000
+
+
 def entry_time_s(entry_id: bytes) -> float:
-    """When a stream entry was added, on Redis's clock. Rounded up, so nothing expires early."""
+    """The same, rounded up, so nothing expires early."""
     return (int(entry_id.partition(b"-")[0]) + 1) / 1000

@@ -40,6 +40,8 @@ class Ticket(Struct, eq=False):
     heard_s: float
     #: If the request is traced: its own span, and when this coordinator took it.
     span: tuple[Parent, float] | None = None
+    #: When Redis last showed that the request is this coordinator's, if it has been asked.
+    owned_us: int = 0
 
 
 class Desk:
@@ -94,6 +96,9 @@ class Desk:
         self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
         if self._is_cut_off:
             self.feed.withdraw()
+
+    def owns(self, ticket: Ticket) -> bool:
+        return self._consumer.owns(ticket.delivery)
 
     def take_notices(self) -> None:
         while self._notices.news:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ..broker import lua, routing
 from ..broker.connection import Broker, describe_fault
+from ..broker.keys import entry_time_us
 from ..broker.ledger import Ledger, lost
 from ..broker.notices import ack_text, follow
 from ..broker.routing import Admission
@@ -24,6 +25,7 @@ from ..core import wire
 from ..core.errors import BatchlineError, Unavailable
 from ..core.messages import REPLY_INBOX, Result, failure
 from .context import Run
+from .desk import Ticket
 from .router import Routed
 
 
@@ -54,9 +56,7 @@ class Relay:
                 request.timeout = max(1e-3, deadline_s - self._broker.now())
             try:
                 admission = self._waiting[step.id] = Admission.of(self._keys, config, request, 1)
-                [verdict] = self._admit([admission], self._broker.address.outage_timeout_s)
-                if type(verdict) is int:
-                    raise routing.refusal(config.name, verdict)
+                self._admit_step(admission, step.owner.context.root.ticket)
             except BatchlineError as error:
                 self._put(step.id, failure(error))
             except redis.RedisError as error:
@@ -67,6 +67,22 @@ class Relay:
         text = ack_text((self.key(step_id), count) for step_id, count in counts.items())
         with contextlib.suppress(redis.RedisError):  # The next heartbeat repeats it.
             self._broker.run(lua.NOTIFY, self._keys.anchor, ("ack", text))
+
+    def _admit_step(self, admission: Admission, ticket: Ticket) -> None:
+        """Only while its request is still this coordinator's; see scripts/lib/sequences.lua."""
+        model = self._keys.model
+        while True:
+            if "sequence" in admission.extras:
+                owned_us = ticket.owned_us or entry_time_us(ticket.delivery.entry)
+                admission.extras["owned_us"] = owned_us
+            [verdict] = self._admit([admission], self._broker.address.outage_timeout_s)
+            if type(verdict) is int:
+                raise routing.refusal(model, verdict)
+            if type(verdict) is not list:
+                return
+            if not ticket.desk.owns(ticket):
+                raise Unavailable(f"model {model!r}: the request was taken from its coordinator")
+            ticket.owned_us = int(verdict[0])
 
     def _admit(self, admissions: list[Admission], patience_s: float) -> list[Any]:
         """A full Redis must take these too, or the ensembles that it holds could not drain."""

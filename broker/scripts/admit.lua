@@ -10,9 +10,10 @@
 --       a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
 --       a policy    key, level, rows, max_size, max_rows
 --       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
---                   first request, the queue of starts; lost, if an earlier request of it is missing
+--                   first request, the queue of starts; lost, if an earlier request of it is missing;
+--                   and for an ensemble's step, owned_us (see sequences.lua)
 -- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
--- or {digest} of the job that exists.
+-- {digest} of the job that exists; or {owned_us} to send again with, for a step that is in doubt.
 -- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
 -- has lost the inbox.
 -- include: shared jobs sequences waiting ahead
@@ -91,6 +92,10 @@ local function admit(i, item)
   if digest then
     return {digest}
   end
+  local checked_us = item.owned_us and doubt(item.sequence, item.owned_us)
+  if checked_us then
+    return {checked_us}
+  end
   full = full or requests >= max_requests or bytes + size > max_bytes
   if full then
     return 0
@@ -98,6 +103,9 @@ local function admit(i, item)
     return -1
   end
 
+  if item.starts then
+    note_start(item.sequence)
+  end
   if entry then
     ahead[i] = nil
   -- While the intake holds anything, it may hold an earlier request of this sequence.

@@ -16,6 +16,9 @@ end
 local fields = as_map(found[2])
 fields.origin, fields.retried = fields.origin or entry, nil
 fields.sequence, fields.starts = ARGV[2], ARGV[3] ~= '' and ARGV[3]
+if fields.starts then
+  note_start(fields.sequence)
+end
 enter_sequence(fields)
 redis.call('XACK', queue, GROUP, entry)
 redis.call('XDEL', queue, entry)

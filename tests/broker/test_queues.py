@@ -100,6 +100,25 @@ def test_work_is_taken_from_a_consumer_without_a_lease_which_then_publishes_noth
     assert not queue.redis.exists(queue.keys.load)
 
 
+def test_a_step_is_in_doubt_after_a_start_until_its_sender_has_made_sure(queue):
+    def admit(*, starts=False, **extras):
+        request = request_of({"X": [[1]]}, reply="inbox:i", sequence_id=1, sequence_start=starts)
+        admission = Admission.of(queue.keys, config_of(sequence_batching={}), request, 1)
+        admission.extras |= extras
+        return queue.broker.run(lua.ADMIT, queue.keys.anchor, admit_arguments([admission]))[0]
+
+    def doubt(owned_us):
+        verdict = admit(owned_us=owned_us)
+        return int(verdict[0]) if isinstance(verdict, list) else None
+
+    before_us = doubt(1)  # Too long ago to tell.
+    admit(starts=True)
+    assert doubt(before_us) > before_us
+    assert queue.redis.hget(queue.keys.load, "requests") == b"1"
+    eventually(lambda: doubt(doubt(before_us)) is None)
+    assert queue.redis.hget(queue.keys.load, "requests") == b"2"
+
+
 def test_a_stream_is_neither_repeated_nor_spliced(queue):
     queue.admit("a")
     first, deliveries = queue.take("first")

@@ -9,6 +9,7 @@ import pytest
 import batchline
 from support import eventually
 from support.models import ensemble, i32, model, native, step, tensor, triton
+from support.probe import probe
 from support.processes import WAIT_AT_GATE
 from support.streams import values
 
@@ -293,6 +294,25 @@ def test_a_stateful_step_is_not_applied_twice_when_its_coordinator_dies(site, ga
     with pytest.raises(batchline.Unavailable):
         job.result()
     assert total(site.client, "m", 3, 5) == fold([1, 2, 3])[-1]
+
+
+@pytest.mark.parametrize("flags", [(True, False), (False, False), (False, True)])
+def test_a_coordinator_that_was_presumed_dead_sends_no_stale_step(site, gate, flags):
+    steps = step("slow", "X", "M"), step("m", "M", "Y")
+    site.write(m=folding(), slow=probe(), e=ensemble(*steps, max_batch_size=1))
+    site.worker().ready()
+    client, stalled = site.client, site.coordinator("--lease", 1).ready()
+    total(client, "e", 9, 5, True)
+    job = client.submit("e", {"X": [[8]]}, parameters=gate.parameters, **place(5, *flags))
+    gate.entered()
+    stalled.signal_all(signal.SIGSTOP)
+    gate.open()
+    site.coordinator().ready()
+    eventually(lambda: job.status() in ("succeeded", "failed"))
+    assert [total(client, "e", 1, 5, True), total(client, "e", 2, 5)] == fold([2, 4])
+    stalled.signal_all(signal.SIGCONT)
+    assert stalled.stop() == 0  # It has finished all that it held.
+    assert total(client, "e", 3, 5) == fold([2, 4, 6])[-1]
 
 
 def test_sequences_that_were_submitted_before_the_model_existed_keep_their_order(site):

@@ -1,5 +1,22 @@
 -- Only one request of a sequence is ever in a queue. The rest are parked behind it, in order.
 
+-- A coordinator's step must not reach a sequence that has been started anew since its request was
+-- taken from it. That request is in another slot, so the step says when it was last known to be
+-- its sender's. It is in doubt if that was before the latest start, or too long ago to tell.
+local START_MEMORY_MS = 5000
+
+local function note_start(name)
+  redis.call('SET', TAG .. ':started:' .. name, whole(now_us()), 'PX', START_MEMORY_MS)
+end
+
+-- If in doubt, returns the time to give once the sender has made sure.
+local function doubt(name, owned_us)
+  local now, started = now_us(), tonumber(redis.call('GET', TAG .. ':started:' .. name)) or 0
+  if owned_us < math.max(started, now - START_MEMORY_MS * 1000) then
+    return whole(math.max(started, now))
+  end
+end
+
 local function dispatch_sequence(fields)
   local sequence = TAG .. ':sequence:' .. fields.sequence
   local owner = redis.call('HGET', sequence, 'owner')

@@ -4,9 +4,13 @@ local TAG = string.match(KEYS[1], '^{.-}')
 local GROUP = 'consumers'
 local LOAD, QUEUES, DEADLINES = TAG .. ':load', TAG .. ':queues', TAG .. ':deadlines'
 
-local function now_ms()
+local function now_us()
   local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  return time[1] * 1000000 + time[2]
+end
+
+local function now_ms()
+  return math.floor(now_us() / 1000)
 end
 
 local function whole(number)
