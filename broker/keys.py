@@ -93,4 +93,4 @@ def entry_time_us(entry_id: bytes) -> int:
 
 def entry_time_s(entry_id: bytes) -> float:
     """The same, rounded up, so nothing expires early."""
-    return (int(entry_id.partition(b"-")[0]) + 1) / 1000
+    return (entry_time_us(entry_id) + 1000) / 1_000_000
