@@ -1,9 +1,11 @@
 """One log format for every role, on standard error: lines of text, or of JSON."""
 
 import datetime
+import io
 import json
 import logging
 import os
+import sys
 
 #: `text` or `json`. In the environment, so that a role's children have it too.
 FORMAT_VARIABLE = "BATCHLINE_LOG_FORMAT"
@@ -14,6 +16,7 @@ def configure_logging(role: str) -> None:
 
     A record may have `request_id`, through `extra`.
     """
+    _write_whole_lines()
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if os.environ.get(FORMAT_VARIABLE) == "json" else _Text)(role))
     logging.captureWarnings(True)
@@ -21,6 +24,13 @@ def configure_logging(role: str) -> None:
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def _write_whole_lines() -> None:
+    """Unbuffered, a `print` is several writes, and another process's record can land among them."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def is_json() -> bool:

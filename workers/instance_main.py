@@ -106,4 +106,5 @@ if __name__ == "__main__":
             child.terminate()
     atexit._run_exitfuncs()
     sys.stdout.flush()
+    sys.stderr.flush()
     os._exit(status)

@@ -48,6 +48,22 @@ def test_a_model_imports_its_siblings_and_is_unloaded_at_the_end(site):
     says(worker.output, "unloading now")
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_what_a_model_prints_comes_out_in_whole_lines(site, stream):
+    source = f"""
+import os, sys
+print("one", end=" ", file=sys.{stream})
+os.write(1, b"as if from another process\\n")
+print("line", file=sys.{stream})
+print("no end", end="", file=sys.{stream})
+"""
+    site.write(m=(model(), source + DOUBLE))
+    worker = site.worker().ready()
+    assert "as if from another process\none line\n" in worker.output
+    assert worker.stop() == 0
+    says(worker.output, "no end")
+
+
 @pytest.mark.parametrize("name", ["m", "e"])
 def test_a_killed_instance_is_replaced_and_its_request_runs_again(site, gate, name):
     site.serve(m=probe(), e=ensemble(step("m", "X", "Y")))
