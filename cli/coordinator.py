@@ -4,8 +4,8 @@ import contextlib
 
 import click
 
-from ..broker.address import Address
-from ..broker.connection import Broker
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
 from ..coordinator.service import Coordinator
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
@@ -27,7 +27,7 @@ def run_coordinator(
     configure_logging("coordinator")
     signals = Signals()
     signals.limit_drain(drain_timeout_s)
-    broker = Broker(address)
+    broker = RedisClient(address)
     broker.check_server()
     start_exporting(broker)
     with (

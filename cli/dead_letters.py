@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from ..broker.address import Address
-from ..broker.connection import Broker
-from ..broker.dead_letters import (
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
+from ..broker.fleet.registry import Catalog
+from ..broker.queue.dead_letters import (
     DeadLetter,
     delete_dead_letter,
     forget_failed_job,
     read_dead_letter,
 )
-from ..broker.registry import Catalog
 from ..client.blocking import Client
 from ..core.errors import InvalidRequest, NotFound
 from ..core.messages import REPLY_STREAM, Request
@@ -121,13 +121,13 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
             click.echo(json.dumps({"model": model, "id": letter.id, "job": job_id}))
 
 
-def _connect(address: Address | None) -> Broker:
-    broker = Broker(address or click.get_current_context().obj or Address.find(None))
+def _connect(address: Address | None) -> RedisClient:
+    broker = RedisClient(address or click.get_current_context().obj or Address.find(None))
     broker.check_server()
     return broker
 
 
-def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
+def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
     """Those with these ids, or else all that there are now."""
     has_any = is_safe_name(model) and read_dead_letter(broker, model, "-")
     if not has_any and model not in (models := Catalog(broker).read()):
@@ -135,14 +135,14 @@ def _letters(broker: Broker, model: str, ids: Sequence[str]) -> Iterator[DeadLet
     return (_find(broker, model, wanted) for wanted in ids) if ids else _all(broker, model)
 
 
-def _all(broker: Broker, model: str) -> Iterator[DeadLetter]:
+def _all(broker: RedisClient, model: str) -> Iterator[DeadLetter]:
     start, end = "-", str(round(broker.now() * 1000))  # A replay may die again, and come back.
     while letter := read_dead_letter(broker, model, start, end):
         yield letter
         start = f"({letter.id}"
 
 
-def _find(broker: Broker, model: str, wanted: str) -> DeadLetter:
+def _find(broker: RedisClient, model: str, wanted: str) -> DeadLetter:
     """By its own id, or else by its request's."""
     if _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
         return letter

@@ -3,8 +3,8 @@
 import click
 import uvloop
 
-from ..broker.address import Address
-from ..broker.connection import Broker
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
 from ..gateway.server import Gateway, Settings
 from ..monitoring.otel import start_exporting
 from ..processes.logs import configure_logging
@@ -16,7 +16,7 @@ def run_gateway(address: Address, settings: Settings) -> None:
     configure_logging("gateway")
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
-    broker = Broker(address)
+    broker = RedisClient(address)
     broker.check_server()
     start_exporting(broker)
 

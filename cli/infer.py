@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..broker.address import Address
-from ..broker.connection import Broker
-from ..broker.registry import Catalog
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
+from ..broker.fleet.registry import Catalog
 from ..client.blocking import Client
 from ..core.config import ModelConfig, TensorSpec
 from ..core.convert import as_array
@@ -27,7 +27,7 @@ def run_infer(
 ) -> Iterator[str]:
     """A line of JSON for each response."""
     address = address or Address.find(None)
-    config = find_model(Broker(address), model)
+    config = find_model(RedisClient(address), model)
     inputs = parse_inputs(config, words)
     with Client(address.url) as client, client.stream(model, inputs, **options) as responses:
         answered = False
@@ -39,7 +39,7 @@ def run_infer(
         yield "{}"  # Every output was skipped.
 
 
-def find_model(broker: Broker, model: str) -> ModelConfig:
+def find_model(broker: RedisClient, model: str) -> ModelConfig:
     broker.check_server()
     models = Catalog(broker).read()
     if model not in models:

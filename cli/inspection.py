@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..broker.address import Address
+from ..broker.connection.address import Address
 from .dead_letters import dead_letters
 from .options import flag, redis_flag, request_arguments
 

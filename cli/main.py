@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
-import redis
 
-from ..broker.address import Address
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisError
 from ..core.errors import BatchlineError, ConfigError
 from ..processes import logs
 from .inspection import INSPECTION
@@ -32,7 +32,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ConfigError as error:
             raise _Failure(str(error)) from None
-        except (BatchlineError, redis.RedisError) as error:
+        except (BatchlineError, RedisError) as error:
             raise _Failure(f"{type(error).__name__}: {error}") from None
 
 

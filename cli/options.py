@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..broker.address import URL_VARIABLES, Address
+from ..broker.connection.address import URL_VARIABLES, Address
 from ..processes.logs import FORMAT_VARIABLE
 from ..processes.titles import replace_in_title
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..broker.address import Address
+from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
 from .options import flag, redis_flag, repository_argument, role_flags, together
 
 if TYPE_CHECKING:
-    from ..workers.supervisor import WorkerSettings
+    from ..workers.supervisor.service import WorkerSettings
 
 #: There is no flag for it, since a command line is open to every user of the machine.
 TOKEN_VARIABLE = "BATCHLINE_TOKEN"
@@ -172,7 +172,7 @@ def coordinator(**settings: Any) -> None:
 def gateway(address: Address, **flags: Any) -> None:
     """Serve KServe v2 over HTTP and gRPC, and metrics. It holds no work, so it needs no lease."""
     from ..gateway.access import Access
-    from ..gateway.bodies import Limits
+    from ..gateway.http.bodies import Limits
     from ..gateway.server import Settings
     from .gateway import run_gateway
 
@@ -200,7 +200,7 @@ def _worker_settings(
     cpu_fallback: bool,
     cuda_ipc: bool,
 ) -> "WorkerSettings":
-    from ..workers.supervisor import WorkerSettings
+    from ..workers.supervisor.service import WorkerSettings
 
     if initial and mode != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")

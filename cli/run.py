@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..broker.address import Address
+from ..broker.connection.address import Address
 from .options import flag, redis_flag
 
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -86,13 +86,13 @@ def run(
     The exit status is 0 if every row was answered, 3 if some failed, 4 if Redis or the model went
     away, and 1 if the run could not be done.
     """
-    from .bulk.job import SIGNALLED, Job, run_job
+    from .bulk.job import SIGNALLED, BulkRun, run_job
     from .bulk.rows import CannotRun
-    from .bulk.sources import Reading
+    from .bulk.sources import ReadOptions
 
-    reading = Reading(kind, encoding, _DECIMAL_MARKS.get(decimal or ""), not no_header)
+    reading = ReadOptions(kind, encoding, _DECIMAL_MARKS.get(decimal or ""), not no_header)
     try:
-        status = run_job(address or Address.find(None), Job(reading=reading, **settings))
+        status = run_job(address or Address.find(None), BulkRun(reading=reading, **settings))
     except (CannotRun, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:

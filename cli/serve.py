@@ -10,16 +10,16 @@ from pathlib import Path
 
 import click
 
-from ..broker.address import URL_FILE, URL_VARIABLE, Address
-from ..broker.connection import Broker
-from ..broker.embedded import EmbeddedRedis
-from ..broker.membership import end_all_leases
-from ..broker.registry import unregister_others
-from ..broker.statistics import reset_statistics
+from ..broker.connection.address import URL_FILE, URL_VARIABLE, Address
+from ..broker.connection.client import RedisClient
+from ..broker.connection.embedded import EmbeddedRedis
+from ..broker.fleet.membership import end_all_leases
+from ..broker.fleet.registry import unregister_others
+from ..broker.telemetry.statistics import reset_statistics
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
-from ..workers.supervisor import Supervisor, WorkerSettings
-from .companion import Companion
+from ..workers.supervisor.service import Supervisor, WorkerSettings
+from .child_role import ChildRole
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def run_serve(
             address = embedded.address
         if signals.stopping:
             return
-        broker = Broker(address)
+        broker = RedisClient(address)
         broker.check_server()
         if embedded:  # The data folder remembers earlier runs, and earlier repositories.
             end_all_leases(broker)
@@ -67,7 +67,7 @@ def run_serve(
         companions, coordinator_flags = {}, {"step_port": 0, "metrics_port": ""}
         for role, flags in {"gateway": gateway_flags, "coordinator": coordinator_flags}.items():
             if flags is not None:
-                companions[role] = Companion(role, {**shared, **flags}, settings.lease_s)
+                companions[role] = ChildRole(role, {**shared, **flags}, settings.lease_s)
                 stack.callback(companions[role].close)
         if embedded:  # In the drain too: an init system may have signalled Redis along with us.
             supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
@@ -83,7 +83,7 @@ def run_serve(
 
 
 def _await_companions(
-    companions: Mapping[str, Companion], supervisor: Supervisor, signals: Signals
+    companions: Mapping[str, ChildRole], supervisor: Supervisor, signals: Signals
 ) -> list[str]:
     """Returns where the gateway listens, as lines such as `http 127.0.0.1:8000`."""
     announced = []
@@ -98,7 +98,7 @@ def _await_companions(
     return announced
 
 
-def _drain(companions: Mapping[str, Companion], supervisor: Supervisor, due_s: float) -> None:
+def _drain(companions: Mapping[str, ChildRole], supervisor: Supervisor, due_s: float) -> None:
     """From the outside in, since each role's requests need the next role in order to finish."""
     for role, companion in companions.items():
         if role == "coordinator":  # The instances' own requests may call an ensemble.

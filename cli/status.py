@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-import redis
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from ..broker.address import Address
-from ..broker.connection import Broker, describe_fault
-from ..broker.membership import read_live_fleet
-from ..broker.registry import Catalog
-from ..broker.statistics import CANCELED
-from ..gateway.view import View
-from ..monitoring.readings import Reading, take_readings
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient, RedisError, describe_fault
+from ..broker.fleet.membership import read_live_fleet
+from ..broker.fleet.registry import Catalog
+from ..broker.fleet.view import FleetView
+from ..broker.telemetry.statistics import CANCELED
+from ..monitoring.readings import ModelReading, take_readings
 from ..monitoring.reports import Report, model_statistics
 
 _COLUMNS = {
@@ -34,7 +33,7 @@ _COLUMNS = {
 
 
 def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) -> None:
-    broker = Broker(address)
+    broker = RedisClient(address)
     broker.check_server()
     reports = (_patient_reports if watch else _reports)(broker, interval_s)
     with contextlib.suppress(KeyboardInterrupt):
@@ -52,16 +51,16 @@ def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) 
                 live.update(_table(report), refresh=True)
 
 
-def _patient_reports(broker: Broker, interval_s: float) -> Iterator[Report]:
+def _patient_reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
     while True:
         try:
             yield from _reports(broker, interval_s)
-        except redis.RedisError as error:
+        except RedisError as error:
             yield {"error": describe_fault(broker.address, error)}
             time.sleep(interval_s)
 
 
-def _reports(broker: Broker, interval_s: float) -> Iterator[Report]:
+def _reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
     catalog = Catalog(broker)
     before, before_s = (
         take_readings(broker, catalog.read(), read_live_fleet(broker)),
@@ -73,7 +72,7 @@ def _reports(broker: Broker, interval_s: float) -> Iterator[Report]:
         now, now_s, view = (
             take_readings(broker, models, fleet),
             time.monotonic(),
-            View(models, fleet),
+            FleetView(models, fleet),
         )
         coordinators = sum(member.endpoint is not None for member in fleet.members)
         yield {
@@ -88,7 +87,7 @@ def _reports(broker: Broker, interval_s: float) -> Iterator[Report]:
         before, before_s = now, now_s
 
 
-def summary(now: Reading, before: Reading, elapsed_s: float) -> Report:
+def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report:
     """Fill and latency are of the interval, or if nothing finished in it, of all time."""
     total, earlier = (sum(r.counts.values(), Counter[str]()) for r in (now, before))
     recent = total - earlier

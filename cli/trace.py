@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from ..broker.address import Address
-from ..broker.connection import Broker
-from ..broker.spans import forget_tensors, read_trace
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
+from ..broker.telemetry.spans import forget_tensors, read_trace
 from ..client.aio import AsyncClient
 from ..client.requests import Inputs, request_options
 from ..client.streams import AsyncStream
@@ -35,7 +35,7 @@ def run_trace(
         raise click.UsageError(
             f"--save-tensors took {tensor_file!r} for its .npz file; put it last"
         )
-    broker, parent = Broker(address), Parent.new()
+    broker, parent = RedisClient(address), Parent.new()
     arrays = parse_inputs(find_model(broker, model), inputs)
     fields = request_options(model, options | {"traceparent": str(parent)})
     error = asyncio.run(
@@ -79,7 +79,7 @@ def _in_order(spans: Iterable[Span]) -> list[Span]:
     return sorted(spans, key=lambda span: (bool(span.batch), span.queued_s, span.started_s))
 
 
-def _tensors(broker: Broker, trace_id: str, spans: list[Span]) -> dict[str, Tensor]:
+def _tensors(broker: RedisClient, trace_id: str, spans: list[Span]) -> dict[str, Tensor]:
     """Named `<number in the drawing>.<model>.<in or out>.<tensor>`."""
     numbers = {span.span_id: n for n, span in enumerate((s for s in spans if s.batch), start=1)}
     return {

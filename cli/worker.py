@@ -4,13 +4,13 @@ import time
 
 import click
 
-from ..broker.address import Address
-from ..broker.connection import Broker
+from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
-from ..workers.supervisor import Supervisor, WorkerSettings
+from ..workers.supervisor.service import Supervisor, WorkerSettings
 
 
 def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
@@ -18,7 +18,7 @@ def run_worker(address: Address, host: str, port: int | None, settings: WorkerSe
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
     repository = settings.open_repository(give_up=lambda: signals.stopping)
-    broker = Broker(address)
+    broker = RedisClient(address)
     broker.check_server()
     start_exporting(broker)
     with (

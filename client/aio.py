@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Self, Unpack
 
-from ..broker.address import Address
-from ..broker.producer import Producer
+from ..broker.connection.address import Address
+from ..broker.queue.producer import AsyncRedisClient
 from ..core.errors import InvalidRequest, Unavailable
 from ..core.names import NAME_RULE, brief, is_safe_name
 from .channel import Channel
@@ -26,7 +26,7 @@ class AsyncClient:
     """
 
     def __init__(self, url: str | None = None) -> None:
-        self._producer = Producer(Address.find(url))
+        self._producer = AsyncRedisClient(Address.find(url))
         self._boards: dict[str, JobBoard] = {}
         self._subscriptions: set[Subscription] = set()
 

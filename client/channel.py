@@ -11,14 +11,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from ..broker import lua, routing, statistics
-from ..broker.backlog import BACKLOG, Backlog
+from ..broker import lua
+from ..broker.fleet.registry import RESTORATION_S
 from ..broker.keys import ModelKeys
-from ..broker.ledger import Ledger, lost
-from ..broker.notices import ack_text
-from ..broker.producer import Producer
-from ..broker.registry import RESTORATION_S
-from ..broker.routing import Admission
+from ..broker.queue import routing
+from ..broker.queue.admit_log import AdmitLog, lost
+from ..broker.queue.backlog import BACKLOG, Backlog
+from ..broker.queue.notices import ack_text
+from ..broker.queue.producer import AsyncRedisClient
+from ..broker.queue.routing import Admission
+from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.config import DEFAULT_RESULT_TTL_S
 from ..core.errors import (
@@ -49,7 +51,7 @@ _Withdrawal: TypeAlias = tuple[Admission, str, Receiver | None]
 
 
 class Channel:
-    def __init__(self, producer: Producer, model: str) -> None:
+    def __init__(self, producer: AsyncRedisClient, model: str) -> None:
         self.producer, self.model = producer, model
         self.keys = ModelKeys(producer.address.namespace, model)
         #: None while the model is not known to be registered.
@@ -64,7 +66,7 @@ class Channel:
         inbox = self.keys.inbox(self._reply)
         #: The keys that are of no use once it is closed.
         self.own_keys = (inbox, self.keys.sender(self._name))
-        self._ledger = Ledger(self._name, producer.address.outage_timeout_s)
+        self._ledger = AdmitLog(self._name, producer.address.outage_timeout_s)
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[Admission, Receiver]] = {}
         self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(

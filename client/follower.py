@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from ..broker import lua
-from ..broker.connection import RETRY_PAUSE_S
-from ..broker.ledger import AUDIT_S
-from ..broker.producer import Producer
+from ..broker.connection.client import RETRY_PAUSE_S
+from ..broker.queue.admit_log import AUDIT_S
+from ..broker.queue.producer import AsyncRedisClient
 from ..core.errors import BatchlineError
 
 
@@ -20,7 +20,7 @@ class Follower:
 
     def __init__(
         self,
-        producer: Producer,
+        producer: AsyncRedisClient,
         stream: str,
         *,
         trim: bool,

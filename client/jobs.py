@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, cast
 
 from ..broker import lua
 from ..broker.keys import job_key
-from ..broker.producer import JobState
+from ..broker.queue.producer import JobState
 from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.messages import REPLY_JOB

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
-from ..broker.notices import READER_HEARTBEAT_S
+from ..broker.queue.notices import READER_HEARTBEAT_S
 from ..core.errors import Cancelled
 from ..core.messages import Result
 from ..core.window import DEFAULT_WINDOW, WINDOW_BYTES

@@ -5,7 +5,7 @@ import secrets
 from typing import Any, TypeAlias
 
 from ..broker.keys import job_key
-from ..broker.routing import Admission
+from ..broker.queue.routing import Admission
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded
 from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief

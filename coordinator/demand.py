@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-import redis
-
 from ..broker import lua
-from ..broker.connection import Broker
+from ..broker.connection.client import RedisClient, RedisError
 from ..core.config import ModelConfig
-from .scheduler import Scheduler
+from .scheduling.scheduler import EnsembleScheduler
 
 #: How stale the figures may be, for a model that has queue limits and for one that has none.
 _LIMITED_S, _UNLIMITED_S = 0.05, 1.0
 
 
 class Demand:
-    def __init__(self, broker: Broker, coordinator: str, scheduler: Scheduler[Any]) -> None:
+    def __init__(
+        self, broker: RedisClient, coordinator: str, scheduler: EnsembleScheduler[Any]
+    ) -> None:
         self._broker, self._coordinator, self._scheduler = broker, coordinator, scheduler
         self._due_s: dict[str, float] = {}
         #: The models for which Redis has a figure of ours.
@@ -33,7 +33,7 @@ class Demand:
                 continue
             fields = ["rows", *map(str, range(1, queueing.levels + 1) or [0])]
             arguments = [self._coordinator, *(part for f in fields for part in (f, ours[f]))]
-            with contextlib.suppress(redis.RedisError):  # The limits are approximate anyway.
+            with contextlib.suppress(RedisError):  # The limits are approximate anyway.
                 others = self._broker.run(
                     lua.DEMAND, self._broker.model_keys(name).anchor, arguments
                 )

@@ -1,4 +1,4 @@
-"""A coordinator's loop: moves requests, steps and results between Redis, ZeroMQ and `Scheduler`."""
+"""A coordinator's loop."""
 
 import dataclasses
 import functools
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import astuple
 
 from ..broker import lua
-from ..broker.connection import Broker
-from ..broker.consumer import Consumer
-from ..broker.membership import DRAINING, Fleet, Lease, Member, new_id
-from ..broker.notices import READER_HEARTBEAT_S
-from ..broker.recovery import expire_jobs, expire_unregistered, recover
-from ..broker.registry import RESTORATION_S, Catalog
+from ..broker.connection.client import RedisClient
+from ..broker.fleet.membership import DRAINING, Fleet, Lease, Member, new_id
+from ..broker.fleet.registry import RESTORATION_S, Catalog
+from ..broker.queue.notices import READER_HEARTBEAT_S
+from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover
+from ..broker.queue.session import QueueSession
 from ..core.config import ModelConfig
 from ..core.messages import Result
 from ..processes.signals import Signals
@@ -33,15 +33,15 @@ from ..transport.messages import (
     Welcome,
 )
 from ..transport.sockets import wait_readable
-from .context import Run
 from .demand import Demand
-from .desk import Desk, Ticket
-from .keeping import kept_on_gpu
-from .plan import Ensemble
-from .reach import Absences
-from .relay import Relay
-from .router import RELAY, Routed
-from .scheduler import Root, Scheduler
+from .intake import EnsembleIntake, Ticket
+from .scheduling.absences import Absences
+from .scheduling.context import Run
+from .scheduling.gpu_placement import kept_on_gpu
+from .scheduling.plan import Ensemble
+from .scheduling.router import RELAY, Routed
+from .scheduling.scheduler import EnsembleScheduler, Root
+from .stateful_steps import StatefulSteps
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _View(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, broker: Broker, hub: Hub, lease_s: float, signals: Signals) -> None:
+    def __init__(self, broker: RedisClient, hub: Hub, lease_s: float, signals: Signals) -> None:
         self._broker, self._hub, self._signals = broker, hub, signals
         self._id = new_id("coordinator")
         self._member = Member(self._id, endpoint=hub.endpoint)
@@ -65,10 +65,10 @@ class Coordinator:
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
         self._catalog = Catalog(broker)
-        self._scheduler: Scheduler[Ticket] = Scheduler()
+        self._scheduler: EnsembleScheduler[Ticket] = EnsembleScheduler()
         self._demand = Demand(broker, self._id, self._scheduler)
-        self._desks: dict[str, Desk] = {}
-        self._relays: dict[str, Relay] = {}
+        self._desks: dict[str, EnsembleIntake] = {}
+        self._relays: dict[str, StatefulSteps] = {}
         self._leaves: list[ModelConfig] = []
         #: The registry as the lease's thread last read it, and as the loop last applied it.
         self._latest = self._applied = _View(Fleet(), {})
@@ -227,7 +227,9 @@ class Coordinator:
                     self._hub.send(peer, Acks(list(counts.items())))
             if actions.cancels:
                 self._cancel(actions.cancels)
-            by_desk: defaultdict[Desk, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
+            by_desk: defaultdict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(
+                list
+            )
             again = False
             for response in actions.responses:
                 by_desk[response[0].ticket.desk].append(response)
@@ -239,7 +241,7 @@ class Coordinator:
     def _send_steps(self, peer: str, steps: list[Routed[Run]]) -> None:
         if peer.startswith(RELAY):
             if peer not in self._relays:
-                self._relays[peer] = Relay(
+                self._relays[peer] = StatefulSteps(
                     self._broker, steps[0].model, self._id, self._signals.wake
                 )
             self._relays[peer].send(steps)
@@ -287,8 +289,8 @@ class Coordinator:
     def _open_desks(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._desks:
-                consumer = Consumer(self._broker, config, self._must_stop)
-                self._desks[name] = Desk(
+                consumer = QueueSession(self._broker, config, self._must_stop)
+                self._desks[name] = EnsembleIntake(
                     self._id, consumer, self._scheduler, self._signals.wake, self._hub.share
                 )
                 self._desks[name].closed = self._signals.stopping

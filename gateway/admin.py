@@ -4,23 +4,25 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from ..broker.connection import Broker
-from ..broker.control import Order, give_orders, read_orders, withdraw_order
-from ..broker.statistics import read_statistics
+from ..broker.connection.client import RedisClient
+from ..broker.fleet.control import Order, give_orders, read_orders, withdraw_order
+from ..broker.fleet.view import FleetView
+from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
 from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.names import brief, is_safe_name
 from ..monitoring.reports import Report, model_statistics
 from . import reports
 from .calls import parse_version
-from .directory import Directory
-from .view import View
+from .registry_cache import RegistryCache
 
 _POLL_S = 0.05
 
 
 class Admin:
-    def __init__(self, directory: Directory, allows_control: bool, strict_readiness: bool) -> None:
+    def __init__(
+        self, directory: RegistryCache, allows_control: bool, strict_readiness: bool
+    ) -> None:
         self._directory = directory
         self._allows_control, self._strict_readiness = allows_control, strict_readiness
         #: This gateway is about to stop.
@@ -56,7 +58,7 @@ class Admin:
         view, wanted = await self._directory.current(), parse_version(version)
         configs = [view.model(name, wanted)] if name else list(view.models.values())
 
-        def read(broker: Broker) -> list[Report]:
+        def read(broker: RedisClient) -> list[Report]:
             return [
                 model_statistics(config.name, number, counts[number])
                 for config in configs
@@ -98,7 +100,7 @@ class Admin:
         steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
-    async def _prepare(self, name: str) -> tuple[View, dict[str, Order]]:
+    async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
         view = await self._directory.current()
         if not self._allows_control or not any(w.outcomes is not None for w in view.workers):
             raise Unavailable(
@@ -109,7 +111,7 @@ class Admin:
             raise NotFound(f"there is no model {brief(name)}")
         return view, await self._directory.run(read_orders)
 
-    async def _carry_out(self, orders: dict[str, Order]) -> tuple[View, list[str]]:
+    async def _carry_out(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
         """Give orders, and wait for the live workers' outcomes. Returns their errors."""
         await self._directory.run(lambda broker: give_orders(broker, orders))
         while True:

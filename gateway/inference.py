@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 
-from ..broker.statistics import OTHER
+from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.jobs import JobBoard
 from ..client.requests import request_options
@@ -11,11 +11,11 @@ from ..core.errors import InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
 from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
-from .directory import Directory
+from .registry_cache import RegistryCache
 
 
 class Inference:
-    def __init__(self, client: AsyncClient, directory: Directory) -> None:
+    def __init__(self, client: AsyncClient, directory: RegistryCache) -> None:
         self._client, self._directory = client, directory
         self._sample = sampler()
 

@@ -2,9 +2,9 @@
 
 import importlib.metadata
 
+from ..broker.fleet.view import FleetView
 from ..core.config import ModelConfig, TensorSpec
 from ..monitoring.reports import Report
-from .view import View
 
 EXTENSIONS = (
     "binary_tensor_data",
@@ -43,7 +43,7 @@ def model_config(config: ModelConfig) -> Report:
     return {k: v for k, v in config.document.items() if k not in ("batchline", "derived")}
 
 
-def repository_index(view: View, only_ready: bool) -> list[Report]:
+def repository_index(view: FleetView, only_ready: bool) -> list[Report]:
     reports = []
     for entry in view.index():
         report = {"name": entry.name, "version": str(entry.version)}

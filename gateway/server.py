@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import grpc
 from aiohttp import web
 
-from ..broker.connection import Broker
+from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
 from ..core.errors import ConfigError
 from ..monitoring.exposition import CONTENT_TYPE
@@ -17,15 +17,15 @@ from ..monitoring.scraper import Scraper
 from ..processes.signals import Signals
 from .access import Access
 from .admin import Admin
-from .bodies import Limits
-from .directory import Directory
-from .grpc_service import GrpcService
-from .http_admin import AdminRoutes
-from .http_base import application
-from .http_fast import FastLane
-from .http_inference import InferenceRoutes
-from .http_jobs import JobRoutes
+from .grpc.service import GrpcService
+from .http.admin import AdminRoutes
+from .http.base import application
+from .http.bodies import Limits
+from .http.fast_lane import FastLane
+from .http.inference import InferenceRoutes
+from .http.jobs import JobRoutes
 from .inference import Inference
+from .registry_cache import RegistryCache
 from .waits import Waits
 
 log = logging.getLogger(__name__)
@@ -46,10 +46,10 @@ class Settings:
 class Gateway:
     """Make it inside the event loop."""
 
-    def __init__(self, broker: Broker, settings: Settings, signals: Signals) -> None:
+    def __init__(self, broker: RedisClient, settings: Settings, signals: Signals) -> None:
         self._settings, self._signals = settings, signals
         self._client = AsyncClient(broker.address.url)
-        self._directory = directory = Directory(broker)
+        self._directory = directory = RegistryCache(broker)
         self._admin = Admin(directory, settings.allows_control, settings.strict_readiness)
         inference = Inference(self._client, directory)
 

@@ -1,7 +1,7 @@
 """Each error's status in each protocol. They are Triton's, where it has such an error."""
 
 from ..core import errors
-from .bodies import TooLarge, UnknownEncoding
+from .http.bodies import TooLarge, UnknownEncoding
 
 _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.InvalidRequest: (400, "INVALID_ARGUMENT"),

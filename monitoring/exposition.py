@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..broker.model_metrics import Family
+from ..broker.telemetry.model_metrics import Family
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

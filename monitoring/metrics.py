@@ -4,10 +4,10 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from ..broker.model_metrics import Family, Kind
-from ..broker.statistics import ANY_VERSION, REASONS
+from ..broker.telemetry.model_metrics import Family, Kind
+from ..broker.telemetry.statistics import ANY_VERSION, REASONS
 from ..core.config import ModelConfig
-from .readings import Reading, demand
+from .readings import ModelReading, demand
 from .reports import Report, by_size, model_statistics
 
 _ROW_BOUNDS = [2**n for n in range(13)]
@@ -71,7 +71,7 @@ class _Families(dict[str, Family]):
         )
 
 
-def queue_families(readings: Mapping[str, Reading]) -> list[Family]:
+def queue_families(readings: Mapping[str, ModelReading]) -> list[Family]:
     """What autoscalers and alerts need. Every port serves these, so query them with `max`."""
     found, demands = _Families(), demand(readings)
     for model, reading in readings.items():
@@ -85,7 +85,7 @@ def queue_families(readings: Mapping[str, Reading]) -> list[Family]:
     return list(found.values())
 
 
-def fleet_families(readings: Mapping[str, Reading]) -> list[Family]:
+def fleet_families(readings: Mapping[str, ModelReading]) -> list[Family]:
     """One port serves these at a time, so that a sum over all of them is right."""
     found = _Families()
     for model, reading in readings.items():

@@ -8,10 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import redis
-
-from ..broker.connection import RETRY_PAUSE_S, Broker
-from ..broker.spans import take_spans
+from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError
+from ..broker.telemetry.spans import take_spans
 from ..core.errors import ConfigError
 from ..core.tracing import NO_PARENT, Parent, Span
 
@@ -24,7 +22,7 @@ def is_configured() -> bool:
     return bool(_setting("ENDPOINT")) and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true"
 
 
-def start_exporting(broker: Broker) -> None:
+def start_exporting(broker: RedisClient) -> None:
     """Any role may: spans wait in Redis, since instances do not load what OTLP needs."""
     if not is_configured():
         return
@@ -45,7 +43,7 @@ def start_exporting(broker: Broker) -> None:
             try:
                 for span in take_spans(broker, _BLOCK_MS):
                     processor.on_end(_readable(span, resource))
-            except redis.RedisError:
+            except RedisError:
                 time.sleep(RETRY_PAUSE_S)  # The role itself reports the outage.
             except (ValueError, TypeError) as error:
                 log.warning("skipping spans that are not ours: %r", error)

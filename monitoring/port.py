@@ -6,9 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import redis
-
-from ..broker.connection import Broker
+from ..broker.connection.client import RedisClient, RedisError
 from ..core.errors import ConfigError
 from .exposition import CONTENT_TYPE
 from .scraper import Scraper
@@ -16,7 +14,7 @@ from .scraper import Scraper
 
 @contextlib.contextmanager
 def open_metrics_port(
-    broker: Broker, host: str, port: int | None, is_ready: Callable[[], bool]
+    broker: RedisClient, host: str, port: int | None, is_ready: Callable[[], bool]
 ) -> Iterator[list[str]]:
     """Gives the line that says where it listens. With no `port`, it does nothing."""
     if port is None:
@@ -28,7 +26,7 @@ def open_metrics_port(
         if path == "/metrics":
             try:
                 return 200, scraper.scrape()
-            except redis.RedisError as error:
+            except RedisError as error:
                 return 503, f"cannot use Redis at {broker.address}: {error}\n"
         if path == "/v2/health/ready" and not is_ready():
             return 400, "starting or draining\n"

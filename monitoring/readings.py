@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..broker.backlog import Backlog, read_backlog
-from ..broker.connection import Broker
-from ..broker.membership import SERVING, Fleet
-from ..broker.statistics import read_statistics
+from ..broker.connection.client import RedisClient
+from ..broker.fleet.membership import SERVING, Fleet
+from ..broker.queue.backlog import Backlog, read_backlog
+from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelReading:
     #: None for a model that has jobs but is not registered.
     config: ModelConfig | None
     counts: defaultdict[int, Counter[str]]
@@ -26,14 +26,14 @@ class Reading:
 
 
 def take_readings(
-    broker: Broker, models: Mapping[str, ModelConfig], fleet: Fleet
-) -> dict[str, Reading]:
+    broker: RedisClient, models: Mapping[str, ModelConfig], fleet: Fleet
+) -> dict[str, ModelReading]:
     serving = [member for member in fleet.members if member.state == SERVING]
     coordinators = sum(member.endpoint is not None for member in serving)
     ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
     awaited = map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered))
     return {
-        name: Reading(
+        name: ModelReading(
             config,
             read_statistics(broker, name),
             read_backlog(broker, name),
@@ -44,7 +44,7 @@ def take_readings(
     }
 
 
-def demand(readings: Mapping[str, Reading]) -> dict[str, int]:
+def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
     """How much work each model has coming, which is what to scale it by.
 
     Coordinators take in only a few of an ensemble's requests at a time. The rest count for the
@@ -58,7 +58,9 @@ def demand(readings: Mapping[str, Reading]) -> dict[str, int]:
     return demands
 
 
-def _steps(name: str, readings: Mapping[str, Reading], path: tuple[str, ...] = ()) -> Iterator[str]:
+def _steps(
+    name: str, readings: Mapping[str, ModelReading], path: tuple[str, ...] = ()
+) -> Iterator[str]:
     config = readings[name].config
     for step in config.steps if config else ():
         if step.model in readings and step.model not in path:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, TypeAlias
 
-from ..broker.statistics import PHASES, REASONS
+from ..broker.telemetry.statistics import PHASES, REASONS
 
 Report: TypeAlias = dict[str, Any]
 

@@ -4,13 +4,11 @@ import contextlib
 import threading
 import time
 
-import redis
-
 from ..broker import lua
-from ..broker.connection import Broker
-from ..broker.membership import new_id, read_live_fleet
-from ..broker.model_metrics import Family, read_families
-from ..broker.registry import Catalog
+from ..broker.connection.client import RedisClient, RedisError
+from ..broker.fleet.membership import new_id, read_live_fleet
+from ..broker.fleet.registry import Catalog
+from ..broker.telemetry.model_metrics import Family, read_families
 from .exposition import render
 from .metrics import fleet_families, queue_families
 from .readings import take_readings
@@ -24,7 +22,7 @@ _NEGLECT_S = 150.0
 class Scraper:
     """The first port to be scraped becomes the one that serves the fleet's counters."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: RedisClient) -> None:
         self._broker, self._catalog, self._id = broker, Catalog(broker), new_id("exporter")
         self._key = f"{{{broker.address.namespace}}}:exporter"
         self._lock = threading.Lock()
@@ -32,7 +30,7 @@ class Scraper:
         self._keeper: threading.Thread | None = None
 
     def scrape(self) -> str:
-        """From any thread. Raises `redis.RedisError`."""
+        """From any thread. Raises `RedisError`."""
         broker = self._broker
         with self._lock:
             self._scraped_s = time.monotonic()
@@ -54,7 +52,7 @@ class Scraper:
 
     def close(self) -> None:
         """Lets another port take over at once."""
-        with self._lock, contextlib.suppress(redis.RedisError):
+        with self._lock, contextlib.suppress(RedisError):
             self._scraped_s = -_NEGLECT_S
             if self._keeper is not None:
                 self._claim(0)
@@ -62,7 +60,7 @@ class Scraper:
     def _keep(self) -> None:
         while True:
             time.sleep(_RENEWAL_S)
-            with self._lock, contextlib.suppress(redis.RedisError):
+            with self._lock, contextlib.suppress(RedisError):
                 if time.monotonic() - self._scraped_s > _NEGLECT_S or not self._claim(_CLAIM_MS):
                     return
 

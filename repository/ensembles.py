@@ -7,10 +7,10 @@ from ..core.config import ModelConfig
 from ..core.errors import ConfigError
 from ..core.graph import check_ensemble, needed_steps
 from ..core.names import suggest
-from .drafts import Draft
+from .model_folder import ModelFolder
 
 
-def with_steps(drafts: Mapping[str, Draft], names: Iterable[str]) -> set[str]:
+def with_steps(drafts: Mapping[str, ModelFolder], names: Iterable[str]) -> set[str]:
     """These models and their steps at any depth, as far as they exist."""
     found: set[str] = set()
     waiting = list(names)
@@ -25,7 +25,7 @@ def step_field(number: int) -> str:
     return f"ensemble_scheduling.step[{number - 1}]"
 
 
-def check_ensembles(drafts: Mapping[str, Draft]) -> None:
+def check_ensembles(drafts: Mapping[str, ModelFolder]) -> None:
     """An ensemble is not blamed for a step that is faulty or not yet complete."""
     models = {name: draft.config for name, draft in drafts.items() if draft.config}
     for draft in drafts.values():
@@ -46,7 +46,9 @@ def check_ensembles(drafts: Mapping[str, Draft]) -> None:
                 )
 
 
-def _check_graph(draft: Draft, ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
+def _check_graph(
+    draft: ModelFolder, ensemble: ModelConfig, models: Mapping[str, ModelConfig]
+) -> None:
     try:
         check_ensemble(ensemble, models)
     except ConfigError as error:

@@ -13,7 +13,7 @@ from ..core.config import Document
 from ..core.names import brief
 from . import schema
 from .findings import FileFault, Place
-from .places import locate_in
+from .locations import locate_in
 from .syntax import pbtxt_fault, yaml_fault
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"

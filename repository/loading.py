@@ -9,10 +9,10 @@ from ..core.config import ModelConfig
 from ..core.errors import ConfigError
 from ..core.names import brief, suggest
 from .derived import with_derived
-from .drafts import Draft, read_draft
 from .ensembles import check_ensembles, with_steps
 from .files import has_configuration
 from .findings import Finding
+from .model_folder import ModelFolder, read_model_folder
 from .versions import version_folders
 
 
@@ -62,7 +62,7 @@ def index(root: Path) -> dict[str, list[int]]:
 
 def read_drafts(
     root: Path, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
-) -> dict[str, Draft]:
+) -> dict[str, ModelFolder]:
     """The named models and their steps at any depth, or else all models."""
     present = _model_names(root)
     if names is None and not present:
@@ -70,11 +70,11 @@ def read_drafts(
     for name in names or ():
         if name not in present:
             raise _unknown(root, name, present)
-    drafts: dict[str, Draft] = {}
+    drafts: dict[str, ModelFolder] = {}
     waiting = list(present if names is None else names)
     while waiting:
         if (name := waiting.pop()) in present and name not in drafts:
-            drafts[name] = read_draft(root / name, (overrides or {}).get(name))
+            drafts[name] = read_model_folder(root / name, (overrides or {}).get(name))
             waiting += drafts[name].steps
     return dict(sorted(drafts.items()))
 
@@ -85,7 +85,7 @@ def load_repository(
     overrides: Mapping[str, str] | None = None,
     *,
     needed: Sequence[str] | None = None,
-    complete: Callable[[list[Draft]], None] | None = None,
+    complete: Callable[[list[ModelFolder]], None] | None = None,
 ) -> Repository:
     """`complete` asks the models whose configurations depend on it. Without it, none is asked.
 
@@ -113,7 +113,7 @@ def load_repository(
     return Repository(root, with_derived(root, models), warnings)
 
 
-def _leave_out_what_is_not_here(drafts: dict[str, Draft], needed: Sequence[str]) -> list[str]:
+def _leave_out_what_is_not_here(drafts: dict[str, ModelFolder], needed: Sequence[str]) -> list[str]:
     """Other machines have those models' files and libraries, and will register them."""
     kept = with_steps(drafts, needed)
     reasons = {
@@ -130,7 +130,7 @@ def _leave_out_what_is_not_here(drafts: dict[str, Draft], needed: Sequence[str])
     ]
 
 
-def _describe(draft: Draft, fault: Finding) -> str:
+def _describe(draft: ModelFolder, fault: Finding) -> str:
     place = draft.place_of(fault)
     return f"{draft}: {fault.message}{f' ({place})' if place else ''}"
 

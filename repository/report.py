@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from . import sources
 from .backends import LIBRARIES
-from .drafts import Draft
 from .ensembles import check_ensembles, step_field, with_steps
 from .findings import Finding, Place
 from .gpus import shortage
 from .loading import read_drafts
+from .model_folder import ModelFolder
 
 
 class Status(StrEnum):
@@ -62,7 +62,7 @@ def check_repository(root: Path) -> list[Report]:
     return [_report(draft, drafts) for draft in drafts.values()]
 
 
-def _check_files(draft: Draft) -> None:
+def _check_files(draft: ModelFolder) -> None:
     """What an instance would find out as it loads."""
     backend = draft.document["backend"]
     if backend in LIBRARIES:
@@ -90,7 +90,7 @@ def _check_files(draft: Draft) -> None:
                 sources.check_syntax(path)
 
 
-def _data_files(draft: Draft) -> Iterator[tuple[str, Path]]:
+def _data_files(draft: ModelFolder) -> Iterator[tuple[str, Path]]:
     for index, sample in enumerate(draft.document["model_warmup"]):
         for data in sample["inputs"].values():
             if name := data.get("input_data_file"):
@@ -101,7 +101,7 @@ def _data_files(draft: Draft) -> Iterator[tuple[str, Path]]:
                 yield f"sequence_batching.state[{index}]", draft.directory / "initial_state" / name
 
 
-def _report(draft: Draft, drafts: Mapping[str, Draft]) -> Report:
+def _report(draft: ModelFolder, drafts: Mapping[str, ModelFolder]) -> Report:
     def remarks(findings: list[Finding]) -> list[Remark]:
         return [Remark(finding.message, draft.place_of(finding)) for finding in findings]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..broker.consumer import breaks_sequence
+from ..broker.queue.session import breaks_sequence
 from ..client.requests import Inputs, build_request
 from ..core.errors import BatchlineError, DeadlineExceeded, NotFound, Overloaded
 from ..core.messages import Request, Result, failure
@@ -14,11 +14,11 @@ from ..core.normalize import Normalizer
 from ..core.outputs import empty_outputs
 from ..core.scheduling import rank
 from ..workers.backends.base import Backend
-from ..workers.batching.direct import SlotBatcher
-from ..workers.batching.dynamic import Batcher, RunBatch
-from ..workers.execution import Executor
-from ..workers.sequences import Sequences, mark_not_ready
-from ..workers.task import Task
+from ..workers.runners.executor import Executor
+from ..workers.scheduling.batcher import Batcher, RunBatch
+from ..workers.scheduling.sequences import Sequences, mark_not_ready
+from ..workers.scheduling.slot_batcher import SlotBatcher
+from ..workers.scheduling.task import Task
 
 
 class Bench:

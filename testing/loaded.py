@@ -14,13 +14,13 @@ from ..client.response import Response, carries_response
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, ConfigError, Unavailable, Unsupported
 from ..core.messages import Result
-from ..repository.drafts import read_draft
+from ..repository.model_folder import read_model_folder
 from ..workers.backends import complete_config, load_backend
-from ..workers.host import Replies
-from ..workers.placement import instances
+from ..workers.bls.caller import Replies
+from ..workers.instance.warmup import warm_up
+from ..workers.scheduling.task import Task
 from ..workers.spec import InstanceSpec
-from ..workers.task import Task
-from ..workers.warmup import warm_up
+from ..workers.supervisor.placement import instances
 from .bench import Bench
 from .imports import Imports
 from .peers import Function, Listed, Peers, outside_event_loop, read
@@ -91,10 +91,10 @@ class LoadedModel:
         results = iter(self._run([item for item in items if isinstance(item, Task)]))
         return [_outcome(i, next(results)) if isinstance(i, Task) else i for i in items]
 
-    def stream(self, inputs: Inputs, **options: Unpack[Options]) -> "Stream":
+    def stream(self, inputs: Inputs, **options: Unpack[Options]) -> "LocalStream":
         """A request with any number of responses. Leaving before the end cancels it."""
         fields = request_options(self._config.name, options)
-        return Stream(fields.get("id", ""), self._open(inputs, fields))
+        return LocalStream(fields.get("id", ""), self._open(inputs, fields))
 
     def close(self) -> None:
         """Cancel the streams that are open, and unload the model."""
@@ -145,7 +145,7 @@ class LoadedModel:
         return Listed(self._config.name, results(), cancel=functools.partial(streamer.cancel, task))
 
 
-class Stream(AbstractContextManager["Stream"], Iterator[Response]):
+class LocalStream(AbstractContextManager["LocalStream"], Iterator[Response]):
     """Use it with `with` and `for`. An error is raised after the responses that came before it."""
 
     def __init__(self, request_id: str, replies: Replies) -> None:
@@ -172,7 +172,7 @@ def _outcome(task: Task, result: Result) -> Response | BatchlineError:
 def _read_config(folder: Path) -> ModelConfig:
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder; give the one that holds the version folders")
-    draft = read_draft(folder)
+    draft = read_model_folder(folder)
     if draft.is_ensemble:
         raise ConfigError(f"{draft} needs a server; load its steps one by one")
     if draft.incomplete and not draft.faults:

@@ -11,7 +11,7 @@ from ..core.errors import Cancelled, InvalidRequest, NotFound
 from ..core.messages import Result
 from ..core.names import suggest
 from ..core.tensor import Array, to_array
-from ..workers.host import Call, Host, Replies, needs_stream
+from ..workers.bls.caller import ModelCall, ModelCaller, Replies, needs_stream
 
 if TYPE_CHECKING:
     from .loaded import LoadedModel
@@ -21,7 +21,7 @@ Outputs: TypeAlias = Mapping[str, Any]
 Function: TypeAlias = Callable[[dict[str, Array]], Outputs | Iterable[Outputs]]
 
 
-class Peers(Host):
+class Peers(ModelCaller):
     """`resume` is called whenever the model carries on after another may have run."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Peers(Host):
     ) -> None:
         self._name, self._models, self._resume = name, models, resume
 
-    def infer(self, call: Call) -> Future[Result]:
+    def infer(self, call: ModelCall) -> Future[Result]:
         peer, fields = self._find(call)
 
         def infer() -> Result:
@@ -47,7 +47,7 @@ class Peers(Host):
 
         return outside_event_loop(infer)
 
-    def stream(self, call: Call) -> Replies:
+    def stream(self, call: ModelCall) -> Replies:
         peer, fields = self._find(call)
         try:
             if callable(peer):
@@ -61,7 +61,7 @@ class Peers(Host):
         peer = self._models.get(model)
         return peer is not None and (callable(peer) or version in (None, peer.version))
 
-    def _find(self, call: Call) -> tuple["LoadedModel | Function", dict[str, Any]]:
+    def _find(self, call: ModelCall) -> tuple["LoadedModel | Function", dict[str, Any]]:
         if (peer := self._models.get(call.model)) is None:
             hint = suggest(call.model, self._models)
             raise NotFound(f"there is no model {call.model!r} in load's `models`; {hint}")
@@ -125,11 +125,11 @@ def outside_event_loop(action: Callable[[], T]) -> Future[T]:
     return future
 
 
-def _arrays(call: Call) -> dict[str, Array]:
+def _arrays(call: ModelCall) -> dict[str, Array]:
     return {name: to_array(tensor) for name, tensor in call.inputs.items()}
 
 
-def _results(call: Call, function: Function) -> Iterator[Result]:
+def _results(call: ModelCall, function: Function) -> Iterator[Result]:
     returned = function(_arrays(call))
     if isinstance(returned, Mapping):
         yield _result(call, returned, final=True)
@@ -138,6 +138,6 @@ def _results(call: Call, function: Function) -> Iterator[Result]:
         yield Result({})
 
 
-def _result(call: Call, outputs: Outputs, *, final: bool) -> Result:
+def _result(call: ModelCall, outputs: Outputs, *, final: bool) -> Result:
     wanted = call.fields["outputs"] or outputs
     return Result({n: to_tensor(v, None) for n, v in outputs.items() if n in wanted}, final=final)

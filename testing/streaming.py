@@ -7,9 +7,9 @@ from typing import Any
 from ..core.errors import BatchlineError, Cancelled
 from ..core.messages import Result
 from ..workers.backends.base import Backend
-from ..workers.stream_runner import StreamRunner
-from ..workers.streams import Streams
-from ..workers.task import Task
+from ..workers.runners.model_thread import ModelThread
+from ..workers.runners.streams import OpenStreams
+from ..workers.scheduling.task import Task
 from .bench import Bench
 
 #: How often a reader that waits looks at its deadline.
@@ -21,9 +21,9 @@ class Streamer:
 
     def __init__(self, backend: Backend[Any, Any], bench: Bench) -> None:
         self._config, self._bench = backend.config, bench
-        self._streams = Streams(backend.spec.version, self._wake)
+        self._streams = OpenStreams(backend.spec.version, self._wake)
         self._changed = self._streams.changed
-        self._runner = StreamRunner(backend, self._streams, self._wake)
+        self._runner = ModelThread(backend, self._streams, self._wake)
         self._unread: dict[Task, deque[Result]] = {}
         self._thread = threading.Thread(target=self._runner.serve, name=str(self._config))
         self._thread.daemon = True

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchline
-from batchline.broker.address import Address
-from batchline.broker.connection import Broker
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import RedisClient
 from batchline.processes.scratch import private_directory
 from support.models import write_repository
 from support.probe import CallLog
@@ -61,7 +61,7 @@ class Deployment:
         self.redis, self.directory = server.connection, directory
         self.namespace = f"test-{os.urandom(4).hex()}"
         self.url = f"{server.url}?namespace={self.namespace}"
-        self.broker = Broker(Address.parse(self.url))
+        self.broker = RedisClient(Address.parse(self.url))
         self.client = batchline.Client(self.url)
         self.repository = directory / "models"
         self.scratch = private_directory()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from batchline.broker.embedded import find_server
+from batchline.broker.connection.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking
 from support.processes import Role, clean_environment, free_port
 

@@ -31,7 +31,7 @@ _HEADER_BYTES = 512
 _LENGTH = struct.Struct("<H")
 
 
-class Address(NamedTuple):
+class ArenaAddress(NamedTuple):
     """A process that has an arena open."""
 
     name: str
@@ -72,12 +72,12 @@ class Region:
         """Takes the descriptor over."""
         weakref.finalize(self, os.close, descriptor).atexit = False
         #: Where others can open it for as long as this object lives, even if its owner has died.
-        self.address = Address(name, os.getpid(), descriptor)
+        self.address = ArenaAddress(name, os.getpid(), descriptor)
         self._map = mmap.mmap(descriptor, 0, access=access)
         view = memoryview(self._map)
         header = view[_LENGTH.size :][: _LENGTH.unpack_from(view)[0]]
         owner, size, self._handle = wire.unpack(bytes(header))
-        self.owner = Address(*owner)
+        self.owner = ArenaAddress(*owner)
         self._data_start = _data_start(size)
         self._generations = view[_HEADER_BYTES : self._data_start].cast("Q")
         self._data = view[self._data_start :]
@@ -86,12 +86,14 @@ class Region:
         self._lock = threading.Lock()
 
     @classmethod
-    def open(cls, address: Address, attach: Callable[[bytes], Slab] | None = None) -> Self | None:
+    def open(
+        cls, address: ArenaAddress, attach: Callable[[bytes], Slab] | None = None
+    ) -> Self | None:
         """Read-only. None if this process cannot reach it."""
         with contextlib.suppress(OSError):
             if address.is_valid():
                 descriptor = os.open(address.path, os.O_RDONLY | os.O_NONBLOCK)
-                if Address(address.name, os.getpid(), descriptor).is_valid():
+                if ArenaAddress(address.name, os.getpid(), descriptor).is_valid():
                     return cls(address.name, descriptor, attach=attach)
                 os.close(descriptor)
         return None
@@ -155,7 +157,7 @@ class Reference(Resident):
     def is_on_gpu(self) -> bool:
         return self._region is not None and self._region.is_on_gpu
 
-    def fields(self) -> tuple[Address | None, int, int, int, int]:
+    def fields(self) -> tuple[ArenaAddress | None, int, int, int, int]:
         address = self._region.address if self._region else None
         return address, self.start, self.generation, self.offset, self.size
 

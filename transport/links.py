@@ -18,7 +18,7 @@ _GOODBYE_LINGER_MS = 500
 
 
 @dataclass(slots=True, eq=False)
-class Session:
+class LinkSession:
     """The time for which a coordinator counts on this instance for the steps that it has sent."""
 
     coordinator: str
@@ -33,7 +33,7 @@ class Session:
 
 @dataclass(slots=True, unsafe_hash=True)
 class StepOrigin:
-    session: Session
+    session: LinkSession
     step_id: int
     #: Names the step across its attempts, once an instance has died while holding it.
     suspect: str = field(default="", compare=False)
@@ -45,7 +45,7 @@ class Links:
         self._context = zmq.Context()
         #: Both by the coordinator's id.
         self.sockets: dict[str, Socket] = {}
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, LinkSession] = {}
 
     def follow(self, endpoints: Mapping[str, Mapping[str, str]]) -> None:
         """Be connected to exactly these coordinators."""
@@ -55,11 +55,11 @@ class Links:
         for coordinator in endpoints.keys() - self.sockets.keys():
             try:
                 self.sockets[coordinator] = self._connect(endpoints[coordinator])
-                self._sessions[coordinator] = Session(coordinator, Codec(self._memory))
+                self._sessions[coordinator] = LinkSession(coordinator, Codec(self._memory))
             except zmq.ZMQError as error:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
-    def receive(self, coordinator: str) -> Iterator[tuple[Session, Message]]:
+    def receive(self, coordinator: str) -> Iterator[tuple[LinkSession, Message]]:
         for frame in ready_frames(self.sockets[coordinator]):
             session = self._sessions[coordinator]
             try:
@@ -80,7 +80,7 @@ class Links:
         sessions = self._sessions.values()
         return any(block.is_on_gpu for s in sessions for block in s.codec.loans.values())
 
-    def send(self, session: Session, message: Message) -> None:
+    def send(self, session: LinkSession, message: Message) -> None:
         """Dropped if the session is over: its steps have gone to others."""
         if not session.over:
             try:
@@ -100,10 +100,10 @@ class Links:
             self.send(session, Goodbye())
         self._context.destroy(linger=_GOODBYE_LINGER_MS)
 
-    def _renew(self, old: Session, welcome: Welcome) -> Session:
+    def _renew(self, old: LinkSession, welcome: Welcome) -> LinkSession:
         old.end()
         memory = self._memory
-        session = self._sessions[old.coordinator] = Session(old.coordinator, Codec(memory))
+        session = self._sessions[old.coordinator] = LinkSession(old.coordinator, Codec(memory))
         if memory.arena and memory.open(welcome.arena):
             session.codec.shares = True
             self.send(session, Shares(memory.arena.address, memory.gpu, memory.reaches))

@@ -9,7 +9,7 @@ from ..core import wire
 from ..core.errors import BatchlineError, Lethal, error_from_code
 from ..core.messages import Request, Result
 from ..core.tensor import TensorLost
-from .arena import Address
+from .arena import ArenaAddress
 
 #: A block, by its arena's name and its generation.
 Loan: TypeAlias = tuple[str, int]
@@ -23,13 +23,13 @@ class Welcome(_Message):
     """Asks an instance for its offer. Any steps that it was sent before have been taken back."""
 
     #: The coordinator's.
-    arena: Address | None = None
+    arena: ArenaAddress | None = None
 
 
 class Shares(_Message):
     """The instance could open the coordinator's arena, so they are neighbours. See `Memory`."""
 
-    arena: Address
+    arena: ArenaAddress
     gpu: str
     reaches: Sequence[str]
 

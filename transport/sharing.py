@@ -15,7 +15,7 @@ from ..core.datatypes import BYTES
 from ..core.errors import ConfigError
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost, with_data
 from . import messages
-from .arena import Address, Arena, Claim, Reference, Region, Slab
+from .arena import Arena, ArenaAddress, Claim, Reference, Region, Slab
 from .messages import Loan
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Memory:
     def open(self, address: Sequence[Any] | None) -> Region | None:
         if address is None or self.arena is None:
             return None
-        region = self._regions.get(address[0]) or Region.open(Address(*address), self._attach)
+        region = self._regions.get(address[0]) or Region.open(ArenaAddress(*address), self._attach)
         if region is not None:
             self._regions[address[0]] = region
         return region

@@ -53,7 +53,7 @@ class InstanceSpec:
         return cls(ModelConfig(document, tuple(versions)), version, Path(directory), *place)
 
 
-class Control:
+class ControlChannel:
     """Messages between a supervisor and one instance, each a kind and a body.
 
     Down: `start`; `coordinators`; `close`, which leaves new requests to others; `drain`;

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ...broker.address import Address
+from ...broker.connection.address import Address
 from ...client.aio import AsyncClient
 from ...core.config import ModelConfig
 from ...core.names import brief, suggest
 from .columns import Columns
 from .jsonl_output import JsonLinesWriter
 from .npz_output import NpzWriter
-from .report import Report
+from .report import ProgressReport
 from .resume import is_npz, open_output
 from .rows import CannotRun, Identity, Tally, Writer
 from .runner import Parcel, Runner, parcels
 from .sender import Sender
-from .sources import Reading, digest, open_source
+from .sources import ReadOptions, digest, open_source
 from .watch import Stopped, Watch
 
 ROWS_FAILED = 3
@@ -30,13 +30,13 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BulkRun:
     model: str
     file: Path
     out: Path
     inputs: Sequence[str]
     outputs: Sequence[str]
-    reading: Reading
+    reading: ReadOptions
     version: int | None
     priority: int | None
     rows_per_request: int
@@ -45,12 +45,12 @@ class Job:
     overwrite: bool
 
 
-def run_job(address: Address, job: Job) -> int:
+def run_job(address: Address, job: BulkRun) -> int:
     """Returns the exit status."""
     _check_paths(job.file, job.out)
     watch = Watch(address, job.model, job.version)
     _check_model(watch.config, job)
-    report, columns = Report(), Columns(watch.config, job.inputs)
+    report, columns = ProgressReport(), Columns(watch.config, job.inputs)
     source = open_source(job.file, columns, job.reading)
     for note in source.notes:
         report.say(f"{job.file}: {note}")
@@ -82,11 +82,11 @@ def run_job(address: Address, job: Job) -> int:
 
 async def _send_all(
     address: Address,
-    job: Job,
+    job: BulkRun,
     watch: Watch,
     waiting: Iterator[Parcel],
     writer: Writer,
-    report: Report,
+    report: ProgressReport,
 ) -> None:
     """Raises `Stopped`."""
     options = {"outputs": job.outputs or None, "version": job.version, "priority": job.priority}
@@ -124,7 +124,7 @@ def _check_paths(file: Path, out: Path) -> None:
         raise CannotRun(f"-o {out}: the output cannot be the input, or lie inside it")
 
 
-def _check_model(config: ModelConfig, job: Job) -> None:
+def _check_model(config: ModelConfig, job: BulkRun) -> None:
     if config.stateful:
         raise CannotRun(f"{config} is stateful, and a file's rows are not a sequence")
     reserved = set((NpzWriter if is_npz(job.out) else JsonLinesWriter).RESERVED)
@@ -145,7 +145,7 @@ def _check_model(config: ModelConfig, job: Job) -> None:
         raise CannotRun(f"--rows-per-request can be at most {most} for {config}")
 
 
-def _conclude(report: Report, out: Path, tally: Tally, before: int) -> int:
+def _conclude(report: ProgressReport, out: Path, tally: Tally, before: int) -> int:
     state = "was complete already" if before and before == tally.rows else "is complete"
     failed = f", of which {tally.failed:,} failed" if tally.failed else ""
     report.say(f"{out} {state}: {tally.rows:,} row{'s' * (tally.rows != 1)}{failed}")

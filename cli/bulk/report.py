@@ -19,7 +19,7 @@ class _Rate(progress.ProgressColumn):
         return Text("" if rate is None else f"{rate:,.{0 if rate >= 100 else 1}f} rows/s")
 
 
-class Report:
+class ProgressReport:
     def __init__(self) -> None:
         self._bar: progress.Progress | None = None
         self._said: set[str] = set()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .report import Report
+from .report import ProgressReport
 from .rows import Record, Row, Source, Writer, size_of
 from .sender import Sender
 
@@ -54,7 +54,9 @@ def parcels(source: Source, records: Iterable[Record], first: int, most: int) ->
 
 
 class Runner:
-    def __init__(self, sender: Sender, writer: Writer, report: Report, concurrency: int) -> None:
+    def __init__(
+        self, sender: Sender, writer: Writer, report: ProgressReport, concurrency: int
+    ) -> None:
         self._sender, self._writer, self._report = sender, writer, report
         self._concurrency = concurrency
         self._window: deque[Parcel] = deque()

@@ -27,7 +27,7 @@ _SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReadOptions:
     """What the flags say about the file. None leaves a thing to be inferred."""
 
     format: str | None
@@ -36,7 +36,7 @@ class Reading:
     has_header: bool
 
 
-def open_source(path: Path, columns: Columns, reading: Reading) -> Source:
+def open_source(path: Path, columns: Columns, reading: ReadOptions) -> Source:
     suffix = path.suffix[1:].lower()
     kind = reading.format or _SUFFIXES.get(suffix, suffix)
     try:

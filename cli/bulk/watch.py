@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-import redis
-
-from ...broker.address import Address
-from ...broker.connection import Broker, describe_fault
-from ...broker.registry import Catalog
+from ...broker.connection.address import Address
+from ...broker.connection.client import RedisClient, RedisError, describe_fault
+from ...broker.fleet.registry import Catalog
 from ...core.config import ModelConfig
 from ...core.errors import NotFound, Unavailable
 from ...core.names import suggest
@@ -42,7 +40,7 @@ def describe(models: Mapping[str, ModelConfig], name: str, version: int | None) 
 class Watch:
     def __init__(self, address: Address, model: str, version: int | None) -> None:
         self._address, self._model, self._version = address, model, version
-        self._catalog = Catalog(Broker(address))
+        self._catalog = Catalog(RedisClient(address))
         models = self._read()
         self.description = describe(models, model, version)
         self.config = models[model]
@@ -74,5 +72,5 @@ class Watch:
     def _read(self) -> dict[str, ModelConfig]:
         try:
             return self._catalog.read()
-        except redis.RedisError as error:
+        except RedisError as error:
             raise Unavailable(describe_fault(self._address, error)) from None

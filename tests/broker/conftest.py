@@ -1,8 +1,8 @@
 import pytest
 
 import batchline
-from batchline.broker.address import Address
-from batchline.broker.connection import Broker
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import RedisClient
 from support.topologies import Servers
 
 
@@ -20,7 +20,7 @@ def deploy_on(servers, deploy):
         site = deploy(server)
         site.client.close()
         site.url += options
-        site.broker, site.client = Broker(Address.parse(site.url)), batchline.Client(site.url)
+        site.broker, site.client = RedisClient(Address.parse(site.url)), batchline.Client(site.url)
         return site
 
     return make

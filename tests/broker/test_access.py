@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 import batchline
-from batchline.broker.address import Address, Node
-from batchline.broker.embedded import find_server
+from batchline.broker.connection.address import Address, Node
+from batchline.broker.connection.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking, says, traffic
 from support.models import calling, model
 from support.probe import CRASH, probe

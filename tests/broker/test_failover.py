@@ -8,12 +8,12 @@ import redis
 
 import batchline
 from batchline.broker import lua
-from batchline.broker.address import Address
-from batchline.broker.connection import Broker
-from batchline.broker.consumer import Consumer
-from batchline.broker.reader import QueueReader
-from batchline.broker.routing import Admission, admit_arguments
-from batchline.broker.topology import slot_of
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import RedisClient
+from batchline.broker.connection.topology import slot_of
+from batchline.broker.queue.reader import QueueReader
+from batchline.broker.queue.routing import Admission, admit_arguments
+from batchline.broker.queue.session import QueueSession
 from batchline.core.messages import Result
 from support import eventually, says
 from support.models import config_of, request_of
@@ -53,7 +53,7 @@ def test_a_sentinel_that_refuses_says_why(servers):
 
 
 def test_the_eviction_warning_covers_every_master(cluster, caplog):
-    broker, careless = Broker(Address.parse(cluster.url)), cluster.masters[2]
+    broker, careless = RedisClient(Address.parse(cluster.url)), cluster.masters[2]
     with caplog.at_level(logging.WARNING):
         broker.check_server()
         assert not caplog.messages
@@ -78,9 +78,9 @@ def test_a_plain_url_for_a_cluster_says_which_to_use(cluster):
 
 
 def test_a_commit_does_not_begin_while_its_slot_is_being_moved(cluster, monkeypatch):
-    monkeypatch.setattr("batchline.broker.topology._MAX_DETOURS", 2)
-    broker, config = Broker(Address.parse(cluster.url)), config_of()
-    consumer = Consumer(broker, config, give_up=lambda: True)
+    monkeypatch.setattr("batchline.broker.connection.topology._MAX_DETOURS", 2)
+    broker, config = RedisClient(Address.parse(cluster.url)), config_of()
+    consumer = QueueSession(broker, config, give_up=lambda: True)
     keys = consumer.keys
     admission = Admission.of(keys, config, request_of({"X": [[1]]}), 1)
     broker.run(lua.ADMIT, keys.anchor, admit_arguments([admission]))

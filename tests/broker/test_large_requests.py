@@ -7,11 +7,11 @@ import pytest
 
 import batchline
 from batchline import InvalidRequest, Overloaded, Unavailable
-from batchline.broker import routing
-from batchline.broker.address import Address
+from batchline.broker.connection.address import Address
 from batchline.broker.keys import ModelKeys
-from batchline.broker.producer import Producer
-from batchline.broker.routing import Admission, admit_arguments
+from batchline.broker.queue import routing
+from batchline.broker.queue.producer import AsyncRedisClient
+from batchline.broker.queue.routing import Admission, admit_arguments
 from batchline.core import wire
 from support.models import config_of, model, native, request_of
 from support.proxy import Proxy
@@ -30,7 +30,7 @@ def admissions(*keys, **fields):
 
 def admit(url, items, sender=("", 0, 0, 0, "")):
     async def call():
-        producer = Producer(Address.parse(url))
+        producer = AsyncRedisClient(Address.parse(url))
         try:
             return (await producer.admit(KEYS, items, admit_arguments(items, sender)))[0]
         finally:

@@ -3,8 +3,8 @@ import math
 import pytest
 import redis
 
-from batchline.broker.membership import Lease, Member
-from batchline.broker.model_metrics import Family, Meter, Reporter, Series, read_families
+from batchline.broker.fleet.membership import Lease, Member
+from batchline.broker.telemetry.model_metrics import Family, Meter, Reporter, Series, read_families
 from support import eventually
 
 RED = (("colour", "red"),)

@@ -5,15 +5,16 @@ import asyncio
 import pytest
 
 from batchline import Overloaded, Unavailable
-from batchline.broker import lua, routing
-from batchline.broker.address import Address
-from batchline.broker.connection import Broker
-from batchline.broker.consumer import Consumer
-from batchline.broker.membership import Lease, Member, read_fleet
-from batchline.broker.producer import Producer
-from batchline.broker.reader import QueueReader
-from batchline.broker.recovery import recover
-from batchline.broker.routing import Admission, admit_arguments
+from batchline.broker import lua
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import RedisClient
+from batchline.broker.fleet.membership import Lease, Member, read_fleet
+from batchline.broker.queue import routing
+from batchline.broker.queue.producer import AsyncRedisClient
+from batchline.broker.queue.reader import QueueReader
+from batchline.broker.queue.recovery import recover
+from batchline.broker.queue.routing import Admission, admit_arguments
+from batchline.broker.queue.session import QueueSession
 from batchline.core import wire
 from batchline.core.messages import Result
 from support import eventually
@@ -26,7 +27,7 @@ CONFIG = config_of(batchline={"result_ttl_seconds": 0.2})
 class Queue:
     def __init__(self, server):
         self.redis = server.connection
-        self.broker = Broker(Address.parse(server.url))
+        self.broker = RedisClient(Address.parse(server.url))
         self.keys = self.broker.model_keys("m")
 
     def admit(self, *names, reply="inbox:i"):
@@ -39,7 +40,7 @@ class Queue:
                 admissions[-1].make_job(request, "digest")
 
         async def call():
-            sender = Producer(self.broker.address)
+            sender = AsyncRedisClient(self.broker.address)
             try:
                 return await sender.run(lua.ADMIT, self.keys.anchor, admit_arguments(admissions))
             finally:
@@ -48,7 +49,7 @@ class Queue:
         return [v[0] if isinstance(v, list) else isinstance(v, bytes) for v in asyncio.run(call())]
 
     def take(self, name, count=10):
-        consumer = Consumer(self.broker, CONFIG, give_up=lambda: True)
+        consumer = QueueSession(self.broker, CONFIG, give_up=lambda: True)
         consumer.queues = [self.keys.retry, self.keys.intake]
         consumer.reader = QueueReader(self.broker, consumer.queues, name)
         return consumer, consumer.open(consumer.reader.take(consumer.queues, count))
@@ -248,4 +249,4 @@ def test_of_two_consumers_that_were_given_one_stream_only_the_second_publishes(q
 
 def test_a_queue_that_has_lost_its_group_has_nothing_pending(queue):
     queue.admit("a")
-    assert Consumer(queue.broker, CONFIG, lambda: True).pending(queue.keys.intake, 1) == []
+    assert QueueSession(queue.broker, CONFIG, lambda: True).pending(queue.keys.intake, 1) == []

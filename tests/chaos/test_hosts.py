@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import batchline
-from batchline.broker.embedded import find_server
+from batchline.broker.connection.embedded import find_server
 from batchline.processes.scratch import private_directory
 from support import eventually, lacking
 from support.models import ensemble, step, write_repository

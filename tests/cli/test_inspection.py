@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchline
-from batchline.broker.spans import read_trace
+from batchline.broker.telemetry.spans import read_trace
 from batchline.core.tracing import Parent
 from support import eventually, says
 from support.models import calling, ensemble, model, native, step, tensor

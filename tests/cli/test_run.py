@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from batchline.broker.registry import register
+from batchline.broker.fleet.registry import register
 from support import says
 from support.bulk import run_file, save
 from support.models import config_of, ensemble, model, native, step, tensor

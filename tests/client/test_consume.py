@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import batchline
-from batchline.broker import routing
+from batchline.broker.queue import routing
 from support import eventually
 from support.probe import RAISE, probe
 from support.streams import counter

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import batchline
-from batchline.broker import routing
+from batchline.broker.queue import routing
 from support import eventually
 from support.models import i32, model, native, tensor
 from support.probe import CALL, RAISE, info, probe

@@ -1,4 +1,4 @@
-from batchline.coordinator.router import Routed, Router
+from batchline.coordinator.scheduling.router import Routed, Router
 
 
 def test_a_step_never_goes_to_an_instance_that_is_waiting_for_it():

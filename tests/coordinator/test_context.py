@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline import Cancelled, InvalidRequest, NotFound
-from batchline.coordinator.context import UnaryContext
-from batchline.coordinator.plan import Ensemble
-from batchline.coordinator.scheduler import Root, Scheduler
+from batchline.coordinator.scheduling.context import UnaryContext
+from batchline.coordinator.scheduling.plan import Ensemble
+from batchline.coordinator.scheduling.scheduler import EnsembleScheduler, Root
 from batchline.core.messages import Cost, Result, failure
 from batchline.core.tensor import Tensor, to_array
 from support.models import ensemble, load, model, request_of, step, tensor
@@ -172,7 +172,7 @@ def test_a_result_that_comes_with_a_cancellation_is_let_go_without_the_collector
         pass
 
     models = load(e=ensemble(step("double", "X", "a"), step("double", "a", "Y")), **MODELS)
-    scheduler, root, block = Scheduler(), Root(None, models["e"], None, 0.0), Block()
+    scheduler, root, block = EnsembleScheduler(), Root(None, models["e"], None, 0.0), Block()
     scheduler.set_alive(["peer"])
     scheduler.router.offer("peer", "double", 1, True, 8, 8)
     scheduler.admit(root, Ensemble(models["e"], models), request_of({"X": [[1]]}), 0.0)

@@ -1,4 +1,4 @@
-from batchline.coordinator.router import Routed, Router
+from batchline.coordinator.scheduling.router import Routed, Router
 
 
 def routing(*peers, credit=4):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline import ModelError
-from batchline.coordinator.plan import Ensemble
-from batchline.coordinator.scheduler import Root, Scheduler
+from batchline.coordinator.scheduling.plan import Ensemble
+from batchline.coordinator.scheduling.scheduler import EnsembleScheduler, Root
 from batchline.core.messages import Result, failure
 from batchline.core.tensor import to_array
 from support.models import ensemble, load, model, request_of, step
@@ -63,7 +63,7 @@ def test_iterations_stay_paired_and_ordered_and_there_is_one_final_response(
             (data.draw(st.sampled_from(sorted(MODELS))), data.draw(names), data.draw(names))
         )
     outputs = tuple(f"t{n}" for n in range(len(steps)))
-    config, scheduler = graph(tuple(steps), limit), Scheduler()
+    config, scheduler = graph(tuple(steps), limit), EnsembleScheduler()
     scheduler.set_alive(set(MODELS))
     for name in MODELS:
         scheduler.router.offer(name, name, 1, True, 1, 1000)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.fleet.registry import decode_record, encode_record
 from batchline.broker.keys import ModelKeys, RegistryKeys, job_key
-from batchline.broker.registry import decode_record, encode_record
 from batchline.core import wire
 from batchline.core.datatypes import ITEM_SIZES
 from batchline.core.messages import Cost, Request, Result, failure

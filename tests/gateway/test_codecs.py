@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchline import InvalidRequest, Unsupported
-from batchline.broker.model_metrics import Family
+from batchline.broker.telemetry.model_metrics import Family
 from batchline.core.datatypes import ITEM_SIZES
 from batchline.core.tensor import from_array, to_array
-from batchline.gateway import generate_codec, http_codec
 from batchline.gateway.calls import Call
 from batchline.gateway.classification import classify
+from batchline.gateway.http import generate_codec, infer_codec
 from batchline.monitoring.exposition import render
 from support.models import config_of, tensor
 
@@ -78,13 +78,13 @@ def survives(decode, config, *arguments):
 )
 def test_any_header_with_any_bytes_after_it(config, header, tail, slip):
     text = json.dumps(header).encode()
-    survives(http_codec.decode, config, text + tail, len(text) + slip)
+    survives(infer_codec.decode, config, text + tail, len(text) + slip)
 
 
 @settings(max_examples=200)
 @given(st.sampled_from(CONFIGS), st.binary(max_size=40), st.none() | st.integers(0, 40))
 def test_any_bytes(config, body, json_size):
-    survives(http_codec.decode, config, body, json_size)
+    survives(infer_codec.decode, config, body, json_size)
 
 
 @settings(max_examples=200)

@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from batchline.gateway.http_fast import parse_head
+from batchline.gateway.http.fast_lane import parse_head
 from support import eventually, says
 from support.gateway import Http, body_of, next_event
 from support.models import ensemble, model, native, step, tensor

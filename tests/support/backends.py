@@ -3,10 +3,10 @@
 from batchline.core.normalize import Normalizer
 from batchline.core.tensor import to_array
 from batchline.workers.backends import load_backend
-from batchline.workers.execution import Executor
-from batchline.workers.opening import open_repository
+from batchline.workers.runners.executor import Executor
+from batchline.workers.scheduling.task import Task
 from batchline.workers.spec import InstanceSpec
-from batchline.workers.task import Task
+from batchline.workers.supervisor.autoconfig import open_repository
 from support.models import request_of
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import batchline
-from batchline.broker.model_metrics import read_families
+from batchline.broker.telemetry.model_metrics import read_families
 from batchline.core.datatypes import numpy_dtype
 
 from . import eventually, says

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from batchline.broker.statistics import read_statistics
-from batchline.transport.arena import Address, Region
+from batchline.broker.telemetry.statistics import read_statistics
+from batchline.transport.arena import ArenaAddress, Region
 
 from . import eventually
 
@@ -38,7 +38,7 @@ def arenas(*roles):
             for path in Path(f"/proc/{process.pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
                     name = path.readlink().name.removeprefix("memfd:").removesuffix(" (deleted)")
-                    address = Address(name, process.pid, int(path.name))
+                    address = ArenaAddress(name, process.pid, int(path.name))
                     if name.startswith("batchline-") and (region := Region.open(address)):
                         found[name] = region
     return found

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import redis
 
-from batchline.broker.embedded import find_server
+from batchline.broker.connection.embedded import find_server
 
 from . import PATIENCE_S, eventually
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import redis
 
-from batchline.broker.embedded import find_server
+from batchline.broker.connection.embedded import find_server
 
 from . import eventually
 from .processes import free_port

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from batchline.core.errors import ConfigError
 from batchline.core.tensor import TensorLost
-from batchline.transport.arena import GRANULE, Address, Arena, Reference, Region
+from batchline.transport.arena import GRANULE, Arena, ArenaAddress, Reference, Region
 from batchline.transport.sharing import ARENA_VARIABLE, Memory
 from support import says
 
@@ -76,7 +76,7 @@ def test_only_the_arena_that_was_meant_is_opened():
     arena, other = Arena(GRANULE), Arena(GRANULE)
     name, pid, _ = arena.address
     for descriptor in (other.address.descriptor, 0, 99_999):
-        assert Region.open(Address(name, pid, descriptor)) is None
+        assert Region.open(ArenaAddress(name, pid, descriptor)) is None
 
 
 def test_memory_is_taken_as_needed_and_given_back_once_idle():

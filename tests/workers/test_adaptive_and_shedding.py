@@ -5,8 +5,8 @@ from collections import Counter, deque
 import pytest
 
 from batchline.core.scheduling import Batching
-from batchline.workers.batching.adaptive import Tuner
-from batchline.workers.batching.shedding import Shedder
+from batchline.workers.scheduling.adaptive import Tuner
+from batchline.workers.scheduling.shedding import Shedder
 
 
 def usual_size(cost_s, tuner=None, start_s=0.0):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline.core.scheduling import Batching
-from batchline.workers.batching.dynamic import LOOKAHEAD_BATCHES, Batcher, RunBatch, WakeAt
+from batchline.workers.scheduling.batcher import LOOKAHEAD_BATCHES, Batcher, RunBatch, WakeAt
 
 
 @dataclass(eq=False)

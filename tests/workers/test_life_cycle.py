@@ -3,7 +3,7 @@
 import pytest
 
 import batchline
-from batchline.broker import cache
+from batchline.broker.queue import cache
 from batchline.core.messages import Result
 from support import eventually, says
 from support.models import ensemble, i32, model, native, request_of, step, tensor, write_model

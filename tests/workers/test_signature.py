@@ -2,7 +2,7 @@ import pytest
 
 from batchline.core.config import ModelConfig
 from batchline.core.errors import ConfigError
-from batchline.repository.drafts import read_draft
+from batchline.repository.model_folder import read_model_folder
 from batchline.workers.backends.signature import GraphTensor, completed
 from support.models import tensor, write_model
 
@@ -14,7 +14,7 @@ def complete(tmp_path):
     def run(inputs, outputs, **fields):
         write_model(tmp_path, "m", {"backend": "onnxruntime"} | fields)
         (tmp_path / "m" / "1" / "model.onnx").touch()
-        draft = read_draft(tmp_path / "m")
+        draft = read_model_folder(tmp_path / "m")
         draft.complete(completed(ModelConfig(draft.document, (1,)), inputs, outputs))
         assert draft.faults == []
         return draft.config

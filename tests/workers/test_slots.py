@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline.core.scheduling import Batching, Sequencing
-from batchline.workers.batching.direct import SlotBatcher
+from batchline.workers.scheduling.slot_batcher import SlotBatcher
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 import pytest
 
 import batchline
-from batchline.broker.model_metrics import Family, read_families
+from batchline.broker.telemetry.model_metrics import Family, read_families
 from support import eventually
 from support.models import model, triton
 

@@ -9,18 +9,18 @@ from typing import Any
 from ...core.config import Document
 from ...core.errors import ConfigError
 from ...repository.backends import LIBRARIES
-from ..host import Host
+from ..bls.caller import ModelCaller
 from ..spec import InstanceSpec
 from .base import Backend
 
 
-def load_backend(spec: InstanceSpec, host: Host | None = None) -> Backend[Any, Any]:
+def load_backend(spec: InstanceSpec, host: ModelCaller | None = None) -> Backend[Any, Any]:
     _require_library(spec.config.backend)
     match spec.config.backend:
         case "python":
             from .python import load_python_backend
 
-            return load_python_backend(spec, host or Host())
+            return load_python_backend(spec, host or ModelCaller())
         case "onnxruntime":
             from .onnx import OnnxBackend
 

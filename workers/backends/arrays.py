@@ -14,8 +14,8 @@ from ...core.errors import InvalidRequest
 from ...core.outputs import output_problem, reshape_output
 from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
 from ..devices.base import Device
+from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..task import Task
 from .base import Backend
 from .ragged import batch_input, scattered_shape
 

@@ -9,9 +9,9 @@ from ...core.errors import BatchlineError, InvalidRequest, ModelError
 from ...core.messages import Parameters, Result, check_parameters
 from ...core.tensor import TensorLost
 from ..devices import open_device
+from ..runners.streams import ResponseStream
+from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..streams import Stream
-from ..task import Task
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
@@ -48,7 +48,7 @@ class Backend(ABC, Generic[Gathered, Computed]):
         deliver them.
         """
 
-    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+    def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         """Start a decoupled batch. Returns the streams that need turns, with their turns."""
         raise NotImplementedError
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
+from ..runners.streams import ResponseStream
+from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..streams import Stream
-from ..task import Task
 from .arrays import ArrayBackend
 from .base import OutputError, as_model_error
 
@@ -57,10 +57,10 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
                 result.parameters = self.response_parameters(request.response_parameters)
         return results
 
-    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+    def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         return [(stream, self._turns(stream)) for stream in streams if not stream.task.filler]
 
-    def _turns(self, stream: Stream) -> Iterator[None]:
+    def _turns(self, stream: ResponseStream) -> Iterator[None]:
         arrays, [request] = self.gather([stream.task])
         responses = iter(self._model.stream(arrays, request))
         try:

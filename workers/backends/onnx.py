@@ -14,8 +14,8 @@ from ...core.shapes import ANY, fits
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
 from ..devices.base import Device
+from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..task import Task
 from .arrays import ArrayBackend
 from .signature import GraphTensor, completed
 

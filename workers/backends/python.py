@@ -6,7 +6,7 @@ from typing import Any
 from ...core.config import Document
 from ...core.errors import ConfigError
 from ...core.model import Model
-from ..host import Host
+from ..bls.caller import ModelCaller
 from ..spec import InstanceSpec
 from .base import Backend
 from .importing import import_model
@@ -17,7 +17,7 @@ from .triton.pb_utils import module_for
 from .triton.runtime import Runtime
 
 
-def load_python_backend(spec: InstanceSpec, host: Host) -> Backend[Any, Any]:
+def load_python_backend(spec: InstanceSpec, host: ModelCaller) -> Backend[Any, Any]:
     module, runtime = _import(spec, host)
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonBackend(spec, triton_class, runtime)
@@ -45,10 +45,10 @@ def load_python_backend(spec: InstanceSpec, host: Host) -> Backend[Any, Any]:
 
 
 def completed_by_model(spec: InstanceSpec) -> Document:
-    module, _ = _import(spec, Host())
+    module, _ = _import(spec, ModelCaller())
     return completed_by(getattr(module, "TritonPythonModel", None), spec.config.document)
 
 
-def _import(spec: InstanceSpec, host: Host) -> tuple[ModuleType, Runtime]:
+def _import(spec: InstanceSpec, host: ModelCaller) -> tuple[ModuleType, Runtime]:
     runtime = Runtime(spec, host)
     return import_model(spec.model_file, spec.model_directory, module_for(runtime)), runtime

@@ -13,8 +13,8 @@ from ...core.errors import ConfigError
 from ...core.messages import Result
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
+from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..task import Task
 from .arrays import ArrayBackend
 from .torch_names import Route, is_texts, leaves, match_names, names_at
 from .torch_programs import open_program

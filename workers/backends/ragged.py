@@ -9,7 +9,7 @@ from ...core.config import Document, TensorSpec
 from ...core.datatypes import from_config_name, numpy_dtype
 from ...core.shapes import ANY, Shape
 from ...core.tensor import Array
-from ..task import Task
+from ..scheduling.task import Task
 
 
 def batch_input(item: Document, tasks: list[Task]) -> Array:

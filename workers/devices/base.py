@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...broker.statistics import Statistics
+from ...broker.telemetry.statistics import Statistics
 from ...core.convert import as_array
 from ...core.messages import Result
 from ...core.tensor import (
@@ -20,7 +20,7 @@ from ...core.tensor import (
     with_data,
 )
 from ...transport.sharing import Memory
-from ..task import Task
+from ..scheduling.task import Task
 
 
 class Transfer(Protocol):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...broker.model_metrics import GPU_PREFIX, Meter, Series
+from ...broker.telemetry.model_metrics import GPU_PREFIX, Meter, Series
 
 log = logging.getLogger(__name__)
 

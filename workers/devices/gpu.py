@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...broker.statistics import Statistics
+from ...broker.telemetry.statistics import Statistics
 from ...core.convert import is_on_gpu
 from ...core.datatypes import BYTES, numpy_dtype
 from ...core.errors import ConfigError
@@ -36,7 +36,7 @@ from ...core.tensor import (
 )
 from ...transport.arena import Arena, Reference
 from ...transport.sharing import Memory, configured_bytes
-from ..task import Task
+from ..scheduling.task import Task
 from .base import Device
 
 try:
@@ -52,7 +52,7 @@ SLAB_VARIABLE = "BATCHLINE_CUDA_IPC_MB"
 _OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate memory|_alloc_failed", re.IGNORECASE)
 
 
-class _View(Resident):
+class _DeviceView(Resident):
     """Some bytes of a contiguous array on this process's GPU."""
 
     __slots__ = ("_gpu", "array", "pointer", "size")
@@ -60,8 +60,8 @@ class _View(Resident):
     def __init__(self, gpu: "Gpu", array: Any, pointer: int, size: int) -> None:
         self._gpu, self.array, self.pointer, self.size = gpu, array, pointer, size
 
-    def part(self, offset: int, size: int) -> "_View":
-        return _View(self._gpu, self.array, self.pointer + offset, size)
+    def part(self, offset: int, size: int) -> "_DeviceView":
+        return _DeviceView(self._gpu, self.array, self.pointer + offset, size)
 
     def read_into(self, target: memoryview) -> None:
         self._gpu.fetch(self.pointer, target)
@@ -136,7 +136,7 @@ class Gpu(Device):
         return self._assemble([tensor], tensor.shape)
 
     def is_on_gpu(self, tensor: Tensor) -> bool:
-        return isinstance(tensor.data, _View) or _is_in_slab(tensor.data)
+        return isinstance(tensor.data, _DeviceView) or _is_in_slab(tensor.data)
 
     def adopt(self, value: Any, datatype: str | None) -> Array:
         if isinstance(value, np.ndarray) or not is_on_gpu(value):
@@ -156,17 +156,17 @@ class Gpu(Device):
             return tensor
         with self.cuda.on(self.cuda.compute):
             array = self.xp.ascontiguousarray(array)
-        return with_data(tensor, _View(self, array, array.data.ptr, array.nbytes))
+        return with_data(tensor, _DeviceView(self, array, array.data.ptr, array.nbytes))
 
     def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> _Transfer:
         deliver_host_views = super().deliver
         deliver_host_views(tasks, results)
-        leaving: dict[str, list[tuple[Result, _View]]] = {}
+        leaving: dict[str, list[tuple[Result, _DeviceView]]] = {}
         sources: list[Any] = []
         with self.cuda.on(self.cuda.compute):
             for task, result in zip(tasks, results, strict=True):
                 for name, tensor in result.outputs.items():
-                    if isinstance(view := tensor.data, _View):
+                    if isinstance(view := tensor.data, _DeviceView):
                         sources.append(view.array)
                         if (kept := self._keep(task, name, view)) is not None:
                             result.outputs[name] = with_data(tensor, kept)
@@ -241,12 +241,12 @@ class Gpu(Device):
         assembled: Array = array
         return assembled
 
-    def _way_up(self, data: object) -> Callable[[list[Any]], list[_View]]:
-        if isinstance(data, _View):
+    def _way_up(self, data: object) -> Callable[[list[Any]], list[_DeviceView]]:
+        if isinstance(data, _DeviceView):
             return list
         return self._from_slabs if _is_in_slab(data) else self._from_host
 
-    def _from_host(self, pieces: list[Any]) -> list[_View]:
+    def _from_host(self, pieces: list[Any]) -> list[_DeviceView]:
         cuda_, size = self.cuda, sum(map(len, pieces))
         with cuda_.on(cuda_.upload):
             pinned, staged = cuda_.pinned(size), cuda_.empty((size,))
@@ -256,9 +256,9 @@ class Gpu(Device):
         self._hold(uploaded, (pinned, staged))
         cuda_.compute.wait_event(uploaded)
         self._count("host_to_device_bytes", size)
-        return [_View(self, staged, staged.data.ptr, size)]
+        return [_DeviceView(self, staged, staged.data.ptr, size)]
 
-    def _from_slabs(self, references: list[Reference]) -> list[_View]:
+    def _from_slabs(self, references: list[Reference]) -> list[_DeviceView]:
         """Waits for the copies, since only then can it tell that they got the right bytes."""
         cuda_, size = self.cuda, sum(map(len, references))
         with cuda_.on(cuda_.upload):
@@ -271,9 +271,9 @@ class Gpu(Device):
             self.wait_for(cuda_.upload)
         for reference in references:
             reference.check()
-        return [_View(self, staged, staged.data.ptr, size)]
+        return [_DeviceView(self, staged, staged.data.ptr, size)]
 
-    def _keep(self, task: Task, name: str, view: _View) -> Reference | None:
+    def _keep(self, task: Task, name: str, view: _DeviceView) -> Reference | None:
         """Copy an output into the slab, if it is wanted there and fits."""
         if name not in (task.kept_on_gpu or ()) or task.parts or view.size < LARGE_BYTES:
             return None
@@ -284,7 +284,7 @@ class Gpu(Device):
         return block
 
     def _download(
-        self, leaving: dict[str, list[tuple[Result, _View]]], sources: list[Any]
+        self, leaving: dict[str, list[tuple[Result, _DeviceView]]], sources: list[Any]
     ) -> tuple[Any, Any]:
         """Start one copy for all. Returns the events before it and after it."""
         cuda_ = self.cuda
@@ -346,7 +346,7 @@ def _is_in_slab(data: object) -> bool:
     return isinstance(data, Reference) and data.is_on_gpu
 
 
-def _runs(views: list[_View]) -> Iterator[tuple[int, int]]:
+def _runs(views: list[_DeviceView]) -> Iterator[tuple[int, int]]:
     """Each pointer and size, with neighbours in one array merged."""
     array, pointer, size = views[0].array, views[0].pointer, 0
     for view in views:

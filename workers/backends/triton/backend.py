@@ -16,10 +16,10 @@ from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
-from ...execution import explain
+from ...runners.executor import explain
+from ...runners.streams import ResponseStream
+from ...scheduling.task import Task
 from ...spec import InstanceSpec
-from ...streams import Stream
-from ...task import Task
 from ..base import Backend, as_model_error
 from .errors import from_triton
 from .requests import InferenceRequest
@@ -107,7 +107,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             for response, reply, task in zip(returned, replies, tasks, strict=True)
         ]
 
-    def begin(self, streams: list[Stream]) -> list[tuple[Stream, Iterator[None]]]:
+    def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         requests = self._with_senders(streams)
         with self._runtime.serving(streams):
             returned = self._model.execute(requests.copy())
@@ -118,7 +118,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 self._let_go(returned, requests, streams)
         return []
 
-    def _with_senders(self, streams: list[Stream]) -> list[InferenceRequest]:
+    def _with_senders(self, streams: list[ResponseStream]) -> list[InferenceRequest]:
         requests = [self._runtime.request_class._of(stream.task) for stream in streams]
         for request, stream in zip(requests, streams, strict=True):
             request._sender = StreamSender(stream, functools.partial(self._send, stream))
@@ -128,7 +128,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self,
         execution: Coroutine[Any, Any, object],
         requests: list[InferenceRequest],
-        streams: list[Stream],
+        streams: list[ResponseStream],
     ) -> None:
         try:
             async with self._bounded(streams):
@@ -148,7 +148,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         await asyncio.gather(*map(self._await_alone, again))
 
     @contextlib.asynccontextmanager
-    async def _bounded(self, streams: list[Stream]) -> AsyncIterator[None]:
+    async def _bounded(self, streams: list[ResponseStream]) -> AsyncIterator[None]:
         """`execution_timeout_seconds` for a coroutine, which can be ended without its process."""
         if not (limit_s := self.config.execution_timeout_s):
             yield
@@ -174,7 +174,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         finally:
             timer.cancel()
 
-    async def _await_alone(self, stream: Stream) -> None:
+    async def _await_alone(self, stream: ResponseStream) -> None:
         try:
             requests = self._with_senders([stream])
         except Exception as raised:
@@ -184,7 +184,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             await self._await(self._model.execute(requests.copy()), requests, [stream])
 
     def _let_go(
-        self, returned: object, requests: list[InferenceRequest], streams: list[Stream]
+        self, returned: object, requests: list[InferenceRequest], streams: list[ResponseStream]
     ) -> None:
         if returned is not None:
             raise self.fault("it is decoupled, so execute must send its responses and return None")
@@ -198,7 +198,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def _note_call(self) -> None:
         self.calls_models = True
 
-    def _send(self, stream: Stream, response: object, final: bool) -> None:
+    def _send(self, stream: ResponseStream, response: object, final: bool) -> None:
         try:
             result = Result({}) if response is None else self._result(response, stream.task)
         except errors.ModelError as error:

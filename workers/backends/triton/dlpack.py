@@ -30,7 +30,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-class _Header(ctypes.Structure):
+class _DLTensorHeader(ctypes.Structure):
     """The start of a `DLTensor`."""
 
     _fields_ = (
@@ -118,10 +118,10 @@ def _on_gpu(source: Any) -> Array:
     return cast(Array, array)
 
 
-def _header(capsule: object) -> _Header:
+def _header(capsule: object) -> _DLTensorHeader:
     for name, offset in _OFFSETS.items():
         if _is_valid(capsule, name):
-            return _Header.from_address(_pointer(capsule, name) + offset)
+            return _DLTensorHeader.from_address(_pointer(capsule, name) + offset)
     raise ValueError(f"{type(capsule).__name__} is not a capsule, or it has been used already")
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from ....broker.model_metrics import Kind, Labels, Meter, Series
+from ....broker.telemetry.model_metrics import Kind, Labels, Meter, Series
 from ....core.names import brief
 from .errors import TritonModelException
 from .runtime import Runtime

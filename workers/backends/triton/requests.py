@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from ....client.requests import request_options
 from ....core.errors import BatchlineError, InvalidRequest
 from ....core.messages import Request, Result, failure
-from ...host import Call
-from ...task import Task
+from ...bls.caller import ModelCall
+from ...scheduling.task import Task
 from .errors import TritonModelException
 from .responses import InferenceResponse, ResponseIterator, as_parameters
 from .runtime import Runtime
@@ -189,7 +189,7 @@ class InferenceRequest:
         except BatchlineError as error:
             return ResponseIterator(error)
 
-    def _call(self) -> Call:
+    def _call(self) -> ModelCall:
         if self._model is None:
             raise TritonModelException(
                 "this request was passed to execute; make a new InferenceRequest to call a model"
@@ -204,7 +204,7 @@ class InferenceRequest:
         owner = self._task or (tasks[0] if len(tasks) == 1 else None)
         if owner and owner.span:
             fields["traceparent"] = str(owner.span)
-        return Call(self._model, inputs, fields, tasks)
+        return ModelCall(self._model, inputs, fields, tasks)
 
 
 _FIELDS = (

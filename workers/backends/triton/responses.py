@@ -11,7 +11,7 @@ from ....core.errors import BatchlineError
 from ....core.messages import Result, failure
 from ....core.names import brief
 from ....core.tensor import to_array
-from ...host import Replies
+from ...bls.caller import Replies
 from .errors import TritonError, TritonModelException, to_triton
 from .tensors import Tensor
 

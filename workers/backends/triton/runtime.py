@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ....core.tensor import Array, Tensor, to_array
-from ...host import Host
+from ...bls.caller import ModelCaller
+from ...runners.streams import ResponseStream
+from ...scheduling.task import Task
 from ...spec import InstanceSpec
-from ...streams import Stream
-from ...task import Task
 from .errors import TritonModelException
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Runtime:
     #: The model's own `InferenceRequest`.
     request_class: type["InferenceRequest"]
 
-    def __init__(self, spec: InstanceSpec, host: Host) -> None:
+    def __init__(self, spec: InstanceSpec, host: ModelCaller) -> None:
         self.spec, self.host = spec, host
         #: Makes the array of an input.
         self.to_array: Callable[[Tensor], Array] = to_array
@@ -30,11 +30,13 @@ class Runtime:
         #: What a model that is not decoupled is running.
         self.batch: Sequence[Task] = ()
         #: What a decoupled one is running, in this thread or coroutine and in all.
-        self._own: ContextVar[Sequence[Stream]] = ContextVar("streams", default=())
-        self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        self._own: ContextVar[Sequence[ResponseStream]] = ContextVar("streams", default=())
+        self._streams: weakref.WeakValueDictionary[int, ResponseStream] = (
+            weakref.WeakValueDictionary()
+        )
 
     @contextlib.contextmanager
-    def serving(self, streams: Sequence[Stream]) -> Iterator[None]:
+    def serving(self, streams: Sequence[ResponseStream]) -> Iterator[None]:
         self._streams.update({id(stream): stream for stream in streams})
         token = self._own.set(streams)
         try:

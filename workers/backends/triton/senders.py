@@ -6,8 +6,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ...streams import Stream
-from ...task import Task
+from ...runners.streams import ResponseStream
+from ...scheduling.task import Task
 from .errors import TritonError, TritonModelException
 from .responses import InferenceResponse
 
@@ -38,7 +38,7 @@ class ResponseSender(ABC):
 class StreamSender(ResponseSender):
     """A decoupled model's. `send` waits while the reader is behind."""
 
-    def __init__(self, stream: Stream, send: Callable[[object, bool], None]) -> None:
+    def __init__(self, stream: ResponseStream, send: Callable[[object, bool], None]) -> None:
         super().__init__(stream.task)
         self._stream, self._forward = stream, send
 

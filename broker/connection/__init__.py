@@ -1,0 +1,1 @@
+"""Reaching Redis: its address, connections, Sentinel and Cluster, and the embedded server."""

@@ -1,0 +1,159 @@
+"""A role's blocking connection to Redis, and its view of Redis's clock."""
+
+import logging
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import redis
+
+from ...core.errors import ConfigError, Unavailable
+from ..keys import ModelKeys, RegistryKeys
+from ..lua import Argument, Command, Script
+from .address import Address, Node
+from .pools import ConnectionPool
+from .resp import Blocking
+from .topology import Topology
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+#: What the blocking side of `broker/` raises, for the folders that may not import redis-py.
+RedisError = redis.RedisError
+
+#: How long to leave a Redis alone after it has failed.
+RETRY_PAUSE_S = 0.2
+
+_CLOCK_REFRESH_S = 60.0
+
+
+class RedisClient:
+    """Safe to share between threads. Raises `redis.RedisError`.
+
+    It follows a cluster's redirections, but never repeats a command that may have run.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.registry_keys = RegistryKeys(address.namespace)
+        self._pool = ConnectionPool(address)
+        self._topology = Topology(address, self._pool.cut)
+        weakref.finalize(self, self._topology.close)
+        self._clock_offset_s = time.time() - time.monotonic()
+        self._clock_read_s = -math.inf
+
+    def model_keys(self, model: str) -> ModelKeys:
+        return ModelKeys(self.address.namespace, model)
+
+    def call(self, *command: Argument) -> Any:
+        """One command, and its reply as RESP2 gives it. Its first key says where it goes."""
+        detours = 0
+        while True:
+            node = self._topology.locate((command,))
+            try:
+                return self.call_at(node, command)
+            except redis.RedisError as error:
+                if (pause_s := self._topology.detour(error, node, detours)) is None:
+                    raise
+            detours += 1
+            time.sleep(pause_s)
+
+    def call_at(self, node: Node, command: Command) -> Any:
+        """For a command that is about one server."""
+        connection = self._pool.take(node)
+        try:
+            connection.send(command)
+            return connection.read()
+        except redis.ReadOnlyError:
+            connection.disconnect()  # The server's name may lead to the new master by now.
+            raise
+        finally:
+            self._pool.give_back(connection)
+
+    def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument] = ()) -> Any:
+        try:
+            return self.call(*script.by_hash(keys, arguments))
+        except redis.exceptions.NoScriptError:
+            return self.call(*script.by_source(keys, arguments))
+
+    def insist(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
+        """Repeat an action that is safe to repeat until Redis takes it."""
+        complained = False
+        while True:
+            try:
+                return action()
+            except redis.RedisError as error:
+                if give_up():
+                    raise
+                if not complained:
+                    log.warning("%s; waiting for it", describe_fault(self.address, error))
+                    complained = True
+                time.sleep(RETRY_PAUSE_S)
+
+    def dedicated_connection(self, key: str = "") -> Blocking:
+        """One outside the pool, for reads that block.
+
+        Each time that it connects, it is to the `node` that has this key, or else the registry.
+        """
+        return self._pool.make(lambda: self._topology.locate([(key,)]))
+
+    def now(self) -> float:
+        """Seconds on Redis's clock, which all roles share however their own clocks are set."""
+        return time.monotonic() + self._clock_offset_s
+
+    def refresh_clock(self) -> None:
+        if time.monotonic() - self._clock_read_s > _CLOCK_REFRESH_S:
+            # A reading is wrong by up to half of its round trip, so keep the quickest of a few.
+            _, self._clock_offset_s = min(self._read_clock() for _ in range(5))
+            self._clock_read_s = time.monotonic()
+
+    def _read_clock(self) -> tuple[float, float]:
+        before = time.monotonic()
+        seconds, microseconds = self.call("TIME")
+        after = time.monotonic()
+        return after - before, int(seconds) + int(microseconds) / 1e6 - (before + after) / 2
+
+    def check_server(self) -> None:
+        """Refuse a Redis that cannot work, and warn about one that can lose work."""
+        try:
+            reports = {node: self.call_at(node, ("INFO",)) for node in self._topology.masters()}
+            self.refresh_clock()
+        except redis.RedisError as error:
+            raise Unavailable(describe_fault(self.address, error)) from None
+        for node, report in reports.items():
+            info = dict(line.split(":", 1) for line in report.decode().splitlines() if ":" in line)
+            self._check_info(f"{node.host}:{node.port}" if node.port else node.host, info)
+
+    def _check_info(self, place: str, info: dict[str, str]) -> None:
+        version = info.get("redis_version", "7")
+        if int(version.partition(".")[0]) < 7:
+            raise ConfigError(f"Redis at {place} is version {version}; 7.0 is the least")
+        mode = info.get("redis_mode") or info.get("server_mode")
+        if mode == "sentinel":
+            raise ConfigError(f"{place} is a Sentinel; use a redis+sentinel:// URL")
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            log.warning(
+                "Redis at %s has the maxmemory-policy %s, which can drop work; set noeviction",
+                place,
+                policy,
+            )
+
+    def close(self) -> None:
+        self._topology.close()
+        self._pool.close()
+
+
+def describe_fault(address: Address, error: BaseException) -> str:
+    reason = str(error) or "it did not answer"
+    if "unknown command" in reason:  # A server repeats the arguments, even those of AUTH.
+        reason = reason.partition(", with args")[0]
+    return f"cannot use Redis at {address}: {reason}"
+
+
+def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:
+    """RESP2 gives maps as a flat list of names and values."""
+    items = iter(flat)
+    return dict(zip(items, items))  # noqa: B905 (`strict` triples the cost)

@@ -1,0 +1,156 @@
+"""The busiest exchanges with Redis, straight through hiredis.
+
+redis-py connects, logs in and names the errors. Its own path for a command costs several times
+what the command does.
+"""
+
+import asyncio
+import select
+import socket
+from collections.abc import Sequence
+from operator import length_hint
+from typing import Any
+
+import hiredis
+import redis
+from redis._parsers.base import BaseParser
+
+from ...core.tensor import LARGE_BYTES
+from ..lua import Command
+
+#: In a command with more, looking for a large one would cost more than it could save.
+_FEW_ARGUMENTS = 64
+_READ_BYTES = 2**18
+
+
+def pack(commands: Sequence[Command]) -> list[bytes]:
+    """What to write, in order. A large argument is sent from where it is, with no copy."""
+    parts: list[bytes] = []
+    for command in commands:
+        if len(command) > _FEW_ARGUMENTS or max(map(length_hint, command)) <= LARGE_BYTES:
+            parts.append(hiredis.pack_command(command))
+            continue
+        parts.append(b"*%d\r\n" % len(command))
+        for item in command:
+            data = item if isinstance(item, bytes) else str(item).encode()
+            parts += b"$%d\r\n" % len(data), data, b"\r\n"
+    return parts
+
+
+def _new_reader() -> Any:
+    return hiredis.Reader(protocolError=redis.ConnectionError, replyError=BaseParser.parse_error)
+
+
+class Exchanger(asyncio.Protocol):
+    """Takes over a transport that redis-py has set up, for one exchange at a time."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._theirs = transport, transport.get_protocol()
+        self._loop, self._reader = asyncio.get_running_loop(), _new_reader()
+        self._replies: list[Any] = []
+        self._wanted = 0
+        self._done: asyncio.Future[list[Any]] | None = None
+        self.is_open = True
+        transport.set_protocol(self)
+
+    async def exchange(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
+        """After any exception, replies may be left unread, so it must be closed."""
+        self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
+        self._transport.writelines(pack(commands))
+        timer = self._loop.call_later(timeout_s, self._fail, TimeoutError())
+        try:
+            return await self._done
+        finally:
+            timer.cancel()
+
+    def abort(self) -> None:
+        self.is_open = False
+        self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not False:
+                if isinstance(reply, Exception):
+                    raise reply
+                self._replies.append(reply)
+        except redis.RedisError as error:
+            self._fail(error)
+        if len(self._replies) == self._wanted and self._done and not self._done.done():
+            self._done.set_result(self._replies)
+
+    def eof_received(self) -> None:
+        self._fail(redis.ConnectionError("Connection closed by server."))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(redis.ConnectionError(str(error or "Connection closed by server.")))
+        self._theirs.connection_lost(None)
+
+    def _fail(self, error: Exception) -> None:
+        self.is_open = False
+        if self._done is not None and not self._done.done():
+            self._done.set_exception(error)
+
+
+class Blocking:
+    """Sends and reads for one of redis-py's blocking connections. Raises `redis.RedisError`."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self._socket: socket.socket | None = None
+        self._buffer = bytearray(_READ_BYTES)
+        self._reader, self._poller = _new_reader(), select.poll()
+
+    def fileno(self) -> int:
+        return self._connected().fileno()
+
+    def send(self, command: Command) -> None:
+        connected = self._connected()
+        try:
+            for part in pack((command,)):
+                connected.sendall(part)
+        except BaseException as error:
+            raise self._broken(error) from None
+
+    def read(self) -> Any:
+        connected, reader = self._connected(), self._reader
+        try:
+            while (reply := reader.gets()) is False:
+                if not (size := connected.recv_into(self._buffer)):
+                    raise redis.ConnectionError("Connection closed by server.")
+                reader.feed(self._buffer, 0, size)
+        except BaseException as error:
+            raise self._broken(error) from None
+        if not isinstance(reply, Exception):
+            return reply
+        try:
+            raise self._broken(reply) if isinstance(reply, redis.ConnectionError) else reply
+        finally:
+            del reply  # Or a cycle would keep every caller's frame, and the tensors in them.
+
+    def can_read(self, timeout_s: float = 0.0) -> bool:
+        """With no reply due, this means that the server has hung up."""
+        return bool(self._poller.poll(timeout_s * 1000))
+
+    @property
+    def is_connected(self) -> bool:
+        return self._socket is not None
+
+    def disconnect(self) -> None:
+        self._socket = None
+        self.connection.disconnect()
+
+    def _connected(self) -> socket.socket:
+        if self._socket is None:
+            self.connection.connect()
+            self._socket = connected = self.connection._get_socket()
+            self._reader, self._poller = _new_reader(), select.poll()
+            self._poller.register(connected, select.POLLIN)
+        assert self._socket is not None
+        return self._socket
+
+    def _broken(self, error: BaseException) -> BaseException:
+        self.disconnect()
+        if isinstance(error, TimeoutError):
+            return redis.TimeoutError("it did not answer")
+        return redis.ConnectionError(str(error)) if isinstance(error, OSError) else error

@@ -1,0 +1,236 @@
+"""Which server has a key: the only one, the master that Sentinels name, or a cluster's node.
+
+redis-py's own Sentinel and Cluster clients repeat writes blindly, and stay with a silent master
+until their reads time out.
+"""
+
+import binascii
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import redis
+from redis import exceptions
+
+from ..keys import RegistryKeys
+from ..lua import Command
+from .address import Address, Node
+
+log = logging.getLogger(__name__)
+
+_SLOTS = 16384
+_POLL_S = 0.5
+_LEAST_POLL_S = 0.1
+_ANSWER_TIMEOUT_S = 2.0
+_MAX_DETOURS = 100
+_MIGRATION_PAUSE_S = 0.02
+_OUTAGES = (
+    OSError,
+    exceptions.ConnectionError,  # LOADING is one.
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterDownError,
+    exceptions.AskError,
+    exceptions.TryAgainError,
+)
+
+
+class _SlotMap(NamedTuple):
+    #: The first slot, the last slot, and their master.
+    ranges: Sequence[tuple[int, int, Node]]
+    #: Whom to ask next time, besides those in the URL.
+    others: Sequence[Node] = ()
+    epoch: int = 0
+
+
+class Topology:
+    """Safe to share between threads. Once it is in use, a thread keeps it up to date.
+
+    That thread calls `on_demotion` with each server that is no longer a master.
+    """
+
+    def __init__(self, address: Address, on_demotion: Callable[[Node], None]) -> None:
+        self._address, self._on_demotion = address, on_demotion
+        self._registry = RegistryKeys(address.namespace).models
+        self._only = address.nodes[0] if address.kind in ("single", "unix") else None
+        self._view = _SlotMap(())
+        self._by_slot: dict[int, Node] = {}
+        self._sources = list(address.nodes)
+        self._connections: dict[Node, Any] = {}
+        self._lock = threading.Lock()
+        self._doubted = threading.Event()
+        self._closed: threading.Event | None = None
+
+    def known(self, commands: Iterable[Command]) -> Node | None:
+        """Where these go, if that takes no IO. Those that have no key go to the registry's."""
+        if self._only:
+            return self._only
+        by_slot, slot = self._by_slot, self._slot(commands)
+        if slot not in by_slot:
+            for first, last, node in self._view.ranges:
+                if first <= slot <= last:
+                    by_slot[slot] = node
+        return by_slot.get(slot)
+
+    def locate(self, commands: Sequence[Command]) -> Node:
+        """Blocks if it has to ask."""
+        if not self._only and not self._view.ranges:
+            self._start()
+        if node := self.known(commands):
+            return node
+        raise exceptions.ClusterDownError(f"no node serves slot {self._slot(commands)}")
+
+    def masters(self) -> list[Node]:
+        if self._only:
+            return [self._only]
+        return sorted({node for *_, node in self._view.ranges or self._start().ranges})
+
+    def detour(self, error: redis.RedisError, node: Node, detours: int) -> float | None:
+        """Take note of a fault. If the command has not run and should go again: after how long."""
+        if self._only:
+            if isinstance(error, exceptions.MovedError):
+                raise redis.ResponseError("it is a cluster's node; use a redis+cluster:// URL")
+            return None
+        if isinstance(error, exceptions.MovedError):
+            self._by_slot[error.slot_id] = Node(error.host or node.host, error.port)
+        if is_outage(error):
+            self._doubted.set()
+        # Scripts need all of a slot's keys in one place, so ASK too means waiting for the move.
+        if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+            return min(detours, 1) * _MIGRATION_PAUSE_S if detours < _MAX_DETOURS else None
+        return None
+
+    def close(self) -> None:
+        """Using it again starts afresh."""
+        if self._closed is not None:
+            self._closed.set()
+            self._doubted.set()
+        self._view, self._by_slot, self._closed = _SlotMap(()), {}, None
+
+    def _slot(self, commands: Iterable[Command]) -> int:
+        keys = (a for command in commands for a in command if _is_key(a))
+        key = next(keys, self._registry)
+        assert isinstance(key, str | bytes)
+        text = key if isinstance(key, str) else key.decode()
+        return slot_of(text[1 : text.find("}")])
+
+    def _start(self) -> _SlotMap:
+        with self._lock:
+            if not self._view.ranges:
+                try:
+                    self._view = self._survey()
+                finally:
+                    self._hang_up()
+            if self._closed is None:
+                self._closed = closed = threading.Event()
+                threading.Thread(
+                    target=self._watch, args=(closed,), name="redis-topology", daemon=True
+                ).start()
+            return self._view
+
+    def _watch(self, closed: threading.Event) -> None:
+        while not closed.wait(_LEAST_POLL_S):
+            doubted = self._doubted.wait(_POLL_S - _LEAST_POLL_S)
+            self._doubted.clear()
+            with self._lock, contextlib.suppress(redis.RedisError):  # Callers report outages.
+                if doubted:  # The one that we ask may be cut off from the others.
+                    self._sources.append(self._sources.pop(0))
+                if not closed.is_set() and (view := self._survey()) and not closed.is_set():
+                    self._adopt(view)
+        with self._lock:
+            self._hang_up()
+
+    def _adopt(self, view: _SlotMap) -> None:
+        before, self._view = self._view, view
+        used = {node for *_, node in before.ranges}.union(list(self._by_slot.values()))
+        self._by_slot = {}
+        for node in used - {node for *_, node in view.ranges}:
+            log.info("Redis at %s:%d is no longer a master", *node)
+            self._on_demotion(node)
+
+    def _survey(self) -> _SlotMap:
+        """The first answer that is not older than what is known; or else the newest."""
+        views, faults = [], []
+        for source in list(self._sources):
+            try:
+                views.append(self._ask(source))
+                if views[-1].epoch >= self._view.epoch:
+                    break
+            except redis.RedisError as error:
+                faults.append(error)
+            self._sources.append(self._sources.pop(0))
+        if not views:
+            raise min(faults, key=is_outage)  # A refusal says more than a silence.
+        view = max(views, key=lambda view: view.epoch)
+        wanted = [*self._address.nodes, *view.others]
+        self._sources = list(dict.fromkeys([s for s in self._sources if s in wanted] + wanted))
+        return view
+
+    def _ask(self, source: Node) -> _SlotMap:
+        address, is_sentinel = self._address, self._address.kind == "sentinel"
+        if source not in self._connections:
+            self._hang_up()
+            self._connections[source] = (redis.SSLConnection if address.tls else redis.Connection)(
+                **connection_settings(address, source, _ANSWER_TIMEOUT_S, sentinel=is_sentinel)
+            )
+        connection = self._connections[source]
+
+        def call(*command: str) -> Any:
+            connection.send_command(*command)
+            return connection.read_response()
+
+        if not is_sentinel:
+            return _cluster_view(call("CLUSTER", "SLOTS"), source)
+        # The epoch first, so that it is never newer than the address that it goes with.
+        about = call("SENTINEL", "MASTER", address.service)
+        epoch = int(about[about.index(b"config-epoch") + 1])
+        if not (master := call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service)):
+            raise redis.ConnectionError(f"the Sentinel knows no master {address.service!r}")
+        return _SlotMap([(0, _SLOTS - 1, Node(master[0].decode(), int(master[1])))], epoch=epoch)
+
+    def _hang_up(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].disconnect()
+
+
+def connection_settings(
+    address: Address, node: Node, timeout_s: float, *, sentinel: bool = False
+) -> dict[str, Any]:
+    """For a connection of redis-py's. It has no retries, which would repeat writes."""
+    place = {"path": node.host} if address.kind == "unix" else node._asdict()
+    timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+    login = address.sentinel_options if sentinel else address.options
+    return {"protocol": 2, "driver_info": None, **place, **timeouts, **login}
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the fault is of a kind that a restart or a failover causes, and then cures."""
+    if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
+        return False
+    return isinstance(error, _OUTAGES) or str(error).startswith(
+        ("UNBLOCKED", "NOREPLICAS", "BUSY ")
+    )
+
+
+@functools.lru_cache(4096)
+def slot_of(tag: str) -> int:
+    return binascii.crc_hqx(tag.encode(), 0) % _SLOTS
+
+
+def _is_key(argument: object) -> bool:
+    return isinstance(argument, str | bytes) and argument[:1] in ("{", b"{")
+
+
+def _cluster_view(slots: list[Any], source: Node) -> _SlotMap:
+    def node(host: bytes | None, port: int, *_: object) -> Node:
+        return Node(host.decode() if host and host != b"?" else source.host, port)
+
+    if not slots:
+        raise exceptions.ClusterDownError("the cluster has no slots assigned")
+    return _SlotMap(
+        [(first, last, node(*master)) for first, last, master, *_ in slots],
+        [node(*member) for _, _, *members in slots for member in members],
+    )

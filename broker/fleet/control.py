@@ -1,0 +1,49 @@
+"""Explicit model control: which models the fleet has been told to load or unload."""
+
+import dataclasses
+import json
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .. import lua
+from ..connection.client import RedisClient, as_dict
+
+_WITHDRAW = lua.Script("withdraw_order")
+
+
+@dataclass(frozen=True)
+class Order:
+    load: bool
+    #: A configuration in Triton's JSON form, to use in place of the model's own.
+    config: str | None = None
+    #: Nobody asked for the model by name: it came as a step of an ensemble.
+    implied: bool = False
+    #: New with each order, so that workers can say which one they have carried out.
+    revision: str = field(default_factory=lambda: secrets.token_hex(8))
+    given_s: float = field(default_factory=time.time)
+
+
+def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True) -> None:
+    records = [
+        part for name, o in orders.items() for part in (name, json.dumps(dataclasses.asdict(o)))
+    ]
+    keys = (_key(broker), broker.registry_keys.changes)
+    broker.run(lua.REGISTER, keys, (int(replace), *records))
+
+
+def read_orders(broker: RedisClient) -> dict[str, Order]:
+    records = as_dict(broker.call("HGETALL", _key(broker)))
+    return {name.decode(): Order(**json.loads(record)) for name, record in records.items()}
+
+
+def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> None:
+    """Go back to the order before it, unless a later one has come."""
+    record = json.dumps(dataclasses.asdict(before)) if before else ""
+    keys = (_key(broker), broker.registry_keys.changes)
+    broker.run(_WITHDRAW, keys, (name, order.revision, record))
+
+
+def _key(broker: RedisClient) -> str:
+    return f"{{{broker.address.namespace}}}:wanted"

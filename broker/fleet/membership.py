@@ -1,0 +1,157 @@
+"""Who is alive. Each worker and coordinator holds a lease, renewed by a thread of its own."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import redis
+
+from .. import lua
+from ..connection.client import RETRY_PAUSE_S, RedisClient
+
+log = logging.getLogger(__name__)
+
+_LONGEST_RENEWAL_S = 2.0
+STARTING, SERVING, DRAINING = "starting", "serving", "draining"
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    #: A worker's instances by id, each with its `model`, `version` and whether it is `ready`.
+    instances: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Where workers reach a coordinator.
+    endpoint: dict[str, str] | None = None
+    #: `starting`, `serving` or `draining`.
+    state: str = SERVING
+    #: The models in a worker's repository, with their version folders.
+    index: dict[str, list[int]] = field(default_factory=dict)
+    #: Only under explicit model control: for each model, the revision of the last order that the
+    #: worker carried out, and the error if that failed.
+    outcomes: dict[str, list[Any]] | None = None
+    #: The models that have ready instances, of which none has reached this coordinator.
+    out_of_reach: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    members: tuple[Member, ...] = ()
+
+    def consumers(self) -> set[str]:
+        """The names that may hold work: a coordinator's is its id, and so is an instance's."""
+        return {member.id for member in self.members} | self.instances()
+
+    def instances(self) -> set[str]:
+        return {name for member in self.members for name in member.instances}
+
+    def ready_models(self) -> set[str]:
+        serving = (member for member in self.members if member.state == SERVING)
+        return {i["model"] for member in serving for i in member.instances.values() if i["ready"]}
+
+    def endpoints(self) -> dict[str, dict[str, str]]:
+        return {member.id: member.endpoint for member in self.members if member.endpoint}
+
+    def versions(self, model: str) -> set[int]:
+        return {
+            instance["version"]
+            for member in self.members
+            for instance in member.instances.values()
+            if instance["model"] == model
+        }
+
+
+def new_id(role: str) -> str:
+    """Never reused, so nothing that a dead process left behind is taken for a new one's."""
+    return f"{role}-{secrets.token_hex(6)}"
+
+
+def read_fleet(broker: RedisClient) -> Fleet:
+    """Members that have died are among them until a live one has noticed."""
+    records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
+    known = [field.name for field in dataclasses.fields(Member)]  # A newer release may have more.
+    return Fleet(tuple(Member(**{n: r[n] for n in known if n in r}) for r in records))
+
+
+def read_live_fleet(broker: RedisClient) -> Fleet:
+    """Only those whose leases hold, even if nobody is left to remove the others."""
+    broker.refresh_clock()
+    members = read_fleet(broker).members
+    live = broker.call("ZRANGEBYSCORE", broker.registry_keys.leases, broker.now() * 1000, "+inf")
+    return Fleet(tuple(member for member in members if member.id.encode() in live))
+
+
+def end_all_leases(broker: RedisClient) -> None:
+    """For a Redis that has just been started, and whose members cannot have outlived it."""
+    broker.call("DEL", broker.registry_keys.members, broker.registry_keys.leases)
+
+
+class Lease:
+    """Keeps a member registered. The callbacks run on the lease's thread, and may use Redis.
+
+    `on_change` is called whenever the registry has changed, and `on_renewal` after every renewal.
+    """
+
+    def __init__(
+        self,
+        broker: RedisClient,
+        member: Member,
+        duration_s: float,
+        on_change: Callable[[Fleet], None],
+        on_renewal: Callable[[], None],
+    ) -> None:
+        self._broker, self._member, self._duration_s = broker, member, duration_s
+        self._on_change, self._on_renewal = on_change, on_renewal
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+
+    def start(self) -> None:
+        self.update(self._member)
+        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+
+    def update(self, member: Member) -> None:
+        """Publish a new description now, or else with the next renewal that Redis takes."""
+        self._member = member
+        with contextlib.suppress(redis.RedisError):
+            self._renew()
+
+    def end(self) -> None:
+        self._ended.set()
+        self.update(self._member)
+
+    def _renew(self) -> bytes:
+        keys = self._broker.registry_keys
+        with self._lock:  # Or an older description could overtake a newer one.
+            record = json.dumps(dataclasses.asdict(self._member))
+            duration_ms = 0 if self._ended.is_set() else round(self._duration_s * 1000)
+            revision: bytes = self._broker.run(
+                lua.RENEW,
+                (keys.members, keys.leases, keys.changes),
+                (self._member.id, record, duration_ms),
+            )
+        return revision
+
+    def _keep(self) -> None:
+        seen, failing = b"", False
+        interval_ms = max(1, round(min(self._duration_s / 4, _LONGEST_RENEWAL_S) * 1000))
+        changes = self._broker.registry_keys.changes
+        while not self._ended.is_set():
+            try:
+                revision = self._renew()
+                if revision != seen:
+                    self._on_change(read_fleet(self._broker))
+                    seen = revision
+                self._on_renewal()
+                self._broker.call("XREAD", "BLOCK", interval_ms, "STREAMS", changes, seen)
+                failing = False
+            except Exception as error:  # Whatever went wrong, this thread must not end.
+                if not failing and not self._ended.is_set():
+                    unexpected = not isinstance(error, redis.RedisError)
+                    log.warning("cannot renew the lease: %s", error, exc_info=unexpected)
+                failing = True
+                self._ended.wait(RETRY_PAUSE_S)

@@ -1,0 +1,99 @@
+"""What the registry said at one moment, and what follows from that about health."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ...core.config import ModelConfig
+from ...core.errors import NotFound
+from ...core.names import brief, suggest
+from .membership import SERVING, Fleet, Member
+
+
+class FleetView:
+    def __init__(self, registered: Mapping[str, ModelConfig], fleet: Fleet) -> None:
+        self.fleet = fleet
+        #: An ensemble is not loaded while one of its steps is not.
+        self.models = {
+            name: registered[name] for name in sorted(registered) if _is_whole(name, registered)
+        }
+        serving = [member for member in fleet.members if member.state == SERVING]
+        self.workers: list[Member] = [member for member in serving if not member.endpoint]
+        self._coordinators = [member for member in serving if member.endpoint]
+        self._running = {
+            (instance["model"], instance["version"])
+            for worker in self.workers
+            for instance in worker.instances.values()
+            if instance["ready"]
+        }
+
+    def model(self, name: str, version: int | None = None) -> ModelConfig:
+        """Raises `NotFound`."""
+        if (config := self.models.get(name)) is None:
+            if self.is_on_disk(name):
+                raise NotFound(f"model {name!r} is not loaded")
+            raise NotFound(f"there is no model {brief(name)}; {suggest(name, self.models)}")
+        config.resolve_version(version)
+        return config
+
+    def obstacle(self, name: str, version: int | None = None) -> str | None:
+        """Why a request for this model would not be run now, if it would not."""
+        try:
+            config = self.model(name, version)
+        except NotFound as error:
+            return str(error)
+        if not config.is_ensemble:
+            version = config.resolve_version(version)
+            running = (name, version) in self._running
+            return None if running else f"{config} version {version} has no live instance"
+        if not self._coordinators:
+            return f"{config} has no live coordinator"
+        steps = set(self.steps(name))
+        if all(steps.intersection(member.out_of_reach) for member in self._coordinators):
+            return f"{config} has no coordinator that all of its steps' instances have reached"
+        return next(filter(None, (self.obstacle(s.model, s.version) for s in config.steps)), None)
+
+    def steps(self, name: str) -> Iterator[str]:
+        """The models in an ensemble, at any depth."""
+        for step in self.models[name].steps if name in self.models else ():
+            yield step.model
+            yield from self.steps(step.model)
+
+    def is_on_disk(self, name: str) -> bool:
+        return any(name in worker.index for worker in self.workers)
+
+    def server_obstacle(self) -> str | None:
+        """Models that no live worker's repository has are left over, and do not count."""
+        if not self.workers:
+            return "no worker is serving"
+        offered = {name for worker in self.workers for name in worker.index} & self.models.keys()
+        versions = ((name, v) for name in sorted(offered) for v in self.models[name].versions)
+        return next(filter(None, (self.obstacle(*version) for version in versions)), None)
+
+    def index(self) -> Iterator["IndexEntry"]:
+        on_disk: dict[str, set[int]] = {name: set() for name in self.models}
+        for worker in self.workers:
+            for name, versions in worker.index.items():
+                on_disk.setdefault(name, set()).update(versions)
+        for name in sorted(on_disk):
+            if (config := self.models.get(name)) is None:
+                outcomes = (worker.outcomes or {} for worker in self.workers)
+                errors = [outcome[name][1] for outcome in outcomes if name in outcome]
+                reason = next(filter(None, errors), "unloaded")
+                versions_known = sorted(on_disk[name]) or [1] if errors else [None]
+                yield from (IndexEntry(name, version, reason) for version in versions_known)
+            for version in config.versions if config else ():
+                yield IndexEntry(name, version, self.obstacle(name, version))
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    name: str
+    #: None for a model that was never asked for.
+    version: int | None
+    obstacle: str | None
+
+
+def _is_whole(name: str, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()) -> bool:
+    if name not in models or name in path:
+        return False
+    return all(_is_whole(step.model, models, (*path, name)) for step in models[name].steps)

@@ -1,0 +1,99 @@
+"""Numbers a sender's calls of the admit script, and so learns what Redis has lost.
+
+Redis keeps the number and the reply of each sender's latest call. A call that is repeated gets
+that reply again. A number lower than the sender has seen means that the calls after it are gone.
+"""
+
+import math
+from collections.abc import Sequence
+
+from ...core.errors import Unavailable
+from ..lua import Argument
+from .routing import Admission, admit_arguments
+
+#: How often a sender that waits makes sure that Redis still has its calls and its inbox.
+AUDIT_S = 1.0
+
+#: The first is an inbox's life. The second need only outlast the repeats of a call.
+_WAITING_TTL_S, _IDLE_TTL_S = 600, 30
+_REMEMBERED_SEQUENCES = 16384
+_INBOX_GONE = -1
+
+
+class AdmitLog:
+    """One call at a time: `begin`, and then `confirm`, `rewind` or `give_up`."""
+
+    def __init__(self, name: str, outage_timeout_s: float) -> None:
+        self._name, self._idle_ttl_s = name, _IDLE_TTL_S + math.ceil(outage_timeout_s)
+        self._number = self._confirmed = 0
+        self._has_inbox = self._opening = False
+        self._audited_s = self._expires_s = self._next_expires_s = -math.inf
+        #: The call that had each sequence's latest request.
+        self._sequences: dict[str, int] = {}
+        #: Those that lack a request, or may. Their next one says so.
+        self._broken: set[str] = set()
+
+    def needs_audit(self, now_s: float) -> bool:
+        """If so, make a call even though there is nothing to admit."""
+        return now_s - self._audited_s >= AUDIT_S
+
+    def begin(self, admissions: list[Admission], now_s: float, *, waiting: bool) -> list[Argument]:
+        """The script's arguments. `waiting` is whether anything is expected in the inbox."""
+        self._number += 1
+        inbox = ""
+        if waiting and (not self._has_inbox or self.needs_audit(now_s)):
+            inbox, self._audited_s = "check" if self._has_inbox else "open", now_s
+        if self._broken:
+            self._mark_gaps(admissions)
+        ttl_s = _WAITING_TTL_S if waiting or self._sequences else self._idle_ttl_s
+        self._next_expires_s, self._opening = now_s + ttl_s, inbox == "open"
+        return admit_arguments(
+            admissions, (self._name, self._number, self._confirmed, ttl_s, inbox)
+        )
+
+    def confirm(self, admissions: Sequence[Admission], verdicts: Sequence[object]) -> None:
+        self._confirmed = number = self._number
+        self._expires_s = self._next_expires_s
+        self._has_inbox |= self._opening
+        for admission, verdict in zip(admissions, verdicts, strict=True):
+            if type(verdict) is bytes:
+                admission.call, admission.entry = number, verdict
+                if admission.extras and (name := admission.extras.get("sequence")):
+                    self._broken.discard(name)
+                    self._remember(name, number)
+
+    def rewind(self, reply: int, now_s: float) -> int:
+        """The script has admitted nothing. Returns the last call that can still be answered."""
+        self._has_inbox = False
+        if reply != _INBOX_GONE:
+            if now_s < self._expires_s:  # Or else the number has only expired.
+                self._broken.update(name for name, at in self._sequences.items() if at > reply)
+            self._sequences = {name: min(at, reply) for name, at in self._sequences.items()}
+            self._confirmed = reply
+        return max(reply, 0)
+
+    def give_up(self, admissions: Sequence[Admission]) -> None:
+        """Nobody knows whether the call has run."""
+        for admission in admissions:
+            if name := admission.extras.get("sequence"):
+                self._remember(name, 0)
+                self._broken.add(name)
+
+    def _mark_gaps(self, admissions: Sequence[Admission]) -> None:
+        marked = set()
+        for admission in admissions:
+            if (name := admission.extras.get("sequence")) in self._broken and name not in marked:
+                marked.add(name)
+                admission.extras["lost"] = None if admission.extras["starts"] else "1"
+
+    def _remember(self, name: str, number: int) -> None:
+        self._sequences.pop(name, None)
+        self._sequences[name] = number
+        if len(self._sequences) > _REMEMBERED_SEQUENCES:
+            oldest = next(iter(self._sequences))
+            del self._sequences[oldest]
+            self._broken.discard(oldest)
+
+
+def lost(model: str) -> Unavailable:
+    return Unavailable(f"model {model!r}: Redis has lost the request or its responses")

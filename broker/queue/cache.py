@@ -1,0 +1,58 @@
+"""A model's response cache, which the whole fleet shares. If Redis fails, it just misses."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import redis
+
+from ...core import wire
+from ...core.messages import Request, Result
+from .. import lua
+from ..connection.client import RedisClient
+from ..keys import ModelKeys
+
+MAX_CACHE_BYTES = 64 * 2**20
+
+_TTL_S = 3600
+_MAX_CALL_ITEMS = 256
+
+
+class ResponseCache:
+    def __init__(
+        self, broker: RedisClient, keys: ModelKeys, fingerprint: str, version: int
+    ) -> None:
+        self._broker, self._keys, self._version = broker, keys, version
+        self._salt = f"{fingerprint} {version}"
+
+    def digest(self, request: Request) -> bytes:
+        """Of all that a model may answer by, except the request's id."""
+        inputs, parameters = sorted(request.inputs.items()), sorted(request.parameters.items())
+        content = (self._salt, inputs, sorted(request.outputs), parameters)
+        return hashlib.sha256(wire.pack(content)).digest()
+
+    def look_up(self, digests: Sequence[bytes]) -> list[Result | None]:
+        try:
+            found = self._broker.call("HMGET", self._keys.cache, *digests) if digests else []
+            now_ms = round(self._broker.now() * 1000)
+            uses = [p for d, hit in zip(digests, found, strict=True) if hit for p in (now_ms, d)]
+            if uses:
+                self._broker.call("ZADD", self._keys.cache_uses, "XX", *uses)
+        except redis.RedisError:
+            return [None] * len(digests)
+        return [hit and self._result(*wire.unpack(hit)) for hit in found]
+
+    def store(self, entries: Iterable[tuple[bytes, Result]]) -> None:
+        """Errors are not kept, nor a response that would push out much of the rest."""
+        pairs = [
+            (digest, wire.pack((result.outputs, result.parameters)))
+            for digest, result in entries
+            if result.error is None and result.size <= MAX_CACHE_BYTES // 16
+        ]
+        for start in range(0, len(pairs), _MAX_CALL_ITEMS):
+            flat = [part for pair in pairs[start : start + _MAX_CALL_ITEMS] for part in pair]
+            with contextlib.suppress(redis.RedisError):
+                self._broker.run(lua.CACHE, self._keys.anchor, (MAX_CACHE_BYTES, _TTL_S, *flat))
+
+    def _result(self, outputs: dict[str, object], parameters: dict[str, str] | None) -> Result:
+        return Result(wire.trusted_tensors(outputs), None, parameters, version=self._version)

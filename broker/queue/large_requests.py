@@ -1,0 +1,53 @@
+"""Keeps large requests out of Lua, which copies and hashes every byte that it is given.
+
+Plain commands append them, and the admit script then takes each entry as its own or deletes it.
+All of that is one transaction, so nobody sees an entry that was not admitted.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.tensor import LARGE_BYTES
+from .. import lua
+from ..keys import ModelKeys
+from .routing import Admission
+
+
+def suits(admissions: Sequence[Admission]) -> bool:
+    """All or none, or some would overtake others. A sequence's place is the script's to choose."""
+    return bool(admissions) and all(
+        len(item.payload) >= LARGE_BYTES and "in_sequence" not in item.extras for item in admissions
+    )
+
+
+def rehearsal(keys: ModelKeys) -> list[lua.Command]:
+    """Changes nothing, but fails if the server or its ACL would refuse any part."""
+    inside = ("XINFO", "GROUPS", keys.intake), ("XGROUP", "DESTROY", keys.intake, "ahead:")
+    return [("MULTI",), *inside, ("DISCARD",), ("MULTI",), ("EXEC",)]
+
+
+def transaction(
+    keys: ModelKeys, admissions: Sequence[Admission], arguments: Sequence[lua.Argument]
+) -> list[lua.Command]:
+    """`arguments` are the admit script's for these admissions."""
+    before: list[lua.Command] = []
+    after: list[lua.Command] = []
+    sized = list(arguments)
+    payloads_at = range(len(sized) - 3 * len(admissions) + 1, len(sized), 3)
+    for at, item in zip(payloads_at, admissions, strict=True):
+        before.append(("XADD", item.queue, "*", "request", item.payload, "admitted", "1"))
+        # A group is the one way for a script to learn an entry's id without reading it.
+        before.append(("XGROUP", "CREATE", item.queue, f"ahead:{at}", "$"))
+        after.append(("XGROUP", "DESTROY", item.queue, f"ahead:{at}"))
+        sized[at] = len(item.payload)
+    # By source, since an unknown hash would fail alone. A full Redis refuses the XADD.
+    script = lua.ADMIT_ANYWAY.by_source(keys.anchor, sized)
+    return [("MULTI",), *before, script, *after, ("EXEC",)]
+
+
+def outcome(admissions: Sequence[Admission], executed: list[Any]) -> tuple[Any, list[lua.Command]]:
+    """From the reply to EXEC, the script's. If that is an error, also what undoes the appending."""
+    if not isinstance(reply := executed[2 * len(admissions)], Exception):
+        return reply, []
+    appended = zip(admissions, executed[::2], strict=False)
+    return reply, [("XDEL", item.queue, entry) for item, entry in appended if type(entry) is bytes]

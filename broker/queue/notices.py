@@ -1,0 +1,96 @@
+"""News that must reach a consumer while its model runs: cancellations, and readers' progress."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import redis
+
+from ..connection.client import RETRY_PAUSE_S, RedisClient
+from ..keys import ModelKeys
+
+log = logging.getLogger(__name__)
+
+#: A client repeats its acknowledgement this often, and is taken for dead after the second time.
+READER_HEARTBEAT_S = 5.0
+READER_SILENCE_S = 60.0
+
+_BLOCK_MS = 2000
+_REMEMBERED_CANCELLATIONS = 16384
+
+
+def follow(
+    broker: RedisClient,
+    stream: str,
+    on_fields: Callable[[list[bytes]], None],
+    *,
+    trim: bool,
+    on_turn: Callable[[], None] = lambda: None,
+) -> None:
+    """Pass on each entry of a stream, from its start, on a thread that never ends.
+
+    `trim` deletes them. If Redis loses data, entries may be passed on again.
+    """
+    position = b"0-0"
+    spent: list[bytes] = []
+
+    def read() -> None:
+        nonlocal position
+        if spent:
+            broker.call("XDEL", stream, *spent)
+            spent.clear()
+        on_turn()
+        reply = broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", stream, position)
+        for entry, fields in reply[0][1] if reply else ():
+            if trim:
+                spent.append(entry)
+            else:
+                position = entry
+            try:
+                on_fields(fields)
+            except (ValueError, KeyError, TypeError) as error:
+                log.warning("skipping an entry of %s that is not ours: %r", stream, error)
+        # With our place gone, newer entries may have lower ids: clocks differ between servers.
+        if not reply and position != b"0-0" and not broker.call("XRANGE", stream, position, "+"):
+            position = b"0-0"
+
+    def run() -> None:
+        while True:
+            try:
+                read()
+            except redis.RedisError:
+                time.sleep(RETRY_PAUSE_S)  # The role's own reader reports the outage.
+
+    threading.Thread(target=run, name=stream, daemon=True).start()
+
+
+def ack_text(counts: Iterable[tuple[str, int]]) -> str:
+    return " ".join(f"{key}={count}" for key, count in counts)
+
+
+class Notices:
+    """Calls `wake`, on its own thread, whenever there is news."""
+
+    def __init__(self, broker: RedisClient, keys: ModelKeys, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        #: The latest tokens, oldest first. A notice can come before its request does.
+        self.cancelled: dict[str, None] = {}
+        #: For the owner to take: a token that was cancelled, with None; or a key, with how many
+        #: responses its reader has taken.
+        self.news: deque[tuple[str, int | None]] = deque(maxlen=_REMEMBERED_CANCELLATIONS)
+        follow(broker, keys.notices, self._note, trim=False)
+
+    def _note(self, fields: list[bytes]) -> None:
+        kind, text = fields
+        for word in text.decode().split():
+            if kind == b"cancel":
+                self.cancelled[word] = None
+                self.news.append((word, None))
+                if len(self.cancelled) > _REMEMBERED_CANCELLATIONS:
+                    del self.cancelled[next(iter(self.cancelled))]
+            elif kind == b"ack":
+                key, _, count = word.partition("=")
+                self.news.append((key, int(count)))
+        self._wake()

@@ -1,0 +1,140 @@
+"""Takes entries from a model's queues without ever blocking the loop that owns it."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import redis
+
+from .. import lua
+from ..connection.client import RETRY_PAUSE_S, RedisClient
+from ..connection.topology import is_outage
+from ..keys import GROUP
+
+log = logging.getLogger(__name__)
+
+#: The queue, the entry's id, and its fields as a flat list.
+Entry: TypeAlias = tuple[str, bytes, list[bytes]]
+#: A field that is added to the entries that were pending already when the reader connected.
+REPLAYED = b"replayed"
+
+_BLOCK_MS = 5000
+#: After this long, either the answer is there or the connection has died without a word.
+_SILENCE_S = 15.0
+
+
+class QueueReader:
+    """`listen` sends a blocking read, whose answer makes `fileno` readable for `collect`.
+
+    Redis faults are not raised. The reader pauses, reconnects, and returns all that is pending
+    for it: that may have been in a reply that was lost, or Redis may have lost its commit.
+    """
+
+    def __init__(self, broker: RedisClient, queues: Sequence[str], name: str) -> None:
+        self._broker, self._queues, self._name = broker, queues, name
+        self._connection = broker.dedicated_connection(queues[0])
+        self._client_id: int | None = None
+        self._connected = False
+        self._failing = False
+        self._due_s = 0.0
+        self.listening = False
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def patience_s(self) -> float:
+        """How long the loop may sleep before it calls `listen` again."""
+        return max(0.0, self._due_s - time.monotonic())
+
+    def listen(self, queues: Sequence[str], count: int) -> list[Entry]:
+        """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
+        if self.listening and not self.patience_s():
+            return self.collect()  # If it was never answered, this ends in a time-out.
+        return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", _BLOCK_MS))
+
+    def take(self, queues: Sequence[str], count: int) -> list[Entry]:
+        """Up to `count` of the entries that each queue has now."""
+        return self._send(self._read(queues, ">", "COUNT", count)) + self.collect()
+
+    def take_in_order(self, allowances: Mapping[str, int]) -> list[Entry]:
+        """From each queue in turn, until as many have been taken in all as it allows."""
+        command = lua.TAKE.by_hash(list(allowances), (self._name, *allowances.values()))
+        return self._send(command) + self.collect()
+
+    def collect(self) -> list[Entry]:
+        if not self.listening:
+            return []
+        self.listening, self._due_s = False, 0.0
+        try:
+            return _entries(self._connection.read())
+        except redis.RedisError as error:
+            self._fail(error)
+            return []
+
+    def withdraw(self) -> list[Entry]:
+        """End the read, so that new entries go to a consumer that has time for them."""
+        try:
+            # The read may still be on its way to Redis, and then there is nothing to unblock yet.
+            while self.listening and self._client_id is not None and self.patience_s():
+                unblock = ("CLIENT", "UNBLOCK", self._client_id)
+                if self._broker.call_at(self._connection.connection.node, unblock):
+                    return self.collect()
+                if self._connection.can_read(0.001):
+                    return self.collect()
+        except redis.RedisError as error:
+            if is_outage(error):
+                self._fail(error)
+            else:
+                self._client_id = None  # Some hosted servers forbid it. That costs only fairness.
+        return []
+
+    def close(self) -> None:
+        self._connection.disconnect()
+        self._connected = self.listening = False
+
+    def _send(self, command: lua.Command) -> list[Entry]:
+        if self.listening or self.patience_s():
+            return []
+        try:
+            self._broker.refresh_clock()
+            if not self._connected and (stranded := self._connect()):
+                return stranded
+            self._connection.send(command)
+            self.listening, self._due_s = True, time.monotonic() + _SILENCE_S
+        except redis.RedisError as error:
+            self._fail(error)
+        return []
+
+    def _read(self, queues: Sequence[str], position: str, *options: str | int) -> lua.Command:
+        streams = (*queues, *[position] * len(queues))
+        return ("XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams)
+
+    def _connect(self) -> list[Entry]:
+        self._broker.run(lua.OPEN, self._queues)
+        self._connection.send(("SCRIPT", "LOAD", lua.TAKE.source))
+        self._connection.read()
+        self._connection.send(("CLIENT", "ID"))
+        try:
+            self._client_id = self._connection.read()
+        except redis.ResponseError:
+            self._client_id = None
+        self._connection.send(self._read(self._queues, "0"))
+        stranded = _entries(self._connection.read())
+        self._connected, self._failing = True, False
+        return [(queue, entry, [*fields, REPLAYED, b"1"]) for queue, entry, fields in stranded]
+
+    def _fail(self, error: redis.RedisError) -> None:
+        if not self._failing:
+            log.warning("cannot read %s, and will keep trying: %s", self._queues[-1], error)
+        self.close()
+        self._failing, self._due_s = True, time.monotonic() + RETRY_PAUSE_S
+
+
+def _entries(reply: Any) -> list[Entry]:
+    return [
+        (queue, entry_id, fields or [])
+        for raw_queue, found in reply or ()
+        for queue in [raw_queue.decode()]
+        for entry_id, fields in found
+    ]

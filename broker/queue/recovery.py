@@ -1,0 +1,93 @@
+"""Takes work back from consumers that are gone, and from queues that nobody reads any more."""
+
+import logging
+import math
+from collections.abc import Iterable
+
+import redis
+
+from ...core.config import DEFAULT_RESULT_TTL_S, ModelConfig
+from .. import lua
+from ..connection.client import RedisClient, as_dict
+from ..fleet.membership import new_id, read_fleet
+from ..fleet.registry import registered_versions
+from ..keys import GROUP, ModelKeys
+from .backlog import read_backlog
+
+log = logging.getLogger(__name__)
+
+
+def recover(broker: RedisClient, models: Iterable[str]) -> None:
+    """Any number of roles may do this at once: an entry can be moved only once."""
+    queues = [
+        (model, keys, queue, _consumers(broker, queue))
+        for model in models
+        for keys in [broker.model_keys(model)]
+        for queue in map(bytes.decode, broker.call("SMEMBERS", keys.queues))
+    ]
+    # Read second: a consumer is registered before it reads, so one seen above is listed or gone.
+    fleet = read_fleet(broker)
+    alive = fleet.consumers()
+    for model, keys, queue, consumers in queues:
+        for consumer in consumers - alive:
+            if moved := _take_back(broker, keys, queue, consumer):
+                log.warning("took %d requests for %r back from %s", moved, model, consumer)
+        version, owner = keys.pinned_version(queue), keys.queue_owner(queue)
+        if (owner is not None and owner not in alive) or (
+            version is not None
+            and version not in fleet.versions(model)
+            and version not in registered_versions(broker, model)
+        ):
+            _retire(broker, keys, queue)
+
+
+def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
+    """End the jobs that are overdue, which no worker may be there to do."""
+    for config in configs:
+        _expire(broker, config.name, config.result_ttl_s)
+
+
+def expire_unregistered(broker: RedisClient) -> None:
+    """The same for the models that have jobs but no configuration, such as misspelt ones."""
+    key = broker.registry_keys.unregistered
+    for model in map(bytes.decode, broker.call("SMEMBERS", key)):
+        if broker.call("HEXISTS", broker.registry_keys.models, model):
+            broker.call("SREM", key, model)
+            continue
+        recover(broker, [model])
+        _expire(broker, model, DEFAULT_RESULT_TTL_S)
+        backlog = read_backlog(broker, model)
+        if not (backlog.waiting or backlog.held):
+            broker.call("SREM", key, model)
+            broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
+
+
+def _expire(broker: RedisClient, model: str, result_ttl_s: float) -> None:
+    arguments, next_ms = (f"model {model!r}", math.ceil(result_ttl_s * 1000)), 0
+    while next_ms is not None and next_ms <= 0:
+        next_ms = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
+
+
+def _consumers(broker: RedisClient, queue: str) -> set[str]:
+    try:
+        rows = broker.call("XINFO", "CONSUMERS", queue, GROUP)
+    except redis.ResponseError:  # Nobody has opened this queue yet.
+        return set()
+    return {as_dict(row)[b"name"].decode() for row in rows}
+
+
+def _take_back(broker: RedisClient, keys: ModelKeys, queue: str, consumer: str) -> int:
+    total = 0
+    while moved := broker.run(lua.MOVE, (queue, keys.retry), (consumer,)):
+        total += moved
+    return total
+
+
+def _retire(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
+    """Hand the queue's requests to a live consumer, which answers that what they need is gone."""
+    if broker.call("XLEN", queue):
+        name = new_id("recovery")
+        broker.run(lua.OPEN, (queue,))
+        while broker.call("XREADGROUP", "GROUP", GROUP, name, "COUNT", 32, "STREAMS", queue, ">"):
+            _take_back(broker, keys, queue, name)
+    broker.run(lua.RETIRE, (queue,))

@@ -1,0 +1,177 @@
+"""Which of a model's queues a request belongs in, and which queues a consumer reads."""
+
+import math
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ...core import wire
+from ...core.config import ModelConfig
+from ...core.errors import InvalidRequest, Overloaded
+from ...core.messages import Request, Result
+from ...core.scheduling import rank
+from .. import lua
+from ..keys import ModelKeys, sequence_name
+from ..telemetry.statistics import failure_counter
+
+#: What one model may have unfinished before new requests are refused.
+MAX_QUEUED_REQUESTS = 1_000_000
+MAX_QUEUED_BYTES = 2**30
+
+
+class RankedQueue(NamedTuple):
+    queue: str
+    #: Lower ranks are served first.
+    rank: int
+
+
+def lines(
+    keys: ModelKeys, config: ModelConfig, version: int | None, is_default: bool
+) -> list[RankedQueue]:
+    """What a consumer of this version reads, in order. A coordinator's version is None."""
+    pins = list(dict.fromkeys([version, None] if is_default else [version]))
+    found = [RankedQueue(keys.retry, 0)] if is_default else []
+    found += [RankedQueue(keys.queue(pin), 0) for pin in pins]
+    queueing = config.queueing
+    for level in range(1, queueing.levels + 1) or [0]:
+        if level:
+            found += [RankedQueue(keys.queue(pin, level), rank(level)) for pin in pins]
+        if queueing.policy(level).delays:
+            found += [
+                RankedQueue(keys.queue(p, level, late=True), rank(level, late=True)) for p in pins
+            ]
+    return found
+
+
+def home(keys: ModelKeys, config: ModelConfig, request: Request, *, late: bool = False) -> str:
+    version = None if config.is_ensemble else request.version
+    return keys.queue(version, config.queueing.level(request.priority), late=late)
+
+
+def sequence_route(
+    keys: ModelKeys, config: ModelConfig, request: Request
+) -> tuple[str, str] | None:
+    """For a request that must keep its order: its sequence, and the queue if it starts one."""
+    if not (config.stateful and request.sequence_id):
+        return None
+    # Naming the newest version and naming none must come to the same sequence.
+    is_default = config.is_ensemble or request.version == config.resolve_version(None)
+    version = None if is_default else request.version
+    starts = keys.starts(version) if request.sequence_start else ""
+    return sequence_name(version, request.sequence_id), starts
+
+
+class Admission(Struct):
+    """A request on its way into a queue. scripts/admit.lua explains `extras`."""
+
+    key: str
+    queue: str
+    payload: bytes
+    extras: dict[str, Any]
+    #: How long it may wait before it is refused.
+    queue_timeout_s: float | None = None
+    #: The version in whose statistics it counts, if no consumer ever sees it.
+    version: int | None = None
+    #: Set once it is admitted: its entry, and the number of the call in its sender's ledger.
+    entry: bytes | None = None
+    call: int = 0
+    #: How many responses its sender has had.
+    responses: int = 0
+    #: It is a part of work that has begun, which a full Redis must let finish.
+    is_begun: bool = False
+
+    @classmethod
+    def of(
+        cls, keys: ModelKeys, config: ModelConfig | None, request: Request, rows: int
+    ) -> "Admission":
+        """With no `config`, it goes to the intake, and a consumer moves it to where it belongs."""
+        payload = wire.encode_request(request)
+        if len(payload) > wire.MAX_MESSAGE_BYTES:
+            largest = max(request.inputs, key=lambda n: len(request.inputs[n].data), default="")
+            raise InvalidRequest(
+                f"model {keys.model!r}: the request has {len(payload)} bytes but the limit is "
+                f"{wire.MAX_MESSAGE_BYTES}; its largest input is {largest!r}"
+            )
+        self = cls(request.key, keys.intake, payload, {}, is_begun=bool(request.callers))
+        if request.sequence_id:
+            self.extras["in_sequence"] = True
+        if config is None:
+            return self
+        self.version = config.versions[-1] if request.version is None else request.version
+        if config.stateful and (route := sequence_route(keys, config, request)):
+            self.extras["sequence"], starts = route
+            self.extras["starts"] = starts or None
+        elif request.callers:  # Its caller's work has begun, so it goes first, even in a drain.
+            self.queue = keys.retry
+        elif request.version is not None or config.queueing.levels:
+            self.queue = home(keys, config, request)
+        if config.queueing.has_policies:
+            self._apply_policy(config, request, rows)
+        return self
+
+    def make_job(self, request: Request, digest: str, note: str | None = None) -> None:
+        self.extras |= {
+            "key": request.key,
+            "id": request.id,
+            "reply": request.reply,
+            "digest": digest,
+            "note": note,
+            "version": self.version,
+            "timeout_ms": request.timeout and math.ceil(request.timeout * 1000),
+            "queue_timeout_ms": self.queue_timeout_s and math.ceil(self.queue_timeout_s * 1000),
+        }
+
+    @property
+    def is_job(self) -> bool:
+        return "digest" in self.extras
+
+    def is_next(self, result: Result) -> bool:
+        """Count a response. False at a gap or a repeat, which a Redis that lost data can make."""
+        expected, self.responses = self.responses, self.responses + 1
+        return result.index == expected or (result.index < expected and result.error is not None)
+
+    def _apply_policy(self, config: ModelConfig, request: Request, rows: int) -> None:
+        queueing = config.queueing
+        if 0 < queueing.max_rows < rows:
+            raise InvalidRequest(
+                f"{config}: the request has {rows} rows but max_enqueued_batches lets only "
+                f"{queueing.max_rows} wait"
+            )
+        level = queueing.level(request.priority)
+        policy = queueing.policy(level)
+        self.extras |= {
+            "key": request.key,
+            "level": level,
+            "rows": rows,
+            "max_size": policy.max_size,
+            "max_rows": queueing.max_rows,
+        }
+        if not policy.delays:
+            self.queue_timeout_s = policy.timeout_s(request.queue_timeout)
+
+
+def admit_arguments(
+    admissions: list[Admission], sender: lua.Command = ("", 0, 0, 0, "")
+) -> list[lua.Argument]:
+    arguments: list[lua.Argument] = [MAX_QUEUED_REQUESTS, MAX_QUEUED_BYTES, *sender]
+    for item in admissions:
+        arguments += item.queue, item.payload, wire.pack(item.extras) if item.extras else b""
+    return arguments
+
+
+def cancel_arguments(
+    admission: Admission, reason: str, *, only_if_waiting: bool
+) -> list[lua.Argument]:
+    # A sequence's entry stays, because its consumer must see that the sequence has a gap.
+    queue = "" if "in_sequence" in admission.extras else admission.queue
+    entry = admission.entry or b""
+    counter = failure_counter(admission.version or 0, reason)
+    return [admission.key, queue, entry, len(admission.payload), int(only_if_waiting), counter]
+
+
+def refusal(model: str, verdict: int) -> Overloaded:
+    """The error for a verdict of scripts/admit.lua."""
+    limit = f"{MAX_QUEUED_REQUESTS:,} requests or {MAX_QUEUED_BYTES:,} bytes"
+    if verdict:
+        limit = "max_queue_size or max_enqueued_batches"
+    return Overloaded(f"model {model!r}: the queue is full ({limit}); try again later")

@@ -1,0 +1,1 @@
+"""What the fleet records about its work: counters, spans and models' own metrics."""

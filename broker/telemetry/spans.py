@@ -1,0 +1,61 @@
+"""The spans of traced requests, on their way to `batchline trace` and to OpenTelemetry."""
+
+import contextlib
+import socket
+from collections.abc import Iterator, Sequence
+
+import redis
+
+from ...core import wire
+from ...core.tracing import Span
+from .. import lua
+from ..connection.client import RedisClient
+
+HOST = socket.gethostname()
+
+_RECORD = lua.Script("record_spans")
+_EXPORTERS = "exporters"
+
+
+def record_spans(broker: RedisClient, spans: Sequence[Span], *, with_tensors: bool = False) -> None:
+    """They are dropped if Redis fails or is full: tracing must never hold work up."""
+    key = _key(broker, spans[0].trace_id if with_tensors else None)
+    payloads = [p for p in map(wire.pack, spans) if len(p) <= wire.MAX_MESSAGE_BYTES]
+    with contextlib.suppress(redis.RedisError):
+        broker.run(_RECORD, (key,), payloads)
+
+
+def read_trace(broker: RedisClient, trace_id: str, *, with_tensors: bool) -> Iterator[Span]:
+    key, position = _key(broker, trace_id if with_tensors else None), b"-"
+    while entries := broker.call(
+        "XRANGE", key, position, "+", "COUNT", 1 if with_tensors else 1000
+    ):
+        position = b"(" + entries[-1][0]
+        yield from (span for span in _spans(entries) if span.trace_id == trace_id)
+
+
+def forget_tensors(broker: RedisClient, trace_id: str) -> None:
+    broker.call("DEL", _key(broker, trace_id))
+
+
+def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
+    """Each goes to one of the processes that export, at most once."""
+    key = _key(broker, None)
+    read = ("GROUP", _EXPORTERS, "any", "COUNT", 1000, "BLOCK", block_ms, "NOACK")
+    try:
+        reply = broker.call("XREADGROUP", *read, "STREAMS", key, ">")
+    except redis.ResponseError:  # The stream is new, or has expired.
+        with contextlib.suppress(redis.ResponseError):
+            broker.call("XGROUP", "CREATE", key, _EXPORTERS, "0", "MKSTREAM")
+        reply = broker.call("XREADGROUP", *read, "STREAMS", key, ">")
+    return _spans(reply[0][1]) if reply else []
+
+
+def _spans(entries: list[tuple[bytes, list[bytes]]]) -> list[Span]:
+    # A later release may add fields.
+    return [Span(*wire.unpack(fields[1])[: len(Span._fields)]) for _, fields in entries]
+
+
+def _key(broker: RedisClient, trace_id: str | None) -> str:
+    """Spans that hold tensors have a stream of their own, which their reader deletes."""
+    return f"{{{broker.address.namespace}}}:spans" + (f":{trace_id}" if trace_id else "")

@@ -1,0 +1,131 @@
+"""A model's counters: gathered in each process, added up in Redis, and read by whoever reports."""
+
+import contextlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import redis
+
+from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, InvalidRequest, Overloaded
+from ...core.messages import Result
+from .. import lua
+from ..connection.client import RedisClient, as_dict
+from ..keys import ModelKeys
+
+#: The least time between two writes. The first after a lull goes at once.
+_INTERVAL_S = 0.03
+_TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
+
+#: Under this, `read_statistics` has what scripts count for the model as a whole.
+ANY_VERSION = -1
+#: The parts of a batch's run.
+PHASES = ("input", "compute", "output")
+#: Why a request failed, in Triton's words.
+REJECTED, CANCELED, BACKEND, OTHER = REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+_REASONS: dict[type[BatchlineError], str] = {
+    Overloaded: REJECTED,
+    DeadlineExceeded: REJECTED,
+    Cancelled: CANCELED,
+    InvalidRequest: OTHER,
+}
+
+
+def failure_counter(version: int, reason: str) -> str:
+    return f"v{version}:failures:{reason}"
+
+
+def ceiling_power(number: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << max(0, number - 1).bit_length()
+
+
+def read_statistics(broker: RedisClient, model: str) -> defaultdict[int, Counter[str]]:
+    """The fleet's counters, by version."""
+    versions: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for field, count in as_dict(
+        broker.call("HGETALL", broker.model_keys(model).statistics)
+    ).items():
+        version, _, name = field.decode().partition(":")
+        versions[ANY_VERSION if version == "all" else int(version[1:])][name] = int(count)
+    return versions
+
+
+def reset_statistics(broker: RedisClient, models: Iterable[str]) -> None:
+    for model in models:
+        broker.call("DEL", broker.model_keys(model).statistics)
+
+
+def reset_statistics_of_new(broker: RedisClient, models: Iterable[str]) -> None:
+    """As in Triton, a model that was unloaded starts again from zero."""
+    registered = map(bytes.decode, broker.call("HKEYS", broker.registry_keys.models))
+    reset_statistics(broker, set(models).difference(registered))
+
+
+class Statistics:
+    def __init__(self, broker: RedisClient, keys: ModelKeys, version: int) -> None:
+        self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
+        self._counts: Counter[str] = Counter()
+        #: By rows: how many batches, and the seconds of each phase. Named only in `flush`.
+        self._batches: dict[int, list[float]] = {}
+        self._shared_s = [0.0, 0.0, 0.0]
+        self._request_rows: list[int] = []
+        self._waits_s: list[float] = []
+        self._flushed_s = -math.inf
+        #: When to call `flush`, on Redis's clock.
+        self.due_s = math.inf
+        #: This process's own, since it started.
+        self.totals: Counter[str] = Counter()
+
+    def add(self, name: str, amount: int = 1) -> None:
+        if amount:
+            self._counts[name] += amount
+            self.due_s = self._flushed_s + _INTERVAL_S
+
+    def add_batch(self, rows: int, requests: int = 1, phases_s: Sequence[float] = ()) -> None:
+        """A request's cost is its share of a batch, but it sits through all of it."""
+        sums = self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])
+        sums[0] += 1
+        for at, seconds in enumerate(phases_s):
+            sums[at + 1] += seconds
+            self._shared_s[at] += seconds * (requests - 1)
+        self.due_s = self._flushed_s + _INTERVAL_S
+
+    def add_rows(self, requests: Sequence[int]) -> None:
+        """The rows of each request that was computed."""
+        self._request_rows += requests
+
+    def add_results(self, results: Sequence[Result]) -> None:
+        errors = [result.error for result in results if result.error is not None]
+        for error in errors:
+            self.add(f"failures:{_REASONS.get(type(error), BACKEND)}")
+        self.add("successes", sum([result.final for result in results]) - len(errors))
+        self._waits_s += [r.cost[2] for r in results if not r.index and r.error is None]
+        for name, seconds in zip(
+            _TIMES, zip(*[r.cost for r in results], strict=True), strict=False
+        ):
+            if name:
+                self.add(name, round(sum(seconds) * 1e9))
+
+    def flush(self) -> None:
+        """Not repeated on a fault, which could count things twice."""
+        counts = self._counts
+        for rows, (batches, *phases_s) in self._batches.items():
+            counts[f"batches:{rows}"] = int(batches)
+            for phase, seconds in zip(PHASES, phases_s, strict=True):
+                counts[f"batch_{phase}_ns:{rows}"] = round(seconds * 1e9)
+        for phase, seconds in zip(PHASES, self._shared_s, strict=True):
+            counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
+        for rows, requests in Counter(self._request_rows).items():
+            counts["rows"] += rows * requests
+            counts[f"requests_of:{ceiling_power(rows)}"] += requests
+        for bits, waits in Counter([int(s * 1e6).bit_length() for s in self._waits_s]).items():
+            counts[f"waits_us:{1 << bits}"] = waits
+        self._request_rows, self._waits_s = [], []
+        if counts := +counts:
+            arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
+            with contextlib.suppress(redis.RedisError):
+                self._broker.run(lua.COUNT, (self._key,), arguments)
+            self.totals.update(counts)
+        self._counts, self._batches, self._shared_s = Counter(), {}, [0.0, 0.0, 0.0]
+        self._flushed_s, self.due_s = self._broker.now(), math.inf

@@ -1,0 +1,79 @@
+"""A role that `serve` runs as a process of its own, and restarts if it dies."""
+
+import logging
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+
+from ..core.errors import ConfigError
+from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module, stopped_since
+from ..processes.scratch import private_directory
+from ..processes.signals import PARENT_STOP, SUPERVISED_VARIABLE
+
+log = logging.getLogger(__name__)
+
+#: These roles do no arithmetic, and the threads would spin while the others start.
+_NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class ChildRole:
+    def __init__(self, role: str, flags: Mapping[str, object], lease_s: float) -> None:
+        self._role, self._lease_s = role, lease_s
+        self._stopped_s: float | None = None
+        #: By name, such as `http_port`. A restart takes them as they then are.
+        self.flags = dict(flags)
+        self._backoff = Backoff()
+        self._dead = False
+        self._process = self._spawn()
+
+    def announcement(self) -> list[str] | None:
+        """What it printed along with its `ready`, once it has. Raises if it never will."""
+        if (status := self._process.poll()) is not None:
+            raise ConfigError(f"the {self._role} {describe_exit(status)}")
+        assert self._process.stdout is not None
+        output = self._process.stdout.read()  # It is one small write, so it comes whole.
+        return output.decode().splitlines()[1:] if output else None
+
+    def tend(self) -> float:
+        """Restart it if it has died. Returns how long it can be left alone."""
+        self._stopped_s = stopped_since(self._process, self._stopped_s)
+        if self._stopped_s and time.monotonic() - self._stopped_s > self._lease_s:
+            self._stopped_s = None
+            kill(self._process)
+        if (status := self._process.poll()) is not None and not self._dead:
+            log.error("the %s %s; restarting it", self._role, describe_exit(status))
+            self.close()
+            self._backoff.died()
+            self._dead = True
+        if self._dead and not self._backoff.remaining_s:
+            self._process, self._dead = self._spawn(), False
+        return self._backoff.remaining_s if self._dead else 5.0
+
+    def stop(self) -> None:
+        self._process.send_signal(PARENT_STOP)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def close(self) -> None:
+        kill(self._process)
+        if self._process.stdout:
+            self._process.stdout.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _spawn(self) -> Child:
+        # A folder of ours for its sockets, which it cannot remove itself if it is killed.
+        self._scratch = private_directory()
+        # In the environment, because a command line would show a password to every user.
+        env = {f"BATCHLINE_{k.upper()}": str(v) for k, v in self.flags.items() if v is not None}
+        child = spawn_module(
+            "batchline",
+            self._role,
+            env=env | {"TMPDIR": str(self._scratch), SUPERVISED_VARIABLE: "1"} | _NO_BLAS,
+            stdout=subprocess.PIPE,
+        )
+        assert child.stdout is not None
+        os.set_blocking(child.stdout.fileno(), False)
+        return child

@@ -1,0 +1,259 @@
+"""One request's way through an ensemble: results in, and out come the steps that can now run."""
+
+import enum
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from ...core.errors import BatchlineError, InvalidRequest
+from ...core.messages import NO_COST, Cost, Parameters, Request, Result, as_cost, checked_options
+from ...core.outputs import reshape_output
+from ...core.tensor import Tensor
+from .plan import Ensemble, PlannedStep, Read
+
+
+class Gap(enum.Enum):
+    """Why there is no tensor."""
+
+    ABSENT = "an optional input that the caller left out"
+    SKIPPED = "its step did not run, because of a `when`"
+
+
+class Steering(NamedTuple):
+    """The sequence that a step has put its outputs in, for the steps that read them."""
+
+    sequence_id: int | str | None
+    sequence_start: bool
+    sequence_end: bool
+
+
+Value: TypeAlias = Tensor | Gap
+ABSENT, SKIPPED = Gap.ABSENT, Gap.SKIPPED
+
+
+class Run(Struct, eq=False):
+    """One run of a step. In a streaming ensemble, a step runs once for each set of inputs."""
+
+    context: "Context"
+    step: PlannedStep
+    steering: Steering | None
+    #: Results that wait for their turn, and how many have been passed on. For streaming only.
+    buffer: deque[Result] | None = None
+    taken: int = 0
+    input_bytes: int = 0
+    #: The scheduler's, for whatever is running it.
+    runner: Any = None
+
+
+class Context:
+    """Call `start`, then `step_result` and `acknowledge` as things happen, then `advance`. What
+    is to be done gathers in `ready`, `responses` and `acks`, for the caller to take.
+    """
+
+    __slots__ = (
+        "_config",
+        "_costs",
+        "_plan",
+        "_request",
+        "acks",
+        "over",
+        "parent",
+        "ready",
+        "responses",
+        "root",
+    )
+
+    def __init__(self, ensemble: Ensemble, request: Request, outputs: tuple[str, ...]) -> None:
+        self._config, self._request = ensemble.config, request
+        self._plan = ensemble.plan(outputs)
+        #: What has been spent since the last response.
+        self._costs: list[Cost] = [NO_COST]
+        self.ready: list[tuple[Run, Request]] = []
+        self.responses: list[Result] = []
+        #: The runs that may send more.
+        self.acks: list[Run] = []
+        #: The final response has been made.
+        self.over = False
+        #: The scheduler's: the caller's request, and if this context is nested, its step.
+        self.root: Any = None
+        self.parent: Run | None = None
+
+    def start(self, inputs: Mapping[str, Tensor]) -> None:
+        raise NotImplementedError
+
+    def step_result(self, run: Run, result: Result) -> None:
+        raise NotImplementedError
+
+    def acknowledge(self, count: int) -> None:
+        """The reader has taken this many responses in all."""
+
+    def advance(self) -> None:
+        """Do all that has become possible."""
+
+    def discard(self) -> None:
+        """Its request has ended without it."""
+        self.over, self.parent = True, None
+        self.ready.clear()
+        self.responses.clear()
+        self.acks.clear()
+
+    def _step_request(
+        self, step: PlannedStep, values: Sequence[Value], steering: Steering | None
+    ) -> Request | None:
+        """From a value for each of the step's reads. None if it is skipped."""
+        inputs = {}
+        for read, value in zip(step.reads, values, strict=True):
+            if read.is_condition:
+                if isinstance(value, Gap) or not self._is_true(step, read.tensor, value):
+                    return self._skipped(step, steering)
+            elif not isinstance(value, Gap):
+                inputs[read.name] = read.adapt(value) if read.crossing else value
+            elif value is SKIPPED and not step.config.inputs[read.name].optional:
+                return self._skipped(step, steering)
+        request = self._request.for_step(inputs, step.outputs)
+        if steering is not None:
+            request.sequence_id, request.sequence_start, request.sequence_end = steering
+        return request
+
+    def _skipped(self, step: PlannedStep, steering: Steering | None) -> Request | None:
+        sequence = steering or self._request
+        if step.config.stateful and (sequence.sequence_start or sequence.sequence_end):
+            raise InvalidRequest(
+                f"{self._config}: {step.step} is stateful, so it cannot be skipped at the start or "
+                "the end of a sequence"
+            )
+        return None
+
+    def _is_true(self, step: PlannedStep, name: str, tensor: Tensor) -> bool:
+        if tensor.datatype != "BOOL" or len(tensor.data) != 1:
+            raise InvalidRequest(
+                f"{self._config}: tensor {name!r}, the condition of {step.step}, must be one BOOL "
+                f"but is {tensor.datatype} {list(tensor.shape)}"
+            )
+        return tensor.data != b"\0"
+
+    def _steering(self, run: Run, parameters: Parameters | None) -> Steering | None:
+        if not parameters or parameters.keys().isdisjoint(Steering._fields):
+            return run.steering
+        try:
+            given = checked_options({name: parameters.get(name) for name in Steering._fields})
+        except ValueError as error:
+            place = f"{self._config}, {run.step.step}"
+            raise InvalidRequest(f"{place}: the response parameter {error}") from None
+        inherited = (run.steering or self._request).sequence_id
+        start, end = given.get("sequence_start", False), given.get("sequence_end", False)
+        return Steering(given.get("sequence_id", inherited), start, end)
+
+    def _response(self, values: Sequence[Value], steering: Steering | None) -> Result:
+        config, request = self._config, self._request
+        result = Result({}, version=config.resolve_version(request.version))
+        for read, value in zip(self._plan.outputs, values, strict=True):
+            if isinstance(value, Gap):
+                result.skipped += (read.name,)
+            else:
+                result.outputs[read.name] = reshape_output(
+                    config, config.outputs[read.name], read.adapt(value)
+                )
+        if (sequence := steering or request).sequence_id:
+            result.parameters = {name: getattr(sequence, name) for name in Steering._fields}
+        return result
+
+    def _respond(self, result: Result) -> None:
+        result.cost, self._costs = as_cost(map(sum, zip(*self._costs))), [NO_COST]  # noqa: B905
+        self.responses.append(result)
+        self.over = result.final
+
+    def _blame(self, run: Run, error: BatchlineError) -> BatchlineError:
+        return error.within(f"{self._config}, {run.step.step}")
+
+
+class UnaryContext(Context):
+    """For an ensemble with no decoupled step: each step runs once, and there is one response."""
+
+    __slots__ = ("_awaited", "_has_gaps", "_reads_left", "_steered", "_unfinished", "tensors")
+
+    def start(self, inputs: Mapping[str, Tensor]) -> None:
+        plan = self._plan
+        self._awaited, self._reads_left = plan.awaited.copy(), plan.read_counts.copy()
+        self._unfinished = len(plan.awaited)
+        self._steered: dict[str, Steering] = {}
+        self._has_gaps = len(inputs) < len(self._config.inputs)
+        #: What something has yet to read.
+        self.tensors: dict[str, Value] = {}
+        try:
+            for name in self._config.inputs:
+                if name in self._reads_left:
+                    self._write(name, inputs.get(name, ABSENT))
+        except BatchlineError as error:
+            self._fail(error)
+
+    def step_result(self, run: Run, result: Result) -> None:
+        if self.over:
+            return  # Another branch has failed.
+        self._costs.append(result.cost)
+        try:
+            if result.error is not None:
+                raise self._blame(run, result.error)
+            if (result.parameters or run.steering) and (
+                steering := self._steering(run, result.parameters)
+            ):
+                self._steered |= dict.fromkeys(run.step.writes.values(), steering)
+            for name, tensor in run.step.writes.items():
+                if name in result.outputs:
+                    self._write(tensor, result.outputs[name])
+                elif name in result.skipped:
+                    self._skip(tensor)
+                else:
+                    raise InvalidRequest(
+                        f"{self._config}: deadlock: {run.step.step} did not return its output "
+                        f"{name!r}, so tensor {tensor!r} is never written"
+                    )
+            self._finished_one()
+        except BatchlineError as error:
+            self._fail(error)
+
+    def _write(self, name: str, value: Value) -> None:
+        self.tensors[name] = value
+        for step in self._plan.readers.get(name, ()):
+            self._awaited[step] -= 1
+            if self._awaited[step]:
+                continue
+            if step.is_plain and not (self._has_gaps or self._steered):  # Nearly always.
+                inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
+                self.ready.append(
+                    (Run(self, step, None), self._request.for_step(inputs, step.outputs))
+                )
+                continue
+            values, steering = self._read(step.reads)
+            if request := self._step_request(step, values, steering):
+                self.ready.append((Run(self, step, steering), request))
+                continue
+            for tensor in step.writes.values():
+                self._skip(tensor)
+            self._finished_one()
+
+    def _skip(self, name: str) -> None:
+        self._has_gaps = True
+        self._write(name, SKIPPED)
+
+    def _take(self, name: str) -> Value:
+        self._reads_left[name] = left = self._reads_left[name] - 1
+        return self.tensors[name] if left else self.tensors.pop(name)
+
+    def _read(self, reads: Sequence[Read]) -> tuple[list[Value], Steering | None]:
+        values = [self._take(read.tensor) for read in reads]
+        if not self._steered:
+            return values, None
+        return values, next(filter(None, (self._steered.get(read.tensor) for read in reads)), None)
+
+    def _finished_one(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._respond(self._response(*self._read(self._plan.outputs)))
+
+    def _fail(self, error: BatchlineError) -> None:
+        self.tensors.clear()
+        self.ready.clear()
+        self._respond(Result({}, error.with_traceback(None)))

@@ -1,0 +1,23 @@
+"""Decides which outputs of a step may stay on its GPU.
+
+A coordinator cannot read those, so it allows it only where any instance that might get the tensor
+can. If that changes before the tensor is read, the request runs again with nothing kept.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from ...transport.messages import Shares
+from .plan import PlannedStep
+
+
+def kept_on_gpu(
+    step: PlannedStep,
+    gpu: str,
+    instances_of: Callable[[str], Iterable[str]],
+    neighbours: Mapping[str, Shares],
+) -> tuple[str, ...]:
+    def can_read(model: str) -> bool:
+        readers = [neighbours.get(name) for name in instances_of(model)]
+        return bool(readers) and all(reader and gpu in reader.reaches for reader in readers)
+
+    return tuple(name for name, models in step.gpu_readers.items() if all(map(can_read, models)))

@@ -1,0 +1,146 @@
+"""An ensemble's graph, worked out once so that each request only has to follow it."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.config import ModelConfig, Step
+from ...core.graph import check_ensemble, needed_steps
+from ...core.normalize import Normalizer
+from ...core.shapes import Shape, across_batching
+from ...core.tensor import Tensor
+
+
+class Read(NamedTuple):
+    """An ensemble tensor, as one step's input or as the ensemble's output."""
+
+    name: str
+    tensor: str
+    #: Set if only one of the writer and the reader batches: the reader's dims, and if it is that.
+    crossing: tuple[Shape, bool] | None
+    #: It is no input, but says whether the step runs.
+    is_condition: bool = False
+    #: It is a condition that no stream feeds, so its one value holds for every run of the step.
+    repeats: bool = False
+
+    def adapt(self, tensor: Tensor) -> Tensor:
+        if self.crossing is None:
+            return tensor
+        return tensor.with_shape(across_batching(tensor.shape, *self.crossing))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlannedStep:
+    step: Step
+    config: ModelConfig
+    #: Set if the step is an ensemble itself.
+    nested: "Ensemble | None"
+    reads: tuple[Read, ...]
+    #: The outputs that something reads, and the tensors that they become.
+    writes: dict[str, str]
+    outputs: tuple[str, ...]
+    #: It has no condition, and takes its tensors in the shapes that they have.
+    is_plain: bool
+    #: An input whose first dimension counts against an instance's credit, if the model merges.
+    counted_input: str | None
+    #: The outputs that nothing needs in main memory, each with the models that read it.
+    gpu_readers: dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The part of the graph that leads to one set of outputs."""
+
+    #: How many different tensors each step waits for. Steps come after those that feed them.
+    awaited: dict[PlannedStep, int]
+    readers: dict[str, list[PlannedStep]]
+    #: How often each tensor is read, by steps and as an output. It is freed after that.
+    read_counts: dict[str, int]
+    outputs: tuple[Read, ...]
+
+
+class Ensemble:
+    """Keeps the configurations that it was made with. Raises `ConfigError` for a faulty graph."""
+
+    def __init__(self, config: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
+        check_ensemble(config, models)
+        self.config = config
+        self.normalize = Normalizer(config)
+        self._models = {step.model: models[step.model] for step in config.steps}
+        self._nested = {n: Ensemble(c, models) for n, c in self._models.items() if c.is_ensemble}
+        #: The models that workers run for it, at any depth.
+        self.leaves: set[str] = self._models.keys() - self._nested.keys()
+        for nested in self._nested.values():
+            self.leaves |= nested.leaves
+
+        self._batched = {name: spec.batched for name, spec in config.inputs.items()}
+        for step in config.steps:
+            for name, tensor in step.output_map.items():
+                self._batched[tensor] = self._models[step.model].outputs[name].batched
+        self.plan = functools.lru_cache(maxsize=256)(self._plan)
+
+    def _plan(self, outputs: tuple[str, ...]) -> Plan:
+        steps = needed_steps(self.config, outputs)
+        read_counts = Counter(outputs)
+        for step in steps:
+            read_counts.update(step.tensors_read)
+
+        awaited: dict[PlannedStep, int] = {}
+        readers: dict[str, list[PlannedStep]] = {}
+        for step in steps:
+            planned = self._plan_step(step, read_counts, self._gpu_readers(step, steps, outputs))
+            tensors = set(step.tensors_read)
+            awaited[planned] = len(tensors)
+            for tensor in tensors:
+                readers.setdefault(tensor, []).append(planned)
+        specs = (self.config.outputs[name] for name in outputs)
+        reads = tuple(self._read(s.name, s.name, s.model_dims, s.batched) for s in specs)
+        return Plan(awaited, readers, dict(read_counts), reads)
+
+    def _plan_step(
+        self, step: Step, read_counts: Mapping[str, int], gpu_readers: dict[str, tuple[str, ...]]
+    ) -> PlannedStep:
+        model = self._models[step.model]
+        reads = tuple(
+            self._read(name, tensor, model.inputs[name].dims, model.inputs[name].batched)
+            for name, tensor in step.input_map.items()
+        )
+        if step.condition:
+            reads += (Read("", step.condition, None, True, not self._is_streamed(step.condition)),)
+        writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
+        is_plain = not any(read.crossing or read.is_condition for read in reads)
+        batched = (spec for spec in map(model.inputs.__getitem__, step.input_map) if spec.batched)
+        counted = min(batched, key=lambda spec: spec.optional, default=None)
+        counted_input = counted.name if counted and model.batching.merges else None
+        nested = self._nested.get(step.model)
+        return PlannedStep(
+            step, model, nested, reads, writes, tuple(writes), is_plain, counted_input, gpu_readers
+        )
+
+    def _gpu_readers(
+        self, step: Step, steps: Sequence[Step], outputs: tuple[str, ...]
+    ) -> dict[str, tuple[str, ...]]:
+        if self._models[step.model].fingerprint:
+            return {}
+        on_host = {*outputs, *(other.condition for other in steps)}
+        for other in steps:
+            model = self._models[other.model]
+            needs_host = model.is_ensemble or model.stateful or model.fingerprint
+            on_host.update(
+                tensor
+                for name, tensor in other.input_map.items()
+                if needs_host or model.inputs[name].is_shape_tensor
+            )
+        return {
+            name: tuple(other.model for other in steps if tensor in other.input_map.values())
+            for name, tensor in step.output_map.items()
+            if tensor not in on_host
+        }
+
+    def _is_streamed(self, tensor: str) -> bool:
+        return any(self._models[s.model].decoupled for s in needed_steps(self.config, [tensor]))
+
+    def _read(self, name: str, tensor: str, dims: Shape, batched: bool) -> Read:
+        return Read(name, tensor, None if self._batched[tensor] == batched else (dims, batched))

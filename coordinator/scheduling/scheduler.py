@@ -1,0 +1,331 @@
+"""All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, field
+
+from ...core.config import ModelConfig
+from ...core.errors import (
+    BatchlineError,
+    DeadlineExceeded,
+    NotFound,
+    Overloaded,
+    Stranded,
+    Unavailable,
+)
+from ...core.messages import Request, Result, as_cost, failure
+from ...core.outputs import empty_outputs
+from ...core.scheduling import rank
+from ...core.tensor import Resident, TensorLost, with_data
+from .context import Context, Run, UnaryContext
+from .plan import Ensemble, PlannedStep
+from .router import Routed, Router
+from .streaming import StreamingContext
+
+Ticket = TypeVar("Ticket")
+
+
+class Root(Struct, Generic[Ticket], eq=False):
+    """A request as its caller sent it. The ticket is whatever is needed in order to answer it."""
+
+    ticket: Ticket
+    config: ModelConfig
+    deadline_s: float | None
+    #: Its time in Redis, until a response has reported it.
+    waited_s: float
+    context: Context | None = None
+    rows: int = 0
+    sent: int = 0
+    over: bool = False
+    #: When each step finished, if it has a deadline.
+    marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
+    #: Whether its tensors may stay where they were made.
+    may_share: bool = True
+    #: Its unfinished contexts that are nested or streaming.
+    tangled: set[Context] | None = None
+
+
+class Actions(Struct, Generic[Ticket]):
+    responses: list[tuple[Root[Ticket], Result]] = field(default_factory=list)
+    #: By instance: the steps to send, and how many responses of each step have been taken.
+    steps: dict[str, list[Routed[Run]]] = field(default_factory=dict)
+    acks: dict[str, dict[int, int]] = field(default_factory=dict)
+    #: Steps that instances have, and that nobody wants any more.
+    cancels: list[Routed[Run]] = field(default_factory=list)
+
+
+class EnsembleScheduler(Generic[Ticket]):
+    """Feed it events, then carry out what `decide` returns."""
+
+    def __init__(self) -> None:
+        self.router: Router[Run] = Router()
+        self.in_flight = 0
+        #: For models with queue limits, what waits for them outside this coordinator.
+        self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
+        self._timed: set[Root[Ticket]] = set()
+        self._stirred: dict[Context, None] = {}
+        self._cut_short: set[Root[Ticket]] = set()
+        self._actions: Actions[Ticket] = Actions()
+        #: For each step, the usual time from its end to its request's.
+        self._tails_s: dict[tuple[str, int], float] = {}
+        self._now_s = 0.0
+
+    def admit(self, root: Root[Ticket], ensemble: Ensemble, request: Request, now_s: float) -> None:
+        self.in_flight += 1
+        self._now_s = now_s
+        if root.deadline_s is not None:
+            if root.deadline_s <= now_s:
+                self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
+                return
+            self._timed.add(root)
+        root.context = self._open(root, None, ensemble, request)
+
+    def step_result(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
+        router = self.router
+        step = (
+            router.free(peer, step_id, finished=True)
+            if result.final
+            else router.find(peer, step_id)
+        )
+        if step is not None:
+            step.has_sent = True
+            run = step.owner
+            if result.final and (root := run.context.root).deadline_s is not None:
+                root.marks.append((run.step, now_s))
+            self._deliver(run, result)
+
+    def acknowledge(self, root: Root[Ticket], count: int) -> None:
+        if root.context is not None:
+            root.context.acknowledge(count)
+            self._stirred[root.context] = None
+
+    def abort(self, root: Root[Ticket], error: BatchlineError) -> None:
+        self._respond(root, failure(error))
+
+    def set_alive(self, instances: Collection[str]) -> None:
+        """Send the steps of instances that have died elsewhere."""
+        self._retry(_suspected(self.router.set_alive(instances)))
+
+    def lose(self, peer: str) -> None:
+        """An instance cannot be reached. It may have died, or be behind a partition."""
+        self._retry(_suspected(self.router.remove(peer)))
+
+    def remove(self, peer: str) -> None:
+        """An instance has left or reconnected, through no fault of its steps."""
+        self._retry(self.router.remove(peer))
+
+    def expire(self, now_s: float) -> None:
+        """Apply deadlines and queue timeouts, which must hold even if no worker is there."""
+        for root in [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]:
+            self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
+        for step in self.router.extract(lambda step: _has_timed_out(step, now_s)):
+            config = step.owner.step.config
+            if config.queueing.policy(step.rank // 2).delays:
+                step.rank += 1
+                self.router.add(step)
+            else:
+                self._deliver(
+                    step.owner, failure(DeadlineExceeded(f"{config}: the queue timeout passed"))
+                )
+
+    def give_up_on(self, unloaded: Collection[str], out_of_reach: Collection[str]) -> None:
+        """End the wait for these models. A request goes to another coordinator if it can."""
+        for step in self.router.extract(lambda step: step.model in unloaded):
+            self._deliver(step.owner, failure(NotFound(f"model {step.model!r} was unloaded")))
+
+        def can_move(step: Routed[Run]) -> bool:
+            root = step.owner.context.root
+            return step.model in out_of_reach and not (root.sent or root.config.stateful)
+
+        for step in self.router.extract(can_move):
+            self.abort(step.owner.context.root, Stranded(f"model {step.model!r} is out of reach"))
+
+    def backlog(self, ensemble: Ensemble, rank: int) -> int:
+        """How many steps of this rank or better wait for the models that this ensemble uses."""
+        return sum(self.router.waiting(model, rank) for model in ensemble.leaves)
+
+    def reserve_s(self, run: Run) -> float:
+        """How long a request usually goes on after this step."""
+        root = run.context.root
+        return self._tails_s.get(_tail_key(root, run.step), 0.0) if root.deadline_s else 0.0
+
+    def decide(self, now_s: float) -> Actions[Ticket]:
+        self._now_s = now_s
+        while (
+            self._stirred
+        ):  # A list of work and not recursion, since nested contexts stir each other.
+            stirred, self._stirred = self._stirred, {}
+            for context in stirred:
+                if context.root.over:
+                    context.discard()  # Its ready steps refer to it, and would hold their blocks.
+                else:
+                    self._advance(context)
+        actions, self._actions = self._actions, Actions()
+        if cut_short := self._cut_short:
+            # A block is released when its last reference goes, so leave none in a cycle.
+            for step in self.router.extract(lambda step: step.owner.context.root.over):
+                step.owner.runner = None
+            for root in cut_short:
+                while root.tangled:
+                    root.tangled.pop().discard()
+            actions.cancels = [
+                s for s in self.router.outstanding() if s.owner.context.root in cut_short
+            ]
+            self._cut_short = set()
+        actions.steps = self.router.assign()
+        return actions
+
+    def _open(
+        self, root: Root[Ticket], parent: Run | None, ensemble: Ensemble, request: Request
+    ) -> Context | None:
+        config = ensemble.config
+        try:
+            version = config.resolve_version(request.version)
+            fit = ensemble.normalize(request)
+        except BatchlineError as error:
+            self._pass_up(root, parent, failure(error))
+            return None
+        if parent is None:
+            root.rows = fit.rows
+        if fit.rows == 0:
+            outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
+            self._pass_up(root, parent, Result(outputs, version=version))
+            return None
+        request.inputs = {}  # The context frees each tensor after its last reader.
+        context = (StreamingContext if config.decoupled else UnaryContext)(
+            ensemble, request, fit.outputs
+        )
+        context.root, context.parent = root, parent
+        if parent is not None or config.decoupled:
+            root.tangled = root.tangled or set()
+            root.tangled.add(context)
+        context.start(fit.inputs)
+        self._stirred[context] = None
+        return context
+
+    def _advance(self, context: Context) -> None:
+        context.advance()
+        for run, request in context.ready:
+            if run.step.nested is not None:
+                run.runner = self._open(context.root, run, run.step.nested, request)
+            else:
+                self._route(run, request)
+        context.ready = []
+        if context.acks:
+            self._pass_acks(context.acks)
+            context.acks = []
+        if context.responses:
+            for result in context.responses:
+                self._pass_up(context.root, context.parent, result)
+            context.responses = []
+            if context.over and context.root.tangled:
+                context.root.tangled.discard(context)
+
+    def _route(self, run: Run, request: Request) -> None:
+        step, config = run.step.step, run.step.config
+        level = config.queueing.levels and config.queueing.level(request.priority)
+        # The instance checks the shapes, so any will do here.
+        counted = request.inputs.get(run.step.counted_input or "")
+        rows = (counted and counted.shape and counted.shape[0]) or 1
+        if config.queueing.has_policies and self._is_full(config, level, rows):
+            full = Overloaded(
+                f"{config}: the queue is full (max_queue_size or max_enqueued_batches)"
+            )
+            self._deliver(run, failure(full))
+            return
+        if config.stateful:
+            self.router.add_relay(step.model)
+        routed = Routed(
+            run, step.model, step.version, request, rows, self._now_s, level and rank(level)
+        )
+        routed.callers = request.callers
+        if config.decoupled:
+            run.runner = routed
+        self.router.add(routed)
+
+    def _is_full(self, config: ModelConfig, level: int, rows: int) -> bool:
+        waiting = self.router.demand(config.name)
+        waiting.update(self.waiting_elsewhere.get(config.name, {}))
+        queueing = config.queueing
+        too_many = 0 < queueing.policy(level).max_size <= waiting[str(level)]
+        return too_many or 0 < queueing.max_rows < waiting["rows"] + rows
+
+    def _pass_acks(self, runs: list[Run]) -> None:
+        for run in runs:
+            if isinstance(runner := run.runner, Context):
+                runner.acknowledge(run.taken)
+                self._stirred[runner] = None
+            elif runner is not None:
+                self._actions.acks.setdefault(runner.peer, {})[runner.id] = run.taken
+
+    def _retry(self, steps: list[Routed[Run]]) -> None:
+        retried = []
+        for step in steps:
+            config = step.owner.step.config
+            if step.has_sent:
+                gone = Unavailable(
+                    f"{config}: its process went away in the middle of its responses"
+                )
+                self._deliver(step.owner, failure(gone))
+            elif not step.owner.context.root.over:
+                retried.append(step)
+            else:
+                step.owner.runner = None
+        self.router.retry(retried)
+
+    def _deliver(self, run: Run, result: Result) -> None:
+        if result.final:
+            run.runner = None
+        if not run.context.root.over:
+            run.context.step_result(run, result)
+            self._stirred[run.context] = None
+
+    def _pass_up(self, root: Root[Ticket], parent: Run | None, result: Result) -> None:
+        if parent is None:
+            self._respond(root, result)
+        else:
+            self._deliver(parent, result)
+
+    def _respond(self, root: Root[Ticket], result: Result) -> None:
+        if root.over:
+            return
+        try:
+            for name, tensor in result.outputs.items():
+                if type(data := tensor[2]) is not bytes and isinstance(data, Resident):
+                    result.outputs[name] = with_data(tensor, data.read())
+        except TensorLost as error:
+            result = failure(error.within(str(root.config)))
+        compute_s, padded_s, queue_s, input_s, output_s = result.cost
+        result.cost = as_cost((compute_s, padded_s, queue_s + root.waited_s, input_s, output_s))
+        result.index, root.sent, root.waited_s = root.sent, root.sent + 1, 0.0
+        self._actions.responses.append((root, result))
+        if not result.final:
+            return
+        root.over, root.context = True, None
+        self.in_flight -= 1
+        self._timed.discard(root)
+        if result.error is not None:
+            self._cut_short.add(root)
+        elif not root.config.decoupled:
+            for step, ended_s in root.marks:
+                key, tail_s = _tail_key(root, step), max(0.0, self._now_s - ended_s)
+                self._tails_s[key] = 0.9 * self._tails_s.get(key, tail_s) + 0.1 * tail_s
+
+
+def _suspected(steps: list[Routed[Run]]) -> list[Routed[Run]]:
+    for step in steps:
+        step.suspect_id = step.suspect_id or step.id
+    return steps
+
+
+def _tail_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
+    return f"{root.config.name} {step.step.model}", step.step.number
+
+
+def _has_timed_out(step: Routed[Run], now_s: float) -> bool:
+    queueing = step.owner.step.config.queueing
+    if not queueing.has_policies or step.rank % 2:
+        return False
+    timeout_s = queueing.policy(step.rank // 2).timeout_s(step.request.queue_timeout)
+    return timeout_s is not None and now_s >= step.ready_s + timeout_s

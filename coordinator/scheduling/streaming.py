@@ -1,0 +1,271 @@
+"""The context of an ensemble that has decoupled steps.
+
+Each read of a tensor is a queue, and a step runs whenever all of its queues have a value. A step's
+results enter the queues in the order in which its runs were started, however they came back. So
+the n-th values of all tensors belong together, and an error takes its place behind what came first.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...core.errors import BatchlineError, ModelError
+from ...core.messages import Result, add_costs
+from ...core.tensor import Tensor
+from ...core.window import DEFAULT_WINDOW, WINDOW_BYTES, Window
+from .context import ABSENT, SKIPPED, Context, Gap, Run, Steering, Value
+from .plan import PlannedStep, Read
+
+#: How many runs of one step a request may have under way. Of a decoupled step's, only the oldest
+#: can pass anything on, while each of the others fills a window.
+_RUNS, _DECOUPLED_RUNS = 32, 4
+_QUEUED_VALUES = 32
+#: How far a queue may grow beyond that, for a join whose other side is behind.
+_MOST_UNPAIRED_VALUES, _MOST_UNPAIRED_BYTES = 100_000, 64 * 2**20
+
+
+@dataclass(slots=True, eq=False)
+class _Edge:
+    values: deque[tuple[Value, Steering | None]] = field(default_factory=deque)
+    size: int = 0
+    #: Its writer will add no more.
+    closed: bool = False
+    #: Its reader will take no more.
+    dropped: bool = False
+    #: Its one value serves every run: it is a single condition, or an input that was left out.
+    repeats: bool = False
+
+    def put(self, value: Value, steering: Steering | None) -> None:
+        if not self.dropped:
+            self.values.append((value, steering))
+            self.size += _size(value)
+
+
+@dataclass(slots=True, eq=False)
+class _Reader:
+    """A step, or the ensemble's response."""
+
+    edges: list[_Edge]
+    #: It has taken all that it ever will.
+    exhausted: bool = False
+
+    def has_values(self) -> bool:
+        if self.exhausted:
+            return False
+        waiting = [edge for edge in self.edges if not edge.values]
+        if any(edge.closed for edge in waiting):
+            self.exhaust()
+        return not waiting
+
+    def take(self) -> tuple[list[Value], Steering | None]:
+        values, steering = [], None
+        for edge in self.edges:
+            value, steered = edge.values[0]
+            if not edge.repeats:
+                edge.values.popleft()
+                edge.size -= _size(value)
+            values.append(value)
+            steering = steering or steered
+        self.exhausted = all(edge.repeats for edge in self.edges)
+        return values, steering
+
+    def exhaust(self) -> None:
+        """What is left on the other edges has no partner, and is dropped, as it is in Triton."""
+        self.exhausted = True
+        for edge in self.edges:
+            edge.dropped, edge.size = True, 0
+            edge.values.clear()
+
+
+@dataclass(slots=True, eq=False)
+class _Stage:
+    step: PlannedStep
+    reader: _Reader
+    runs: deque[Run] = field(default_factory=deque)
+    done: bool = False
+    error: BatchlineError | None = None
+
+
+class StreamingContext(Context):
+    def start(self, inputs: Mapping[str, Tensor]) -> None:
+        self._edges: defaultdict[str, list[_Edge]] = defaultdict(list)
+        self._stages = [_Stage(step, self._reader(step.reads)) for step in self._plan.awaited]
+        self._output = self._reader(self._plan.outputs)
+        self._window = Window(self._request.window or DEFAULT_WINDOW)
+        self._count = 0
+        for name in self._config.inputs:
+            for edge in self._edges[name]:
+                edge.put(inputs.get(name, ABSENT), None)
+                edge.closed = True
+                edge.repeats |= name not in inputs
+
+    def step_result(self, run: Run, result: Result) -> None:
+        self._costs[0] = add_costs(self._costs[0], result.cost)
+        if run.buffer is not None and not self.over:
+            run.buffer.append(result)
+
+    def acknowledge(self, count: int) -> None:
+        self._window.acknowledge(count)
+
+    def advance(self) -> None:
+        while not self.over and (self._flow() or self._unjam()):
+            pass
+
+    def discard(self) -> None:
+        super().discard()
+        self._drop_values()
+
+    def held_values(self) -> int:
+        queued = sum(len(edge.values) for edges in self._edges.values() for edge in edges)
+        return queued + sum(len(run.buffer or ()) for stage in self._stages for run in stage.runs)
+
+    def _reader(self, reads: Sequence[Read]) -> _Reader:
+        reader = _Reader([_Edge(repeats=read.repeats) for read in reads])
+        for read, edge in zip(reads, reader.edges, strict=True):
+            self._edges[read.tensor].append(edge)
+        return reader
+
+    def _flow(self) -> bool:
+        moved = False
+        for stage in self._stages:
+            while self._may_run(stage) and stage.reader.has_values():
+                self._run(stage)
+                moved = True
+            while (
+                stage.runs
+                and stage.runs[0].buffer
+                and self._has_room(stage, stage.runs[0].buffer[0])
+            ):
+                self._release(stage)
+                moved = True
+            if (
+                not (stage.done or stage.runs or stage.reader.has_values())
+                and stage.reader.exhausted
+            ):
+                stage.done = moved = True
+                for edge in self._outgoing(stage):
+                    edge.closed = True
+        return self._emit() or moved
+
+    def _unjam(self) -> bool:
+        """A join can lack a value that is stuck behind a full queue. Then that queue must grow."""
+        heads = [stage for stage in self._stages if stage.runs]
+        if not self._window.is_open or not all(stage.runs[0].buffer for stage in heads):
+            return False  # The reader, or a model, has yet to make its move.
+        for tensor, edges in self._edges.items():
+            if any(
+                e.size > _MOST_UNPAIRED_BYTES or len(e.values) > _MOST_UNPAIRED_VALUES
+                for e in edges
+            ):
+                self._end(
+                    ModelError(
+                        f"{self._config}: too many values of tensor {tensor!r} are waiting for "
+                        "those of the tensors that they are joined with"
+                    )
+                )
+                return False
+        for stage in heads:
+            self._release(stage)
+        return bool(heads)
+
+    def _may_run(self, stage: _Stage) -> bool:
+        most = _DECOUPLED_RUNS if stage.step.config.decoupled else _RUNS
+        if len(stage.runs) >= min(self._config.max_inflight or most, self._queue_room(stage.step)):
+            return False
+        return sum(run.input_bytes for run in stage.runs) < WINDOW_BYTES
+
+    def _queue_room(self, step: PlannedStep) -> float:
+        """A request must not overload a step all by itself."""
+        queueing = step.config.queueing
+        if not queueing.has_policies:
+            return math.inf
+        size = queueing.policy(queueing.level(self._request.priority)).max_size
+        return min(size or math.inf, queueing.max_rows // step.config.batching.max_rows or math.inf)
+
+    def _has_room(self, stage: _Stage, result: Result) -> bool:
+        most = 1 if self._config.max_inflight else _QUEUED_VALUES
+        return not (result.outputs or result.skipped) or all(
+            len(edge.values) < most and edge.size < WINDOW_BYTES for edge in self._outgoing(stage)
+        )
+
+    def _outgoing(self, stage: _Stage) -> list[_Edge]:
+        return [edge for tensor in stage.step.writes.values() for edge in self._edges[tensor]]
+
+    def _run(self, stage: _Stage) -> None:
+        values, steering = stage.reader.take()
+        buffer: deque[Result] = deque()
+        stage.runs.append(
+            run := Run(self, stage.step, steering, buffer, 0, sum(map(_size, values)))
+        )
+        try:
+            request = self._step_request(stage.step, values, steering)
+        except BatchlineError as error:
+            buffer.append(Result({}, error))
+            return
+        if request is None:
+            buffer.append(Result({}, skipped=stage.step.outputs))
+            return
+        if stage.step.config.decoupled:
+            request.window = 1 if self._config.max_inflight else DEFAULT_WINDOW
+        self.ready.append((run, request))
+
+    def _release(self, stage: _Stage) -> None:
+        run = stage.runs[0]
+        assert run.buffer is not None
+        result = run.buffer.popleft()
+        try:
+            if result.error is not None:
+                raise self._blame(run, result.error)
+            steering = self._steering(run, result.parameters)
+        except BatchlineError as error:
+            stage.error = error.with_traceback(None)
+            stage.reader.exhaust()
+            while stage.runs:
+                stage.runs.pop().buffer = None
+            return
+        for name, tensor in stage.step.writes.items():
+            if name in result.outputs or name in result.skipped:
+                for edge in self._edges[tensor]:
+                    edge.put(result.outputs.get(name, SKIPPED), steering)
+        run.taken += 1
+        if result.final:
+            stage.runs.popleft()
+        elif run not in self.acks:
+            self.acks.append(run)
+
+    def _emit(self) -> bool:
+        emitted, error = False, None
+        try:
+            while self._output.has_values() and self._window.is_open:
+                result, emitted = self._response(*self._output.take()), True
+                if result.outputs or self.parent is not None:
+                    self._send(result, final=False)
+        except BatchlineError as fault:
+            error = fault
+        if error is None and self._output.exhausted:
+            # The error furthest downstream is about the earliest value, so it is what ended things.
+            error = next((stage.error for stage in reversed(self._stages) if stage.error), None)
+        if error or (self._output.exhausted and all(stage.done for stage in self._stages)):
+            self._end(error)
+        return emitted
+
+    def _end(self, error: BatchlineError | None) -> None:
+        self._send(Result({}, error), final=True)
+        self._drop_values()
+
+    def _drop_values(self) -> None:
+        self._output.exhaust()
+        self._stages.clear()
+        self._edges.clear()
+        self.ready.clear()
+
+    def _send(self, result: Result, *, final: bool) -> None:
+        result.index, result.final = self._count, final
+        self._count += 1
+        self._window.add(result.size)
+        self._respond(result)
+
+
+def _size(value: Value) -> int:
+    return 0 if isinstance(value, Gap) else len(value.data)

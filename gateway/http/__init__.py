@@ -1,0 +1,1 @@
+"""KServe v2 over HTTP, with the routes for jobs."""

@@ -1,0 +1,75 @@
+"""The bodies of `/generate`: one flat JSON object, whose members are inputs or parameters."""
+
+import math
+from typing import Any
+
+from ...core.config import TensorSpec
+from ...core.names import brief
+from ...core.shapes import ANY, Shape, fits
+from ...core.tensor import from_array
+from ..calls import SEQUENCE_PARAMETERS, Answer, Call
+from ..json_values import array_from_json, dump, load_object, member, plain, tensor_to_json
+
+
+def decode(call: Call, body: bytes) -> None:
+    members, specs = load_object(body), call.config.inputs
+    if "id" not in specs:
+        if request_id := member(members, "id", ""):
+            call.options["request_id"] = request_id
+        members.pop("id", None)
+    nested: dict[str, Any] = {}
+    if "parameters" not in specs:
+        nested = member(members, "parameters", {})
+        members.pop("parameters", None)
+
+    parameters = {}
+    for name, value in [*members.items(), *nested.items()]:
+        if spec := specs.get(name):
+            _add_input(call, spec, value)
+        elif name in SEQUENCE_PARAMETERS and call.config.stateful:
+            call.options[name] = value
+        elif isinstance(value, list | dict):
+            raise call.invalid(
+                f"{brief(name)} is not an input, and a parameter must be a string, a number or "
+                f"a boolean; the inputs are {', '.join(specs)}"
+            )
+        elif value is not None:
+            parameters[name] = value
+    call.options["parameters"] = parameters
+
+
+def encode(answer: Answer) -> bytes:
+    """An output of one element is that element. Any other is a flat list."""
+    response = {name: plain(value) for name, value in answer.parameters.items()}
+    for name, tensor in answer.outputs.items():
+        values = tensor_to_json(name, tensor)
+        response[name] = values[0] if len(values) == 1 else values
+    about = {"id": answer.id} if answer.id else {}
+    about |= {"model_name": answer.model, "model_version": answer.version}
+    return dump(about | response)
+
+
+def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
+    try:
+        array = array_from_json(value if type(value) is list else [value], spec.datatype)
+        data = from_array(array).data
+        if array.ndim == 1:
+            shape = _spread(array.size, spec.full_dims)
+        else:
+            shape = (
+                (1, *array.shape) if spec.batched and fits(spec.dims, array.shape) else array.shape
+            )
+    except ValueError as error:
+        raise call.invalid(f"input {spec.name!r} {error}") from None
+    call.add_input(spec.name, spec.datatype, shape, data)
+
+
+def _spread(count: int, dims: Shape) -> Shape:
+    """The innermost wildcard takes what the fixed sizes leave, and the other wildcards are 1."""
+    shape = [1 if size == ANY else size for size in dims]
+    free, rest = divmod(count, math.prod(shape))
+    if rest or (ANY not in dims and free != 1):
+        raise ValueError(f"has {count} elements, which do not fit {list(dims)}")
+    if ANY in dims:
+        shape[max(axis for axis, size in enumerate(dims) if size == ANY)] = free
+    return tuple(shape)

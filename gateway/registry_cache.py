@@ -1,0 +1,87 @@
+"""Keeps a gateway's view of the registry current, and does its other blocking reads."""
+
+import asyncio
+import copy
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import TypeVar
+
+from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError
+from ..broker.fleet.membership import Fleet, read_live_fleet
+from ..broker.fleet.registry import Catalog
+from ..broker.fleet.view import FleetView
+from ..client.coalescer import Coalescer, settle
+from ..core.config import ModelConfig
+from ..core.errors import NotFound, Unavailable
+
+T = TypeVar("T")
+
+#: A health check must get its answer sooner than a dead connection would give one.
+_PATIENCE_S = 5.0
+_BLOCK_MS = 2000
+
+
+class RegistryCache:
+    def __init__(self, broker: RedisClient) -> None:
+        self.broker = broker
+        self._catalog = Catalog(broker)
+        self._threads = ThreadPoolExecutor(4, "directory")
+        self._readers: Coalescer[asyncio.Future[FleetView]] = Coalescer(self._read_for)
+        #: As of the last change, give or take a round trip.
+        self.view = FleetView({}, Fleet())
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._follow, args=(loop,), name="registry", daemon=True).start()
+
+    async def current(self) -> FleetView:
+        """Read after this call was made. Raises `Unavailable`."""
+        future: asyncio.Future[FleetView] = asyncio.get_running_loop().create_future()
+        self._readers.add(future)
+        return await future
+
+    async def model(self, name: str, version: int | None) -> ModelConfig:
+        """Does no IO, unless the last view lacks the model."""
+        try:
+            return self.view.model(name, version)
+        except NotFound:
+            return (await self.current()).model(name, version)
+
+    async def run(self, action: Callable[[RedisClient], T]) -> T:
+        """Use Redis on a thread. Raises `Unavailable`."""
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, action, self.broker)
+        except (RedisError, TimeoutError) as error:
+            reason = str(error) or "it did not answer"
+            raise Unavailable(f"cannot use Redis at {self.broker.address}: {reason}") from None
+
+    async def _read_for(self, futures: list["asyncio.Future[FleetView]"]) -> None:
+        try:
+            self.view = await self.run(
+                lambda b: FleetView(self._catalog.read(), read_live_fleet(b))
+            )
+        except Exception as error:
+            for future in futures:
+                settle(future, copy.copy(error))
+        else:
+            for future in futures:
+                settle(future, self.view)
+
+    def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
+        changes, seen = self.broker.registry_keys.changes, b""
+        while True:
+            try:
+                # Compared and not followed, since ids can go back when Redis loses data.
+                found = self.broker.call("XREVRANGE", changes, "+", "-", "COUNT", 1)
+                if (latest := found[0][0] if found else b"0-0") != seen:
+                    asyncio.run_coroutine_threadsafe(self.current(), loop).result()
+                    seen = latest
+                self.broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", changes, seen)
+            except (RedisError, Unavailable):
+                time.sleep(RETRY_PAUSE_S)
+            except (CancelledError, RuntimeError):
+                return  # The loop has ended.

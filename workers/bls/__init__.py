@@ -1,0 +1,1 @@
+"""Calls from one model to another, which Triton names business logic scripting."""

@@ -1,0 +1,54 @@
+"""What a model can reach outside itself: other models, and metrics."""
+
+import functools
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ...broker.telemetry.model_metrics import Meter
+from ...core.errors import Unsupported
+from ...core.messages import Result
+from ...core.tensor import Tensor
+from ..scheduling.task import Task
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """A request from one model to another."""
+
+    model: str
+    inputs: dict[str, Tensor]
+    #: The optional fields of a `Request`, checked.
+    fields: dict[str, Any]
+    #: The requests that it may be for. It is wanted for as long as any of them is.
+    tasks: tuple[Task, ...]
+
+
+class Replies(Protocol):
+    """The responses to a call. One thread reads them, and any may cancel."""
+
+    def take(self) -> list[Result]:
+        """Wait for at least one. The last of all is final. Raises `BatchlineError`."""
+
+    def cancel(self) -> None: ...
+
+
+class ModelCaller:
+    """This one has no other models. A failed call raises `BatchlineError`, now or in its future."""
+
+    @functools.cached_property
+    def meter(self) -> Meter:
+        return Meter()
+
+    def infer(self, call: ModelCall) -> Future[Result]:
+        raise Unsupported(f"model {call.model!r} cannot be called from here")
+
+    def stream(self, call: ModelCall) -> Replies:
+        raise Unsupported(f"model {call.model!r} cannot be called from here")
+
+    def is_ready(self, model: str, version: int | None) -> bool:
+        return False
+
+
+def needs_stream(model: str) -> Unsupported:
+    return Unsupported(f"model {model!r} is decoupled; call it with decoupled=True")

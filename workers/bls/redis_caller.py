@@ -1,0 +1,203 @@
+"""An instance's way to other models, which is a client's way, and to the fleet's metrics."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ...broker.connection.client import RedisClient, RedisError
+from ...broker.fleet.membership import Fleet, read_fleet
+from ...broker.fleet.registry import Catalog
+from ...broker.telemetry.model_metrics import Meter, Reporter
+from ...client.aio import AsyncClient
+from ...client.channel import Channel
+from ...client.loop import LoopThread
+from ...client.streams import AsyncStream
+from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
+from ...core.messages import Result
+from ...core.window import DEFAULT_WINDOW
+from .ancestry import Outlook
+from .caller import ModelCall, ModelCaller, Replies, needs_stream
+
+_OUTLOOK_MAX_AGE_S = 2.0
+#: How often a call looks whether its callers still want it.
+_WATCH_S = 0.02
+#: Models that call each other while they warm up must not wait for each other for good.
+_WARM_UP_TIMEOUT_S = 60.0
+#: A call that gave up on Redis would fail its caller's request for good, so it waits long.
+_OUTAGE_S = 300.0
+
+
+class RedisModelCaller(ModelCaller):
+    """Starts no thread and opens no connection until the model needs it."""
+
+    def __init__(self, broker: RedisClient, instance: str, model: str) -> None:
+        self._broker, self._instance, self._model = broker, instance, model
+        self._lock = threading.Lock()
+        self._client: tuple[AsyncClient, LoopThread] | None = None
+        self._metrics: tuple[Meter, Reporter] | None = None
+        self._catalog = Catalog(broker)
+        self._outlook, self._outlook_s = Outlook({}, Fleet()), -math.inf
+        #: Until the instance takes work. Then a call does not wait for a model that is not ready.
+        self.loading = True
+        #: Whether a call has failed for that reason.
+        self.called_too_early = False
+
+    @property
+    def meter(self) -> Meter:
+        with self._lock:
+            if self._metrics is None:
+                meter = Meter()
+                self._metrics = meter, Reporter(self._broker, self._model, self._instance, meter)
+        return self._metrics[0]
+
+    def infer(self, call: ModelCall) -> Future[Result]:
+        channel, fields, loop = self._prepare(call, streams=False)
+
+        async def infer() -> Result:
+            request = asyncio.ensure_future(channel.infer(call.inputs, fields))
+            watch = _Watch(call, request.cancel)
+            try:
+                await asyncio.wait([request])
+            finally:
+                watch.stop()
+                request.cancel()
+            if request.cancelled():
+                raise _abandonment(call)
+            return request.result()._result
+
+        return loop.start(infer())
+
+    def stream(self, call: ModelCall) -> Replies:
+        channel, fields, loop = self._prepare(call, streams=True)
+        return _Replies(call, AsyncStream(channel, call.inputs, fields), loop)
+
+    def is_ready(self, model: str, version: int | None) -> bool:
+        return self._look().is_ready(model, version)
+
+    def close(self) -> None:
+        if self._client is not None:
+            client, loop = self._client
+            loop.close(client.close)
+        if self._metrics is not None:
+            self._metrics[1].close()
+
+    def _prepare(
+        self, call: ModelCall, *, streams: bool
+    ) -> tuple[Channel, dict[str, Any], LoopThread]:
+        ancestors = (name for task in call.tasks for name in task.request.callers)
+        callers = tuple(dict.fromkeys([*ancestors, self._instance]))
+        outlook = self._outlook
+        is_current = self._broker.now() - self._outlook_s < _OUTLOOK_MAX_AGE_S and not self.loading
+        knows_all = call.model in outlook.models and outlook.fleet.instances().issuperset(callers)
+        if not (is_current and knows_all):
+            outlook = self._look()
+        # A refusal is made only from the newest outlook.
+        if self._refusal(outlook, call, callers, streams) and (
+            refusal := self._refusal(self._look(), call, callers, streams)
+        ):
+            self.called_too_early |= self.loading and isinstance(refusal, Unavailable)
+            raise refusal
+        with self._lock:
+            if self._client is None:
+                self._client = _patient_client(self._broker), LoopThread()
+            client, loop = self._client
+            channel = client._board(call.model).channel
+        return channel, call.fields | {"callers": callers, "timeout": self._timeout_s(call)}, loop
+
+    def _refusal(
+        self, outlook: Outlook, call: ModelCall, callers: tuple[str, ...], streams: bool
+    ) -> Exception | None:
+        version, config = call.fields.get("version"), outlook.models.get(call.model)
+        if self.loading and not outlook.is_ready(call.model, version):
+            return Unavailable(f"model {call.model!r} is not ready, and a warm-up does not wait")
+        if config and config.decoupled and not streams:
+            return needs_stream(call.model)
+        if busy := outlook.deadlock(call.model, version, call.fields.get("outputs", ()), callers):
+            return InvalidRequest(
+                f"the call to {config} would deadlock, because every instance of {busy} is among "
+                "its callers; raise that model's instance_group count, or break the cycle"
+            )
+        return None
+
+    def _timeout_s(self, call: ModelCall) -> float | None:
+        """The latest of its requests' deadlines."""
+        if self.loading:
+            return _WARM_UP_TIMEOUT_S
+        deadline_s = max((task.deadline_s or math.inf for task in call.tasks), default=math.inf)
+        if (timeout_s := deadline_s - self._broker.now()) <= 0:
+            raise DeadlineExceeded(f"model {call.model!r}: its caller's deadline has passed")
+        if _is_abandoned(call):
+            raise _abandonment(call)
+        return timeout_s if timeout_s < math.inf else None
+
+    def _look(self) -> Outlook:
+        def read() -> Outlook:
+            with self._lock:
+                return Outlook(self._catalog.read(), read_fleet(self._broker))
+
+        due_s = time.monotonic() + _OUTAGE_S
+        try:
+            outlook = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
+        except RedisError as error:
+            raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
+        self._outlook, self._outlook_s = outlook, self._broker.now()
+        return outlook
+
+
+def _patient_client(broker: RedisClient) -> AsyncClient:
+    client = AsyncClient(broker.address.url)
+    client._producer.expect_outages(_OUTAGE_S)
+    return client
+
+
+class _Replies:
+    def __init__(self, call: ModelCall, stream: AsyncStream, loop: LoopThread) -> None:
+        self._stream, self._loop = stream, loop
+        self._opened = loop.start(self._open(call))
+
+    def take(self) -> list[Result]:
+        self._opened.result()
+        responses = self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+        return [response._result for response in responses] or [Result({})]
+
+    def cancel(self) -> None:
+        # Not before it is sent, or there would be nothing to withdraw.
+        self._opened.add_done_callback(lambda _: self._loop.soon(self._stream._cancel))
+
+    async def _open(self, call: ModelCall) -> None:
+        stream = await self._stream.__aenter__()
+        _Watch(call, stream._cancel, until=stream._buffer.done)
+
+
+class _Watch:
+    """Calls `cancel` once nobody wants the call any more. It lives on the client's loop."""
+
+    def __init__(
+        self,
+        call: ModelCall,
+        cancel: Callable[[], object],
+        until: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._call, self._cancel, self._until = call, cancel, until
+        self._timer = asyncio.get_running_loop().call_later(_WATCH_S, self._look)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _look(self) -> None:
+        if _is_abandoned(self._call):
+            self._cancel()
+        elif not self._until():
+            self._timer = asyncio.get_running_loop().call_later(_WATCH_S, self._look)
+
+
+def _is_abandoned(call: ModelCall) -> bool:
+    return bool(call.tasks) and all(task.cancelled for task in call.tasks)
+
+
+def _abandonment(call: ModelCall) -> Cancelled:
+    return Cancelled(f"model {call.model!r}: its caller's request was cancelled")

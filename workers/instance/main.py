@@ -1,0 +1,110 @@
+"""The process of one instance. Its supervisor starts it, and passes a control socket."""
+
+import atexit
+import logging
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ...broker.connection.address import Address
+from ...broker.connection.client import RedisClient
+from ...core.errors import ConfigError
+from ...processes.logs import configure_logging
+from ...processes.memory import settle_heap
+from ...processes.signals import leave_stopping_to_parent
+from ..backends import load_backend
+from ..backends.base import Backend
+from ..bls.redis_caller import RedisModelCaller
+from ..devices.gauges import watch_gpu
+from ..spec import ControlChannel, InstanceSpec
+from .decoupled_instance import DecoupledInstance
+from .gpu_instance import GpuInstance
+from .loop import InstanceLoop
+from .warmup import warm_up
+
+log = logging.getLogger("batchline.workers.instance")
+
+
+def main(descriptor: int) -> int:
+    leave_stopping_to_parent()
+    os.set_inheritable(descriptor, False)
+    control = ControlChannel(descriptor)
+    if (message := control.receive(block=True)) is None:
+        return 1
+    name, url, fields = message[1]
+    spec = InstanceSpec.from_fields(fields)
+    configure_logging(f"{spec.config.name}/{spec.version}")
+    try:
+        broker = RedisClient(Address.parse(url))
+        host = RedisModelCaller(broker, name, spec.config.name)
+        backend = load_backend(spec, host)
+        if spec.gpu is not None:
+            _watch_gpu(backend.device, host)
+        _warm_up(backend, host)
+        kind = InstanceLoop if spec.gpu is None else GpuInstance
+        if spec.config.decoupled:
+            kind = DecoupledInstance
+        instance = kind(name, backend, broker, control)
+    except (Exception, SystemExit) as error:
+        control.send("failed", describe_failure(error))
+        return 1
+
+    settle_heap()
+    control.send("ready")
+    instance.run()
+    try:
+        backend.unload()
+    finally:
+        host.close()
+    return 0
+
+
+def _watch_gpu(gpu: Any, host: RedisModelCaller) -> None:
+    def end(error: Exception) -> None:
+        # CUDA cannot be reset inside a process. The supervisor hands our work back and starts anew.
+        log.error("the GPU has failed, so this instance must end: %s", error)
+        os._exit(1)
+
+    gpu.on_fault = end
+    watch_gpu(gpu.cuda.bus_id, host.meter)
+
+
+def _warm_up(backend: Backend[Any, Any], host: RedisModelCaller) -> None:
+    try:
+        warm_up(backend)
+    except ConfigError as error:
+        if not host.called_too_early:
+            raise
+        # The order in which models load is chance, and must not decide whether this one does.
+        log.warning("the warm-up was cut short: %s", error)
+    host.loading = False
+
+
+def describe_failure(error: BaseException) -> str:
+    """Our own complaint as it is, or else the traceback from where the model's code begins."""
+    if isinstance(error, ConfigError):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parents[1]), "<frozen importlib")
+    while len(report.stack) > 1 and report.stack[0].filename.startswith(ours):
+        del report.stack[0]
+    return "\n" + "".join(report.format()).rstrip().encode(errors="backslashreplace").decode()
+
+
+if __name__ == "__main__":
+    status = 1
+    try:
+        status = main(int(sys.argv[1]))
+    except BaseException:
+        log.exception("the instance has failed")
+    # A thread or process that the model left running must not keep one that serves nothing.
+    for child in multiprocessing.active_children():
+        if not child.daemon:  # An exit function would wait for it.
+            child.terminate()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

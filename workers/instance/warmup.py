@@ -1,0 +1,109 @@
+"""`model_warmup`: the batches that an instance runs before it takes work."""
+
+import math
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...core.config import Document, ModelConfig
+from ...core.datatypes import BYTES, ITEM_SIZES, from_config_name, numpy_dtype
+from ...core.errors import ConfigError, InvalidRequest
+from ...core.messages import Request, Result
+from ...core.normalize import Normalizer
+from ...core.tensor import Tensor, checked_tensor, from_array, zeros
+from ..backends.base import Backend
+from ..runners.executor import Executor
+from ..runners.model_thread import ModelThread
+from ..runners.streams import OpenStreams
+from ..scheduling.sequences import with_sequence_inputs
+from ..scheduling.task import Task
+
+
+def warm_up(backend: Backend[Any, Any]) -> None:
+    """Raises `ConfigError` if a sample fails. None of this counts in statistics."""
+    for name, tasks in _batches(backend.config, backend.spec.model_directory):
+        if backend.config.decoupled:
+            results = _stream(backend, tasks)
+        else:
+            results = Executor(backend).run(tasks, 0.0)
+        if error := next((result.error for result in results if result.error), None):
+            raise ConfigError(f"{name}: {error}")
+
+
+def _stream(backend: Backend[Any, Any], tasks: list[Task]) -> list[Result]:
+    """The final response of each. A second thread reads along, as an instance's loop would."""
+    sent = threading.Event()
+    finals: list[Result] = []
+    streams = OpenStreams(backend.spec.version, sent.set)
+    runner = ModelThread(backend, streams, sent.set)
+
+    def read() -> None:
+        while len(finals) < len(tasks):
+            sent.wait()
+            sent.clear()
+            for task, result in streams.collect():
+                streams.acknowledge(task, result.index + 1)
+                if result.final:
+                    finals.append(result)
+        runner.stop()
+
+    runner.start([streams.add(task, task, 0.0) for task in tasks])
+    threading.Thread(target=read, daemon=True).start()
+    runner.serve()
+    return finals
+
+
+def _batches(config: ModelConfig, directory: Path) -> Iterator[tuple[str, list[Task]]]:
+    """Each sample's name and batch, as often as its `count` says. A row is a request."""
+    for sample in config.document["model_warmup"]:
+        name = f"model_warmup {sample['name']!r}"
+        try:
+            tensors = {n: _tensor(config, directory, n, d) for n, d in sample["inputs"].items()}
+            rows = sample["batch_size"] or 1
+            if rows > config.batching.max_rows:
+                raise ValueError(
+                    f"batch_size is {rows} but a batch has {config.batching.max_rows} at most"
+                )
+            for _ in range(sample["count"] or 1):
+                yield name, [_task(config, directory, tensors, row) for row in range(rows)]
+        except (ValueError, OSError, InvalidRequest) as error:
+            raise ConfigError(f"{name}: {error}") from None
+
+
+def _task(config: ModelConfig, directory: Path, tensors: dict[str, Tensor], row: int) -> Task:
+    hidden = {
+        n: t for n, t in tensors.items() if n in config.model_inputs and n not in config.inputs
+    }
+    request = Request("", "", {n: t for n, t in tensors.items() if n not in hidden})
+    if config.sequencing:
+        request.sequence_id, request.sequence_start, request.sequence_end = row + 1, True, True
+    fit = Normalizer(config)(request)
+    task = Task(config, None, request, fit.inputs, fit.outputs, fit.rows)
+    if config.sequencing:
+        with_sequence_inputs(task, directory, {})
+        task.inputs |= hidden
+    return task
+
+
+def _tensor(config: ModelConfig, directory: Path, name: str, sample: Document) -> Tensor:
+    datatype, dims = from_config_name(sample["data_type"]), tuple(sample["dims"])
+    if datatype not in ITEM_SIZES or min(dims, default=0) < 0:
+        raise ValueError(f"input {name!r} needs a data_type, and dims with no -1")
+    spec = config.model_inputs.get(name)
+    shape = (1, *dims) if spec and spec.batched else dims
+    if file := sample.get("input_data_file"):
+        data = (directory / "warmup" / file).read_bytes()
+        if datatype != BYTES:  # As in Triton, a file may be longer than is needed.
+            data = data[: math.prod(shape) * ITEM_SIZES[datatype]]
+        try:
+            return checked_tensor(datatype, shape, data)
+        except ValueError as error:
+            raise ValueError(f"the file {file!r} of input {name!r} {error}") from None
+    if not sample.get("random_data") or datatype == BYTES:
+        return zeros(datatype, shape)
+    # Values from 0 to 1: random bits would be NaNs, or indexes that are out of any range.
+    values, dtype = np.random.default_rng(0).random(shape), numpy_dtype(datatype)
+    return from_array((values.round() if dtype.kind in "biu" else values).astype(dtype))

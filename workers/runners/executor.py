@@ -1,0 +1,135 @@
+"""Runs one batch on a backend: pads it, times it, and keeps one request's fault from the others."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ...broker.telemetry.statistics import Statistics
+from ...core.errors import BatchlineError, InvalidRequest, Unavailable
+from ...core.messages import Result, as_cost, failure
+from ...core.tensor import TensorLost
+from ..backends.base import Backend, OutputError, as_model_error
+from ..devices.base import Transfer
+from ..scheduling.task import Task
+from .padding import Padder
+from .watchdog import NO_WATCHDOG, Watchdog
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Flight:
+    """A batch that the model has been given. A GPU may still be working on it."""
+
+    tasks: list[Task]
+    results: list[Result]
+    started_s: float
+    #: With the padding. 0 if the results are final already.
+    all_rows: int = 0
+    phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    #: Only on a GPU: its outputs, and the marks before and after the model's work.
+    transfer: Transfer | None = None
+    marks: tuple[Any, Any] = (None, None)
+
+
+class Executor:
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        statistics: Statistics | None = None,
+        watchdog: Watchdog = NO_WATCHDOG,
+    ) -> None:
+        self._backend, self._statistics = backend, statistics
+        self._config, self._device = config, device = backend.config, backend.device
+        # Any call to CUDA, even an allocation, may wait for a kernel that hangs. So on a GPU the
+        # whole of a batch is timed, and not only the model's part.
+        self._model_watchdog = watchdog if device.index is None else NO_WATCHDOG
+        self._gpu_watchdog = NO_WATCHDOG if device.index is None else watchdog
+        pads = config.pad or config.batching.allowed_rows
+        self._padder = Padder(config, device) if pads else None
+
+    def run(self, tasks: list[Task], now_s: float) -> list[Result]:
+        """One result for each task."""
+        return self.finish(self.launch(tasks, now_s))
+
+    def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
+        """A batch that raises is run again in halves, if it can be."""
+        try:
+            with self._gpu_watchdog:
+                return self._launch(tasks, now_s)
+        except Exception as raised:
+            with self._gpu_watchdog:
+                self._device.check()
+            is_starved = self._device.is_out_of_memory(raised)
+            if self._config.stateful or (len(tasks) == 1 and (is_retry or not is_starved)):
+                return Flight(tasks, self._failures(tasks, raised), now_s)
+        if is_starved:  # Only now, since the exception held on to the model's arrays.
+            log.warning("%d requests ran out of GPU memory; trying again", len(tasks))
+            self._device.release_caches()
+        if len(tasks) == 1:
+            return self.launch(tasks, now_s, is_retry=True)
+        middle = len(tasks) // 2
+        results = self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
+        return Flight(tasks, results, now_s)
+
+    def finish(self, flight: Flight) -> list[Result]:
+        tasks, results, all_rows = flight.tasks, flight.results, flight.all_rows
+        if not all_rows:
+            return results
+        input_s, compute_s, output_s = flight.phases_s
+        if flight.transfer is not None:
+            with self._gpu_watchdog:
+                flight.transfer.wait()
+            compute_s = self._device.seconds(*flight.marks)
+
+        rows = sum([task.rows for task in tasks if not task.filler])
+        if self._statistics:
+            requests = sum([not task.filler for task in tasks])
+            self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
+            self._statistics.add("padding_rows", all_rows - rows)
+        now_s, version = flight.started_s, self._backend.spec.version
+        own_s, padded_s = compute_s / all_rows, compute_s / rows
+        input_s, output_s = input_s / rows, output_s / rows
+        for task, result in zip(tasks, results, strict=True):
+            n, queue_s = task.rows, now_s - task.arrived_s
+            result.cost = as_cost((own_s * n, padded_s * n, queue_s, input_s * n, output_s * n))
+            result.version = version
+        return results
+
+    def _launch(self, tasks: list[Task], now_s: float) -> Flight:
+        backend, padder, device = self._backend, self._padder, self._device
+        started = time.perf_counter()
+        batch = padder.pad(tasks) if padder else tasks
+        all_rows = sum([task.rows for task in batch])
+        inputs = backend.gather(batch)
+        gathered, before = time.perf_counter(), device.mark()
+        with self._model_watchdog:
+            outputs = backend.compute(inputs)
+        computed, after = time.perf_counter(), device.mark()
+        results = backend.scatter(inputs, outputs, batch)
+        if padder:
+            results = list(map(padder.trim, tasks, results))
+        transfer = device.deliver(tasks, results) if device.has_views else None
+        phases_s = gathered - started, computed - gathered, time.perf_counter() - computed
+        return Flight(tasks, results, now_s, all_rows, phases_s, transfer, (before, after))
+
+    def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
+        error = explain(self._backend, raised, tasks)
+        if sum(not task.filler for task in tasks) > 1:
+            # A second run could apply a step twice, and nobody knows how far this one got.
+            error = Unavailable(
+                f"{self._config}: a request in this batch raised {type(raised).__name__}, "
+                "so the sequence's state is lost; start it again"
+            )
+        return [failure(error) for _ in tasks]
+
+
+def explain(backend: Backend[Any, Any], raised: Exception, tasks: Iterable[Task]) -> BatchlineError:
+    """What the caller sees. What was not meant for the caller is logged with its traceback."""
+    if not isinstance(raised, InvalidRequest | OutputError | TensorLost):
+        ids = " ".join(filter(None, (task.request.id for task in tasks)))
+        log.error("a request failed", exc_info=raised, extra={"request_id": ids})
+        backend.device.check()
+    return as_model_error(backend.config, raised)

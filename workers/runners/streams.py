@@ -1,0 +1,185 @@
+"""Carries a decoupled model's responses to the instance's loop, with backpressure."""
+
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import IO
+
+from ...core import wire
+from ...core.errors import BatchlineError
+from ...core.messages import Result, as_cost, failure
+from ...core.window import DEFAULT_WINDOW, Window
+from ..scheduling.task import Task
+from .watchdog import NO_WATCHDOG, Watchdog
+
+_MAX_SPOOL_BYTES = 4 * 2**30
+
+
+class _Spool:
+    """Responses that wait on disk, in order."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._places: deque[tuple[int, int]] = deque()
+        self.size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def push(self, payload: bytes) -> None:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `clear`)
+        self._file.seek(self.size)
+        self._file.write(payload)
+        self._places.append((self.size, len(payload)))
+        self.size += len(payload)
+
+    def pop(self) -> bytes:
+        assert self._file is not None
+        start, length = self._places.popleft()
+        self._file.seek(start)
+        payload = self._file.read(length)
+        if not self._places:
+            self.clear()
+        return payload
+
+    def clear(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file, self.size = None, 0
+        self._places.clear()
+
+
+class ResponseStream:
+    """One request's responses. `send` is the model's, from any thread."""
+
+    def __init__(self, streams: "OpenStreams", task: Task, queue_s: float) -> None:
+        self._streams, self.task, self._queue_s = streams, task, queue_s
+        self.window = Window(task.request.window or DEFAULT_WINDOW)
+        self.spool = _Spool()
+        self.count = 0
+        #: The model has sent its last, or is no longer listened to.
+        self.closed = False
+        #: Whether the model has shown any interest in it. Until then it is safe to start again.
+        self.touched = False
+        #: Whether its coordinator has been told that it needs no more credit.
+        self.announced = False
+        #: The thread that last sent for it, and whether that is waiting for the reader now.
+        self.sender: threading.Thread | None = None
+        self.waiting = False
+        self.heard_s = self._since_s = time.monotonic()
+
+    @property
+    def silent_s(self) -> float:
+        """How long the model has worked since its last response."""
+        return 0.0 if self.waiting else time.monotonic() - self._since_s
+
+    def resume(self) -> None:
+        """The model turns to this request now, so the time from here on is its cost."""
+        self._since_s = time.monotonic()
+
+    def send(self, result: Result) -> None:
+        """Waits while the reader is behind. After the final response, it does nothing."""
+        compute_s = time.monotonic() - self._since_s
+        result.cost = as_cost((compute_s, compute_s, self._queue_s, 0.0, 0.0))
+        self._queue_s = 0.0
+        with self._streams.watchdog.paused():
+            self._streams.send(self, result)
+        self.resume()
+
+
+class OpenStreams:
+    """All of an instance's open streams. `wake` rouses its loop, which owns all but `send`."""
+
+    def __init__(
+        self, version: int, wake: Callable[[], None], watchdog: Watchdog = NO_WATCHDOG
+    ) -> None:
+        self._version, self._wake, self.watchdog = version, wake, watchdog
+        self.changed = threading.Condition()
+        self.open: dict[Hashable, ResponseStream] = {}
+        self._outbox: list[tuple[Task, Result]] = []
+        #: The batch whose `execute` has not returned.
+        self.executing: Sequence[ResponseStream] = ()
+        self._contended = False
+
+    @property
+    def stalled(self) -> bool:
+        """Whether `execute` may be waiting for a reader."""
+        return any(stream.waiting for stream in self.executing)
+
+    def add(self, name: Hashable, task: Task, now_s: float) -> ResponseStream:
+        stream = ResponseStream(self, task, now_s - task.arrived_s)
+        if task.filler:
+            stream.closed = True
+        else:
+            self.open[name] = stream
+        return stream
+
+    def send(self, stream: ResponseStream, result: Result) -> None:
+        with self.changed:
+            stream.sender = threading.current_thread()
+            while not stream.closed:
+                if not stream.spool and (stream.window.is_open or not result.outputs):
+                    self._emit(stream, result)
+                elif not result.outputs or self._must_not_wait(stream):
+                    stream.spool.push(wire.encode_response(stream.task.request, result))
+                else:
+                    if not stream.waiting:
+                        stream.waiting = True
+                        self._wake()
+                    self.changed.wait()
+                    continue
+                stream.closed = result.final
+                break
+            stream.waiting = False
+
+    def _must_not_wait(self, stream: ResponseStream) -> bool:
+        """Whether waiting could hold up other work, which may be what the reader is waiting for."""
+        if stream.spool.size >= _MAX_SPOOL_BYTES:
+            return False
+        if self._contended and stream in self.executing:
+            return True
+        # One thread may serve many requests. Any that has had no response yet may be among them.
+        return any(
+            other.sender in (None, stream.sender) and other.window.is_open and not other.closed
+            for other in list(self.open.values())
+        )
+
+    def acknowledge(self, name: Hashable, count: int) -> None:
+        if (stream := self.open.get(name)) is None:
+            return
+        with self.changed:
+            stream.heard_s = time.monotonic()
+            stream.window.acknowledge(count)
+            while stream.spool and stream.window.is_open:
+                self._emit(stream, wire.decode_response(stream.spool.pop())[2])
+            self.changed.notify_all()
+
+    def abort(self, stream: ResponseStream, error: BatchlineError) -> None:
+        with self.changed:
+            if not stream.closed or stream.spool:
+                stream.closed = True
+                stream.spool.clear()
+                self._emit(stream, failure(error))
+                self.changed.notify_all()
+
+    def set_contended(self, contended: bool) -> None:
+        """Say whether other work is waiting for this instance."""
+        if contended != self._contended:
+            with self.changed:
+                self._contended = contended
+                self.changed.notify_all()
+
+    def collect(self) -> list[tuple[Task, Result]]:
+        with self.changed:
+            collected, self._outbox = self._outbox, []
+        return collected
+
+    def _emit(self, stream: ResponseStream, result: Result) -> None:
+        result.index, result.version = stream.count, self._version
+        stream.count += 1
+        stream.window.add(result.size)
+        if not self._outbox:
+            self._wake()
+        self._outbox.append((stream.task, result))

@@ -1,0 +1,151 @@
+"""The sequences that an instance holds: their slots, their state, and their control inputs."""
+
+import functools
+import heapq
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...core.config import ModelConfig
+from ...core.convert import to_tensor
+from ...core.datatypes import BYTES
+from ...core.errors import BatchlineError, ConfigError, InvalidRequest
+from ...core.messages import Request, Result
+from ...core.scheduling import Control, State
+from ...core.shapes import Shape
+from ...core.tensor import Tensor, checked_tensor, zeros
+from .task import Task
+
+
+@dataclass(slots=True)
+class _Sequence:
+    slot: int
+    #: `request.state`, and the implicit state by its input's name.
+    state: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: Infinite while it has a request here.
+    idle_until_s: float = math.inf
+
+
+class Sequences:
+    def __init__(self, config: ModelConfig, directory: Path) -> None:
+        assert config.sequencing is not None
+        self._config, self._settings, self._directory = config, config.sequencing, directory
+        self._held: dict[str, _Sequence] = {}
+        self._free = list(range(self._settings.slots))
+        for state in self._settings.states:
+            _initial(directory, state, config.max_batch_size > 0)  # A faulty file fails the load.
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free)
+
+    def has_room_for(self, name: str) -> bool:
+        return bool(self._free) or name in self._held
+
+    def enter(self, name: str, task: Task, *, is_ours: bool, was_lost: bool) -> None:
+        """Give a task its slot and its hidden inputs. `is_ours` is whether Redis agrees on that."""
+        request, sequence = task.request, self._held.get(name)
+        if not request.sequence_start and (sequence is None or not is_ours):
+            self.drop(name)
+            raise self._not_started(request, was_lost or is_ours)
+        tensors = sequence.tensors if sequence and not request.sequence_start else {}
+        with_sequence_inputs(task, self._directory, tensors)
+        if sequence is None or request.sequence_start:
+            slot = sequence.slot if sequence else heapq.heappop(self._free)
+            sequence = self._held[name] = _Sequence(slot)
+        sequence.idle_until_s = math.inf
+        task.slot, task.state = sequence.slot, sequence.state
+
+    def keep_state(self, name: str, task: Task, result: Result) -> None:
+        """Move the implicit state out of a response, and into its sequence."""
+        wanted = task.request.outputs or self._config.outputs
+        for state in self._settings.states:
+            if (tensor := result.outputs.get(state.output)) is not None:
+                if sequence := self._held.get(name):
+                    sequence.tensors[state.input] = tensor
+                if state.output not in wanted:
+                    del result.outputs[state.output]
+
+    def leave(self, name: str, now_s: float, *, ends: bool) -> bool:
+        """A request has had its final response. Returns whether its sequence is still held."""
+        if ends:
+            self.drop(name)
+        elif sequence := self._held.get(name):
+            sequence.idle_until_s = now_s + self._settings.idle_s
+        return name in self._held
+
+    def drop(self, name: str) -> None:
+        if sequence := self._held.pop(name, None):
+            heapq.heappush(self._free, sequence.slot)
+
+    def next_expiry_s(self) -> float:
+        return min((sequence.idle_until_s for sequence in self._held.values()), default=math.inf)
+
+    def idle(self, now_s: float) -> list[str]:
+        return [name for name, sequence in self._held.items() if sequence.idle_until_s <= now_s]
+
+    def _not_started(self, request: Request, was_lost: bool) -> BatchlineError:
+        if was_lost:
+            return self._config.sequence_lost(request.sequence_id)
+        return InvalidRequest(
+            f"{self._config}: sequence {request.sequence_id!r} has not started, has ended or was "
+            "idle for too long; its first request needs the START flag, sequence_start=True"
+        )
+
+
+def with_sequence_inputs(task: Task, directory: Path, state: dict[str, Tensor]) -> None:
+    """Add the control inputs, and the implicit state: what is given, or else its initial value."""
+    config, request = task.config, task.request
+    assert config.sequencing is not None
+    batched, states = config.max_batch_size > 0, config.sequencing.states
+    shape = (1, 1) if batched else (1,)
+    hidden = {s.input: state.get(s.input) or _initial(directory, s, batched) for s in states}
+    task.batch_key = (task.batch_key, *(tensor.shape for tensor in hidden.values()))
+    for control in config.sequencing.controls:
+        if control.kind == "CORRID":
+            hidden[control.name] = _id_tensor(config, control, request).with_shape(shape)
+        else:
+            flags = {"START": request.sequence_start, "END": request.sequence_end, "READY": True}
+            hidden[control.name] = _flag(control, flags[control.kind], shape)
+    task.inputs = task.inputs | hidden
+    task.outputs = tuple(dict.fromkeys((*task.outputs, *(s.output for s in states))))
+
+
+def mark_not_ready(null: Task) -> None:
+    """A model may use values other than zero for false."""
+    assert null.config.sequencing is not None
+    for control in null.config.sequencing.controls:
+        if control.kind != "CORRID":
+            null.inputs[control.name] = _flag(control, False, null.inputs[control.name].shape)
+
+
+@functools.cache
+def _flag(control: Control, value: bool, shape: Shape) -> Tensor:
+    return to_tensor(control.false_true[value], control.datatype).with_shape(shape)
+
+
+def _id_tensor(config: ModelConfig, control: Control, request: Request) -> Tensor:
+    value = str(request.sequence_id) if control.datatype == BYTES else request.sequence_id
+    try:
+        return to_tensor(value, control.datatype)
+    except ValueError as error:
+        raise InvalidRequest(
+            f"{config}: as the control {control.name!r}, sequence_id {error}"
+        ) from None
+
+
+@functools.cache
+def _initial(directory: Path, state: State, batched: bool) -> Tensor:
+    shape = (1, *state.initial_dims) if batched else state.initial_dims
+    if not state.initial_file:
+        return zeros(state.datatype, shape)
+    path = directory / "initial_state" / state.initial_file
+    try:
+        return checked_tensor(state.datatype, shape, path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the initial state {path}: {error}") from None

@@ -1,0 +1,157 @@
+"""A request inside an instance, wherever it came from."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from ...core.config import ModelConfig
+from ...core.errors import ModelError
+from ...core.messages import NO_COST, Request, Result, add_costs, failure
+from ...core.tensor import Tensor, row_offsets, zeros
+from ...core.tracing import Parent
+
+if TYPE_CHECKING:
+    from ...broker.queue.session import QueueDelivery
+    from ...transport.links import StepOrigin
+
+
+class Task(Struct, eq=False):
+    config: ModelConfig
+    #: None for a warm-up.
+    origin: "QueueDelivery | StepOrigin | None"
+    request: Request
+    #: In the shapes that the model takes.
+    inputs: dict[str, Tensor]
+    outputs: tuple[str, ...]
+    rows: int
+    batch_key: Hashable = None
+    length: int = 0
+    arrived_s: float = 0.0
+    deadline_s: float | None = None
+    #: A process died while it held this request, so it must not put others at risk.
+    alone: bool = False
+    #: It came from Redis, and is not an ensemble's step.
+    pulled: bool = False
+    is_cancelled: Callable[["Task"], bool] | None = None
+    rank: int = 0
+    #: When its queue timeout passes.
+    start_by_s: float | None = None
+    #: What the rest of its ensemble will need before the deadline.
+    reserve_s: float = 0.0
+    #: It only fills rows of a batch. Nobody gets its outputs, and it is in no statistics.
+    filler: bool = False
+    slot: int = 0
+    state: dict[str, Any] | None = None
+    cache_key: bytes | None = None
+    parts: "Parts | None" = None
+    #: The outputs that may stay on a GPU. None if they may not stay in shared memory either.
+    kept_on_gpu: Sequence[str] | None = None
+    #: Its own span, if it is traced and has begun.
+    span: Parent | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.is_cancelled is not None and self.is_cancelled(self)
+
+    @property
+    def is_split(self) -> bool:
+        return self.parts is not None
+
+    def take(self, rows: int) -> "Task":
+        if self.parts is None:
+            if rows == self.rows:
+                return self
+            self.parts = Parts(self.config, self.inputs, self.rows)
+        self.rows -= rows
+        return replace(self, inputs=self.parts.cut(rows), rows=rows)
+
+    def null(self) -> "Task":
+        """Zeros in the same shapes. Shape tensors keep their values, since they are shapes."""
+        specs = self.config.model_inputs
+        inputs = {
+            name: tensor if specs[name].is_shape_tensor else zeros(tensor.datatype, tensor.shape)
+            for name, tensor in self.inputs.items()
+        }
+        return self._filler(inputs, self.rows)
+
+    def padding(self, rows: int, repeat: Callable[[Tensor, int], Tensor]) -> "Task":
+        """This many copies of the first row: unlike zeros, that is sure to be valid input."""
+        inputs = dict(self.inputs)
+        for name, (datatype, shape, data) in inputs.items():
+            if self.config.model_inputs[name].batched:
+                first = data[: row_offsets(inputs[name])[1]]
+                inputs[name] = repeat(Tensor(datatype, (1, *shape[1:]), first), rows)
+        return self._filler(inputs, rows, self.request.parameters)
+
+    def _filler(self, inputs: dict[str, Tensor], rows: int, parameters: Any = None) -> "Task":
+        request = Request("", "", inputs, parameters=parameters or {})
+        return Task(self.config, None, request, inputs, (), rows, filler=True)
+
+
+class Parts(Struct, eq=False):
+    """A request that is spread over batches. Its parts run, and are answered, in order."""
+
+    _config: ModelConfig
+    _inputs: dict[str, Tensor]
+    _rows: int
+    #: It has had its answer, which is an error if any part is still to run.
+    settled: bool = False
+    _offsets: dict[str, Sequence[int]] = field(default_factory=dict)
+    cut_rows: int = 0
+    _results: list[Result] = field(default_factory=list)
+
+    @property
+    def started(self) -> bool:
+        return bool(self._results)
+
+    def cut(self, rows: int) -> dict[str, Tensor]:
+        start, self.cut_rows = self.cut_rows, self.cut_rows + rows
+        inputs = dict(self._inputs)
+        for name, tensor in inputs.items():
+            if self._config.inputs[name].batched:
+                offsets = self._offsets.get(name) or self._offsets.setdefault(
+                    name, row_offsets(tensor)
+                )
+                data = tensor.data[offsets[start] : offsets[self.cut_rows]]
+                inputs[name] = Tensor(tensor.datatype, (rows, *tensor.shape[1:]), data)
+        return inputs
+
+    def add(self, result: Result) -> Result | None:
+        """The request's one answer, once there is one."""
+        if self.settled:
+            return None
+        self._results.append(result)
+        if result.error is None and self.cut_rows < self._rows:
+            return None
+        self.settled = True
+        try:
+            joined = result if result.error else self._joined()
+        except ModelError as error:
+            joined = failure(error)
+        cost = NO_COST
+        for part in self._results:
+            cost = add_costs(cost, part.cost)
+        joined.cost = cost._replace(queue_seconds=self._results[0].cost.queue_seconds)
+        return joined
+
+    def _joined(self) -> Result:
+        config, first = self._config, self._results[0]
+        outputs: dict[str, Tensor] = {}
+        parameters: dict[str, Any] = {}
+        for part in self._results:
+            parameters.update(part.parameters or {})
+        for name in dict.fromkeys(name for part in self._results for name in part.outputs):
+            parts = [part.outputs[name] for part in self._results if name in part.outputs]
+            kinds = {(tensor.datatype, tensor.shape[1:]) for tensor in parts}
+            if len(parts) < len(self._results) or len(kinds) > 1 or not parts[0].shape:
+                raise ModelError(
+                    f"{config}: output {name!r} cannot be joined from the parts of a split "
+                    f"request, whose shapes are {[list(tensor.shape) for tensor in parts]}"
+                )
+            outputs[name] = parts[0]
+            if config.outputs[name].batched:
+                shape = (sum(tensor.shape[0] for tensor in parts), *parts[0].shape[1:])
+                outputs[name] = Tensor(parts[0].datatype, shape, b"".join(t.data for t in parts))
+        return Result(outputs, None, parameters, version=first.version)

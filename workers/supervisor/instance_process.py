@@ -1,0 +1,92 @@
+"""One place in an instance group, and the processes that fill it one after another."""
+
+import socket
+from typing import NamedTuple
+
+from ...broker.fleet.membership import new_id
+from ...processes.children import (
+    Backoff,
+    Child,
+    describe_exit,
+    end_group,
+    spawn_module,
+    stopped_since,
+)
+from ..runners.watchdog import TIMEOUT_SIGNAL
+from ..spec import ControlChannel, InstanceSpec
+
+
+class Ending(NamedTuple):
+    had_loaded: bool
+    report: str
+
+
+class InstanceProcess:
+    def __init__(self, spec: InstanceSpec) -> None:
+        self.spec = spec
+        self.backoff = Backoff()
+        self.process: Child | None = None
+        self.control: ControlChannel | None = None
+        #: The id of the process that fills the slot, or is about to.
+        self.id = new_id("instance")
+        self.ready = False
+        #: It has answered all that it held when it was told to close.
+        self.closed = False
+        self.calls_models = False
+        #: Set once it has been told to leave. It is killed then, and never restarted.
+        self.leave_by_s: float | None = None
+        #: Set while a signal has the process stopped.
+        self.stopped_since_s: float | None = None
+        self._failure: str | None = None
+
+    def start(self, url: str) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # The last argument is only there to tell the processes apart in `ps`.
+            self.process = spawn_module(
+                "batchline.workers.instance.main",
+                str(theirs.fileno()),
+                f"{self.spec.config.name}/{self.spec.version}",
+                env={"PYTHONUNBUFFERED": "1"},
+                pass_fds=[theirs.fileno()],
+                own_group=True,
+            )
+        self.control = ControlChannel(ours.detach())
+        self.control.send("start", (self.id, url, self.spec.to_fields()))
+
+    def send(self, kind: str, body: object = None) -> None:
+        if self.control is not None:
+            self.control.send(kind, body)
+
+    def check(self) -> Ending | None:
+        """Take in the process's news. If it has ended, returns what happened."""
+        if self.process is None or self.control is None:
+            return None
+        status = self.process.poll()
+        while message := self.control.receive():
+            kind, body = message
+            if kind == "ready":
+                self.ready = True
+            elif kind == "failed":
+                self._failure = body
+            elif kind == "closed":
+                self.closed, self.calls_models = True, body
+        if status is None:
+            self.stopped_since_s = stopped_since(self.process, self.stopped_since_s)
+            return None
+        what = describe_exit(status)
+        if status == -TIMEOUT_SIGNAL and (limit_s := self.spec.config.execution_timeout_s):
+            what = f"ran past its execution_timeout_seconds of {limit_s:g}"
+        if not self.ready:
+            what = f"failed to load: {self._failure or f'its process {what}'}"
+        ending = Ending(self.ready, f"{self.spec} {what}")
+        self.clear()
+        self.backoff.died(at_work=ending.had_loaded)
+        return ending
+
+    def clear(self) -> None:
+        if self.process is not None and self.control is not None:
+            end_group(self.process)
+            self.control.close()
+        self.process = self.control = self._failure = None
+        self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None

@@ -1,0 +1,134 @@
+"""The models that a worker has loaded, and the change from one line-up to the next."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...broker.connection.client import RedisClient
+from ...broker.fleet.registry import register, unregister
+from ...broker.telemetry.statistics import reset_statistics_of_new
+from ...core.config import ModelConfig
+from ...repository.loading import Repository
+from .instance_process import InstanceProcess
+from .placement import instances
+from .pool import InstancePool
+
+if TYPE_CHECKING:
+    from .service import WorkerSettings
+
+
+@dataclass
+class Loaded:
+    config: ModelConfig
+    #: Differs once any of the model's files has changed.
+    stamp: int
+    #: Empty for an ensemble, or for a model that only other workers run.
+    slots: list[InstanceProcess]
+
+
+class LoadedModels:
+    """New instances load beside the old ones, which leave only after `commit`. So a model that
+    cannot load never replaces one that works, and a reload fails no request.
+    """
+
+    def __init__(
+        self,
+        broker: RedisClient,
+        pool: InstancePool,
+        settings: "WorkerSettings",
+        give_up: Callable[[], bool],
+    ) -> None:
+        self._broker, self._pool, self._selection = broker, pool, settings.names
+        self._drain_timeout_s, self._give_up = settings.drain_timeout_s, give_up
+        self._place = functools.partial(
+            instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
+        )
+        #: Replaced whole, since the lease's thread reads it.
+        self.models: dict[str, Loaded] = {}
+        self._staged: dict[str, Loaded] = {}
+        #: Or `restore` could bring back a model that has just been unloaded.
+        self._registering = threading.Lock()
+
+    @property
+    def staged_slots(self) -> list[InstanceProcess]:
+        return [slot for model in self._staged.values() for slot in model.slots]
+
+    def is_staged(self, name: str) -> bool:
+        return name in self._staged
+
+    def stage(self, repository: Repository, but: Container[str] = ()) -> None:
+        """Start instances of the models that are new or changed. Raises `ConfigError`."""
+        known = {name: model.config for name, model in self.models.items()} | repository.models
+        selected = set(_with_steps(self._selection or known, known))
+        configs = [config for name, config in repository.models.items() if name not in but]
+        runs = [c for c in configs if c.name in selected and not c.is_ensemble]
+        repository.check_files(runs)
+        places = {c.name: list(self._place(repository.root / c.name, c)) for c in runs}
+        self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
+        for config in configs:
+            directory, old = repository.root / config.name, self.models.get(config.name)
+            stamp = _stamp(directory)
+            if old is None or (old.config, old.stamp) != (config, stamp):
+                specs = places.get(config.name, ())
+                self._staged[config.name] = Loaded(config, stamp, self._pool.add(specs))
+
+    def commit(self) -> None:
+        """Once the staged instances are ready."""
+        staged, self._staged = self._staged, {}
+        replaced = [self.models[name] for name in staged.keys() & self.models.keys()]
+        with self._registering:
+            self.models = self.models | staged
+            # Its copy of a model that only other workers run may be older than theirs.
+            ours = [m.config for m in staged.values() if m.slots or m.config.is_ensemble]
+            others = [m.config for m in staged.values() if m.config not in ours]
+            self._insist(lambda: register(self._broker, ours, replace=True))
+            self._insist(lambda: register(self._broker, others, replace=False))
+        for model in replaced:
+            self._pool.retire(model.slots, "drain", self._drain_timeout_s)
+
+    def abandon(self) -> None:
+        self._pool.retire(self.staged_slots, "drain", self._drain_timeout_s)
+        self._staged = {}
+
+    def unload(self, name: str) -> None:
+        with self._registering:
+            gone = self.models.get(name)
+            self.models = {n: model for n, model in self.models.items() if n != name}
+            self._insist(lambda: unregister(self._broker, [name]))
+        self._pool.retire(gone.slots if gone else (), "finish", self._drain_timeout_s)
+
+    def restore(self, but: Container[str]) -> None:
+        """Register whatever Redis has lost. From any thread."""
+        with self._registering:
+            if configs := [m.config for name, m in self.models.items() if name not in but]:
+                register(self._broker, configs, replace=False)
+
+    def _insist(self, action: Callable[[], None]) -> None:
+        self._broker.insist(action, self._give_up)
+
+
+def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator[str]:
+    for name in names:
+        yield name
+        if name in known:
+            yield from _with_steps([step.model for step in known[name].steps], known)
+
+
+def _stamp(directory: Path) -> int:
+    found, seen = [], set()
+    for folder, folders, files in os.walk(directory, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # A link may lead back up.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for path in (Path(folder, name) for name in files):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                found.append((path, status.st_ino, status.st_mtime_ns, status.st_size))
+    return hash(frozenset(found))

@@ -1,0 +1,137 @@
+"""Carries out the fleet's orders to load and unload models, oldest first."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...broker.connection.client import RedisClient
+from ...broker.fleet.control import Order, give_orders, read_orders
+from ...core.errors import ConfigError
+from ...processes.signals import Signals
+from ...repository.loading import Repository, index
+from .autoconfig import open_repository
+from .instance_process import InstanceProcess
+from .loaded_models import LoadedModels
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Loading:
+    name: str
+    order: Order
+    #: None once it has been read, and its instances are loading.
+    reading: Future[Repository] | None
+
+
+class ModelController:
+    def __init__(
+        self, broker: RedisClient, root: Path, lineup: LoadedModels, signals: Signals
+    ) -> None:
+        self._broker, self._root, self._lineup, self._signals = broker, root, lineup, signals
+        #: Replaced whole by the lease's thread.
+        self.standing: dict[str, Order] = {}
+        #: What `Member.outcomes` publishes.
+        self.outcomes: dict[str, list[Any]] = {}
+        self._loading: _Loading | None = None
+        self._reader = ThreadPoolExecutor(1, "repository")
+
+    @property
+    def are_done(self) -> bool:
+        return self._loading is None and not self._due()
+
+    def unloaded(self, since_s: float = 0.0) -> set[str]:
+        return {n for n, o in self.standing.items() if not o.load and o.given_s > since_s}
+
+    def announce(self, asked: Iterable[str], loaded: Iterable[str]) -> None:
+        """Have the fleet load what this worker was started with."""
+        standing, asked = read_orders(self._broker), set(asked)
+        new = [name for name in loaded if not (name in standing and standing[name].load)]
+        give_orders(self._broker, {name: Order(True, implied=name not in asked) for name in new})
+        self.refresh()
+
+    def refresh(self) -> None:
+        """From any thread."""
+        standing = read_orders(self._broker)
+        if not standing and self.standing:  # Redis has lost them, and later workers need them.
+            kept = {n: o for n, o in self.standing.items() if n in self._lineup.models}
+            give_orders(self._broker, kept, replace=False)
+            standing = read_orders(self._broker)
+        self.standing = standing
+
+    def advance(self, failures: Mapping[InstanceProcess, str]) -> None:
+        """Do what can be done without waiting. `failures` are the instances that did not load."""
+        while True:
+            self._unload_meanwhile()
+            if self._loading is not None:
+                try:
+                    if not self._go_on(self._loading, failures):
+                        return
+                    self._report(self._loading.name, self._loading.order)
+                except ConfigError as error:
+                    log.error("%s", error)
+                    self._lineup.abandon()
+                    self._report(self._loading.name, self._loading.order, str(error))
+                self._loading = None
+            if not (due := self._due()):
+                return
+            self._begin(*next(iter(due.items())))
+
+    def _unload_meanwhile(self) -> None:
+        """A load can take minutes, or hang. An unload need not wait for it, and can end it."""
+        for name, order in self._due().items():
+            if self._loading is None or order.load or order.given_s < self._loading.order.given_s:
+                continue
+            if name == self._loading.name:
+                self._lineup.abandon()
+                self._loading = None
+            elif not self._lineup.is_staged(name):
+                self._begin(name, order)
+
+    def _due(self) -> dict[str, Order]:
+        """Oldest first."""
+        orders = sorted(self.standing.items(), key=lambda item: item[1].given_s)
+        return {n: o for n, o in orders if self.outcomes.get(n, [""])[0] != o.revision}
+
+    def _begin(self, name: str, order: Order) -> None:
+        standing, is_loaded = self.standing, name in self._lineup.models
+        if not order.load:
+            log.info("unloading %r", name)
+            self._lineup.unload(name)
+        elif (is_loaded or name in index(self._root)) and not (order.implied and is_loaded):
+            overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
+            reading = self._reader.submit(
+                open_repository,
+                self._root,
+                [name],
+                overrides,
+                give_up=lambda: self._signals.stopping,
+            )
+            reading.add_done_callback(lambda _: self._signals.wake())
+            self._loading = _Loading(name, order, reading)
+            return
+        self._report(name, order)
+
+    def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
+        """Returns whether it is loaded. Raises `ConfigError`."""
+        if loading.reading is not None:
+            if not loading.reading.done():
+                return False
+            repository, loading.reading = loading.reading.result(), None
+            for warning in repository.warnings:
+                log.warning("%s", warning)
+            self._lineup.stage(repository, but=self.unloaded(since_s=loading.order.given_s))
+        staged = self._lineup.staged_slots
+        if reports := [failures[slot] for slot in staged if slot in failures]:
+            raise ConfigError(reports[0])
+        if not all(slot.ready for slot in staged):
+            return False
+        self._lineup.commit()
+        log.info("loaded %r", loading.name)
+        return True
+
+    def _report(self, name: str, order: Order, error: str | None = None) -> None:
+        self.outcomes = self.outcomes | {name: [order.revision, error]}

@@ -1,0 +1,175 @@
+"""A worker: keeps one process running for each instance, and holds the lease for them all.
+
+It runs no model code, so it stays responsive whatever a model does.
+"""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ...broker.connection.client import RedisClient
+from ...broker.fleet.membership import DRAINING, SERVING, STARTING, Fleet, Lease, Member, new_id
+from ...broker.queue.recovery import expire_jobs, recover
+from ...core.errors import ConfigError
+from ...processes.signals import Signals
+from ...repository.loading import Repository, index
+from .autoconfig import open_repository
+from .instance_process import InstanceProcess
+from .loaded_models import LoadedModels
+from .model_controller import ModelController
+from .pool import InstancePool
+
+log = logging.getLogger(__name__)
+
+_INDEX_MAX_AGE_S = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    root: Path
+    #: The models to run instances of, or empty for all.
+    names: Sequence[str]
+    #: None to load everything. Else models are loaded to order, starting with these.
+    initial: Sequence[str] | None
+    lease_s: float
+    drain_timeout_s: float
+    cpu_fallback: bool = False
+    cuda_ipc: bool = False
+
+    def open_repository(self, give_up: Callable[[], bool]) -> Repository:
+        """What is to be loaded at the start. Raises `ConfigError`."""
+        if self.initial is None or "*" in self.initial:
+            repository = open_repository(self.root, needed=self.names or None, give_up=give_up)
+            repository.check_files(repository.select(self.names or repository.models))
+        else:
+            repository = open_repository(self.root, self.initial, give_up=give_up)
+        for warning in repository.warnings:
+            log.warning("%s", warning)
+        return repository
+
+
+class Supervisor:
+    """Call `load`, `tend` in a loop, `close_intake`, then `drain`. Leaving the `with` kills."""
+
+    def __init__(self, broker: RedisClient, settings: WorkerSettings, signals: Signals) -> None:
+        self._broker, self._settings, self._signals = broker, settings, signals
+        self._pool = InstancePool(broker.address.url, signals, settings.lease_s)
+        self._lineup = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
+        self._orders = None
+        if settings.initial is not None:
+            self._orders = ModelController(broker, settings.root, self._lineup, signals)
+        self._id, self._state = new_id("worker"), STARTING
+        self._index, self._index_read_s = index(settings.root), time.monotonic()
+        self._member = self._describe()
+        self._lease = Lease(
+            broker, self._member, settings.lease_s, self._on_change, self._on_renewal
+        )
+        #: Replaced whole by the lease's thread.
+        self.fleet = Fleet()
+        #: Called whenever it has woken, which it does when any child ends.
+        self.chore: Callable[[], None] = lambda: None
+
+    def __enter__(self) -> Self:
+        self._lease.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.clear()
+        self._lease.end()
+
+    @property
+    def is_serving(self) -> bool:
+        return self._state == SERVING
+
+    def load(self, repository: Repository) -> None:
+        """Start every instance and register the models. Returns early if told to stop."""
+        self._lineup.stage(repository)
+        self._publish()  # An instance must be listed before it reads.
+        while not all(slot.ready for slot in self._pool.slots):
+            if failures := self._step(timeout_s=1.0):
+                raise ConfigError("\n".join(dict.fromkeys(failures.values())))
+            if self._signals.stopping:
+                return
+        if (orders := self._orders) is not None:
+            initial = self._settings.initial or ()
+            asked = repository.models if "*" in initial else initial
+            self._broker.insist(
+                lambda: orders.announce(asked, repository.models), lambda: self._signals.stopping
+            )
+        self._lineup.commit()
+        while orders and not orders.are_done and not self._signals.stopping:
+            self.tend(0.05)
+        self._state = SERVING
+        self._publish()
+
+    def tend(self, timeout_s: float = _INDEX_MAX_AGE_S) -> None:
+        """Wait for news, for this long at most, restart what has died, and follow orders."""
+        failures = self._step(min(timeout_s, _INDEX_MAX_AGE_S))
+        staged = self._lineup.staged_slots
+        for report in (report for slot, report in failures.items() if slot not in staged):
+            log.error("%s", report)
+        if self._orders is not None and self._state != DRAINING:
+            self._orders.advance(failures)
+            if time.monotonic() - self._index_read_s > _INDEX_MAX_AGE_S:
+                self._index, self._index_read_s = index(self._settings.root), time.monotonic()
+            self._publish()
+
+    def wait(self, is_over: Callable[[], bool], due_s: float) -> None:
+        """Keep the instances running meanwhile. A second Ctrl-C ends the wait."""
+        while not (is_over() or self._signals.impatient or time.monotonic() >= due_s):
+            self.tend(min(0.1, due_s - time.monotonic()))
+
+    def close_intake(self, due_s: float) -> None:
+        """Take no new requests, and finish those in hand. Steps and calls are still served."""
+        log.info(
+            "draining, for %.0f s at most; press Ctrl-C again to stop now", due_s - time.monotonic()
+        )
+        self._state = DRAINING
+        self._lineup.abandon()
+        closing = {slot: slot.id for slot in self._pool.slots if slot.ready}
+        for slot in closing:
+            slot.send("close")
+        self._publish()
+        self.wait(lambda: all(s.closed or s.id != was for s, was in closing.items()), due_s)
+
+    def drain(self, due_s: float) -> None:
+        """Let the instances answer what they hold and unload, those that call others first."""
+        pool = self._pool
+        for group in ([slot for slot in pool.slots if slot.calls_models], pool.slots):
+            leaving = set(group)
+            pool.retire(leaving, "drain", due_s - time.monotonic())
+            self.wait(functools.partial(leaving.isdisjoint, pool.slots), due_s)
+        for slot in pool.slots:
+            log.warning("%s has not drained; its requests will run again", slot.spec)
+
+    def _step(self, timeout_s: float) -> dict[InstanceProcess, str]:
+        failures = self._pool.step(timeout_s)
+        self.chore()
+        self._publish()
+        self._pool.introduce(self.fleet.endpoints())
+        return failures
+
+    def _publish(self) -> None:
+        if (member := self._describe()) != self._member:
+            self._member = member
+            self._lease.update(member)
+
+    def _describe(self) -> Member:
+        outcomes = self._orders.outcomes if self._orders else None
+        return Member(self._id, self._pool.describe(), None, self._state, self._index, outcomes)
+
+    def _on_change(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        if self._orders is not None:
+            self._orders.refresh()
+        self._signals.wake()
+        self._lineup.restore(but=self._orders.unloaded() if self._orders else ())
+
+    def _on_renewal(self) -> None:
+        configs = {slot.spec.config.name: slot.spec.config for slot in list(self._pool.slots)}
+        recover(self._broker, configs)
+        expire_jobs(self._broker, configs.values())
