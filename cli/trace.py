@@ -11,6 +11,7 @@ from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient
 from ..broker.telemetry.spans import forget_tensors, read_trace
 from ..client.aio import AsyncClient
+from ..client.internals import job_board
 from ..client.requests import Inputs, request_options
 from ..client.streams import AsyncStream
 from ..core.errors import BatchlineError
@@ -66,7 +67,7 @@ async def _send(
     try:
         async with (
             AsyncClient(address.url) as client,
-            AsyncStream(client._board(model).channel, inputs, fields) as responses,
+            AsyncStream(job_board(client, model).channel, inputs, fields) as responses,
         ):
             async for _ in responses:
                 pass

@@ -28,11 +28,11 @@ from ..transport.messages import (
     Launched,
     Offer,
     Results,
-    StepRequest,
     Steps,
     Welcome,
 )
 from ..transport.sockets import wait_readable
+from ..transport.steps import StepRequest
 from .demand import Demand
 from .intake import EnsembleIntake, Ticket
 from .scheduling.absences import Absences

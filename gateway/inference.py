@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 
 from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
+from ..client.internals import job_board
 from ..client.jobs import JobBoard
 from ..client.requests import request_options
 from ..core.config import ModelConfig
@@ -43,7 +44,7 @@ class Inference:
         return _Decoding(self, call)
 
     def board(self, call: Call) -> JobBoard:
-        return self._client._board(call.config.name)
+        return job_board(self._client, call.config.name)
 
     async def infer(self, call: Call) -> Answer:
         """Cancelling this cancels the request."""

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 import zmq
 from msgspec.structs import replace
@@ -11,80 +10,63 @@ from msgspec.structs import replace
 from .messages import Goodbye, Message, Offer, Release, Shares, Welcome
 from .sharing import Codec, Memory
 from .sockets import Socket, open_socket, ready_frames
+from .steps import LinkSession
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_LINGER_MS = 500
 
 
-@dataclass(slots=True, eq=False)
-class LinkSession:
-    """The time for which a coordinator counts on this instance for the steps that it has sent."""
-
-    coordinator: str
-    codec: Codec
-    over: bool = False
-
-    def end(self) -> None:
-        """What it had borrowed goes with it."""
-        self.over = True
-        self.codec.close()
-
-
-@dataclass(slots=True, unsafe_hash=True)
-class StepOrigin:
-    session: LinkSession
-    step_id: int
-    #: Names the step across its attempts, once an instance has died while holding it.
-    suspect: str = field(default="", compare=False)
-
-
 class Links:
     def __init__(self, name: str, offer: Offer, memory: Memory) -> None:
         self._name, self._offer, self._memory = name, offer, memory
         self._context = zmq.Context()
-        #: Both by the coordinator's id.
+        #: All by the coordinator's id.
         self.sockets: dict[str, Socket] = {}
         self._sessions: dict[str, LinkSession] = {}
+        self._codecs: dict[str, Codec] = {}
 
     def follow(self, endpoints: Mapping[str, Mapping[str, str]]) -> None:
         """Be connected to exactly these coordinators."""
         for coordinator in self.sockets.keys() - endpoints.keys():
             self.sockets.pop(coordinator).close()
-            self._sessions.pop(coordinator).end()
+            self._end_session(coordinator)
         for coordinator in endpoints.keys() - self.sockets.keys():
             try:
                 self.sockets[coordinator] = self._connect(endpoints[coordinator])
-                self._sessions[coordinator] = LinkSession(coordinator, Codec(self._memory))
+                self._start_session(coordinator)
             except zmq.ZMQError as error:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
     def receive(self, coordinator: str) -> Iterator[tuple[LinkSession, Message]]:
         for frame in ready_frames(self.sockets[coordinator]):
-            session = self._sessions[coordinator]
+            codec = self._codecs[coordinator]
             try:
-                message = session.codec.decode(frame)
+                message = codec.decode(frame)
             except ValueError as error:
                 log.error("ignoring a message from %s: %s", coordinator, error)
                 continue
             if isinstance(message, Release):
                 for loan in message.loans:
-                    session.codec.loans.pop(loan, None)
+                    codec.loans.pop(loan, None)
                 continue
             if isinstance(message, Welcome):
-                session = self._renew(session, message)
-            yield session, message
+                self._renew(coordinator, message)
+            yield self._sessions[coordinator], message
 
     def lends_gpu_memory(self) -> bool:
         """Unlike main memory, that would go with this process."""
-        sessions = self._sessions.values()
-        return any(block.is_on_gpu for s in sessions for block in s.codec.loans.values())
+        return any(block.is_on_gpu for c in self._codecs.values() for block in c.loans.values())
+
+    def lends_to(self, session: LinkSession) -> bool:
+        """Whether this coordinator holds any reference into our memory."""
+        return not session.over and bool(self._codecs[session.coordinator].loans)
 
     def send(self, session: LinkSession, message: Message) -> None:
         """Dropped if the session is over: its steps have gone to others."""
         if not session.over:
             try:
-                frame = session.codec.encode(message)
+                frame = self._codecs[session.coordinator].encode(message)
                 self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 session.over = True  # The link is down, and a new one starts a new session.
@@ -100,15 +82,23 @@ class Links:
             self.send(session, Goodbye())
         self._context.destroy(linger=_GOODBYE_LINGER_MS)
 
-    def _renew(self, old: LinkSession, welcome: Welcome) -> LinkSession:
-        old.end()
-        memory = self._memory
-        session = self._sessions[old.coordinator] = LinkSession(old.coordinator, Codec(memory))
+    def _renew(self, coordinator: str, welcome: Welcome) -> None:
+        self._end_session(coordinator)
+        session, memory = self._start_session(coordinator), self._memory
         if memory.arena and memory.open(welcome.arena):
-            session.codec.shares = True
+            self._codecs[coordinator].shares = True
             self.send(session, Shares(memory.arena.address, memory.gpu, memory.reaches))
         self.send(session, self._offer)
-        return session
+
+    def _start_session(self, coordinator: str) -> LinkSession:
+        self._codecs[coordinator] = Codec(self._memory)
+        self._sessions[coordinator] = LinkSession(coordinator)
+        return self._sessions[coordinator]
+
+    def _end_session(self, coordinator: str) -> None:
+        """The blocks that the coordinator had borrowed go back to their arena."""
+        self._sessions.pop(coordinator).over = True
+        self._codecs.pop(coordinator).close()
 
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)

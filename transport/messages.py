@@ -7,9 +7,10 @@ import msgspec
 
 from ..core import wire
 from ..core.errors import BatchlineError, Lethal, error_from_code
-from ..core.messages import Request, Result
+from ..core.messages import Result
 from ..core.tensor import TensorLost
 from .arena import ArenaAddress
+from .steps import StepRequest
 
 #: A block, by its arena's name and its generation.
 Loan: TypeAlias = tuple[str, int]
@@ -48,15 +49,6 @@ class Offer(_Message):
     batch_rows: int
     #: How many rows it may be sent and not yet have answered. 0 while it drains.
     credit_rows: int
-
-
-#: Its id; if an instance has died while it held the step, the id that it had then, and else 0;
-#: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
-#: steps will need; the outputs that may stay on a GPU, or None if all must come as bytes; and the
-#: request.
-StepRequest: TypeAlias = tuple[
-    int, int, float, float | None, float | None, tuple[str, ...] | None, Request
-]
 
 
 class Steps(_Message):

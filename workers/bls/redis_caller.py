@@ -14,6 +14,7 @@ from ...broker.fleet.registry import Catalog
 from ...broker.telemetry.model_metrics import Meter, Reporter
 from ...client.aio import AsyncClient
 from ...client.channel import Channel
+from ...client.internals import expect_outages, job_board
 from ...client.loop import LoopThread
 from ...client.streams import AsyncStream
 from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
@@ -105,7 +106,7 @@ class RedisModelCaller(ModelCaller):
             if self._client is None:
                 self._client = _patient_client(self._broker), LoopThread()
             client, loop = self._client
-            channel = client._board(call.model).channel
+            channel = job_board(client, call.model).channel
         return channel, call.fields | {"callers": callers, "timeout": self._timeout_s(call)}, loop
 
     def _refusal(
@@ -150,7 +151,7 @@ class RedisModelCaller(ModelCaller):
 
 def _patient_client(broker: RedisClient) -> AsyncClient:
     client = AsyncClient(broker.address.url)
-    client._producer.expect_outages(_OUTAGE_S)
+    expect_outages(client, _OUTAGE_S)
     return client
 
 

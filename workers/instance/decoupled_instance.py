@@ -15,8 +15,8 @@ from ...broker.queue.notices import READER_SILENCE_S
 from ...broker.queue.routing import RankedQueue
 from ...broker.queue.session import QueueDelivery
 from ...core.errors import Cancelled
-from ...transport.links import LinkSession, StepOrigin
 from ...transport.messages import Launched
+from ...transport.steps import LinkSession, StepOrigin
 from ..backends.base import Backend
 from ..runners.model_thread import ModelThread
 from ..runners.streams import OpenStreams, ResponseStream

@@ -14,9 +14,10 @@ from ...broker.queue.routing import RankedQueue
 from ...broker.queue.session import QueueSession
 from ...core.messages import Result
 from ...processes.signals import Waker
-from ...transport.links import Links, StepOrigin
+from ...transport.links import Links
 from ...transport.messages import Acks, Offer, Steps
 from ...transport.sockets import Pollable, wait_readable
+from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..runners.executor import Executor
 from ..runners.watchdog import Watchdog

@@ -9,8 +9,9 @@ from ...broker.queue.session import Answer, QueueDelivery, QueueSession
 from ...broker.telemetry.statistics import Statistics
 from ...core.messages import Result
 from ...transport.arena import Reference
-from ...transport.links import Links, LinkSession, StepOrigin
+from ...transport.links import Links
 from ...transport.messages import Results
+from ...transport.steps import LinkSession, StepOrigin
 from .ordering import Orderer
 
 
@@ -81,7 +82,7 @@ class Outbox:
             tensor[2] for _, result in results for tensor in result.outputs.values()
         ]
         inline = sum(map(len, sent))
-        if session.codec.loans:
+        if self._links.lends_to(session):
             for block in (data for data in sent if isinstance(data, Reference)):
                 way = "device" if block.is_on_gpu else "shared"
                 self._statistics.add(f"step_bytes:{way}", block.size)

@@ -27,8 +27,8 @@ from ...core.normalize import Normalizer
 from ...core.outputs import empty_outputs
 from ...core.scheduling import rank
 from ...core.tensor import TensorLost
-from ...transport.links import Links, LinkSession, StepOrigin
-from ...transport.messages import StepRequest
+from ...transport.links import Links
+from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from ..instance.outbox import Outbox
 from ..spec import InstanceSpec
 from .batcher import LOOKAHEAD_BATCHES, Batcher

@@ -14,7 +14,7 @@ from ...core.tracing import Parent
 
 if TYPE_CHECKING:
     from ...broker.queue.session import QueueDelivery
-    from ...transport.links import StepOrigin
+    from ...transport.steps import StepOrigin
 
 
 class Task(Struct, eq=False):

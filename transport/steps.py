@@ -1,0 +1,30 @@
+"""An ensemble's step as an instance knows it: what was sent, and whom to answer. No sockets."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ..core.messages import Request
+
+#: Its id; if an instance has died while it held the step, the id that it had then, and else 0;
+#: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
+#: steps will need; the outputs that may stay on a GPU, or None if all must come as bytes; and the
+#: request.
+StepRequest: TypeAlias = tuple[
+    int, int, float, float | None, float | None, tuple[str, ...] | None, Request
+]
+
+
+@dataclass(slots=True, eq=False)
+class LinkSession:
+    """The time for which a coordinator counts on this instance for the steps that it has sent."""
+
+    coordinator: str
+    over: bool = False
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class StepOrigin:
+    session: LinkSession
+    step_id: int
+    #: Names the step across its attempts, once an instance has died while holding it.
+    suspect: str = field(default="", compare=False)
