@@ -10,7 +10,7 @@ import click
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..repository.loading import read_drafts
+from ..repository.loading import read_model_folders
 from ..repository.report import Remark, Report, Status, check_repository
 from .mermaid import flowchart
 
@@ -30,9 +30,9 @@ def run_check(repository: Path, *, as_json: bool) -> bool:
 
 def run_graph(repository: Path) -> None:
     """An ensemble is drawn whatever its faults, so long as its configuration can be read."""
-    drafts = [draft for draft in read_drafts(repository).values() if draft.is_ensemble]
+    folders = [folder for folder in read_model_folders(repository).values() if folder.is_ensemble]
     try:
-        ensembles = [ModelConfig(draft.document, draft.versions) for draft in drafts]
+        ensembles = [ModelConfig(folder.document, folder.versions) for folder in folders]
     except ValueError as error:
         raise ConfigError(str(error)) from None
     if not ensembles:

@@ -10,14 +10,14 @@ from ..core.names import suggest
 from .model_folder import ModelFolder
 
 
-def with_steps(drafts: Mapping[str, ModelFolder], names: Iterable[str]) -> set[str]:
+def with_steps(folders: Mapping[str, ModelFolder], names: Iterable[str]) -> set[str]:
     """These models and their steps at any depth, as far as they exist."""
     found: set[str] = set()
     waiting = list(names)
     while waiting:
-        if (name := waiting.pop()) in drafts and name not in found:
+        if (name := waiting.pop()) in folders and name not in found:
             found.add(name)
-            waiting += drafts[name].steps
+            waiting += folders[name].steps
     return found
 
 
@@ -25,44 +25,44 @@ def step_field(number: int) -> str:
     return f"ensemble_scheduling.step[{number - 1}]"
 
 
-def check_ensembles(drafts: Mapping[str, ModelFolder]) -> None:
+def check_ensembles(folders: Mapping[str, ModelFolder]) -> None:
     """An ensemble is not blamed for a step that is faulty or not yet complete."""
-    models = {name: draft.config for name, draft in drafts.items() if draft.config}
-    for draft in drafts.values():
-        for number, name in enumerate(draft.steps, start=1):
-            if name not in drafts:
-                draft.fault(
+    models = {name: folder.config for name, folder in folders.items() if folder.config}
+    for folder in folders.values():
+        for number, name in enumerate(folder.steps, start=1):
+            if name not in folders:
+                folder.fault(
                     f"{step_field(number)}.model_name",
-                    f"step {number} ({name!r}) names an unknown model; {suggest(name, drafts)}",
+                    f"step {number} ({name!r}) names an unknown model; {suggest(name, folders)}",
                 )
-        if draft.is_ensemble and draft.config and models.keys() >= set(draft.steps):
-            _check_graph(draft, draft.config, models)
-        if draft.config and _caches(draft.config):
-            parts = (models[name] for name in with_steps(drafts, [draft.name]) & models.keys())
+        if folder.is_ensemble and folder.config and models.keys() >= set(folder.steps):
+            _check_graph(folder, folder.config, models)
+        if folder.config and _caches(folder.config):
+            parts = (models[name] for name in with_steps(folders, [folder.name]) & models.keys())
             # An ensemble is decoupled only through its steps, whatever it declares.
             if any(part.stateful or (part.decoupled and not part.is_ensemble) for part in parts):
-                draft.fault(
+                folder.fault(
                     "response_cache", "response_cache is not for decoupled or stateful models"
                 )
 
 
 def _check_graph(
-    draft: ModelFolder, ensemble: ModelConfig, models: Mapping[str, ModelConfig]
+    folder: ModelFolder, ensemble: ModelConfig, models: Mapping[str, ModelConfig]
 ) -> None:
     try:
         check_ensemble(ensemble, models)
     except ConfigError as error:
         message = str(error).removeprefix(f"{ensemble}: ")
         blamed = re.search(r"\bstep (\d+) \(", message)
-        draft.fault(step_field(int(blamed[1])) if blamed else "ensemble_scheduling", message)
+        folder.fault(step_field(int(blamed[1])) if blamed else "ensemble_scheduling", message)
         return
     needed = needed_steps(ensemble, ensemble.outputs)
     for step in ensemble.steps:
         field = step_field(step.number)
         if models[step.model].is_ensemble and _caches(models[step.model]):
-            draft.warn(field, f"the response_cache of {step} serves only its direct requests")
+            folder.warn(field, f"the response_cache of {step} serves only its direct requests")
         if step not in needed:
-            draft.warn(field, f"{step} leads to no output, so it never runs")
+            folder.warn(field, f"{step} leads to no output, so it never runs")
 
 
 def _caches(config: ModelConfig) -> bool:

@@ -60,7 +60,7 @@ def index(root: Path) -> dict[str, list[int]]:
     return found
 
 
-def read_drafts(
+def read_model_folders(
     root: Path, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
 ) -> dict[str, ModelFolder]:
     """The named models and their steps at any depth, or else all models."""
@@ -70,13 +70,13 @@ def read_drafts(
     for name in names or ():
         if name not in present:
             raise _unknown(root, name, present)
-    drafts: dict[str, ModelFolder] = {}
+    folders: dict[str, ModelFolder] = {}
     waiting = list(present if names is None else names)
     while waiting:
-        if (name := waiting.pop()) in present and name not in drafts:
-            drafts[name] = read_model_folder(root / name, (overrides or {}).get(name))
-            waiting += drafts[name].steps
-    return dict(sorted(drafts.items()))
+        if (name := waiting.pop()) in present and name not in folders:
+            folders[name] = read_model_folder(root / name, (overrides or {}).get(name))
+            waiting += folders[name].steps
+    return dict(sorted(folders.items()))
 
 
 def load_repository(
@@ -89,50 +89,54 @@ def load_repository(
 ) -> Repository:
     """`complete` asks the models whose configurations depend on it. Without it, none is asked.
 
-    It completes each draft, or gives it a fault. See `open_repository` for the other arguments.
+    It completes each folder, or gives it a fault. See `open_repository` for the other arguments.
     """
     root = root.resolve()
-    drafts = read_drafts(root, names, overrides)
-    asked = [draft for draft in drafts.values() if draft.incomplete and not draft.faults]
+    folders = read_model_folders(root, names, overrides)
+    asked = [folder for folder in folders.values() if folder.incomplete and not folder.faults]
     if complete is None:
-        for draft in asked:
-            draft.complete(draft.document)
+        for folder in asked:
+            folder.complete(folder.document)
     elif asked:
         complete(asked)
 
-    warnings = [] if needed is None else _leave_out_what_is_not_here(drafts, needed)
-    check_ensembles(drafts)
-    if faults := [_describe(draft, fault) for draft in drafts.values() for fault in draft.faults]:
+    warnings = [] if needed is None else _leave_out_what_is_not_here(folders, needed)
+    check_ensembles(folders)
+    if faults := [
+        _describe(folder, fault) for folder in folders.values() for fault in folder.faults
+    ]:
         raise ConfigError("\n".join(faults))
     warnings += [
-        f"{draft}: {warning.message}"
-        for draft in sorted(drafts.values(), key=lambda draft: draft.is_ensemble)
-        for warning in draft.warnings
+        f"{folder}: {warning.message}"
+        for folder in sorted(folders.values(), key=lambda folder: folder.is_ensemble)
+        for warning in folder.warnings
     ]
-    models = {name: draft.config for name, draft in drafts.items() if draft.config}
+    models = {name: folder.config for name, folder in folders.items() if folder.config}
     return Repository(root, with_derived(root, models), warnings)
 
 
-def _leave_out_what_is_not_here(drafts: dict[str, ModelFolder], needed: Sequence[str]) -> list[str]:
+def _leave_out_what_is_not_here(
+    folders: dict[str, ModelFolder], needed: Sequence[str]
+) -> list[str]:
     """Other machines have those models' files and libraries, and will register them."""
-    kept = with_steps(drafts, needed)
+    kept = with_steps(folders, needed)
     reasons = {
-        name: draft.faults[-1].message.strip().splitlines()[-1]
-        for name, draft in drafts.items()
-        if draft.lacks_files and draft.faults and name not in kept
+        name: folder.faults[-1].message.strip().splitlines()[-1]
+        for name, folder in folders.items()
+        if folder.lacks_files and folder.faults and name not in kept
     }
-    for name in drafts.keys() - reasons.keys():
-        if absent := sorted(with_steps(drafts, [name]) & reasons.keys()):
+    for name in folders.keys() - reasons.keys():
+        if absent := sorted(with_steps(folders, [name]) & reasons.keys()):
             reasons[name] = f"it needs {absent[0]!r}"
     return [
-        f"{drafts.pop(name)} is left for another worker to register: {reasons[name]}"
+        f"{folders.pop(name)} is left for another worker to register: {reasons[name]}"
         for name in sorted(reasons)
     ]
 
 
-def _describe(draft: ModelFolder, fault: Finding) -> str:
-    place = draft.place_of(fault)
-    return f"{draft}: {fault.message}{f' ({place})' if place else ''}"
+def _describe(folder: ModelFolder, fault: Finding) -> str:
+    place = folder.place_of(fault)
+    return f"{folder}: {fault.message}{f' ({place})' if place else ''}"
 
 
 def _model_names(root: Path) -> list[str]:

@@ -86,54 +86,54 @@ class ModelFolder(Findings):
 
 
 def read_model_folder(directory: Path, override: str | None = None) -> ModelFolder:
-    draft = ModelFolder(directory=directory, overridden=override is not None)
-    if not is_safe_name(draft.name):
-        draft.fault("", f"the name is not allowed; {NAME_RULE}")
-    with draft.about(""):
+    folder = ModelFolder(directory=directory, overridden=override is not None)
+    if not is_safe_name(folder.name):
+        folder.fault("", f"the name is not allowed; {NAME_RULE}")
+    with folder.about(""):
         if override is None:
-            draft.document = files.read_document(directory)
+            folder.document = files.read_document(directory)
         else:
-            draft.document = files.parse_override(override)
-        _examine(draft)
-    return draft
+            folder.document = files.parse_override(override)
+        _examine(folder)
+    return folder
 
 
-def _examine(draft: ModelFolder) -> None:
-    document = draft.document
-    if document["name"] not in ("", draft.name):
-        draft.fault(
+def _examine(folder: ModelFolder) -> None:
+    document = folder.document
+    if document["name"] not in ("", folder.name):
+        folder.fault(
             "name", f"the configuration's name is {document['name']!r}, unlike its folder's"
         )
-    document["name"] = draft.name
-    check_document(document, draft)
-    check_settings(document, draft)
-    _choose_versions(draft)
-    if draft.is_ensemble or document["platform"] == "ensemble":
-        with draft.about("platform"):
-            _fill_ensemble(document, draft.directory.parent)
+    document["name"] = folder.name
+    check_document(document, folder)
+    check_settings(document, folder)
+    _choose_versions(folder)
+    if folder.is_ensemble or document["platform"] == "ensemble":
+        with folder.about("platform"):
+            _fill_ensemble(document, folder.directory.parent)
     else:
-        with draft.about("backend" if document["backend"] else "platform"):
-            _fill_model(draft)
-    check_support(document, draft)
-    check_parameters(document, draft)
-    if not draft.incomplete:
-        _finish(draft)
+        with folder.about("backend" if document["backend"] else "platform"):
+            _fill_model(folder)
+    check_support(document, folder)
+    check_parameters(document, folder)
+    if not folder.incomplete:
+        _finish(folder)
 
 
-def _choose_versions(draft: ModelFolder) -> None:
-    for name in misnamed_folders(draft.directory):
-        draft.warn("", f"the folder {name!r} is ignored; a version is a plain number")
-    policy = draft.document.setdefault("version_policy", {"latest": {"num_versions": 1}})
-    present = version_folders(draft.directory)
-    if not present and draft.is_ensemble:
+def _choose_versions(folder: ModelFolder) -> None:
+    for name in misnamed_folders(folder.directory):
+        folder.warn("", f"the folder {name!r} is ignored; a version is a plain number")
+    policy = folder.document.setdefault("version_policy", {"latest": {"num_versions": 1}})
+    present = version_folders(folder.directory)
+    if not present and folder.is_ensemble:
         # Git does not keep the empty folders that Triton asks for.
         present = policy.get("specific", {}).get("versions") or [1]
     if not present:
-        draft.fault("", f"there is no version folder, such as {draft.directory / '1'}")
-        draft.lacks_files = True
+        folder.fault("", f"there is no version folder, such as {folder.directory / '1'}")
+        folder.lacks_files = True
         return
-    with draft.about("version_policy"):
-        draft.versions = served_versions(policy, present)
+    with folder.about("version_policy"):
+        folder.versions = served_versions(policy, present)
 
 
 def _fill_ensemble(document: Document, root: Path) -> None:
@@ -150,76 +150,76 @@ def _fill_ensemble(document: Document, root: Path) -> None:
             step["model_version"] = -1
 
 
-def _fill_model(draft: ModelFolder) -> None:
-    document = draft.document
+def _fill_model(folder: ModelFolder) -> None:
+    document = folder.document
     names_devices = bool(document["instance_group"])
     defaults.fill_instances(document)
     try:
-        choose_backend(document, draft.directory / str(draft.versions[-1]))
+        choose_backend(document, folder.directory / str(folder.versions[-1]))
     except ValueError as error:
-        draft.lacks_files = True  # The model's, or those of the package that has its backend.
-        if draft.overridden or files.has_configuration(draft.directory):
+        folder.lacks_files = True  # The model's, or those of the package that has its backend.
+        if folder.overridden or files.has_configuration(folder.directory):
             raise
         raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
 
     is_tritons = document["backend"] in LIBRARIES
     if document["backend"] == "python":
-        is_tritons = _read_source(draft)
+        is_tritons = _read_source(folder)
     elif is_tritons:
-        draft.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
+        folder.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
         if document.get("model_transaction_policy", {}).get("decoupled"):
-            draft.fault(
+            folder.fault(
                 "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
             )
     if not (
         is_tritons or names_devices
     ):  # A GPU would give it CuPy arrays that it never asked for.
         document["instance_group"][0]["kind"] = "KIND_CPU"
-    assign_gpus(document, draft)
-    if draft.incomplete and not draft.model_file.exists() and not draft.lacks_files:
-        draft.fault("", f"{draft.model_file} is missing")
-        draft.lacks_files = True
+    assign_gpus(document, folder)
+    if folder.incomplete and not folder.model_file.exists() and not folder.lacks_files:
+        folder.fault("", f"{folder.model_file} is missing")
+        folder.lacks_files = True
 
 
-def _read_source(draft: ModelFolder) -> bool:
+def _read_source(folder: ModelFolder) -> bool:
     """Returns whether it is a `TritonPythonModel`."""
-    document = draft.document
-    if (tree := sources.parse(draft.model_file)) is None:
+    document = folder.document
+    if (tree := sources.parse(folder.model_file)) is None:
         # Then only a gap in the configuration suggests that the model fills it.
-        draft.incomplete = is_partial(document)
+        folder.incomplete = is_partial(document)
         return False
     if sources.defines_stream(tree):
         document["model_transaction_policy"] = {"decoupled": True}
-    draft.incomplete = sources.may_complete_config(tree)
+    folder.incomplete = sources.may_complete_config(tree)
     is_tritons = sources.defines_tritons_class(tree)
-    if not (draft.incomplete or document["output"] or is_tritons):
-        draft.fault("output", "the configuration declares no output, and model.py adds none")
+    if not (folder.incomplete or document["output"] or is_tritons):
+        folder.fault("output", "the configuration declares no output, and model.py adds none")
     return is_tritons
 
 
-def _finish(draft: ModelFolder) -> None:
+def _finish(folder: ModelFolder) -> None:
     """The checks that need the whole configuration."""
-    document, draft.incomplete = draft.document, False
+    document, folder.incomplete = folder.document, False
     defaults.fill_scheduling(document)
-    _read_labels(draft)
-    known = len(draft.faults)
-    check_tensors(document, draft)
-    unsound = any(str(fault.where).startswith("batchline") for fault in draft.faults)
-    if unsound or len(draft.faults) > known:
+    _read_labels(folder)
+    known = len(folder.faults)
+    check_tensors(document, folder)
+    unsound = any(str(fault.where).startswith("batchline") for fault in folder.faults)
+    if unsound or len(folder.faults) > known:
         return
-    with draft.about("sequence_batching.control_input"):
-        draft.config = ModelConfig(document, draft.versions)
-        check_combination(draft.config, draft)
+    with folder.about("sequence_batching.control_input"):
+        folder.config = ModelConfig(document, folder.versions)
+        check_combination(folder.config, folder)
 
 
-def _read_labels(draft: ModelFolder) -> None:
-    for index, output in enumerate(draft.document["output"]):
+def _read_labels(folder: ModelFolder) -> None:
+    for index, output in enumerate(folder.document["output"]):
         if filename := output["label_filename"]:
             with contextlib.suppress(OSError):
-                draft.lacks_files |= not (draft.directory / filename).exists()
-            with draft.about(f"output[{index}].label_filename"):
-                labels = files.read_labels(draft.directory, filename)
+                folder.lacks_files |= not (folder.directory / filename).exists()
+            with folder.about(f"output[{index}].label_filename"):
+                labels = files.read_labels(folder.directory, filename)
                 if not labels:
-                    draft.warn(f"output[{index}].label_filename", f"{filename} has no labels")
-                derived = draft.document.setdefault("derived", {})
+                    folder.warn(f"output[{index}].label_filename", f"{filename} has no labels")
+                derived = folder.document.setdefault("derived", {})
                 derived.setdefault("labels", {})[output["name"]] = labels

@@ -12,7 +12,7 @@ from .backends import LIBRARIES
 from .ensembles import check_ensembles, step_field, with_steps
 from .findings import Finding, Place
 from .gpus import shortage
-from .loading import read_drafts
+from .loading import read_model_folders
 from .model_folder import ModelFolder
 
 
@@ -46,77 +46,77 @@ class Report:
 
 def check_repository(root: Path) -> list[Report]:
     """Raises `ConfigError` only if it is no repository at all."""
-    drafts = read_drafts(root)
-    for draft in drafts.values():
-        if draft.incomplete:
-            draft.check_what_is_declared()
-        if draft.document and not draft.is_ensemble:
-            with draft.about(""):
-                _check_files(draft)
-    check_ensembles(drafts)
-    faulty = {name for name, draft in drafts.items() if draft.faults}
-    for draft in drafts.values():
-        for number, name in enumerate(draft.steps, start=1):
-            if name != draft.name and faulty & with_steps(drafts, [name]):
-                draft.fault(step_field(number), f"step {number} ({name!r}) is not supported")
-    return [_report(draft, drafts) for draft in drafts.values()]
+    folders = read_model_folders(root)
+    for folder in folders.values():
+        if folder.incomplete:
+            folder.check_what_is_declared()
+        if folder.document and not folder.is_ensemble:
+            with folder.about(""):
+                _check_files(folder)
+    check_ensembles(folders)
+    faulty = {name for name, folder in folders.items() if folder.faults}
+    for folder in folders.values():
+        for number, name in enumerate(folder.steps, start=1):
+            if name != folder.name and faulty & with_steps(folders, [name]):
+                folder.fault(step_field(number), f"step {number} ({name!r}) is not supported")
+    return [_report(folder, folders) for folder in folders.values()]
 
 
-def _check_files(draft: ModelFolder) -> None:
+def _check_files(folder: ModelFolder) -> None:
     """What an instance would find out as it loads."""
-    backend = draft.document["backend"]
+    backend = folder.document["backend"]
     if backend in LIBRARIES:
         module, extra = LIBRARIES[backend]
         if importlib.util.find_spec(module) is None:
-            draft.warn("", f"{module} is not installed here; it comes with the `{extra}` extra")
-    for index, group in enumerate(draft.document["instance_group"]):
+            folder.warn("", f"{module} is not installed here; it comes with the `{extra}` extra")
+    for index, group in enumerate(folder.document["instance_group"]):
         if group["kind"] == "KIND_GPU" and (problem := shortage(group, backend)):
-            draft.warn(
+            folder.warn(
                 f"instance_group[{index}].kind",
                 f"it is KIND_GPU, so on this machine it needs --cpu-fallback: {problem}",
             )
-    for field, path in _data_files(draft):
+    for field, path in _data_files(folder):
         if not path.is_file():
-            draft.fault(field, f"{path} is missing")
-    if not (filename := draft.document["default_model_filename"]):
+            folder.fault(field, f"{path} is missing")
+    if not (filename := folder.document["default_model_filename"]):
         return
-    folders = (draft.directory / str(version) for version in draft.versions)
-    for path in (folder / filename for folder in folders if folder.is_dir()):
+    versions = (folder.directory / str(version) for version in folder.versions)
+    for path in (version / filename for version in versions if version.is_dir()):
         if not path.exists():
-            if (missing := Finding(f"{path} is missing")) not in draft.faults:
-                draft.faults.append(missing)
+            if (missing := Finding(f"{path} is missing")) not in folder.faults:
+                folder.faults.append(missing)
         elif backend == "python":
-            with draft.about(Place(path)):
+            with folder.about(Place(path)):
                 sources.check_syntax(path)
 
 
-def _data_files(draft: ModelFolder) -> Iterator[tuple[str, Path]]:
-    for index, sample in enumerate(draft.document["model_warmup"]):
+def _data_files(folder: ModelFolder) -> Iterator[tuple[str, Path]]:
+    for index, sample in enumerate(folder.document["model_warmup"]):
         for data in sample["inputs"].values():
             if name := data.get("input_data_file"):
-                yield f"model_warmup[{index}]", draft.directory / "warmup" / name
-    for index, state in enumerate(draft.document.get("sequence_batching", {}).get("state", ())):
+                yield f"model_warmup[{index}]", folder.directory / "warmup" / name
+    for index, state in enumerate(folder.document.get("sequence_batching", {}).get("state", ())):
         for initial in state["initial_state"]:
             if name := initial.get("data_file"):
-                yield f"sequence_batching.state[{index}]", draft.directory / "initial_state" / name
+                yield f"sequence_batching.state[{index}]", folder.directory / "initial_state" / name
 
 
-def _report(draft: ModelFolder, drafts: Mapping[str, ModelFolder]) -> Report:
+def _report(folder: ModelFolder, folders: Mapping[str, ModelFolder]) -> Report:
     def remarks(findings: list[Finding]) -> list[Remark]:
-        return [Remark(finding.message, draft.place_of(finding)) for finding in findings]
+        return [Remark(finding.message, folder.place_of(finding)) for finding in findings]
 
-    backend = "ensemble" if draft.is_ensemble else draft.document.get("backend", "")
+    backend = "ensemble" if folder.is_ensemble else folder.document.get("backend", "")
     notes = []
-    if draft.incomplete and draft.model_file.exists():
+    if folder.incomplete and folder.model_file.exists():
         source = "auto_complete_config" if backend == "python" else "the graph"
         notes.append(f"its configuration is completed from {source} at load, and checked then")
-    elif waiting := [name for name in draft.steps if name in drafts and drafts[name].incomplete]:
+    elif waiting := [name for name in folder.steps if name in folders and folders[name].incomplete]:
         names = ", ".join(map(repr, dict.fromkeys(waiting)))
         notes.append(f"its tensors are checked at load, after the configuration of {names}")
     return Report(
-        draft.name,
+        folder.name,
         backend,
-        remarks(draft.faults),
-        remarks(draft.warnings),
+        remarks(folder.faults),
+        remarks(folder.warnings),
         [Remark(note) for note in notes],
     )

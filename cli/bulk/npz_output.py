@@ -99,16 +99,16 @@ class NpzWriter:
 
     def finish(self) -> None:
         self._spool.flush()
-        draft = self._path.with_name(f".{self._path.name}.draft")
+        unfinished = self._path.with_name(f".{self._path.name}.draft")
         try:
-            with draft.open("wb") as file:
+            with unfinished.open("wb") as file:
                 with zipfile.ZipFile(file, "w") as archive:
                     self._fill(archive)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self._path)
+            unfinished.replace(self._path)
         finally:
-            draft.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         self._spool_path.unlink()
 
     def close(self) -> None:
