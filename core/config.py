@@ -118,6 +118,8 @@ class ModelConfig:
         #: It keeps state for each sequence, or one of its steps does.
         self.stateful: bool = self.sequencing is not None or derived.get("stateful", False)
         self.decoupled: bool = document.get("model_transaction_policy", {}).get("decoupled", False)
+        #: The configuration says `max_batch_size: 0` outright, so completing it must keep that.
+        self.never_batches: bool = derived.get("never_batches", False)
         #: Set if responses are cached. It changes whenever they might.
         self.fingerprint: str | None = derived.get("fingerprint")
         #: For each output that has a label file, its lines. An ensemble has its steps'.

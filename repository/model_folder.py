@@ -1,6 +1,7 @@
 """Reads one model's folder, and collects all that is wrong with it."""
 
 import contextlib
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,8 +34,8 @@ class ModelFolder(Findings):
     incomplete: bool = False
     #: Files or libraries that its configuration depends on are absent. Others may have them.
     lacks_files: bool = False
-    #: Whether the configuration was given in place of the files'.
-    overridden: bool = False
+    #: The configuration that was given in place of the files', in Triton's JSON form.
+    override: str | None = None
 
     @property
     def name(self) -> str:
@@ -61,9 +62,16 @@ class ModelFolder(Findings):
     def place_of(self, finding: Finding) -> Place | None:
         if isinstance(finding.where, Place):
             return finding.where
-        if self.overridden or not finding.where:
+        if self.override or not finding.where:
             return None
         return files.locate(self.directory, finding.where)
+
+    def sets(self, name: str) -> bool:
+        """Whether a top-level field is written out. The document cannot tell 0 from absent."""
+        if self.override:
+            return name in json.loads(self.override)
+        place = files.locate(self.directory, name)
+        return bool(place and place.line)
 
     def check_what_is_declared(self) -> None:
         """As much as can be checked while it is incomplete."""
@@ -86,7 +94,7 @@ class ModelFolder(Findings):
 
 
 def read_model_folder(directory: Path, override: str | None = None) -> ModelFolder:
-    folder = ModelFolder(directory=directory, overridden=override is not None)
+    folder = ModelFolder(directory=directory, override=override)
     if not is_safe_name(folder.name):
         folder.fault("", f"the name is not allowed; {NAME_RULE}")
     with folder.about(""):
@@ -158,7 +166,7 @@ def _fill_model(folder: ModelFolder) -> None:
         choose_backend(document, folder.directory / str(folder.versions[-1]))
     except ValueError as error:
         folder.lacks_files = True  # The model's, or those of the package that has its backend.
-        if folder.overridden or files.has_configuration(folder.directory):
+        if folder.override or files.has_configuration(folder.directory):
             raise
         raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
 
@@ -167,6 +175,8 @@ def _fill_model(folder: ModelFolder) -> None:
         is_tritons = _read_source(folder)
     elif is_tritons:
         folder.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
+        if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
+            document["derived"] = {"never_batches": True}
         if document.get("model_transaction_policy", {}).get("decoupled"):
             folder.fault(
                 "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"

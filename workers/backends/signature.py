@@ -24,7 +24,7 @@ def completed(
     """A list of tensors that the configuration leaves empty gets all of the graph's."""
     document = copy.deepcopy(config.document)
     graph = {"input": inputs, "output": outputs}
-    if not config.max_batch_size and _can_batch(document, graph):
+    if not (config.max_batch_size or config.never_batches) and _can_batch(document, graph):
         document["max_batch_size"] = DEFAULT_MAX_BATCH_SIZE
     if document["max_batch_size"] > 1 and "sequence_batching" not in document:
         document.setdefault("dynamic_batching", {})
