@@ -1,0 +1,1 @@
+"""This code beside each earlier release, and on what each has stored."""
