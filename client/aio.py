@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterab
 from typing import Self, Unpack
 
 from ..broker.connection.address import Address
-from ..broker.queue.producer import AsyncRedisClient
+from ..broker.connection.async_client import AsyncRedisClient
 from ..core.errors import InvalidRequest, Unavailable
 from ..core.names import NAME_RULE, brief, is_safe_name
 from .channel import Channel
-from .consume import AsyncDelivery, Subscription
+from .consume import AsyncDelivery, Subscription, group_member
 from .jobs import AsyncJob, JobBoard
 from .readers import AsyncReader
 from .requests import Inputs, Options, SharedOptions, request_options
@@ -26,7 +26,7 @@ class AsyncClient:
     """
 
     def __init__(self, url: str | None = None) -> None:
-        self._producer = AsyncRedisClient(Address.find(url))
+        self._broker = AsyncRedisClient(Address.find(url))
         self._boards: dict[str, JobBoard] = {}
         self._subscriptions: set[Subscription] = set()
 
@@ -100,19 +100,19 @@ class AsyncClient:
 
     async def delete_group(self, model: str, reply_to: str, group: str) -> bool:
         """Remove a group, so that responses no longer wait for it. False if there was none."""
-        return await Subscription(self._board(model).channel, reply_to, group, None).delete_group()
+        return await group_member(self._board(model).channel, reply_to, group).delete_group()
 
     async def close(self) -> None:
         """Calls that are still waiting raise `Unavailable`, and are cancelled. Jobs carry on."""
         closed = Unavailable("the client was closed")
-        self._producer.refuse_calls()
+        self._broker.refuse_calls()
         boards, self._boards = self._boards.values(), {}
         for board in boards:
             await board.channel.close(closed)
             await board.close(closed)
         for subscription in list(self._subscriptions):
             await self._unsubscribe(subscription)
-        await self._producer.close(*(key for board in boards for key in board.channel.own_keys))
+        await self._broker.close(*(key for board in boards for key in board.channel.own_keys))
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,7 +126,7 @@ class AsyncClient:
         channel = self._board(model).channel
         bulk = Bulk(channel, reply_for(reply_to), request_options(model, options))
         await channel.refresh()
-        await self._producer.check_durability(channel.keys)
+        await channel.producer.check_durability()
         return bulk
 
     def _subscribe(self, model: str, name: str, group: str, idle_s: float | None) -> Subscription:
@@ -142,7 +142,7 @@ class AsyncClient:
         if (board := self._boards.get(model)) is None:
             if not is_safe_name(model):
                 raise InvalidRequest(f"{brief(model)} is not a model's name; {NAME_RULE}")
-            board = self._boards.setdefault(model, JobBoard(Channel(self._producer, model)))
+            board = self._boards.setdefault(model, JobBoard(Channel(self._broker, model)))
         return board
 
 

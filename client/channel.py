@@ -7,18 +7,15 @@ import itertools
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from ..broker import lua
+from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.fleet.registry import RESTORATION_S
-from ..broker.keys import ModelKeys
 from ..broker.queue import routing
 from ..broker.queue.admit_log import AdmitLog, lost
-from ..broker.queue.backlog import BACKLOG, Backlog
-from ..broker.queue.notices import ack_text
-from ..broker.queue.producer import AsyncRedisClient
+from ..broker.queue.job_records import expire_overdue
+from ..broker.queue.producer import QueueProducer
 from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core import wire
@@ -51,9 +48,11 @@ _Withdrawal: TypeAlias = tuple[Admission, str, Receiver | None]
 
 
 class Channel:
-    def __init__(self, producer: AsyncRedisClient, model: str) -> None:
-        self.producer, self.model = producer, model
-        self.keys = ModelKeys(producer.address.namespace, model)
+    """Owns one model's configuration as a client knows it, and the requests that await it."""
+
+    def __init__(self, broker: AsyncRedisClient, model: str) -> None:
+        self.broker, self.model, self.producer = broker, model, QueueProducer(broker, model)
+        self.keys = self.producer.keys
         #: None while the model is not known to be registered.
         self.normalizer: Normalizer | None = None
         self._config_due_s = self._config_stale_s = 0.0
@@ -64,19 +63,19 @@ class Channel:
         self._name = secrets.token_hex(8)
         self._reply = REPLY_INBOX + self._name
         inbox = self.keys.inbox(self._reply)
-        #: The keys that are of no use once it is closed.
+        #: The keys that are of no use once the channel is closed.
         self.own_keys = (inbox, self.keys.sender(self._name))
-        self._ledger = AdmitLog(self._name, producer.address.outage_timeout_s)
+        self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[Admission, Receiver]] = {}
         self._admissions: Coalescer[tuple[Admission, Receiver]] = Coalescer(
-            self._admit, _WAITED_CALL_BYTES if producer.address.durability else _CALL_BYTES
+            self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
         self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self._count)
         self._inbox = Follower(
-            producer,
+            broker,
             inbox,
             trim=True,
             needed=lambda: bool(self._waiting),
@@ -178,6 +177,9 @@ class Channel:
             counted = version if version in versions else versions[-1]
             self._refusals.add(statistics.failure_counter(counted or 0, reason))
 
+    async def expire_jobs(self) -> None:
+        await expire_overdue(self.broker, self.keys, self.result_ttl_ms)
+
     async def close(self, error: BatchlineError) -> None:
         await self._admissions.flush()
         self._fail_all(error)
@@ -194,11 +196,11 @@ class Channel:
         if (now_s := time.monotonic()) > self._config_due_s:
             self._start_fetch()
         if now_s > self._config_stale_s:
-            return None  # It has been idle, and the model may have gone meanwhile.
+            return None  # The channel has been idle, and the model may have gone meanwhile.
         try:
             return make()
         except (InvalidRequest, NotFound, Unsupported):
-            return None  # It may fit a newer configuration.
+            return None  # The request may fit a newer configuration.
 
     def _admission(
         self, key: str, inputs: Inputs, fields: dict[str, Any]
@@ -219,9 +221,9 @@ class Channel:
         return self._fetch
 
     async def _fetch_config(self) -> BatchlineError | None:
-        """Returns its error, because there may be nobody to raise it to."""
+        """Returns any error, because there may be nobody to raise it to."""
         try:
-            config = await self.producer.config(self.model)
+            config = await self.producer.config()
             await self._note_desertion(config is None)
         except BatchlineError as error:
             return error
@@ -234,20 +236,17 @@ class Channel:
 
     async def _note_desertion(self, is_unregistered: bool) -> None:
         """Ends the wait for a model that is unloaded, once no worker is finishing its queue."""
-        if not (is_unregistered and self._waiting) or await self._is_being_served():
+        if not (is_unregistered and self._waiting) or await self.producer.is_being_served():
             self._deserted_since_s = None
         elif self._deserted_since_s is None:
             self._deserted_since_s = time.monotonic()
         elif time.monotonic() - self._deserted_since_s > RESTORATION_S:
             self._fail_all(NotFound(f"model {self.model!r} was unloaded before it could answer"))
 
-    async def _is_being_served(self) -> bool:
-        return bool(Backlog(*await self.producer.run(BACKLOG, self.keys.anchor, ())).held)
-
     def _audit(self) -> None:
         if self._waiting and time.monotonic() > self._config_due_s:
             self._start_fetch()
-        if self._waiting and self._ledger.needs_audit(time.monotonic()):
+        if self._waiting and self._admit_log.needs_audit(time.monotonic()):
             self._admissions.poke()
 
     async def _admit(self, items: list[tuple[Admission, Receiver]]) -> None:
@@ -265,22 +264,22 @@ class Channel:
             elif digest := admission.extras.get("digest"):
                 stored = verdict[0].decode() if type(verdict) is list else digest
                 settle(receiver, self._unsafe(admission, shortfall) if shortfall else stored)
-            elif admission.key not in self._waiting:  # Its caller left while it was on its way.
+            elif admission.key not in self._waiting:  # The caller left during this call.
                 self._withdrawals.add((admission, statistics.CANCELED, None))
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
-        producer, ledger = self.producer, self._ledger
+        log = self._admit_log
         while True:
-            arguments = ledger.begin(admissions, time.monotonic(), waiting=bool(self._waiting))
+            arguments = log.begin(admissions, time.monotonic(), waiting=bool(self._waiting))
             try:
-                reply, shortfall = await producer.admit(self.keys, admissions, arguments)
+                reply, shortfall = await self.producer.admit(admissions, arguments)
             except Unavailable:
-                ledger.give_up(admissions)
+                log.give_up(admissions)
                 raise
             if type(reply) is list:
-                ledger.confirm(admissions, reply)
+                log.confirm(admissions, reply)
                 return reply, shortfall
-            self._lose_calls_after(ledger.rewind(reply, time.monotonic()))
+            self._lose_calls_after(log.rewind(reply, time.monotonic()))
 
     def _lose_calls_after(self, last_call: int) -> None:
         for admission, receiver in list(self._waiting.values()):
@@ -296,19 +295,14 @@ class Channel:
     def _time_out(self, admission: Admission, receiver: Receiver) -> None:
         if admission.entry is not None:
             self._withdrawals.add((admission, statistics.REJECTED, receiver))
-        elif not receiver.done():  # It is still on its way to Redis.
+        elif not receiver.done():  # The request is still on its way to Redis.
             asyncio.get_running_loop().call_later(0.005, self._time_out, admission, receiver)
 
     async def _withdraw(self, items: list[_Withdrawal]) -> None:
         items = [item for item in items if item[0].entry is not None]
-        arguments = [
-            argument
-            for item, reason, receiver in items
-            for argument in routing.cancel_arguments(item, reason, only_if_waiting=bool(receiver))
-        ]
         try:
-            verdicts = await self.producer.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
-        except BatchlineError as error:  # Then it runs, or its consumer expires it; or it is gone.
+            verdicts = await self.producer.withdraw((a, why, bool(r)) for a, why, r in items)
+        except BatchlineError as error:  # The requests run, expire at a consumer, or are gone.
             for *_, receiver in items:
                 if receiver:
                     settle(receiver, copy.copy(error))
@@ -320,13 +314,12 @@ class Channel:
                 settle(receiver, late)
 
     async def _acknowledge(self, counts: list[tuple[str, int]]) -> None:
-        with contextlib.suppress(BatchlineError):  # The next heartbeat repeats it.
-            await self.producer.run(lua.NOTIFY, self.keys.anchor, ("ack", ack_text(counts)))
+        with contextlib.suppress(BatchlineError):  # The next heartbeat repeats the counts.
+            await self.producer.acknowledge(counts)
 
     async def _count(self, counters: list[str]) -> None:
-        arguments = [part for pair in Counter(counters).items() for part in pair]
         with contextlib.suppress(BatchlineError):
-            await self.producer.run(lua.COUNT, (self.keys.statistics,), arguments, last=True)
+            await self.producer.count(counters)
 
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:

@@ -4,15 +4,12 @@ import asyncio
 import contextlib
 import copy
 import math
-import secrets
 import time
 from collections import deque
-from typing import Any
 
-from ..broker import lua
+from ..broker.queue.reply_streams import GroupMember, StreamEntry
 from ..core import wire
-from ..core.errors import BatchlineError, InvalidRequest, Unavailable
-from ..core.messages import Result
+from ..core.errors import BatchlineError, InvalidRequest
 from ..core.names import NAME_RULE, brief, is_safe_name
 from .channel import Channel
 from .coalescer import Coalescer, settle
@@ -22,7 +19,7 @@ from .response import Response
 LEASE_S = 3.0
 
 _RENEWAL_S = 0.5
-_POLL_S = 0.2
+_POLL_S = 0.1
 _MAX_PREFETCH = 64
 _MAX_PREFETCH_BYTES = 4 * 2**20
 
@@ -33,12 +30,18 @@ def checked_name(what: str, name: object) -> str:
     return name
 
 
+def group_member(channel: Channel, name: str, group: str) -> GroupMember:
+    group, name = checked_name("group", group), checked_name("stream", name)
+    return GroupMember(channel.broker, channel.keys, name, group, LEASE_S)
+
+
 class BaseDelivery:
+    """What the deliveries of both clients share: all but `ack`."""
+
     __slots__ = ("_entry", "_result", "_size", "_subscription", "request_id")
 
     def __init__(self, subscription: "Subscription", entry: bytes, payload: bytes) -> None:
         self._subscription, self._entry, self._size = subscription, entry, len(payload)
-        self._result: Result
         _, self.request_id, self._result = wire.decode_response(payload)
 
     @property
@@ -52,7 +55,7 @@ class BaseDelivery:
 
     @property
     def final(self) -> bool:
-        """Whether it is its request's last. A decoupled model's last may have no outputs."""
+        """True for a request's last response, which from a decoupled model may have no outputs."""
         return self._result.final
 
 
@@ -66,14 +69,14 @@ class AsyncDelivery(BaseDelivery):
 
 
 class Subscription:
+    """One call of `consume`: owns the deliveries that it has fetched, and renews their leases."""
+
     def __init__(
         self, channel: Channel, name: str, group: str, idle_timeout_s: float | None
     ) -> None:
-        self._channel, self._group = channel, checked_name("group", group)
-        self._stream = channel.keys.stream(checked_name("stream", name))
+        self._channel, self._member = channel, group_member(channel, name, group)
         self._idle_timeout_s = math.inf if idle_timeout_s is None else idle_timeout_s
-        self._name = secrets.token_hex(8)
-        self._fetched: deque[tuple[bytes, list[bytes]]] = deque()
+        self._fetched: deque[StreamEntry] = deque()
         #: The entries that were fetched, and are not yet acknowledged.
         self._held: set[bytes] = set()
         self._joined = False
@@ -109,80 +112,42 @@ class Subscription:
             self._closed.set()
             await self._renewal
 
-    async def delete_group(self) -> bool:
-        deleted, position = await self._act("delete"), b"-"
-        while position:  # Even if there was none: the reply to a first try may have been lost.
-            position = await self._act("sweep", position)
-        return bool(deleted)
-
     async def _fetch(self, due_s: float) -> bool:
         if not self._joined:
-            await self._act("join")
+            await self._member.join()
             self._joined = True
         while True:
             entries = []
-            if time.monotonic() - self._tended_s >= _POLL_S / 2:
+            if time.monotonic() - self._tended_s >= _POLL_S:
                 self._tended_s = time.monotonic()
-                await expire_jobs(self._channel)  # With no worker alive, nobody else may.
-                entries = await self._claim()
+                await self._channel.expire_jobs()  # With no worker alive, nobody else may.
+                entries = await self._member.claim(self._count)
             if entries:
                 self._tended_s = -math.inf  # There may be more to take over.
             else:
-                entries = await self._read(min(_POLL_S / 2, due_s - time.monotonic()))
-            # After an outage, it can find that its own have not been renewed.
+                block_s = min(_POLL_S, due_s - time.monotonic())
+                entries = await self._member.read(self._count, block_s)
+            # After an outage, a claim can return this consumer's own unrenewed entries.
             self._fetched += (entry for entry in entries if entry[0] not in self._held)
             self._held.update(entry for entry, _ in entries)
             if self._fetched or time.monotonic() >= due_s:
                 return bool(self._fetched)
 
-    async def _claim(self) -> list[tuple[bytes, list[bytes]]]:
-        claimed = await self._act("claim", self._name, round(LEASE_S * 1000), self._count)
-        if claimed is None:
-            raise Unavailable(
-                f"model {self._channel.model!r}: the group {self._group!r} is gone: "
-                "it was deleted, or Redis has lost its data"
-            )
-        return list(claimed)
-
-    async def _read(self, block_s: float) -> list[tuple[bytes, list[bytes]]]:
-        try:
-            return await self._channel.producer.read_group(
-                self._stream, self._group, self._name, self._count, block_s
-            )
-        except Unavailable as error:
-            if "NOGROUP" not in str(error):
-                raise
-        return await self._claim()
-
     async def _renew(self) -> None:
         while not self._closed.is_set():
             if self._held:
                 with contextlib.suppress(BatchlineError):
-                    await self._act("renew", self._name, b" ".join(self._held), repeat=False)
+                    await self._member.renew(self._held)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), _RENEWAL_S)
         with contextlib.suppress(BatchlineError):
-            await self._act("leave", self._name, round(LEASE_S * 1000), repeat=False)
+            await self._member.leave()
 
     async def _send_acks(self, acks: list[tuple[bytes, int, "asyncio.Future[None]"]]) -> None:
         failed = None
         try:
-            await self._act("ack", *(part for entry, size, _ in acks for part in (entry, size)))
+            await self._member.ack(ack[:2] for ack in acks)
         except Exception as error:
             failed = error
         for *_, future in acks:
             settle(future, copy.copy(failed))
-
-    async def _act(self, action: str, *arguments: lua.Argument, repeat: bool = True) -> Any:
-        return await self._channel.producer.run(
-            lua.GROUP,
-            (self._stream,),
-            (action, self._group, *arguments),
-            last=action == "leave",
-            repeat=repeat,
-        )
-
-
-async def expire_jobs(channel: Channel) -> None:
-    arguments = (f"model {channel.model!r}", channel.result_ttl_ms)
-    await channel.producer.run(lua.EXPIRE, channel.keys.anchor, arguments, repeat=True)

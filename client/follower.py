@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from ..broker import lua
+from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.connection.client import RETRY_PAUSE_S
 from ..broker.queue.admit_log import AUDIT_S
-from ..broker.queue.producer import AsyncRedisClient
+from ..broker.queue.reply_streams import read_after, spend
 from ..core.errors import BatchlineError
 
 
@@ -20,7 +20,7 @@ class Follower:
 
     def __init__(
         self,
-        producer: AsyncRedisClient,
+        broker: AsyncRedisClient,
         stream: str,
         *,
         trim: bool,
@@ -30,7 +30,7 @@ class Follower:
         on_turn: Callable[[], None] = lambda: None,
         on_loss: Callable[[], None] = lambda: None,
     ) -> None:
-        self._producer, self._stream, self._trim = producer, stream, trim
+        self._broker, self._stream, self._trim = broker, stream, trim
         self._needed, self._on_values, self._on_outage = needed, on_values, on_outage
         self._on_turn, self._on_loss = on_turn, on_loss
         self._read, self._count_due_s = 0, time.monotonic() + AUDIT_S
@@ -50,7 +50,7 @@ class Follower:
 
     async def _count(self) -> None:
         """Finds out whether someone else has deleted entries before they were read."""
-        added = await self._producer.run(lua.SPEND, (self._stream,), self._spent)
+        added = await spend(self._broker, self._stream, self._spent)
         self._spent, self._count_due_s = [], time.monotonic() + AUDIT_S
         if added is not None:
             if added > self._read:
@@ -63,12 +63,12 @@ class Follower:
             try:
                 if self._trim and time.monotonic() >= self._count_due_s:
                     await self._count()
-                entries = await self._producer.follow(self._stream, self._position, self._spent)
+                entries = await read_after(self._broker, self._stream, self._position, self._spent)
                 failing_since_s, self._spent = None, []
             except BatchlineError as error:
                 entries, self._position = [], b"0-0"
                 failing_since_s = failing_since_s or time.monotonic()
-                if time.monotonic() - failing_since_s > self._producer.address.outage_timeout_s:
+                if time.monotonic() - failing_since_s > self._broker.address.outage_timeout_s:
                     self._on_outage(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
             self._read += len(entries)
@@ -81,7 +81,7 @@ class Follower:
             if failing_since_s is None:
                 self._on_turn()
             if entries:
-                # One turn for their callers, and one for what those send next: it is more urgent.
+                # A turn for the callers, and one for their next requests, which go before a read.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             # After any entries, read once more: that trims them, and their callers may be back.

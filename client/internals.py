@@ -11,4 +11,4 @@ def job_board(client: AsyncClient, model: str) -> JobBoard:
 
 def expect_outages(client: AsyncClient, timeout_s: float) -> None:
     """For a process that has reached this Redis by other means, and can wait this long for it."""
-    client._producer.expect_outages(timeout_s)
+    client._broker.expect_outages(timeout_s)

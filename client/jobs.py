@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 import copy
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal, TypeAlias, cast
 
-from ..broker import lua
 from ..broker.keys import job_key
-from ..broker.queue.producer import JobState
+from ..broker.queue.job_records import JobState, cancel_job, read_jobs
 from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.messages import REPLY_JOB
 from ..core.names import brief
 from .channel import Channel
 from .coalescer import Coalescer, settle
-from .consume import expire_jobs
 from .follower import Follower
 from .readers import AsyncReader
 from .response import Response, carries_response
@@ -39,7 +36,7 @@ class JobBoard:
         self._reads: Coalescer[_Read] = Coalescer(self._read_all)
         self._watchers: dict[str, set[asyncio.Future[None]]] = {}
         self._events = Follower(
-            channel.producer,
+            channel.broker,
             channel.keys.job_events,
             trim=False,
             needed=lambda: bool(self._watchers),
@@ -62,7 +59,7 @@ class JobBoard:
             if job.finished or job.remaining_s is None or job.remaining_s > 0:
                 return job
             await self.know_config()
-            await expire_jobs(self.channel)
+            await self.channel.expire_jobs()
 
     async def wait(self, request_id: str, responses: range) -> JobState:
         """Until one of these responses is there, or the job has finished."""
@@ -105,7 +102,7 @@ class JobBoard:
 
     async def _read_all(self, reads: list[_Read]) -> None:
         try:
-            jobs = await self.channel.producer.read_jobs(self.channel.keys, [r[:2] for r in reads])
+            jobs = await read_jobs(self.channel.broker, self.channel.keys, [r[:2] for r in reads])
         except Exception as error:
             for *_, future in reads:
                 settle(future, copy.copy(error))
@@ -182,15 +179,8 @@ class AsyncJob:
         if (await board.look(self.id)).finished:
             return False
         await board.know_config()
-        arguments = (
-            job_key(self.id),
-            f"{board.describe(self.id)} was cancelled",
-            channel.result_ttl_ms,
-            secrets.token_hex(8),
-        )
-        return bool(
-            await channel.producer.run(lua.ABORT, channel.keys.anchor, arguments, repeat=True)
-        )
+        key, message = job_key(self.id), f"{board.describe(self.id)} was cancelled"
+        return await cancel_job(channel.broker, channel.keys, key, message, channel.result_ttl_ms)
 
     async def _pages(self, start: int) -> AsyncIterator[list[Response]]:
         if not isinstance(start, int) or start < 0:
@@ -201,7 +191,7 @@ class AsyncJob:
             if run not in (None, job.started):  # What was read before is of another run.
                 raise Unavailable(f"Redis has lost responses of {self._board.describe(self.id)}")
             run = job.started
-            if not job.responses:  # It ended before `start`, but how it ended still matters.
+            if not job.responses:  # The job ended before `start`, but how it ended still matters.
                 job = await self._board.look(self.id, range(job.count - 1, job.count))
             results = [wire.decode_response(payload)[2] for payload in job.responses]
             yield [

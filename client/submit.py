@@ -17,7 +17,7 @@ from .requests import Inputs, build_request, digest, request_options
 #: A request id, or None for a random one, and the inputs.
 Item: TypeAlias = tuple[str | None, Inputs]
 
-#: The deadline of a job for a model that nobody has registered: its name may be a slip.
+#: The deadline of a job for a model that nobody has registered, whose name may be a slip.
 UNKNOWN_MODEL_TIMEOUT_S = 24 * 3600.0
 
 _WINDOW_JOBS = 256
@@ -75,11 +75,11 @@ async def submit(
 ) -> str:
     """Returns the job's id once it is stored."""
     fields = _with_id(fields)
-    await channel.producer.check_durability(channel.keys)
+    await channel.producer.check_durability()
     submission = await channel.build(lambda: Submission(channel, reply, inputs, fields, note))
     submission.check_repeat(await submission.send())
     if channel.normalizer is None:
-        await channel.producer.note_unregistered(channel.model)
+        await channel.producer.note_unregistered()
     return submission.id
 
 
@@ -126,7 +126,7 @@ class Bulk:
         """Wait until all that was put is stored, for as long as the queue is full."""
         await self._pending.flush()
         if self.ids and self._channel.normalizer is None:
-            await self._channel.producer.note_unregistered(self._channel.model)
+            await self._channel.producer.note_unregistered()
         if (error := self._error) is not None:
             self._error = None
             raise error

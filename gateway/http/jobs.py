@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from ...broker.queue.producer import JobState
+from ...broker.queue.job_records import JobState
 from ...client.jobs import AsyncJob
 from ...client.requests import request_options
 from ...client.submit import submit
@@ -34,6 +34,8 @@ from .inference import InferenceRoutes
 
 
 class JobRoutes:
+    """Submits, fetches, follows and cancels jobs. It keeps nothing: they are all in Redis."""
+
     def __init__(
         self, inference: Inference, inference_routes: InferenceRoutes, waits: Waits
     ) -> None:

@@ -8,9 +8,10 @@ import pytest
 import batchline
 from batchline import InvalidRequest, Overloaded, Unavailable
 from batchline.broker.connection.address import Address
+from batchline.broker.connection.async_client import AsyncRedisClient
 from batchline.broker.keys import ModelKeys
 from batchline.broker.queue import routing
-from batchline.broker.queue.producer import AsyncRedisClient
+from batchline.broker.queue.producer import QueueProducer
 from batchline.broker.queue.routing import Admission, admit_arguments
 from batchline.core import wire
 from support.models import config_of, model, native, request_of
@@ -30,11 +31,12 @@ def admissions(*keys, **fields):
 
 def admit(url, items, sender=("", 0, 0, 0, "")):
     async def call():
-        producer = AsyncRedisClient(Address.parse(url))
+        broker = AsyncRedisClient(Address.parse(url))
+        producer = QueueProducer(broker, "m")
         try:
-            return (await producer.admit(KEYS, items, admit_arguments(items, sender)))[0]
+            return (await producer.admit(items, admit_arguments(items, sender)))[0]
         finally:
-            await producer.close()
+            await broker.close()
 
     return asyncio.run(call())
 

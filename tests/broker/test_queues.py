@@ -7,10 +7,10 @@ import pytest
 from batchline import Overloaded, Unavailable
 from batchline.broker import lua
 from batchline.broker.connection.address import Address
+from batchline.broker.connection.async_client import AsyncRedisClient
 from batchline.broker.connection.client import RedisClient
 from batchline.broker.fleet.membership import Lease, Member, read_fleet
 from batchline.broker.queue import routing
-from batchline.broker.queue.producer import AsyncRedisClient
 from batchline.broker.queue.reader import QueueReader
 from batchline.broker.queue.recovery import recover
 from batchline.broker.queue.routing import Admission, admit_arguments

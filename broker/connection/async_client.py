@@ -1,0 +1,152 @@
+"""A client's connection to Redis, for asyncio, and how it rides out an outage."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import redis
+
+from ...core.errors import Overloaded, Unavailable
+from ..keys import RegistryKeys
+from ..lua import Argument, Command, Script
+from .address import Address, Node
+from .client import RETRY_PAUSE_S, T, describe_fault
+from .pools import REPLY_TIMEOUT_S, AsyncConnectionPool
+from .topology import Topology, is_outage
+
+_TIDYING_S = 2.0
+
+
+class AsyncRedisClient:
+    """Owns a client's connections, and repeats through an outage what is safe to repeat.
+
+    `call`, `run` and `attempt` raise `Unavailable`, or `Overloaded` if Redis's memory is full.
+    They wait only for a Redis that has been reached before.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.registry_keys = RegistryKeys(address.namespace)
+        self._pool = AsyncConnectionPool(address)
+        self._topology = Topology(address, self._pool.cut)
+        weakref.finalize(self, self._topology.close)
+        self._closed = self._reached = False
+        #: For each hash tag that is out of reach: since when, and when it was last tried.
+        self._outages: dict[str, tuple[float, float]] = {}
+
+    def expect_outages(self, timeout_s: float) -> None:
+        """For a process that has reached this Redis by other means, and can wait this long."""
+        self.address = dataclasses.replace(self.address, outage_timeout_s=timeout_s)
+        self._reached = True
+
+    def refuse_calls(self) -> None:
+        self._closed = True
+
+    async def close(self, *garbage: str) -> None:
+        """Delete these keys if that can be done, and hang up."""
+        by_tag: dict[str, list[str]] = {}
+        for key in garbage:
+            by_tag.setdefault(_tag(key), []).append(key)
+        with contextlib.suppress(redis.RedisError, OSError):
+            async with asyncio.timeout(_TIDYING_S):
+                for keys in by_tag.values() if self._reached else ():
+                    await self.exchange([("UNLINK", *keys)])
+        self._topology.close()
+        await self._pool.close()
+
+    async def call(self, *commands: Command, repeat: str = "") -> list[Any]:
+        return await self.attempt(lambda _: self.exchange(commands), repeat)
+
+    async def run(
+        self,
+        script: Script,
+        keys: Sequence[str],
+        arguments: Sequence[Argument],
+        *,
+        last: bool = False,
+        repeat: bool = False,
+    ) -> Any:
+        """`last` marks a script that tidies up, which goes on after `refuse_calls`."""
+        [reply] = await self.attempt(
+            lambda _: self.exchange_script(script, keys, arguments),
+            keys[0] if repeat else "",
+            last=last,
+        )
+        return reply
+
+    async def attempt(
+        self, action: Callable[[bool], Awaitable[T]], repeat: str, *, last: bool = False
+    ) -> T:
+        """Run `action`, whose argument says whether an earlier try may have reached Redis.
+
+        An action that is safe to repeat gives one of its keys as `repeat`.
+        """
+        again = False
+        while last or not self._closed:
+            try:
+                outcome = await action(again)
+            except redis.OutOfMemoryError:
+                raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
+            except (redis.RedisError, OSError) as error:
+                if not (repeat and self._reached and is_outage(error) and self._waits_for(repeat)):
+                    raise Unavailable(describe_fault(self.address, error)) from None
+            else:
+                if self._outages:
+                    self._outages.pop(_tag(repeat), None)
+                return outcome
+            again = True
+            await asyncio.sleep(RETRY_PAUSE_S)
+        raise Unavailable("the client was closed")
+
+    def _waits_for(self, key: str) -> bool:
+        """Calls to one slot share one `outage_timeout`, or each in line would wait all of it."""
+        now_s, timeout_s = time.monotonic(), self.address.outage_timeout_s
+        since_s, tried_s = self._outages.get(_tag(key), (now_s, now_s))
+        if now_s - tried_s > timeout_s + REPLY_TIMEOUT_S:  # That was another outage.
+            since_s = now_s
+        self._outages[_tag(key)] = since_s, now_s
+        return now_s - since_s < timeout_s
+
+    async def exchange_script(
+        self,
+        script: Script,
+        keys: Sequence[str],
+        arguments: Sequence[Argument],
+        then: Sequence[Command] = (),
+    ) -> list[Any]:
+        try:
+            return await self.exchange([script.by_hash(keys, arguments), *then])
+        except redis.exceptions.NoScriptError:
+            return await self.exchange([script.by_source(keys, arguments), *then])
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """One try, on one connection to the first key's server. Raises redis-py's errors."""
+        topology, detours = self._topology, 0
+        while True:
+            node = topology.known(commands) or await asyncio.to_thread(topology.locate, commands)
+            try:
+                return await self._exchange_at(node, commands)
+            except redis.RedisError as error:
+                if (pause_s := topology.detour(error, node, detours)) is None:
+                    raise
+            detours += 1
+            await asyncio.sleep(pause_s)
+
+    async def _exchange_at(self, node: Node, commands: Sequence[Command]) -> list[Any]:
+        connection = self._pool.take(node) or await self._pool.connect(node)
+        try:
+            replies = await connection.exchange(commands, REPLY_TIMEOUT_S)
+        except BaseException:
+            self._pool.discard(connection)  # Replies may be left unread.
+            raise
+        self._pool.give_back(connection)
+        self._reached = True
+        return replies
+
+
+def _tag(key: str) -> str:
+    return key.partition("}")[0]
