@@ -19,6 +19,8 @@ _NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class ChildRole:
+    """Owns the role's current process, and the temporary folder for that one's sockets."""
+
     def __init__(self, role: str, flags: Mapping[str, object], lease_s: float) -> None:
         self._role, self._lease_s = role, lease_s
         self._stopped_s: float | None = None
@@ -29,7 +31,7 @@ class ChildRole:
         self._process = self._spawn()
 
     def announcement(self) -> list[str] | None:
-        """What it printed along with its `ready`, once it has. Raises if it never will."""
+        """The lines after the role's `ready`, once it has printed them. Raises if it has ended."""
         if (status := self._process.poll()) is not None:
             raise ConfigError(f"the {self._role} {describe_exit(status)}")
         assert self._process.stdout is not None
@@ -37,7 +39,7 @@ class ChildRole:
         return output.decode().splitlines()[1:] if output else None
 
     def tend(self) -> float:
-        """Restart it if it has died. Returns how long it can be left alone."""
+        """Restart the role if it has died. Returns how long it can be left alone."""
         self._stopped_s = stopped_since(self._process, self._stopped_s)
         if self._stopped_s and time.monotonic() - self._stopped_s > self._lease_s:
             self._stopped_s = None
@@ -64,7 +66,7 @@ class ChildRole:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _spawn(self) -> Child:
-        # A folder of ours for its sockets, which it cannot remove itself if it is killed.
+        # A role that is killed cannot remove its own sockets, so they go in a folder of ours.
         self._scratch = private_directory()
         # In the environment, because a command line would show a password to every user.
         env = {f"BATCHLINE_{k.upper()}": str(v) for k, v in self.flags.items() if v is not None}

@@ -1,19 +1,17 @@
 """The commands that run until they are stopped, and their flags."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
+from ..workers.supervisor.settings import WorkerSettings
 from .options import flag, redis_flag, repository_argument, role_flags, together
-
-if TYPE_CHECKING:
-    from ..workers.supervisor.service import WorkerSettings
 
 #: There is no flag for it, since a command line is open to every user of the machine.
 TOKEN_VARIABLE = "BATCHLINE_TOKEN"
@@ -80,6 +78,8 @@ _gateway_flags = together(
         help=f"Require the bearer token in this file. ${TOKEN_VARIABLE} can hold it instead.",
     ),
 )
+#: The names of those flags' values.
+_GATEWAY_FLAGS = [each.name for each in _gateway_flags(click.Command(None)).params if each.name]
 
 
 @click.command()
@@ -98,27 +98,15 @@ _gateway_flags = together(
 @_device_flags
 @role_flags
 def serve(
-    repository: Path,
-    address: Address | None,
-    data_dir: Path,
-    host: str,
-    has_gateway: bool,
-    mode: str,
-    initial: Sequence[str],
-    lease_s: float,
-    drain_timeout_s: float,
-    cpu_fallback: bool,
-    cuda_ipc: bool,
-    **gateway_flags: Any,
+    address: Address | None, data_dir: Path, host: str, has_gateway: bool, **flags: Any
 ) -> None:
     """Run every role for REPOSITORY on this machine."""
     from .serve import run_serve
 
-    settings = _worker_settings(
-        repository, (), mode, initial, lease_s, drain_timeout_s, cpu_fallback, cuda_ipc
-    )
-    flags = gateway_flags | {"model_control_mode": mode} if has_gateway else None
-    run_serve(address, data_dir, host, settings, flags)
+    gateway_flags = {name: flags[name] for name in _GATEWAY_FLAGS}
+    gateway_flags["model_control_mode"] = flags["mode"]
+    settings = _worker_settings(flags)
+    run_serve(address, data_dir, host, settings, gateway_flags if has_gateway else None)
 
 
 @click.command()
@@ -140,7 +128,7 @@ def worker(address: Address, host: str, metrics_port: int | None, **flags: Any) 
     """Run instances of the models in REPOSITORY."""
     from .worker import run_worker
 
-    run_worker(address, host, metrics_port, _worker_settings(**flags))
+    run_worker(address, host, metrics_port, _worker_settings(flags))
 
 
 @click.command()
@@ -190,23 +178,17 @@ def gateway(address: Address, **flags: Any) -> None:
     run_gateway(address, settings)
 
 
-def _worker_settings(
-    repository: Path,
-    names: Sequence[str],
-    mode: str,
-    initial: Sequence[str],
-    lease_s: float,
-    drain_timeout_s: float,
-    cpu_fallback: bool,
-    cuda_ipc: bool,
-) -> "WorkerSettings":
-    from ..workers.supervisor.service import WorkerSettings
-
-    if initial and mode != "explicit":
+def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
+    if flags["initial"] and flags["mode"] != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
-    explicit = initial if mode == "explicit" else None
     return WorkerSettings(
-        repository.resolve(), names, explicit, lease_s, drain_timeout_s, cpu_fallback, cuda_ipc
+        flags["repository"].resolve(),
+        flags.get("names", ()),
+        flags["initial"] if flags["mode"] == "explicit" else None,
+        flags["lease_s"],
+        flags["drain_timeout_s"],
+        flags["cpu_fallback"],
+        flags["cuda_ipc"],
     )
 
 

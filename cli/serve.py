@@ -18,7 +18,9 @@ from ..broker.fleet.registry import unregister_others
 from ..broker.telemetry.statistics import reset_statistics
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
-from ..workers.supervisor.service import Supervisor, WorkerSettings
+from ..workers.supervisor.autoconfig import open_initial
+from ..workers.supervisor.service import Supervisor
+from ..workers.supervisor.settings import WorkerSettings
 from .child_role import ChildRole
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ def run_serve(
     configure_logging("serve")
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
-    repository = settings.open_repository(give_up=lambda: signals.stopping)
+    repository = open_initial(settings, give_up=lambda: signals.stopping)
     with contextlib.ExitStack() as stack:
         embedded = None
         if address is None:
@@ -64,47 +66,47 @@ def run_serve(
             "lease": settings.lease_s,
             "drain_timeout": settings.drain_timeout_s,
         }
-        companions, coordinator_flags = {}, {"step_port": 0, "metrics_port": ""}
+        children, coordinator_flags = {}, {"step_port": 0, "metrics_port": ""}
         for role, flags in {"gateway": gateway_flags, "coordinator": coordinator_flags}.items():
             if flags is not None:
-                companions[role] = ChildRole(role, {**shared, **flags}, settings.lease_s)
-                stack.callback(companions[role].close)
+                children[role] = ChildRole(role, {**shared, **flags}, settings.lease_s)
+                stack.callback(children[role].close)
         if embedded:  # In the drain too: an init system may have signalled Redis along with us.
             supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
         supervisor.load(repository)
-        announced = _await_companions(companions, supervisor, signals)
+        announced = _await_children(children, supervisor, signals)
         if not signals.stopping:
             stack.enter_context(_published(address))
             click.echo("\n".join([f"ready {address}", *announced]))
 
         while not signals.stopping:
-            supervisor.tend(min(companion.tend() for companion in companions.values()))
-        _drain(companions, supervisor, time.monotonic() + settings.drain_timeout_s)
+            supervisor.tend(min(child.tend() for child in children.values()))
+        _drain(children, supervisor, time.monotonic() + settings.drain_timeout_s)
 
 
-def _await_companions(
-    companions: Mapping[str, ChildRole], supervisor: Supervisor, signals: Signals
+def _await_children(
+    children: Mapping[str, ChildRole], supervisor: Supervisor, signals: Signals
 ) -> list[str]:
     """Returns where the gateway listens, as lines such as `http 127.0.0.1:8000`."""
     announced = []
-    for companion in companions.values():
-        while not signals.stopping and (lines := companion.announcement()) is None:
+    for child in children.values():
+        while not signals.stopping and (lines := child.announcement()) is None:
             supervisor.tend(0.01)
         if signals.stopping:
             break
-        for line in lines or ():  # If it picked its ports, it keeps them through a restart.
-            companion.flags[f"{line.split()[0]}_port"] = line.rpartition(":")[2]
+        for line in lines or ():  # A gateway keeps the ports that it picked through a restart.
+            child.flags[f"{line.split()[0]}_port"] = line.rpartition(":")[2]
             announced.append(line)
     return announced
 
 
-def _drain(companions: Mapping[str, ChildRole], supervisor: Supervisor, due_s: float) -> None:
+def _drain(children: Mapping[str, ChildRole], supervisor: Supervisor, due_s: float) -> None:
     """From the outside in, since each role's requests need the next role in order to finish."""
-    for role, companion in companions.items():
+    for role, child in children.items():
         if role == "coordinator":  # The instances' own requests may call an ensemble.
             supervisor.close_intake(due_s)
-        companion.stop()
-        supervisor.wait(companion.has_ended, due_s + _EXIT_GRACE_S)
+        child.stop()
+        supervisor.wait(child.has_ended, due_s + _EXIT_GRACE_S)
     supervisor.drain(max(due_s, time.monotonic() + _EXIT_GRACE_S))
 
 

@@ -10,14 +10,16 @@ from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.logs import configure_logging
 from ..processes.signals import Signals
-from ..workers.supervisor.service import Supervisor, WorkerSettings
+from ..workers.supervisor.autoconfig import open_initial
+from ..workers.supervisor.service import Supervisor
+from ..workers.supervisor.settings import WorkerSettings
 
 
 def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
     configure_logging("worker")
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
-    repository = settings.open_repository(give_up=lambda: signals.stopping)
+    repository = open_initial(settings, give_up=lambda: signals.stopping)
     broker = RedisClient(address)
     broker.check_server()
     start_exporting(broker)

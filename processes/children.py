@@ -78,7 +78,9 @@ def kill(child: Child) -> None:
 
 
 def end_group(leader: Child) -> None:
-    """The others get SIGTERM, which multiprocessing's tracker outlives to free shared memory."""
+    """Kill the leader. The rest of its group gets SIGTERM, which
+    multiprocessing's tracker outlives to free shared memory.
+    """
     kill(leader)
     _signal_group(leader, signal.SIGTERM)
 
@@ -98,8 +100,8 @@ def _signal_group(leader: Child, number: signal.Signals) -> None:
 
 
 def stopped_since(child: Child, known_s: float | None) -> float | None:
-    """Since when a signal has had it stopped, given the last answer. None if it runs."""
-    with contextlib.suppress(ChildProcessError):  # It has just died.
+    """Since when a signal has had the child stopped, given the last answer. None if it runs."""
+    with contextlib.suppress(ChildProcessError):  # The child has just died.
         if change := os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
             return time.monotonic() if change.si_code == os.CLD_STOPPED else None
     return known_s

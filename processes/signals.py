@@ -37,7 +37,7 @@ class Waker:
 
 
 class Signals(Waker):
-    """Also wakes when a stop signal arrives or a child exits. A process has one, for good."""
+    """Owns a process's signal handlers, for good. A stop signal or a child's exit wakes it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ from ..workers.bls.caller import Replies
 from ..workers.instance.warmup import warm_up
 from ..workers.scheduling.task import Task
 from ..workers.spec import InstanceSpec
-from ..workers.supervisor.placement import instances
+from ..workers.supervisor.placement import place_instances
 from .bench import Bench
 from .imports import Imports
 from .peers import Function, Listed, Peers, outside_event_loop, read
@@ -189,5 +189,5 @@ def _read_config(folder: Path) -> ModelConfig:
 
 
 def _spec(folder: Path, config: ModelConfig, version: int) -> InstanceSpec:
-    specs = instances(folder, config, cpu_fallback=True)
+    specs = place_instances(folder, config, cpu_fallback=True)
     return next(spec for spec in specs if spec.version == version)

@@ -14,6 +14,8 @@ from ..core.wire import pack
 
 @dataclass(frozen=True)
 class InstanceSpec:
+    """One instance of one version of a model, and the device that it runs on."""
+
     config: ModelConfig
     version: int
     #: The model's folder, which holds the version folders.

@@ -56,7 +56,7 @@ def find_server() -> str:
 
 
 class EmbeddedRedis:
-    """Keeps its files in one folder, which it locks, and listens on a Unix socket only."""
+    """Owns a Redis process and the lock on its data folder. It listens on a Unix socket only."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory = directory.resolve()
@@ -80,7 +80,7 @@ class EmbeddedRedis:
         """Returns once the server has loaded its data and answers."""
         settings = _SETTINGS | {"dir": str(self._directory), "unixsocket": str(self._socket)}
         options = [part for name, value in settings.items() for part in (f"--{name}", value)]
-        # The server holds this one, so a predecessor that is still writing its log is waited for.
+        # The server holds this lock, so a predecessor that is still writing its log is waited for.
         with (self._directory / "redis.lock").open("w") as lock:
             while not _try_lock(lock):
                 if give_up():
@@ -102,14 +102,14 @@ class EmbeddedRedis:
         broker.close()
 
     def tend(self, give_up: Callable[[], bool]) -> None:
-        """Start it again if it has ended."""
+        """Start the server again if it has ended."""
         if self.process and (status := self.process.poll()) is not None:
             log.error("the embedded Redis %s; restarting it", describe_exit(status))
             self.start(give_up)
 
     def close(self) -> None:
         if self.process is not None:
-            self.process.terminate()  # It syncs its log to disk first.
+            self.process.terminate()  # Redis syncs its log to disk first.
             try:
                 self.process.wait(_STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:

@@ -15,6 +15,8 @@ _WITHDRAW = lua.Script("withdraw_order")
 
 @dataclass(frozen=True)
 class Order:
+    """The latest call to load or to unload one model. Redis holds it as JSON."""
+
     load: bool
     #: A configuration in Triton's JSON form, to use in place of the model's own.
     config: str | None = None
@@ -39,7 +41,7 @@ def read_orders(broker: RedisClient) -> dict[str, Order]:
 
 
 def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> None:
-    """Go back to the order before it, unless a later one has come."""
+    """Put `before` back in the place of `order`, unless a later one has come."""
     record = json.dumps(dataclasses.asdict(before)) if before else ""
     keys = (_key(broker), broker.registry_keys.changes)
     broker.run(_WITHDRAW, keys, (name, order.revision, record))

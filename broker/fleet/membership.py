@@ -23,6 +23,8 @@ STARTING, SERVING, DRAINING = "starting", "serving", "draining"
 
 @dataclass(frozen=True)
 class Member:
+    """What a worker or a coordinator says about itself. Redis holds it as JSON."""
+
     id: str
     #: A worker's instances by id, each with its `model`, `version` and whether it is `ready`.
     instances: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -41,6 +43,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Fleet:
+    """The members that Redis listed at one moment."""
+
     members: tuple[Member, ...] = ()
 
     def consumers(self) -> set[str]:
@@ -72,14 +76,14 @@ def new_id(role: str) -> str:
 
 
 def read_fleet(broker: RedisClient) -> Fleet:
-    """Members that have died are among them until a live one has noticed."""
+    """Every listed member. One that has died stays listed until a live one has noticed."""
     records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
     known = [field.name for field in dataclasses.fields(Member)]  # A newer release may have more.
     return Fleet(tuple(Member(**{n: r[n] for n in known if n in r}) for r in records))
 
 
 def read_live_fleet(broker: RedisClient) -> Fleet:
-    """Only those whose leases hold, even if nobody is left to remove the others."""
+    """Only the members whose leases hold, even if nobody is left to remove the others."""
     broker.refresh_clock()
     members = read_fleet(broker).members
     live = broker.call("ZRANGEBYSCORE", broker.registry_keys.leases, broker.now() * 1000, "+inf")

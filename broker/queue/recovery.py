@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def recover(broker: RedisClient, models: Iterable[str]) -> None:
-    """Any number of roles may do this at once: an entry can be moved only once."""
+    """Queue again what dead consumers held of these models' requests.
+
+    Any number of roles may do this at once: an entry can be moved only once.
+    """
     queues = [
         (model, keys, queue, _consumers(broker, queue))
         for model in models
@@ -48,7 +51,7 @@ def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
 
 
 def expire_unregistered(broker: RedisClient) -> None:
-    """The same for the models that have jobs but no configuration, such as misspelt ones."""
+    """Recover and expire the jobs of models that have no configuration, such as misspelt ones."""
     key = broker.registry_keys.unregistered
     for model in map(bytes.decode, broker.call("SMEMBERS", key)):
         if broker.call("HEXISTS", broker.registry_keys.models, model):

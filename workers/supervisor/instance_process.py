@@ -16,42 +16,49 @@ from ..runners.watchdog import TIMEOUT_SIGNAL
 from ..spec import ControlChannel, InstanceSpec
 
 
+def spawn_controlled(module: str, label: str) -> tuple[Child, ControlChannel]:
+    """Start a process for a model's code. `label` only tells the processes apart in `ps`."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        child = spawn_module(
+            module,
+            str(theirs.fileno()),
+            label,
+            env={"PYTHONUNBUFFERED": "1"},
+            pass_fds=[theirs.fileno()],
+            own_group=True,
+        )
+        return child, ControlChannel(ours.detach())
+
+
 class Ending(NamedTuple):
     had_loaded: bool
     report: str
 
 
 class InstanceProcess:
+    """Owns an instance's current process and control channel, and what that has reported."""
+
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec
         self.backoff = Backoff()
         self.process: Child | None = None
         self.control: ControlChannel | None = None
-        #: The id of the process that fills the slot, or is about to.
+        #: The id of the current process, or of the next one while there is none.
         self.id = new_id("instance")
         self.ready = False
-        #: It has answered all that it held when it was told to close.
+        #: The process has answered all the requests that it held when it was sent `close`.
         self.closed = False
         self.calls_models = False
-        #: Set once it has been told to leave. It is killed then, and never restarted.
+        #: When a retiring instance is killed, never to be restarted. None unless it is retiring.
         self.leave_by_s: float | None = None
         #: Set while a signal has the process stopped.
         self.stopped_since_s: float | None = None
         self._failure: str | None = None
 
     def start(self, url: str) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # The last argument is only there to tell the processes apart in `ps`.
-            self.process = spawn_module(
-                "batchline.workers.instance.main",
-                str(theirs.fileno()),
-                f"{self.spec.config.name}/{self.spec.version}",
-                env={"PYTHONUNBUFFERED": "1"},
-                pass_fds=[theirs.fileno()],
-                own_group=True,
-            )
-        self.control = ControlChannel(ours.detach())
+        label = f"{self.spec.config.name}/{self.spec.version}"
+        self.process, self.control = spawn_controlled("batchline.workers.instance.main", label)
         self.control.send("start", (self.id, url, self.spec.to_fields()))
 
     def send(self, kind: str, body: object = None) -> None:

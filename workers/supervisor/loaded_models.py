@@ -1,13 +1,13 @@
-"""The models that a worker has loaded, and the change from one line-up to the next."""
+"""The models that a worker has loaded, and the change from one set of them to the next."""
 
 import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...broker.connection.client import RedisClient
 from ...broker.fleet.registry import register, unregister
@@ -15,24 +15,26 @@ from ...broker.telemetry.statistics import reset_statistics_of_new
 from ...core.config import ModelConfig
 from ...repository.loading import Repository
 from .instance_process import InstanceProcess
-from .placement import instances
+from .placement import place_instances
 from .pool import InstancePool
+from .settings import WorkerSettings
 
-if TYPE_CHECKING:
-    from .service import WorkerSettings
+log = logging.getLogger(__name__)
 
 
 @dataclass
-class Loaded:
+class _Model:
     config: ModelConfig
     #: Differs once any of the model's files has changed.
     stamp: int
     #: Empty for an ensemble, or for a model that only other workers run.
-    slots: list[InstanceProcess]
+    instances: list[InstanceProcess]
 
 
 class LoadedModels:
-    """New instances load beside the old ones, which leave only after `commit`. So a model that
+    """Owns which instances belong to which model, and the models' records in the registry.
+
+    New instances load beside the old ones, which leave only after `commit`. So a model that
     cannot load never replaces one that works, and a reload fails no request.
     """
 
@@ -40,29 +42,31 @@ class LoadedModels:
         self,
         broker: RedisClient,
         pool: InstancePool,
-        settings: "WorkerSettings",
+        settings: WorkerSettings,
         give_up: Callable[[], bool],
     ) -> None:
         self._broker, self._pool, self._selection = broker, pool, settings.names
         self._drain_timeout_s, self._give_up = settings.drain_timeout_s, give_up
         self._place = functools.partial(
-            instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
+            place_instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
         )
         #: Replaced whole, since the lease's thread reads it.
-        self.models: dict[str, Loaded] = {}
-        self._staged: dict[str, Loaded] = {}
-        #: Or `restore` could bring back a model that has just been unloaded.
+        self.models: dict[str, _Model] = {}
+        self._staged: dict[str, _Model] = {}
+        #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
 
     @property
-    def staged_slots(self) -> list[InstanceProcess]:
-        return [slot for model in self._staged.values() for slot in model.slots]
+    def staged_instances(self) -> list[InstanceProcess]:
+        return [instance for model in self._staged.values() for instance in model.instances]
 
     def is_staged(self, name: str) -> bool:
         return name in self._staged
 
     def stage(self, repository: Repository, but: Container[str] = ()) -> None:
         """Start instances of the models that are new or changed. Raises `ConfigError`."""
+        for warning in repository.warnings:
+            log.warning("%s", warning)
         known = {name: model.config for name, model in self.models.items()} | repository.models
         selected = set(_with_steps(self._selection or known, known))
         configs = [config for name, config in repository.models.items() if name not in but]
@@ -75,24 +79,24 @@ class LoadedModels:
             stamp = _stamp(directory)
             if old is None or (old.config, old.stamp) != (config, stamp):
                 specs = places.get(config.name, ())
-                self._staged[config.name] = Loaded(config, stamp, self._pool.add(specs))
+                self._staged[config.name] = _Model(config, stamp, self._pool.add(specs))
 
     def commit(self) -> None:
-        """Once the staged instances are ready."""
+        """Register the staged models, whose instances are ready, and retire what they replace."""
         staged, self._staged = self._staged, {}
         replaced = [self.models[name] for name in staged.keys() & self.models.keys()]
         with self._registering:
             self.models = self.models | staged
-            # Its copy of a model that only other workers run may be older than theirs.
-            ours = [m.config for m in staged.values() if m.slots or m.config.is_ensemble]
+            # This worker's copy of a model that only other workers run may be older than theirs.
+            ours = [m.config for m in staged.values() if m.instances or m.config.is_ensemble]
             others = [m.config for m in staged.values() if m.config not in ours]
             self._insist(lambda: register(self._broker, ours, replace=True))
             self._insist(lambda: register(self._broker, others, replace=False))
         for model in replaced:
-            self._pool.retire(model.slots, "drain", self._drain_timeout_s)
+            self._pool.retire(model.instances, "drain", self._drain_timeout_s)
 
     def abandon(self) -> None:
-        self._pool.retire(self.staged_slots, "drain", self._drain_timeout_s)
+        self._pool.retire(self.staged_instances, "drain", self._drain_timeout_s)
         self._staged = {}
 
     def unload(self, name: str) -> None:
@@ -100,10 +104,10 @@ class LoadedModels:
             gone = self.models.get(name)
             self.models = {n: model for n, model in self.models.items() if n != name}
             self._insist(lambda: unregister(self._broker, [name]))
-        self._pool.retire(gone.slots if gone else (), "finish", self._drain_timeout_s)
+        self._pool.retire(gone.instances if gone else (), "finish", self._drain_timeout_s)
 
     def restore(self, but: Container[str]) -> None:
-        """Register whatever Redis has lost. From any thread."""
+        """Register again the models that Redis has lost. Any thread may call this."""
         with self._registering:
             if configs := [m.config for name, m in self.models.items() if name not in but]:
                 register(self._broker, configs, replace=False)

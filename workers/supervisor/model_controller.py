@@ -23,15 +23,17 @@ log = logging.getLogger(__name__)
 class _Loading:
     name: str
     order: Order
-    #: None once it has been read, and its instances are loading.
+    #: None once the repository has been read, and the model's instances are loading.
     reading: Future[Repository] | None
 
 
 class ModelController:
+    """Owns a worker's copy of the standing orders, the load under way, and each one's outcome."""
+
     def __init__(
-        self, broker: RedisClient, root: Path, lineup: LoadedModels, signals: Signals
+        self, broker: RedisClient, root: Path, loaded: LoadedModels, signals: Signals
     ) -> None:
-        self._broker, self._root, self._lineup, self._signals = broker, root, lineup, signals
+        self._broker, self._root, self._loaded, self._signals = broker, root, loaded, signals
         #: Replaced whole by the lease's thread.
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
@@ -40,7 +42,7 @@ class ModelController:
         self._reader = ThreadPoolExecutor(1, "repository")
 
     @property
-    def are_done(self) -> bool:
+    def is_idle(self) -> bool:
         return self._loading is None and not self._due()
 
     def unloaded(self, since_s: float = 0.0) -> set[str]:
@@ -54,10 +56,10 @@ class ModelController:
         self.refresh()
 
     def refresh(self) -> None:
-        """From any thread."""
+        """Read the standing orders from Redis. Any thread may call this."""
         standing = read_orders(self._broker)
         if not standing and self.standing:  # Redis has lost them, and later workers need them.
-            kept = {n: o for n, o in self.standing.items() if n in self._lineup.models}
+            kept = {n: o for n, o in self.standing.items() if n in self._loaded.models}
             give_orders(self._broker, kept, replace=False)
             standing = read_orders(self._broker)
         self.standing = standing
@@ -73,7 +75,7 @@ class ModelController:
                     self._report(self._loading.name, self._loading.order)
                 except ConfigError as error:
                     log.error("%s", error)
-                    self._lineup.abandon()
+                    self._loaded.abandon()
                     self._report(self._loading.name, self._loading.order, str(error))
                 self._loading = None
             if not (due := self._due()):
@@ -86,21 +88,21 @@ class ModelController:
             if self._loading is None or order.load or order.given_s < self._loading.order.given_s:
                 continue
             if name == self._loading.name:
-                self._lineup.abandon()
+                self._loaded.abandon()
                 self._loading = None
-            elif not self._lineup.is_staged(name):
+            elif not self._loaded.is_staged(name):
                 self._begin(name, order)
 
     def _due(self) -> dict[str, Order]:
-        """Oldest first."""
+        """The orders that have not been carried out, oldest first."""
         orders = sorted(self.standing.items(), key=lambda item: item[1].given_s)
         return {n: o for n, o in orders if self.outcomes.get(n, [""])[0] != o.revision}
 
     def _begin(self, name: str, order: Order) -> None:
-        standing, is_loaded = self.standing, name in self._lineup.models
+        standing, is_loaded = self.standing, name in self._loaded.models
         if not order.load:
             log.info("unloading %r", name)
-            self._lineup.unload(name)
+            self._loaded.unload(name)
         elif (is_loaded or name in index(self._root)) and not (order.implied and is_loaded):
             overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
             reading = self._reader.submit(
@@ -116,20 +118,18 @@ class ModelController:
         self._report(name, order)
 
     def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
-        """Returns whether it is loaded. Raises `ConfigError`."""
+        """Returns whether the model is loaded. Raises `ConfigError`."""
         if loading.reading is not None:
             if not loading.reading.done():
                 return False
             repository, loading.reading = loading.reading.result(), None
-            for warning in repository.warnings:
-                log.warning("%s", warning)
-            self._lineup.stage(repository, but=self.unloaded(since_s=loading.order.given_s))
-        staged = self._lineup.staged_slots
-        if reports := [failures[slot] for slot in staged if slot in failures]:
+            self._loaded.stage(repository, but=self.unloaded(since_s=loading.order.given_s))
+        staged = self._loaded.staged_instances
+        if reports := [failures[instance] for instance in staged if instance in failures]:
             raise ConfigError(reports[0])
-        if not all(slot.ready for slot in staged):
+        if not all(instance.ready for instance in staged):
             return False
-        self._lineup.commit()
+        self._loaded.commit()
         log.info("loaded %r", loading.name)
         return True
 

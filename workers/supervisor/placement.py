@@ -12,7 +12,7 @@ from ..spec import InstanceSpec
 log = logging.getLogger(__name__)
 
 
-def instances(
+def place_instances(
     directory: Path, config: ModelConfig, *, cpu_fallback: bool, cuda_ipc: bool = False
 ) -> Iterator[InstanceSpec]:
     """As in Triton, `count` is for each GPU of a group. Raises `ConfigError`."""

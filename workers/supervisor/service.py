@@ -6,9 +6,7 @@ It runs no model code, so it stays responsive whatever a model does.
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import Self
 
 from ...broker.connection.client import RedisClient
@@ -17,51 +15,30 @@ from ...broker.queue.recovery import expire_jobs, recover
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
 from ...repository.loading import Repository, index
-from .autoconfig import open_repository
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .model_controller import ModelController
 from .pool import InstancePool
+from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 _INDEX_MAX_AGE_S = 2.0
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
-    root: Path
-    #: The models to run instances of, or empty for all.
-    names: Sequence[str]
-    #: None to load everything. Else models are loaded to order, starting with these.
-    initial: Sequence[str] | None
-    lease_s: float
-    drain_timeout_s: float
-    cpu_fallback: bool = False
-    cuda_ipc: bool = False
-
-    def open_repository(self, give_up: Callable[[], bool]) -> Repository:
-        """What is to be loaded at the start. Raises `ConfigError`."""
-        if self.initial is None or "*" in self.initial:
-            repository = open_repository(self.root, needed=self.names or None, give_up=give_up)
-            repository.check_files(repository.select(self.names or repository.models))
-        else:
-            repository = open_repository(self.root, self.initial, give_up=give_up)
-        for warning in repository.warnings:
-            log.warning("%s", warning)
-        return repository
-
-
 class Supervisor:
-    """Call `load`, `tend` in a loop, `close_intake`, then `drain`. Leaving the `with` kills."""
+    """Owns a worker's lease, its instances and its loaded models.
+
+    Call `load`, `tend` in a loop, `close_intake`, then `drain`. Leaving the `with` kills the rest.
+    """
 
     def __init__(self, broker: RedisClient, settings: WorkerSettings, signals: Signals) -> None:
         self._broker, self._settings, self._signals = broker, settings, signals
         self._pool = InstancePool(broker.address.url, signals, settings.lease_s)
-        self._lineup = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
-        self._orders = None
+        self._loaded = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
+        self._controller = None
         if settings.initial is not None:
-            self._orders = ModelController(broker, settings.root, self._lineup, signals)
+            self._controller = ModelController(broker, settings.root, self._loaded, signals)
         self._id, self._state = new_id("worker"), STARTING
         self._index, self._index_read_s = index(settings.root), time.monotonic()
         self._member = self._describe()
@@ -69,8 +46,8 @@ class Supervisor:
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
         )
         #: Replaced whole by the lease's thread.
-        self.fleet = Fleet()
-        #: Called whenever it has woken, which it does when any child ends.
+        self._fleet = Fleet()
+        #: Called whenever the supervisor has woken, which it does when any child ends.
         self.chore: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
@@ -87,21 +64,22 @@ class Supervisor:
 
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
-        self._lineup.stage(repository)
+        self._loaded.stage(repository)
         self._publish()  # An instance must be listed before it reads.
-        while not all(slot.ready for slot in self._pool.slots):
+        while not all(instance.ready for instance in self._pool.instances):
             if failures := self._step(timeout_s=1.0):
                 raise ConfigError("\n".join(dict.fromkeys(failures.values())))
             if self._signals.stopping:
                 return
-        if (orders := self._orders) is not None:
+        if (controller := self._controller) is not None:
             initial = self._settings.initial or ()
             asked = repository.models if "*" in initial else initial
             self._broker.insist(
-                lambda: orders.announce(asked, repository.models), lambda: self._signals.stopping
+                lambda: controller.announce(asked, repository.models),
+                lambda: self._signals.stopping,
             )
-        self._lineup.commit()
-        while orders and not orders.are_done and not self._signals.stopping:
+        self._loaded.commit()
+        while controller and not controller.is_idle and not self._signals.stopping:
             self.tend(0.05)
         self._state = SERVING
         self._publish()
@@ -109,17 +87,17 @@ class Supervisor:
     def tend(self, timeout_s: float = _INDEX_MAX_AGE_S) -> None:
         """Wait for news, for this long at most, restart what has died, and follow orders."""
         failures = self._step(min(timeout_s, _INDEX_MAX_AGE_S))
-        staged = self._lineup.staged_slots
-        for report in (report for slot, report in failures.items() if slot not in staged):
+        staged = self._loaded.staged_instances
+        for report in (report for instance, report in failures.items() if instance not in staged):
             log.error("%s", report)
-        if self._orders is not None and self._state != DRAINING:
-            self._orders.advance(failures)
+        if self._controller is not None and self._state != DRAINING:
+            self._controller.advance(failures)
             if time.monotonic() - self._index_read_s > _INDEX_MAX_AGE_S:
                 self._index, self._index_read_s = index(self._settings.root), time.monotonic()
             self._publish()
 
     def wait(self, is_over: Callable[[], bool], due_s: float) -> None:
-        """Keep the instances running meanwhile. A second Ctrl-C ends the wait."""
+        """Keep the instances running until `is_over`, or `due_s`. A second Ctrl-C ends the wait."""
         while not (is_over() or self._signals.impatient or time.monotonic() >= due_s):
             self.tend(min(0.1, due_s - time.monotonic()))
 
@@ -129,28 +107,31 @@ class Supervisor:
             "draining, for %.0f s at most; press Ctrl-C again to stop now", due_s - time.monotonic()
         )
         self._state = DRAINING
-        self._lineup.abandon()
-        closing = {slot: slot.id for slot in self._pool.slots if slot.ready}
-        for slot in closing:
-            slot.send("close")
+        self._loaded.abandon()
+        closing = {instance: instance.id for instance in self._pool.instances if instance.ready}
+        for instance in closing:
+            instance.send("close")
         self._publish()
-        self.wait(lambda: all(s.closed or s.id != was for s, was in closing.items()), due_s)
+        self.wait(lambda: all(i.closed or i.id != was for i, was in closing.items()), due_s)
 
     def drain(self, due_s: float) -> None:
         """Let the instances answer what they hold and unload, those that call others first."""
         pool = self._pool
-        for group in ([slot for slot in pool.slots if slot.calls_models], pool.slots):
+        for group in (
+            [instance for instance in pool.instances if instance.calls_models],
+            pool.instances,
+        ):
             leaving = set(group)
             pool.retire(leaving, "drain", due_s - time.monotonic())
-            self.wait(functools.partial(leaving.isdisjoint, pool.slots), due_s)
-        for slot in pool.slots:
-            log.warning("%s has not drained; its requests will run again", slot.spec)
+            self.wait(functools.partial(leaving.isdisjoint, pool.instances), due_s)
+        for instance in pool.instances:
+            log.warning("%s has not drained; its requests will run again", instance.spec)
 
     def _step(self, timeout_s: float) -> dict[InstanceProcess, str]:
         failures = self._pool.step(timeout_s)
         self.chore()
         self._publish()
-        self._pool.introduce(self.fleet.endpoints())
+        self._pool.introduce(self._fleet.endpoints())
         return failures
 
     def _publish(self) -> None:
@@ -159,17 +140,20 @@ class Supervisor:
             self._lease.update(member)
 
     def _describe(self) -> Member:
-        outcomes = self._orders.outcomes if self._orders else None
+        outcomes = self._controller.outcomes if self._controller else None
         return Member(self._id, self._pool.describe(), None, self._state, self._index, outcomes)
 
     def _on_change(self, fleet: Fleet) -> None:
-        self.fleet = fleet
-        if self._orders is not None:
-            self._orders.refresh()
+        self._fleet = fleet
+        if self._controller is not None:
+            self._controller.refresh()
         self._signals.wake()
-        self._lineup.restore(but=self._orders.unloaded() if self._orders else ())
+        self._loaded.restore(but=self._controller.unloaded() if self._controller else ())
 
     def _on_renewal(self) -> None:
-        configs = {slot.spec.config.name: slot.spec.config for slot in list(self._pool.slots)}
+        configs = {
+            instance.spec.config.name: instance.spec.config
+            for instance in list(self._pool.instances)
+        }
         recover(self._broker, configs)
         expire_jobs(self._broker, configs.values())
