@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, to start quickly."""
 
+import gc
 import io
 import logging
 import sys
@@ -44,6 +45,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="batchline")
 def main() -> None:
     """Serve models and Triton ensembles from a Redis queue."""
+    gc.freeze()  # What the imports made need not be visited again, not even at exit.
     if isinstance(sys.stdout, io.TextIOWrapper):  # It may be in an encoding that lacks some text.
         sys.stdout.reconfigure(errors="backslashreplace")
 

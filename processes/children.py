@@ -1,21 +1,23 @@
-"""Child processes that cannot outlive their parent, and when to start them again."""
+"""Child processes that cannot outlive their parent, and when to start them again.
+
+A child is tied to the thread that starts it, so that thread must outlive it.
+"""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from .signals import PARENT_STOP, STOP_SIGNALS
 
 Child: TypeAlias = "subprocess.Popen[bytes]"
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_LAUNCHER = Path(__file__).with_name("launch.py")
 
 
 def spawn_module(
@@ -30,46 +32,38 @@ def spawn_module(
 
     `own_group` is for one that runs a model's code, so that `end_group` finds what that starts.
     """
-    parent = os.getpid()
-
-    def prepare() -> None:
-        _die_with(parent, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, PARENT_STOP))
-        if own_group:  # To a terminal it is in the background, and printing must not stop it.
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-
-    return subprocess.Popen(
-        # -P keeps the working directory, and whatever modules are in it, off sys.path.
-        [sys.executable, "-P", "-m", module, *arguments],
-        stdin=subprocess.DEVNULL,
-        env={**os.environ, **(env or {})},
-        stdout=stdout,
-        pass_fds=pass_fds,
-        process_group=0 if own_group else None,
-        preexec_fn=prepare,
-    )
+    blocked = [*STOP_SIGNALS, PARENT_STOP]
+    if own_group:  # To a terminal the group is in the background, and printing must not stop it.
+        blocked.append(signal.SIGTTOU)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # A child inherits this thread's.
+    try:
+        return subprocess.Popen(
+            _launch(module, *arguments),
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **(env or {})},
+            stdout=stdout,
+            pass_fds=pass_fds,
+            process_group=0 if own_group else None,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def spawn_server(command: Sequence[str], output: int, pass_fds: Sequence[int] = ()) -> Child:
     """Run a program in its own session, so that Ctrl-C leaves it up while its users drain."""
-    parent = os.getpid()
     return subprocess.Popen(
-        command,
+        _launch("--exec", *command),
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
         pass_fds=pass_fds,
         start_new_session=True,
-        preexec_fn=lambda: _die_with(parent, signal.SIGTERM),
     )
 
 
-def _die_with(parent: int, how: signal.Signals) -> None:
-    # Linux ties this to the thread that forked, so children are spawned from the main thread.
-    if _prctl is not None:
-        _prctl(_PR_SET_PDEATHSIG, int(how))
-        if os.getppid() != parent:
-            os._exit(1)
+def _launch(*arguments: str) -> list[str]:
+    # -P keeps the launcher's folder, and the modules in it, off sys.path.
+    return [sys.executable, "-P", str(_LAUNCHER), str(os.getpid()), *arguments]
 
 
 def kill(child: Child) -> None:
