@@ -33,7 +33,7 @@ class Hub:
     def __init__(
         self, host: str, port: int, advertised_host: str | None, silence_s: float = 60.0
     ) -> None:
-        """A peer that has been silent for `silence_s` is disconnected."""
+        """A peer whose host has been out of reach for `silence_s` is disconnected."""
         self.memory = Memory()
         #: The peers with which it shares memory.
         self.neighbours: dict[str, Shares] = {}

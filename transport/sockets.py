@@ -13,13 +13,16 @@ _POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # Arithmetic on the enums
 
 
 def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60.0) -> Socket:
+    """A TCP connection ends once its peer has acknowledged no byte for `silence_s`."""
     socket = context.socket(kind)
     socket.linger = 0
     # Credit bounds what is in flight. A high-water mark could only drop messages or block.
     socket.sndhwm = socket.rcvhwm = 0
-    # Without these, a connection that a firewall forgot would never be made anew.
+    # Heartbeats give an idle link bytes to acknowledge, and TCP judges whether they are. ZeroMQ's
+    # own timeout counts only whole messages, so it would cut off one that is slow to cross.
     socket.heartbeat_ivl = min(5_000, round(silence_s * 1000 / 4))
-    socket.heartbeat_timeout = round(silence_s * 1000)
+    socket.heartbeat_timeout = 0
+    socket.tcp_maxrt = round(silence_s * 1000)
     return socket
 
 
