@@ -21,9 +21,9 @@ _POLL_S = 0.05
 
 class Admin:
     def __init__(
-        self, directory: RegistryCache, allows_control: bool, strict_readiness: bool
+        self, registry: RegistryCache, allows_control: bool, strict_readiness: bool
     ) -> None:
-        self._directory = directory
+        self._registry = registry
         self._allows_control, self._strict_readiness = allows_control, strict_readiness
         #: This gateway is about to stop.
         self.draining = False
@@ -33,29 +33,29 @@ class Admin:
         if self.draining:
             return "the gateway is shutting down"
         try:
-            view = await self._directory.current()
+            view = await self._registry.current()
         except Unavailable as error:
             return str(error)
         return view.server_obstacle() if self._strict_readiness else None
 
     async def model_obstacle(self, name: str, version: str) -> str | None:
         try:
-            return (await self._directory.current()).obstacle(name, parse_version(version))
+            return (await self._registry.current()).obstacle(name, parse_version(version))
         except Unavailable as error:
             return str(error)
 
     async def config(self, name: str, version: str) -> ModelConfig:
-        return (await self._directory.current()).model(name, parse_version(version))
+        return (await self._registry.current()).model(name, parse_version(version))
 
     async def metadata(self, name: str, version: str) -> Report:
         return reports.model_metadata(await self.config(name, version), parse_version(version))
 
     async def index(self, only_ready: bool) -> list[Report]:
-        return reports.repository_index(await self._directory.current(), only_ready)
+        return reports.repository_index(await self._registry.current(), only_ready)
 
     async def statistics(self, name: str, version: str) -> Report:
         """Of every model, if no name is given."""
-        view, wanted = await self._directory.current(), parse_version(version)
+        view, wanted = await self._registry.current(), parse_version(version)
         configs = [view.model(name, wanted)] if name else list(view.models.values())
 
         def read(broker: RedisClient) -> list[Report]:
@@ -67,7 +67,7 @@ class Admin:
                 if wanted in (None, number)
             ]
 
-        return {"model_stats": await self._directory.run(read)}
+        return {"model_stats": await self._registry.run(read)}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         """Returns once every worker that has the model serves it, as its files now are."""
@@ -92,7 +92,7 @@ class Admin:
     async def _load(self, name: str, order: Order, before: dict[str, Order]) -> None:
         view, errors = await self._carry_out({name: order})
         if errors or name not in view.models:
-            await self._directory.run(lambda b: withdraw_order(b, name, order, before.get(name)))
+            await self._registry.run(lambda b: withdraw_order(b, name, order, before.get(name)))
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
@@ -101,7 +101,7 @@ class Admin:
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
     async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
-        view = await self._directory.current()
+        view = await self._registry.current()
         if not self._allows_control or not any(w.outcomes is not None for w in view.workers):
             raise Unavailable(
                 "explicit model load / unload is not allowed unless the workers run with "
@@ -109,19 +109,19 @@ class Admin:
             )
         if not is_safe_name(name):
             raise NotFound(f"there is no model {brief(name)}")
-        return view, await self._directory.run(read_orders)
+        return view, await self._registry.run(read_orders)
 
     async def _carry_out(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
         """Give orders, and wait for the live workers' outcomes. Returns their errors."""
-        await self._directory.run(lambda broker: give_orders(broker, orders))
+        await self._registry.run(lambda broker: give_orders(broker, orders))
         while True:
             # A later order that says the same is as good as ours.
-            standing = await self._directory.run(read_orders)
+            standing = await self._registry.run(read_orders)
             for name, ours in orders.items():
                 later = standing.get(name, Order(False))
                 if not ours.implied and (later.load, later.config) != (ours.load, ours.config):
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
-            view = await self._directory.current()
+            view = await self._registry.current()
             outcomes = [
                 (worker.outcomes.get(name, ["", None]), standing[name].revision)
                 for worker in view.workers
@@ -131,5 +131,5 @@ class Admin:
             if all(done == revision for (done, _), revision in outcomes):
                 # A view reads the models before the members, so that one may lack the change.
                 errors = [error for (_, error), _ in outcomes if error]
-                return await self._directory.current(), errors
+                return await self._registry.current(), errors
             await asyncio.sleep(_POLL_S)

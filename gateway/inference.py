@@ -16,14 +16,14 @@ from .registry_cache import RegistryCache
 
 
 class Inference:
-    def __init__(self, client: AsyncClient, directory: RegistryCache) -> None:
-        self._client, self._directory = client, directory
+    def __init__(self, client: AsyncClient, registry: RegistryCache) -> None:
+        self._client, self._registry = client, registry
         self._sample = sampler()
 
     async def open(self, model: str, version_text: str, traceparent: str | None) -> Call:
         """An empty call. Raises `NotFound`, so the client only ever hears of real models."""
         version = parse_version(version_text)
-        config = await self._directory.model(model, version)
+        config = await self._registry.model(model, version)
         call = Call(config, {} if version is None else {"version": version})
         if traceparent := traceparent or self._sample():
             call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
@@ -34,7 +34,7 @@ class Inference:
         try:
             return await self.open(model, version_text, None)
         except NotFound:
-            view = self._directory.view
+            view = self._registry.view
             if model in view.models or not view.is_on_disk(model):
                 raise
         document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}

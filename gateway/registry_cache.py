@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError
+from ..broker.fleet.changes import await_change, latest_change
 from ..broker.fleet.membership import Fleet, read_live_fleet
 from ..broker.fleet.registry import Catalog
 from ..broker.fleet.view import FleetView
@@ -20,21 +21,22 @@ T = TypeVar("T")
 
 #: A health check must get its answer sooner than a dead connection would give one.
 _PATIENCE_S = 5.0
-_BLOCK_MS = 2000
 
 
 class RegistryCache:
+    """Owns the latest `FleetView`, and the threads on which the gateway waits for Redis."""
+
     def __init__(self, broker: RedisClient) -> None:
-        self.broker = broker
+        self._broker = broker
         self._catalog = Catalog(broker)
-        self._threads = ThreadPoolExecutor(4, "directory")
+        self._threads = ThreadPoolExecutor(4, "registry")
         self._readers: Coalescer[asyncio.Future[FleetView]] = Coalescer(self._read_for)
         #: As of the last change, give or take a round trip.
         self.view = FleetView({}, Fleet())
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._follow, args=(loop,), name="registry", daemon=True).start()
+        threading.Thread(target=self._follow, args=(loop,), name="changes", daemon=True).start()
 
     async def current(self) -> FleetView:
         """Read after this call was made. Raises `Unavailable`."""
@@ -54,10 +56,10 @@ class RegistryCache:
         try:
             async with asyncio.timeout(_PATIENCE_S):
                 loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(self._threads, action, self.broker)
+                return await loop.run_in_executor(self._threads, action, self._broker)
         except (RedisError, TimeoutError) as error:
             reason = str(error) or "it did not answer"
-            raise Unavailable(f"cannot use Redis at {self.broker.address}: {reason}") from None
+            raise Unavailable(f"cannot use Redis at {self._broker.address}: {reason}") from None
 
     async def _read_for(self, futures: list["asyncio.Future[FleetView]"]) -> None:
         try:
@@ -72,15 +74,13 @@ class RegistryCache:
                 settle(future, self.view)
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        changes, seen = self.broker.registry_keys.changes, b""
+        seen = b""
         while True:
             try:
-                # Compared and not followed, since ids can go back when Redis loses data.
-                found = self.broker.call("XREVRANGE", changes, "+", "-", "COUNT", 1)
-                if (latest := found[0][0] if found else b"0-0") != seen:
+                if (latest := latest_change(self._broker)) != seen:
                     asyncio.run_coroutine_threadsafe(self.current(), loop).result()
                     seen = latest
-                self.broker.call("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", changes, seen)
+                await_change(self._broker, seen)
             except (RedisError, Unavailable):
                 time.sleep(RETRY_PAUSE_S)
             except (CancelledError, RuntimeError):

@@ -49,9 +49,9 @@ class Gateway:
     def __init__(self, broker: RedisClient, settings: Settings, signals: Signals) -> None:
         self._settings, self._signals = settings, signals
         self._client = AsyncClient(broker.address.url)
-        self._directory = directory = RegistryCache(broker)
-        self._admin = Admin(directory, settings.allows_control, settings.strict_readiness)
-        inference = Inference(self._client, directory)
+        self._registry = registry = RegistryCache(broker)
+        self._admin = Admin(registry, settings.allows_control, settings.strict_readiness)
+        inference = Inference(self._client, registry)
 
         inference_routes = InferenceRoutes(inference, settings.limits)
         self._waits, self._scraper = Waits(), Scraper(broker)
@@ -76,7 +76,7 @@ class Gateway:
     async def run(self, on_ready: Callable[[dict[str, str]], None]) -> None:
         """`on_ready` is given each protocol's `host:port`."""
         async with self._client:
-            self._directory.start()
+            self._registry.start()
             try:
                 on_ready(
                     {protocol: await self._listen(protocol) for protocol in self._settings.ports}
@@ -87,7 +87,7 @@ class Gateway:
                 await asyncio.to_thread(self._scraper.close)
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        text = await self._directory.run(lambda _: self._scraper.scrape())
+        text = await self._registry.run(lambda _: self._scraper.scrape())
         return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
     def _aiohttps_protocol(self) -> asyncio.Protocol:

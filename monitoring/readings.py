@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.membership import SERVING, Fleet
 from ..broker.queue.backlog import Backlog, read_backlog
+from ..broker.telemetry.scraping import unregistered_models
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
 
@@ -17,7 +18,7 @@ class ModelReading:
     config: ModelConfig | None
     counts: defaultdict[int, Counter[str]]
     backlog: Backlog
-    #: Those that are ready. For an ensemble, the coordinators.
+    #: How many instances are ready. For an ensemble, how many coordinators.
     instances: int
 
     @property
@@ -31,7 +32,6 @@ def take_readings(
     serving = [member for member in fleet.members if member.state == SERVING]
     coordinators = sum(member.endpoint is not None for member in serving)
     ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
-    awaited = map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered))
     return {
         name: ModelReading(
             config,
@@ -39,7 +39,7 @@ def take_readings(
             read_backlog(broker, name),
             coordinators if config and config.is_ensemble else ready[name],
         )
-        for name in sorted({*models, *awaited})
+        for name in sorted(models.keys() | unregistered_models(broker))
         for config in [models.get(name)]
     }
 

@@ -4,16 +4,15 @@ import contextlib
 import threading
 import time
 
-from ..broker import lua
 from ..broker.connection.client import RedisClient, RedisError
 from ..broker.fleet.membership import new_id, read_live_fleet
 from ..broker.fleet.registry import Catalog
 from ..broker.telemetry.model_metrics import Family, read_families
+from ..broker.telemetry.scraping import claim_counters
 from .exposition import render
 from .metrics import fleet_families, queue_families
 from .readings import take_readings
 
-_CLAIM = lua.Script("claim")
 _CLAIM_MS, _RENEWAL_S = 5000, 1.0
 #: A port that nobody has scraped for this long leaves the counters to one that somebody does.
 _NEGLECT_S = 150.0
@@ -24,7 +23,6 @@ class Scraper:
 
     def __init__(self, broker: RedisClient) -> None:
         self._broker, self._catalog, self._id = broker, Catalog(broker), new_id("exporter")
-        self._key = f"{{{broker.address.namespace}}}:exporter"
         self._lock = threading.Lock()
         self._scraped_s = 0.0
         self._keeper: threading.Thread | None = None
@@ -65,4 +63,4 @@ class Scraper:
                     return
 
     def _claim(self, duration_ms: int) -> bool:
-        return bool(self._broker.run(_CLAIM, (self._key,), (self._id, duration_ms)))
+        return claim_counters(self._broker, self._id, duration_ms)

@@ -13,10 +13,10 @@ from ...repository.schema import from_document
 from .. import reports, statuses
 from ..access import REFUSAL, Access
 from ..admin import Admin
-from ..convoy import Convoy
 from ..inference import Inference
 from ..waits import Waits
 from . import codec
+from .convoy import Convoy
 from .stream import InferStream
 
 _Method: TypeAlias = Callable[[Any, Any], Awaitable[Any]]

@@ -1,6 +1,6 @@
 import asyncio
 
-from batchline.gateway.convoy import Convoy
+from batchline.gateway.grpc.convoy import Convoy
 
 
 class Calls:
