@@ -12,8 +12,7 @@ from aiohttp import web
 from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
 from ..core.errors import ConfigError
-from ..monitoring.exposition import CONTENT_TYPE
-from ..monitoring.scraper import Scraper
+from ..monitoring.scraper import CONTENT_TYPE, Scraper
 from ..processes.signals import Signals
 from .access import Access
 from .admin import Admin

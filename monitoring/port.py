@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from ..broker.connection.client import RedisClient, RedisError
 from ..core.errors import ConfigError
-from .exposition import CONTENT_TYPE
-from .scraper import Scraper
+from .scraper import CONTENT_TYPE, Scraper
 
 
 @contextlib.contextmanager

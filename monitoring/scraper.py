@@ -1,18 +1,23 @@
 """Answers Prometheus. All figures are the fleet's, and come from Redis."""
 
 import contextlib
+import re
 import threading
 import time
+from collections.abc import Iterable
+from types import SimpleNamespace
 
 from ..broker.connection.client import RedisClient, RedisError
 from ..broker.fleet.membership import new_id, read_live_fleet
 from ..broker.fleet.registry import Catalog
 from ..broker.telemetry.model_metrics import Family, read_families
 from ..broker.telemetry.scraping import claim_counters
-from .exposition import render
 from .metrics import fleet_families, queue_families
 from .readings import take_readings
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_VALUE = re.compile(r"^([^#].* )(\S+)$", re.MULTILINE)
 _CLAIM_MS, _RENEWAL_S = 5000, 1.0
 #: A port that nobody has scraped for this long leaves the counters to one that somebody does.
 _NEGLECT_S = 150.0
@@ -64,3 +69,23 @@ class Scraper:
 
     def _claim(self, duration_ms: int) -> bool:
         return claim_counters(self._broker, self._id, duration_ms)
+
+
+def render(families: Iterable[Family]) -> str:
+    """Prometheus's text format, with names and numbers as Triton spells them."""
+    from prometheus_client import Metric, generate_latest  # Most processes are never scraped.
+
+    def text(family: Family) -> str:
+        # Told of a counter, the library would add `_total` in its TYPE line, and not its samples.
+        metric, declaration = (
+            Metric(family.name, family.description, "unknown"),
+            f"\n# TYPE {family.name}",
+        )
+        for sample in family.samples:
+            metric.add_sample(*sample)
+        written = generate_latest(SimpleNamespace(collect=lambda: [metric])).decode()
+        return written.replace(f"{declaration} untyped", f"{declaration} {family.kind}")
+
+    # The library writes 8.5e+09, of which Triton's perf_analyzer would read only the 8.5.
+    page = "".join(map(text, families))
+    return _VALUE.sub(lambda line: line[1] + repr(float(line[2])).removesuffix(".0"), page)

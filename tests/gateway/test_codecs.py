@@ -16,7 +16,7 @@ from batchline.core.tensor import from_array, to_array
 from batchline.gateway.calls import Call
 from batchline.gateway.classification import classify
 from batchline.gateway.http import generate_codec, infer_codec
-from batchline.monitoring.exposition import render
+from batchline.monitoring.scraper import render
 from support.models import config_of, tensor
 
 CONFIGS = [
