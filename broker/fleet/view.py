@@ -1,18 +1,21 @@
-"""What the registry said at one moment, and what follows from that about health."""
+"""What the registry said at one moment, and what follows from that for a request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...core.config import ModelConfig
 from ...core.errors import NotFound
+from ...core.graph import needed_steps
 from ...core.names import brief, suggest
 from .membership import SERVING, Fleet, Member
 
 
 class FleetView:
+    """The registered models and the members that run them, as read at one moment."""
+
     def __init__(self, registered: Mapping[str, ModelConfig], fleet: Fleet) -> None:
-        self.fleet = fleet
-        #: An ensemble is not loaded while one of its steps is not.
+        self.registered, self.fleet = registered, fleet
+        #: The models that are loaded. An ensemble is not, while one of its steps is not.
         self.models = {
             name: registered[name] for name in sorted(registered) if _is_whole(name, registered)
         }
@@ -52,6 +55,30 @@ class FleetView:
             return f"{config} has no coordinator that all of its steps' instances have reached"
         return next(filter(None, (self.obstacle(s.model, s.version) for s in config.steps)), None)
 
+    def can_be_called(self, name: str, version: int | None) -> bool:
+        """Whether another model's call would be run now. Unlike new requests, calls are also run
+        by members that are starting or draining.
+        """
+        config = self.registered.get(name)
+        if config is None or version not in (None, *config.versions):
+            return False
+        if config.is_ensemble:
+            steps = (self.can_be_called(step.model, step.version) for step in config.steps)
+            return bool(self.fleet.endpoints()) and all(steps)
+        return any(self._instances(config, version).values())
+
+    def needed_instances(
+        self, name: str, version: int | None, outputs: Iterable[str]
+    ) -> Iterator[tuple[ModelConfig, set[str]]]:
+        """Each model that must run to make these outputs, with the ids of its instances."""
+        if (config := self.registered.get(name)) is None:
+            return
+        if config.is_ensemble:
+            for step in needed_steps(config, tuple(outputs) or config.outputs):
+                yield from self.needed_instances(step.model, step.version, step.output_map)
+        elif instances := self._instances(config, version):
+            yield config, set(instances)
+
     def steps(self, name: str) -> Iterator[str]:
         """The models in an ensemble, at any depth."""
         for step in self.models[name].steps if name in self.models else ():
@@ -84,9 +111,21 @@ class FleetView:
             for version in config.versions if config else ():
                 yield IndexEntry(name, version, self.obstacle(name, version))
 
+    def _instances(self, config: ModelConfig, version: int | None) -> dict[str, bool]:
+        """The ids of one version's instances, and whether each is ready."""
+        wanted = config.name, config.versions[-1] if version is None else version
+        return {
+            name: instance["ready"]
+            for member in self.fleet.members
+            for name, instance in member.instances.items()
+            if (instance["model"], instance["version"]) == wanted
+        }
+
 
 @dataclass(frozen=True)
 class IndexEntry:
+    """One row of the repository index."""
+
     name: str
     #: None for a model that was never asked for.
     version: int | None

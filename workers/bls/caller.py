@@ -20,21 +20,32 @@ class ModelCall:
     inputs: dict[str, Tensor]
     #: The optional fields of a `Request`, checked.
     fields: dict[str, Any]
-    #: The requests that it may be for. It is wanted for as long as any of them is.
+    #: The requests that the call may be for. It is wanted for as long as any of them is.
     tasks: tuple[Task, ...]
+
+    @property
+    def version(self) -> int | None:
+        return self.fields.get("version")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.fields.get("outputs") or ()
 
 
 class Replies(Protocol):
     """The responses to a call. One thread reads them, and any may cancel."""
 
     def take(self) -> list[Result]:
-        """Wait for at least one. The last of all is final. Raises `BatchlineError`."""
+        """Wait for at least one response. The last of all is final. Raises `BatchlineError`."""
 
     def cancel(self) -> None: ...
 
 
 class ModelCaller:
-    """This one has no other models. A failed call raises `BatchlineError`, now or in its future."""
+    """Makes a model's calls and holds its metrics. This base class reaches no other model.
+
+    A failed call raises `BatchlineError`, at once or in its future.
+    """
 
     @functools.cached_property
     def meter(self) -> Meter:

@@ -11,6 +11,7 @@ from typing import Any
 from ...broker.connection.client import RedisClient, RedisError
 from ...broker.fleet.membership import Fleet, read_fleet
 from ...broker.fleet.registry import Catalog
+from ...broker.fleet.view import FleetView
 from ...broker.telemetry.model_metrics import Meter, Reporter
 from ...client.aio import AsyncClient
 from ...client.channel import Channel
@@ -20,10 +21,9 @@ from ...client.streams import AsyncStream
 from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
 from ...core.messages import Result
 from ...core.window import DEFAULT_WINDOW
-from .ancestry import Outlook
 from .caller import ModelCall, ModelCaller, Replies, needs_stream
 
-_OUTLOOK_MAX_AGE_S = 2.0
+_VIEW_MAX_AGE_S = 2.0
 #: How often a call looks whether its callers still want it.
 _WATCH_S = 0.02
 #: Models that call each other while they warm up must not wait for each other for good.
@@ -33,7 +33,10 @@ _OUTAGE_S = 300.0
 
 
 class RedisModelCaller(ModelCaller):
-    """Starts no thread and opens no connection until the model needs it."""
+    """Owns an instance's client, its view of the fleet and the reporter of its model's metrics.
+
+    It starts no thread and opens no connection until the model needs one.
+    """
 
     def __init__(self, broker: RedisClient, instance: str, model: str) -> None:
         self._broker, self._instance, self._model = broker, instance, model
@@ -41,10 +44,10 @@ class RedisModelCaller(ModelCaller):
         self._client: tuple[AsyncClient, LoopThread] | None = None
         self._metrics: tuple[Meter, Reporter] | None = None
         self._catalog = Catalog(broker)
-        self._outlook, self._outlook_s = Outlook({}, Fleet()), -math.inf
-        #: Until the instance takes work. Then a call does not wait for a model that is not ready.
+        self._view, self._view_s = FleetView({}, Fleet()), -math.inf
+        #: True until the instance takes work. Till then, a call to a model that is not ready fails.
         self.loading = True
-        #: Whether a call has failed for that reason.
+        #: Whether a call made while loading has failed because its model was not ready.
         self.called_too_early = False
 
     @property
@@ -74,10 +77,10 @@ class RedisModelCaller(ModelCaller):
 
     def stream(self, call: ModelCall) -> Replies:
         channel, fields, loop = self._prepare(call, streams=True)
-        return _Replies(call, AsyncStream(channel, call.inputs, fields), loop)
+        return _StreamReplies(call, AsyncStream(channel, call.inputs, fields), loop)
 
     def is_ready(self, model: str, version: int | None) -> bool:
-        return self._look().is_ready(model, version)
+        return self._read_view().can_be_called(model, version)
 
     def close(self) -> None:
         if self._client is not None:
@@ -91,14 +94,14 @@ class RedisModelCaller(ModelCaller):
     ) -> tuple[Channel, dict[str, Any], LoopThread]:
         ancestors = (name for task in call.tasks for name in task.request.callers)
         callers = tuple(dict.fromkeys([*ancestors, self._instance]))
-        outlook = self._outlook
-        is_current = self._broker.now() - self._outlook_s < _OUTLOOK_MAX_AGE_S and not self.loading
-        knows_all = call.model in outlook.models and outlook.fleet.instances().issuperset(callers)
+        view = self._view
+        is_current = self._broker.now() - self._view_s < _VIEW_MAX_AGE_S and not self.loading
+        knows_all = call.model in view.registered and view.fleet.instances().issuperset(callers)
         if not (is_current and knows_all):
-            outlook = self._look()
-        # A refusal is made only from the newest outlook.
-        if self._refusal(outlook, call, callers, streams) and (
-            refusal := self._refusal(self._look(), call, callers, streams)
+            view = self._read_view()
+        # A refusal is made only from the newest view.
+        if self._refusal(view, call, callers, streams) and (
+            refusal := self._refusal(self._read_view(), call, callers, streams)
         ):
             self.called_too_early |= self.loading and isinstance(refusal, Unavailable)
             raise refusal
@@ -110,22 +113,23 @@ class RedisModelCaller(ModelCaller):
         return channel, call.fields | {"callers": callers, "timeout": self._timeout_s(call)}, loop
 
     def _refusal(
-        self, outlook: Outlook, call: ModelCall, callers: tuple[str, ...], streams: bool
+        self, view: FleetView, call: ModelCall, callers: tuple[str, ...], streams: bool
     ) -> Exception | None:
-        version, config = call.fields.get("version"), outlook.models.get(call.model)
-        if self.loading and not outlook.is_ready(call.model, version):
+        version, config = call.version, view.registered.get(call.model)
+        if self.loading and not view.can_be_called(call.model, version):
             return Unavailable(f"model {call.model!r} is not ready, and a warm-up does not wait")
         if config and config.decoupled and not streams:
             return needs_stream(call.model)
-        if busy := outlook.deadlock(call.model, version, call.fields.get("outputs", ()), callers):
-            return InvalidRequest(
-                f"the call to {config} would deadlock, because every instance of {busy} is among "
-                "its callers; raise that model's instance_group count, or break the cycle"
-            )
+        for needed, instances in view.needed_instances(call.model, version, call.outputs):
+            if instances.issubset(callers):
+                return InvalidRequest(
+                    f"the call to {config} would deadlock, because every instance of {needed} is "
+                    "among its callers; raise that model's instance_group count, or break the cycle"
+                )
         return None
 
     def _timeout_s(self, call: ModelCall) -> float | None:
-        """The latest of its requests' deadlines."""
+        """The time until the last deadline of the requests that the call is for."""
         if self.loading:
             return _WARM_UP_TIMEOUT_S
         deadline_s = max((task.deadline_s or math.inf for task in call.tasks), default=math.inf)
@@ -135,18 +139,18 @@ class RedisModelCaller(ModelCaller):
             raise _abandonment(call)
         return timeout_s if timeout_s < math.inf else None
 
-    def _look(self) -> Outlook:
-        def read() -> Outlook:
+    def _read_view(self) -> FleetView:
+        def read() -> FleetView:
             with self._lock:
-                return Outlook(self._catalog.read(), read_fleet(self._broker))
+                return FleetView(self._catalog.read(), read_fleet(self._broker))
 
         due_s = time.monotonic() + _OUTAGE_S
         try:
-            outlook = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
+            view = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
         except RedisError as error:
             raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
-        self._outlook, self._outlook_s = outlook, self._broker.now()
-        return outlook
+        self._view, self._view_s = view, self._broker.now()
+        return view
 
 
 def _patient_client(broker: RedisClient) -> AsyncClient:
@@ -155,7 +159,9 @@ def _patient_client(broker: RedisClient) -> AsyncClient:
     return client
 
 
-class _Replies:
+class _StreamReplies:
+    """A decoupled call's stream, which lives on the client's loop, read from another thread."""
+
     def __init__(self, call: ModelCall, stream: AsyncStream, loop: LoopThread) -> None:
         self._stream, self._loop = stream, loop
         self._opened = loop.start(self._open(call))
@@ -166,7 +172,7 @@ class _Replies:
         return [response._result for response in responses] or [Result({})]
 
     def cancel(self) -> None:
-        # Not before it is sent, or there would be nothing to withdraw.
+        # The call is cancelled only once it is sent, or there would be nothing to withdraw.
         self._opened.add_done_callback(lambda _: self._loop.soon(self._stream._cancel))
 
     async def _open(self, call: ModelCall) -> None:
@@ -175,7 +181,7 @@ class _Replies:
 
 
 class _Watch:
-    """Calls `cancel` once nobody wants the call any more. It lives on the client's loop."""
+    """Calls `cancel` once nobody wants the call any more. Runs on the client's loop."""
 
     def __init__(
         self,
