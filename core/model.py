@@ -29,7 +29,7 @@ class ModelRequest:
         self, work: Work, rows: slice, array: Callable[[Tensor], Array] = to_array
     ) -> None:
         self._work, self._request, self._array = work, work.request, array
-        #: This request's part of each input. It is everything if the model does not batch.
+        #: This request's part of each input. The whole input if the model does not batch.
         self.rows = rows
         #: Strings, booleans and numbers put here reach the caller as `response.parameters`.
         self.response_parameters: dict[str, str | bool | int | float] = {}

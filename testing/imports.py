@@ -31,7 +31,7 @@ class Imports:
         self._names = {name for name in siblings if not _is_library(name)} | {pb_utils.NAME}
         self._modules: dict[str, ModuleType] = {}
         self._path: list[str] = []
-        #: The process's own, as they were when this turn began.
+        #: The process's own modules and path, as they were when this turn began.
         self._modules_before: dict[str, ModuleType] = {}
         self._path_before: list[str] = []
 
@@ -44,7 +44,7 @@ class Imports:
             Imports._active = self
             self._modules_before, self._path_before = sys.modules.copy(), sys.path.copy()
             for name, module in self._modules_before.items():
-                # One that the test imported from this very folder is shared, so it can be patched.
+                # A module that the test imported from this folder is shared, so it can be patched.
                 if self._has_name(name) and not self._has_file(module):
                     del sys.modules[name]
             sys.modules.update(self._modules)
@@ -71,7 +71,7 @@ class Imports:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """Ahead of the test's own folders, which a server would not have on its path."""
+        """Finds the model's modules ahead of the test's own, which a server would not see."""
         is_ours = path is None and name in self._names
         return PathFinder.find_spec(name, self._folders) if is_ours else None
 
@@ -94,6 +94,6 @@ def _is_module(path: Path) -> bool:
 
 
 def _is_library(name: str) -> bool:
-    """In a server too, these come before a model's own files."""
+    """In a server too, libraries come before a model's own files."""
     found = PathFinder.find_spec(name, _LIBRARIES)
     return name in sys.stdlib_module_names or bool(found and found.origin)

@@ -10,7 +10,7 @@ from batchline.broker.fleet.registry import Catalog
 from batchline.core.errors import ConfigError
 from batchline.repository.loading import index
 from batchline.repository.schema import from_document
-from batchline.workers.backends.triton.auto_config import ModelConfig
+from batchline.workers.backends.triton.pb_utils import ModelConfig
 from batchline.workers.supervisor.autoconfig import open_repository
 from support import says
 from support.models import (

@@ -14,13 +14,13 @@ from ..spec import InstanceSpec
 from .base import Backend
 
 
-def load_backend(spec: InstanceSpec, host: ModelCaller | None = None) -> Backend[Any, Any]:
+def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backend[Any, Any]:
     _require_library(spec.config.backend)
     match spec.config.backend:
         case "python":
             from .python import load_python_backend
 
-            return load_python_backend(spec, host or ModelCaller())
+            return load_python_backend(spec, caller or ModelCaller())
         case "onnxruntime":
             from .onnx import OnnxBackend
 

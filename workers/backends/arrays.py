@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +16,16 @@ from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
 from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from .base import Backend
+from .base import Backend, Computed, Gathered
 from .ragged import batch_input, scattered_shape
 
 log = logging.getLogger(__name__)
-
-Gathered = TypeVar("Gathered")
-Computed = TypeVar("Computed")
 
 
 class ArrayBackend(Backend[Gathered, Computed]):
     """A backend whose model sees a batch as whole arrays."""
 
-    #: If not, an output of another shape than the configured one gets a warning, once.
+    #: Whether an output of another shape than the configured one is an error, or a single warning.
     strict_shapes = True
 
     def __init__(self, spec: InstanceSpec) -> None:
@@ -36,14 +33,16 @@ class ArrayBackend(Backend[Gathered, Computed]):
         self._warned_of: set[str] = set()
 
     def join_inputs(self, tasks: list[Task], device: Device | None = None) -> dict[str, Array]:
-        """On the instance's device, unless another is given. Shape tensors stay in main memory."""
+        """One array for each input, by default on the instance's device. Shape tensors stay in
+        main memory.
+        """
         arrays, device = {}, device or self.device
         for name, first in tasks[0].inputs.items():
             spec = self.config.model_inputs[name]
             if spec.batched:
                 tensors = [task.inputs[name] for task in tasks]
                 arrays[name] = device.join(tensors, flatten=spec.ragged)
-            else:  # There is only one request, or it is a shape tensor and they all agree.
+            else:  # The batch has one request, or all of its requests agree on this shape tensor.
                 arrays[name] = to_array(first) if spec.is_shape_tensor else device.array(first)
         for item in self.config.document["batch_input"]:
             array = device.array(from_array(batch_input(item, tasks)))

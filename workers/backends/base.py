@@ -22,9 +22,9 @@ class OutputError(ModelError):
 
 
 class Backend(ABC, Generic[Gathered, Computed]):
-    """Loads its model when it is made. A batch runs in three parts, which are timed apart."""
+    """Owns one loaded model and its device. A batch runs in three parts, which are timed apart."""
 
-    #: Whether the model has called another. If so, it drains before the others do.
+    #: Whether the model has called another. If so, its instance drains before the others do.
     calls_models = False
     #: Whether an input that is on a GPU reaches the model there.
     takes_gpu_inputs = True

@@ -17,6 +17,8 @@ _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 
 
 class NativeBackend(ArrayBackend[_Batch, Any]):
+    """Owns a `batchline.Model`, and gives it whole arrays and a `ModelRequest` for each task."""
+
     def __init__(self, spec: InstanceSpec, model_class: type[Model]) -> None:
         super().__init__(spec)
         self._model = model = model_class()

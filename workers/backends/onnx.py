@@ -30,6 +30,8 @@ _Batch: TypeAlias = tuple[dict[str, Array], list[str]]
 
 
 class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
+    """Owns an ONNX Runtime session, whose graph it has checked against the configuration."""
+
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
         onnxruntime, path = _import_runtime(), spec.model_file
@@ -96,7 +98,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
     def _configured(self, options: Any) -> Any:
         # Threads that spin between batches would starve Redis and the other instances.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # Its own count is of the machine's cores, whatever this process may use of them.
+        # ONNX Runtime's own count is of the machine's cores, whatever this process may use of them.
         if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
             options.intra_op_num_threads = len(os.sched_getaffinity(0))
         for name, threads in read_parameters(self.config.document).items():
@@ -130,7 +132,7 @@ def _open(spec: InstanceSpec, options: Any, **settings: Any) -> Any:
     onnxruntime = _import_runtime()
     try:
         return onnxruntime.InferenceSession(str(path), options, **settings)
-    except Exception as error:  # Its errors share no other base.
+    except Exception as error:  # ONNX Runtime's errors share no other base.
         raise ConfigError(f"ONNX Runtime cannot load {path}: {error}") from None
 
 

@@ -17,10 +17,10 @@ from .triton.pb_utils import module_for
 from .triton.runtime import Runtime
 
 
-def load_python_backend(spec: InstanceSpec, host: ModelCaller) -> Backend[Any, Any]:
-    module, runtime = _import(spec, host)
+def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any, Any]:
+    module, pb_utils = _import(spec, caller)
     if triton_class := getattr(module, "TritonPythonModel", None):
-        return TritonBackend(spec, triton_class, runtime)
+        return TritonBackend(spec, triton_class, pb_utils)
 
     found = {
         value
@@ -49,6 +49,6 @@ def completed_by_model(spec: InstanceSpec) -> Document:
     return completed_by(getattr(module, "TritonPythonModel", None), spec.config.document)
 
 
-def _import(spec: InstanceSpec, host: ModelCaller) -> tuple[ModuleType, Runtime]:
-    runtime = Runtime(spec, host)
-    return import_model(spec.model_file, spec.model_directory, module_for(runtime)), runtime
+def _import(spec: InstanceSpec, caller: ModelCaller) -> tuple[ModuleType, ModuleType]:
+    pb_utils = module_for(Runtime(spec, caller))
+    return import_model(spec.model_file, spec.model_directory, pb_utils), pb_utils

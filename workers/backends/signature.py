@@ -14,7 +14,7 @@ DEFAULT_MAX_BATCH_SIZE = 4
 
 class GraphTensor(NamedTuple):
     datatype: str
-    #: With the batch dimension, if it has one.
+    #: With the batch dimension, if the tensor has one.
     shape: Shape
 
 

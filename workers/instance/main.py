@@ -39,11 +39,11 @@ def main(descriptor: int) -> int:
     configure_logging(f"{spec.config.name}/{spec.version}")
     try:
         broker = RedisClient(Address.parse(url))
-        host = RedisModelCaller(broker, name, spec.config.name)
-        backend = load_backend(spec, host)
+        caller = RedisModelCaller(broker, name, spec.config.name)
+        backend = load_backend(spec, caller)
         if spec.gpu is not None:
-            _watch_gpu(backend.device, host)
-        _warm_up(backend, host)
+            _watch_gpu(backend.device, caller)
+        _warm_up(backend, caller)
         kind = InstanceLoop if spec.gpu is None else GpuInstance
         if spec.config.decoupled:
             kind = DecoupledInstance
@@ -58,29 +58,29 @@ def main(descriptor: int) -> int:
     try:
         backend.unload()
     finally:
-        host.close()
+        caller.close()
     return 0
 
 
-def _watch_gpu(gpu: Any, host: RedisModelCaller) -> None:
+def _watch_gpu(gpu: Any, caller: RedisModelCaller) -> None:
     def end(error: Exception) -> None:
         # CUDA cannot be reset inside a process. The supervisor hands our work back and starts anew.
         log.error("the GPU has failed, so this instance must end: %s", error)
         os._exit(1)
 
     gpu.on_fault = end
-    watch_gpu(gpu.cuda.bus_id, host.meter)
+    watch_gpu(gpu.cuda.bus_id, caller.meter)
 
 
-def _warm_up(backend: Backend[Any, Any], host: RedisModelCaller) -> None:
+def _warm_up(backend: Backend[Any, Any], caller: RedisModelCaller) -> None:
     try:
         warm_up(backend)
     except ConfigError as error:
-        if not host.called_too_early:
+        if not caller.called_too_early:
             raise
         # The order in which models load is chance, and must not decide whether this one does.
         log.warning("the warm-up was cut short: %s", error)
-    host.loading = False
+    caller.loading = False
 
 
 def describe_failure(error: BaseException) -> str:

@@ -14,6 +14,8 @@ _MAX_RUNNABLE, _MAX_OPEN = 32, 1024
 
 
 class ModelThread:
+    """Owns the batch that is being started, and the generators that take turns."""
+
     def __init__(
         self, backend: Backend[Any, Any], streams: OpenStreams, wake: Callable[[], None]
     ) -> None:
@@ -46,7 +48,7 @@ class ModelThread:
             self._streams.changed.notify_all()
 
     def serve(self) -> None:
-        """On the model's thread, until `stop`."""
+        """Run the model on the calling thread, until `stop`."""
         while True:
             with self._streams.changed:
                 self._streams.changed.wait_for(self._has_work)

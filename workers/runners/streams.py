@@ -22,25 +22,25 @@ class _Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._places: deque[tuple[int, int]] = deque()
+        self._spans: deque[tuple[int, int]] = deque()
         self.size = 0
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._spans)
 
     def push(self, payload: bytes) -> None:
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `clear`)
         self._file.seek(self.size)
         self._file.write(payload)
-        self._places.append((self.size, len(payload)))
+        self._spans.append((self.size, len(payload)))
         self.size += len(payload)
 
     def pop(self) -> bytes:
         assert self._file is not None
-        start, length = self._places.popleft()
+        start, length = self._spans.popleft()
         self._file.seek(start)
         payload = self._file.read(length)
-        if not self._places:
+        if not self._spans:
             self.clear()
         return payload
 
@@ -48,24 +48,24 @@ class _Spool:
         if self._file is not None:
             self._file.close()
         self._file, self.size = None, 0
-        self._places.clear()
+        self._spans.clear()
 
 
 class ResponseStream:
-    """One request's responses. `send` is the model's, from any thread."""
+    """One request's responses. The model calls `send`, from any thread."""
 
     def __init__(self, streams: "OpenStreams", task: Task, queue_s: float) -> None:
         self._streams, self.task, self._queue_s = streams, task, queue_s
         self.window = Window(task.request.window or DEFAULT_WINDOW)
         self.spool = _Spool()
         self.count = 0
-        #: The model has sent its last, or is no longer listened to.
+        #: The model has sent its last response, or is no longer listened to.
         self.closed = False
-        #: Whether the model has shown any interest in it. Until then it is safe to start again.
+        #: Whether the model has taken its sender. Until then the request is safe to start again.
         self.touched = False
-        #: Whether its coordinator has been told that it needs no more credit.
+        #: Whether the step's coordinator has been told that the step needs no more credit.
         self.announced = False
-        #: The thread that last sent for it, and whether that is waiting for the reader now.
+        #: The thread that last sent a response, and whether it is waiting for the reader now.
         self.sender: threading.Thread | None = None
         self.waiting = False
         self.heard_s = self._since_s = time.monotonic()

@@ -10,8 +10,8 @@ from ....core.errors import ConfigError
 _REQUIRED = ("name", "data_type", "dims")
 
 
-class ModelConfig:
-    """A configuration that the model may add to. To contradict it raises `ValueError`."""
+class AutoCompleteConfig:
+    """`pb_utils.ModelConfig`, which the model may add to. To contradict it raises `ValueError`."""
 
     def __init__(self, model_config: str) -> None:
         # Models written for Triton reach for this attribute by its name.
@@ -80,8 +80,8 @@ def completed_by(model_class: Any, document: Document) -> Document:
     """As in Triton, the method is called on the class, and no model is made."""
     if not hasattr(model_class, "auto_complete_config"):
         return document
-    returned = model_class.auto_complete_config(ModelConfig(json.dumps(document)))
-    if not isinstance(returned, ModelConfig):
+    returned = model_class.auto_complete_config(AutoCompleteConfig(json.dumps(document)))
+    if not isinstance(returned, AutoCompleteConfig):
         raise ConfigError(
             "auto_complete_config must return the configuration that it was given, "
             f"not {type(returned).__name__}"

@@ -9,6 +9,7 @@ import logging
 import operator
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from types import ModuleType
 from typing import Any
 
 from ....client.loop import LoopThread
@@ -24,9 +25,8 @@ from ..base import Backend, as_model_error
 from .errors import from_triton
 from .requests import InferenceRequest
 from .responses import InferenceResponse
-from .runtime import Runtime
 from .senders import SingleReply, StreamSender
-from .tensors import Tensor
+from .tensors import TritonTensor
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,12 @@ _SENDER = operator.attrgetter("_sender")
 
 
 class TritonBackend(Backend[list[InferenceRequest], Any]):
-    def __init__(self, spec: InstanceSpec, model_class: Any, runtime: Runtime) -> None:
+    """Owns the model, and the event loops on which an `async` one runs."""
+
+    def __init__(self, spec: InstanceSpec, model_class: Any, pb_utils: ModuleType) -> None:
         super().__init__(spec)
-        self._runtime = runtime
+        self._request_class: type[InferenceRequest] = pb_utils.InferenceRequest
+        self._runtime = runtime = self._request_class._runtime
         if not hasattr(model_class, "execute"):
             raise errors.ConfigError(f"TritonPythonModel in {spec.model_file} has no execute")
         if spec.config.document["batch_input"] or spec.config.document["batch_output"]:
@@ -49,7 +52,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
         self._runner = asyncio.Runner()
-        #: Where a decoupled model's coroutines run, side by side.
+        #: The loop on which a decoupled model's coroutines run, side by side.
         self._loop: LoopThread | None = None
         self._model = model_class()
         if hasattr(self._model, "initialize"):
@@ -68,7 +71,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
 
     def gather(self, tasks: list[Task]) -> list[InferenceRequest]:
         self._runtime.batch = tasks
-        of = self._runtime.request_class._of
+        of = self._request_class._of
         return [of(task) for task in tasks]
 
     def compute(self, inputs: list[InferenceRequest]) -> Any:
@@ -119,7 +122,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         return []
 
     def _with_senders(self, streams: list[ResponseStream]) -> list[InferenceRequest]:
-        requests = [self._runtime.request_class._of(stream.task) for stream in streams]
+        requests = [self._request_class._of(stream.task) for stream in streams]
         for request, stream in zip(requests, streams, strict=True):
             request._sender = StreamSender(stream, functools.partial(self._send, stream))
         return requests
@@ -223,7 +226,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             return failure(from_triton(error).within(str(self.config)))
         outputs = {}
         for returned in response._tensors:
-            if not isinstance(returned, Tensor):
+            if not isinstance(returned, TritonTensor):
                 raise self.fault(f"output_tensors holds {type(returned).__name__}, not a Tensor")
             name = returned._name
             spec = self.config.model_outputs.get(name)

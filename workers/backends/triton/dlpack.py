@@ -1,7 +1,7 @@
 """DLPack. CuPy does the work on a GPU. In main memory numpy does, and this fills its gaps.
 
-It takes no bare capsule, makes what it imports read-only, and lacks BF16. That type passes
-through it as UINT16, with the type code in the capsule changed on the way.
+Numpy takes no bare capsule, makes what it imports read-only, and lacks BF16. That type passes
+through numpy as UINT16, with the type code in the capsule changed on the way.
 """
 
 import ctypes
@@ -44,6 +44,8 @@ class _DLTensorHeader(ctypes.Structure):
 
 
 class _Holder:
+    """Offers a bare capsule to numpy."""
+
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
 
@@ -55,7 +57,7 @@ class _Holder:
 
 
 def to_capsule(array: Array, **options: Any) -> Any:
-    """It shares the array's memory. The options are those of `__dlpack__`."""
+    """A capsule that shares the array's memory. The options are those of `__dlpack__`."""
     datatype = datatype_of(array.dtype)
     if datatype == BYTES:
         raise TritonModelException("DLPack cannot hold a BYTES tensor; use as_numpy")
@@ -70,7 +72,7 @@ def to_gpu_capsule(array: Any, stream: object, **options: Any) -> Any:
     import cupy
 
     with array.device:  # A thread that the model has started is on GPU 0.
-        if stream is None:  # Nobody knows on which stream it will be used.
+        if stream is None:  # Nobody knows on which stream the array will be used.
             cupy.cuda.get_current_stream().synchronize()
         return array.__dlpack__(stream=stream, **options)
 

@@ -16,11 +16,13 @@ _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 
 
 class MetricFamily:
+    """A metric's name and kind, declared to the instance's meter."""
+
     COUNTER: ClassVar[Kind] = "counter"
     GAUGE: ClassVar[Kind] = "gauge"
     HISTOGRAM: ClassVar[Kind] = "histogram"
 
-    #: Each model has a subclass that sets this.
+    #: Each model has a subclass that sets its runtime.
     _runtime: ClassVar[Runtime]
 
     def __init__(self, name: str, description: str, kind: Kind) -> None:
@@ -30,7 +32,7 @@ class MetricFamily:
             raise TritonModelException(
                 f"kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM, not {brief(kind)}"
             )
-        self._name, self._kind, self._meter = name, kind, self._runtime.host.meter
+        self._name, self._kind, self._meter = name, kind, self._runtime.caller.meter
         try:
             self._meter.declare(name, _text(description), kind)
         except ValueError as error:
@@ -57,12 +59,14 @@ class MetricFamily:
 
 
 class _Metric:
+    """One series of a family, or a histogram's set of them."""
+
     def __init__(self, meter: Meter, kind: Kind, series: Series, bounds: list[float]) -> None:
         self._meter, self._kind, self._series = meter, kind, series
         self._buckets = [series._replace(suffix="_bucket", bound=bound) for bound in bounds]
         self._count, self._sum = series._replace(suffix="_count"), series._replace(suffix="_sum")
         parts = [*self._buckets, self._count, self._sum] if bounds else [series]
-        meter.add(dict.fromkeys(parts, 0.0))  # So that it shows before anything has happened.
+        meter.add(dict.fromkeys(parts, 0.0))  # A series shows before its first change.
 
     def increment(self, value: float) -> None:
         self._allow("increment", "counter", "gauge")
@@ -82,7 +86,7 @@ class _Metric:
         self._meter.add(amounts | {self._count: 1.0, self._sum: float(value)})
 
     def value(self) -> float:
-        """This instance's own, and not the fleet's."""
+        """This instance's own value, and not the fleet's."""
         self._allow("value", "counter", "gauge")
         return self._meter.value(self._series)
 
@@ -92,5 +96,5 @@ class _Metric:
 
 
 def _text(value: object) -> str:
-    """Without lone surrogates, any one of which would spoil the whole metrics page."""
+    """The value's text without lone surrogates, one of which would spoil the metrics page."""
     return str(value).encode(errors="replace").decode()

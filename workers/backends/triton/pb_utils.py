@@ -1,5 +1,6 @@
 """What a Triton-style model imports as `triton_python_backend_utils`. The names are Triton's."""
 
+import inspect
 import json
 import struct
 from collections.abc import Mapping
@@ -10,20 +11,34 @@ import numpy as np
 
 from ....core.errors import BatchlineError
 from . import requests, senders, tensors
-from .auto_config import ModelConfig
+from .auto_config import AutoCompleteConfig
 from .errors import TritonError, TritonModelException
 from .logger import Logger
 from .metrics import MetricFamily
 from .requests import InferenceRequest, InferenceTrace, PreferredMemory
 from .responses import InferenceResponse
 from .runtime import Runtime
-from .tensors import Tensor
+from .tensors import TritonTensor
 
 NAME = "triton_python_backend_utils"
 
 
+def _shown_as(name: str, original: type) -> Any:
+    """Give a class Triton's name for it, wherever Python prints one and for `pickle`."""
+    original.__name__ = original.__qualname__ = name
+    original.__module__ = __name__
+    for member in vars(original).values():
+        if inspect.isfunction(method := getattr(member, "__func__", member)):
+            method.__qualname__ = f"{name}.{method.__name__}"
+    return original
+
+
+Tensor = _shown_as("Tensor", TritonTensor)
+ModelConfig = _shown_as("ModelConfig", AutoCompleteConfig)
+
+
 def module_for(runtime: Runtime) -> ModuleType:
-    """Each model has its own, since a unit test may hold several models in one process."""
+    """Each model has a module of its own, since a unit test may load several models."""
 
     def get_model_dir() -> str:
         return str(runtime.spec.directory)
@@ -33,15 +48,16 @@ def module_for(runtime: Runtime) -> ModuleType:
         if not (version in ("", "-1") or version.isdecimal()):
             raise TritonModelException(f"model_version must be a number, not {version!r}")
         try:
-            return runtime.host.is_ready(model_name, int(version) if version.isdecimal() else None)
+            return runtime.caller.is_ready(
+                model_name, int(version) if version.isdecimal() else None
+            )
         except BatchlineError as error:
             raise TritonModelException(str(error)) from None
 
     def bound(base: type) -> type:
         return type(base.__name__, (base,), {"__slots__": (), "_runtime": runtime})
 
-    runtime.request_class = bound(InferenceRequest)
-    own = runtime.request_class, bound(MetricFamily), get_model_dir, is_model_ready
+    own = bound(InferenceRequest), bound(MetricFamily), get_model_dir, is_model_ready
     module = ModuleType(NAME, __doc__)
     vars(module).update({value.__name__: value for value in (*_SHARED, *own)})
     for source in (requests, senders, tensors):
@@ -50,11 +66,13 @@ def module_for(runtime: Runtime) -> ModuleType:
     return module
 
 
-def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> TritonTensor | None:
     return inference_request._inputs.get(name)
 
 
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+def get_output_tensor_by_name(
+    inference_response: InferenceResponse, name: str
+) -> TritonTensor | None:
     return next((t for t in inference_response.output_tensors() if t.name() == name), None)
 
 

@@ -19,7 +19,7 @@ from .errors import TritonModelException
 from .responses import InferenceResponse, ResponseIterator, as_parameters
 from .runtime import Runtime
 from .senders import ResponseSender, SingleSender, StreamSender
-from .tensors import Tensor, check_tensors
+from .tensors import TritonTensor, check_tensors
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 1, 2
@@ -45,16 +45,18 @@ class InferenceTrace:
 
 
 class InferenceRequest:
+    """A request that was passed to `execute`, or one that the model makes for another model."""
+
     __slots__ = ("_inputs", "_model", "_outputs", "_request", "_sender", "_task")
 
-    #: Each model has a subclass that sets this.
+    #: Each model has a subclass that sets its runtime.
     _runtime: ClassVar[Runtime]
 
     def __init__(
         self,
         request_id: str = "",
         correlation_id: int | str = 0,
-        inputs: Sequence[Tensor] = (),
+        inputs: Sequence[TritonTensor] = (),
         requested_output_names: Sequence[str] = (),
         model_name: str = "",
         model_version: int = -1,
@@ -95,11 +97,11 @@ class InferenceRequest:
         request._inputs = inputs = {}
         to_array = cls._runtime.to_array
         for name, wire_tensor in task.inputs.items():
-            tensor = inputs[name] = Tensor.__new__(Tensor)
+            tensor = inputs[name] = TritonTensor.__new__(TritonTensor)
             tensor._name, tensor._array = name, to_array(wire_tensor)
         return request
 
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[TritonTensor]:
         return list(self._inputs.values())
 
     def request_id(self) -> str:
@@ -177,7 +179,7 @@ class InferenceRequest:
 
     def _infer(self) -> Future[Result]:
         try:
-            return self._runtime.host.infer(self._call())
+            return self._runtime.caller.infer(self._call())
         except BatchlineError as error:
             refused: Future[Result] = Future()
             refused.set_exception(error)
@@ -185,7 +187,7 @@ class InferenceRequest:
 
     def _stream(self) -> ResponseIterator:
         try:
-            return ResponseIterator(self._runtime.host.stream(self._call()))
+            return ResponseIterator(self._runtime.caller.stream(self._call()))
         except BatchlineError as error:
             return ResponseIterator(error)
 

@@ -13,15 +13,17 @@ from ....core.names import brief
 from ....core.tensor import to_array
 from ...bls.caller import Replies
 from .errors import TritonError, TritonModelException, to_triton
-from .tensors import Tensor
+from .tensors import TritonTensor
 
 
 class InferenceResponse:
+    """Output tensors or an error, with the response's parameters."""
+
     __slots__ = ("_error", "_parameters", "_tensors")
 
     def __init__(
         self,
-        output_tensors: Sequence[Tensor] = (),
+        output_tensors: Sequence[TritonTensor] = (),
         error: TritonError | str | None = None,
         parameters: Mapping[str, Any] | str | None = None,
     ) -> None:
@@ -33,11 +35,11 @@ class InferenceResponse:
 
     @classmethod
     def _of(cls, result: Result) -> Self:
-        tensors = [Tensor._around(name, to_array(t)) for name, t in result.outputs.items()]
+        tensors = [TritonTensor._around(name, to_array(t)) for name, t in result.outputs.items()]
         error = None if result.error is None else to_triton(result.error)
         return cls(tensors, error, result.parameters)
 
-    def output_tensors(self) -> list[Tensor]:
+    def output_tensors(self) -> list[TritonTensor]:
         return self._tensors
 
     def has_error(self) -> bool:
@@ -61,7 +63,7 @@ class ResponseIterator:
             self._results.append(failure(replies))
         else:
             self._replies = replies
-            weakref.finalize(self, replies.cancel)  # Or its model would wait for a reader for good.
+            weakref.finalize(self, replies.cancel)  # Or the other model would wait for good.
 
     def cancel(self) -> None:
         """What follows is a response with the code CANCELLED, unless all had come already."""

@@ -4,7 +4,6 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from ....core.tensor import Array, Tensor, to_array
 from ...bls.caller import ModelCaller
@@ -13,23 +12,19 @@ from ...scheduling.task import Task
 from ...spec import InstanceSpec
 from .errors import TritonModelException
 
-if TYPE_CHECKING:
-    from .requests import InferenceRequest
-
 
 class Runtime:
-    #: The model's own `InferenceRequest`.
-    request_class: type["InferenceRequest"]
+    """One model's way to other models, and the requests that it is running."""
 
-    def __init__(self, spec: InstanceSpec, host: ModelCaller) -> None:
-        self.spec, self.host = spec, host
+    def __init__(self, spec: InstanceSpec, caller: ModelCaller) -> None:
+        self.spec, self.caller = spec, caller
         #: Makes the array of an input.
         self.to_array: Callable[[Tensor], Array] = to_array
         #: Told of every call to another model. None until `initialize` has returned.
         self.on_call: Callable[[], None] | None = None
-        #: What a model that is not decoupled is running.
+        #: The batch that a model which is not decoupled is running.
         self.batch: Sequence[Task] = ()
-        #: What a decoupled one is running, in this thread or coroutine and in all.
+        #: A decoupled model's streams: those of this thread or coroutine, and all of them.
         self._own: ContextVar[Sequence[ResponseStream]] = ContextVar("streams", default=())
         self._streams: weakref.WeakValueDictionary[int, ResponseStream] = (
             weakref.WeakValueDictionary()

@@ -19,6 +19,8 @@ _COLLECT_AFTER = 100
 
 
 class ResponseSender(ABC):
+    """Takes one request's responses."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
 
@@ -36,7 +38,7 @@ class ResponseSender(ABC):
 
 
 class StreamSender(ResponseSender):
-    """A decoupled model's. `send` waits while the reader is behind."""
+    """A decoupled model's sender. `send` waits while the reader is behind."""
 
     def __init__(self, stream: ResponseStream, send: Callable[[object, bool], None]) -> None:
         super().__init__(stream.task)
@@ -47,7 +49,7 @@ class StreamSender(ResponseSender):
 
 
 class SingleSender(ResponseSender):
-    """That of a model that is not decoupled, and so has one response to give."""
+    """The sender of a model that is not decoupled, and so has one response to give."""
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -62,7 +64,7 @@ class SingleSender(ResponseSender):
 
 
 class SingleReply:
-    """Kept apart from its sender, so that waiting for it does not keep the sender alive."""
+    """A `SingleSender`'s response, kept apart so that waiting does not keep the sender alive."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -74,7 +76,7 @@ class SingleReply:
         return sender._reply if isinstance(sender, SingleSender) else None
 
     def put(self, response: InferenceResponse) -> bool:
-        """False if it has had one already."""
+        """Returns False if the request has had a response already."""
         self._responses.append(response)
         self._settled.set()
         return len(self._responses) == 1

@@ -4,9 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ....core import tensor as wire
 from ....core.datatypes import BF16, BYTES, ITEM_SIZES, datatype_of, from_config_name, numpy_dtype
-from ....core.tensor import Array
+from ....core.tensor import Array, Tensor, _spans, from_array
 from ...devices.base import Device
 from . import dlpack
 from .errors import TritonModelException
@@ -23,7 +22,9 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
 }
 
 
-class Tensor:
+class TritonTensor:
+    """`pb_utils.Tensor`: a name and an array, in main memory or on a GPU."""
+
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, numpy_array: Array) -> None:
@@ -70,24 +71,24 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE if self.is_cpu() else self._array.__dlpack_device__()
 
-    def _to_wire(self) -> wire.Tensor:
-        """Raises `ValueError`."""
+    def _to_wire(self) -> Tensor:
+        """The tensor as a call carries it. Raises `ValueError`."""
         array: Any = self._array
         if not self.is_cpu():
             array = dlpack.to_host(array)
-        return wire.from_array(_as_text(array) if array.dtype.hasobject else array)
+        return from_array(_stringified(array) if array.dtype.hasobject else array)
 
-    def _to_output(self, device: Device) -> wire.Tensor:
+    def _to_output(self, device: Device) -> Tensor:
         """As `_to_wire`, but for the device to deliver."""
         array = self._array
         if isinstance(array, np.ndarray):
-            return device.tensor(_as_text(array) if array.dtype.hasobject else array)
+            return device.tensor(_stringified(array) if array.dtype.hasobject else array)
         return self._to_wire() if device.index is None else device.tensor(device.adopt(array, None))
 
 
-def check_tensors(tensors: list[Tensor], role: str) -> None:
+def check_tensors(tensors: list[TritonTensor], role: str) -> None:
     for tensor in tensors:
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, TritonTensor):
             raise TritonModelException(f"{role} holds {type(tensor).__name__}, not a Tensor")
 
 
@@ -107,16 +108,16 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
     """Each element after its length. None if the array is not one of text."""
-    tensor = Tensor._around("", input_tensor)
+    tensor = TritonTensor._around("", input_tensor)
     return tensor._to_wire().data if datatype_of(input_tensor.dtype) == BYTES else None
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
     data = bytes(encoded_tensor)
-    return np.array([data[start:end] for start, end in wire._spans(data)], object)
+    return np.array([data[start:end] for start, end in _spans(data)], object)
 
 
-def _as_text(array: Array) -> Array:
+def _stringified(array: Array) -> Array:
     """Triton writes out whatever is not bytes as its text."""
     elements = (e if isinstance(e, bytes) else str(e) for e in array.flat)
     return np.fromiter(elements, object, array.size).reshape(array.shape)
