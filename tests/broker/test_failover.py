@@ -111,7 +111,8 @@ def test_traffic_on_a_cluster_survives_moving_slots_and_failovers(cluster, deplo
     second = cluster.add_replica(first)
     with Load(site.client, LOSSES) as load:
         load.flows()
-        second.call("CLUSTER", "FAILOVER", "TAKEOVER")  # The first stays up, as a replica.
+        # Not TAKEOVER: a new replica can pick an epoch below its master's, and then gets no slots.
+        second.call("CLUSTER", "FAILOVER")  # The first stays up, as a replica.
         eventually(lambda: cluster.agrees_on(second, first), "the handover")
         load.flows()
         second.kill()
