@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchline import InvalidRequest, Unsupported
@@ -63,36 +64,79 @@ HEADERS = objects(
 )
 
 
-def survives(decode, config, *arguments):
-    """Either it is refused as the caller's fault, or each tensor is what it claims to be."""
-    call = Call(config, {})
+@st.composite
+def sound_inputs(draw):
+    """A model and an X that fits it: as a header describes it, as nested lists, and as bytes."""
+    config = draw(st.sampled_from(CONFIGS))
+    spec = config.inputs["X"]
+    shape = [draw(st.integers(1, 3)) if size == -1 else size for size in spec.full_dims]
+    if spec.datatype == "BYTES":
+        values = [draw(st.text(max_size=4))]
+        data = text_bytes(values[0].encode())
+    else:
+        dtype = {"INT32": "<i4", "FP16": "<f2"}[spec.datatype]
+        finite = {"allow_nan": False, "allow_infinity": False}  # JSON has no others.
+        array = draw(arrays(dtype, shape, elements=finite))
+        values, data = array.tolist(), array.tobytes()
+    return config, {"name": "X", "datatype": spec.datatype, "shape": shape}, values, data
+
+
+def text_bytes(text):
+    return len(text).to_bytes(4, "little") + text
+
+
+def decoded(decode, config, *arguments):
+    """Each input's datatype, shape and bytes, or None if it is refused as the caller's fault."""
+    call, inputs = Call(config, {}), None
     with contextlib.suppress(InvalidRequest, Unsupported):
         decode(call, *arguments)
+        inputs = {n: (t.datatype, list(t.shape), bytes(t.data)) for n, t in call.inputs.items()}
     for found in call.inputs.values():
         assert to_array(found).shape == found.shape
+    return inputs
+
+
+def decoded_infer(config, header, tail=b"", slip=0):
+    text = json.dumps(header).encode()
+    return decoded(infer_codec.decode, config, text + tail, len(text) + slip)
 
 
 @settings(max_examples=400)
-@given(
-    st.sampled_from(CONFIGS), HEADERS, st.binary(max_size=12), st.sampled_from([0, 0, 0, -1, 1, 99])
-)
-def test_any_header_with_any_bytes_after_it(config, header, tail, slip):
-    text = json.dumps(header).encode()
-    survives(infer_codec.decode, config, text + tail, len(text) + slip)
+@given(sound_inputs(), HEADERS, st.binary(max_size=12), st.sampled_from([0, 0, 0, -1, 1, 99]))
+def test_any_header_with_any_bytes_after_it(sound, header, tail, slip):
+    config, about, values, data = sound
+    expected = {"X": (about["datatype"], about["shape"], data)}
+    as_json = {"inputs": [about | {"data": values}]}
+    as_binary = {"inputs": [about | {"parameters": {"binary_data_size": len(data)}}]}
+    assert decoded_infer(config, as_json, tail) == (None if tail else expected)
+    assert decoded_infer(config, as_binary, data, slip) == (None if slip else expected)
+
+    # A header of 1 byte, less a slip of 1, would make the body a raw request.
+    if (inputs := decoded_infer(config, header, tail, slip)) and isinstance(header, dict):
+        claimed = {item["name"]: (item["datatype"], item["shape"]) for item in header["inputs"]}
+        assert {name: found[:2] for name, found in inputs.items()} == claimed
 
 
 @settings(max_examples=200)
-@given(st.sampled_from(CONFIGS), st.binary(max_size=40), st.none() | st.integers(0, 40))
-def test_any_bytes(config, body, json_size):
-    survives(infer_codec.decode, config, body, json_size)
+@given(st.binary(max_size=40), st.none() | st.integers(1, 40))
+def test_any_bytes(body, json_size):
+    """With a JSON size of 0 they are the one input, if their length can give its shape."""
+    numbers = {"X": ("INT32", [1, len(body) // 4], body)} if len(body) % 4 == 0 else None
+    text = {"X": ("BYTES", [1], text_bytes(body))}
+    for config, raw in zip(CONFIGS, [numbers, text, None], strict=True):
+        assert decoded(infer_codec.decode, config, body, 0) == raw
+        assert not decoded(infer_codec.decode, config, body, json_size)
 
 
 @settings(max_examples=200)
-@given(
-    st.sampled_from(CONFIGS), objects(X=ANYTHING, parameters=objects(X=ANYTHING), id=st.just("i"))
-)
-def test_any_body_for_generate(config, body):
-    survives(generate_codec.decode, config, json.dumps(body).encode())
+@given(sound_inputs(), objects(X=ANYTHING, parameters=objects(X=ANYTHING), id=st.just("i")))
+def test_any_body_for_generate(sound, body):
+    config, about, values, data = sound
+    expected = {"X": (about["datatype"], about["shape"], data)}
+    assert decoded(generate_codec.decode, config, json.dumps({"X": values}).encode()) == expected
+
+    if inputs := decoded(generate_codec.decode, config, json.dumps(body).encode()):
+        assert {name: found[0] for name, found in inputs.items()} == {"X": about["datatype"]}
 
 
 @pytest.mark.parametrize(
