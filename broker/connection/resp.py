@@ -13,12 +13,12 @@ from typing import Any
 
 import hiredis
 import redis
-from redis._parsers.base import BaseParser
+from redis.connection import DefaultParser
 
 from ...core.tensor import LARGE_BYTES
 from ..lua import Command
 
-#: In a command with more, looking for a large one would cost more than it could save.
+#: In a command with more arguments, looking for a large one would cost more than it could save.
 _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 
@@ -38,7 +38,7 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
 
 
 def _new_reader() -> Any:
-    return hiredis.Reader(protocolError=redis.ConnectionError, replyError=BaseParser.parse_error)
+    return hiredis.Reader(protocolError=redis.ConnectionError, replyError=DefaultParser.parse_error)
 
 
 class Exchanger(asyncio.Protocol):
@@ -54,7 +54,7 @@ class Exchanger(asyncio.Protocol):
         transport.set_protocol(self)
 
     async def exchange(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
-        """After any exception, replies may be left unread, so it must be closed."""
+        """After any exception, replies may be left unread, so the exchanger must be closed."""
         self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
         self._transport.writelines(pack(commands))
         timer = self._loop.call_later(timeout_s, self._fail, TimeoutError())

@@ -1,12 +1,12 @@
 """Which server has a key: the only one, the master that Sentinels name, or a cluster's node.
 
-redis-py's own Sentinel and Cluster clients repeat writes blindly, and stay with a silent master
-until their reads time out.
+redis-py's Sentinel and Cluster clients, with their retries off, repeat no write. But they look for
+a new master only once a call has failed, so a call to a master that has gone silent waits out its
+whole timeout, long after the failover. Here a thread watches, and cuts such calls off. Those
+clients also send every command by redis-py's own path, which resp.py is there to avoid.
 """
 
-import binascii
 import contextlib
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import redis
 from redis import exceptions
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from ..keys import RegistryKeys
-from ..lua import Command
+from ..lua import Argument, Command
 from .address import Address, Node
 
 log = logging.getLogger(__name__)
 
-_SLOTS = 16384
 _POLL_S = 0.5
 _LEAST_POLL_S = 0.1
 _ANSWER_TIMEOUT_S = 2.0
@@ -47,16 +47,17 @@ class _SlotMap(NamedTuple):
 
 
 class Topology:
-    """Safe to share between threads. Once it is in use, a thread keeps it up to date.
+    """Owns the map from slots to masters. Safe to share between threads.
 
-    That thread calls `on_demotion` with each server that is no longer a master.
+    Once the map is in use, a thread keeps it up to date, and calls `on_demotion` with each
+    server that is no longer a master.
     """
 
     def __init__(self, address: Address, on_demotion: Callable[[Node], None]) -> None:
         self._address, self._on_demotion = address, on_demotion
         self._registry = RegistryKeys(address.namespace).models
         self._only = address.nodes[0] if address.kind in ("single", "unix") else None
-        self._view = _SlotMap(())
+        self._map = _SlotMap(())
         self._by_slot: dict[int, Node] = {}
         self._sources = list(address.nodes)
         self._connections: dict[Node, Any] = {}
@@ -65,19 +66,19 @@ class Topology:
         self._closed: threading.Event | None = None
 
     def known(self, commands: Iterable[Command]) -> Node | None:
-        """Where these go, if that takes no IO. Those that have no key go to the registry's."""
+        """The commands' server, if finding it takes no IO. With no key, it is the registry's."""
         if self._only:
             return self._only
         by_slot, slot = self._by_slot, self._slot(commands)
         if slot not in by_slot:
-            for first, last, node in self._view.ranges:
+            for first, last, node in self._map.ranges:
                 if first <= slot <= last:
                     by_slot[slot] = node
         return by_slot.get(slot)
 
     def locate(self, commands: Sequence[Command]) -> Node:
-        """Blocks if it has to ask."""
-        if not self._only and not self._view.ranges:
+        """The commands' server. Blocks if a Sentinel or the cluster has to be asked."""
+        if not self._only and not self._map.ranges:
             self._start()
         if node := self.known(commands):
             return node
@@ -86,7 +87,7 @@ class Topology:
     def masters(self) -> list[Node]:
         if self._only:
             return [self._only]
-        return sorted({node for *_, node in self._view.ranges or self._start().ranges})
+        return sorted({node for *_, node in self._map.ranges or self._start().ranges})
 
     def detour(self, error: redis.RedisError, node: Node, detours: int) -> float | None:
         """Take note of a fault. If the command has not run and should go again: after how long."""
@@ -104,24 +105,21 @@ class Topology:
         return None
 
     def close(self) -> None:
-        """Using it again starts afresh."""
+        """Stop watching. A later call of `locate` starts afresh."""
         if self._closed is not None:
             self._closed.set()
             self._doubted.set()
-        self._view, self._by_slot, self._closed = _SlotMap(()), {}, None
+        self._map, self._by_slot, self._closed = _SlotMap(()), {}, None
 
     def _slot(self, commands: Iterable[Command]) -> int:
         keys = (a for command in commands for a in command if _is_key(a))
-        key = next(keys, self._registry)
-        assert isinstance(key, str | bytes)
-        text = key if isinstance(key, str) else key.decode()
-        return slot_of(text[1 : text.find("}")])
+        return slot_of(next(keys, self._registry))
 
     def _start(self) -> _SlotMap:
         with self._lock:
-            if not self._view.ranges:
+            if not self._map.ranges:
                 try:
-                    self._view = self._survey()
+                    self._map = self._survey()
                 finally:
                     self._hang_up()
             if self._closed is None:
@@ -129,45 +127,45 @@ class Topology:
                 threading.Thread(
                     target=self._watch, args=(closed,), name="redis-topology", daemon=True
                 ).start()
-            return self._view
+            return self._map
 
     def _watch(self, closed: threading.Event) -> None:
         while not closed.wait(_LEAST_POLL_S):
             doubted = self._doubted.wait(_POLL_S - _LEAST_POLL_S)
             self._doubted.clear()
             with self._lock, contextlib.suppress(redis.RedisError):  # Callers report outages.
-                if doubted:  # The one that we ask may be cut off from the others.
+                if doubted:  # The server that we ask may be cut off from the others.
                     self._sources.append(self._sources.pop(0))
-                if not closed.is_set() and (view := self._survey()) and not closed.is_set():
-                    self._adopt(view)
+                if not closed.is_set() and (slot_map := self._survey()) and not closed.is_set():
+                    self._adopt(slot_map)
         with self._lock:
             self._hang_up()
 
-    def _adopt(self, view: _SlotMap) -> None:
-        before, self._view = self._view, view
+    def _adopt(self, slot_map: _SlotMap) -> None:
+        before, self._map = self._map, slot_map
         used = {node for *_, node in before.ranges}.union(list(self._by_slot.values()))
         self._by_slot = {}
-        for node in used - {node for *_, node in view.ranges}:
+        for node in used - {node for *_, node in slot_map.ranges}:
             log.info("Redis at %s:%d is no longer a master", *node)
             self._on_demotion(node)
 
     def _survey(self) -> _SlotMap:
         """The first answer that is not older than what is known; or else the newest."""
-        views, faults = [], []
+        maps, faults = [], []
         for source in list(self._sources):
             try:
-                views.append(self._ask(source))
-                if views[-1].epoch >= self._view.epoch:
+                maps.append(self._ask(source))
+                if maps[-1].epoch >= self._map.epoch:
                     break
             except redis.RedisError as error:
                 faults.append(error)
             self._sources.append(self._sources.pop(0))
-        if not views:
+        if not maps:
             raise min(faults, key=is_outage)  # A refusal says more than a silence.
-        view = max(views, key=lambda view: view.epoch)
-        wanted = [*self._address.nodes, *view.others]
+        slot_map = max(maps, key=lambda slot_map: slot_map.epoch)
+        wanted = [*self._address.nodes, *slot_map.others]
         self._sources = list(dict.fromkeys([s for s in self._sources if s in wanted] + wanted))
-        return view
+        return slot_map
 
     def _ask(self, source: Node) -> _SlotMap:
         address, is_sentinel = self._address, self._address.kind == "sentinel"
@@ -183,13 +181,14 @@ class Topology:
             return connection.read_response()
 
         if not is_sentinel:
-            return _cluster_view(call("CLUSTER", "SLOTS"), source)
+            return _cluster_map(call("CLUSTER", "SLOTS"), source)
         # The epoch first, so that it is never newer than the address that it goes with.
         about = call("SENTINEL", "MASTER", address.service)
         epoch = int(about[about.index(b"config-epoch") + 1])
         if not (master := call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service)):
             raise redis.ConnectionError(f"the Sentinel knows no master {address.service!r}")
-        return _SlotMap([(0, _SLOTS - 1, Node(master[0].decode(), int(master[1])))], epoch=epoch)
+        node = Node(master[0].decode(), int(master[1]))
+        return _SlotMap([(0, REDIS_CLUSTER_HASH_SLOTS - 1, node)], epoch=epoch)
 
     def _hang_up(self) -> None:
         while self._connections:
@@ -199,7 +198,7 @@ class Topology:
 def connection_settings(
     address: Address, node: Node, timeout_s: float, *, sentinel: bool = False
 ) -> dict[str, Any]:
-    """For a connection of redis-py's. It has no retries, which would repeat writes."""
+    """The arguments of a redis-py connection with no retries, which would repeat writes."""
     place = {"path": node.host} if address.kind == "unix" else node._asdict()
     timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
     login = address.sentinel_options if sentinel else address.options
@@ -215,16 +214,15 @@ def is_outage(error: BaseException) -> bool:
     )
 
 
-@functools.lru_cache(4096)
-def slot_of(tag: str) -> int:
-    return binascii.crc_hqx(tag.encode(), 0) % _SLOTS
+def slot_of(key: Argument) -> int:
+    return key_slot(key if isinstance(key, bytes) else str(key).encode())
 
 
 def _is_key(argument: object) -> bool:
     return isinstance(argument, str | bytes) and argument[:1] in ("{", b"{")
 
 
-def _cluster_view(slots: list[Any], source: Node) -> _SlotMap:
+def _cluster_map(slots: list[Any], source: Node) -> _SlotMap:
     def node(host: bytes | None, port: int, *_: object) -> Node:
         return Node(host.decode() if host and host != b"?" else source.host, port)
 
