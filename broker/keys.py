@@ -15,23 +15,31 @@ class ModelKeys:
     def __init__(self, namespace: str, model: str) -> None:
         self.model = model
         self._tag = tag = f"{{{namespace}:{model}:{_SHARD}}}"
-        self.intake = f"{tag}:queue"
-        self.retry = f"{tag}:queue:retry"
+        #: Streams of requests: new ones, and those taken back from a consumer, which go first.
+        self.intake, self.retry = f"{tag}:queue", f"{tag}:queue:retry"
+        #: A set of the keys of all the model's queues.
         self.queues = f"{tag}:queues"
+        #: A hash that counts unfinished requests and their bytes, for the queue's limits.
         self.load = f"{tag}:load"
+        #: A hash of each retried request's attempts, and each stream's published responses.
         self.progress = f"{tag}:progress"
+        #: A sorted set of jobs' keys, scored by the millisecond at which each expires.
         self.deadlines = f"{tag}:deadlines"
+        #: A stream of cancellations and readers' acknowledgements, for consumers.
         self.notices = f"{tag}:notices"
+        #: A stream of the keys of jobs that have news, which wakes waiting clients.
         self.job_events = f"{tag}:job-events"
+        #: A stream of the requests that could never be served, each with its error.
         self.dead = f"{tag}:dead"
-        self.statistics = f"{tag}:statistics"
-        self.metrics = f"{tag}:metrics"
-        self.cache = f"{tag}:cache"
-        self.cache_uses = f"{tag}:cache:uses"
+        #: Hashes of counters: Batchline's about the model, and those that the model defines.
+        self.statistics, self.metrics = f"{tag}:statistics", f"{tag}:metrics"
+        #: A hash of cached responses by digest, and a sorted set of when each was last used.
+        self.cache, self.cache_uses = f"{tag}:cache", f"{tag}:cache:uses"
         #: The KEYS of a script that makes the rest from their tag.
         self.anchor = (self.load,)
 
     def queue(self, version: int | None, level: int = 0, *, late: bool = False) -> str:
+        """A stream of requests for one version and level; `late` is for those a policy delays."""
         name = self.intake if version is None else f"{self.intake}:v{version}"
         return name + (f":p{level}" if level else "") + (":late" if late else "")
 
@@ -52,27 +60,37 @@ class ModelKeys:
         return queue.removeprefix(prefix) if queue.startswith(prefix) else None
 
     def gauges(self, instance: str) -> str:
+        """A hash of an instance's gauges, and the number of its last report."""
         return f"{self.metrics}:of:{instance}"
 
     def job(self, key: str) -> str:
+        """A hash of a job's state and responses."""
         return f"{self._tag}:job:{key}"
 
     def inbox(self, reply: str) -> str:
+        """A stream of the responses that one client waits for."""
         return f"{self._tag}:inbox:{reply.removeprefix(REPLY_INBOX)}"
 
     def sender(self, name: str) -> str:
+        """A string with the number and the reply of a client's latest call of the admit script."""
         return f"{self._tag}:sender:{name}"
 
     def stream(self, name: str) -> str:
+        """A stream of the responses to jobs with this `reply_to`, for consumer groups."""
         return f"{self._tag}:stream:{name}"
 
 
 class RegistryKeys:
+    """The keys of a namespace as a whole, which share a hash tag of their own."""
+
     def __init__(self, namespace: str) -> None:
+        #: A hash of each model's configuration and versions, as JSON.
         self.models = f"{{{namespace}}}:models"
-        self.members = f"{{{namespace}}}:members"
-        self.leases = f"{{{namespace}}}:leases"
+        #: A hash of each live role's record, and a sorted set of when its lease lapses.
+        self.members, self.leases = f"{{{namespace}}}:members", f"{{{namespace}}}:leases"
+        #: A set of the models that have jobs but no configuration.
         self.unregistered = f"{{{namespace}}}:unregistered"
+        #: A stream of one entry, which each change replaces. Roles block on it.
         self.changes = f"{{{namespace}}}:changes"
 
 
@@ -92,5 +110,5 @@ def entry_time_us(entry_id: bytes) -> int:
 
 
 def entry_time_s(entry_id: bytes) -> float:
-    """The same, rounded up, so nothing expires early."""
+    """When a stream entry was added, rounded up so nothing expires early."""
     return (entry_time_us(entry_id) + 1000) / 1_000_000

@@ -1,4 +1,4 @@
-"""Loads the Lua scripts in `scripts/`. Each states its arguments at its top."""
+"""Loads the Lua scripts in `scripts/`. Each names its keys and arguments at its top."""
 
 import functools
 import hashlib
@@ -10,17 +10,19 @@ from typing import TypeAlias
 Argument: TypeAlias = str | bytes | int | float
 Command: TypeAlias = tuple[Argument, ...]
 
-_DIRECTORY = Path(__file__).parent / "scripts"
+_FOLDER = Path(__file__).parent / "scripts"
 _INCLUDE = re.compile(r"^-- include: (.*)$", re.MULTILINE)
 
 
 class Script:
+    """One script's source, and the commands that run it."""
+
     def __init__(self, name: str, *, flags: str = "") -> None:
         self._name, self._flags = name, flags
 
     @functools.cached_property
     def source(self) -> str:
-        """With the files of `scripts/lib` that it names in place of its `include` line."""
+        """The script, with its `include` line replaced by those files of `scripts/lib`."""
         shebang, _, body = _read(self._name).partition("\n")
         body = _INCLUDE.sub(
             lambda line: "".join(_read(f"lib/{name}") for name in line[1].split()), body
@@ -41,7 +43,7 @@ class Script:
 
 
 def _read(name: str) -> str:
-    return (_DIRECTORY / f"{name}.lua").read_text()
+    return (_FOLDER / f"{name}.lua").read_text()
 
 
 ABORT = Script("abort")

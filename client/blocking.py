@@ -20,7 +20,7 @@ from .submit import Item
 
 
 class Stream:
-    """Use it with `with` and `for`. Leaving before the end cancels the request."""
+    """One request's responses, for `with` and `for`. Leaving before the end cancels the request."""
 
     def __init__(self, stream: AsyncStream, loop: LoopThread) -> None:
         self._stream, self._loop = stream, loop
@@ -170,7 +170,7 @@ class Client:
             while found := self._loop.run(subscription.next()):
                 yield Delivery(subscription, *found, self._loop)
         finally:
-            with contextlib.suppress(Unavailable):  # Closing the client has done it.
+            with contextlib.suppress(Unavailable):  # Closing the client has unsubscribed.
                 self._loop.run(self._client._unsubscribe(subscription))
 
     def delete_group(self, model: str, reply_to: str, group: str) -> bool:

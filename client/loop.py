@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class LoopThread:
+    """Owns the loop and its thread. Any other thread may run coroutines on it."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
@@ -29,14 +31,14 @@ class LoopThread:
         try:
             return future.result()
         finally:
-            future.cancel()  # After a KeyboardInterrupt, nobody is waiting for it.
+            future.cancel()  # After a KeyboardInterrupt, nobody waits for the result.
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if os.getpid() != self._pid:
             coroutine.close()
             raise RuntimeError("a Client does not survive a fork; make one in each process")
         with self._lock:
-            # On the loop's own thread it can only be a finalizer, and waiting would never end.
+            # A caller on the loop's own thread is a finalizer, and waiting would never end.
             if self._closed or sys.is_finalizing() or threading.current_thread() is self._thread:
                 coroutine.close()
                 raise Unavailable("the client was closed")
@@ -51,7 +53,7 @@ class LoopThread:
         async def finish() -> None:
             await cleanup()
             if callers := asyncio.all_tasks() - {asyncio.current_task()}:
-                await asyncio.wait(callers)  # Each has been given an error to raise.
+                await asyncio.wait(callers)  # Each caller has been given an error to raise.
 
         if os.getpid() != self._pid:
             return

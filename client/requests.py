@@ -73,7 +73,7 @@ def build_request(
 ) -> tuple[Request, int]:
     """The request and its rows. With no `normalizer`, its consumer will do the checking.
 
-    With `borrow` it may lie on the caller's own arrays, so encode it before the caller runs again.
+    With `borrow` the request may share the caller's arrays: encode it before the caller runs again.
     """
     specs = normalizer.config.inputs if normalizer else {}
     if type(inputs) is not dict and not isinstance(inputs, Mapping):

@@ -15,7 +15,7 @@ from .response import Response, carries_response
 
 
 class _Buffer:
-    """What has come and is not yet read. The sender's window bounds it."""
+    """The responses that have come and are not yet read. The sender's window bounds it."""
 
     def __init__(self, on_end: Callable[[bool], None]) -> None:
         self.results: deque[Result] = deque()
@@ -46,9 +46,9 @@ class _Buffer:
 
 
 class AsyncStream:
-    """Use it with `async with` and `async for`. Leaving before the end cancels the request.
+    """One request's responses, for `async with` and `async for`.
 
-    An error is raised after the responses that came before it.
+    Leaving before the end cancels the request. An error is raised after the responses before it.
     """
 
     def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:

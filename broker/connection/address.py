@@ -12,7 +12,7 @@ from ...core.errors import Unavailable
 from ...core.names import NAME_RULE, brief, is_safe_name, suggest
 
 URL_VARIABLE = "BATCHLINE_URL"
-#: The first that is set counts, for commands and clients alike.
+#: The first variable that is set counts, for commands and clients alike.
 URL_VARIABLES = ("BATCHLINE_REDIS", URL_VARIABLE)
 #: `serve` writes its URL here, relative to the folder that it runs in.
 URL_FILE = Path(".batchline/url")
@@ -42,12 +42,12 @@ _OPTIONS = (
     *_TLS_OPTIONS,
 )
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-#: By default, long enough for a restart; or for a failover with Redis's default settings.
+#: The default `outage_timeout`: enough for a restart, or a failover with Redis's defaults.
 _RESTART_S, _FAILOVER_S = 10.0, 60.0
 
 
 class Node(NamedTuple):
-    #: Or the path of a Unix socket.
+    #: A name, an address, or the path of a Unix socket.
     host: str
     port: int
 
@@ -63,6 +63,8 @@ class Durability:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Address:
+    """All that a Redis URL says."""
+
     url: str
     namespace: str
     kind: Kind
@@ -71,7 +73,7 @@ class Address:
     #: The name under which the Sentinels know the master.
     service: str
     tls: bool
-    #: For redis-py's connections to servers, and to Sentinels.
+    #: The arguments of redis-py's connections to servers, and to Sentinels.
     options: Mapping[str, Any]
     sentinel_options: Mapping[str, Any]
     durability: Durability | None
@@ -168,6 +170,8 @@ def _place(kind: Kind, hosts: str, path: str) -> tuple[tuple[Node, ...], str, in
 
 
 class _Query(dict[str, str]):
+    """A URL's options. Its methods raise `ValueError`."""
+
     def __init__(self, text: str, kind: Kind, tls: bool) -> None:
         super().__init__(parse_qsl(text, keep_blank_values=True))
         for name, value in list(self.items()):

@@ -31,7 +31,7 @@ _CLOCK_REFRESH_S = 60.0
 
 
 class RedisClient:
-    """Safe to share between threads. Raises `redis.RedisError`.
+    """Owns a role's connections. Safe to share between threads. Raises `redis.RedisError`.
 
     It follows a cluster's redirections, but never repeats a command that may have run.
     """
@@ -62,7 +62,7 @@ class RedisClient:
             time.sleep(pause_s)
 
     def call_at(self, node: Node, command: Command) -> Any:
-        """For a command that is about one server."""
+        """Send a command to this very server."""
         connection = self._pool.take(node)
         try:
             connection.send(command)
@@ -94,9 +94,9 @@ class RedisClient:
                 time.sleep(RETRY_PAUSE_S)
 
     def dedicated_connection(self, key: str = "") -> Blocking:
-        """One outside the pool, for reads that block.
+        """A connection outside the pool, for reads that block.
 
-        Each time that it connects, it is to the `node` that has this key, or else the registry.
+        Each time that it connects, it goes to the server that has this key, or else the registry.
         """
         return self._pool.make(lambda: self._topology.locate([(key,)]))
 

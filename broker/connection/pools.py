@@ -17,7 +17,7 @@ from .resp import Blocking, Exchanger
 from .topology import connection_settings
 
 CONNECT_TIMEOUT_S = 5.0
-#: For any reply. Blocking reads stay well below it.
+#: How long any reply may take. Blocking reads stay well below this.
 REPLY_TIMEOUT_S = 30.0
 
 
@@ -47,6 +47,8 @@ class _Unix(_Located, redis.UnixDomainSocketConnection):
 
 
 class ConnectionPool:
+    """Owns a `RedisClient`'s connections, and keeps the idle ones by server."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
         self._kind: Any = _Unix if address.kind == "unix" else _Tls if address.tls else _Tcp
@@ -82,7 +84,7 @@ class ConnectionPool:
             sockets = [each._get_socket() for each in self._all if each.node == node]
         for connected in filter(None, sockets):
             with contextlib.suppress(OSError):
-                # Its own thread closes it. A TLS socket's `shutdown` is not safe from here.
+                # The socket's own thread closes it. TLS's `shutdown` is not safe from here.
                 socket.socket.shutdown(connected, socket.SHUT_RDWR)
         self._close_idle(node)
 
@@ -97,18 +99,20 @@ class ConnectionPool:
 
 
 class AsyncConnectionPool:
+    """Owns an `AsyncRedisClient`'s connections, and keeps the idle ones by server."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
         self._kind: Any = redis.asyncio.SSLConnection if address.tls else redis.asyncio.Connection
         if address.kind == "unix":
             self._kind = redis.asyncio.UnixDomainSocketConnection
         self._idle: defaultdict[Node, list[Exchanger]] = defaultdict(list)
-        #: With its server, and the connection of redis-py's that it has taken over.
+        #: Each exchanger's server, and the connection of redis-py's that it has taken over.
         self._all: dict[Exchanger, tuple[Node, Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def take(self, node: Node) -> Exchanger | None:
-        """An idle one, if there is any. Hand it to `give_back` or to `discard`."""
+        """An idle exchanger, if there is any. Hand it to `give_back` or to `discard`."""
         while idle := self._idle[node]:
             if (exchanger := idle.pop()).is_open:
                 return exchanger

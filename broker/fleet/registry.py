@@ -38,7 +38,7 @@ def register(broker: RedisClient, configs: Iterable[ModelConfig], *, replace: bo
 
 
 def unregister(broker: RedisClient, names: Collection[str]) -> None:
-    """Their jobs stay queued, and coordinators see to the deadlines."""
+    """These models' jobs stay queued, and coordinators see to the deadlines."""
     if names:
         keys = broker.registry_keys
         broker.run(_UNREGISTER, (keys.models, keys.changes, keys.unregistered), list(names))

@@ -14,14 +14,14 @@ from .routing import Admission, admit_arguments
 #: How often a sender that waits makes sure that Redis still has its calls and its inbox.
 AUDIT_S = 1.0
 
-#: The first is an inbox's life. The second need only outlast the repeats of a call.
+#: A waiting sender's marker lives as long as its inbox. An idle one's outlasts a call's repeats.
 _WAITING_TTL_S, _IDLE_TTL_S = 600, 30
 _REMEMBERED_SEQUENCES = 16384
 _INBOX_GONE = -1
 
 
 class AdmitLog:
-    """One call at a time: `begin`, and then `confirm`, `rewind` or `give_up`."""
+    """Owns one sender's call numbers. Each `begin` ends in `confirm`, `rewind` or `give_up`."""
 
     def __init__(self, name: str, outage_timeout_s: float) -> None:
         self._name, self._idle_ttl_s = name, _IDLE_TTL_S + math.ceil(outage_timeout_s)
@@ -30,11 +30,11 @@ class AdmitLog:
         self._audited_s = self._expires_s = self._next_expires_s = -math.inf
         #: The call that had each sequence's latest request.
         self._sequences: dict[str, int] = {}
-        #: Those that lack a request, or may. Their next one says so.
+        #: The sequences that lack a request, or may. The next request of each says so.
         self._broken: set[str] = set()
 
     def needs_audit(self, now_s: float) -> bool:
-        """If so, make a call even though there is nothing to admit."""
+        """Whether to make a call even though there is nothing to admit."""
         return now_s - self._audited_s >= AUDIT_S
 
     def begin(self, admissions: list[Admission], now_s: float, *, waiting: bool) -> list[Argument]:

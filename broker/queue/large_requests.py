@@ -14,14 +14,14 @@ from .routing import Admission
 
 
 def suits(admissions: Sequence[Admission]) -> bool:
-    """All or none, or some would overtake others. A sequence's place is the script's to choose."""
+    """Whether all are large, or some would overtake. Only the script can place a sequence's."""
     return bool(admissions) and all(
         len(item.payload) >= LARGE_BYTES and "in_sequence" not in item.extras for item in admissions
     )
 
 
 def rehearsal(keys: ModelKeys) -> list[lua.Command]:
-    """Changes nothing, but fails if the server or its ACL would refuse any part."""
+    """Commands that change nothing, but fail if the server would refuse part of a transaction."""
     inside = ("XINFO", "GROUPS", keys.intake), ("XGROUP", "DESTROY", keys.intake, "ahead:")
     return [("MULTI",), *inside, ("DISCARD",), ("MULTI",), ("EXEC",)]
 
@@ -46,7 +46,7 @@ def transaction(
 
 
 def outcome(admissions: Sequence[Admission], executed: list[Any]) -> tuple[Any, list[lua.Command]]:
-    """From the reply to EXEC, the script's. If that is an error, also what undoes the appending."""
+    """The script's part of EXEC's reply; and if that is an error, what undoes the appending."""
     if not isinstance(reply := executed[2 * len(admissions)], Exception):
         return reply, []
     appended = zip(admissions, executed[::2], strict=False)

@@ -1,13 +1,14 @@
 #!lua flags=allow-oom
 -- Cancels a job.
 --
--- ARGV  request key, message, result TTL in ms, and optionally a token that makes it safe to repeat
 -- Returns 1 if this call ended the job.
 -- include: shared jobs
 
-local job, token = job_key(ARGV[1]), ARGV[4] or ''
-if abort_job(ARGV[1], 'cancelled', 'CANCELLED', ARGV[2], ARGV[3]) then
-  redis.call('HSET', job, 'canceller', token)
+local key, message, result_ttl_ms = ARGV[1], ARGV[2], ARGV[3]
+local token = ARGV[4] or ''  -- Names the call, which makes it safe to repeat.
+
+if abort_job(key, 'cancelled', 'CANCELLED', message, result_ttl_ms) then
+  redis.call('HSET', job_key(key), 'canceller', token)
   return 1
 end
-return token ~= '' and redis.call('HGET', job, 'canceller') == token and 1 or 0
+return token ~= '' and redis.call('HGET', job_key(key), 'canceller') == token and 1 or 0

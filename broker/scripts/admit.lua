@@ -2,24 +2,27 @@
 -- Appends requests to their queues, in order, until a limit is reached.
 -- This script lacks allow-oom: a full Redis refuses new work, and still drains the old.
 --
--- ARGV  max requests, max bytes;
---       the sender ('' for none; see ledger.py), the number of this call, that of the last one that
---       it saw succeed, a TTL in s, and what to do with its inbox: 'open', 'check' or '';
---       then for each request: queue; payload, or its size if all have been appended ahead;
---       and '' or a MessagePack map of whichever apply:
---       a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
---       a policy    key, level, rows, max_size, max_rows
---       a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
---                   first request, the queue of starts; lost, if an earlier request of it is missing;
---                   and for an ensemble's step, owned_us (see sequences.lua)
+-- After the arguments that are named below come three for each request: its queue; its payload, or
+-- the payload's size if all have been appended ahead; and '' or a MessagePack map of what applies:
+--   a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
+--   a policy    key, level, rows, max_size, max_rows
+--   a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
+--               first request, the queue of starts; lost, if an earlier request of it is missing;
+--               and for an ensemble's step, owned_us (see sequences.lua)
 -- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
 -- {digest} of the job that exists; or {owned_us} to send again with, for a step that is in doubt.
 -- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
 -- has lost the inbox.
 -- include: shared jobs sequences waiting ahead
 
+local max_requests, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
+-- The sender ('' for none), this call's number, and the last that succeeded: see admit_log.py.
+local sender, call, confirmed = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local ttl_s, inbox_action = ARGV[6], ARGV[7]  -- The action is 'open', 'check' or ''.
+local FIRST_REQUEST = 8
+
 local NONE, INTAKE = {}, TAG .. ':queue'
-local ahead = tonumber(ARGV[9]) and entries_ahead(8) or NONE
+local ahead = tonumber(ARGV[FIRST_REQUEST + 1]) and entries_ahead(FIRST_REQUEST) or NONE
 
 -- Deletes whatever was appended ahead and has not been admitted.
 local function conclude(reply)
@@ -29,31 +32,29 @@ local function conclude(reply)
   return reply
 end
 
-local SENDER, INBOX = ARGV[3] ~= '' and TAG .. ':sender:' .. ARGV[3], TAG .. ':inbox:' .. ARGV[3]
-local call, ttl_s = tonumber(ARGV[4]), ARGV[6]
+local SENDER, INBOX = sender ~= '' and TAG .. ':sender:' .. sender, TAG .. ':inbox:' .. sender
 if SENDER then
   local marker = redis.call('GET', SENDER)
   local last = marker and struct.unpack('d', marker) or 0
   if last >= call then  -- A repeat; or if it is older still, a straggler that nobody waits for.
     redis.call('EXPIRE', SENDER, ttl_s)
     return conclude(cmsgpack.unpack(string.sub(marker, 9)))
-  elseif last < tonumber(ARGV[5]) then
+  elseif last < confirmed then
     return conclude(last)
   end
   -- Nobody reads in this group. It marks the inbox: one that a commit has made anew lacks it.
-  if ARGV[7] == 'open' then
+  if inbox_action == 'open' then
     redis.pcall('XGROUP', 'CREATE', INBOX, 'mark', '$', 'MKSTREAM')
-  elseif ARGV[7] == 'check' and redis.pcall('XGROUP', 'SETID', INBOX, 'mark', '$').err then
+  elseif inbox_action == 'check' and redis.pcall('XGROUP', 'SETID', INBOX, 'mark', '$').err then
     return conclude(-1)
   end
-  if ARGV[7] ~= '' then
+  if inbox_action ~= '' then
     redis.call('EXPIRE', INBOX, ttl_s)
   end
 end
 
 local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
 local requests, bytes = tonumber(held[1]) or 0, tonumber(held[2]) or 0
-local max_requests, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 local verdicts, used, full = {}, {}, false
 
 local function exceeds_policy(item)
@@ -67,7 +68,7 @@ end
 local function store_job(item, queue, entry, size)
   local job = job_key(item.key)
   redis.call('DEL', job)
-  -- Without a queue it cannot be withdrawn: a sequence's consumer must see that it has a gap.
+  -- A job with no queue cannot be withdrawn: a sequence's consumer must see that it has a gap.
   redis.call('HSET', job, 'state', 'queued', 'id', item.id, 'reply', item.reply,
     'digest', item.digest, 'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', size)
   if item.note then
@@ -85,8 +86,9 @@ local function store_job(item, queue, entry, size)
   end
 end
 
-local function admit(i, item)
-  local queue, payload, entry = ARGV[i], ARGV[i + 1], ahead[i]
+local function admit(i)
+  local queue, payload, extras, entry = ARGV[i], ARGV[i + 1], ARGV[i + 2], ahead[i]
+  local item = extras == '' and NONE or cmsgpack.unpack(extras)
   local size = entry and tonumber(payload) or #payload
   local digest = item.digest and redis.call('HGET', job_key(item.key), 'digest')
   if digest then
@@ -130,9 +132,8 @@ local function admit(i, item)
   return entry
 end
 
-for i = 8, #ARGV, 3 do
-  local item = ARGV[i + 2] == '' and NONE or cmsgpack.unpack(ARGV[i + 2])
-  verdicts[#verdicts + 1] = admit(i, item)
+for i = FIRST_REQUEST, #ARGV, 3 do
+  verdicts[#verdicts + 1] = admit(i)
 end
 if next(used) then
   redis.call('HSET', LOAD, 'requests', requests, 'bytes', bytes)

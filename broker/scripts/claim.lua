@@ -1,13 +1,13 @@
 #!lua flags=allow-oom
 -- Takes or keeps a duty that only one process may have.
 --
--- KEYS  the duty
--- ARGV  the process, and for how many ms; 0 gives it up
--- Returns 1 unless it is another's.
+-- Returns 1 unless the duty is another's.
 
-if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then
+local duty, process, hold_ms = KEYS[1], ARGV[1], ARGV[2]  -- 0 ms gives the duty up.
+
+if (redis.call('GET', duty) or process) ~= process then
   return 0
 end
-redis.call('SET', KEYS[1], ARGV[1])
-redis.call('PEXPIRE', KEYS[1], ARGV[2])
+redis.call('SET', duty, process)
+redis.call('PEXPIRE', duty, hold_ms)
 return 1

@@ -1,8 +1,7 @@
 #!lua flags=allow-oom
 -- Deletes a job if it has failed, so that its id can be submitted anew.
---
--- KEYS  the job
 
-if redis.call('HGET', KEYS[1], 'state') == 'failed' then
-  redis.call('DEL', KEYS[1])
+local job = KEYS[1]
+if redis.call('HGET', job, 'state') == 'failed' then
+  redis.call('DEL', job)
 end

@@ -1,11 +1,8 @@
 #!lua flags=allow-oom
 -- What the consumers of a named stream of responses do.
---
--- KEYS  the stream
--- ARGV  an action, the group, and the action's own arguments
 -- include: shared
 
-local stream, group = KEYS[1], ARGV[2]
+local stream, action, group = KEYS[1], ARGV[1], ARGV[2]  -- The action's own arguments follow.
 
 local function is_after(a, b)
   local a_ms, a_number = string.match(a, '(%d+)-(%d+)')
@@ -108,4 +105,4 @@ function actions.sweep(from)
   return #entries > 0 and #groups > 0 and '(' .. entries[#entries][1]
 end
 
-return actions[ARGV[1]](unpack(ARGV, 3))
+return actions[action](unpack(ARGV, 3))

@@ -1,12 +1,12 @@
 #!lua flags=allow-oom
 -- Moves a pending entry into its sequence, for a producer that did not put it there.
 --
--- KEYS  the entry's queue
--- ARGV  entry, sequence, the queue of starts if it is the sequence's first request or else ''
 -- Returns 0 while another consumer has an earlier entry of the intake, which must go first.
 -- include: shared sequences
 
-local queue, entry = KEYS[1], ARGV[1]
+local queue, entry, sequence = KEYS[1], ARGV[1], ARGV[2]
+local starts = ARGV[3] ~= '' and ARGV[3]  -- For a sequence's first request, the queue of starts.
+
 local found = redis.call('XRANGE', queue, entry, entry)[1]
 if not found or not is_pending(queue, entry) then
   return 1
@@ -15,9 +15,9 @@ elseif queue == TAG .. ':queue' and redis.call('XPENDING', queue, GROUP)[2] ~= e
 end
 local fields = as_map(found[2])
 fields.origin, fields.retried = fields.origin or entry, nil
-fields.sequence, fields.starts = ARGV[2], ARGV[3] ~= '' and ARGV[3]
-if fields.starts then
-  note_start(fields.sequence)
+fields.sequence, fields.starts = sequence, starts
+if starts then
+  note_start(sequence)
 end
 enter_sequence(fields)
 redis.call('XACK', queue, GROUP, entry)

@@ -1,19 +1,19 @@
 #!lua flags=allow-oom
 -- Takes an instance's report of the metrics that its model defines.
---
--- KEYS  the model's metrics, the instance's own
--- ARGV  the report's number, the instance's gauges, how many seconds to keep those, the number of
---       families, a field and a description for each, then pairs of a field and an increment
 
-local is_repeat = redis.call('HGET', KEYS[2], 'report') == ARGV[1]
-redis.call('HSET', KEYS[2], 'report', ARGV[1], 'gauges', ARGV[2])
-redis.call('EXPIRE', KEYS[2], ARGV[3])
-local increments = 5 + 2 * ARGV[4]
-for i = 5, increments - 1, 2 do
-  redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1])
+local metrics, instance = KEYS[1], KEYS[2]
+local number, gauges, gauge_ttl_s, families = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+-- A field and a description for each family follow, and then pairs of a field and an increment.
+local first_family, first_increment = 5, 5 + 2 * families
+
+local is_repeat = redis.call('HGET', instance, 'report') == number
+redis.call('HSET', instance, 'report', number, 'gauges', gauges)
+redis.call('EXPIRE', instance, gauge_ttl_s)
+for i = first_family, first_increment - 1, 2 do
+  redis.call('HSET', metrics, ARGV[i], ARGV[i + 1])
 end
 if not is_repeat then
-  for i = increments, #ARGV, 2 do
-    redis.pcall('HINCRBYFLOAT', KEYS[1], ARGV[i], ARGV[i + 1]) -- One overflow spoils no other.
+  for i = first_increment, #ARGV, 2 do
+    redis.pcall('HINCRBYFLOAT', metrics, ARGV[i], ARGV[i + 1]) -- One overflow spoils no other.
   end
 end

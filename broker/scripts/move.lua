@@ -2,7 +2,6 @@
 -- Moves pending entries to another queue. They get new ids, so whoever held them can no longer
 -- commit them, and consumers that are blocked on the other queue wake.
 --
--- KEYS  source, target
 -- ARGV  '', then the entries to move
 --   or  'again', then the entries to move and mark as retried
 --   or  a consumer: some of its entries move, marked as retried. It is deleted once it has none,
@@ -12,6 +11,7 @@
 
 local source, target, consumer = KEYS[1], KEYS[2], ARGV[1]
 local entries = {unpack(ARGV, 2)}
+
 if consumer ~= '' and consumer ~= 'again' then
   for i, pending in ipairs(redis.pcall('XPENDING', source, GROUP, '-', '+', 128, consumer)) do
     entries[i] = pending[1]

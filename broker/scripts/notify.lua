@@ -1,7 +1,6 @@
 #!lua flags=allow-oom
--- Tells a model's consumers something.
---
--- ARGV  kind, text
+-- Sends a notice to a model's consumers.
 -- include: shared
 
-notify(ARGV[1], ARGV[2])
+local kind, text = ARGV[1], ARGV[2]
+notify(kind, text)

@@ -1,10 +1,8 @@
 #!lua
 -- Appends spans to a stream that is capped, and that expires.
---
--- KEYS  the stream
--- ARGV  the spans
 
-for i = 1, #ARGV do
-  redis.call('XADD', KEYS[1], 'MAXLEN', '~', 20000, '*', 'span', ARGV[i])
+local stream, spans = KEYS[1], ARGV
+for _, span in ipairs(spans) do
+  redis.call('XADD', stream, 'MAXLEN', '~', 20000, '*', 'span', span)
 end
-redis.call('EXPIRE', KEYS[1], 300)
+redis.call('EXPIRE', stream, 300)

@@ -1,17 +1,18 @@
 #!lua flags=allow-oom
 -- Publishes model configurations, all at once, so that nobody sees half of an ensemble.
---
--- KEYS  models, changes
--- ARGV  1 to replace existing records or 0 to fill gaps only, then name, record, name, record, ...
+
+local records, changes = KEYS[1], KEYS[2]
+local replaces = ARGV[1] == '1'  -- Or else it only fills gaps. Pairs of a name and a record follow.
 
 local changed = false
 for i = 2, #ARGV, 2 do
-  local stored = redis.call('HGET', KEYS[1], ARGV[i])
-  if not stored or (ARGV[1] == '1' and stored ~= ARGV[i + 1]) then
-    redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1])
+  local name, record = ARGV[i], ARGV[i + 1]
+  local stored = redis.call('HGET', records, name)
+  if not stored or (replaces and stored ~= record) then
+    redis.call('HSET', records, name, record)
     changed = true
   end
 end
 if changed then
-  redis.call('XADD', KEYS[2], 'MAXLEN', 1, '*', 'changed', 1)
+  redis.call('XADD', changes, 'MAXLEN', 1, '*', 'changed', 1)
 end

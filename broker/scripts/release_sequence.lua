@@ -1,16 +1,15 @@
 #!lua flags=allow-oom
 -- An instance gives up a sequence that has been idle for too long.
 --
--- KEYS  the instance's own queue
--- ARGV  sequence
--- Returns 0 if a request of it is on its way to the instance, which must then keep it.
+-- Returns 0 if one of its requests is on the way, and the instance must keep the sequence.
 -- include: shared
 
-local sequence = TAG .. ':sequence:' .. ARGV[1]
+local own_queue, sequence = KEYS[1], TAG .. ':sequence:' .. ARGV[1]
+
 local owner, busy = unpack(redis.call('HMGET', sequence, 'owner', 'busy'))
-if owner == KEYS[1] and busy then
+if owner == own_queue and busy then
   return 0
-elseif owner == KEYS[1] then
+elseif owner == own_queue then
   redis.call('DEL', sequence)
 end
 return 1

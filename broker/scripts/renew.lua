@@ -1,14 +1,13 @@
 #!lua flags=allow-oom
 -- Renews a member's lease, and removes the members whose leases have lapsed.
 --
--- KEYS  members, leases, changes
--- ARGV  member id, its record, lease in ms (0 to leave)
 -- Returns the id of the latest change, which serves as the registry's revision.
 -- include: shared
 
 local members, leases, changes = KEYS[1], KEYS[2], KEYS[3]
-local id, record, now = ARGV[1], ARGV[2], now_ms()
+local id, record, lease_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])  -- With 0 ms, the member leaves.
 
+local now = now_ms()
 local changed = redis.call('HGET', members, id) ~= record
 if changed then
   redis.call('HSET', members, id, record)
@@ -16,8 +15,8 @@ end
 -- A member that is late may have been waiting for Redis, and then so were the others. It leaves
 -- the leases that lapsed in the meantime to the next renewal.
 local due = tonumber(redis.call('ZSCORE', leases, id))
-local lapsed_by = due and ARGV[3] ~= '0' and math.min(now, due - math.floor(ARGV[3] / 2)) or now
-redis.call('ZADD', leases, whole(now + ARGV[3]), id)
+local lapsed_by = due and lease_ms > 0 and math.min(now, due - math.floor(lease_ms / 2)) or now
+redis.call('ZADD', leases, whole(now + lease_ms), id)
 
 for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', whole(lapsed_by))) do
   redis.call('ZREM', leases, lapsed)

@@ -1,14 +1,13 @@
 #!lua flags=allow-oom
 -- Deletes the entries of an inbox that its client has read.
 --
--- KEYS  the inbox
--- ARGV  the entries
--- Returns how many entries it has ever had, if it is now empty; or else nil.
+-- Returns how many entries the inbox has ever had, if it is now empty; or else nil.
 -- include: shared
 
-for _, entry in ipairs(ARGV) do
-  redis.call('XDEL', KEYS[1], entry)
+local inbox, entries = KEYS[1], ARGV
+for _, entry in ipairs(entries) do
+  redis.call('XDEL', inbox, entry)
 end
-if redis.call('XLEN', KEYS[1]) == 0 then
-  return as_map(redis.pcall('XINFO', 'STREAM', KEYS[1]))['entries-added']
+if redis.call('XLEN', inbox) == 0 then
+  return as_map(redis.pcall('XINFO', 'STREAM', inbox))['entries-added']
 end

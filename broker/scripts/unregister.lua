@@ -1,10 +1,8 @@
 #!lua flags=allow-oom
 -- Takes models out of the registry.
---
--- KEYS  models, changes, unregistered
--- ARGV  the names
 
-if redis.call('HDEL', KEYS[1], unpack(ARGV)) > 0 then
-  redis.call('SADD', KEYS[3], unpack(ARGV))
-  redis.call('XADD', KEYS[2], 'MAXLEN', 1, '*', 'changed', 1)
+local models, changes, unregistered, names = KEYS[1], KEYS[2], KEYS[3], ARGV
+if redis.call('HDEL', models, unpack(names)) > 0 then
+  redis.call('SADD', unregistered, unpack(names))
+  redis.call('XADD', changes, 'MAXLEN', 1, '*', 'changed', 1)
 end

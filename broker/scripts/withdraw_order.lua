@@ -1,15 +1,15 @@
 #!lua flags=allow-oom
 -- Takes back an order that has failed, unless another has replaced it meanwhile.
---
--- KEYS  orders, changes
--- ARGV  model, the order's revision, the order to put in its place or ''
 
-local standing = redis.call('HGET', KEYS[1], ARGV[1])
-if standing and cjson.decode(standing).revision == ARGV[2] then
-  if ARGV[3] == '' then
-    redis.call('HDEL', KEYS[1], ARGV[1])
+local wanted, changes = KEYS[1], KEYS[2]
+local model, revision, replacement = ARGV[1], ARGV[2], ARGV[3]  -- The replacement may be ''.
+
+local standing = redis.call('HGET', wanted, model)
+if standing and cjson.decode(standing).revision == revision then
+  if replacement == '' then
+    redis.call('HDEL', wanted, model)
   else
-    redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
+    redis.call('HSET', wanted, model, replacement)
   end
-  redis.call('XADD', KEYS[2], 'MAXLEN', 1, '*', 'changed', 1)
+  redis.call('XADD', changes, 'MAXLEN', 1, '*', 'changed', 1)
 end

@@ -39,7 +39,7 @@ class Family:
     name: str
     description: str
     kind: Kind
-    #: Each one's full Prometheus name, its labels and its value.
+    #: Each sample's full Prometheus name, its labels and its value.
     samples: list[tuple[str, dict[str, str], float]] = field(default_factory=list)
 
 
@@ -116,7 +116,7 @@ class Reporter:
         keys = broker.model_keys(model)
         self._keys = keys.metrics, keys.gauges(instance)
         self._number, self._sent_s = 0, -math.inf
-        #: Kept until Redis has taken it. Its number makes it safe to repeat.
+        #: The report that Redis has yet to take. Its number makes it safe to repeat.
         self._report: list[lua.Argument] | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="metrics", daemon=True)

@@ -18,7 +18,7 @@ _EXPORTERS = "exporters"
 
 
 def record_spans(broker: RedisClient, spans: Sequence[Span], *, with_tensors: bool = False) -> None:
-    """They are dropped if Redis fails or is full: tracing must never hold work up."""
+    """The spans are dropped if Redis fails or is full: tracing must never hold work up."""
     key = _key(broker, spans[0].trace_id if with_tensors else None)
     payloads = [p for p in map(wire.pack, spans) if len(p) <= wire.MAX_MESSAGE_BYTES]
     with contextlib.suppress(redis.RedisError):
@@ -39,7 +39,7 @@ def forget_tensors(broker: RedisClient, trace_id: str) -> None:
 
 
 def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
-    """Each goes to one of the processes that export, at most once."""
+    """Each span goes to one of the processes that export, at most once."""
     key = _key(broker, None)
     read = ("GROUP", _EXPORTERS, "any", "COUNT", 1000, "BLOCK", block_ms, "NOACK")
     try:

@@ -1,4 +1,4 @@
--- The entries that this transaction has appended (see bypass.py), by their queue's place in ARGV.
+-- The entries that this transaction appended (see large_requests.py), by their place in ARGV.
 local function entries_ahead(first)
   local entries, listed = {}, {}
   for i = first, #ARGV, 3 do
