@@ -4,7 +4,7 @@ import contextlib
 import site
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,16 @@ from ..workers.backends.triton import pb_utils
 from ..workers.spec import InstanceSpec
 
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages()]
+
+
+@contextlib.contextmanager
+def without_arguments() -> Iterator[None]:
+    """Hides the test runner's command line from a model that is loading, as an instance does."""
+    arguments, sys.argv = sys.argv, [""]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 class Imports:
@@ -28,7 +38,7 @@ class Imports:
         entries = (path for folder in self._folders for path in Path(folder).glob("*"))
         siblings = {path.name.partition(".")[0] for path in entries if _is_module(path)}
         siblings.add(spec.directory.name)
-        self._names = {name for name in siblings if not _is_library(name)} | {pb_utils.NAME}
+        self._names = {name for name in siblings if not _is_library(name)} | {*pb_utils.MODULES}
         self._modules: dict[str, ModuleType] = {}
         self._path: list[str] = []
         #: The process's own modules and path, as they were when this turn began.
@@ -65,7 +75,8 @@ class Imports:
                 and (self._has_name(name) or self._has_file(module))
             }
             sys.modules.update({name: m for name, m in before.items() if self._has_name(name)})
-            self._path = [p for p in sys.path if p not in self._path_before and self._has_path(p)]
+            added = [path for path in sys.path if path not in self._path_before]
+            self._path = [p for p in added if p == pb_utils.FOLDER or self._has_path(p)]
             sys.path[:] = [path for path in dict.fromkeys(sys.path) if path not in self._path]
 
     def find_spec(
@@ -73,7 +84,7 @@ class Imports:
     ) -> ModuleSpec | None:
         """Finds the model's modules ahead of the test's own, which a server would not see."""
         is_ours = path is None and name in self._names
-        return PathFinder.find_spec(name, self._folders) if is_ours else None
+        return PathFinder.find_spec(name, [pb_utils.FOLDER, *self._folders]) if is_ours else None
 
     def _has_name(self, name: str) -> bool:
         return name.partition(".")[0] in self._names

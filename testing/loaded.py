@@ -22,11 +22,12 @@ from ..workers.scheduling.task import Task
 from ..workers.spec import InstanceSpec
 from ..workers.supervisor.placement import place_instances
 from .bench import Bench
-from .imports import Imports
+from .imports import Imports, without_arguments
 from .peers import Function, Listed, Peers, outside_event_loop, read
 from .streaming import Streamer
 
 
+@without_arguments()
 def load(
     directory: str | os.PathLike[str],
     *,

@@ -10,7 +10,7 @@ from types import ModuleType
 from ...core.errors import ConfigError
 
 
-def import_model(file: Path, model_directory: Path, pb_utils: ModuleType) -> ModuleType:
+def import_model(file: Path, model_directory: Path) -> ModuleType:
     """`1/model.py` becomes the module `1.model`, which is what makes relative imports work.
 
     Its folder and the model's go at the end of the path, so that a file which happens to share
@@ -18,8 +18,8 @@ def import_model(file: Path, model_directory: Path, pb_utils: ModuleType) -> Mod
     """
     if file.suffix != ".py" or "." in file.stem:
         raise ConfigError(f"{file} cannot be imported; it needs a name such as model.py")
-    sys.modules[pb_utils.__name__] = pb_utils
-    sys.path += [str(file.parent), str(model_directory)]
+    # A spawned child finds the package by its name, so the folder above it is on the path too.
+    sys.path += map(str, dict.fromkeys([file.parent, file.parent.parent, model_directory]))
     # Found by its place and not by its name, which anything earlier on the path could have too.
     found = importlib.machinery.PathFinder.find_spec(file.parent.name, [str(file.parent.parent)])
     if found is None or not file.exists():

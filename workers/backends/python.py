@@ -1,6 +1,5 @@
 """Imports a `model.py`, and finds out which of the two styles it is written in."""
 
-from types import ModuleType
 from typing import Any
 
 from ...core.config import Document
@@ -13,12 +12,12 @@ from .importing import import_model
 from .native import NativeBackend
 from .triton.auto_config import completed_by
 from .triton.backend import TritonBackend
-from .triton.pb_utils import module_for
-from .triton.runtime import Runtime
+from .triton.pb_utils import import_for
 
 
 def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any, Any]:
-    module, pb_utils = _import(spec, caller)
+    pb_utils = import_for(spec, caller)
+    module = import_model(spec.model_file, spec.model_directory)
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonBackend(spec, triton_class, pb_utils)
 
@@ -45,10 +44,6 @@ def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any,
 
 
 def completed_by_model(spec: InstanceSpec) -> Document:
-    module, _ = _import(spec, ModelCaller())
+    import_for(spec, ModelCaller())
+    module = import_model(spec.model_file, spec.model_directory)
     return completed_by(getattr(module, "TritonPythonModel", None), spec.config.document)
-
-
-def _import(spec: InstanceSpec, caller: ModelCaller) -> tuple[ModuleType, ModuleType]:
-    pb_utils = module_for(Runtime(spec, caller))
-    return import_model(spec.model_file, spec.model_directory, pb_utils), pb_utils

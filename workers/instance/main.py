@@ -28,10 +28,16 @@ from .warmup import warm_up
 log = logging.getLogger("batchline.workers.instance")
 
 
-def main(descriptor: int) -> int:
+def join_supervisor(descriptor: int) -> ControlChannel:
+    """Make this process fit for a model's code, and return its channel to the supervisor."""
     leave_stopping_to_parent()
     os.set_inheritable(descriptor, False)
-    control = ControlChannel(descriptor)
+    sys.argv = [""]  # As in Triton. A model's argparse must not take our arguments for its own.
+    return ControlChannel(descriptor)
+
+
+def main(descriptor: int) -> int:
+    control = join_supervisor(descriptor)
     if (message := control.receive(block=True)) is None:
         return 1
     name, url, fields = message[1]

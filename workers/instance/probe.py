@@ -1,20 +1,16 @@
 """The short-lived process that asks a model for its configuration. It is killed once it answers."""
 
 import json
-import os
 import sys
 
 from ...processes.logs import configure_logging
-from ...processes.signals import leave_stopping_to_parent
 from ..backends import complete_config
-from ..spec import ControlChannel, InstanceSpec
-from .main import describe_failure
+from ..spec import InstanceSpec
+from .main import describe_failure, join_supervisor
 
 
 def main(descriptor: int) -> None:
-    leave_stopping_to_parent()
-    os.set_inheritable(descriptor, False)
-    control = ControlChannel(descriptor)
+    control = join_supervisor(descriptor)
     if (message := control.receive(block=True)) is None:
         return
     spec = InstanceSpec.from_fields(message[1])

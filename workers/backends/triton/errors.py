@@ -1,6 +1,7 @@
 """Triton's errors, and what each is among ours."""
 
 from ....core import errors
+from .text import as_text
 
 
 class TritonModelException(Exception):
@@ -15,7 +16,7 @@ class TritonError:
     UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = range(4, 8)
 
     def __init__(self, message: str, code: int = INTERNAL) -> None:
-        self._message, self._code = str(message), code
+        self._message, self._code = str(as_text(message)), code
 
     def message(self) -> str:
         return self._message

@@ -3,6 +3,8 @@
 import enum
 import logging
 
+from .text import as_text
+
 _log = logging.getLogger("batchline.model")
 
 
@@ -17,20 +19,20 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: int = LogLevel.INFO) -> None:
-        _log.log(level, "%s", message)
+        _log.log(level, "%s", as_text(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
-        _log.debug("%s", message)
+        _log.debug("%s", as_text(message))
 
     @staticmethod
     def log_info(message: str) -> None:
-        _log.info("%s", message)
+        _log.info("%s", as_text(message))
 
     @staticmethod
     def log_warn(message: str) -> None:
-        _log.warning("%s", message)
+        _log.warning("%s", as_text(message))
 
     @staticmethod
     def log_error(message: str) -> None:
-        _log.error("%s", message)
+        _log.error("%s", as_text(message))

@@ -10,6 +10,7 @@ from ....broker.telemetry.model_metrics import Kind, Labels, Meter, Series
 from ....core.names import brief
 from .errors import TritonModelException
 from .runtime import Runtime
+from .text import as_text
 
 _NAME = re.compile(r"(?!__)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
@@ -26,7 +27,7 @@ class MetricFamily:
     _runtime: ClassVar[Runtime]
 
     def __init__(self, name: str, description: str, kind: Kind) -> None:
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not (isinstance(name := as_text(name), str) and _NAME.fullmatch(name)):
             raise TritonModelException(f"{brief(name)} is not a name that Prometheus allows")
         if kind not in (self.COUNTER, self.GAUGE, self.HISTOGRAM):
             raise TritonModelException(
@@ -40,7 +41,7 @@ class MetricFamily:
 
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None
-    ) -> "_Metric":
+    ) -> "Metric":
         if (buckets is not None) != (self._kind == self.HISTOGRAM):
             raise TritonModelException(
                 f"{self._name}: a histogram, and nothing else, needs buckets"
@@ -55,10 +56,10 @@ class MetricFamily:
             bounds.append(math.inf)
         if not all(low < high for low, high in itertools.pairwise(bounds)):
             raise TritonModelException(f"{self._name}: buckets must rise, unlike {brief(buckets)}")
-        return _Metric(self._meter, self._kind, Series(self._name, pairs), bounds)
+        return Metric(self._meter, self._kind, Series(self._name, pairs), bounds)
 
 
-class _Metric:
+class Metric:
     """One series of a family, or a histogram's set of them."""
 
     def __init__(self, meter: Meter, kind: Kind, series: Series, bounds: list[float]) -> None:
@@ -97,4 +98,4 @@ class _Metric:
 
 def _text(value: object) -> str:
     """The value's text without lone surrogates, one of which would spoil the metrics page."""
-    return str(value).encode(errors="replace").decode()
+    return str(as_text(value)).encode(errors="replace").decode()

@@ -1,15 +1,20 @@
 """What a Triton-style model imports as `triton_python_backend_utils`. The names are Triton's."""
 
+import importlib
 import inspect
 import json
 import struct
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ....core.errors import BatchlineError
+from ...bls.caller import ModelCaller
+from ...spec import InstanceSpec
 from . import requests, senders, tensors
 from .auto_config import AutoCompleteConfig
 from .errors import TritonError, TritonModelException
@@ -19,8 +24,11 @@ from .requests import InferenceRequest, InferenceTrace, PreferredMemory
 from .responses import InferenceResponse
 from .runtime import Runtime
 from .tensors import TritonTensor
+from .text import as_text
 
-NAME = "triton_python_backend_utils"
+#: The modules that a model may import, and the folder that holds them.
+MODULES = ("triton_python_backend_utils", "c_python_backend_utils")
+FOLDER = str(Path(__file__).with_name("importable"))
 
 
 def _shown_as(name: str, original: type) -> Any:
@@ -37,14 +45,27 @@ Tensor = _shown_as("Tensor", TritonTensor)
 ModelConfig = _shown_as("ModelConfig", AutoCompleteConfig)
 
 
-def module_for(runtime: Runtime) -> ModuleType:
+def import_for(spec: InstanceSpec, caller: ModelCaller) -> ModuleType:
     """Each model has a module of its own, since a unit test may load several models."""
+    if FOLDER not in sys.path:
+        sys.path.insert(0, FOLDER)
+    for name in MODULES:
+        sys.modules.pop(name, None)
+    module = importlib.import_module(MODULES[0])
+    runtime: Runtime = module.InferenceRequest._runtime
+    runtime.spec, runtime.caller = spec, caller
+    return module
+
+
+def new_names() -> dict[str, Any]:
+    """The contents of one `triton_python_backend_utils`, with a `Runtime` of their own."""
+    runtime = Runtime()
 
     def get_model_dir() -> str:
-        return str(runtime.spec.directory)
+        return str(runtime.model().directory)
 
     def is_model_ready(model_name: str, model_version: str | int = "") -> bool:
-        version = str(model_version)
+        model_name, version = as_text(model_name), str(as_text(model_version))
         if not (version in ("", "-1") or version.isdecimal()):
             raise TritonModelException(f"model_version must be a number, not {version!r}")
         try:
@@ -58,12 +79,10 @@ def module_for(runtime: Runtime) -> ModuleType:
         return type(base.__name__, (base,), {"__slots__": (), "_runtime": runtime})
 
     own = bound(InferenceRequest), bound(MetricFamily), get_model_dir, is_model_ready
-    module = ModuleType(NAME, __doc__)
-    vars(module).update({value.__name__: value for value in (*_SHARED, *own)})
+    names = {value.__name__: value for value in (*_SHARED, *own)}
     for source in (requests, senders, tensors):
-        vars(module).update({n: v for n, v in vars(source).items() if n.startswith("TRITON")})
-    vars(module).update(json=json, np=np, struct=struct)  # `import *` brings these in Triton.
-    return module
+        names |= {name: value for name, value in vars(source).items() if name.startswith("TRITON")}
+    return names | {"json": json, "np": np, "struct": struct}  # `import *` brings these in Triton.
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> TritonTensor | None:
@@ -89,11 +108,11 @@ def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) ->
 
 
 def load_model(model_name: str, config: str = "", files: object = None) -> None:
-    raise TritonModelException(_NO_CONTROL.format("load", model_name))
+    raise TritonModelException(_NO_CONTROL.format("load", as_text(model_name)))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    raise TritonModelException(_NO_CONTROL.format("unload", model_name))
+    raise TritonModelException(_NO_CONTROL.format("unload", as_text(model_name)))
 
 
 _NO_CONTROL = (

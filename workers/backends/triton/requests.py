@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -20,6 +20,7 @@ from .responses import InferenceResponse, ResponseIterator, as_parameters
 from .runtime import Runtime
 from .senders import ResponseSender, SingleSender, StreamSender
 from .tensors import TritonTensor, check_tensors
+from .text import as_text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 1, 2
@@ -71,10 +72,13 @@ class InferenceRequest:
         self._inputs = {tensor._name: tensor for tensor in inputs}
         if len(self._inputs) < len(inputs):
             raise TritonModelException(f"inputs repeats a name: {[t._name for t in inputs]}")
+        model_name, outputs = as_text(model_name), as_text(requested_output_names)
+        if isinstance(outputs, Iterable) and not isinstance(outputs, str):
+            outputs = tuple(map(as_text, outputs))
         options = {
-            "request_id": request_id,
-            "sequence_id": correlation_id or None,
-            "outputs": requested_output_names,
+            "request_id": as_text(request_id),
+            "sequence_id": as_text(correlation_id) or None,
+            "outputs": outputs,
             "version": None if model_version == -1 else model_version,
             "queue_timeout": timeout / 1e6 or None,
             "parameters": as_parameters(parameters or {}),

@@ -14,6 +14,7 @@ from ....core.tensor import to_array
 from ...bls.caller import Replies
 from .errors import TritonError, TritonModelException, to_triton
 from .tensors import TritonTensor
+from .text import as_text
 
 
 class InferenceResponse:
@@ -29,7 +30,7 @@ class InferenceResponse:
     ) -> None:
         self._tensors = list(output_tensors or ())
         self._error = (
-            error if error is None or isinstance(error, TritonError) else TritonError(str(error))
+            error if error is None or isinstance(error, TritonError) else TritonError(error)
         )
         self._parameters = None if parameters is None else as_parameters(parameters)
 
@@ -101,10 +102,9 @@ class ResponseIterator:
 
 def as_parameters(parameters: Mapping[str, Any] | str) -> dict[str, Any]:
     """JSON is taken too, so that what `parameters()` returns can be passed on."""
-    decoded: object = parameters
-    if isinstance(parameters, str):
+    if isinstance(decoded := as_text(parameters), str):
         try:
-            decoded = json.loads(parameters or "{}")
+            decoded = json.loads(decoded or "{}")
         except ValueError:
             decoded = None
     if not isinstance(decoded, Mapping):

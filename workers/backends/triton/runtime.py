@@ -16,8 +16,10 @@ from .errors import TritonModelException
 class Runtime:
     """One model's way to other models, and the requests that it is running."""
 
-    def __init__(self, spec: InstanceSpec, caller: ModelCaller) -> None:
-        self.spec, self.caller = spec, caller
+    def __init__(self) -> None:
+        #: None in a process that the model has spawned.
+        self.spec: InstanceSpec | None = None
+        self.caller = ModelCaller()
         #: Makes the array of an input.
         self.to_array: Callable[[Tensor], Array] = to_array
         #: Told of every call to another model. None until `initialize` has returned.
@@ -30,6 +32,13 @@ class Runtime:
             weakref.WeakValueDictionary()
         )
 
+    def model(self) -> InstanceSpec:
+        if self.spec is None:
+            raise TritonModelException(
+                "this works only in the model's own process, not in one that it has started"
+            )
+        return self.spec
+
     @contextlib.contextmanager
     def serving(self, streams: Sequence[ResponseStream]) -> Iterator[None]:
         self._streams.update({id(stream): stream for stream in streams})
@@ -41,12 +50,13 @@ class Runtime:
 
     def begin_call(self, traced: Task | None) -> tuple[Task, ...]:
         """The requests that a call made here and now may be for."""
+        decoupled = self.model().config.decoupled
         if self.on_call is None:
             raise TritonModelException(
                 "a model can call others only once it has loaded; call from execute"
             )
         self.on_call()
-        if not self.spec.config.decoupled:
+        if not decoupled:
             return tuple([task for task in self.batch if not task.filler])
         if own := self._own.get():
             return tuple([s.task for s in own if not s.closed or s.task.cancelled])

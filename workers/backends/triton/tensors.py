@@ -9,6 +9,7 @@ from ....core.tensor import Array, Tensor, _spans, from_array
 from ...devices.base import Device
 from . import dlpack
 from .errors import TritonModelException
+from .text import as_text
 
 #: In the order of `TRITONSERVER_DataType`, which counts from 1.
 _NUMBERED = (
@@ -27,15 +28,15 @@ class TritonTensor:
 
     __slots__ = ("_array", "_name")
 
-    def __init__(self, name: str, numpy_array: Array) -> None:
-        self._name = name
+    def __init__(self, name: str | bytes, numpy_array: Array) -> None:
+        self._name: str = name if type(name) is str else as_text(name)
         # A copy, so that a model may fill one buffer again and again while it answers a batch.
         self._array = np.array(numpy_array, order="C")
 
     @classmethod
-    def from_dlpack(cls, name: str, dlpack_tensor: Any) -> Self:
+    def from_dlpack(cls, name: str | bytes, dlpack_tensor: Any) -> Self:
         """Shares the memory of a capsule, or of an object that has `__dlpack__`."""
-        return cls._around(name, dlpack.from_dlpack(dlpack_tensor))
+        return cls._around(as_text(name), dlpack.from_dlpack(dlpack_tensor))
 
     @classmethod
     def _around(cls, name: str, array: Array) -> Self:

@@ -1,0 +1,1 @@
+"""Triton's modules. This folder goes on `sys.path`, which a model's spawned children inherit."""
