@@ -7,7 +7,7 @@ spec:
   maxReplicaCount: 8
   pollingInterval: 5
   cooldownPeriod: 300
-  # While Prometheus is away, no model may be left asleep.
+  # While Prometheus is away, no model may be left asleep. Waking one from zero needs KEDA 2.19.
   fallback: {failureThreshold: 3, replicas: 2}
   triggers:
     # A pod for each 64 requests. A model with no figure is not registered, so that nobody can
