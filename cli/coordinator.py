@@ -11,6 +11,7 @@ from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
+from ..processes.open_files import raise_file_limit
 from ..processes.signals import Signals
 from ..transport.hub import Hub
 
@@ -25,6 +26,7 @@ def run_coordinator(
     drain_timeout_s: float,
 ) -> None:
     configure_logging("coordinator")
+    raise_file_limit()
     signals = Signals()
     signals.limit_drain(drain_timeout_s)
     broker = RedisClient(address)

@@ -13,6 +13,7 @@ from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
 from ..core.errors import ConfigError
 from ..monitoring.scraper import CONTENT_TYPE, Scraper
+from ..processes.open_files import MAX_SILENCE_S
 from ..processes.signals import Signals
 from .access import Access
 from .admin import Admin
@@ -23,6 +24,7 @@ from .http.bodies import Limits
 from .http.fast_lane import FastLane
 from .http.inference import InferenceRoutes
 from .http.jobs import JobRoutes
+from .http.silent import SilentConnection
 from .inference import Inference
 from .registry_cache import RegistryCache
 from .waits import Waits
@@ -64,11 +66,13 @@ class Gateway:
         }
         self._lane = FastLane(inference, settings.access, settings.limits, self._aiohttps_protocol)
         self._listeners: list[asyncio.Server] = []
+        self._silent: set[asyncio.Transport] = set()
         self._grpc = grpc.aio.server(
             handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
             options=[
                 ("grpc.max_receive_message_length", settings.limits.request_bytes),
                 ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+                ("grpc.server_handshake_timeout_ms", round(MAX_SILENCE_S * 1000)),
             ],
         )
 
@@ -105,11 +109,8 @@ class Gateway:
         )
 
     async def _listen(self, protocol: str) -> str:
-        host, port, access = (
-            self._settings.host,
-            self._settings.ports[protocol],
-            self._settings.access,
-        )
+        settings = self._settings
+        host, port, access = settings.host, settings.ports[protocol], settings.access
         name = f"[{host}]" if ":" in host else host
         tls = access.tls_context()
         try:
@@ -117,11 +118,16 @@ class Gateway:
                 await runner.setup()
                 assert runner.server is not None
                 factory = self._lane if protocol == "http" else runner.server
-                loop = asyncio.get_running_loop()
-                self._listeners.append(
-                    await loop.create_server(factory, host, port, ssl=tls, backlog=1024)
+                listener = await asyncio.get_running_loop().create_server(
+                    lambda: SilentConnection(factory, self._silent),
+                    host,
+                    port,
+                    backlog=1024,
+                    ssl=tls,
+                    ssl_handshake_timeout=MAX_SILENCE_S if tls else None,
                 )
-                return f"{name}:{self._listeners[-1].sockets[0].getsockname()[1]}"
+                self._listeners.append(listener)
+                return f"{name}:{listener.sockets[0].getsockname()[1]}"
             if access.certificate and access.key:
                 pair = (access.key.read_bytes(), access.certificate.read_bytes())
                 port = self._grpc.add_secure_port(
@@ -142,6 +148,8 @@ class Gateway:
         self._waits.end_all()
         for listener in self._listeners:
             listener.close()
+        for transport in list(self._silent):
+            transport.abort()
         timeout_s = self._settings.drain_timeout_s
         closing = asyncio.gather(
             self._grpc.stop(timeout_s),

@@ -1,14 +1,24 @@
 """The metrics port of a worker or a coordinator, which also answers their probes."""
 
 import contextlib
+import logging
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 from ..broker.connection.client import RedisClient, RedisError
 from ..core.errors import ConfigError
+from ..processes.open_files import MAX_SILENCE_S
 from .scraper import CONTENT_TYPE, Scraper
+
+log = logging.getLogger(__name__)
+
+#: Each connection takes a thread and an open file, and the role needs files for its own work.
+_MAX_SILENT = 64
+_WARNING_INTERVAL_S = 60.0
 
 
 @contextlib.contextmanager
@@ -33,27 +43,8 @@ def open_metrics_port(
             (200, "") if path in ("/v2/health/live", "/v2/health/ready") else (404, "not found\n")
         )
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            status, text = answer(self.path.partition("?")[0])
-            body = text.encode()
-            with contextlib.suppress(ConnectionError):
-                self.send_response(status)
-                self.send_header("Content-Type", CONTENT_TYPE)
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
     try:
-        server = Server((host, port), Handler)
+        server = _MetricsServer(host, port, answer)
     except OSError as error:
         raise ConfigError(
             f"cannot listen on {host}:{port}: {error.strerror}; choose another --metrics-port"
@@ -61,3 +52,54 @@ def open_metrics_port(
     threading.Thread(target=server.serve_forever, args=(1.0,), name="metrics", daemon=True).start()
     with contextlib.closing(scraper):
         yield [f"metrics {host}:{server.server_port}"]
+
+
+class _MetricsServer(ThreadingHTTPServer):
+    """Gives each connection a thread, and closes the oldest if too many have sent no request."""
+
+    request_queue_size = 1024
+
+    def __init__(self, host: str, port: int, answer: Callable[[str], tuple[int, str]]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _MetricsHandler)
+        self.answer = answer
+        #: The connections that have sent no request yet, oldest first.
+        self.silent: dict[socket.socket, None] = {}
+        self._warning_due_s = 0.0
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self.silent[request] = None
+        for oldest in list(self.silent)[:-_MAX_SILENT]:
+            self.silent.pop(oldest, None)
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+            if time.monotonic() >= self._warning_due_s:
+                self._warning_due_s = time.monotonic() + _WARNING_INTERVAL_S
+                log.warning("closing the metrics port's idle connections beyond %d", _MAX_SILENT)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self.silent.pop(request, None)
+        super().close_request(request)
+
+
+class _MetricsHandler(BaseHTTPRequestHandler):
+    server: _MetricsServer
+    timeout = MAX_SILENCE_S
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        self.server.silent.pop(self.request, None)
+        status, text = self.server.answer(self.path.partition("?")[0])
+        body = text.encode()
+        self.send_response(status)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object) -> None:
+        pass

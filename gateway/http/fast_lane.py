@@ -20,6 +20,7 @@ from ..inference import Inference
 from ..json_values import dump
 from . import infer_codec
 from .bodies import JSON_SIZE_HEADER, Limits
+from .silent import hand_over
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +155,8 @@ class _Connection(asyncio.Protocol):
             and head.body_size <= lane.max_body_bytes
             and lane.access.admits(head.authorization)
         ):
-            self._hand_over()
+            self._leave()
+            hand_over(self._transport, lane.fallback(), unread)
         elif len(unread) >= (stop := end + 4 + head.body_size):
             self._unread, self._was_used = unread[stop:], True
             self._task = self._loop.create_task(self._answer(head, unread[end + 4 : stop]))
@@ -178,13 +180,6 @@ class _Connection(asyncio.Protocol):
             self._transport.close()
         elif (self._unread or self._is_paused) and not self._is_backed_up:
             self._go_on()
-
-    def _hand_over(self) -> None:
-        self._leave()
-        protocol = self._lane.fallback()
-        self._transport.set_protocol(protocol)
-        protocol.connection_made(self._transport)
-        protocol.data_received(self._unread)
 
     def _leave(self) -> None:
         self._lane.connections.discard(self)
