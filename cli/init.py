@@ -12,7 +12,8 @@ _STARTER = Path(__file__).parent / "starter"
 def write_starter(directory: Path) -> str:
     """Returns what to tell the user."""
     try:
-        if directory.exists() and any(not p.name.startswith(".") for p in directory.iterdir()):
+        names = [path.name for path in directory.iterdir()] if directory.exists() else []
+        if any(not name.startswith(".") and name != "lost+found" for name in names):
             raise ConfigError(f"{directory} is not empty; choose a new folder")
         for source in _STARTER.rglob("*"):
             if source.is_file() and "__pycache__" not in source.parts:

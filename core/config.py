@@ -23,6 +23,8 @@ DEFAULT_RESULT_TTL_S = 3600.0
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
+    """One input or output, as callers see it and as the model does."""
+
     name: str
     datatype: str
     #: What callers send or get, without the batch dimension.
@@ -88,7 +90,7 @@ class ModelConfig:
 
     def __init__(self, document: Document, versions: tuple[int, ...]) -> None:
         self.document = document
-        #: In rising order.
+        #: The versions that are served, in rising order.
         self.versions = versions
         self.name: str = document["name"]
         self.backend: str = document["backend"]
@@ -115,12 +117,12 @@ class ModelConfig:
         self.queueing = Queueing.from_document(document)
         self.sequencing = Sequencing.from_document(document)
         derived = document.get("derived", {})
-        #: It keeps state for each sequence, or one of its steps does.
+        #: The model keeps state for each sequence, or one of its steps does.
         self.stateful: bool = self.sequencing is not None or derived.get("stateful", False)
         self.decoupled: bool = document.get("model_transaction_policy", {}).get("decoupled", False)
         #: The configuration says `max_batch_size: 0` outright, so completing it must keep that.
         self.never_batches: bool = derived.get("never_batches", False)
-        #: Set if responses are cached. It changes whenever they might.
+        #: Set if responses are cached, to a digest that changes whenever they might.
         self.fingerprint: str | None = derived.get("fingerprint")
         #: For each output that has a label file, its lines. An ensemble has its steps'.
         self.labels: dict[str, list[str]] = derived.get("labels", {})

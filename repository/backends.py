@@ -28,7 +28,7 @@ LIBRARIES = {"onnxruntime": ("onnxruntime", "onnx"), "pytorch": ("torch", "torch
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:
-    """Those that other packages offer. It scans every distribution, so built-in ones skip it."""
+    """Other packages' backends. This scans every distribution, so built-in ones skip it."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}

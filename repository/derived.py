@@ -1,8 +1,11 @@
 """What follows for a model from its files, and for an ensemble from its steps."""
 
+import contextlib
 import functools
 import hashlib
+import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.config import Document, ModelConfig
@@ -37,13 +40,33 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
         config = models[name]
         parts = [json.dumps([config.document, config.versions])]
         parts += [fingerprint(step.model) for step in config.steps]
-        for path in sorted((root / name).rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                with path.open("rb") as file:
-                    parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+        parts += _digests(root / name)
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:32]
 
     return {name: complete(name) for name in models}
+
+
+def _digests(directory: Path) -> Iterator[str]:
+    """Of the files below a folder, in order of name, through any links.
+
+    A folder that is met again gives the number of its first visit. So loops end, and a link that
+    is moved between two folders that are both here still changes the result.
+    """
+    visits = dict.fromkeys([*directory.parents, *directory.resolve().parents], 0)
+    waiting, numbers = [directory], itertools.count(1)
+    while waiting:
+        path = waiting.pop()
+        # What cannot be read here, such as lost+found, the model cannot read either.
+        with contextlib.suppress(PermissionError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    yield hashlib.file_digest(file, "sha256").hexdigest()
+            elif path.is_dir() and path.name != "__pycache__":
+                if (real := path.resolve()) in visits:
+                    yield f"<{visits[real]}>"
+                else:
+                    visits[real] = next(numbers)
+                    waiting += sorted(path.iterdir(), reverse=True)
 
 
 def _labels_of_steps(ensemble: ModelConfig, models: list[ModelConfig]) -> dict[str, list[str]]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +13,66 @@ from google.protobuf import text_format
 
 from ..core.config import Document
 from ..core.names import brief
-from . import schema
-from .findings import FileFault, Place
+from . import authorship, schema
+from .findings import FileFault, Findings, Place
 from .locations import locate_in
 from .syntax import pbtxt_fault, yaml_fault
+from .text_files import DAMAGED, WINDOWS_1252, encoding_of, open_text
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
-
-_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+_MISNAMED = "config.yml"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 def has_configuration(directory: Path) -> bool:
     return (directory / PBTXT).exists() or (directory / YAML).exists()
 
 
-def read_document(directory: Path) -> Document:
-    """All defaults, if there is neither file. Raises `ValueError`."""
-    pbtxt_path, yaml_path = directory / PBTXT, directory / YAML
-    if (misnamed := directory / "config.yml").exists():
-        raise FileFault(f"{misnamed.name} would not be read; rename it to {YAML}", Place(misnamed))
+def read_texts(directory: Path, findings: Findings) -> dict[Path, str]:
+    """The configuration's files, each overriding the one before. Raises `ValueError`."""
+    texts: dict[Path, str] = {}
+    beside_pbtxt = (directory / PBTXT).exists()
+    for path in filter(Path.exists, (directory / name for name in (PBTXT, YAML, _MISNAMED))):
+        text = _read_text(path, findings)
+        if path.name == PBTXT or _takes_yaml(path, _parsable(text), beside_pbtxt, findings):
+            texts[path] = text
+    return texts
 
+
+def _takes_yaml(path: Path, text: str, beside_pbtxt: bool, findings: Findings) -> bool:
+    keys = authorship.top_level_keys(text)
+    if not authorship.is_ours(keys, beside_pbtxt=beside_pbtxt):
+        verdict = f"{path.name} is taken for the model's own file"
+        if doubtful := authorship.like_fields(keys):
+            findings.warn(
+                Place(path),
+                f"{verdict}, so {', '.join(map(brief, doubtful))} in it set nothing here; "
+                "if it is meant for Batchline, add the line `batchline:` to it",
+            )
+        else:
+            findings.note(Place(path), f"{verdict}, since it has none of Batchline's fields")
+        return False
+    if path.name == _MISNAMED and keys:
+        raise FileFault(f"{path.name} would not be read; rename it to {YAML}", Place(path))
+    if beside_pbtxt and keys:
+        findings.note(Place(path), f"{YAML} is taken for Batchline's, and overrides {PBTXT}")
+    return path.name == YAML
+
+
+def parse_texts(texts: Mapping[Path, str]) -> Document:
+    """All defaults, if there are none. Raises `ValueError`."""
     message, ours = schema.ModelConfigProto(), None
-    if pbtxt_path.exists():
-        with _blaming(pbtxt_path):
-            text_format.Parse(_text(pbtxt_path), message)
-    if yaml_path.exists():
-        with _blaming(yaml_path):
-            values = yaml.load(_text(yaml_path), _Loader) or {}
-            if isinstance(values, dict):
-                ours = values.pop("batchline", None)
-            schema.override(message, values)
+    for path, text in texts.items():
+        with _blaming(path, parsable := _parsable(text)):
+            if path.name == PBTXT:
+                text_format.Parse(parsable, message)
+            else:
+                values = yaml.load(parsable, _YamlLoader) or {}
+                if isinstance(values, dict):
+                    ours = values.pop("batchline", None)
+                schema.override(message, values)
     document = schema.to_document(message)
-    if _UNDECODED in repr(document):
+    if any(DAMAGED in text for text in texts.values()) and _REPLACEMENT in repr(document):
         raise ValueError("a value in the configuration is not UTF-8; save the file as UTF-8")
     return document if ours is None else document | {"batchline": ours}
 
@@ -58,55 +88,62 @@ def parse_override(text: str) -> Document:
     return schema.spelled_out(values)
 
 
-def read_labels(directory: Path, filename: str) -> list[str]:
+def read_labels(directory: Path, filename: str, findings: Findings) -> list[str]:
     """One label for each line. Raises `ValueError` or `OSError`."""
-    path = directory / filename
-    if not path.resolve().is_relative_to(directory.resolve()):
+    # Links are not resolved: a mounted volume's files may all be links to somewhere else.
+    inside = Path(os.path.relpath(directory / filename, directory))
+    if ".." in inside.parts:
         raise ValueError(f"label_filename {brief(filename)} leaves the model's folder")
-    if not path.is_file():
+    if not (path := directory / inside).is_file():
         raise FileNotFoundError(f"the label file {path} is missing")
-    labels = _text(path).split("\n")
+    labels = _read_text(path, findings, has_comments=False).split("\n")
     while labels and not labels[-1].strip():
         labels.pop()
     for line, label in enumerate(labels, start=1):
-        if _UNDECODED in label:
+        if DAMAGED in label:
             raise FileFault("a label is not UTF-8; save the file as UTF-8", Place(path, line))
     return labels
 
 
-def locate(directory: Path, field: str) -> Place | None:
+def locate(texts: Mapping[Path, str], field: str) -> Place | None:
     """Where a field is set, or else the nearest section around it, or else just the file."""
-    paths = [path for path in (directory / YAML, directory / PBTXT) if path.is_file()]
     found = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            depth, line = locate_in(_text(path), field, is_yaml=path.name == YAML)
-            found.append((depth, Place(path, line)))
-    # YAML overrides, so it wins a tie.
+    for path, text in reversed(list(texts.items())):  # The file that overrides wins a tie.
+        depth, line = locate_in(_parsable(text), field, is_yaml=path.name == YAML)
+        found.append((depth, Place(path, line)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _text(path: Path) -> str:
-    """Honours a byte order mark. Bytes that do not decode are harmless in a comment."""
-    return path.read_text(json.detect_encoding(path.read_bytes()), errors="replace")
+def _read_text(path: Path, findings: Findings, *, has_comments: bool = True) -> str:
+    with _blaming(path, ""), open_text(path, encoding := encoding_of(path)) as file:
+        text = file.read()
+    meant = re.sub(r"""("[^"\n]*")|#.*""", r"\1", text) if has_comments else text
+    if encoding == WINDOWS_1252 and not meant.isascii():
+        findings.warn(Place(path), f"{path.name} is not UTF-8, so it is read as Windows-1252")
+    return text
+
+
+def _parsable(text: str) -> str:
+    """Bytes that did not decode are harmless in a comment, but the parsers refuse their mark."""
+    return text.replace(DAMAGED, _REPLACEMENT)
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: Path, text: str) -> Iterator[None]:
     try:
         yield
     except text_format.ParseError as error:
-        raise pbtxt_fault(error, path, _text(path)) from None
+        raise pbtxt_fault(error, path, text) from None
     except yaml.MarkedYAMLError as error:
-        raise yaml_fault(error, path, _text(path)) from None
+        raise yaml_fault(error, path, text) from None
     except schema.FieldError as error:
-        place = Place(path, locate_in(_text(path), error.field, is_yaml=True)[1])
+        place = Place(path, locate_in(text, error.field, is_yaml=True)[1])
         raise FileFault(str(error), place) from None
     except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
         raise FileFault(str(error), Place(path)) from None
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     """Refuses a repeated key, where PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

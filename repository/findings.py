@@ -33,14 +33,21 @@ class FileFault(ValueError):
 
 @dataclass
 class Findings:
+    """What checking one model has found. Only a fault keeps it from being served."""
+
     faults: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+    #: Shown only by `batchline check`.
+    notes: list[Finding] = field(default_factory=list)
 
     def fault(self, where: str | Place, message: str) -> None:
         self.faults.append(Finding(message, where))
 
     def warn(self, where: str | Place, message: str) -> None:
         self.warnings.append(Finding(message, where))
+
+    def note(self, where: str | Place, message: str) -> None:
+        self.notes.append(Finding(message, where))
 
     @contextlib.contextmanager
     def about(self, where: str | Place) -> Iterator[None]:

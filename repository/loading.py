@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..core.names import brief, suggest
+from ..core.names import brief, is_safe_name, suggest
 from .derived import with_derived
 from .ensembles import check_ensembles, with_steps
 from .files import has_configuration
@@ -18,6 +18,8 @@ from .versions import version_folders
 
 @dataclass(frozen=True)
 class Repository:
+    """The models that were read from one repository, all of them sound."""
+
     root: Path
     models: dict[str, ModelConfig]
     warnings: list[str]
@@ -89,7 +91,7 @@ def load_repository(
 ) -> Repository:
     """`complete` asks the models whose configurations depend on it. Without it, none is asked.
 
-    It completes each folder, or gives it a fault. See `open_repository` for the other arguments.
+    `complete` finishes each folder or gives it a fault. See `open_repository` for the rest.
     """
     root = root.resolve()
     folders = read_model_folders(root, names, overrides)
@@ -142,16 +144,25 @@ def _describe(folder: ModelFolder, fault: Finding) -> str:
 def _model_names(root: Path) -> list[str]:
     if not root.is_dir():
         raise ConfigError(f"the model repository {root} is not a folder")
-    if has_configuration(root):
-        raise ConfigError(f"{root} is one model; give the folder that contains it")
     try:
-        return sorted(
-            path.name
-            for path in root.iterdir()
-            if path.is_dir() and not path.name.startswith((".", "__"))
-        )
+        names = sorted(path.name for path in root.iterdir() if _is_model(path))
+        if has_configuration(root) and (version_folders(root) or not names):
+            raise ConfigError(f"{root} is one model; give the folder that contains it")
     except OSError as error:
         raise ConfigError(f"the model repository cannot be read: {error}") from None
+    return names
+
+
+def _is_model(path: Path) -> bool:
+    if path.name.startswith((".", "__")) or not path.is_dir():
+        return False
+    if is_safe_name(path.name):
+        return True
+    # Volumes have folders such as lost+found and @eaDir, which often only root may read.
+    try:
+        return has_configuration(path) or bool(version_folders(path))
+    except PermissionError:
+        return False
 
 
 def _unknown(root: Path, name: str, known: Iterable[str]) -> ConfigError:

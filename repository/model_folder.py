@@ -22,17 +22,19 @@ _SCHEDULERS = ("dynamic_batching", "sequence_batching")
 
 @dataclass
 class ModelFolder(Findings):
-    """A model as far as its own folder goes."""
+    """A model's configuration and versions, as far as its own folder tells, with its findings."""
 
     directory: Path = field(kw_only=True)
+    #: The files that the configuration is read from. There are none if it is overridden.
+    texts: dict[Path, str] = field(default_factory=dict)
     #: Empty if the configuration cannot be read.
     document: Document = field(default_factory=dict)
     versions: tuple[int, ...] = (1,)
     #: Set once its tensors and scheduling are known and sound. There may still be other faults.
     config: ModelConfig | None = None
-    #: It awaits `complete`, with what the model itself says of its configuration.
+    #: The configuration awaits `complete`, with what the model itself says of it.
     incomplete: bool = False
-    #: Files or libraries that its configuration depends on are absent. Others may have them.
+    #: The configuration needs files or libraries that are absent. Other machines may have them.
     lacks_files: bool = False
     #: The configuration that was given in place of the files', in Triton's JSON form.
     override: str | None = None
@@ -52,7 +54,7 @@ class ModelFolder(Findings):
 
     @property
     def model_file(self) -> Path:
-        """That of the newest version that is served."""
+        """The file of the newest version that is served."""
         filename: str = self.document["default_model_filename"]
         return self.directory / str(self.versions[-1]) / filename
 
@@ -62,19 +64,17 @@ class ModelFolder(Findings):
     def place_of(self, finding: Finding) -> Place | None:
         if isinstance(finding.where, Place):
             return finding.where
-        if self.override or not finding.where:
-            return None
-        return files.locate(self.directory, finding.where)
+        return files.locate(self.texts, finding.where) if finding.where else None
 
     def sets(self, name: str) -> bool:
         """Whether a top-level field is written out. The document cannot tell 0 from absent."""
         if self.override:
             return name in json.loads(self.override)
-        place = files.locate(self.directory, name)
+        place = files.locate(self.texts, name)
         return bool(place and place.line)
 
     def check_what_is_declared(self) -> None:
-        """As much as can be checked while it is incomplete."""
+        """As much as can be checked while the configuration is incomplete."""
         _read_labels(self)
         check_tensors(self.document, self, complete=False)
 
@@ -99,7 +99,8 @@ def read_model_folder(directory: Path, override: str | None = None) -> ModelFold
         folder.fault("", f"the name is not allowed; {NAME_RULE}")
     with folder.about(""):
         if override is None:
-            folder.document = files.read_document(directory)
+            folder.texts = files.read_texts(directory, folder)
+            folder.document = files.parse_texts(folder.texts)
         else:
             folder.document = files.parse_override(override)
         _examine(folder)
@@ -142,6 +143,8 @@ def _choose_versions(folder: ModelFolder) -> None:
         return
     with folder.about("version_policy"):
         folder.versions = served_versions(policy, present)
+        if absent := sorted(set(policy.get("specific", {}).get("versions", ())) - set(present)):
+            folder.warn("version_policy", f"version_policy asks for {absent}, which is not there")
 
 
 def _fill_ensemble(document: Document, root: Path) -> None:
@@ -153,7 +156,7 @@ def _fill_ensemble(document: Document, root: Path) -> None:
         raise ValueError(f"ensemble_scheduling needs the platform 'ensemble', not {platform!r}")
     document["platform"] = "ensemble"
     for step in document["ensemble_scheduling"]["step"]:
-        # Left out, it reads as 0, which therefore pins only a model that has such a version.
+        # A version that is left out reads as 0, so 0 pins only a model that has such a version.
         if step["model_version"] == 0 and not (root / step["model_name"] / "0").is_dir():
             step["model_version"] = -1
 
@@ -166,8 +169,12 @@ def _fill_model(folder: ModelFolder) -> None:
         choose_backend(document, folder.directory / str(folder.versions[-1]))
     except ValueError as error:
         folder.lacks_files = True  # The model's, or those of the package that has its backend.
-        if folder.override or files.has_configuration(folder.directory):
+        if folder.override or folder.texts:
             raise
+        if files.has_configuration(folder.directory):
+            raise ValueError(
+                f"{files.YAML} has too few of Batchline's fields, so {error}"
+            ) from None
         raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
 
     is_tritons = document["backend"] in LIBRARIES
@@ -181,9 +188,8 @@ def _fill_model(folder: ModelFolder) -> None:
             folder.fault(
                 "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
             )
-    if not (
-        is_tritons or names_devices
-    ):  # A GPU would give it CuPy arrays that it never asked for.
+    if not (is_tritons or names_devices):
+        # On a GPU, a `batchline.Model` would get CuPy arrays that it never asked for.
         document["instance_group"][0]["kind"] = "KIND_CPU"
     assign_gpus(document, folder)
     if folder.incomplete and not folder.model_file.exists() and not folder.lacks_files:
@@ -192,13 +198,13 @@ def _fill_model(folder: ModelFolder) -> None:
 
 
 def _read_source(folder: ModelFolder) -> bool:
-    """Returns whether it is a `TritonPythonModel`."""
+    """Returns whether the model is a `TritonPythonModel`."""
     document = folder.document
     if (tree := sources.parse(folder.model_file)) is None:
         # Then only a gap in the configuration suggests that the model fills it.
         folder.incomplete = is_partial(document)
         return False
-    if sources.defines_stream(tree):
+    if sources.serves_stream(folder.model_file, folder.directory):
         document["model_transaction_policy"] = {"decoupled": True}
     folder.incomplete = sources.may_complete_config(tree)
     is_tritons = sources.defines_tritons_class(tree)
@@ -228,7 +234,7 @@ def _read_labels(folder: ModelFolder) -> None:
             with contextlib.suppress(OSError):
                 folder.lacks_files |= not (folder.directory / filename).exists()
             with folder.about(f"output[{index}].label_filename"):
-                labels = files.read_labels(folder.directory, filename)
+                labels = files.read_labels(folder.directory, filename, folder)
                 if not labels:
                     folder.warn(f"output[{index}].label_filename", f"{filename} has no labels")
                 derived = folder.document.setdefault("derived", {})

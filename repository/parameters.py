@@ -46,7 +46,7 @@ def check_parameters(document: Document, findings: Findings) -> None:
 
 
 def read_parameters(document: Document) -> dict[str, int]:
-    """Those that are honoured, from a document that has been checked."""
+    """The parameters that are honoured, from a document that has been checked."""
     readers = HONOURED[document["backend"]]
     return {
         name: readers[name](parameter["string_value"])

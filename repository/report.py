@@ -34,7 +34,7 @@ class Report:
     backend: str
     faults: list[Remark]
     warnings: list[Remark]
-    #: What could not be checked without loading a model.
+    #: What a file was taken for, and what could not be checked without loading the model.
     notes: list[Remark]
 
     @property
@@ -45,7 +45,7 @@ class Report:
 
 
 def check_repository(root: Path) -> list[Report]:
-    """Raises `ConfigError` only if it is no repository at all."""
+    """Raises `ConfigError` only if `root` is no repository at all."""
     folders = read_model_folders(root)
     for folder in folders.values():
         if folder.incomplete:
@@ -106,17 +106,11 @@ def _report(folder: ModelFolder, folders: Mapping[str, ModelFolder]) -> Report:
         return [Remark(finding.message, folder.place_of(finding)) for finding in findings]
 
     backend = "ensemble" if folder.is_ensemble else folder.document.get("backend", "")
-    notes = []
     if folder.incomplete and folder.model_file.exists():
         source = "auto_complete_config" if backend == "python" else "the graph"
-        notes.append(f"its configuration is completed from {source} at load, and checked then")
+        folder.note("", f"its configuration is completed from {source} at load, and checked then")
     elif waiting := [name for name in folder.steps if name in folders and folders[name].incomplete]:
         names = ", ".join(map(repr, dict.fromkeys(waiting)))
-        notes.append(f"its tensors are checked at load, after the configuration of {names}")
-    return Report(
-        folder.name,
-        backend,
-        remarks(folder.faults),
-        remarks(folder.warnings),
-        [Remark(note) for note in notes],
-    )
+        folder.note("", f"its tensors are checked at load, after the configuration of {names}")
+    findings = folder.faults, folder.warnings, folder.notes
+    return Report(folder.name, backend, *map(remarks, findings))

@@ -25,7 +25,7 @@ def check_document(document: Document, findings: Findings) -> None:
 
 
 def is_partial(document: Document) -> bool:
-    """Whether something about its tensors is left unsaid."""
+    """Whether something about a model's tensors is left unsaid."""
     inputs, outputs = document["input"], document["output"]
     return not (inputs and outputs) or any(map(_has_gaps, inputs + outputs))
 

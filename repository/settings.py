@@ -29,7 +29,7 @@ def _is_map_of(*kinds: type) -> Callable[[Any], bool]:
     )
 
 
-_OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "adaptive_batching": (lambda value: type(value) is bool, "true or false"),
     "allowed_batch_sizes": (_is_sizes, "a list of rising sizes"),
     "execution_timeout_seconds": (is_duration, "a number of seconds above 0"),
@@ -53,9 +53,9 @@ def check_settings(document: Document, findings: Findings) -> None:
     for name, value in section.items():
         field = f"batchline.{name}"
         with findings.about(field):
-            if name not in _OUR_FIELDS:
-                raise ValueError(f"unknown field {field!r}; {suggest(str(name), _OUR_FIELDS)}")
-            is_valid, expected = _OUR_FIELDS[name]
+            if name not in OUR_FIELDS:
+                raise ValueError(f"unknown field {field!r}; {suggest(str(name), OUR_FIELDS)}")
+            is_valid, expected = OUR_FIELDS[name]
             if not is_valid(value):
                 raise ValueError(f"{field} must be {expected}, not {brief(value)}")
 

@@ -1,16 +1,26 @@
 """What can be told about a `model.py` by reading it. It is never run here."""
 
 import ast
+import itertools
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from .findings import FileFault, Place
 
 _TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
 
+#: A class, followed by those that it inherits from.
+_Lineage: TypeAlias = list[ast.ClassDef]
+#: A module's classes, by the names that it knows them by, such as `Base` or `batchline.Model`.
+_Classes: TypeAlias = dict[str, _Lineage]
+#: They stand in a lineage for `batchline.Model`, and for a class whose source is elsewhere.
+_MODEL, _UNSEEN = (ast.ClassDef(name, [], [], [], []) for name in ("Model", "Unseen"))
+
 
 def parse(model_file: Path) -> ast.Module | None:
-    """None if it is absent or faulty. The process that loads it will say what is wrong."""
+    """None if the file is absent or faulty. The process that loads it will say what is wrong."""
     try:
         return _parse(model_file)
     except (OSError, SyntaxError, ValueError):
@@ -26,21 +36,72 @@ def check_syntax(model_file: Path) -> None:
 
 
 def _parse(model_file: Path) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # They are for whoever runs it.
+    with warnings.catch_warnings(action="ignore"):  # Warnings are for whoever runs the file.
         return ast.parse(model_file.read_bytes())
 
 
-def defines_stream(tree: ast.Module) -> bool:
-    """Whether it has a `batchline.Model` with `stream`."""
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    methods = {
-        node.name
-        for owner in classes
-        if owner.bases
-        for node in owner.body
-        if isinstance(node, ast.FunctionDef)
-    }
-    return "stream" in methods and "predict" not in methods and not defines_tritons_class(tree)
+def serves_stream(model_file: Path, model_directory: Path) -> bool:
+    """Whether the class that will be served answers with `stream`, and not with `predict`."""
+    names = _classes_in(model_file, (model_file.parent, model_directory), {})
+    if _TRITONS_CLASS in names:
+        return False
+    classes = [lineage for name, lineage in names.items() if "." not in name and lineage[1:]]
+    # If no class is seen to lead to `batchline.Model`, one does so through an installed package.
+    models = [c for c in classes if _MODEL in c] or [c for c in classes if _UNSEEN in c]
+    bases = {base for lineage in models for base in lineage[1:]}
+    ways = {_way_to_answer(lineage) for lineage in models if lineage[0] not in bases}
+    return ways - {None} == {"stream"}
+
+
+def _way_to_answer(lineage: _Lineage) -> str | None:
+    """The method of the nearest class that has one. With both, the configuration decides."""
+    for owner in lineage:
+        methods = {node.name for node in owner.body if isinstance(node, ast.FunctionDef)}
+        if found := [name for name in ("predict", "stream") if name in methods]:
+            return found[0]
+    return None
+
+
+def _classes_in(file: Path, search: Sequence[Path], read: dict[Path, _Classes]) -> _Classes:
+    """Follows imports into the `search` folders. `read` has the files so far, so cycles end."""
+    if file in read:
+        return read[file]
+    names = read[file] = {}
+
+    def imported(module: str) -> _Classes:
+        if module.partition(".")[0] == "batchline":
+            return {"Model": [_MODEL]}
+        stem = module.replace(".", "/")
+        places = (file.parent, *search)
+        paths = (place / name for place in places for name in (f"{stem}.py", f"{stem}/__init__.py"))
+        path = next(filter(Path.is_file, paths), None) if module else None
+        return _classes_in(path, search, read) if path else {}
+
+    for node in _statements(parse(file) or ast.Pass()):
+        match node:
+            case ast.Import():
+                for alias in node.names:
+                    theirs = imported(alias.name).items()
+                    names |= {f"{alias.asname or alias.name}.{n}": c for n, c in theirs}
+            case ast.ImportFrom(names=[ast.alias(name="*")]):
+                names |= imported(node.module or "")
+            case ast.ImportFrom():
+                found = imported(node.module or "")
+                names |= {a.asname or a.name: found.get(a.name, [_UNSEEN]) for a in node.names}
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name() | ast.Attribute()):
+                names[name] = names.get(ast.unparse(node.value), [_UNSEEN])
+            case ast.ClassDef():
+                parents = (names.get(ast.unparse(base), [_UNSEEN]) for base in node.bases)
+                names[node.name] = [node, *dict.fromkeys(itertools.chain(*parents))]
+    return names
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements that run on import, including those under `if`, `try` and `with`."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+            yield from _statements(child)
 
 
 def defines_tritons_class(tree: ast.Module) -> bool:
@@ -48,7 +109,7 @@ def defines_tritons_class(tree: ast.Module) -> bool:
 
 
 def may_complete_config(tree: ast.Module) -> bool:
-    """Whether it has `auto_complete_config`, or a model class that could get it from elsewhere."""
+    """Whether the file has `auto_complete_config`, or a model class that could inherit it."""
     has_class = has_method = imports_all = False
     for node in ast.walk(tree):
         match node:

@@ -14,7 +14,7 @@ def version_folders(directory: Path) -> list[int]:
 
 
 def misnamed_folders(directory: Path) -> list[str]:
-    """Those that were probably meant as versions."""
+    """The folders that were probably meant as versions."""
     return sorted(
         name
         for name in _folders(directory)
@@ -28,9 +28,9 @@ def served_versions(policy: Document, present: list[int]) -> tuple[int, ...]:
         return tuple(present)
     if "specific" in policy:
         wanted = sorted(set(policy["specific"]["versions"]))
-        if not wanted or not set(wanted) <= set(present):
+        if not (served := tuple(version for version in wanted if version in present)):
             raise ValueError(f"version_policy asks for {wanted}, but the folders are {present}")
-        return tuple(wanted)
+        return served
     count = policy.get("latest", {}).get("num_versions") or 1
     return tuple(present[-count:])
 

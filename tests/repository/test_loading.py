@@ -80,7 +80,7 @@ def test_both_formats_mean_the_same_however_they_were_saved(tmp_path, files, enc
 
 def test_a_value_in_another_encoding_is_not_misread(tmp_path):
     with pytest.raises(ConfigError, match="not UTF-8"):
-        read(tmp_path, "latin-1", pbtxt=PBTXT.replace('"3"', '"caf\xe9"'))
+        read(tmp_path, "latin-1", pbtxt=PBTXT.replace('"3"', '"caf\x81"'))
 
 
 def test_yaml_beside_pbtxt_overrides_field_by_field(tmp_path):
