@@ -26,6 +26,7 @@ async def search(url: str, query: str) -> None:
         vectors = np.stack(await asyncio.gather(*map(embed, SENTENCES)))
         elapsed_s = time.perf_counter() - started
         print(f"\nEmbedded {len(SENTENCES)} sentences, one a request, in {elapsed_s:.2f} s.")
+        print("The model reads the first 256 tokens of a text, about 200 words, and no more.")
         similarities = vectors @ await embed(query)
     print(f"\nNearest to {query!r}:")
     for index in np.argsort(-similarities)[:3]:

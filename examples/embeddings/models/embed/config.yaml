@@ -1,3 +1,4 @@
+# Only the first 256 tokens of a text, about 200 words, count. Split longer texts first.
 platform: ensemble
 max_batch_size: 32
 input:

@@ -1,13 +1,19 @@
+import sys
+
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 import batchline
+
+#: The model's own max_seq_length, at which sentence-transformers cuts too.
+MAX_TOKENS = 256
 
 
 class Tokenize(batchline.Model):
     def load(self):
         tokenizer = Tokenizer.from_file(str(self.directory / "tokenizer.json"))
-        tokenizer.padding = None  # The file pads everything to 128 tokens, and cuts there too.
+        # The file would pad everything to 128 tokens, and cut there too.
+        tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MAX_TOKENS)
         self.tokenizer = tokenizer.compile()
 
     def predict(self, inputs, requests):
@@ -16,6 +22,8 @@ class Tokenize(batchline.Model):
         except UnicodeDecodeError as error:
             raise batchline.InvalidRequest(f"input 'TEXT' is not UTF-8: {error}") from None
         ids = [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
+        if full := sum(len(sentence) == MAX_TOKENS for sentence in ids):
+            print(f"{full} text(s) reached {MAX_TOKENS} tokens; the rest is cut", file=sys.stderr)
         return [as_arrays(ids[request.rows]) for request in requests]
 
 
