@@ -6,7 +6,7 @@ from ..core.config import ModelConfig
 
 
 def flowchart(ensembles: Sequence[ModelConfig]) -> Iterator[str]:
-    """Each is a box of its own. An arrow is a tensor, and a dotted one is a condition."""
+    """Each ensemble is a box. An arrow is a tensor, and a dotted one is a condition."""
     yield "flowchart LR"
     nested = {ensemble.name for ensemble in ensembles}
     for number, ensemble in enumerate(ensembles):

@@ -1,6 +1,7 @@
 """Reads .npy and .npz a block at a time. `numpy.load` would hold a whole array in memory."""
 
 import contextlib
+import functools
 import math
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from numpy.lib import format as npy
 from ...core.datatypes import BYTES, datatype_of
 from ...core.tensor import Array
 from .columns import Columns
+from .numbers import Notation
 from .rows import Arrays, CannotRun, Record
 from .values import from_array, row_inputs
 
@@ -85,11 +87,12 @@ class _Stored:
 class ArrayFile:
     """A row is an index into the first dimension. Columns are a .npz's arrays, or named fields."""
 
-    def __init__(self, path: Path, columns: Columns, *, archive: bool) -> None:
+    def __init__(self, path: Path, columns: Columns, notation: Notation, *, archive: bool) -> None:
         self._specs = columns.specs
+        self._convert = functools.partial(from_array, notation=notation)
         named = _members(path) if archive else _fields(path)
         # `numpy.savez` calls an array that was given no name arr_0.
-        if list(named) in ([""], ["arr_0"]):
+        if list(named) == [""] or (list(named) == ["arr_0"] and not any(columns.asked.values())):
             positions = {columns.only_input(): [0]}
         else:
             positions = columns.match(list(named))
@@ -116,7 +119,7 @@ class ArrayFile:
     def inputs(self, content: tuple[Any, ...]) -> Arrays:
         found = dict(zip(self._used, content, strict=True))
         values = {name: [found[at] for at in group] for name, group in self._positions.items()}
-        return row_inputs(self._specs, values, from_array)
+        return row_inputs(self._specs, values, self._convert)
 
 
 def _members(path: Path) -> dict[str, _Stored]:

@@ -18,6 +18,8 @@ class NoSuchColumn(ValueError):
 
 
 class Columns:
+    """A model's inputs, with the columns that `--input` asks for each."""
+
     def __init__(self, config: ModelConfig, words: Sequence[str]) -> None:
         """`words` are the values of `--input`."""
         self.config, self.specs = config, config.inputs
@@ -55,6 +57,8 @@ class Columns:
             raise ValueError(
                 f"a row is one value, but {self.config} takes {', '.join(names) or 'none'}{hint}"
             )
+        if wanted := self.asked.get(names[0]):
+            raise ValueError(f"--input asks for column {brief(wanted)}, but a row has no columns")
         return names[0]
 
 

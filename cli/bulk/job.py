@@ -17,7 +17,7 @@ from .npz_output import NpzWriter
 from .report import ProgressReport
 from .resume import is_npz, open_output
 from .rows import CannotRun, Identity, Tally, Writer
-from .runner import Parcel, Runner, parcels
+from .runner import Parcel, RowWindow, parcels
 from .sender import Sender
 from .sources import ReadOptions, digest, open_source
 from .watch import Stopped, Watch
@@ -31,6 +31,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @dataclass(frozen=True, slots=True)
 class BulkRun:
+    """The arguments and flags of `batchline run`."""
+
     model: str
     file: Path
     out: Path
@@ -54,6 +56,8 @@ def run_job(address: Address, job: BulkRun) -> int:
     source = open_source(job.file, columns, job.reading)
     for note in source.notes:
         report.say(f"{job.file}: {note}")
+    if (job.priority or 0) > (levels := watch.config.queueing.levels):
+        report.say(f"--priority has no effect, since {watch.config} has {levels} priority_levels")
     content = digest(job.file)
     identity: Identity = {
         "the input": content,
@@ -93,7 +97,7 @@ async def _send_all(
     async with AsyncClient(address.url) as client:
         sender = Sender(client, watch, options, report.say_once)
         tasks = [
-            asyncio.create_task(Runner(sender, writer, report, job.concurrency).run(waiting)),
+            asyncio.create_task(RowWindow(sender, writer, report, job.concurrency).run(waiting)),
             asyncio.create_task(watch.keep(job.patience_s, report.say)),
             asyncio.create_task(_stop_at_signal()),
         ]
@@ -111,7 +115,7 @@ async def _stop_at_signal() -> None:
     try:
         raise Stopped("run it again to carry on", SIGNALLED + await received.get())
     finally:
-        for number in _STOP_SIGNALS:  # A second one does not wait for Redis.
+        for number in _STOP_SIGNALS:  # A second signal does not wait for Redis.
             loop.remove_signal_handler(number)
 
 

@@ -9,11 +9,13 @@ from ..json_values import plain
 from .rows import CannotRun, Row, Tally
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
-#: JSON lets them stand in a string, but some readers end a line at them.
+#: JSON lets these characters stand in a string, but some readers end a line at them.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class JsonLinesWriter:
+    """Appends a line for each row to an output, after those that an earlier run left."""
+
     #: The names that an output cannot have.
     RESERVED = ("row", "error", "file")
 

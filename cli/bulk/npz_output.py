@@ -75,6 +75,8 @@ def finished_tally(path: Path, run: str) -> Tally | None:
 
 
 class NpzWriter:
+    """Owns the spool beside an output, and makes the archive from it at the end."""
+
     RESERVED = ("row", "error", "error_row", "file")
 
     def __init__(self, path: Path, run: str) -> None:

@@ -6,14 +6,18 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Self
 
 from ...core.names import brief
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"})
 _SPELLINGS |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
-_VOTES = 1000
+_OTHER_MARK = {".": ",", ",": "."}
+_WAY_OUT = "give --decimal point or --decimal comma"
+#: A decimal mark with this many votes needs no more.
+_ENOUGH_VOTES = 1000
+#: This many numbers like 1,234.5 are a file's habit, and no stray.
+_ENOUGH_GROUPED = 3
 
 
 def _patterns(decimal: str, thousands: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
@@ -30,33 +34,11 @@ _PATTERNS = {".": _patterns(".", ","), ",": _patterns(",", ".")}
 
 @dataclass(frozen=True, slots=True)
 class Notation:
+    """How one file writes its numbers."""
+
     decimal: str = "."
     #: Whether thousands may be set apart, which is safe only if the decimal mark is certain.
     groups: bool = False
-
-    @classmethod
-    def infer(cls, cells: Iterable[tuple[str, str]], *, trust_points: bool) -> Self:
-        """From places and their cells. With `trust_points`, a 1.234 raises no doubt."""
-        votes: Counter[str] = Counter()
-        doubt = None
-        for place, cell in cells:
-            if "," not in cell and "." not in cell:
-                continue
-            marks = _marks_for(cell)
-            if len(marks) == 1:
-                votes.update(marks)
-                if votes.total() == _VOTES:
-                    break
-            elif marks and ("," in cell or not trust_points):
-                doubt = doubt or f"{place}: {brief(cell)}"
-        if votes:
-            return cls(votes.most_common(1)[0][0], groups=len(votes) == 1)
-        if doubt:
-            raise ValueError(
-                f"{doubt} may have decimals or thousands, and no other number tells which; "
-                "give --decimal point or --decimal comma"
-            )
-        return cls()
 
     def parse(self, text: str, *, whole: bool) -> int | float:
         """With `whole`, a whole number is an exact `int` however it is written."""
@@ -82,10 +64,57 @@ class Notation:
         return text.replace(",", ".")
 
 
+def infer_notation(
+    cells: Iterable[tuple[str, str]], notes: list[str], *, trust_points: bool
+) -> Notation:
+    """From all of a file's places and cells. Raises `ValueError` if they leave it open.
+
+    With `trust_points`, a 1.234 raises no doubt unless another number has a decimal comma.
+    """
+    # For each mark: the numbers that are only right with it as their decimal mark, those of them
+    # that also set thousands apart, and those like 1.234 in which it could be either.
+    votes, grouped, open_to_both = Counter[str](), Counter[str](), Counter[str]()
+    first_vote: dict[str, str] = {}
+    first_open: dict[str, str] = {}
+    for place, cell in cells:
+        points, commas = cell.count("."), cell.count(",")
+        mark = "." if points else ","
+        if not points + commas or (points + commas == 1 and votes[mark] >= _ENOUGH_VOTES):
+            continue
+        match _marks_for(cell):
+            case [decimal]:
+                votes[decimal] += 1
+                grouped[decimal] += _OTHER_MARK[decimal] in cell
+                first_vote.setdefault(decimal, f"{place} has {brief(cell)}")
+            case [_, _]:
+                open_to_both[mark] += 1
+                first_open.setdefault(mark, f"{place} has {brief(cell)}")
+
+    if not votes:
+        if doubt := first_open.get(",") or (None if trust_points else first_open.get(".")):
+            raise ValueError(
+                f"{doubt}, which may have decimals or thousands, and no other number tells which; "
+                f"{_WAY_OUT}"
+            )
+        return Notation()
+    decimal = votes.most_common(1)[0][0]
+    other = _OTHER_MARK[decimal]
+    clash = f"its numbers disagree about the decimal mark: {first_vote[decimal]}, but"
+    if decimal == ",":
+        notes.append("its numbers have decimal commas")
+    if votes[other]:
+        notes.append(f"{clash} {first_vote[other]}; rows with {other!r} will fail")
+    elif grouped[decimal] < min(open_to_both[other], _ENOUGH_GROUPED):
+        raise ValueError(f"{clash} {first_open[other]}, unless that has thousands; {_WAY_OUT}")
+    elif open_to_both[other]:
+        notes.append(f"{first_open[other]}, in which {other!r} is taken to set thousands apart")
+    return Notation(decimal, groups=not votes[other])
+
+
 def is_number(text: str) -> bool:
     return bool(_marks_for(text))
 
 
 def _marks_for(text: str) -> list[str]:
-    """The decimal marks with which it is a number."""
+    """The decimal marks with which the text is a number."""
     return [mark for mark in ".," if Notation(mark, groups=True)._plain(text)]

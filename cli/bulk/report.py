@@ -20,6 +20,8 @@ class _Rate(progress.ProgressColumn):
 
 
 class ProgressReport:
+    """The progress bar, and the messages that are printed above it."""
+
     def __init__(self) -> None:
         self._bar: progress.Progress | None = None
         self._said: set[str] = set()
@@ -42,7 +44,7 @@ class ProgressReport:
 
     @contextlib.contextmanager
     def bar(self, tally: Tally, count_rows: Callable[[], int]) -> Iterator[None]:
-        """Only a terminal gets one, and only then are the rows counted."""
+        """Only a terminal gets a bar, and only then are the rows counted."""
         if not sys.stderr.isatty():
             yield
             return

@@ -1,6 +1,6 @@
 """What passes from a reader, through the model, to a writer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -8,7 +8,7 @@ from ...core.tensor import Array
 
 Arrays: TypeAlias = dict[str, Array]
 
-#: What is said of a run, and must be said again for a later run to carry on from it.
+#: A run's input, model and flags. A later run carries on only if it has the same.
 Identity: TypeAlias = dict[str, object]
 
 
@@ -19,15 +19,17 @@ class CannotRun(Exception):
 class Record(NamedTuple):
     """A row as it was read. Counting and skipping rows cost no more than this."""
 
-    #: Where a person finds it, such as "line 7".
+    #: Where a person finds the row, such as "line 7".
     place: str
     #: Whatever its source needs to make the inputs, or a `ValueError` if it could not be read.
     content: Any
-    #: Its name, if it is a file in a folder.
+    #: The row's name, if it is a file in a folder.
     file: str | None = None
 
 
 class Source(Protocol):
+    """A file or folder that is read as rows."""
+
     #: What was inferred about the file, for the user to check.
     notes: list[str]
 
@@ -40,6 +42,8 @@ class Source(Protocol):
 
 @dataclass(slots=True)
 class Row:
+    """One row on its way, which ends with outputs or with an error."""
+
     number: int
     place: str
     file: str | None
@@ -63,6 +67,8 @@ class Tally:
 
 
 class Writer(Protocol):
+    """An output file, which takes rows in order."""
+
     #: The rows that are written, including those of earlier runs.
     tally: Tally
 
@@ -72,8 +78,13 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def size_of(arrays: Arrays) -> int:
+def size_of(arrays: Mapping[str, Array]) -> int:
     return sum(
-        array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
+        array.nbytes + (sum(map(_element_bytes, array.flat)) if array.dtype == object else 0)
         for array in arrays.values()
     )
+
+
+def _element_bytes(element: bytes | Array) -> int:
+    """An element is an array where a stream's responses differ in shape."""
+    return len(element) if isinstance(element, bytes) else size_of({"": element})

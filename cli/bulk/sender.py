@@ -10,7 +10,7 @@ import numpy as np
 from ...client.aio import AsyncClient
 from ...core.errors import BatchlineError, DeadlineExceeded, NotFound, Overloaded, Unavailable
 from ...core.tensor import Array
-from .rows import Arrays, Row
+from .rows import Arrays, Row, size_of
 from .watch import CHECK_INTERVAL_S, Watch
 
 _FULL_PAUSE_S = 0.05
@@ -55,6 +55,8 @@ class _Throttle:
 
 
 class Sender:
+    """Turns rows into requests and responses into rows, with retries and a throttle."""
+
     def __init__(
         self,
         client: AsyncClient,
@@ -67,10 +69,13 @@ class Sender:
         self._say_once = say_once
         self._throttle = _Throttle()
 
-    async def answer(self, rows: Sequence[Row]) -> None:
-        """Sends the rows as one request. If that fails, its halves are tried, down to one row."""
+    async def answer(self, rows: Sequence[Row], on_growth: Callable[[int], None]) -> None:
+        """Sends the rows as one request. If that fails, its halves are tried, down to one row.
+
+        `on_growth` is given a stream's size so far, in bytes, after each of its responses.
+        """
         try:
-            responses = await self._insist(self._stack(rows))
+            responses = await self._insist(self._stack(rows), on_growth)
         except BatchlineError as error:
             if len(rows) == 1:
                 rows[0].fail(f"{type(error).__name__}: {error}")
@@ -82,15 +87,19 @@ class Sender:
             if self._share_out(responses[0], rows):
                 return
         middle = len(rows) // 2
-        await asyncio.gather(self.answer(rows[:middle]), self.answer(rows[middle:]))
+        await asyncio.gather(
+            self.answer(rows[:middle], on_growth), self.answer(rows[middle:], on_growth)
+        )
 
-    async def _insist(self, inputs: Arrays) -> list[Mapping[str, Array]]:
+    async def _insist(
+        self, inputs: Arrays, on_growth: Callable[[int], None]
+    ) -> list[Mapping[str, Array]]:
         attempts = 0
         while True:
             try:
                 async with self._throttle:
                     alone = self._throttle.active == 1
-                    return await self._send(inputs)
+                    return await self._send(inputs, on_growth)
             except Overloaded as error:
                 self._say_once(f"waiting: {error}".removesuffix("; try again later"))
                 await asyncio.sleep(_FULL_PAUSE_S)
@@ -105,11 +114,18 @@ class Sender:
                 if (attempts := attempts + (self._watch.good_checks > checks)) == _MAX_ATTEMPTS:
                     raise
 
-    async def _send(self, inputs: Arrays) -> list[Mapping[str, Array]]:
+    async def _send(
+        self, inputs: Arrays, on_growth: Callable[[int], None]
+    ) -> list[Mapping[str, Array]]:
         if not self._config.decoupled:
             return [await self._client.infer(self._config.name, inputs, **self._options)]
-        async with self._client.stream(self._config.name, inputs, **self._options) as responses:
-            return [response async for response in responses]
+        responses: list[Mapping[str, Array]] = []
+        size = 0
+        async with self._client.stream(self._config.name, inputs, **self._options) as stream:
+            async for response in stream:
+                responses.append(response)
+                on_growth(size := size + size_of(response))
+        return responses
 
     def _stack(self, rows: Sequence[Row]) -> Arrays:
         specs, first = self._config.inputs, rows[0].inputs

@@ -16,13 +16,14 @@ from ...core.wire import MAX_MESSAGE_BYTES
 from .arrays import ArrayFile
 from .columns import Columns
 from .decoding import TextFile
-from .numbers import Notation
+from .numbers import Notation, infer_notation
 from .rows import Arrays, CannotRun, Record, Source
 from .tables import Table
 from .values import from_cell, from_json, row_inputs
 
-_SUFFIXES = {"ndjson": "jsonl", "tab": "tsv", "txt": "lines", "text": "lines"}
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_SUFFIXES = {kind: kind for kind in ("csv", "tsv", "jsonl", "lines", "npy", "npz")}
+_SUFFIXES |= {"ndjson": "jsonl", "tab": "tsv", "txt": "lines", "text": "lines"}
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "lost+found")
 _SAMPLE_ROWS = 100
 
 
@@ -37,31 +38,60 @@ class ReadOptions:
 
 
 def open_source(path: Path, columns: Columns, reading: ReadOptions) -> Source:
-    suffix = path.suffix[1:].lower()
-    kind = reading.format or _SUFFIXES.get(suffix, suffix)
     try:
-        if path.is_dir():
-            return Folder(path, columns)
-        if not path.is_file():
-            raise ValueError("it is read more than once, so it cannot be a pipe or a device")
-        if not path.stat().st_size:
-            raise ValueError("it is empty")
-        if kind in ("npy", "npz"):
-            return ArrayFile(path, columns, archive=kind == "npz")
-        if kind not in ("csv", "tsv", "jsonl", "lines"):
-            raise ValueError(
-                "its name does not end in .csv, .tsv, .jsonl, .txt, .npy or .npz; "
-                "if it is one of those, give --format"
-            )
-        text = TextFile(path, reading.encoding)
-        if kind == "jsonl":
-            return JsonLines(text, columns)
-        if kind == "lines":
-            return Lines(text, columns, reading.decimal)
-        usual = "," if kind == "csv" else "\t"
-        return Table(text, columns, usual, reading.decimal, reading.has_header)
+        kind = _kind_of(path, reading.format)
+        source = _open(path, kind, columns, reading)
     except ValueError as error:
         raise CannotRun(f"{path}: {error}") from None
+    source.notes += _idle_flags(kind, columns, reading)
+    return source
+
+
+def _kind_of(path: Path, given: str | None) -> str:
+    if path.is_dir():
+        if given:
+            raise ValueError(
+                f"a folder's files are each sent whole, so --format {given} cannot apply; "
+                "run them one by one, or join them into one file"
+            )
+        return "folder"
+    if not path.is_file():
+        raise ValueError("it is read more than once, so it cannot be a pipe or a device")
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
+    if not (kind := given or _SUFFIXES.get(path.suffix[1:].lower())):
+        raise ValueError(
+            "its name does not end in .csv, .tsv, .jsonl, .txt, .npy or .npz; "
+            "if it is one of those, give --format"
+        )
+    return kind
+
+
+def _open(path: Path, kind: str, columns: Columns, reading: ReadOptions) -> Source:
+    if kind == "folder":
+        return Folder(path, columns)
+    notation = Notation(reading.decimal or ".", groups=bool(reading.decimal))
+    if kind in ("npy", "npz"):
+        return ArrayFile(path, columns, notation, archive=kind == "npz")
+    text = TextFile(path, reading.encoding)
+    if kind == "jsonl":
+        return JsonLines(text, columns, notation)
+    if kind == "lines":
+        return Lines(text, columns, reading.decimal)
+    return Table(text, columns, "," if kind == "csv" else "\t", reading.decimal, reading.has_header)
+
+
+def _idle_flags(kind: str, columns: Columns, reading: ReadOptions) -> Iterator[str]:
+    """A note for each flag that has nothing to act on in this kind of file."""
+    if reading.encoding and kind in ("folder", "npy", "npz"):
+        yield "--encoding has no effect, since it is not read as text"
+    if not reading.has_header and kind not in ("csv", "tsv"):
+        yield "--no-header has no effect, since it is not a table"
+    if reading.decimal:
+        if kind == "folder" or all(spec.datatype == BYTES for spec in columns.specs.values()):
+            yield "--decimal has no effect, since no input takes numbers from it"
+        elif kind in ("jsonl", "npy", "npz"):
+            yield "--decimal has no effect, except on numbers that it holds as strings"
 
 
 def digest(path: Path) -> str:
@@ -91,7 +121,7 @@ class Lines:
         notation = Notation(decimal or ".", groups=True)
         if not decimal and self._specs[self._name].datatype != BYTES:
             cells = (record[:2] for record in self.records())
-            notation = Notation.infer(cells, trust_points=True)
+            notation = infer_notation(cells, self.notes, trust_points=True)
         self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
@@ -104,8 +134,9 @@ class Lines:
 class JsonLines:
     """Each line is an object whose members are the columns, or the value of one input."""
 
-    def __init__(self, text: TextFile, columns: Columns) -> None:
+    def __init__(self, text: TextFile, columns: Columns, notation: Notation) -> None:
         self._text, self._columns, self.notes = text, columns, text.notes
+        self._convert = functools.partial(from_json, notation=notation)
         self._match = functools.lru_cache(maxsize=64)(columns.match)
         problem = None
         for place, line, _ in itertools.islice(self.records(), _SAMPLE_ROWS):
@@ -121,7 +152,7 @@ class JsonLines:
         return _filled_lines(self._text)
 
     def inputs(self, content: str) -> Arrays:
-        return row_inputs(self._columns.specs, self._values(content), from_json)
+        return row_inputs(self._columns.specs, self._values(content), self._convert)
 
     def _values(self, line: str) -> dict[str, list[Any]]:
         try:
@@ -141,7 +172,7 @@ class JsonLines:
 
 
 class Folder:
-    """Each file below it is one BYTES element."""
+    """Each file below the folder is one BYTES element."""
 
     def __init__(self, path: Path, columns: Columns) -> None:
         self._path, self._specs, self._name = path, columns.specs, columns.only_input()
@@ -170,7 +201,7 @@ def _read_file(path: Path, _spec: TensorSpec) -> bytes:
 
 
 def _walk(root: Path, prefix: str = "") -> Iterator[str]:
-    """The paths of its files, in order of name. Links to folders are not followed."""
+    """The paths of a folder's files, in order of name. Links to folders are not followed."""
     for name in sorted(entry.name for entry in (root / prefix).iterdir()):
         if not name.startswith(".") and name.lower() not in _LITTER:
             path = root / prefix / name

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...core.datatypes import BYTES
 from .columns import Columns, NoSuchColumn, Positions
 from .decoding import TextFile
-from .numbers import Notation, is_number
+from .numbers import Notation, infer_notation, is_number
 from .rows import Arrays, Record
 from .values import from_cell, row_inputs
 
@@ -18,12 +18,12 @@ _DELIMITERS = ",;\t|"
 #: For a table of one column, where a comma can only be part of the value.
 _NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 50
-#: Also how much of the file a quote that is never closed can pull into memory.
+#: This is also how much of the file a quote that is never closed can pull into memory.
 _MAX_CELL_CHARACTERS = 2**24
 
 
 class _Header(NamedTuple):
-    #: 0 if there is none.
+    #: 0 if the table has no header.
     line: int
     delimiter: str
     titles: list[str]
@@ -31,6 +31,8 @@ class _Header(NamedTuple):
 
 
 class Table:
+    """A file of delimited rows, with the header, delimiter and notation that were found in it."""
+
     def __init__(
         self, text: TextFile, columns: Columns, usual: str, decimal: str | None, has_header: bool
     ) -> None:
@@ -46,6 +48,8 @@ class Table:
         self._header = (_find_header if has_header else _number_columns)(samples, columns)
         if self._header.line > next(iter(samples[self._header.delimiter]))[0]:
             self.notes.append(f"the header is line {self._header.line}; what is above is skipped")
+        if self._header.delimiter != usual and len(self._header.titles) > 1:
+            self.notes.append(f"its cells are split at {self._header.delimiter!r}, not {usual!r}")
         if has_header and len(self._header.titles) == 1:
             self._header = self._header._replace(delimiter=_NO_DELIMITER)
         # Text keeps the spaces at its start, unless the header too has one after each delimiter.
@@ -55,9 +59,8 @@ class Table:
         if decimal:
             notation = Notation(decimal, groups=True)
         else:
-            notation = Notation.infer(self._numbers(), trust_points=self._header.delimiter != ";")
-            if notation.decimal == ",":
-                self.notes.append("its numbers have decimal commas")
+            trust_points = self._header.delimiter != ";"
+            notation = infer_notation(self._numbers(), self.notes, trust_points=trust_points)
         self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
@@ -108,7 +111,7 @@ def _split(
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 
-    def feed() -> Iterator[str]:
+    def next_lines() -> Iterator[str]:
         while item := again.popleft() if again else next(remaining, None):
             taken.append(item)
             yield item[1]
@@ -116,7 +119,7 @@ def _split(
     while True:
         try:
             for cells in csv.reader(
-                feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True
+                next_lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
             ):
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
                     yield from ((n, line.removesuffix("\n").split("\t")) for n, line in taken)
@@ -176,7 +179,7 @@ def _find_header(samples: _Samples, columns: Columns) -> _Header:
 
 
 def _is_data(header: _Header, rows: list[list[str]], index: int) -> bool:
-    """Whether it is a row of the table, one of whose values happens to be the name wanted."""
+    """Whether a supposed header is only a row that happens to hold the name wanted."""
     (at, *more), *others = header.positions.values()
     alike = sum(_filled(cells) >= _filled(header.titles) for cells in rows[:index])
     if more or others or not alike or len(header.titles) == 1:

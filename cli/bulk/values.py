@@ -19,7 +19,6 @@ from .numbers import Notation
 from .rows import Arrays
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-_PLAIN = Notation()
 
 
 def row_inputs(
@@ -48,13 +47,13 @@ def row_inputs(
     return inputs
 
 
-def from_cell(cell: str | None, spec: TensorSpec, notation: Notation = _PLAIN) -> object:
+def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
     if cell is None:
         return None
     if spec.datatype == BYTES:
         if cell.startswith("[") and any(size != 1 for size in spec.dims):
             with contextlib.suppress(ValueError):
-                return from_json(json.loads(cell), spec)
+                return from_json(json.loads(cell), spec, notation)
         return _encoded(cell) if cell or not spec.optional else None
     if not (cell := cell.strip()):
         return None
@@ -64,12 +63,12 @@ def from_cell(cell: str | None, spec: TensorSpec, notation: Notation = _PLAIN) -
         value = json.loads(cell)
     except ValueError as error:
         raise ValueError(f"holds {brief(cell)}, which is not a JSON list: {error}") from None
-    return from_json(value, spec)
+    return from_json(value, spec, notation)
 
 
-def from_json(value: Any, spec: TensorSpec) -> object:
+def from_json(value: Any, spec: TensorSpec, notation: Notation) -> object:
     if type(value) is list:
-        return [from_json(item, spec) for item in value]
+        return [from_json(item, spec, notation) for item in value]
     if spec.datatype == BYTES:
         if type(value) is dict and type(encoded := value.get("base64")) is str:
             try:
@@ -78,18 +77,18 @@ def from_json(value: Any, spec: TensorSpec) -> object:
                 raise ValueError(f"holds {brief(encoded)}, which is not base64") from None
         return _encoded(value) if type(value) is str else value
     if type(value) is str:
-        return from_cell(value, spec)
+        return from_cell(value, spec, notation)
     # Beyond 2**53, the digits that were written may be gone already.
     if type(value) is float and "INT" in spec.datatype and abs(value) <= 2**53:
         return int(value) if value.is_integer() else value
     return value
 
 
-def from_array(value: Any, spec: TensorSpec) -> object:
+def from_array(value: Any, spec: TensorSpec, notation: Notation) -> object:
     """Converts as a list would be converted, without making one."""
     array = np.asarray(value)
     if spec.datatype == BYTES or array.dtype.kind not in "biuf":
-        return from_json(array.tolist(), spec)
+        return from_json(array.tolist(), spec, notation)
     dtype = numpy_dtype(spec.datatype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)

@@ -38,13 +38,15 @@ def describe(models: Mapping[str, ModelConfig], name: str, version: int | None) 
 
 
 class Watch:
+    """The model as it was when the run began, and whether the registry still has it so."""
+
     def __init__(self, address: Address, model: str, version: int | None) -> None:
         self._address, self._model, self._version = address, model, version
         self._catalog = Catalog(RedisClient(address))
         models = self._read()
         self.description = describe(models, model, version)
         self.config = models[model]
-        #: How often all was found to be well.
+        #: How many checks have found Redis there and the model unchanged.
         self.good_checks = 0
 
     async def keep(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
