@@ -42,7 +42,11 @@ def pbtxt_fault(error: text_format.ParseError, path: Path, text: str) -> FileFau
 def yaml_fault(error: yaml.MarkedYAMLError, path: Path, text: str) -> FileFault:
     mark = error.problem_mark
     place = Place(path, mark.line + 1, mark.column + 1) if mark else Place(path)
-    return FileFault(_placeholder(_code_up_to(place, text)) or str(error.problem), place)
+    lines = _code_up_to(place, text)
+    for number, line in enumerate(lines, start=1):
+        if ":\N{NO-BREAK SPACE}" in line:  # Text that is copied from a web page has them.
+            return FileFault("a no-break space follows ':'; use a plain one", Place(path, number))
+    return FileFault(_placeholder(lines) or str(error.problem), place)
 
 
 def _code_up_to(place: Place, text: str) -> list[str]:
