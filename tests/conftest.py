@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -8,6 +9,7 @@ import batchline
 from batchline.broker.connection.address import Address
 from batchline.broker.connection.client import RedisClient
 from batchline.processes.scratch import private_directory
+from support import PATIENCE_S
 from support.models import write_repository
 from support.probe import CallLog
 from support.processes import Gate, RedisServer, Role
@@ -20,6 +22,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +34,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = item.path.parent if item.path.parent.name == "conformance" else item.path
         item.add_marker(pytest.mark.xdist_group(shared.name))
+
+
+def pytest_collection_finish():
+    """The tests and their imports live to the end, so the collector need not visit them again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +63,11 @@ def own_redis(tmp_path):
 
 
 class Deployment:
-    """Roles that share a namespace of their own."""
+    """Roles that share a namespace of their own.
+
+    `start` runs a command as a user does. The methods that are named for a role fork it from a
+    template, which is quicker: support/template.py says what differs.
+    """
 
     def __init__(self, server, directory):
         self.redis, self.directory = server.connection, directory
@@ -76,18 +88,19 @@ class Deployment:
         return self._roles[-1]
 
     def worker(self, *flags, repository=None):
-        return self.start("worker", repository or self.repository, "--redis", self.url, *flags)
+        repository = repository or self.repository
+        return self.start("worker", repository, "--redis", self.url, *flags, forked=True)
 
     def coordinator(self, *flags):
-        return self.start("coordinator", "--redis", self.url, *flags)
+        return self.start("coordinator", "--redis", self.url, *flags, forked=True)
 
     def gateway(self, *flags, **options):
-        return self.start("gateway", "--redis", self.url, *flags, **options)
+        return self.start("gateway", "--redis", self.url, *flags, forked=not options, **options)
 
     def serve(self, *flags, **models):
         """With no gateway unless the flags ask for one, since it takes a second to start."""
-        repository = self.write(**models)
-        return self.start("serve", repository, "--redis", self.url, "--gateway=0", *flags).ready()
+        arguments = ("serve", self.write(**models), "--redis", self.url, "--gateway=0", *flags)
+        return self.start(*arguments, forked=True).ready(PATIENCE_S + 3 * len(models))
 
     def keys(self, model):
         return self.broker.model_keys(model)

@@ -16,10 +16,11 @@ PATIENCE_S = 30
 
 def eventually(probe, what="the condition", patience_s=PATIENCE_S):
     """The first true value that `probe` returns."""
-    due = time.monotonic() + patience_s
+    start_s = time.monotonic()
     while not (value := probe()):
-        assert time.monotonic() < due, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - start_s
+        assert waited_s < patience_s, f"gave up waiting for {what}"
+        time.sleep(min(0.01 + waited_s / 50, 0.05))  # Probing takes CPU from what is waited for.
     return value
 
 

@@ -19,7 +19,7 @@ def download(example):
 @contextlib.contextmanager
 def serving(example, directory):
     """Gives the server's URL, and expects it to stop cleanly."""
-    server = Role(["serve", example / "models"], directory)
+    server = Role(["serve", example / "models", "--gateway=0"], directory, forked=True)
     try:
         yield server.ready().url
         assert server.stop() == 0

@@ -15,8 +15,10 @@ import redis
 from batchline.broker.connection.embedded import find_server
 
 from . import PATIENCE_S, eventually
+from .template import fork_role
 
 COMMAND = [sys.executable, "-P", "-m", "batchline"]
+_QUICK_START = str(Path(__file__).with_name("quick_start"))
 
 
 def free_port():
@@ -27,8 +29,12 @@ def free_port():
 def clean_environment(**more):
     """Ports are picked freely, so that no test depends on what else the machine runs."""
     ports = {f"BATCHLINE_{protocol}_PORT": "0" for protocol in ("HTTP", "GRPC", "METRICS")}
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("BATCHLINE_", "OTEL_"))}
-    return kept | ports | more
+    dropped = ("BATCHLINE_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
+    env = kept | ports | more
+    return env | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _QUICK_START]))
+    }
 
 
 class RedisServer:
@@ -61,19 +67,19 @@ class RedisServer:
 
 
 class Role:
-    """A `batchline` command, with its output in a file."""
+    """A `batchline` command, with its output in a file. `forked` is explained in template.py."""
 
-    def __init__(self, arguments, cwd, command=COMMAND, env=None):
+    def __init__(self, arguments, cwd, command=COMMAND, env=None, *, forked=False):
         self._log = Path(cwd, f"{arguments[0]}-{os.urandom(3).hex()}.log")
+        words, env = list(map(str, arguments)), clean_environment(**env or {})
         with self._log.open("w") as output:
-            self.process = subprocess.Popen(
-                [*command, *map(str, arguments)],
-                cwd=cwd,
-                env=clean_environment(**env or {}),
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            if forked:
+                self.process = fork_role(words, cwd, env, output)
+            else:
+                streams = {"stdout": output, "stderr": output}
+                self.process = subprocess.Popen(
+                    [*command, *words], cwd=cwd, env=env, start_new_session=True, **streams
+                )
 
     @property
     def output(self):
