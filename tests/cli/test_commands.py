@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support import says
+from support.commands import call_cli
 from support.models import model, native, tensor
 from support.processes import free_port, run_cli
 from support.streams import counter
@@ -23,10 +24,10 @@ MODELS = {
 }
 
 
-def infer(served, word, *more):
+def infer(served, word, *more, run=call_cli):
     output = "TEXT" if word.startswith("TEXT") else "X"
     arguments = ("infer", "echo", word, *more, "--output", output)
-    return run_cli(*arguments, cwd=served.directory, env={"BATCHLINE_URL": served.url})
+    return run(*arguments, cwd=served.directory, env={"BATCHLINE_URL": served.url})
 
 
 @pytest.mark.parametrize(
@@ -47,18 +48,18 @@ def test_infer_reads_json_text_and_files_and_prints_json(served, word, expected)
 
 
 @pytest.mark.parametrize(
-    ("words", "problem"),
+    ("words", "problem", "run"),
     [
-        (["X"], "'X' is not NAME=VALUE"),
-        (["x=1"], "did you mean 'X'"),
-        (["X=[1,"], "input 'X' is not JSON"),
-        (["X=@absent.npy"], "cannot be read from absent.npy"),
-        (["X=1", "X=2"], "given twice"),
-        (["X=[[[1]]]"], "input 'X' has shape [1, 1, 1]"),
+        (["X"], "'X' is not NAME=VALUE", call_cli),
+        (["x=1"], "did you mean 'X'", call_cli),
+        (["X=[1,"], "input 'X' is not JSON", call_cli),
+        (["X=@absent.npy"], "cannot be read from absent.npy", call_cli),
+        (["X=1", "X=2"], "given twice", call_cli),
+        (["X=[[[1]]]"], "input 'X' has shape [1, 1, 1]", run_cli),
     ],
 )
-def test_infer_explains_a_mistake_without_a_traceback(served, words, problem):
-    done = infer(served, *words)
+def test_infer_explains_a_mistake_without_a_traceback(served, words, problem, run):
+    done = infer(served, *words, run=run)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     says(done.stderr, "model 'echo'", problem)
 
@@ -69,9 +70,9 @@ def test_infer_prints_a_line_for_each_response_of_a_stream(served):
 
 
 def test_init_never_overwrites(tmp_path):
-    assert run_cli("init", "m", cwd=tmp_path).returncode == 0
+    assert call_cli("init", "m", cwd=tmp_path).returncode == 0
     (mine := tmp_path / "m" / "softmax" / "config.yaml").write_text("mine")
-    again = run_cli("init", "m", cwd=tmp_path)
+    again = call_cli("init", "m", cwd=tmp_path)
     assert (again.returncode, mine.read_text()) == (1, "mine")
     says(again.stderr, "m is not empty")
 

@@ -6,8 +6,8 @@ import pytest
 import batchline
 from batchline.broker.keys import job_key
 from support import eventually, says
+from support.commands import call_cli
 from support.models import ensemble, model, native, step
-from support.processes import run_cli
 
 FRAGILE = native(
     """
@@ -23,7 +23,7 @@ def test_killers_are_listed_shown_and_replayed_once_the_model_is_fixed(site, tmp
     site.serve(m=(fragile, FRAGILE), e=ensemble(step("m", "X", "Y")))
 
     def command(*words, status=0):
-        result = run_cli("dead-letters", *words, "--redis", site.url, cwd=tmp_path)
+        result = call_cli("dead-letters", *words, "--redis", site.url, cwd=tmp_path)
         assert result.returncode == status, result.stderr
         return result.stdout or result.stderr
 

@@ -10,6 +10,7 @@ import batchline
 from batchline.broker.telemetry.spans import read_trace
 from batchline.core.tracing import Parent
 from support import eventually, says
+from support.commands import call_cli
 from support.models import calling, ensemble, model, native, step, tensor
 from support.probe import RAISE, block, probe
 from support.processes import run_cli
@@ -29,7 +30,7 @@ MODELS = {
 
 
 def command(served, *words):
-    return run_cli(*words, "--redis", served.url, cwd=served.directory)
+    return call_cli(*words, "--redis", served.url, cwd=served.directory)
 
 
 def test_status_shows_instances_backlog_fill_and_latency(served, gate):
@@ -147,7 +148,8 @@ def test_a_failure_is_logged_as_json_with_its_request_id(served):
 
 
 def test_a_callers_text_cannot_pass_for_a_line_of_the_log(site):
-    server = site.serve(picky=MODELS["picky"])
+    site.write(picky=MODELS["picky"])
+    server = site.worker().ready()
     forged = "\n2026-01-01 00:00:00,000 ERROR forged\r\x1b[2J"
     with pytest.raises(batchline.ModelError):
         site.client.infer("picky", {"X": [[1]]}, request_id=forged, parameters={"text": forged})
@@ -164,8 +166,8 @@ def test_check_draws_ensembles_as_mermaid(site):
         batchline={"when": {"chain": 'is "ok"'}},
     )
     repository = site.write(m=model(), judge=judge, chain=MODELS["chain"], outer=outer)
-    says(run_cli("check", repository, "--graph", "--json", cwd=site.directory).stderr, "not both")
-    assert run_cli("check", repository, "--graph", cwd=site.directory).stdout.splitlines() == [
+    says(call_cli("check", repository, "--graph", "--json", cwd=site.directory).stderr, "not both")
+    assert call_cli("check", repository, "--graph", cwd=site.directory).stdout.splitlines() == [
         "flowchart LR",
         '  subgraph e0["chain"]',
         '    e0_in0(["X"])',

@@ -4,6 +4,7 @@ import pytest
 
 from batchline.repository.report import check_repository
 from support import says
+from support.commands import call_cli
 from support.models import ensemble, model, step, triton, write_model, write_repository
 from support.processes import run_cli
 
@@ -148,7 +149,7 @@ def test_the_command_prints_text_or_json_and_fails_only_on_a_fault(tmp_path):
         "1 ready, 1 ready with warnings, 0 not supported",
     ]
     write_pbtxt(root, "max_batch_size: $size")
-    done = run_cli("check", "models", "--json", cwd=tmp_path)
+    done = call_cli("check", "models", "--json", cwd=tmp_path)
     assert done.returncode == 1
     a, b, m = json.loads(done.stdout)["models"]
     assert (a["status"], b["status"]) == ("ready", "ready with warnings")

@@ -1,0 +1,18 @@
+"""Runs a `batchline` command in the test's own process, since a new one takes half a second."""
+
+import contextlib
+import os
+import subprocess
+
+from click.testing import CliRunner
+
+from batchline.cli.main import main
+
+
+def call_cli(*arguments, cwd, env=None):
+    """Like `run_cli`, for a command that is no role. What would print a traceback is raised."""
+    words = list(map(str, arguments))
+    unset = {name: None for name in os.environ if name.startswith("BATCHLINE_")}
+    with contextlib.chdir(cwd):
+        result = CliRunner().invoke(main, words, env=unset | (env or {}), catch_exceptions=False)
+    return subprocess.CompletedProcess(words, result.exit_code, result.stdout, result.stderr)
