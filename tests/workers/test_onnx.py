@@ -3,6 +3,7 @@ import pytest
 from onnx import TensorProto, helper, save
 
 import batchline
+from batchline import testing
 from batchline.core.errors import ConfigError
 from batchline.repository.loading import load_repository
 from support import says
@@ -54,21 +55,27 @@ def test_a_batch_of_numbers_and_text_is_split_back_to_its_callers(site):
         bad.result()
 
 
+def test_a_worker_names_the_model_whose_configuration_disagrees_with_its_graph(site):
+    write_onnx(site.repository, inputs=INPUTS[:1])
+    worker = site.worker()
+    assert worker.wait() == 1
+    says(worker.output, "model 'm' version 1 failed to load", "needs input 'TEXT'")
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"inputs": INPUTS[:1]}, ["needs input 'TEXT'"]),
         ({"outputs": [tensor("y", [2], "FP32")]}, ["no output 'y'", "did you mean 'Y'"]),
         ({"outputs": [tensor("Y", [2], "FP16")]}, ["output 'Y' is FP32", "FP16"]),
         ({"outputs": [tensor("Y", [3], "FP32")]}, ["output 'Y' has shape [-1, 2]", "[-1, 3]"]),
         ({"rows": 1}, ["fixed first dimension"]),
     ],
 )
-def test_a_configuration_that_disagrees_with_the_graph_fails_at_load(site, fields, words):
-    write_onnx(site.repository, **fields)
-    worker = site.worker()
-    assert worker.wait() == 1
-    says(worker.output, "model 'm' version 1 failed to load", *words)
+def test_a_configuration_that_disagrees_with_the_graph_fails_at_load(tmp_path, fields, words):
+    write_onnx(tmp_path, **fields)
+    with pytest.raises(ConfigError) as caught:
+        testing.load(tmp_path / "m")
+    says(caught, *words)
 
 
 def int_graph(nodes, inputs, outputs, rank):

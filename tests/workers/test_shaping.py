@@ -1,4 +1,4 @@
-"""Padding, splitting, ragged batches and cost, in real workers."""
+"""Padding, splitting, ragged batches and cost, in real workers and in this process."""
 
 import json
 
@@ -7,6 +7,7 @@ import pytest
 
 import batchline
 from support import eventually
+from support.loading import loaded as loaded
 from support.models import ensemble, model, native, step, tensor, triton
 from support.probe import CALL, RAISE, ROWS, block, info, probe
 
@@ -38,40 +39,24 @@ KINDS = [
     "ITEM_SHAPE",
     "ITEM_SHAPE_FLATTEN",
 ]
+RAGGED = model(
+    [tensor("X", allow_ragged_batch=True)],
+    ["Y", SEEN],
+    max_batch_size=3,
+    dynamic_batching=NEVER,
+    batch_input=[
+        {"kind": f"BATCH_{k}", "target_name": [k], "data_type": "INT32", "source_input": ["X"]}
+        for k in KINDS
+    ],
+    batch_output=[{"target_name": ["Y"], "source_input": ["X"]}],
+)
 
 MODELS = {
     "allowed": (ALLOWED, SHOW),
-    "allowed_triton": (ALLOWED, SHOW_TRITON),
-    "unpadding": (ALLOWED, native('return {"Y": inputs["X"][: requests[-1].rows.stop]}')),
-    "padded": (PADDED, SHOW),
-    "padded_triton": (PADDED, SHOW_TRITON),
     "lengths": probe(dynamic_batching={}, batchline={"pad": {"X": 0}, "trim": {"Y": "X"}}),
     "split": probe(dynamic_batching={}, batchline=SPLIT),
-    "split_words": (
-        model([tensor("X", [2], "BYTES")], [tensor("Y", [2], "BYTES")], 2, batchline=SPLIT),
-        native('assert len(inputs["X"]) <= 2; return {"Y": inputs["X"]}'),
-    ),
     "detector": (model(), native('return [{"Y": np.arange(50, dtype=np.int32)[:, None]}]')),
     "crops": ensemble(step("detector", "X", "crops"), step("split", "crops", "Y")),
-    "ragged": (
-        model(
-            [tensor("X", allow_ragged_batch=True)],
-            ["Y", SEEN],
-            max_batch_size=3,
-            dynamic_batching=NEVER,
-            batch_input=[
-                {
-                    "kind": f"BATCH_{k}",
-                    "target_name": [k],
-                    "data_type": "INT32",
-                    "source_input": ["X"],
-                }
-                for k in KINDS
-            ],
-            batch_output=[{"target_name": ["Y"], "source_input": ["X"]}],
-        ),
-        SHOW.replace('* len(inputs["X"])', "* 3"),
-    ),
     "adaptive": probe(max_batch_size=32, batchline={"adaptive_batching": True}),
     "sleepy": (
         model(
@@ -92,23 +77,29 @@ def seen(response):
     return json.loads(response["SEEN"][0, 0].replace(b"'", b'"'))
 
 
-@pytest.mark.parametrize("name", ["allowed", "allowed_triton"])
+@pytest.mark.parametrize("where", ["served", "triton"])
 @pytest.mark.parametrize(("rows", "size"), [(1, 4), (4, 4), (5, 8)])
-def test_a_batch_is_padded_with_its_first_row_and_the_padding_is_stripped(client, name, rows, size):
+def test_a_batch_is_padded_with_its_first_row_and_the_padding_is_stripped(
+    client, loaded, where, rows, size
+):
     x = [[n, n + 1] for n in range(1, rows + 1)]
-    response = client.infer(name, {"X": x})
+    if where == "served":
+        response = client.infer("allowed", {"X": x})
+    else:
+        response = loaded(ALLOWED, SHOW_TRITON).infer({"X": x})
     assert seen(response)["X"] == x + [x[0]] * (size - rows)
     assert response["Y"].tolist() == (np.array(x) * 2).tolist()
 
 
-def test_an_output_without_the_padded_rows_is_refused(client):
+def test_an_output_without_the_padded_rows_is_refused(loaded):
+    m = loaded(ALLOWED, native('return {"Y": inputs["X"][: requests[-1].rows.stop]}'))
     with pytest.raises(batchline.ModelError, match="'Y' has 1 rows but the batch has 4"):
-        client.infer("unpadding", {"X": [[1]]}, outputs=["Y"])
+        m.infer({"X": [[1]]}, outputs=["Y"])
 
 
-@pytest.mark.parametrize("name", ["padded", "padded_triton"])
-def test_unequal_lengths_are_padded_to_share_a_batch_and_trimmed_back(client, name):
-    short, long = together(client, name, [[1], [2]], [[3, 4, 5]])
+@pytest.mark.parametrize("source", [SHOW, SHOW_TRITON], ids=["native", "triton"])
+def test_unequal_lengths_are_padded_to_share_a_batch_and_trimmed_back(loaded, source):
+    short, long = loaded(PADDED, source).infer_batch([{"X": [[1], [2]]}, {"X": [[3, 4, 5]]}])
     assert seen(short)["X"] == [[1, -1, -1], [2, -1, -1], [3, 4, 5]]
     assert (short["Y"].tolist(), long["Y"].tolist()) == ([[2], [4]], [[6, 8, 10]])
 
@@ -139,9 +130,11 @@ def test_a_large_request_fills_the_open_batch_and_is_rejoined_in_order(client, g
     assert (large.result()["INFO"][:, CALL] - first).tolist() == [0] * 3 + [1] * 8 + [2] * 8 + [3]
 
 
-def test_bytes_are_split_and_rejoined(client):
+def test_bytes_are_split_and_rejoined(loaded):
+    config = model([tensor("X", [2], "BYTES")], [tensor("Y", [2], "BYTES")], 2, batchline=SPLIT)
+    m = loaded(config, native('assert len(inputs["X"]) <= 2; return {"Y": inputs["X"]}'))
     words = [[b"x" * n, b""] for n in range(5)]
-    assert client.infer("split_words", {"X": words})["Y"].tolist() == words
+    assert m.infer({"X": words})["Y"].tolist() == words
 
 
 def test_one_failed_part_fails_the_request_once_and_the_rest_never_runs(served, calls):
@@ -161,8 +154,9 @@ def test_an_ensemble_answers_zero_rows_without_its_steps(client):
     assert client.infer("sleepy_twice", {"X": np.zeros((0, 2), np.int32)})["Y"].shape == (0, 0)
 
 
-def test_batch_inputs_describe_a_ragged_batch_and_a_batch_output_is_scattered_back(client):
-    first, second = together(client, "ragged", [[1, 2], [3, 4]], [[5, 6, 7]])
+def test_batch_inputs_describe_a_ragged_batch_and_a_batch_output_is_scattered_back(loaded):
+    m = loaded(RAGGED, SHOW.replace('* len(inputs["X"])', "* 3"))
+    first, second = m.infer_batch([{"X": [[1, 2], [3, 4]]}, {"X": [[5, 6, 7]]}])
     expected = [[4, 3], [4, 7], [0, 4, 7], [0] * 4, [[2], [2], [3]], [2, 2, 3]]
     assert seen(first) == {"X": [1, 2, 3, 4, 5, 6, 7], **dict(zip(KINDS, expected, strict=True))}
     assert (first["Y"].tolist(), second["Y"].tolist()) == ([[2, 4], [6, 8]], [[10, 12, 14]])

@@ -11,6 +11,13 @@ from support import eventually, says
 from support.models import DOUBLE, ensemble, model, native, step, write_repository
 from support.probe import CRASH, PID, VERSION, info, probe
 
+MODELS = {
+    "m": probe(),
+    "batched": probe(dynamic_batching={"max_queue_delay_microseconds": 600_000_000}),
+    "via_m": ensemble(step("m", "X", "Y")),
+    "via_batched": ensemble(step("batched", "X", "Y")),
+}
+
 
 @pytest.mark.parametrize(
     ("source", "words"),
@@ -64,30 +71,27 @@ print("no end", end="", file=sys.{stream})
     says(worker.output, "no end")
 
 
-@pytest.mark.parametrize("name", ["m", "e"])
-def test_a_killed_instance_is_replaced_and_its_request_runs_again(site, gate, name):
-    site.serve(m=probe(), e=ensemble(step("m", "X", "Y")))
-    job = site.client.submit(name, {"X": [[4]]}, parameters=gate.parameters)
+@pytest.mark.parametrize("name", ["m", "via_m"])
+def test_a_killed_instance_is_replaced_and_its_request_runs_again(client, gate, name):
+    job = client.submit(name, {"X": [[4]]}, parameters=gate.parameters)
     os.kill(first := gate.entered(), signal.SIGKILL)
     assert gate.entered() != first
     gate.open()
     assert job.result()["Y"].item() == 8
 
 
-@pytest.mark.parametrize("name", ["m", "e"])
-def test_a_request_that_kills_its_instance_fails_alone(site, tmp_path, name):
-    batching = {"max_queue_delay_microseconds": 600_000_000}
-    site.serve(m=probe(dynamic_batching=batching), e=ensemble(step("m", "X", "Y")))
+@pytest.mark.parametrize("name", ["batched", "via_batched"])
+def test_a_request_that_kills_its_instance_fails_alone(served, tmp_path, name):
     log = tmp_path / "calls"
     items = [(f"n{n}", {"X": [[CRASH if n == 3 else n]]}) for n in range(8)]
-    jobs = site.client.submit_many(name, items, parameters={"log": str(log)})
+    jobs = served.client.submit_many(name, items, parameters={"log": str(log)})
     with pytest.raises(batchline.ModelError, match=r"process died.*max_attempts is 3"):
         jobs.pop(3).result()
     assert [job.result()["Y"].item() for job in jobs] == [0, 2, 4, 8, 10, 12, 14]
     assert log.read_text().split().count("n3") == 3
-    [(_, letter)] = site.redis.xrange(site.keys(name).dead)
+    [(_, letter)] = served.redis.xrange(served.keys(name).dead)
     assert wire.decode_request(letter[b"request"]).id == "n3"
-    eventually(lambda: not site.redis.keys(site.keys("m").progress + "*"))
+    eventually(lambda: not served.redis.keys(served.keys("batched").progress + "*"))
 
 
 def test_a_worker_that_comes_back_after_its_lease_publishes_nothing(site, gate):
