@@ -15,6 +15,8 @@ from support import eventually
 from support.models import calling, ensemble, model, native, step, write_repository
 from support.processes import RedisServer, Role, free_port
 
+from .pauses import Pauses
+
 LEASE_S = 1.0
 #: So that a fault finds work in every hand.
 _WORK = "time.sleep(0.002)\n"
@@ -46,15 +48,27 @@ MODELS = {
 }
 #: The log keeps every write, and has it before the reply goes out: the checker reads it.
 _REDIS = ["--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-percentage", "0"]
-_OWNERSHIP_CHECK = "redis.call('XACK', queue, GROUP, entry) == 0"
+#: Checks that a run can take out, to show that the checker would notice. Each has its script, and
+#: a condition in it that is made false.
+GUARDS = {
+    "ownership-check": ("commit.lua", "redis.call('XACK', queue, GROUP, entry) == 0"),
+    "sequence-fence": (
+        "lib/sequences.lua",
+        "owned_us < math.max(started, now - START_MEMORY_MS * 1000)",
+    ),
+}
 
 
 class Fleet:
-    def __init__(self, directory, *, checks_ownership=True):
-        self._directory, self._scratch = directory, private_directory()
-        self._env = {"TMPDIR": str(self._scratch)}
-        if not checks_ownership:
-            self._env["PYTHONPATH"] = str(_without_ownership_check(directory / "patched"))
+    """`without` names some of the `GUARDS`. Threads pause only if there is a `pause_seed`."""
+
+    def __init__(self, directory, *, without=(), pause_seed=None):
+        self.directory, self._scratch = directory, private_directory()
+        (site := directory / "site").mkdir()
+        self._env = {"TMPDIR": str(self._scratch), "PYTHONPATH": str(site)}
+        if without:
+            _copy_package(site, without)
+        self.pauses = None if pause_seed is None else Pauses(site, pause_seed)
         self.redis = RedisServer(directory, *_REDIS)
         self.http_port = free_port()
         repository = write_repository(directory / "models", MODELS)
@@ -64,6 +78,8 @@ class Fleet:
             "gateway": ["--http-port", self.http_port],
         }
         self._rolls = Counter()
+        #: The places in `_roles` where a replacement is not ready yet.
+        self.starting = set()
         kinds = ["worker", "worker", "coordinator", "coordinator", "gateway"]
         self._roles = [(kind, self._start(kind)) for kind in kinds]
 
@@ -92,7 +108,7 @@ class Fleet:
         ]
         found += [
             f"{log} has a traceback"
-            for log in self._directory.glob("*.log")
+            for log in self.directory.glob("*.log")
             if "Traceback" in log.read_text()
         ]
         redis = self.redis.connection
@@ -108,6 +124,9 @@ class Fleet:
     def inflict(self, fault, random):
         """Returns once whatever it hit is serving again."""
         action, _, kind = fault.partition(" ")
+        if action == "pause":
+            self._pause(kind.removesuffix(" threads").split(" and "), random)
+            return
         if kind == "redis":
             getattr(self, f"_{action}_redis")()
             return
@@ -130,12 +149,23 @@ class Fleet:
                 role.kill()
             else:
                 assert role.stop() == 0, role.output
+            self.starting.add(at)
             self._roles[at] = (kind, self._start(kind))
             self._roles[at][1].ready()
+            self.starting.remove(at)
 
     def _start(self, kind):
         flags = ["--redis", self.redis.url, "--lease", LEASE_S, "--drain-timeout", 10]
-        return Role([kind, *self._arguments[kind], *flags], self._directory, env=self._env)
+        env = self._env | (self.pauses.env(kind) if self.pauses else {})
+        return Role([kind, *self._arguments[kind], *flags], self.directory, env=env)
+
+    def _pause(self, threads, random):
+        """In one role of each kind, and in that worker's instances."""
+        roles = [
+            random.choice([r for k, r in self._roles if k == kind]) for kind in self._arguments
+        ]
+        pids = [process.pid for role in roles for process in role.family()]
+        self.pauses.order(pids, threads, (1.5 * LEASE_S, 2.5 * LEASE_S))
 
     def _kill_redis(self):
         self.redis.process.kill()
@@ -163,19 +193,20 @@ FAULTS = [
     *(f"roll {kind}" for kind in ("worker", "coordinator", "gateway")),
     "kill gateway",
     *(f"{action} redis" for action in ("kill", "stall", "unscript", "disconnect")),
+    *(f"pause {kinds} threads" for kinds in ("main", "lease", "main and lease", "other")),
 ]
 
 
-def _without_ownership_check(root):
-    """A copy of the package that publishes a response whether or not it still owns the request."""
+def _copy_package(root, without):
+    """With its compiled files, and without these guards."""
     source = Path(importlib.import_module("batchline.broker").__file__).parents[1]
-    skip = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(source / "batchline", root / "batchline", ignore=skip)
+    shutil.copytree(source / "batchline", root / "batchline")
     for folder in source.iterdir():
         if (folder / "__init__.py").exists() and folder.name != "batchline":
-            shutil.copytree(folder, root / "batchline" / folder.name, ignore=skip)
-    script = root / "batchline/broker/scripts/commit.lua"
-    text = script.read_text()
-    assert _OWNERSHIP_CHECK in text
-    script.write_text(text.replace(_OWNERSHIP_CHECK, _OWNERSHIP_CHECK.replace("== 0", "< 0")))
-    return root
+            shutil.copytree(folder, root / "batchline" / folder.name)
+    for guard in without:
+        name, condition = GUARDS[guard]
+        script = root / "batchline/broker/scripts" / name
+        text = script.read_text()
+        assert condition in text, f"{name} no longer has {condition}"
+        script.write_text(text.replace(condition, f"{condition} and false"))

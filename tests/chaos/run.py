@@ -5,51 +5,60 @@ import itertools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from .checker import check
-from .fleet import FAULTS, LEASE_S, Fleet
-from .traffic import Traffic
+from .fleet import LEASE_S
+from .traffic import QUIET_S, Traffic
 
 
-def plan(seed):
+class Verdict(NamedTuple):
+    calls: list
+    faults: list
+    #: For each way of breaking a promise, what did.
+    found: dict
+    #: How many calls ended with an `Unavailable` that the promises allow.
+    excused: int
+
+
+def plan(seed, faults):
     """Faults without end: every kind once, in a random order, and so on."""
     chance = random.Random(seed)
     return itertools.chain.from_iterable(
-        chance.sample(FAULTS, len(FAULTS)) for _ in itertools.count()
+        chance.sample(faults, len(faults)) for _ in itertools.count()
     )
 
 
-def run(
-    directory, faults, *, seed, requests=0, least_faults=None, checks_ownership=True, say=print
-):
-    """Returns the calls, the faults inflicted, and the checker's verdict."""
+def run(fleet, faults, *, seed, requests=0, least_faults=None, brief=False):
+    """Faults joined by ` + ` come at once.
+
+    A `brief` run eases its traffic while a role starts, and then waits only until that is back.
+    """
     chance, inflicted, fault_times = random.Random(seed), [], []
-    with (
-        Fleet(directory, checks_ownership=checks_ownership) as fleet,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        traffic = Traffic(fleet.redis.url, fleet.http_port, random.Random(seed))
+    traffic = Traffic(fleet.redis.url, fleet.http_port, random.Random(seed))
 
-        def inflict():
-            for fault in faults:
-                if (
-                    least_faults is not None
-                    and len(inflicted) >= least_faults
-                    and len(traffic.calls) >= requests
-                ):
-                    break
-                time.sleep(chance.uniform(0.3, 1.2))
-                say(f"{time.strftime('%X')} after {len(traffic.calls):>7,} requests: {fault}")
-                started_s = time.monotonic()
-                fleet.inflict(fault, chance)
-                # It can take a lease, and a restart, before its effects reach a sequence's caller.
-                fault_times.append((started_s, time.monotonic() + 3 * LEASE_S))
-                inflicted.append(fault)
-            time.sleep(0.5)
+    def inflict():
+        for fault in faults:
+            if (
+                least_faults is not None
+                and len(inflicted) >= least_faults
+                and len(traffic.calls) >= requests
+            ):
+                break
+            time.sleep(QUIET_S if brief else chance.uniform(0.3, 1.2))
+            print(f"{time.strftime('%X')} after {len(traffic.calls):>7,} requests: {fault}")
+            started_s = time.monotonic()
+            with ThreadPoolExecutor() as hands:
+                list(hands.map(lambda one: fleet.inflict(one, chance), fault.split(" + ")))
+            # It can take a lease, and a restart, before its effects reach a sequence's caller.
+            fault_times.append((started_s, time.monotonic() + 3 * LEASE_S))
+            inflicted.append(fault)
+        time.sleep(0.5)
 
+    with ThreadPoolExecutor(1) as pool:
         nemesis = pool.submit(inflict)
-        asyncio.run(traffic.run(is_enough=nemesis.done))
+        asyncio.run(traffic.run(nemesis.done, is_quiet=lambda: brief and fleet.starting))
         nemesis.result()
-        complaints = fleet.complaints()
-    found, excused = check(traffic.calls, directory, fault_times)
-    return traffic.calls, inflicted, found | {"other complaints": complaints}, excused
+    complaints = fleet.complaints()
+    found, excused = check(traffic.calls, fleet.directory, fault_times)
+    return Verdict(traffic.calls, inflicted, found | {"other complaints": complaints}, excused)

@@ -11,6 +11,10 @@ import batchline
 
 #: A call that has no final response after this long counts as lost.
 PATIENCE_S = 90
+#: The longest that a caller rests between its calls while traffic is to be quiet.
+QUIET_S = 0.5
+#: One count for all runs, since several may use one Redis in turn.
+_NUMBERS = itertools.count(1)
 
 
 @dataclass
@@ -18,7 +22,7 @@ class Call:
     id: str
     model: str
     x: list[int]
-    #: For a request of a sequence, the sequence's id.
+    #: For a request of a sequence, a number that only that sequence has.
     sequence: int | None = None
     values: list[int] = field(default_factory=list)
     #: `ok`, or an error's code and message. None while there is no final response.
@@ -31,10 +35,10 @@ class Traffic:
     def __init__(self, url, http_port, random):
         self._url, self._random = url, random
         self._jobs_url = f"http://127.0.0.1:{http_port}/v2/models"
-        self._numbers = itertools.count(1)
+        self._free_sequence_ids = []
         self.calls = []
 
-    async def run(self, is_enough):
+    async def run(self, is_enough, is_quiet):
         async with batchline.AsyncClient(self._url) as client, aiohttp.ClientSession() as http:
             self._client, self._http = client, http
             callers = {
@@ -48,6 +52,8 @@ class Traffic:
             async def repeat(caller):
                 while not is_enough():
                     await caller()
+                    if is_quiet():
+                        await asyncio.sleep(self._random.uniform(0, QUIET_S))
 
             await asyncio.gather(*(repeat(c) for c, count in callers.items() for _ in range(count)))
 
@@ -104,21 +110,26 @@ class Traffic:
         await self._note(call, ask())
 
     async def _sequence(self):
-        """All at once or one by one. It is sent to its end, even after an error."""
+        """All at once or one by one. It is sent to its end, even after an error.
+
+        Its id has just been used, so a stale step of the sequence before would land in it.
+        """
         model, length = self._random.choice(["fold", "folded"]), self._random.randrange(1, 9)
-        sequence, pipelined, asked = next(self._numbers), self._random.random() < 0.5, []
+        sequence, pipelined, asked = next(_NUMBERS), self._random.random() < 0.5, []
+        sequence_id = self._free_sequence_ids.pop() if self._free_sequence_ids else sequence
         for position in range(length):
             call = self._new([model])
             call.sequence = sequence
             place = {"sequence_start": position == 0, "sequence_end": position == length - 1}
             asked.append(
                 asyncio.create_task(
-                    self._note(call, self._ask(call, sequence_id=sequence, **place))
+                    self._note(call, self._ask(call, sequence_id=sequence_id, **place))
                 )
             )
             if not pipelined:
                 await asked[-1]
         await asyncio.wait(asked)
+        self._free_sequence_ids.append(sequence_id)
 
     async def _ask(self, call, **options):
         response = await self._client.infer(
@@ -128,7 +139,7 @@ class Traffic:
 
     def _new(self, models):
         x = [self._random.randrange(10**6)]
-        self.calls.append(Call(f"r{next(self._numbers)}", self._random.choice(models), x))
+        self.calls.append(Call(f"r{next(_NUMBERS)}", self._random.choice(models), x))
         return self.calls[-1]
 
     async def _note(self, call, asking):
