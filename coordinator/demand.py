@@ -1,11 +1,10 @@
 """Publishes how many steps wait for each model, for queue limits that hold across the fleet."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from ..broker import lua
-from ..broker.connection.client import RedisClient, RedisError
+from ..broker.connection.client import RedisClient
+from ..broker.queue.demand import exchange_demand
 from ..core.config import ModelConfig
 from .scheduling.scheduler import EnsembleScheduler
 
@@ -14,6 +13,8 @@ _LIMITED_S, _UNLIMITED_S = 0.05, 1.0
 
 
 class Demand:
+    """Owns the timing of the exchange, and gives the scheduler what waits elsewhere."""
+
     def __init__(
         self, broker: RedisClient, coordinator: str, scheduler: EnsembleScheduler[Any]
     ) -> None:
@@ -31,11 +32,10 @@ class Demand:
             ours = self._scheduler.router.demand(name)
             if not (queueing.has_policies or ours["rows"] or name in self.published):
                 continue
-            fields = ["rows", *map(str, range(1, queueing.levels + 1) or [0])]
-            arguments = [self._coordinator, *(part for f in fields for part in (f, ours[f]))]
-            with contextlib.suppress(RedisError):  # The limits are approximate anyway.
-                others = self._broker.run(
-                    lua.DEMAND, self._broker.model_keys(name).anchor, arguments
-                )
-                self._scheduler.waiting_elsewhere[name] = dict(zip(fields, others, strict=True))
+            counts = {
+                str(level): ours[str(level)] for level in range(1, queueing.levels + 1) or [0]
+            }
+            counts["rows"] = ours["rows"]
+            if others := exchange_demand(self._broker, name, self._coordinator, counts):
+                self._scheduler.waiting_elsewhere[name] = others
                 (self.published.add if ours["rows"] else self.published.discard)(name)

@@ -7,18 +7,16 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
 
-from ..broker.queue import routing
 from ..broker.queue.cache import ResponseCache
-from ..broker.queue.dead_letters import bury_entry
+from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue, Reply
 from ..broker.queue.notices import READER_SILENCE_S, Notices
-from ..broker.queue.prefetcher import Prefetcher
-from ..broker.queue.routing import RankedQueue
-from ..broker.queue.session import SEQUENCE_ENDED, Answer, QueueDelivery, QueueSession
+from ..broker.queue.routing import queues_to_read
+from ..broker.queue.session import QueueSession
 from ..broker.telemetry.spans import HOST, record_spans
 from ..broker.telemetry.statistics import Statistics
 from ..core import wire
 from ..core.config import ModelConfig
-from ..core.errors import Cancelled, ConfigError, Lethal, Stranded, Unavailable
+from ..core.errors import BatchlineError, Cancelled, ConfigError, Lethal, Stranded, Unavailable
 from ..core.messages import Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
@@ -34,71 +32,82 @@ _numbers = itertools.count()
 
 
 class Ticket(Struct, eq=False):
-    desk: "EnsembleIntake"
+    """What the scheduler carries along with a request, so that it can be answered."""
+
+    intake: "EnsembleIntake"
     delivery: QueueDelivery
     cache_key: bytes | None
+    #: When a stream's reader last acknowledged anything.
     heard_s: float
-    #: If the request is traced: its own span, and when this coordinator took it.
-    span: tuple[Parent, float] | None = None
+    #: If the request is traced: its own span, its parent, and when this coordinator took it.
+    span: tuple[Parent, Parent, float] | None = None
     #: When Redis last showed that the request is this coordinator's, if it has been asked.
     owned_us: int = 0
 
+    def is_still_ours(self) -> bool:
+        return self.intake.queue.owns(self.delivery)
+
 
 class EnsembleIntake:
+    """Owns one ensemble's queue session, response cache and statistics."""
+
     def __init__(
         self,
-        name: str,
-        consumer: QueueSession,
+        queue: QueueSession,
         scheduler: EnsembleScheduler[Ticket],
         wake: Callable[[], None],
         share: Callable[[Tensor], Tensor],
     ) -> None:
-        self._share = share
-        self._name, self._consumer, self._scheduler = name, consumer, scheduler
-        self._notices = Notices(consumer.broker, consumer.keys, wake)
+        self.queue, self._scheduler, self._share = queue, scheduler, share
+        self._notices = Notices(queue.broker, queue.keys, wake)
+        #: The requests in flight, by token.
         self._roots: dict[str, Root[Ticket]] = {}
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
         self.closed = self._is_cut_off = False
-        self.feed: Prefetcher
-        self._configure(consumer.config)
+        self._configure(queue.config)
+        queue.read(queues_to_read(queue.keys, queue.config, queue.name), self._wanted)
 
-    def update(self, models: Mapping[str, ModelConfig]) -> None:
-        config = models.get(self._consumer.config.name)
-        try:
-            self.ensemble = Ensemble(config, models) if config and config.is_ensemble else None
-        except ConfigError as error:
-            log.error("the registered models disagree: %s", error)
-            self.ensemble = str(error)
-        if self.ensemble is None or config != self._consumer.config:
-            self.feed.withdraw()
-        if config is not None and config.is_ensemble and config != self._consumer.config:
-            self.feed.close()
-            self.statistics.flush()
-            self._configure(config)
+    def admit(self) -> None:
+        """Hand the requests that have arrived to the scheduler, or answer them at once."""
+        queue, ensemble, deliveries = self.queue, self.ensemble, self.queue.take()
+        if ensemble is None:
+            for delivery in deliveries:
+                queue.forward(delivery, queue.keys.retry)
+            return
+        if isinstance(ensemble, str):
+            self._commit([(delivery, failure(Unavailable(ensemble))) for delivery in deliveries])
+            return
+        settled = queue.start(deliveries, max_retries=None)
+        cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
+        now_s, heard_s = queue.broker.now(), time.monotonic()
+        for delivery in deliveries:
+            if delivery in settled:
+                continue
+            if error := self._refusal(delivery, ensemble.config):
+                settled[delivery] = failure(error)
+            else:
+                ticket = Ticket(self, delivery, cache_keys.get(delivery), heard_s)
+                self._begin(ticket, ensemble, now_s)
+        if settled:
+            self._commit(list(settled.items()))
 
-    def close_intake(self) -> list[Root[Ticket]]:
-        """Take only other models' calls from now on, which steps in flight may be waiting for.
-        They come by the retry queue. Returns the requests in flight.
-        """
-        self.feed.withdraw()
-        if self._consumer.config.stateful:  # Its sequences come by that queue too.
-            self.closed = True
-        else:
-            self.feed.close()
-            lines = [RankedQueue(self._consumer.keys.retry, 0)]
-            self.feed = Prefetcher(self._consumer, self._name, lines, self._wanted, self._admit)
-        return list(self._roots.values())
-
-    def set_out_of_reach(self, models: Collection[str]) -> None:
-        """Leave the requests to other coordinators while any step is among these."""
-        ensemble = self.ensemble
-        self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
-        if self._is_cut_off:
-            self.feed.withdraw()
-
-    def owns(self, ticket: Ticket) -> bool:
-        return self._consumer.owns(ticket.delivery)
+    def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
+        responses = [pair for pair in responses if not (pair[1].error and self._runs_again(*pair))]
+        ended = [pair for pair in responses if pair[1].final]
+        if self._cache is not None:
+            self._cache.store((key, r) for root, r in ended if (key := root.ticket.cache_key))
+        self._leave_records(ended)
+        over = self._commit([(root.ticket.delivery, result) for root, result in responses])
+        self._count([root for root, result in ended if result.error is None])
+        for root, result in responses:
+            delivery = root.ticket.delivery
+            if result.final:
+                self._roots.pop(delivery.token, None)
+            elif delivery in over:
+                self._scheduler.abort(root, Cancelled())
+            elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
+                self._scheduler.acknowledge(root, result.index + 1)
 
     def take_notices(self) -> None:
         while self._notices.news:
@@ -115,131 +124,67 @@ class EnsembleIntake:
         silent_s = time.monotonic() - READER_SILENCE_S
         for root in self._roots.values():
             if root.ticket.delivery.request.window and root.ticket.heard_s < silent_s:
-                self._scheduler.abort(
-                    root, Cancelled(f"{root.config}: the stream's reader has gone")
-                )
+                gone = Cancelled(f"{root.config}: the stream's reader has gone")
+                self._scheduler.abort(root, gone)
 
-    def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
-        responses = [pair for pair in responses if not (pair[1].error and self._runs_again(*pair))]
-        if self._cache is not None:
-            self._cache.store((key, r) for root, r in responses if (key := root.ticket.cache_key))
-        self._account([pair for pair in responses if pair[1].final])
-        over = self._commit([(root.ticket.delivery, result) for root, result in responses])
-        for root, result in responses:
-            delivery = root.ticket.delivery
-            if result.final:
-                self._roots.pop(delivery.token, None)
-            elif delivery in over:
-                self._scheduler.abort(root, Cancelled())
-            elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
-                self._scheduler.acknowledge(root, result.index + 1)
+    def update(self, models: Mapping[str, ModelConfig]) -> None:
+        """Follow the registry. Requests in flight keep the graph that they began with."""
+        queue, config = self.queue, models.get(self.queue.config.name)
+        try:
+            self.ensemble = Ensemble(config, models) if config and config.is_ensemble else None
+        except ConfigError as error:
+            log.error("the registered models disagree: %s", error)
+            self.ensemble = str(error)
+        if config is None or not config.is_ensemble:
+            queue.prefetcher.withdraw()
+        elif config != queue.config:
+            queue.prefetcher.switch_to(queues_to_read(queue.keys, config, queue.name))
+            self.statistics.flush()
+            self._configure(config)
 
-    def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
-        """A lost tensor costs a second run, unless that would splice a stream."""
-        is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
-        if again := is_lost or isinstance(result.error, Stranded):
-            log.warning("%s; its request will run again", result.error)
-            self._roots.pop(root.ticket.delivery.token, None)
-            self._consumer.retry(root.ticket.delivery)
-        return again
+    def set_out_of_reach(self, models: Collection[str]) -> None:
+        """Leave the requests to other coordinators while any step is among these."""
+        ensemble = self.ensemble
+        self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
+        if self._is_cut_off:
+            self.queue.prefetcher.withdraw()
 
-    def _account(self, ended: list[tuple[Root[Ticket], Result]]) -> None:
-        consumer, now_s, total_s = self._consumer, self._consumer.broker.now(), 0.0
-        for root, result in ended:
-            if result.error is None:
-                self.statistics.add_batch(root.rows)
-                total_s += now_s - root.ticket.delivery.enqueued_s
-            elif isinstance(result.error, Lethal):
-                bury_entry(consumer, root.ticket.delivery, result.error)
-        self.statistics.add_rows([root.rows for root, result in ended if result.error is None])
-        if spans := [self._span(root, result, now_s) for root, result in ended if root.ticket.span]:
-            record_spans(consumer.broker, spans)
-        self.statistics.add("request_ns", max(0, round(total_s * 1e9)))
+    def take_only_calls(self) -> list[Root[Ticket]]:
+        """Steps in flight may be waiting for models' calls. Returns the requests in flight."""
+        if self.queue.config.stateful:  # Its sequences come by the same queue as those calls.
+            self.close()
+        else:
+            self.queue.close_intake()
+            self.admit()
+        return list(self._roots.values())
 
-    def _span(self, root: Root[Ticket], result: Result, now_s: float) -> Span:
-        delivery, request = root.ticket.delivery, root.ticket.delivery.request
-        parent = Parent.parse(request.traceparent)
-        assert parent is not None
-        assert root.ticket.span is not None
-        own, started_s = root.ticket.span
-        about = (root.config.name, result.version, request.id, self._name, HOST)
-        times_s = (min(delivery.enqueued_s, started_s), started_s, now_s)
-        error = wire.error_fields(result.error)[1] if result.error else None
-        return Span(own.trace_id, own.span_id, parent.span_id, *about, *times_s, error)
+    def close(self) -> None:
+        """Take nothing more."""
+        self.closed = True
+        self.queue.prefetcher.withdraw()
+        self.admit()
 
     def _configure(self, config: ModelConfig) -> None:
-        consumer, version = self._consumer, config.resolve_version(None)
-        consumer.config = config
-        lines = routing.lines(consumer.keys, config, None, is_default=True)
-        if config.stateful:
-            lines.insert(1, RankedQueue(consumer.keys.starts(None), 0))
-        self.feed = Prefetcher(consumer, self._name, lines, self._wanted, self._admit)
-        self.statistics = Statistics(consumer.broker, consumer.keys, version)
-        self._cache = None
-        if config.fingerprint:
-            self._cache = ResponseCache(consumer.broker, consumer.keys, config.fingerprint, version)
+        queue, version = self.queue, config.resolve_version(None)
+        queue.config = config
+        self.statistics = Statistics(queue.broker, queue.keys, version)
+        self._cache = ResponseCache.of(queue.broker, config, version)
 
-    def _wanted(self, line: RankedQueue) -> int:
+    def _wanted(self, queue: RankedQueue) -> int:
         if self.closed or self._is_cut_off or self.ensemble is None:
             return 0
         if isinstance(self.ensemble, str):
             return _MAX_BACKLOG
-        rank = line.rank if self._consumer.config.queueing.levels else 2**31
+        rank = queue.rank if self.queue.config.queueing.levels else 2**31
         return _MAX_BACKLOG - self._scheduler.backlog(self.ensemble, rank)
-
-    def _admit(self, deliveries: list[QueueDelivery]) -> None:
-        consumer, ensemble = self._consumer, self.ensemble
-        if ensemble is None:
-            for delivery in deliveries:
-                consumer.forward(delivery, consumer.keys.retry)
-            return
-        if isinstance(ensemble, str):
-            self._commit([(delivery, failure(Unavailable(ensemble))) for delivery in deliveries])
-            return
-        settled = consumer.start(deliveries, max_retries=None)
-        cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
-        now_s, heard_s, config = consumer.broker.now(), time.monotonic(), ensemble.config
-        for delivery in deliveries:
-            if delivery in settled:
-                continue
-            request, token = delivery.request, delivery.token
-            if token in self._notices.cancelled:
-                settled[delivery] = failure(Cancelled(f"{config}: the request was cancelled"))
-            elif (
-                config.stateful
-                and (delivery.retried or delivery.lost)
-                and not request.sequence_start
-            ):
-                # Its first run may have reached a stateful step, which must not be applied twice.
-                settled[delivery] = failure(config.sequence_lost(request.sequence_id))
-            else:
-                delivery.next_owner = SEQUENCE_ENDED  # Any coordinator may have the next.
-                ticket = Ticket(self, delivery, cache_keys.get(delivery), heard_s)
-                waited_s = max(0.0, now_s - delivery.enqueued_s)
-                root = self._roots[token] = Root(ticket, config, delivery.deadline_s, waited_s)
-                # Steps get a key of this run's own, by which they can be cancelled.
-                run = request.for_step(request.inputs, request.outputs)
-                run.key, run.version = f"{self._name}-{next(_numbers)}", request.version
-                run.untyped, run.window, request.inputs = request.untyped, request.window, {}
-                if request.traceparent and (parent := Parent.parse(request.traceparent)):
-                    ticket.span = (parent.child(), now_s)
-                    run.traceparent = str(ticket.span[0])
-                # A second run shares nothing, so that it cannot lose anything. A request in a
-                # sequence could not have one.
-                root.may_share = not (delivery.retried or config.stateful or request.trace_tensors)
-                if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
-                    run.inputs = {name: self._share(t) for name, t in run.inputs.items()}
-                self._scheduler.admit(root, ensemble, run, now_s)
-        if settled:
-            self._commit(list(settled.items()))
 
     def _look_up(
         self, deliveries: list[QueueDelivery], settled: dict[QueueDelivery, Result]
     ) -> dict[QueueDelivery, bytes]:
-        """Adds the hits to `settled`, and returns the digests."""
+        """Adds the response cache's hits to `settled`, and returns the requests' digests."""
         if self._cache is None:
             return {}
-        served = (None, *self._consumer.config.versions)
+        served = (None, *self.queue.config.versions)
         digests = {
             d: self._cache.digest(d.request) for d in deliveries if d.request.version in served
         }
@@ -249,7 +194,68 @@ class EnsembleIntake:
                 settled[delivery] = hit
         return digests
 
-    def _commit(self, answers: list[Answer]) -> set[QueueDelivery]:
-        over = self._consumer.commit(answers)
-        self.statistics.add_results([result for _, result in answers])
+    def _refusal(self, delivery: QueueDelivery, config: ModelConfig) -> BatchlineError | None:
+        if delivery.token in self._notices.cancelled:
+            return Cancelled(f"{config}: the request was cancelled")
+        request = delivery.request
+        if config.stateful and (delivery.retried or delivery.lost) and not request.sequence_start:
+            # Its first run may have reached a stateful step, which must not be applied twice.
+            return config.sequence_lost(request.sequence_id)
+        return None
+
+    def _begin(self, ticket: Ticket, ensemble: Ensemble, now_s: float) -> None:
+        delivery, request, config = ticket.delivery, ticket.delivery.request, ensemble.config
+        delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
+        waited_s = max(0.0, now_s - delivery.enqueued_s)
+        root = self._roots[delivery.token] = Root(ticket, config, delivery.deadline_s, waited_s)
+        # Steps get a key of this run's own, by which they can be cancelled.
+        run = request.for_step(request.inputs, request.outputs)
+        run.key, run.version = f"{self.queue.name}-{next(_numbers)}", request.version
+        run.untyped, run.window, request.inputs = request.untyped, request.window, {}
+        if request.traceparent and (parent := Parent.parse(request.traceparent)):
+            ticket.span = (parent.child(), parent, now_s)
+            run.traceparent = str(ticket.span[0])
+        # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
+        # could not have a second run.
+        root.may_share = not (delivery.retried or config.stateful or request.trace_tensors)
+        if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
+            run.inputs = {name: self._share(tensor) for name, tensor in run.inputs.items()}
+        self._scheduler.admit(root, ensemble, run, now_s)
+
+    def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
+        """A lost tensor costs a second run, unless that would splice a stream."""
+        is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
+        if again := is_lost or isinstance(result.error, Stranded):
+            log.warning("%s; its request will run again", result.error)
+            self._roots.pop(root.ticket.delivery.token, None)
+            self.queue.forward(root.ticket.delivery, self.queue.keys.retry, as_retry=True)
+        return again
+
+    def _leave_records(self, ended: list[tuple[Root[Ticket], Result]]) -> None:
+        """Dead letters and spans go first, so that whoever gets an answer can find them."""
+        queue, spans = self.queue, []
+        for root, result in ended:
+            delivery = root.ticket.delivery
+            if isinstance(result.error, Lethal):
+                queue.bury(delivery, result.error)
+            if root.ticket.span:
+                own, parent, started_s = root.ticket.span
+                about = (root.config.name, result.version, delivery.request.id, queue.name, HOST)
+                times_s = (min(delivery.enqueued_s, started_s), started_s, queue.broker.now())
+                error = wire.error_fields(result.error)[1] if result.error else None
+                spans.append(
+                    Span(own.trace_id, own.span_id, parent.span_id, *about, *times_s, error)
+                )
+        if spans:
+            record_spans(queue.broker, spans)
+
+    def _commit(self, replies: list[Reply]) -> set[QueueDelivery]:
+        over = self.queue.commit(replies)
+        self.statistics.add_results([result for _, result in replies])
         return over
+
+    def _count(self, succeeded: list[Root[Ticket]]) -> None:
+        for root in succeeded:
+            self.statistics.add_batch(root.rows)
+        self.statistics.add_rows([root.rows for root in succeeded])
+        self.statistics.add_durations([root.ticket.delivery.enqueued_s for root in succeeded])

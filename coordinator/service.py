@@ -1,7 +1,6 @@
-"""A coordinator's loop."""
+"""A coordinator's loop: receive requests and results, ask the scheduler, send steps and answers."""
 
 import dataclasses
-import functools
 import logging
 import math
 import time
@@ -9,9 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from msgspec.structs import astuple
-
-from ..broker import lua
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.fleet.registry import RESTORATION_S, Catalog
@@ -22,26 +18,13 @@ from ..core.config import ModelConfig
 from ..core.messages import Result
 from ..processes.signals import Signals
 from ..transport.hub import Hub
-from ..transport.messages import (
-    Acks,
-    Goodbye,
-    Launched,
-    Offer,
-    Results,
-    Steps,
-    Welcome,
-)
 from ..transport.sockets import wait_readable
-from ..transport.steps import StepRequest
 from .demand import Demand
+from .dispatch import StepDispatcher
 from .intake import EnsembleIntake, Ticket
 from .scheduling.absences import Absences
-from .scheduling.context import Run
-from .scheduling.gpu_placement import kept_on_gpu
 from .scheduling.plan import Ensemble
-from .scheduling.router import RELAY, Routed
 from .scheduling.scheduler import EnsembleScheduler, Root
-from .stateful_steps import StatefulSteps
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +34,16 @@ _PROBE_S = 1.0
 _LONGEST_SLEEP_S = 5.0
 
 
-class _View(NamedTuple):
+class _Registry(NamedTuple):
     fleet: Fleet
     models: dict[str, ModelConfig]
 
 
 class Coordinator:
+    """Owns a coordinator's lease and sockets. It carries events to the scheduler, the scheduler's
+    steps to the dispatcher, and its responses to each ensemble's intake.
+    """
+
     def __init__(self, broker: RedisClient, hub: Hub, lease_s: float, signals: Signals) -> None:
         self._broker, self._hub, self._signals = broker, hub, signals
         self._id = new_id("coordinator")
@@ -66,12 +53,15 @@ class Coordinator:
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
         self._catalog = Catalog(broker)
         self._scheduler: EnsembleScheduler[Ticket] = EnsembleScheduler()
+        self._dispatcher = StepDispatcher(
+            self._id, broker, hub, self._scheduler, signals.wake, self._must_stop
+        )
         self._demand = Demand(broker, self._id, self._scheduler)
-        self._desks: dict[str, EnsembleIntake] = {}
-        self._relays: dict[str, StatefulSteps] = {}
+        self._intakes: dict[str, EnsembleIntake] = {}
+        #: The models that run the ensembles' steps.
         self._leaves: list[ModelConfig] = []
-        #: The registry as the lease's thread last read it, and as the loop last applied it.
-        self._latest = self._applied = _View(Fleet(), {})
+        #: The registry as another thread last read it, and as the loop last applied it.
+        self._latest = self._applied = _Registry(Fleet(), {})
         self._tick_due_s = self._heartbeat_due_s = self._probe_due_s = 0.0
         self._answered = 0
 
@@ -84,115 +74,86 @@ class Coordinator:
                 self._turn()
             self._drain(time.monotonic() + drain_timeout_s)
         finally:
-            for desk in self._desks.values():
-                desk.feed.close()
-                desk.statistics.flush()
+            for intake in self._intakes.values():
+                intake.queue.prefetcher.close()
+                intake.statistics.flush()
             self._lease.end()
         log.info("answered %d requests", self._answered)
 
-    def _drain(self, due_s: float) -> None:
-        scheduler = self._scheduler
-        log.info("draining %d requests", scheduler.in_flight)
-        self._drain_due_s = due_s
-        self._describe(state=DRAINING)
-
-        def turn_while(busy: Callable[[], object]) -> None:
-            self._carry_out()
-            while busy() and not self._signals.impatient and time.monotonic() < due_s:
-                self._turn()
-
-        owed = [root for desk in self._desks.values() for root in desk.close_intake()]
-        turn_while(lambda: not all(root.over for root in owed))
-        for desk in self._desks.values():
-            desk.closed = True
-            desk.feed.withdraw()
-        turn_while(lambda: scheduler.in_flight)
-        if scheduler.in_flight:
-            log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
-
     def _turn(self) -> None:
-        timeout_s = (
-            _TICK_S if self._scheduler.in_flight or self._demand.published else _LONGEST_SLEEP_S
-        )
+        """Receive, decide, send."""
+        self._receive()
+        if (now_s := self._broker.now()) >= self._tick_due_s:
+            self._tick(now_s)
+        self._decide_and_send()
+        self._hub.release()
+        for intake in self._intakes.values():
+            if now_s >= intake.statistics.due_s:
+                intake.statistics.flush()
+
+    def _receive(self) -> None:
+        """Sleep until there is news or a tick is due, and take the news in."""
+        is_busy = self._scheduler.in_flight or self._demand.published
+        timeout_s = _TICK_S if is_busy else _LONGEST_SLEEP_S
         if self._latest is not self._applied:
             self._apply(self._latest)
             timeout_s = 0.0
         now_s, reading = self._broker.now(), {}
-        for desk in self._desks.values():
-            timeout_s = min(timeout_s, desk.feed.listen(), desk.statistics.due_s - now_s)
-            if (socket := desk.feed.socket()) is not None:
-                reading[socket] = desk
+        for intake in self._intakes.values():
+            timeout_s = min(timeout_s, intake.queue.listen(), intake.statistics.due_s - now_s)
+            if (socket := intake.queue.prefetcher.socket()) is not None:
+                reading[socket] = intake.queue.prefetcher
         hub, signals = self._hub, self._signals.fileno()
         for source in wait_readable([hub.socket, *reading, hub.gate, signals], max(0.0, timeout_s)):
             if source is hub.socket:
-                self._receive()
+                if self._dispatcher.read_links():
+                    self._tick_due_s = self._probe_due_s = 0.0
             elif source is hub.gate:
                 hub.answer_gate()
-            elif source == signals:
+            elif source == signals:  # The threads that follow Redis wake the loop this way too.
                 self._signals.clear()
-                self._take_news()
+                self._dispatcher.read_stateful()
+                for intake in self._intakes.values():
+                    intake.take_notices()
             else:
-                reading[source].feed.collect()
-        if (now_s := self._broker.now()) >= self._tick_due_s:
-            self._tick(now_s)
-        self._carry_out()
-        hub.release()
-        for desk in self._desks.values():
-            if now_s >= desk.statistics.due_s:
-                desk.statistics.flush()
+                reading[source].collect()
+        for intake in self._intakes.values():
+            if intake.queue.arrived:
+                intake.admit()
 
-    def _receive(self) -> None:
-        scheduler, now_s = self._scheduler, self._broker.now()
-        for peer, message in self._hub.receive():
-            match message:
-                case Results(results):
-                    for step_id, result in results:
-                        scheduler.step_result(peer, step_id, result, now_s)
-                case Launched(steps):
-                    for step_id in steps:
-                        scheduler.router.free(peer, step_id, finished=False)
-                case Offer():
-                    if scheduler.router.offer(peer, *astuple(message)):
-                        self._tick_due_s = self._probe_due_s = 0.0
-                        log.info("%s takes steps for %s/%d", peer, message.model, message.version)
-                case Welcome() | Goodbye():
-                    scheduler.remove(peer)
-
-    def _take_news(self) -> None:
-        """From the threads that follow Redis."""
-        for desk in self._desks.values():
-            desk.take_notices()
-        for peer, relay in self._relays.items():
-            while relay.results:
-                self._scheduler.step_result(peer, *relay.results.popleft(), self._broker.now())
+    def _decide_and_send(self) -> None:
+        again = True
+        while again:
+            actions = self._scheduler.decide(self._broker.now())
+            self._dispatcher.send(actions)
+            by_intake: dict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
+            again = False
+            for response in actions.responses:
+                root, result = response
+                by_intake[root.ticket.intake].append(response)
+                self._answered += result.final
+                again |= not result.final  # Committing a stream's response may let it go on.
+            for intake, responses in by_intake.items():
+                intake.respond(responses)
 
     def _tick(self, now_s: float) -> None:
+        """What no event prompts."""
         self._tick_due_s = now_s + _TICK_S
         self._scheduler.expire(now_s)
-        self._check_links(now_s)
+        self._dispatcher.drop_unreachable()
+        if now_s >= self._probe_due_s:
+            self._probe_due_s = now_s + _PROBE_S
+            self._dispatcher.probe()
+            self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
-            for desk in self._desks.values():
-                desk.drop_abandoned()
-            for step in self._scheduler.router.outstanding():
-                if step.request.window and step.peer in self._relays:
-                    self._relays[step.peer].acknowledge({step.id: step.owner.taken})
-
-    def _check_links(self, now_s: float) -> None:
-        """An instance can lose its link to us and keep its lease. Only sending shows that."""
-        if self._hub.unreachable:
-            self._receive()  # First, whatever they sent before they went.
-            while self._hub.unreachable:
-                self._scheduler.lose(self._hub.unreachable.pop())
-        if now_s >= self._probe_due_s:
-            self._probe_due_s = now_s + _PROBE_S
-            for peer in {step.peer for step in self._scheduler.router.outstanding()}:
-                if not peer.startswith(RELAY):
-                    self._hub.send(peer, Acks([]))
-            self._check_reach(now_s)
+            self._dispatcher.repeat_acknowledgements()
+            for intake in self._intakes.values():
+                intake.drop_abandoned()
 
     def _check_reach(self, now_s: float) -> None:
+        """Stop waiting for models that were unloaded, or whose instances cannot get through."""
         router, (fleet, models) = self._scheduler.router, self._applied
         unloaded = self._unloaded.lasting(router.unserved() - models.keys(), now_s)
         # A stateful model's steps go through Redis, and need no link.
@@ -205,108 +166,64 @@ class Coordinator:
                     "no instance of %r has reached %s; %s", model, self._hub.endpoint["tcp"], advice
                 )
             self._describe(out_of_reach=out_of_reach)
-        for desk in self._desks.values():
-            desk.set_out_of_reach(out_of_reach)
+        for intake in self._intakes.values():
+            intake.set_out_of_reach(out_of_reach)
         if unloaded or out_of_reach:
             self._scheduler.give_up_on(unloaded, out_of_reach)
+
+    def _apply(self, registry: _Registry) -> None:
+        before, self._applied = self._applied, registry
+        if registry.models != before.models:
+            self._open_intakes(registry.models)
+        instances = registry.fleet.instances()
+        self._scheduler.set_alive(instances)
+        self._hub.forget_all_but(instances)
+        self._probe_due_s = 0.0
+        for name in instances - before.fleet.instances():
+            self._hub.welcome(name)  # The instance may have been stalled, and connected all along.
+
+    def _open_intakes(self, models: dict[str, ModelConfig]) -> None:
+        for name, config in models.items():
+            if config.is_ensemble and name not in self._intakes:
+                queue = QueueSession(self._broker, self._id, config, self._must_stop)
+                intake = EnsembleIntake(queue, self._scheduler, self._signals.wake, self._hub.share)
+                self._intakes[name], intake.closed = intake, self._signals.stopping
+        leaves: set[str] = set()
+        for intake in self._intakes.values():
+            intake.update(models)
+            if isinstance(intake.ensemble, Ensemble):
+                leaves |= intake.ensemble.leaves
+        self._leaves = [models[name] for name in leaves]
+
+    def _drain(self, due_s: float) -> None:
+        scheduler = self._scheduler
+        log.info("draining %d requests", scheduler.in_flight)
+        self._drain_due_s = due_s
+        self._describe(state=DRAINING)
+
+        def turn_while(busy: Callable[[], object]) -> None:
+            self._decide_and_send()
+            while busy() and not self._must_stop():
+                self._turn()
+
+        owed = [root for intake in self._intakes.values() for root in intake.take_only_calls()]
+        turn_while(lambda: not all(root.over for root in owed))
+        for intake in self._intakes.values():
+            intake.close()
+        turn_while(lambda: scheduler.in_flight)
+        if scheduler.in_flight:
+            log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
 
     def _describe(self, **changes: Any) -> None:
         self._member = dataclasses.replace(self._member, **changes)
         self._lease.update(self._member)
 
-    def _carry_out(self) -> None:
-        again = True
-        while again:
-            actions = self._scheduler.decide(self._broker.now())
-            for peer, steps in actions.steps.items():
-                self._send_steps(peer, steps)
-            for peer, counts in actions.acks.items():
-                if relay := self._relays.get(peer):
-                    relay.acknowledge(counts)
-                else:
-                    self._hub.send(peer, Acks(list(counts.items())))
-            if actions.cancels:
-                self._cancel(actions.cancels)
-            by_desk: defaultdict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(
-                list
-            )
-            again = False
-            for response in actions.responses:
-                by_desk[response[0].ticket.desk].append(response)
-                self._answered += response[1].final
-                again |= not response[1].final  # Committing it may let its stream go on.
-            for desk, responses in by_desk.items():
-                desk.respond(responses)
-
-    def _send_steps(self, peer: str, steps: list[Routed[Run]]) -> None:
-        if peer.startswith(RELAY):
-            if peer not in self._relays:
-                self._relays[peer] = StatefulSteps(
-                    self._broker, steps[0].model, self._id, self._signals.wake
-                )
-            self._relays[peer].send(steps)
-            return
-        scheduler, neighbours = self._scheduler, self._hub.neighbours
-        neighbour = neighbours.get(peer)
-        requests: list[StepRequest] = []
-        for s in steps:
-            root = s.owner.context.root
-            kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
-            if neighbour and neighbour.gpu and root.may_share:
-                kept = kept_on_gpu(s.owner.step, neighbour.gpu, scheduler.router.peers, neighbours)
-            reserve_s = (due_s := root.deadline_s) and scheduler.reserve_s(s.owner)
-            requests.append((s.id, s.suspect_id, s.ready_s, due_s, reserve_s, kept, s.request))
-        self._hub.send(peer, Steps(requests))
-
-    def _cancel(self, steps: list[Routed[Run]]) -> None:
-        """Through Redis, since an instance reads its links only between batches."""
-        tokens: defaultdict[str, set[str]] = defaultdict(set)
-        for step in steps:
-            if (relay := self._relays.get(step.peer)) is None:
-                tokens[step.model].add(step.request.key)
-            elif step.request.window:  # Any other is let finish: a gap would break its sequence.
-                tokens[step.model].add(relay.key(step.id))
-        for model, cancelled in tokens.items():
-            anchor = self._broker.model_keys(model).anchor
-            self._broker.insist(
-                functools.partial(
-                    self._broker.run, lua.NOTIFY, anchor, ("cancel", " ".join(cancelled))
-                ),
-                self._must_stop,
-            )
-
-    def _apply(self, view: _View) -> None:
-        before, self._applied = self._applied, view
-        if view.models != before.models:
-            self._open_desks(view.models)
-        instances = view.fleet.instances()
-        self._scheduler.set_alive(instances)
-        self._hub.forget_all_but(instances)
-        self._probe_due_s = 0.0
-        for name in instances - before.fleet.instances():
-            self._hub.welcome(name)  # It may have been stalled, and connected all along.
-
-    def _open_desks(self, models: dict[str, ModelConfig]) -> None:
-        for name, config in models.items():
-            if config.is_ensemble and name not in self._desks:
-                consumer = QueueSession(self._broker, config, self._must_stop)
-                self._desks[name] = EnsembleIntake(
-                    self._id, consumer, self._scheduler, self._signals.wake, self._hub.share
-                )
-                self._desks[name].closed = self._signals.stopping
-        leaves: set[str] = set()
-        for desk in self._desks.values():
-            desk.update(models)
-            if isinstance(desk.ensemble, Ensemble):
-                leaves |= desk.ensemble.leaves
-        self._leaves = [models[name] for name in leaves]
-
     def _must_stop(self) -> bool:
-        """Whether to wait no longer for a Redis that has gone."""
+        """Whether to wait no longer, for a drain or for a Redis that has gone."""
         return self._signals.impatient or time.monotonic() > self._drain_due_s
 
     def _on_change(self, fleet: Fleet) -> None:
-        self._latest = _View(fleet, self._catalog.read())
+        self._latest = _Registry(fleet, self._catalog.read())
         self._signals.wake()
 
     def _on_renewal(self) -> None:

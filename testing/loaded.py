@@ -1,30 +1,23 @@
-"""A model that is loaded into the test's own process."""
+"""A model that is loaded into the test's own process, and used as a client would use it."""
 
-import functools
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
-from ..client.requests import Inputs, Options, request_options
+from ..client.requests import Inputs, Options, build_request, request_options
 from ..client.response import Response, carries_response
-from ..core.config import ModelConfig
-from ..core.errors import BatchlineError, ConfigError, Unavailable, Unsupported
-from ..core.messages import Result
-from ..repository.model_folder import read_model_folder
-from ..workers.backends import complete_config, load_backend
-from ..workers.bls.caller import Replies
-from ..workers.instance.warmup import warm_up
-from ..workers.scheduling.task import Task
-from ..workers.spec import InstanceSpec
-from ..workers.supervisor.placement import place_instances
-from .bench import Bench
-from .imports import Imports, without_arguments
-from .peers import Function, Listed, Peers, outside_event_loop, read
-from .streaming import Streamer
+from ..core.errors import BatchlineError, Unavailable, Unsupported
+from ..core.messages import Request
+from ..core.normalize import Normalizer
+from .ensemble import LocalEnsemble
+from .imports import without_arguments
+from .instance import LocalInstance
+from .loading import load_local
+from .local import Function, LocalFunction, LocalModel, LocalReplies
+from .peers import Peers
 
 
 @without_arguments()
@@ -35,36 +28,29 @@ def load(
     models: Mapping[str, "LoadedModel | Function"] | None = None,
 ) -> "LoadedModel":
     """Load the model in this folder, which holds its configuration and its version folders.
+    An ensemble's steps are loaded from the folders beside it.
 
-    `models` answers its calls to other models: each is a loaded model, or a function from a dict
-    of inputs to a dict of outputs, or to several. A fault in the configuration raises
-    `ConfigError`, and whatever the model's own code raises while it loads is raised as it is.
+    `models` answers calls to other models, and stands in for steps: each is a loaded model, or a
+    function from a dict of inputs to a dict of outputs, or to several. A fault in a configuration
+    raises `ConfigError`, and whatever a model's own code raises while it loads is raised as it is.
     """
+    given = {} if models is None else models
+
+    def get(name: str) -> LocalModel:
+        peer = given[name]
+        return peer._local if isinstance(peer, LoadedModel) else LocalFunction(name, peer)
+
     folder = Path(os.path.abspath(directory))  # noqa: PTH100 (a link's own name is the model's)
-    config = _read_config(folder)
-    spec = _spec(folder, config, config.resolve_version(version))
-    if not spec.model_file.exists():
-        raise ConfigError(f"{config}: {spec.model_file} is missing")
-    return LoadedModel(spec, {} if models is None else models)
+    return LoadedModel(load_local(folder, version, Peers(given, get)))
 
 
 class LoadedModel:
     """Made by `load`. Its inputs, options, responses and errors are a client's."""
 
-    def __init__(self, spec: InstanceSpec, models: Mapping[str, "LoadedModel | Function"]) -> None:
-        self.version = spec.version
-        self._config, self._id = spec.config, f"{spec.name}-{id(self)}"
-        self._imports, self._lock, self._closed = Imports(spec), threading.RLock(), False
-        host = Peers(self._id, models, self._imports.activate)
-        self._imports.activate()
-        try:
-            self._backend = load_backend(spec, host)
-            outside_event_loop(lambda: warm_up(self._backend)).result()
-            self._bench = Bench(self._backend)
-        except BaseException:
-            self._imports.deactivate()
-            raise
-        self._streamer = Streamer(self._backend, self._bench) if spec.config.decoupled else None
+    def __init__(self, local: LocalInstance | LocalEnsemble) -> None:
+        self._local, self._config = local, local.config
+        self._normalize = Normalizer(local.config)
+        self.version = local.config.resolve_version(local.version)
 
     def infer(self, inputs: Inputs, **options: Unpack[Options]) -> Response:
         """Run one request."""
@@ -82,34 +68,26 @@ class LoadedModel:
         """
         if self._config.decoupled:
             raise Unsupported(f"{self._config} is decoupled; read its responses with stream")
-        items: list[Task | BatchlineError] = []
-        for request in requests:
-            inputs, options = request if isinstance(request, tuple) else (request, {})
+        items: list[Request | BatchlineError] = []
+        for item in requests:
             try:
-                items.append(self._task(inputs, request_options(self._config.name, options)))
+                items.append(self._request(*item if isinstance(item, tuple) else (item, {})))
             except BatchlineError as error:
                 items.append(error)
-        results = iter(self._run([item for item in items if isinstance(item, Task)]))
-        return [_outcome(i, next(results)) if isinstance(i, Task) else i for i in items]
+        try:
+            opened = iter(self._local.open([item for item in items if isinstance(item, Request)]))
+        except Unavailable as unloaded:
+            return [unloaded for _ in items]
+        return [_outcome(i, next(opened)) if isinstance(i, Request) else i for i in items]
 
     def stream(self, inputs: Inputs, **options: Unpack[Options]) -> "LocalStream":
         """A request with any number of responses. Leaving before the end cancels it."""
-        fields = request_options(self._config.name, options)
-        return LocalStream(fields.get("id", ""), self._open(inputs, fields))
+        request = self._request(inputs, options)
+        return LocalStream(request.id, self._local.open([request])[0])
 
     def close(self) -> None:
         """Cancel the streams that are open, and unload the model."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self._imports.activate()
-            try:
-                if self._streamer is not None:
-                    self._streamer.close()
-                outside_event_loop(self._backend.unload).result()
-            finally:
-                self._imports.deactivate()
+        self._local.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,40 +95,17 @@ class LoadedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _task(self, inputs: Inputs, fields: dict[str, Any]) -> Task:
-        if self._closed:
-            raise Unavailable(f"{self._config} has been unloaded")
-        return self._bench.task(inputs, fields)
-
-    def _run(self, tasks: list[Task]) -> list[Result]:
-        def run() -> list[Result]:
-            with self._lock:
-                self._imports.activate()
-                return self._bench.run(tasks)
-
-        return outside_event_loop(run).result()
-
-    def _open(self, inputs: Inputs, fields: dict[str, Any]) -> Replies:
-        task = self._task(inputs, fields)
-        if (streamer := self._streamer) is None:
-            return Listed(self._config.name, iter(self._run([task])))
-
-        def results() -> Iterator[Result]:
-            while True:
-                if not self._closed:
-                    self._imports.activate()
-                yield streamer.take(task)
-
-        self._imports.activate()
-        streamer.start(task)
-        return Listed(self._config.name, results(), cancel=functools.partial(streamer.cancel, task))
+    def _request(self, inputs: Inputs, options: Options) -> Request:
+        name = self._config.name
+        fields = request_options(name, options)
+        return build_request(name, self._normalize, "", "", inputs, fields)[0]
 
 
 class LocalStream(AbstractContextManager["LocalStream"], Iterator[Response]):
     """Use it with `with` and `for`. An error is raised after the responses that came before it."""
 
-    def __init__(self, request_id: str, replies: Replies) -> None:
-        self._id, self._results = request_id, read(replies)
+    def __init__(self, request_id: str, replies: LocalReplies) -> None:
+        self._id, self._results = request_id, iter(replies)
         self._cancel = weakref.finalize(self, replies.cancel)
 
     def __exit__(self, *_: object) -> None:
@@ -166,29 +121,6 @@ class LocalStream(AbstractContextManager["LocalStream"], Iterator[Response]):
         return Response(self._id, result)
 
 
-def _outcome(task: Task, result: Result) -> Response | BatchlineError:
-    return result.error or Response(task.request.id, result)
-
-
-def _read_config(folder: Path) -> ModelConfig:
-    if not folder.is_dir():
-        raise ConfigError(f"{folder} is not a folder; give the one that holds the version folders")
-    draft = read_model_folder(folder)
-    if draft.is_ensemble:
-        raise ConfigError(f"{draft} needs a server; load its steps one by one")
-    if draft.incomplete and not draft.faults:
-        spec = _spec(folder, ModelConfig(draft.document, draft.versions), draft.versions[-1])
-        imports = Imports(spec)
-        imports.activate()
-        try:
-            draft.complete(complete_config(spec))
-        finally:
-            imports.deactivate()
-    if draft.faults or draft.config is None:
-        raise ConfigError("\n".join(f"{draft}: {fault.message}" for fault in draft.faults))
-    return draft.config
-
-
-def _spec(folder: Path, config: ModelConfig, version: int) -> InstanceSpec:
-    specs = place_instances(folder, config, cpu_fallback=True)
-    return next(spec for spec in specs if spec.version == version)
+def _outcome(request: Request, replies: LocalReplies) -> Response | BatchlineError:
+    [result] = replies.take()
+    return result.error or Response(request.id, result)

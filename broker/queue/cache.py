@@ -3,14 +3,15 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import redis
 
 from ...core import wire
+from ...core.config import ModelConfig
 from ...core.messages import Request, Result
 from .. import lua
 from ..connection.client import RedisClient
-from ..keys import ModelKeys
 
 MAX_CACHE_BYTES = 64 * 2**20
 
@@ -19,11 +20,14 @@ _MAX_CALL_ITEMS = 256
 
 
 class ResponseCache:
-    def __init__(
-        self, broker: RedisClient, keys: ModelKeys, fingerprint: str, version: int
-    ) -> None:
-        self._broker, self._keys, self._version = broker, keys, version
-        self._salt = f"{fingerprint} {version}"
+    def __init__(self, broker: RedisClient, config: ModelConfig, version: int) -> None:
+        self._broker, self._keys, self._version = broker, broker.model_keys(config.name), version
+        self._salt = f"{config.fingerprint} {version}"
+
+    @classmethod
+    def of(cls, broker: RedisClient, config: ModelConfig, version: int) -> Self | None:
+        """None for a model that has no response cache."""
+        return cls(broker, config, version) if config.fingerprint else None
 
     def digest(self, request: Request) -> bytes:
         """Of all that a model may answer by, except the request's id."""

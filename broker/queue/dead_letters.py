@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 from ...core import wire
-from ...core.errors import BatchlineError
 from ...core.messages import Request
 from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..keys import entry_time_s, job_key
-from .session import QueueDelivery, QueueSession
 
-_ATTEMPT = lua.Script("attempt")
 _FORGET_JOB = lua.Script("forget_job")
 
 
@@ -49,18 +46,3 @@ def delete_dead_letter(broker: RedisClient, letter: DeadLetter) -> None:
 
 def forget_failed_job(broker: RedisClient, model: str, request_id: str) -> None:
     broker.run(_FORGET_JOB, (broker.model_keys(model).job(job_key(request_id)),))
-
-
-def bury_entry(consumer: QueueSession, delivery: QueueDelivery, error: BatchlineError) -> None:
-    """From the entry in Redis, since a coordinator lets go of a request's inputs."""
-    for _, flat in consumer.call("XRANGE", delivery.queue, delivery.entry, delivery.entry):
-        consumer.bury(as_dict(flat)[b"request"], str(error), delivery.request.id)
-
-
-def count_attempt(consumer: QueueSession, suspect: str) -> int:
-    """How many attempts a step has had before the one that starts now."""
-    return int(consumer.run(_ATTEMPT, (f"{consumer.keys.progress}:{suspect}",), ()))
-
-
-def forget_attempts(consumer: QueueSession, suspect: str) -> None:
-    consumer.call("DEL", f"{consumer.keys.progress}:{suspect}")

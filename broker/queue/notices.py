@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable
 
 import redis
 
+from .. import lua
 from ..connection.client import RETRY_PAUSE_S, RedisClient
 from ..keys import ModelKeys
 
 log = logging.getLogger(__name__)
 
-#: A client repeats its acknowledgement this often, and is taken for dead after the second time.
+#: How often a stream's reader repeats its acknowledgement.
 READER_HEARTBEAT_S = 5.0
+#: A reader that has been silent for this long is taken for dead.
 READER_SILENCE_S = 60.0
 
 _BLOCK_MS = 2000
@@ -70,8 +72,12 @@ def ack_text(counts: Iterable[tuple[str, int]]) -> str:
     return " ".join(f"{key}={count}" for key, count in counts)
 
 
+def announce_cancellations(broker: RedisClient, model: str, tokens: Iterable[str]) -> None:
+    broker.run(lua.NOTIFY, broker.model_keys(model).anchor, ("cancel", " ".join(tokens)))
+
+
 class Notices:
-    """Calls `wake`, on its own thread, whenever there is news."""
+    """Follows one model's notices on a thread of its own, which calls `wake` at any news."""
 
     def __init__(self, broker: RedisClient, keys: ModelKeys, wake: Callable[[], None]) -> None:
         self._wake = wake

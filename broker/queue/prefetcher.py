@@ -1,38 +1,43 @@
-"""Decides when a consumer reads, and from which queues, and sends on what belongs elsewhere."""
+"""Decides when a consumer reads, from which queues, and how much."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 
-from . import routing
+from ..connection.client import RedisClient
+from .delivery import RankedQueue
 from .reader import Entry, QueueReader
-from .routing import RankedQueue
-from .session import QueueDelivery, QueueSession
-
-_SEQUENCE_RETRY_S = 0.002
 
 
 class Prefetcher:
-    """`wanted` says how many more requests its owner can use from a line, counting those of
-    better ranks that it has. `accept` is given the requests.
+    """Keeps one read open for as much as its consumer has room for.
+
+    `wanted` says how many more requests the consumer can use from a queue, counting those of
+    better ranks that it has. `take_in` is given the entries.
     """
 
     def __init__(
         self,
-        consumer: QueueSession,
-        name: str,
-        lines: Sequence[RankedQueue],
+        broker: RedisClient,
+        consumer: str,
+        queues: Sequence[RankedQueue],
         wanted: Callable[[RankedQueue], int],
-        accept: Callable[[list[QueueDelivery]], None],
+        take_in: Callable[[list[Entry]], bool],
     ) -> None:
-        self._consumer, self._wanted, self._accept = consumer, wanted, accept
-        self.lines, consumer.name = lines, name
-        self._queues = [line.queue for line in lines]
-        self._reader = QueueReader(consumer.broker, self._queues, name)
-        #: Whether the lines differ in how much may be taken from them.
-        self._ranked = consumer.config.stateful or any(line.rank for line in lines)
+        self._broker, self._consumer = broker, consumer
+        self._wanted, self._take_in = wanted, take_in
+        self._open(queues)
+
+    def switch_to(self, queues: Sequence[RankedQueue]) -> None:
+        self.withdraw()
+        self.close()
+        self._open(queues)
+
+    def _open(self, queues: Sequence[RankedQueue]) -> None:
+        self._queues, self._keys = queues, [queue.key for queue in queues]
+        self._reader = QueueReader(self._broker, self._keys, self._consumer)
+        #: Whether the queues differ in how much may be taken from them.
+        self._ranked = len({(queue.rank, queue.kind) for queue in queues}) > 1
         self._asked: dict[str, int] = {}
-        self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
         #: Whether the queues may hold more than the last read brought.
         self.behind = True
 
@@ -42,8 +47,6 @@ class Prefetcher:
 
     def listen(self) -> float:
         """Ask for what there is room for. Returns how long the caller may sleep."""
-        if self._unjoined and not self._join_sequences():
-            return _SEQUENCE_RETRY_S
         if self._ranked:
             if self.top_up():
                 return 0.0
@@ -51,11 +54,8 @@ class Prefetcher:
             return patience_s
         if not (allowances := self._allowances()):
             return math.inf
-        if (
-            self._reader.listening
-            and not allowances.keys() <= self._asked.keys()
-            and self.withdraw()
-        ):
+        is_too_narrow = self._reader.listening and not allowances.keys() <= self._asked.keys()
+        if is_too_narrow and self.withdraw():
             return 0.0
         if not self._reader.listening:
             self._asked = allowances
@@ -76,12 +76,12 @@ class Prefetcher:
         if self._ranked:
             entries = self._reader.take_in_order(allowances)
         else:
-            entries = self._reader.take(self._queues, least)
+            entries = self._reader.take(self._keys, least)
         self.behind = len(entries) >= least
         return self._take_in(entries)
 
     def withdraw(self) -> bool:
-        """Stop listening. True if something had been delivered already."""
+        """End the open read. True if Redis had delivered something already."""
         self.behind = True
         return self._take_in(self._reader.withdraw())
 
@@ -90,32 +90,6 @@ class Prefetcher:
 
     def _allowances(self) -> dict[str, int]:
         if not self._ranked:
-            count = self._wanted(self.lines[0])
-            return dict.fromkeys(self._queues, count) if count > 0 else {}
-        return {line.queue: count for line in self.lines if (count := self._wanted(line)) > 0}
-
-    def _take_in(self, entries: list[Entry]) -> bool:
-        if entries:
-            deliveries = self._consumer.open(entries)
-            self._accept(list(filter(self._stays, deliveries)) if self._ranked else deliveries)
-        return bool(entries)
-
-    def _stays(self, delivery: QueueDelivery) -> bool:
-        """A producer that had no configuration put its request in the intake."""
-        consumer, request = self._consumer, delivery.request
-        keys, config = consumer.keys, consumer.config
-        if not delivery.sequence and (route := routing.sequence_route(keys, config, request)):
-            self._unjoined.append((delivery, route))
-            self._join_sequences()
-            return False
-        unsorted = delivery.queue in (keys.intake, keys.queue(request.version))
-        if config.queueing.levels and unsorted and request.version in (None, *config.versions):
-            consumer.forward(delivery, routing.home(keys, config, request))
-            return False
-        return True
-
-    def _join_sequences(self) -> bool:
-        while self._unjoined and self._consumer.join_sequence(*self._unjoined[0]):
-            self._unjoined.popleft()
-            self.behind = True
-        return not self._unjoined
+            count = self._wanted(self._queues[0])
+            return dict.fromkeys(self._keys, count) if count > 0 else {}
+        return {queue.key: count for queue in self._queues if (count := self._wanted(queue)) > 0}

@@ -1,7 +1,7 @@
 """Which of a model's queues a request belongs in, and which queues a consumer reads."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -13,33 +13,35 @@ from ...core.scheduling import rank
 from .. import lua
 from ..keys import ModelKeys, sequence_name
 from ..telemetry.statistics import failure_counter
+from .delivery import QueueKind, RankedQueue
 
 #: What one model may have unfinished before new requests are refused.
 MAX_QUEUED_REQUESTS = 1_000_000
 MAX_QUEUED_BYTES = 2**30
 
 
-class RankedQueue(NamedTuple):
-    queue: str
-    #: Lower ranks are served first.
-    rank: int
-
-
-def lines(
-    keys: ModelKeys, config: ModelConfig, version: int | None, is_default: bool
+def queues_to_read(
+    keys: ModelKeys, config: ModelConfig, consumer: str, version: int | None = None
 ) -> list[RankedQueue]:
-    """What a consumer of this version reads, in order. A coordinator's version is None."""
+    """What a consumer of this version reads, in order. A coordinator serves every version."""
+    is_default = version in (None, config.resolve_version(None))
     pins = list(dict.fromkeys([version, None] if is_default else [version]))
-    found = [RankedQueue(keys.retry, 0)] if is_default else []
-    found += [RankedQueue(keys.queue(pin), 0) for pin in pins]
+    starts = RankedQueue(keys.starts(None if is_default else version), kind=QueueKind.STARTS)
+    found = []
+    if config.sequencing:
+        found += [starts, RankedQueue(keys.own_queue(consumer), kind=QueueKind.OWN)]
+    if is_default:
+        found.append(RankedQueue(keys.retry))
+    if config.is_ensemble and config.stateful:
+        found.append(starts)
+    found += [RankedQueue(keys.queue(pin)) for pin in pins]
     queueing = config.queueing
     for level in range(1, queueing.levels + 1) or [0]:
         if level:
             found += [RankedQueue(keys.queue(pin, level), rank(level)) for pin in pins]
         if queueing.policy(level).delays:
-            found += [
-                RankedQueue(keys.queue(p, level, late=True), rank(level, late=True)) for p in pins
-            ]
+            late = rank(level, late=True)
+            found += [RankedQueue(keys.queue(pin, level, late=True), late) for pin in pins]
     return found
 
 
@@ -68,16 +70,16 @@ class Admission(Struct):
     queue: str
     payload: bytes
     extras: dict[str, Any]
-    #: How long it may wait before it is refused.
+    #: How long the request may wait before it is refused.
     queue_timeout_s: float | None = None
     #: The version in whose statistics it counts, if no consumer ever sees it.
     version: int | None = None
-    #: Set once it is admitted: its entry, and the number of the call in its sender's ledger.
+    #: Set on admission: the entry, and the number of the call in its sender's `AdmitLog`.
     entry: bytes | None = None
     call: int = 0
     #: How many responses its sender has had.
     responses: int = 0
-    #: It is a part of work that has begun, which a full Redis must let finish.
+    #: The request is a part of work that has begun, which a full Redis must let finish.
     is_begun: bool = False
 
     @classmethod

@@ -1,90 +1,86 @@
-"""One consumer of a model's queues: turns entries into requests, and commits their responses."""
+"""One consumer's dealings with one model's queues. Instances and coordinators both use it."""
 
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import redis
-from msgspec import Struct
 
 from ...core import wire
 from ...core.config import ModelConfig
-from ...core.errors import Cancelled, DeadlineExceeded, ModelError, Overloaded, Unavailable
+from ...core.errors import BatchlineError, Cancelled, Unavailable
 from ...core.messages import Request, Result, failure
 from .. import lua
-from ..connection.client import RedisClient, T, as_dict
+from ..connection.client import RedisClient, as_dict
+from ..fleet.registry import registered_versions
 from ..keys import GROUP, entry_time_s
-from . import routing
+from . import commits, routing
+from .backlog import read_backlog
+from .delivery import QueueDelivery, RankedQueue, Reply
+from .prefetcher import Prefetcher
 from .reader import REPLAYED, Entry
 
 log = logging.getLogger(__name__)
 
-#: What becomes of a sequence after a request, unless an instance's own queue takes it on.
-SEQUENCE_UNCHANGED, SEQUENCE_ENDED, SEQUENCE_LOST = "same", "none", "lost"
+T = TypeVar("T")
 
-# What one script call may carry: Lua unpacks under 8,000 values, and Redis buffers 1 GB a client.
-_MAX_CALL_ITEMS = 1000
-_MAX_CALL_BYTES = 16 * 2**20
+_ATTEMPT = lua.Script("attempt")
 _KEPT_GARBAGE_BYTES = 64 * 2**10
-#: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
-_SEQUENCE_MEMORY_S = 3600
 _REMEMBERED_TURNS = 16384
-
-
-class QueueDelivery(Struct, eq=False):
-    """A request, and the entry that makes it this consumer's to answer."""
-
-    request: Request
-    queue: str
-    entry: bytes
-    #: What the request counts for in the queue's byte limit; 0 if it was not counted.
-    admitted_bytes: int
-    #: An earlier consumer went away while it held this request.
-    retried: bool
-    enqueued_s: float
-    #: How a notice of cancellation names it. A job's key alone can come round again.
-    token: str
-    #: For a job, what ties the request to its record; see scripts/lib/jobs.lua.
-    job_origin: bytes = b""
-    #: Set if the request has its sequence's turn. The next one waits for its final response.
-    sequence: str | None = None
-    #: The state of that sequence is gone.
-    lost: bool = False
-    next_owner: str = SEQUENCE_UNCHANGED
-    stored_bytes: int = 0
-    #: It was pending when its consumer connected, so it may have had responses already.
-    replayed: bool = False
-
-    @property
-    def deadline_s(self) -> float | None:
-        timeout = self.request.timeout
-        return None if timeout is None else self.enqueued_s + timeout
-
-
-Answer: TypeAlias = tuple[QueueDelivery, Result]
+_SEQUENCE_RETRY_S = 0.002
 
 
 class QueueSession:
-    """Writes are repeated until Redis takes them, or until `give_up` says to raise its error."""
+    """Owns the entries that its consumer holds, from the read until they are answered or moved.
+
+    Requests gather in `arrived` as the prefetcher reads them. The consumer `take`s them, may
+    `start` them, and then must `commit` or give back each one. Writes are repeated until Redis
+    accepts them, or until `give_up` says to raise its error.
+    """
+
+    prefetcher: Prefetcher
 
     def __init__(
-        self, broker: RedisClient, config: ModelConfig, give_up: Callable[[], bool]
+        self, broker: RedisClient, name: str, config: ModelConfig, give_up: Callable[[], bool]
     ) -> None:
-        self.broker, self._give_up = broker, give_up
-        self.config = config
+        self.broker, self.name, self.config, self._give_up = broker, name, config, give_up
         self.keys = broker.model_keys(config.name)
-        #: The entries that have been read, and are not yet settled.
+        self._own_queue = self.keys.own_queue(name)
+        #: The queue and the id of each entry that has been read, and is not yet settled.
         self.held: set[tuple[str, bytes]] = set()
-        #: Its name in the queues' group, once it reads them.
-        self.name = ""
-        #: The latest requests of sequences that it has answered. Redis may forget that it has.
+        self.arrived: list[QueueDelivery] = []
+        #: Requests that have yet to be moved into their sequences, with their routes.
+        self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
+        #: The latest requests of sequences that were answered here. Redis may forget that.
         self._turns: dict[str, None] = {}
 
-    def open(self, entries: Iterable[Entry]) -> list[QueueDelivery]:
-        """The requests among these entries. The others are refused here."""
-        deliveries: list[QueueDelivery] = []
-        refusals: list[Answer] = []
+    # Taking requests
+
+    def read(self, queues: Sequence[RankedQueue], wanted: Callable[[RankedQueue], int]) -> None:
+        """Begin to read. `wanted` says how many more requests there is room for from a queue."""
+        self.prefetcher = Prefetcher(self.broker, self.name, queues, wanted, self.take_in)
+
+    def close_intake(self) -> None:
+        """Read only work that has begun: retries, and other models' calls, which share a queue."""
+        self.prefetcher.switch_to([RankedQueue(self.keys.retry)])
+
+    def listen(self) -> float:
+        """Ask for what there is room for. Returns how long the consumer may sleep."""
+        if self.arrived:
+            return 0.0
+        if self._unjoined and not self._join_sequences():
+            return _SEQUENCE_RETRY_S
+        return self.prefetcher.listen()
+
+    def take(self) -> list[QueueDelivery]:
+        arrived, self.arrived = self.arrived, []
+        return arrived
+
+    def take_in(self, entries: list[Entry]) -> bool:
+        """Add the requests among these entries to `arrived`. True if there were any entries."""
+        refusals: list[Reply] = []
+        may_be_misplaced = self.config.stateful or self.config.queueing.levels
         for queue, entry, flat in entries:
             if (queue, entry) in self.held:
                 continue  # After a reconnection, Redis lists all that is ours.
@@ -92,21 +88,21 @@ class QueueSession:
             fields = as_dict(flat)
             payload = fields.get(b"request", b"")
             try:
-                request, error = wire.decode_request(payload), None
+                delivery = self._delivery(wire.decode_request(payload), queue, entry, fields)
             except wire.MalformedRequest as malformed:
-                request = malformed.sender or Request("", "", {})
+                sender = malformed.sender or Request("", "", {})
                 error = malformed.error.within(str(self.config))
-            delivery = _delivery(request, queue, entry, fields)
-            if delivery.sequence and delivery.token in self._turns:
-                delivery.lost = True  # Its sequence ends, rather than have it applied twice.
-            if error is None:
-                deliveries.append(delivery)
+                if not sender.reply:
+                    self._bury(payload[:_KEPT_GARBAGE_BYTES], error)
+                refusals.append((self._delivery(sender, queue, entry, fields), failure(error)))
                 continue
-            if not request.reply:
-                self.bury(payload[:_KEPT_GARBAGE_BYTES], str(error))
-            refusals.append((delivery, failure(error)))
-        self.commit(refusals)
-        return deliveries
+            if not (may_be_misplaced and self._moves_on(delivery)):
+                self.arrived.append(delivery)
+        if refusals:
+            self.commit(refusals)
+        return bool(entries)
+
+    # Starting and answering them
 
     def start(
         self, deliveries: Iterable[QueueDelivery], max_retries: int | None
@@ -118,135 +114,125 @@ class QueueSession:
             return {}
         arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
         for d in recorded:
-            history = 1 if d.retried else 2 if d.replayed else 0
+            history = "retried" if d.retried else "replayed" if d.replayed else "new"
             arguments += d.queue, d.entry, d.request.key, history, d.job_origin
-        verdicts = self.run(lua.START, self.keys.anchor, arguments)
+        verdicts = self._run(lua.START, self.keys.anchor, arguments)
         return {
             delivery: self._stop(delivery, verdict)
             for delivery, verdict in zip(recorded, verdicts, strict=True)
             if verdict != b"run"
         }
 
-    def commit(self, answers: Iterable[Answer]) -> set[QueueDelivery]:
+    def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
         """Publish responses. Returns the deliveries that can take no more of them."""
         over: set[QueueDelivery] = set()
-        idle_s = self.config.sequencing.idle_s if self.config.sequencing else 0
-        for call in self._calls(answers, over):
-            headers = []
+        for call in commits.calls(self.config, replies, over):
             for delivery, result, _ in call:
-                headers.append(  # All as text, since Lua's MessagePack has no binary type.
-                    (
-                        delivery.queue,
-                        delivery.entry.decode(),
-                        delivery.admitted_bytes,
-                        delivery.request.key,
-                        delivery.request.reply,
-                        delivery.job_origin.decode(errors="replace"),
-                        _state(result),
-                        result.index,
-                        self._take_turn(delivery, result) if delivery.sequence else "",
-                        delivery.request.id if result.index else "",
-                    )
-                )
                 if result.final:
                     self.held.discard((delivery.queue, delivery.entry))
-            arguments: lua.Command = (
-                math.ceil(self.config.result_ttl_s * 1000),
-                math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
-                self.name,
-                wire.pack(headers),
-                *[payload for _, _, payload in call],
-            )
-            over.update(call[at][0] for at in self.run(lua.COMMIT, self.keys.anchor, arguments))
+                if delivery.sequence:
+                    self._remember_turn(delivery)
+            arguments = commits.arguments(self.config, self.name, self._own_queue, call)
+            over.update(call[at][0] for at in self._run(lua.COMMIT, self.keys.anchor, arguments))
         return over
 
-    def forward(self, delivery: QueueDelivery, queue: str) -> None:
-        """Move a request to the queue where it belongs."""
-        self.run(lua.MOVE, (delivery.queue, queue), ("", delivery.entry))
+    def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
+        """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""
+        for _, flat in self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry):
+            self._bury(as_dict(flat)[b"request"], error, delivery.request.id)
+
+    def count_attempt(self, suspect: str) -> int:
+        """How many attempts a suspect step has had before the one that starts now."""
+        return int(self._run(_ATTEMPT, (f"{self.keys.progress}:{suspect}",), ()))
+
+    def forget_attempts(self, suspect: str) -> None:
+        self._call("DEL", f"{self.keys.progress}:{suspect}")
+
+    # Giving them back
+
+    def forward(self, delivery: QueueDelivery, queue: str, *, as_retry: bool = False) -> None:
+        """Move a request to another queue. As a retry, it is as if its consumer had died."""
+        self._run(lua.MOVE, (delivery.queue, queue), ("again" if as_retry else "", delivery.entry))
         self.held.discard((delivery.queue, delivery.entry))
 
-    def retry(self, delivery: QueueDelivery) -> None:
-        """Hand a request back, as if its consumer had died."""
-        self.run(lua.MOVE, (delivery.queue, self.keys.retry), ("again", delivery.entry))
-        self.held.discard((delivery.queue, delivery.entry))
+    def forward_home(self, delivery: QueueDelivery, *, late: bool = False) -> None:
+        """Move a request to the queue of its version and its priority."""
+        self.forward(delivery, routing.home(self.keys, self.config, delivery.request, late=late))
 
-    def join_sequence(self, delivery: QueueDelivery, route: tuple[str, str]) -> bool:
-        """Move a request into its sequence. False while an earlier one has yet to be moved."""
-        if moved := self.run(lua.JOIN_SEQUENCE, (delivery.queue,), (delivery.entry, *route)):
-            self.held.discard((delivery.queue, delivery.entry))
-        return bool(moved)
+    def release_sequence(self, name: str) -> bool:
+        """Give up an idle sequence. False if a request of it is on its way here."""
+        return bool(self._run(lua.RELEASE_SEQUENCE, (self._own_queue,), (name,)))
+
+    # Looking
 
     def owns(self, delivery: QueueDelivery) -> bool:
         """False once it has been taken back, as when this process was presumed dead."""
         return bool(self._pending(delivery.queue, delivery.entry, delivery.entry, 1, self.name))
 
-    def pending(self, queue: str, count: int) -> Any:
+    def pending(self, queue: str, count: int) -> list[bytes]:
         """The oldest entries that any consumer holds."""
         return self._pending(queue, "-", "+", count)
 
-    def run(
-        self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
-    ) -> Any:
-        return self.insist(lambda: self.broker.run(script, keys, arguments))
+    def has_retries(self) -> bool:
+        return bool(self._call("XLEN", self.keys.retry))
 
-    def call(self, *command: lua.Argument) -> Any:
-        return self.insist(lambda: self.broker.call(*command))
+    def has_backlog(self) -> bool:
+        return bool(self._insist(lambda: read_backlog(self.broker, self.config.name)).waiting)
 
-    def insist(self, action: Callable[[], T]) -> T:
-        return self.broker.insist(action, self._give_up)
+    def is_registered(self, version: int | None) -> bool:
+        return version in self._insist(lambda: registered_versions(self.broker, self.config.name))
 
-    def _pending(self, queue: str, *selection: lua.Argument) -> Any:
-        def read() -> Any:
-            try:
-                return self.broker.call("XPENDING", queue, GROUP, *selection)
-            except redis.ResponseError as error:
-                if not str(error).startswith("NOGROUP"):
-                    raise
+    def _delivery(
+        self, request: Request, queue: str, entry: bytes, fields: dict[bytes, bytes]
+    ) -> QueueDelivery:
+        origin = fields.get(b"origin", entry)
+        try:
+            enqueued_s = entry_time_s(origin)
+        except (ValueError, OverflowError):
+            origin, enqueued_s = entry, entry_time_s(entry)
+        size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
+        retried = b"retried" in fields
+        delivery = QueueDelivery(request, queue, entry, size, retried, enqueued_s, request.key)
+        if REPLAYED in fields:
+            delivery.replayed = True
+        if request.is_job:
+            delivery.token = f"{request.key}@{origin.decode(errors='replace')}"
+            delivery.job_origin = origin + b"!" if size else origin
+        if (sequence := fields.get(b"sequence")) and sequence.isalnum():
+            delivery.sequence = sequence.decode()
+            # A request that was answered here before ends its sequence, and is not applied twice.
+            delivery.lost = b"lost" in fields or delivery.token in self._turns
+            delivery.sequence_is_ours = queue == self._own_queue and not delivery.lost
+        return delivery
 
-        return self.insist(read) or []
+    def _moves_on(self, delivery: QueueDelivery) -> bool:
+        """Sort a request that a producer with no configuration put in the intake."""
+        keys, config, request = self.keys, self.config, delivery.request
+        if not delivery.sequence and (route := routing.sequence_route(keys, config, request)):
+            self._unjoined.append((delivery, route))
+            self._join_sequences()
+            return True
+        unsorted = delivery.queue in (keys.intake, keys.queue(request.version))
+        if config.queueing.levels and unsorted and request.version in (None, *config.versions):
+            self.forward_home(delivery)
+            return True
+        return False
 
-    def _calls(
-        self, answers: Iterable[Answer], over: set[QueueDelivery]
-    ) -> Iterator[list[tuple[QueueDelivery, Result, bytes]]]:
-        call: list[tuple[QueueDelivery, Result, bytes]] = []
-        size = 0
-        for delivery, result in answers:
-            payload = wire.encode_response(delivery.request, result)
-            is_ordinary = result.final and len(payload) <= wire.MAX_MESSAGE_BYTES
-            if not is_ordinary and (error := self._too_large(delivery, result, len(payload))):
-                result = Result({}, error, index=result.index)
-                payload = wire.encode_response(delivery.request, result)
-                over.add(delivery)
-            call.append((delivery, result, payload))
-            size += len(payload)
-            if len(call) == _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
-                yield call
-                call, size = [], 0
-        if call:
-            yield call
+    def _join_sequences(self) -> bool:
+        """False while one must wait for an earlier request, which another consumer has to move."""
+        while self._unjoined:
+            delivery, route = self._unjoined[0]
+            if not self._run(lua.JOIN_SEQUENCE, (delivery.queue,), (delivery.entry, *route)):
+                return False
+            self._unjoined.popleft()
+            self.held.discard((delivery.queue, delivery.entry))
+            self.prefetcher.behind = True
+        return True
 
-    def _take_turn(self, delivery: QueueDelivery, result: Result) -> str:
+    def _remember_turn(self, delivery: QueueDelivery) -> None:
         self._turns[delivery.token] = None
         if len(self._turns) > _REMEMBERED_TURNS:
             del self._turns[next(iter(self._turns))]
-        return _sequence_turn(delivery, result)
-
-    def _too_large(
-        self, delivery: QueueDelivery, result: Result, size: int
-    ) -> ModelError | Overloaded | None:
-        if size > wire.MAX_MESSAGE_BYTES:
-            return ModelError(
-                f"{self.config}: the response has {size} bytes "
-                f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
-            )
-        if not result.final and not delivery.request.window:  # No reader holds this stream back.
-            delivery.stored_bytes += size
-            if delivery.stored_bytes > routing.MAX_QUEUED_BYTES:
-                return Overloaded(
-                    f"{self.config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
-                    "read a longer one with client.stream"
-                )
-        return None
 
     def _stop(self, delivery: QueueDelivery, verdict: bytes | int) -> Result:
         if verdict == b"over":
@@ -255,51 +241,30 @@ class QueueSession:
             error = Unavailable(f"{self.config}: its process went away after {verdict} responses")
             return Result({}, error, index=verdict)
         killer = self.config.died_too_often()
-        self.bury(wire.encode_request(delivery.request), str(killer), delivery.request.id)
+        self.bury(delivery, killer)
         return failure(killer)
 
-    def bury(self, payload: bytes, error: str, request_id: str = "") -> None:
+    def _bury(self, payload: bytes, error: BatchlineError, request_id: str = "") -> None:
         log.warning("%s; it is kept in %s", error, self.keys.dead, extra={"request_id": request_id})
-        self.run(lua.BURY, (self.keys.dead,), (payload, error))
+        self._run(lua.BURY, (self.keys.dead,), (payload, str(error)))
 
+    def _pending(self, queue: str, *selection: lua.Argument) -> list[bytes]:
+        def read() -> Any:
+            try:
+                return self.broker.call("XPENDING", queue, GROUP, *selection)
+            except redis.ResponseError as error:
+                if not str(error).startswith("NOGROUP"):
+                    raise
 
-def _delivery(
-    request: Request, queue: str, entry: bytes, fields: dict[bytes, bytes]
-) -> QueueDelivery:
-    origin = fields.get(b"origin", entry)
-    try:
-        enqueued_s = entry_time_s(origin)
-    except (ValueError, OverflowError):
-        origin, enqueued_s = entry, entry_time_s(entry)
-    size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
-    delivery = QueueDelivery(
-        request, queue, entry, size, b"retried" in fields, enqueued_s, request.key
-    )
-    if REPLAYED in fields:
-        delivery.replayed = True
-    if request.is_job:
-        delivery.token = f"{request.key}@{origin.decode(errors='replace')}"
-        delivery.job_origin = origin + b"!" if size else origin
-    if (sequence := fields.get(b"sequence")) and sequence.isalnum():
-        delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
-    return delivery
+        return [row[0] for row in self._insist(read) or ()]
 
+    def _run(
+        self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
+    ) -> Any:
+        return self._insist(lambda: self.broker.run(script, keys, arguments))
 
-def _state(result: Result) -> str:
-    if not result.final:
-        return "running"
-    if result.error is None:
-        return "succeeded"
-    return "cancelled" if isinstance(result.error, Cancelled) else "failed"
+    def _call(self, *command: lua.Argument) -> Any:
+        return self._insist(lambda: self.broker.call(*command))
 
-
-def breaks_sequence(result: Result) -> bool:
-    """After these, nobody can say whether the request was applied to its sequence's state."""
-    return isinstance(result.error, Cancelled | DeadlineExceeded | Unavailable)
-
-
-def _sequence_turn(delivery: QueueDelivery, result: Result) -> str:
-    owner = delivery.next_owner
-    if breaks_sequence(result):
-        owner = SEQUENCE_ENDED if delivery.request.sequence_end else SEQUENCE_LOST
-    return f"{delivery.sequence} {owner}"
+    def _insist(self, action: Callable[[], T]) -> T:
+        return self.broker.insist(action, self._give_up)

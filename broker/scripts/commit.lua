@@ -2,12 +2,15 @@
 -- Publishes responses, for the deliveries that the caller still owns. A final response also
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
--- ARGV  result TTL in ms, sequence TTL in ms, the consumer ('' for any), a MessagePack array, and
+-- ARGV  result TTL in ms, sequence TTL in ms, the consumer, a MessagePack array, and
 --       then each response. The array has for each: queue, entry, bytes admitted, request key,
 --       reply ('' for none), origin (see jobs.lua), state ('running' unless final), index, '' or
 --       '<sequence> <its next owner>', and unless the index is 0, the request's id
 -- Returns the positions, from 0, of the responses whose delivery is no longer the caller's.
 -- include: shared jobs sequences
+
+local result_ttl_ms, sequence_ttl_ms, consumer = ARGV[1], ARGV[2], ARGV[3]
+local headers, payloads = cmsgpack.unpack(ARGV[4]), {unpack(ARGV, 5)}
 
 local INBOX_TTL_S, PROGRESS = 600, TAG .. ':progress'
 local has_progress = redis.call('EXISTS', PROGRESS) == 1
@@ -36,7 +39,7 @@ local function finish(queue, entry, size, key, sequence)
   end
   if sequence ~= '' then
     local name, owner = string.match(sequence, '(%S+) (%S+)')
-    advance_sequence(name, owner, ARGV[2])
+    advance_sequence(name, owner, sequence_ttl_ms)
   end
   published[key] = nil
   return true
@@ -45,7 +48,7 @@ end
 local function publish_to_job(key, reply, origin, state, index, payload)
   local stored = redis.pcall('HMGET', job_key(key), 'entry', 'state')
   if not stored.err and not is_superseded(stored[2], stored[1], origin) then
-    store_response(key, reply, state, index, payload, ARGV[1])
+    store_response(key, reply, state, index, payload, result_ttl_ms)
     if jobs[#jobs] ~= key then
       jobs[#jobs + 1] = key
     end
@@ -59,7 +62,7 @@ end
 -- A Redis that has lost a delivery makes it again, so two consumers can be sending one stream.
 local function is_ours(queue, entry)
   local row = redis.pcall('XPENDING', queue, GROUP, entry, entry, 1)[1]
-  return row ~= nil and (ARGV[3] == '' or row[2] == ARGV[3])
+  return row ~= nil and row[2] == consumer
 end
 
 local function cut_off(key, id, index)
@@ -67,9 +70,9 @@ local function cut_off(key, id, index)
   return cmsgpack.pack({v = 1, key = key, id = id, index = index, final = true, error = error})
 end
 
-for i, fields in ipairs(cmsgpack.unpack(ARGV[4])) do
+for i, fields in ipairs(headers) do
   local queue, entry, size, key, reply, origin, state, index, sequence, id = unpack(fields)
-  local payload, owned, fresh = ARGV[4 + i], false, true
+  local payload, owned, fresh = payloads[i], false, true
   if state ~= 'running' and index == 0 then
     owned = finish(queue, entry, size, key, sequence)
   elseif published[key] or is_ours(queue, entry) then

@@ -3,26 +3,28 @@
 -- of a model with a queue policy need it.
 --
 -- ARGV  how often a retried request may start (-1 for no limit), then for each request:
---       queue, entry, request key, 1 if it is retried or 2 if its consumer found it pending on
---       connecting, and for a job its origin (see jobs.lua)
+--       queue, entry, request key, its history ('new', 'retried', or 'replayed' if its consumer
+--       found it pending on connecting), and for a job its origin (see jobs.lua)
 -- Returns for each: 'run'; 'over' if it is finished or another's; 'exhausted'; or the number of
 -- responses that an earlier run published, which this one must not continue.
 -- include: shared jobs
 
-local PROGRESS, max_retries = TAG .. ':progress', tonumber(ARGV[1])
-local NOW = whole(now_ms())
+local max_retries, requests = tonumber(ARGV[1]), ARGV
+local FIRST_REQUEST, REQUEST_FIELDS = 2, 5
 
-local function judge(queue, entry, key, retried, origin)
+local PROGRESS, NOW = TAG .. ':progress', whole(now_ms())
+
+local function judge(queue, entry, key, history, origin)
   local is_job = origin ~= ''
   local job = is_job and redis.pcall('HMGET', job_key(key), 'state', 'deadline', 'entry') or {}
   if not is_pending(queue, entry) or job.err or is_job and is_superseded(job[1], job[3], origin) then
     return 'over'
   end
-  if retried ~= '0' then
+  if history ~= 'new' then
     local published = redis.call('HGET', PROGRESS, 'published:' .. key)
     if published then
       return tonumber(published)
-    elseif retried == '1' and max_retries >= 0
+    elseif history == 'retried' and max_retries >= 0
       and redis.call('HINCRBY', PROGRESS, 'attempts:' .. key, 1) > max_retries then
       return 'exhausted'
     end
@@ -40,8 +42,7 @@ local function judge(queue, entry, key, retried, origin)
 end
 
 local verdicts = {}
-for i = 2, #ARGV, 5 do
-  verdicts[#verdicts + 1] =
-    judge(ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3], ARGV[i + 4])
+for at = FIRST_REQUEST, #requests, REQUEST_FIELDS do
+  verdicts[#verdicts + 1] = judge(unpack(requests, at, at + REQUEST_FIELDS - 1))
 end
 return verdicts

@@ -63,6 +63,8 @@ def reset_statistics_of_new(broker: RedisClient, models: Iterable[str]) -> None:
 
 
 class Statistics:
+    """Owns what one process has counted for one version since its last write to Redis."""
+
     def __init__(self, broker: RedisClient, keys: ModelKeys, version: int) -> None:
         self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
         self._counts: Counter[str] = Counter()
@@ -74,8 +76,7 @@ class Statistics:
         self._flushed_s = -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
-        #: This process's own, since it started.
-        self.totals: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter()
 
     def add(self, name: str, amount: int = 1) -> None:
         if amount:
@@ -95,6 +96,11 @@ class Statistics:
         """The rows of each request that was computed."""
         self._request_rows += requests
 
+    def add_durations(self, arrivals_s: Sequence[float]) -> None:
+        """For requests that end now, and whose time is not the sum of their costs."""
+        total_s = len(arrivals_s) * self._broker.now() - math.fsum(arrivals_s)
+        self.add("request_ns", max(0, round(total_s * 1e9)))
+
     def add_results(self, results: Sequence[Result]) -> None:
         errors = [result.error for result in results if result.error is not None]
         for error in errors:
@@ -106,6 +112,12 @@ class Statistics:
         ):
             if name:
                 self.add(name, round(sum(seconds) * 1e9))
+
+    def requests_and_batches(self) -> tuple[int, int]:
+        """How many this process has run, as far as it has flushed."""
+        totals = self._totals.items()
+        requests = sum(n for name, n in totals if name.startswith(("successes", "failures:")))
+        return requests, sum(n for name, n in totals if name.startswith("batches:"))
 
     def flush(self) -> None:
         """Not repeated on a fault, which could count things twice."""
@@ -126,6 +138,6 @@ class Statistics:
             arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
             with contextlib.suppress(redis.RedisError):
                 self._broker.run(lua.COUNT, (self._key,), arguments)
-            self.totals.update(counts)
+            self._totals.update(counts)
         self._counts, self._batches, self._shared_s = Counter(), {}, [0.0, 0.0, 0.0]
         self._flushed_s, self.due_s = self._broker.now(), math.inf

@@ -43,7 +43,7 @@ class Run(Struct, eq=False):
     buffer: deque[Result] | None = None
     taken: int = 0
     input_bytes: int = 0
-    #: The scheduler's, for whatever is running it.
+    #: Set by the scheduler: the routed step or the nested context that carries this run out.
     runner: Any = None
 
 
@@ -76,7 +76,7 @@ class Context:
         self.acks: list[Run] = []
         #: The final response has been made.
         self.over = False
-        #: The scheduler's: the caller's request, and if this context is nested, its step.
+        #: Set by the scheduler: the caller's request, and if this context is nested, its step.
         self.root: Any = None
         self.parent: Run | None = None
 
@@ -93,7 +93,7 @@ class Context:
         """Do all that has become possible."""
 
     def discard(self) -> None:
-        """Its request has ended without it."""
+        """Let go of everything, because the request has ended without this context."""
         self.over, self.parent = True, None
         self.ready.clear()
         self.responses.clear()

@@ -4,9 +4,8 @@ A coordinator cannot read those, so it allows it only where any instance that mi
 can. If that changes before the tensor is read, the request runs again with nothing kept.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ...transport.messages import Shares
 from .plan import PlannedStep
 
 
@@ -14,10 +13,12 @@ def kept_on_gpu(
     step: PlannedStep,
     gpu: str,
     instances_of: Callable[[str], Iterable[str]],
-    neighbours: Mapping[str, Shares],
+    reaches: Mapping[str, Sequence[str]],
 ) -> tuple[str, ...]:
+    """`reaches` has the GPUs whose memory each instance on this host can read."""
+
     def can_read(model: str) -> bool:
-        readers = [neighbours.get(name) for name in instances_of(model)]
-        return bool(readers) and all(reader and gpu in reader.reaches for reader in readers)
+        readers = [reaches.get(name, ()) for name in instances_of(model)]
+        return bool(readers) and all(gpu in reader for reader in readers)
 
     return tuple(name for name, models in step.gpu_readers.items() if all(map(can_read, models)))

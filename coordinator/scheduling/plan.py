@@ -18,11 +18,11 @@ class Read(NamedTuple):
 
     name: str
     tensor: str
-    #: Set if only one of the writer and the reader batches: the reader's dims, and if it is that.
+    #: Set if only one of writer and reader batches: the reader's dims, and whether it does.
     crossing: tuple[Shape, bool] | None
-    #: It is no input, but says whether the step runs.
+    #: The tensor is no input, but says whether the step runs.
     is_condition: bool = False
-    #: It is a condition that no stream feeds, so its one value holds for every run of the step.
+    #: A condition that no stream feeds, so that its one value holds for every run of the step.
     repeats: bool = False
 
     def adapt(self, tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class PlannedStep:
     #: The outputs that something reads, and the tensors that they become.
     writes: dict[str, str]
     outputs: tuple[str, ...]
-    #: It has no condition, and takes its tensors in the shapes that they have.
+    #: The step has no condition, and takes its tensors in the shapes that they have.
     is_plain: bool
     #: An input whose first dimension counts against an instance's credit, if the model merges.
     counted_input: str | None

@@ -12,7 +12,7 @@ from ...core.messages import Request
 Owner = TypeVar("Owner")
 
 #: Followed by a model's name: the peer that stands for its queue in Redis.
-RELAY = "relay:"
+QUEUE_PEER = "queue:"
 
 
 class Routed(Struct, Generic[Owner], eq=False):
@@ -25,34 +25,36 @@ class Routed(Struct, Generic[Owner], eq=False):
     rows: int
     ready_s: float
     rank: int = 0
-    #: The instances that are waiting for it, and so could never run it.
+    #: The instances that are waiting for the step, and so could never run it.
     callers: tuple[str, ...] = ()
     id: int = 0
     peer: str = ""
-    #: The id that it had when an instance first died with it. Instances count its attempts by that.
+    #: The step's id when an instance first died with it. Instances count its attempts by that.
     suspect_id: int = 0
-    #: It counts against its instance's credit.
+    #: The step counts against its instance's credit.
     charged: bool = False
-    #: It has sent a response, so it cannot be run again.
+    #: The step has sent a response, so it cannot be run again.
     has_sent: bool = False
 
 
 class _Peer(Struct, Generic[Owner], eq=False):
     name: str
     model: str
-    #: None for a relay, which takes any.
+    #: None for a queue peer, which takes any version.
     version: int | None
     is_default: bool
     batch_rows: int
     credit_rows: int = 0
     outstanding: dict[int, Routed[Owner]] = field(default_factory=dict)
     charged_rows: int = 0
-    #: The retried step that it has. One at a time, since each runs alone.
+    #: The retried step that the peer has. One at a time, since each runs alone.
     suspect: Routed[Owner] | None = None
     last_turn: int = 0
 
 
 class Router(Generic[Owner]):
+    """Owns the steps that wait for credit, and the record of which peer has each of the rest."""
+
     def __init__(self) -> None:
         #: By model, then in order of rank, by rank and version.
         self._waiting: dict[str, dict[tuple[int, int | None], deque[Routed[Owner]]]] = {}
@@ -112,7 +114,7 @@ class Router(Generic[Owner]):
     def offer(
         self, name: str, model: str, version: int, is_default: bool, batch_rows: int, credit: int
     ) -> bool:
-        """Whether it is new. One with no lease is ignored: nothing would report its death."""
+        """True for a new peer. One with no lease is ignored: nothing would report its death."""
         is_new = name in self._alive and name not in self._peers
         if is_new:
             self._add_peer(_Peer(name, model, version, is_default, batch_rows))
@@ -120,9 +122,9 @@ class Router(Generic[Owner]):
             self._peers[name].credit_rows = credit
         return is_new
 
-    def add_relay(self, model: str) -> None:
-        if RELAY + model not in self._peers:
-            self._add_peer(_Peer(RELAY + model, model, None, True, 2**62, 2**62))
+    def add_queue_peer(self, model: str) -> None:
+        if QUEUE_PEER + model not in self._peers:
+            self._add_peer(_Peer(QUEUE_PEER + model, model, None, True, 2**62, 2**62))
 
     def set_alive(self, names: Collection[str]) -> list[Routed[Owner]]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""

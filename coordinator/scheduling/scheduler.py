@@ -23,31 +23,31 @@ from .plan import Ensemble, PlannedStep
 from .router import Routed, Router
 from .streaming import StreamingContext
 
-Ticket = TypeVar("Ticket")
+T = TypeVar("T")
 
 
-class Root(Struct, Generic[Ticket], eq=False):
+class Root(Struct, Generic[T], eq=False):
     """A request as its caller sent it. The ticket is whatever is needed in order to answer it."""
 
-    ticket: Ticket
+    ticket: T
     config: ModelConfig
     deadline_s: float | None
-    #: Its time in Redis, until a response has reported it.
+    #: The request's time in Redis, until a response has reported it.
     waited_s: float
     context: Context | None = None
     rows: int = 0
     sent: int = 0
     over: bool = False
-    #: When each step finished, if it has a deadline.
+    #: When each step finished, if the request has a deadline.
     marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
-    #: Whether its tensors may stay where they were made.
+    #: Whether the request's tensors may stay where they were made.
     may_share: bool = True
-    #: Its unfinished contexts that are nested or streaming.
+    #: The unfinished contexts that are nested or streaming.
     tangled: set[Context] | None = None
 
 
-class Actions(Struct, Generic[Ticket]):
-    responses: list[tuple[Root[Ticket], Result]] = field(default_factory=list)
+class EnsembleActions(Struct, Generic[T]):
+    responses: list[tuple[Root[T], Result]] = field(default_factory=list)
     #: By instance: the steps to send, and how many responses of each step have been taken.
     steps: dict[str, list[Routed[Run]]] = field(default_factory=dict)
     acks: dict[str, dict[int, int]] = field(default_factory=dict)
@@ -55,23 +55,24 @@ class Actions(Struct, Generic[Ticket]):
     cancels: list[Routed[Run]] = field(default_factory=list)
 
 
-class EnsembleScheduler(Generic[Ticket]):
-    """Feed it events, then carry out what `decide` returns."""
+class EnsembleScheduler(Generic[T]):
+    """Owns the requests in flight. Tell it of events, then carry out what `decide` returns."""
 
     def __init__(self) -> None:
         self.router: Router[Run] = Router()
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
         self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
-        self._timed: set[Root[Ticket]] = set()
+        self._timed: set[Root[T]] = set()
+        #: The contexts that something has happened to since they were last advanced.
         self._stirred: dict[Context, None] = {}
-        self._cut_short: set[Root[Ticket]] = set()
-        self._actions: Actions[Ticket] = Actions()
+        self._cut_short: set[Root[T]] = set()
+        self._actions: EnsembleActions[T] = EnsembleActions()
         #: For each step, the usual time from its end to its request's.
         self._tails_s: dict[tuple[str, int], float] = {}
         self._now_s = 0.0
 
-    def admit(self, root: Root[Ticket], ensemble: Ensemble, request: Request, now_s: float) -> None:
+    def admit(self, root: Root[T], ensemble: Ensemble, request: Request, now_s: float) -> None:
         self.in_flight += 1
         self._now_s = now_s
         if root.deadline_s is not None:
@@ -95,12 +96,12 @@ class EnsembleScheduler(Generic[Ticket]):
                 root.marks.append((run.step, now_s))
             self._deliver(run, result)
 
-    def acknowledge(self, root: Root[Ticket], count: int) -> None:
+    def acknowledge(self, root: Root[T], count: int) -> None:
         if root.context is not None:
             root.context.acknowledge(count)
             self._stirred[root.context] = None
 
-    def abort(self, root: Root[Ticket], error: BatchlineError) -> None:
+    def abort(self, root: Root[T], error: BatchlineError) -> None:
         self._respond(root, failure(error))
 
     def set_alive(self, instances: Collection[str]) -> None:
@@ -150,18 +151,17 @@ class EnsembleScheduler(Generic[Ticket]):
         root = run.context.root
         return self._tails_s.get(_tail_key(root, run.step), 0.0) if root.deadline_s else 0.0
 
-    def decide(self, now_s: float) -> Actions[Ticket]:
+    def decide(self, now_s: float) -> EnsembleActions[T]:
         self._now_s = now_s
-        while (
-            self._stirred
-        ):  # A list of work and not recursion, since nested contexts stir each other.
+        # A list of work and not recursion, since nested contexts stir each other.
+        while self._stirred:
             stirred, self._stirred = self._stirred, {}
             for context in stirred:
                 if context.root.over:
                     context.discard()  # Its ready steps refer to it, and would hold their blocks.
                 else:
                     self._advance(context)
-        actions, self._actions = self._actions, Actions()
+        actions, self._actions = self._actions, EnsembleActions()
         if cut_short := self._cut_short:
             # A block is released when its last reference goes, so leave none in a cycle.
             for step in self.router.extract(lambda step: step.owner.context.root.over):
@@ -177,7 +177,7 @@ class EnsembleScheduler(Generic[Ticket]):
         return actions
 
     def _open(
-        self, root: Root[Ticket], parent: Run | None, ensemble: Ensemble, request: Request
+        self, root: Root[T], parent: Run | None, ensemble: Ensemble, request: Request
     ) -> Context | None:
         config = ensemble.config
         try:
@@ -235,7 +235,7 @@ class EnsembleScheduler(Generic[Ticket]):
             self._deliver(run, failure(full))
             return
         if config.stateful:
-            self.router.add_relay(step.model)
+            self.router.add_queue_peer(step.model)
         routed = Routed(
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
@@ -281,13 +281,13 @@ class EnsembleScheduler(Generic[Ticket]):
             run.context.step_result(run, result)
             self._stirred[run.context] = None
 
-    def _pass_up(self, root: Root[Ticket], parent: Run | None, result: Result) -> None:
+    def _pass_up(self, root: Root[T], parent: Run | None, result: Result) -> None:
         if parent is None:
             self._respond(root, result)
         else:
             self._deliver(parent, result)
 
-    def _respond(self, root: Root[Ticket], result: Result) -> None:
+    def _respond(self, root: Root[T], result: Result) -> None:
         if root.over:
             return
         try:

@@ -80,11 +80,12 @@ def test_a_plain_url_for_a_cluster_says_which_to_use(cluster):
 def test_a_commit_does_not_begin_while_its_slot_is_being_moved(cluster, monkeypatch):
     monkeypatch.setattr("batchline.broker.connection.topology._MAX_DETOURS", 2)
     broker, config = RedisClient(Address.parse(cluster.url)), config_of()
-    consumer = QueueSession(broker, config, give_up=lambda: True)
+    consumer = QueueSession(broker, "c", config, give_up=lambda: True)
     keys = consumer.keys
     admission = Admission.of(keys, config, request_of({"X": [[1]]}), 1)
     broker.run(lua.ADMIT, keys.anchor, admit_arguments([admission]))
-    [delivery] = consumer.open(QueueReader(broker, [keys.intake], "c").take([keys.intake], 1))
+    consumer.take_in(QueueReader(broker, [keys.intake], "c").take([keys.intake], 1))
+    [delivery] = consumer.take()
 
     def commit_is_refused():
         with pytest.raises((redis.exceptions.TryAgainError, redis.exceptions.AskError)):

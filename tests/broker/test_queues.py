@@ -24,6 +24,11 @@ from support.processes import free_port
 CONFIG = config_of(batchline={"result_ttl_seconds": 0.2})
 
 
+def read(consumer, count):
+    consumer.take_in(consumer.reader.take(consumer.queues, count))
+    return consumer.take()
+
+
 class Queue:
     def __init__(self, server):
         self.redis = server.connection
@@ -49,10 +54,10 @@ class Queue:
         return [v[0] if isinstance(v, list) else isinstance(v, bytes) for v in asyncio.run(call())]
 
     def take(self, name, count=10):
-        consumer = QueueSession(self.broker, CONFIG, give_up=lambda: True)
+        consumer = QueueSession(self.broker, name, CONFIG, give_up=lambda: True)
         consumer.queues = [self.keys.retry, self.keys.intake]
         consumer.reader = QueueReader(self.broker, consumer.queues, name)
-        return consumer, consumer.open(consumer.reader.take(consumer.queues, count))
+        return consumer, read(consumer, count)
 
     def inbox(self):
         entries = self.redis.xrange(self.keys.inbox("i"))
@@ -149,7 +154,7 @@ def test_entries_from_a_reply_that_was_lost_are_picked_up_once(queue):
     queue.admit("b")
     queue.redis.xreadgroup("consumers", "c", {queue.keys.intake: ">"})
     consumer.reader.close()
-    again = consumer.open(consumer.reader.take(consumer.queues, 10))
+    again = read(consumer, 10)
     assert [d.request.key for d in held + again] == ["a", "b"]
 
 
@@ -239,7 +244,6 @@ def test_of_two_consumers_that_were_given_one_stream_only_the_second_publishes(q
     first, stale = queue.take("first")
     queue.redis.xgroup_setid(queue.keys.intake, "consumers", 0)  # The delivery is undone.
     second, fresh = queue.take("second")
-    first.name, second.name = "first", "second"
     second.commit(answer(fresh, version=2, final=False))
     for final in (False, True):
         assert first.commit(answer(stale, index=1, final=final)) == set(stale)
@@ -249,4 +253,4 @@ def test_of_two_consumers_that_were_given_one_stream_only_the_second_publishes(q
 
 def test_a_queue_that_has_lost_its_group_has_nothing_pending(queue):
     queue.admit("a")
-    assert QueueSession(queue.broker, CONFIG, lambda: True).pending(queue.keys.intake, 1) == []
+    assert QueueSession(queue.broker, "c", CONFIG, lambda: True).pending(queue.keys.intake, 1) == []

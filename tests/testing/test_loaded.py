@@ -170,8 +170,8 @@ def test_what_cannot_be_loaded_says_why(loaded, tmp_path):
         testing.load(tmp_path / "absent")
     with pytest.raises(testing.ConfigError, match="max_batch_size"):
         loaded(model(max_batch_size=-1))
-    with pytest.raises(testing.ConfigError, match="needs a server"):
-        loaded(ensemble(step("m", "X", "Y")), name="e")
+    with pytest.raises(testing.ConfigError, match="names an unknown model"):
+        loaded(ensemble(step("absent", "X", "Y")), name="e")
     with pytest.raises(ZeroDivisionError):
         loaded(model(), "1 / 0", name="broken")
     assert "1.model" not in sys.modules

@@ -1,106 +1,265 @@
-"""An instance's loop: take requests from Redis and steps from coordinators, batch, run, answer."""
+"""An instance's loop: receive requests and steps, ask the scheduler, run a batch, send answers."""
 
-import functools
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...broker.connection.client import RedisClient
-from ...broker.queue.backlog import read_backlog
+from ...broker.queue.delivery import QueueDelivery, RankedQueue
 from ...broker.queue.notices import Notices
-from ...broker.queue.prefetcher import Prefetcher
-from ...broker.queue.routing import RankedQueue
+from ...broker.queue.routing import queues_to_read
 from ...broker.queue.session import QueueSession
-from ...core.messages import Result
+from ...broker.telemetry.statistics import Statistics
+from ...core.errors import BatchlineError
+from ...core.messages import Result, failure
 from ...processes.signals import Waker
 from ...transport.links import Links
 from ...transport.messages import Acks, Offer, Steps
 from ...transport.sockets import Pollable, wait_readable
 from ...transport.steps import StepOrigin
 from ..backends.base import Backend
-from ..runners.executor import Executor
-from ..runners.watchdog import Watchdog
+from ..runners.base import Progress, Runner
 from ..scheduling.batcher import RunBatch, WakeAt
-from ..scheduling.scheduler import InstanceScheduler
+from ..scheduling.scheduler import SWEEP_S, InstanceScheduler
 from ..scheduling.task import Task
 from ..spec import ControlChannel
-from . import ordering
+from .initial_state import read_initial_state
+from .ordering import RECHECK_S
+from .outbox import Outbox
+from .shutdown import Shutdown
 from .tracer import Tracer
 
 log = logging.getLogger(__name__)
 
-#: Work that is held while a batch this long runs would be better off with another instance.
-_SLOW_BATCH_S = 0.005
-#: How often deadlines are looked at while something waits.
-SWEEP_S = 0.02
-#: How long to give a coordinator to replace steps that were too late, before running without.
-_REFILL_S = 0.003
 _MAX_HELD_REFUSALS = 64
 _LONGEST_SLEEP_S = 5.0
-#: How long it stays on for tensors that are still to be read. Their readers may be draining too.
+#: How long to stay on for tensors that are still to be read. Their readers may be draining too.
 _READERS_S = 5.0
 
 
 class InstanceLoop:
+    """Owns an instance's sockets. It carries events to the scheduler, the scheduler's batches to
+    the runner, and outcomes to the outbox. Other threads rouse it through `waker`.
+    """
+
     def __init__(
-        self, name: str, backend: Backend[Any, Any], broker: RedisClient, control: ControlChannel
+        self,
+        name: str,
+        backend: Backend[Any, Any],
+        runner: Runner,
+        broker: RedisClient,
+        control: ControlChannel,
+        statistics: Statistics,
+        waker: Waker,
     ) -> None:
-        spec = backend.spec
-        self._config = config = spec.config
-        self._now, self._control, self._waker = broker.now, control, Waker()
-        consumer = QueueSession(broker, config, give_up=lambda: control.ended)
-        self._notices = Notices(broker, consumer.keys, self._waker.wake)
-        #: What one batch costs in credit.
-        self._batch_rows = config.batching.max_rows if config.batching.merges else 1
-        self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
-        offer = Offer(config.name, spec.version, spec.is_default, self._batch_rows, 0)
-        self._links = Links(name, offer, self._memory)
-        self._desk = desk = InstanceScheduler(name, spec, consumer, self._links, self._notices)
-        self._open_feed = functools.partial(
-            Prefetcher, consumer, name, wanted=self._wanted, accept=desk.accept_deliveries
+        spec, config = backend.spec, backend.config
+        self._config, self._backend, self._runner, self._now = config, backend, runner, broker.now
+        self._control, self._statistics, self._waker = control, statistics, waker
+        self._queue = queue = QueueSession(broker, name, config, give_up=lambda: control.ended)
+        self._notices = notices = Notices(broker, queue.keys, waker.wake)
+        initial_state = read_initial_state(config, spec.model_directory)
+        self._scheduler = scheduler = InstanceScheduler(
+            config, spec.version, initial_state, notices.cancelled, self._check_stop
         )
-        self._feed = self._open_feed(desk.lines)
-        self._backend, self._consumer = backend, consumer
-        self._watchdog = Watchdog(config.execution_timeout_s)
-        self._executor = Executor(backend, desk.statistics, self._watchdog)
+        self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
+        offer = Offer(config.name, spec.version, spec.is_default, scheduler.batch_rows, 0)
+        self._links = Links(name, offer, self._memory)
+        self._outbox = Outbox(spec, queue, self._links, statistics)
         self._tracer = Tracer(broker, name)
-        self._refill_due_s = 0.0
-        self._draining = False
-        #: What it held when its intake closed, until it has reported that all is answered.
-        self._owed: set[tuple[str, bytes]] | None = None
-        #: The model is being unloaded: drain once the queues are empty.
-        self._finishing = False
-        #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
-        self._batch_s = 2 * _SLOW_BATCH_S
+        self._shutdown = Shutdown(backend, control, queue, scheduler)
+        queue.read(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
 
     def run(self) -> None:
         """Until told to drain, and all that was taken is answered."""
-        desk, wake_s = self._desk, 0.0
-        while not self._draining or self._has_work():
-            self._links.set_credit(0 if self._draining else self._credit_rows())
-            self._receive(wake_s)
-            wake_s = self._advance()
-            self._send_answers()
-            self._memory.tidy()
-            if self._owed is not None or self._finishing:
-                wake_s = min(wake_s, self._wind_down())
-            now_s = self._now()
-            if now_s >= desk.statistics.due_s:
-                desk.statistics.flush()
-            wake_s = min(wake_s, desk.statistics.due_s, desk.expire_sequences(now_s))
-            if desk.answers.orderer:
-                wake_s = min(wake_s, now_s + ordering.RECHECK_S)
-            elif desk.needs_sweep and desk.batcher:
-                wake_s = min(wake_s, now_s + SWEEP_S)
-        desk.statistics.flush()
-        self._feed.close()
+        wake_s = 0.0
+        while not self._scheduler.draining or self._has_work():
+            wake_s = self._turn(wake_s)
+        self._statistics.flush()
+        self._queue.prefetcher.close()
         self._await_readers()
         self._links.close()
-        totals = desk.statistics.totals
-        batches = sum(count for name, count in totals.items() if name.startswith("batches:"))
-        failures = sum(count for name, count in totals.items() if name.startswith("failures:"))
-        log.info("ran %d requests in %d batches", totals["successes"] + failures, batches)
+        log.info("ran %d requests in %d batches", *self._statistics.requests_and_batches())
+
+    def _turn(self, wake_s: float) -> float:
+        """Receive, decide, run, send. Returns when the next turn is due if nothing arrives."""
+        self._receive(wake_s)
+        self._finish(self._runner.collect(self._now()))
+        match self._decide():
+            case RunBatch(batch):
+                self._run(batch)
+                # After a slow batch, look for an order to drain before taking more.
+                wake_s = 0.0 if self._scheduler.batcher or self._scheduler.is_slow else math.inf
+            case WakeAt(time_s):
+                wake_s = time_s
+            case None:
+                wake_s = math.inf
+        self._send()
+        return min(wake_s, self._tidy())
+
+    # Receive
+
+    def _receive(self, wake_s: float) -> None:
+        """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
+        self._links.set_credit(self._scheduler.credit_rows())
+        timeout_s = min(wake_s - self._now(), _LONGEST_SLEEP_S)
+        if timeout_s > 0:
+            timeout_s = min(timeout_s, self._queue.listen())
+        control, waker = self._control.fileno(), self._waker.fileno()
+        redis = self._queue.prefetcher.socket()
+        sources: list[Pollable] = [control, waker, *self._links.sockets.values()]
+        ready = wait_readable(sources if redis is None else [*sources, redis], max(0, timeout_s))
+        if redis in ready:
+            self._queue.prefetcher.collect()
+        self._accept_deliveries()
+        for coordinator, socket in self._links.sockets.items():
+            if socket in ready:
+                self._read_link(coordinator)
+        if waker in ready:
+            self._waker.clear()
+        while self._notices.news:
+            token, count = self._notices.news.popleft()
+            if count is None:
+                self._note_cancellation()
+            else:
+                self._runner.acknowledge(token, count)
+        if control in ready:
+            self._read_control()
+
+    def _accept_deliveries(self) -> None:
+        if self._queue.arrived:
+            self._enqueue(self._scheduler.accept_deliveries(self._queue.take(), self._now()))
+
+    def _read_link(self, coordinator: str) -> None:
+        for link, message in self._links.receive(coordinator):
+            if isinstance(message, Steps):
+                self._enqueue(self._scheduler.accept_steps(link, message.steps, self._now()))
+            elif isinstance(message, Acks):
+                for step_id, count in message.counts:
+                    self._runner.acknowledge(StepOrigin(link, step_id), count)
+            else:  # The link has started anew, and the steps that it brought were taken back.
+                self._note_cancellation()
+
+    def _read_control(self) -> None:
+        while message := self._control.receive():
+            kind, body = message
+            if kind == "coordinators":
+                self._links.follow(body)
+                self._note_cancellation()  # The steps of any that has left are void.
+            else:
+                self._shutdown.obey(kind)
+        self._scheduler.draining |= self._control.ended
+
+    def _enqueue(self, tasks: list[Task]) -> None:
+        self._scheduler.enqueue(self._outbox.answer_from_cache(tasks))
+
+    def _note_cancellation(self) -> None:
+        self._scheduler.needs_sweep = True
+        self._runner.note_cancellation()
+
+    # Decide
+
+    def _decide(self) -> RunBatch[Task] | WakeAt | None:
+        """No part of a batch runs, nor a lesser one, while better is waiting in Redis."""
+        scheduler = self._scheduler
+        while True:
+            if scheduler.needs_sweep:
+                scheduler.sweep(self._now())
+            if not scheduler.batcher:
+                return None
+            self._outbox.add(scheduler.take_actions())
+            if len(self._outbox) >= _MAX_HELD_REFUSALS:
+                self._send()
+            if not self._queue.prefetcher.top_up():
+                break
+            self._accept_deliveries()
+        can_start = self._runner.can_start(is_full=scheduler.batcher.is_full())
+        return scheduler.schedule(self._now()) if can_start else None
+
+    def _wanted(self, queue: RankedQueue) -> int:
+        scheduler, orderer = self._scheduler, self._outbox.orderer
+        is_backed_up = orderer and orderer.is_backed_up(scheduler.batcher.batch_rows)
+        return scheduler.wanted(queue) if self._runner.wants_requests() and not is_backed_up else 0
+
+    def _check_stop(self, task: Task) -> BatchlineError | None:
+        return self._scheduler.reason_to_stop(task, self._now())
+
+    # Run
+
+    def _run(self, batch: list[Task]) -> None:
+        self._finish(self._runner.make_way_for(batch))
+        # A read left open would hoard work, and could take the very call that this batch awaits.
+        if self._scheduler.is_slow or self._backend.calls_models:
+            self._queue.prefetcher.withdraw()
+            self._accept_deliveries()
+            if self._runner.blocks_loop:
+                self._statistics.flush()
+        started_s = self._now()
+        if stopped := self._record_start(batch):
+            batch = self._scheduler.without(batch, stopped, started_s)
+        self._send()  # Refusals need not wait for the model.
+        self._queue.prefetcher.behind = True
+        if batch:
+            self._tracer.begin(batch, started_s)
+            self._finish(self._runner.run(batch, started_s))
+
+    def _record_start(self, batch: list[Task]) -> Mapping[Any, Result]:
+        """Count attempts and mark jobs as running. Returns what must not run, with its answers."""
+        config, first = self._config, batch[0]
+        # A suspect step is counted here, since its coordinator cannot know what really started.
+        if first.alone and isinstance(first.origin, StepOrigin) and not first.has_started:
+            is_lethal = self._queue.count_attempt(first.origin.suspect) >= config.max_runs
+            return {first.origin: failure(config.died_too_often())} if is_lethal else {}
+        deliveries = [
+            task.origin
+            for task in batch
+            if type(task.origin) is QueueDelivery and not (task.parts and task.has_started)
+        ]
+        return self._queue.start(deliveries, config.max_runs - 1)
+
+    def _finish(self, reports: Sequence[Progress]) -> None:
+        for progress in reports:
+            self._backend.device.report(self._statistics)
+            self._tracer.record(progress)  # First, so that whoever gets an answer finds its span.
+            self._scheduler.finish(progress.tasks, progress.results, self._now())
+            if progress.launched:
+                self._outbox.announce(progress.launched)
+            self._send()
+            if progress.started_s is not None:
+                self._measure(progress.tasks, progress.started_s)
+
+    def _measure(self, batch: Sequence[Task], started_s: float) -> None:
+        ended_s = self._now()
+        if self._config.batching.adaptive:  # The tuner goes by how much came in the meantime.
+            self._queue.prefetcher.behind = True
+            self._receive(0.0)
+            self._queue.prefetcher.top_up()
+            self._accept_deliveries()
+        self._scheduler.measure(batch, ended_s - started_s, ended_s)
+
+    # Send
+
+    def _send(self) -> None:
+        self._outbox.add(self._scheduler.take_actions())
+        if self._outbox:
+            self._runner.note_sent(self._outbox.send())
+
+    def _tidy(self) -> float:
+        """What no event prompts. Returns when any of it is next due."""
+        scheduler, statistics, now_s = self._scheduler, self._statistics, self._now()
+        self._runner.set_contended(bool(scheduler.batcher))
+        self._memory.tidy()
+        if now_s >= statistics.due_s:
+            statistics.flush()
+        if sequences := scheduler.sequences:
+            for name in sequences.idle(now_s):
+                sequences.leave(name, now_s, ends=self._queue.release_sequence(name))
+        wake_s = min(statistics.due_s, scheduler.wake_s(now_s), self._runner.wake_s(now_s))
+        if self._outbox.orderer:
+            wake_s = min(wake_s, now_s + RECHECK_S)
+        if self._shutdown.is_waiting:
+            wake_s = min(wake_s, now_s + self._shutdown.advance(is_idle=not self._has_work()))
+        return wake_s
 
     def _await_readers(self) -> None:
         """Tensors on a GPU go with this process, and their requests would have to run again."""
@@ -112,154 +271,6 @@ class InstanceLoop:
                 for _ in self._links.receive(coordinator):
                     pass  # Any steps go elsewhere after the goodbye.
 
-    def _wind_down(self) -> float:
-        """Returns when to look again."""
-        if self._owed is not None and self._owed.isdisjoint(self._consumer.held):
-            self._owed = None
-            self._control.send("closed", self._backend.calls_models)
-        if self._finishing and not self._has_work():
-            broker, name = self._consumer.broker, self._config.name
-            if not self._consumer.insist(lambda: read_backlog(broker, name)).waiting:
-                self._drain()
-        return self._now() + SWEEP_S
-
-    def _close_intake(self) -> None:
-        """Leave new requests to others, but go on serving work that has begun: ensembles' steps,
-        and other models' calls, which come by the retry queue.
-        """
-        if self._backend.spec.is_default and not self._config.stateful:
-            self._feed.withdraw()
-            self._feed.close()
-            self._feed = self._open_feed([RankedQueue(self._consumer.keys.retry, 0)])
-        self._owed = set(self._consumer.held)
-
-    def _drain(self) -> None:
-        self._draining, self._finishing = True, False
-        self._feed.withdraw()
-
     def _has_work(self) -> bool:
-        return bool(self._desk.batcher or self._desk.sequences or self._desk.answers.orderer)
-
-    def _wanted(self, line: RankedQueue) -> int:
-        return self._desk.wanted(line, self._draining)
-
-    def _credit_rows(self) -> int:
-        """A second batch in hand hides the round trip, and lets it fill while the first runs."""
-        if self._config.stateful:
-            return 0  # Its steps come through Redis, which keeps each sequence's order.
-        if self._config.batching.merges:
-            return 2 * self._batch_rows
-        return 1 if self._batch_s > _SLOW_BATCH_S or self._config.max_attempts == 1 else 8
-
-    def _receive(self, wake_s: float) -> None:
-        """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
-        timeout_s = min(wake_s - self._now(), _LONGEST_SLEEP_S)
-        if timeout_s > 0:
-            timeout_s = min(timeout_s, self._feed.listen())
-        control, waker, redis = self._control.fileno(), self._waker.fileno(), self._feed.socket()
-        sources: list[Pollable] = [control, waker, *self._links.sockets.values()]
-        ready = wait_readable(sources if redis is None else [*sources, redis], max(0, timeout_s))
-        if redis in ready:
-            self._feed.collect()
-        for coordinator, socket in self._links.sockets.items():
-            if socket in ready:
-                self._read_link(coordinator)
-        if waker in ready:
-            self._waker.clear()
-        while self._notices.news:
-            self._note(*self._notices.news.popleft())
-        if control in ready:
-            self._obey()
-
-    def _read_link(self, coordinator: str) -> None:
-        for session, message in self._links.receive(coordinator):
-            if isinstance(message, Steps):
-                self._desk.accept_steps(session, message.steps)
-            elif isinstance(message, Acks):
-                for step_id, count in message.counts:
-                    self._note(StepOrigin(session, step_id), count)
-            else:
-                self._note(session, None)
-
-    def _note(self, subject: Hashable, count: int | None) -> None:
-        """Something has been cancelled, or with a count, a stream's reader has got that far."""
-        self._desk.needs_sweep |= count is None
-
-    def _obey(self) -> None:
-        while message := self._control.receive():
-            kind, body = message
-            if kind == "coordinators":
-                self._links.follow(body)
-                self._note(kind, None)
-            elif kind == "finish":
-                self._finishing = True
-            elif kind == "drain":
-                self._drain()
-            else:
-                self._close_intake()
-        self._draining |= self._control.ended
-
-    def _fill(self) -> None:
-        """Do not run a part of a batch, or a lesser one, while better is waiting in Redis."""
-        desk = self._desk
-        while True:
-            if desk.needs_sweep and desk.sweep(self._now()):
-                self._refill_due_s = self._now() + _REFILL_S
-            if not (desk.batcher and self._feed.top_up()):
-                return
-            if desk.answers.count >= _MAX_HELD_REFUSALS:
-                self._send_answers()
-
-    def _advance(self) -> float:
-        """Run a batch if one is due. Returns when to look again."""
-        self._fill()
-        if self._now() < self._refill_due_s and not self._desk.batcher.is_full():
-            return self._refill_due_s
-        match self._desk.batcher.poll(self._now(), hurry=self._draining or self._owed is not None):
-            case RunBatch(tasks):
-                self._run_batch(tasks)
-                self._feed.behind = True
-                # After a slow batch, look for an order to drain before taking more.
-                return 0.0 if self._desk.batcher or self._batch_s > _SLOW_BATCH_S else math.inf
-            case WakeAt(time_s):
-                return time_s
-        return math.inf
-
-    def _run_batch(self, tasks: list[Task]) -> None:
-        tasks, started_s = self._begin(tasks)
-        if tasks:
-            results = self._executor.run(tasks, started_s)
-            self._tracer.ran(tasks, results, started_s)
-            self._end(tasks, results, started_s)
-
-    def _begin(self, tasks: list[Task]) -> tuple[list[Task], float]:
-        """Returns those that are to run, and when the batch started."""
-        desk = self._desk
-        # A read left open could take the very call that this batch is waiting for.
-        if self._batch_s > _SLOW_BATCH_S or self._backend.calls_models:
-            self._feed.withdraw()
-            desk.statistics.flush()
-        started_s = self._now()
-        tasks = desk.startable(tasks)
-        self._tracer.begin(tasks)
-        self._send_answers()  # Refusals need not wait for the model.
-        return tasks, started_s
-
-    def _end(self, tasks: list[Task], results: list[Result], started_s: float) -> None:
-        desk = self._desk
-        desk.settle_batch(tasks, results)
-        self._send_answers()
-        ended_s = self._now()
-        duration_s = ended_s - started_s
-        self._batch_s = max(duration_s, self._batch_s * 0.9)
-        desk.shedder.ran(duration_s)
-        if (deadline_s := tasks[0].deadline_s) is not None and ended_s > deadline_s:
-            desk.shedder.missed(ended_s)
-        if self._config.batching.adaptive:
-            self._feed.behind = True
-            self._receive(0.0)
-            self._feed.top_up()
-            desk.batcher.ran(sum(task.rows for task in tasks), duration_s, ended_s)
-
-    def _send_answers(self) -> None:
-        self._desk.answers.send()
+        is_held = self._queue.arrived or self._scheduler.has_work or self._runner.is_busy()
+        return bool(is_held or self._outbox)

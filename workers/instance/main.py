@@ -20,9 +20,7 @@ from ..backends.base import Backend
 from ..bls.redis_caller import RedisModelCaller
 from ..devices.gauges import watch_gpu
 from ..spec import ControlChannel, InstanceSpec
-from .decoupled_instance import DecoupledInstance
-from .gpu_instance import GpuInstance
-from .loop import InstanceLoop
+from .assembly import assemble
 from .warmup import warm_up
 
 log = logging.getLogger("batchline.workers.instance")
@@ -50,17 +48,14 @@ def main(descriptor: int) -> int:
         if spec.gpu is not None:
             _watch_gpu(backend.device, caller)
         _warm_up(backend, caller)
-        kind = InstanceLoop if spec.gpu is None else GpuInstance
-        if spec.config.decoupled:
-            kind = DecoupledInstance
-        instance = kind(name, backend, broker, control)
+        serve = assemble(name, backend, broker, control)
     except (Exception, SystemExit) as error:
         control.send("failed", describe_failure(error))
         return 1
 
     settle_heap()
     control.send("ready")
-    instance.run()
+    serve()
     try:
         backend.unload()
     finally:

@@ -1,38 +1,46 @@
 """`preserve_ordering`: holds an answer back while an earlier request is unanswered anywhere."""
 
-from ...broker.queue.session import Answer, QueueSession
+import itertools
+from typing import TypeAlias
+
+from ...broker.queue.delivery import QueueDelivery
+from ...broker.queue.session import QueueSession
+from ...core.messages import Result
+from ..scheduling.batcher import LOOKAHEAD_BATCHES
+from ..scheduling.task import Task
 
 #: How soon to look again at what is held back.
 RECHECK_S = 0.002
 
+QueuedOutcome: TypeAlias = tuple[QueueDelivery, Result, Task | None]
+
 
 class Orderer:
-    def __init__(self, consumer: QueueSession) -> None:
-        self._consumer = consumer
-        self._held: dict[tuple[str, bytes], Answer] = {}
+    """Owns the outcomes that are ahead of their turn, by queue and entry."""
+
+    def __init__(self, queue: QueueSession) -> None:
+        self._queue = queue
+        self._held: dict[tuple[str, bytes], QueuedOutcome] = {}
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def is_blocked_on_retry(self) -> bool:
-        return bool(self._consumer.call("XLEN", self._consumer.keys.retry))
+    def is_backed_up(self, batch_rows: int) -> bool:
+        """Whether to read no more. Retries must be read even so, since all else waits for them."""
+        return len(self) >= LOOKAHEAD_BATCHES * batch_rows and not self._queue.has_retries()
 
-    def release(self, answers: list[Answer]) -> list[Answer]:
+    def release(self, outcomes: list[QueuedOutcome]) -> list[QueuedOutcome]:
         """Take these in, and return all that may be committed now, in order."""
-        self._held |= {(answer[0].queue, answer[0].entry): answer for answer in answers}
+        self._held |= {(outcome[0].queue, outcome[0].entry): outcome for outcome in outcomes}
         released = []
         for queue in {queue for queue, _ in self._held}:
             # Entries are delivered in order, so all that came earlier are pending or answered.
             held = {entry for held_queue, entry in self._held if held_queue == queue}
             limit = len(held) + 1
-            pending = [row[0] for row in self._consumer.pending(queue, limit)]
-            if queue != self._consumer.keys.retry and self.is_blocked_on_retry():
-                continue  # Those were taken back, so they came earlier still.
-            ours = []
-            for entry in pending:
-                if entry not in held:
-                    break
-                ours.append(entry)
+            pending = self._queue.pending(queue, limit)
+            if queue != self._queue.keys.retry and self._queue.has_retries():
+                continue  # Retries were taken back, so they came earlier still.
+            ours = list(itertools.takewhile(held.__contains__, pending))
             if len(pending) < limit:  # The rest were taken from us. Their commit clears them.
                 ours += held.difference(pending)
             released += [self._held.pop((queue, entry)) for entry in ours]

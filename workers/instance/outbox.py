@@ -1,88 +1,129 @@
-"""Gathers an instance's results, and sends them together: to Redis, or to coordinators."""
+"""Sends an instance's outcomes together: to Redis in one commit, or to their coordinators."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+
+from msgspec.structs import replace
 
 from ...broker.queue.cache import ResponseCache
-from ...broker.queue.dead_letters import forget_attempts
-from ...broker.queue.session import Answer, QueueDelivery, QueueSession
+from ...broker.queue.delivery import QueueDelivery
+from ...broker.queue.session import QueueSession
 from ...broker.telemetry.statistics import Statistics
-from ...core.messages import Result
+from ...core.errors import NotFound
+from ...core.messages import Result, failure
+from ...core.tensor import TensorLost
 from ...transport.arena import Reference
 from ...transport.links import Links
-from ...transport.messages import Results
+from ...transport.messages import Launched, Results
 from ...transport.steps import LinkSession, StepOrigin
-from .ordering import Orderer
+from ..scheduling.scheduler import InstanceActions, Move, Outcome
+from ..scheduling.task import Task
+from ..spec import InstanceSpec
+from .ordering import Orderer, QueuedOutcome
 
 
 class Outbox:
+    """Owns the outcomes that have yet to be sent, and counts and caches them as they go."""
+
     def __init__(
-        self,
-        consumer: QueueSession,
-        links: Links,
-        statistics: Statistics,
-        cache: ResponseCache | None,
+        self, spec: InstanceSpec, queue: QueueSession, links: Links, statistics: Statistics
     ) -> None:
-        self._consumer, self._links = consumer, links
-        self._statistics, self._cache = statistics, cache
-        self.orderer = Orderer(consumer) if consumer.config.queueing.preserves_order else None
-        self._results: list[Result] = []
-        self._rows: list[int] = []
-        self._to_redis: list[Answer] = []
-        self._to_coordinators: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(
-            list
-        )
-        self._to_cache: list[tuple[bytes, Result]] = []
+        self._spec, self._queue, self._links, self._statistics = spec, queue, links, statistics
+        self._cache = ResponseCache.of(queue.broker, spec.config, spec.version)
+        self.orderer = Orderer(queue) if spec.config.queueing.preserves_order else None
+        self._outcomes: list[Outcome] = []
 
-    @property
-    def count(self) -> int:
-        return len(self._results)
+    def __len__(self) -> int:
+        return len(self._outcomes) + (len(self.orderer) if self.orderer else 0)
 
-    def add(
-        self,
-        origin: QueueDelivery | StepOrigin,
-        result: Result,
-        rows: int = 0,
-        cache_key: bytes | None = None,
-    ) -> None:
-        self._results.append(result)
-        if result.final and result.error is None:
-            self._rows.append(rows)
-        if isinstance(origin, StepOrigin):
-            self._to_coordinators[origin.session].append((origin.step_id, result))
-            if origin.suspect and result.final:
-                forget_attempts(self._consumer, origin.suspect)
-        else:
-            self._to_redis.append((origin, result))
-        if cache_key:
-            self._to_cache.append((cache_key, result))
+    def answer_from_cache(self, tasks: list[Task]) -> list[Task]:
+        """Returns the tasks that the response cache has no answer for."""
+        if self._cache is None or not tasks:
+            return tasks
+        for task in tasks:
+            with contextlib.suppress(TensorLost):  # The loss is reported when the task runs.
+                task.cache_key = self._cache.digest(replace(task.request, outputs=task.outputs))
+        misses = []
+        hits = self._cache.look_up([task.cache_key or b"" for task in tasks])
+        for task, hit in zip(tasks, hits, strict=True):
+            self._statistics.add("cache_hits" if hit else "cache_misses")
+            if hit and task.origin:
+                self._outcomes.append((task.origin, hit, None))
+            else:
+                misses.append(task)
+        return misses
+
+    def add(self, actions: InstanceActions | None) -> None:
+        """Outcomes wait for `send`. Requests that belong in other queues go there at once."""
+        if actions is not None:
+            self._outcomes += actions.outcomes
+            for delivery, move in actions.moves:
+                self._move(delivery, move)
+
+    def announce(self, launched: Iterable[StepOrigin]) -> None:
+        by_link: defaultdict[LinkSession, list[int]] = defaultdict(list)
+        for origin in launched:
+            by_link[origin.session].append(origin.step_id)
+        for link, steps in by_link.items():
+            self._links.send(link, Launched(steps))
 
     def send(self) -> set[QueueDelivery]:
         """Returns the deliveries that can take no more responses."""
-        if not self._results and not self.orderer:
-            return set()
-        if self._cache and self._to_cache:  # First, so that a caller's next request finds it.
-            self._cache.store(self._to_cache)
-            self._to_cache = []
-        while self._to_coordinators:
-            session, results = self._to_coordinators.popitem()
-            self._links.send(session, Results(results))
-            self._count_bytes(session, results)
-        answers, self._to_redis = self._to_redis, []
+        outcomes, self._outcomes = self._outcomes, []
+        if self._cache is not None:  # First, so that a caller's next request finds the entry.
+            self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
+        queued: list[QueuedOutcome] = []
+        steps: list[Outcome] = []
+        by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
+        for outcome in outcomes:
+            origin, result, task = outcome
+            if isinstance(origin, QueueDelivery):
+                queued.append((origin, result, task))
+                continue
+            steps.append(outcome)
+            by_link[origin.session].append((origin.step_id, result))
+            if origin.suspect and result.final:
+                self._queue.forget_attempts(origin.suspect)
+        for link, results in by_link.items():
+            self._links.send(link, Results(results))
+            self._count_bytes(link, results)
         if self.orderer is not None:
-            answers = self.orderer.release(answers)
-        over = self._consumer.commit(answers) if answers else set()
-        self._statistics.add_results(self._results)
-        self._statistics.add_rows(self._rows)
-        self._results, self._rows = [], []
+            queued = self.orderer.release(queued)
+        over = self._queue.commit([(d, result) for d, result, _ in queued]) if queued else set()
+        self._count([*steps, *queued])
         return over
 
-    def _count_bytes(self, session: LinkSession, results: list[tuple[int, Result]]) -> None:
+    def _move(self, delivery: QueueDelivery, move: Move) -> None:
+        spec, queue, version = self._spec, self._queue, delivery.request.version
+        if move is Move.NO_SLOT:
+            queue.forward(delivery, queue.keys.starts(None if spec.is_default else spec.version))
+            return
+        try:
+            # Another worker may have a version that this one's repository lacks.
+            if version not in (None, *spec.config.versions) and not queue.is_registered(version):
+                spec.config.resolve_version(version)
+        except NotFound as error:
+            self._outcomes.append((delivery, failure(error), None))
+        else:
+            queue.forward_home(delivery, late=move is Move.LATE)
+
+    def _count(self, sent: list[Outcome]) -> None:
+        self._statistics.add_results([result for _, result, _ in sent])
+        self._statistics.add_rows(
+            [
+                0 if task is None else task.parts.cut_rows if task.parts else task.rows
+                for _, result, task in sent
+                if result.final and result.error is None
+            ]
+        )
+
+    def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         sent: list[Sized] = [
             tensor[2] for _, result in results for tensor in result.outputs.values()
         ]
         inline = sum(map(len, sent))
-        if self._links.lends_to(session):
+        if self._links.lends_to(link):
             for block in (data for data in sent if isinstance(data, Reference)):
                 way = "device" if block.is_on_gpu else "shared"
                 self._statistics.add(f"step_bytes:{way}", block.size)

@@ -1,6 +1,6 @@
 """Records a span for each traced request that an instance runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -11,102 +11,95 @@ from ...core import wire
 from ...core.messages import Result
 from ...core.tensor import Tensor
 from ...core.tracing import Parent, Span
+from ..runners.base import Progress
 from ..scheduling.task import Task
 
 _traceparent = attrgetter("request.traceparent")
 
 
 @dataclass(slots=True)
-class _Run:
+class _OpenSpan:
     """What a span needs beside its task and its final result."""
 
+    own: Parent
+    parent: Parent
     started_s: float
+    #: The batch's number, its requests and its rows.
     batch: tuple[int, ...]
     phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    #: None unless the model is decoupled.
     responses: int | None = None
 
 
 class Tracer:
+    """Owns the spans of the traced tasks that are running."""
+
     def __init__(self, broker: RedisClient, instance: str) -> None:
         self._broker, self._instance = broker, instance
         self._batches = 0
-        self._streams: dict[Task, _Run] = {}
+        self._open: dict[Task, _OpenSpan] = {}
 
-    def begin(self, tasks: Sequence[Task]) -> None:
+    def begin(self, batch: Sequence[Task], started_s: float) -> None:
         """Call before the model runs, so that its calls to others can name their parent."""
-        for task in filter(_traceparent, tasks):
-            if parent := Parent.parse(task.request.traceparent):
-                task.span = parent.child()
-
-    def ran(self, tasks: Sequence[Task], results: Sequence[Result], started_s: float) -> None:
-        """Call before the answers are sent, so that whoever gets one can find its span."""
         self._batches += 1
-        if not any(map(_traceparent, tasks)):
+        if traced := list(filter(_traceparent, batch)):
+            real = [task for task in batch if not task.filler]
+            about = self._batches, len(real), sum(task.rows for task in real)
+            for task in traced:
+                if parent := Parent.parse(task.request.traceparent):
+                    task.span = parent.child()
+                    self._open[task] = _OpenSpan(task.span, parent, started_s, about)
+
+    def record(self, progress: Progress) -> None:
+        if not self._open:
             return
-        costs = [r.cost for task, r in zip(tasks, results, strict=True) if not task.filler]
-        phases_s = (
+        pairs = list(zip(progress.tasks, progress.results, strict=True))
+        costs = [result.cost for task, result in pairs if not task.filler]
+        batch_phases_s = (
             sum(cost.input_seconds for cost in costs),
             sum(cost.compute_seconds_with_padding for cost in costs),
             sum(cost.output_seconds for cost in costs),
         )
-        batch = self._batch(tasks)
-        self._record(
-            (task, result, _Run(started_s, batch, phases_s, result.outputs))
-            for task, result in zip(tasks, results, strict=True)
-        )
-
-    def launched(self, tasks: Sequence[Task]) -> None:
-        """A decoupled batch starts."""
-        self._batches += 1
-        self.begin(tasks)
-        for task in tasks:
-            if task.span:
-                self._streams[task] = _Run(self._broker.now(), self._batch(tasks))
-
-    def streamed(self, task: Task, result: Result) -> None:
-        if (run := self._streams.get(task)) is None:
-            return
-        run.phases_s = (0.0, run.phases_s[1] + result.cost.compute_seconds, 0.0)
-        run.outputs.update(result.outputs)
-        run.responses = (run.responses or 0) + bool(result.outputs)
-        if result.final:
-            self._record([(task, result, self._streams.pop(task))])
-
-    def _batch(self, tasks: Sequence[Task]) -> tuple[int, ...]:
-        real = [task for task in tasks if not task.filler]
-        return self._batches, len(real), sum(task.rows for task in real)
-
-    def _record(self, runs: Iterable[tuple[Task, Result, _Run]]) -> None:
-        spans = []
-        for task, result, run in runs:
-            request = task.request
-            if task.span is None or (parent := Parent.parse(request.traceparent)) is None:
+        ended = []
+        for task, result in pairs:
+            if (span := self._open.get(task)) is None:
                 continue
-            span = Span(
-                *task.span,
-                parent.span_id,
-                task.config.name,
-                result.version,
-                request.id,
-                self._instance,
-                HOST,
-                task.arrived_s,
-                run.started_s,
-                self._broker.now(),
-                wire.error_fields(result.error)[1] if result.error else None,
-                run.phases_s,
-                run.batch,
-                _shapes(task.inputs),
-                _shapes(run.outputs),
-                run.responses,
-            )
-            spans.append(span)
-            if request.trace_tensors:
-                whole = span._replace(inputs=task.inputs, outputs=run.outputs)
-                record_spans(self._broker, [whole], with_tensors=True)
-        if spans:
-            record_spans(self._broker, spans)
+            span.outputs.update(result.outputs)
+            if task.config.decoupled:
+                span.phases_s = (0.0, span.phases_s[1] + result.cost.compute_seconds, 0.0)
+                span.responses = (span.responses or 0) + bool(result.outputs)
+            else:
+                span.phases_s = batch_phases_s
+            if result.final:
+                ended.append(self._close(task, result))
+        if ended:
+            record_spans(self._broker, ended)
+
+    def _close(self, task: Task, result: Result) -> Span:
+        opened = self._open.pop(task)
+        span = Span(
+            *opened.own,
+            opened.parent.span_id,
+            task.config.name,
+            result.version,
+            task.request.id,
+            self._instance,
+            HOST,
+            task.arrived_s,
+            opened.started_s,
+            self._broker.now(),
+            wire.error_fields(result.error)[1] if result.error else None,
+            opened.phases_s,
+            opened.batch,
+            _shapes(task.inputs),
+            _shapes(opened.outputs),
+            opened.responses,
+        )
+        if task.request.trace_tensors:
+            whole = span._replace(inputs=task.inputs, outputs=opened.outputs)
+            record_spans(self._broker, [whole], with_tensors=True)
+        return span
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from ..backends.base import Backend
 from ..runners.executor import Executor
 from ..runners.model_thread import ModelThread
 from ..runners.streams import OpenStreams
-from ..scheduling.sequences import with_sequence_inputs
+from ..scheduling.sequences import add_sequence_inputs
 from ..scheduling.task import Task
+from .initial_state import read_initial_state
 
 
 def warm_up(backend: Backend[Any, Any]) -> None:
@@ -83,7 +84,7 @@ def _task(config: ModelConfig, directory: Path, tensors: dict[str, Tensor], row:
     fit = Normalizer(config)(request)
     task = Task(config, None, request, fit.inputs, fit.outputs, fit.rows)
     if config.sequencing:
-        with_sequence_inputs(task, directory, {})
+        add_sequence_inputs(task, read_initial_state(config, directory))
         task.inputs |= hidden
     return task
 

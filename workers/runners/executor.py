@@ -26,15 +26,17 @@ class Flight:
     tasks: list[Task]
     results: list[Result]
     started_s: float
-    #: With the padding. 0 if the results are final already.
+    #: The rows, with the padding. 0 if the results are final already.
     all_rows: int = 0
     phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    #: Only on a GPU: its outputs, and the marks before and after the model's work.
+    #: Only on a GPU: the outputs, and the marks before and after the model's work.
     transfer: Transfer | None = None
     marks: tuple[Any, Any] = (None, None)
 
 
 class Executor:
+    """`launch` gives a batch to the model, and `finish` waits for it and shares out its cost."""
+
     def __init__(
         self,
         backend: Backend[Any, Any],

@@ -47,6 +47,10 @@ class ModelThread:
             self._stopped = True
             self._streams.changed.notify_all()
 
+    def close_generators(self) -> None:
+        """After `serve` has returned: those of the streams that it had not come back to."""
+        self._turns.clear()
+
     def serve(self) -> None:
         """Run the model on the calling thread, until `stop`."""
         while True:

@@ -15,6 +15,8 @@ _MOST_SKIPPED_WAITS = 32
 
 
 class Tuner:
+    """Owns the measured rate of each batch size, and the wait for callers who will be back."""
+
     def __init__(self, settings: Batching) -> None:
         powers = (2**power for power in range(settings.max_rows.bit_length()))
         self._sizes = settings.allowed_rows or sorted({*powers, settings.max_rows})

@@ -27,18 +27,18 @@ class Batchable(Protocol):
     def length(self) -> int: ...
     @property
     def alone(self) -> bool:
-        """It must not share a batch."""
+        """Whether the request must not share a batch."""
 
     @property
     def pulled(self) -> bool:
-        """It was taken from a queue that other instances could serve too."""
+        """Whether the request came from a queue that other instances could serve too."""
 
     @property
     def is_split(self) -> bool:
-        """Some of its rows have been taken already."""
+        """Whether some of the request's rows have been taken already."""
 
     def take(self, rows: int) -> Self:
-        """Its next rows, as something to run. It has that many fewer afterwards."""
+        """The request's next rows, as something to run. It has that many fewer afterwards."""
 
 
 T = TypeVar("T", bound=Batchable)
@@ -74,6 +74,8 @@ class _Group(Generic[T]):
 
 
 class Batcher(Generic[T]):
+    """Owns the requests that wait, in groups that may share a batch, and says which run next."""
+
     def __init__(self, settings: Batching) -> None:
         self._settings = settings
         self._groups: dict[Hashable, _Group[T]] = {}
@@ -156,7 +158,7 @@ class Batcher(Generic[T]):
         return WakeAt(wake_s)
 
     def ran(self, rows: int, duration_s: float, now_s: float) -> None:
-        """Tell it how a batch went, once the requests that came meanwhile have been added."""
+        """Note how a batch went, once the requests that came meanwhile have been added."""
         if self._tuner:
             self._tuner.ran(rows, duration_s, now_s, sum(g.rows for g in self._groups.values()))
 

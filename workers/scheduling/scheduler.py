@@ -1,139 +1,171 @@
-"""What an instance does with a request around the model: checks, queues and settles it."""
+"""All of an instance's deciding: which requests it takes, which run next, and what each gets."""
 
-import contextlib
+import enum
 import math
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from msgspec.structs import replace
+from msgspec import Struct, field
 
-from ...broker import lua
-from ...broker.fleet.registry import registered_versions
-from ...broker.queue import routing
-from ...broker.queue.cache import ResponseCache
-from ...broker.queue.dead_letters import count_attempt
-from ...broker.queue.notices import Notices
-from ...broker.queue.routing import RankedQueue
-from ...broker.queue.session import (
-    SEQUENCE_ENDED,
-    SEQUENCE_UNCHANGED,
+from ...broker.queue.delivery import (
+    NextOwner,
     QueueDelivery,
-    QueueSession,
+    QueueKind,
+    RankedQueue,
     breaks_sequence,
 )
-from ...broker.telemetry.statistics import Statistics
-from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, NotFound
+from ...core.config import ModelConfig
+from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded
 from ...core.messages import Request, Result, failure
 from ...core.normalize import Normalizer
 from ...core.outputs import empty_outputs
 from ...core.scheduling import rank
-from ...core.tensor import TensorLost
-from ...transport.links import Links
+from ...core.tensor import Tensor
 from ...transport.steps import LinkSession, StepOrigin, StepRequest
-from ..instance.outbox import Outbox
-from ..spec import InstanceSpec
-from .batcher import LOOKAHEAD_BATCHES, Batcher
-from .sequences import Sequences, mark_not_ready
+from .batcher import Batcher, RunBatch, WakeAt
+from .sequences import Sequences
 from .shedding import Shedder
 from .slot_batcher import SlotBatcher
-from .task import Task
+from .task import Origin, Task
 
-Origin: TypeAlias = QueueDelivery | StepOrigin
+#: How often deadlines are looked at while something waits.
+SWEEP_S = 0.02
+#: Work that is held while a batch this long runs would be better off with another instance.
+_SLOW_BATCH_S = 0.005
+#: How long to give a coordinator to replace steps that were too late, before running without.
+_REFILL_S = 0.003
+
+#: A response and whom it is for, with its task unless the request was answered on arrival.
+Outcome: TypeAlias = tuple[Origin, Result, Task | None]
+
+
+class Move(enum.Enum):
+    """Why a request goes back to Redis unanswered."""
+
+    OTHER_VERSION = "it names a version that this instance does not run"
+    NO_SLOT = "it starts a sequence, and every slot here is taken"
+    LATE = "its queue timeout has passed, under a policy that delays it"
+
+
+class InstanceActions(Struct):
+    outcomes: list[Outcome] = field(default_factory=list)
+    moves: list[tuple[QueueDelivery, Move]] = field(default_factory=list)
 
 
 class InstanceScheduler:
+    """Owns the requests that an instance holds, from their arrival until they have an outcome.
+
+    A request is `accept`ed and `enqueue`d, leaves in a batch from `schedule`, and comes back with
+    its result to `finish`. What is to be sent gathers for `take_actions`.
+
+    `cancelled` has the tokens of cancelled requests, and may grow at any time. `check_stop` is
+    handed to each task, for its model to call: it is `reason_to_stop` at the time of the call.
+    """
+
     def __init__(
-        self, name: str, spec: InstanceSpec, consumer: QueueSession, links: Links, notices: Notices
+        self,
+        config: ModelConfig,
+        version: int,
+        initial_state: dict[str, Tensor],
+        cancelled: Collection[str],
+        check_stop: Callable[[Task], BatchlineError | None],
     ) -> None:
-        self._config = config = spec.config
-        self._version, self._consumer, self._notices = spec.version, consumer, notices
-        self._now, self._keys = consumer.broker.now, consumer.keys
-        self._normalize = Normalizer(config)
-        self.statistics = Statistics(consumer.broker, self._keys, spec.version)
-        self._cache = None
-        if config.fingerprint:
-            self._cache = ResponseCache(
-                consumer.broker, self._keys, config.fingerprint, spec.version
-            )
-        self.answers = Outbox(consumer, links, self.statistics, self._cache)
-        self.shedder = Shedder()
+        self._config, self._version = config, version
+        self._cancelled, self._check_stop = cancelled, check_stop
+        self._normalize, self._shedder = Normalizer(config), Shedder()
+        self._actions = InstanceActions()
+        sequencing = config.sequencing
+        self.sequences = Sequences(config, initial_state) if sequencing else None
+        self.batcher: Batcher[Task] | SlotBatcher[Task] = (
+            SlotBatcher(config.batching, sequencing)
+            if sequencing and sequencing.direct
+            else Batcher(config.batching)
+        )
+        #: What one batch costs in credit.
+        self.batch_rows = config.batching.max_rows if config.batching.merges else 1
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
+        #: No batch waits to grow, because the instance is stopping.
+        self.hurry = False
+        #: Nothing more is taken, apart from the requests of the sequences that are held.
+        self.draining = False
+        #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
+        self._batch_s = 2 * _SLOW_BATCH_S
+        self._refill_due_s = 0.0
 
-        self.batcher: Batcher[Task] | SlotBatcher[Task] = Batcher(config.batching)
-        self.lines = routing.lines(self._keys, config, spec.version, spec.is_default)
-        self.sequences: Sequences | None = None
-        self._own_queue = self._keys.own_queue(name)
-        self._starts = self._keys.starts(None if spec.is_default else spec.version)
-        if config.sequencing:
-            self.sequences = Sequences(config, spec.model_directory)
-            self.lines = [
-                RankedQueue(self._starts, 0),
-                RankedQueue(self._own_queue, 0),
-                *self.lines,
-            ]
-            if config.sequencing.direct:
-                self.batcher = SlotBatcher(config.batching, config.sequencing)
+    @property
+    def has_work(self) -> bool:
+        return bool(self.batcher or self.sequences)
 
-    def wanted(self, line: RankedQueue, draining: bool) -> int:
-        if self.sequences is not None:
-            if draining and line.queue != self._own_queue:
-                return 0
-            # Only a start needs a slot. The rest is always read, or an end could stay hidden.
-            free = self.sequences.free_slots
-            return free if line.queue == self._starts else free + len(self.sequences) + 1
-        orderer = self.answers.orderer
-        backed_up = orderer and len(orderer) >= LOOKAHEAD_BATCHES * self.batcher.batch_rows
-        if draining or (orderer and backed_up and not orderer.is_blocked_on_retry()):
+    @property
+    def is_slow(self) -> bool:
+        return self._batch_s > _SLOW_BATCH_S
+
+    def wanted(self, queue: RankedQueue) -> int:
+        """How many more requests to read from this queue."""
+        if self.draining and queue.kind is not QueueKind.OWN:
             return 0
-        return self.batcher.wanted(line.rank)
+        if (sequences := self.sequences) is None:
+            return self.batcher.wanted(queue.rank)
+        # Only a start needs a slot. The rest is always read, or an end could stay hidden.
+        free = sequences.free_slots
+        return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
 
-    def accept_deliveries(self, deliveries: list[QueueDelivery]) -> None:
-        now_s, tasks = self._now(), []
+    def credit_rows(self) -> int:
+        """How many rows of steps each coordinator may have here."""
+        config = self._config
+        if self.draining or config.stateful:  # Stateful steps come through Redis, in order.
+            return 0
+        if config.decoupled:
+            return self.batch_rows
+        if config.batching.merges:  # A second batch fills while the first runs.
+            return 2 * self.batch_rows
+        return 1 if self.is_slow or config.max_attempts == 1 else 8
+
+    def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
+        """Check requests from Redis. Returns those that need the model."""
+        tasks = []
         for delivery in deliveries:
             request = delivery.request
             if request.version is not None and request.version != self._version:
-                self._forward_pinned(delivery, request.version)
-            elif delivery.sequence and self._needs_other_slot(delivery, delivery.sequence):
-                self._consumer.forward(delivery, self._starts)
-            elif task := self._task(
-                delivery,
-                request,
-                min(now_s, delivery.enqueued_s),
-                delivery.deadline_s,
-                delivery.retried,
+                self._actions.moves.append((delivery, Move.OTHER_VERSION))
+            elif request.sequence_start and not self._has_slot_for(delivery):
+                self._actions.moves.append((delivery, Move.NO_SLOT))
+            elif task := self._accept(
+                delivery, request, delivery.enqueued_s, delivery.deadline_s, delivery.retried, now_s
             ):
                 tasks.append(task)
-        self._enqueue(tasks)
+        return tasks
 
-    def accept_steps(self, session: LinkSession, steps: list[StepRequest]) -> None:
-        now_s, tasks = self._now(), []
+    def accept_steps(self, link: LinkSession, steps: list[StepRequest], now_s: float) -> list[Task]:
+        """Check steps from a coordinator. Returns those that need the model."""
+        tasks = []
         for step_id, suspect_id, ready_s, deadline_s, reserve_s, kept, request in steps:
-            suspect = f"{session.coordinator}.{suspect_id}" if suspect_id else ""
-            origin = StepOrigin(session, step_id, suspect)
-            if task := self._task(origin, request, min(now_s, ready_s), deadline_s, bool(suspect)):
+            suspect = f"{link.coordinator}.{suspect_id}" if suspect_id else ""
+            origin = StepOrigin(link, step_id, suspect)
+            if task := self._accept(origin, request, ready_s, deadline_s, bool(suspect), now_s):
                 task.reserve_s, task.kept_on_gpu = reserve_s or 0.0, kept
                 tasks.append(task)
-        self._enqueue(tasks)
+        return tasks
 
-    def sweep(self, now_s: float) -> bool:
-        """Settle what waits but should not run. True if any step was too late."""
+    def enqueue(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self.batcher.add(task)
+
+    def sweep(self, now_s: float) -> None:
+        """Answer what waits but should not run. Call it when `needs_sweep`."""
         self.needs_sweep = False
 
         def should_go(task: Task) -> bool:
             self.needs_sweep |= task.deadline_s is not None or task.start_by_s is not None
-            started = task.parts is not None
-            return (
-                (task.parts is not None and task.parts.settled)
-                or self.reason_to_stop(task, now_s) is not None
-                or (not started and self._is_overdue(task, now_s))
-                or (not started and self._is_hopeless(task, now_s))
-            )
+            if self.reason_to_stop(task, now_s) is not None:
+                return True
+            if task.parts is not None:
+                return task.parts.settled
+            return _is_overdue(task, now_s) or self._is_hopeless(task, now_s)
 
-        gone = self.batcher.remove(should_go)
-        late_steps = False
-        for task in gone:
-            error = self.reason_to_stop(task, now_s)
-            overdue = self._is_overdue(task, now_s)
+        for task in self.batcher.remove(should_go):
+            error, overdue = self.reason_to_stop(task, now_s), _is_overdue(task, now_s)
             delays = self._config.queueing.policy(task.rank // 2).delays
             if overdue and delays and error is None:
                 self._delay(task)
@@ -141,96 +173,84 @@ class InstanceScheduler:
             if overdue and not delays:  # Its client may have withdrawn it for the same reason.
                 error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
             elif task.deadline_s is not None and not isinstance(error, Cancelled):
-                self.shedder.missed(now_s)
-                late_steps |= not task.pulled
+                self._shedder.missed(now_s)
+                if not task.pulled:
+                    self._refill_due_s = now_s + _REFILL_S
             late = f"{self._config}: it is overloaded, and could not have met the deadline"
-            self.settle(task, failure(error or DeadlineExceeded(late)))
-        return late_steps
+            self._settle(task, failure(error or DeadlineExceeded(late)), now_s)
 
-    def startable(self, tasks: list[Task]) -> list[Task]:
-        """Record that a batch starts. Returns what is left of it, which may be nothing."""
-        deliveries = [
-            task.origin
-            for task in tasks
-            if type(task.origin) is QueueDelivery and not (task.parts and task.parts.started)
-        ]
-        first = tasks[0]
-        if first.alone and self._is_lethal_step(first):
-            self.settle(first, failure(self._config.died_too_often()))
-            return []
-        if stopped := self._consumer.start(deliveries, self._config.max_runs - 1):
-            for task in tasks:
-                if isinstance(task.origin, QueueDelivery) and task.origin in stopped:
-                    self.settle(task, stopped[task.origin])
-            if isinstance(self.batcher, SlotBatcher):  # The others must keep their rows.
-                tasks = [task.null() if task.origin in stopped else task for task in tasks]
-            else:
-                tasks = [task for task in tasks if task.origin not in stopped]
-        if isinstance(self.batcher, SlotBatcher):
-            for task in tasks:
-                if task.filler:
-                    mark_not_ready(task)
-        return [] if all(task.filler for task in tasks) else tasks
+    def schedule(self, now_s: float) -> RunBatch[Task] | WakeAt | None:
+        """The batch that is due, or when one will be."""
+        if now_s < self._refill_due_s and not self.batcher.is_full():
+            return WakeAt(self._refill_due_s)
+        return self.batcher.poll(now_s, hurry=self.hurry or self.draining)
 
-    def settle(self, task: Task, result: Result) -> None:
-        if task.origin is None:
-            return
-        rows = task.rows
-        if task.parts is not None:
-            if (joined := task.parts.add(result)) is None:
-                self.needs_sweep |= task.parts.settled
-                return
-            result, rows, self.needs_sweep = joined, task.parts.cut_rows, True
-        elif self.sequences is not None and isinstance(task.origin, QueueDelivery):
-            self.sequences.keep_state(task.origin.sequence or "", task, result)
-        self._answer(task.origin, result, rows, task.cache_key)
+    def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
+        """Answer the origins that may not start after all. Returns what is left of their batch."""
+        left = []
+        for task in batch:
+            if task.origin not in stopped:
+                left.append(task)
+                continue
+            self._settle(task, stopped[task.origin], now_s)
+            if isinstance(self.batcher, SlotBatcher):  # The other sequences must keep their rows.
+                left.append(task.null())
+        return [] if all(task.filler for task in left) else left
 
-    def settle_batch(self, tasks: list[Task], results: list[Result]) -> None:
-        simple = self.sequences is None and not self._config.batching.splits
+    def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
+        """Take a batch's results, or responses of streams."""
         for task, result in zip(tasks, results, strict=True):
-            if task.cache_key and task.cancelled:
+            if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
-            if simple and task.origin is not None:
-                self.answers.add(task.origin, result, task.rows, task.cache_key)
-            else:
-                self.settle(task, result)
+            self._settle(task, result, now_s)
+
+    def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
+        """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
+        self._batch_s = max(duration_s, self._batch_s * 0.9)
+        self._shedder.ran(duration_s)
+        if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
+            self._shedder.missed(now_s)
+        if self._config.batching.adaptive:
+            self.batcher.ran(sum(task.rows for task in batch), duration_s, now_s)
+
+    def take_actions(self) -> InstanceActions | None:
+        actions = self._actions
+        if not (actions.outcomes or actions.moves):
+            return None
+        self._actions = InstanceActions()
+        return actions
+
+    def wake_s(self, now_s: float) -> float:
+        """When a deadline or an idle sequence next needs a look."""
+        wake_s = now_s + SWEEP_S if self.needs_sweep and self.batcher else math.inf
+        return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
 
     def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
         origin = task.origin
         if task.deadline_s is not None and now_s >= task.deadline_s:
             return DeadlineExceeded(f"{self._config}: the deadline passed")
         if isinstance(origin, QueueDelivery):
-            cancelled = bool(self._notices.cancelled) and origin.token in self._notices.cancelled
+            cancelled = origin.token in self._cancelled
         else:
-            cancelled = task.request.key in self._notices.cancelled or bool(
-                origin and origin.session.over
-            )
+            cancelled = task.request.key in self._cancelled or bool(origin and origin.session.over)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
 
-    def expire_sequences(self, now_s: float) -> float:
-        """Free the slots of idle sequences. Returns when to call again."""
-        if self.sequences is None:
-            return math.inf
-        for name in self.sequences.idle(now_s):
-            released = self._consumer.run(lua.RELEASE_SEQUENCE, (self._own_queue,), (name,))
-            self.sequences.leave(name, now_s, ends=bool(released))
-        return self.sequences.next_expiry_s()
-
-    def _task(
+    def _accept(
         self,
         origin: Origin,
         request: Request,
         arrived_s: float,
         deadline_s: float | None,
         alone: bool,
+        now_s: float,
     ) -> Task | None:
-        """None if the request has been answered already."""
+        """None if the request has been answered at once."""
         config = self._config
         try:
             fit = self._normalize(request)
             if fit.rows == 0:
                 outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
-                self._answer(origin, Result(outputs, version=self._version))
+                self._answer(origin, Result(outputs, version=self._version), None, now_s)
                 return None
             task = Task(
                 config,
@@ -241,101 +261,71 @@ class InstanceScheduler:
                 fit.rows,
                 fit.batch_key,
                 fit.length,
-                arrived_s,
+                min(now_s, arrived_s),
                 deadline_s,
                 alone,
                 type(origin) is QueueDelivery,
-                self._is_cancelled,
+                self._check_stop,
                 rank(fit.level),
             )
             if self.sequences is not None and isinstance(origin, QueueDelivery):
-                is_ours = origin.queue == self._own_queue and not origin.lost
-                was_lost = origin.lost or origin.retried
+                is_ours, was_lost = origin.sequence_is_ours, origin.lost or origin.retried
                 self.sequences.enter(
                     origin.sequence or "", task, is_ours=is_ours, was_lost=was_lost
                 )
         except BatchlineError as error:
-            self._answer(origin, failure(error))
+            self._answer(origin, failure(error), None, now_s)
             return None
         if config.queueing.has_policies:
             self._apply_policy(task, fit.level)
-        if deadline_s is not None or self._notices.cancelled:
+        if deadline_s is not None or self._cancelled:
             self.needs_sweep = True
         return task
 
+    def _has_slot_for(self, start: QueueDelivery) -> bool:
+        """A start that was taken back from a dead instance is read even with no slot free."""
+        sequences = self.sequences
+        return sequences is None or not start.sequence or sequences.has_room_for(start.sequence)
+
     def _apply_policy(self, task: Task, level: int) -> None:
-        if isinstance(task.origin, QueueDelivery) and task.origin.queue.endswith(":late"):
+        if isinstance(task.origin, QueueDelivery) and task.origin.is_late:
             task.rank = rank(level, late=True)
         elif timeout_s := self._config.queueing.policy(level).timeout_s(task.request.queue_timeout):
             task.start_by_s, self.needs_sweep = task.arrived_s + timeout_s, True
-
-    def _enqueue(self, tasks: list[Task]) -> None:
-        if self._cache is not None and tasks:
-            for task in tasks:
-                with contextlib.suppress(TensorLost):  # It will be reported when it runs.
-                    task.cache_key = self._cache.digest(replace(task.request, outputs=task.outputs))
-            found = self._cache.look_up([task.cache_key or b"" for task in tasks])
-            for task, hit in zip(tasks, found, strict=True):
-                self.statistics.add("cache_hits" if hit else "cache_misses")
-                if hit and task.origin:
-                    self._answer(task.origin, hit)
-            tasks = [task for task, hit in zip(tasks, found, strict=True) if not hit]
-        for task in tasks:
-            self.batcher.add(task)
-
-    def _answer(
-        self, origin: Origin, result: Result, rows: int = 0, cache_key: bytes | None = None
-    ) -> None:
-        if self.sequences is not None and result.final and isinstance(origin, QueueDelivery):
-            ends = origin.request.sequence_end
-            held = self.sequences.leave(
-                origin.sequence or "", self._now(), ends=ends or breaks_sequence(result)
-            )
-            origin.next_owner = (
-                self._own_queue if held else SEQUENCE_ENDED if ends else SEQUENCE_UNCHANGED
-            )
-        self.answers.add(origin, result, rows, cache_key)
-
-    def _is_lethal_step(self, task: Task) -> bool:
-        """Counted here and not by the coordinator, which cannot know what had really started."""
-        if not isinstance(task.origin, StepOrigin) or (task.parts and task.parts.started):
-            return False
-        return count_attempt(self._consumer, task.origin.suspect) >= self._config.max_runs
-
-    def _is_cancelled(self, task: Task) -> bool:
-        return self.reason_to_stop(task, self._now()) is not None
-
-    def _is_overdue(self, task: Task, now_s: float) -> bool:
-        return task.start_by_s is not None and now_s >= task.start_by_s
 
     def _is_hopeless(self, task: Task, now_s: float) -> bool:
         if task.deadline_s is None or task.request.timeout is None or self.sequences is not None:
             return False
         sent_s = task.deadline_s - task.request.timeout  # For a step, when its ensemble's was.
-        return self.shedder.is_hopeless(sent_s, task.deadline_s, task.reserve_s, now_s)
+        return self._shedder.is_hopeless(sent_s, task.deadline_s, task.reserve_s, now_s)
 
     def _delay(self, task: Task) -> None:
         if isinstance(task.origin, QueueDelivery):
-            queue = routing.home(self._keys, self._config, task.request, late=True)
-            self._consumer.forward(task.origin, queue)
+            self._actions.moves.append((task.origin, Move.LATE))
         else:
             task.rank, task.start_by_s = task.rank + 1, None
             self.batcher.add(task)
 
-    def _needs_other_slot(self, delivery: QueueDelivery, name: str) -> bool:
-        """A start that was taken back from a dead instance, and that this one has no room for."""
-        starts = delivery.request.sequence_start
-        return starts and self.sequences is not None and not self.sequences.has_room_for(name)
+    def _settle(self, task: Task, result: Result, now_s: float) -> None:
+        if (origin := task.origin) is None:
+            return
+        if task.parts is not None:
+            joined = task.parts.add(result)
+            self.needs_sweep |= task.parts.settled  # The rest of a failed request must not run.
+            if joined is None:
+                return
+            result = joined
+        elif self.sequences is not None and isinstance(origin, QueueDelivery):
+            self.sequences.keep_state(origin.sequence or "", task, result)
+        self._answer(origin, result, task, now_s)
 
-    def _forward_pinned(self, delivery: QueueDelivery, version: int) -> None:
-        """Another worker may have a version that this one's repository lacks."""
-        config, consumer = self._config, self._consumer
-        try:
-            if version not in config.versions and version not in consumer.insist(
-                lambda: registered_versions(consumer.broker, config.name)
-            ):
-                config.resolve_version(version)
-        except NotFound as error:
-            self._answer(delivery, failure(error))
-        else:
-            consumer.forward(delivery, routing.home(self._keys, config, delivery.request))
+    def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
+        if self.sequences is not None and result.final and isinstance(origin, QueueDelivery):
+            ends = origin.request.sequence_end or breaks_sequence(result)
+            if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
+                origin.next_owner = NextOwner.THIS_CONSUMER
+        self._actions.outcomes.append((origin, result, task))
+
+
+def _is_overdue(task: Task, now_s: float) -> bool:
+    return task.start_by_s is not None and now_s >= task.start_by_s

@@ -1,21 +1,18 @@
 """The sequences that an instance holds: their slots, their state, and their control inputs."""
 
-import functools
 import heapq
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ...core.config import ModelConfig
 from ...core.convert import to_tensor
 from ...core.datatypes import BYTES
-from ...core.errors import BatchlineError, ConfigError, InvalidRequest
+from ...core.errors import BatchlineError, InvalidRequest
 from ...core.messages import Request, Result
-from ...core.scheduling import Control, State
-from ...core.shapes import Shape
-from ...core.tensor import Tensor, checked_tensor, zeros
-from .task import Task
+from ...core.scheduling import Control
+from ...core.tensor import Tensor
+from .task import Task, control_flag
 
 
 @dataclass(slots=True)
@@ -24,18 +21,23 @@ class _Sequence:
     #: `request.state`, and the implicit state by its input's name.
     state: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: Infinite while it has a request here.
+    #: When the sequence expires. Infinite while it has a request here.
     idle_until_s: float = math.inf
 
 
 class Sequences:
-    def __init__(self, config: ModelConfig, directory: Path) -> None:
+    """Owns the slots, and the state of the sequence in each. `initial` is the implicit state that
+    a sequence starts with, by input.
+    """
+
+    def __init__(self, config: ModelConfig, initial: dict[str, Tensor]) -> None:
         assert config.sequencing is not None
-        self._config, self._settings, self._directory = config, config.sequencing, directory
+        self._config, self._settings, self._initial = config, config.sequencing, initial
         self._held: dict[str, _Sequence] = {}
         self._free = list(range(self._settings.slots))
-        for state in self._settings.states:
-            _initial(directory, state, config.max_batch_size > 0)  # A faulty file fails the load.
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._held
 
     def __len__(self) -> int:
         return len(self._held)
@@ -51,10 +53,10 @@ class Sequences:
         """Give a task its slot and its hidden inputs. `is_ours` is whether Redis agrees on that."""
         request, sequence = task.request, self._held.get(name)
         if not request.sequence_start and (sequence is None or not is_ours):
-            self.drop(name)
+            self._drop(name)
             raise self._not_started(request, was_lost or is_ours)
         tensors = sequence.tensors if sequence and not request.sequence_start else {}
-        with_sequence_inputs(task, self._directory, tensors)
+        add_sequence_inputs(task, self._initial | tensors)
         if sequence is None or request.sequence_start:
             slot = sequence.slot if sequence else heapq.heappop(self._free)
             sequence = self._held[name] = _Sequence(slot)
@@ -74,12 +76,12 @@ class Sequences:
     def leave(self, name: str, now_s: float, *, ends: bool) -> bool:
         """A request has had its final response. Returns whether its sequence is still held."""
         if ends:
-            self.drop(name)
+            self._drop(name)
         elif sequence := self._held.get(name):
             sequence.idle_until_s = now_s + self._settings.idle_s
         return name in self._held
 
-    def drop(self, name: str) -> None:
+    def _drop(self, name: str) -> None:
         if sequence := self._held.pop(name, None):
             heapq.heappush(self._free, sequence.slot)
 
@@ -98,35 +100,22 @@ class Sequences:
         )
 
 
-def with_sequence_inputs(task: Task, directory: Path, state: dict[str, Tensor]) -> None:
-    """Add the control inputs, and the implicit state: what is given, or else its initial value."""
+def add_sequence_inputs(task: Task, state: dict[str, Tensor]) -> None:
+    """Add the inputs that a caller does not send: the implicit state, and the controls."""
     config, request = task.config, task.request
     assert config.sequencing is not None
     batched, states = config.max_batch_size > 0, config.sequencing.states
     shape = (1, 1) if batched else (1,)
-    hidden = {s.input: state.get(s.input) or _initial(directory, s, batched) for s in states}
+    hidden = dict(state)
     task.batch_key = (task.batch_key, *(tensor.shape for tensor in hidden.values()))
     for control in config.sequencing.controls:
         if control.kind == "CORRID":
             hidden[control.name] = _id_tensor(config, control, request).with_shape(shape)
         else:
             flags = {"START": request.sequence_start, "END": request.sequence_end, "READY": True}
-            hidden[control.name] = _flag(control, flags[control.kind], shape)
+            hidden[control.name] = control_flag(control, flags[control.kind], shape)
     task.inputs = task.inputs | hidden
     task.outputs = tuple(dict.fromkeys((*task.outputs, *(s.output for s in states))))
-
-
-def mark_not_ready(null: Task) -> None:
-    """A model may use values other than zero for false."""
-    assert null.config.sequencing is not None
-    for control in null.config.sequencing.controls:
-        if control.kind != "CORRID":
-            null.inputs[control.name] = _flag(control, False, null.inputs[control.name].shape)
-
-
-@functools.cache
-def _flag(control: Control, value: bool, shape: Shape) -> Tensor:
-    return to_tensor(control.false_true[value], control.datatype).with_shape(shape)
 
 
 def _id_tensor(config: ModelConfig, control: Control, request: Request) -> Tensor:
@@ -137,15 +126,3 @@ def _id_tensor(config: ModelConfig, control: Control, request: Request) -> Tenso
         raise InvalidRequest(
             f"{config}: as the control {control.name!r}, sequence_id {error}"
         ) from None
-
-
-@functools.cache
-def _initial(directory: Path, state: State, batched: bool) -> Tensor:
-    shape = (1, *state.initial_dims) if batched else state.initial_dims
-    if not state.initial_file:
-        return zeros(state.datatype, shape)
-    path = directory / "initial_state" / state.initial_file
-    try:
-        return checked_tensor(state.datatype, shape, path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"the initial state {path}: {error}") from None

@@ -13,6 +13,8 @@ _CALM_S = 1.0
 
 
 class Shedder:
+    """Owns the recent batches' durations, and how long to count the model as overloaded."""
+
     def __init__(self) -> None:
         self._durations_s: deque[float] = deque(maxlen=5)
         self._typical_s = 0.0

@@ -1,59 +1,75 @@
 """A request inside an instance, wherever it came from."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ...broker.queue.delivery import QueueDelivery
 from ...core.config import ModelConfig
-from ...core.errors import ModelError
+from ...core.convert import to_tensor
+from ...core.errors import BatchlineError, ModelError
 from ...core.messages import NO_COST, Request, Result, add_costs, failure
+from ...core.scheduling import Control
+from ...core.shapes import Shape
 from ...core.tensor import Tensor, row_offsets, zeros
 from ...core.tracing import Parent
+from ...transport.steps import StepOrigin
 
-if TYPE_CHECKING:
-    from ...broker.queue.session import QueueDelivery
-    from ...transport.steps import StepOrigin
+#: Whom to answer: an entry in Redis, or a coordinator.
+Origin: TypeAlias = QueueDelivery | StepOrigin
 
 
 class Task(Struct, eq=False):
+    """A request that has been checked, with all that its batcher and its model need to know."""
+
     config: ModelConfig
-    #: None for a warm-up.
-    origin: "QueueDelivery | StepOrigin | None"
+    #: None for a warm-up or a filler.
+    origin: Origin | None
     request: Request
     #: In the shapes that the model takes.
     inputs: dict[str, Tensor]
     outputs: tuple[str, ...]
     rows: int
+    #: Only tasks with equal keys may share a batch.
     batch_key: Hashable = None
+    #: The size of the dimension that is padded.
     length: int = 0
     arrived_s: float = 0.0
     deadline_s: float | None = None
     #: A process died while it held this request, so it must not put others at risk.
     alone: bool = False
-    #: It came from Redis, and is not an ensemble's step.
+    #: The request came from Redis, and is not an ensemble's step.
     pulled: bool = False
-    is_cancelled: Callable[["Task"], bool] | None = None
+    #: Says, on any thread, why the task should stop now, if it should.
+    check_stop: Callable[["Task"], BatchlineError | None] = lambda _: None
     rank: int = 0
-    #: When its queue timeout passes.
+    #: When the queue timeout passes.
     start_by_s: float | None = None
-    #: What the rest of its ensemble will need before the deadline.
+    #: For a step: the time that the rest of its ensemble will need before the deadline.
     reserve_s: float = 0.0
-    #: It only fills rows of a batch. Nobody gets its outputs, and it is in no statistics.
+    #: The task only fills rows of a batch. Nobody gets its outputs, and it is in no statistics.
     filler: bool = False
+    #: The row and the `request.state` of the request's sequence.
     slot: int = 0
     state: dict[str, Any] | None = None
     cache_key: bytes | None = None
     parts: "Parts | None" = None
     #: The outputs that may stay on a GPU. None if they may not stay in shared memory either.
     kept_on_gpu: Sequence[str] | None = None
-    #: Its own span, if it is traced and has begun.
+    #: The task's own span, if it is traced and has begun.
     span: Parent | None = None
 
     @property
     def cancelled(self) -> bool:
-        return self.is_cancelled is not None and self.is_cancelled(self)
+        return self.check_stop(self) is not None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether an earlier part of a split request has run."""
+        return self.parts is not None and self.parts.started
 
     @property
     def is_split(self) -> bool:
@@ -68,12 +84,18 @@ class Task(Struct, eq=False):
         return replace(self, inputs=self.parts.cut(rows), rows=rows)
 
     def null(self) -> "Task":
-        """Zeros in the same shapes. Shape tensors keep their values, since they are shapes."""
+        """A stand-in for an empty slot of a sequence batch: zeros in the same shapes, and false
+        for each control. Shape tensors keep their values, since they are shapes.
+        """
+        assert self.config.sequencing is not None
         specs = self.config.model_inputs
         inputs = {
             name: tensor if specs[name].is_shape_tensor else zeros(tensor.datatype, tensor.shape)
             for name, tensor in self.inputs.items()
         }
+        for control in self.config.sequencing.controls:
+            if control.kind != "CORRID":  # A model may use values other than zero for false.
+                inputs[control.name] = control_flag(control, False, inputs[control.name].shape)
         return self._filler(inputs, self.rows)
 
     def padding(self, rows: int, repeat: Callable[[Tensor, int], Tensor]) -> "Task":
@@ -90,13 +112,18 @@ class Task(Struct, eq=False):
         return Task(self.config, None, request, inputs, (), rows, filler=True)
 
 
+@functools.cache
+def control_flag(control: Control, value: bool, shape: Shape) -> Tensor:
+    return to_tensor(control.false_true[value], control.datatype).with_shape(shape)
+
+
 class Parts(Struct, eq=False):
     """A request that is spread over batches. Its parts run, and are answered, in order."""
 
     _config: ModelConfig
     _inputs: dict[str, Tensor]
     _rows: int
-    #: It has had its answer, which is an error if any part is still to run.
+    #: The request has had its answer, which is an error if any part is still to run.
     settled: bool = False
     _offsets: dict[str, Sequence[int]] = field(default_factory=dict)
     cut_rows: int = 0

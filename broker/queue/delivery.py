@@ -1,0 +1,77 @@
+"""A request as a consumer holds it, and the queues that it comes from. Nothing here does IO."""
+
+import enum
+from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from ...core.errors import Cancelled, DeadlineExceeded, Unavailable
+from ...core.messages import Request, Result
+
+
+class QueueKind(enum.Enum):
+    SHARED = "any consumer of the model may take its requests"
+    STARTS = "the first requests of sequences, each of which needs a free slot"
+    OWN = "the requests of the sequences that one instance holds"
+
+
+class RankedQueue(NamedTuple):
+    key: str
+    #: Lower ranks are served first.
+    rank: int = 0
+    kind: QueueKind = QueueKind.SHARED
+
+
+class NextOwner(enum.Enum):
+    """Who gets a sequence's next request. scripts/lib/sequences.lua knows the last three values."""
+
+    THIS_CONSUMER = "own"
+    UNCHANGED = "same"
+    NOBODY = "none"
+    LOST = "lost"
+
+
+class QueueDelivery(Struct, eq=False):
+    """A request, and the stream entry that makes it this consumer's to answer."""
+
+    request: Request
+    queue: str
+    entry: bytes
+    #: What the request counts for in the queue's byte limit; 0 if it was not counted.
+    admitted_bytes: int
+    #: An earlier consumer went away while it held this request.
+    retried: bool
+    enqueued_s: float
+    #: The request's name in notices. A job's key alone can come round again.
+    token: str
+    #: For a job, what ties the request to its record; see scripts/lib/jobs.lua.
+    job_origin: bytes = b""
+    #: The request's sequence, whose next request waits for this one's final response.
+    sequence: str | None = None
+    #: Redis has this consumer down as the holder of that sequence.
+    sequence_is_ours: bool = False
+    #: The state of that sequence is gone.
+    lost: bool = False
+    next_owner: NextOwner = NextOwner.UNCHANGED
+    #: The size of the responses so far, for a stream that Redis stores.
+    stored_bytes: int = 0
+    #: The entry was pending when its consumer connected, so it may have had responses already.
+    replayed: bool = False
+
+    @property
+    def deadline_s(self) -> float | None:
+        timeout = self.request.timeout
+        return None if timeout is None else self.enqueued_s + timeout
+
+    @property
+    def is_late(self) -> bool:
+        """Whether its queue timeout has passed, under a policy that delays such requests."""
+        return self.queue.endswith(":late")
+
+
+Reply: TypeAlias = tuple[QueueDelivery, Result]
+
+
+def breaks_sequence(result: Result) -> bool:
+    """Whether nobody can say if the request was applied to its sequence's state."""
+    return isinstance(result.error, Cancelled | DeadlineExceeded | Unavailable)

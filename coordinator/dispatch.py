@@ -1,0 +1,125 @@
+"""Carries steps to instances and results back: over ZeroMQ, or through Redis if stateful."""
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+from msgspec.structs import astuple
+
+from ..broker.connection.client import RedisClient
+from ..broker.queue.notices import announce_cancellations
+from ..transport.hub import Hub
+from ..transport.messages import Acks, Goodbye, Launched, Offer, Results, Steps, Welcome
+from ..transport.steps import StepRequest
+from .intake import Ticket
+from .scheduling.context import Run
+from .scheduling.gpu_placement import kept_on_gpu
+from .scheduling.router import QUEUE_PEER, Routed
+from .scheduling.scheduler import EnsembleActions, EnsembleScheduler
+from .stateful_steps import StatefulSteps
+
+log = logging.getLogger(__name__)
+
+
+class StepDispatcher:
+    """Owns the ways to a coordinator's peers, and tells the scheduler what comes back by them."""
+
+    def __init__(
+        self,
+        name: str,
+        broker: RedisClient,
+        hub: Hub,
+        scheduler: EnsembleScheduler[Ticket],
+        wake: Callable[[], None],
+        give_up: Callable[[], bool],
+    ) -> None:
+        self._name, self._broker, self._hub, self._scheduler = name, broker, hub, scheduler
+        self._wake, self._give_up = wake, give_up
+        self._stateful: dict[str, StatefulSteps] = {}
+
+    def send(self, actions: EnsembleActions[Ticket]) -> None:
+        for peer, steps in actions.steps.items():
+            if not peer.startswith(QUEUE_PEER):
+                self._hub.send(peer, Steps(self._requests(peer, steps)))
+                continue
+            if peer not in self._stateful:
+                model = steps[0].model
+                self._stateful[peer] = StatefulSteps(self._broker, model, self._name, self._wake)
+            self._stateful[peer].send(steps)
+        for peer, counts in actions.acks.items():
+            if stateful := self._stateful.get(peer):
+                stateful.acknowledge(counts)
+            else:
+                self._hub.send(peer, Acks(list(counts.items())))
+        if actions.cancels:
+            self._cancel(actions.cancels)
+
+    def read_links(self) -> bool:
+        """Returns whether an instance has newly offered to take steps."""
+        scheduler, now_s, has_newcomer = self._scheduler, self._broker.now(), False
+        for peer, message in self._hub.receive():
+            match message:
+                case Results(results):
+                    for step_id, result in results:
+                        scheduler.step_result(peer, step_id, result, now_s)
+                case Launched(steps):
+                    for step_id in steps:
+                        scheduler.router.free(peer, step_id, finished=False)
+                case Offer():
+                    if scheduler.router.offer(peer, *astuple(message)):
+                        has_newcomer = True
+                        log.info("%s takes steps for %s/%d", peer, message.model, message.version)
+                case Welcome() | Goodbye():
+                    scheduler.remove(peer)
+        return has_newcomer
+
+    def read_stateful(self) -> None:
+        for peer, stateful in self._stateful.items():
+            while stateful.results:
+                self._scheduler.step_result(peer, *stateful.results.popleft(), self._broker.now())
+
+    def probe(self) -> None:
+        """An instance can lose its link to us and keep its lease. Only sending shows that."""
+        for peer in {step.peer for step in self._scheduler.router.outstanding()}:
+            if not peer.startswith(QUEUE_PEER):
+                self._hub.send(peer, Acks([]))
+
+    def drop_unreachable(self) -> None:
+        if self._hub.unreachable:
+            self.read_links()  # First, whatever they sent before they went.
+            while self._hub.unreachable:
+                self._scheduler.lose(self._hub.unreachable.pop())
+
+    def repeat_acknowledgements(self) -> None:
+        """A stateful model takes us for a client, whose streams end if it falls silent."""
+        for step in self._scheduler.router.outstanding():
+            if step.request.window and step.peer in self._stateful:
+                self._stateful[step.peer].acknowledge({step.id: step.owner.taken})
+
+    def _requests(self, peer: str, steps: list[Routed[Run]]) -> list[StepRequest]:
+        scheduler, neighbours = self._scheduler, self._hub.neighbours
+        neighbour = neighbours.get(peer)
+        gpu = neighbour and neighbour.gpu
+        reaches = {name: shares.reaches for name, shares in neighbours.items()} if gpu else {}
+        requests: list[StepRequest] = []
+        for s in steps:
+            root = s.owner.context.root
+            kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
+            if gpu and root.may_share:
+                kept = kept_on_gpu(s.owner.step, gpu, scheduler.router.peers, reaches)
+            reserve_s = (due_s := root.deadline_s) and scheduler.reserve_s(s.owner)
+            requests.append((s.id, s.suspect_id, s.ready_s, due_s, reserve_s, kept, s.request))
+        return requests
+
+    def _cancel(self, steps: list[Routed[Run]]) -> None:
+        """Through Redis, since an instance reads its links only between batches."""
+        tokens: defaultdict[str, set[str]] = defaultdict(set)
+        for step in steps:
+            if (stateful := self._stateful.get(step.peer)) is None:
+                tokens[step.model].add(step.request.key)
+            elif step.request.window:  # Any other is let finish: a gap would break its sequence.
+                tokens[step.model].add(stateful.key(step.id))
+        for model, cancelled in tokens.items():
+            announce = functools.partial(announce_cancellations, self._broker, model, cancelled)
+            self._broker.insist(announce, self._give_up)

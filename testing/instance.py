@@ -1,0 +1,170 @@
+"""Drives an instance's own scheduler and runner, with no queue around them."""
+
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..broker.queue.delivery import QueueDelivery
+from ..core.config import ModelConfig
+from ..core.errors import BatchlineError, Cancelled, NotFound, Overloaded, Unavailable
+from ..core.messages import Request, Result, failure
+from ..workers.backends import load_backend
+from ..workers.instance.initial_state import read_initial_state
+from ..workers.instance.warmup import warm_up
+from ..workers.runners.base import Progress, Runner
+from ..workers.runners.executor import Executor
+from ..workers.runners.inline import InlineRunner
+from ..workers.runners.streaming import StreamingRunner
+from ..workers.scheduling.batcher import RunBatch
+from ..workers.scheduling.scheduler import InstanceScheduler, Move
+from ..workers.scheduling.task import Task
+from ..workers.spec import InstanceSpec
+from .imports import Imports
+from .local import LocalModel, LocalReplies, outside_event_loop
+from .peers import LocalCaller, Peers
+
+
+class LocalInstance(LocalModel):
+    """Owns a loaded model, and the responses that have yet to be read. Any thread may use it."""
+
+    config: ModelConfig
+
+    def __init__(self, spec: InstanceSpec, peers: Peers) -> None:
+        self.config, self.version = config, version = spec.config, spec.version
+        self._imports, self._lock, self._closed = Imports(spec), threading.RLock(), False
+        self._imports.activate()
+        try:
+            self._backend = load_backend(spec, LocalCaller(self.id, peers, self._imports.activate))
+            outside_event_loop(lambda: warm_up(self._backend)).result()
+            initial_state = read_initial_state(config, spec.model_directory)
+        except BaseException:
+            self._imports.deactivate()
+            raise
+        self._tokens = map(str, itertools.count())
+        self._unread: dict[Any, deque[Result]] = {}
+        self._cancelled: set[str] = set()
+        self._scheduler = InstanceScheduler(
+            config, version, initial_state, self._cancelled, self._check_stop
+        )
+        self._scheduler.hurry = True  # No queue delay is waited out.
+        self._runner: Runner = InlineRunner(Executor(self._backend))
+        if config.decoupled:
+            self._runner = StreamingRunner(self._backend, wake=lambda: None)
+            self._thread = threading.Thread(target=self._runner.model_thread.serve, daemon=True)
+            self._thread.start()
+
+    def open(self, requests: list[Request]) -> list[LocalReplies]:
+        if self._closed:
+            raise Unavailable(f"{self.config} has been unloaded")
+        deliveries = list(map(self._delivery, requests))
+        outside_event_loop(lambda: self._deliver(deque(deliveries))).result()
+        return [
+            LocalReplies(
+                self.config.name,
+                functools.partial(self._poll, delivery),
+                functools.partial(self._cancel, delivery),
+            )
+            for delivery in deliveries
+        ]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._imports.activate()
+            try:
+                if isinstance(runner := self._runner, StreamingRunner):
+                    self._cancel(*self._unread)
+                    runner.model_thread.stop()
+                    self._thread.join()
+                    runner.model_thread.close_generators()
+                outside_event_loop(self._backend.unload).result()
+            finally:
+                self._closed = True
+                self._imports.deactivate()
+
+    def _delivery(self, request: Request) -> QueueDelivery:
+        request = replace(request, window=0)  # A test may pause for as long as it likes.
+        delivery = QueueDelivery(request, "", b"", 0, False, time.monotonic(), next(self._tokens))
+        if self.config.sequencing and request.sequence_id:
+            delivery.sequence = repr(request.sequence_id)
+        self._unread[delivery] = deque()
+        return delivery
+
+    def _deliver(self, waiting: deque[QueueDelivery]) -> None:
+        """Does Redis's part: a sequence's requests go one by one, and a start waits for a slot."""
+        scheduler = self._scheduler
+        with self._lock:
+            while waiting:
+                together: dict[str, QueueDelivery] = {}
+                while waiting and (name := waiting[0].sequence or waiting[0].token) not in together:
+                    together[name] = waiting.popleft()
+                    together[name].sequence_is_ours = name in (scheduler.sequences or ())
+                tasks = scheduler.accept_deliveries(list(together.values()), time.monotonic())
+                scheduler.enqueue(tasks)
+                moves = self._turn()
+                if len(moves) == len(together):  # Nothing ran, so waiting cannot help the first.
+                    delivery, move = moves.pop(0)
+                    self._unread[delivery].append(failure(self._refusal(delivery, move)))
+                waiting.extendleft(delivery for delivery, _ in reversed(moves))
+
+    def _turn(self) -> list[tuple[QueueDelivery, Move]]:
+        """Run all that can run. Returns the requests that the scheduler has turned away."""
+        scheduler, runner = self._scheduler, self._runner
+        self._imports.activate()
+        self._finish(runner.collect(time.monotonic()))
+        while runner.can_start(is_full=True):
+            if not isinstance(due := scheduler.schedule(time.monotonic()), RunBatch):
+                break
+            self._finish(runner.run(due.items, time.monotonic()))
+        runner.set_contended(bool(scheduler.batcher))
+        if (actions := scheduler.take_actions()) is None:
+            return []
+        for origin, result, _ in actions.outcomes:
+            self._unread[origin].append(result)
+        return actions.moves
+
+    def _finish(self, reports: Sequence[Progress]) -> None:
+        for progress in reports:
+            results = [  # A client would have stopped waiting for a result that is too late.
+                failure(error) if result.final and (error := self._check_stop(task)) else result
+                for task, result in zip(progress.tasks, progress.results, strict=True)
+            ]
+            self._scheduler.finish(progress.tasks, results, time.monotonic())
+
+    def _poll(self, delivery: QueueDelivery) -> Result | None:
+        with self._lock:
+            if self.config.decoupled and not self._closed:
+                self._turn()
+            if not (unread := self._unread[delivery]):
+                return None
+            result = unread.popleft()
+            self._runner.acknowledge(delivery.token, result.index + 1)
+            if result.final:
+                del self._unread[delivery]
+            return result
+
+    def _cancel(self, *deliveries: QueueDelivery) -> None:
+        with self._lock:
+            tokens = {delivery.token for delivery in deliveries if delivery in self._unread}
+            if tokens and self.config.decoupled and not self._closed:
+                self._cancelled |= tokens
+                waiting = self._scheduler.batcher.remove(lambda task: task.cancelled)
+                self._finish([Progress(waiting, [failure(Cancelled()) for _ in waiting])])
+                self._runner.note_cancellation()
+                self._turn()
+
+    def _check_stop(self, task: Task) -> BatchlineError | None:
+        return self._scheduler.reason_to_stop(task, time.monotonic())
+
+    def _refusal(self, delivery: QueueDelivery, move: Move) -> BatchlineError:
+        if move is Move.NO_SLOT:
+            return Overloaded(f"{self.config}: every slot holds a sequence; end one first")
+        asked = delivery.request.version
+        return NotFound(f"{self.config}: version {self.version} is loaded, not {asked}")

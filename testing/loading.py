@@ -1,0 +1,86 @@
+"""Reads a model's folder, or an ensemble's with those of its steps, and loads what they hold."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ..coordinator.scheduling.plan import Ensemble
+from ..core.config import ModelConfig, Step
+from ..core.errors import ConfigError
+from ..repository.loading import load_repository
+from ..repository.model_folder import ModelFolder, read_model_folder
+from ..workers.backends import complete_config
+from ..workers.spec import InstanceSpec
+from ..workers.supervisor.placement import place_instances
+from .ensemble import LocalEnsemble
+from .imports import Imports
+from .instance import LocalInstance
+from .local import LocalModel
+from .peers import Peers
+
+
+def load_local(path: Path, version: int | None, peers: Peers) -> LocalInstance | LocalEnsemble:
+    if not path.is_dir():
+        raise ConfigError(f"{path} is not a folder; give the one that holds the version folders")
+    folder = read_model_folder(path)
+    if folder.is_ensemble:
+        return _load_ensemble(path, version, peers)
+    if folder.incomplete and not folder.faults:
+        _complete(path.parent, [folder])
+    if folder.faults or folder.config is None:
+        raise ConfigError("\n".join(f"{folder}: {fault.message}" for fault in folder.faults))
+    return _load_instance(path, folder.config, version, peers)
+
+
+def _load_instance(
+    path: Path, config: ModelConfig, version: int | None, peers: Peers
+) -> LocalInstance:
+    spec = _spec(path, config, config.resolve_version(version))
+    if not spec.model_file.exists():
+        raise ConfigError(f"{config}: {spec.model_file} is missing")
+    return LocalInstance(spec, peers)
+
+
+def _load_ensemble(path: Path, version: int | None, peers: Peers) -> LocalEnsemble:
+    root = path.parent
+    configs = load_repository(root, [path.name], complete=lambda f: _complete(root, f)).models
+    ensemble = Ensemble(configs[path.name], configs)
+    version = ensemble.config.resolve_version(version)
+    steps: dict[tuple[str, int | None], LocalModel] = {}
+    loaded: dict[tuple[str, int], LocalModel] = {}
+    with contextlib.ExitStack() as undo:
+        for step in _leaf_steps(ensemble.config, configs):
+            name, config = step.model, configs[step.model]
+            if name in peers.names:
+                model = steps[name, step.version] = peers.get(name)
+                model.config = model.config or config
+                continue
+            if (key := (name, config.resolve_version(step.version))) not in loaded:
+                loaded[key] = _load_instance(root / name, config, step.version, peers)
+                undo.callback(loaded[key].close)
+            steps[name, step.version] = loaded[key]
+        undo.pop_all()
+    return LocalEnsemble(ensemble, version, steps, list(loaded.values()))
+
+
+def _leaf_steps(ensemble: ModelConfig, configs: Mapping[str, ModelConfig]) -> Iterator[Step]:
+    for step in ensemble.steps:
+        model = configs[step.model]
+        yield from _leaf_steps(model, configs) if model.is_ensemble else [step]
+
+
+def _complete(root: Path, folders: list[ModelFolder]) -> None:
+    for folder in folders:
+        config = ModelConfig(folder.document, folder.versions)
+        spec = _spec(root / folder.name, config, folder.versions[-1])
+        imports = Imports(spec)
+        imports.activate()
+        try:
+            folder.complete(complete_config(spec))
+        finally:
+            imports.deactivate()
+
+
+def _spec(path: Path, config: ModelConfig, version: int) -> InstanceSpec:
+    specs = place_instances(path, config, cpu_fallback=True)
+    return next(spec for spec in specs if spec.version == version)

@@ -1,0 +1,110 @@
+"""What answers requests inside a test's process: a model, an ensemble, or a function."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from ..core.config import ModelConfig
+from ..core.convert import to_tensor
+from ..core.errors import Cancelled
+from ..core.messages import Request, Result
+from ..core.tensor import Array, to_array
+
+T = TypeVar("T")
+Outputs: TypeAlias = Mapping[str, Any]
+Function: TypeAlias = Callable[[dict[str, Array]], Outputs | Iterable[Outputs]]
+
+_POLL_S = 0.001
+
+
+@dataclass
+class LocalReplies:
+    """The responses to one request. Whoever reads them does the part of the role's loop."""
+
+    model: str
+    #: The next response, or None if it has yet to be made.
+    poll: Callable[[], Result | None]
+    on_cancel: Callable[[], None] = lambda: None
+    cancelled: bool = False
+
+    def take(self) -> list[Result]:
+        while not self.cancelled:
+            if (result := self.poll()) is not None:
+                return [result]
+            time.sleep(_POLL_S)
+        raise Cancelled(f"model {self.model!r}: the stream was left")
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.on_cancel()
+
+    def __iter__(self) -> Iterator[Result]:
+        final = False
+        while not final:
+            [result] = self.take()
+            final = result.final
+            yield result
+
+
+class LocalModel:
+    #: None for a function that stands for a model of which nothing is known.
+    config: ModelConfig | None = None
+    version: int | None = None
+
+    @property
+    def id(self) -> str:
+        """Its name among a request's `callers`."""
+        return f"local-{id(self)}"
+
+    def open(self, requests: list[Request]) -> list[LocalReplies]:
+        """Take requests as if they had arrived together. Raises `Unavailable` once closed."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Cancel what is under way, and unload."""
+
+
+class LocalFunction(LocalModel):
+    """A function that returns outputs, or yields them as a decoupled model would."""
+
+    def __init__(self, name: str, function: Function, config: ModelConfig | None = None) -> None:
+        self._name, self._function, self.config = name, function, config
+
+    def open(self, requests: list[Request]) -> list[LocalReplies]:
+        return [LocalReplies(self._name, self._results(request).__next__) for request in requests]
+
+    def _results(self, request: Request) -> Iterator[Result]:
+        returned = self._function({name: to_array(t) for name, t in request.inputs.items()})
+        if isinstance(returned, Mapping):
+            yield self._result(request, returned, final=True)
+        else:
+            yield from (self._result(request, outputs, final=False) for outputs in returned)
+            yield Result({})
+
+    def _result(self, request: Request, outputs: Outputs, *, final: bool) -> Result:
+        datatypes = {n: s.datatype for n, s in self.config.outputs.items()} if self.config else {}
+        names = outputs.keys() & (request.outputs or outputs)
+        tensors = {n: to_tensor(v, datatypes.get(n)) for n, v in outputs.items() if n in names}
+        return Result(tensors, final=final)
+
+
+def outside_event_loop(action: Callable[[], T]) -> Future[T]:
+    """On this thread, unless a loop runs on it: a model's coroutines need a loop of their own."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    if asyncio._get_running_loop() is None:
+        run()
+    else:
+        threading.Thread(target=run, daemon=True).start()
+    return future

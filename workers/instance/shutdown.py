@@ -1,0 +1,57 @@
+"""The stages by which an instance stops. `ControlChannel` lists its supervisor's orders."""
+
+from typing import Any
+
+from ...broker.queue.session import QueueSession
+from ..backends.base import Backend
+from ..scheduling.scheduler import SWEEP_S, InstanceScheduler
+from ..spec import ControlChannel
+
+
+class Shutdown:
+    """Owns what the instance still has to wait for, after an order to close, finish or drain."""
+
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        control: ControlChannel,
+        queue: QueueSession,
+        scheduler: InstanceScheduler,
+    ) -> None:
+        self._backend, self._control = backend, control
+        self._queue, self._scheduler = queue, scheduler
+        #: Entries held when intake closed; None before that, and once all of them are answered.
+        self._owed: set[tuple[str, bytes]] | None = None
+        #: The model is being unloaded, so the instance drains once the queues are empty.
+        self._finishing = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._owed is not None or self._finishing
+
+    def obey(self, order: str) -> None:
+        if order == "finish":
+            self._finishing = True
+        elif order == "drain":
+            self._drain()
+        else:
+            self._close_intake()
+
+    def advance(self, *, is_idle: bool) -> float:
+        """Go on to the next stage if this one is over. Returns how soon to look again."""
+        if self._owed is not None and self._owed.isdisjoint(self._queue.held):
+            self._owed, self._scheduler.hurry = None, False
+            self._control.send("closed", self._backend.calls_models)
+        if self._finishing and is_idle and not self._queue.has_backlog():
+            self._drain()
+        return SWEEP_S
+
+    def _close_intake(self) -> None:
+        """Leave new requests to others, but go on serving steps and other models' calls."""
+        if self._backend.spec.is_default and not self._backend.config.stateful:
+            self._queue.close_intake()
+        self._owed, self._scheduler.hurry = set(self._queue.held), True
+
+    def _drain(self) -> None:
+        self._scheduler.draining, self._finishing = True, False
+        self._queue.prefetcher.withdraw()

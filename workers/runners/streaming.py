@@ -1,0 +1,143 @@
+"""Runs a decoupled model on one thread, while the loop sends its responses from another."""
+
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from ...broker.queue.delivery import QueueDelivery
+from ...broker.queue.notices import READER_SILENCE_S
+from ...broker.telemetry.statistics import Statistics
+from ...core.errors import Cancelled
+from ...transport.steps import StepOrigin
+from ..backends.base import Backend
+from ..scheduling.scheduler import SWEEP_S
+from ..scheduling.task import Task
+from .base import Progress, Runner
+from .model_thread import ModelThread
+from .streams import OpenStreams, ResponseStream
+from .watchdog import NO_WATCHDOG, Watchdog
+
+log = logging.getLogger(__name__)
+
+
+class StreamingRunner(Runner):
+    """Owns the open streams. The model's thread calls `wake` when there is something to collect."""
+
+    blocks_loop = False
+
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        wake: Callable[[], None],
+        statistics: Statistics | None = None,
+        watchdog: Watchdog = NO_WATCHDOG,
+    ) -> None:
+        self._config, self._statistics = backend.config, statistics
+        self._streams = OpenStreams(backend.spec.version, wake, watchdog)
+        self.model_thread = ModelThread(backend, self._streams, wake)
+        #: The streams that nobody reads along, each with how many responses are being sent.
+        self._unpaced: dict[Hashable, int] = {}
+        self._reap_due_s = 0.0
+
+    def host(self, loop: Callable[[], None]) -> None:
+        """The model keeps the thread that loaded it, so the loop moves to another."""
+
+        def run_loop() -> None:
+            try:
+                loop()
+            except BaseException:
+                log.exception("the instance has failed")
+                os._exit(1)  # The model's thread may be waiting for this one.
+            self.model_thread.stop()
+
+        sys.setswitchinterval(0.001)  # A response must not wait long for a model that has the GIL.
+        threading.Thread(target=run_loop, name="loop", daemon=True).start()
+        self.model_thread.serve()
+
+    def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
+        if self._statistics:
+            fillers = sum(task.filler for task in batch)
+            self._statistics.add_batch(sum(task.rows for task in batch) - fillers)
+            self._statistics.add("padding_rows", fillers)
+        self.model_thread.start([self._streams.add(_name(task), task, now_s) for task in batch])
+        return ()
+
+    def collect(self, now_s: float) -> Sequence[Progress]:
+        if now_s >= self._reap_due_s:
+            self._reap(now_s)
+        launched, tasks, results = self._take_launched(), [], []
+        for task, result in self._streams.collect():
+            tasks.append(task)
+            results.append(result)
+            if result.final:
+                self._streams.open.pop(_name(task), None)
+            elif not task.request.window:
+                self._unpaced[_name(task)] = result.index + 1
+        return [Progress(tasks, results, None, launched)] if tasks or launched else ()
+
+    def can_start(self, *, is_full: bool) -> bool:
+        return self.model_thread.can_start()
+
+    def wants_requests(self) -> bool:
+        return self.model_thread.can_start() or self._streams.stalled or self._config.stateful
+
+    def is_busy(self) -> bool:
+        return bool(self._streams.open)
+
+    def wake_s(self, now_s: float) -> float:
+        return self._reap_due_s if self._streams.open else math.inf
+
+    def acknowledge(self, name: str | StepOrigin, count: int) -> None:
+        self._streams.acknowledge(name, count)
+
+    def note_cancellation(self) -> None:
+        self._reap_due_s = 0.0
+
+    def set_contended(self, contended: bool) -> None:
+        self._streams.set_contended(contended)
+
+    def note_sent(self, over: Iterable[QueueDelivery]) -> None:
+        for delivery in over:
+            if stream := self._streams.open.get(delivery.token):
+                self._streams.abort(stream, Cancelled())
+        while self._unpaced:  # With no reader, Redis's pace is the only one.
+            self._streams.acknowledge(*self._unpaced.popitem())
+
+    def _take_launched(self) -> list[StepOrigin]:
+        """A step that streams, or that waits for its reader, leaves room for the next."""
+        streams = list(self.model_thread.occupying()) if self._streams.stalled else []
+        while self.model_thread.launched:
+            streams.append(self.model_thread.launched.popleft())
+        steps = []
+        for stream in streams:
+            if isinstance(origin := stream.task.origin, StepOrigin) and not stream.announced:
+                stream.announced = True
+                steps.append(origin)
+        return steps
+
+    def _reap(self, now_s: float) -> None:
+        """End the streams that are cancelled, past their deadlines, or without their readers."""
+        timed = False
+        for stream in list(self._streams.open.values()):
+            timed |= stream.task.deadline_s is not None
+            if error := stream.task.check_stop(stream.task):
+                self._streams.abort(stream, error)
+            elif _is_abandoned(stream):
+                gone = Cancelled(f"{self._config}: the stream's reader has gone")
+                self._streams.abort(stream, gone)
+        self._reap_due_s = now_s + (SWEEP_S if timed else 10 * SWEEP_S)
+
+
+def _name(task: Task) -> Hashable:
+    """What an acknowledgement calls a stream."""
+    return task.origin.token if isinstance(task.origin, QueueDelivery) else task.origin
+
+
+def _is_abandoned(stream: ResponseStream) -> bool:
+    paced = stream.task.pulled and stream.task.request.window
+    return bool(paced) and time.monotonic() - stream.heard_s > READER_SILENCE_S
