@@ -19,11 +19,12 @@ EXTENSIONS = (
     "sequence",
     "statistics",
 )
+#: Read at once: a look-up that fails for lack of open files is remembered as "not installed".
+_VERSION = next((d.version for d in importlib.metadata.distributions(name="batchline")), "unknown")
 
 
 def server_metadata() -> Report:
-    version = importlib.metadata.version("batchline")
-    return {"name": "batchline", "version": version, "extensions": list(EXTENSIONS)}
+    return {"name": "batchline", "version": _VERSION, "extensions": list(EXTENSIONS)}
 
 
 def model_metadata(config: ModelConfig, version: int | None) -> Report:

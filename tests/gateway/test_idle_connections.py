@@ -61,7 +61,14 @@ def test_a_gateway_uses_its_hard_limit_and_can_stop_with_idle_connections(served
 
 def test_at_its_hard_limit_a_gateway_says_so_and_recovers(served):
     gateway = start(served, "gateway")
-    for protocol in ("http", "metrics", "grpc"):
+    with Http(gateway).begin("GET", "/v2/health/live") as earlier:
+        earlier.getresponse().read()
+        with idle(gateway, "http"):
+            eventually(lambda: FULL in gateway.output, "the shortage's line")
+            earlier.request("GET", "/v2")
+            assert earlier.getresponse().status == 200
+    eventually(lambda: gateway.output.endswith(f"{RECOVERED}\n"), "the recovery's line")
+    for protocol in ("metrics", "grpc"):
         seen = len(gateway.output)
         with idle(gateway, protocol):
             eventually(lambda seen=seen: FULL in gateway.output[seen:], "the shortage's line")
