@@ -105,7 +105,7 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
             job_id = request.id if request.is_job and request.id else f"replay-{letter.id}"
             reply_to = request.reply.removeprefix(REPLY_STREAM) if request.is_job else None
             options = _options(request)
-            options.pop("timeout", None)  # That was its first caller's patience.
+            options.pop("timeout", None)  # The timeout was the first caller's patience.
             forget_failed_job(broker, model, job_id)
             client.submit(
                 model,
@@ -128,7 +128,7 @@ def _connect(address: Address | None) -> RedisClient:
 
 
 def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
-    """Those with these ids, or else all that there are now."""
+    """The dead letters with these ids, or else all that there are now."""
     has_any = is_safe_name(model) and read_dead_letter(broker, model, "-")
     if not has_any and model not in (models := Catalog(broker).read()):
         raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
@@ -143,7 +143,7 @@ def _all(broker: RedisClient, model: str) -> Iterator[DeadLetter]:
 
 
 def _find(broker: RedisClient, model: str, wanted: str) -> DeadLetter:
-    """By its own id, or else by its request's."""
+    """A dead letter by its own id, or else by its request's."""
     if _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
         return letter
     found = (one for one in _all(broker, model) if (r := one.request()) and r.id == wanted)

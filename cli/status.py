@@ -62,18 +62,13 @@ def _patient_reports(broker: RedisClient, interval_s: float) -> Iterator[Report]
 
 def _reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
     catalog = Catalog(broker)
-    before, before_s = (
-        take_readings(broker, catalog.read(), read_live_fleet(broker)),
-        time.monotonic(),
-    )
+    before = take_readings(broker, catalog.read(), read_live_fleet(broker))
+    before_s = time.monotonic()
     while True:
         time.sleep(interval_s)
         models, fleet = catalog.read(), read_live_fleet(broker)
-        now, now_s, view = (
-            take_readings(broker, models, fleet),
-            time.monotonic(),
-            FleetView(models, fleet),
-        )
+        now, view = take_readings(broker, models, fleet), FleetView(models, fleet)
+        now_s = time.monotonic()
         coordinators = sum(member.endpoint is not None for member in fleet.members)
         yield {
             "workers": len(fleet.members) - coordinators,

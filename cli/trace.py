@@ -81,7 +81,7 @@ def _in_order(spans: Iterable[Span]) -> list[Span]:
 
 
 def _tensors(broker: RedisClient, trace_id: str, spans: list[Span]) -> dict[str, Tensor]:
-    """Named `<number in the drawing>.<model>.<in or out>.<tensor>`."""
+    """The spans' tensors, named `<number in the drawing>.<model>.<in or out>.<tensor>`."""
     numbers = {span.span_id: n for n, span in enumerate((s for s in spans if s.batch), start=1)}
     return {
         f"{numbers.get(span.span_id, 0)}.{span.model}.{side}.{name}": Tensor(*parts)

@@ -22,7 +22,7 @@ REPLY_STREAM = "stream:"
 
 
 class Request(Struct, array_like=True):
-    """See docs/wire-format.md for the fields."""
+    """One request to a model or an ensemble. See docs/wire-format.md for the fields."""
 
     key: str
     reply: str
@@ -39,10 +39,10 @@ class Request(Struct, array_like=True):
     untyped: tuple[str, ...] = ()
     queue_timeout: float | None = None
     window: int = 0
-    #: The instances that wait for it, outermost first, if one model has called another.
+    #: The instances that wait for this request, outermost first, if one model has called another.
     callers: tuple[str, ...] = ()
     traceparent: str = ""
-    #: Its spans are to hold their tensors.
+    #: The request's spans are to hold their tensors.
     trace_tensors: bool = False
 
     @property

@@ -19,7 +19,7 @@ _Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
 
 
 class Normalized(Struct):
-    #: In the shapes that the model takes.
+    #: The inputs, in the shapes that the model takes.
     inputs: dict[str, Tensor]
     #: The batch size, or 1 for a model that does not batch.
     rows: int
@@ -44,6 +44,8 @@ class _Layout(NamedTuple):
 
 
 class Normalizer:
+    """Checks one model's requests, and remembers the layouts that have passed."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self._shape_tensors = [name for name, s in config.inputs.items() if s.is_shape_tensor]

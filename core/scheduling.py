@@ -16,6 +16,8 @@ _CONTROL_VALUES = {
 
 @dataclass(frozen=True, slots=True)
 class Batching:
+    """How a model's requests are put together into batches."""
+
     #: The most rows in one run.
     max_rows: int
     preferred_rows: frozenset[int] = frozenset()
@@ -24,7 +26,7 @@ class Batching:
     merges: bool = True
     #: Whether a request may be spread over batches.
     splits: bool = False
-    #: If there are any, a batch is padded up to one of these.
+    #: Batch sizes. If there are any, a batch is padded up to one of them.
     allowed_rows: tuple[int, ...] = ()
     adaptive: bool = False
     #: Whether requests of unequal lengths are padded to share a batch.
@@ -57,6 +59,8 @@ class Batching:
 
 @dataclass(frozen=True, slots=True)
 class QueuePolicy:
+    """How many requests of one priority level may wait, and for how long."""
+
     #: The most requests that may wait; 0 for no limit.
     max_size: int = 0
     default_timeout_s: float | None = None
@@ -82,6 +86,8 @@ class QueuePolicy:
 
 @dataclass(frozen=True, slots=True)
 class Queueing:
+    """A model's priority levels, and the limits on what waits in them."""
+
     levels: int = 0
     default_level: int = 0
     default_policy: QueuePolicy = QueuePolicy()
@@ -146,12 +152,14 @@ class State:
     datatype: str
     dims: Shape
     initial_dims: Shape
-    #: In the model's `initial_state` folder. Without one, the state starts as zeros.
+    #: A file in the model's `initial_state` folder. Without one, the state starts as zeros.
     initial_file: str
 
 
 @dataclass(frozen=True, slots=True)
 class Sequencing:
+    """How a stateful model's sequences hold slots, and what is kept between their requests."""
+
     #: Whether each sequence keeps its own row of the batch.
     direct: bool
     #: How many sequences an instance holds at once.

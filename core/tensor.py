@@ -72,7 +72,7 @@ else:  # A decoder goes by this, and must let a `Resident` through.
 class Tensor(NamedTuple):
     datatype: str
     shape: Shape
-    #: Inside an instance or a coordinator it may be a `memoryview` or a `Resident`, unless it is
+    #: Inside an instance or a coordinator the data may be a `memoryview` or a `Resident`, unless
     #: of BYTES. There, count on nothing but its length, its slices and `bytes(data)`.
     data: _Data
 
@@ -149,7 +149,7 @@ def join(tensors: list[Tensor], *, flatten: bool = False) -> Array:
     pieces = [tensor.data for tensor in tensors]
     try:
         buffer: bytearray | memoryview = bytearray().join(pieces)
-    except TypeError:  # One is a `Resident`. Looking first would slow down every other batch.
+    except TypeError:  # A piece is a `Resident`. Looking first would slow down every other batch.
         buffer = _copy(pieces)
     return _as_array(tensors[0].datatype, joined_shape(tensors, flatten=flatten), buffer)
 
@@ -161,7 +161,7 @@ def joined_shape(tensors: list[Tensor], *, flatten: bool) -> Shape:
 
 
 def copy_data(pieces: Iterable[bytes | Resident], target: memoryview) -> None:
-    """One after another. Raises `TensorLost`."""
+    """Copy the pieces into `target`, one after another. Raises `TensorLost`."""
     end = 0
     for piece in pieces:
         start, end = end, end + len(piece)
@@ -172,7 +172,7 @@ def copy_data(pieces: Iterable[bytes | Resident], target: memoryview) -> None:
 
 
 def zeros(datatype: str, shape: Shape) -> Tensor:
-    """BYTES elements are empty."""
+    """A tensor of zeros, or for BYTES, of empty elements."""
     return Tensor(datatype, shape, bytes(math.prod(shape) * ITEM_SIZES[datatype]))
 
 

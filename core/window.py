@@ -7,6 +7,8 @@ WINDOW_BYTES = 4 * 2**20
 
 
 class Window:
+    """Counts the responses, and their bytes, that one reader has yet to acknowledge."""
+
     def __init__(self, max_count: int, max_bytes: int = WINDOW_BYTES) -> None:
         self._max_count, self._max_bytes = max_count, max_bytes
         self._sizes: deque[int] = deque()

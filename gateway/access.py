@@ -12,6 +12,8 @@ REFUSAL = "this gateway needs the header 'Authorization: Bearer <token>', with i
 
 @dataclass(frozen=True)
 class Access:
+    """The token that callers must send, and the files for TLS. Each is optional."""
+
     token: str | None = field(default=None, repr=False)
     certificate: Path | None = None
     key: Path | None = None

@@ -20,6 +20,8 @@ _POLL_S = 0.05
 
 
 class Admin:
+    """Answers from the fleet's registry, and gives workers their orders to load and unload."""
+
     def __init__(
         self, registry: RegistryCache, allows_control: bool, strict_readiness: bool
     ) -> None:
@@ -54,7 +56,7 @@ class Admin:
         return reports.repository_index(await self._registry.current(), only_ready)
 
     async def statistics(self, name: str, version: str) -> Report:
-        """Of every model, if no name is given."""
+        """One model's statistics, or with no name, every model's."""
         view, wanted = await self._registry.current(), parse_version(version)
         configs = [view.model(name, wanted)] if name else list(view.models.values())
 
@@ -80,7 +82,7 @@ class Admin:
         await asyncio.shield(self._load(name, Order(True, config), orders))
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
-        """Returns once it takes no new requests. Workers finish those that are queued."""
+        """Returns once the model takes no new requests. Workers finish those that are queued."""
         view, orders = await self._prepare(name)
         names = [name]
         if parameters.get("unload_dependents"):
@@ -96,7 +98,7 @@ class Admin:
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
-        # For workers that start later, and so that the steps outlast their ensemble.
+        # The steps get orders too, for later workers, and so that they outlast their ensemble.
         steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
@@ -129,7 +131,7 @@ class Admin:
                 for name in orders.keys() & standing.keys()
             ]
             if all(done == revision for (done, _), revision in outcomes):
-                # A view reads the models before the members, so that one may lack the change.
+                # A view reads the models before the members, so `view` may lack the change.
                 errors = [error for (_, error), _ in outcomes if error]
                 return await self._registry.current(), errors
             await asyncio.sleep(_POLL_S)

@@ -18,7 +18,7 @@ _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False
 
 
 class Call(Struct):
-    """A codec fills it in. Its methods raise `InvalidRequest`."""
+    """One request, which a codec fills in. Its methods raise `InvalidRequest`."""
 
     config: ModelConfig
     #: Keyword arguments for the client.
@@ -60,7 +60,7 @@ class Call(Struct):
         self.options["outputs"] = tuple(self.outputs)
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
-        """Take out the ones that the protocol defines. The model gets the rest."""
+        """Take out the parameters that the protocol defines. The model gets the rest."""
         for name in (*SEQUENCE_PARAMETERS, "priority"):
             if name in parameters:
                 self.options[name] = parameters.pop(name)
@@ -81,7 +81,7 @@ class Call(Struct):
                 if name in outputs
             }
         parameters = dict(result.parameters or ())
-        if config.is_ensemble:  # Triton's always say where they stand in a sequence.
+        if config.is_ensemble:  # Triton's ensembles always give these parameters.
             parameters = _NO_SEQUENCE | parameters
         version = self.options.get("version") if result.version is None else result.version
         version = config.versions[-1] if version is None else version
@@ -100,12 +100,12 @@ class Answer(Struct):
     outputs: dict[str, Tensor]
     parameters: dict[str, Any]
     final: bool
-    #: It only marks the end of a stream.
+    #: This response only marks the end of a stream.
     is_bare_end: bool = False
 
 
 def parse_version(text: str) -> int | None:
-    """Empty means the newest, and so does -1."""
+    """None stands for the newest version, which both "" and "-1" ask for."""
     if text in ("", "-1"):
         return None
     if not (text.isascii() and text.isdecimal() and len(text) < 19):

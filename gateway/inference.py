@@ -16,6 +16,8 @@ from .registry_cache import RegistryCache
 
 
 class Inference:
+    """Opens a `Call` on a registered model, and runs it once a codec has filled it in."""
+
     def __init__(self, client: AsyncClient, registry: RegistryCache) -> None:
         self._client, self._registry = client, registry
         self._sample = sampler()
@@ -30,7 +32,7 @@ class Inference:
         return call
 
     async def open_for_reading(self, model: str, version_text: str) -> Call:
-        """Also for a model that has been unloaded, whose jobs are still there."""
+        """Like `open`, but also for an unloaded model, whose jobs are still there."""
         try:
             return await self.open(model, version_text, None)
         except NotFound:
@@ -58,7 +60,7 @@ class Inference:
         return call.answer(response._result)
 
     async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
-        """The last is always final, and may be empty. Closing this cancels the request."""
+        """The last answer is final, and may be empty. Closing this cancels the request."""
         async with self._client.stream(call.config.name, call.inputs, **call.options) as responses:
             call.inputs, last = {}, Result({}, final=False)
             async for response in responses:

@@ -31,7 +31,7 @@ class RegistryCache:
         self._catalog = Catalog(broker)
         self._threads = ThreadPoolExecutor(4, "registry")
         self._readers: Coalescer[asyncio.Future[FleetView]] = Coalescer(self._read_for)
-        #: As of the last change, give or take a round trip.
+        #: The fleet as of its last change, give or take a round trip.
         self.view = FleetView({}, Fleet())
 
     def start(self) -> None:
@@ -39,7 +39,7 @@ class RegistryCache:
         threading.Thread(target=self._follow, args=(loop,), name="changes", daemon=True).start()
 
     async def current(self) -> FleetView:
-        """Read after this call was made. Raises `Unavailable`."""
+        """A view that was read after this call was made. Raises `Unavailable`."""
         future: asyncio.Future[FleetView] = asyncio.get_running_loop().create_future()
         self._readers.add(future)
         return await future

@@ -1,4 +1,4 @@
-"""Metadata, configuration and the index, as the JSON that both protocols send."""
+"""Metadata and the index, as the JSON that both protocols send."""
 
 import importlib.metadata
 
@@ -38,10 +38,6 @@ def model_metadata(config: ModelConfig, version: int | None) -> Report:
         "inputs": list(map(tensor, config.inputs.values())),
         "outputs": list(map(tensor, config.outputs.values())),
     }
-
-
-def model_config(config: ModelConfig) -> Report:
-    return {k: v for k, v in config.document.items() if k not in ("batchline", "derived")}
 
 
 def repository_index(view: FleetView, only_ready: bool) -> list[Report]:

@@ -45,7 +45,7 @@ class Settings:
 
 
 class Gateway:
-    """Make it inside the event loop."""
+    """Owns the listeners, and the client that their requests share. Make it in the event loop."""
 
     def __init__(self, broker: RedisClient, settings: Settings, signals: Signals) -> None:
         self._settings, self._signals = settings, signals
@@ -103,7 +103,7 @@ class Gateway:
         return web.AppRunner(
             app,
             access_log=None,
-            auto_decompress=False,  # It would know no limit.
+            auto_decompress=False,  # aiohttp would expand a body without limit.
             handler_cancellation=True,
             shutdown_timeout=max(self._settings.drain_timeout_s, 0.001),
         )
@@ -161,7 +161,7 @@ class Gateway:
         impatience.cancel()
         if not closing.done():
             log.warning("some requests have not drained, and are cancelled")
-            await self._client.close()  # Their callers get `Unavailable`.
+            await self._client.close()  # The requests' callers get `Unavailable`.
             await self._grpc.stop(0.5)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(closing, 0.5)

@@ -1,7 +1,15 @@
 """Each error's status in each protocol. They are Triton's, where it has such an error."""
 
 from ..core import errors
-from .http.bodies import TooLarge, UnknownEncoding
+
+
+class TooLarge(errors.InvalidRequest):
+    """The request is over one of the gateway's limits."""
+
+
+class UnknownEncoding(errors.InvalidRequest):
+    """The request is compressed in a way that the gateway cannot expand."""
+
 
 _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.InvalidRequest: (400, "INVALID_ARGUMENT"),

@@ -6,13 +6,15 @@ from collections.abc import AsyncIterator
 
 
 class Waits:
+    """Owns the timeouts of the open waits, so that `end_all` can cut them short."""
+
     def __init__(self) -> None:
         self._open: set[asyncio.Timeout] = set()
         self._ended = False
 
     @contextlib.asynccontextmanager
     async def until(self, seconds: float | None) -> AsyncIterator[None]:
-        """Left quietly when the time is up, or at `end_all`."""
+        """The block is left quietly when the time is up, or at `end_all`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0 if self._ended else seconds) as wait:
                 self._open.add(wait)

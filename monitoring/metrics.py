@@ -47,6 +47,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[Report], float]]] = {
 
 
 class _Families(dict[str, Family]):
+    """Gathers samples into their families, by name."""
+
     def add(self, name: str, kind: Kind, text: str, labels: dict[str, str], value: float) -> None:
         self.setdefault(name, Family(name, text, kind)).samples.append((name, labels, value))
 

@@ -23,7 +23,7 @@ def is_configured() -> bool:
 
 
 def start_exporting(broker: RedisClient) -> None:
-    """Any role may: spans wait in Redis, since instances do not load what OTLP needs."""
+    """Any role may export: spans wait in Redis, since instances do not load what OTLP needs."""
     if not is_configured():
         return
     try:

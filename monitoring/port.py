@@ -25,7 +25,7 @@ _WARNING_INTERVAL_S = 60.0
 def open_metrics_port(
     broker: RedisClient, host: str, port: int | None, is_ready: Callable[[], bool]
 ) -> Iterator[list[str]]:
-    """Gives the line that says where it listens. With no `port`, it does nothing."""
+    """Gives the line that says where the port listens. With no `port`, nothing is opened."""
     if port is None:
         yield []
         return

@@ -24,22 +24,23 @@ _NEGLECT_S = 150.0
 
 
 class Scraper:
-    """The first port to be scraped becomes the one that serves the fleet's counters."""
+    """Makes one port's page. The first to be scraped claims the fleet's counters, and renews."""
 
     def __init__(self, broker: RedisClient) -> None:
         self._broker, self._catalog, self._id = broker, Catalog(broker), new_id("exporter")
         self._lock = threading.Lock()
         self._scraped_s = 0.0
-        self._keeper: threading.Thread | None = None
+        self._renewer: threading.Thread | None = None
 
     def scrape(self) -> str:
-        """From any thread. Raises `RedisError`."""
+        """May be called from any thread. Raises `RedisError`."""
         broker = self._broker
         with self._lock:
             self._scraped_s = time.monotonic()
-            if (leads := self._claim(_CLAIM_MS)) and not (self._keeper and self._keeper.is_alive()):
-                self._keeper = threading.Thread(target=self._keep, name="exporter", daemon=True)
-                self._keeper.start()
+            leads = self._claim(_CLAIM_MS)
+            if leads and not (self._renewer and self._renewer.is_alive()):
+                self._renewer = threading.Thread(target=self._renew, name="exporter", daemon=True)
+                self._renewer.start()
             models = self._catalog.read()
         readings = take_readings(broker, models, read_live_fleet(broker))
         name, text = "batchline_serves_counters", "1 on the port that serves the fleet's counters"
@@ -57,10 +58,10 @@ class Scraper:
         """Lets another port take over at once."""
         with self._lock, contextlib.suppress(RedisError):
             self._scraped_s = -_NEGLECT_S
-            if self._keeper is not None:
+            if self._renewer is not None:
                 self._claim(0)
 
-    def _keep(self) -> None:
+    def _renew(self) -> None:
         while True:
             time.sleep(_RENEWAL_S)
             with self._lock, contextlib.suppress(RedisError):

@@ -71,7 +71,7 @@ class Region:
     ) -> None:
         """Takes the descriptor over."""
         weakref.finalize(self, os.close, descriptor).atexit = False
-        #: Where others can open it for as long as this object lives, even if its owner has died.
+        #: Where others can open the arena while this object lives, even if its owner has died.
         self.address = ArenaAddress(name, os.getpid(), descriptor)
         self._map = mmap.mmap(descriptor, 0, access=access)
         view = memoryview(self._map)
@@ -89,7 +89,7 @@ class Region:
     def open(
         cls, address: ArenaAddress, attach: Callable[[bytes], Slab] | None = None
     ) -> Self | None:
-        """Read-only. None if this process cannot reach it."""
+        """The arena, read-only, or None if this process cannot reach it."""
         with contextlib.suppress(OSError):
             if address.is_valid():
                 descriptor = os.open(address.path, os.O_RDONLY | os.O_NONBLOCK)
@@ -149,7 +149,7 @@ class Reference(Resident):
         size: int,
         claim: Claim | None = None,
     ) -> None:
-        """With no region it is lost already, which shows when it is read."""
+        """With no region the bytes are lost already, which shows when they are read."""
         self._region, self._claim = region, claim
         self.start, self.generation, self.offset, self.size = start, generation, offset, size
 
@@ -196,11 +196,11 @@ class Arena(Region):
         #: The start and end of each gap, in order, and of the blocks that are to join them.
         self._gaps = [(0, size)]
         self._dropped: deque[tuple[int, int]] = deque()
-        #: How far it has memory behind it, and how far it has been used since it last shrank.
+        #: How far the arena has memory behind it, and has been used since it last shrank.
         self._backed, self._peak = size if slab else 0, 0
 
     def reserve(self, size: int) -> Reference | None:
-        """None if there is no room. The lowest gap is taken, since it is likeliest to be cached."""
+        """A block, or None if there is no room. The lowest gap is likeliest to be cached."""
         self.collect()
         length = -(-size // GRANULE) * GRANULE
         with self._lock:

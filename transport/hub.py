@@ -35,7 +35,7 @@ class Hub:
     ) -> None:
         """A peer whose host has been out of reach for `silence_s` is disconnected."""
         self.memory = Memory()
-        #: The peers with which it shares memory.
+        #: The peers with which this process shares memory.
         self.neighbours: dict[str, Shares] = {}
         self._codecs: dict[str, Codec] = {}
         self._returns: deque[tuple[str, Loan]] = deque()
@@ -78,7 +78,7 @@ class Hub:
                 continue
             if not isinstance(message, Shares):
                 yield peer, message
-            elif self.memory.open(message.arena):  # Open here, it outlives its owner.
+            elif self.memory.open(message.arena):  # An arena that is open here outlives its owner.
                 codec.shares, self.neighbours[peer] = True, message
 
     def share(self, tensor: Tensor) -> Tensor:

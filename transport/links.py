@@ -18,10 +18,12 @@ _GOODBYE_LINGER_MS = 500
 
 
 class Links:
+    """Owns a socket for each coordinator, with its current session and the blocks lent to it."""
+
     def __init__(self, name: str, offer: Offer, memory: Memory) -> None:
         self._name, self._offer, self._memory = name, offer, memory
         self._context = zmq.Context()
-        #: All by the coordinator's id.
+        #: Sockets, sessions and codecs are each kept by the coordinator's id.
         self.sockets: dict[str, Socket] = {}
         self._sessions: dict[str, LinkSession] = {}
         self._codecs: dict[str, Codec] = {}
@@ -55,7 +57,7 @@ class Links:
             yield self._sessions[coordinator], message
 
     def lends_gpu_memory(self) -> bool:
-        """Unlike main memory, that would go with this process."""
+        """Whether any block on loan is on a GPU, and so would go with this process."""
         return any(block.is_on_gpu for c in self._codecs.values() for block in c.loans.values())
 
     def lends_to(self, session: LinkSession) -> bool:
@@ -63,7 +65,7 @@ class Links:
         return not session.over and bool(self._codecs[session.coordinator].loans)
 
     def send(self, session: LinkSession, message: Message) -> None:
-        """Dropped if the session is over: its steps have gone to others."""
+        """The message is dropped if the session is over: its steps have gone to others."""
         if not session.over:
             try:
                 frame = self._codecs[session.coordinator].encode(message)

@@ -17,13 +17,13 @@ Loan: TypeAlias = tuple[str, int]
 
 
 class _Message(msgspec.Struct, array_like=True, tag=str.lower):
-    """Fields go by position: unlike the Redis format, this one is private, and it is the hotter."""
+    """Fields go by position: unlike the Redis format, this one is private, and busier."""
 
 
 class Welcome(_Message):
     """Asks an instance for its offer. Any steps that it was sent before have been taken back."""
 
-    #: The coordinator's.
+    #: The coordinator's own arena.
     arena: ArenaAddress | None = None
 
 
@@ -47,7 +47,7 @@ class Offer(_Message):
     #: Whether this instance takes the steps that name no version.
     is_default: bool
     batch_rows: int
-    #: How many rows it may be sent and not yet have answered. 0 while it drains.
+    #: How many rows the instance may be sent and not yet have answered. 0 while it drains.
     credit_rows: int
 
 

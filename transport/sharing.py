@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
 
 _TIDY_S = 4.0
-_REFERENCE = 1  # Its MessagePack extension type.
+_REFERENCE = 1  # A reference's MessagePack extension type.
 
 
 def configured_bytes(variable: str, default_mb: int) -> int:
@@ -34,8 +34,10 @@ def configured_bytes(variable: str, default_mb: int) -> int:
 
 
 class Memory:
-    """`gpu` names the one on which this process can keep tensors, and `reaches` those on which
-    it can read them, which it does through `attach`.
+    """Owns this process's arenas, and keeps its neighbours' open.
+
+    `gpu` names the GPU on which this process can keep tensors, and `reaches` those on which it can
+    read them, which it does through `attach`.
     """
 
     def __init__(
@@ -88,7 +90,7 @@ class Memory:
                 arena.shrink()
             for name, region in list(self._regions.items()):
                 if not region.owner.is_valid():
-                    del self._regions[name]  # It stays open while any reference needs it.
+                    del self._regions[name]  # A reference that needs the region keeps it open.
 
 
 class Codec:
@@ -113,7 +115,7 @@ class Codec:
             try:
                 return value.read()
             except TensorLost:
-                fields = (None, *fields[1:])  # Its reader will report that.
+                fields = (None, *fields[1:])  # The tensor's reader will report the loss.
         elif self._borrow is None and fields[0]:
             self.loans[fields[0].name, value.generation] = value
         return Ext(_REFERENCE, wire.pack(fields))

@@ -5,10 +5,9 @@ from typing import TypeAlias
 
 from ..core.messages import Request
 
-#: Its id; if an instance has died while it held the step, the id that it had then, and else 0;
-#: when its inputs were complete and its deadline, both on Redis's clock; the seconds that later
-#: steps will need; the outputs that may stay on a GPU, or None if all must come as bytes; and the
-#: request.
+#: A step's id; the id that it had when an instance died holding it, or else 0; when its inputs
+#: were complete and its deadline, both on Redis's clock; the seconds that later steps will need;
+#: the outputs that may stay on a GPU, or None if all must come as bytes; and the request.
 StepRequest: TypeAlias = tuple[
     int, int, float, float | None, float | None, tuple[str, ...] | None, Request
 ]

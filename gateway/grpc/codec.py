@@ -49,7 +49,7 @@ def decode(call: Call, request: Any) -> bool:
 
 
 def encode(answer: Answer, response: Any = None) -> Any:
-    """Into `response`, if one is given."""
+    """A `ModelInferResponse`: the one that is given, filled in, or else a new one."""
     response = service_pb2.ModelInferResponse() if response is None else response
     response.model_name, response.model_version = answer.model, answer.version
     response.id = answer.id

@@ -8,11 +8,13 @@ import asyncio
 
 #: With fewer calls than this under way, none is held.
 _CROWD = 4
-#: They go once no other has come for a tick, or after so many ticks, or once there are so many.
+#: Held calls go once no other has come for a tick, after the most ticks, or at the most calls.
 _TICK_S, _MOST_TICKS, _MOST_CALLS = 0.002, 4, 32
 
 
 class Convoy:
+    """Counts the calls inside its `async with`, and holds new ones at its entry in a crowd."""
+
     def __init__(self) -> None:
         self._held: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None

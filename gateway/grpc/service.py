@@ -29,6 +29,8 @@ _MAX_DETAILS_BYTES = 2500
 
 
 class GrpcService:
+    """Checks each call's token, runs it, and turns its error into a status."""
+
     def __init__(self, inference: Inference, admin: Admin, access: Access, waits: Waits) -> None:
         self._waits, self._convoy = waits, Convoy()
         self._inference, self._admin, self._access = inference, admin, access

@@ -14,7 +14,7 @@ from ..inference import Inference
 from ..waits import Waits
 from . import codec
 
-#: With this many unfinished, the stream is not read, and so its client waits.
+#: With this many requests unfinished, the stream is not read, and so its client waits.
 _MAX_OPEN_REQUESTS = 4096
 
 
@@ -33,7 +33,7 @@ class InferStream:
         self._ends_at_error = metadata.get("triton_grpc_error") == "true"
 
     async def run(self) -> None:
-        """Raises `BatchlineError` for a client that asked for that, and if the gateway stops."""
+        """Raises `BatchlineError` if the gateway stops, or an error is to end the call."""
         read_all = False
         try:
             async with asyncio.TaskGroup() as tasks, self._waits.until(None):

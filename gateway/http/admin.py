@@ -8,9 +8,9 @@ from aiohttp.typedefs import Handler
 from ...core.errors import Unsupported
 from .. import reports
 from ..admin import Admin
-from ..json_values import load_object, member
 from . import bodies
 from .base import MODEL_PATHS, json_response, model_of
+from .json_values import load_object, member
 
 _NOT_OFFERED = {
     "/v2/systemsharedmemory/{rest:.*}": "shared-memory regions",
@@ -22,6 +22,8 @@ _NOT_OFFERED = {
 
 
 class AdminRoutes:
+    """Gives each of `Admin`'s calls its route and its JSON."""
+
     def __init__(self, admin: Admin, limits: bodies.Limits) -> None:
         self._admin, self._limits = admin, limits
 
@@ -62,7 +64,8 @@ class AdminRoutes:
         return json_response(await self._admin.metadata(*model_of(request)))
 
     async def _config(self, request: web.Request) -> web.Response:
-        return json_response(reports.model_config(await self._admin.config(*model_of(request))))
+        fields = (await self._admin.config(*model_of(request))).document.items()
+        return json_response({k: v for k, v in fields if k not in ("batchline", "derived")})
 
     async def _statistics(self, request: web.Request) -> web.Response:
         return json_response(await self._admin.statistics(*model_of(request)))

@@ -11,8 +11,8 @@ from aiohttp.typedefs import Handler
 from ...core.errors import BatchlineError
 from .. import statuses
 from ..access import REFUSAL, Access
-from ..json_values import dump
 from .bodies import JSON_SIZE_HEADER, compress
+from .json_values import dump
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from ...core.errors import InvalidRequest
 from ...core.names import brief
+from ..statuses import TooLarge, UnknownEncoding
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
 
@@ -18,19 +19,11 @@ _PIECE_BYTES = 2**20
 _INLINE_BYTES = 2**16
 
 
-class TooLarge(InvalidRequest):
-    pass
-
-
-class UnknownEncoding(InvalidRequest):
-    pass
-
-
 @dataclass(frozen=True)
 class Limits:
-    #: A whole request, once it is expanded.
+    #: The most bytes in a whole request, once it is expanded.
     request_bytes: int
-    #: The JSON in one, which takes many times its size to parse.
+    #: The most JSON in a request, which takes many times its size to parse.
     json_bytes: int
 
 
@@ -78,7 +71,7 @@ async def read_body(request: web.Request, limits: Limits, json_size: int | None 
 
 
 async def compress(request: web.Request, body: bytes) -> tuple[bytes, str | None]:
-    """In the coding that the client likes best, and that coding."""
+    """The body in the coding that the client likes best, and that coding."""
     if (coding := _preferred(request.headers.get("Accept-Encoding", ""))) is None:
         return body, None
     if len(body) <= _INLINE_BYTES:

@@ -17,9 +17,9 @@ from ...core.errors import BatchlineError
 from .. import statuses
 from ..access import Access
 from ..inference import Inference
-from ..json_values import dump
 from . import infer_codec
 from .bodies import JSON_SIZE_HEADER, Limits
+from .json_values import dump
 from .silent import hand_over
 
 log = logging.getLogger(__name__)
@@ -103,12 +103,14 @@ class FastLane:
 
 
 class _Connection(asyncio.Protocol):
+    """Owns one connection's unread bytes, and the task that answers its current request."""
+
     def __init__(self, lane: FastLane) -> None:
         self._lane, self._loop = lane, asyncio.get_running_loop()
         self._unread = b""
         self._was_used = self._is_paused = self._is_backed_up = False
         self._task: asyncio.Task[None] | None = None
-        #: Done once it is closed, with nothing left to send, or is aiohttp's.
+        #: Done once the connection is closed, with nothing left to send, or is aiohttp's.
         self.left: asyncio.Future[None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

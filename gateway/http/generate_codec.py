@@ -8,7 +8,7 @@ from ...core.names import brief
 from ...core.shapes import ANY, Shape, fits
 from ...core.tensor import from_array
 from ..calls import SEQUENCE_PARAMETERS, Answer, Call
-from ..json_values import array_from_json, dump, load_object, member, plain, tensor_to_json
+from .json_values import array_from_json, dump, load_object, member, plain, tensor_to_json
 
 
 def decode(call: Call, body: bytes) -> None:

@@ -11,7 +11,7 @@ from ...core.names import brief
 from ...core.shapes import ANY
 from ...core.tensor import from_array
 from ..calls import Answer, Call, refuse_shared_memory
-from ..json_values import (
+from .json_values import (
     array_from_json,
     dump,
     expect,

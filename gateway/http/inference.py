@@ -8,12 +8,14 @@ from ...core.errors import BatchlineError
 from .. import statuses
 from ..calls import Answer, Call
 from ..inference import Inference
-from ..json_values import dump
 from . import bodies, generate_codec, infer_codec
 from .base import MODEL_PATHS, event, event_stream, model_of, tensor_response
+from .json_values import dump
 
 
 class InferenceRoutes:
+    """Serves `/infer`, `/generate` and `/generate_stream`, each named by its method."""
+
     def __init__(self, inference: Inference, limits: bodies.Limits) -> None:
         self._inference, self._limits = inference, limits
 

@@ -17,7 +17,6 @@ from ...core.names import brief
 from .. import statuses
 from ..calls import Call
 from ..inference import Inference
-from ..json_values import dump
 from ..waits import Waits
 from . import infer_codec
 from .base import (
@@ -31,6 +30,7 @@ from .base import (
 )
 from .infer_codec import Encoding
 from .inference import InferenceRoutes
+from .json_values import dump
 
 
 class JobRoutes:

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from ..core.convert import as_array
-from ..core.datatypes import BF16, BYTES, ITEM_SIZES
-from ..core.errors import InvalidRequest
-from ..core.names import brief
-from ..core.tensor import Array, Tensor, to_array
+from ...core.convert import as_array
+from ...core.datatypes import BF16, BYTES, ITEM_SIZES
+from ...core.errors import InvalidRequest
+from ...core.names import brief
+from ...core.tensor import Array, Tensor, to_array
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def member(parent: dict[str, Any], name: str, default: T) -> T:
 
 
 def array_from_json(data: object, datatype: object) -> Array:
-    """In the shape that it is nested in. Raises `ValueError`."""
+    """An array in the shape in which the data is nested. Raises `ValueError`."""
     if type(datatype) is not str or datatype not in ITEM_SIZES:
         raise ValueError(f"has the unknown datatype {brief(datatype)}")
     try:
@@ -99,7 +99,7 @@ def pack_flat(data: list[Any], datatype: object) -> bytes | None:
 
 
 def tensor_to_json(name: str, tensor: Tensor) -> list[Any]:
-    """Its elements in a flat list."""
+    """The tensor's elements in a flat list."""
     if code := _CODES.get(tensor.datatype):
         numbers = memoryview(tensor.data).cast(code).tolist()
         if math.isfinite(sum(numbers)):
