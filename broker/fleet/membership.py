@@ -96,9 +96,10 @@ def end_all_leases(broker: RedisClient) -> None:
 
 
 class Lease:
-    """Keeps a member registered. The callbacks run on the lease's thread, and may use Redis.
+    """Keeps a member registered, from a thread that does nothing else.
 
-    `on_change` is called whenever the registry has changed, and `on_renewal` after every renewal.
+    `on_change` is called after the registry has changed, and `on_renewal` after a renewal or a
+    change. Each runs on a thread of its own, may use Redis, and may take as long as it needs.
     """
 
     def __init__(
@@ -112,11 +113,18 @@ class Lease:
         self._broker, self._member, self._duration_s = broker, member, duration_s
         self._on_change, self._on_renewal = on_change, on_renewal
         self._lock = threading.Lock()
-        self._ended = threading.Event()
+        self._ended, self._changed, self._renewed = (threading.Event() for _ in range(3))
+        #: The registry's revision at the last renewal.
+        self._revision = b""
 
     def start(self) -> None:
         self.update(self._member)
-        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+        for job in (
+            ("renew the lease", self._keep),
+            ("read the registry", self._follow, self._changed),
+            ("recover and expire requests", self._on_renewal, self._renewed),
+        ):
+            threading.Thread(target=self._repeat, args=job, name=job[0], daemon=True).start()
 
     def update(self, member: Member) -> None:
         """Publish a new description now, or else with the next renewal that Redis takes."""
@@ -125,7 +133,8 @@ class Lease:
             self._renew()
 
     def end(self) -> None:
-        self._ended.set()
+        for event in (self._ended, self._changed, self._renewed):
+            event.set()
         self.update(self._member)
 
     def _renew(self) -> bytes:
@@ -141,21 +150,34 @@ class Lease:
         return revision
 
     def _keep(self) -> None:
-        seen, failing = b"", False
+        """Renew, and wait until the registry changes or the next renewal is due."""
+        before, self._revision = self._revision, self._renew()
+        (self._renewed if self._revision == before else self._changed).set()
         interval_ms = max(1, round(min(self._duration_s / 4, _LONGEST_RENEWAL_S) * 1000))
         changes = self._broker.registry_keys.changes
-        while not self._ended.is_set():
+        self._broker.call("XREAD", "BLOCK", interval_ms, "STREAMS", changes, self._revision)
+
+    def _follow(self) -> None:
+        self._on_change(read_fleet(self._broker))
+        self._renewed.set()
+
+    def _repeat(
+        self, purpose: str, action: Callable[[], None], cue: threading.Event | None = None
+    ) -> None:
+        """Run `action` until the lease ends: at each `cue` if it has one, and after a failure."""
+        failing = False
+        while True:
+            if cue is not None and not failing:
+                cue.wait()
+                cue.clear()
+            if self._ended.is_set():
+                return
             try:
-                revision = self._renew()
-                if revision != seen:
-                    self._on_change(read_fleet(self._broker))
-                    seen = revision
-                self._on_renewal()
-                self._broker.call("XREAD", "BLOCK", interval_ms, "STREAMS", changes, seen)
+                action()
                 failing = False
             except Exception as error:  # Whatever went wrong, this thread must not end.
                 if not failing and not self._ended.is_set():
                     unexpected = not isinstance(error, redis.RedisError)
-                    log.warning("cannot renew the lease: %s", error, exc_info=unexpected)
+                    log.warning("cannot %s: %s", purpose, error, exc_info=unexpected)
                 failing = True
                 self._ended.wait(RETRY_PAUSE_S)

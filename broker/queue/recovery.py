@@ -2,7 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
 
 import redis
 
@@ -15,6 +17,10 @@ from ..keys import GROUP, ModelKeys
 from .backlog import read_backlog
 
 log = logging.getLogger(__name__)
+
+#: How long one call works at a backlog of any size. The next call goes on with the rest, so a
+#: dead consumer's requests do not wait for all of it.
+_TURN_S = 1.0
 
 
 def recover(broker: RedisClient, models: Iterable[str]) -> None:
@@ -46,29 +52,36 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
 
 def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
     """End the jobs that are overdue, which no worker may be there to do."""
-    for config in configs:
-        _expire(broker, config.name, config.result_ttl_s)
+    _expire(broker, {config.name: config.result_ttl_s for config in configs})
 
 
 def expire_unregistered(broker: RedisClient) -> None:
     """Recover and expire the jobs of models that have no configuration, such as misspelt ones."""
-    key = broker.registry_keys.unregistered
+    key, unknown = broker.registry_keys.unregistered, []
     for model in map(bytes.decode, broker.call("SMEMBERS", key)):
         if broker.call("HEXISTS", broker.registry_keys.models, model):
             broker.call("SREM", key, model)
-            continue
-        recover(broker, [model])
-        _expire(broker, model, DEFAULT_RESULT_TTL_S)
+        else:
+            unknown.append(model)
+    if unknown:
+        recover(broker, unknown)
+    _expire(broker, dict.fromkeys(unknown, DEFAULT_RESULT_TTL_S))
+    for model in unknown:
         backlog = read_backlog(broker, model)
         if not (backlog.waiting or backlog.held):
             broker.call("SREM", key, model)
             broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
 
 
-def _expire(broker: RedisClient, model: str, result_ttl_s: float) -> None:
-    arguments, next_ms = (f"model {model!r}", math.ceil(result_ttl_s * 1000)), 0
-    while next_ms is not None and next_ms <= 0:
+def _expire(broker: RedisClient, result_ttls_s: Mapping[str, float]) -> None:
+    """The models take turns, a few jobs at a time. Each has one turn at least."""
+    waiting, due_s = deque(result_ttls_s), time.monotonic() + _TURN_S
+    while waiting:
+        model = waiting.popleft()
+        arguments = (f"model {model!r}", math.ceil(result_ttls_s[model] * 1000))
         next_ms = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
+        if next_ms is not None and next_ms <= 0 and time.monotonic() < due_s:
+            waiting.append(model)
 
 
 def _consumers(broker: RedisClient, queue: str) -> set[str]:
@@ -89,8 +102,10 @@ def _take_back(broker: RedisClient, keys: ModelKeys, queue: str, consumer: str) 
 def _retire(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
     """Hand the queue's requests to a live consumer, which answers that what they need is gone."""
     if broker.call("XLEN", queue):
-        name = new_id("recovery")
+        name, due_s = new_id("recovery"), time.monotonic() + _TURN_S
         broker.run(lua.OPEN, (queue,))
         while broker.call("XREADGROUP", "GROUP", GROUP, name, "COUNT", 32, "STREAMS", queue, ">"):
             _take_back(broker, keys, queue, name)
+            if time.monotonic() > due_s:
+                return
     broker.run(lua.RETIRE, (queue,))

@@ -7,7 +7,7 @@
 local model, result_ttl_ms = ARGV[1], ARGV[2]  -- The model is as messages name it.
 
 local now = now_ms()
-for _, key in ipairs(redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', whole(now), 'LIMIT', 0, 256)) do
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', whole(now), 'LIMIT', 0, 64)) do
   local deadline = tonumber(redis.call('HGET', job_key(key), 'deadline')) or math.huge
   local what = deadline <= now and ': the deadline passed' or ': the queue timeout passed'
   abort_job(key, 'failed', 'DEADLINE_EXCEEDED', model .. what, result_ttl_ms)

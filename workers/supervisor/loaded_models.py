@@ -50,7 +50,7 @@ class LoadedModels:
         self._place = functools.partial(
             place_instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
         )
-        #: Replaced whole, since the lease's thread reads it.
+        #: Replaced whole, since the thread that follows the registry reads it.
         self.models: dict[str, _Model] = {}
         self._staged: dict[str, _Model] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.

@@ -34,7 +34,7 @@ class ModelController:
         self, broker: RedisClient, root: Path, loaded: LoadedModels, signals: Signals
     ) -> None:
         self._broker, self._root, self._loaded, self._signals = broker, root, loaded, signals
-        #: Replaced whole by the lease's thread.
+        #: Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
         self.outcomes: dict[str, list[Any]] = {}

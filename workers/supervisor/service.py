@@ -45,7 +45,7 @@ class Supervisor:
         self._lease = Lease(
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
         )
-        #: Replaced whole by the lease's thread.
+        #: Replaced whole by the thread that follows the registry.
         self._fleet = Fleet()
         #: Called whenever the supervisor has woken, which it does when any child ends.
         self.chore: Callable[[], None] = lambda: None
