@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import msgspec
+
 from .. import lua
 from ..connection.client import RedisClient, as_dict
 
@@ -15,7 +17,10 @@ _WITHDRAW = lua.Script("withdraw_order")
 
 @dataclass(frozen=True)
 class Order:
-    """The latest call to load or to unload one model. Redis holds it as JSON."""
+    """The latest call to load or to unload one model. Redis holds it as JSON.
+
+    A record from another release may have more fields, which are ignored.
+    """
 
     load: bool
     #: A configuration in Triton's JSON form, to use in place of the model's own.
@@ -37,7 +42,7 @@ def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bo
 
 def read_orders(broker: RedisClient) -> dict[str, Order]:
     records = as_dict(broker.call("HGETALL", _key(broker)))
-    return {name.decode(): Order(**json.loads(record)) for name, record in records.items()}
+    return {name.decode(): msgspec.convert(json.loads(r), Order) for name, r in records.items()}
 
 
 def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import redis
 
 from .. import lua
@@ -23,7 +24,10 @@ STARTING, SERVING, DRAINING = "starting", "serving", "draining"
 
 @dataclass(frozen=True)
 class Member:
-    """What a worker or a coordinator says about itself. Redis holds it as JSON."""
+    """What a worker or a coordinator says about itself. Redis holds it as JSON.
+
+    A record from another release may have more fields, which are ignored.
+    """
 
     id: str
     #: A worker's instances by id, each with its `model`, `version` and whether it is `ready`.
@@ -78,8 +82,7 @@ def new_id(role: str) -> str:
 def read_fleet(broker: RedisClient) -> Fleet:
     """Every listed member. One that has died stays listed until a live one has noticed."""
     records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
-    known = [field.name for field in dataclasses.fields(Member)]  # A newer release may have more.
-    return Fleet(tuple(Member(**{n: r[n] for n in known if n in r}) for r in records))
+    return Fleet(msgspec.convert(list(records), tuple[Member, ...]))
 
 
 def read_live_fleet(broker: RedisClient) -> Fleet:
