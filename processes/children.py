@@ -4,6 +4,7 @@ A child is tied to the thread that starts it, so that thread must outlive it.
 """
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -11,13 +12,15 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from .signals import PARENT_STOP, STOP_SIGNALS
 
-Child: TypeAlias = "subprocess.Popen[bytes]"
-
 _LAUNCHER = Path(__file__).with_name("launch.py")
+
+
+class Child(subprocess.Popen[bytes]):
+    #: A group leader's pipe, whose closing ends the group. See `_open_lifeline`.
+    lifeline: Sequence[int] = ()
 
 
 def spawn_module(
@@ -30,14 +33,15 @@ def spawn_module(
 ) -> Child:
     """Run one of our own modules. Stop signals wait until it has installed its `Signals`.
 
-    `own_group` is for one that runs a model's code, so that `end_group` finds what that starts.
+    `own_group` is for one that runs a model's code, so that what the model starts can be ended
+    with it: by `end_group`, which must be called once, or by the death of this process.
     """
     blocked = [*STOP_SIGNALS, PARENT_STOP]
     if own_group:  # To a terminal the group is in the background, and printing must not stop it.
         blocked.append(signal.SIGTTOU)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # A child inherits this thread's.
     try:
-        return subprocess.Popen(
+        child = Child(
             _launch(module, *arguments),
             stdin=subprocess.DEVNULL,
             env={**os.environ, **(env or {})},
@@ -47,11 +51,14 @@ def spawn_module(
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if own_group:
+        child.lifeline = _open_lifeline(child.pid)
+    return child
 
 
 def spawn_server(command: Sequence[str], output: int, pass_fds: Sequence[int] = ()) -> Child:
     """Run a program in its own session, so that Ctrl-C leaves it up while its users drain."""
-    return subprocess.Popen(
+    return Child(
         _launch("--exec", *command),
         stdin=subprocess.DEVNULL,
         stdout=output,
@@ -66,6 +73,22 @@ def _launch(*arguments: str) -> list[str]:
     return [sys.executable, "-P", str(_LAUNCHER), str(os.getpid()), *arguments]
 
 
+def _open_lifeline(group: int) -> Sequence[int]:
+    """A pipe that has Linux send the group SIGTERM when it is closed, even by our being killed.
+
+    Nothing is written to it. An end in O_ASYNC mode signals its owner when the other end closes.
+    Only this process holds the two, and either may be closed first.
+    """
+    if sys.platform != "linux":
+        return ()
+    ends = os.pipe()
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
+
+
 def kill(child: Child) -> None:
     child.kill()
     child.wait()
@@ -76,6 +99,10 @@ def end_group(leader: Child) -> None:
     multiprocessing's tracker outlives to free shared memory.
     """
     kill(leader)
+    for end in leader.lifeline:
+        fcntl.fcntl(end, fcntl.F_SETFL, 0)  # Or the group would get the signal twice.
+    for end in leader.lifeline:
+        os.close(end)
     _signal_group(leader, signal.SIGTERM)
 
 
