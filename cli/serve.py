@@ -4,8 +4,9 @@ import contextlib
 import functools
 import logging
 import os
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
@@ -59,6 +60,8 @@ def run_serve(
             unregister_others(broker, repository.models)
             reset_statistics(broker, repository.models)
         supervisor = stack.enter_context(Supervisor(broker, settings, signals))
+        # Before the gateway starts: whoever hears from it that we are ready will read the file.
+        url_file = stack.enter_context(contextlib.closing(_UrlFile(address.url)))
 
         shared = {
             "redis": address.url,
@@ -76,7 +79,7 @@ def run_serve(
         supervisor.load(repository)
         announced = _await_children(children, supervisor, signals)
         if not signals.stopping:
-            stack.enter_context(_published(address))
+            url_file.former = None
             click.echo("\n".join([f"ready {address}", *announced]))
 
         while not signals.stopping:
@@ -110,20 +113,34 @@ def _drain(children: Mapping[str, ChildRole], supervisor: Supervisor, due_s: flo
     supervisor.drain(max(due_s, time.monotonic() + _EXIT_GRACE_S))
 
 
-@contextlib.contextmanager
-def _published(address: Address) -> Iterator[None]:
-    """Lets clients in this folder find the server without being told its URL."""
-    path = URL_FILE.resolve()
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(address.url)
-    except OSError as error:
-        log.warning("clients will need the URL, because %s cannot be written: %s", path, error)
-    try:
-        yield
-    finally:
+class _UrlFile:
+    """Owns `.batchline/url`, by which clients in this folder find the server."""
+
+    def __init__(self, url: str) -> None:
+        self._path, self._url = URL_FILE.resolve(), url
+        #: What the file held, which `close` puts back unless this is cleared. A start that fails
+        #: must not hide another `serve` that runs in this folder.
+        self.former: str | None = None
+        with contextlib.suppress(OSError, ValueError):
+            self.former = self._path.read_text()
+        try:
+            self._write(url)
+        except OSError as error:
+            log.warning("clients will need the URL, as %s cannot be written: %s", self._path, error)
+
+    def close(self) -> None:
         with contextlib.suppress(OSError):
-            if path.read_text() == address.url:  # Another `serve` may have started here since.
-                path.unlink()
-                path.parent.rmdir()
+            if self._path.read_text() != self._url:  # Another `serve` has started here since.
+                return
+            if self.former is None:
+                self._path.unlink()
+                self._path.parent.rmdir()
+            else:
+                self._write(self.former)
+
+    def _write(self, url: str) -> None:
+        """A client never sees a part of the URL, and no other user sees any."""
+        self._path.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
+            file.write(url)
+        Path(file.name).replace(self._path)
