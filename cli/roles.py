@@ -182,7 +182,7 @@ def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
     if flags["initial"] and flags["mode"] != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
     return WorkerSettings(
-        flags["repository"].resolve(),
+        flags["repository"].absolute(),
         flags.get("names", ()),
         flags["initial"] if flags["mode"] == "explicit" else None,
         flags["lease_s"],

@@ -1,5 +1,7 @@
 """One place in an instance group, and the processes that fill it one after another."""
 
+import contextlib
+import logging
 import socket
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from ...processes.children import (
 )
 from ..runners.watchdog import TIMEOUT_SIGNAL
 from ..spec import ControlChannel, InstanceSpec
+
+log = logging.getLogger(__name__)
 
 
 def spawn_controlled(module: str, label: str) -> tuple[Child, ControlChannel]:
@@ -55,11 +59,27 @@ class InstanceProcess:
         #: Set while a signal has the process stopped.
         self.stopped_since_s: float | None = None
         self._failure: str | None = None
+        #: The time and size of the model's file when the first process started.
+        self._file_stamp: tuple[int, int] | None = None
 
     def start(self, url: str) -> None:
+        self._check_file()
         label = f"{self.spec.config.name}/{self.spec.version}"
         self.process, self.control = spawn_controlled("batchline.workers.instance.main", label)
         self.control.send("start", (self.id, url, self.spec.to_fields()))
+
+    def _check_file(self) -> None:
+        """A file that was replaced where it lay is the one change that a restart cannot avoid."""
+        with contextlib.suppress(OSError):  # The process will say what is missing.
+            status = self.spec.model_file.stat()
+            stamp = status.st_mtime_ns, status.st_size
+            self._file_stamp = self._file_stamp or stamp
+            if stamp != self._file_stamp:
+                log.warning(
+                    "%s restarts from %s, which has changed since the model was loaded",
+                    self.spec,
+                    self.spec.model_file,
+                )
 
     def send(self, kind: str, body: object = None) -> None:
         if self.control is not None:

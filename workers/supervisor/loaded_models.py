@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Model:
     config: ModelConfig
-    #: Differs once any of the model's files has changed.
     stamp: int
     #: Empty for an ensemble, or for a model that only other workers run.
     instances: list[InstanceProcess]
@@ -124,6 +123,7 @@ def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator
 
 
 def _stamp(directory: Path) -> int:
+    """Differs once any file in the folder has changed, or any link in it leads elsewhere."""
     found, seen = [], set()
     for folder, folders, files in os.walk(directory, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:  # A link may lead back up.
@@ -134,5 +134,5 @@ def _stamp(directory: Path) -> int:
         for path in (Path(folder, name) for name in files):
             with contextlib.suppress(OSError):
                 status = path.stat()
-                found.append((path, status.st_ino, status.st_mtime_ns, status.st_size))
+                found.append((real, path.name, status.st_ino, status.st_mtime_ns, status.st_size))
     return hash(frozenset(found))

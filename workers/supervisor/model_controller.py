@@ -24,7 +24,7 @@ class _Loading:
     name: str
     order: Order
     #: None once the repository has been read, and the model's instances are loading.
-    reading: Future[Repository] | None
+    reading: Future[Repository | None] | None
 
 
 class ModelController:
@@ -73,7 +73,7 @@ class ModelController:
                     if not self._go_on(self._loading, failures):
                         return
                     self._report(self._loading.name, self._loading.order)
-                except ConfigError as error:
+                except (ConfigError, OSError) as error:  # The repository may go at any moment.
                     log.error("%s", error)
                     self._loaded.abandon()
                     self._report(self._loading.name, self._loading.order, str(error))
@@ -99,30 +99,33 @@ class ModelController:
         return {n: o for n, o in orders if self.outcomes.get(n, [""])[0] != o.revision}
 
     def _begin(self, name: str, order: Order) -> None:
-        standing, is_loaded = self.standing, name in self._loaded.models
         if not order.load:
             log.info("unloading %r", name)
             self._loaded.unload(name)
-        elif (is_loaded or name in index(self._root)) and not (order.implied and is_loaded):
-            overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
-            reading = self._reader.submit(
-                open_repository,
-                self._root,
-                [name],
-                overrides,
-                give_up=lambda: self._signals.stopping,
-            )
+        elif not (order.implied and name in self._loaded.models):
+            reading = self._reader.submit(self._read, name, self.standing)
             reading.add_done_callback(lambda _: self._signals.wake())
             self._loading = _Loading(name, order, reading)
             return
         self._report(name, order)
 
+    def _read(self, name: str, standing: Mapping[str, Order]) -> Repository | None:
+        """On the reader's thread. None for a model that only other workers' repositories have."""
+        if name not in self._loaded.models and name not in index(self._root):
+            return None
+        overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
+        return open_repository(
+            self._root, [name], overrides, give_up=lambda: self._signals.stopping
+        )
+
     def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
-        """Returns whether the model is loaded. Raises `ConfigError`."""
+        """Returns whether the load is over. Raises `ConfigError`."""
         if loading.reading is not None:
             if not loading.reading.done():
                 return False
             repository, loading.reading = loading.reading.result(), None
+            if repository is None:
+                return True
             self._loaded.stage(repository, but=self.unloaded(since_s=loading.order.given_s))
         staged = self._loaded.staged_instances
         if reports := [failures[instance] for instance in staged if instance in failures]:

@@ -5,6 +5,7 @@ It runs no model code, so it stays responsive whatever a model does.
 
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import Self
@@ -24,6 +25,7 @@ from .settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _INDEX_MAX_AGE_S = 2.0
+_LONGEST_WAIT_S = 2.0
 
 
 class Supervisor:
@@ -40,7 +42,7 @@ class Supervisor:
         if settings.initial is not None:
             self._controller = ModelController(broker, settings.root, self._loaded, signals)
         self._id, self._state = new_id("worker"), STARTING
-        self._index, self._index_read_s = index(settings.root), time.monotonic()
+        self._index = index(settings.root)
         self._member = self._describe()
         self._lease = Lease(
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
@@ -52,6 +54,8 @@ class Supervisor:
 
     def __enter__(self) -> Self:
         self._lease.start()
+        if self._controller is not None:
+            threading.Thread(target=self._follow_index, name="index", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,16 +88,14 @@ class Supervisor:
         self._state = SERVING
         self._publish()
 
-    def tend(self, timeout_s: float = _INDEX_MAX_AGE_S) -> None:
+    def tend(self, timeout_s: float = _LONGEST_WAIT_S) -> None:
         """Wait for news, for this long at most, restart what has died, and follow orders."""
-        failures = self._step(min(timeout_s, _INDEX_MAX_AGE_S))
+        failures = self._step(min(timeout_s, _LONGEST_WAIT_S))
         staged = self._loaded.staged_instances
         for report in (report for instance, report in failures.items() if instance not in staged):
             log.error("%s", report)
         if self._controller is not None and self._state != DRAINING:
             self._controller.advance(failures)
-            if time.monotonic() - self._index_read_s > _INDEX_MAX_AGE_S:
-                self._index, self._index_read_s = index(self._settings.root), time.monotonic()
             self._publish()
 
     def wait(self, is_over: Callable[[], bool], due_s: float) -> None:
@@ -142,6 +144,19 @@ class Supervisor:
     def _describe(self) -> Member:
         outcomes = self._controller.outcomes if self._controller else None
         return Member(self._id, self._pool.describe(), None, self._state, self._index, outcomes)
+
+    def _follow_index(self) -> None:
+        """On a thread of its own, since a network file system can hang."""
+        away = False
+        while True:
+            time.sleep(_INDEX_MAX_AGE_S)
+            try:
+                self._index, away = index(self._settings.root), False
+            except (ConfigError, OSError) as error:
+                if not away:
+                    log.warning("%s; the loaded models go on serving", error)
+                away = True
+            self._signals.wake()
 
     def _on_change(self, fleet: Fleet) -> None:
         self._fleet = fleet

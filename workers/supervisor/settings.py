@@ -7,6 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    #: The repository as it was named. If it is a link, each load follows it anew.
     root: Path
     #: The models to run instances of, or empty for all.
     names: Sequence[str]
