@@ -9,7 +9,6 @@ from ..broker.connection.client import RedisClient
 from ..coordinator.service import Coordinator
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
-from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.open_files import raise_file_limit
 from ..processes.signals import Signals
@@ -25,7 +24,6 @@ def run_coordinator(
     lease_s: float,
     drain_timeout_s: float,
 ) -> None:
-    configure_logging("coordinator")
     raise_file_limit()
     signals = Signals()
     signals.limit_drain(drain_timeout_s)

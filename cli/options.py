@@ -1,15 +1,19 @@
 """The flags that several commands share. Each flag can also be set as `BATCHLINE_<FLAG>`."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from ..broker.connection.address import URL_VARIABLES, Address
-from ..processes.logs import FORMAT_VARIABLE
+from ..processes.logs import FORMAT_VARIABLE, configure_logging
 from ..processes.titles import replace_in_title
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,8 +32,22 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def _set_log_format(_context: click.Context, _parameter: object, name: str) -> None:
-    os.environ[FORMAT_VARIABLE] = name
+def warn_unused(reason: str, *names: str) -> None:
+    """Warn of those of these parameters that are on the command line.
+
+    Their variables do not count, since one environment often serves several roles.
+    """
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if (name := parameter.name) in names and (
+            context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        ):
+            log.warning("%s has no effect, because %s", parameter.opts[0], reason)
+
+
+def _start_logging(context: click.Context, _parameter: object, log_format: str) -> None:
+    os.environ[FORMAT_VARIABLE] = log_format
+    configure_logging(str(context.command.name))
 
 
 def _parse_address(_context: click.Context, _parameter: object, url: str | None) -> Address | None:
@@ -62,7 +80,7 @@ def role_flags(command: F) -> F:
         "--log-format",
         type=click.Choice(["text", "json"]),
         default="text",
-        callback=_set_log_format,
+        callback=_start_logging,
         expose_value=False,
     )(command)
     command = flag(

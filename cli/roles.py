@@ -1,5 +1,6 @@
 """The commands that run until they are stopped, and their flags."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
 from ..workers.supervisor.settings import WorkerSettings
-from .options import flag, redis_flag, repository_argument, role_flags, together
+from .options import flag, redis_flag, repository_argument, role_flags, together, warn_unused
+
+log = logging.getLogger(__name__)
 
 #: There is no flag for it, since a command line is open to every user of the machine.
 TOKEN_VARIABLE = "BATCHLINE_TOKEN"
@@ -103,6 +106,12 @@ def serve(
     """Run every role for REPOSITORY on this machine."""
     from .serve import run_serve
 
+    if address is not None:
+        warn_unused("with --redis there is no private Redis", "data_dir")
+    if has_gateway:
+        _check_gateway_flags(flags)
+    else:
+        warn_unused("--gateway is false", *_GATEWAY_FLAGS)
     gateway_flags = {name: flags[name] for name in _GATEWAY_FLAGS}
     gateway_flags["model_control_mode"] = flags["mode"]
     settings = _worker_settings(flags)
@@ -128,6 +137,8 @@ def worker(address: Address, host: str, metrics_port: int | None, **flags: Any) 
     """Run instances of the models in REPOSITORY."""
     from .worker import run_worker
 
+    if metrics_port is None:
+        warn_unused("a worker listens only if it has a --metrics-port", "host")
     run_worker(address, host, metrics_port, _worker_settings(flags))
 
 
@@ -158,14 +169,14 @@ def coordinator(**settings: Any) -> None:
 )
 @role_flags
 def gateway(address: Address, **flags: Any) -> None:
-    """Serve KServe v2 over HTTP and gRPC, and metrics. It holds no work, so it needs no lease."""
+    """Serve KServe v2 over HTTP and gRPC, and metrics."""
     from ..gateway.access import Access
     from ..gateway.http.bodies import Limits
     from ..gateway.server import Settings
     from .gateway import run_gateway
 
-    if (flags["tls_cert"] is None) != (flags["tls_key"] is None):
-        raise click.UsageError("--tls-cert and --tls-key go together")
+    _check_gateway_flags(flags)
+    warn_unused("a gateway holds no work", "lease_s")
     settings = Settings(
         flags["host"],
         {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")},
@@ -178,9 +189,19 @@ def gateway(address: Address, **flags: Any) -> None:
     run_gateway(address, settings)
 
 
+def _check_gateway_flags(flags: Mapping[str, Any]) -> None:
+    if (flags["tls_cert"] is None) != (flags["tls_key"] is None):
+        raise click.UsageError("--tls-cert and --tls-key go together")
+    if flags["max_json_bytes"] > flags["max_request_bytes"]:
+        warn_unused("--max-request-bytes is lower", "max_json_bytes")
+
+
 def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
     if flags["initial"] and flags["mode"] != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
+    if "*" in flags["initial"]:
+        for name in sorted(set(flags["initial"]) - {"*"}):
+            log.warning("--load-model %r has no effect, because * loads every model", name)
     return WorkerSettings(
         flags["repository"].absolute(),
         flags.get("names", ()),
@@ -193,6 +214,8 @@ def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
 
 
 def _token(path: Path | None) -> str | None:
+    if path and TOKEN_VARIABLE in os.environ:
+        log.warning("$%s has no effect, because --token-file is given", TOKEN_VARIABLE)
     token = path.read_text("utf-8-sig", "replace") if path else os.environ.get(TOKEN_VARIABLE)
     if token is None:
         return None

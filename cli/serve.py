@@ -17,7 +17,6 @@ from ..broker.connection.embedded import EmbeddedRedis
 from ..broker.fleet.membership import end_all_leases
 from ..broker.fleet.registry import unregister_others
 from ..broker.telemetry.statistics import reset_statistics
-from ..processes.logs import configure_logging
 from ..processes.signals import Signals
 from ..workers.supervisor.autoconfig import open_initial
 from ..workers.supervisor.service import Supervisor
@@ -37,7 +36,6 @@ def run_serve(
     settings: WorkerSettings,
     gateway_flags: Mapping[str, object] | None,
 ) -> None:
-    configure_logging("serve")
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
     repository = open_initial(settings, give_up=lambda: signals.stopping)

@@ -8,7 +8,6 @@ from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
-from ..processes.logs import configure_logging
 from ..processes.signals import Signals
 from ..workers.supervisor.autoconfig import open_initial
 from ..workers.supervisor.service import Supervisor
@@ -16,7 +15,6 @@ from ..workers.supervisor.settings import WorkerSettings
 
 
 def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
-    configure_logging("worker")
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
     repository = open_initial(settings, give_up=lambda: signals.stopping)

@@ -85,6 +85,7 @@ class Supervisor:
         self._loaded.commit()
         while controller and not controller.is_idle and not self._signals.stopping:
             self.tend(0.05)
+        self._warn_of_unused_flags()
         self._state = SERVING
         self._publish()
 
@@ -128,6 +129,13 @@ class Supervisor:
             self.wait(functools.partial(leaving.isdisjoint, pool.instances), due_s)
         for instance in pool.instances:
             log.warning("%s has not drained; its requests will run again", instance.spec)
+
+    def _warn_of_unused_flags(self) -> None:
+        """Whether these flags apply shows only once the repository has been read."""
+        for name in sorted(set(self._settings.names) - self._index.keys()):
+            log.warning("--model %r has no effect until the repository has such a model", name)
+        if self._settings.cuda_ipc and all(i.spec.gpu is None for i in self._pool.instances):
+            log.warning("--cuda-ipc has no effect while no instance runs on a GPU")
 
     def _step(self, timeout_s: float) -> dict[InstanceProcess, str]:
         failures = self._pool.step(timeout_s)
