@@ -1,4 +1,8 @@
-"""The command line that `ps` shows to every user of the machine."""
+"""The command line that `ps` shows to every user of the machine.
+
+setproctitle would join the arguments into one, rename the process, and fail on any that is not
+UTF-8. Here only the secret's bytes change.
+"""
 
 import contextlib
 import ctypes
