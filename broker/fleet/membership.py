@@ -161,16 +161,20 @@ class Lease:
         self._broker.call("XREAD", "BLOCK", interval_ms, "STREAMS", changes, self._revision)
 
     def _follow(self) -> None:
-        self._on_change(read_fleet(self._broker))
+        try:
+            self._on_change(read_fleet(self._broker))
+        except Exception:
+            self._changed.set()  # No later renewal would see this change as new.
+            raise
         self._renewed.set()
 
     def _repeat(
         self, purpose: str, action: Callable[[], None], cue: threading.Event | None = None
     ) -> None:
-        """Run `action` until the lease ends: at each `cue` if it has one, and after a failure."""
+        """Run `action` over and over until the lease ends. With a `cue`, each run waits for it."""
         failing = False
         while True:
-            if cue is not None and not failing:
+            if cue is not None:
                 cue.wait()
                 cue.clear()
             if self._ended.is_set():
