@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class LoadedModels:
         self._staged: dict[str, _Model] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
+        self._pinned = contextlib.ExitStack()
 
     @property
     def staged_instances(self) -> list[InstanceProcess]:
@@ -71,14 +73,18 @@ class LoadedModels:
         configs = [config for name, config in repository.models.items() if name not in but]
         runs = [c for c in configs if c.name in selected and not c.is_ensemble]
         repository.check_files(runs)
-        places = {c.name: list(self._place(repository.root / c.name, c)) for c in runs}
-        self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
+        changed, specs = [], {}
         for config in configs:
-            directory, old = repository.root / config.name, self.models.get(config.name)
+            directory, old = (repository.root / config.name).resolve(), self.models.get(config.name)
             stamp = _stamp(directory)
             if old is None or (old.config, old.stamp) != (config, stamp):
-                specs = places.get(config.name, ())
-                self._staged[config.name] = _Model(config, stamp, self._pool.add(specs))
+                changed.append((config, stamp))
+                if config in runs:
+                    specs[config.name] = list(self._place(self._pin(directory, config), config))
+        self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
+        for config, stamp in changed:
+            instances = self._pool.add(specs.get(config.name, ()))
+            self._staged[config.name] = _Model(config, stamp, instances)
 
     def commit(self) -> None:
         """Register the staged models, whose instances are ready, and retire what they replace."""
@@ -110,6 +116,22 @@ class LoadedModels:
         with self._registering:
             if configs := [m.config for name, m in self.models.items() if name not in but]:
                 register(self._broker, configs, replace=False)
+
+    def close(self) -> None:
+        self._pinned.close()
+
+    def _pin(self, directory: Path, config: ModelConfig) -> Path:
+        """A folder for the model's instances, whose versions stay put if a link is repointed.
+
+        A model finds its files as FOLDER/VERSION, so a version's link cannot just be resolved.
+        """
+        if not any((directory / str(version)).is_symlink() for version in config.versions):
+            return directory
+        parent = self._pinned.enter_context(tempfile.TemporaryDirectory(prefix="batchline-"))
+        (pinned := Path(parent, config.name)).mkdir()
+        for entry in directory.iterdir():
+            (pinned / entry.name).symlink_to(os.path.realpath(entry))
+        return pinned
 
     def _insist(self, action: Callable[[], None]) -> None:
         self._broker.insist(action, self._give_up)

@@ -61,6 +61,7 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._pool.clear()
         self._lease.end()
+        self._loaded.close()
 
     @property
     def is_serving(self) -> bool:

@@ -1,0 +1,82 @@
+"""A repository whose links are repointed, or that goes away, under a running worker."""
+
+import os
+import signal
+
+import pytest
+
+from batchline.broker.fleet.control import Order, give_orders
+from batchline.broker.fleet.membership import read_fleet
+from support import eventually, says
+from support.models import model, triton, write_model
+
+# Answers with the number in its code, the one in a file that it reads each time, and its process.
+SOURCE = triton("""
+    def initialize(self, args):
+        self.path = os.path.join(args["model_repository"], args["model_version"], "number")
+
+    def execute(self, requests):
+        y = np.array([[NUMBER, int(open(self.path).read()), os.getpid()]], np.int32)
+        return [pb.InferenceResponse([pb.Tensor("Y", y)])]
+""")
+
+
+def write(root, number):
+    write_model(root, "m", model(), f"{SOURCE}\nNUMBER = {number}\n")
+    (root / "m/1/number").write_text(str(number))
+
+
+def start(site):
+    return site.worker("--model-control-mode", "explicit", "--load-model", "m").ready()
+
+
+def answer(site):
+    return site.client.infer("m", {"X": [[0]]})["Y"][0].tolist()
+
+
+def load(site, name="m"):
+    """Returns the worker's error, or None."""
+    give_orders(site.broker, {name: (order := Order(True))})
+
+    def outcome():
+        [worker] = read_fleet(site.broker).members
+        found = worker.outcomes.get(name, [""])
+        return found[0] == order.revision and found
+
+    return eventually(outcome)[1]
+
+
+@pytest.mark.parametrize("linked", ["", "m", "m/1"])
+def test_a_repointed_link_changes_the_model_at_the_next_load_and_no_sooner(site, linked):
+    link, targets = site.repository / linked, []
+    for number, root in enumerate([site.repository, site.directory / "next"]):
+        write(root, number)
+        targets.append((root / linked).rename(site.directory / f"release.{number}"))
+    link.symlink_to(targets[0])
+    worker = start(site)
+    link.unlink()
+    link.symlink_to(targets[1])
+    *numbers, pid = answer(site)
+    assert numbers == [0, 0]
+    os.kill(pid, signal.SIGKILL)
+    assert answer(site)[:2] == [0, 0]
+    assert load(site) is None
+    eventually(lambda: answer(site)[:2] == [1, 1], "the new model")
+    assert worker.stop() == 0
+    assert list(site.scratch.iterdir()) == []
+
+
+def test_a_repository_that_is_away_fails_loads_and_stops_nothing(site):
+    write(site.repository, 0)
+    worker = start(site)
+    *_, pid = answer(site)
+    away = site.repository.rename(site.directory / "away")
+    says(load(site), "is not a folder")
+    says(load(site, "other"), "is not a folder")
+    eventually(lambda: "the loaded models go on serving" in worker.output)
+    away.rename(site.repository)
+    assert answer(site) == [0, 0, pid]
+
+    write(site.repository, 10)
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: "model.py, which has changed since the model was loaded" in worker.output)
