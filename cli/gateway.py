@@ -7,14 +7,12 @@ from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient
 from ..gateway.server import Gateway, Settings
 from ..monitoring.otel import start_exporting
-from ..processes.logs import configure_logging
 from ..processes.memory import settle_heap
 from ..processes.open_files import raise_file_limit
 from ..processes.signals import Signals
 
 
 def run_gateway(address: Address, settings: Settings) -> None:
-    configure_logging("gateway")
     raise_file_limit()
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
