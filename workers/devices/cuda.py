@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,8 @@ class Cuda:
     def __init__(self, index: int) -> None:
         self.index = index
         cupy.cuda.Device(index).use()
+        if index:
+            threading.setprofile(self._start_thread_here)
         # A blocking stream keeps in step with the default one, which a model's own libraries and
         # threads use. The two for copies do not, or they could not overlap it.
         self.compute = cupy.cuda.Stream(non_blocking=False)
@@ -35,6 +38,8 @@ class Cuda:
         self.compute.__enter__()
         #: Unlike its number, this is the same in every process.
         self.bus_id: str = runtime.deviceGetPCIBusId(index)
+        #: The newest CUDA that the driver can run, such as 13.
+        self.driver_major: int = runtime.driverGetVersion() // 1000
 
     def reachable(self) -> list[str]:
         """The GPUs whose memory this one can read."""
@@ -104,6 +109,16 @@ class Cuda:
         cupy.get_default_memory_pool().free_all_blocks()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
+
+    def _start_thread_here(self, *_: object) -> None:
+        """Runs once as each thread starts, since a profile function is Python's only hook for that.
+
+        CUDA starts a thread on GPU 0, and CuPy goes back there after `with Device` and inside
+        `from_dlpack`. That would make a context on GPU 0, which takes hundreds of megabytes.
+        """
+        sys.setprofile(None)
+        with contextlib.suppress(Error):
+            cupy.cuda.Device(self.index).use()
 
     def _let_go(self, release: Any, pointer: int) -> None:
         with contextlib.suppress(Error), cupy.cuda.Device(self.index):

@@ -12,6 +12,7 @@ from batchline.workers.backends.triton import dlpack
 
 from . import cuda
 
+__version__ = "stand-in"
 _PLAIN, _CUDA = 1, 2
 
 
@@ -19,7 +20,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, values, lease=None):
         self._values, self._lease = np.asarray(values), lease
         self.data = cuda.Pointer(self._values.ctypes.data)
-        self.device = cuda.Device(0)
+        self.device = cuda.Device(cuda.runtime.getDevice())
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -47,7 +48,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         _lifted(self._values.__setitem__)(index, value)
 
     def __dlpack_device__(self):
-        return _CUDA, 0
+        return _CUDA, self.device.id
 
     def __dlpack__(self, *, stream=None):
         _lent.append(self)
@@ -94,7 +95,10 @@ def ascontiguousarray(array):
 
 
 def from_dlpack(source):
-    capsule = source.__dlpack__(stream=1) if hasattr(source, "__dlpack__") else source
+    capsule = source
+    if hasattr(source, "__dlpack__"):
+        with cuda.Device(source.__dlpack_device__()[1]):
+            capsule = source.__dlpack__(stream=1)
     header = dlpack._header(capsule)
     assert header.device_type == _CUDA, "CPU arrays cannot be directly imported to CuPy"
     header.device_type = _PLAIN

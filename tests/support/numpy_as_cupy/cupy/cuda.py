@@ -1,4 +1,4 @@
-"""Streams, events and IPC for the stand-in."""
+"""Devices, streams, events and IPC for the stand-in."""
 
 import ctypes
 import mmap
@@ -20,6 +20,8 @@ _streams, _events, _maps, _faults, _spoiled = (
     [],
     deque(maxlen=64),
 )
+#: The GPUs on which this process has a context. Selecting a GPU makes one, as does working on it.
+contexts = set()
 
 
 class CUDARuntimeError(RuntimeError):
@@ -40,12 +42,15 @@ class Device(NamedTuple):
     def use(self):
         if self.id >= runtime.getDeviceCount():
             raise CUDARuntimeError("cudaErrorInvalidDevice")
+        _local.device = self.id
+        contexts.add(self.id)
 
     def __enter__(self):
-        pass
+        vars(_local).setdefault("earlier_devices", []).append(runtime.getDevice())
+        self.use()
 
     def __exit__(self, *_):
-        pass
+        Device(_local.earlier_devices.pop()).use()
 
 
 class Event:
@@ -67,17 +72,20 @@ class Stream:
     def __init__(self, non_blocking=False):
         # Blocking streams keep in step with the default one, so here they are that one.
         self.ptr, self.queue = len(_streams), deque()
+        self.device_id = runtime.getDevice() if _streams else None
         if _streams and not non_blocking:
             self.queue = _streams[0].queue
         _streams.append(self)
 
     def use(self):
         """As in CuPy, it does not outlast the next `with`."""
+        if self.device_id not in (None, runtime.getDevice()):
+            raise RuntimeError("The stream's device does not match with the current device")
         _local.current = self
 
     def __enter__(self):
-        _stack().append(self)
         self.use()
+        _stack().append(self)
 
     def __exit__(self, *_):
         _stack().pop()
@@ -133,6 +141,7 @@ def hang():
 
 
 def _check():
+    contexts.add(runtime.getDevice())
     if _faults:
         raise _faults[0]
 
@@ -146,6 +155,7 @@ def _copy(target, source, size, _kind, stream):
 
 
 def _query(pointer):
+    contexts.add(runtime.getDevice())
     event = _events[pointer]
     event.queries += 1
     if event.queries > 3:
@@ -167,6 +177,8 @@ def _malloc(size):
 
 
 def _open(handle):
+    if type(handle) is not bytes:
+        raise TypeError("Argument 'handle' has incorrect type")
     if any(handle == own for _, own in _maps.values()) or not os.access(handle, os.R_OK):
         raise CUDARuntimeError("cudaErrorInvalidResourceHandle")
     return _map(os.open(handle, os.O_RDWR))
@@ -178,9 +190,12 @@ runtime = SimpleNamespace(
     deviceCanAccessPeer=lambda *_: 0,
     deviceGetPCIBusId=lambda index: f"0000:0{index}:00.0",
     deviceSynchronize=lambda: [stream.synchronize() for stream in _streams],
+    driverGetVersion=lambda: int(os.environ.get("STAND_IN_DRIVER", "13000")),
     eventQuery=_query,
     free=_maps.pop,
+    getDevice=lambda: getattr(_local, "device", 0),
     getDeviceCount=lambda: int(os.environ.get("STAND_IN_GPUS", "1")),
+    getDeviceProperties=lambda _: {"name": b"numpy standing in for a GPU"},
     ipcCloseMemHandle=_maps.pop,
     ipcGetMemHandle=lambda pointer: _maps[pointer][1],
     ipcOpenMemHandle=_open,
