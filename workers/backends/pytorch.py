@@ -13,6 +13,7 @@ from ...core.errors import ConfigError
 from ...core.messages import Result
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
+from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
@@ -34,10 +35,14 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         self._mode = torch.inference_mode if settings.get("INFERENCE_MODE", True) else torch.no_grad
         self._optimizes = not settings.get("DISABLE_OPTIMIZED_EXECUTION", False)
         self._positions = functools.lru_cache(maxsize=64)(self._match_outputs)
+        # As in Triton, a model that places itself gets its inputs on the CPU, and moves them.
+        places_itself = spec.kind == "KIND_MODEL" and spec.gpu is not None
+        self.takes_gpu_inputs = not places_itself
+        self._inputs_device = Device() if places_itself else self.device
         try:
             if spec.gpu is not None:
                 _share_stream(self.device)
-            place = None if spec.kind == "KIND_MODEL" and spec.gpu is not None else self.device.name
+            place = None if places_itself else self.device.name
             self._program = open_program(spec.model_file, self.config, place)
             if self._program.results is not None:
                 self._positions(self._program.results)
@@ -45,7 +50,8 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             raise ConfigError(str(error).strip()) from None
 
     def gather(self, tasks: list[Task]) -> dict[str, Any]:
-        return {name: self._to_torch(name, a) for name, a in self.join_inputs(tasks).items()}
+        arrays = self.join_inputs(tasks, self._inputs_device)
+        return {name: self._to_torch(name, array) for name, array in arrays.items()}
 
     def compute(self, inputs: dict[str, Any]) -> Any:
         with self._mode(), torch.jit.optimized_execution(self._optimizes):
