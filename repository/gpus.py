@@ -15,7 +15,8 @@ _LIBRARIES = {
     "onnxruntime": (
         "import onnxruntime\n"
         "print(int('CUDAExecutionProvider' in onnxruntime.get_available_providers()))",
-        "this ONNX Runtime has no CUDA; install the `onnx-gpu` extra in place of `onnx`",
+        "this ONNX Runtime has no CUDA; in place of `onnx`, install the `onnx-gpu` extra, "
+        "or `onnx-gpu-cuda12` for CUDA 12",
     ),
     "pytorch": (
         "import torch; print(int(torch.cuda.is_available()))",

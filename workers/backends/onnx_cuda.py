@@ -13,22 +13,37 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 def session_settings(gpu: Any) -> dict[str, Any]:
+    if (needed := _cuda_major()) > gpu.cuda.driver_major:
+        raise ConfigError(
+            f"this ONNX Runtime was built for CUDA {needed}, but NVIDIA's driver runs only CUDA "
+            f"{gpu.cuda.driver_major}; update the driver, or for CUDA 12 install Batchline with "
+            "its `onnx-gpu-cuda12` extra in place of `onnx-gpu`"
+        )
     onnxruntime.preload_dlls()  # Finds CUDA and cuDNN if they came as wheels.
     options = {"device_id": str(gpu.index), "user_compute_stream": str(gpu.cuda.compute.ptr)}
     return {"providers": [(_PROVIDER, options)], "enable_fallback": False}
 
 
+def _cuda_major() -> int:
+    """The CUDA that ONNX Runtime was built for. 0 for a build that does not say."""
+    return int((onnxruntime.cuda_version or "0").partition(".")[0])
+
+
 class BoundSession:
+    """Runs a session on arrays that are on the GPU, and leaves its outputs there."""
+
     def __init__(self, session: Any, gpu: Any) -> None:
-        if _PROVIDER not in session.get_providers():  # It only logs that.
+        if _PROVIDER not in session.get_providers():  # ONNX Runtime only logs the failure.
+            extra = "onnx-gpu-cuda12" if _cuda_major() == 12 else "onnx-gpu"
             raise ConfigError(
-                "ONNX Runtime could not start on the GPU; it needs the CUDA and cuDNN that it was "
-                "built for, and its own message above says which is lacking"
+                f"ONNX Runtime could not start on the GPU; it needs CUDA {_cuda_major()} and "
+                f"cuDNN, which come with Batchline's `{extra}` extra, and its own message above "
+                "says which library is lacking"
             )
         session.disable_fallback()
         self._session, self._gpu = session, gpu
         self._options = onnxruntime.RunOptions()
-        # All that touches its outputs follows on the same stream.
+        # There is no need to wait for a run: all that touches its outputs is on the same stream.
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def run(self, wanted: list[str], arrays: dict[str, Any]) -> list[Array]:
