@@ -5,6 +5,7 @@ import pytest
 
 from batchline.repository.gpus import usable_gpus
 from support.examples import check_gpu_example
+from support.gpu_cases import warm_up
 from support.models import ensemble, model, native, step, tensor, triton
 from support.moved import bytes_moved
 
@@ -19,9 +20,9 @@ def needs(backend):
         pytest.skip(gpus.reason)
 
 
-def write_file(site, name, backend, filename):
+def write_file(site, name, backend, filename, placement=ON_GPU):
     """Returns where the model's file belongs."""
-    site.write(**{name: (model(*TENSORS, backend=backend, **ON_GPU), "", ())})
+    site.write(**{name: (model(*TENSORS, backend=backend, **placement), "", ())})
     (site.repository / name / "1").mkdir()
     return site.repository / name / "1" / filename
 
@@ -32,6 +33,7 @@ def check_chain(site, *names):
     steps = map(step, names, tensors, tensors[1:])
     site.serve("--cuda-ipc", chain=ensemble(*steps, inputs=TENSORS[0], outputs=TENSORS[1]))
     xs = [np.full((1 + n % 3, WIDTH), n, np.float32) for n in range(40)]
+    warm_up(site, "chain", xs[0], (len(names) - 1) * xs[0].nbytes, **dict.fromkeys(names, 1))
     with bytes_moved(site, **dict.fromkeys(names, len(xs))) as moved:
         jobs = list(site.client.submit_many("chain", ((None, {"X": x}) for x in xs)))
         for x, job in zip(xs, jobs, strict=True):
@@ -74,6 +76,27 @@ def test_pytorch_runs_in_every_kind_of_model_with_no_host_copy(site):
         each=(model(*TENSORS, **ON_GPU, parameters=in_place), triton(each)),
     )
     check_chain(site, "traced", "whole", "each", "exported")
+
+
+def test_a_pytorch_model_that_places_itself_gets_its_inputs_on_the_cpu(site):
+    needs("pytorch")
+    import torch
+
+    class Moves(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bias", torch.from_numpy(BIAS).cuda())
+
+        def forward(self, x):
+            assert not x.is_cuda
+            assert self.bias.is_cuda
+            return x.to(self.bias.device) + self.bias
+
+    own = {"instance_group": [{"kind": "MODEL"}]}
+    torch.jit.script(Moves()).save(write_file(site, "own", "pytorch", "model.pt", own))
+    site.serve()
+    x = np.ones((2, WIDTH), np.float32)
+    assert np.array_equal(site.client.infer("own", {"X": x})["Y"], x + BIAS)
 
 
 def test_onnx_runtime_runs_with_no_host_copy(site):

@@ -112,12 +112,24 @@ def sample(seed, rows=1, length=LENGTH):
     return np.random.default_rng(seed).integers(0, 1000, (rows, length), np.int32)
 
 
+def warm_up(site, name, x, kept_bytes, **runs):
+    """Repeats a request until it leaves `kept_bytes` on the GPU between its steps.
+
+    A tensor stays there only once its reader has connected, which may be after `ready`.
+    """
+
+    def stays():
+        with bytes_moved(site, **runs) as moved:
+            site.client.infer(name, {"X": x})
+        return moved.get("step_bytes:device") == kept_bytes
+
+    eventually(stays, f"the tensors of {name} to stay on the GPU")
+
+
 class Cases:
     def test_no_byte_touches_the_host_between_gpu_steps(self, served):
         x = sample(0)
-        # A tensor stays on the GPU only once its reader has connected, which may be after `ready`.
-        with bytes_moved(served, double=2, add_one=1):
-            served.client.infer("chain", {"X": x})
+        warm_up(served, "chain", x, 2 * BYTES, double=2, add_one=1)
         with bytes_moved(served, double=2, add_one=1) as moved:
             assert np.array_equal(served.client.infer("chain", {"X": x})["Y"], x * 4 + 2)
         assert moved == {
@@ -129,6 +141,7 @@ class Cases:
 
     def test_an_instance_reads_its_own_slab(self, served):
         x = sample(1)
+        warm_up(served, "twice", x, BYTES, double=2)
         with bytes_moved(served, double=2) as moved:
             assert np.array_equal(served.client.infer("twice", {"X": x})["Y"], x * 4)
         assert moved["step_bytes:device"] == moved["host_to_device_bytes"] == BYTES
@@ -141,6 +154,7 @@ class Cases:
 
     def test_padding_and_trimming_stay_on_the_gpu(self, served):
         xs = [sample(n, 1 + n % 2, LENGTH - 100 * n) for n in range(12)]
+        warm_up(served, "padding", xs[0], 2 * BYTES, double=2, padded=1)
         with bytes_moved(served, double=24, padded=12) as moved:
             jobs = list(served.client.submit_many("padding", ((None, {"X": x}) for x in xs)))
             for x, job in zip(xs, jobs, strict=True):
@@ -191,6 +205,9 @@ class Cases:
         says(caught, "Out of memory")
 
     def test_a_card_that_instances_share_is_reported_once(self, served):
+        if "NVML cannot be used: No module" in served.role.output:
+            pytest.skip("nvidia-ml-py is not installed")
+
         def gauges(models):
             return {f.name: f.samples for f in read_families(served.broker, models) if f.samples}
 
