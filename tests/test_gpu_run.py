@@ -1,0 +1,61 @@
+"""`tests/gpu/run`, on a machine that lacks things."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT, says
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Takes each wheel's modules by its file's name. Returns the status and the summary."""
+
+    def run(wheels, *options):
+        for name, modules in wheels.items():
+            with zipfile.ZipFile(tmp_path / name, "w") as wheel:
+                for path, source in modules.items():
+                    wheel.writestr(path, source)
+        command = ["bash", ROOT / "tests/gpu/run", "--wheels", tmp_path, "--results", tmp_path]
+        environment = os.environ | {"VENV": sys.prefix, "PYTHON": sys.executable}
+        ended = subprocess.run(
+            [*command, *options], env=environment, capture_output=True, text=True
+        )
+        summary = (tmp_path / "summary.txt").read_text()
+        assert ended.stdout.endswith(summary), ended.stderr
+        return ended.returncode, summary
+
+    return run
+
+
+def test_it_names_every_missing_import_and_goes_on(run):
+    modules = {
+        "uvloop.py": "import first_absent.part\nimport second_absent",
+        "fakes-1.data/purelib/hypothesis.py": "import third_absent",
+        "torch.py": "raise OSError('no libcuda')",
+    }
+    never = {"numpy.py": "raise SystemExit('it was replaced')"}
+    wheels = {
+        "fakes-1-py3-none-any.whl": modules,
+        "numpy-9-py3-none-any.whl": never,
+        "older-1-cp38-cp38-manylinux_2_28_x86_64.whl": never,
+    }
+    status, summary = run(wheels, "--stand-in", "--only=imports", "--only=gpu")
+    assert [line for line in summary.splitlines() if line.startswith("MISSING")] == [
+        "MISSING third_absent: not installed, and hypothesis needs it",
+        "MISSING first_absent: not installed, and uvloop needs it",
+        "MISSING second_absent: not installed, and uvloop needs it",
+    ]
+    says(summary, "the PyTorch tests must be left out: no libcuda", "1 x numpy standing in")
+    says(summary, "numpy-9-py3-none-any.whl is left out", "x86_64.whl is left out")
+    assert (status, summary.splitlines()[-1]) == (1, "Failed: imports")
+
+
+def test_a_stage_that_hangs_is_stopped_within_the_limit(run):
+    wheels = {"fakes-1-py3-none-any.whl": {"sitecustomize.py": "import time; time.sleep(100)"}}
+    status, summary = run(wheels, "--minutes=0.02", "--only=imports", "--only=model")
+    says(summary, "imports FAILED: it was stopped", "no time was left; run it with --only model")
+    assert status == 1
