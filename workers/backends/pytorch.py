@@ -22,6 +22,8 @@ from .torch_programs import open_program
 
 
 class TorchBackend(ArrayBackend[dict[str, Any], Any]):
+    """Owns a loaded program, and converts between its tensors and a batch's arrays."""
+
     # Triton does not check these models' output shapes, and working repositories rely on that.
     strict_shapes = False
 
@@ -96,7 +98,7 @@ def _share_stream(gpu: Any) -> None:
 def _from_torch(value: Any, spec: TensorSpec, rows: int) -> Any:
     if is_texts(value):
         texts = np.array(value, object)
-        with contextlib.suppress(ValueError):  # The list is flat, and keeps that shape if it must.
+        with contextlib.suppress(ValueError):  # The flat list stays flat if the dims do not fit.
             return texts.reshape((rows, *spec.model_dims) if spec.batched else spec.model_dims)
         return texts
     if not isinstance(value, torch.Tensor):

@@ -22,7 +22,7 @@ _TENSOR, _TEXTS, _TENSORS_BY_NAME = "Tensor", "List[str]", "Dict[str, Tensor]"
 
 class Program(NamedTuple):
     call: Callable[[dict[str, Any]], Any]
-    #: Where the values are in what it returns, if that is known before it runs.
+    #: Where the values are in what `call` returns, if that is known before it runs.
     results: tuple[Route, ...] | None
 
 
@@ -95,7 +95,7 @@ def _check_type(config: ModelConfig, name: str, target: str, taken: str) -> None
 
 
 def _exported(path: Path, config: ModelConfig, device: str | None) -> Program:
-    with path.open("rb") as file:  # Given a name, it would insist on the suffix.
+    with path.open("rb") as file:  # Given a name, PyTorch would insist on the suffix.
         program = torch.export.load(file)
     if device not in (None, "cpu"):
         from torch.export.passes import move_to_device_pass
@@ -141,8 +141,8 @@ def _structured(
             slots[leaf] = names_at("KWARGS" if is_keyword else "ARGS", tuple(route))
             if len(route) == 1 and isinstance(route[0], int):
                 slots[leaf] += argument_names[route[0] : route[0] + 1]
-    places = list(slots)
-    names = {places[at]: name for name, at in _match_inputs(config, list(slots.values())).items()}
+    order = list(slots)
+    names = {order[at]: name for name, at in _match_inputs(config, list(slots.values())).items()}
     for leaf, known_as in slots.items():
         if leaf not in names or ((spec := config.inputs.get(names[leaf])) and spec.optional):
             raise ValueError(f"the model needs {known_as[-1]!r}, which no required input gives")

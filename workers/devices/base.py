@@ -33,11 +33,11 @@ class Transfer(Protocol):
     def is_done(self) -> bool: ...
 
     def wait(self) -> None:
-        """The results may be used only after this."""
+        """Blocks until the outputs are in main memory. The results may be used only then."""
 
 
 class Device:
-    """The CPU. A GPU overrides what differs."""
+    """Where an instance's arrays live. This one is the CPU, and `Gpu` overrides what differs."""
 
     name = "cpu"
     xp: ModuleType = np
@@ -45,14 +45,14 @@ class Device:
     index: int | None = None
 
     def __init__(self) -> None:
-        #: Told of a fault after which nothing can run on this device.
+        #: Called with a fault after which nothing can run on this device.
         self.on_fault: Callable[[Exception], None] = lambda error: None
-        #: Whether `deliver` has ever had anything to do. For most models it never has.
+        #: Whether `tensor` has ever made a view. Until then, `deliver` need not be called.
         self.has_views = False
         self._memory: Memory | None = None
 
     def open_memory(self, *, takes_gpu_inputs: bool) -> Memory:
-        """From now on, large outputs of steps stay in it."""
+        """The shared memory in which large outputs of steps stay from now on."""
         self._memory = Memory()
         return self._memory
 
@@ -75,7 +75,7 @@ class Device:
         return as_array(value, datatype)
 
     def tensor(self, array: Array) -> Tensor:
-        """It may be a view of the array until `deliver`. Raises `ValueError`."""
+        """The tensor may be a view of the array until `deliver`. Raises `ValueError`."""
         if array.nbytes < LARGE_BYTES:
             return from_array(array)
         self.has_views = True
@@ -107,7 +107,7 @@ class Device:
         """Give back the memory that libraries keep for reuse."""
 
     def check(self) -> None:
-        """After an exception. Tells `on_fault` if the device is beyond use."""
+        """Call after an exception. It calls `on_fault` if the device is beyond use."""
 
     def report(self, statistics: Statistics) -> None:
         """Count the bytes that have gone to and from a GPU since the last call."""

@@ -20,7 +20,7 @@ _NOT_READY = 600  # cudaErrorNotReady
 
 
 class Cuda:
-    """One GPU and three streams, which are current from now on in the thread that makes this."""
+    """Owns three streams on one GPU. The thread that makes it is left on the compute stream."""
 
     xp = cupy
 
@@ -34,9 +34,9 @@ class Cuda:
         self.compute = cupy.cuda.Stream(non_blocking=False)
         self.upload = cupy.cuda.Stream(non_blocking=True)
         self.download = cupy.cuda.Stream(non_blocking=True)
-        # Never left. After `use()`, the end of any `with` would go back to the default stream.
+        # Entered for good. After `use()`, the end of any `with` would restore the default stream.
         self.compute.__enter__()
-        #: Unlike its number, this is the same in every process.
+        #: Unlike the GPU's number, its bus id is the same in every process.
         self.bus_id: str = runtime.deviceGetPCIBusId(index)
         #: The newest CUDA that the driver can run, such as 13.
         self.driver_major: int = runtime.driverGetVersion() // 1000
@@ -51,12 +51,12 @@ class Cuda:
 
     @contextlib.contextmanager
     def on(self, stream: Any) -> Iterator[None]:
-        """For any thread. All that follows is to be called inside this."""
+        """Makes this GPU and a stream current, in any thread. The methods below need that."""
         with cupy.cuda.Device(self.index), stream:
             yield
 
     def empty(self, shape: Shape, dtype: Any = np.uint8) -> Any:
-        """From the current stream's pool, which may reuse it as soon as it is dropped."""
+        """An array from the current stream's pool, which may reuse it as soon as it is dropped."""
         return cupy.empty(shape, dtype)
 
     def pinned(self, size: int) -> Array:
@@ -64,7 +64,7 @@ class Cuda:
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
-        """Between any two pointers. It only queues the copy."""
+        """Queues a copy between any two pointers, without waiting for it."""
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
     def record(self, stream: Any) -> Any:

@@ -37,14 +37,14 @@ _GAUGES: dict[str, tuple[str, Callable[[Any, Any], float]]] = {
 
 
 def watch_gpu(bus_id: str, meter: Meter) -> None:
-    """From a thread that lasts as long as the process."""
+    """Keeps the card's gauges up to date, from a thread that lasts as long as the process."""
     try:
         import pynvml as nvml
 
         nvml.nvmlInit()
         card = nvml.nvmlDeviceGetHandleByPciBusId(bus_id)
         labels = (("gpu_uuid", nvml.nvmlDeviceGetUUID(card)),)
-    except Exception as error:  # Its own error class is out of reach if the import failed.
+    except Exception as error:  # NVML's error class is out of reach if the import failed.
         log.warning("there will be no GPU metrics, since NVML cannot be used: %s", error)
         return
 

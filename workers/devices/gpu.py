@@ -25,7 +25,6 @@ from ...core.messages import Result
 from ...core.shapes import Shape
 from ...core.tensor import (
     LARGE_BYTES,
-    Array,
     Resident,
     Tensor,
     TensorLost,
@@ -67,19 +66,22 @@ class _DeviceView(Resident):
         self._gpu.fetch(self.pointer, target)
 
 
-class _Slab:
-    pointer: int
-    handle: bytes
+@dataclass(eq=False)
+class _CudaSlab:
+    """GPU memory that processes share through CUDA IPC. It is let go along with this object."""
 
-    def __init__(self, gpu: "Gpu") -> None:
-        self._gpu = gpu
+    gpu: "Gpu"
+    handle: bytes = b""
+    pointer: int = 0
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        self._gpu.fetch(self.pointer + offset, target)
+        self.gpu.fetch(self.pointer + offset, target)
 
 
 @dataclass(slots=True)
-class _Transfer:
+class _Download:
+    """The events before and after a batch's download, and what is left to do once it ends."""
+
     gpu: "Gpu"
     computed: Any
     done: Any
@@ -99,7 +101,7 @@ class _Transfer:
 
 
 class Gpu(Device):
-    """Safe to share between threads."""
+    """Owns an instance's slab, and the buffers of copies under way. Threads may share it."""
 
     index: int
 
@@ -111,7 +113,7 @@ class Gpu(Device):
             raise ConfigError(f"GPU {index} cannot be used: {error}") from None
         self.name, self.xp, self.index = f"cuda:{index}", self.cuda.xp, index
         self.has_views, self._uses_ipc = True, uses_ipc
-        #: Made when it is first needed, and only tried once.
+        #: The slab is allocated when it is first needed, and that is tried only once.
         self._slab: Arena | None = None
         self._slab_bytes = configured_bytes(SLAB_VARIABLE, 512) if uses_ipc else 0
         #: Buffers that a stream is still using, each with the event after which it is not.
@@ -120,17 +122,17 @@ class Gpu(Device):
         self._lock = threading.RLock()
 
     def open_memory(self, *, takes_gpu_inputs: bool) -> Memory:
-        self._moved.clear()  # The warm-up's.
+        self._moved.clear()  # The warm-up's bytes do not count.
         reaches = self.cuda.reachable() if self._uses_ipc and takes_gpu_inputs else ()
         self._memory = Memory(self.cuda.bus_id if self._slab_bytes else "", reaches, self._attach)
         return self._memory
 
-    def join(self, tensors: list[Tensor], *, flatten: bool = False) -> Array:
+    def join(self, tensors: list[Tensor], *, flatten: bool = False) -> Any:
         if tensors[0].datatype == BYTES:
             return super().join(tensors, flatten=flatten)
         return self._assemble(tensors, joined_shape(tensors, flatten=flatten))
 
-    def array(self, tensor: Tensor) -> Array:
+    def array(self, tensor: Tensor) -> Any:
         if tensor.datatype == BYTES:
             return super().array(tensor)
         return self._assemble([tensor], tensor.shape)
@@ -138,15 +140,14 @@ class Gpu(Device):
     def is_on_gpu(self, tensor: Tensor) -> bool:
         return isinstance(tensor.data, _DeviceView) or _is_in_slab(tensor.data)
 
-    def adopt(self, value: Any, datatype: str | None) -> Array:
+    def adopt(self, value: Any, datatype: str | None) -> Any:
         if isinstance(value, np.ndarray) or not is_on_gpu(value):
             return super().adopt(value, datatype)
         try:
             with self.cuda.on(self.cuda.compute):
-                array: Array = self.cuda.adopt(value)
+                return self.cuda.adopt(value)
         except (BufferError, TypeError, NotImplementedError) as error:
             raise ValueError(f"cannot be read through DLPack: {error}") from None
-        return array
 
     def tensor(self, array: Any) -> Tensor:
         if isinstance(array, np.ndarray):
@@ -158,7 +159,7 @@ class Gpu(Device):
             array = self.xp.ascontiguousarray(array)
         return with_data(tensor, _DeviceView(self, array, array.data.ptr, array.nbytes))
 
-    def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> _Transfer:
+    def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> _Download:
         deliver_host_views = super().deliver
         deliver_host_views(tasks, results)
         leaving: dict[str, list[tuple[Result, _DeviceView]]] = {}
@@ -173,13 +174,13 @@ class Gpu(Device):
                         else:
                             leaving.setdefault(name, []).append((result, view))
             computed, done = self._download(leaving, sources)
-        return _Transfer(self, computed, done, lambda: deliver_host_views(tasks, results))
+        return _Download(self, computed, done, lambda: deliver_host_views(tasks, results))
 
     def deliver_now(self, task: Task, result: Result) -> Result:
         try:
             return super().deliver_now(task, result)
         except cuda.Error:
-            self.check()  # It is raised into the model, which may well keep it to itself.
+            self.check()  # The error is raised into the model, which may well swallow it.
             raise
 
     def mark(self) -> Any:
@@ -218,7 +219,7 @@ class Gpu(Device):
                 self._busy.popleft()
 
     def fetch(self, pointer: int, target: memoryview) -> None:
-        """For the odd tensor that is needed in main memory at once."""
+        """Copies to main memory and waits, for the odd tensor that is needed there at once."""
         if size := len(target):
             with self.cuda.on(self.cuda.compute):
                 address = np.frombuffer(target, np.uint8).ctypes.data
@@ -226,22 +227,22 @@ class Gpu(Device):
                 self.wait_for(self.cuda.compute)
             self._count("device_to_host_bytes", size)
 
-    def _assemble(self, tensors: list[Tensor], shape: Shape) -> Array:
+    def _assemble(self, tensors: list[Tensor], shape: Shape) -> Any:
         """A fresh array. Each run of tensors in main memory goes up in one copy."""
         cuda_, compute = self.cuda, self.cuda.compute
         pieces = [tensor.data for tensor in tensors if len(tensor.data)]
         with cuda_.on(compute):
-            array: Any = cuda_.empty(shape, numpy_dtype(tensors[0].datatype))
+            array = cuda_.empty(shape, numpy_dtype(tensors[0].datatype))
             target = array.data.ptr
             for bring, run in itertools.groupby(pieces, self._way_up):
                 for view in bring(list(run)):
                     cuda_.copy(target, view.pointer, view.size, compute)
                     self._hold(cuda_.record(compute), view)
                     target += view.size
-        assembled: Array = array
-        return assembled
+        return array
 
     def _way_up(self, data: object) -> Callable[[list[Any]], list[_DeviceView]]:
+        """The function that brings a run of data like this onto the GPU."""
         if isinstance(data, _DeviceView):
             return list
         return self._from_slabs if _is_in_slab(data) else self._from_host
@@ -315,7 +316,7 @@ class Gpu(Device):
         with self._lock:
             size, self._slab_bytes = self._slab_bytes, 0
             if size and self._memory is not None:
-                slab = _Slab(self)
+                slab = _CudaSlab(self)
                 try:
                     slab.pointer, slab.handle = self.cuda.export(size, slab)
                     self._slab = self._memory.add_arena(size, slab)
@@ -323,11 +324,11 @@ class Gpu(Device):
                     log.warning("tensors will pass through main memory: no slab: %s", error)
             return self._slab
 
-    def _attach(self, handle: bytes) -> _Slab:
-        slab = _Slab(self)
+    def _attach(self, handle: bytes) -> _CudaSlab:
+        slab = _CudaSlab(self, handle)
         try:
             with self.cuda.on(self.cuda.compute):
-                slab.pointer, slab.handle = self.cuda.attach(handle, slab), handle
+                slab.pointer = self.cuda.attach(handle, slab)
         except cuda.Error as error:
             log.warning("cannot open another instance's GPU memory: %s", error)
             raise TensorLost(f"a tensor on a GPU cannot be reached: {error}") from None
