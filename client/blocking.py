@@ -26,7 +26,11 @@ class Stream:
         self._stream, self._loop = stream, loop
         self._taken: deque[Response] = deque()
         self._cancel = weakref.finalize(self, loop.soon, stream._cancel)
-        loop.run(stream.__aenter__())
+        try:
+            loop.run(stream.__aenter__())
+        except BaseException:  # A KeyboardInterrupt can come once the request has been sent.
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self

@@ -92,7 +92,8 @@ class Channel:
 
     async def infer(self, inputs: Inputs, fields: dict[str, Any]) -> Response:
         future = asyncio.get_running_loop().create_future()
-        request, finish = await self.send(inputs, fields, future)
+        request, admission, due_s = await self.prepare(inputs, fields)
+        finish = self.send(request, admission, due_s, future)
         answered = False
         try:
             result = await future
@@ -101,15 +102,12 @@ class Channel:
         finally:
             finish(answered)
 
-    async def send(
-        self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver
-    ) -> tuple[Request, Callable[[bool], None]]:
-        """Responses go to `receiver`. The function returned must be called at the end, with
-        whether the final response came. If it did not, the request is withdrawn.
-        """
-        key, loop = f"{self._name}.{next(self._numbers)}", asyncio.get_running_loop()
-        timeout_s = fields.get("timeout")
-        due_s = timeout_s and loop.time() + timeout_s
+    async def prepare(
+        self, inputs: Inputs, fields: dict[str, Any]
+    ) -> tuple[Request, Admission, float | None]:
+        """The first arguments of `send`. The last is the deadline, on the loop's clock."""
+        key, timeout_s = f"{self._name}.{next(self._numbers)}", fields.get("timeout")
+        due_s = timeout_s and asyncio.get_running_loop().time() + timeout_s
         try:
             request, admission = await self.build(
                 lambda: self._admission(key, inputs, fields), timeout_s, must_exist=True
@@ -117,9 +115,17 @@ class Channel:
         except (InvalidRequest, Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
             raise
-        timers = []
+        return request, admission, due_s
+
+    def send(
+        self, request: Request, admission: Admission, due_s: float | None, receiver: Receiver
+    ) -> Callable[[bool], None]:
+        """Responses go to `receiver`. The function returned must be called at the end, with
+        whether the final response came. If it did not, the request is withdrawn.
+        """
+        key, loop, timers = request.key, asyncio.get_running_loop(), []
         if due_s:
-            timers.append(loop.call_at(due_s, settle, receiver, self._late(timeout_s)))
+            timers.append(loop.call_at(due_s, settle, receiver, self._late(request.timeout)))
         if wait_s := admission.queue_timeout_s:
             timers.append(loop.call_later(wait_s, self._time_out, admission, receiver))
 
@@ -135,7 +141,7 @@ class Channel:
         self._waiting[key] = admission, receiver
         self.enqueue(admission, receiver)
         self._inbox.ensure_running()
-        return request, finish
+        return finish
 
     async def build(
         self, make: Callable[[], T], timeout_s: float | None = None, *, must_exist: bool = False
@@ -252,6 +258,8 @@ class Channel:
     async def _admit(self, items: list[tuple[Admission, Receiver]]) -> None:
         try:
             verdicts, shortfall = await self._call_admit([admission for admission, _ in items])
+            if self.normalizer is None and any(admission.is_job for admission, _ in items):
+                await self.producer.note_unregistered()  # Here, since the callers may have left.
         except Exception as error:
             for _, receiver in items:
                 settle(receiver, copy.copy(error))

@@ -61,10 +61,11 @@ class AsyncStream:
         self._taken = self._unacknowledged = self._unacknowledged_bytes = 0
 
     async def __aenter__(self) -> Self:
-        if not self._key:
-            request, self._finish = await self._channel.send(
-                self._inputs, self._fields, self._buffer
-            )
+        if self._key or self._buffer.done():
+            return self
+        request, admission, due_s = await self._channel.prepare(self._inputs, self._fields)
+        if not (self._key or self._buffer.done()):  # Another task may have opened or closed it.
+            self._finish = self._channel.send(request, admission, due_s, self._buffer)
             self._key, self._id, self._inputs = request.key, request.id, {}
             self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
         return self

@@ -78,8 +78,6 @@ async def submit(
     await channel.producer.check_durability()
     submission = await channel.build(lambda: Submission(channel, reply, inputs, fields, note))
     submission.check_repeat(await submission.send())
-    if channel.normalizer is None:
-        await channel.producer.note_unregistered()
     return submission.id
 
 
@@ -125,8 +123,6 @@ class Bulk:
     async def flush(self) -> None:
         """Wait until all that was put is stored, for as long as the queue is full."""
         await self._pending.flush()
-        if self.ids and self._channel.normalizer is None:
-            await self._channel.producer.note_unregistered()
         if (error := self._error) is not None:
             self._error = None
             raise error
