@@ -1,13 +1,15 @@
 """Builds a request from a caller's arguments, and checks it while the caller is still there."""
 
 import hashlib
+import itertools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
 from ..core import wire
+from ..core.config import ModelConfig
 from ..core.convert import is_typed, to_tensor
 from ..core.errors import InvalidRequest
 from ..core.messages import Parameters, Request, checked_options
@@ -16,6 +18,9 @@ from ..core.normalize import Normalizer
 from ..core.tensor import LARGE_BYTES, Tensor, view_of
 
 Inputs: TypeAlias = Mapping[str, Any]
+
+#: How many spellings of a repeated job's inputs are compared, and how many bytes in all.
+_MAX_MIXTURES, _MAX_MIXTURE_BYTES = 256, 16 * 2**20
 
 
 class SharedOptions(TypedDict, total=False):
@@ -98,6 +103,27 @@ def build_request(
     return request, normalizer(request).rows
 
 
-def digest(request: Request) -> str:
-    """Equal for equal inputs, in whatever order they were given."""
-    return hashlib.sha256(wire.pack(sorted(request.inputs.items()))).hexdigest()[:32]
+def digest(inputs: dict[str, Tensor]) -> str:
+    """Equal for equal inputs, in whatever order they were given. Stored jobs depend on its form."""
+    return hashlib.sha256(wire.pack(sorted(inputs.items()))).hexdigest()[:32]
+
+
+def spellings(inputs: dict[str, Tensor], config: ModelConfig | None) -> Iterator[dict[str, Tensor]]:
+    """These inputs with each column of values flat, `[n]`, or whole, `[n, 1]`.
+
+    As given, all flat and all whole always come. The mixtures come as far as they are cheap.
+    """
+    specs = config.inputs.values() if config else ()
+    others = {spec.name for spec in specs if not (spec.batched and spec.dims == (1,))}
+    columns = {
+        name: (tensor.with_shape(tensor.shape[:1]), tensor.with_shape((tensor.shape[0], 1)))
+        for name, tensor in inputs.items()
+        if name not in others and tensor.shape and tensor.shape[1:] in ((), (1,))
+    }
+    yield inputs
+    if columns:
+        size = sum(len(tensor.data) for tensor in inputs.values())
+        most = min(_MAX_MIXTURES, _MAX_MIXTURE_BYTES // (size + 1))
+        mixtures = itertools.islice(itertools.product(*columns.values()), most)
+        for tensors in itertools.chain(zip(*columns.values(), strict=True), mixtures):
+            yield inputs | dict(zip(columns, tensors, strict=True))

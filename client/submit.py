@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 
 from ..broker.keys import job_key
 from ..broker.queue.routing import Admission
+from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded
 from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief
 from .channel import Channel
 from .coalescer import Coalescer
 from .consume import checked_name
-from .requests import Inputs, build_request, digest, request_options
+from .requests import Inputs, build_request, digest, request_options, spellings
 
 #: A request id, or None for a random one, and the inputs.
 Item: TypeAlias = tuple[str | None, Inputs]
@@ -44,7 +45,7 @@ class Submission:
         )
         if normalizer is None and request.timeout is None:
             request.timeout = UNKNOWN_MODEL_TIMEOUT_S
-        self._digest = digest(request)
+        self._digest = digest(request.inputs)
         self.admission = Admission.of(
             channel.keys, normalizer.config if normalizer else None, request, rows
         )
@@ -56,11 +57,18 @@ class Submission:
         return future
 
     def check_repeat(self, stored_digest: str) -> None:
+        """Raises `InvalidRequest` if the job that Redis has under this id has other inputs."""
         if stored_digest == self._digest:
             return
+        normalizer = self._channel.normalizer
+        config = normalizer.config if normalizer else None
+        # From the payload, since the caller of `submit_many` may have reused its arrays.
+        sent = wire.decode_request(self.admission.payload).inputs
         # The first submission may have come before the model's datatypes were known.
-        untyped, _ = build_request(self._channel.model, None, "", "", self._inputs, {})
-        if stored_digest != digest(untyped):
+        untyped = build_request(self._channel.model, None, "", "", self._inputs, {})[0].inputs
+        widened = {n: t for n, t in untyped.items() if n in sent and t.datatype != sent[n].datatype}
+        forms = (sent, sent | widened) if widened else (sent,)
+        if all(stored_digest != digest(each) for form in forms for each in spellings(form, config)):
             raise InvalidRequest(
                 f"model {self._channel.model!r}: the job {brief(self.id)} exists with other inputs"
             )
