@@ -52,11 +52,11 @@ class JobBoard:
             job: JobState | None = await future
             if job is None:
                 raise NotFound(f"{self.describe(request_id)} was never submitted, or has expired")
-            if responses and job.reply != REPLY_JOB:
-                raise Unsupported(
-                    f"{self.describe(request_id)} has a reply_to; read it with client.consume"
-                )
             if job.finished or job.remaining_s is None or job.remaining_s > 0:
+                if responses and job.reply != REPLY_JOB:
+                    raise job.error or Unsupported(
+                        f"{self.describe(request_id)} has a reply_to; read it with client.consume"
+                    )
                 return job
             await self.know_config()
             await self.channel.expire_jobs()

@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...core import wire
+from ...core.errors import BatchlineError
 from ...core.messages import REPLY_JOB
 from .. import lua
 from ..connection.async_client import AsyncRedisClient
@@ -25,7 +27,9 @@ class JobState:
     #: The responses that were asked for, as far as they exist.
     responses: list[bytes]
     #: When the latest run began, which tells one run from another.
-    started: bytes | None = None
+    started: bytes | None
+    #: The error that ended the job, if its responses go to a named stream.
+    error: BatchlineError | None
 
     @property
     def finished(self) -> bool:
@@ -36,7 +40,7 @@ async def read_jobs(
     broker: AsyncRedisClient, keys: ModelKeys, wanted: Sequence[tuple[str, range]]
 ) -> list[JobState | None]:
     """For each job's key, and the indexes of the responses wanted. None if there is no job."""
-    fields = ("state", "reply", "note", "count", "started")
+    fields = ("state", "reply", "note", "count", "started", "error")
     reads = [("HMGET", keys.job(key), *fields, *at) for key, at in wanted]
     deadlines = ("ZMSCORE", keys.deadlines, *(key for key, _ in wanted))
     (seconds, microseconds), due, *jobs = await broker.call(
@@ -53,8 +57,11 @@ async def read_jobs(
             due_ms and float(due_ms) / 1000 - now_s,
             list(filter(None, responses)),
             started,
+            error and wire.decode_response(error)[2].error,
         )
-        for (state, reply, note, count, started, *responses), due_ms in zip(jobs, due, strict=True)
+        for (state, reply, note, count, started, error, *responses), due_ms in zip(
+            jobs, due, strict=True
+        )
     ]
 
 

@@ -1,5 +1,6 @@
 """The HTTP routes of jobs, which outlive the connection, and the gateway, that submitted them."""
 
+import difflib
 import json
 import math
 from urllib.parse import quote
@@ -8,7 +9,7 @@ from aiohttp import web
 
 from ...broker.queue.job_records import JobState
 from ...client.jobs import AsyncJob
-from ...client.requests import request_options
+from ...client.requests import Options, request_options
 from ...client.submit import submit
 from ...core import wire
 from ...core.errors import BatchlineError, InvalidRequest
@@ -31,6 +32,10 @@ from .base import (
 from .infer_codec import Encoding
 from .inference import InferenceRoutes
 from .json_values import dump
+
+_ROUTE_OPTIONS = ("deadline", "wait", "binary_data_output")
+#: With those of the client, which a caller may expect a route to take.
+_KNOWN_OPTIONS = (*_ROUTE_OPTIONS, *sorted(Options.__optional_keys__), "reply_to", "start")
 
 
 class JobRoutes:
@@ -55,6 +60,7 @@ class JobRoutes:
         ]
 
     async def _submit(self, request: web.Request) -> web.Response:
+        _check_query(request, "deadline")
         call, encoding = await self._read_call(request)
         if "deadline" in request.query:
             call.options["timeout"] = max(_seconds(request, "deadline"), 1e-6)
@@ -68,7 +74,10 @@ class JobRoutes:
         return json_response({"id": job_id, "model_name": name}, 202, {"Location": location})
 
     async def _get(self, request: web.Request) -> web.Response:
-        call, job = await self._find(request)
+        call, job = await self._find(request, "wait", "binary_data_output")
+        binary = request.query.get("binary_data_output", "false").lower()
+        if binary not in ("true", "false"):
+            raise InvalidRequest(f"?binary_data_output= must be true or false, not {brief(binary)}")
         board = self._inference.board(call)
         state = await board.look(job.id)
         if "wait" in request.query:
@@ -81,6 +90,8 @@ class JobRoutes:
         streams = call.config.decoupled or state.count > 1
         if streams:
             report["responses"] = state.count - state.finished
+        if state.error is not None:
+            return json_response(report | _error_report(state.error))
         if not state.finished or state.reply != REPLY_JOB:
             return json_response(report)
         [payload] = (await board.look(job.id, range(state.count - 1, state.count))).responses
@@ -90,7 +101,7 @@ class JobRoutes:
         if streams:
             return json_response(report | {"responses": result.index + bool(result.outputs)})
         encoding = _as_submitted(call, state)
-        if request.query.get("binary_data_output") == "true":
+        if binary == "true":
             encoding = Encoding(default=True)
         body = infer_codec.encode(call.answer(result), encoding, status=state.state)
         return await tensor_response(request, *body)
@@ -106,7 +117,9 @@ class JobRoutes:
         last = request.headers.get("Last-Event-ID", "")
         if last and not (last.isascii() and last.isdecimal() and len(last) < 16):
             raise InvalidRequest(f"Last-Event-ID must be the id of an event, not {brief(last)}")
-        _as_submitted(call, await self._inference.board(call).look(job.id, range(1)))
+        board = self._inference.board(call)
+        if (await board.look(job.id)).error is None:  # Or else the error is the only event.
+            _as_submitted(call, await board.look(job.id, range(1)))
 
         response = event_stream()
         await response.prepare(request)
@@ -122,11 +135,29 @@ class JobRoutes:
             await response.write(ending)
         return response
 
-    async def _find(self, request: web.Request) -> tuple[Call, AsyncJob]:
+    async def _find(self, request: web.Request, *options: str) -> tuple[Call, AsyncJob]:
+        _check_query(request, *options)
         call = await self._inference.open_for_reading(*model_of(request))
         call.options["request_id"] = job_id = request.match_info["id"]
         request_options(call.config.name, call.options)
         return call, AsyncJob(self._inference.board(call), job_id)
+
+
+def _check_query(request: web.Request, *taken: str) -> None:
+    """Refuses a word that is meant as an option but would be dropped. Proxies may add others."""
+    for word in request.query:
+        if word not in taken and (meant := _option_meant_by(word.lower())):
+            hint = f"did you mean {meant!r}?"
+            if meant not in taken:
+                hint = f"it takes {' and '.join(taken) or 'none'}"
+            raise InvalidRequest(f"this route has no option {brief(word)}; {hint}")
+
+
+def _option_meant_by(word: str) -> str | None:
+    """The known option that this is, but for a slip, swapped letters or a unit after it."""
+    meant = difflib.get_close_matches(word, _KNOWN_OPTIONS, n=1, cutoff=0.85)
+    meant += (o for o in _ROUTE_OPTIONS if sorted(word) == sorted(o) or word.startswith(f"{o}_"))
+    return meant[0] if meant else None
 
 
 def _as_submitted(call: Call, state: JobState) -> Encoding:

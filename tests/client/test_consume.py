@@ -88,7 +88,7 @@ def test_errors_and_streams_are_delivered_too(served):
             await failed.ack()
             with pytest.raises(batchline.ModelError):
                 _ = failed.response
-            with pytest.raises(batchline.Unsupported, match="consume"):
+            with pytest.raises(batchline.ModelError, match="blew up"):
                 await job.result()
             await client.submit("counter", {"X": [7, 2]}, reply_to="out")
             async with client.consume("counter", "out", group="g") as deliveries:

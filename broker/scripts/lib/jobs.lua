@@ -29,6 +29,9 @@ local function store_response(key, reply, state, index, payload, ttl_ms)
     redis.call('HSET', job, 'state', state, 'count', index + 1, index, payload)
   else
     redis.call('HSET', job, 'state', state, 'count', index + 1, 'reply', reply)
+    if state == 'failed' or state == 'cancelled' then  -- Whoever fetches the job learns why.
+      redis.call('HSET', job, 'error', payload)
+    end
     if type(redis.pcall('XADD', TAG .. ':' .. reply, '*', 'response', payload)) == 'string' then
       add_load(1, #payload)
     end
