@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import redis
 
@@ -163,14 +163,16 @@ def read_families(broker: RedisClient, models: Iterable[str]) -> list[Family]:
 
 
 def _read_model(broker: RedisClient, model: str) -> tuple[list[Family], list[tuple[Series, float]]]:
+    """Leaves out the fields and kinds that only a later release knows."""
     keys = broker.model_keys(model)
     families, totals = {}, []
     for key, value in as_dict(broker.call("HGETALL", keys.metrics)).items():
         if (name := key.decode()).startswith(_FAMILY):
             name = name.removeprefix(_FAMILY)
-            kind, description = json.loads(value)
-            families[name] = Family(name, description, kind)
-        else:
+            kind, description, *_ = json.loads(value)
+            if kind in get_args(Kind):
+                families[name] = Family(name, description, kind)
+        elif name.startswith("["):
             totals.append((_series(name), float(value)))
     kinds = {name: family.kind for name, family in families.items()}
     # What the model once recorded under the same name, but as another kind, is left out.
@@ -192,5 +194,5 @@ def _read_model(broker: RedisClient, model: str) -> tuple[list[Family], list[tup
 
 
 def _series(text: str) -> Series:
-    family, labels, suffix, bound = json.loads(text)
+    family, labels, suffix, bound, *_ = json.loads(text)
     return Series(family, tuple(map(tuple, labels)), suffix, bound)

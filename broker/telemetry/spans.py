@@ -9,7 +9,7 @@ import redis
 from ...core import wire
 from ...core.tracing import Span
 from .. import lua
-from ..connection.client import RedisClient
+from ..connection.client import RedisClient, as_dict
 
 HOST = socket.gethostname()
 
@@ -53,7 +53,8 @@ def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
 
 def _spans(entries: list[tuple[bytes, list[bytes]]]) -> list[Span]:
     # A later release may add fields.
-    return [Span(*wire.unpack(fields[1])[: len(Span._fields)]) for _, fields in entries]
+    records = (wire.unpack(as_dict(fields)[b"span"]) for _, fields in entries)
+    return [Span(*record[: len(Span._fields)]) for record in records]
 
 
 def _key(broker: RedisClient, trace_id: str | None) -> str:

@@ -164,7 +164,7 @@ def _as_submitted(call: Call, state: JobState) -> Encoding:
     """How the request wanted its outputs. A job from another kind of client has no such note."""
     if state.note is None:
         return Encoding()
-    call.outputs, default, outputs = json.loads(state.note)
+    call.outputs, default, outputs, *_ = json.loads(state.note)
     return Encoding(default, outputs)
 
 

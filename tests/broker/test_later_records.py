@@ -1,0 +1,41 @@
+"""What a later release has written may have more in it than this one knows."""
+
+import json
+
+from batchline.broker.fleet.registry import Catalog, encode_record
+from batchline.broker.telemetry.model_metrics import Family, read_families
+from batchline.broker.telemetry.spans import read_trace
+from batchline.core import wire
+from batchline.core.tracing import Span
+from support.models import config_of
+
+
+def test_a_registered_model(site):
+    record = json.loads(encode_record(config_of(dynamic_batching={}))) | {"later": 1}
+    document = record["config"]
+    for part in (document, document["input"][0], document["dynamic_batching"]):
+        part["later"] = 1
+    site.redis.hset(site.broker.registry_keys.models, "m", json.dumps(record))
+    assert Catalog(site.broker).read()["m"].inputs == config_of().inputs
+    assert site.client.submit("m", {"X": [[1]]}).status() == "queued"
+
+
+def test_a_models_metrics(site):
+    fields = {
+        "family:calls": json.dumps(["counter", "how many", "a later unit"]),
+        json.dumps(["calls", [["a", "b"]], "", 0.0, "later"]): 3,
+        "family:sizes": json.dumps(["a later kind", "how large"]),
+        json.dumps(["sizes", [], "", 0.0]): 5,
+        "later": "text",
+    }
+    site.redis.hset(site.keys("m").metrics, mapping=fields)
+    assert read_families(site.broker, ["m"]) == [
+        Family("calls", "how many", "counter", [("calls", {"a": "b"}, 3)])
+    ]
+
+
+def test_a_span(site):
+    span = Span("t", "s", "p", "m", 1, "r", "process", "host", 1.0, 2.0, 3.0, None)
+    entry = {"later": "text", "span": wire.pack([*span, "later"])}
+    site.redis.xadd(f"{{{site.namespace}}}:spans", entry)
+    assert list(read_trace(site.broker, "t", with_tensors=False)) == [span]
