@@ -15,7 +15,7 @@ from ..broker.fleet.registry import RESTORATION_S
 from ..broker.queue import routing
 from ..broker.queue.admit_log import AdmitLog, lost
 from ..broker.queue.job_records import expire_overdue
-from ..broker.queue.producer import QueueProducer
+from ..broker.queue.producer import OVERSIZED, QueueProducer
 from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core import wire
@@ -266,14 +266,24 @@ class Channel:
             return
         for (admission, receiver), verdict in zip(items, verdicts, strict=True):
             if type(verdict) is int:
-                settle(receiver, routing.refusal(self.model, verdict))
-                if admission.key in self._waiting:  # A job in bulk waits, and is sent again.
-                    self.count_refusal(admission.version, statistics.REJECTED)
+                self._refuse(admission, receiver, verdict)
             elif digest := admission.extras.get("digest"):
                 stored = verdict[0].decode() if type(verdict) is list else digest
                 settle(receiver, self._unsafe(admission, shortfall) if shortfall else stored)
             elif admission.key not in self._waiting:  # The caller left during this call.
                 self._withdrawals.add((admission, statistics.CANCELED, None))
+
+    def _refuse(self, admission: Admission, receiver: Receiver, verdict: int) -> None:
+        error: BatchlineError = routing.refusal(self.model, verdict)
+        if verdict == OVERSIZED:
+            error = InvalidRequest(
+                f"model {self.model!r}: the request has {len(admission.payload)} bytes, which is "
+                "over Redis's proto-max-bulk-len; split the request, or raise that setting"
+            )
+            self.count_refusal(admission.version, statistics.OTHER)
+        elif admission.key in self._waiting:  # A job in bulk waits, and is sent again.
+            self.count_refusal(admission.version, statistics.REJECTED)
+        settle(receiver, error)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         log = self._admit_log

@@ -19,6 +19,7 @@ from .pools import REPLY_TIMEOUT_S, AsyncConnectionPool
 from .topology import Topology, is_outage
 
 _TIDYING_S = 2.0
+_OBJECTION_S = 0.5
 
 
 class AsyncRedisClient:
@@ -135,6 +136,15 @@ class AsyncRedisClient:
                     raise
             detours += 1
             await asyncio.sleep(pause_s)
+
+    async def refuses(self, key: str, size: int) -> bool:
+        """Whether this size is over the `proto-max-bulk-len` of the key's server. A no is slow."""
+        node = await asyncio.to_thread(self._topology.locate, [(key,)])
+        connection = await self._pool.connect(node)
+        try:
+            return await connection.refuses(size, _OBJECTION_S)
+        finally:
+            self._pool.discard(connection)
 
     async def _exchange_at(self, node: Node, commands: Sequence[Command]) -> list[Any]:
         connection = self._pool.take(node) or await self._pool.connect(node)

@@ -63,6 +63,18 @@ class Exchanger(asyncio.Protocol):
         finally:
             timer.cancel()
 
+    async def refuses(self, size: int, patience_s: float) -> bool:
+        """Whether the server objects to an argument of this size. The exchanger is spent after.
+
+        Only the size is sent, so the objection is not lost in a reset, and no permission is needed.
+        """
+        self._transport.write(b"*1\r\n$%d\r\n" % size)
+        try:
+            await self.exchange((), patience_s)
+        except (TimeoutError, redis.ResponseError) as error:
+            return "invalid bulk length" in str(error)
+        return False
+
     def abort(self) -> None:
         self.is_open = False
         self._transport.abort()

@@ -26,6 +26,11 @@ def rehearsal(keys: ModelKeys) -> list[lua.Command]:
     return [("MULTI",), *inside, ("DISCARD",), ("MULTI",), ("EXEC",)]
 
 
+def payload_places(admissions: Sequence[Admission], arguments: Sequence[lua.Argument]) -> range:
+    """Where the admit script's arguments have each payload. Its extras come next."""
+    return range(len(arguments) - 3 * len(admissions) + 1, len(arguments), 3)
+
+
 def transaction(
     keys: ModelKeys, admissions: Sequence[Admission], arguments: Sequence[lua.Argument]
 ) -> list[lua.Command]:
@@ -33,8 +38,7 @@ def transaction(
     before: list[lua.Command] = []
     after: list[lua.Command] = []
     sized = list(arguments)
-    payloads_at = range(len(sized) - 3 * len(admissions) + 1, len(sized), 3)
-    for at, item in zip(payloads_at, admissions, strict=True):
+    for at, item in zip(payload_places(admissions, sized), admissions, strict=True):
         before.append(("XADD", item.queue, "*", "request", item.payload, "admitted", "1"))
         # A group is the one way for a script to learn an entry's id without reading it.
         before.append(("XGROUP", "CREATE", item.queue, f"ahead:{at}", "$"))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import redis
@@ -20,6 +20,11 @@ from . import large_requests
 from .backlog import BACKLOG, Backlog
 from .notices import ack_text
 from .routing import Admission, cancel_arguments
+
+#: The admit script's verdict on a request that is over the server's `proto-max-bulk-len`.
+OVERSIZED = -2
+#: The least that Redis lets that limit be.
+_LEAST_BULK_BYTES = 2**20
 
 
 class QueueProducer:
@@ -68,7 +73,7 @@ class QueueProducer:
         await self._broker.run(lua.COUNT, (self.keys.statistics,), arguments, last=True)
 
     async def admit(
-        self, admissions: Sequence[Admission], arguments: Sequence[lua.Argument]
+        self, admissions: Sequence[Admission], arguments: list[lua.Argument]
     ) -> tuple[Any, str]:
         """The script's reply; and what fell short of the URL's durability, if anything did."""
         durability, run = self._broker.address.durability, self._broker.exchange_script
@@ -77,16 +82,38 @@ class QueueProducer:
         waits = [_wait_command(durability)] if durability else []
         anyway = all(item.is_begun for item in admissions)
 
-        def attempt(again: bool) -> Awaitable[list[Any]]:
+        async def attempt(again: bool) -> list[Any]:
             # A repeat must learn what became of its first try, even from a Redis that is full.
-            if anyway or again:
-                return run(lua.ADMIT_ANYWAY, self.keys.anchor, arguments, waits)
-            if self._can_append is not False and large_requests.suits(admissions):
-                return self._admit_large(admissions, arguments, waits)
-            return run(lua.ADMIT, self.keys.anchor, arguments, waits)
+            script = lua.ADMIT_ANYWAY if anyway or again else lua.ADMIT
+            may_append = script is lua.ADMIT and self._can_append is not False
+            try:
+                if may_append and large_requests.suits(admissions):
+                    return await self._admit_large(admissions, arguments, waits)
+                return await run(script, self.keys.anchor, arguments, waits)
+            except redis.RedisError as error:
+                hung_up = isinstance(error, redis.ConnectionError) or "Protocol error" in str(error)
+                if not (hung_up and await self._leave_out_oversized(admissions, arguments)):
+                    raise
+            return await run(script, self.keys.anchor, arguments, waits)
 
         reply, *counts = await self._broker.attempt(attempt, self.keys.load)
         return reply, _shortfall(durability, counts[0]) if durability else ""
+
+    async def _leave_out_oversized(
+        self, admissions: Sequence[Admission], arguments: list[lua.Argument]
+    ) -> bool:
+        """Blank the requests that make the server hang up, and return whether there were any.
+
+        Each keeps its place in `arguments`, so that the call is still safe to repeat.
+        """
+        sizes = [len(item.payload) for item in admissions]
+        places = large_requests.payload_places(admissions, arguments)
+        found = False
+        for size, at in sorted(zip(sizes, places, strict=True), reverse=True):
+            if size <= _LEAST_BULK_BYTES or not await self._broker.refuses(self.keys.load, size):
+                break
+            arguments[at : at + 2], found = (b"", b""), True
+        return found
 
     async def _admit_large(
         self,

@@ -10,6 +10,7 @@
 --               first request, the queue of starts; lost, if an earlier request of it is missing;
 --               and for an ensemble's step, owned_us (see sequences.lua)
 -- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
+-- -2 for a payload of '', which stands for one that is over the server's proto-max-bulk-len;
 -- {digest} of the job that exists; or {owned_us} to send again with, for a step that is in doubt.
 -- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
 -- has lost the inbox.
@@ -88,6 +89,9 @@ end
 
 local function admit(i)
   local queue, payload, extras, entry = ARGV[i], ARGV[i + 1], ARGV[i + 2], ahead[i]
+  if payload == '' then
+    return -2
+  end
   local item = extras == '' and NONE or cmsgpack.unpack(extras)
   local size = entry and tonumber(payload) or #payload
   local digest = item.digest and redis.call('HGET', job_key(item.key), 'digest')
