@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
-from typing import Self, Unpack
+from contextlib import AbstractAsyncContextManager
+from typing import Unpack
 
 from ..broker.connection.address import Address
 from ..broker.connection.async_client import AsyncRedisClient
@@ -18,7 +19,7 @@ from .streams import AsyncStream
 from .submit import Bulk, Item, reply_for, submit
 
 
-class AsyncClient:
+class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """Sends requests to models and ensembles. Use one, from one event loop, for all of them.
 
     With no `url` it uses `$BATCHLINE_REDIS`, then `$BATCHLINE_URL`, and then a `batchline serve`
@@ -113,9 +114,6 @@ class AsyncClient:
         for subscription in list(self._subscriptions):
             await self._unsubscribe(subscription)
         await self._broker.close(*(key for board in boards for key in board.channel.own_keys))
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

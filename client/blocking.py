@@ -3,8 +3,8 @@
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable
-from typing import Self, Unpack
+from collections.abc import Generator, Iterable, Iterator
+from typing import Unpack
 
 from ..core.errors import Unavailable
 from ..core.window import DEFAULT_WINDOW
@@ -19,7 +19,7 @@ from .streams import AsyncStream
 from .submit import Item
 
 
-class Stream:
+class Stream(Iterator[Response], contextlib.AbstractContextManager["Stream"]):
     """One request's responses, for `with` and `for`. Leaving before the end cancels the request."""
 
     def __init__(self, stream: AsyncStream, loop: LoopThread) -> None:
@@ -32,17 +32,11 @@ class Stream:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
         self._cancel()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Response:
         if not self._taken:  # Many at once, because each call crosses between threads.
@@ -112,7 +106,7 @@ class Job:
         return f"<Job model={self.model!r} id={self.id!r}>"
 
 
-class Client:
+class Client(contextlib.AbstractContextManager["Client"]):
     """`AsyncClient` without `await`. Share one between threads: their requests travel together."""
 
     def __init__(self, url: str | None = None) -> None:
@@ -184,9 +178,6 @@ class Client:
     def close(self) -> None:
         """See `AsyncClient.close`."""
         self._loop.close(self._client.close)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

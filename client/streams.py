@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
 from ..broker.queue.notices import READER_HEARTBEAT_S
@@ -45,7 +45,7 @@ class _Buffer:
         self._on_end(answered)
 
 
-class AsyncStream:
+class AsyncStream(AsyncIterator[Response]):
     """One request's responses, for `async with` and `async for`.
 
     Leaving before the end cancels the request. An error is raised after the responses before it.
@@ -75,9 +75,6 @@ class AsyncStream:
 
     async def aclose(self) -> None:
         self._cancel()
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Response:
         if not (responses := await self._take(1)):
