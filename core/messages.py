@@ -6,6 +6,7 @@ from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .errors import BatchlineError
 from .names import brief
@@ -51,26 +52,7 @@ class Request(Struct, array_like=True):
 
     def for_step(self, inputs: dict[str, Tensor], outputs: tuple[str, ...]) -> "Request":
         """The request of an ensemble step, which inherits all that describes the caller."""
-        return Request(
-            self.key,
-            self.reply,
-            inputs,
-            self.id,
-            outputs,
-            None,
-            self.priority,
-            self.parameters,
-            self.timeout,
-            self.sequence_id,
-            self.sequence_start,
-            self.sequence_end,
-            (),
-            self.queue_timeout,
-            0,
-            self.callers,
-            self.traceparent,
-            self.trace_tensors,
-        )
+        return replace(self, inputs=inputs, outputs=outputs, version=None, untyped=(), window=0)
 
 
 class Cost(NamedTuple):
