@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from batchline.processes.scratch import private_directory
-from support import eventually
+from support import PATIENCE_S, eventually
 from support.models import calling, ensemble, model, native, step, write_repository
 from support.processes import RedisServer, Role, free_port
 
@@ -65,7 +65,11 @@ class Fleet:
     def __init__(self, directory, *, without=(), pause_seed=None):
         self.directory, self._scratch = directory, private_directory()
         (site := directory / "site").mkdir()
-        self._env = {"TMPDIR": str(self._scratch), "PYTHONPATH": str(site)}
+        self._env = {"TMPDIR": str(self._scratch)}
+        #: Whether the roles run with code of their own, and so cannot share a template.
+        self._is_altered = bool(without) or pause_seed is not None
+        if self._is_altered:
+            self._env["PYTHONPATH"] = str(site)
         if without:
             _copy_package(site, without)
         self.pauses = None if pause_seed is None else Pauses(site, pause_seed)
@@ -86,7 +90,7 @@ class Fleet:
     def __enter__(self):
         try:
             for _, role in self._roles:
-                role.ready()
+                role.ready(2 * PATIENCE_S)  # Thirteen processes start at once.
         except BaseException:
             self.__exit__()
             raise
@@ -157,7 +161,8 @@ class Fleet:
     def _start(self, kind):
         flags = ["--redis", self.redis.url, "--lease", LEASE_S, "--drain-timeout", 10]
         env = self._env | (self.pauses.env(kind) if self.pauses else {})
-        return Role([kind, *self._arguments[kind], *flags], self.directory, env=env)
+        arguments = [kind, *self._arguments[kind], *flags]
+        return Role(arguments, self.directory, env=env, forked=not self._is_altered)
 
     def _pause(self, threads, random):
         """In one role of each kind, and in that worker's instances."""

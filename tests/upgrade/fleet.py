@@ -56,7 +56,7 @@ class MixedFleet(contextlib.ExitStack):
         self.callback(self._end_roles)
 
     def start(self, age, *arguments):
-        self._roles.append(Role(arguments, self.directory, env=self._env(age)))
+        self._roles.append(Role(arguments, self.directory, env=self._env(age), forked=age == NEW))
         return self._roles[-1]
 
     def command(self, age, *arguments):

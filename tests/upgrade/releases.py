@@ -26,8 +26,8 @@ class Release:
         for package, folder in sorted(project["tool"]["setuptools"]["package-dir"].items()):
             shutil.copytree(source / folder, self._root.joinpath(*package.split(".")))
         shutil.copy(Path(__file__).with_name("witness.py"), self._root / "sitecustomize.py")
-        #: What makes a Python process, and its children, run this release and compile it once.
-        self.env = {"PYTHONPATH": str(self._root), "PYTHONDONTWRITEBYTECODE": ""}
+        #: What makes a Python process, and its children, run this release.
+        self.env = {"PYTHONPATH": str(self._root)}
 
     def files_imported_by(self, pid):
         """The files of `batchline`, as `witness.py` noted them. Empty if it never ran there."""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import batchline
-from support import eventually, says
+from support import PATIENCE_S, eventually, says
 from support.gateway import Http, body_of
 from support.models import calling, ensemble, i32, model, step, write_repository
 from support.probe import CRASH, PID, RAISE, info
@@ -67,7 +67,7 @@ def fleet(release, redis_server, tmp_path_factory):
         fleet.gateways = {age: fleet.start(age, "gateway", "--redis", fleet.url) for age in AGES}
         fleet.callers = {age: fleet.caller(age, fleet.url) for age in AGES}
         for role in (*fleet.workers.values(), *fleet.gateways.values()):
-            role.ready()
+            role.ready(2 * PATIENCE_S)  # Thirteen processes start at once.
         fleet.http = {age: Http(role) for age, role in fleet.gateways.items()}
         yield fleet
 
