@@ -77,8 +77,8 @@ class Fleet:
         self.http_port = free_port()
         repository = write_repository(directory / "models", MODELS)
         self._arguments = {
-            "worker": [repository],
-            "coordinator": [],
+            "worker": [repository, "--lease", LEASE_S],
+            "coordinator": ["--lease", LEASE_S],
             "gateway": ["--http-port", self.http_port],
         }
         self._rolls = Counter()
@@ -115,6 +115,7 @@ class Fleet:
             for log in self.directory.glob("*.log")
             if "Traceback" in log.read_text()
         ]
+        found += self.pauses.complaints() if self.pauses else []
         redis = self.redis.connection
 
         def left_over():
@@ -159,7 +160,7 @@ class Fleet:
             self.starting.remove(at)
 
     def _start(self, kind):
-        flags = ["--redis", self.redis.url, "--lease", LEASE_S, "--drain-timeout", 10]
+        flags = ["--redis", self.redis.url, "--drain-timeout", 10]
         env = self._env | (self.pauses.env(kind) if self.pauses else {})
         arguments = [kind, *self._arguments[kind], *flags]
         return Role(arguments, self.directory, env=env, forked=not self._is_altered)

@@ -30,7 +30,7 @@ class Pauser:
 
     def __init__(self):
         name = threading.current_thread().name
-        self._kind = {"MainThread": "main", "lease": "lease"}.get(name, "other")
+        self._kind = "main" if name == "MainThread" else "lease" if "lease" in name else "other"
         self._random = random.Random(f"{SEED} {name}")
         self._look_s, self._obeyed = 0.0, None
 

@@ -26,6 +26,8 @@ class Pauses:
 
     def __init__(self, folder, seed):
         self._folder, self._seed, self._started = folder, seed, 0
+        #: For each kind of thread that was ordered to pause, the least time that was asked.
+        self._ordered = {}
         shutil.copy(Path(__file__).with_name("pauser.py"), folder / "sitecustomize.py")
         (folder / "pauses.jsonl").touch()
 
@@ -36,6 +38,7 @@ class Pauses:
     def order(self, pids, threads, range_s):
         """Each such thread pauses once, for a time of its own. Returns when all are over."""
         order = json.dumps({"threads": threads, "range_s": range_s, "given_s": time.monotonic()})
+        self._ordered |= dict.fromkeys(threads, min(range_s))
         paths = [self._folder / f"{pid}.order" for pid in pids]
         for path in paths:
             (draft := path.with_suffix(".part")).write_text(order)
@@ -44,6 +47,15 @@ class Pauses:
         for path in paths:
             path.unlink()
         time.sleep(max(range_s))
+
+    def complaints(self):
+        """Threads are known by their names, so a renamed one would otherwise just never pause."""
+        taken = self.taken()
+        return [
+            f"no {thread} thread has paused when told to"
+            for thread, least_s in self._ordered.items()
+            if not any(pause.thread == thread and pause.seconds >= least_s for pause in taken)
+        ]
 
     def taken(self):
         lines = (self._folder / "pauses.jsonl").read_text().splitlines()
