@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 
 from batchline.repository.gpus import usable_gpus
@@ -15,6 +13,7 @@ def _needs_gpu():
 @pytest.fixture(scope="session", autouse=True)
 def _slow_starts():
     """Each instance loads CUDA's libraries and makes a context, perhaps from a cold disk."""
+    ready = Role.ready
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Role, "ready", functools.partialmethod(Role.ready, patience_s=90))
+        patch.setattr(Role, "ready", lambda role, patience_s=0: ready(role, max(patience_s, 90)))
         yield
