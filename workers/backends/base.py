@@ -1,5 +1,7 @@
 """What every backend does."""
 
+import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -15,6 +17,9 @@ from ..spec import InstanceSpec
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
+
+#: What a model may raise that is no `Exception`, and would end the instance if it got through.
+EXITS = (SystemExit, asyncio.CancelledError)
 
 
 class OutputError(ModelError):
@@ -33,6 +38,7 @@ class Backend(ABC, Generic[Gathered, Computed]):
         self.spec = spec
         self.config = spec.config
         self.device = open_device(spec)
+        self._pid = os.getpid()
 
     @abstractmethod
     def gather(self, tasks: list[Task]) -> Gathered:
@@ -52,6 +58,9 @@ class Backend(ABC, Generic[Gathered, Computed]):
         """Start a decoupled batch. Returns the streams that need turns, with their turns."""
         raise NotImplementedError
 
+    def wait_until_free(self) -> None:
+        """Called after `begin`. Returns once the model could start another decoupled batch."""
+
     def unload(self) -> None:
         """Called at a clean shutdown."""
 
@@ -63,6 +72,14 @@ class Backend(ABC, Generic[Gathered, Computed]):
         except ValueError as error:
             raise self.fault(f"response {error}") from None
         return dict(parameters)
+
+    def as_exception(self, raised: BaseException) -> Exception:
+        """Makes one of `EXITS` fail its requests, as any other exception does."""
+        if isinstance(raised, Exception):
+            return raised
+        if os.getpid() != self._pid:  # A child that the model has forked does mean to end.
+            raise raised
+        return RuntimeError(f"the model ended with {raised!r}").with_traceback(raised.__traceback__)
 
     def fault(self, problem: str) -> OutputError:
         return OutputError(f"{self.config}: {problem}")

@@ -11,7 +11,7 @@ from ..runners.streams import ResponseStream
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
-from .base import OutputError, as_model_error
+from .base import EXITS, OutputError, as_model_error
 
 _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 
@@ -38,7 +38,10 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
 
     def compute(self, inputs: _Batch) -> Any:
         arrays, requests = inputs
-        return self._model.predict(arrays, list(requests))
+        try:
+            return self._model.predict(arrays, list(requests))
+        except EXITS as raised:
+            raise self.as_exception(raised) from None
 
     def scatter(self, inputs: _Batch, outputs: Any, tasks: list[Task]) -> list[Result]:
         requests = inputs[1]

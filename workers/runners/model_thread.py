@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...core.errors import BatchlineError
 from ...core.messages import failure
-from ..backends.base import Backend
+from ..backends.base import EXITS, Backend
 from .executor import explain
 from .streams import OpenStreams, ResponseStream
 
@@ -77,11 +78,12 @@ class ModelThread:
         try:
             with self._streams.watchdog:
                 self._turns += self._backend.begin(batch)
+            self._backend.wait_until_free()
             return
-        except Exception as raised:
+        except (Exception, *EXITS) as raised:
             # A request that the model has not touched cannot be to blame, and can start afresh.
             again = [stream for stream in batch if not stream.touched and len(batch) > 1]
-            error = explain(self._backend, raised, (stream.task for stream in batch))
+            error = self._explain(raised, batch)
         finally:
             self._streams.executing = ()
         for stream in batch:
@@ -89,6 +91,10 @@ class ModelThread:
                 self._launch([stream])
             else:
                 stream.send(failure(error))
+
+    def _explain(self, raised: BaseException, batch: list[ResponseStream]) -> BatchlineError:
+        tasks = (stream.task for stream in batch)
+        return explain(self._backend, self._backend.as_exception(raised), tasks)
 
     def _take_turn(self, stream: ResponseStream, turns: Any) -> bool:
         """Returns whether the generator has more to do."""
@@ -104,6 +110,6 @@ class ModelThread:
             return True
         except StopIteration:
             return False
-        except Exception as raised:
-            stream.send(failure(explain(self._backend, raised, [stream.task])))
+        except (Exception, *EXITS) as raised:
+            stream.send(failure(self._explain(raised, [stream])))
             return False

@@ -140,6 +140,9 @@ class OpenStreams:
             return False
         if self._contended and stream in self.executing:
             return True
+        # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
+        if any(other.sender is None for other in self.executing):
+            return True
         # One thread may serve many requests. Any that has had no response yet may be among them.
         return any(
             other.sender in (None, stream.sender) and other.window.is_open and not other.closed

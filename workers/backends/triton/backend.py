@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from types import ModuleType
 from typing import Any
 
-from ....client.loop import LoopThread
 from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
@@ -21,8 +20,9 @@ from ...runners.executor import explain
 from ...runners.streams import ResponseStream
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
-from ..base import Backend, as_model_error
+from ..base import EXITS, Backend, as_model_error
 from .errors import from_triton
+from .event_loop import BackgroundLoop, ModelLoop
 from .requests import InferenceRequest
 from .responses import InferenceResponse
 from .senders import SingleReply, StreamSender
@@ -51,9 +51,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             runtime.to_array = self.device.array_in_place
         self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
-        self._runner = asyncio.Runner()
-        #: The loop on which a decoupled model's coroutines run, side by side.
-        self._loop: LoopThread | None = None
+        self._loop = ModelLoop()
+        self._background: BackgroundLoop | None = None
         self._model = model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
@@ -77,9 +76,15 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def compute(self, inputs: list[InferenceRequest]) -> Any:
         try:
             responses = self._model.execute(inputs.copy())
+            by_tasks = False
             if inspect.iscoroutine(responses):
-                responses = self._runner.run(responses)
-            return self._with_sent(inputs, responses) if any(map(_SENDER, inputs)) else responses
+                responses = self._loop.run(responses)
+                by_tasks = _has_gaps(responses) and self._loop.has_tasks
+            if by_tasks or any(map(_SENDER, inputs)):
+                return self._with_sent(inputs, responses, by_tasks)
+            return responses
+        except EXITS as raised:
+            raise self.as_exception(raised) from None
         finally:
             self._runtime.batch = ()
 
@@ -96,30 +101,40 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 results.append(failure(error))
         return results
 
-    def _with_sent(self, requests: list[InferenceRequest], returned: Any) -> Any:
-        """A model that is not decoupled may still answer through senders, even from a thread."""
+    def _with_sent(self, requests: list[InferenceRequest], returned: Any, by_tasks: bool) -> Any:
+        """A model that is not decoupled may still answer through senders, from a thread or task."""
         tasks = self._runtime.batch
-        replies = [SingleReply.of(request._sender) for request in requests]
+        # A task may take its sender later. If it drops the request instead, that is an answer too.
+        sender_of = InferenceRequest.get_response_sender if by_tasks else _SENDER
+        replies = [SingleReply.of(sender_of(request)) for request in requests]
         if returned is None:
             returned = [None] * len(tasks)
         if not isinstance(returned, list | tuple) or len(returned) != len(tasks):
             return returned
         requests.clear()  # Or a sender that the model has dropped would look as if it were in use.
-        return [
-            reply.wait() if response is None and reply and not task.filler else response
-            for response, reply, task in zip(returned, replies, tasks, strict=True)
-        ]
+
+        def collect() -> list[Any]:
+            return [
+                reply.wait() if response is None and reply and not task.filler else response
+                for response, reply, task in zip(returned, replies, tasks, strict=True)
+            ]
+
+        return self._loop.run(asyncio.to_thread(collect)) if by_tasks else collect()
 
     def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         requests = self._with_senders(streams)
         with self._runtime.serving(streams):
             returned = self._model.execute(requests.copy())
             if inspect.iscoroutine(returned):
-                self._loop = self._loop or LoopThread()
-                self._loop.start(self._await(returned, requests, streams))
+                self._background = self._background or BackgroundLoop()
+                self._background.start(self._await(returned, requests, streams))
             else:
                 self._let_go(returned, requests, streams)
         return []
+
+    def wait_until_free(self) -> None:
+        if self._background is not None:
+            self._background.wait_until_free()
 
     def _with_senders(self, streams: list[ResponseStream]) -> list[InferenceRequest]:
         requests = [self._request_class._of(stream.task) for stream in streams]
@@ -138,10 +153,11 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 returned = await execution
             self._let_go(returned, requests, streams)
             return
-        except Exception as raised:
-            error = explain(self, raised, (stream.task for stream in streams))
-        except (SystemExit, asyncio.CancelledError) as raised:  # The loop must outlive these.
-            error = errors.ModelError(f"{self.config}: execute ended with {type(raised).__name__}")
+        except (Exception, *EXITS) as raised:
+            tasks = [stream.task for stream in streams if not stream.closed]
+            if not tasks and isinstance(raised, asyncio.CancelledError):  # The model is unloading.
+                return
+            error = explain(self, self.as_exception(raised), tasks)
         # As with a plain `execute`, a request that the model has not touched starts afresh.
         may_repeat = len(streams) > 1 and not self.config.stateful
         again = [stream for stream in streams if may_repeat and not stream.touched]
@@ -213,9 +229,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
-        self._runner.close()
-        if self._loop is not None:
-            self._loop.close(_cancel_other_tasks)
+        self._loop.close()
+        if self._background is not None:
+            self._background.close()
 
     def _result(self, response: object, task: Task) -> Result:
         if not isinstance(response, InferenceResponse):
@@ -249,13 +265,12 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             log.warning("%s: %s", self.config, problem)
 
 
+def _has_gaps(returned: object) -> bool:
+    return returned is None or (isinstance(returned, list | tuple) and None in returned)
+
+
 def _forces_cpu_inputs(spec: InstanceSpec) -> bool:
     parameter = spec.config.document["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS")
     if (text := parameter["string_value"] if parameter else "yes") not in ("yes", "no"):
         raise errors.ConfigError(f"FORCE_CPU_ONLY_INPUT_TENSORS must be yes or no, not {text!r}")
     return text == "yes"
-
-
-async def _cancel_other_tasks() -> None:
-    for task in asyncio.all_tasks() - {asyncio.current_task()}:
-        task.cancel()

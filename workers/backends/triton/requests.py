@@ -164,11 +164,15 @@ class InferenceRequest:
         return self._stream() if decoupled else _response(self._infer())
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
-        """Starts the call at once. Cancelling the future cancels the call."""
+        """Starts the call at once. Cancelling the future cancels the call.
+
+        As in Triton, a decoupled call's future is done when its first response has come.
+        """
         loop = asyncio.get_running_loop()
         if decoupled:
-            opened = loop.create_future()
-            opened.set_result(self._stream())
+            responses = self._stream()
+            opened = loop.create_task(responses._ready())
+            opened.add_done_callback(lambda task: responses.cancel() if task.cancelled() else None)
             return opened
         call = asyncio.wrap_future(self._infer())
 

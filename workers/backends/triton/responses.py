@@ -5,6 +5,7 @@ import json
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from ....core.errors import BatchlineError
@@ -60,6 +61,8 @@ class ResponseIterator:
     def __init__(self, replies: Replies | BatchlineError) -> None:
         self._results: deque[Result] = deque()
         self._replies: Replies | None = None
+        # Not the loop's own pool, whose few threads would limit how many calls can wait at once.
+        self._reader = ThreadPoolExecutor(1)
         if isinstance(replies, BatchlineError):
             self._results.append(failure(replies))
         else:
@@ -84,11 +87,16 @@ class ResponseIterator:
         return self
 
     async def __anext__(self) -> InferenceResponse:
-        if not self._results:
-            await asyncio.to_thread(self._fetch)
+        await self._ready()
         if not self._results:
             raise StopAsyncIteration
         return next(self)
+
+    async def _ready(self) -> Self:
+        """Wait, without blocking the event loop, until `next` would not."""
+        if not self._results and self._replies is not None:
+            await asyncio.wrap_future(self._reader.submit(self._fetch))
+        return self
 
     def _fetch(self) -> None:
         if not self._results and self._replies is not None:

@@ -1,0 +1,69 @@
+"""The event loops on which an `async execute` runs."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: How many batches may be under way. A batch can outlast its requests, as when they are cancelled.
+_MAX_BATCHES = 1024
+
+
+class ModelLoop:
+    """Runs one batch at a time on the caller's thread."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner()
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(asyncio.all_tasks(self._runner.get_loop()))
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = self._runner.get_loop().create_task(coroutine)
+        _run_until(task)
+        return task.result()
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class BackgroundLoop:
+    """Runs a decoupled model's batches side by side, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._closing: asyncio.Future[None] = self._loop.create_future()
+        self._batches: set[Future[None]] = set()
+        self._thread = threading.Thread(target=_run_until, args=[self._closing], daemon=True)
+        self._thread.start()
+
+    def start(self, batch: Coroutine[Any, Any, None]) -> None:
+        future = asyncio.run_coroutine_threadsafe(batch, self._loop)
+        self._batches.add(future)
+        future.add_done_callback(self._batches.discard)
+
+    def wait_until_free(self) -> None:
+        """Until the loop has begun every batch, is not blocked, and has room for another."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+        if len(batches := self._batches.copy()) >= _MAX_BATCHES:
+            wait(batches, return_when=FIRST_COMPLETED)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set_result, None)
+        self._thread.join()
+        self._runner.close()
+
+
+def _run_until(future: asyncio.Future[Any]) -> None:
+    """A task's `sys.exit` ends that task alone, as any other exception would."""
+    loop = future.get_loop()
+    future.add_done_callback(lambda _: loop.stop())
+    while not future.done():
+        with contextlib.suppress(SystemExit):
+            loop.run_forever()
