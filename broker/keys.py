@@ -92,6 +92,8 @@ class RegistryKeys:
         self.unregistered = f"{{{namespace}}}:unregistered"
         #: A stream of one entry, which each change replaces. Roles block on it.
         self.changes = f"{{{namespace}}}:changes"
+        #: A hash of the instances that a call to another model holds up; see fleet/waits.py.
+        self.waits = f"{{{namespace}}}:waits"
 
 
 def job_key(request_id: str) -> str:

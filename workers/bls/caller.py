@@ -1,6 +1,7 @@
 """What a model can reach outside itself: other models, and metrics."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +23,8 @@ class ModelCall:
     fields: dict[str, Any]
     #: The requests that the call may be for. It is wanted for as long as any of them is.
     tasks: tuple[Task, ...]
+    #: Whether the model is waiting in a way that keeps its instance from starting other work.
+    blocks: Callable[[], bool] = lambda: False
 
     @property
     def version(self) -> int | None:

@@ -4,9 +4,8 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...broker.connection.client import RedisClient, RedisError
 from ...broker.fleet.membership import Fleet, read_fleet
@@ -22,14 +21,21 @@ from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavaila
 from ...core.messages import Result
 from ...core.window import DEFAULT_WINDOW
 from .caller import ModelCall, ModelCaller, Replies, needs_stream
+from .open_calls import OpenCall, OpenCalls, abandonment
 
 _VIEW_MAX_AGE_S = 2.0
-#: How often a call looks whether its callers still want it.
-_WATCH_S = 0.02
 #: Models that call each other while they warm up must not wait for each other for good.
 _WARM_UP_TIMEOUT_S = 60.0
 #: A call that gave up on Redis would fail its caller's request for good, so it waits long.
 _OUTAGE_S = 300.0
+
+
+class _CallClient(NamedTuple):
+    """What an instance sets up at its model's first call."""
+
+    client: AsyncClient
+    loop: LoopThread
+    calls: OpenCalls
 
 
 class RedisModelCaller(ModelCaller):
@@ -41,7 +47,7 @@ class RedisModelCaller(ModelCaller):
     def __init__(self, broker: RedisClient, instance: str, model: str) -> None:
         self._broker, self._instance, self._model = broker, instance, model
         self._lock = threading.Lock()
-        self._client: tuple[AsyncClient, LoopThread] | None = None
+        self._connected: _CallClient | None = None
         self._metrics: tuple[Meter, Reporter] | None = None
         self._catalog = Catalog(broker)
         self._view, self._view_s = FleetView({}, Fleet()), -math.inf
@@ -59,45 +65,40 @@ class RedisModelCaller(ModelCaller):
         return self._metrics[0]
 
     def infer(self, call: ModelCall) -> Future[Result]:
-        channel, fields, loop = self._prepare(call, streams=False)
+        opened, channel, fields, connected = self._prepare(call, streams=False)
 
         async def infer() -> Result:
             request = asyncio.ensure_future(channel.infer(call.inputs, fields))
-            watch = _Watch(call, request.cancel)
+            connected.calls.watch(opened, request.done, request.cancel)
             try:
-                await asyncio.wait([request])
-            finally:
-                watch.stop()
-                request.cancel()
-            if request.cancelled():
-                raise _abandonment(call)
-            return request.result()._result
+                return (await request)._result
+            except asyncio.CancelledError as cancelled:
+                raise opened.error or cancelled from None
 
-        return loop.start(infer())
+        return connected.loop.start(infer())
 
     def stream(self, call: ModelCall) -> Replies:
-        channel, fields, loop = self._prepare(call, streams=True)
-        return _StreamReplies(call, AsyncStream(channel, call.inputs, fields), loop)
+        opened, channel, fields, connected = self._prepare(call, streams=True)
+        return _StreamReplies(opened, AsyncStream(channel, call.inputs, fields), connected)
 
     def is_ready(self, model: str, version: int | None) -> bool:
         return self._read_view().can_be_called(model, version)
 
     def close(self) -> None:
-        if self._client is not None:
-            client, loop = self._client
-            loop.close(client.close)
+        if (connected := self._connected) is not None:
+            connected.calls.close()
+            connected.loop.close(connected.client.close)
         if self._metrics is not None:
             self._metrics[1].close()
 
     def _prepare(
         self, call: ModelCall, *, streams: bool
-    ) -> tuple[Channel, dict[str, Any], LoopThread]:
+    ) -> tuple[OpenCall, Channel, dict[str, Any], _CallClient]:
         ancestors = (name for task in call.tasks for name in task.request.callers)
         callers = tuple(dict.fromkeys([*ancestors, self._instance]))
-        view = self._view
-        is_current = self._broker.now() - self._view_s < _VIEW_MAX_AGE_S and not self.loading
+        view = self._recent_view()
         knows_all = call.model in view.registered and view.fleet.instances().issuperset(callers)
-        if not (is_current and knows_all):
+        if self.loading or not knows_all:
             view = self._read_view()
         # A refusal is made only from the newest view.
         if self._refusal(view, call, callers, streams) and (
@@ -106,11 +107,16 @@ class RedisModelCaller(ModelCaller):
             self.called_too_early |= self.loading and isinstance(refusal, Unavailable)
             raise refusal
         with self._lock:
-            if self._client is None:
-                self._client = _patient_client(self._broker), LoopThread()
-            client, loop = self._client
-            channel = job_board(client, call.model).channel
-        return channel, call.fields | {"callers": callers, "timeout": self._timeout_s(call)}, loop
+            connected = self._connected = self._connected or self._connect()
+            channel = job_board(connected.client, call.model).channel
+        fields = call.fields | {"callers": callers, "timeout": self._timeout_s(call)}
+        return OpenCall(call, callers, self._broker.now()), channel, fields, connected
+
+    def _connect(self) -> _CallClient:
+        client = AsyncClient(self._broker.address.url)
+        expect_outages(client, _OUTAGE_S)
+        calls = OpenCalls(self._broker, self._instance, self._recent_view)
+        return _CallClient(client, LoopThread(), calls)
 
     def _refusal(
         self, view: FleetView, call: ModelCall, callers: tuple[str, ...], streams: bool
@@ -135,9 +141,13 @@ class RedisModelCaller(ModelCaller):
         deadline_s = max((task.deadline_s or math.inf for task in call.tasks), default=math.inf)
         if (timeout_s := deadline_s - self._broker.now()) <= 0:
             raise DeadlineExceeded(f"model {call.model!r}: its caller's deadline has passed")
-        if _is_abandoned(call):
-            raise _abandonment(call)
+        if error := abandonment(call):
+            raise error
         return timeout_s if timeout_s < math.inf else None
+
+    def _recent_view(self) -> FleetView:
+        is_recent = self._broker.now() - self._view_s < _VIEW_MAX_AGE_S
+        return self._view if is_recent else self._read_view()
 
     def _read_view(self) -> FleetView:
         def read() -> FleetView:
@@ -153,58 +163,25 @@ class RedisModelCaller(ModelCaller):
         return view
 
 
-def _patient_client(broker: RedisClient) -> AsyncClient:
-    client = AsyncClient(broker.address.url)
-    expect_outages(client, _OUTAGE_S)
-    return client
-
-
 class _StreamReplies:
     """A decoupled call's stream, which lives on the client's loop, read from another thread."""
 
-    def __init__(self, call: ModelCall, stream: AsyncStream, loop: LoopThread) -> None:
-        self._stream, self._loop = stream, loop
-        self._opened = loop.start(self._open(call))
+    def __init__(self, call: OpenCall, stream: AsyncStream, connected: _CallClient) -> None:
+        self._call, self._stream, self._loop = call, stream, connected.loop
+        self._opened = connected.loop.start(self._open(connected.calls))
 
     def take(self) -> list[Result]:
         self._opened.result()
-        responses = self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+        try:
+            responses = self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+        except Cancelled as cancelled:
+            raise self._call.error or cancelled from None
         return [response._result for response in responses] or [Result({})]
 
     def cancel(self) -> None:
         # The call is cancelled only once it is sent, or there would be nothing to withdraw.
         self._opened.add_done_callback(lambda _: self._loop.soon(self._stream._cancel))
 
-    async def _open(self, call: ModelCall) -> None:
+    async def _open(self, calls: OpenCalls) -> None:
         stream = await self._stream.__aenter__()
-        _Watch(call, stream._cancel, until=stream._buffer.done)
-
-
-class _Watch:
-    """Calls `cancel` once nobody wants the call any more. Runs on the client's loop."""
-
-    def __init__(
-        self,
-        call: ModelCall,
-        cancel: Callable[[], object],
-        until: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._call, self._cancel, self._until = call, cancel, until
-        self._timer = asyncio.get_running_loop().call_later(_WATCH_S, self._look)
-
-    def stop(self) -> None:
-        self._timer.cancel()
-
-    def _look(self) -> None:
-        if _is_abandoned(self._call):
-            self._cancel()
-        elif not self._until():
-            self._timer = asyncio.get_running_loop().call_later(_WATCH_S, self._look)
-
-
-def _is_abandoned(call: ModelCall) -> bool:
-    return bool(call.tasks) and all(task.cancelled for task in call.tasks)
-
-
-def _abandonment(call: ModelCall) -> Cancelled:
-    return Cancelled(f"model {call.model!r}: its caller's request was cancelled")
+        calls.watch(self._call, stream._buffer.done, stream._cancel)

@@ -8,10 +8,10 @@ from ...core.errors import BatchlineError
 from ...core.messages import failure
 from ..backends.base import EXITS, Backend
 from .executor import explain
-from .streams import OpenStreams, ResponseStream
+from .streams import MAX_RUNNABLE, OpenStreams, ResponseStream
 
-#: How many streams may take turns, and how many may be open, counting those that wait for readers.
-_MAX_RUNNABLE, _MAX_OPEN = 32, 1024
+#: How many streams may be open, counting those that wait for their readers.
+_MAX_OPEN = 1024
 
 
 class ModelThread:
@@ -31,9 +31,7 @@ class ModelThread:
         streams = self._streams.open.values()
         if self._batch is not None or len(streams) >= _MAX_OPEN:
             return False
-        return (
-            len(streams) < _MAX_RUNNABLE or sum(s.window.is_open for s in streams) < _MAX_RUNNABLE
-        )
+        return len(streams) < MAX_RUNNABLE or sum(s.window.is_open for s in streams) < MAX_RUNNABLE
 
     def start(self, batch: list[ResponseStream]) -> None:
         with self._streams.changed:

@@ -14,6 +14,8 @@ from ...core.window import DEFAULT_WINDOW, Window
 from ..scheduling.task import Task
 from .watchdog import NO_WATCHDOG, Watchdog
 
+#: How many streams an instance works on at once, apart from those that wait for their readers.
+MAX_RUNNABLE = 32
 _MAX_SPOOL_BYTES = 4 * 2**30
 
 

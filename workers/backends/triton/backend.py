@@ -124,7 +124,11 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         requests = self._with_senders(streams)
         with self._runtime.serving(streams):
-            returned = self._model.execute(requests.copy())
+            self._runtime.batch = [stream.task for stream in streams]
+            try:
+                returned = self._model.execute(requests.copy())
+            finally:
+                self._runtime.batch = ()
             if inspect.iscoroutine(returned):
                 self._background = self._background or BackgroundLoop()
                 self._background.start(self._await(returned, requests, streams))

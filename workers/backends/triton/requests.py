@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -161,7 +162,10 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """A call that fails gives a response with an error, and does not raise."""
-        return self._stream() if decoupled else _response(self._infer())
+        if decoupled:
+            return self._stream()
+        with self._runtime.waiting():
+            return _response(self._infer())
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         """Starts the call at once. Cancelling the future cancels the call.
@@ -195,9 +199,9 @@ class InferenceRequest:
 
     def _stream(self) -> ResponseIterator:
         try:
-            return ResponseIterator(self._runtime.caller.stream(self._call()))
+            return ResponseIterator(self._runtime.caller.stream(self._call()), self._runtime)
         except BatchlineError as error:
-            return ResponseIterator(error)
+            return ResponseIterator(error, self._runtime)
 
     def _call(self) -> ModelCall:
         if self._model is None:
@@ -214,7 +218,8 @@ class InferenceRequest:
         owner = self._task or (tasks[0] if len(tasks) == 1 else None)
         if owner and owner.span:
             fields["traceparent"] = str(owner.span)
-        return ModelCall(self._model, inputs, fields, tasks)
+        blocks = functools.partial(self._runtime.blocks, self._runtime.batch)
+        return ModelCall(self._model, inputs, fields, tasks, blocks)
 
 
 _FIELDS = (

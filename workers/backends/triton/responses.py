@@ -14,6 +14,7 @@ from ....core.names import brief
 from ....core.tensor import to_array
 from ...bls.caller import Replies
 from .errors import TritonError, TritonModelException, to_triton
+from .runtime import Runtime
 from .tensors import TritonTensor
 from .text import as_text
 
@@ -58,7 +59,8 @@ class InferenceResponse:
 class ResponseIterator:
     """The responses to a decoupled call. The last is an error, or has the final flag."""
 
-    def __init__(self, replies: Replies | BatchlineError) -> None:
+    def __init__(self, replies: Replies | BatchlineError, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._results: deque[Result] = deque()
         self._replies: Replies | None = None
         # Not the loop's own pool, whose few threads would limit how many calls can wait at once.
@@ -101,7 +103,8 @@ class ResponseIterator:
     def _fetch(self) -> None:
         if not self._results and self._replies is not None:
             try:
-                self._results += self._replies.take()
+                with self._runtime.waiting():
+                    self._results += self._replies.take()
             except BatchlineError as error:
                 self._results.append(failure(error))
             if self._results[-1].final:

@@ -1,5 +1,6 @@
 """What one model's `triton_python_backend_utils` knows of the model and its work."""
 
+import asyncio
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,8 +25,10 @@ class Runtime:
         self.to_array: Callable[[Tensor], Array] = to_array
         #: Told of every call to another model. None until `initialize` has returned.
         self.on_call: Callable[[], None] | None = None
-        #: The batch that a model which is not decoupled is running.
+        #: The batch that keeps the instance from starting another, if there is one.
         self.batch: Sequence[Task] = ()
+        #: The event loops that are blocked in a wait for a call.
+        self._blocked_loops: set[asyncio.AbstractEventLoop | None] = set()
         #: A decoupled model's streams: those of this thread or coroutine, and all of them.
         self._own: ContextVar[Sequence[ResponseStream]] = ContextVar("streams", default=())
         self._streams: weakref.WeakValueDictionary[int, ResponseStream] = (
@@ -47,6 +50,19 @@ class Runtime:
             yield
         finally:
             self._own.reset(token)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Goes around each wait for a call that blocks its thread."""
+        self._blocked_loops.add(loop := asyncio._get_running_loop())
+        try:
+            yield
+        finally:
+            self._blocked_loops.discard(loop)
+
+    def blocks(self, batch: Sequence[Task]) -> bool:
+        """Whether a call that was made during this batch is holding up the instance."""
+        return (bool(batch) and batch is self.batch) or any(self._blocked_loops.copy())
 
     def begin_call(self, traced: Task | None) -> tuple[Task, ...]:
         """The requests that a call made here and now may be for."""

@@ -1,0 +1,53 @@
+"""Which instances are held up by a call to another model, and who has such a call."""
+
+import msgspec
+
+from ..connection.client import RedisClient, as_dict
+from ..keys import GROUP, entry_time_s
+
+#: An instance renews its record several times a second, so an older one is a dead instance's.
+_LIFE_S = 5
+
+
+class CallWait(msgspec.Struct, frozen=True):
+    """An instance can start no other work until its oldest open call is answered."""
+
+    #: When the call was made, and when it was last seen to be open, on Redis's clock.
+    since_s: float
+    seen_s: float
+    #: Sets of instances. The call cannot be answered while all of any one set are held up.
+    blockers: list[frozenset[str]]
+
+
+def exchange_waits(broker: RedisClient, instance: str, wait: CallWait) -> dict[str, CallWait]:
+    """Publish one instance's wait, and return those of all instances."""
+    key = broker.registry_keys.waits
+    broker.call("HSET", key, instance, msgspec.json.encode(wait))
+    broker.call("EXPIRE", key, _LIFE_S)
+    records = as_dict(broker.call("HGETALL", key)).items()
+    waits = {name.decode(): msgspec.json.decode(text, type=CallWait) for name, text in records}
+    for name in [name for name, other in waits.items() if other.seen_s < wait.seen_s - _LIFE_S]:
+        end_wait(broker, name)
+        del waits[name]
+    return waits
+
+
+def end_wait(broker: RedisClient, instance: str) -> None:
+    broker.call("HDEL", broker.registry_keys.waits, instance)
+
+
+def call_holders(broker: RedisClient, model: str, before_s: float) -> set[str]:
+    """The instances that have read the calls made to a model before this time, and have not
+    answered them. Empty if one of those calls may be unread, and so open to any instance.
+    """
+    queue = broker.model_keys(model).retry
+    if not (length := broker.call("XLEN", queue)):
+        return set()
+    for group in map(as_dict, broker.call("XINFO", "GROUPS", queue)):
+        all_read = group[b"pending"] >= length
+        if group[b"name"] == GROUP.encode() and (
+            all_read or entry_time_s(group[b"last-delivered-id"]) > before_s
+        ):
+            pending = broker.call("XPENDING", queue, GROUP, "-", round(before_s * 1000), length)
+            return {consumer.decode() for _, consumer, *_ in pending}
+    return set()

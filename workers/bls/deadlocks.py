@@ -1,0 +1,47 @@
+"""Decides whether instances that wait for each other's calls are deadlocked, and who gives way."""
+
+from collections.abc import Collection, Mapping
+
+from ...broker.fleet.view import FleetView
+from ...broker.fleet.waits import CallWait
+from .caller import ModelCall
+
+# Redis does not show where an ensemble's step or a sequence's request is. After the first of these
+# times it is taken to be stuck if all of its model's instances are, and after the second if any is.
+_STUCK_BEHIND_ALL_S, _STUCK_BEHIND_ANY_S = 5.0, 30.0
+
+
+def blockers(
+    view: FleetView, call: ModelCall, callers: Collection[str], holders: set[str], age_s: float
+) -> list[frozenset[str]]:
+    """What `CallWait.blockers` says. `holders` are the instances that may have read the call."""
+    found: set[frozenset[str]] = set()
+    for config, instances in view.needed_instances(call.model, call.version, call.outputs):
+        is_step = config.name != call.model
+        if not (is_step or config.stateful or call.version not in (None, config.versions[-1])):
+            return [frozenset(holders or instances)]
+        if is_step and not config.stateful:  # A coordinator sends no step to the call's callers.
+            instances = instances.difference(callers)
+        if age_s >= _STUCK_BEHIND_ANY_S:
+            found |= {frozenset([name]) for name in instances}
+        elif age_s >= _STUCK_BEHIND_ALL_S and instances:
+            found.add(frozenset(instances))
+    return list(found)
+
+
+def deadlock_to_break(instance: str, waits: Mapping[str, CallWait]) -> dict[str, CallWait]:
+    """The waits of a deadlock in which this instance's call is the newest, or else none.
+
+    Every instance works this out for itself, and only the newest call of a cycle gives way.
+    """
+    stuck = set(waits)
+    while free := {name for name in stuck if not any(b <= stuck for b in waits[name].blockers)}:
+        stuck -= free
+    awaited: set[str] = set()
+    reached = {instance} & stuck
+    while reached:
+        sets = [b for name in reached for b in waits[name].blockers if b <= stuck]
+        reached = set().union(*sets) - awaited
+        awaited |= reached
+    newest = max(awaited, key=lambda name: (waits[name].since_s, name), default=None)
+    return {name: waits[name] for name in awaited} if newest == instance else {}
