@@ -1,8 +1,10 @@
 """Runs an ONNX model with ONNX Runtime."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from ...core.config import Document, TensorSpec
@@ -43,19 +45,19 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
             self._run = self._session.run
         else:
             self._open_on_gpu(options)
-        specs, required = self.config.model_inputs, self._session.get_inputs()
+        specs, nodes = self.config.model_inputs, self._session.get_inputs()
         made = {
             name for item in self.config.document["batch_input"] for name in item["target_name"]
         }
         flat = {
             name for item in self.config.document["batch_output"] for name in item["target_name"]
         }
-        for node in required:
-            if node.name not in specs and node.name not in made:
+        for node in nodes:
+            if not (node.name in specs or node.name in made or _is_optional(node)):
                 raise ConfigError(f"{path.name} needs input {node.name!r}, which is not configured")
-        optional = self._session.get_overridable_initializers()
-        _check_against_graph("input", specs, required + optional)
-        for node in required:
+        initializers = self._session.get_overridable_initializers()
+        _check_against_graph("input", specs, nodes + initializers)
+        for node in nodes:
             fixed_rows = node.shape[0] if node.shape and isinstance(node.shape[0], int) else None
             batched = node.name in specs and specs[node.name].batched
             if batched and fixed_rows and not fixed_rows == self.config.max_batch_size == 1:
@@ -65,12 +67,23 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
                 )
         outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
         _check_against_graph("output", outputs, self._session.get_outputs())
+        #: The graph's scalar inputs that are configured as Triton spells a scalar, with dims of 1.
+        self._scalars = {
+            node.name
+            for node in nodes + initializers
+            if not node.shape and node.name in specs and set(specs[node.name].model_dims) == {1}
+        }
+        if self._scalars:
+            self._scalars -= _unranked(_graph_file(spec))
 
     def gather(self, tasks: list[Task]) -> _Batch:
         arrays = self.join_inputs(tasks, self._inputs_device)
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
+        for name in self._scalars:
+            if name in arrays and arrays[name].size == 1:
+                arrays[name] = arrays[name].reshape(())
         wanted = {name for task in tasks for name in task.outputs}
         return arrays, [name for name in self.config.model_outputs if name in wanted]
 
@@ -80,9 +93,10 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
         for name, array in outputs.items():
-            spec = self.config.model_outputs[name]
-            if not array.ndim and set(spec.full_model_dims) == {1}:  # How Triton spells a scalar.
-                outputs[name] = array.reshape(spec.full_model_dims)
+            if not array.ndim:  # Triton spells a scalar with dims of 1.
+                dims = self.config.model_outputs[name].full_model_dims
+                if fits(dims, ones := (1,) * len(dims)):
+                    outputs[name] = array.reshape(ones)
         return [Result(part) for part in self.split_outputs(outputs, tasks)]
 
     def _open_on_gpu(self, options: Any) -> None:
@@ -112,11 +126,23 @@ def completed_from_graph(spec: InstanceSpec) -> Document:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = _open(spec, options, providers=["CPUExecutionProvider"])
     inputs = {node.name: _describe("input", node) for node in session.get_inputs()}
+    bare = {tensor["name"] for tensor in spec.config.document["input"] if not tensor["dims"]}
+    for node in session.get_overridable_initializers():
+        if node.name in bare:
+            inputs[node.name] = _describe("input", node)._replace(optional=True)
     outputs = {
         node.name: _describe("output", node)
         for node in session.get_outputs()
         if node.name in spec.config.model_outputs or not spec.config.outputs
     }
+    configured = {n for n, t in (spec.config.inputs | spec.config.outputs).items() if t.dims}
+    doubtful = {
+        name for name, tensor in (inputs | outputs).items() if not tensor.shape
+    } - configured
+    if doubtful and doubtful & _unranked(_graph_file(spec)):
+        for name in doubtful & _unranked_after_inference(spec, options):
+            tensors = inputs if name in inputs else outputs
+            tensors[name] = tensors[name]._replace(shape=None)
     return completed(spec.config, inputs, outputs)
 
 
@@ -127,24 +153,53 @@ def _import_runtime() -> Any:
     return onnxruntime
 
 
+def _graph_file(spec: InstanceSpec) -> Path:
+    return spec.model_file / "model.onnx" if spec.model_file.is_dir() else spec.model_file
+
+
+def _unranked(path: Path) -> set[str]:
+    from .onnx_ranks import unranked_tensors  # Few instances need protobuf.
+
+    return unranked_tensors(path)
+
+
+def _unranked_after_inference(spec: InstanceSpec, options: Any) -> set[str]:
+    """ONNX Runtime may infer that an output is a scalar. Only a graph that it saves shows that,
+    and only one whose weights it saves apart.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/model.onnx"
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
+        )
+        _open(spec, options, providers=["CPUExecutionProvider"])
+        return _unranked(Path(options.optimized_model_filepath))
+
+
 def _open(spec: InstanceSpec, options: Any, **settings: Any) -> Any:
-    path = spec.model_file / "model.onnx" if spec.model_file.is_dir() else spec.model_file
-    onnxruntime = _import_runtime()
+    onnxruntime, path = _import_runtime(), _graph_file(spec)
     try:
         return onnxruntime.InferenceSession(str(path), options, **settings)
     except Exception as error:  # ONNX Runtime's errors share no other base.
         raise ConfigError(f"ONNX Runtime cannot load {path}: {error}") from None
 
 
+def _is_optional(node: Any) -> bool:
+    return bool(node.type.startswith("optional("))
+
+
 def _describe(kind: str, node: Any) -> GraphTensor:
-    element = node.type.removeprefix("tensor(").removesuffix(")")
+    optional = kind == "input" and _is_optional(node)
+    tensor_type = node.type.removeprefix("optional(")[:-1] if optional else node.type
+    element = tensor_type.removeprefix("tensor(").removesuffix(")")
     if element == "bfloat16":
         raise ConfigError(f"{kind} {node.name!r} is BF16, which the ONNX backend does not support")
     if (datatype := _DATATYPES.get(element, element.upper())) not in ITEM_SIZES:
         raise ConfigError(
             f"{kind} {node.name!r} is {node.type} in the ONNX graph, which no datatype can carry"
         )
-    return GraphTensor(datatype, tuple(s if isinstance(s, int) else ANY for s in node.shape))
+    shape = tuple(size if isinstance(size, int) else ANY for size in node.shape)
+    return GraphTensor(datatype, shape, optional)
 
 
 def _check_against_graph(kind: str, specs: dict[str, TensorSpec], nodes: list[Any]) -> None:
@@ -152,7 +207,7 @@ def _check_against_graph(kind: str, specs: dict[str, TensorSpec], nodes: list[An
     for name, spec in specs.items():
         if (node := by_name.get(name)) is None:
             raise ConfigError(f"the ONNX graph has no {kind} {name!r}; {suggest(name, by_name)}")
-        datatype, dims = _describe(kind, node)
+        datatype, dims, _ = _describe(kind, node)
         if datatype != spec.datatype:
             raise ConfigError(
                 f"{kind} {name!r} is {datatype} in the ONNX graph but configured as {spec.datatype}"

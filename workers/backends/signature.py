@@ -14,8 +14,9 @@ DEFAULT_MAX_BATCH_SIZE = 4
 
 class GraphTensor(NamedTuple):
     datatype: str
-    #: With the batch dimension, if the tensor has one.
-    shape: Shape
+    #: With the batch dimension, if the tensor has one. None if even its rank is unknown.
+    shape: Shape | None
+    optional: bool = False
 
 
 def completed(
@@ -47,7 +48,7 @@ def _can_batch(document: Document, graph: Mapping[str, Mapping[str, GraphTensor]
             t["name"]: len(t.get("reshape", {}).get("shape", t["dims"])) for t in document[kind]
         }
         for name, tensor in tensors.items():
-            if tensor.shape[:1] != (ANY,) or ranks.get(name) == len(tensor.shape):
+            if not tensor.shape or tensor.shape[0] != ANY or ranks.get(name) == len(tensor.shape):
                 return False
     return True
 
@@ -57,6 +58,12 @@ def _fill(kind: str, declared: Document, tensor: GraphTensor, *, batched: bool) 
         declared["data_type"] = f"TYPE_{'STRING' if tensor.datatype == BYTES else tensor.datatype}"
     if declared.get("dims"):
         return
+    if tensor.shape is None:
+        raise ConfigError(
+            f"{kind} {declared['name']!r} has no shape in the graph; configure its dims"
+        )
+    if tensor.optional:
+        declared["optional"] = True
     if batched and tensor.shape[:1] != (ANY,):
         raise ConfigError(
             f"{kind} {declared['name']!r} has shape {list(tensor.shape)} in the graph, so the "
