@@ -1,0 +1,97 @@
+"""`batchline.testing` on an ensemble."""
+
+import pytest
+
+import batchline
+from batchline import testing
+from support import eventually, says
+from support.counting import COUNT
+from support.models import ensemble, model, native, step, tensor, write_repository
+from support.probe import INFO, RAISE, ROWS, VERSION, info, probe
+
+DECOUPLED = {"model_transaction_policy": {"decoupled": True}}
+RUNNING_SUM = native("""
+    state = requests[0].state
+    state["sum"] = state.get("sum", 0) + inputs["X"]
+    return {"Y": state["sum"]}
+""")
+PROBED = {"Y": "Y", "INFO": "INFO"}
+MODELS = {
+    "double": model(),
+    "probe": probe((1, 2), dynamic_batching={}, version_policy={"all": {}}),
+    "count": (model(**DECOUPLED), COUNT),
+    "sum": (model(max_batch_size=1, sequence_batching={}), RUNNING_SUM),
+    "chain": ensemble(step("double", "X", "T"), step("probe", "T", PROBED), outputs=["Y", INFO]),
+    "pinned": ensemble(step("probe", "X", PROBED, model_version=1), outputs=["Y", INFO]),
+    "nested": ensemble(step("chain", "X", "T"), step("double", "T", "Y")),
+    "streams": ensemble(step("count", "X", "T"), step("double", "T", "Y")),
+    "stateful": ensemble(step("double", "X", "T"), step("sum", "T", "Y"), max_batch_size=1),
+    "gated": ensemble(
+        step("double", "X", "Y"),
+        inputs=["X", tensor("GO", [1], "BOOL")],
+        batchline={"when": {"double": "GO"}},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_repository(tmp_path_factory.mktemp("models"), MODELS)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("chain", 12), ("nested", 24), ("pinned", 6)])
+def test_steps_are_loaded_from_the_folders_beside_it(root, name, expected):
+    with testing.load(root / name) as loaded:
+        assert loaded.infer({"X": [[3]]})["Y"].tolist() == [[expected]]
+    with pytest.raises(batchline.Unavailable, match="unloaded"):
+        loaded.infer({"X": [[3]]})
+
+
+@pytest.mark.parametrize(("name", "version"), [("chain", 2), ("pinned", 1)])
+def test_a_step_runs_on_the_version_that_it_names(root, name, version):
+    with testing.load(root / name) as loaded:
+        assert info(loaded.infer({"X": [[1]]}), VERSION) == version
+
+
+def test_requests_share_the_steps_batches_and_a_bad_one_fails_alone(root):
+    with testing.load(root / "chain") as chain:
+        assert [info(r, ROWS) for r in chain.infer_batch([{"X": [[1]]}] * 3)] == [3, 3, 3]
+    with testing.load(root / "pinned") as pinned:
+        good, bad = pinned.infer_batch([{"X": [[1]]}, {"X": [[RAISE]]}])
+    assert good["Y"].tolist() == [[2]]
+    says(bad, "'pinned'", "step 1", "the probe blew up")
+
+
+def test_a_function_or_a_loaded_model_stands_in_for_a_step(root):
+    def refuse(inputs):
+        raise batchline.InvalidRequest("not today")
+
+    with testing.load(root / "chain", models={"double": lambda inputs: {"Y": [[7]]}}) as chain:
+        assert chain.infer({"X": [[1]]})["Y"].tolist() == [[14]]
+    with testing.load(root / "chain", models={"double": refuse}) as chain:
+        says(chain.infer_batch([{"X": [[1]]}])[0], "step 1", "not today")
+    with testing.load(root / "probe", version=1) as older:
+        with testing.load(root / "chain", models={"probe": older}) as chain:
+            assert info(chain.infer({"X": [[1]]}), VERSION) == 1
+        assert older.infer({"X": [[1]]})["Y"].tolist() == [[2]]
+
+
+def test_a_stream_passes_through_in_order_and_leaving_it_cancels_its_step(root, tmp_path):
+    with testing.load(root / "streams") as streams:
+        assert [r["Y"].item() for r in streams.stream({"X": [[600]]})] == list(range(0, 1200, 2))
+        ended = tmp_path / "ended"
+        with streams.stream({"X": [[10**9]]}, parameters={"mark": str(ended)}) as responses:
+            assert next(responses)["Y"].item() == 0
+        eventually(ended.exists, "the generator to be closed")
+
+
+def test_a_stateful_step_keeps_its_sequence(root):
+    with testing.load(root / "stateful") as stateful:
+        stateful.infer({"X": [[1]]}, sequence_id=5, sequence_start=True)
+        assert stateful.infer({"X": [[2]]}, sequence_id=5, sequence_end=True)["Y"].item() == 6
+
+
+def test_a_when_skips_its_step(root):
+    with testing.load(root / "gated") as gated:
+        ran, skipped = gated.infer_batch([{"X": [[1]], "GO": [[go]]} for go in (True, False)])
+    assert (list(ran), list(skipped)) == (["Y"], [])

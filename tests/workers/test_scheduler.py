@@ -1,0 +1,156 @@
+"""An instance's decisions, with no Redis, no model and a clock that the test moves."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchline import Cancelled, DeadlineExceeded, InvalidRequest
+from batchline.broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue
+from batchline.core.messages import Result, failure
+from batchline.core.tensor import to_array
+from batchline.transport.steps import LinkSession
+from batchline.workers.scheduling.batcher import RunBatch, WakeAt
+from batchline.workers.scheduling.scheduler import InstanceActions, InstanceScheduler, Move
+from support.models import config_of, request_of
+
+SHARED, STARTS, OWN = (
+    RankedQueue("", kind=kind) for kind in (QueueKind.SHARED, QueueKind.STARTS, QueueKind.OWN)
+)
+DELAYED = config_of(dynamic_batching={"max_queue_delay_microseconds": 1_000_000})
+SPLITTING = config_of(
+    max_batch_size=4, dynamic_batching={}, batchline={"split_large_requests": True}
+)
+
+
+class Driver:
+    def __init__(self, config):
+        self.cancelled = set()
+        self.scheduler = InstanceScheduler(config, 1, {}, self.cancelled, lambda task: None)
+
+    def deliver(self, key, rows=((1,),), now_s=0.0, **fields):
+        request = request_of({"X": rows}, key=key, **fields)
+        delivery = QueueDelivery(request, "queue", b"", 0, False, now_s, key)
+        if request.sequence_id:
+            delivery.sequence = str(request.sequence_id)
+            delivery.sequence_is_ours = not request.sequence_start
+        self.scheduler.enqueue(self.scheduler.accept_deliveries([delivery], now_s))
+        return delivery
+
+    def echo(self, now_s):
+        """Run the batch that is due on a model that returns its input."""
+        if isinstance(due := self.scheduler.schedule(now_s), RunBatch):
+            self.scheduler.finish(
+                due.items, [Result({"Y": t.inputs["X"]}) for t in due.items], now_s
+            )
+        return due
+
+    def actions(self):
+        return self.scheduler.take_actions() or InstanceActions()
+
+    def errors(self):
+        outcomes = self.actions().outcomes
+        return {origin.token: result.error and type(result.error) for origin, result, _ in outcomes}
+
+
+def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
+    driver = Driver(DELAYED)
+    driver.deliver("good")
+    driver.deliver("bad", [[1]] * 9)
+    assert driver.errors() == {"bad": InvalidRequest}
+    assert driver.echo(0.5) == WakeAt(1.0)
+    driver.echo(1.0)
+    assert driver.errors() == {"good": None}
+    assert not driver.scheduler.has_work
+
+
+def test_what_is_late_or_cancelled_leaves_before_it_runs():
+    driver = Driver(DELAYED)
+    for key, timeout in (("late", 0.2), ("patient", 9), ("unwanted", None)):
+        driver.deliver(key, timeout=timeout)
+    assert driver.scheduler.wake_s(0.0) < 0.2
+    driver.cancelled.add("unwanted")
+    driver.scheduler.sweep(0.2)
+    assert driver.errors() == {"late": DeadlineExceeded, "unwanted": Cancelled}
+    assert [task.request.key for task in driver.echo(1.0).items] == ["patient"]
+    assert driver.scheduler.wake_s(1.0) == math.inf
+
+
+def test_the_steps_of_a_link_that_has_ended_are_dropped():
+    driver, link = Driver(DELAYED), LinkSession("coordinator")
+    step = (7, 0, 0.0, None, None, None, request_of({"X": [[1]]}))
+    driver.scheduler.enqueue(driver.scheduler.accept_steps(link, [step], 0.0))
+    link.over = True
+    driver.scheduler.sweep(0.0)
+    [(origin, result, _)] = driver.actions().outcomes
+    assert (origin.step_id, type(result.error), driver.echo(9.0)) == (7, Cancelled, None)
+
+
+def test_requests_that_belong_elsewhere_are_moved_and_not_answered():
+    policy = {"timeout_action": "DELAY", "default_timeout_microseconds": 1000}
+    driver = Driver(config_of(dynamic_batching={"default_queue_policy": policy}))
+    pinned, overdue = driver.deliver("pinned", version=2), driver.deliver("overdue")
+    driver.scheduler.sweep(1.0)
+    moves = [(pinned, Move.OTHER_VERSION), (overdue, Move.LATE)]
+    assert driver.actions() == InstanceActions([], moves)
+
+
+def test_a_sequence_keeps_its_slot_until_it_ends_even_in_a_drain():
+    driver = Driver(config_of(max_batch_size=1, sequence_batching={}))
+    scheduler = driver.scheduler
+    first = driver.deliver("first", sequence_id=1, sequence_start=True)
+    second = driver.deliver("second", sequence_id=2, sequence_start=True)
+    driver.echo(0.0)
+    assert driver.actions().moves == [(second, Move.NO_SLOT)]
+    assert (first.next_owner, scheduler.wanted(STARTS)) == (NextOwner.THIS_CONSUMER, 0)
+    scheduler.draining = True
+    assert (scheduler.wanted(SHARED), scheduler.wanted(OWN), scheduler.has_work) == (0, 2, True)
+    driver.deliver("last", sequence_id=1, sequence_end=True)
+    driver.echo(0.0)
+    assert (driver.errors(), scheduler.has_work) == ({"last": None}, False)
+
+
+def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
+    driver = Driver(config_of(max_batch_size=2, sequence_batching={}))
+    stopped = driver.deliver("stopped", sequence_id=1, sequence_start=True)
+    driver.deliver("kept", sequence_id=2, sequence_start=True)
+    batch = driver.scheduler.schedule(0.0).items
+    left = driver.scheduler.without(batch, {stopped: failure(Cancelled())}, 0.0)
+    assert [(task.filler, task.request.key) for task in left] == [(True, ""), (False, "kept")]
+    assert driver.errors() == {"stopped": Cancelled}
+
+
+@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.1, 1)])
+def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, credit):
+    driver = Driver(
+        config_of(max_batch_size=0, inputs=[{"name": "X", "data_type": "INT32", "dims": [1, 1]}])
+    )
+    assert driver.scheduler.credit_rows() == 1
+    for _ in range(20):
+        driver.deliver("k")
+        driver.scheduler.measure(driver.echo(0.0).items, duration_s, 0.0)
+    assert driver.scheduler.credit_rows() == credit
+    driver.scheduler.draining = True
+    assert driver.scheduler.credit_rows() == 0
+
+
+@given(st.lists(st.sampled_from(["run", "cancel"]) | st.integers(1, 11), max_size=40))
+def test_each_request_gets_its_own_rows_once_however_it_is_split_or_cancelled(events):
+    driver, sent, outcomes = Driver(SPLITTING), {}, []
+    for number, event in enumerate([*events, *["run"] * 120]):
+        if event == "run":
+            driver.echo(0.0)
+        elif event != "cancel":
+            sent[str(number)] = [[100 * number + row] for row in range(event)]
+            driver.deliver(str(number), sent[str(number)])
+        elif waiting := sent.keys() - {origin.token for origin, _, _ in outcomes}:
+            driver.cancelled.add(min(waiting))
+            driver.scheduler.sweep(0.0)
+        outcomes += driver.actions().outcomes
+    assert sorted(origin.token for origin, _, _ in outcomes) == sorted(sent)
+    for origin, result, _ in outcomes:
+        if origin.token in driver.cancelled:
+            assert isinstance(result.error, Cancelled)
+        else:
+            assert to_array(result.outputs["Y"]).tolist() == sent[origin.token]
