@@ -19,7 +19,6 @@ from .pools import REPLY_TIMEOUT_S, AsyncConnectionPool
 from .topology import Topology, is_outage
 
 _TIDYING_S = 2.0
-_OBJECTION_S = 0.5
 
 
 class AsyncRedisClient:
@@ -142,7 +141,7 @@ class AsyncRedisClient:
         node = await asyncio.to_thread(self._topology.locate, [(key,)])
         connection = await self._pool.connect(node)
         try:
-            return await connection.refuses(size, _OBJECTION_S)
+            return await connection.refuses(size)
         finally:
             self._pool.discard(connection)
 

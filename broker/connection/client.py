@@ -5,6 +5,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from operator import length_hint
 from typing import Any, TypeVar
 
 import redis
@@ -14,7 +15,7 @@ from ..keys import ModelKeys, RegistryKeys
 from ..lua import Argument, Command, Script
 from .address import Address, Node
 from .pools import ConnectionPool
-from .resp import Blocking
+from .resp import Blocking, may_be_oversized
 from .topology import Topology
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,10 @@ RedisError = redis.RedisError
 RETRY_PAUSE_S = 0.2
 
 _CLOCK_REFRESH_S = 60.0
+
+
+class Oversized(redis.RedisError):
+    """An argument is over the server's `proto-max-bulk-len`, so repeating it cannot help."""
 
 
 class RedisClient:
@@ -57,6 +62,7 @@ class RedisClient:
                 return self.call_at(node, command)
             except redis.RedisError as error:
                 if (pause_s := self._topology.detour(error, node, detours)) is None:
+                    self._raise_if_oversized(error, node, command)
                     raise
             detours += 1
             time.sleep(pause_s)
@@ -86,7 +92,7 @@ class RedisClient:
             try:
                 return action()
             except redis.RedisError as error:
-                if give_up():
+                if isinstance(error, Oversized) or give_up():
                     raise
                 if not complained:
                     log.warning("%s; waiting for it", describe_fault(self.address, error))
@@ -109,6 +115,11 @@ class RedisClient:
             # A reading is wrong by up to half of its round trip, so keep the quickest of a few.
             _, self._clock_offset_s = min(self._read_clock() for _ in range(5))
             self._clock_read_s = time.monotonic()
+
+    def _raise_if_oversized(self, error: redis.RedisError, node: Node, command: Command) -> None:
+        size = max(map(length_hint, command))
+        if may_be_oversized(error, size) and self._pool.make(lambda: node).refuses(size):
+            raise Oversized(f"{size} bytes, which is over Redis's proto-max-bulk-len") from None
 
     def _read_clock(self) -> tuple[float, float]:
         before = time.monotonic()

@@ -21,6 +21,8 @@ from ..lua import Command
 #: In a command with more arguments, looking for a large one would cost more than it could save.
 _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
+#: The least that Redis lets `proto-max-bulk-len` be, and how long it gets to object to a size.
+_LEAST_BULK_BYTES, _OBJECTION_S = 2**20, 0.5
 
 
 def pack(commands: Sequence[Command]) -> list[bytes]:
@@ -35,6 +37,12 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
             data = item if isinstance(item, bytes) else str(item).encode()
             parts += b"$%d\r\n" % len(data), data, b"\r\n"
     return parts
+
+
+def may_be_oversized(error: redis.RedisError, size: int) -> bool:
+    """Whether to ask `refuses`. Redis hangs up on such an argument, often before we read why."""
+    hung_up = isinstance(error, redis.ConnectionError) or "Protocol error" in str(error)
+    return hung_up and size > _LEAST_BULK_BYTES
 
 
 def _new_reader() -> Any:
@@ -63,14 +71,14 @@ class Exchanger(asyncio.Protocol):
         finally:
             timer.cancel()
 
-    async def refuses(self, size: int, patience_s: float) -> bool:
+    async def refuses(self, size: int) -> bool:
         """Whether the server objects to an argument of this size. The exchanger is spent after.
 
         Only the size is sent, so the objection is not lost in a reset, and no permission is needed.
         """
         self._transport.write(b"*1\r\n$%d\r\n" % size)
         try:
-            await self.exchange((), patience_s)
+            await self.exchange((), _OBJECTION_S)
         except (TimeoutError, redis.ResponseError) as error:
             return "invalid bulk length" in str(error)
         return False
@@ -139,6 +147,18 @@ class Blocking:
             raise self._broken(reply) if isinstance(reply, redis.ConnectionError) else reply
         finally:
             del reply  # Or a cycle would keep every caller's frame, and the tensors in them.
+
+    def refuses(self, size: int) -> bool:
+        """Whether the server objects to an argument of this size. Only the size is sent."""
+        try:
+            self._connected().sendall(b"*1\r\n$%d\r\n" % size)
+            if self.can_read(_OBJECTION_S):
+                self.read()
+        except (OSError, redis.RedisError) as error:
+            return "invalid bulk length" in str(error)
+        finally:
+            self.disconnect()
+        return False
 
     def can_read(self, timeout_s: float = 0.0) -> bool:
         """With no reply due, this means that the server has hung up."""

@@ -30,18 +30,27 @@ def calls(
     size = 0
     for delivery, result in replies:
         payload = wire.encode_response(delivery.request, result)
+        encoded = delivery, result, payload
         is_ordinary = result.final and len(payload) <= wire.MAX_MESSAGE_BYTES
         if not is_ordinary and (error := _too_large(config, delivery, result, len(payload))):
-            result = Result({}, error, index=result.index)
-            payload = wire.encode_response(delivery.request, result)
-            over.add(delivery)
-        call.append((delivery, result, payload))
-        size += len(payload)
+            encoded = as_failure(encoded, error, over)
+        call.append(encoded)
+        size += len(encoded[2])
         if len(call) == _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
             yield call
             call, size = [], 0
     if call:
         yield call
+
+
+def as_failure(encoded: Encoded, error: BatchlineError, over: set[QueueDelivery]) -> Encoded:
+    """The final response that takes the place of one that cannot be published."""
+    delivery, result, _ = encoded
+    over.add(delivery)
+    if result.final:
+        result.error = error
+    failed = Result({}, error, index=result.index)
+    return delivery, failed, wire.encode_response(delivery.request, failed)
 
 
 def arguments(

@@ -13,6 +13,7 @@ from .. import lua
 from ..connection.address import Durability
 from ..connection.async_client import AsyncRedisClient
 from ..connection.client import describe_fault
+from ..connection.resp import may_be_oversized
 from ..connection.topology import is_outage
 from ..fleet.registry import decode_record
 from ..keys import ModelKeys
@@ -23,8 +24,6 @@ from .routing import Admission, cancel_arguments
 
 #: The admit script's verdict on a request that is over the server's `proto-max-bulk-len`.
 OVERSIZED = -2
-#: The least that Redis lets that limit be.
-_LEAST_BULK_BYTES = 2**20
 
 
 class QueueProducer:
@@ -91,8 +90,7 @@ class QueueProducer:
                     return await self._admit_large(admissions, arguments, waits)
                 return await run(script, self.keys.anchor, arguments, waits)
             except redis.RedisError as error:
-                hung_up = isinstance(error, redis.ConnectionError) or "Protocol error" in str(error)
-                if not (hung_up and await self._leave_out_oversized(admissions, arguments)):
+                if not await self._leave_out_oversized(error, admissions, arguments):
                     raise
             return await run(script, self.keys.anchor, arguments, waits)
 
@@ -100,7 +98,10 @@ class QueueProducer:
         return reply, _shortfall(durability, counts[0]) if durability else ""
 
     async def _leave_out_oversized(
-        self, admissions: Sequence[Admission], arguments: list[lua.Argument]
+        self,
+        error: redis.RedisError,
+        admissions: Sequence[Admission],
+        arguments: list[lua.Argument],
     ) -> bool:
         """Blank the requests that make the server hang up, and return whether there were any.
 
@@ -110,7 +111,9 @@ class QueueProducer:
         places = large_requests.payload_places(admissions, arguments)
         found = False
         for size, at in sorted(zip(sizes, places, strict=True), reverse=True):
-            if size <= _LEAST_BULK_BYTES or not await self._broker.refuses(self.keys.load, size):
+            if not (
+                may_be_oversized(error, size) and await self._broker.refuses(self.keys.load, size)
+            ):
                 break
             arguments[at : at + 2], found = (b"", b""), True
         return found

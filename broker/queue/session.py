@@ -9,10 +9,10 @@ import redis
 
 from ...core import wire
 from ...core.config import ModelConfig
-from ...core.errors import BatchlineError, Cancelled, Unavailable
+from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError, Unavailable
 from ...core.messages import Request, Result, failure
 from .. import lua
-from ..connection.client import RedisClient, as_dict
+from ..connection.client import Oversized, RedisClient, as_dict
 from ..fleet.registry import registered_versions
 from ..keys import GROUP, entry_time_s
 from . import commits, routing
@@ -124,16 +124,23 @@ class QueueSession:
         }
 
     def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
-        """Publish responses. Returns the deliveries that can take no more of them."""
+        """Publish responses. Returns the deliveries that can take no more of them.
+
+        Where a caller gets an error in place of a final result, that result is given the error,
+        so that it is counted as what it came to.
+        """
         over: set[QueueDelivery] = set()
         for call in commits.calls(self.config, replies, over):
+            for at, reason in self._publish(call, over):
+                delivery, result, _ = call[at]
+                over.add(delivery)
+                if result.final and reason != b"taken":
+                    result.error = Cancelled() if reason == b"cancelled" else DeadlineExceeded()
             for delivery, result, _ in call:
                 if result.final:
                     self.held.discard((delivery.queue, delivery.entry))
                 if delivery.sequence:
                     self._remember_turn(delivery)
-            arguments = commits.arguments(self.config, self.name, self._own_queue, call)
-            over.update(call[at][0] for at in self._run(lua.COMMIT, self.keys.anchor, arguments))
         return over
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
@@ -229,6 +236,17 @@ class QueueSession:
             self.prefetcher.behind = True
         return True
 
+    def _publish(self, call: list[commits.Encoded], over: set[QueueDelivery]) -> Any:
+        """The commit script's reply. Responses that Redis will not take become errors in `call`."""
+        while True:
+            arguments = commits.arguments(self.config, self.name, self._own_queue, call)
+            try:
+                return self._run(lua.COMMIT, self.keys.anchor, arguments)
+            except Oversized as refusal:
+                error = ModelError(f"{self.config}: the response has {refusal}")
+                at = max(range(len(call)), key=lambda at: len(call[at][2]))
+                call[at] = commits.as_failure(call[at], error, over)
+
     def _remember_turn(self, delivery: QueueDelivery) -> None:
         self._turns[delivery.token] = None
         if len(self._turns) > _REMEMBERED_TURNS:
@@ -246,7 +264,10 @@ class QueueSession:
 
     def _bury(self, payload: bytes, error: BatchlineError, request_id: str = "") -> None:
         log.warning("%s; it is kept in %s", error, self.keys.dead, extra={"request_id": request_id})
-        self._run(lua.BURY, (self.keys.dead,), (payload, str(error)))
+        try:
+            self._run(lua.BURY, (self.keys.dead,), (payload, str(error)))
+        except Oversized:  # Redis's limit has been lowered since the request was queued.
+            self._run(lua.BURY, (self.keys.dead,), (payload[:_KEPT_GARBAGE_BYTES], str(error)))
 
     def _pending(self, queue: str, *selection: lua.Argument) -> list[bytes]:
         def read() -> Any:

@@ -11,10 +11,10 @@ import redis
 
 from ...core import wire
 from ...core.config import ModelConfig
-from ...core.errors import BatchlineError, Unavailable
+from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import REPLY_INBOX, Request, Result, failure
 from .. import lua
-from ..connection.client import RedisClient, describe_fault
+from ..connection.client import Oversized, RedisClient, describe_fault
 from . import routing
 from .admit_log import AdmitLog, lost
 from .notices import ack_text, follow
@@ -64,6 +64,8 @@ class StepSender:
                 owned_us = int(verdict[0])
         except BatchlineError as error:
             self._put(request.key, failure(error))
+        except Oversized as error:
+            self._put(request.key, failure(InvalidRequest(f"{config}: the request has {error}")))
         except redis.RedisError as error:
             fault = describe_fault(self._broker.address, error)
             self._put(request.key, failure(Unavailable(f"{config}: {fault}")))

@@ -6,7 +6,8 @@
 --       then each response. The array has for each: queue, entry, bytes admitted, request key,
 --       reply ('' for none), origin (see jobs.lua), state ('running' unless final), index, '' or
 --       '<sequence> <its next owner>', and unless the index is 0, the request's id
--- Returns the positions, from 0, of the responses whose delivery is no longer the caller's.
+-- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
+-- if the delivery is no longer the caller's, or for a job that had ended already, its state.
 -- include: shared jobs sequences
 
 local result_ttl_ms, sequence_ttl_ms, consumer = ARGV[1], ARGV[2], ARGV[3]
@@ -17,6 +18,8 @@ local has_progress = redis.call('EXISTS', PROGRESS) == 1
 local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
 local refused, inboxes, jobs, spent, published = {}, {}, {}, {}, {}
 local requests, bytes = 0, 0
+-- The deliveries of streams that this call has found to be the caller's.
+local ours = {}
 
 local function append(lists, key, value)
   local list = lists[key] or {}
@@ -41,17 +44,19 @@ local function finish(queue, entry, size, key, sequence)
     local name, owner = string.match(sequence, '(%S+) (%S+)')
     advance_sequence(name, owner, sequence_ttl_ms)
   end
-  published[key] = nil
+  published[key], ours[queue .. entry] = nil, nil
   return true
 end
 
+-- Returns the job's state if the job has ended without this response.
 local function publish_to_job(key, reply, origin, state, index, payload)
   local stored = redis.pcall('HMGET', job_key(key), 'entry', 'state')
-  if not stored.err and not is_superseded(stored[2], stored[1], origin) then
-    store_response(key, reply, state, index, payload, result_ttl_ms)
-    if jobs[#jobs] ~= key then
-      jobs[#jobs + 1] = key
-    end
+  if stored.err or is_superseded(stored[2], stored[1], origin) then
+    return stored[2] == 'failed' and 'failed' or 'cancelled'
+  end
+  store_response(key, reply, state, index, payload, result_ttl_ms)
+  if jobs[#jobs] ~= key then
+    jobs[#jobs + 1] = key
   end
 end
 
@@ -75,7 +80,8 @@ for i, fields in ipairs(headers) do
   local payload, owned, fresh = payloads[i], false, true
   if state ~= 'running' and index == 0 then
     owned = finish(queue, entry, size, key, sequence)
-  elseif published[key] or is_ours(queue, entry) then
+  elseif ours[queue .. entry] or is_ours(queue, entry) then
+    ours[queue .. entry] = true
     local count = count_published(key)
     if state ~= 'running' then
       if count < index then
@@ -90,12 +96,15 @@ for i, fields in ipairs(headers) do
   end
 
   if not owned then
-    refused[#refused + 1] = i - 1
+    refused[#refused + 1] = {i - 1, 'taken'}
   elseif fresh and (inboxes[reply] or string.sub(reply, 1, 6) == 'inbox:') then
     append(inboxes, reply, whole(#(inboxes[reply] or {}) / 2))
     append(inboxes, reply, payload)
   elseif fresh and reply ~= '' then
-    publish_to_job(key, reply, origin, state, index, payload)
+    local ended = publish_to_job(key, reply, origin, state, index, payload)
+    if ended then
+      refused[#refused + 1] = {i - 1, ended}
+    end
   end
 end
 

@@ -109,14 +109,12 @@ class Outbox:
             queue.forward_home(delivery, late=move is Move.LATE)
 
     def _count(self, sent: list[Outcome]) -> None:
-        self._statistics.add_results([result for _, result, _ in sent])
-        self._statistics.add_rows(
-            [
-                0 if task is None else task.parts.cut_rows if task.parts else task.rows
-                for _, result, task in sent
-                if result.final and result.error is None
-            ]
-        )
+        statistics = self._statistics
+        statistics.add_results([result for _, result, _ in sent])
+        ended = [task for _, result, task in sent if result.final and result.error is None]
+        statistics.add_rows([(t.parts.cut_rows if t.parts else t.rows) if t else 0 for t in ended])
+        if ended and self._spec.config.decoupled:  # Streams also wait for their turns and readers.
+            statistics.add_durations([task.arrived_s for task in ended if task])
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         sent: list[Sized] = [

@@ -40,6 +40,9 @@ class StreamingRunner(Runner):
         self._config, self._statistics = backend.config, statistics
         self._streams = OpenStreams(backend.spec.version, wake, watchdog)
         self.model_thread = ModelThread(backend, self._streams, wake)
+        #: The deliveries that stream, by token. A request that was taken from this instance can
+        #: come back to it while the first run is still under way.
+        self._runs: dict[str, list[QueueDelivery]] = {}
         #: The streams that nobody reads along, each with how many responses are being sent.
         self._unpaced: dict[Hashable, int] = {}
         self._reap_due_s = 0.0
@@ -64,7 +67,10 @@ class StreamingRunner(Runner):
             fillers = sum(task.filler for task in batch)
             self._statistics.add_batch(sum(task.rows for task in batch) - fillers)
             self._statistics.add("padding_rows", fillers)
-        self.model_thread.start([self._streams.add(_name(task), task, now_s) for task in batch])
+        for task in batch:
+            if isinstance(task.origin, QueueDelivery):
+                self._runs.setdefault(task.origin.token, []).append(task.origin)
+        self.model_thread.start([self._streams.add(task.origin, task, now_s) for task in batch])
         return ()
 
     def collect(self, now_s: float) -> Sequence[Progress]:
@@ -75,9 +81,9 @@ class StreamingRunner(Runner):
             tasks.append(task)
             results.append(result)
             if result.final:
-                self._streams.open.pop(_name(task), None)
+                self._forget(task)
             elif not task.request.window:
-                self._unpaced[_name(task)] = result.index + 1
+                self._unpaced[task.origin] = result.index + 1
         return [Progress(tasks, results, None, launched)] if tasks or launched else ()
 
     def can_start(self, *, is_full: bool) -> bool:
@@ -93,7 +99,8 @@ class StreamingRunner(Runner):
         return self._reap_due_s if self._streams.open else math.inf
 
     def acknowledge(self, name: str | StepOrigin, count: int) -> None:
-        self._streams.acknowledge(name, count)
+        for origin in self._runs.get(name, ()) if isinstance(name, str) else [name]:
+            self._streams.acknowledge(origin, count)
 
     def note_cancellation(self) -> None:
         self._reap_due_s = 0.0
@@ -103,10 +110,15 @@ class StreamingRunner(Runner):
 
     def note_sent(self, over: Iterable[QueueDelivery]) -> None:
         for delivery in over:
-            if stream := self._streams.open.get(delivery.token):
+            if stream := self._streams.open.get(delivery):
                 self._streams.abort(stream, Cancelled())
         while self._unpaced:  # With no reader, Redis's pace is the only one.
             self._streams.acknowledge(*self._unpaced.popitem())
+
+    def _forget(self, task: Task) -> None:
+        self._streams.open.pop(origin := task.origin, None)
+        if isinstance(origin, QueueDelivery) and len(runs := self._runs.pop(origin.token)) > 1:
+            self._runs[origin.token] = [other for other in runs if other is not origin]
 
     def _take_launched(self) -> list[StepOrigin]:
         """A step that streams, or that waits for its reader, leaves room for the next."""
@@ -131,11 +143,6 @@ class StreamingRunner(Runner):
                 gone = Cancelled(f"{self._config}: the stream's reader has gone")
                 self._streams.abort(stream, gone)
         self._reap_due_s = now_s + (SWEEP_S if timed else 10 * SWEEP_S)
-
-
-def _name(task: Task) -> Hashable:
-    """What an acknowledgement calls a stream."""
-    return task.origin.token if isinstance(task.origin, QueueDelivery) else task.origin
 
 
 def _is_abandoned(stream: ResponseStream) -> bool:
