@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from msgspec import Struct
 
 from ..broker.queue.cache import ResponseCache
-from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue, Reply
+from ..broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue, Reply
 from ..broker.queue.notices import READER_SILENCE_S, Notices
 from ..broker.queue.routing import queues_to_read
 from ..broker.queue.session import QueueSession
@@ -18,16 +18,16 @@ from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, ConfigError, Lethal, Stranded, Unavailable
 from ..core.messages import Result, failure
+from ..core.scheduling import rank
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
+from .scheduling.backpressure import MAX_BACKLOG, Backpressure
 from .scheduling.plan import Ensemble
 from .scheduling.scheduler import EnsembleScheduler, Root
 
 log = logging.getLogger(__name__)
 
-#: An ensemble's requests stay in Redis, for any coordinator, once this many steps wait here.
-_MAX_BACKLOG = 64
-
+_ANY_RANK = 2**31
 _numbers = itertools.count()
 
 
@@ -60,13 +60,20 @@ class EnsembleIntake:
     ) -> None:
         self.queue, self._scheduler, self._share = queue, scheduler, share
         self._notices = Notices(queue.broker, queue.keys, wake)
-        #: The requests in flight, by token.
-        self._roots: dict[str, Root[Ticket]] = {}
+        #: The runs in flight, by their request's token. A request that was taken from this
+        #: coordinator can come back to it while the first run is still under way.
+        self._roots: dict[str, list[Root[Ticket]]] = {}
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
         self.closed = self._is_cut_off = False
+        self._backpressure: Backpressure | None = None
         self._configure(queue.config)
-        queue.read(queues_to_read(queue.keys, queue.config, queue.name), self._wanted)
+        queue.read(self._queues(), self._wanted)
+
+    @property
+    def branches(self) -> Collection[str]:
+        backpressure = self._backpressure
+        return backpressure.branches if backpressure else ()
 
     def admit(self) -> None:
         """Hand the requests that have arrived to the scheduler, or answer them at once."""
@@ -78,6 +85,8 @@ class EnsembleIntake:
         if isinstance(ensemble, str):
             self._commit([(delivery, failure(Unavailable(ensemble))) for delivery in deliveries])
             return
+        if self._backpressure and self.branches:
+            deliveries = self._set_aside(deliveries, self._backpressure)
         settled = queue.start(deliveries, max_retries=None)
         cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
         now_s, heard_s = queue.broker.now(), time.monotonic()
@@ -103,7 +112,7 @@ class EnsembleIntake:
         for root, result in responses:
             delivery = root.ticket.delivery
             if result.final:
-                self._roots.pop(delivery.token, None)
+                self._forget(root)
             elif delivery in over:
                 self._scheduler.abort(root, Cancelled())
             elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
@@ -112,17 +121,17 @@ class EnsembleIntake:
     def take_notices(self) -> None:
         while self._notices.news:
             token, count = self._notices.news.popleft()
-            if (root := self._roots.get(token)) is None:
-                continue
-            if count is None:
-                self._scheduler.abort(root, Cancelled(f"{root.config}: the request was cancelled"))
-            else:
-                root.ticket.heard_s = time.monotonic()
-                self._scheduler.acknowledge(root, count)
+            for root in self._roots.get(token, ()):
+                if count is None:
+                    cancelled = Cancelled(f"{root.config}: the request was cancelled")
+                    self._scheduler.abort(root, cancelled)
+                else:
+                    root.ticket.heard_s = time.monotonic()
+                    self._scheduler.acknowledge(root, count)
 
     def drop_abandoned(self) -> None:
         silent_s = time.monotonic() - READER_SILENCE_S
-        for root in self._roots.values():
+        for root in self._in_flight():
             if root.ticket.delivery.request.window and root.ticket.heard_s < silent_s:
                 gone = Cancelled(f"{root.config}: the stream's reader has gone")
                 self._scheduler.abort(root, gone)
@@ -135,12 +144,16 @@ class EnsembleIntake:
         except ConfigError as error:
             log.error("the registered models disagree: %s", error)
             self.ensemble = str(error)
+        queues, self._backpressure = self._queues(), None
+        if isinstance(self.ensemble, Ensemble):
+            self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         if config is None or not config.is_ensemble:
             queue.prefetcher.withdraw()
         elif config != queue.config:
-            queue.prefetcher.switch_to(queues_to_read(queue.keys, config, queue.name))
             self.statistics.flush()
             self._configure(config)
+        if self._queues() != queues:
+            queue.prefetcher.switch_to(self._queues())
 
     def set_out_of_reach(self, models: Collection[str]) -> None:
         """Leave the requests to other coordinators while any step is among these."""
@@ -156,7 +169,7 @@ class EnsembleIntake:
         else:
             self.queue.close_intake()
             self.admit()
-        return list(self._roots.values())
+        return self._in_flight()
 
     def close(self) -> None:
         """Take nothing more."""
@@ -170,13 +183,37 @@ class EnsembleIntake:
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, config, version)
 
+    def _queues(self) -> list[RankedQueue]:
+        queue = self.queue
+        return queues_to_read(queue.keys, queue.config, queue.name, branches=self.branches)
+
     def _wanted(self, queue: RankedQueue) -> int:
         if self.closed or self._is_cut_off or self.ensemble is None:
             return 0
-        if isinstance(self.ensemble, str):
-            return _MAX_BACKLOG
-        rank = queue.rank if self.queue.config.queueing.levels else 2**31
-        return _MAX_BACKLOG - self._scheduler.backlog(self.ensemble, rank)
+        if (backpressure := self._backpressure) is None:  # The requests will all be refused.
+            return MAX_BACKLOG
+        rank = queue.rank if self.queue.config.queueing.levels else _ANY_RANK
+        if queue.kind is not QueueKind.BRANCH:
+            return backpressure.room(rank, self.queue.broker.now())
+        in_flight = sum(key == queue.key for key, _ in self.queue.held)
+        return backpressure.room_in(self.queue.keys.queue_branch(queue.key), rank, in_flight)
+
+    def _set_aside(
+        self, deliveries: list[QueueDelivery], backpressure: Backpressure
+    ) -> list[QueueDelivery]:
+        """Move the requests whose models are busy to their branches' queues. Returns the rest."""
+        keys, queueing, rest = self.queue.keys, self.queue.config.queueing, []
+        for delivery in deliveries:
+            branch, level = None, queueing.level(delivery.request.priority)
+            if not keys.queue_branch(delivery.queue):
+                backpressure.read_up_to_s = delivery.enqueued_s
+                its_rank = rank(level) if level else _ANY_RANK
+                branch = backpressure.branch_to_wait_in(delivery.request, its_rank)
+            if branch is None:
+                rest.append(delivery)
+            else:
+                self.queue.forward(delivery, keys.branch_queue(level, branch))
+        return rest
 
     def _look_up(
         self, deliveries: list[QueueDelivery], settled: dict[QueueDelivery, Result]
@@ -190,7 +227,8 @@ class EnsembleIntake:
         }
         for delivery, hit in zip(digests, self._cache.look_up(list(digests.values())), strict=True):
             self.statistics.add("cache_hits" if hit else "cache_misses")
-            if hit:
+            if hit:  # All of an ensemble's versions run the same steps, and so share entries.
+                hit.version = self.queue.config.resolve_version(delivery.request.version)
                 settled[delivery] = hit
         return digests
 
@@ -207,7 +245,8 @@ class EnsembleIntake:
         delivery, request, config = ticket.delivery, ticket.delivery.request, ensemble.config
         delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
         waited_s = max(0.0, now_s - delivery.enqueued_s)
-        root = self._roots[delivery.token] = Root(ticket, config, delivery.deadline_s, waited_s)
+        root = Root(ticket, config, delivery.deadline_s, waited_s)
+        self._roots.setdefault(delivery.token, []).append(root)
         # Steps get a key of this run's own, by which they can be cancelled.
         run = request.for_step(request.inputs, request.outputs)
         run.key, run.version = f"{self.queue.name}-{next(_numbers)}", request.version
@@ -222,12 +261,20 @@ class EnsembleIntake:
             run.inputs = {name: self._share(tensor) for name, tensor in run.inputs.items()}
         self._scheduler.admit(root, ensemble, run, now_s)
 
+    def _in_flight(self) -> list[Root[Ticket]]:
+        return [root for runs in self._roots.values() for root in runs]
+
+    def _forget(self, root: Root[Ticket]) -> None:
+        token = root.ticket.delivery.token
+        if len(runs := self._roots.pop(token)) > 1:
+            self._roots[token] = [other for other in runs if other is not root]
+
     def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
         """A lost tensor costs a second run, unless that would splice a stream."""
         is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
         if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
-            self._roots.pop(root.ticket.delivery.token, None)
+            self._forget(root)
             self.queue.forward(root.ticket.delivery, self.queue.keys.retry, as_retry=True)
         return again
 

@@ -12,7 +12,7 @@ from ..broker.connection.client import RedisClient
 from ..broker.fleet.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.fleet.registry import RESTORATION_S, Catalog
 from ..broker.queue.notices import READER_HEARTBEAT_S
-from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover
+from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover, retire_branches
 from ..broker.queue.session import QueueSession
 from ..core.config import ModelConfig
 from ..core.messages import Result
@@ -229,5 +229,8 @@ class Coordinator:
     def _on_renewal(self) -> None:
         models = self._latest.models
         recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
+        for name, intake in list(self._intakes.items()):
+            if name in models:
+                retire_branches(self._broker, name, intake.branches)
         expire_jobs(self._broker, models.values())
         expire_unregistered(self._broker)

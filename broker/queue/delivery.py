@@ -12,6 +12,7 @@ from ...core.messages import Request, Result
 class QueueKind(enum.Enum):
     SHARED = "any consumer of the model may take its requests"
     STARTS = "the first requests of sequences, each of which needs a free slot"
+    BRANCH = "an ensemble's requests that were set aside, since models that they need are busy"
     OWN = "the requests of the sequences that one instance holds"
 
 

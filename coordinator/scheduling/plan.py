@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,16 +70,45 @@ class Ensemble:
         self.normalize = Normalizer(config)
         self._models = {step.model: models[step.model] for step in config.steps}
         self._nested = {n: Ensemble(c, models) for n, c in self._models.items() if c.is_ensemble}
-        #: The models that workers run for it, at any depth.
+        self._needs = {name: self._models_for(name) for name in config.outputs}
+        #: The models that workers run for the ensemble, at any depth.
         self.leaves: set[str] = self._models.keys() - self._nested.keys()
         for nested in self._nested.values():
             self.leaves |= nested.leaves
+        #: Those of the leaves that no `when` can make a request skip.
+        self.unconditional = self._unconditional_leaves()
 
         self._batched = {name: spec.batched for name, spec in config.inputs.items()}
         for step in config.steps:
             for name, tensor in step.output_map.items():
                 self._batched[tensor] = self._models[step.model].outputs[name].batched
         self.plan = functools.lru_cache(maxsize=256)(self._plan)
+
+    def needs(self, outputs: Iterable[str]) -> frozenset[str]:
+        """The leaves that have a part in these outputs, or with none, in any output."""
+        names = self._needs.keys() & outputs or self._needs
+        return frozenset().union(*(self._needs[name] for name in names))
+
+    def _models_for(self, output: str) -> frozenset[str]:
+        models: set[str] = set()
+        for step in needed_steps(self.config, [output]):
+            nested = self._nested.get(step.model)
+            models |= nested.needs(step.output_map) if nested else {step.model}
+        return frozenset(models)
+
+    def _unconditional_leaves(self) -> set[str]:
+        models: set[str] = set()
+        may_be_skipped: set[str] = set()
+        for step in needed_steps(self.config, self.config.outputs):
+            inputs = self._models[step.model].inputs
+            required = (t for name, t in step.input_map.items() if not inputs[name].optional)
+            if step.condition or not may_be_skipped.isdisjoint(required):
+                may_be_skipped.update(step.output_map.values())
+            elif nested := self._nested.get(step.model):
+                models |= nested.unconditional
+            else:
+                models.add(step.model)
+        return models
 
     def _plan(self, outputs: tuple[str, ...]) -> Plan:
         steps = needed_steps(self.config, outputs)

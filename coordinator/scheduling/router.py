@@ -74,6 +74,11 @@ class Router(Generic[Owner]):
         """How many steps of this rank or better wait for credit."""
         return sum(len(q) for (r, _), q in self._waiting.get(model, {}).items() if r <= rank)
 
+    def step_bytes(self, model: str) -> int:
+        """The size of the latest step that waits for this model, as an estimate for the others."""
+        latest = [queue[-1].request for queue in self._waiting.get(model, {}).values() if queue]
+        return max((sum(len(t[2]) for t in r.inputs.values()) for r in latest), default=0)
+
     def unserved(self, models: Iterable[str] | None = None) -> set[str]:
         """Those with no instance linked, of these or else of all that have steps waiting."""
         if models is None:

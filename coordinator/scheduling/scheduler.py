@@ -142,10 +142,6 @@ class EnsembleScheduler(Generic[T]):
         for step in self.router.extract(can_move):
             self.abort(step.owner.context.root, Stranded(f"model {step.model!r} is out of reach"))
 
-    def backlog(self, ensemble: Ensemble, rank: int) -> int:
-        """How many steps of this rank or better wait for the models that this ensemble uses."""
-        return sum(self.router.waiting(model, rank) for model in ensemble.leaves)
-
     def reserve_s(self, run: Run) -> float:
         """How long a request usually goes on after this step."""
         root = run.context.root
