@@ -18,6 +18,8 @@ from support.processes import RedisServer, Role, free_port
 from .pauses import Pauses
 
 LEASE_S = 1.0
+#: A role starts beside all the others, or under full load.
+_START_PATIENCE_S = 2 * PATIENCE_S
 #: So that a fault finds work in every hand.
 _WORK = "time.sleep(0.002)\n"
 _BATCHED = {"max_batch_size": 16, "dynamic_batching": {}}
@@ -90,7 +92,7 @@ class Fleet:
     def __enter__(self):
         try:
             for _, role in self._roles:
-                role.ready(2 * PATIENCE_S)  # Thirteen processes start at once.
+                role.ready(_START_PATIENCE_S)
         except BaseException:
             self.__exit__()
             raise
@@ -156,7 +158,7 @@ class Fleet:
                 assert role.stop() == 0, role.output
             self.starting.add(at)
             self._roles[at] = (kind, self._start(kind))
-            self._roles[at][1].ready()
+            self._roles[at][1].ready(_START_PATIENCE_S)
             self.starting.remove(at)
 
     def _start(self, kind):
