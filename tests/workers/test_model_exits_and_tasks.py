@@ -2,13 +2,15 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import batchline
 from batchline.workers.backends.triton import event_loop
-from support import says
+from batchline.workers.runners.streams import MAX_RUNNABLE
+from support import eventually, says
 from support.loading import loaded as loaded
 from support.models import model, native, triton
 
@@ -53,10 +55,6 @@ def outputs(responses):
     return [response["Y"].item() for response in responses]
 
 
-def module():
-    return sys.modules["1.model"]
-
-
 @pytest.mark.parametrize("style", EXITING)
 def test_sys_exit_fails_only_its_own_request(loaded, style):
     m = loaded(model(dynamic_batching={}), EXITING[style] + HELPERS)
@@ -99,7 +97,7 @@ def test_a_coroutine_that_forgets_to_return_is_told_so(loaded):
 
 @pytest.mark.parametrize("reading", ["next(responses)", "await anext(responses)"])
 def test_coroutines_that_read_decoupled_calls_overlap(loaded, reading):
-    count = 40  # More than asyncio's own pool of threads has on any machine.
+    count = MAX_RUNNABLE  # More than asyncio's own pool has threads, on all but large machines.
     everyone = threading.Barrier(count, timeout=30)
 
     def slow(inputs):
@@ -118,37 +116,35 @@ def test_coroutines_that_read_decoupled_calls_overlap(loaded, reading):
     assert [outputs(stream) for stream in streams] == [[n] for n in range(count)]
 
 
-def assert_next_request_waits(m, held, release):
-    """`held` requests are taken and cancelled. The next is taken only after `release`."""
-    for _ in range(held):
-        m.stream(ONE).close()
-    with ThreadPoolExecutor(1) as pool:
-        following = pool.submit(m.stream, ONE)
-        try:
-            with pytest.raises(TimeoutError):
-                following.result(0.3)
-        finally:
-            release()
-        assert outputs(following.result()) == [1]
+HOLDING = triton("""
+    def execute(self, requests):
+        TAKEN.append(None)
+        return work(requests[0])
+""")
+BLOCKS_ITS_LOOP = """
+async def work(request):
+    GO.wait(60)
+    await send_later(request)
+"""
+OUTLASTS_ITS_REQUEST = """
+async def work(request):
+    await send_later(request)
+    while not GO.is_set():
+        await asyncio.sleep(0.01)
+"""
 
 
-def test_a_coroutine_that_blocks_its_loop_is_given_no_more_requests(loaded):
-    source = triton("""
-        async def execute(self, requests):
-            GO.wait(30)
-            await send_later(requests[0])
-    """)
-    m = loaded(model(**DECOUPLED), source + HELPERS + "GO = threading.Event()")
-    assert_next_request_waits(m, 1, module().GO.set)
-
-
-def test_coroutines_that_outlast_their_requests_are_bounded(loaded, monkeypatch):
+@pytest.mark.parametrize(
+    ("work", "most"), [(BLOCKS_ITS_LOOP, 1), (OUTLASTS_ITS_REQUEST, 3)], ids=["blocks", "outlasts"]
+)
+def test_a_coroutine_that_is_behind_is_given_no_more_requests(loaded, monkeypatch, work, most):
     monkeypatch.setattr(event_loop, "_MAX_BATCHES", 3)
-    source = triton("""
-        async def execute(self, requests):
-            while not GO.is_set():
-                await asyncio.sleep(0.01)
-            await send_later(requests[0])
-    """)
-    m = loaded(model(**DECOUPLED), source + HELPERS + "GO = threading.Event()")
-    assert_next_request_waits(m, 3, module().GO.set)
+    m = loaded(model(**DECOUPLED), HOLDING + HELPERS + work + "TAKEN, GO = [], threading.Event()")
+    module = sys.modules["1.model"]
+    with ThreadPoolExecutor(5) as pool:
+        readers = [pool.submit(outputs, m.stream(ONE)) for _ in range(5)]
+        eventually(lambda: len(module.TAKEN) >= most)
+        time.sleep(0.2)
+        taken = len(module.TAKEN)
+        module.GO.set()
+    assert (taken, [reader.result() for reader in readers]) == (most, [[1]] * 5)
