@@ -11,9 +11,9 @@ from ...core.errors import BatchlineError, InvalidRequest, ModelError
 from ...core.messages import Parameters, Result, check_parameters
 from ...core.tensor import TensorLost
 from ..devices import open_device
-from ..runners.streams import ResponseStream
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
+from .streams import ResponseStream
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
-from ..runners.streams import ResponseStream
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
 from .base import EXITS, OutputError, as_model_error
+from .streams import ResponseStream
 
 _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 

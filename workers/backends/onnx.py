@@ -158,7 +158,7 @@ def _graph_file(spec: InstanceSpec) -> Path:
 
 
 def _unranked(path: Path) -> set[str]:
-    from .onnx_ranks import unranked_tensors  # Few instances need protobuf.
+    from .onnx_ranks import unranked_tensors
 
     return unranked_tensors(path)
 

@@ -13,8 +13,8 @@ from ..runners.executor import Executor
 from ..runners.inline import InlineRunner
 from ..runners.overlapped import OverlappedRunner
 from ..runners.streaming import StreamingRunner
-from ..runners.watchdog import Watchdog
 from ..spec import ControlChannel
+from ..watchdog import Watchdog
 from .loop import InstanceLoop
 
 

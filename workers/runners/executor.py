@@ -13,8 +13,8 @@ from ...core.tensor import TensorLost
 from ..backends.base import Backend, OutputError, as_model_error
 from ..devices.base import Transfer
 from ..scheduling.task import Task
+from ..watchdog import NO_WATCHDOG, Watchdog
 from .padding import Padder
-from .watchdog import NO_WATCHDOG, Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from ...processes.children import (
     spawn_module,
     stopped_since,
 )
-from ..runners.watchdog import TIMEOUT_SIGNAL
 from ..spec import ControlChannel, InstanceSpec
+from ..watchdog import TIMEOUT_SIGNAL
 
 log = logging.getLogger(__name__)
 

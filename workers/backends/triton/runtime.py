@@ -8,9 +8,9 @@ from contextvars import ContextVar
 
 from ....core.tensor import Array, Tensor, to_array
 from ...bls.caller import ModelCaller
-from ...runners.streams import ResponseStream
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
+from ..streams import ResponseStream
 from .errors import TritonModelException
 
 

@@ -6,8 +6,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ...runners.streams import ResponseStream
 from ...scheduling.task import Task
+from ..streams import ResponseStream
 from .errors import TritonError, TritonModelException
 from .responses import InferenceResponse
 
