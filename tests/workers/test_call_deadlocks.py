@@ -10,9 +10,9 @@ from batchline.broker.fleet.membership import Fleet, Member
 from batchline.broker.fleet.view import FleetView
 from batchline.broker.fleet.waits import CallWait, call_holders
 from batchline.broker.keys import GROUP
-from batchline.workers.backends.streams import MAX_RUNNABLE
 from batchline.workers.bls.caller import ModelCall
 from batchline.workers.bls.deadlocks import blockers, deadlock_to_break
+from batchline.workers.streams import MAX_RUNNABLE
 from support import eventually, says
 from support.models import ensemble, load, model, step, tensor, triton
 

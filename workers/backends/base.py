@@ -1,10 +1,11 @@
 """What every backend does."""
 
 import asyncio
+import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError
@@ -13,7 +14,9 @@ from ...core.tensor import TensorLost
 from ..devices import open_device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from .streams import ResponseStream
+from ..streams import ResponseStream
+
+log = logging.getLogger(__name__)
 
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
@@ -94,3 +97,12 @@ def as_model_error(config: ModelConfig, raised: Exception) -> BatchlineError:
     if isinstance(raised, OutputError):
         return ModelError(str(raised))
     return ModelError(f"{config}: {type(raised).__name__}: {raised}")
+
+
+def explain(backend: Backend[Any, Any], raised: Exception, tasks: Iterable[Task]) -> BatchlineError:
+    """What the caller sees. What was not meant for the caller is logged with its traceback."""
+    if not isinstance(raised, InvalidRequest | OutputError | TensorLost):
+        ids = " ".join(filter(None, (task.request.id for task in tasks)))
+        log.error("a request failed", exc_info=raised, extra={"request_id": ids})
+        backend.device.check()
+    return as_model_error(backend.config, raised)

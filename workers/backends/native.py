@@ -9,9 +9,9 @@ from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
+from ..streams import ResponseStream
 from .arrays import ArrayBackend
 from .base import EXITS, OutputError, as_model_error
-from .streams import ResponseStream
 
 _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 

@@ -10,7 +10,7 @@ from ...broker.connection.client import RedisClient, RedisError
 from ...broker.fleet.view import FleetView
 from ...broker.fleet.waits import CallWait, call_holders, end_wait, exchange_waits
 from ...core.errors import BatchlineError, Cancelled, Unavailable
-from ..backends.streams import MAX_RUNNABLE
+from ..streams import MAX_RUNNABLE
 from .caller import ModelCall
 from .deadlocks import blockers, deadlock_to_break
 

@@ -15,11 +15,11 @@ from ...core.messages import Request, Result
 from ...core.normalize import Normalizer
 from ...core.tensor import Tensor, checked_tensor, from_array, zeros
 from ..backends.base import Backend
-from ..backends.streams import OpenStreams
 from ..runners.executor import Executor
 from ..runners.model_thread import ModelThread
 from ..scheduling.sequences import add_sequence_inputs
 from ..scheduling.task import Task
+from ..streams import OpenStreams
 from .initial_state import read_initial_state
 
 

@@ -2,15 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ...broker.telemetry.statistics import Statistics
-from ...core.errors import BatchlineError, InvalidRequest, Unavailable
+from ...core.errors import Unavailable
 from ...core.messages import Result, as_cost, failure
-from ...core.tensor import TensorLost
-from ..backends.base import Backend, OutputError, as_model_error
+from ..backends.base import Backend, explain
 from ..devices.base import Transfer
 from ..scheduling.task import Task
 from ..watchdog import NO_WATCHDOG, Watchdog
@@ -126,12 +124,3 @@ class Executor:
                 "so the sequence's state is lost; start it again"
             )
         return [failure(error) for _ in tasks]
-
-
-def explain(backend: Backend[Any, Any], raised: Exception, tasks: Iterable[Task]) -> BatchlineError:
-    """What the caller sees. What was not meant for the caller is logged with its traceback."""
-    if not isinstance(raised, InvalidRequest | OutputError | TensorLost):
-        ids = " ".join(filter(None, (task.request.id for task in tasks)))
-        log.error("a request failed", exc_info=raised, extra={"request_id": ids})
-        backend.device.check()
-    return as_model_error(backend.config, raised)

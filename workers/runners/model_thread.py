@@ -6,9 +6,8 @@ from typing import Any
 
 from ...core.errors import BatchlineError
 from ...core.messages import failure
-from ..backends.base import EXITS, Backend
-from ..backends.streams import MAX_RUNNABLE, OpenStreams, ResponseStream
-from .executor import explain
+from ..backends.base import EXITS, Backend, explain
+from ..streams import MAX_RUNNABLE, OpenStreams, ResponseStream
 
 #: How many streams may be open, counting those that wait for their readers.
 _MAX_OPEN = 1024

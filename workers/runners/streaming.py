@@ -15,9 +15,9 @@ from ...broker.telemetry.statistics import Statistics
 from ...core.errors import Cancelled
 from ...transport.steps import StepOrigin
 from ..backends.base import Backend
-from ..backends.streams import OpenStreams, ResponseStream
 from ..scheduling.scheduler import SWEEP_S
 from ..scheduling.task import Task
+from ..streams import OpenStreams, ResponseStream
 from ..watchdog import NO_WATCHDOG, Watchdog
 from .base import Progress, Runner
 from .model_thread import ModelThread

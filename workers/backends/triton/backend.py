@@ -16,11 +16,10 @@ from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
-from ...runners.executor import explain
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
-from ..base import EXITS, Backend, as_model_error
-from ..streams import ResponseStream
+from ...streams import ResponseStream
+from ..base import EXITS, Backend, as_model_error, explain
 from .errors import from_triton
 from .event_loop import BackgroundLoop, ModelLoop
 from .requests import InferenceRequest

@@ -10,7 +10,7 @@ from ....core.tensor import Array, Tensor, to_array
 from ...bls.caller import ModelCaller
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
-from ..streams import ResponseStream
+from ...streams import ResponseStream
 from .errors import TritonModelException
 
 

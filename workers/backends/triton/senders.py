@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ...scheduling.task import Task
-from ..streams import ResponseStream
+from ...streams import ResponseStream
 from .errors import TritonError, TritonModelException
 from .responses import InferenceResponse
 

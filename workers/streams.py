@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import IO
 
-from ...core import wire
-from ...core.errors import BatchlineError
-from ...core.messages import Result, as_cost, failure
-from ...core.window import DEFAULT_WINDOW, Window
-from ..scheduling.task import Task
-from ..watchdog import NO_WATCHDOG, Watchdog
+from ..core import wire
+from ..core.errors import BatchlineError
+from ..core.messages import Result, as_cost, failure
+from ..core.window import DEFAULT_WINDOW, Window
+from .scheduling.task import Task
+from .watchdog import NO_WATCHDOG, Watchdog
 
 #: How many streams an instance works on at once, apart from those that wait for their readers.
 MAX_RUNNABLE = 32
