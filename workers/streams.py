@@ -143,7 +143,7 @@ class OpenStreams:
         if self._contended and stream in self.executing:
             return True
         # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
-        if any(other.sender is None for other in self.executing):
+        if stream not in self.executing and any(s.sender is None for s in self.executing):
             return True
         # One thread may serve many requests. Any that has had no response yet may be among them.
         return any(
