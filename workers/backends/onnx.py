@@ -19,6 +19,7 @@ from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
+from .ragged import targets
 from .signature import GraphTensor, completed
 
 _DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "string": BYTES}
@@ -46,12 +47,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         else:
             self._open_on_gpu(options)
         specs, nodes = self.config.model_inputs, self._session.get_inputs()
-        made = {
-            name for item in self.config.document["batch_input"] for name in item["target_name"]
-        }
-        flat = {
-            name for item in self.config.document["batch_output"] for name in item["target_name"]
-        }
+        made, flat = targets(self.config, "batch_input"), targets(self.config, "batch_output")
         for node in nodes:
             if not (node.name in specs or node.name in made or _is_optional(node)):
                 raise ConfigError(f"{path.name} needs input {node.name!r}, which is not configured")

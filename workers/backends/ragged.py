@@ -5,11 +5,16 @@ import math
 
 import numpy as np
 
-from ...core.config import Document, TensorSpec
+from ...core.config import Document, ModelConfig, TensorSpec
 from ...core.datatypes import from_config_name, numpy_dtype
 from ...core.shapes import ANY, Shape
 from ...core.tensor import Array
 from ..scheduling.task import Task
+
+
+def targets(config: ModelConfig, section: str) -> set[str]:
+    """The tensors that `batch_input` or `batch_output` names."""
+    return {name for item in config.document[section] for name in item["target_name"]}
 
 
 def batch_input(item: Document, tasks: list[Task]) -> Array:

@@ -8,6 +8,7 @@ from ...core.config import Document, ModelConfig
 from ...core.datatypes import BYTES
 from ...core.errors import ConfigError
 from ...core.shapes import ANY, Shape
+from .ragged import targets
 
 DEFAULT_MAX_BATCH_SIZE = 4
 
@@ -31,8 +32,7 @@ def completed(
         document.setdefault("dynamic_batching", {})
 
     # The scheduler gives and takes these, not the caller.
-    internal = {*config.model_inputs, *config.model_outputs}
-    internal |= {name for item in document["batch_input"] for name in item["target_name"]}
+    internal = {*config.model_inputs, *config.model_outputs, *targets(config, "batch_input")}
     for kind, tensors in graph.items():
         document[kind] = document[kind] or [{"name": n} for n in tensors if n not in internal]
         for declared in document[kind]:

@@ -1,6 +1,7 @@
 """`Logger`, which writes to the instance's log."""
 
 import enum
+import functools
 import logging
 
 from .text import as_text
@@ -21,18 +22,7 @@ class Logger:
     def log(message: str, level: int = LogLevel.INFO) -> None:
         _log.log(level, "%s", as_text(message))
 
-    @staticmethod
-    def log_verbose(message: str) -> None:
-        _log.debug("%s", as_text(message))
-
-    @staticmethod
-    def log_info(message: str) -> None:
-        _log.info("%s", as_text(message))
-
-    @staticmethod
-    def log_warn(message: str) -> None:
-        _log.warning("%s", as_text(message))
-
-    @staticmethod
-    def log_error(message: str) -> None:
-        _log.error("%s", as_text(message))
+    log_verbose = staticmethod(functools.partial(log, level=VERBOSE))
+    log_info = staticmethod(functools.partial(log, level=INFO))
+    log_warn = staticmethod(functools.partial(log, level=WARNING))
+    log_error = staticmethod(functools.partial(log, level=ERROR))

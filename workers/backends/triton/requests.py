@@ -20,7 +20,7 @@ from .errors import TritonModelException
 from .responses import InferenceResponse, ResponseIterator, as_parameters
 from .runtime import Runtime
 from .senders import ResponseSender, SingleSender, StreamSender
-from .tensors import TritonTensor, check_tensors
+from .tensors import TritonTensor
 from .text import as_text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
@@ -69,7 +69,9 @@ class InferenceRequest:
         parameters: Mapping[str, Any] | str | None = None,
     ) -> None:
         """`timeout` is Triton's: microseconds in the queue, if the queue's policy allows that."""
-        check_tensors(inputs := list(inputs), "inputs")
+        for tensor in (inputs := list(inputs)):
+            if not isinstance(tensor, TritonTensor):
+                raise TritonModelException(f"inputs holds {type(tensor).__name__}, not a Tensor")
         self._inputs = {tensor._name: tensor for tensor in inputs}
         if len(self._inputs) < len(inputs):
             raise TritonModelException(f"inputs repeats a name: {[t._name for t in inputs]}")

@@ -87,12 +87,6 @@ class TritonTensor:
         return self._to_wire() if device.index is None else device.tensor(device.adopt(array, None))
 
 
-def check_tensors(tensors: list[TritonTensor], role: str) -> None:
-    for tensor in tensors:
-        if not isinstance(tensor, TritonTensor):
-            raise TritonModelException(f"{role} holds {type(tensor).__name__}, not a Tensor")
-
-
 def triton_string_to_numpy(triton_type_string: str) -> type:
     scalar_type: type = numpy_dtype(from_config_name(triton_type_string)).type
     return scalar_type
