@@ -9,7 +9,7 @@ import pytest
 
 import batchline
 from batchline.workers.backends.triton import event_loop
-from batchline.workers.runners.streams import MAX_RUNNABLE
+from batchline.workers.streams import MAX_RUNNABLE
 from support import eventually, says
 from support.loading import loaded as loaded
 from support.models import model, native, triton
