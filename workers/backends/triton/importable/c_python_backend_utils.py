@@ -3,6 +3,6 @@
 # ruff: noqa: F401, F403
 from triton_python_backend_utils import *  # type: ignore[import-not-found]
 
-from ..metrics import Metric
-from ..responses import ResponseIterator
-from ..senders import ResponseSender as InferenceResponseSender
+from batchline.workers.backends.triton.metrics import Metric
+from batchline.workers.backends.triton.responses import ResponseIterator
+from batchline.workers.backends.triton.senders import ResponseSender as InferenceResponseSender
