@@ -30,7 +30,7 @@ def prepare(scratch, wheels, say, *, stand_in):
                 unpack(wheel, site)
             except zipfile.BadZipFile as error:
                 say(f"{wheel.name} is left out, since it is damaged: {error}")
-    paths = [site, ROOT / "tests/support/numpy_as_cupy"] if stand_in else [site]
+    paths = [ROOT / "tests/support/numpy_as_cupy", site] if stand_in else [site]
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     # With a read-only home, CuPy could not even be imported.
     caches = ["CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME", "HYPOTHESIS_STORAGE_DIRECTORY"]
