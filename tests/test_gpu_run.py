@@ -59,3 +59,9 @@ def test_a_stage_that_hangs_is_stopped_within_the_limit(run):
     status, summary = run(wheels, "--minutes=0.02", "--only=imports", "--only=model")
     says(summary, "imports FAILED: it was stopped", "no time was left; run it with --only model")
     assert status == 1
+
+
+def test_a_rehearsal_runs_the_gpu_tests_on_the_stand_in(run):
+    status, summary = run({}, "--stand-in", "--only=test_cupy", "-k", "every_datatype")
+    says(summary, "says nothing of a GPU", "1 passed")
+    assert status == 0

@@ -9,8 +9,9 @@ from unittest.mock import MagicMock
 
 from environment import PROJECT, ROOT
 
-#: What is lost without each. The rest runs.
+#: What is lost without each. None is an error here: the `gpu` stage judges a lack of CuPy.
 OPTIONAL = {
+    "cupy": "every test and benchmark",
     "onnx": "the ONNX test",
     "onnxruntime": "the ONNX and embedding tests",
     "pynvml": "the test of the GPU's metrics",
@@ -67,8 +68,7 @@ def failures(module):
                 return
         mocked.add(name := cause.name)
         if not isinstance(sys.modules.get(name.rpartition(".")[0]), MagicMock):
-            is_direct = module.partition(".")[0] == name.partition(".")[0]
-            yield name, "not installed" + ("" if is_direct else f", and {module} needs it")
+            yield name, "not installed" + ("" if name == module else f", and {module} needs it")
         sys.modules[name] = MagicMock(__path__=[], __spec__=None)
 
 
@@ -97,7 +97,7 @@ def main():
     for problem in problems:
         print("MISSING", problem)
     if problems:
-        sys.exit("`python3 tests/gpu/fetch.py` fetches all but numpy and CuPy; see docs/gpu.md.")
+        sys.exit("`python3 tests/gpu/fetch.py` fetches all but numpy; see docs/gpu.md.")
 
 
 if __name__ == "__main__":
