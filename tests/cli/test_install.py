@@ -1,9 +1,11 @@
 """The package as a user gets it: outside the checkout, on a machine with no Redis."""
 
+import importlib.metadata
 import json
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -16,10 +18,18 @@ def run(*command, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """Both ways of installing use it in turn, so that the dependencies are unpacked only once."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder)
+    return folder
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_init_serve_and_infer_work_from_an_installed_package(site, tmp_path, how):
-    source, bin_directory = tmp_path / "source", tmp_path / "venv" / "bin"
+def test_init_serve_and_infer_work_from_an_installed_package(site, tmp_path, venv, how):
+    source, bin_directory = tmp_path / "source", venv / "bin"
     generated = shutil.ignore_patterns(
         ".*", "build", "dist", "*.egg-info", "__pycache__", "examples"
     )
@@ -38,14 +48,18 @@ def test_init_serve_and_infer_work_from_an_installed_package(site, tmp_path, how
         ):
             run("git", *command, cwd=source)
         requirement = f"git+file://{source}"
-    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     pip = (sys.executable, "-m", "pip", "--python", bin_directory / "python")
+    if (bin_directory / "batchline").exists():
+        run(*pip, "uninstall", "--yes", "batchline", cwd=tmp_path)
     run(*pip, "install", "--no-compile", requirement, cwd=tmp_path)
     shutil.rmtree(source)
 
-    [record] = tmp_path.glob("venv/lib/*/site-packages/batchline-*.dist-info/RECORD")
+    [record] = venv.glob("lib/*/site-packages/batchline-*.dist-info/RECORD")
     tops = {line.partition("/")[0] for line in record.read_text().splitlines()}
     assert tops == {"..", "batchline", record.parent.name}  # ".." is the command.
+    declared = importlib.metadata.PathDistribution(record.parent).requires
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert sum("extra ==" not in line for line in declared) == len(project["dependencies"])
 
     user = {"command": [str(bin_directory / "batchline")], "env": {"PATH": str(bin_directory)}}
     assert run_cli("init", "m", cwd=tmp_path, **user).returncode == 0
