@@ -247,7 +247,7 @@ def test_a_misfit_with_an_exported_program_fails_at_load(
 
 @pytest.mark.skipif(
     not (os.environ.get("TEST_AOTI") or os.environ.get("CI")),
-    reason="compiles for a minute; set TEST_AOTI=1",
+    reason="compiles C++; set TEST_AOTI=1",
 )
 def test_a_compiled_package_runs_and_checks_its_inputs(torch, exported, tmp_path, monkeypatch):
     if not shutil.which("g++"):
@@ -256,9 +256,14 @@ def test_a_compiled_package_runs_and_checks_its_inputs(torch, exported, tmp_path
     monkeypatch.delenv("AOTI_RUNTIME_CHECK_INPUTS")  # So that it is unset again afterwards.
     inputs, outputs = TRITONS_NAMES
     path = write_config(tmp_path, inputs, outputs, "model.pt2", platform="torch_aoti")
-    importlib.import_module("torch._inductor").aoti_compile_and_package(
-        exported, package_path=str(path)
-    )
+    inductor = importlib.import_module("torch._inductor")
+    # Or it would compile and run a probe for each set of vector instructions, here and at load.
+    monkeypatch.setattr(inductor.config.cpp, "vec_isa_ok", False)
+    quickly = {
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": False,
+    }
+    inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=quickly)
     check_nested(tmp_path, inputs, outputs)
     [error] = run_batch(backend_of(tmp_path), {name: [[1, 2]] for name in inputs})
     says(error, "RuntimeError")
