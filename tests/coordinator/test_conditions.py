@@ -1,8 +1,13 @@
+"""Conditional steps, run in this process. test_ensembles.py has one through a real coordinator."""
+
+import contextlib
+
 import pytest
 
 import batchline
+from batchline import testing
 from batchline.core.errors import ConfigError
-from support.models import ensemble, load, model, native, step, tensor
+from support.models import ensemble, load, model, native, step, tensor, write_repository
 from support.probe import probe
 from support.streams import counter
 
@@ -46,45 +51,55 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def opened(tmp_path):
+    """Loads one of MODELS, with its steps."""
+    root = write_repository(tmp_path / "models", MODELS)
+    with contextlib.ExitStack() as stack:
+        yield lambda name: stack.enter_context(testing.load(root / name))
+
+
 def plain(response):
     return {name: array.item() for name, array in response.items()}
 
 
-def test_a_step_runs_only_if_its_condition_is_true(client):
-    assert plain(client.infer("branch", {"X": [[3]]})) == {"TWICE": 6, "FOUR": 12, "Y": 15}
+def test_a_step_runs_only_if_its_condition_is_true(opened):
+    assert plain(opened("branch").infer({"X": [[3]]})) == {"TWICE": 6, "FOUR": 12, "Y": 15}
 
 
-def test_a_skipped_step_skips_what_needs_it_but_not_an_optional_input(client, calls):
-    response = client.infer("branch", {"X": [[2]]}, request_id="even", parameters=calls.parameters)
+def test_a_skipped_step_skips_what_needs_it_but_not_an_optional_input(opened, calls):
+    branch = opened("branch")
+    response = branch.infer({"X": [[2]]}, request_id="even", parameters=calls.parameters)
     assert (plain(response), calls.ids()) == ({"Y": 2}, [])
-    assert plain(client.infer("branch", {"X": [[2]]}, outputs=["FOUR"])) == {}
+    assert plain(branch.infer({"X": [[2]]}, outputs=["FOUR"])) == {}
 
 
-def test_skips_pass_out_of_a_nested_ensemble(client):
-    assert [client.infer("outer", {"X": [[n]]})["Y"].item() for n in (2, 3)] == [2, 9]
+def test_skips_pass_out_of_a_nested_ensemble(opened):
+    assert [opened("outer").infer({"X": [[n]]})["Y"].item() for n in (2, 3)] == [2, 9]
 
 
-def test_in_a_stream_each_iteration_has_its_own_condition(client):
-    assert [r["Y"].item() for r in client.stream("filter", {"X": [0, 8]})] == [2, 6, 10, 14]
+def test_in_a_stream_each_iteration_has_its_own_condition(opened):
+    assert [r["Y"].item() for r in opened("filter").stream({"X": [0, 8]})] == [2, 6, 10, 14]
 
 
-def test_a_single_condition_holds_for_a_whole_stream(client):
+def test_a_single_condition_holds_for_a_whole_stream(opened):
     for on, expected in ((True, [0, 2, 4]), (False, [])):
         assert [
-            r["Y"].item() for r in client.stream("switched", {"X": [0, 3], "ON": [on]})
+            r["Y"].item() for r in opened("switched").stream({"X": [0, 3], "ON": [on]})
         ] == expected
 
 
-def test_a_stateful_step_may_be_skipped_only_in_the_middle_of_a_sequence(client):
-    assert client.infer("sometimes", {"X": [[1]]}, sequence_id=1, sequence_start=True)["Y"] == 2
-    assert plain(client.infer("sometimes", {"X": [[2]]}, sequence_id=1)) == {}
+def test_a_stateful_step_may_be_skipped_only_in_the_middle_of_a_sequence(opened):
+    sometimes = opened("sometimes")
+    assert sometimes.infer({"X": [[1]]}, sequence_id=1, sequence_start=True)["Y"] == 2
+    assert plain(sometimes.infer({"X": [[2]]}, sequence_id=1)) == {}
     with pytest.raises(batchline.InvalidRequest, match="cannot be skipped"):
-        client.infer("sometimes", {"X": [[2]]}, sequence_id=1, sequence_end=True)
+        sometimes.infer({"X": [[2]]}, sequence_id=1, sequence_end=True)
 
 
-def test_a_condition_must_be_one_element(client):
+def test_a_condition_must_be_one_element(opened):
     with pytest.raises(batchline.InvalidRequest, match=r"'is_odd'.*step 2.*one BOOL"):
-        client.infer("branch", {"X": [[1], [2]]})
+        opened("branch").infer({"X": [[1], [2]]})
 
 
 @pytest.mark.parametrize(

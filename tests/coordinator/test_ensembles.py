@@ -40,6 +40,12 @@ MODELS = {
     "whole": ensemble(
         step("double", "X", "a"), step("running", "a", "b"), step("double", "b", "Y")
     ),
+    "switched": ensemble(
+        step("double", "X", "Z"),
+        step("add", {"X": "X", "Z": "Z"}, "Y"),
+        inputs=["X", tensor("ON", [1], "BOOL")],
+        batchline={"when": {"double": "ON"}},
+    ),
     "starved": ensemble(step("mute", "X", "a"), step("double", "a", "Y")),
     "unwritten": ensemble(step("mute_triton", "X", "Y")),
 }
@@ -54,6 +60,8 @@ MODELS = {
         ("pinned", {"X": [[7]]}, [[712]]),
         ("optional", {"X": [[1]]}, [[1]]),
         ("optional", {"X": [[1]], "Z": [[5]]}, [[6]]),
+        ("switched", {"X": [[1]], "ON": [[True]]}, [[3]]),
+        ("switched", {"X": [[1]], "ON": [[False]]}, [[1]]),
         ("whole", {"X": [[1], [2], [3]]}, [[4], [12], [24]]),
     ],
 )
