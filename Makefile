@@ -12,9 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
 
-# Tests spend much of their time waiting for leases and processes, so two cores have room for three.
+# Tests spend much of their time waiting for leases and processes, so two cores have room for four.
 test: $(VENV)/.has-examples $(VENV)/.has-test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-gpu:
 	VENV=$(VENV) PYTHON=$(PYTHON) tests/gpu/run $(ARGS)

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,15 +26,46 @@ settings.load_profile("seeded")
 gc.set_threshold(10_000)
 
 
+#: The groups of tests that take longest, with those that compute among those that wait.
+SLOWEST = [
+    "torch",
+    "chaos/test_chaos.py",
+    "workers/test_process_faults.py",
+    "conformance",
+    "cli/test_install.py",
+    "broker/test_failover.py",
+    "test_docs.py",
+    "examples/test_gpu_example.py",
+    "upgrade/test_upgrade.py",
+    "workers/test_gpu_logic_on_numpy.py",
+    "cli/test_serve.py",
+    "workers/test_streaming.py",
+    "deploy/test_queries.py",
+]
+
+
+def group_of(item):
+    """A group runs in one process, so that its tests share a server, or an import of PyTorch."""
+    if item.path.parent.name == "conformance":
+        return "conformance"
+    if item.path.name == "test_pytorch.py" or "torch" in item.fixturenames:
+        return "torch"
+    return os.path.relpath(item.path, Path(__file__).parent)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server go to the same process. The slowest files start first."""
-    items.sort(
-        key=lambda item: item.path.stem not in ("test_pytorch", "test_chaos", "test_install")
-    )
+    """Slow groups go first and those that start nothing last, so the processes end together."""
+    starters = {"redis_server", "own_redis", "servers", "url", "client"}
+    serving = {group_of(item) for item in items if starters.intersection(item.fixturenames)}
+
+    def rank(item):
+        group = group_of(item)
+        return SLOWEST.index(group) if group in SLOWEST else len(SLOWEST) + (group not in serving)
+
+    items.sort(key=rank)
     for item in items:
-        shared = item.path.parent if item.path.parent.name == "conformance" else item.path
-        item.add_marker(pytest.mark.xdist_group(shared.name))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def pytest_collection_finish():
