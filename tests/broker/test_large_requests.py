@@ -133,7 +133,8 @@ def test_a_job_is_stored_once_and_can_be_withdrawn(server):
 
 
 def test_an_array_is_sent_as_it_was_at_the_call_whatever_its_layout(site):
-    site.serve(m=(model(), native('return {"Y": inputs["X"]}')))
+    site.write(m=(model(), native('return {"Y": inputs["X"]}')))
+    site.worker().ready()
     numbers = np.arange(2 * WIDTH, dtype=np.int32)
     buffer = np.zeros((1, WIDTH), np.int32)
 

@@ -37,7 +37,7 @@ class Held:
         self._hold, self.log = save(folder / "hold", ""), save(folder / "log", "")
         arguments = ("run", "m", file, "-o", out, "--redis", deployment.url)
         # One at a time, so that a row is sent only once the one before it is written.
-        self.role = deployment.start(*arguments, "--concurrency", 1)
+        self.role = deployment.start(*arguments, "--concurrency", 1, forked=True)
         eventually(lambda: HELD in self.seen(), "the run to reach the held row")
 
     def seen(self):
@@ -189,7 +189,8 @@ def test_a_new_version_of_the_model_stops_the_run(site, file):
 def test_a_redis_that_comes_back_empty_is_waited_for_but_not_for_ever(deploy, own_redis, file):
     server = own_redis()
     site = deploy(server)
-    site.serve(m=MODELS["m"])
+    site.write(m=MODELS["m"])
+    site.worker().ready()
     out = file.parent / "out.jsonl"
     held = Held(site, file, out)
     hasty = site.start("run", "m", file, "-o", "hasty.jsonl", "--redis", site.url, "--patience", 0)

@@ -15,10 +15,12 @@ from support.probe import probe
 from support.processes import is_gone
 
 MODELS = {"m": probe(), "e": ensemble(step("m", "X", "t"), step("m", "t", "Y"))}
+#: For a server whose processes are not what the test looks at. A gateway is the slowest to start.
+NO_GATEWAY = "--gateway=0"
 
 
-def serve(site, *flags, **options):
-    return site.start("serve", site.write(**MODELS), *flags, **options).ready()
+def serve(site, *flags, forked=True, **options):
+    return site.start("serve", site.write(**MODELS), *flags, forked=forked, **options).ready()
 
 
 def leftovers(site):
@@ -28,7 +30,7 @@ def leftovers(site):
 
 @pytest.mark.parametrize("data_dir", [".batchline", "deep " * 25])
 def test_ctrl_c_finishes_what_is_running_and_leaves_nothing_behind(site, gate, data_dir):
-    server = serve(site, "--data-dir", data_dir)
+    server = serve(site, "--data-dir", data_dir, forked=False)
     with batchline.Client(server.url) as client:
         job = client.submit("e", {"X": [[1]]}, parameters=gate.parameters)
     gate.entered()
@@ -43,7 +45,7 @@ def test_ctrl_c_finishes_what_is_running_and_leaves_nothing_behind(site, gate, d
     assert leftovers(site) == [path for path in mapped if Path(path).exists()] == []
     assert "Traceback" not in server.output
 
-    again = serve(site, "--data-dir", data_dir)
+    again = serve(site, "--data-dir", data_dir, NO_GATEWAY)
     with batchline.Client(again.url) as client:
         assert client.job("e", job.id).result(timeout=0)["Y"].item() == 4
 
@@ -87,7 +89,7 @@ def test_after_sigkill_its_children_die_and_a_restart_finishes_the_jobs(site, ga
         server.process.kill()
         eventually(lambda: all(map(is_gone, family)))
         gate.open()
-        serve(site, "--lease", 1)
+        serve(site, "--lease", 1, NO_GATEWAY)
         assert [job.result()["Y"].item() for job in jobs] == [2, 4, 2]
 
 
@@ -116,7 +118,7 @@ def test_a_dead_coordinator_or_redis_is_started_again(site, victim):
 
 
 def test_a_data_folder_serves_one_process_at_a_time(site):
-    first = serve(site)
+    first = serve(site, NO_GATEWAY)
     second = site.start("serve", site.repository)
     assert second.wait() == 1
     says(second.output, "another `batchline serve` is using")
@@ -130,13 +132,13 @@ def test_a_password_reaches_neither_the_output_nor_a_childs_command_line(site, o
         "me", True, passwords=["+hunter2"], keys=["*"], commands=["+@all"]
     )
     url = server.url.replace("//", "//me:hunter2@")
-    role = serve(site, env={"BATCHLINE_REDIS": url})
+    role = serve(site, env={"BATCHLINE_REDIS": url}, forked=False)
     assert "hunter2" not in role.output + str([p.cmdline() for p in role.family()])
     assert (site.directory / ".batchline" / "url").stat().st_mode & 0o077 == 0
 
 
 def test_a_model_that_has_left_the_repository_is_not_found_after_a_restart(site):
-    serve(site).stop()
+    serve(site, NO_GATEWAY).stop()
     shutil.rmtree(site.repository / "e")
     server = site.start("serve", site.repository, env={"BATCHLINE_PORT": "tcp://service:80"})
     with batchline.Client(server.ready().url) as client, pytest.raises(batchline.NotFound):
@@ -160,13 +162,13 @@ def test_sigterm_to_every_process_still_drains(site, gate):
 
 
 def test_a_restart_waits_for_the_redis_before_it_and_a_stopped_coordinator_is_replaced(site):
-    first = serve(site)
+    first = serve(site, NO_GATEWAY)
     [old] = [process for process in first.family() if "-server" in process.name()]
     old.suspend()
     try:
         first.process.kill()
         first.wait()
-        second = site.start("serve", site.repository, "--lease", 1)
+        second = site.start("serve", site.repository, "--lease", 1, NO_GATEWAY)
         eventually(lambda: any("redis.lock" in f.path for f in second.family()[0].open_files()))
     finally:
         old.resume()

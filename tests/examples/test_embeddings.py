@@ -48,7 +48,7 @@ def embed_all(url):
 
 
 def test_the_ensemble_matches_plain_onnxruntime(site, expected):
-    server = site.start("serve", REPOSITORY).ready()
+    server = site.start("serve", REPOSITORY, "--gateway=0", forked=True).ready()
     assert np.abs(embed_all(server.url) - expected).max() < 1e-4
     with batchline.Client(server.url) as client:
         together = client.infer("embed", {"TEXT": SENTENCES[:32]})["EMBEDDING"]

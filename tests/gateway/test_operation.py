@@ -81,7 +81,8 @@ def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(s
 
 
 def test_a_stopping_gateway_waits_for_a_slow_reader_of_a_large_answer(site):
-    site.serve(m=(model(), native('return {"Y": np.zeros((1, 2**23), np.int32)}')))
+    site.write(m=(model(), native('return {"Y": np.zeros((1, 2**23), np.int32)}')))
+    site.worker().ready()
     gateway = site.gateway().ready()
     body = body_of([1], parameters={"binary_data_output": True})
     with Http(gateway).begin("POST", "/v2/models/m/infer", body) as connection:

@@ -6,7 +6,17 @@ import batchline
 from batchline.broker.queue import cache
 from batchline.core.messages import Result
 from support import eventually, says
-from support.models import ensemble, i32, model, native, request_of, step, tensor, write_model
+from support.models import (
+    config_of,
+    ensemble,
+    i32,
+    model,
+    native,
+    request_of,
+    step,
+    tensor,
+    write_model,
+)
 from support.probe import CALL, RAISE, info, probe
 
 CACHED = {"response_cache": {"enable": True}}
@@ -108,7 +118,7 @@ def test_a_cached_ensemble_runs_no_step_until_a_steps_file_changes(site, calls):
 
 def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site, monkeypatch):
     monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 20_000)
-    store = cache.ResponseCache(site.broker, site.keys("m"), "print", 1)
+    store = cache.ResponseCache(site.broker, config_of(**CACHED), 1)
     result = Result(request_of({"Y": [[0] * 200]}).inputs)
     store.store([(b"999", result)])
     for number in range(100):
@@ -119,7 +129,8 @@ def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site
 
 
 def test_what_a_model_made_after_a_cancellation_is_not_cached(site, gate):
-    site.serve(m=probe(**CACHED))
+    site.write(m=probe(**CACHED))
+    site.worker().ready()
     options = {"parameters": gate.parameters | {"watch": True}}
     job = site.client.submit("m", {"X": [[1]]}, **options)
     gate.entered()

@@ -140,8 +140,8 @@ def test_a_models_call_and_a_drain_outlast_a_redis_outage(own_redis, deploy, gat
     site = deploy(redis)
     site.write(**CALLERS)
     url = f"{site.url}&outage_timeout=0.1"
-    coordinator = site.start("coordinator", "--redis", url)
-    site.start("worker", site.repository, "--redis", url).ready()
+    coordinator = site.start("coordinator", "--redis", url, forked=True)
+    site.start("worker", site.repository, "--redis", url, forked=True).ready()
     job = site.client.submit("around", {"X": [[21]]}, parameters=gate.parameters)
     eventually((tmp_path / "gate.waiting").exists)
     coordinator.process.terminate()

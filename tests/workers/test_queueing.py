@@ -72,7 +72,8 @@ def test_priorities_hold_for_jobs_that_came_before_the_model_did(site, calls):
         job = site.client.submit(
             "m", X, request_id=name, priority=level, parameters=calls.parameters
         )
-    site.serve(m=one_at_a_time(**LEVELS))
+    site.write(m=one_at_a_time(**LEVELS))
+    site.worker().ready()
     assert job.result()
     assert eventually(lambda: calls.ids()[2:] and calls.ids()) == ["high", "default", "low"]
 

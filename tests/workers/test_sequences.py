@@ -322,7 +322,8 @@ def test_sequences_that_were_submitted_before_the_model_existed_keep_their_order
         for s in (1, 2, 3)
     ]
     config, source = folding(1)
-    site.serve(m=(config | {"instance_group": [{"count": 2}]}, source))
+    site.write(m=(config | {"instance_group": [{"count": 2}]}, source))
+    site.worker().ready()
     assert values(job.result() for job in jobs) == [t for t in fold(range(20)) for _ in range(3)]
 
 
