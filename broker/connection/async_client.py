@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,9 +14,10 @@ import redis
 from ...core.errors import Overloaded, Unavailable
 from ..keys import RegistryKeys
 from ..lua import Argument, Command, Script
-from .address import Address, Node
+from .address import Address
 from .client import RETRY_PAUSE_S, T, describe_fault
-from .pools import REPLY_TIMEOUT_S, AsyncConnectionPool
+from .pools import AsyncConnectionPool
+from .resp import REPLY_TIMEOUT_S, Blocking
 from .topology import Topology, is_outage
 
 _TIDYING_S = 2.0
@@ -125,36 +127,23 @@ class AsyncRedisClient:
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """One try, on one connection to the first key's server. Raises redis-py's errors."""
-        topology, detours = self._topology, 0
-        while True:
+        topology = self._topology
+        for detours in itertools.count():
             node = topology.known(commands) or await asyncio.to_thread(topology.locate, commands)
             try:
-                return await self._exchange_at(node, commands)
+                replies = await self._pool.exchange(node, commands)
+                break
             except redis.RedisError as error:
                 if (pause_s := topology.detour(error, node, detours)) is None:
                     raise
-            detours += 1
             await asyncio.sleep(pause_s)
+        self._reached = True
+        return replies
 
     async def refuses(self, key: str, size: int) -> bool:
         """Whether this size is over the `proto-max-bulk-len` of the key's server. A no is slow."""
-        node = await asyncio.to_thread(self._topology.locate, [(key,)])
-        connection = await self._pool.connect(node)
-        try:
-            return await connection.refuses(size)
-        finally:
-            self._pool.discard(connection)
-
-    async def _exchange_at(self, node: Node, commands: Sequence[Command]) -> list[Any]:
-        connection = self._pool.take(node) or await self._pool.connect(node)
-        try:
-            replies = await connection.exchange(commands, REPLY_TIMEOUT_S)
-        except BaseException:
-            self._pool.discard(connection)  # Replies may be left unread.
-            raise
-        self._pool.give_back(connection)
-        self._reached = True
-        return replies
+        connection = Blocking(self.address, lambda: self._topology.locate([(key,)]))
+        return await asyncio.to_thread(connection.refuses, size)
 
 
 def _tag(key: str) -> str:

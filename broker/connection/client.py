@@ -44,8 +44,8 @@ class RedisClient:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.registry_keys = RegistryKeys(address.namespace)
-        self._pool = ConnectionPool(address)
-        self._topology = Topology(address, self._pool.cut)
+        self.pool = ConnectionPool(address)
+        self._topology = Topology(address, self.pool.cut)
         weakref.finalize(self, self._topology.close)
         self._clock_offset_s = time.time() - time.monotonic()
         self._clock_read_s = -math.inf
@@ -59,25 +59,13 @@ class RedisClient:
         while True:
             node = self._topology.locate((command,))
             try:
-                return self.call_at(node, command)
+                return self.pool.call(node, command)
             except redis.RedisError as error:
                 if (pause_s := self._topology.detour(error, node, detours)) is None:
                     self._raise_if_oversized(error, node, command)
                     raise
             detours += 1
             time.sleep(pause_s)
-
-    def call_at(self, node: Node, command: Command) -> Any:
-        """Send a command to this very server."""
-        connection = self._pool.take(node)
-        try:
-            connection.send(command)
-            return connection.read()
-        except redis.ReadOnlyError:
-            connection.disconnect()  # The server's name may lead to the new master by now.
-            raise
-        finally:
-            self._pool.give_back(connection)
 
     def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument] = ()) -> Any:
         try:
@@ -104,7 +92,7 @@ class RedisClient:
 
         Each time that it connects, it goes to the server that has this key, or else the registry.
         """
-        return self._pool.make(lambda: self._topology.locate([(key,)]))
+        return self.pool.make(lambda: self._topology.locate([(key,)]))
 
     def now(self) -> float:
         """Seconds on Redis's clock, which all roles share however their own clocks are set."""
@@ -118,7 +106,7 @@ class RedisClient:
 
     def _raise_if_oversized(self, error: redis.RedisError, node: Node, command: Command) -> None:
         size = max(map(length_hint, command))
-        if may_be_oversized(error, size) and self._pool.make(lambda: node).refuses(size):
+        if may_be_oversized(error, size) and self.pool.make(lambda: node).refuses(size):
             raise Oversized(f"{size} bytes, which is over Redis's proto-max-bulk-len") from None
 
     def _read_clock(self) -> tuple[float, float]:
@@ -130,7 +118,7 @@ class RedisClient:
     def check_server(self) -> None:
         """Refuse a Redis that cannot work, and warn about one that can lose work."""
         try:
-            reports = {node: self.call_at(node, ("INFO",)) for node in self._topology.masters()}
+            reports = {node: self.pool.call(node, ("INFO",)) for node in self._topology.masters()}
             self.refresh_clock()
         except redis.RedisError as error:
             raise Unavailable(describe_fault(self.address, error)) from None
@@ -154,7 +142,7 @@ class RedisClient:
 
     def close(self) -> None:
         self._topology.close()
-        self._pool.close()
+        self.pool.close()
 
 
 def describe_fault(address: Address, error: BaseException) -> str:

@@ -5,9 +5,10 @@ what the command does.
 """
 
 import asyncio
+import contextlib
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import length_hint
 from typing import Any
 
@@ -17,12 +18,27 @@ from redis.connection import DefaultParser
 
 from ...core.tensor import LARGE_BYTES
 from ..lua import Command
+from .address import Address, Node
+
+CONNECT_TIMEOUT_S = 5.0
+#: How long any reply may take. Blocking reads stay well below this.
+REPLY_TIMEOUT_S = 30.0
 
 #: In a command with more arguments, looking for a large one would cost more than it could save.
 _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 #: The least that Redis lets `proto-max-bulk-len` be, and how long it gets to object to a size.
 _LEAST_BULK_BYTES, _OBJECTION_S = 2**20, 0.5
+
+
+def new_connection(library: Any, address: Address, node: Node, timeout_s: float | None) -> Any:
+    """A connection of `redis` or of `redis.asyncio`. It has no retries, which repeat writes."""
+    timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+    settings = {"protocol": 2, "driver_info": None, **timeouts, **address.options}
+    if address.kind == "unix":
+        return library.UnixDomainSocketConnection(path=node.host, **settings)
+    kind = library.SSLConnection if address.tls else library.Connection
+    return kind(host=node.host, port=node.port, **settings)
 
 
 def pack(commands: Sequence[Command]) -> list[bytes]:
@@ -50,42 +66,32 @@ def _new_reader() -> Any:
 
 
 class Exchanger(asyncio.Protocol):
-    """Takes over a transport that redis-py has set up, for one exchange at a time."""
+    """Takes over a connection that redis-py has set up, for one exchange at a time."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._theirs = transport, transport.get_protocol()
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._transport = connection, connection._writer.transport
+        self._theirs = self._transport.get_protocol()
         self._loop, self._reader = asyncio.get_running_loop(), _new_reader()
         self._replies: list[Any] = []
         self._wanted = 0
         self._done: asyncio.Future[list[Any]] | None = None
         self.is_open = True
-        transport.set_protocol(self)
+        self._transport.set_protocol(self)
 
-    async def exchange(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """After any exception, replies may be left unread, so the exchanger must be closed."""
         self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
         self._transport.writelines(pack(commands))
-        timer = self._loop.call_later(timeout_s, self._fail, TimeoutError())
+        timer = self._loop.call_later(REPLY_TIMEOUT_S, self._fail, TimeoutError())
         try:
             return await self._done
         finally:
             timer.cancel()
 
-    async def refuses(self, size: int) -> bool:
-        """Whether the server objects to an argument of this size. The exchanger is spent after.
-
-        Only the size is sent, so the objection is not lost in a reset, and no permission is needed.
-        """
-        self._transport.write(b"*1\r\n$%d\r\n" % size)
-        try:
-            await self.exchange((), _OBJECTION_S)
-        except (TimeoutError, redis.ResponseError) as error:
-            return "invalid bulk length" in str(error)
-        return False
-
     def abort(self) -> None:
         self.is_open = False
         self._transport.abort()
+        self._connection._close()
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
@@ -113,13 +119,25 @@ class Exchanger(asyncio.Protocol):
 
 
 class Blocking:
-    """Sends and reads for one of redis-py's blocking connections. Raises `redis.RedisError`."""
+    """A blocking connection, which connects when it is used. Raises `redis.RedisError`.
 
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
+    Each time that it connects, it goes to the server that `locate` names.
+    """
+
+    def __init__(
+        self, address: Address, locate: Callable[[], Node], timeout_s: float = REPLY_TIMEOUT_S
+    ) -> None:
+        self._address, self._locate, self._timeout_s = address, locate, timeout_s
+        #: The server that it last went to, and redis-py's connection to that server.
+        self.node = address.nodes[0]
+        self._connection: Any = None
         self._socket: socket.socket | None = None
         self._buffer = bytearray(_READ_BYTES)
         self._reader, self._poller = _new_reader(), select.poll()
+
+    def call(self, command: Command) -> Any:
+        self.send(command)
+        return self.read()
 
     def fileno(self) -> int:
         return self._connected().fileno()
@@ -149,11 +167,15 @@ class Blocking:
             del reply  # Or a cycle would keep every caller's frame, and the tensors in them.
 
     def refuses(self, size: int) -> bool:
-        """Whether the server objects to an argument of this size. Only the size is sent."""
+        """Whether an argument of this size is over the server's `proto-max-bulk-len`. A no is slow.
+
+        Only the size is sent, so the objection is not lost in a reset, and no permission is needed.
+        """
         try:
-            self._connected().sendall(b"*1\r\n$%d\r\n" % size)
-            if self.can_read(_OBJECTION_S):
-                self.read()
+            connected = self._connected()
+            connected.settimeout(_OBJECTION_S)
+            connected.sendall(b"*1\r\n$%d\r\n" % size)
+            self.read()
         except (OSError, redis.RedisError) as error:
             return "invalid bulk length" in str(error)
         finally:
@@ -162,20 +184,27 @@ class Blocking:
 
     def can_read(self, timeout_s: float = 0.0) -> bool:
         """With no reply due, this means that the server has hung up."""
-        return bool(self._poller.poll(timeout_s * 1000))
+        return self._socket is not None and bool(self._poller.poll(timeout_s * 1000))
 
-    @property
-    def is_connected(self) -> bool:
-        return self._socket is not None
+    def cut(self) -> None:
+        """Wake, with an error, the thread that waits for a reply. Any other thread may call it."""
+        if connected := self._connection and self._connection._get_socket():
+            with contextlib.suppress(OSError):
+                # The socket's own thread closes it. TLS's `shutdown` is not safe from here.
+                socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
     def disconnect(self) -> None:
         self._socket = None
-        self.connection.disconnect()
+        if self._connection is not None:
+            self._connection.disconnect()
 
     def _connected(self) -> socket.socket:
         if self._socket is None:
-            self.connection.connect()
-            self._socket = connected = self.connection._get_socket()
+            self.node, connect_s = self._locate(), min(self._timeout_s, CONNECT_TIMEOUT_S)
+            self._connection = new_connection(redis, self._address, self.node, connect_s)
+            self._connection.connect()
+            self._socket = connected = self._connection._get_socket()
+            connected.settimeout(self._timeout_s)
             self._reader, self._poller = _new_reader(), select.poll()
             self._poller.register(connected, select.POLLIN)
         assert self._socket is not None

@@ -7,6 +7,7 @@ clients also send every command by redis-py's own path, which resp.py is there t
 """
 
 import contextlib
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -19,6 +20,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from ..keys import RegistryKeys
 from ..lua import Argument, Command
 from .address import Address, Node
+from .resp import Blocking
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +56,15 @@ class Topology:
     """
 
     def __init__(self, address: Address, on_demotion: Callable[[Node], None]) -> None:
+        if address.kind == "sentinel":  # The Sentinels are asked, and have a login of their own.
+            address = dataclasses.replace(address, options=address.sentinel_options)
         self._address, self._on_demotion = address, on_demotion
         self._registry = RegistryKeys(address.namespace).models
         self._only = address.nodes[0] if address.kind in ("single", "unix") else None
         self._map = _SlotMap(())
         self._by_slot: dict[int, Node] = {}
         self._sources = list(address.nodes)
-        self._connections: dict[Node, Any] = {}
+        self._connection: Blocking | None = None
         self._lock = threading.Lock()
         self._doubted = threading.Event()
         self._closed: threading.Event | None = None
@@ -168,41 +172,24 @@ class Topology:
         return slot_map
 
     def _ask(self, source: Node) -> _SlotMap:
-        address, is_sentinel = self._address, self._address.kind == "sentinel"
-        if source not in self._connections:
+        address = self._address
+        if self._connection is None or self._connection.node != source:
             self._hang_up()
-            self._connections[source] = (redis.SSLConnection if address.tls else redis.Connection)(
-                **connection_settings(address, source, _ANSWER_TIMEOUT_S, sentinel=is_sentinel)
-            )
-        connection = self._connections[source]
-
-        def call(*command: str) -> Any:
-            connection.send_command(*command)
-            return connection.read_response()
-
-        if not is_sentinel:
-            return _cluster_map(call("CLUSTER", "SLOTS"), source)
+            self._connection = Blocking(address, lambda: source, _ANSWER_TIMEOUT_S)
+        call = self._connection.call
+        if address.kind == "cluster":
+            return _cluster_map(call(("CLUSTER", "SLOTS")), source)
         # The epoch first, so that it is never newer than the address that it goes with.
-        about = call("SENTINEL", "MASTER", address.service)
+        about = call(("SENTINEL", "MASTER", address.service))
         epoch = int(about[about.index(b"config-epoch") + 1])
-        if not (master := call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service)):
+        if not (master := call(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service))):
             raise redis.ConnectionError(f"the Sentinel knows no master {address.service!r}")
         node = Node(master[0].decode(), int(master[1]))
         return _SlotMap([(0, REDIS_CLUSTER_HASH_SLOTS - 1, node)], epoch=epoch)
 
     def _hang_up(self) -> None:
-        while self._connections:
-            self._connections.popitem()[1].disconnect()
-
-
-def connection_settings(
-    address: Address, node: Node, timeout_s: float, *, sentinel: bool = False
-) -> dict[str, Any]:
-    """The arguments of a redis-py connection with no retries, which would repeat writes."""
-    place = {"path": node.host} if address.kind == "unix" else node._asdict()
-    timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-    login = address.sentinel_options if sentinel else address.options
-    return {"protocol": 2, "driver_info": None, **place, **timeouts, **login}
+        if self._connection is not None:
+            self._connection.disconnect()
 
 
 def is_outage(error: BaseException) -> bool:

@@ -78,9 +78,8 @@ class QueueReader:
             # The read may still be on its way to Redis, and then there is nothing to unblock yet.
             while self.listening and self._client_id is not None and self.patience_s():
                 unblock = ("CLIENT", "UNBLOCK", self._client_id)
-                if self._broker.call_at(self._connection.connection.node, unblock):
-                    return self.collect()
-                if self._connection.can_read(0.001):
+                unblocked = self._broker.pool.call(self._connection.node, unblock)
+                if unblocked or self._connection.can_read(0.001):
                     return self.collect()
         except redis.RedisError as error:
             if is_outage(error):
@@ -112,15 +111,12 @@ class QueueReader:
 
     def _connect(self) -> list[Entry]:
         self._broker.run(lua.OPEN, self._queues)
-        self._connection.send(("SCRIPT", "LOAD", lua.TAKE.source))
-        self._connection.read()
-        self._connection.send(("CLIENT", "ID"))
+        self._connection.call(("SCRIPT", "LOAD", lua.TAKE.source))
         try:
-            self._client_id = self._connection.read()
+            self._client_id = self._connection.call(("CLIENT", "ID"))
         except redis.ResponseError:
             self._client_id = None
-        self._connection.send(self._read(self._queues, "0"))
-        stranded = _entries(self._connection.read())
+        stranded = _entries(self._connection.call(self._read(self._queues, "0")))
         self._connected, self._failing = True, False
         return [(queue, entry, [*fields, REPLAYED, b"1"]) for queue, entry, fields in stranded]
 
