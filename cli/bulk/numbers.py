@@ -102,9 +102,12 @@ def infer_notation(
     clash = f"its numbers disagree about the decimal mark: {first_vote[decimal]}, but"
     if decimal == ",":
         notes.append("its numbers have decimal commas")
+    # A mark may be a stray unless it has more votes than there are numbers that it would turn
+    # into thousands. A point needs only as many, since 12.5 beside 1,234 is everyday.
+    needed = min(open_to_both[other] + (decimal == ","), _ENOUGH_VOTES)
     if votes[other]:
         notes.append(f"{clash} {first_vote[other]}; rows with {other!r} will fail")
-    elif grouped[decimal] < min(open_to_both[other], _ENOUGH_GROUPED):
+    elif votes[decimal] < needed and grouped[decimal] < min(open_to_both[other], _ENOUGH_GROUPED):
         raise ValueError(f"{clash} {first_open[other]}, unless that has thousands; {_WAY_OUT}")
     elif open_to_both[other]:
         notes.append(f"{first_open[other]}, in which {other!r} is taken to set thousands apart")
