@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -14,42 +15,44 @@ MAX_LINE_CHARACTERS = 2**28
 _MARK_DAMAGE = "batchline.mark-damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: (DAMAGED, getattr(error, "end", 0)))
 
-_WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+#: The encodings that a file's opening shows, by a byte order mark or by its wide characters.
+_EVIDENT = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_EVIDENT += ["utf-8-sig"]
 #: Left to choose among all that it knows, chardet takes short Western text for other scripts.
-_CHOICES = ["ascii", "utf-8", "utf-8-sig", *_WIDE, WINDOWS_1252]
-_HEAD_BYTES = 4096
-_SAMPLED_LINES = 1000
-
-
-def encoding_of(path: Path) -> str:
-    """Raises `ValueError` if the file is not text."""
-    import chardet  # Only the processes that read such files pay for it.
-
-    sample = _sample(path)
-    found = chardet.detect(
-        sample, include_encodings=_CHOICES, compat_names=False, max_bytes=len(sample) + 1
-    )
-    if found["encoding"] is None:
-        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return found["encoding"]
+_CHOICES = ["utf-8", WINDOWS_1252, *_EVIDENT]
+_OPENING_BYTES = 4096
+_SAMPLED_LINES = 100
+_WORDS_PER_LINE = 2
+#: A word, from its first byte that is not ASCII.
+_BEYOND_ASCII = re.compile("[\x80-\xff][!-\xff]*")
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
     return path.open(encoding=encoding, errors=_MARK_DAMAGE)
 
 
-def _sample(path: Path) -> bytes:
-    """The file's opening, and the line that goes beyond ASCII most often, wherever it lies.
+def encoding_of(path: Path) -> str:
+    """One damaged byte makes chardet rule an encoding out, so it is shown a little at a time."""
+    with path.open("rb") as file:
+        opening = file.read(_OPENING_BYTES)
+    # A mark takes at most four bytes. Without one, chardet needs more than a tiny file holds.
+    for sample in (opening[:4], (opening * 8)[:_OPENING_BYTES]):
+        if (found := _detect(sample)) in _EVIDENT:
+            return found
+    verdicts = [_detect(word) for word in _words_beyond_ascii(path)]
+    return max(("utf-8", WINDOWS_1252), key=verdicts.count)
 
-    One line is enough, and more would let one damaged row decide how all the others are read.
-    """
-    with path.open(encoding="latin-1", newline="") as file:  # A character for each byte.
-        opening = file.read(16) + file.readline(MAX_LINE_CHARACTERS)
-        if "\0" in opening:  # Characters of several bytes each cannot be cut into lines here.
-            file.seek(0)
-            return file.read(_HEAD_BYTES).encode("latin-1")
+
+def _detect(sample: bytes) -> str:
+    import chardet  # Only the processes that read such files pay for it.
+
+    return chardet.detect(sample, include_encodings=_CHOICES, compat_names=False)["encoding"] or ""
+
+
+def _words_beyond_ascii(path: Path) -> Iterator[bytes]:
+    """A few from each line, so that one damaged row cannot decide how the others are read."""
+    with open_text(path, "latin-1") as file:  # A character for each byte.
         lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
-        candidates = itertools.islice(itertools.filterfalse(str.isascii, lines), _SAMPLED_LINES)
-        best = max(candidates, key=lambda line: re.subn("[^\0-\x7f]+", "", line)[1], default="")
-    # In so few bytes, one colour code or Ctrl-Z would make the file look binary.
-    return re.sub("[\1-\10\16-\37]", " ", opening + best).encode("latin-1")
+        for line in itertools.islice(itertools.filterfalse(str.isascii, lines), _SAMPLED_LINES):
+            for word in itertools.islice(_BEYOND_ASCII.finditer(line), _WORDS_PER_LINE):
+                yield f"{word[0]} ".encode("latin-1")

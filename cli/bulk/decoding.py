@@ -18,10 +18,7 @@ class TextFile:
         for start, kind in _NOT_TEXT.items():
             if head.startswith(start) and not encoding:
                 raise ValueError(f"it is {kind}, not text")
-        try:
-            self.path, self.encoding = path, encoding or encoding_of(path)
-        except ValueError as error:
-            raise ValueError(f"{error}; see --encoding") from None
+        self.path, self.encoding = path, encoding or encoding_of(path)
         self.notes: list[str] = []
         if self.encoding == WINDOWS_1252 and not encoding:
             self.notes.append("it is not UTF-8, so it is read as Windows-1252; see --encoding")
