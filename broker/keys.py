@@ -102,6 +102,15 @@ class RegistryKeys:
         self.changes = f"{{{namespace}}}:changes"
         #: A hash of the instances that a call to another model holds up; see fleet/waits.py.
         self.waits = f"{{{namespace}}}:waits"
+        #: A hash of each model's standing order, under explicit model control.
+        self.orders = f"{{{namespace}}}:wanted"
+        #: A string that names the process whose metrics port serves the counters.
+        self.exporter = f"{{{namespace}}}:exporter"
+        self._spans = f"{{{namespace}}}:spans"
+
+    def spans(self, trace_id: str | None = None) -> str:
+        """A stream of spans. Those that hold tensors have one for each trace."""
+        return f"{self._spans}:{trace_id}" if trace_id else self._spans
 
 
 def job_key(request_id: str) -> str:

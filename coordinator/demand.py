@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..broker.connection.client import RedisClient
-from ..broker.queue.demand import exchange_demand
+from ..broker.queue.backlog import exchange_demand
 from ..core.config import ModelConfig
 from .scheduling.scheduler import EnsembleScheduler
 

@@ -9,9 +9,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError
-from ..broker.fleet.changes import await_change, latest_change
 from ..broker.fleet.membership import Fleet, read_live_fleet
-from ..broker.fleet.registry import Catalog
+from ..broker.fleet.registry import Catalog, await_change, latest_change
 from ..broker.fleet.view import FleetView
 from ..client.coalescer import Coalescer, settle
 from ..core.config import ModelConfig

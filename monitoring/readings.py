@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.membership import SERVING, Fleet
+from ..broker.fleet.registry import unregistered_models
 from ..broker.queue.backlog import Backlog, read_backlog
-from ..broker.telemetry.scraping import unregistered_models
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
 

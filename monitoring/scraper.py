@@ -11,7 +11,7 @@ from ..broker.connection.client import RedisClient, RedisError
 from ..broker.fleet.membership import new_id, read_live_fleet
 from ..broker.fleet.registry import Catalog
 from ..broker.telemetry.model_metrics import Family, read_families
-from ..broker.telemetry.scraping import claim_counters
+from ..broker.telemetry.statistics import claim_counters
 from .metrics import fleet_families, queue_families
 from .readings import take_readings
 

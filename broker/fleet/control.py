@@ -1,11 +1,10 @@
 """Explicit model control: which models the fleet has been told to load or unload."""
 
-import dataclasses
 import json
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import msgspec
 
@@ -33,24 +32,18 @@ class Order:
 
 
 def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True) -> None:
-    records = [
-        part for name, o in orders.items() for part in (name, json.dumps(dataclasses.asdict(o)))
-    ]
-    keys = (_key(broker), broker.registry_keys.changes)
+    records = [part for name, o in orders.items() for part in (name, json.dumps(asdict(o)))]
+    keys = (broker.registry_keys.orders, broker.registry_keys.changes)
     broker.run(lua.REGISTER, keys, (int(replace), *records))
 
 
 def read_orders(broker: RedisClient) -> dict[str, Order]:
-    records = as_dict(broker.call("HGETALL", _key(broker)))
+    records = as_dict(broker.call("HGETALL", broker.registry_keys.orders))
     return {name.decode(): msgspec.convert(json.loads(r), Order) for name, r in records.items()}
 
 
 def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> None:
     """Put `before` back in the place of `order`, unless a later one has come."""
-    record = json.dumps(dataclasses.asdict(before)) if before else ""
-    keys = (_key(broker), broker.registry_keys.changes)
+    record = json.dumps(asdict(before)) if before else ""
+    keys = (broker.registry_keys.orders, broker.registry_keys.changes)
     broker.run(_WITHDRAW, keys, (name, order.revision, record))
-
-
-def _key(broker: RedisClient) -> str:
-    return f"{{{broker.address.namespace}}}:wanted"

@@ -15,6 +15,7 @@ import redis
 
 from .. import lua
 from ..connection.client import RETRY_PAUSE_S, RedisClient
+from .registry import await_change
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +66,10 @@ class Fleet:
     def endpoints(self) -> dict[str, dict[str, str]]:
         return {member.id: member.endpoint for member in self.members if member.endpoint}
 
-    def versions(self, model: str) -> set[int]:
-        return {
-            instance["version"]
-            for member in self.members
-            for instance in member.instances.values()
-            if instance["model"] == model
-        }
+    def instances_of(self, model: str) -> dict[str, dict[str, Any]]:
+        """The entries of `Member.instances` that run this model."""
+        everyone = (entry for member in self.members for entry in member.instances.items())
+        return {name: about for name, about in everyone if about["model"] == model}
 
 
 def new_id(role: str) -> str:
@@ -156,9 +154,7 @@ class Lease:
         """Renew, and wait until the registry changes or the next renewal is due."""
         before, self._revision = self._revision, self._renew()
         (self._renewed if self._revision == before else self._changed).set()
-        interval_ms = max(1, round(min(self._duration_s / 4, _LONGEST_RENEWAL_S) * 1000))
-        changes = self._broker.registry_keys.changes
-        self._broker.call("XREAD", "BLOCK", interval_ms, "STREAMS", changes, self._revision)
+        await_change(self._broker, self._revision, min(self._duration_s / 4, _LONGEST_RENEWAL_S))
 
     def _follow(self) -> None:
         try:

@@ -54,6 +54,23 @@ def registered_versions(broker: RedisClient, model: str) -> tuple[int, ...]:
     return tuple(json.loads(record)["versions"]) if record else ()
 
 
+def unregistered_models(broker: RedisClient) -> set[str]:
+    """The models that have jobs but no configuration."""
+    return set(map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered)))
+
+
+def latest_change(broker: RedisClient) -> bytes:
+    """The newest change's id. Test ids only for equality: they go back if Redis loses data."""
+    found = broker.call("XREVRANGE", broker.registry_keys.changes, "+", "-", "COUNT", 1)
+    return found[0][0] if found else b"0-0"
+
+
+def await_change(broker: RedisClient, after: bytes, timeout_s: float = 2.0) -> None:
+    """Returns once the models or the fleet's members change, or the time is up."""
+    block_ms = max(1, round(timeout_s * 1000))
+    broker.call("XREAD", "BLOCK", block_ms, "STREAMS", broker.registry_keys.changes, after)
+
+
 class Catalog:
     """Reads every registered model. One whose record has not changed keeps its object."""
 

@@ -113,13 +113,9 @@ class FleetView:
 
     def _instances(self, config: ModelConfig, version: int | None) -> dict[str, bool]:
         """The ids of one version's instances, and whether each is ready."""
-        wanted = config.name, config.versions[-1] if version is None else version
-        return {
-            name: instance["ready"]
-            for member in self.fleet.members
-            for name, instance in member.instances.items()
-            if (instance["model"], instance["version"]) == wanted
-        }
+        wanted = config.versions[-1] if version is None else version
+        instances = self.fleet.instances_of(config.name).items()
+        return {name: about["ready"] for name, about in instances if about["version"] == wanted}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""How much work a model has that is not finished."""
+"""How much work a model has that is not finished: in Redis, and as steps at coordinators."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..connection.client import RedisClient
-from ..lua import Script
+import redis
 
-BACKLOG = Script("backlog")
+from .. import lua
+from ..connection.client import RedisClient
 
 
 class Backlog(NamedTuple):
@@ -18,5 +19,19 @@ class Backlog(NamedTuple):
 
 
 def read_backlog(broker: RedisClient, model: str) -> Backlog:
-    waiting, held, oldest_ms = broker.run(BACKLOG, broker.model_keys(model).anchor)
+    waiting, held, oldest_ms = broker.run(lua.BACKLOG, broker.model_keys(model).anchor)
     return Backlog(waiting, held, oldest_ms / 1000)
+
+
+def exchange_demand(
+    broker: RedisClient, model: str, coordinator: str, ours: Mapping[str, int]
+) -> dict[str, int] | None:
+    """Publish how many steps wait here. Returns the same counts of all that waits elsewhere, or
+    None if Redis has failed: the limits are approximate anyway.
+    """
+    arguments = [coordinator, *(part for count in ours.items() for part in count)]
+    try:
+        others = broker.run(lua.DEMAND, broker.model_keys(model).anchor, arguments)
+    except redis.RedisError:
+        return None
+    return dict(zip(ours, others, strict=True))

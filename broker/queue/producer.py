@@ -18,7 +18,7 @@ from ..connection.topology import is_outage
 from ..fleet.registry import decode_record
 from ..keys import ModelKeys
 from . import large_requests
-from .backlog import BACKLOG, Backlog
+from .backlog import Backlog
 from .notices import ack_text
 from .routing import Admission, cancel_arguments
 
@@ -53,7 +53,7 @@ class QueueProducer:
         await self._broker.call(("SADD", key, self.keys.model), repeat=key)
 
     async def is_being_served(self) -> bool:
-        return bool(Backlog(*await self._broker.run(BACKLOG, self.keys.anchor, ())).held)
+        return bool(Backlog(*await self._broker.run(lua.BACKLOG, self.keys.anchor, ())).held)
 
     async def withdraw(self, requests: Iterable[tuple[Admission, str, bool]]) -> Any:
         """Each comes with its reason, and whether only if it waits. Returns whether each went."""

@@ -12,7 +12,7 @@ from ...core.config import DEFAULT_RESULT_TTL_S, ModelConfig
 from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..fleet.membership import new_id, read_fleet
-from ..fleet.registry import registered_versions
+from ..fleet.registry import registered_versions, unregistered_models
 from ..keys import GROUP, ModelKeys
 from .backlog import read_backlog
 
@@ -44,7 +44,7 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
         version, owner = keys.pinned_version(queue), keys.queue_owner(queue)
         if (owner is not None and owner not in alive) or (
             version is not None
-            and version not in fleet.versions(model)
+            and all(about["version"] != version for about in fleet.instances_of(model).values())
             and version not in registered_versions(broker, model)
         ):
             _retire(broker, keys, queue)
@@ -66,7 +66,7 @@ def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
 def expire_unregistered(broker: RedisClient) -> None:
     """Recover and expire the jobs of models that have no configuration, such as misspelt ones."""
     key, unknown = broker.registry_keys.unregistered, []
-    for model in map(bytes.decode, broker.call("SMEMBERS", key)):
+    for model in unregistered_models(broker):
         if broker.call("HEXISTS", broker.registry_keys.models, model):
             broker.call("SREM", key, model)
         else:

@@ -60,7 +60,7 @@ class Meter:
         self._families: dict[str, tuple[Kind, str]] = {}
         self._values: defaultdict[Series, float] = defaultdict(float)
         self._increments: defaultdict[Series, float] = defaultdict(float)
-        self._changed = False
+        self.has_news = False
 
     def declare(self, name: str, description: str, kind: Kind) -> None:
         """Raises `ValueError` if the name is taken by another kind."""
@@ -68,7 +68,7 @@ class Meter:
             known, _ = self._families.setdefault(name, (kind, description))
             if known != kind:
                 raise ValueError(f"the metric family {name!r} exists already, as a {known}")
-            self._changed = True
+            self.has_news = True
 
     def add(self, amounts: Mapping[Series, float]) -> None:
         with self._lock:
@@ -76,18 +76,14 @@ class Meter:
                 self._values[series] += amount
                 if not self._is_gauge(series):
                     self._increments[series] += amount
-            self._changed = True
+            self.has_news = True
 
     def set(self, gauge: Series, value: float) -> None:
         with self._lock:
-            self._values[gauge], self._changed = value, True
+            self._values[gauge], self.has_news = value, True
 
     def value(self, series: Series) -> float:
         return self._values.get(series, 0.0)
-
-    @property
-    def has_news(self) -> bool:
-        return self._changed
 
     def take_report(self) -> list[lua.Argument]:
         """The arguments of scripts/meter.lua that follow the report's number."""
@@ -95,7 +91,7 @@ class Meter:
             families = dict(self._families)
             gauges = {s: value for s, value in self._values.items() if self._is_gauge(s)}
             increments, self._increments = self._increments, defaultdict(float)
-            self._changed = False
+            self.has_news = False
         encoded = json.dumps({json.dumps(series): value for series, value in gauges.items()})
         report: list[lua.Argument] = [encoded, _GAUGE_TTL_S, len(families)]
         for name, description in families.items():
@@ -182,14 +178,10 @@ def _read_model(broker: RedisClient, model: str) -> tuple[list[Family], list[tup
         if kinds.get(series.family) == ("histogram" if series.suffix else "counter")
     ]
     if "gauge" in kinds.values():
-        for member in read_fleet(broker).members:
-            for instance, about in member.instances.items():
-                if about["model"] == model:
-                    report = json.loads(
-                        broker.call("HGET", keys.gauges(instance), "gauges") or "{}"
-                    )
-                    gauges = [(_series(text), value) for text, value in report.items()]
-                    samples += [g for g in gauges if kinds.get(g[0].family) == "gauge"]
+        for instance in read_fleet(broker).instances_of(model):
+            report = json.loads(broker.call("HGET", keys.gauges(instance), "gauges") or "{}")
+            gauges = [(_series(text), value) for text, value in report.items()]
+            samples += [g for g in gauges if kinds.get(g[0].family) == "gauge"]
     return list(families.values()), samples
 
 

@@ -19,28 +19,27 @@ _EXPORTERS = "exporters"
 
 def record_spans(broker: RedisClient, spans: Sequence[Span], *, with_tensors: bool = False) -> None:
     """The spans are dropped if Redis fails or is full: tracing must never hold work up."""
-    key = _key(broker, spans[0].trace_id if with_tensors else None)
+    key = broker.registry_keys.spans(spans[0].trace_id if with_tensors else None)
     payloads = [p for p in map(wire.pack, spans) if len(p) <= wire.MAX_MESSAGE_BYTES]
     with contextlib.suppress(redis.RedisError):
         broker.run(_RECORD, (key,), payloads)
 
 
 def read_trace(broker: RedisClient, trace_id: str, *, with_tensors: bool) -> Iterator[Span]:
-    key, position = _key(broker, trace_id if with_tensors else None), b"-"
-    while entries := broker.call(
-        "XRANGE", key, position, "+", "COUNT", 1 if with_tensors else 1000
-    ):
+    key = broker.registry_keys.spans(trace_id if with_tensors else None)
+    position, count = b"-", 1 if with_tensors else 1000
+    while entries := broker.call("XRANGE", key, position, "+", "COUNT", count):
         position = b"(" + entries[-1][0]
         yield from (span for span in _spans(entries) if span.trace_id == trace_id)
 
 
 def forget_tensors(broker: RedisClient, trace_id: str) -> None:
-    broker.call("DEL", _key(broker, trace_id))
+    broker.call("DEL", broker.registry_keys.spans(trace_id))
 
 
 def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
     """Each span goes to one of the processes that export, at most once."""
-    key = _key(broker, None)
+    key = broker.registry_keys.spans()
     read = ("GROUP", _EXPORTERS, "any", "COUNT", 1000, "BLOCK", block_ms, "NOACK")
     try:
         reply = broker.call("XREADGROUP", *read, "STREAMS", key, ">")
@@ -55,8 +54,3 @@ def _spans(entries: list[tuple[bytes, list[bytes]]]) -> list[Span]:
     # A later release may add fields.
     records = (wire.unpack(as_dict(fields)[b"span"]) for _, fields in entries)
     return [Span(*record[: len(Span._fields)]) for record in records]
-
-
-def _key(broker: RedisClient, trace_id: str | None) -> str:
-    """Spans that hold tensors have a stream of their own, which their reader deletes."""
-    return f"{{{broker.address.namespace}}}:spans" + (f":{trace_id}" if trace_id else "")

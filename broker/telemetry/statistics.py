@@ -43,9 +43,8 @@ def ceiling_power(number: int) -> int:
 def read_statistics(broker: RedisClient, model: str) -> defaultdict[int, Counter[str]]:
     """The fleet's counters, by version."""
     versions: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for field, count in as_dict(
-        broker.call("HGETALL", broker.model_keys(model).statistics)
-    ).items():
+    fields = as_dict(broker.call("HGETALL", broker.model_keys(model).statistics))
+    for field, count in fields.items():
         version, _, name = field.decode().partition(":")
         versions[ANY_VERSION if version == "all" else int(version[1:])][name] = int(count)
     return versions
@@ -60,6 +59,11 @@ def reset_statistics_of_new(broker: RedisClient, models: Iterable[str]) -> None:
     """As in Triton, a model that was unloaded starts again from zero."""
     registered = map(bytes.decode, broker.call("HKEYS", broker.registry_keys.models))
     reset_statistics(broker, set(models).difference(registered))
+
+
+def claim_counters(broker: RedisClient, exporter: str, duration_ms: int) -> bool:
+    """Take or keep the duty of serving the fleet's counters, unless another has it. 0 ends it."""
+    return bool(broker.run(lua.CLAIM, (broker.registry_keys.exporter,), (exporter, duration_ms)))
 
 
 class Statistics:
@@ -107,9 +111,8 @@ class Statistics:
             self.add(f"failures:{_REASONS.get(type(error), BACKEND)}")
         self.add("successes", sum([result.final for result in results]) - len(errors))
         self._waits_s += [r.cost[2] for r in results if not r.index and r.error is None]
-        for name, seconds in zip(
-            _TIMES, zip(*[r.cost for r in results], strict=True), strict=False
-        ):
+        costs = zip(*[r.cost for r in results], strict=True)
+        for name, seconds in zip(_TIMES, costs, strict=False):
             if name:
                 self.add(name, round(sum(seconds) * 1e9))
 
