@@ -113,7 +113,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
             await board.close(closed)
         for subscription in list(self._subscriptions):
             await self._unsubscribe(subscription)
-        await self._broker.close(*(key for board in boards for key in board.channel.own_keys))
+        await self._broker.close([board.channel.own_keys for board in boards])
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

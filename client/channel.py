@@ -1,7 +1,6 @@
 """A client's dealings with one model: its configuration, the way in, and the inbox."""
 
 import asyncio
-import contextlib
 import copy
 import itertools
 import math
@@ -72,8 +71,8 @@ class Channel:
             self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
         self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
-        self._acks: Coalescer[tuple[str, int]] = Coalescer(self._acknowledge)
-        self._refusals: Coalescer[str] = Coalescer(self._count)
+        self._acks: Coalescer[tuple[str, int]] = Coalescer(self.producer.acknowledge)
+        self._refusals: Coalescer[str] = Coalescer(self.producer.count)
         self._inbox = Follower(
             broker,
             inbox,
@@ -262,7 +261,7 @@ class Channel:
                 await self.producer.note_unregistered()  # Here, since the callers may have left.
         except Exception as error:
             for _, receiver in items:
-                settle(receiver, copy.copy(error))
+                settle(receiver, error)
             return
         for (admission, receiver), verdict in zip(items, verdicts, strict=True):
             if type(verdict) is int:
@@ -323,21 +322,13 @@ class Channel:
         except BatchlineError as error:  # The requests run, expire at a consumer, or are gone.
             for *_, receiver in items:
                 if receiver:
-                    settle(receiver, copy.copy(error))
+                    settle(receiver, error)
             return
         for (admission, _, receiver), withdrawn in zip(items, verdicts, strict=True):
             if receiver and withdrawn:
                 admission.entry = None
                 late = DeadlineExceeded(f"model {self.model!r}: the queue timeout passed")
                 settle(receiver, late)
-
-    async def _acknowledge(self, counts: list[tuple[str, int]]) -> None:
-        with contextlib.suppress(BatchlineError):  # The next heartbeat repeats the counts.
-            await self.producer.acknowledge(counts)
-
-    async def _count(self, counters: list[str]) -> None:
-        with contextlib.suppress(BatchlineError):
-            await self.producer.count(counters)
 
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:
@@ -354,4 +345,4 @@ class Channel:
 
     def _fail_all(self, error: BatchlineError) -> None:
         for _, receiver in list(self._waiting.values()):
-            settle(receiver, copy.copy(error))
+            settle(receiver, error)

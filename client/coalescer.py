@@ -1,6 +1,7 @@
 """Many callers, one round trip."""
 
 import asyncio
+import copy
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -67,6 +68,6 @@ def settle(receiver: Receiver, outcome: object) -> None:
     if receiver.done():
         return
     if isinstance(outcome, BaseException):
-        receiver.set_exception(outcome)
+        receiver.set_exception(copy.copy(outcome))  # Callers must not share a traceback.
     else:
         receiver.set_result(outcome)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import math
 import time
 from collections import deque
@@ -150,4 +149,4 @@ class Subscription:
         except Exception as error:
             failed = error
         for *_, future in acks:
-            settle(future, copy.copy(failed))
+            settle(future, failed)

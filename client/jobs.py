@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal, TypeAlias, cast
 
@@ -105,7 +104,7 @@ class JobBoard:
             jobs = await read_jobs(self.channel.broker, self.channel.keys, [r[:2] for r in reads])
         except Exception as error:
             for *_, future in reads:
-                settle(future, copy.copy(error))
+                settle(future, error)
         else:
             for (*_, future), job in zip(reads, jobs, strict=True):
                 settle(future, job)
@@ -118,7 +117,7 @@ class JobBoard:
     def _fail_all(self, error: BatchlineError) -> None:
         for watchers in self._watchers.values():
             for news in watchers:
-                settle(news, copy.copy(error))
+                settle(news, error)
 
 
 class AsyncJob:

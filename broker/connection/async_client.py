@@ -48,14 +48,11 @@ class AsyncRedisClient:
     def refuse_calls(self) -> None:
         self._closed = True
 
-    async def close(self, *garbage: str) -> None:
-        """Delete these keys if that can be done, and hang up."""
-        by_tag: dict[str, list[str]] = {}
-        for key in garbage:
-            by_tag.setdefault(_tag(key), []).append(key)
+    async def close(self, garbage: Sequence[Sequence[str]] = ()) -> None:
+        """Delete these keys if that can be done, and hang up. Each group has one hash tag."""
         with contextlib.suppress(redis.RedisError, OSError):
             async with asyncio.timeout(_TIDYING_S):
-                for keys in by_tag.values() if self._reached else ():
+                for keys in garbage if self._reached else ():
                     await self.exchange([("UNLINK", *keys)])
         self._topology.close()
         await self._pool.close()

@@ -1,6 +1,7 @@
 """The producer's side of a model's queues, for asyncio: admitting and withdrawing requests."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import redis
 
 from ...core.config import ModelConfig
-from ...core.errors import Unsupported
+from ...core.errors import BatchlineError, Unsupported
 from .. import lua
 from ..connection.address import Durability
 from ..connection.async_client import AsyncRedisClient
@@ -17,10 +18,11 @@ from ..connection.resp import may_be_oversized
 from ..connection.topology import is_outage
 from ..fleet.registry import decode_record
 from ..keys import ModelKeys
+from ..telemetry.statistics import failure_counter
 from . import large_requests
 from .backlog import Backlog
 from .notices import ack_text
-from .routing import Admission, cancel_arguments
+from .routing import Admission
 
 #: The admit script's verdict on a request that is over the server's `proto-max-bulk-len`.
 OVERSIZED = -2
@@ -58,18 +60,23 @@ class QueueProducer:
     async def withdraw(self, requests: Iterable[tuple[Admission, str, bool]]) -> Any:
         """Each comes with its reason, and whether only if it waits. Returns whether each went."""
         arguments: list[lua.Argument] = []
-        for admission, reason, only_if_waiting in requests:
-            arguments += cancel_arguments(admission, reason, only_if_waiting=only_if_waiting)
+        for item, reason, only_if_waiting in requests:
+            # A sequence's entry stays, because its consumer must see that the sequence has a gap.
+            queue = "" if "in_sequence" in item.extras else item.queue
+            arguments += item.key, queue, item.entry or b"", len(item.payload)
+            arguments += int(only_if_waiting), failure_counter(item.version or 0, reason)
         return await self._broker.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
 
     async def acknowledge(self, counts: Iterable[tuple[str, int]]) -> None:
         """Tell consumers how many responses the reader of each request's stream has taken."""
-        await self._broker.run(lua.NOTIFY, self.keys.anchor, ("ack", ack_text(counts)))
+        with contextlib.suppress(BatchlineError):  # The next heartbeat repeats the counts.
+            await self._broker.run(lua.NOTIFY, self.keys.anchor, ("ack", ack_text(counts)))
 
     async def count(self, counters: Iterable[str]) -> None:
         """Add one to each of these counters of the model's statistics."""
         arguments = [part for pair in Counter(counters).items() for part in pair]
-        await self._broker.run(lua.COUNT, (self.keys.statistics,), arguments, last=True)
+        with contextlib.suppress(BatchlineError):
+            await self._broker.run(lua.COUNT, (self.keys.statistics,), arguments, last=True)
 
     async def admit(
         self, admissions: Sequence[Admission], arguments: list[lua.Argument]
@@ -109,11 +116,9 @@ class QueueProducer:
         """
         sizes = [len(item.payload) for item in admissions]
         places = large_requests.payload_places(admissions, arguments)
-        found = False
+        found, refuses = False, self._broker.refuses
         for size, at in sorted(zip(sizes, places, strict=True), reverse=True):
-            if not (
-                may_be_oversized(error, size) and await self._broker.refuses(self.keys.load, size)
-            ):
+            if not (may_be_oversized(error, size) and await refuses(self.keys.load, size)):
                 break
             arguments[at : at + 2], found = (b"", b""), True
         return found

@@ -13,7 +13,6 @@ from ...core.messages import Request, Result
 from ...core.scheduling import rank
 from .. import lua
 from ..keys import ModelKeys, sequence_name
-from ..telemetry.statistics import failure_counter
 from .delivery import QueueKind, RankedQueue
 
 #: What one model may have unfinished before new requests are refused.
@@ -168,16 +167,6 @@ def admit_arguments(
     for item in admissions:
         arguments += item.queue, item.payload, wire.pack(item.extras) if item.extras else b""
     return arguments
-
-
-def cancel_arguments(
-    admission: Admission, reason: str, *, only_if_waiting: bool
-) -> list[lua.Argument]:
-    # A sequence's entry stays, because its consumer must see that the sequence has a gap.
-    queue = "" if "in_sequence" in admission.extras else admission.queue
-    entry = admission.entry or b""
-    counter = failure_counter(admission.version or 0, reason)
-    return [admission.key, queue, entry, len(admission.payload), int(only_if_waiting), counter]
 
 
 def refusal(model: str, verdict: int) -> Overloaded:
