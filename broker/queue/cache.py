@@ -20,6 +20,8 @@ _MAX_CALL_ITEMS = 256
 
 
 class ResponseCache:
+    """The cached responses of one version of a model, under one configuration."""
+
     def __init__(self, broker: RedisClient, config: ModelConfig, version: int) -> None:
         self._broker, self._keys, self._version = broker, broker.model_keys(config.name), version
         self._salt = f"{config.fingerprint} {version}"
@@ -44,7 +46,7 @@ class ResponseCache:
                 self._broker.call("ZADD", self._keys.cache_uses, "XX", *uses)
         except redis.RedisError:
             return [None] * len(digests)
-        return [hit and self._result(*wire.unpack(hit)) for hit in found]
+        return [hit and self._result(hit) for hit in found]
 
     def store(self, entries: Iterable[tuple[bytes, Result]]) -> None:
         """Errors are not kept, nor a response that would push out much of the rest."""
@@ -58,5 +60,6 @@ class ResponseCache:
             with contextlib.suppress(redis.RedisError):
                 self._broker.run(lua.CACHE, self._keys.anchor, (MAX_CACHE_BYTES, _TTL_S, *flat))
 
-    def _result(self, outputs: dict[str, object], parameters: dict[str, str] | None) -> Result:
+    def _result(self, stored: bytes) -> Result:
+        outputs, parameters, *_ = wire.unpack(stored)  # A later release may add fields.
         return Result(wire.trusted_tensors(outputs), None, parameters, version=self._version)

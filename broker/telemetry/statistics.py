@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,7 @@ from ..keys import ModelKeys
 
 #: The least time between two writes. The first after a lull goes at once.
 _INTERVAL_S = 0.03
+_FIELD = re.compile(r"(?:all|v(?P<version>[0-9]+)):(?P<name>.+)")
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
 #: Under this, `read_statistics` has what scripts count for the model as a whole.
@@ -41,12 +43,12 @@ def ceiling_power(number: int) -> int:
 
 
 def read_statistics(broker: RedisClient, model: str) -> defaultdict[int, Counter[str]]:
-    """The fleet's counters, by version."""
+    """The fleet's counters, by version. Leaves out fields of a form that a later release has."""
     versions: defaultdict[int, Counter[str]] = defaultdict(Counter)
     fields = as_dict(broker.call("HGETALL", broker.model_keys(model).statistics))
     for field, count in fields.items():
-        version, _, name = field.decode().partition(":")
-        versions[ANY_VERSION if version == "all" else int(version[1:])][name] = int(count)
+        if (found := _FIELD.fullmatch(field.decode())) and count.removeprefix(b"-").isdigit():
+            versions[int(found["version"] or ANY_VERSION)][found["name"]] = int(count)
     return versions
 
 

@@ -3,11 +3,13 @@
 import json
 
 from batchline.broker.fleet.registry import Catalog, encode_record
+from batchline.broker.queue.cache import ResponseCache
 from batchline.broker.telemetry.model_metrics import Family, read_families
 from batchline.broker.telemetry.spans import read_trace
+from batchline.broker.telemetry.statistics import ANY_VERSION, read_statistics
 from batchline.core import wire
 from batchline.core.tracing import Span
-from support.models import config_of
+from support.models import config_of, request_of
 
 
 def test_a_registered_model(site):
@@ -39,3 +41,16 @@ def test_a_span(site):
     entry = {"later": "text", "span": wire.pack([*span, "later"])}
     site.redis.xadd(f"{{{site.namespace}}}:spans", entry)
     assert list(read_trace(site.broker, "t", with_tensors=False)) == [span]
+
+
+def test_a_models_statistics(site):
+    fields = {"v2:successes": 3, "all:retries": 1, "gpu0:busy_ns": 5, "v2:mean": "0.5", "later": 1}
+    site.redis.hset(site.keys("m").statistics, mapping=fields)
+    assert read_statistics(site.broker, "m") == {2: {"successes": 3}, ANY_VERSION: {"retries": 1}}
+
+
+def test_a_cached_response(site):
+    outputs = request_of({"Y": [[7]]}).inputs
+    site.redis.hset(site.keys("m").cache, "digest", wire.pack((outputs, {"a": "b"}, "later")))
+    [hit] = ResponseCache(site.broker, config_of(), 1).look_up([b"digest"])
+    assert (hit.outputs, hit.parameters) == (outputs, {"a": "b"})
