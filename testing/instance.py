@@ -26,7 +26,7 @@ from ..workers.scheduling.scheduler import InstanceScheduler, Move
 from ..workers.scheduling.task import Task
 from ..workers.spec import InstanceSpec
 from .imports import Imports
-from .local import LocalModel, LocalReplies, outside_event_loop
+from .local import POLL_S, LocalModel, LocalReplies, outside_event_loop
 from .peers import LocalCaller, Peers
 
 
@@ -106,6 +106,7 @@ class LocalInstance(LocalModel):
                 while waiting and (name := waiting[0].sequence or waiting[0].token) not in together:
                     together[name] = waiting.popleft()
                     together[name].sequence_is_ours = name in (scheduler.sequences or ())
+                self._await_model()
                 tasks = scheduler.accept_deliveries(list(together.values()), time.monotonic())
                 scheduler.enqueue(tasks)
                 moves = self._turn()
@@ -113,6 +114,13 @@ class LocalInstance(LocalModel):
                     delivery, move = moves.pop(0)
                     self._unread[delivery].append(failure(self._refusal(delivery, move)))
                 waiting.extendleft(delivery for delivery, _ in reversed(moves))
+
+    def _await_model(self) -> None:
+        """A stream begins as it is opened, so an earlier `execute` must not wait for its reader."""
+        if isinstance(runner := self._runner, StreamingRunner):
+            runner.set_contended(True)
+            while runner.model_thread.occupying():
+                time.sleep(POLL_S)
 
     def _turn(self) -> list[tuple[QueueDelivery, Move]]:
         """Run all that can run. Returns the requests that the scheduler has turned away."""

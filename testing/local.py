@@ -18,7 +18,7 @@ T = TypeVar("T")
 Outputs: TypeAlias = Mapping[str, Any]
 Function: TypeAlias = Callable[[dict[str, Array]], Outputs | Iterable[Outputs]]
 
-_POLL_S = 0.001
+POLL_S = 0.001
 
 
 @dataclass
@@ -35,7 +35,7 @@ class LocalReplies:
         while not self.cancelled:
             if (result := self.poll()) is not None:
                 return [result]
-            time.sleep(_POLL_S)
+            time.sleep(POLL_S)
         raise Cancelled(f"model {self.model!r}: the stream was left")
 
     def cancel(self) -> None:

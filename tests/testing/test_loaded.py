@@ -8,7 +8,7 @@ import pytest
 
 import batchline
 from batchline import testing
-from support import says
+from support import eventually, says
 from support.counting import COUNT
 from support.loading import loaded as loaded
 from support.models import ensemble, i32, model, native, step, triton, write_model
@@ -242,3 +242,18 @@ def test_an_onnx_model_is_loaded_with_no_configuration(tmp_path):
     onnx.save(graph, tmp_path / "m/1/model.onnx")
     with testing.load(tmp_path / "m") as m:
         assert m.infer({"X": [[1, 2]]})["Y"].tolist() == [[2, 4]]
+
+
+def test_a_stream_begins_when_it_is_opened_though_nobody_reads_it(loaded, tmp_path):
+    source = triton("""
+        def execute(self, requests):
+            open(json.loads(requests[0].parameters())["mark"], "w").close()
+            time.sleep(0.05)
+            requests[0].get_response_sender().send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """)
+    slow = loaded(model(**DECOUPLED), source)
+    with (
+        slow.stream({"X": [[1]]}, parameters={"mark": str(tmp_path / "first")}),
+        slow.stream({"X": [[1]]}, parameters={"mark": str(tmp_path / "second")}),
+    ):
+        eventually((tmp_path / "second").exists, "the second stream to begin")
