@@ -23,7 +23,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-gc.set_threshold(10_000)
 
 
 #: The groups of tests that take longest, with those that compute among those that wait.

@@ -1,11 +1,7 @@
 """Runs first in each process that a test starts. There are hundreds, so their imports count."""
 
-import gc
 import os
 import sys
-
-# The threshold that a role sets once it has loaded. Until then, imports leave little to collect.
-gc.set_threshold(10_000)
 
 # redis-py loads OpenTelemetry's SDK wherever that is installed, which it is for one test's sake.
 # A process that is not told to export runs as it would without the `otel` extra.
