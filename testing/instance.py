@@ -100,13 +100,15 @@ class LocalInstance(LocalModel):
     def _deliver(self, waiting: deque[QueueDelivery]) -> None:
         """Does Redis's part: a sequence's requests go one by one, and a start waits for a slot."""
         scheduler = self._scheduler
+        while self._is_occupied():  # A stream begins as it is opened.
+            self._runner.set_contended(True)  # An earlier `execute` must not wait for its reader.
+            time.sleep(POLL_S)
         with self._lock:
             while waiting:
                 together: dict[str, QueueDelivery] = {}
                 while waiting and (name := waiting[0].sequence or waiting[0].token) not in together:
                     together[name] = waiting.popleft()
                     together[name].sequence_is_ours = name in (scheduler.sequences or ())
-                self._await_model()
                 tasks = scheduler.accept_deliveries(list(together.values()), time.monotonic())
                 scheduler.enqueue(tasks)
                 moves = self._turn()
@@ -115,21 +117,19 @@ class LocalInstance(LocalModel):
                     self._unread[delivery].append(failure(self._refusal(delivery, move)))
                 waiting.extendleft(delivery for delivery, _ in reversed(moves))
 
-    def _await_model(self) -> None:
-        """A stream begins as it is opened, so an earlier `execute` must not wait for its reader."""
-        if isinstance(runner := self._runner, StreamingRunner):
-            runner.set_contended(True)
-            while runner.model_thread.occupying():
-                time.sleep(POLL_S)
+    def _is_occupied(self) -> bool:
+        """Whether a decoupled model has yet to take its last batch in hand."""
+        runner = self._runner
+        return isinstance(runner, StreamingRunner) and bool(runner.model_thread.occupying())
 
     def _turn(self) -> list[tuple[QueueDelivery, Move]]:
         """Run all that can run. Returns the requests that the scheduler has turned away."""
         scheduler, runner = self._scheduler, self._runner
-        self._imports.activate()
         self._finish(runner.collect(time.monotonic()))
-        while runner.can_start(is_full=True):
+        while not self._is_occupied():
             if not isinstance(due := scheduler.schedule(time.monotonic()), RunBatch):
                 break
+            self._imports.activate()
             self._finish(runner.run(due.items, time.monotonic()))
         runner.set_contended(bool(scheduler.batcher))
         if (actions := scheduler.take_actions()) is None:
@@ -153,6 +153,8 @@ class LocalInstance(LocalModel):
             if not (unread := self._unread[delivery]):
                 return None
             result = unread.popleft()
+            if not (result.final or self._closed):  # The model goes on once it is acknowledged.
+                self._imports.activate()
             self._runner.acknowledge(delivery.token, result.index + 1)
             if result.final:
                 del self._unread[delivery]

@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -257,3 +258,27 @@ def test_a_stream_begins_when_it_is_opened_though_nobody_reads_it(loaded, tmp_pa
         slow.stream({"X": [[1]]}, parameters={"mark": str(tmp_path / "second")}),
     ):
         eventually((tmp_path / "second").exists, "the second stream to begin")
+
+
+HOLDS_SENDERS = triton("""
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        sender.send(pb.InferenceResponse([pb.Tensor("Y", np.int32([[1]]))]))
+        self.senders = [*getattr(self, "senders", []), sender]
+""")
+
+
+def test_more_streams_may_be_open_than_a_server_would_run_at_once(loaded):
+    holder = loaded(model(**DECOUPLED), HOLDS_SENDERS)
+    streams = [holder.stream({"X": [[1]]}, timeout=30) for _ in range(40)]
+    assert [next(stream)["Y"].item() for stream in streams] == [1] * 40
+
+
+def test_a_reader_that_waits_leaves_the_imports_to_the_models_that_load(loaded):
+    with ThreadPoolExecutor() as pool, loaded(model(**DECOUPLED), HOLDS_SENDERS) as holder:
+        stream = holder.stream({"X": [[1]]})
+        next(stream)
+        pool.submit(next, stream)
+        source = "import time\ntime.sleep(0.02)\n" + native('return {"Y": [[7]]}')
+        others = [loaded(model(), source, name=f"other{n}") for n in range(3)]
+        assert [other.infer({"X": [[1]]})["Y"].item() for other in others] == [7] * 3

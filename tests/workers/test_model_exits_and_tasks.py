@@ -142,7 +142,7 @@ def test_a_coroutine_that_is_behind_is_given_no_more_requests(loaded, monkeypatc
     m = loaded(model(**DECOUPLED), HOLDING + HELPERS + work + "TAKEN, GO = [], threading.Event()")
     module = sys.modules["1.model"]
     with ThreadPoolExecutor(5) as pool:
-        readers = [pool.submit(outputs, m.stream(ONE)) for _ in range(5)]
+        readers = [pool.submit(lambda: outputs(m.stream(ONE))) for _ in range(5)]
         eventually(lambda: len(module.TAKEN) >= most)
         time.sleep(0.2)
         taken = len(module.TAKEN)
