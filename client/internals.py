@@ -1,7 +1,10 @@
 """What Batchline's own roles may reach inside a client. None of this is public."""
 
+from ..core.messages import Result
 from .aio import AsyncClient
 from .jobs import JobBoard
+from .response import Response
+from .streams import AsyncStream
 
 
 def job_board(client: AsyncClient, model: str) -> JobBoard:
@@ -12,3 +15,27 @@ def job_board(client: AsyncClient, model: str) -> JobBoard:
 def expect_outages(client: AsyncClient, timeout_s: float) -> None:
     """For a process that has reached this Redis by other means, and can wait this long for it."""
     client._broker.expect_outages(timeout_s)
+
+
+def result_of(response: Response) -> Result:
+    """The response as it travelled, with its tensors as bytes."""
+    return response._result
+
+
+def final_result(stream: AsyncStream) -> Result | None:
+    """What ended the stream, even if that was a bare mark which iterating leaves out."""
+    return stream._buffer.final
+
+
+def has_ended(stream: AsyncStream) -> bool:
+    return stream._buffer.done()
+
+
+def cancel_stream(stream: AsyncStream) -> None:
+    """`aclose` for a caller that is on the client's loop, but in no coroutine."""
+    stream._cancel()
+
+
+async def take_results(stream: AsyncStream, most: int) -> list[Result]:
+    """At least one, or none at the stream's end."""
+    return [response._result for response in await stream._take(most)]

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 
 from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
-from ..client.internals import job_board
+from ..client.internals import final_result, job_board, result_of
 from ..client.jobs import JobBoard
 from ..client.requests import request_options
 from ..core.config import ModelConfig
@@ -57,16 +57,16 @@ class Inference:
                 )
         fields = request_options(call.config.name, call.options) if call.options else {}
         response = await self.board(call).channel.infer(call.inputs, fields)
-        return call.answer(response._result)
+        return call.answer(result_of(response))
 
     async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
         """The last answer is final, and may be empty. Closing this cancels the request."""
         async with self._client.stream(call.config.name, call.inputs, **call.options) as responses:
             call.inputs, last = {}, Result({}, final=False)
             async for response in responses:
-                yield call.answer(last := response._result)
+                yield call.answer(last := result_of(response))
         if not last.final:
-            final = responses._buffer.final
+            final = final_result(responses)
             assert final is not None
             ending = call.answer(final)
             ending.is_bare_end = call.config.decoupled and not final.explicit

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from ...broker.queue.job_records import JobState
+from ...client.internals import result_of
 from ...client.jobs import AsyncJob
 from ...client.requests import Options, request_options
 from ...client.submit import submit
@@ -127,7 +128,7 @@ class JobRoutes:
             try:
                 async with job.stream(int(last) + 1 if last else 0) as responses:
                     async for item in responses:
-                        data, _ = infer_codec.encode(call.answer(item._result), Encoding())
+                        data, _ = infer_codec.encode(call.answer(result_of(item)), Encoding())
                         await response.write(event(data, index=item.index))
                 ending = event(dump({"id": job.id, "status": "succeeded"}), kind="end")
             except BatchlineError as error:

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...broker.connection.client import RedisClient, RedisError
@@ -14,7 +15,14 @@ from ...broker.fleet.view import FleetView
 from ...broker.telemetry.model_metrics import Meter, Reporter
 from ...client.aio import AsyncClient
 from ...client.channel import Channel
-from ...client.internals import expect_outages, job_board
+from ...client.internals import (
+    cancel_stream,
+    expect_outages,
+    has_ended,
+    job_board,
+    result_of,
+    take_results,
+)
 from ...client.loop import LoopThread
 from ...client.streams import AsyncStream
 from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
@@ -71,7 +79,7 @@ class RedisModelCaller(ModelCaller):
             request = asyncio.ensure_future(channel.infer(call.inputs, fields))
             connected.calls.watch(opened, request.done, request.cancel)
             try:
-                return (await request)._result
+                return result_of(await request)
             except asyncio.CancelledError as cancelled:
                 raise opened.error or cancelled from None
 
@@ -168,20 +176,20 @@ class _StreamReplies:
 
     def __init__(self, call: OpenCall, stream: AsyncStream, connected: _CallClient) -> None:
         self._call, self._stream, self._loop = call, stream, connected.loop
+        self._cancel = partial(cancel_stream, stream)
         self._opened = connected.loop.start(self._open(connected.calls))
 
     def take(self) -> list[Result]:
         self._opened.result()
         try:
-            responses = self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+            return self._loop.run(take_results(self._stream, DEFAULT_WINDOW // 4)) or [Result({})]
         except Cancelled as cancelled:
             raise self._call.error or cancelled from None
-        return [response._result for response in responses] or [Result({})]
 
     def cancel(self) -> None:
         # The call is cancelled only once it is sent, or there would be nothing to withdraw.
-        self._opened.add_done_callback(lambda _: self._loop.soon(self._stream._cancel))
+        self._opened.add_done_callback(lambda _: self._loop.soon(self._cancel))
 
     async def _open(self, calls: OpenCalls) -> None:
-        stream = await self._stream.__aenter__()
-        calls.watch(self._call, stream._buffer.done, stream._cancel)
+        await self._stream.__aenter__()
+        calls.watch(self._call, partial(has_ended, self._stream), self._cancel)
