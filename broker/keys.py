@@ -51,14 +51,6 @@ class ModelKeys:
         """Where the requests of the sequences that an instance holds go."""
         return f"{self.intake}:of:{instance}"
 
-    def branch_queue(self, level: int, branch: str) -> str:
-        """Where an ensemble's requests are set aside while the models that they need are busy."""
-        return f"{self.queue(None, level)}:needs:{branch}"
-
-    def queue_branch(self, queue: str) -> str:
-        """Empty for any queue but a branch's."""
-        return queue.removeprefix(self.intake).partition(":needs:")[2]
-
     def pinned_version(self, queue: str) -> int | None:
         number = queue.removeprefix(f"{self.intake}:v").partition(":")[0]
         return int(number) if number.isdigit() else None

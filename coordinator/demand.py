@@ -39,3 +39,10 @@ class Demand:
             if others := exchange_demand(self._broker, name, self._coordinator, counts):
                 self._scheduler.waiting_elsewhere[name] = others
                 (self.published.add if ours["rows"] else self.published.discard)(name)
+
+    def report_set_aside(self, ensemble: str, count: int, now_s: float) -> None:
+        """Those requests are waiting, though Redis sees them as held by this coordinator."""
+        if (count or ensemble in self.published) and now_s >= self._due_s.get(ensemble, 0.0):
+            self._due_s[ensemble] = now_s + _UNLIMITED_S
+            exchange_demand(self._broker, ensemble, self._coordinator, {"set_aside": count})
+            (self.published.add if count else self.published.discard)(ensemble)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from msgspec import Struct
 
 from ..broker.queue.cache import ResponseCache
-from ..broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue, Reply
+from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue, Reply
 from ..broker.queue.notices import READER_SILENCE_S, Notices
 from ..broker.queue.routing import queues_to_read
 from ..broker.queue.session import QueueSession
@@ -18,7 +18,6 @@ from ..core import wire
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, ConfigError, Lethal, Stranded, Unavailable
 from ..core.messages import Result, failure
-from ..core.scheduling import rank
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
 from .scheduling.backpressure import MAX_BACKLOG, Backpressure
@@ -27,7 +26,7 @@ from .scheduling.scheduler import EnsembleScheduler, Root
 
 log = logging.getLogger(__name__)
 
-_ANY_RANK = 2**31
+_KEPT_BYTES = 1024
 _numbers = itertools.count()
 
 
@@ -68,25 +67,24 @@ class EnsembleIntake:
         self.closed = self._is_cut_off = False
         self._backpressure: Backpressure | None = None
         self._configure(queue.config)
-        queue.read(self._queues(), self._wanted)
+        queue.subscribe(queues_to_read(queue.keys, queue.config, queue.name), self._wanted)
 
     @property
-    def branches(self) -> Collection[str]:
-        backpressure = self._backpressure
-        return backpressure.branches if backpressure else ()
+    def set_aside(self) -> int:
+        return len(self._backpressure or ())
 
     def admit(self) -> None:
-        """Hand the requests that have arrived to the scheduler, or answer them at once."""
+        """Hand the scheduler the requests that may begin, and answer those that need no steps."""
         queue, ensemble, deliveries = self.queue, self.ensemble, self.queue.take()
-        if ensemble is None:
+        if ensemble is None or self._is_cut_off:
             for delivery in deliveries:
                 queue.forward(delivery, queue.keys.retry)
             return
         if isinstance(ensemble, str):
             self._commit([(delivery, failure(Unavailable(ensemble))) for delivery in deliveries])
             return
-        if self._backpressure and self.branches:
-            deliveries = self._set_aside(deliveries, self._backpressure)
+        assert self._backpressure is not None
+        deliveries = self._let_begin(deliveries, self._backpressure)
         settled = queue.start(deliveries, max_retries=None)
         cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
         now_s, heard_s = queue.broker.now(), time.monotonic()
@@ -119,15 +117,20 @@ class EnsembleIntake:
                 self._scheduler.acknowledge(root, result.index + 1)
 
     def take_notices(self) -> None:
+        cancelled = Cancelled(f"{self.queue.config}: the request was cancelled")
+        tokens = []
         while self._notices.news:
             token, count = self._notices.news.popleft()
+            if count is None:
+                tokens.append(token)
             for root in self._roots.get(token, ()):
                 if count is None:
-                    cancelled = Cancelled(f"{root.config}: the request was cancelled")
                     self._scheduler.abort(root, cancelled)
                 else:
                     root.ticket.heard_s = time.monotonic()
                     self._scheduler.acknowledge(root, count)
+        if unwanted := tokens and self._withdraw_set_aside(tokens):
+            self._commit([(delivery, failure(cancelled)) for delivery in unwanted])
 
     def drop_abandoned(self) -> None:
         silent_s = time.monotonic() - READER_SILENCE_S
@@ -144,16 +147,16 @@ class EnsembleIntake:
         except ConfigError as error:
             log.error("the registered models disagree: %s", error)
             self.ensemble = str(error)
-        queues, self._backpressure = self._queues(), None
+        queue.arrived[:0] = self._withdraw_set_aside()  # They may need other models now.
+        self._backpressure = None
         if isinstance(self.ensemble, Ensemble):
             self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         if config is None or not config.is_ensemble:
             queue.prefetcher.withdraw()
         elif config != queue.config:
+            queue.prefetcher.switch_to(queues_to_read(queue.keys, config, queue.name))
             self.statistics.flush()
             self._configure(config)
-        if self._queues() != queues:
-            queue.prefetcher.switch_to(self._queues())
 
     def set_out_of_reach(self, models: Collection[str]) -> None:
         """Leave the requests to other coordinators while any step is among these."""
@@ -161,13 +164,15 @@ class EnsembleIntake:
         self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
         if self._is_cut_off:
             self.queue.prefetcher.withdraw()
+            self.queue.arrived[:0] = self._withdraw_set_aside()
 
     def take_only_calls(self) -> list[Root[Ticket]]:
         """Steps in flight may be waiting for models' calls. Returns the requests in flight."""
+        self._withdraw_set_aside()  # They go to another coordinator when our lease ends.
         if self.queue.config.stateful:  # Its sequences come by the same queue as those calls.
             self.close()
         else:
-            self.queue.close_intake()
+            self.queue.read_only_retries()
             self.admit()
         return self._in_flight()
 
@@ -176,6 +181,7 @@ class EnsembleIntake:
         self.closed = True
         self.queue.prefetcher.withdraw()
         self.admit()
+        self._withdraw_set_aside()
 
     def _configure(self, config: ModelConfig) -> None:
         queue, version = self.queue, config.resolve_version(None)
@@ -183,37 +189,24 @@ class EnsembleIntake:
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, config, version)
 
-    def _queues(self) -> list[RankedQueue]:
-        queue = self.queue
-        return queues_to_read(queue.keys, queue.config, queue.name, branches=self.branches)
-
     def _wanted(self, queue: RankedQueue) -> int:
         if self.closed or self._is_cut_off or self.ensemble is None:
             return 0
-        if (backpressure := self._backpressure) is None:  # The requests will all be refused.
-            return MAX_BACKLOG
-        rank = queue.rank if self.queue.config.queueing.levels else _ANY_RANK
-        if queue.kind is not QueueKind.BRANCH:
-            return backpressure.room(rank, self.queue.broker.now())
-        in_flight = sum(key == queue.key for key, _ in self.queue.held)
-        return backpressure.room_in(self.queue.keys.queue_branch(queue.key), rank, in_flight)
+        # With no graph that can run, whatever is read is refused.
+        return MAX_BACKLOG if self._backpressure is None else self._backpressure.room(queue.rank)
 
-    def _set_aside(
-        self, deliveries: list[QueueDelivery], backpressure: Backpressure
+    def _let_begin(
+        self, arrived: list[QueueDelivery], backpressure: Backpressure
     ) -> list[QueueDelivery]:
-        """Move the requests whose models are busy to their branches' queues. Returns the rest."""
-        keys, queueing, rest = self.queue.keys, self.queue.config.queueing, []
-        for delivery in deliveries:
-            branch, level = None, queueing.level(delivery.request.priority)
-            if not keys.queue_branch(delivery.queue):
-                backpressure.read_up_to_s = delivery.enqueued_s
-                its_rank = rank(level) if level else _ANY_RANK
-                branch = backpressure.branch_to_wait_in(delivery.request, its_rank)
-            if branch is None:
-                rest.append(delivery)
-            else:
-                self.queue.forward(delivery, keys.branch_queue(level, branch))
-        return rest
+        """A request that is set aside keeps only small inputs in memory. Redis has the others."""
+        begun = backpressure.let_begin(arrived)
+        for delivery in set(arrived).difference(begun) if len(backpressure) else ():
+            if sum(len(tensor.data) for tensor in delivery.request.inputs.values()) > _KEPT_BYTES:
+                delivery.request.inputs, delivery.lacks_inputs = {}, True
+        return [d for d in begun if not d.lacks_inputs or self.queue.restore_inputs(d)]
+
+    def _withdraw_set_aside(self, tokens: list[str] | None = None) -> list[QueueDelivery]:
+        return self._backpressure.withdraw(tokens) if self._backpressure else []
 
     def _look_up(
         self, deliveries: list[QueueDelivery], settled: dict[QueueDelivery, Result]

@@ -12,7 +12,7 @@ from ..broker.connection.client import RedisClient
 from ..broker.fleet.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.fleet.registry import RESTORATION_S, Catalog
 from ..broker.queue.notices import READER_HEARTBEAT_S
-from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover, retire_branches
+from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover
 from ..broker.queue.session import QueueSession
 from ..core.config import ModelConfig
 from ..core.messages import Result
@@ -94,6 +94,7 @@ class Coordinator:
     def _receive(self) -> None:
         """Sleep until there is news or a tick is due, and take the news in."""
         is_busy = self._scheduler.in_flight or self._demand.published
+        is_busy = is_busy or any(intake.set_aside for intake in self._intakes.values())
         timeout_s = _TICK_S if is_busy else _LONGEST_SLEEP_S
         if self._latest is not self._applied:
             self._apply(self._latest)
@@ -118,7 +119,7 @@ class Coordinator:
             else:
                 reading[source].collect()
         for intake in self._intakes.values():
-            if intake.queue.arrived:
+            if intake.queue.arrived or intake.set_aside:
                 intake.admit()
 
     def _decide_and_send(self) -> None:
@@ -146,6 +147,8 @@ class Coordinator:
             self._dispatcher.probe()
             self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
+        for name, intake in self._intakes.items():
+            self._demand.report_set_aside(name, intake.set_aside, now_s)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             self._dispatcher.repeat_acknowledgements()
@@ -229,8 +232,5 @@ class Coordinator:
     def _on_renewal(self) -> None:
         models = self._latest.models
         recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
-        for name, intake in list(self._intakes.items()):
-            if name in models:
-                retire_branches(self._broker, name, intake.branches)
         expire_jobs(self._broker, models.values())
         expire_unregistered(self._broker)

@@ -12,7 +12,6 @@ from ...core.messages import Request, Result
 class QueueKind(enum.Enum):
     SHARED = "any consumer of the model may take its requests"
     STARTS = "the first requests of sequences, each of which needs a free slot"
-    BRANCH = "an ensemble's requests that were set aside, since models that they need are busy"
     OWN = "the requests of the sequences that one instance holds"
 
 
@@ -58,6 +57,8 @@ class QueueDelivery(Struct, eq=False):
     stored_bytes: int = 0
     #: The entry was pending when its consumer connected, so it may have had responses already.
     replayed: bool = False
+    #: The inputs were dropped to save memory. `QueueSession.restore_inputs` reads them again.
+    lacks_inputs: bool = False
 
     @property
     def deadline_s(self) -> float | None:

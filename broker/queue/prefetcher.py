@@ -39,7 +39,7 @@ class Prefetcher:
         self._ranked = len({(queue.rank, queue.kind) for queue in queues}) > 1
         self._asked: dict[str, int] = {}
         #: Whether the queues may hold more than the last read brought.
-        self.behind = True
+        self._behind = True
 
     def socket(self) -> int | None:
         """What to wait on before `collect`, if a read is under way."""
@@ -65,24 +65,28 @@ class Prefetcher:
 
     def collect(self) -> None:
         entries = self._reader.collect()
-        self.behind = len(entries) >= min(self._asked.values())
+        self._behind = len(entries) >= min(self._asked.values())
         self._take_in(entries)
+
+    def expect_more(self) -> None:
+        """Requests may have been queued since the last read, so the next `top_up` should look."""
+        self._behind = True
 
     def top_up(self) -> bool:
         """Take what is wanted and is there now, best ranks first. True if there was anything."""
-        if not self.behind or self._reader.listening or not (allowances := self._allowances()):
+        if not self._behind or self._reader.listening or not (allowances := self._allowances()):
             return False
         least = min(allowances.values())
         if self._ranked:
             entries = self._reader.take_in_order(allowances)
         else:
             entries = self._reader.take(self._keys, least)
-        self.behind = len(entries) >= least
+        self._behind = len(entries) >= least
         return self._take_in(entries)
 
     def withdraw(self) -> bool:
         """End the open read. True if Redis had delivered something already."""
-        self.behind = True
+        self._behind = True
         return self._take_in(self._reader.withdraw())
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import redis
 
@@ -47,14 +47,6 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
             and all(about["version"] != version for about in fleet.instances_of(model).values())
             and version not in registered_versions(broker, model)
         ):
-            _retire(broker, keys, queue)
-
-
-def retire_branches(broker: RedisClient, model: str, kept: Collection[str]) -> None:
-    """Queue again what waits for branches that a changed ensemble no longer has."""
-    keys = broker.model_keys(model)
-    for queue in map(bytes.decode, broker.call("SMEMBERS", keys.queues)):
-        if (branch := keys.queue_branch(queue)) and branch not in kept:
             _retire(broker, keys, queue)
 
 

@@ -1,7 +1,6 @@
 """Which of a model's queues a request belongs in, and which queues a consumer reads."""
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
@@ -21,11 +20,7 @@ MAX_QUEUED_BYTES = 2**30
 
 
 def queues_to_read(
-    keys: ModelKeys,
-    config: ModelConfig,
-    consumer: str,
-    version: int | None = None,
-    branches: Collection[str] = (),
+    keys: ModelKeys, config: ModelConfig, consumer: str, version: int | None = None
 ) -> list[RankedQueue]:
     """What a consumer of this version reads, in order. A coordinator serves every version."""
     is_default = version in (None, config.resolve_version(None))
@@ -41,10 +36,6 @@ def queues_to_read(
     found += [RankedQueue(keys.queue(pin)) for pin in pins]
     queueing = config.queueing
     for level in range(1, queueing.levels + 1) or [0]:
-        found += [
-            RankedQueue(keys.branch_queue(level, branch), rank(level), QueueKind.BRANCH)
-            for branch in branches
-        ]
         if level:
             found += [RankedQueue(keys.queue(pin, level), rank(level)) for pin in pins]
         if queueing.policy(level).delays:

@@ -57,12 +57,14 @@ class QueueSession:
 
     # Taking requests
 
-    def read(self, queues: Sequence[RankedQueue], wanted: Callable[[RankedQueue], int]) -> None:
+    def subscribe(
+        self, queues: Sequence[RankedQueue], wanted: Callable[[RankedQueue], int]
+    ) -> None:
         """Begin to read. `wanted` says how many more requests there is room for from a queue."""
         self.prefetcher = Prefetcher(self.broker, self.name, queues, wanted, self.take_in)
 
-    def close_intake(self) -> None:
-        """Read only work that has begun: retries, and other models' calls, which share a queue."""
+    def read_only_retries(self) -> None:
+        """Leave new requests to others. Models' calls still come, since they enter as retries."""
         self.prefetcher.switch_to([RankedQueue(self.keys.retry)])
 
     def listen(self) -> float:
@@ -145,8 +147,16 @@ class QueueSession:
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
         """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""
-        for _, flat in self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry):
-            self._bury(as_dict(flat)[b"request"], error, delivery.request.id)
+        if payload := self._payload(delivery):
+            self._bury(payload, error, delivery.request.id)
+
+    def restore_inputs(self, delivery: QueueDelivery) -> bool:
+        """False if the entry has been taken back, and so there is nothing left to answer."""
+        if payload := self._payload(delivery):
+            delivery.request, delivery.lacks_inputs = wire.decode_request(payload), False
+        else:
+            self.held.discard((delivery.queue, delivery.entry))
+        return bool(payload)
 
     def count_attempt(self, suspect: str) -> int:
         """How many attempts a suspect step has had before the one that starts now."""
@@ -212,6 +222,10 @@ class QueueSession:
             delivery.sequence_is_ours = queue == self._own_queue and not delivery.lost
         return delivery
 
+    def _payload(self, delivery: QueueDelivery) -> bytes | None:
+        found = self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry)
+        return as_dict(found[0][1])[b"request"] if found else None
+
     def _moves_on(self, delivery: QueueDelivery) -> bool:
         """Sort a request that a producer with no configuration put in the intake."""
         keys, config, request = self.keys, self.config, delivery.request
@@ -233,7 +247,7 @@ class QueueSession:
                 return False
             self._unjoined.popleft()
             self.held.discard((delivery.queue, delivery.entry))
-            self.prefetcher.behind = True
+            self.prefetcher.expect_more()
         return True
 
     def _publish(self, call: list[commits.Encoded], over: set[QueueDelivery]) -> Any:

@@ -28,6 +28,9 @@ for _, packed in ipairs(redis.call('HVALS', TAG .. ':demand')) do
   local demand = cmsgpack.unpack(packed)
   for name, count in pairs(demand.expires >= now and demand or {}) do
     waiting = waiting + (tonumber(name) and count or 0)
+    if name == 'set_aside' then  -- An ensemble's requests that a coordinator holds, not yet begun.
+      waiting, held = waiting + math.min(count, held), math.max(0, held - count)
+    end
   end
 end
 return {waiting, held, now - oldest}

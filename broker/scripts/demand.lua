@@ -4,7 +4,7 @@
 -- Returns, for each level, how much waits elsewhere.
 -- include: shared waiting
 
-local coordinator = ARGV[1]  -- Pairs of a level (or 'rows') and a count follow.
+local coordinator = ARGV[1]  -- Pairs of a level (or 'rows', or 'set_aside') and a count follow.
 
 local TTL_MS = 3000
 local demand, elsewhere, any = {expires = now_ms() + TTL_MS}, {}, false

@@ -1,77 +1,108 @@
-"""Decides how many of an ensemble's requests to take, so that one slow model holds up no others.
+"""Decides which of an ensemble's requests begin, so that one slow model holds up no others.
 
 Requests stay in Redis while many steps wait here, which bounds a coordinator's memory. But the
-next request may want only outputs that the slow model has no part in. So if the queue is stuck,
-the coordinator reads on, and moves the requests that must wait into their branch's own queue.
+next request may want only outputs that the slow model has no part in. So in an ensemble that has
+such outputs, the coordinator reads on, and sets aside the requests that must wait.
 """
 
-import hashlib
-import math
+import itertools
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from ...core.messages import Request
+from ...broker.queue.delivery import QueueDelivery
+from ...core.scheduling import rank
 from .context import Run
 from .plan import Ensemble
 from .router import Router
 
-#: How many steps may wait for the models that a request needs, before it is left in Redis.
+#: How many steps may wait for the models that a request needs, before it has to wait itself.
 MAX_BACKLOG = 64
 #: The same for a model behind a `when`. Which requests need it is known only once they have begun.
 _MAX_CONDITIONAL_STEPS, _MAX_CONDITIONAL_BYTES = 2048, 256 * 2**20
-#: A queue whose first request may have waited this long is stuck.
-_STUCK_S = 0.1
-#: A branch may always have this many requests in flight, so that no other branch can starve it.
-_LEAST_SHARE = 8
-
-
-def branches(ensemble: Ensemble) -> dict[str, frozenset[str]]:
-    """The sets of models that a request may need, smallest first, each under a name for its queue.
-
-    There are none if all requests need the same models, or must keep their sequences' order.
-    """
-    sets = {ensemble.needs(()), *(ensemble.needs([name]) for name in ensemble.config.outputs)}
-    if len(sets) == 1 or ensemble.config.stateful:
-        return {}
-    named = {hashlib.sha256(" ".join(sorted(s)).encode()).hexdigest()[:16]: s for s in sets}
-    return dict(sorted(named.items(), key=lambda item: (len(item[1]), item[0])))
+MAX_SET_ASIDE = 100_000
+_ANY_RANK = 2**31
 
 
 class Backpressure:
-    """For one ensemble. Steps of a worse `rank` than the one that is asked about do not count."""
+    """Owns one ensemble's requests that are set aside, in a line for each rank and set of models.
+
+    Where the ensemble has priorities, steps of a worse rank are no part of a request's backlog.
+    """
 
     def __init__(self, ensemble: Ensemble, router: Router[Run]) -> None:
-        self._ensemble, self._router = ensemble, router
-        self.branches = branches(ensemble)
-        #: When the latest request that was read, not counting branches' queues, was enqueued.
-        self.read_up_to_s = -math.inf
+        self._ensemble, self._router, self._queueing = ensemble, router, ensemble.config.queueing
+        #: The different sets of models that single outputs need.
+        self._branches = {ensemble.needs([name]) for name in ensemble.config.outputs}
+        self._reads_on = len(self._branches) > 1 and not ensemble.config.stateful
+        self._lines: dict[
+            tuple[int, frozenset[str]], OrderedDict[str, tuple[int, QueueDelivery]]
+        ] = {}
+        self._arrivals = itertools.count()
 
-    def room(self, rank: int, now_s: float) -> int:
-        """How many requests to read from the ensemble's ordinary queues."""
-        if self.branches and now_s - self.read_up_to_s > _STUCK_S:
-            return MAX_BACKLOG - min(self._backlog(needs, rank) for needs in self.branches.values())
-        return MAX_BACKLOG - self._backlog(self._ensemble.leaves, rank)
+    def __len__(self) -> int:
+        return sum(map(len, self._lines.values()))
 
-    def room_in(self, branch: str, rank: int, in_flight: int) -> int:
-        """How many to read from a branch's queue. Its limit is higher than that for new requests,
-        which therefore line up behind it.
+    def room(self, queue_rank: int) -> int:
+        """How many more requests to read from a queue of this rank."""
+        queue_rank = queue_rank if self._queueing.levels else _ANY_RANK
+        may_read_on = self._reads_on and len(self) < MAX_SET_ASIDE
+        branches = self._branches if may_read_on else [self._ensemble.leaves]
+        return MAX_BACKLOG - min(
+            sum(self._backlog(model, queue_rank) for model in models) for models in branches
+        )
+
+    def let_begin(self, arrived: list[QueueDelivery]) -> list[QueueDelivery]:
+        """Of these and of those that were set aside, the requests that may begin now."""
+        if not self._reads_on:
+            return arrived
+        begun = [delivery for delivery in arrived if not self._line_up(delivery)]
+        added: Counter[str] = Counter()
+        while ready := self._ready_line(added):
+            _, (_, delivery) = self._lines[ready].popitem(last=False)
+            if not self._lines[ready]:
+                del self._lines[ready]
+            begun.append(delivery)
+            added.update(ready[1])
+        return begun
+
+    def withdraw(self, tokens: Iterable[str] | None = None) -> list[QueueDelivery]:
+        """Take these requests out of their lines, or else all, in the order in which they came."""
+        gone = [
+            line.pop(token)
+            for line in self._lines.values()
+            for token in (list(line) if tokens is None else line.keys() & set(tokens))
+        ]
+        self._lines = {key: line for key, line in self._lines.items() if line}
+        return [delivery for _, delivery in sorted(gone)]
+
+    def _line_up(self, delivery: QueueDelivery) -> bool:
+        """False for a model's call, whose caller has begun, and for a token that is in use."""
+        request = delivery.request
+        level = self._queueing.level(request.priority)
+        key = (rank(level) if level else _ANY_RANK, self._ensemble.needs(request.outputs))
+        if request.callers or delivery.token in self._lines.get(key, ()):
+            return False
+        line = self._lines.setdefault(key, OrderedDict())
+        line[delivery.token] = next(self._arrivals), delivery
+        return True
+
+    def _ready_line(self, added: Counter[str]) -> tuple[int, frozenset[str]] | None:
+        """The line with the oldest request of the best rank, among those whose models have room.
+
+        The very oldest has a higher limit, so that requests which need fewer models cannot
+        starve it.
         """
-        room = 2 * MAX_BACKLOG - self._backlog(self.branches[branch], rank)
-        return max(room, _LEAST_SHARE - in_flight)
+        in_order = sorted(self._lines, key=lambda k: (k[0], next(iter(self._lines[k].values()))[0]))
+        for place, (line_rank, models) in enumerate(in_order):
+            limit = MAX_BACKLOG if place else 2 * MAX_BACKLOG
+            if all(self._backlog(model, line_rank) + added[model] < limit for model in models):
+                return line_rank, models
+        return None
 
-    def branch_to_wait_in(self, request: Request, rank: int) -> str | None:
-        """None if a new request may begin. A model's call always may: its caller has begun."""
-        needs = self._ensemble.needs(request.outputs)
-        if request.callers or self._backlog(needs, rank) < MAX_BACKLOG:
-            return None
-        return next((name for name, models in self.branches.items() if needs <= models), None)
-
-    def _backlog(self, models: Iterable[str], rank: int) -> int:
-        total = 0
-        for model in models:
-            waiting = self._router.waiting(model, rank)
-            if waiting > 1 and model not in self._ensemble.unconditional:
-                size = waiting * self._router.step_bytes(model)
-                share = max(waiting / _MAX_CONDITIONAL_STEPS, size / _MAX_CONDITIONAL_BYTES)
-                waiting = min(waiting, int(MAX_BACKLOG * share))
-            total += waiting
-        return total
+    def _backlog(self, model: str, worst_rank: int) -> int:
+        waiting = self._router.waiting(model, worst_rank)
+        if waiting < 2 or model in self._ensemble.unconditional:
+            return waiting
+        size = waiting * self._router.step_bytes(model)
+        share = max(waiting / _MAX_CONDITIONAL_STEPS, size / _MAX_CONDITIONAL_BYTES)
+        return min(waiting, int(MAX_BACKLOG * share))

@@ -68,7 +68,7 @@ class InstanceLoop:
         self._outbox = Outbox(spec, queue, self._links, statistics)
         self._tracer = Tracer(broker, name)
         self._shutdown = Shutdown(backend, control, queue, scheduler)
-        queue.read(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
+        queue.subscribe(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
 
     def run(self) -> None:
         """Until told to drain, and all that was taken is answered."""
@@ -151,6 +151,7 @@ class InstanceLoop:
         self._scheduler.draining |= self._control.ended
 
     def _enqueue(self, tasks: list[Task]) -> None:
+        """Requests and steps alike go on to the batcher, unless the response cache has answers."""
         self._scheduler.enqueue(self._outbox.answer_from_cache(tasks))
 
     def _note_cancellation(self) -> None:
@@ -198,7 +199,7 @@ class InstanceLoop:
         if stopped := self._record_start(batch):
             batch = self._scheduler.without(batch, stopped, started_s)
         self._send()  # Refusals need not wait for the model.
-        self._queue.prefetcher.behind = True
+        self._queue.prefetcher.expect_more()
         if batch:
             self._tracer.begin(batch, started_s)
             self._finish(self._runner.run(batch, started_s))
@@ -231,7 +232,7 @@ class InstanceLoop:
     def _measure(self, batch: Sequence[Task], started_s: float) -> None:
         ended_s = self._now()
         if self._config.batching.adaptive:  # The tuner goes by how much came in the meantime.
-            self._queue.prefetcher.behind = True
+            self._queue.prefetcher.expect_more()
             self._receive(0.0)
             self._queue.prefetcher.top_up()
             self._accept_deliveries()
@@ -258,7 +259,8 @@ class InstanceLoop:
         if self._outbox.orderer:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._shutdown.is_waiting:
-            wake_s = min(wake_s, now_s + self._shutdown.advance(is_idle=not self._has_work()))
+            self._shutdown.advance(is_idle=not self._has_work())
+            wake_s = min(wake_s, now_s + SWEEP_S)
         return wake_s
 
     def _await_readers(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...broker.queue.session import QueueSession
 from ..backends.base import Backend
-from ..scheduling.scheduler import SWEEP_S, InstanceScheduler
+from ..scheduling.scheduler import InstanceScheduler
 from ..spec import ControlChannel
 
 
@@ -37,19 +37,18 @@ class Shutdown:
         else:
             self._close_intake()
 
-    def advance(self, *, is_idle: bool) -> float:
-        """Go on to the next stage if this one is over. Returns how soon to look again."""
+    def advance(self, *, is_idle: bool) -> None:
+        """Go on to the next stage if this one is over."""
         if self._owed is not None and self._owed.isdisjoint(self._queue.held):
             self._owed, self._scheduler.hurry = None, False
             self._control.send("closed", self._backend.calls_models)
         if self._finishing and is_idle and not self._queue.has_backlog():
             self._drain()
-        return SWEEP_S
 
     def _close_intake(self) -> None:
         """Leave new requests to others, but go on serving steps and other models' calls."""
         if self._backend.spec.is_default and not self._backend.config.stateful:
-            self._queue.close_intake()
+            self._queue.read_only_retries()
         self._owed, self._scheduler.hurry = set(self._queue.held), True
 
     def _drain(self) -> None:
