@@ -173,13 +173,11 @@ def decode_response(payload: bytes) -> tuple[str, str, Result]:
     """The request's key, the caller's id, and the result."""
     try:
         response = _decode_response(payload)
-        envelope: _Envelope = response
     except msgspec.ValidationError:
-        if (envelope := msgspec.msgpack.decode(payload, type=_Envelope)).v == FORMAT_VERSION:
-            raise
-    if envelope.v != FORMAT_VERSION:
-        error = Unsupported(f"the response has format version {envelope.v}; upgrade this client")
-        return envelope.key, "", Result({}, error)
+        response = _known_part(payload)
+    if response.v != FORMAT_VERSION:
+        error = Unsupported(f"the response has format version {response.v}; upgrade this client")
+        return response.key, "", Result({}, error)
     result = Result(
         response.outputs,
         error_from_code(*response.error) if response.error else None,
@@ -204,6 +202,18 @@ def trusted_tensors(tensors: dict[str, Any]) -> dict[str, Tensor]:
     for name, parts in tensors.items():
         tensors[name] = as_tensor(parts)
     return tensors
+
+
+def _known_part(payload: bytes) -> _Response:
+    """What can be read of a later release's response, with its other version or longer arrays."""
+    envelope = msgspec.msgpack.decode(payload, type=_Envelope)
+    if envelope.v != FORMAT_VERSION:
+        return _Response(envelope.v, envelope.key, "", 0, True)
+    fields = msgspec.msgpack.decode(payload)
+    for name, length in (("cost", len(NO_COST)), ("error", 2)):
+        if isinstance(fields.get(name), list):
+            del fields[name][length:]
+    return msgspec.convert(fields, _Response)
 
 
 def _checked_inputs(inputs: Any) -> dict[str, Tensor]:

@@ -109,6 +109,6 @@ def decoder(resolve: Callable[[int, memoryview], object] | None = None) -> Calla
 
 
 def _error(_type: type, fields: Sequence[str]) -> BatchlineError:
-    code, message, kind = fields
+    code, message, kind, *_ = fields
     special = _SPECIAL_ERRORS.get(kind)
     return special(message) if special else error_from_code(code, message)
