@@ -6,8 +6,7 @@ files. The document is what travels and what models see, so only the
 process that reads the repository needs protobuf.
 """
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 from .datatypes import from_config_name
@@ -33,9 +32,9 @@ class TensorSpec:
     model_dims: Shape
     #: Whether the tensor has a batch dimension in front. Shape tensors never do.
     batched: bool
-    is_shape_tensor: bool
-    optional: bool
-    ragged: bool
+    is_shape_tensor: bool = False
+    optional: bool = False
+    ragged: bool = False
 
     @classmethod
     def from_document(cls, document: Document, model_batches: bool) -> Self:
@@ -50,11 +49,6 @@ class TensorSpec:
             optional=document.get("optional", False),
             ragged=document.get("allow_ragged_batch", False),
         )
-
-    @classmethod
-    def internal(cls, name: str, datatype: str, dims: Shape, batched: bool) -> Self:
-        """A tensor that the scheduler gives to a model or takes from it, unseen by callers."""
-        return cls(name, datatype, dims, dims, batched, False, False, False)
 
     @property
     def full_dims(self) -> Shape:
@@ -95,10 +89,12 @@ class ModelConfig:
         self.name: str = document["name"]
         self.backend: str = document["backend"]
         self.max_batch_size: int = document["max_batch_size"]
-        self.inputs = self._specs(document["input"])
-        self.outputs = self._specs(document["output"])
+        batches = self.max_batch_size > 0
+        self.inputs = {d["name"]: TensorSpec.from_document(d, batches) for d in document["input"]}
+        self.outputs = {d["name"]: TensorSpec.from_document(d, batches) for d in document["output"]}
         ours = document.get("batchline", {})
         self.is_ensemble = "ensemble_scheduling" in document
+        ensemble = document.get("ensemble_scheduling", {})
         self.steps = tuple(
             Step(
                 number,
@@ -108,9 +104,7 @@ class ModelConfig:
                 step["output_map"],
                 ours.get("when", {}).get(step["model_name"]),
             )
-            for number, step in enumerate(
-                document.get("ensemble_scheduling", {}).get("step", ()), start=1
-            )
+            for number, step in enumerate(ensemble.get("step", ()), start=1)
         )
 
         self.batching = Batching.from_document(document)
@@ -126,9 +120,7 @@ class ModelConfig:
         self.fingerprint: str | None = derived.get("fingerprint")
         #: For each output that has a label file, its lines. An ensemble has its steps'.
         self.labels: dict[str, list[str]] = derived.get("labels", {})
-        self.max_inflight: int = document.get("ensemble_scheduling", {}).get(
-            "max_inflight_requests", 0
-        )
+        self.max_inflight: int = ensemble.get("max_inflight_requests", 0)
         #: Each padded input's fill value, and the input that each output is cut to.
         self.pad: dict[str, Any] = ours.get("pad", {})
         self.trim: dict[str, str] = ours.get("trim", {})
@@ -136,14 +128,13 @@ class ModelConfig:
         #: The tensors on the model's side, which include a sequence's controls and state.
         self.model_inputs, self.model_outputs = dict(self.inputs), dict(self.outputs)
         if self.sequencing:
-            spec = functools.partial(TensorSpec.internal, batched=self.max_batch_size > 0)
             for control in self.sequencing.controls:
-                self.model_inputs[control.name] = spec(control.name, control.datatype, (1,))
+                spec = TensorSpec(control.name, control.datatype, (1,), (1,), batches)
+                self.model_inputs[control.name] = spec
             for state in self.sequencing.states:
-                self.model_inputs[state.input] = spec(state.input, state.datatype, state.dims)
-                self.model_outputs.setdefault(
-                    state.output, spec(state.output, state.datatype, state.dims)
-                )
+                spec = TensorSpec(state.input, state.datatype, state.dims, state.dims, batches)
+                self.model_inputs[state.input] = spec
+                self.model_outputs.setdefault(state.output, replace(spec, name=state.output))
 
         self.max_attempts: int = ours.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
         self.execution_timeout_s: float | None = ours.get("execution_timeout_seconds")
@@ -185,7 +176,3 @@ class ModelConfig:
             f"{self}: the state of sequence {sequence_id!r} was lost, or one of its requests was "
             "not run; start it again"
         )
-
-    def _specs(self, documents: list[Document]) -> dict[str, TensorSpec]:
-        batches = self.max_batch_size > 0
-        return {d["name"]: TensorSpec.from_document(d, batches) for d in documents}

@@ -36,20 +36,18 @@ class Batching:
     def from_document(cls, document: dict[str, Any]) -> Self:
         ours = document.get("batchline", {})
         sequence = document.get("sequence_batching", {})
-        section = (
-            document.get("dynamic_batching") or sequence.get("oldest") or sequence.get("direct")
-        )
+        strategy = sequence.get("oldest") or sequence.get("direct") or {}
+        section = document.get("dynamic_batching") or strategy
         allowed = tuple(ours.get("allowed_batch_sizes", ()))
         adaptive = ours.get("adaptive_batching", False)
-        preferred = frozenset((section or {}).get("preferred_batch_size", ()))
+        preferred = frozenset(section.get("preferred_batch_size", ()))
+        full = document["max_batch_size"]
         return cls(
-            max_rows=allowed[-1] if allowed else max(1, document["max_batch_size"]),
+            max_rows=allowed[-1] if allowed else max(1, full),
             # The full size alone is Triton's default, and says nothing: a full batch never waits.
-            preferred_rows=frozenset()
-            if preferred == {document["max_batch_size"] or None}
-            else preferred,
-            max_delay_s=(section or {}).get("max_queue_delay_microseconds", 0) / 1e6,
-            merges=document["max_batch_size"] > 0 and bool(section or sequence or adaptive),
+            preferred_rows=frozenset() if full and preferred == {full} else preferred,
+            max_delay_s=section.get("max_queue_delay_microseconds", 0) / 1e6,
+            merges=full > 0 and bool(section or sequence or adaptive),
             splits=ours.get("split_large_requests", False),
             allowed_rows=allowed,
             adaptive=adaptive,

@@ -9,8 +9,8 @@ WINDOW_BYTES = 4 * 2**20
 class Window:
     """Counts the responses, and their bytes, that one reader has yet to acknowledge."""
 
-    def __init__(self, max_count: int, max_bytes: int = WINDOW_BYTES) -> None:
-        self._max_count, self._max_bytes = max_count, max_bytes
+    def __init__(self, max_count: int) -> None:
+        self._max_count = max_count
         self._sizes: deque[int] = deque()
         self._bytes = 0
         self.acknowledged = 0
@@ -18,7 +18,7 @@ class Window:
     @property
     def is_open(self) -> bool:
         """True while nothing is in flight, so a response of any size gets through."""
-        return len(self._sizes) < self._max_count and self._bytes < self._max_bytes
+        return len(self._sizes) < self._max_count and self._bytes < WINDOW_BYTES
 
     def add(self, size: int) -> None:
         self._sizes.append(size)

@@ -19,7 +19,7 @@ from .messages import (
     checked_options,
 )
 from .names import NAME_RULE, brief, is_safe_name
-from .tensor import Resident, Tensor, as_tensor, checked_tensor
+from .tensor import Resident, Tensor, checked_tensor
 
 FORMAT_VERSION = 1
 
@@ -195,13 +195,6 @@ def decode_response(payload: bytes) -> tuple[str, str, Result]:
 def error_fields(error: BatchlineError) -> tuple[str, str]:
     # A model's exception may say anything, including what UTF-8 cannot encode.
     return error.code, str(error).encode(errors="backslashreplace").decode()
-
-
-def trusted_tensors(tensors: dict[str, Any]) -> dict[str, Tensor]:
-    """Turns what one of our own roles wrote into tensors, in place."""
-    for name, parts in tensors.items():
-        tensors[name] = as_tensor(parts)
-    return tensors
 
 
 def _known_part(payload: bytes) -> _Response:

@@ -97,7 +97,7 @@ class Hub:
 
     def forget_all_but(self, peers: Set[str]) -> None:
         for peer in self._codecs.keys() - peers:
-            self._codecs.pop(peer).close()
+            del self._codecs[peer]
             self.neighbours.pop(peer, None)
 
     def answer_gate(self) -> None:

@@ -100,7 +100,7 @@ class Links:
     def _end_session(self, coordinator: str) -> None:
         """The blocks that the coordinator had borrowed go back to their arena."""
         self._sessions.pop(coordinator).over = True
-        self._codecs.pop(coordinator).close()
+        self._codecs.pop(coordinator).loans.clear()
 
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)

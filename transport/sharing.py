@@ -104,9 +104,6 @@ class Codec:
         self.loans: dict[Loan, Reference] = {}
         self.encode, self.decode = messages.encoder(self._refer), messages.decoder(self._resolve)
 
-    def close(self) -> None:
-        self.loans.clear()
-
     def _refer(self, value: object) -> object:
         if not isinstance(value, Reference):
             return wire.plain(value)

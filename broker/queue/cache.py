@@ -10,6 +10,7 @@ import redis
 from ...core import wire
 from ...core.config import ModelConfig
 from ...core.messages import Request, Result
+from ...core.tensor import as_tensor
 from .. import lua
 from ..connection.client import RedisClient
 
@@ -62,4 +63,5 @@ class ResponseCache:
 
     def _result(self, stored: bytes) -> Result:
         outputs, parameters, *_ = wire.unpack(stored)  # A later release may add fields.
-        return Result(wire.trusted_tensors(outputs), None, parameters, version=self._version)
+        tensors = {name: as_tensor(parts) for name, parts in outputs.items()}
+        return Result(tensors, None, parameters, version=self._version)
