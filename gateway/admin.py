@@ -1,22 +1,38 @@
 """Everything but inference, for both protocols: health, reports and model control."""
 
 import asyncio
+import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.control import Order, give_orders, read_orders, withdraw_order
-from ..broker.fleet.view import FleetView
+from ..broker.fleet.view import FleetView, IndexEntry
 from ..broker.telemetry.statistics import read_statistics
-from ..core.config import ModelConfig
+from ..core.config import ModelConfig, TensorSpec
 from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
 from ..core.names import brief, is_safe_name
 from ..monitoring.reports import Report, model_statistics
-from . import reports
 from .calls import parse_version
 from .registry_cache import RegistryCache
 
 _POLL_S = 0.05
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "generate",
+    "jobs",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+)
+#: Read at once: a look-up that fails for lack of open files is remembered as "not installed".
+_VERSION = next((d.version for d in importlib.metadata.distributions(name="batchline")), "unknown")
+SERVER_METADATA = {"name": "batchline", "version": _VERSION, "extensions": _EXTENSIONS}
 
 
 class Admin:
@@ -50,10 +66,18 @@ class Admin:
         return (await self._registry.current()).model(name, parse_version(version))
 
     async def metadata(self, name: str, version: str) -> Report:
-        return reports.model_metadata(await self.config(name, version), parse_version(version))
+        config, wanted = await self.config(name, version), parse_version(version)
+        return {
+            "name": config.name,
+            "versions": list(map(str, config.versions if wanted is None else [wanted])),
+            "platform": config.document["platform"] or config.backend,
+            "inputs": list(map(_tensor_metadata, config.inputs.values())),
+            "outputs": list(map(_tensor_metadata, config.outputs.values())),
+        }
 
     async def index(self, only_ready: bool) -> list[Report]:
-        return reports.repository_index(await self._registry.current(), only_ready)
+        reports = map(_index_report, (await self._registry.current()).index())
+        return [report for report in reports if not only_ready or report.get("state") == "READY"]
 
     async def statistics(self, name: str, version: str) -> Report:
         """One model's statistics, or with no name, every model's."""
@@ -135,3 +159,16 @@ class Admin:
                 errors = [error for (_, error), _ in outcomes if error]
                 return await self._registry.current(), errors
             await asyncio.sleep(_POLL_S)
+
+
+def _tensor_metadata(spec: TensorSpec) -> Report:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": list(spec.full_dims)}
+
+
+def _index_report(entry: IndexEntry) -> Report:
+    if entry.version is None:
+        return {"name": entry.name}
+    report = {"name": entry.name, "version": str(entry.version), "state": "READY"}
+    if entry.obstacle is not None:
+        report |= {"state": "UNAVAILABLE", "reason": entry.obstacle}
+    return report

@@ -2,47 +2,23 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ..broker.telemetry.model_metrics import Family, Kind
 from ..broker.telemetry.statistics import ANY_VERSION, REASONS
 from ..core.config import ModelConfig
 from .readings import ModelReading, demand
-from .reports import Report, by_size, model_statistics
+from .reports import by_size, model_statistics
 
 _ROW_BOUNDS = [2**n for n in range(13)]
 _WAIT_BOUNDS_US = [4**n for n in range(3, 15)]
-
-
-def _microseconds(name: str) -> Callable[[Report], float]:
-    return lambda report: report["inference_stats"][name]["ns"] // 1000
-
-
-def _count(name: str) -> Callable[[Report], float]:
-    return lambda report: report["inference_stats"][name]["count"]
-
-
-#: Triton's names, so that its dashboards work.
-_COUNTERS: dict[str, tuple[str, Callable[[Report], float]]] = {
-    "nv_inference_request_success": ("Requests that succeeded", _count("success")),
-    "nv_inference_count": ("Rows computed", lambda report: report["inference_count"]),
-    "nv_inference_exec_count": ("Batches run", lambda report: report["execution_count"]),
-    "nv_inference_request_duration_us": ("Requests' whole time", _microseconds("success")),
-    "nv_inference_queue_duration_us": ("Requests' time waiting", _microseconds("queue")),
-    "nv_inference_compute_input_duration_us": (
-        "Requests' time while their batch was put together",
-        _microseconds("compute_input"),
-    ),
-    "nv_inference_compute_infer_duration_us": (
-        "Requests' time while their batch was in the model",
-        _microseconds("compute_infer"),
-    ),
-    "nv_inference_compute_output_duration_us": (
-        "Requests' time while their batch was taken apart",
-        _microseconds("compute_output"),
-    ),
-    "nv_cache_num_hits_per_model": ("Requests answered from the cache", _count("cache_hit")),
-    "nv_cache_num_misses_per_model": ("Requests not found in the cache", _count("cache_miss")),
+#: For each of Triton's `_duration_us` counters, its name in the statistics and its description.
+_DURATIONS = {
+    "request": ("success", "Requests' whole time"),
+    "queue": ("queue", "Requests' time waiting"),
+    "compute_input": ("compute_input", "Requests' time while their batch was put together"),
+    "compute_infer": ("compute_infer", "Requests' time while their batch was in the model"),
+    "compute_output": ("compute_output", "Requests' time while their batch was taken apart"),
 }
 
 
@@ -114,9 +90,20 @@ def fleet_families(readings: Mapping[str, ModelReading]) -> list[Family]:
 def _add_tritons(
     found: _Families, labels: dict[str, str], counts: Counter[str], waiting: int
 ) -> None:
+    """The series that have Triton's names, so that its dashboards work."""
     report = model_statistics(labels["model"], int(labels["version"]), counts)
-    for name, (text, value) in _COUNTERS.items():
-        found.add(name, "counter", text, labels, value(report))
+    hits, misses = counts["cache_hits"], counts["cache_misses"]
+    for name, text, value in (
+        ("nv_inference_request_success", "Requests that succeeded", counts["successes"]),
+        ("nv_inference_count", "Rows computed", report["inference_count"]),
+        ("nv_inference_exec_count", "Batches run", report["execution_count"]),
+        ("nv_cache_num_hits_per_model", "Requests answered from the cache", hits),
+        ("nv_cache_num_misses_per_model", "Requests not found in the cache", misses),
+    ):
+        found.add(name, "counter", text, labels, value)
+    for name, (statistic, text) in _DURATIONS.items():
+        duration_us = report["inference_stats"][statistic]["ns"] // 1000
+        found.add(f"nv_inference_{name}_duration_us", "counter", text, labels, duration_us)
     for reason in REASONS:
         why, count = labels | {"reason": reason}, counts[f"failures:{reason}"]
         found.add("nv_inference_request_failure", "counter", "Requests that failed", why, count)

@@ -37,11 +37,9 @@ def open_metrics_port(
                 return 200, scraper.scrape()
             except RedisError as error:
                 return 503, f"cannot use Redis at {broker.address}: {error}\n"
-        if path == "/v2/health/ready" and not is_ready():
-            return 400, "starting or draining\n"
-        return (
-            (200, "") if path in ("/v2/health/live", "/v2/health/ready") else (404, "not found\n")
-        )
+        if path == "/v2/health/ready":
+            return (200, "") if is_ready() else (400, "starting or draining\n")
+        return (200, "") if path == "/v2/health/live" else (404, "not found\n")
 
     try:
         server = _MetricsServer(host, port, answer)

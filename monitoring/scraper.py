@@ -44,10 +44,8 @@ class Scraper:
             models = self._catalog.read()
         readings = take_readings(broker, models, read_live_fleet(broker))
         name, text = "batchline_serves_counters", "1 on the port that serves the fleet's counters"
-        families = [
-            Family(name, text, "gauge", [(name, {}, int(leads))]),
-            *queue_families(readings),
-        ]
+        families = [Family(name, text, "gauge", [(name, {}, int(leads))])]
+        families += queue_families(readings)
         if leads:
             families += fleet_families(readings)
             ours = {family.name for family in families}
@@ -78,10 +76,8 @@ def render(families: Iterable[Family]) -> str:
 
     def text(family: Family) -> str:
         # Told of a counter, the library would add `_total` in its TYPE line, and not its samples.
-        metric, declaration = (
-            Metric(family.name, family.description, "unknown"),
-            f"\n# TYPE {family.name}",
-        )
+        metric = Metric(family.name, family.description, "unknown")
+        declaration = f"\n# TYPE {family.name}"
         for sample in family.samples:
             metric.add_sample(*sample)
         written = generate_latest(SimpleNamespace(collect=lambda: [metric])).decode()

@@ -10,9 +10,9 @@ from tritonclient.grpc import service_pb2 as pb
 
 from ...core.errors import BatchlineError, DeadlineExceeded, Unsupported
 from ...repository.schema import from_document
-from .. import reports, statuses
+from .. import statuses
 from ..access import REFUSAL, Access
-from ..admin import Admin
+from ..admin import SERVER_METADATA, Admin
 from ..inference import Inference
 from ..waits import Waits
 from . import codec
@@ -39,12 +39,9 @@ class GrpcService:
         handlers = {}
         for method in _SERVICE.methods:
             run = getattr(self, method.name, functools.partial(_refuse, method.name))
-            streams = method.client_streaming
-            kind = (
-                grpc.stream_stream_rpc_method_handler
-                if streams
-                else grpc.unary_unary_rpc_method_handler
-            )
+            kind = grpc.unary_unary_rpc_method_handler
+            if method.client_streaming:
+                kind = grpc.stream_stream_rpc_method_handler
             handlers[method.name] = kind(
                 self._guarded(run, is_open=method.name in _OPEN_METHODS),
                 message_factory.GetMessageClass(method.input_type).FromString,
@@ -54,12 +51,11 @@ class GrpcService:
 
     def _guarded(self, run: _Method, is_open: bool) -> _Method:
         needs_token = self._access.token is not None and not is_open
+        admits = self._access.admits
 
         async def guarded(request: Any, context: Any) -> Any:
-            if needs_token:
-                metadata = codec.metadata(context)
-                if not self._access.admits(metadata.get("authorization")):
-                    await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+            if needs_token and not admits(codec.metadata(context).get("authorization")):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
             try:
                 return await run(request, context)
             except BatchlineError as error:
@@ -92,7 +88,7 @@ class GrpcService:
         return pb.ModelReadyResponse(ready=obstacle is None)
 
     async def ServerMetadata(self, request: Any, context: Any) -> Any:
-        return pb.ServerMetadataResponse(**reports.server_metadata())
+        return pb.ServerMetadataResponse(**SERVER_METADATA)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
         return pb.ModelMetadataResponse(**await self._admin.metadata(request.name, request.version))

@@ -1,13 +1,12 @@
 """The HTTP routes for health, reports and model control."""
 
+from functools import partial
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from ...core.errors import Unsupported
-from .. import reports
-from ..admin import Admin
+from ..admin import SERVER_METADATA, Admin
 from . import bodies
 from .base import MODEL_PATHS, json_response, model_of
 from .json_values import load_object, member
@@ -44,12 +43,12 @@ class AdminRoutes:
                 web.get(f"{path}/config", self._config),
                 web.get(f"{path}/stats", self._statistics),
             )
-        return routes + [
-            web.route("*", path, _refuser(what)) for path, what in _NOT_OFFERED.items()
-        ]
+        for path, what in _NOT_OFFERED.items():
+            routes.append(web.route("*", path, partial(_refuse, what)))
+        return routes
 
     async def _server_metadata(self, request: web.Request) -> web.Response:
-        return json_response(reports.server_metadata())
+        return json_response(SERVER_METADATA)
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response()
@@ -95,8 +94,5 @@ def _health(obstacle: str | None) -> web.Response:
     return web.Response() if obstacle is None else json_response({"error": obstacle}, 400)
 
 
-def _refuser(what: str) -> Handler:
-    async def refuse(request: web.Request) -> web.Response:
-        raise Unsupported(f"{what} are not offered")
-
-    return refuse
+async def _refuse(what: str, request: web.Request) -> web.Response:
+    raise Unsupported(f"{what} are not offered")

@@ -55,10 +55,10 @@ def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
         data = from_array(array).data
         if array.ndim == 1:
             shape = _spread(array.size, spec.full_dims)
+        elif spec.batched and fits(spec.dims, array.shape):
+            shape = (1, *array.shape)
         else:
-            shape = (
-                (1, *array.shape) if spec.batched and fits(spec.dims, array.shape) else array.shape
-            )
+            shape = array.shape
     except ValueError as error:
         raise call.invalid(f"input {spec.name!r} {error}") from None
     call.add_input(spec.name, spec.datatype, shape, data)
