@@ -1,4 +1,4 @@
-"""The limit on open files, in a process that keeps one for each connection."""
+"""The limit on open files, in a process that keeps one for each connection or child."""
 
 import contextlib
 import logging

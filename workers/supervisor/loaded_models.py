@@ -131,6 +131,9 @@ class LoadedModels:
         (pinned := Path(parent, config.name)).mkdir()
         for entry in directory.iterdir():
             (pinned / entry.name).symlink_to(os.path.realpath(entry))
+        for neighbour in directory.parent.iterdir():  # A model may reach for FOLDER/../shared.
+            if neighbour.name != config.name:
+                Path(parent, neighbour.name).symlink_to(neighbour)
         return pinned
 
     def _insist(self, action: Callable[[], None]) -> None:

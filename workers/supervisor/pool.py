@@ -48,15 +48,19 @@ class InstancePool:
 
     def step(self, timeout_s: float) -> dict[InstanceProcess, str]:
         """Wait for news, for this long at most. Returns the failures to load."""
+        failures = {}
         for instance in self.instances:
             if instance.process is None and not instance.backoff.remaining_s:
-                instance.start(self._url)
+                try:
+                    instance.start(self._url)
+                except OSError as error:  # The worker is out of files, processes or memory.
+                    failures[instance] = f"{instance.spec} could not be started: {error}"
+                    instance.backoff.died()
             timeout_s = min(timeout_s, self._patience_s(instance))
         controls = [i.control.fileno() for i in self.instances if i.control and not i.control.ended]
         wait_readable([self._signals.fileno(), *controls], max(timeout_s, 0.001))
         self._signals.clear()
 
-        failures = {}
         for instance in list(self.instances):
             if ending := instance.check():
                 if instance.leave_by_s is not None:

@@ -14,6 +14,7 @@ from ...broker.connection.client import RedisClient
 from ...broker.fleet.membership import DRAINING, SERVING, STARTING, Fleet, Lease, Member, new_id
 from ...broker.queue.recovery import expire_jobs, recover
 from ...core.errors import ConfigError
+from ...processes.open_files import raise_file_limit
 from ...processes.signals import Signals
 from ...repository.loading import Repository, index
 from .instance_process import InstanceProcess
@@ -53,6 +54,7 @@ class Supervisor:
         self.chore: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
+        raise_file_limit()  # Each instance takes three descriptors.
         self._lease.start()
         if self._controller is not None:
             threading.Thread(target=self._follow_index, name="index", daemon=True).start()
