@@ -26,21 +26,22 @@ from .warmup import warm_up
 log = logging.getLogger("batchline.workers.instance")
 
 
-def join_supervisor(descriptor: int) -> ControlChannel:
-    """Make this process fit for a model's code, and return its channel to the supervisor."""
+def join_supervisor() -> tuple[ControlChannel, InstanceSpec, list[str]]:
+    """Make this process fit for a model's code. Returns its channel, and what `start` says."""
     leave_stopping_to_parent()
-    os.set_inheritable(descriptor, False)
+    control = ControlChannel(int(sys.argv[1]))
+    os.set_inheritable(control.fileno(), False)
     sys.argv = [""]  # As in Triton. A model's argparse must not take our arguments for its own.
-    return ControlChannel(descriptor)
-
-
-def main(descriptor: int) -> int:
-    control = join_supervisor(descriptor)
     if (message := control.receive(block=True)) is None:
-        return 1
-    name, url, fields = message[1]
+        os._exit(1)  # The supervisor has gone.
+    fields, arguments = message[1]
     spec = InstanceSpec.from_fields(fields)
     configure_logging(f"{spec.config.name}/{spec.version}")
+    return control, spec, arguments
+
+
+def main() -> int:
+    control, spec, (name, url) = join_supervisor()
     try:
         broker = RedisClient(Address.parse(url))
         caller = RedisModelCaller(broker, name, spec.config.name)
@@ -98,7 +99,7 @@ def describe_failure(error: BaseException) -> str:
 if __name__ == "__main__":
     status = 1
     try:
-        status = main(int(sys.argv[1]))
+        status = main()
     except BaseException:
         log.exception("the instance has failed")
     # A thread or process that the model left running must not keep one that serves nothing.

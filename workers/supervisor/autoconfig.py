@@ -12,12 +12,12 @@ from pathlib import Path
 
 from ...core.config import Document, ModelConfig
 from ...core.errors import ConfigError
-from ...processes.children import describe_exit, end_group
+from ...processes.children import describe_exit
 from ...repository.loading import Repository, load_repository
 from ...repository.model_folder import ModelFolder
 from ...transport.sockets import wait_readable
 from ..spec import InstanceSpec
-from .instance_process import spawn_controlled
+from .instance_process import ModelProcess
 from .settings import WorkerSettings
 
 #: How many models are asked at once. Each may take as much memory as when it is served.
@@ -73,21 +73,18 @@ def _complete(folder: ModelFolder, give_up: Callable[[], bool]) -> None:
 
 def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
     """The probe dies with the thread that starts it, so that thread also waits for it."""
-    probe, control = spawn_controlled("batchline.workers.instance.probe", spec.config.name)
+    probe = ModelProcess("batchline.workers.instance.probe", spec.config.name, spec)
     try:
-        control.send("start", spec.to_fields())
         while not give_up():
             status = probe.poll()
-            match control.receive():
-                case ("completed", text):
-                    document: Document = json.loads(text)
-                    return document
-                case ("failed", report):
-                    raise ConfigError(report)
+            if "completed" in probe.reports:
+                document: Document = json.loads(probe.reports["completed"])
+                return document
+            if "failed" in probe.reports:
+                raise ConfigError(probe.reports["failed"])
             if status is not None:
                 raise ConfigError(f"its process {describe_exit(status)}")
-            wait_readable([] if control.ended else [control.fileno()], _POLL_S)
+            wait_readable([] if probe.control.ended else [probe.control.fileno()], _POLL_S)
         raise ConfigError("it was stopped")
     finally:
-        end_group(probe)
-        control.close()
+        probe.end()

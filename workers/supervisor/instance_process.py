@@ -3,36 +3,49 @@
 import contextlib
 import logging
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...broker.fleet.membership import new_id
-from ...processes.children import (
-    Backoff,
-    Child,
-    describe_exit,
-    end_group,
-    spawn_module,
-    stopped_since,
-)
+from ...processes.children import Backoff, describe_exit, end_group, spawn_module, stopped_since
 from ..spec import ControlChannel, InstanceSpec
 from ..watchdog import TIMEOUT_SIGNAL
 
 log = logging.getLogger(__name__)
 
+_INSTANCE_MAIN = "batchline.workers.instance.main"
 
-def spawn_controlled(module: str, label: str) -> tuple[Child, ControlChannel]:
-    """Start a process for a model's code. `label` only tells the processes apart in `ps`."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        child = spawn_module(
-            module,
-            str(theirs.fileno()),
-            label,
-            env={"PYTHONUNBUFFERED": "1"},
-            pass_fds=[theirs.fileno()],
-            own_group=True,
-        )
-        return child, ControlChannel(ours.detach())
+
+class ModelProcess:
+    """Owns a process that runs a model's code, its control channel, and what it has reported."""
+
+    def __init__(self, module: str, label: str, spec: InstanceSpec, *arguments: str) -> None:
+        """`label` only tells the processes apart in `ps`."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self.child = spawn_module(
+                module,
+                str(theirs.fileno()),
+                label,
+                env={"PYTHONUNBUFFERED": "1"},
+                pass_fds=[theirs.fileno()],
+                own_group=True,
+            )
+            self.control = ControlChannel(ours.detach())
+        #: The body of each kind of message that has come up the channel.
+        self.reports: dict[str, Any] = {}
+        self.control.send("start", (spec.to_fields(), arguments))
+
+    def poll(self) -> int | None:
+        """Take in the process's reports. Returns its exit status, if it has ended."""
+        status = self.child.poll()
+        while message := self.control.receive():
+            kind, body = message
+            self.reports[kind] = body
+        return status
+
+    def end(self) -> None:
+        end_group(self.child)
+        self.control.close()
 
 
 class Ending(NamedTuple):
@@ -41,13 +54,12 @@ class Ending(NamedTuple):
 
 
 class InstanceProcess:
-    """Owns an instance's current process and control channel, and what that has reported."""
+    """Owns an instance's current process, and what the worker keeps from one to the next."""
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec
         self.backoff = Backoff()
-        self.process: Child | None = None
-        self.control: ControlChannel | None = None
+        self.process: ModelProcess | None = None
         #: The id of the current process, or of the next one while there is none.
         self.id = new_id("instance")
         self.ready = False
@@ -58,15 +70,13 @@ class InstanceProcess:
         self.leave_by_s: float | None = None
         #: Set while a signal has the process stopped.
         self.stopped_since_s: float | None = None
-        self._failure: str | None = None
         #: The time and size of the model's file when the first process started.
         self._file_stamp: tuple[int, int] | None = None
 
     def start(self, url: str) -> None:
         self._check_file()
         label = f"{self.spec.config.name}/{self.spec.version}"
-        self.process, self.control = spawn_controlled("batchline.workers.instance.main", label)
-        self.control.send("start", (self.id, url, self.spec.to_fields()))
+        self.process = ModelProcess(_INSTANCE_MAIN, label, self.spec, self.id, url)
 
     def _check_file(self) -> None:
         """A file that was replaced where it lay is the one change that a restart cannot avoid."""
@@ -82,38 +92,32 @@ class InstanceProcess:
                 )
 
     def send(self, kind: str, body: object = None) -> None:
-        if self.control is not None:
-            self.control.send(kind, body)
+        if self.process is not None:
+            self.process.control.send(kind, body)
 
     def check(self) -> Ending | None:
         """Take in the process's news. If it has ended, returns what happened."""
-        if self.process is None or self.control is None:
+        if self.process is None:
             return None
-        status = self.process.poll()
-        while message := self.control.receive():
-            kind, body = message
-            if kind == "ready":
-                self.ready = True
-            elif kind == "failed":
-                self._failure = body
-            elif kind == "closed":
-                self.closed, self.calls_models = True, body
+        status, reports = self.process.poll(), self.process.reports
+        self.ready = "ready" in reports
+        if "closed" in reports:
+            self.closed, self.calls_models = True, reports["closed"]
         if status is None:
-            self.stopped_since_s = stopped_since(self.process, self.stopped_since_s)
+            self.stopped_since_s = stopped_since(self.process.child, self.stopped_since_s)
             return None
         what = describe_exit(status)
         if status == -TIMEOUT_SIGNAL and (limit_s := self.spec.config.execution_timeout_s):
             what = f"ran past its execution_timeout_seconds of {limit_s:g}"
         if not self.ready:
-            what = f"failed to load: {self._failure or f'its process {what}'}"
+            what = f"failed to load: {reports.get('failed') or f'its process {what}'}"
         ending = Ending(self.ready, f"{self.spec} {what}")
         self.clear()
         self.backoff.died(at_work=ending.had_loaded)
         return ending
 
     def clear(self) -> None:
-        if self.process is not None and self.control is not None:
-            end_group(self.process)
-            self.control.close()
-        self.process = self.control = self._failure = None
+        if self.process is not None:
+            self.process.end()
+        self.process = None
         self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None

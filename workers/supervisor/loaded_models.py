@@ -52,17 +52,14 @@ class LoadedModels:
         )
         #: Replaced whole, since the thread that follows the registry reads it.
         self.models: dict[str, _Model] = {}
-        self._staged: dict[str, _Model] = {}
+        self.staged: dict[str, _Model] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
         self._pinned = contextlib.ExitStack()
 
     @property
     def staged_instances(self) -> list[InstanceProcess]:
-        return [instance for model in self._staged.values() for instance in model.instances]
-
-    def is_staged(self, name: str) -> bool:
-        return name in self._staged
+        return [instance for model in self.staged.values() for instance in model.instances]
 
     def stage(self, repository: Repository, but: Container[str] = ()) -> None:
         """Start instances of the models that are new or changed. Raises `ConfigError`."""
@@ -84,11 +81,11 @@ class LoadedModels:
         self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
         for config, stamp in changed:
             instances = self._pool.add(specs.get(config.name, ()))
-            self._staged[config.name] = _Model(config, stamp, instances)
+            self.staged[config.name] = _Model(config, stamp, instances)
 
     def commit(self) -> None:
         """Register the staged models, whose instances are ready, and retire what they replace."""
-        staged, self._staged = self._staged, {}
+        staged, self.staged = self.staged, {}
         replaced = [self.models[name] for name in staged.keys() & self.models.keys()]
         with self._registering:
             self.models = self.models | staged
@@ -102,7 +99,7 @@ class LoadedModels:
 
     def abandon(self) -> None:
         self._pool.retire(self.staged_instances, "drain", self._drain_timeout_s)
-        self._staged = {}
+        self.staged = {}
 
     def unload(self, name: str) -> None:
         with self._registering:

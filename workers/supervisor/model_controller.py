@@ -90,7 +90,7 @@ class ModelController:
             if name == self._loading.name:
                 self._loaded.abandon()
                 self._loading = None
-            elif not self._loaded.is_staged(name):
+            elif name not in self._loaded.staged:
                 self._begin(name, order)
 
     def _due(self) -> dict[str, Order]:

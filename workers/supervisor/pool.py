@@ -33,11 +33,10 @@ class InstancePool:
 
     def retire(self, instances: Iterable[InstanceProcess], message: str, timeout_s: float) -> None:
         """Send these instances `drain` or `finish`. Any that is not serving is killed."""
+        due_s = time.monotonic() + timeout_s
         for instance in list(instances):
             if instance.ready:
-                instance.leave_by_s = min(
-                    instance.leave_by_s or math.inf, time.monotonic() + timeout_s
-                )
+                instance.leave_by_s = min(instance.leave_by_s or math.inf, due_s)
                 instance.send(message)
             else:
                 self._remove(instance)
@@ -57,8 +56,9 @@ class InstancePool:
                     failures[instance] = f"{instance.spec} could not be started: {error}"
                     instance.backoff.died()
             timeout_s = min(timeout_s, self._patience_s(instance))
-        controls = [i.control.fileno() for i in self.instances if i.control and not i.control.ended]
-        wait_readable([self._signals.fileno(), *controls], max(timeout_s, 0.001))
+        controls = [i.process.control for i in self.instances if i.process]
+        sources = [control.fileno() for control in controls if not control.ended]
+        wait_readable([self._signals.fileno(), *sources], max(timeout_s, 0.001))
         self._signals.clear()
 
         for instance in list(self.instances):
@@ -94,7 +94,7 @@ class InstancePool:
 
     def _suspend(self, *_: object) -> None:
         """Ctrl-Z does not reach the instances, and they must not take work without our lease."""
-        suspend_with([instance.process for instance in self.instances if instance.process])
+        suspend_with([instance.process.child for instance in self.instances if instance.process])
 
     def _patience_s(self, instance: InstanceProcess) -> float:
         if instance.process is None:

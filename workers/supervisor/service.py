@@ -123,10 +123,8 @@ class Supervisor:
     def drain(self, due_s: float) -> None:
         """Let the instances answer what they hold and unload, those that call others first."""
         pool = self._pool
-        for group in (
-            [instance for instance in pool.instances if instance.calls_models],
-            pool.instances,
-        ):
+        callers = [instance for instance in pool.instances if instance.calls_models]
+        for group in (callers, pool.instances):
             leaving = set(group)
             pool.retire(leaving, "drain", due_s - time.monotonic())
             self.wait(functools.partial(leaving.isdisjoint, pool.instances), due_s)
@@ -177,9 +175,6 @@ class Supervisor:
         self._loaded.restore(but=self._controller.unloaded() if self._controller else ())
 
     def _on_renewal(self) -> None:
-        configs = {
-            instance.spec.config.name: instance.spec.config
-            for instance in list(self._pool.instances)
-        }
+        configs = {i.spec.config.name: i.spec.config for i in list(self._pool.instances)}
         recover(self._broker, configs)
         expire_jobs(self._broker, configs.values())
