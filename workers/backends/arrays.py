@@ -1,7 +1,6 @@
 """Joins requests into one array for each input, and splits outputs back, checking them strictly."""
 
 import itertools
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +14,10 @@ from ...core.outputs import output_problem, reshape_output
 from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
 from ..devices.base import Device
 from ..scheduling.task import Task
-from ..spec import InstanceSpec
 from .base import Backend, Computed, Gathered
 from .ragged import batch_input, scattered_shape
 
-log = logging.getLogger(__name__)
+_MAIN_MEMORY = Device()
 
 
 class ArrayBackend(Backend[Gathered, Computed]):
@@ -28,15 +26,9 @@ class ArrayBackend(Backend[Gathered, Computed]):
     #: Whether an output of another shape than the configured one is an error, or a single warning.
     strict_shapes = True
 
-    def __init__(self, spec: InstanceSpec) -> None:
-        super().__init__(spec)
-        self._warned_of: set[str] = set()
-
-    def join_inputs(self, tasks: list[Task], device: Device | None = None) -> dict[str, Array]:
-        """One array for each input, by default on the instance's device. Shape tensors stay in
-        main memory.
-        """
-        arrays, device = {}, device or self.device
+    def join_inputs(self, tasks: list[Task]) -> dict[str, Array]:
+        """One array for each input, where the model takes it. Shape tensors stay in main memory."""
+        arrays, device = {}, self.device if self.takes_gpu_inputs else _MAIN_MEMORY
         for name, first in tasks[0].inputs.items():
             spec = self.config.model_inputs[name]
             if spec.batched:
@@ -89,9 +81,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
         """Outputs that were made for one request, and may have any number of rows."""
-        wanted = [
-            (spec, array) for spec, array in self._checked(values) if spec.name in task.outputs
-        ]
+        wanted = [(spec, a) for spec, a in self._checked(values) if spec.name in task.outputs]
         return self._complete({spec.name: self._tensor(spec, a) for spec, a in wanted}, task)
 
     def _scatter_flat(
@@ -130,9 +120,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 usable = spec and spec.datatype == datatype and array.ndim >= spec.batched
                 if self.strict_shapes or not usable:
                     raise self.fault(problem)
-                if name not in self._warned_of:
-                    self._warned_of.add(name)
-                    log.warning("%s: %s", self.config, problem)
+                self.warn_once(name, problem)
             checked.append((self.config.model_outputs[name], array))
         return checked
 

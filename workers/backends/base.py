@@ -11,7 +11,7 @@ from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError
 from ...core.messages import Parameters, Result, check_parameters
 from ...core.tensor import TensorLost
-from ..devices import open_device
+from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from ..streams import ResponseStream
@@ -40,8 +40,13 @@ class Backend(ABC, Generic[Gathered, Computed]):
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec
         self.config = spec.config
-        self.device = open_device(spec)
+        self.device = Device()
+        if spec.gpu is not None:
+            from ..devices.gpu import Gpu
+
+            self.device = Gpu(spec.gpu, spec.cuda_ipc)
         self._pid = os.getpid()
+        self._warned_of: set[str] = set()
 
     @abstractmethod
     def gather(self, tasks: list[Task]) -> Gathered:
@@ -83,6 +88,11 @@ class Backend(ABC, Generic[Gathered, Computed]):
         if os.getpid() != self._pid:  # A child that the model has forked does mean to end.
             raise raised
         return RuntimeError(f"the model ended with {raised!r}").with_traceback(raised.__traceback__)
+
+    def warn_once(self, output: str, problem: str) -> None:
+        if output not in self._warned_of:
+            self._warned_of.add(output)
+            log.warning("%s: %s", self.config, problem)
 
     def fault(self, problem: str) -> OutputError:
         return OutputError(f"{self.config}: {problem}")

@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
 from ...core.config import Document, TensorSpec
 from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import ConfigError
@@ -15,10 +18,10 @@ from ...core.names import suggest
 from ...core.shapes import ANY, fits
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
-from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
+from .onnx_cuda import BoundSession, session_settings
 from .ragged import targets
 from .signature import GraphTensor, completed
 
@@ -37,10 +40,8 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
-        onnxruntime, path = _import_runtime(), spec.model_file
-        options = self._configured(onnxruntime.SessionOptions())
+        path, options = spec.model_file, self._options()
         self._run: Callable[[list[str], dict[str, Array]], list[Array]]
-        self._inputs_device = self.device
         if spec.gpu is None:
             self._session = _open(spec, options, providers=["CPUExecutionProvider"])
             self._run = self._session.run
@@ -73,7 +74,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
             self._scalars -= _unranked(_graph_file(spec))
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.join_inputs(tasks, self._inputs_device)
+        arrays = self.join_inputs(tasks)
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
@@ -96,16 +97,14 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         return [Result(part) for part in self.split_outputs(outputs, tasks)]
 
     def _open_on_gpu(self, options: Any) -> None:
-        from .onnx_cuda import BoundSession, session_settings
-
         self._session = _open(self.spec, options, **session_settings(self.device))
         self._run = BoundSession(self._session, self.device).run
         specs = [*self.config.model_inputs.values(), *self.config.model_outputs.values()]
         if any(spec.datatype == BYTES for spec in specs):  # IO binding takes no strings.
-            self._run, self._inputs_device = self._session.run, Device()
-            self.takes_gpu_inputs = False
+            self._run, self.takes_gpu_inputs = self._session.run, False
 
-    def _configured(self, options: Any) -> Any:
+    def _options(self) -> Any:
+        options = onnxruntime.SessionOptions()
         # Threads that spin between batches would starve Redis and the other instances.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # ONNX Runtime's own count is of the machine's cores, whatever this process may use of them.
@@ -117,7 +116,6 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
 
 def completed_from_graph(spec: InstanceSpec) -> Document:
-    onnxruntime = _import_runtime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = _open(spec, options, providers=["CPUExecutionProvider"])
@@ -132,21 +130,12 @@ def completed_from_graph(spec: InstanceSpec) -> Document:
         if node.name in spec.config.model_outputs or not spec.config.outputs
     }
     configured = {n for n, t in (spec.config.inputs | spec.config.outputs).items() if t.dims}
-    doubtful = {
-        name for name, tensor in (inputs | outputs).items() if not tensor.shape
-    } - configured
+    doubtful = {n for n, tensor in (inputs | outputs).items() if not tensor.shape} - configured
     if doubtful and doubtful & _unranked(_graph_file(spec)):
         for name in doubtful & _unranked_after_inference(spec, options):
             tensors = inputs if name in inputs else outputs
             tensors[name] = tensors[name]._replace(shape=None)
     return completed(spec.config, inputs, outputs)
-
-
-def _import_runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
 
 
 def _graph_file(spec: InstanceSpec) -> Path:
@@ -173,7 +162,7 @@ def _unranked_after_inference(spec: InstanceSpec, options: Any) -> set[str]:
 
 
 def _open(spec: InstanceSpec, options: Any, **settings: Any) -> Any:
-    onnxruntime, path = _import_runtime(), _graph_file(spec)
+    path = _graph_file(spec)
     try:
         return onnxruntime.InferenceSession(str(path), options, **settings)
     except Exception as error:  # ONNX Runtime's errors share no other base.

@@ -13,7 +13,6 @@ from ...core.errors import ConfigError
 from ...core.messages import Result
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
-from ..devices.base import Device
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
@@ -40,7 +39,6 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         # As in Triton, a model that places itself gets its inputs on the CPU, and moves them.
         places_itself = spec.kind == "KIND_MODEL" and spec.gpu is not None
         self.takes_gpu_inputs = not places_itself
-        self._inputs_device = Device() if places_itself else self.device
         try:
             if spec.gpu is not None:
                 _share_stream(self.device)
@@ -52,7 +50,7 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             raise ConfigError(str(error).strip()) from None
 
     def gather(self, tasks: list[Task]) -> dict[str, Any]:
-        arrays = self.join_inputs(tasks, self._inputs_device)
+        arrays = self.join_inputs(tasks)
         return {name: self._to_torch(name, array) for name, array in arrays.items()}
 
     def compute(self, inputs: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from ...spec import InstanceSpec
 from ...streams import ResponseStream
 from ..base import EXITS, Backend, as_model_error, explain
 from .errors import from_triton
-from .event_loop import BackgroundLoop, ModelLoop
+from .event_loop import BackgroundLoop, run_on
 from .requests import InferenceRequest
 from .responses import InferenceResponse
 from .senders import SingleReply, StreamSender
@@ -48,9 +48,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self.takes_gpu_inputs = not _forces_cpu_inputs(spec)
         if self.takes_gpu_inputs:
             runtime.to_array = self.device.array_in_place
-        self._warned: set[str] = set()
         self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
-        self._loop = ModelLoop()
+        self._loop = asyncio.Runner()
         self._background: BackgroundLoop | None = None
         self._model = model_class()
         if hasattr(self._model, "initialize"):
@@ -77,8 +76,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             responses = self._model.execute(inputs.copy())
             by_tasks = False
             if inspect.iscoroutine(responses):
-                responses = self._loop.run(responses)
-                by_tasks = _has_gaps(responses) and self._loop.has_tasks
+                responses = run_on(self._loop, responses)
+                by_tasks = _has_gaps(responses) and bool(asyncio.all_tasks(self._loop.get_loop()))
             if by_tasks or any(map(_SENDER, inputs)):
                 return self._with_sent(inputs, responses, by_tasks)
             return responses
@@ -118,7 +117,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 for response, reply, task in zip(returned, replies, tasks, strict=True)
             ]
 
-        return self._loop.run(asyncio.to_thread(collect)) if by_tasks else collect()
+        return run_on(self._loop, asyncio.to_thread(collect)) if by_tasks else collect()
 
     def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         requests = self._with_senders(streams)
@@ -262,10 +261,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
 
     def _warn_if_unlike_config(self, name: str, datatype: str, shape: Shape) -> None:
         """Only a warning: Triton does not check outputs, and working repositories rely on that."""
-        problem = output_problem(self.config, name, datatype, shape)
-        if problem and name not in self._warned:
-            self._warned.add(name)
-            log.warning("%s: %s", self.config, problem)
+        if problem := output_problem(self.config, name, datatype, shape):
+            self.warn_once(name, problem)
 
 
 def _has_gaps(returned: object) -> bool:

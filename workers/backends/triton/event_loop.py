@@ -13,23 +13,11 @@ T = TypeVar("T")
 _MAX_BATCHES = 1024
 
 
-class ModelLoop:
-    """Runs one batch at a time on the caller's thread."""
-
-    def __init__(self) -> None:
-        self._runner = asyncio.Runner()
-
-    @property
-    def has_tasks(self) -> bool:
-        return bool(asyncio.all_tasks(self._runner.get_loop()))
-
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        task = self._runner.get_loop().create_task(coroutine)
-        _run_until(task)
-        return task.result()
-
-    def close(self) -> None:
-        self._runner.close()
+def run_on(runner: asyncio.Runner, coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs one batch on the caller's thread. Unlike `Runner.run`, it survives a task's exit."""
+    task = runner.get_loop().create_task(coroutine)
+    _run_until(task)
+    return task.result()
 
 
 class BackgroundLoop:

@@ -1,8 +1,11 @@
 """What a Triton-style model imports as `triton_python_backend_utils`. The names are Triton's."""
 
+import enum
+import functools
 import importlib
 import inspect
 import json
+import logging
 import struct
 import sys
 from collections.abc import Mapping
@@ -18,13 +21,14 @@ from ...spec import InstanceSpec
 from . import requests, senders, tensors
 from .auto_config import AutoCompleteConfig
 from .errors import TritonError, TritonModelException
-from .logger import Logger
 from .metrics import MetricFamily
 from .requests import InferenceRequest, InferenceTrace, PreferredMemory
 from .responses import InferenceResponse
 from .runtime import Runtime
 from .tensors import TritonTensor
 from .text import as_text
+
+_log = logging.getLogger("batchline.model")
 
 #: The modules that a model may import, and the folder that holds them.
 MODULES = ("triton_python_backend_utils", "c_python_backend_utils")
@@ -83,6 +87,27 @@ def new_names() -> dict[str, Any]:
     for source in (requests, senders, tensors):
         names |= {name: value for name, value in vars(source).items() if name.startswith("TRITON")}
     return names | {"json": json, "np": np, "struct": struct}  # `import *` brings these in Triton.
+
+
+class Logger:
+    """Writes to the instance's log."""
+
+    class LogLevel(enum.IntEnum):
+        VERBOSE = logging.DEBUG
+        INFO = logging.INFO
+        WARNING = logging.WARNING
+        ERROR = logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
+
+    @staticmethod
+    def log(message: str, level: int = LogLevel.INFO) -> None:
+        _log.log(level, "%s", as_text(message))
+
+    log_verbose = staticmethod(functools.partial(log, level=VERBOSE))
+    log_info = staticmethod(functools.partial(log, level=INFO))
+    log_warn = staticmethod(functools.partial(log, level=WARNING))
+    log_error = staticmethod(functools.partial(log, level=ERROR))
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> TritonTensor | None:
