@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..core.config import Document, ModelConfig
@@ -40,14 +40,19 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
         config = models[name]
         parts = [json.dumps([config.document, config.versions])]
         parts += [fingerprint(step.model) for step in config.steps]
-        parts += _digests(root / name)
+        parts += describe_files(root / name, _digest)
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:32]
 
     return {name: complete(name) for name in models}
 
 
-def _digests(directory: Path) -> Iterator[str]:
-    """Of the files below a folder, in order of name, through any links.
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe_files(directory: Path, describe: Callable[[Path], str]) -> Iterator[str]:
+    """Describes each file below a folder, in order of name, through any links.
 
     A folder that is met again gives the number of its first visit. So loops end, and a link that
     is moved between two folders that are both here still changes the result.
@@ -57,10 +62,9 @@ def _digests(directory: Path) -> Iterator[str]:
     while waiting:
         path = waiting.pop()
         # What cannot be read here, such as lost+found, the model cannot read either.
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(PermissionError, FileNotFoundError):
             if path.is_file():
-                with path.open("rb") as file:
-                    yield hashlib.file_digest(file, "sha256").hexdigest()
+                yield describe(path)
             elif path.is_dir() and path.name != "__pycache__":
                 if (real := path.resolve()) in visits:
                     yield f"<{visits[real]}>"

@@ -80,3 +80,16 @@ def test_a_repository_that_is_away_fails_loads_and_stops_nothing(site):
     write(site.repository, 10)
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: "model.py, which has changed since the model was loaded" in worker.output)
+
+
+def test_a_link_that_is_repointed_within_the_models_folder_changes_the_model(site):
+    link = site.repository / "m/1"
+    for number in range(2):
+        write(site.repository, number)
+        link.rename(link.with_name(f"release.{number}"))
+    link.symlink_to("release.0")
+    start(site)
+    link.unlink()
+    link.symlink_to("release.1")
+    assert load(site) is None
+    eventually(lambda: answer(site)[:2] == [1, 1], "the new model")

@@ -14,6 +14,7 @@ from ...broker.connection.client import RedisClient
 from ...broker.fleet.registry import register, unregister
 from ...broker.telemetry.statistics import reset_statistics_of_new
 from ...core.config import ModelConfig
+from ...repository.derived import describe_files
 from ...repository.loading import Repository
 from .instance_process import InstanceProcess
 from .placement import place_instances
@@ -73,7 +74,7 @@ class LoadedModels:
         changed, specs = [], {}
         for config in configs:
             directory, old = (repository.root / config.name).resolve(), self.models.get(config.name)
-            stamp = _stamp(directory)
+            stamp = hash(tuple(describe_files(directory, _stamp)))
             if old is None or (old.config, old.stamp) != (config, stamp):
                 changed.append((config, stamp))
                 if config in runs:
@@ -144,17 +145,7 @@ def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator
             yield from _with_steps([step.model for step in known[name].steps], known)
 
 
-def _stamp(directory: Path) -> int:
-    """Differs once any file in the folder has changed, or any link in it leads elsewhere."""
-    found, seen = [], set()
-    for folder, folders, files in os.walk(directory, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # A link may lead back up.
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if name != "__pycache__")
-        for path in (Path(folder, name) for name in files):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                found.append((real, path.name, status.st_ino, status.st_mtime_ns, status.st_size))
-    return hash(frozenset(found))
+def _stamp(file: Path) -> str:
+    """Differs once the file has changed, or a link on the way to it leads elsewhere."""
+    status = file.stat()
+    return str((file, file.resolve(), status.st_ino, status.st_mtime_ns, status.st_size))
