@@ -93,3 +93,18 @@ def test_a_link_that_is_repointed_within_the_models_folder_changes_the_model(sit
     link.symlink_to("release.1")
     assert load(site) is None
     eventually(lambda: answer(site)[:2] == [1, 1], "the new model")
+
+
+def test_a_model_with_a_linked_version_finds_the_files_beside_its_folder(site):
+    source = triton("""
+        def initialize(self, args):
+            self.y = int(open(os.path.join(args["model_repository"], "..", "number")).read())
+
+        def execute(self, requests):
+            return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[self.y]]))])]
+    """)
+    version = write_model(site.repository, "m", model(), source) / "m/1"
+    version.symlink_to(version.rename(site.directory / "release"))
+    (site.repository / "number").write_text("7")
+    site.worker().ready()
+    assert site.client.infer("m", {"X": [[0]]})["Y"].item() == 7

@@ -1,4 +1,4 @@
-"""A worker that is short of open files, and one whose model reads files beside its own folder."""
+"""A worker that is short of open files."""
 
 import os
 import resource
@@ -8,7 +8,7 @@ import sys
 import psutil
 
 from support import eventually
-from support.models import model, native, triton, write_model
+from support.models import model, native, write_model
 
 X = {"X": [[0]]}
 PID = native('return {"Y": np.int32([[os.getpid()]])}')
@@ -37,18 +37,3 @@ def test_a_worker_that_cannot_start_a_process_says_why_and_tries_again(site):
     eventually(lambda: "could not be started: [Errno 24] Too many open files" in worker.output)
     supervisor.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert site.client.infer("m", X)["Y"].item() != pid
-
-
-def test_a_model_with_a_linked_version_finds_the_files_beside_its_folder(site):
-    source = triton("""
-        def initialize(self, args):
-            self.y = int(open(os.path.join(args["model_repository"], "..", "number")).read())
-
-        def execute(self, requests):
-            return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[self.y]]))])]
-    """)
-    version = write_model(site.repository, "m", model(), source) / "m/1"
-    version.symlink_to(version.rename(site.directory / "release"))
-    (site.repository / "number").write_text("7")
-    site.worker().ready()
-    assert site.client.infer("m", X)["Y"].item() == 7
