@@ -5,7 +5,6 @@ import contextlib
 import click
 
 from ..broker.connection.address import Address
-from ..broker.connection.client import RedisClient
 from ..coordinator.service import Coordinator
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
@@ -13,6 +12,7 @@ from ..processes.memory import settle_heap
 from ..processes.open_files import raise_file_limit
 from ..processes.signals import Signals
 from ..transport.hub import Hub
+from .options import connect
 
 
 def run_coordinator(
@@ -27,8 +27,7 @@ def run_coordinator(
     raise_file_limit()
     signals = Signals()
     signals.limit_drain(drain_timeout_s)
-    broker = RedisClient(address)
-    broker.check_server()
+    broker = connect(address)
     start_exporting(broker)
     with (
         contextlib.closing(Hub(host, port, advertise, lease_s)) as hub,

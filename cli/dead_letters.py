@@ -22,18 +22,17 @@ from ..core.errors import InvalidRequest, NotFound
 from ..core.messages import REPLY_STREAM, Request
 from ..core.names import brief, is_safe_name, suggest
 from ..core.tensor import to_array
-from .json_values import plain
-from .options import flag, redis_flag
-from .tensor_files import save_tensors
+from .options import client_redis_flag, connect, flag
+from .output import plain, save_tensors
 
 _ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
 _SHOWN_ELEMENTS = 16
-_redis = redis_flag("Defaults to a `serve` in this folder.")
+_SEQUENCE_OPTIONS = ("sequence_id", "sequence_start", "sequence_end")
 _as_json = flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
 
 
 @click.group("dead-letters", invoke_without_command=True)
-@_redis
+@client_redis_flag
 @_as_json
 @click.pass_context
 def dead_letters(context: click.Context, address: Address | None, as_json: bool) -> None:
@@ -45,7 +44,7 @@ def dead_letters(context: click.Context, address: Address | None, as_json: bool)
 
 @dead_letters.command("list")
 @click.argument("model", required=False)
-@_redis
+@client_redis_flag
 @_as_json
 def list_letters(model: str | None, address: Address | None, as_json: bool) -> None:
     """List those of MODEL, or of every model, oldest first."""
@@ -60,7 +59,7 @@ def list_letters(model: str | None, address: Address | None, as_json: bool) -> N
 @dead_letters.command()
 @click.argument("model")
 @click.argument("letter_id", metavar="ID")
-@_redis
+@client_redis_flag
 @flag("--save", type=click.Path(dir_okay=False), help="Also write the inputs to this .npz file.")
 def show(model: str, letter_id: str, address: Address | None, save: str | None) -> None:
     """Print one as JSON, with its options and the start of each input."""
@@ -86,7 +85,7 @@ def show(model: str, letter_id: str, address: Address | None, save: str | None) 
 @dead_letters.command()
 @click.argument("model")
 @click.argument("letter_ids", metavar="[ID]...", nargs=-1)
-@_redis
+@client_redis_flag
 @flag("--all", "takes_all", is_flag=True, help="Every dead letter of the model.")
 def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes_all: bool) -> None:
     """Submit them again as jobs, and print each job's id. A failed job runs under its own id."""
@@ -122,9 +121,7 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
 
 
 def _connect(address: Address | None) -> RedisClient:
-    broker = RedisClient(address or click.get_current_context().obj or Address.find(None))
-    broker.check_server()
-    return broker
+    return connect(address or click.get_current_context().obj)
 
 
 def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:
@@ -169,14 +166,6 @@ def _summary(letter: DeadLetter, request: Request | None) -> dict[str, Any]:
 
 
 def _options(request: Request) -> dict[str, Any]:
-    names = (
-        "outputs",
-        "priority",
-        "parameters",
-        "timeout",
-        "sequence_id",
-        "sequence_start",
-        "sequence_end",
-    )
+    names = ("outputs", "priority", "parameters", "timeout", *_SEQUENCE_OPTIONS)
     options = {name: value for name in names if (value := getattr(request, name))}
     return options if request.version is None else options | {"version": request.version}

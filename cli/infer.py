@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.registry import Catalog
 from ..client.blocking import Client
@@ -19,17 +18,16 @@ from ..core.errors import InvalidRequest, NotFound
 from ..core.names import brief, suggest
 from ..core.shapes import fits
 from ..core.tensor import Array
-from .json_values import is_utf8, plain
+from .output import is_utf8, plain
 
 
 def run_infer(
-    address: Address | None, model: str, words: Sequence[str], options: Mapping[str, Any]
+    broker: RedisClient, model: str, words: Sequence[str], options: Mapping[str, Any]
 ) -> Iterator[str]:
     """A line of JSON for each response."""
-    address = address or Address.find(None)
-    config = find_model(RedisClient(address), model)
+    config = find_model(broker, model)
     inputs = parse_inputs(config, words)
-    with Client(address.url) as client, client.stream(model, inputs, **options) as responses:
+    with Client(broker.address.url) as client, client.stream(model, inputs, **options) as responses:
         answered = False
         for response in responses:
             outputs = {name: plain(array) for name, array in response.items()}
@@ -40,7 +38,6 @@ def run_infer(
 
 
 def find_model(broker: RedisClient, model: str) -> ModelConfig:
-    broker.check_server()
     models = Catalog(broker).read()
     if model not in models:
         raise NotFound(f"there is no model {model!r}; {suggest(model, models)}")

@@ -13,10 +13,18 @@ from ..broker.connection.address import Address
 from ..broker.connection.client import RedisError
 from ..core.errors import BatchlineError, ConfigError
 from ..processes import logs
-from .inspection import INSPECTION
-from .options import flag, repository_argument, request_arguments
+from .dead_letters import dead_letters
+from .options import client_redis_flag, connect, flag, repository_argument, request_flags, together
 from .roles import ROLES
 from .run import run
+
+_request_arguments = together(
+    click.argument("model"),
+    click.argument("inputs", nargs=-1, metavar="NAME=VALUE..."),
+    client_redis_flag,
+    request_flags,
+    flag("--timeout", metavar="SECONDS", type=float, default=60.0, help="The request's deadline."),
+)
 
 
 class _Failure(click.ClickException):
@@ -39,7 +47,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=(*ROLES, run, *INSPECTION),
+    commands=(*ROLES, run, dead_letters),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="batchline")
@@ -79,7 +87,7 @@ def check(repository: Path, as_json: bool, graph: bool) -> None:
 
 
 @main.command()
-@request_arguments
+@_request_arguments
 def infer(model: str, inputs: tuple[str, ...], address: Address | None, **options: Any) -> None:
     """Send one request to MODEL, and print each response as a line of JSON.
 
@@ -92,5 +100,42 @@ def infer(model: str, inputs: tuple[str, ...], address: Address | None, **option
     """
     from .infer import run_infer
 
-    for line in run_infer(address, model, inputs, options):
+    for line in run_infer(connect(address), model, inputs, options):
         click.echo(line)
+
+
+@main.command()
+@client_redis_flag
+@flag("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each reading.")
+@flag(
+    "--interval",
+    "interval_s",
+    metavar="SECONDS",
+    type=click.FloatRange(0.05, 3600),
+    default=1.0,
+    help="The time over which rates are measured.",
+)
+def status(address: Address | None, **flags: Any) -> None:
+    """Show each model's instances, backlog, rate, batch fill and latency."""
+    from .status import run_status
+
+    run_status(connect(address), **flags)
+
+
+@main.command()
+@_request_arguments
+@flag("--json", "as_json", is_flag=True, help="Print the spans as JSON.")
+@flag(
+    "--save-tensors",
+    "tensor_file",
+    metavar="FILE",
+    is_flag=False,
+    flag_value="tensors.npz",
+    help="Keep every step's inputs and outputs in this .npz file, or in tensors.npz.",
+)
+def trace(**arguments: Any) -> None:
+    """Send one request to MODEL, and draw where its time went. Inputs are as for `infer`."""
+    from .trace import run_trace
+
+    run_trace(**arguments)

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
+from ..processes.logs import FORMAT_VARIABLE, configure_logging
 from ..workers.supervisor.settings import WorkerSettings
-from .options import flag, redis_flag, repository_argument, role_flags, together, warn_unused
+from .options import flag, redis_flag, repository_argument, together
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,38 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
 _MODES = click.Choice(["none", "explicit"])
 
 
-_control_flags = together(
+def _start_logging(context: click.Context, _parameter: object, log_format: str) -> None:
+    os.environ[FORMAT_VARIABLE] = log_format
+    configure_logging(str(context.command.name))
+
+
+_queues_flag = redis_flag("The Redis that holds the queues.", required=True)
+_role_flags = together(
+    flag(
+        "--lease",
+        "lease_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0.2, 1e6),
+        default=10.0,
+        help="How long this process may be silent before its work goes to others.",
+    ),
+    flag(
+        "--drain-timeout",
+        "drain_timeout_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 1e6),
+        default=30.0,
+        help="How long work in hand may take to finish after Ctrl-C or SIGTERM.",
+    ),
+    flag(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        callback=_start_logging,
+        expose_value=False,
+    ),
+)
+_worker_flags = together(
     flag(
         "--model-control-mode",
         "mode",
@@ -39,8 +72,6 @@ _control_flags = together(
         multiple=True,
         help="With `explicit`, load this at the start; * means all. May be repeated.",
     ),
-)
-_device_flags = together(
     flag("--cpu-fallback", is_flag=True, help="With no GPU, run KIND_GPU models on the CPU."),
     flag(
         "--cuda-ipc",
@@ -97,9 +128,8 @@ _GATEWAY_FLAGS = [each.name for each in _gateway_flags(click.Command(None)).para
 @flag("--host", default="127.0.0.1", help="Where to listen, for clients and for other workers.")
 @flag("--gateway", "has_gateway", type=bool, default=True, help="If false, open no client ports.")
 @_gateway_flags
-@_control_flags
-@_device_flags
-@role_flags
+@_worker_flags
+@_role_flags
 def serve(
     address: Address | None, data_dir: Path, host: str, has_gateway: bool, **flags: Any
 ) -> None:
@@ -107,11 +137,11 @@ def serve(
     from .serve import run_serve
 
     if address is not None:
-        warn_unused("with --redis there is no private Redis", "data_dir")
+        _warn_unused("with --redis there is no private Redis", "data_dir")
     if has_gateway:
         _check_gateway_flags(flags)
     else:
-        warn_unused("--gateway is false", *_GATEWAY_FLAGS)
+        _warn_unused("--gateway is false", *_GATEWAY_FLAGS)
     gateway_flags = {name: flags[name] for name in _GATEWAY_FLAGS}
     gateway_flags["model_control_mode"] = flags["mode"]
     settings = _worker_settings(flags)
@@ -120,7 +150,7 @@ def serve(
 
 @click.command()
 @repository_argument
-@redis_flag("The Redis that holds the queues.", required=True)
+@_queues_flag
 @flag(
     "--model",
     "names",
@@ -128,28 +158,27 @@ def serve(
     multiple=True,
     help="Run only this model, or this ensemble's steps. May be repeated.",
 )
-@_control_flags
-@_device_flags
+@_worker_flags
 @flag("--host", default="127.0.0.1", help="Where the metrics port listens.")
 @_metrics_flag
-@role_flags
+@_role_flags
 def worker(address: Address, host: str, metrics_port: int | None, **flags: Any) -> None:
     """Run instances of the models in REPOSITORY."""
     from .worker import run_worker
 
     if metrics_port is None:
-        warn_unused("a worker listens only if it has a --metrics-port", "host")
+        _warn_unused("a worker listens only if it has a --metrics-port", "host")
     run_worker(address, host, metrics_port, _worker_settings(flags))
 
 
 @click.command()
-@redis_flag("The Redis that holds the queues.", required=True)
+@_queues_flag
 @flag("--host", default="127.0.0.1", help="Where to listen for other machines' workers.")
 # Not --port: Kubernetes sets BATCHLINE_PORT to a URL wherever a service has that name.
 @flag("--step-port", "port", type=_PORT, default=0, help="0 picks a free one.")
 @flag("--advertise", metavar="HOST", help="The name by which workers reach this machine.")
 @_metrics_flag
-@role_flags
+@_role_flags
 def coordinator(**settings: Any) -> None:
     """Run ensembles, by sending their steps to workers."""
     from .coordinator import run_coordinator
@@ -158,7 +187,7 @@ def coordinator(**settings: Any) -> None:
 
 
 @click.command()
-@redis_flag("The Redis that holds the queues.", required=True)
+@_queues_flag
 @flag("--host", default="127.0.0.1", help="Where to listen for clients.")
 @_gateway_flags
 @flag(
@@ -167,7 +196,7 @@ def coordinator(**settings: Any) -> None:
     type=_MODES,
     help="`none` refuses to load and unload models, even if the workers would.",
 )
-@role_flags
+@_role_flags
 def gateway(address: Address, **flags: Any) -> None:
     """Serve KServe v2 over HTTP and gRPC, and metrics."""
     from ..gateway.access import Access
@@ -176,7 +205,7 @@ def gateway(address: Address, **flags: Any) -> None:
     from .gateway import run_gateway
 
     _check_gateway_flags(flags)
-    warn_unused("a gateway holds no work", "lease_s")
+    _warn_unused("a gateway holds no work", "lease_s")
     settings = Settings(
         flags["host"],
         {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")},
@@ -189,11 +218,23 @@ def gateway(address: Address, **flags: Any) -> None:
     run_gateway(address, settings)
 
 
+def _warn_unused(reason: str, *names: str) -> None:
+    """Warn of those of these parameters that are on the command line.
+
+    Their variables do not count, since one environment often serves several roles.
+    """
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        source = context.get_parameter_source(str(parameter.name))
+        if parameter.name in names and source is ParameterSource.COMMANDLINE:
+            log.warning("%s has no effect, because %s", parameter.opts[0], reason)
+
+
 def _check_gateway_flags(flags: Mapping[str, Any]) -> None:
     if (flags["tls_cert"] is None) != (flags["tls_key"] is None):
         raise click.UsageError("--tls-cert and --tls-key go together")
     if flags["max_json_bytes"] > flags["max_request_bytes"]:
-        warn_unused("--max-request-bytes is lower", "max_json_bytes")
+        _warn_unused("--max-request-bytes is lower", "max_json_bytes")
 
 
 def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:

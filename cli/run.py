@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..broker.connection.address import Address
-from .options import flag, redis_flag
+from .options import client_redis_flag, flag, request_flags
 
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -30,7 +30,7 @@ def _check_encoding(_context: click.Context, _parameter: object, name: str | Non
     type=click.Path(dir_okay=False, path_type=Path),
     help="Where the results go: a .jsonl or a .npz.",
 )
-@redis_flag("Defaults to a `serve` in this folder.")
+@client_redis_flag
 @flag(
     "--input",
     "inputs",
@@ -38,7 +38,7 @@ def _check_encoding(_context: click.Context, _parameter: object, name: str | Non
     multiple=True,
     help="Feed an input from this column, from several (a,b,c), or from a range (a..c).",
 )
-@flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output.")
+@request_flags
 @flag("--overwrite", is_flag=True, help="Discard what the output holds, and start again.")
 @flag(
     "--format",
@@ -49,7 +49,6 @@ def _check_encoding(_context: click.Context, _parameter: object, name: str | Non
 @flag("--encoding", callback=_check_encoding, help="If not UTF-8, UTF-16 or Windows-1252.")
 @flag("--decimal", type=click.Choice(list(_DECIMAL_MARKS)), help="If the numbers do not tell.")
 @flag("--no-header", is_flag=True, help="The table has none; its columns are 1, 2 and so on.")
-@flag("--model-version", "version", type=click.IntRange(0), help="Defaults to the newest.")
 @flag("--priority", type=click.IntRange(0, 2**32), help="The requests' priority level.")
 @flag(
     "--rows-per-request",
@@ -92,7 +91,7 @@ def run(
 
     reading = ReadOptions(kind, encoding, _DECIMAL_MARKS.get(decimal or ""), not no_header)
     try:
-        status = run_job(address or Address.find(None), BulkRun(reading=reading, **settings))
+        status = run_job(BulkRun(address or Address.find(None), reading=reading, **settings))
     except (CannotRun, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:

@@ -12,7 +12,6 @@ from pathlib import Path
 import click
 
 from ..broker.connection.address import URL_FILE, URL_VARIABLE, Address
-from ..broker.connection.client import RedisClient
 from ..broker.connection.embedded import EmbeddedRedis
 from ..broker.fleet.membership import end_all_leases
 from ..broker.fleet.registry import unregister_others
@@ -22,6 +21,7 @@ from ..workers.supervisor.autoconfig import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
 from .child_role import ChildRole
+from .options import connect
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,7 @@ def run_serve(
             address = embedded.address
         if signals.stopping:
             return
-        broker = RedisClient(address)
-        broker.check_server()
+        broker = connect(address)
         if embedded:  # The data folder remembers earlier runs, and earlier repositories.
             end_all_leases(broker)
             unregister_others(broker, repository.models)

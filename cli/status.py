@@ -5,14 +5,13 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
 
 import click
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient, RedisError, describe_fault
 from ..broker.fleet.membership import read_live_fleet
 from ..broker.fleet.registry import Catalog
@@ -32,23 +31,21 @@ _COLUMNS = {
 }
 
 
-def run_status(address: Address, watch: bool, as_json: bool, interval_s: float) -> None:
-    broker = RedisClient(address)
-    broker.check_server()
-    reports = (_patient_reports if watch else _reports)(broker, interval_s)
+def run_status(broker: RedisClient, watch: bool, as_json: bool, interval_s: float) -> None:
+    console = Console(markup=False, emoji=False, width=None if Console().is_terminal else 200)
+    readings = (_patient_reports if watch else _reports)(broker, interval_s)
+    reports = islice(readings, None if watch else 1)
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
-            for report in reports if watch else [next(reports)]:
-                click.echo(json.dumps(report))
-            return
-        console = Console(markup=False, emoji=False, width=None if Console().is_terminal else 200)
-        if not (watch and console.is_terminal):
-            for report in reports if watch else [next(reports)]:
-                console.print(_table(report))
-            return
-        with Live(console=console, auto_refresh=False) as live:
             for report in reports:
-                live.update(_table(report), refresh=True)
+                click.echo(json.dumps(report))
+        elif watch and console.is_terminal:
+            with Live(console=console, auto_refresh=False) as live:
+                for report in reports:
+                    live.update(_table(report), refresh=True)
+        else:
+            for report in reports:
+                console.print(_table(report))
 
 
 def _patient_reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
@@ -90,11 +87,8 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
     successes, batches = stats["inference_stats"]["success"], stats["batch_stats"]
     rows = sum(batch["batch_size"] * batch["compute_infer"]["count"] for batch in batches)
     config = now.config
-    room = (
-        config.batching.max_rows * stats["execution_count"]
-        if config and not config.is_ensemble
-        else 0
-    )
+    max_rows = config.batching.max_rows if config and not config.is_ensemble else 0
+    room = max_rows * stats["execution_count"]
     return {
         "versions": list(config.versions) if config else [],
         "instances": now.instances,
@@ -111,7 +105,7 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
     }
 
 
-def _table(report: dict[str, Any]) -> Table | str:
+def _table(report: Report) -> Table | str:
     if "error" in report:
         return str(report["error"])
     title = "workers: {workers}, coordinators: {coordinators}".format(**report)
@@ -127,8 +121,6 @@ def _table(report: dict[str, Any]) -> Table | str:
         cells = (
             "-" if model[k] is None else form.format(model[k]) for k, (_, form) in _COLUMNS.items()
         )
-        ready = model["ready"]
-        table.add_row(
-            model["name"], "yes" if ready else "no", *cells, style=None if ready else "red"
-        )
+        ready, style = ("yes", None) if model["ready"] else ("no", "red")
+        table.add_row(model["name"], ready, *cells, style=style)
     return table

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -18,13 +18,13 @@ from ..core.errors import BatchlineError
 from ..core.tensor import Tensor
 from ..core.tracing import Parent, Span
 from .infer import find_model, parse_inputs
-from .json_values import is_utf8
-from .tensor_files import save_tensors
+from .options import connect
+from .output import is_utf8, save_tensors
 from .waterfall import draw
 
 
 def run_trace(
-    address: Address,
+    address: Address | None,
     model: str,
     inputs: Sequence[str],
     as_json: bool,
@@ -36,14 +36,16 @@ def run_trace(
         raise click.UsageError(
             f"--save-tensors took {tensor_file!r} for its .npz file; put it last"
         )
-    broker, parent = RedisClient(address), Parent.new()
+    broker, parent = connect(address), Parent.new()
     arrays = parse_inputs(find_model(broker, model), inputs)
     fields = request_options(model, options | {"traceparent": str(parent)})
-    error = asyncio.run(
-        _send(address, model, arrays, fields | {"trace_tensors": bool(tensor_file)})
-    )
+    fields["trace_tensors"] = bool(tensor_file)
+    error = asyncio.run(_send(broker.address, model, arrays, fields))
 
-    spans = _in_order(read_trace(broker, parent.trace_id, with_tensors=False))
+    spans = sorted(
+        read_trace(broker, parent.trace_id, with_tensors=False),
+        key=lambda span: (bool(span.batch), span.queued_s, span.started_s),
+    )
     if as_json:
         click.echo(json.dumps({"spans": [span._asdict() for span in spans]}))
     elif spans:
@@ -74,10 +76,6 @@ async def _send(
     except BatchlineError as error:
         return error
     return None
-
-
-def _in_order(spans: Iterable[Span]) -> list[Span]:
-    return sorted(spans, key=lambda span: (bool(span.batch), span.queued_s, span.started_s))
 
 
 def _tensors(broker: RedisClient, trace_id: str, spans: list[Span]) -> dict[str, Tensor]:

@@ -5,21 +5,20 @@ import time
 import click
 
 from ..broker.connection.address import Address
-from ..broker.connection.client import RedisClient
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.signals import Signals
 from ..workers.supervisor.autoconfig import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
+from .options import connect
 
 
 def run_worker(address: Address, host: str, port: int | None, settings: WorkerSettings) -> None:
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
     repository = open_initial(settings, give_up=lambda: signals.stopping)
-    broker = RedisClient(address)
-    broker.check_server()
+    broker = connect(address)
     start_exporting(broker)
     with (
         Supervisor(broker, settings, signals) as supervisor,

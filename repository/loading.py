@@ -38,25 +38,20 @@ class Repository:
 
     def check_files(self, configs: Iterable[ModelConfig]) -> None:
         """Apart from loading, because a machine needs the files only of the models that it runs."""
-        if faults := [
-            f"{config}: {path} is missing"
-            for config in configs
-            for path in _missing_files(self.root / config.name, config)
-        ]:
+        faults = []
+        for config in configs:
+            for version in config.versions:
+                filename = config.document["default_model_filename"]
+                if not (path := self.root / config.name / str(version) / filename).exists():
+                    faults.append(f"{config}: {path} is missing")
+        if faults:
             raise ConfigError("\n".join(faults))
-
-
-def _missing_files(directory: Path, config: ModelConfig) -> list[Path]:
-    filename = config.document["default_model_filename"]
-    paths = (directory / str(version) / filename for version in config.versions)
-    return [path for path in paths if not path.exists()]
 
 
 def index(root: Path) -> dict[str, list[int]]:
     """Each model's folder with its version folders. No configuration is read."""
-    found: dict[str, list[int]] = {}
-    for name in _model_names(root):
-        found[name] = []
+    found: dict[str, list[int]] = {name: [] for name in _model_names(root)}
+    for name in found:
         with contextlib.suppress(OSError):
             found[name] = version_folders(root / name)
     return found
@@ -104,9 +99,8 @@ def load_repository(
 
     warnings = [] if needed is None else _leave_out_what_is_not_here(folders, needed)
     check_ensembles(folders)
-    if faults := [
-        _describe(folder, fault) for folder in folders.values() for fault in folder.faults
-    ]:
+    faults = [_describe(folder, fault) for folder in folders.values() for fault in folder.faults]
+    if faults:
         raise ConfigError("\n".join(faults))
     warnings += [
         f"{folder}: {warning.message}"

@@ -134,16 +134,17 @@ def _choose_versions(folder: ModelFolder) -> None:
         folder.warn("", f"the folder {name!r} is ignored; a version is a plain number")
     policy = folder.document.setdefault("version_policy", {"latest": {"num_versions": 1}})
     present = version_folders(folder.directory)
+    wanted = policy.get("specific", {}).get("versions", ())
     if not present and folder.is_ensemble:
         # Git does not keep the empty folders that Triton asks for.
-        present = policy.get("specific", {}).get("versions") or [1]
+        present = wanted or [1]
     if not present:
         folder.fault("", f"there is no version folder, such as {folder.directory / '1'}")
         folder.lacks_files = True
         return
     with folder.about("version_policy"):
         folder.versions = served_versions(policy, present)
-        if absent := sorted(set(policy.get("specific", {}).get("versions", ())) - set(present)):
+        if absent := sorted(set(wanted) - set(present)):
             folder.warn("version_policy", f"version_policy asks for {absent}, which is not there")
 
 
@@ -171,11 +172,10 @@ def _fill_model(folder: ModelFolder) -> None:
         folder.lacks_files = True  # The model's, or those of the package that has its backend.
         if folder.override or folder.texts:
             raise
+        cause = f"there is neither {files.PBTXT} nor {files.YAML}"
         if files.has_configuration(folder.directory):
-            raise ValueError(
-                f"{files.YAML} has too few of Batchline's fields, so {error}"
-            ) from None
-        raise ValueError(f"there is neither {files.PBTXT} nor {files.YAML}, so {error}") from None
+            cause = f"{files.YAML} has too few of Batchline's fields"
+        raise ValueError(f"{cause}, so {error}") from None
 
     is_tritons = document["backend"] in LIBRARIES
     if document["backend"] == "python":

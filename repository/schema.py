@@ -99,12 +99,12 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
     elif field.is_repeated:
         if not isinstance(value, list):
             raise FieldError(path, f"{path} must be a list, not {brief(value)}")
-        message.ClearField(field.name)
+        del target[:]
         for index, item in enumerate(value):
             if field.message_type:
-                override(getattr(message, field.name).add(), item, f"{path}[{index}]")
+                override(target.add(), item, f"{path}[{index}]")
             else:
-                getattr(message, field.name).append(_scalar(field, item, f"{path}[{index}]"))
+                target.append(_scalar(field, item, f"{path}[{index}]"))
     elif field.message_type:
         _set_section(target, value, path)
     else:

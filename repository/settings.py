@@ -1,9 +1,9 @@
 """What makes a model's scheduling settings valid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.config import Document, ModelConfig
+from ..core.config import Document, ModelConfig, TensorSpec
 from ..core.convert import to_tensor
 from ..core.messages import is_duration
 from ..core.names import brief, suggest
@@ -126,12 +126,15 @@ def _check_queueing(config: ModelConfig) -> None:
         raise ValueError("batchline.max_enqueued_batches would leave gaps in a sequence")
 
 
+def _find(name: str, specs: Mapping[str, TensorSpec], if_absent: str) -> TensorSpec:
+    if name not in specs:
+        raise ValueError(f"{if_absent}; {suggest(name, specs)}")
+    return specs[name]
+
+
 def _check_padding(config: ModelConfig) -> None:
     for name, fill in config.pad.items():
-        if (spec := config.inputs.get(name)) is None:
-            raise ValueError(
-                f"batchline.pad names no input {name!r}; {suggest(name, config.inputs)}"
-            )
+        spec = _find(name, config.inputs, f"batchline.pad names no input {name!r}")
         if ANY not in spec.dims or spec.ragged or spec.is_shape_tensor:
             raise ValueError(f"batchline.pad: {name!r} needs a -1 in dims, and cannot be ragged")
         try:
@@ -139,10 +142,7 @@ def _check_padding(config: ModelConfig) -> None:
         except ValueError as error:
             raise ValueError(f"batchline.pad: the value for {name!r} {error}") from None
     for name, source in config.trim.items():
-        if (spec := config.outputs.get(name)) is None:
-            raise ValueError(
-                f"batchline.trim names no output {name!r}; {suggest(name, config.outputs)}"
-            )
+        spec = _find(name, config.outputs, f"batchline.trim names no output {name!r}")
         if source not in config.pad:
             raise ValueError(f"batchline.trim: {source!r} is not in batchline.pad")
         if spec.dims.count(ANY) != config.inputs[source].dims.count(ANY) or spec.is_shape_tensor:
@@ -160,10 +160,8 @@ def _check_ragged(config: ModelConfig) -> None:
             for name in item["target_name"]:
                 if kind == "batch_input" and name in config.inputs:
                     raise ValueError(f"batch_input {name!r} has the name of an input")
-                if kind == "batch_output" and name not in config.outputs:
-                    raise ValueError(
-                        f"batch_output {name!r} is no output; {suggest(name, config.outputs)}"
-                    )
+                if kind == "batch_output":
+                    _find(name, config.outputs, f"batch_output {name!r} is no output")
 
 
 def _check_state(config: ModelConfig) -> None:

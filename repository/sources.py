@@ -22,22 +22,18 @@ _MODEL, _UNSEEN = (ast.ClassDef(name, [], [], [], []) for name in ("Model", "Uns
 def parse(model_file: Path) -> ast.Module | None:
     """None if the file is absent or faulty. The process that loads it will say what is wrong."""
     try:
-        return _parse(model_file)
-    except (OSError, SyntaxError, ValueError):
+        return check_syntax(model_file)
+    except (OSError, ValueError):
         return None
 
 
-def check_syntax(model_file: Path) -> None:
+def check_syntax(model_file: Path) -> ast.Module:
     """Raises `ValueError` or `OSError`."""
     try:
-        _parse(model_file)
+        with warnings.catch_warnings(action="ignore"):  # Warnings are for whoever runs the file.
+            return ast.parse(model_file.read_bytes())
     except SyntaxError as error:
         raise FileFault(error.msg, Place(model_file, error.lineno, error.offset)) from None
-
-
-def _parse(model_file: Path) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # Warnings are for whoever runs the file.
-        return ast.parse(model_file.read_bytes())
 
 
 def serves_stream(model_file: Path, model_directory: Path) -> bool:

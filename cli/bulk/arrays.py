@@ -91,12 +91,12 @@ class ArrayFile:
         self._specs = columns.specs
         self._convert = functools.partial(from_array, notation=notation)
         named = _members(path) if archive else _fields(path)
+        names, stored = list(named), list(named.values())
         # `numpy.savez` calls an array that was given no name arr_0.
-        if list(named) == [""] or (list(named) == ["arr_0"] and not any(columns.asked.values())):
+        if names == [""] or (names == ["arr_0"] and not any(columns.asked.values())):
             positions = {columns.only_input(): [0]}
         else:
-            positions = columns.match(list(named))
-        names, stored = list(named), list(named.values())
+            positions = columns.match(names)
         self._used = {at: stored[at] for group in positions.values() for at in group}
         self._positions = positions
         for array in self._used.values():

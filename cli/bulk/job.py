@@ -33,6 +33,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class BulkRun:
     """The arguments and flags of `batchline run`."""
 
+    address: Address
     model: str
     file: Path
     out: Path
@@ -47,10 +48,10 @@ class BulkRun:
     overwrite: bool
 
 
-def run_job(address: Address, job: BulkRun) -> int:
+def run_job(job: BulkRun) -> int:
     """Returns the exit status."""
     _check_paths(job.file, job.out)
-    watch = Watch(address, job.model, job.version)
+    watch = Watch(job.address, job.model, job.version)
     _check_model(watch.config, job)
     report, columns = ProgressReport(), Columns(watch.config, job.inputs)
     source = open_source(job.file, columns, job.reading)
@@ -74,7 +75,7 @@ def run_job(address: Address, job: BulkRun) -> int:
         waiting = parcels(source, records, before, job.rows_per_request)
         try:
             with report.bar(writer.tally, lambda: sum(1 for _ in source.records())):
-                asyncio.run(_send_all(address, job, watch, waiting, writer, report))
+                asyncio.run(_send_all(job, watch, waiting, writer, report))
         except Stopped as error:
             report.say(f"stopped after {writer.tally.rows:,} rows: {error}")
             return error.status
@@ -85,16 +86,11 @@ def run_job(address: Address, job: BulkRun) -> int:
 
 
 async def _send_all(
-    address: Address,
-    job: BulkRun,
-    watch: Watch,
-    waiting: Iterator[Parcel],
-    writer: Writer,
-    report: ProgressReport,
+    job: BulkRun, watch: Watch, waiting: Iterator[Parcel], writer: Writer, report: ProgressReport
 ) -> None:
     """Raises `Stopped`."""
     options = {"outputs": job.outputs or None, "version": job.version, "priority": job.priority}
-    async with AsyncClient(address.url) as client:
+    async with AsyncClient(job.address.url) as client:
         sender = Sender(client, watch, options, report.say_once)
         tasks = [
             asyncio.create_task(RowWindow(sender, writer, report, job.concurrency).run(waiting)),

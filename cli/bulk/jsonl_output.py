@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ..json_values import plain
+from ..output import plain
 from .rows import CannotRun, Row, Tally
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

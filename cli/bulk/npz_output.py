@@ -28,9 +28,7 @@ class _Spooled(NamedTuple):
     error: str | None
     outputs: dict[str, Any]
 
-    def array(self, name: str) -> Array | None:
-        if name not in self.outputs:
-            return None
+    def array(self, name: str) -> Array:
         array = to_array(Tensor(*self.outputs[name]))
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
@@ -140,7 +138,6 @@ class NpzWriter:
             error_width = max(error_width, len(row.error or ""))
             for name in row.outputs:
                 array = row.array(name)
-                assert array is not None
                 surveys.setdefault(name, _Survey(array.shape)).add(array)
 
         _store(archive, "row", "i8", (count,), range(count))
@@ -166,7 +163,7 @@ class NpzWriter:
 
         def each(view: Callable[[Array], object]) -> Iterator[object]:
             for row in self._rows():
-                yield view(filler if (array := row.array(name)) is None else array)
+                yield view(row.array(name) if name in row.outputs else filler)
 
         _store(archive, name, dtype, shape, each(lambda array: array))
         if survey.ragged:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ _FULL_PAUSE_S = 0.05
 _MAX_ATTEMPTS = 3
 #: How much the throttle opens with each answer.
 _RECOVERY = 0.05
+
+_Responses: TypeAlias = list[Mapping[str, Array]]
 
 
 class _Throttle:
@@ -91,9 +93,7 @@ class Sender:
             self.answer(rows[:middle], on_growth), self.answer(rows[middle:], on_growth)
         )
 
-    async def _insist(
-        self, inputs: Arrays, on_growth: Callable[[int], None]
-    ) -> list[Mapping[str, Array]]:
+    async def _insist(self, inputs: Arrays, on_growth: Callable[[int], None]) -> _Responses:
         attempts = 0
         while True:
             try:
@@ -114,12 +114,10 @@ class Sender:
                 if (attempts := attempts + (self._watch.good_checks > checks)) == _MAX_ATTEMPTS:
                     raise
 
-    async def _send(
-        self, inputs: Arrays, on_growth: Callable[[int], None]
-    ) -> list[Mapping[str, Array]]:
+    async def _send(self, inputs: Arrays, on_growth: Callable[[int], None]) -> _Responses:
         if not self._config.decoupled:
             return [await self._client.infer(self._config.name, inputs, **self._options)]
-        responses: list[Mapping[str, Array]] = []
+        responses: _Responses = []
         size = 0
         async with self._client.stream(self._config.name, inputs, **self._options) as stream:
             async for response in stream:
@@ -143,7 +141,7 @@ class Sender:
             row.outputs = {name: array[index, ...] for name, array in response.items()}
         return True
 
-    def _of_one_row(self, responses: list[Mapping[str, Array]]) -> Arrays:
+    def _of_one_row(self, responses: _Responses) -> Arrays:
         batches = self._config.max_batch_size > 0
         parts: dict[str, list[Array]] = {}
         for response in responses:

@@ -57,8 +57,10 @@ def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
         return _encoded(cell) if cell or not spec.optional else None
     if not (cell := cell.strip()):
         return None
+    if spec.datatype == "BOOL" and cell.lower() in _TRUTHS:
+        return _TRUTHS[cell.lower()]
     if not cell.startswith("["):
-        return _number(cell, spec, notation)
+        return notation.parse(cell, whole=spec.datatype == "BOOL" or "INT" in spec.datatype)
     try:
         value = json.loads(cell)
     except ValueError as error:
@@ -97,12 +99,6 @@ def from_array(value: Any, spec: TensorSpec, notation: Notation) -> object:
     if not kept.all():
         raise ValueError(f"holds {array[~kept].flat[0]}, which does not fit {spec.datatype}")
     return converted
-
-
-def _number(text: str, spec: TensorSpec, notation: Notation) -> object:
-    if spec.datatype == "BOOL" and text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
-    return notation.parse(text, whole=spec.datatype == "BOOL" or "INT" in spec.datatype)
 
 
 def _encoded(text: str) -> bytes:

@@ -1,14 +1,21 @@
-"""Arrays as the commands print them."""
+"""Arrays as the commands print and save them."""
 
 import base64
 import codecs
 import json
 import math
 import sys
+import zipfile
+from collections.abc import Mapping
 
 import numpy as np
 
-from ..core.tensor import Array
+from ..core.datatypes import BF16, BYTES
+from ..core.errors import ConfigError
+from ..core.tensor import Array, Tensor, to_array
+
+#: An `.npy` file holds neither of these. Fixed-width bytes drop any NULs at their end.
+_STORED_AS = {BYTES: np.bytes_, BF16: np.float32}
 
 
 def is_utf8() -> bool:
@@ -34,3 +41,15 @@ def _element(value: object) -> object:
             return {"base64": base64.b64encode(value).decode()}
     number = float(str(value))  # By way of its text, FP32's 0.1 stays 0.1.
     return number if math.isfinite(number) else json.dumps(number)
+
+
+def save_tensors(path: str, tensors: Mapping[str, Tensor]) -> None:
+    """As a file that `numpy.load` reads without pickle."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, tensor in tensors.items():
+                array = to_array(tensor)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, array.astype(_STORED_AS.get(tensor.datatype, array.dtype)))
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
