@@ -108,3 +108,19 @@ def test_a_model_with_a_linked_version_finds_the_files_beside_its_folder(site):
     (site.repository / "number").write_text("7")
     site.worker().ready()
     assert site.client.infer("m", {"X": [[0]]})["Y"].item() == 7
+
+
+def test_a_model_whose_folder_is_a_link_sees_its_own_name_and_its_neighbours(site):
+    source = triton("""
+        def initialize(self, args):
+            root, name = os.path.split(args["model_repository"])
+            self.y = int(open(os.path.join(root, f"{name}.number")).read())
+
+        def execute(self, requests):
+            return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[self.y]]))])]
+    """)
+    folder = write_model(site.repository, "m", model(), source) / "m"
+    folder.symlink_to(folder.rename(site.directory / "release"))
+    (site.repository / "m.number").write_text("7")
+    site.worker().ready()
+    assert site.client.infer("m", {"X": [[0]]})["Y"].item() == 7

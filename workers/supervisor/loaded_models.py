@@ -73,12 +73,12 @@ class LoadedModels:
         repository.check_files(runs)
         changed, specs = [], {}
         for config in configs:
-            directory, old = (repository.root / config.name).resolve(), self.models.get(config.name)
-            stamp = hash(tuple(describe_files(directory, _stamp)))
+            folder, old = repository.root / config.name, self.models.get(config.name)
+            stamp = hash(tuple(describe_files(folder.resolve(), _stamp)))
             if old is None or (old.config, old.stamp) != (config, stamp):
                 changed.append((config, stamp))
                 if config in runs:
-                    specs[config.name] = list(self._place(self._pin(directory, config), config))
+                    specs[config.name] = list(self._place(self._pin(folder, config), config))
         self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
         for config, stamp in changed:
             instances = self._pool.add(specs.get(config.name, ()))
@@ -118,20 +118,26 @@ class LoadedModels:
     def close(self) -> None:
         self._pinned.close()
 
-    def _pin(self, directory: Path, config: ModelConfig) -> Path:
-        """A folder for the model's instances, whose versions stay put if a link is repointed.
+    def _pin(self, folder: Path, config: ModelConfig) -> Path:
+        """A folder for the model's instances, whose files stay put if a link is repointed.
 
-        A model finds its files as FOLDER/VERSION, so a version's link cannot just be resolved.
+        Links cannot just be resolved, since a model may rely on the names in NAME/VERSION, and on
+        the folders beside its own.
         """
-        if not any((directory / str(version)).is_symlink() for version in config.versions):
-            return directory
+        has_linked_version = any((folder / str(v)).is_symlink() for v in config.versions)
+        if not (has_linked_version or folder.is_symlink()):
+            return folder
         parent = self._pinned.enter_context(tempfile.TemporaryDirectory(prefix="batchline-"))
-        (pinned := Path(parent, config.name)).mkdir()
-        for entry in directory.iterdir():
-            (pinned / entry.name).symlink_to(os.path.realpath(entry))
-        for neighbour in directory.parent.iterdir():  # A model may reach for FOLDER/../shared.
-            if neighbour.name != config.name:
+        for neighbour in folder.parent.iterdir():
+            if neighbour != folder:
                 Path(parent, neighbour.name).symlink_to(neighbour)
+        pinned = Path(parent, config.name)
+        if has_linked_version:
+            pinned.mkdir()
+            for entry in folder.iterdir():
+                (pinned / entry.name).symlink_to(os.path.realpath(entry))
+        else:
+            pinned.symlink_to(folder.resolve())
         return pinned
 
     def _insist(self, action: Callable[[], None]) -> None:
