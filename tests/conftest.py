@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -70,6 +71,15 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """The tests and their imports live to the end, so the collector need not visit them again."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """A command that was called in this process has set up logging as it would for its own."""
+    yield
+    for logger in map(logging.getLogger, ("batchline", "py.warnings")):
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

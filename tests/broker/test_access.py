@@ -66,7 +66,12 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
             client.infer("fragile", {"X": [[CRASH]]})
         with client.stream("count", {"X": [0, 1000]}) as left:
             next(left)
-        eventually(lambda: "cmdstat_xinfo|stream" in server.connection.info("commandstats"))
+
+        def has_audited_its_inbox():
+            client.infer("double", ONE)  # A client audits once a second, while it has calls.
+            return "cmdstat_xinfo|stream" in server.connection.info("commandstats")
+
+        eventually(has_audited_its_inbox)
     http = gateway.listens("http")
     x = {"name": "X", "datatype": "INT32", "shape": [1, 1], "data": [2]}
     assert b"[8]" in fetch(http, "/v2/models/twice/infer", {"inputs": [x]})
