@@ -66,12 +66,10 @@ class EnsembleIntake:
         self.ensemble: Ensemble | str | None = None
         self.closed = self._is_cut_off = False
         self._backpressure: Backpressure | None = None
+        #: How many requests wait in `_backpressure`.
+        self.set_aside = 0
         self._configure(queue.config)
         queue.subscribe(queues_to_read(queue.keys, queue.config, queue.name), self._wanted)
-
-    @property
-    def set_aside(self) -> int:
-        return len(self._backpressure or ())
 
     def admit(self) -> None:
         """Hand the scheduler the requests that may begin, and answer those that need no steps."""
@@ -200,13 +198,16 @@ class EnsembleIntake:
     ) -> list[QueueDelivery]:
         """A request that is set aside keeps only small inputs in memory. Redis has the others."""
         begun = backpressure.let_begin(arrived)
-        for delivery in set(arrived).difference(begun) if len(backpressure) else ():
+        self.set_aside = len(backpressure)
+        for delivery in set(arrived).difference(begun) if self.set_aside else ():
             if sum(len(tensor.data) for tensor in delivery.request.inputs.values()) > _KEPT_BYTES:
                 delivery.request.inputs, delivery.lacks_inputs = {}, True
         return [d for d in begun if not d.lacks_inputs or self.queue.restore_inputs(d)]
 
     def _withdraw_set_aside(self, tokens: list[str] | None = None) -> list[QueueDelivery]:
-        return self._backpressure.withdraw(tokens) if self._backpressure else []
+        gone = [] if self._backpressure is None else self._backpressure.withdraw(tokens)
+        self.set_aside -= len(gone)
+        return gone
 
     def _look_up(
         self, deliveries: list[QueueDelivery], settled: dict[QueueDelivery, Result]

@@ -94,7 +94,6 @@ class Coordinator:
     def _receive(self) -> None:
         """Sleep until there is news or a tick is due, and take the news in."""
         is_busy = self._scheduler.in_flight or self._demand.published
-        is_busy = is_busy or any(intake.set_aside for intake in self._intakes.values())
         timeout_s = _TICK_S if is_busy else _LONGEST_SLEEP_S
         if self._latest is not self._applied:
             self._apply(self._latest)
@@ -102,6 +101,8 @@ class Coordinator:
         now_s, reading = self._broker.now(), {}
         for intake in self._intakes.values():
             timeout_s = min(timeout_s, intake.queue.listen(), intake.statistics.due_s - now_s)
+            if intake.set_aside:
+                timeout_s = min(timeout_s, _TICK_S)
             if (socket := intake.queue.prefetcher.socket()) is not None:
                 reading[socket] = intake.queue.prefetcher
         hub, signals = self._hub, self._signals.fileno()

@@ -18,7 +18,7 @@ local has_progress = redis.call('EXISTS', PROGRESS) == 1
 local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
 local refused, inboxes, jobs, spent, published = {}, {}, {}, {}, {}
 local requests, bytes = 0, 0
--- The deliveries of streams that this call has found to be the caller's.
+-- The entries of streams that this call has found to be the caller's, each with its queue.
 local ours = {}
 
 local function append(lists, key, value)
@@ -44,7 +44,7 @@ local function finish(queue, entry, size, key, sequence)
     local name, owner = string.match(sequence, '(%S+) (%S+)')
     advance_sequence(name, owner, sequence_ttl_ms)
   end
-  published[key], ours[queue .. entry] = nil, nil
+  published[key], ours[entry] = nil, nil
   return true
 end
 
@@ -80,8 +80,8 @@ for i, fields in ipairs(headers) do
   local payload, owned, fresh = payloads[i], false, true
   if state ~= 'running' and index == 0 then
     owned = finish(queue, entry, size, key, sequence)
-  elseif ours[queue .. entry] or is_ours(queue, entry) then
-    ours[queue .. entry] = true
+  elseif ours[entry] == queue or is_ours(queue, entry) then
+    ours[entry] = queue
     local count = count_published(key)
     if state ~= 'running' then
       if count < index then

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import redis
 
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, InvalidRequest, Overloaded
-from ...core.messages import Result
+from ...core.messages import Cost, Result
 from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..keys import ModelKeys
@@ -79,6 +79,8 @@ class Statistics:
         self._shared_s = [0.0, 0.0, 0.0]
         self._request_rows: list[int] = []
         self._waits_s: list[float] = []
+        self._costs: list[Cost] = []
+        self._successes = 0
         self._flushed_s = -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
@@ -107,16 +109,17 @@ class Statistics:
         total_s = len(arrivals_s) * self._broker.now() - math.fsum(arrivals_s)
         self.add("request_ns", max(0, round(total_s * 1e9)))
 
-    def add_results(self, results: Sequence[Result]) -> None:
-        errors = [result.error for result in results if result.error is not None]
-        for error in errors:
-            self.add(f"failures:{_REASONS.get(type(error), BACKEND)}")
-        self.add("successes", sum([result.final for result in results]) - len(errors))
-        self._waits_s += [r.cost[2] for r in results if not r.index and r.error is None]
-        costs = zip(*[r.cost for r in results], strict=True)
-        for name, seconds in zip(_TIMES, costs, strict=False):
-            if name:
-                self.add(name, round(sum(seconds) * 1e9))
+    def add_results(self, results: Iterable[Result]) -> None:
+        """Times are only collected here. Summing them once in `flush` costs far less."""
+        for result in results:
+            self._costs.append(result.cost)
+            if result.error is not None:
+                self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += 1
+                continue
+            self._successes += result.final
+            if not result.index:
+                self._waits_s.append(result.cost[2])
+        self.due_s = self._flushed_s + _INTERVAL_S
 
     def requests_and_batches(self) -> tuple[int, int]:
         """How many this process has run, as far as it has flushed."""
@@ -138,7 +141,11 @@ class Statistics:
             counts[f"requests_of:{ceiling_power(rows)}"] += requests
         for bits, waits in Counter([int(s * 1e6).bit_length() for s in self._waits_s]).items():
             counts[f"waits_us:{1 << bits}"] = waits
-        self._request_rows, self._waits_s = [], []
+        for name, costs_s in zip(_TIMES, zip(*self._costs, strict=True), strict=False):
+            if name:
+                counts[name] = round(sum(costs_s) * 1e9)
+        counts["successes"] = self._successes
+        self._request_rows, self._waits_s, self._costs, self._successes = [], [], [], 0
         if counts := +counts:
             arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
             with contextlib.suppress(redis.RedisError):

@@ -45,11 +45,9 @@ class Backpressure:
     def room(self, queue_rank: int) -> int:
         """How many more requests to read from a queue of this rank."""
         queue_rank = queue_rank if self._queueing.levels else _ANY_RANK
-        may_read_on = self._reads_on and len(self) < MAX_SET_ASIDE
-        branches = self._branches if may_read_on else [self._ensemble.leaves]
-        return MAX_BACKLOG - min(
-            sum(self._backlog(model, queue_rank) for model in models) for models in branches
-        )
+        if self._reads_on and len(self) < MAX_SET_ASIDE:
+            return max(self._room_for(models, queue_rank) for models in self._branches)
+        return self._room_for(self._ensemble.leaves, queue_rank)
 
     def let_begin(self, arrived: list[QueueDelivery]) -> list[QueueDelivery]:
         """Of these and of those that were set aside, the requests that may begin now."""
@@ -98,6 +96,9 @@ class Backpressure:
             if all(self._backlog(model, line_rank) + added[model] < limit for model in models):
                 return line_rank, models
         return None
+
+    def _room_for(self, models: Iterable[str], worst_rank: int) -> int:
+        return MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
 
     def _backlog(self, model: str, worst_rank: int) -> int:
         waiting = self._router.waiting(model, worst_rank)

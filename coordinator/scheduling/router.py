@@ -72,7 +72,7 @@ class Router(Generic[Owner]):
 
     def waiting(self, model: str, rank: int) -> int:
         """How many steps of this rank or better wait for credit."""
-        return sum(len(q) for (r, _), q in self._waiting.get(model, {}).items() if r <= rank)
+        return sum([len(q) for (r, _), q in self._waiting.get(model, {}).items() if r <= rank])
 
     def step_bytes(self, model: str) -> int:
         """The size of the latest step that waits for this model, as an estimate for the others."""

@@ -84,7 +84,8 @@ class InstanceLoop:
     def _turn(self, wake_s: float) -> float:
         """Receive, decide, run, send. Returns when the next turn is due if nothing arrives."""
         self._receive(wake_s)
-        self._finish(self._runner.collect(self._now()))
+        if self._runner.is_busy():
+            self._finish(self._runner.collect(self._now()))
         match self._decide():
             case RunBatch(batch):
                 self._run(batch)
@@ -168,9 +169,10 @@ class InstanceLoop:
                 scheduler.sweep(self._now())
             if not scheduler.batcher:
                 return None
-            self._outbox.add(scheduler.take_actions())
-            if len(self._outbox) >= _MAX_HELD_REFUSALS:
-                self._send()
+            if actions := scheduler.take_actions():
+                self._outbox.add(actions)
+                if len(self._outbox) >= _MAX_HELD_REFUSALS:
+                    self._send()
             if not self._queue.prefetcher.top_up():
                 break
             self._accept_deliveries()
@@ -216,7 +218,7 @@ class InstanceLoop:
             for task in batch
             if type(task.origin) is QueueDelivery and not (task.parts and task.has_started)
         ]
-        return self._queue.start(deliveries, config.max_runs - 1)
+        return self._queue.start(deliveries, config.max_runs - 1) if deliveries else {}
 
     def _finish(self, reports: Sequence[Progress]) -> None:
         for progress in reports:
@@ -241,7 +243,8 @@ class InstanceLoop:
     # Send
 
     def _send(self) -> None:
-        self._outbox.add(self._scheduler.take_actions())
+        if actions := self._scheduler.take_actions():
+            self._outbox.add(actions)
         if self._outbox:
             self._runner.note_sent(self._outbox.send())
 

@@ -54,12 +54,11 @@ class Outbox:
                 misses.append(task)
         return misses
 
-    def add(self, actions: InstanceActions | None) -> None:
+    def add(self, actions: InstanceActions) -> None:
         """Outcomes wait for `send`. Requests that belong in other queues go there at once."""
-        if actions is not None:
-            self._outcomes += actions.outcomes
-            for delivery, move in actions.moves:
-                self._move(delivery, move)
+        self._outcomes += actions.outcomes
+        for delivery, move in actions.moves:
+            self._move(delivery, move)
 
     def announce(self, launched: Iterable[StepOrigin]) -> None:
         by_link: defaultdict[LinkSession, list[int]] = defaultdict(list)
@@ -74,14 +73,11 @@ class Outbox:
         if self._cache is not None:  # First, so that a caller's next request finds the entry.
             self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
         queued: list[QueuedOutcome] = []
-        steps: list[Outcome] = []
         by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
-        for outcome in outcomes:
-            origin, result, task = outcome
+        for origin, result, task in outcomes:
             if isinstance(origin, QueueDelivery):
                 queued.append((origin, result, task))
                 continue
-            steps.append(outcome)
             by_link[origin.session].append((origin.step_id, result))
             if origin.suspect and result.final:
                 self._queue.forget_attempts(origin.suspect)
@@ -90,8 +86,9 @@ class Outbox:
             self._count_bytes(link, results)
         if self.orderer is not None:
             queued = self.orderer.release(queued)
+            outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *queued]
         over = self._queue.commit([(d, result) for d, result, _ in queued]) if queued else set()
-        self._count([*steps, *queued])
+        self._count(outcomes)
         return over
 
     def _move(self, delivery: QueueDelivery, move: Move) -> None:

@@ -199,10 +199,14 @@ class InstanceScheduler:
 
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
         """Take a batch's results, or responses of streams."""
+        outcomes = self._actions.outcomes
         for task, result in zip(tasks, results, strict=True):
             if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
-            self._settle(task, result, now_s)
+            if task.parts is None and self.sequences is None and task.origin is not None:
+                outcomes.append((task.origin, result, task))  # There is nothing to join or keep.
+            else:
+                self._settle(task, result, now_s)
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
