@@ -35,7 +35,7 @@ class ChildRole:
         if (status := self._process.poll()) is not None:
             raise ConfigError(f"the {self._role} {describe_exit(status)}")
         assert self._process.stdout is not None
-        output = self._process.stdout.read()  # It is one small write, so it comes whole.
+        output = self._process.stdout.read()  # The role's one small write comes whole.
         return output.decode().splitlines()[1:] if output else None
 
     def tend(self) -> float:

@@ -54,7 +54,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Serve models and Triton ensembles from a Redis queue."""
     gc.freeze()  # What the imports made need not be visited again, not even at exit.
-    if isinstance(sys.stdout, io.TextIOWrapper):  # It may be in an encoding that lacks some text.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack some text.
         sys.stdout.reconfigure(errors="backslashreplace")
 
 

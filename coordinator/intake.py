@@ -145,7 +145,8 @@ class EnsembleIntake:
         except ConfigError as error:
             log.error("the registered models disagree: %s", error)
             self.ensemble = str(error)
-        queue.arrived[:0] = self._withdraw_set_aside()  # They may need other models now.
+        # The requests that were set aside line up anew, since they may need other models now.
+        queue.arrived[:0] = self._withdraw_set_aside()
         self._backpressure = None
         if isinstance(self.ensemble, Ensemble):
             self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
@@ -166,8 +167,9 @@ class EnsembleIntake:
 
     def take_only_calls(self) -> list[Root[Ticket]]:
         """Steps in flight may be waiting for models' calls. Returns the requests in flight."""
-        self._withdraw_set_aside()  # They go to another coordinator when our lease ends.
-        if self.queue.config.stateful:  # Its sequences come by the same queue as those calls.
+        # The requests that were set aside go to another coordinator when our lease ends.
+        self._withdraw_set_aside()
+        if self.queue.config.stateful:  # Sequences come by the same queue as models' calls.
             self.close()
         else:
             self.queue.read_only_retries()
@@ -231,7 +233,7 @@ class EnsembleIntake:
             return Cancelled(f"{config}: the request was cancelled")
         request = delivery.request
         if config.stateful and (delivery.retried or delivery.lost) and not request.sequence_start:
-            # Its first run may have reached a stateful step, which must not be applied twice.
+            # The first run may have reached a stateful step, which must not be applied twice.
             return config.sequence_lost(request.sequence_id)
         return None
 

@@ -15,7 +15,7 @@ _TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
 _Lineage: TypeAlias = list[ast.ClassDef]
 #: A module's classes, by the names that it knows them by, such as `Base` or `batchline.Model`.
 _Classes: TypeAlias = dict[str, _Lineage]
-#: They stand in a lineage for `batchline.Model`, and for a class whose source is elsewhere.
+#: Markers in a lineage: for `batchline.Model`, and for a class whose source is elsewhere.
 _MODEL, _UNSEEN = (ast.ClassDef(name, [], [], [], []) for name in ("Model", "Unseen"))
 
 

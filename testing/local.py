@@ -57,7 +57,7 @@ class LocalModel:
 
     @property
     def id(self) -> str:
-        """Its name among a request's `callers`."""
+        """The model's name among a request's `callers`."""
         return f"local-{id(self)}"
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:

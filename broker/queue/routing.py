@@ -102,7 +102,7 @@ class Admission(Struct):
         if config.stateful and (route := sequence_route(keys, config, request)):
             self.extras["sequence"], starts = route
             self.extras["starts"] = starts or None
-        elif request.callers:  # Its caller's work has begun, so it goes first, even in a drain.
+        elif request.callers:  # A model's call is work under way: first, even in a drain.
             self.queue = keys.retry
         elif request.version is not None or config.queueing.levels:
             self.queue = home(keys, config, request)

@@ -154,7 +154,7 @@ class EnsembleScheduler(Generic[T]):
             stirred, self._stirred = self._stirred, {}
             for context in stirred:
                 if context.root.over:
-                    context.discard()  # Its ready steps refer to it, and would hold their blocks.
+                    context.discard()  # Or a cycle with its ready steps would hold their blocks.
                 else:
                     self._advance(context)
         actions, self._actions = self._actions, EnsembleActions()

@@ -29,11 +29,11 @@ _MOST_UNPAIRED_VALUES, _MOST_UNPAIRED_BYTES = 100_000, 64 * 2**20
 class _Edge:
     values: deque[tuple[Value, Steering | None]] = field(default_factory=deque)
     size: int = 0
-    #: Its writer will add no more.
+    #: The tensor's writer will add no more values.
     closed: bool = False
-    #: Its reader will take no more.
+    #: The reader will take no more values.
     dropped: bool = False
-    #: Its one value serves every run: it is a single condition, or an input that was left out.
+    #: One value serves every run: a single condition, or an input that was left out.
     repeats: bool = False
 
     def put(self, value: Value, steering: Steering | None) -> None:
@@ -47,7 +47,7 @@ class _Reader:
     """A step, or the ensemble's response."""
 
     edges: list[_Edge]
-    #: It has taken all that it ever will.
+    #: The reader has taken all that it ever will.
     exhausted: bool = False
 
     def has_values(self) -> bool:

@@ -170,7 +170,7 @@ class InstanceScheduler:
             if overdue and delays and error is None:
                 self._delay(task)
                 continue
-            if overdue and not delays:  # Its client may have withdrawn it for the same reason.
+            if overdue and not delays:  # A cancellation may be the client's own queue timeout.
                 error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
             elif task.deadline_s is not None and not isinstance(error, Cancelled):
                 self._shedder.missed(now_s)
