@@ -154,3 +154,25 @@ def test_each_request_gets_its_own_rows_once_however_it_is_split_or_cancelled(ev
             assert isinstance(result.error, Cancelled)
         else:
             assert to_array(result.outputs["Y"]).tolist() == sent[origin.token]
+
+
+def test_a_start_that_comes_back_keeps_its_sequence_whatever_becomes_of_its_first_copy():
+    driver = Driver(config_of(sequence_batching={"oldest": {"max_candidate_sequences": 4}}))
+    stale = driver.deliver("start", sequence_id=1, sequence_start=True)
+    batch = driver.scheduler.schedule(0.0).items
+    fresh = driver.deliver("start", sequence_id=1, sequence_start=True)
+    driver.scheduler.without(batch, {stale: failure(Cancelled())}, 0.0)
+    driver.echo(0.0)
+    assert fresh.next_owner is NextOwner.THIS_CONSUMER
+    driver.deliver("next", sequence_id=1)
+    driver.echo(0.0)
+    assert driver.errors() == {"start": None, "next": None}
+
+
+def test_a_copy_that_was_taken_back_does_not_run_after_its_sequence_has_moved_on():
+    driver = Driver(config_of(sequence_batching={"oldest": {"max_candidate_sequences": 4}}))
+    stale = driver.deliver("start", sequence_id=1, sequence_start=True)
+    fresh = driver.deliver("start", sequence_id=1, sequence_start=True)
+    assert [task.origin for task in driver.echo(0.0).items] == [fresh]
+    answered = {origin: result.error is None for origin, result, _ in driver.actions().outcomes}
+    assert (answered, driver.echo(0.0)) == ({stale: False, fresh: True}, None)

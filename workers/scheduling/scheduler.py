@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
 
@@ -81,6 +81,8 @@ class InstanceScheduler:
             if sequencing and sequencing.direct
             else Batcher(config.batching)
         )
+        #: For each sequence that has a request here, the latest delivery of one.
+        self._turns: dict[str | None, QueueDelivery] = {}
         #: What one batch costs in credit.
         self.batch_rows = config.batching.max_rows if config.batching.merges else 1
         #: Whether anything that waits could expire or has been cancelled.
@@ -250,6 +252,8 @@ class InstanceScheduler:
     ) -> Task | None:
         """None if the request has been answered at once."""
         config = self._config
+        if self.sequences is not None and isinstance(origin, QueueDelivery):
+            self._take_turn(origin, now_s)
         try:
             fit = self._normalize(request)
             if fit.rows == 0:
@@ -286,6 +290,18 @@ class InstanceScheduler:
             self.needs_sweep = True
         return task
 
+    def _take_turn(self, delivery: QueueDelivery, now_s: float) -> None:
+        """Redis releases one request of a sequence at a time. So an earlier one that is still here
+        has been taken back, and must neither run nor have a say in what becomes of the sequence.
+        """
+        stale, self._turns[delivery.sequence] = self._turns.get(delivery.sequence), delivery
+        for task in self.batcher.remove(lambda task: task.origin is stale) if stale else ():
+            lost = self._config.sequence_lost(task.request.sequence_id)
+            self._settle(task, failure(lost), now_s)
+
+    def _has_turn(self, origin: Origin) -> TypeGuard[QueueDelivery]:
+        return isinstance(origin, QueueDelivery) and self._turns.get(origin.sequence) is origin
+
     def _has_slot_for(self, start: QueueDelivery) -> bool:
         """A start that was taken back from a dead instance is read even with no slot free."""
         sequences = self.sequences
@@ -319,12 +335,13 @@ class InstanceScheduler:
             if joined is None:
                 return
             result = joined
-        elif self.sequences is not None and isinstance(origin, QueueDelivery):
+        elif self.sequences is not None and self._has_turn(origin):
             self.sequences.keep_state(origin.sequence or "", task, result)
         self._answer(origin, result, task, now_s)
 
     def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
-        if self.sequences is not None and result.final and isinstance(origin, QueueDelivery):
+        if self.sequences is not None and result.final and self._has_turn(origin):
+            del self._turns[origin.sequence]
             ends = origin.request.sequence_end or breaks_sequence(result)
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER
