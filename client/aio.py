@@ -123,7 +123,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
             raise TypeError("submit_many takes each request_id from its item")
         channel = self._board(model).channel
         bulk = Bulk(channel, reply_for(reply_to), request_options(model, options))
-        await channel.refresh()
+        await channel.config.refresh()
         await channel.producer.check_durability()
         return bulk
 

@@ -5,7 +5,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 
@@ -55,19 +55,11 @@ class Coalescer(Generic[Item]):
             self._task = None
 
 
-class Receiver(Protocol):
-    """A future, or anything else that is told outcomes in the same way."""
-
-    def done(self) -> bool: ...
-    def set_result(self, result: Any, /) -> None: ...
-    def set_exception(self, error: BaseException, /) -> None: ...
-
-
-def settle(receiver: Receiver, outcome: object) -> None:
+def settle(future: "asyncio.Future[Any]", outcome: object) -> None:
     """Give a caller its outcome, unless it has one or has stopped waiting."""
-    if receiver.done():
+    if future.done():
         return
     if isinstance(outcome, BaseException):
-        receiver.set_exception(copy.copy(outcome))  # Callers must not share a traceback.
+        future.set_exception(copy.copy(outcome))  # Callers must not share a traceback.
     else:
-        receiver.set_result(outcome)
+        future.set_result(outcome)

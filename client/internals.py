@@ -24,11 +24,11 @@ def result_of(response: Response) -> Result:
 
 def final_result(stream: AsyncStream) -> Result | None:
     """What ended the stream, even if that was a bare mark which iterating leaves out."""
-    return stream._buffer.final
+    return stream._final
 
 
 def has_ended(stream: AsyncStream) -> bool:
-    return stream._buffer.done()
+    return stream._final is not None
 
 
 def cancel_stream(stream: AsyncStream) -> None:

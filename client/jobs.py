@@ -75,7 +75,7 @@ class JobBoard:
 
     async def know_config(self) -> None:
         if self.channel.normalizer is None:
-            await self.channel.refresh()
+            await self.channel.config.refresh()
 
     def describe(self, request_id: str) -> str:
         return f"the job {brief(request_id)} of model {self.channel.model!r}"

@@ -2,47 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from ..broker.queue.notices import READER_HEARTBEAT_S
 from ..core.errors import Cancelled
-from ..core.messages import Result
+from ..core.messages import Result, failure
 from ..core.window import DEFAULT_WINDOW, WINDOW_BYTES
-from .channel import Channel
+from .channel import Channel, Pending
 from .requests import Inputs
 from .response import Response, carries_response
-
-
-class _Buffer:
-    """The responses that have come and are not yet read. The sender's window bounds it."""
-
-    def __init__(self, on_end: Callable[[bool], None]) -> None:
-        self.results: deque[Result] = deque()
-        self.error: BaseException | None = None
-        self.final: Result | None = None
-        self.changed = asyncio.Event()
-        self._ended = False
-        self._on_end = on_end
-
-    def done(self) -> bool:
-        return self._ended
-
-    def set_result(self, result: Result, /) -> None:
-        if carries_response(result):
-            self.results.append(result)
-        self.changed.set()
-        if result.final:
-            self.final = result
-            self._end(result.error, answered=True)
-
-    def set_exception(self, error: BaseException, /) -> None:
-        self.changed.set()
-        self._end(error, answered=False)
-
-    def _end(self, error: BaseException | None, answered: bool) -> None:
-        self._ended, self.error = True, error
-        self._on_end(answered)
 
 
 class AsyncStream(AsyncIterator[Response]):
@@ -54,20 +23,32 @@ class AsyncStream(AsyncIterator[Response]):
     def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:
         self._channel, self._inputs = channel, inputs
         self._fields = fields | {"window": DEFAULT_WINDOW}
-        self._buffer = _Buffer(self._ended)
-        self._finish: Callable[[bool], None] | None = None
+        self._pending: Pending | None = None
+        #: The responses that have come and are not yet read. The sender's window bounds them.
+        self._results: deque[Result] = deque()
+        #: What ended the stream, which may be a bare mark or an error.
+        self._final: Result | None = None
+        self._changed = asyncio.Event()
         self._heartbeat: asyncio.TimerHandle | None = None
-        self._key = self._id = ""
         self._taken = self._unacknowledged = self._unacknowledged_bytes = 0
 
     async def __aenter__(self) -> Self:
-        if self._key or self._buffer.done():
+        if self._pending or self._final:
             return self
-        request, admission, due_s = await self._channel.prepare(self._inputs, self._fields)
-        if not (self._key or self._buffer.done()):  # Another task may have opened or closed it.
-            self._finish = self._channel.send(request, admission, due_s, self._buffer)
-            self._key, self._id, self._inputs = request.key, request.id, {}
-            self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
+        channel, changed = self._channel, self._changed
+        self._pending = pending = channel.start(self._inputs, self._fields, self._receive)
+        self._inputs = {}
+        self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
+        if pending.admission is None:  # The request stands in line. This wakes us once it has left.
+            channel.config.in_turn(changed.set, lambda _: changed.set(), must_exist=False)
+            try:
+                await changed.wait()
+            except BaseException:
+                self._cancel()
+                raise
+        error = self._final.error if self._final and pending.admission is None else None
+        if error is not None and not isinstance(error, Cancelled):
+            raise error
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -81,45 +62,49 @@ class AsyncStream(AsyncIterator[Response]):
             raise StopAsyncIteration
         return responses[0]
 
+    def _receive(self, result: Result) -> None:
+        if carries_response(result):
+            self._results.append(result)
+        self._changed.set()
+        if result.final:
+            self._final = result
+            if self._heartbeat is not None:
+                self._heartbeat.cancel()
+
     def _cancel(self) -> None:
-        if not self._buffer.done():
-            self._buffer.results.clear()
-            self._buffer.set_exception(
-                Cancelled(f"model {self._channel.model!r}: the stream was left")
-            )
+        if self._final is None:
+            if self._pending is not None:
+                self._pending.cancel()
+            self._results.clear()
+            self._receive(failure(Cancelled(f"model {self._channel.model!r}: the stream was left")))
 
     async def _take(self, most: int) -> list[Response]:
         """At least one response, or none at the end."""
         await self.__aenter__()
-        buffer = self._buffer
-        while not buffer.results and not buffer.done():
-            buffer.changed.clear()
-            await buffer.changed.wait()
-        if not buffer.results and buffer.error is not None:
-            raise buffer.error
-        results = [buffer.results.popleft() for _ in range(min(most, len(buffer.results)))]
+        while not (self._results or self._final):
+            self._changed.clear()
+            await self._changed.wait()
+        if not self._results and self._final and self._final.error is not None:
+            raise self._final.error
+        results = [self._results.popleft() for _ in range(min(most, len(self._results)))]
         self._taken += len(results)
         self._unacknowledged += len(results)
-        self._unacknowledged_bytes += sum(result.size for result in results)
+        self._unacknowledged_bytes += sum([result.size for result in results])
         # Well before the window closes, so that a sender waits only for a reader that is behind.
         due = (
             self._unacknowledged >= DEFAULT_WINDOW / 4
             or self._unacknowledged_bytes >= WINDOW_BYTES / 4
         )
-        if due and not buffer.done():
+        if due and self._final is None:
             self._acknowledge()
-        return [Response(self._id, result) for result in results]
+        request_id = self._fields.get("id", "")
+        return [Response(request_id, result) for result in results]
 
     def _acknowledge(self) -> None:
         self._unacknowledged = self._unacknowledged_bytes = 0
-        self._channel.acknowledge(self._key, self._taken)
+        if self._pending is not None:
+            self._channel.acknowledge(self._pending.key, self._taken)
 
     def _beat(self) -> None:
         self._acknowledge()
         self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
-
-    def _ended(self, answered: bool) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.cancel()
-        if self._finish is not None:
-            self._finish(answered)

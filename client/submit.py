@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from functools import partial
 from typing import Any, TypeAlias
 
 from ..broker.keys import job_key
@@ -11,7 +12,7 @@ from ..core.errors import BatchlineError, InvalidRequest, Overloaded
 from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief
 from .channel import Channel
-from .coalescer import Coalescer
+from .coalescer import Coalescer, settle
 from .consume import checked_name
 from .requests import Inputs, build_request, digest, request_options, spellings
 
@@ -53,7 +54,7 @@ class Submission:
 
     def send(self) -> "asyncio.Future[str]":
         future = asyncio.get_running_loop().create_future()
-        self._channel.enqueue(self.admission, future)
+        self._channel.store(self.admission, future)
         return future
 
     def check_repeat(self, stored_digest: str) -> None:
@@ -84,8 +85,19 @@ async def submit(
     """Returns the job's id once it is stored."""
     fields = _with_id(fields)
     await channel.producer.check_durability()
-    submission = await channel.build(lambda: Submission(channel, reply, inputs, fields, note))
-    submission.check_repeat(await submission.send())
+    stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    submission: Submission | None = None
+
+    def send() -> None:
+        nonlocal submission
+        if not stored.done():  # Or else the caller has left while the job stood in line.
+            submission = Submission(channel, reply, inputs, fields, note)
+            channel.store(submission.admission, stored)
+
+    channel.config.in_turn(send, partial(settle, stored), must_exist=False)
+    stored_digest = await stored
+    assert submission is not None
+    submission.check_repeat(stored_digest)
     return submission.id
 
 

@@ -1,0 +1,128 @@
+"""Keeps a model's configuration current, and holds requests in line while it is being read."""
+
+import asyncio
+import copy
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..broker.fleet.registry import RESTORATION_S
+from ..broker.queue.producer import QueueProducer
+from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
+from ..core.names import suggest
+from ..core.normalize import Normalizer
+
+_MAX_AGE_S = 2.0
+
+
+class _Turn(NamedTuple):
+    send: Callable[[], None]
+    refuse: Callable[[Exception], None]
+    must_exist: bool
+
+
+class ConfigWatch:
+    """Owns one model's configuration as a client knows it.
+
+    `is_awaited` says whether any request waits for the model. If so, and the model is unloaded
+    with nobody left to finish its queue, `on_desertion` is called.
+    """
+
+    def __init__(
+        self,
+        producer: QueueProducer,
+        is_awaited: Callable[[], bool],
+        on_desertion: Callable[[BatchlineError], None],
+    ) -> None:
+        self._producer, self._model = producer, producer.keys.model
+        self._is_awaited, self._on_desertion = is_awaited, on_desertion
+        #: None while the model is not known to be registered.
+        self.normalizer: Normalizer | None = None
+        self._due_s = self._stale_s = 0.0
+        self._deserted_since_s: float | None = None
+        self._fetch: asyncio.Task[BatchlineError | None] | None = None
+        self._line: deque[_Turn] = deque()
+        self._usher: asyncio.Task[None] | None = None
+
+    def in_turn(
+        self, send: Callable[[], None], refuse: Callable[[Exception], None], *, must_exist: bool
+    ) -> None:
+        """Call `send`, which checks a request and sends it. Callers keep their order.
+
+        If it finds fault with the request, it is called once more with a fresh configuration.
+        What it raises then goes to `refuse`.
+        """
+        if self._line or not self._try(send):
+            self._line.append(_Turn(send, refuse, must_exist))
+            if len(self._line) == 1:
+                self._usher = asyncio.create_task(self._serve_line())
+
+    def keep_fresh(self) -> None:
+        if time.monotonic() > self._due_s:
+            self._start_fetch()
+
+    async def refresh(self) -> None:
+        if error := await asyncio.shield(self._start_fetch()):
+            raise copy.copy(error)
+
+    async def close(self) -> None:
+        for task in (self._usher, self._fetch):
+            if task is not None:
+                await task
+
+    def _try(self, send: Callable[[], None]) -> bool:
+        if self.normalizer is None:
+            return False
+        if (now_s := time.monotonic()) > self._due_s:
+            self._start_fetch()
+            if now_s > self._stale_s:
+                return False  # The channel has been idle, and the model may have gone meanwhile.
+        try:
+            send()
+        except (InvalidRequest, NotFound, Unsupported):
+            return False  # The request may fit a newer configuration.
+        return True
+
+    async def _serve_line(self) -> None:
+        while self._line:
+            send, refuse, must_exist = self._line[0]
+            try:
+                if not self._try(send):
+                    await self.refresh()
+                    if must_exist and self.normalizer is None:
+                        hint = suggest(self._model, await self._producer.model_names())
+                        raise NotFound(f"there is no model {self._model!r}; {hint}")
+                    send()
+            except Exception as error:
+                refuse(error)
+            self._line.popleft()
+
+    def _start_fetch(self) -> "asyncio.Task[BatchlineError | None]":
+        if self._fetch is None or self._fetch.done():
+            self._fetch = asyncio.create_task(self._fetch_config())
+        return self._fetch
+
+    async def _fetch_config(self) -> BatchlineError | None:
+        """Returns any error, because there may be nobody to raise it to."""
+        try:
+            config = await self._producer.config()
+            await self._note_desertion(config is None)
+        except BatchlineError as error:
+            return error
+        self._due_s = time.monotonic() + _MAX_AGE_S
+        self._stale_s = self._due_s + _MAX_AGE_S
+        if config is None:
+            self.normalizer = None
+        elif self.normalizer is None or self.normalizer.config != config:
+            self.normalizer = Normalizer(config)
+        return None
+
+    async def _note_desertion(self, is_unregistered: bool) -> None:
+        if not (is_unregistered and self._is_awaited()) or await self._producer.is_being_served():
+            self._deserted_since_s = None
+        elif self._deserted_since_s is None:
+            self._deserted_since_s = time.monotonic()
+        elif time.monotonic() - self._deserted_since_s > RESTORATION_S:
+            unloaded = f"model {self._model!r} was unloaded before it could answer"
+            self._on_desertion(NotFound(unloaded))
