@@ -1,23 +1,49 @@
 """Each server's own asyncio client, behind one kind of call."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from multiprocessing.shared_memory import SharedMemory
 
 import aiohttp
 import numpy as np
 import tritonclient.grpc.aio as triton
-from workloads import Call
+from servers import Server
+from workloads import Call, Measurement, Workload, measure
 
 import batchline
+
+Connect = Callable[[Server], contextlib.AbstractAsyncContextManager[Call]]
+
+
+async def load(
+    connect: Connect, server: Server, workload: Workload, callers: int, seconds: float
+) -> Measurement:
+    async with connect(server) as call:
+        return await measure(call, workload, callers, seconds)
 
 
 def _names(model: str) -> tuple[str, str]:
     return ("TEXT", "EMBEDDING") if model.startswith("embed") else ("X", "Y")
 
 
+def _options(number: int, deadline_option: str) -> dict:
+    """An id, a parameter and a deadline of 20 s or more, which no other request has."""
+    timeout_s = 20 + number / 1000
+    return {"request_id": str(number), "parameters": {"n": number}, deadline_option: timeout_s}
+
+
+def _check_id(answered: str, number: int) -> None:
+    if answered != str(number):
+        raise AssertionError(f"request {number} was answered with the id {answered!r}")
+
+
 def through(client: batchline.AsyncClient) -> Call:
-    async def call(model: str, x: np.ndarray) -> np.ndarray:
+    async def call(model: str, x: np.ndarray, number: int | None) -> np.ndarray:
         source, target = _names(model)
+        if number is not None:
+            response = await client.infer(model, {source: x}, **_options(number, "timeout"))
+            _check_id(response.id, number)
+            return response[target]
         if model != "stream":
             return (await client.infer(model, {source: x}))[target]
         async with client.stream(model, {source: x}) as responses:
@@ -27,19 +53,23 @@ def through(client: batchline.AsyncClient) -> Call:
 
 
 @contextlib.asynccontextmanager
-async def over_redis(url: str) -> AsyncIterator[Call]:
-    async with batchline.AsyncClient(url) as client:
+async def over_redis(server: Server) -> AsyncIterator[Call]:
+    async with batchline.AsyncClient(server.redis) as client:
         yield through(client)
 
 
 @contextlib.asynccontextmanager
-async def over_grpc(address: str) -> AsyncIterator[Call]:
-    async with triton.InferenceServerClient(address) as client:
+async def over_grpc(server: Server) -> AsyncIterator[Call]:
+    async with triton.InferenceServerClient(server.grpc) as client:
 
-        async def call(model: str, x: np.ndarray) -> np.ndarray:
+        async def call(model: str, x: np.ndarray, number: int | None) -> np.ndarray:
             source, target = _names(model)
             datatype = "BYTES" if x.dtype.hasobject else "FP32"
             inputs = [triton.InferInput(source, x.shape, datatype).set_data_from_numpy(x)]
+            if number is not None:
+                result = await client.infer(model, inputs, **_options(number, "client_timeout"))
+                _check_id(result.get_response().id, number)
+                return result.as_numpy(target)
             if model != "stream":
                 return (await client.infer(model, inputs)).as_numpy(target)
 
@@ -52,10 +82,44 @@ async def over_grpc(address: str) -> AsyncIterator[Call]:
 
 
 @contextlib.asynccontextmanager
-async def over_bare_http(address: str) -> AsyncIterator[Call]:
-    async with aiohttp.ClientSession(f"http://{address}", raise_for_status=True) as session:
+async def sorting(server: Server) -> AsyncIterator[Call]:
+    """To the twin of Triton's `embed` that sorts its batch by length, and runs it in fours."""
+    async with over_grpc(server) as call:
+        yield lambda _model, x, number: call("embed_sorted", x, number)
 
-        async def call(model: str, x: np.ndarray) -> np.ndarray:
+
+@contextlib.asynccontextmanager
+async def over_system_shm(server: Server) -> AsyncIterator[Call]:
+    """gRPC, with each input copied into a registered region that later requests use again."""
+    async with (
+        triton.InferenceServerClient(server.grpc) as client,
+        contextlib.AsyncExitStack() as cleanup,
+    ):
+        free: list[SharedMemory] = []
+
+        async def new_region(size: int) -> SharedMemory:
+            region = SharedMemory(create=True, size=size)
+            cleanup.callback(region.unlink)
+            await client.register_system_shared_memory(region.name, f"/{region.name}", size)
+            cleanup.push_async_callback(client.unregister_system_shared_memory, region.name)
+            return region
+
+        async def call(model: str, x: np.ndarray, _number: None) -> np.ndarray:
+            region = free.pop() if free else await new_region(x.nbytes)
+            region.buf[: x.nbytes] = x.data.cast("B")
+            tensor = triton.InferInput("X", x.shape, "FP32")
+            result = await client.infer(model, [tensor.set_shared_memory(region.name, x.nbytes)])
+            free.append(region)
+            return result.as_numpy("Y")
+
+        yield call
+
+
+@contextlib.asynccontextmanager
+async def over_bare_http(server: Server) -> AsyncIterator[Call]:
+    async with aiohttp.ClientSession(f"http://{server.http}", raise_for_status=True) as session:
+
+        async def call(model: str, x: np.ndarray, _number: None) -> np.ndarray:
             body = x.item() if x.dtype.hasobject else x.tobytes()
             async with session.post(f"/{model}", data=body) as response:
                 data = await response.read()

@@ -1,74 +1,100 @@
-"""The table and the plot of `make bench`."""
+"""The tables and the plot of `make bench`."""
 
+import statistics
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
-from workloads import Measurement
-
-#: Two more peers, for `embed` alone.
-SORTED, LOOP = "Triton, sorted by hand into fours", "a loop with no server, all sorted into eights"
-_COLOURS = {"Batchline": "#1f6feb", "mosec": "#adb5bd"}
+from rows import Row, Side
+from servers import ROLES, TRITON
+from turns import Outcome, Turn
 
 
-class Row(NamedTuple):
-    workload: str
-    concurrency: int
-    #: Empty for each server's own client.
-    way: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.workload} x{self.concurrency}" + (f" over {self.way}" if self.way else "")
+class Summary(NamedTuple):
+    per_second: float
+    median_ms: float
+    #: For a request, by role.
+    cpu_us: dict[str, float]
 
 
-Results = dict[Row, dict[str, Measurement]]
+Results = dict[Turn, Summary]
 
 
-def table(results: Results) -> Iterator[str]:
-    yield "| Workload | Callers | Batchline | Triton | mosec | Batchline ÷ Triton |"
-    yield "|---" * 6 + "|"
-    for row, found in results.items():
-        alone = row.concurrency == 1
-        figures = {n: m.median_ms if alone else m.per_second for n, m in found.items()}
-        form = "{:.2f} ms" if alone else "{:,.0f}/s"
-        name = f"`{row.workload}`" + (f" over {row.way}" if row.way else "")
-        for peer in (peer for peer in ("Triton", SORTED) if peer in figures):
-            cells = [
-                form.format(figures[n]) if n in figures else ""
-                for n in ("Batchline", peer, "mosec")
-            ]
-            ratio = f"{figures['Batchline'] / figures[peer]:.2f}" + (
-                " of its time" if alone else ""
-            )
-            label = name if peer == "Triton" else f"{name}, Triton sorting by hand"
-            yield f"| {label} | {row.concurrency} | {' | '.join(cells)} | {ratio} |"
-    for found in (found for found in results.values() if LOOP in found):
-        rate = found[LOOP].per_second
-        share = found["Batchline"].per_second / rate
-        yield f"\n`embed` in {LOOP}: {rate:,.0f}/s, of which Batchline has {share:.0%}"
+def summary(outcomes: list[Outcome]) -> Summary:
+    measurements = [outcome.measurement for outcome in outcomes]
+    warm = outcomes[1:] or outcomes  # The first turn's CPU time includes what is done only once.
+    requests = sum(outcome.measurement.requests for outcome in warm)
+    cpu_s = sum((outcome.cpu_s for outcome in warm), Counter())
+    return Summary(
+        statistics.median(measurement.per_second for measurement in measurements),
+        statistics.median(measurement.median_ms for measurement in measurements),
+        {role: seconds / requests * 1e6 for role, seconds in cpu_s.items()},
+    )
 
 
-def plot(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 0.45 * len(results) + 1), layout="constrained")
+def table(rows: list[Row], results: Results) -> Iterator[str]:
+    yield from _head("Row", "Callers", "Batchline", "Peer", "Its figure", "mosec", "Ratio", "Reach")
+    for row in rows:
+        ours, peer, mosec = (_figure(row, s, results) for s in (row.ours, row.peer, row.mosec))
+        ratio, reach = _ratio(row, row.ours, results), str(row.reach or "")
+        if row.reach and ratio < row.reach:
+            reach += f", **short by {1 - ratio / row.reach:.1%}**"
+        yield _line(
+            row.name, row.callers or "", ours, row.peer.label, peer, mosec, f"{ratio:.2f}", reach
+        )
+    yield "\nA ratio is Batchline's rate ÷ the peer's, or for one caller, the peer's median ÷ ours."
+
+
+def cpu_table(rows: list[Row], results: Results) -> Iterator[str]:
+    roles = ["caller", *ROLES]
+    yield from _head("µs of CPU a request", "", *roles, "all")
+    for row in rows:
+        for side in row.sides:
+            cpu_us = results[Turn.of(row, side)].cpu_us
+            cells = (f"{cpu_us[role]:,.1f}" if role in cpu_us else "" for role in roles)
+            yield _line(row.name, side.label, *cells, f"{sum(cpu_us.values()):,.1f}")
+
+
+def plot(rows: list[Row], results: Results, path: Path) -> None:
+    figure = Figure(figsize=(8.5, 0.3 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
-    for offset, (name, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
-        speeds = {
-            at + offset: found["Triton"].median_ms / found[name].median_ms
-            if row.concurrency == 1
-            else found[name].per_second / found["Triton"].per_second
-            for at, (row, found) in enumerate(results.items())
-            if name in found
-        }
-        bars = axes.barh(list(speeds), list(speeds.values()), 0.38, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=1, label="Triton", zorder=0)
-    axes.set_yticks(range(len(results)), list(map(str, results)))
+    names = [r.name + ("" if r.peer.label == TRITON else f" ÷ {r.peer.label}") for r in rows]
+    ratios = [_ratio(row, row.ours, results) for row in rows]
+    bars = axes.barh(names, ratios, 0.7, color="#1f6feb", label="Batchline")
+    axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    mosec = {at: _ratio(row, row.mosec, results) for at, row in enumerate(rows) if row.mosec}
+    if mosec:
+        axes.scatter(mosec.values(), mosec.keys(), 16, "#adb5bd", label="mosec", zorder=2)
+    axes.axvline(1, color="black", linewidth=1, zorder=0)
     axes.invert_yaxis()
-    axes.set_xlabel("Speed as a multiple of Triton's (longer is faster)")
+    axes.set_xlabel("Speed as a multiple of Triton's, or of the peer named (longer is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "batchline"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _ratio(row: Row, side: Side, results: Results) -> float:
+    its, peers = results[Turn.of(row, side)], results[Turn.of(row, row.peer)]
+    if row.callers == 1:
+        return peers.median_ms / its.median_ms
+    return its.per_second / peers.per_second
+
+
+def _figure(row: Row, side: Side | None, results: Results) -> str:
+    if side is None:
+        return ""
+    found = results[Turn.of(row, side)]
+    return f"{found.median_ms:.2f} ms" if row.callers == 1 else f"{found.per_second:,.0f}/s"
+
+
+def _head(*names: str) -> list[str]:
+    return [_line(*names), "|---" * len(names) + "|"]
+
+
+def _line(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

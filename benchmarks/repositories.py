@@ -12,22 +12,25 @@ _EXAMPLE = Path(__file__).parents[1] / "examples" / "embeddings"
 _IMAGE = "3, 224, 224"
 
 
-def write_shared(root: Path, delay_us: int) -> Path:
-    """`tiny`, `chain`, `image` and `stream`, for Triton and Batchline alike."""
+def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
+    """Those wanted of `tiny`, `chain`, `image` and `stream`, for Triton and Batchline alike."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
-    for name in ("tiny", "link1", "link2", "link3"):
-        _write(root / name, _tensors("16", "16") + batching, "add_one.py")
-    _write(root / "chain", _tensors("16", "16") + _steps("link1", "link2", "link3"))
-    for name, factor in (("double", 2), ("quarter", 0.25)):
-        _write(
-            root / name,
-            _tensors(_IMAGE, _IMAGE) + batching + _parameters(factor=factor),
-            "scale.py",
-        )
-    _write(root / "mean", _tensors(_IMAGE, "3") + batching, "scale.py")
-    _write(root / "image", _tensors(_IMAGE, "3") + _steps("double", "quarter", "mean"))
-    decoupled = "model_transaction_policy { decoupled: true }\n"
-    _write(root / "stream", _tensors("16", "16") + batching + decoupled, "count.py")
+    vectors = _tensors("16", "16")
+    if "tiny" in wanted:
+        _write(root / "tiny", vectors + batching, "add_one.py")
+    if "chain" in wanted:
+        for name in (links := ("link1", "link2", "link3")):
+            _write(root / name, vectors + batching, "add_one.py")
+        _write(root / "chain", vectors + _steps(*links))
+    if "image" in wanted:
+        for name, factor in (("double", 2), ("quarter", 0.25)):
+            config = _tensors(_IMAGE, _IMAGE) + batching + _parameters(factor=factor)
+            _write(root / name, config, "scale.py")
+        _write(root / "mean", _tensors(_IMAGE, "3") + batching, "scale.py")
+        _write(root / "image", _tensors(_IMAGE, "3") + _steps("double", "quarter", "mean"))
+    if "stream" in wanted:
+        decoupled = "model_transaction_policy { decoupled: true }\n"
+        _write(root / "stream", vectors + batching + decoupled, "count.py")
     return root
 
 

@@ -1,131 +1,128 @@
-"""Batchline beside Triton and mosec. docs/performance.md has the method."""
+"""Batchline beside Triton, mosec and its last release. docs/performance.md has the method."""
 
 import argparse
 import contextlib
+import fnmatch
 import functools
 import shutil
-import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from pathlib import Path
 
-import clients
+import report
 import repositories
 import servers
 import uvloop
-import wrk
-from report import LOOP, SORTED, Results, Row, plot, table
-from workloads import WORKLOADS, Measurement, embedder, measure, sentences
+from rows import ROWS, Row
+from turns import Outcome, Turn, take
+from workloads import WORKLOADS
 
-Turn = Callable[[float], Awaitable[Measurement]]
-
-ROWS = [
-    *(Row(name, concurrency) for concurrency in (64, 1) for name in ("tiny", "chain")),
-    Row("image", 8),
-    Row("stream", 8),
-    Row("embed", 32),
-    Row("chain", 64, "HTTP"),
-    Row("tiny", 64, "HTTP"),
-    Row("tiny", 64, "gRPC"),
-]
-#: A batch of `embed` takes a fifth of a second, so it gets fewer turns, and longer ones.
-_EMBED_STRETCH = 3
+#: A batch of `embed` takes up to a fifth of a second, so it gets fewer turns, and longer ones.
+_EMBED_SECONDS, _EMBED_SHARE_OF_ROUNDS, _EMBED_DELAY_US = 2.1, 1 / 3, 1000
+#: The programs that rows need, by a word in the rows' names.
+_PROGRAMS = {"http": "wrk", "h2load": "h2load"}
+_STARTERS = {
+    servers.BATCHLINE: servers.batchline,
+    servers.RELEASE: servers.release,
+    servers.TRITON: servers.triton,
+}
 
 
-async def line_up(
-    stack: contextlib.AsyncExitStack, rows: list[Row], delay_us: int
-) -> dict[tuple[Row, str], Turn]:
-    """Starts the servers that these rows need. Returns each one's turn at each row."""
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    if embeds := rows[0].workload == "embed":
-        ours = repositories.write_our_embed(scratch / "ours")
-        theirs = repositories.write_tritons_embed(scratch / "theirs", delay_us)
-    else:
-        ours = theirs = repositories.write_shared(scratch / "models", delay_us)
-    files = repositories.embed_files() if embeds else None
-    running = {
-        "Batchline": stack.enter_context(servers.batchline(ours, scratch / "batchline")),
-        "Triton": stack.enter_context(servers.triton(theirs, scratch / "triton")),
-        "mosec": stack.enter_context(servers.mosec(scratch / "mosec", delay_us, files)),
-    }
-    turns = {}
+@contextlib.contextmanager
+def serving(name: str, models: set[str], delay_us: int) -> Iterator[servers.Server]:
+    embeds = "embed" in models
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, root = Path(folder), Path(folder, "models")
+        if name == servers.MOSEC:
+            files = repositories.embed_files() if embeds else None
+            started = servers.mosec(scratch, delay_us, files)
+        elif not embeds:
+            started = _STARTERS[name](repositories.write_shared(root, delay_us, models), scratch)
+        elif name == servers.TRITON:
+            started = servers.triton(repositories.write_tritons_embed(root, delay_us), scratch)
+        else:
+            started = servers.batchline(repositories.write_our_embed(root), scratch)
+        with started as server:
+            yield server
+
+
+async def compare(
+    rows: list[Row], delays: list[int], rounds: int, seconds: float
+) -> report.Results:
+    """The sides take turns at each workload, so that a slow spell of the machine falls on all."""
+    turns: dict[Turn, str] = {}
     for row in rows:
-        workload = WORKLOADS[row.workload]
-        for name, server in running.items():
-            if row.way == "HTTP":
-                turn = functools.partial(wrk.measure, server.http, bool(server.grpc))
-            elif server.redis and not row.way:
-                turn = await _turn_with(stack, clients.over_redis(server.redis))
-            elif server.grpc:
-                turn = await _turn_with(stack, clients.over_grpc(server.grpc))
-            elif not row.way:
-                turn = await _turn_with(stack, clients.over_bare_http(server.http))
-            else:
-                continue
-            turns[row, name] = functools.partial(turn, workload, row.concurrency)
-            if embeds and name == "Triton":
-                turns[row, SORTED] = functools.partial(
-                    turn, WORKLOADS["embed_sorted"], row.concurrency
+        for side in row.sides:
+            turns.setdefault(Turn.of(row, side), row.name)  # Rows share the turns that they can.
+    plan = [
+        (turn, delay_us)
+        for turn in sorted(turns, key=lambda turn: (turn.workload, turn.callers))
+        # A lone caller has nobody to wait for.
+        for delay_us in ([min(delays)] if turn.callers == 1 else delays)
+    ]
+    found: dict[tuple[Turn, int], list[Outcome]] = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def server(name: str | None, delay_us: int) -> servers.Server | None:
+            models = {WORKLOADS[turn.workload].model for turn in turns if turn.side.server == name}
+            return name and stack.enter_context(serving(name, models, delay_us))
+
+        running = [server(turn.side.server, delay_us) for turn, delay_us in plan]
+        for _ in range(rounds):
+            for (turn, delay_us), its_server in zip(plan, running, strict=True):
+                found[turn, delay_us].append(outcome := await take(turn, its_server, seconds))
+                rate = f"{outcome.measurement.per_second:.0f}/s"
+                print(
+                    turns[turn], turn.side.label, f"{delay_us} µs", rate, sep=", ", file=sys.stderr
                 )
-                turns[row, LOOP] = _in_process
-    return turns
+
+    by_delay = defaultdict(list)
+    for (turn, _), outcomes in found.items():
+        by_delay[turn].append(report.summary(outcomes))
+    return {turn: max(summaries) for turn, summaries in by_delay.items()}
 
 
-async def _turn_with(stack: contextlib.AsyncExitStack, client: object) -> Callable:
-    return functools.partial(measure, await stack.enter_async_context(client))
-
-
-async def _in_process(_seconds: float) -> Measurement:
-    started = time.perf_counter()
-    embedder()(sentences(), 8)
-    return Measurement(len(sentences()) / (time.perf_counter() - started), 0.0)
-
-
-async def run(rows: list[Row], delays: list[int], rounds: int, seconds: float) -> Results:
-    """The servers take turns at each row, so that a slow spell of the machine falls on all."""
-    plain, embed = (
-        [r for r in rows if (r.workload == "embed") == wanted] for wanted in (False, True)
+async def run(rows: list[Row], delays: list[int], rounds: int, seconds: float) -> report.Results:
+    plain = await compare([r for r in rows if r.workload != "embed"], delays, rounds, seconds)
+    return plain | await compare(
+        [row for row in rows if row.workload == "embed"],
+        [_EMBED_DELAY_US],
+        max(3, round(rounds * _EMBED_SHARE_OF_ROUNDS)),
+        max(seconds, _EMBED_SECONDS),
     )
-    found = defaultdict(list)
-    for group, stretch, group_delays in ((plain, 1, delays), (embed, _EMBED_STRETCH, [1000])):
-        async with contextlib.AsyncExitStack() as stack:
-            turns = {
-                (*key, delay_us): turn
-                for delay_us in (group_delays if group else ())
-                for key, turn in (await line_up(stack, group, delay_us)).items()
-                if key[0].concurrency > 1 or delay_us == min(delays)  # Nobody to wait for.
-            }
-            for _ in range(max(3, rounds // stretch)):
-                for key in sorted(turns, key=lambda key: rows.index(key[0])):
-                    found[key].append(result := await turns[key](seconds * stretch))
-                    print(*key, f"{result.per_second:.0f}/s", sep=", ", file=sys.stderr)
-
-    best: Results = {row: {} for row in rows}
-    for (row, name, _), results in found.items():
-        median = Measurement(*map(statistics.median, zip(*results, strict=True)))
-        best[row][name] = max(median, best[row].get(name, median))
-    return best
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", default=[""], help="rows whose names have one of these"
-    )
+    names = [row.name for row in ROWS]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"rows: {', '.join(names)}")
+    parser.add_argument("--only", nargs="+", default=["*"], help="rows' names, which may have a *")
+    parser.add_argument("--no-mosec", action="store_true", help="leave mosec out")
+    parser.add_argument("--cpu", action="store_true", help="also show each role's CPU a request")
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each turn")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.svg"))
     options = parser.parse_args()
-    rows = [row for row in ROWS if any(word in str(row) for word in options.only)]
-    if any(row.way == "HTTP" for row in rows) and not shutil.which("wrk"):
-        parser.error("the HTTP rows need wrk: install it, or choose others with --only")
+    for pattern in options.only:
+        if not fnmatch.filter(names, pattern):
+            parser.error(f"no row is named {pattern!r}; there are {', '.join(names)}")
+    rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, p) for p in options.only)]
+    if options.no_mosec:
+        rows = [row._replace(mosec=None) for row in rows]
+    for word, program in _PROGRAMS.items():
+        if any(word in row.name for row in rows) and not shutil.which(program):
+            parser.error(
+                f"the {word} rows need {program}: install it, or choose others with --only"
+            )
+
     results = uvloop.run(run(rows, options.delays, options.rounds, options.seconds))
-    print(*table(results), sep="\n")
-    plot(results, options.plot)
+    print(*report.table(rows, results), sep="\n")
+    if options.cpu:
+        print("", *report.cpu_table(rows, results), sep="\n")
+    report.plot(rows, results, options.plot)
 
 
 if __name__ == "__main__":

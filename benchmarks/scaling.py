@@ -3,23 +3,21 @@
 import argparse
 import asyncio
 import contextlib
-import os
 import signal
 import statistics
 import subprocess
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import clients
 import psutil
-import repositories
 import servers
 import uvloop
 from sleepers import X, chain, sleeper, write
-from workloads import WORKLOADS, adding, measure
+from workloads import adding, measure
 
 import batchline
 
@@ -39,8 +37,8 @@ async def workers() -> None:
             return write(folder / f"models{cost_ms}", m=model, e=chain("m", max_batch_size=4))
 
         usual = repository(20)
-        url = stack.enter_context(servers.batchline(usual, folder, "--gateway=0")).redis
-        async with clients.over_redis(url) as call:
+        server = stack.enter_context(servers.batchline(usual, folder, "--gateway=0"))
+        async with clients.over_redis(server) as call:
             first = None
             for name, added in (
                 ("1", []),
@@ -49,7 +47,7 @@ async def workers() -> None:
             ):
                 for path in added:
                     stack.enter_context(
-                        servers.batchline_role(folder, "worker", path, "--redis", url)
+                        servers.batchline_role(folder, "worker", path, "--redis", server.redis)
                     )
                 rates = [
                     statistics.median(
@@ -77,7 +75,7 @@ async def backlog() -> None:
             with servers.batchline(
                 repository, folder / str(number), "--gateway=0", "--lease=600"
             ) as server:
-                instance = _family(server)["m/1"]
+                instance = _instance(server, "m")
                 async with batchline.AsyncClient(server.redis) as client:
                     instance.send_signal(signal.SIGSTOP)
                     jobs = await client.submit_many("m", ((None, X) for _ in range(depth)))
@@ -95,7 +93,7 @@ async def steps() -> None:
         ensembles = {f"e{n}": chain(*["m"] * n, max_batch_size=32) for n in (5, 50)}
         repository = write(folder / "models", m=sleeper("0", dynamic_batching={}), **ensembles)
         with servers.batchline(repository, folder, "--gateway=0") as server:
-            async with clients.over_redis(server.redis) as call:
+            async with clients.over_redis(server) as call:
                 for count in [5, 50] * 5:
                     rate = (await measure(call, adding(f"e{count}", count), 64, 1.5)).per_second
                     found[count].append(1e6 / rate / count)
@@ -106,12 +104,12 @@ async def footprint() -> None:
     with scratch() as folder:
         repository = write(folder / "models", **{f"m{n}": sleeper("0") for n in range(20)})
         with servers.batchline(repository, folder) as server:
-            family = _family(server)
             await asyncio.sleep(3)
-            before = _cpu_s(family)
+            before = servers.cpu_s_by_role(server)
             await asyncio.sleep(20)
-            print(f"Idle, with 20 models: {(_cpu_s(family) - before).total() / 20:.1%} of a core")
-            memory = family["m0/1"].memory_full_info()
+            used = servers.cpu_s_by_role(server) - before
+            print(f"Idle, with 20 models: {used.total() / 20:.1%} of a core")
+            memory = _instance(server, "m0").memory_full_info()
             print(
                 f"An instance: {memory.uss / 1e6:.0f} MB its own, {memory.rss / 1e6:.0f} MB in all"
             )
@@ -126,41 +124,9 @@ async def footprint() -> None:
         print(f"`serve` on the starter repository: ready in {statistics.median(times):.2f} s")
 
 
-async def roles() -> None:
-    names = ["client", "gateway", "redis", "coordinator", "instances"]
-    print("| µs of CPU a request |", " | ".join(names), "|\n" + "|---" * 6 + "|")
-    with scratch() as folder:
-        repository = repositories.write_shared(folder / "models", 0)
-        with servers.batchline(repository, folder) as server:
-            family = _family(server) | {"client": psutil.Process(os.getpid())}
-            for name, workload, client in (
-                ("`tiny`", "tiny", clients.over_redis(server.redis)),
-                ("`chain`", "chain", clients.over_redis(server.redis)),
-                ("`tiny` over gRPC", "tiny", clients.over_grpc(server.grpc)),
-            ):
-                async with client as call:
-                    count, before = 0, _cpu_s(family)
-
-                    async def counted(*arguments, call=call):
-                        nonlocal count
-                        count += 1
-                        return await call(*arguments)
-
-                    await measure(counted, WORKLOADS[workload], 64, 5)
-                    used = _cpu_s(family) - before
-                used["instances"] = sum(seconds for role, seconds in used.items() if "/" in role)
-                print(f"| {name} |", " | ".join(f"{used[n] / count * 1e6:.0f}" for n in names), "|")
-
-
-def _family(server: servers.Server) -> dict[str, psutil.Process]:
-    """By role, or for an instance, by `model/version`."""
-    serve = psutil.Process(server.pid)
-    children = {p.cmdline()[-1] if "python" in p.name() else "redis": p for p in serve.children()}
-    return children | {"serve": serve}
-
-
-def _cpu_s(family: dict[str, psutil.Process]) -> Counter[str]:
-    return Counter({name: sum(process.cpu_times()[:2]) for name, process in family.items()})
+def _instance(server: servers.Server, model: str) -> psutil.Process:
+    children = psutil.Process(server.pid).children()
+    return next(child for child in children if child.cmdline()[-1] == f"{model}/1")
 
 
 def _compare(heading: str, unit: str, found: dict[int, list[float]]) -> None:
@@ -171,7 +137,7 @@ def _compare(heading: str, unit: str, found: dict[int, list[float]]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (workers, backlog, steps, footprint, roles)}
+    parts = {part.__name__: part for part in (workers, backlog, steps, footprint)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

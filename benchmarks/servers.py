@@ -1,19 +1,28 @@
 """Starts each server, and says where it listens."""
 
 import contextlib
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+BATCHLINE, RELEASE, TRITON, MOSEC = "Batchline", "Batchline 0.1.0", "Triton", "mosec"
+#: What a server's processes do. The main process is `serve`, or all of Triton but its models.
+ROLES = ["gateway", "Redis", "coordinator", "instances", "main process"]
 COMMAND = [sys.executable, "-m", "batchline"]
 _HERE = Path(__file__).parent
+_RELEASE_COMMIT = "75422142025226b93bccb32460ad8c1f123a7d78"
 _ENVIRONMENT = {
     # Keeps glibc from handing large buffers back to the kernel after each request.
     "MALLOC_MMAP_THRESHOLD_": "33554432",
@@ -28,11 +37,13 @@ class Server(NamedTuple):
     http: str = ""
     grpc: str = ""
     redis: str = ""
+    #: What makes a Python process import the client of this server's release.
+    client_env: Mapping[str, str] = {}
 
 
 @contextlib.contextmanager
-def batchline_role(scratch: Path, *arguments: object) -> Iterator[Server]:
-    with _running([*COMMAND, *arguments], scratch) as (process, log):
+def batchline_role(scratch: Path, *arguments: object, **env: str) -> Iterator[Server]:
+    with _running([*COMMAND, *arguments], scratch, **env) as (process, log):
         # The lines that it prints when it is ready come in one write.
         places = dict(line.split() for line in process.stdout.read1().decode().splitlines())
         if "ready" not in places:
@@ -43,6 +54,19 @@ def batchline_role(scratch: Path, *arguments: object) -> Iterator[Server]:
 def batchline(repository: Path, scratch: Path, *flags: str) -> contextlib.AbstractContextManager:
     """With its default durability: an append-only file, synced once a second."""
     return batchline_role(scratch, "serve", repository, *_FREE_PORTS, *flags)
+
+
+@contextlib.contextmanager
+def release(repository: Path, scratch: Path) -> Iterator[Server]:
+    """The last release, from the project's history, on this environment's libraries."""
+    archive = subprocess.check_output(["git", "archive", _RELEASE_COMMIT], cwd=_HERE.parent)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(source := scratch / "release", filter="data")
+    for folder in {path.parent for path in source.glob("*/__init__.py")} - {source / "batchline"}:
+        folder.rename(source / "batchline" / folder.name)
+    env = {"PYTHONPATH": str(source)}
+    with batchline_role(scratch, "serve", repository, *_FREE_PORTS, "--gateway=0", **env) as server:
+        yield server._replace(client_env=env)
 
 
 @contextlib.contextmanager
@@ -66,6 +90,24 @@ def mosec(scratch: Path, delay_us: int, embed_files: Path | None = None) -> Iter
     ) as running:
         _await(f"http://127.0.0.1:{port}/", *running)
         yield Server(running[0].pid, f"127.0.0.1:{port}")
+
+
+def cpu_s_by_role(server: Server) -> Counter[str]:
+    main = psutil.Process(server.pid)
+    used = Counter({"main process": sum(main.cpu_times()[:4])})
+    for child in main.children():
+        for process in (child, *child.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):  # Redis forks to rewrite its log.
+                used[_role(child)] += sum(process.cpu_times()[:4])
+    return used
+
+
+def _role(process: psutil.Process) -> str:
+    if process.name().startswith(("redis", "valkey")):
+        return "Redis"
+    if process.name() == "mosec":
+        return "gateway"
+    return next((word for word in process.cmdline() if word in ROLES), "instances")
 
 
 def _await(url: str, process: subprocess.Popen, log: Path) -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import itertools
+import math
 import statistics
+import subprocess
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +15,9 @@ import numpy as np
 from models.embedder import Embedder
 from repositories import embed_files
 
-#: Takes a model's name and its one input. Gives its output, or a stream's outputs stacked.
-Call = Callable[[str, np.ndarray], Awaitable[np.ndarray]]
+#: Takes a model's name, its one input, and any number to make an id, a deadline and a parameter
+#: of. Gives the model's output, or a stream's outputs stacked.
+Call = Callable[[str, np.ndarray, int | None], Awaitable[np.ndarray]]
 Pairs = Sequence[tuple[np.ndarray, np.ndarray]]
 
 _WARM_UP_SHARE = 0.3
@@ -28,11 +31,21 @@ class Workload:
     #: How far an answer may be off. With 0 it must be the same bytes.
     tolerance: float = 0.0
     responses: int = 1
+    #: Whether each request has an id, a deadline and a parameter of its own.
+    numbered: bool = False
+
+    def check(self, y: np.ndarray, expected: np.ndarray) -> None:
+        if y.tobytes() != expected.tobytes() and not (
+            self.tolerance and abs(y.ravel() - expected.ravel()).max() < self.tolerance
+        ):
+            raise AssertionError(f"{self.model} answered {y} and not {expected}")
 
 
 class Measurement(NamedTuple):
     per_second: float
-    median_ms: float
+    median_ms: float = math.nan
+    #: All that were answered, those of the warm-up too.
+    requests: int = 0
 
 
 async def measure(call: Call, workload: Workload, concurrency: int, seconds: float) -> Measurement:
@@ -40,26 +53,38 @@ async def measure(call: Call, workload: Workload, concurrency: int, seconds: flo
     work = list(map(workload.pairs, range(concurrency)))
     start = time.perf_counter() + _WARM_UP_SHARE * seconds
     end = start + seconds
-    latencies, done = [], 0.0
+    numbers = itertools.count(1) if workload.numbered else itertools.repeat(None)
+    latencies, done, requests = [], 0.0, 0
 
     async def caller(pairs: Pairs) -> None:
-        nonlocal done
+        nonlocal done, requests
         for x, expected in itertools.cycle(pairs):
             if (sent := time.perf_counter()) >= end:
                 return
-            y = await call(workload.model, x)
+            y = await call(workload.model, x, next(numbers))
             answered = time.perf_counter()
-            if y.tobytes() != expected.tobytes() and not (
-                workload.tolerance and abs(y.ravel() - expected.ravel()).max() < workload.tolerance
-            ):
-                raise AssertionError(f"{workload.model} answered {y} and not {expected}")
+            workload.check(y, expected)
+            requests += 1
             if answered > start:
                 latencies.append(answered - sent)
                 # One that straddles an end counts in part, or slow batches would round the rate.
                 done += (min(answered, end) - max(sent, start)) / (answered - sent)
 
     await asyncio.gather(*map(caller, work))
-    return Measurement(done * workload.responses / seconds, statistics.median(latencies) * 1000)
+    median_ms = statistics.median(latencies) * 1000
+    return Measurement(done * workload.responses / seconds, median_ms, requests)
+
+
+async def sorted_loop(*_ignored: object) -> Measurement:
+    """`embed` with no server: all the sentences at once, sorted into eights."""
+    embed, texts = embedder(), sentences()
+    started = time.perf_counter()
+    embed(texts, 8)
+    return Measurement(len(texts) / (time.perf_counter() - started), requests=len(texts))
+
+
+async def output_of(*command: str) -> str:
+    return await asyncio.to_thread(subprocess.check_output, command, text=True)
 
 
 def adding(model: str, added: int) -> Workload:
@@ -68,6 +93,14 @@ def adding(model: str, added: int) -> Workload:
 
 def _vectors(seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(0, 10**6, (64, 1, 16)).astype(np.float32)
+
+
+@functools.cache
+def _of_two_shapes(seed: int) -> Pairs:
+    """`[1, 16]` or `[2, 16]`, by the toss of a coin."""
+    rows = np.random.default_rng(seed).integers(1, 3, 32)
+    inputs = [x[:count] for x, count in zip(_vectors(seed).reshape(32, 2, 16), rows, strict=True)]
+    return [(x, x + 3) for x in inputs]
 
 
 @functools.cache
@@ -108,8 +141,8 @@ def _texts(seed: int) -> Pairs:
 WORKLOADS = {
     "tiny": adding("tiny", 1),
     "chain": adding("chain", 3),
+    "mixed": Workload("chain", _of_two_shapes, numbered=True),
     "image": Workload("image", _images, tolerance=1e-5),
     "stream": Workload("stream", _counts, responses=100),
     "embed": Workload("embed", _texts, tolerance=1e-4),
-    "embed_sorted": Workload("embed_sorted", _texts, tolerance=1e-4),
 }

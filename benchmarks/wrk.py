@@ -1,53 +1,147 @@
 """HTTP load from wrk, whose own cost is small beside a Python client's."""
 
-import asyncio
 import json
 import tempfile
-import urllib.request
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+import aiohttp
 import numpy as np
-from workloads import Measurement, Workload
+from servers import Server
+from workloads import Measurement, Workload, output_of
 
-_SCRIPT = """
-wrk.method, wrk.body = "POST", "{body}"
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_HEADERS_OF_REQUESTS = {
+    "User-Agent": "python-requests/2.32.3",
+    "Accept-Encoding": "gzip, deflate",
+    "Accept": "*/*",
+    "Connection": "keep-alive",
+    "Content-Type": "application/json",
+}
+
+#: Every script ends with this. It needs `is_right(answer)`.
+_COUNTING = """
 wrong = 0
-function response(status, headers, body)
-  if body ~= "{answer}" then wrong = wrong + 1 end
+function response(status, headers, answer)
+  if status ~= 200 or not is_right(answer) then wrong = wrong + 1 end
 end
-local threads = {{}}
+local threads = {}
 function setup(thread) threads[#threads + 1] = thread end
 function done(summary, latency)
-  local per_second = summary.requests / summary.duration * 1e6
-  print(per_second, latency:percentile(50) / 1000, threads[1]:get("wrong"))
+  local errors = summary.errors
+  local failed = threads[1]:get("wrong") + errors.connect + errors.read + errors.write
+  print(summary.requests, summary.duration, latency:percentile(50), failed)
+end
+"""
+
+#: Request n has the id n, and 16 values that count up from n. `tiny` adds 1 to each.
+_DISTINCT = """
+local sent, waiting = os.time() % 100 * 100000, {}
+local form = '{"id":"%d","inputs":[{"name":"X","datatype":"FP32","shape":[1,16],"data":[%s]}]}'
+function request()
+  sent = sent + 1
+  waiting[sent] = true
+  local values = {}
+  for at = 1, 16 do values[at] = sent + at - 1 end
+  return wrk.format("POST", nil, nil, form:format(sent, table.concat(values, ".0,") .. ".0"))
+end
+function is_right(answer)
+  local id, at = tonumber(answer:match('"id": ?"(%d+)"')), 0
+  if not waiting[id] then return false end
+  waiting[id] = nil
+  for value in answer:match('"data": ?%[(.-)%]'):gmatch("[^,]+") do
+    at = at + 1
+    if tonumber(value) ~= id + at then return false end
+  end
+  return at == 16
 end
 """
 
 
-async def measure(
-    address: str, is_kserve: bool, workload: Workload, concurrency: int, seconds: float
+class Post(NamedTuple):
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+def _bare(model: str, x: np.ndarray) -> Post:
+    return Post(f"/{model}", {}, x.tobytes())
+
+
+def _json(model: str, x: np.ndarray) -> Post:
+    tensor = {"name": "X", "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}
+    return Post(_infer_path(model), {}, json.dumps({"inputs": [tensor]}).encode())
+
+
+def _json_like_requests(model: str, x: np.ndarray) -> Post:
+    return _json(model, x)._replace(headers=_HEADERS_OF_REQUESTS)
+
+
+def _binary(model: str, x: np.ndarray) -> Post:
+    size = {"binary_data_size": x.nbytes}
+    tensor = {"name": "X", "datatype": "FP32", "shape": x.shape, "parameters": size}
+    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    return Post(_infer_path(model), {_JSON_LENGTH: str(len(head))}, head + x.tobytes())
+
+
+def _infer_path(model: str) -> str:
+    return f"/v2/models/{model}/infer"
+
+
+async def _repeat(
+    encode: Callable[[str, np.ndarray], Post],
+    server: Server,
+    workload: Workload,
+    callers: int,
+    seconds: float,
 ) -> Measurement:
     """One answer is checked by its values, and wrk holds all the others to its bytes."""
     x, expected = workload.pairs(0)[0]
-    url, body = f"http://{address}/{workload.model}", x.tobytes()
-    if is_kserve:
-        tensor = {"name": "X", "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}
-        url = f"http://{address}/v2/models/{workload.model}/infer"
-        body = json.dumps({"inputs": [tensor]}).encode()
-    answer = await asyncio.to_thread(lambda: urllib.request.urlopen(url, body).read())
-    values = json.loads(answer)["outputs"][0]["data"] if is_kserve else np.frombuffer(answer, "f4")
-    if list(values) != expected.ravel().tolist():
-        raise AssertionError(f"{workload.model} answered {values} and not {expected}")
+    path, headers, body = encode(workload.model, x)
+    url, unasked = f"http://{server.http}{path}", ["Accept-Encoding", "Content-Type"]
+    async with (
+        aiohttp.ClientSession(auto_decompress=False, skip_auto_headers=unasked) as session,
+        session.post(url, data=body, headers=headers, raise_for_status=True) as response,
+    ):
+        answer = plain = await response.read()
+    if "Content-Encoding" in response.headers:
+        plain = zlib.decompress(answer, wbits=32 + zlib.MAX_WBITS)  # Either gzip or deflate.
+    if encode in (_bare, _binary):
+        y = np.frombuffer(plain, np.float32, offset=int(response.headers.get(_JSON_LENGTH, 0)))
+    else:
+        y = np.array(json.loads(plain)["outputs"][0]["data"], np.float32)
+    workload.check(y, expected)
 
-    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(_SCRIPT.format(body=_escaped(body), answer=_escaped(answer)))
-        script.flush()
-        options = ["-t1", f"-c{concurrency}", f"-d{max(1, round(seconds))}s", "-s", script.name]
-        process = await asyncio.create_subprocess_exec("wrk", *options, url, stdout=-1)
-        output, _ = await process.communicate()
-    per_second, median_ms, wrong = map(float, output.splitlines()[-1].split())
-    if wrong:
-        raise AssertionError(f"{workload.model} gave {wrong:.0f} wrong answers")
-    return Measurement(per_second, median_ms)
+    script = [
+        f'wrk.method, wrk.body = "POST", "{_escaped(body)}"',
+        *(f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()),
+        f'function is_right(answer) return answer == "{_escaped(answer)}" end',
+    ]
+    return await _run("\n".join(script), url, callers, seconds)
+
+
+bare, binary = partial(_repeat, _bare), partial(_repeat, _binary)
+as_json, like_requests = partial(_repeat, _json), partial(_repeat, _json_like_requests)
+
+
+async def distinct(server: Server, workload: Workload, callers: int, seconds: float) -> Measurement:
+    """No two requests have the same id or data, and each answer's values are checked."""
+    url = f"http://{server.http}{_infer_path(workload.model)}"
+    return await _run(_DISTINCT, url, callers, seconds)
+
+
+async def _run(script: str, url: str, callers: int, seconds: float) -> Measurement:
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:
+        file.write(script + _COUNTING)
+        file.flush()
+        duration = f"-d{max(1, round(seconds))}s"  # It takes whole seconds only.
+        report = await output_of("wrk", "-t1", f"-c{callers}", duration, "-s", file.name, url)
+    answered, elapsed_us, median_us, failed = map(int, report.splitlines()[-1].split())
+    if failed or not answered:
+        raise AssertionError(f"{url} failed {failed} requests, or answered wrongly:\n{report}")
+    return Measurement(answered / elapsed_us * 1e6, median_us / 1000, answered)
 
 
 def _escaped(data: bytes) -> str:
