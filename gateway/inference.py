@@ -1,18 +1,25 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeAlias
 
 from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
+from ..client.channel import Pending
+from ..client.coalescer import settle
 from ..client.internals import final_result, job_board, result_of
 from ..client.jobs import JobBoard
 from ..client.requests import request_options
 from ..core.config import ModelConfig
-from ..core.errors import InvalidRequest, NotFound, Unsupported
+from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
 from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
 from .registry_cache import RegistryCache
+
+#: What a call ends with.
+Ending: TypeAlias = Answer | BatchlineError
 
 
 class Inference:
@@ -22,14 +29,19 @@ class Inference:
         self._client, self._registry = client, registry
         self._sample = sampler()
 
+    def open_now(self, model: str, version_text: str, traceparent: str | None) -> Call | None:
+        """An empty call, with no IO. None if the last view lacks the model: then use `open`."""
+        version = parse_version(version_text)
+        try:
+            config = self._registry.view.model(model, version)
+        except NotFound:
+            return None
+        return self._empty_call(config, version, traceparent)
+
     async def open(self, model: str, version_text: str, traceparent: str | None) -> Call:
         """An empty call. Raises `NotFound`, so the client only ever hears of real models."""
         version = parse_version(version_text)
-        config = await self._registry.model(model, version)
-        call = Call(config, {} if version is None else {"version": version})
-        if traceparent := traceparent or self._sample():
-            call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
-        return call
+        return self._empty_call(await self._registry.model(model, version), version, traceparent)
 
     async def open_for_reading(self, model: str, version_text: str) -> Call:
         """Like `open`, but also for an unloaded model, whose jobs are still there."""
@@ -48,16 +60,37 @@ class Inference:
     def board(self, call: Call) -> JobBoard:
         return job_board(self._client, call.config.name)
 
-    async def infer(self, call: Call) -> Answer:
-        """Cancelling this cancels the request."""
+    def start(self, call: Call, receiver: Callable[[Ending], None]) -> Pending:
+        """Send the request. Raises `BatchlineError` if its options or its model rule that out.
+
+        Otherwise `receiver` is called once, in a later turn of the loop, unless the request is
+        cancelled first. It must not raise.
+        """
         if call.config.decoupled:
             with self.decoding(call):
                 raise Unsupported(
                     f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
                 )
+
+        def on_result(result: Result) -> None:
+            try:
+                ending = result.error or call.answer(result)
+            except BatchlineError as error:
+                ending = error
+            receiver(ending)
+
         fields = request_options(call.config.name, call.options) if call.options else {}
-        response = await self.board(call).channel.infer(call.inputs, fields)
-        return call.answer(result_of(response))
+        return self.board(call).channel.start(call.inputs, fields, on_result)
+
+    async def infer(self, call: Call) -> Answer:
+        """`start`, for a coroutine. Cancelling this cancels the request."""
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        pending = self.start(call, lambda ending: settle(answer, ending))
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            pending.cancel()
+            raise
 
     async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
         """The last answer is final, and may be empty. Closing this cancels the request."""
@@ -71,6 +104,14 @@ class Inference:
             ending = call.answer(final)
             ending.is_bare_end = call.config.decoupled and not final.explicit
             yield ending
+
+    def _empty_call(
+        self, config: ModelConfig, version: int | None, traceparent: str | None
+    ) -> Call:
+        call = Call(config, {} if version is None else {"version": version})
+        if traceparent := traceparent or self._sample():
+            call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
+        return call
 
 
 class _Decoding:
