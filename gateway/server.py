@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
-from aiohttp import web
 
 from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
@@ -19,12 +18,13 @@ from .access import Access
 from .admin import Admin
 from .grpc.service import GrpcService
 from .http.admin import AdminRoutes
-from .http.base import application
 from .http.bodies import Limits
-from .http.fast_lane import FastLane
+from .http.connection import HttpPort
+from .http.exchange import Exchange
 from .http.inference import InferenceRoutes
 from .http.jobs import JobRoutes
-from .http.silent import SilentConnection
+from .http.replies import Reply, header_lines
+from .http.router import Route, Router
 from .inference import Inference
 from .registry_cache import RegistryCache
 from .waits import Waits
@@ -54,19 +54,19 @@ class Gateway:
         self._admin = Admin(registry, settings.allows_control, settings.strict_readiness)
         inference = Inference(self._client, registry)
 
-        inference_routes = InferenceRoutes(inference, settings.limits)
+        inference_routes = InferenceRoutes(inference)
         self._waits, self._scraper = Waits(), Scraper(broker)
         job_routes = JobRoutes(inference, inference_routes, self._waits)
-        admin_routes = AdminRoutes(self._admin, settings.limits)
-        self._http = {
-            "http": self._runner(
-                [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()]
-            ),
-            "metrics": self._runner([web.get("/metrics", self._scrape)]),
+        admin_routes = AdminRoutes(self._admin)
+        routes = {
+            "http": [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()],
+            "metrics": [Route("GET HEAD", "/metrics", self._scrape)],
         }
-        self._lane = FastLane(inference, settings.access, settings.limits, self._aiohttps_protocol)
+        self._http = {
+            protocol: HttpPort(Router(its_routes, settings.access, settings.limits))
+            for protocol, its_routes in routes.items()
+        }
         self._listeners: list[asyncio.Server] = []
-        self._silent: set[asyncio.Transport] = set()
         self._grpc = grpc.aio.server(
             handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
             options=[
@@ -89,24 +89,9 @@ class Gateway:
                 await self._drain()
                 await asyncio.to_thread(self._scraper.close)
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _scrape(self, exchange: Exchange) -> Reply:
         text = await self._registry.run(lambda _: self._scraper.scrape())
-        return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
-
-    def _aiohttps_protocol(self) -> asyncio.Protocol:
-        assert self._http["http"].server is not None
-        return self._http["http"].server()
-
-    def _runner(self, routes: list[web.RouteDef]) -> web.AppRunner:
-        app = application(self._settings.access)
-        app.add_routes(routes)
-        return web.AppRunner(
-            app,
-            access_log=None,
-            auto_decompress=False,  # aiohttp would expand a body without limit.
-            handler_cancellation=True,
-            shutdown_timeout=max(self._settings.drain_timeout_s, 0.001),
-        )
+        return Reply([text.encode()], header_lines({"Content-Type": CONTENT_TYPE}))
 
     async def _listen(self, protocol: str) -> str:
         settings = self._settings
@@ -114,12 +99,9 @@ class Gateway:
         name = f"[{host}]" if ":" in host else host
         tls = access.tls_context()
         try:
-            if runner := self._http.get(protocol):
-                await runner.setup()
-                assert runner.server is not None
-                factory = self._lane if protocol == "http" else runner.server
+            if factory := self._http.get(protocol):
                 listener = await asyncio.get_running_loop().create_server(
-                    lambda: SilentConnection(factory, self._silent),
+                    factory,
                     host,
                     port,
                     backlog=1024,
@@ -148,13 +130,9 @@ class Gateway:
         self._waits.end_all()
         for listener in self._listeners:
             listener.close()
-        for transport in list(self._silent):
-            transport.abort()
         timeout_s = self._settings.drain_timeout_s
         closing = asyncio.gather(
-            self._grpc.stop(timeout_s),
-            self._lane.drain(),
-            *(runner.cleanup() for runner in self._http.values()),
+            self._grpc.stop(timeout_s), *(port.drain() for port in self._http.values())
         )
         impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))
         await asyncio.wait([closing, impatience], timeout=timeout_s, return_when="FIRST_COMPLETED")

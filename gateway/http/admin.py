@@ -3,96 +3,83 @@
 from functools import partial
 from typing import Any
 
-from aiohttp import web
-
 from ...core.errors import Unsupported
 from ..admin import SERVER_METADATA, Admin
-from . import bodies
-from .base import MODEL_PATHS, json_response, model_of
+from .exchange import Exchange
 from .json_values import load_object, member
+from .replies import Reply, json_reply
+from .router import MODEL, Route
 
+_READ, _ANY = "GET HEAD", "GET HEAD POST PUT DELETE"
 _NOT_OFFERED = {
-    "/v2/systemsharedmemory/{rest:.*}": "shared-memory regions",
-    "/v2/cudasharedmemory/{rest:.*}": "shared-memory regions",
+    "/v2/(?:system|cuda)sharedmemory/.*": "shared-memory regions",
     "/v2/logging": "log settings",
-    "/v2/trace/setting": "trace settings",
-    **{f"{path}/trace/setting": "trace settings" for path in MODEL_PATHS},
+    f"(?:/v2|{MODEL})/trace/setting": "trace settings",
 }
 
 
 class AdminRoutes:
     """Gives each of `Admin`'s calls its route and its JSON."""
 
-    def __init__(self, admin: Admin, limits: bodies.Limits) -> None:
-        self._admin, self._limits = admin, limits
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
 
-    def routes(self) -> list[web.RouteDef]:
-        routes = [
-            web.get("/v2", self._server_metadata),
-            web.get("/v2/health/live", self._live),
-            web.get("/v2/health/ready", self._ready),
-            web.get("/v2/models/stats", self._statistics),
-            web.post("/v2/repository/index", self._index),
-            web.post("/v2/repository/models/{model}/load", self._load),
-            web.post("/v2/repository/models/{model}/unload", self._unload),
+    def routes(self) -> list[Route]:
+        return [
+            Route(_READ, "/v2", lambda _: json_reply(SERVER_METADATA)),
+            Route(_READ, "/v2/health/live", lambda _: Reply(), needs_token=False),
+            Route(_READ, "/v2/health/ready", self._ready, needs_token=False),
+            Route(_READ, f"(?:/v2/models|{MODEL})/stats", self._statistics),
+            Route(_READ, MODEL, self._metadata),
+            Route(_READ, f"{MODEL}/ready", self._model_ready),
+            Route(_READ, f"{MODEL}/config", self._config),
+            Route("POST", "/v2/repository/index", self._index),
+            Route("POST", "/v2/repository/models/(?P<model>[^/]+)/load", self._load),
+            Route("POST", "/v2/repository/models/(?P<model>[^/]+)/unload", self._unload),
+            *(Route(_ANY, path, partial(_refuse, what)) for path, what in _NOT_OFFERED.items()),
         ]
-        for path in MODEL_PATHS:
-            routes += (
-                web.get(path, self._metadata),
-                web.get(f"{path}/ready", self._model_ready),
-                web.get(f"{path}/config", self._config),
-                web.get(f"{path}/stats", self._statistics),
-            )
-        for path, what in _NOT_OFFERED.items():
-            routes.append(web.route("*", path, partial(_refuse, what)))
-        return routes
 
-    async def _server_metadata(self, request: web.Request) -> web.Response:
-        return json_response(SERVER_METADATA)
-
-    async def _live(self, request: web.Request) -> web.Response:
-        return web.Response()
-
-    async def _ready(self, request: web.Request) -> web.Response:
+    async def _ready(self, exchange: Exchange) -> Reply:
         return _health(await self._admin.server_obstacle())
 
-    async def _model_ready(self, request: web.Request) -> web.Response:
-        return _health(await self._admin.model_obstacle(*model_of(request)))
+    async def _model_ready(self, exchange: Exchange) -> Reply:
+        return _health(await self._admin.model_obstacle(*_model_of(exchange)))
 
-    async def _metadata(self, request: web.Request) -> web.Response:
-        return json_response(await self._admin.metadata(*model_of(request)))
+    async def _metadata(self, exchange: Exchange) -> Reply:
+        return json_reply(await self._admin.metadata(*_model_of(exchange)))
 
-    async def _config(self, request: web.Request) -> web.Response:
-        fields = (await self._admin.config(*model_of(request))).document.items()
-        return json_response({k: v for k, v in fields if k not in ("batchline", "derived")})
+    async def _config(self, exchange: Exchange) -> Reply:
+        fields = (await self._admin.config(*_model_of(exchange))).document.items()
+        return json_reply({k: v for k, v in fields if k not in ("batchline", "derived")})
 
-    async def _statistics(self, request: web.Request) -> web.Response:
-        return json_response(await self._admin.statistics(*model_of(request)))
+    async def _statistics(self, exchange: Exchange) -> Reply:
+        return json_reply(await self._admin.statistics(*_model_of(exchange)))
 
-    async def _index(self, request: web.Request) -> web.Response:
-        only_ready = member(await self._object(request), "ready", False)
-        return json_response(await self._admin.index(only_ready))
+    async def _index(self, exchange: Exchange) -> Reply:
+        return json_reply(await self._admin.index(member(_object(exchange), "ready", False)))
 
-    async def _load(self, request: web.Request) -> web.Response:
-        await self._admin.load(request.match_info["model"], await self._parameters(request))
-        return web.Response()
+    async def _load(self, exchange: Exchange) -> Reply:
+        await self._admin.load(exchange.target.model, member(_object(exchange), "parameters", {}))
+        return Reply()
 
-    async def _unload(self, request: web.Request) -> web.Response:
-        await self._admin.unload(request.match_info["model"], await self._parameters(request))
-        return web.Response()
-
-    async def _parameters(self, request: web.Request) -> dict[str, Any]:
-        return member(await self._object(request), "parameters", {})
-
-    async def _object(self, request: web.Request) -> dict[str, Any]:
-        body = await bodies.read_body(request, self._limits)
-        return load_object(body) if body.strip() else {}
+    async def _unload(self, exchange: Exchange) -> Reply:
+        await self._admin.unload(exchange.target.model, member(_object(exchange), "parameters", {}))
+        return Reply()
 
 
-def _health(obstacle: str | None) -> web.Response:
+def _model_of(exchange: Exchange) -> tuple[str, str]:
+    return exchange.target.model, exchange.target.version
+
+
+def _object(exchange: Exchange) -> dict[str, Any]:
+    text, _ = exchange.take_body()
+    return load_object(text) if text.strip() else {}
+
+
+def _health(obstacle: str | None) -> Reply:
     """KServe says no with a 4xx."""
-    return web.Response() if obstacle is None else json_response({"error": obstacle}, 400)
+    return Reply() if obstacle is None else json_reply({"error": obstacle}, 400)
 
 
-async def _refuse(what: str, request: web.Request) -> web.Response:
+def _refuse(what: str, exchange: Exchange) -> Reply:
     raise Unsupported(f"{what} are not offered")

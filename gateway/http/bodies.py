@@ -1,11 +1,10 @@
-"""Reads HTTP bodies within the limits, and compresses and expands them."""
+"""The limits on a body, where its JSON ends, and its compression."""
 
-import asyncio
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from aiohttp import web
+from msgspec import Struct
 
 from ...core.errors import InvalidRequest
 from ...core.names import brief
@@ -14,9 +13,8 @@ from ..statuses import TooLarge, UnknownEncoding
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
-_PIECE_BYTES = 2**20
-#: Anything larger is compressed on a thread, so that other requests go on.
-_INLINE_BYTES = 2**16
+#: How much zlib is given at a time, and how much it may make of that at a time.
+_STEP_BYTES, _PIECE_BYTES = 2**16, 2**20
 
 
 @dataclass(frozen=True)
@@ -27,71 +25,74 @@ class Limits:
     json_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Limit:
-    size: int
+class BodyForm(Struct, frozen=True, gc=False):
+    """What a request's headers say about its body."""
+
+    #: How much of the body is JSON. None for all of it.
+    json_size: int | None
+    #: None if the body is not compressed.
+    coding: str | None
+    most_bytes: int
+    #: The flag that sets `most_bytes`.
     flag: str
 
-    def check(self, size: int, what: str) -> None:
-        if size > self.size:
-            raise TooLarge(f"{what} more than {self.size} bytes, the gateway's {self.flag}")
+    def split(self, pieces: list[bytes]) -> tuple[bytes, bytes]:
+        """The JSON and the binary data after it, each copied once."""
+        if (wanted := self.json_size) is None:
+            return b"".join(pieces), b""
+        left = wanted
+        for index, piece in enumerate(pieces):
+            if left <= len(piece):
+                rest: list[bytes | memoryview] = [memoryview(piece)[left:], *pieces[index + 1 :]]
+                return b"".join([*pieces[:index], piece[:left]]), b"".join(rest)
+            left -= len(piece)
+        if wanted:
+            raise InvalidRequest(
+                f"{JSON_SIZE_HEADER} is {wanted} but the body has {wanted - left} bytes"
+            )
+        return b"", b""
+
+    def expand(self, pieces: list[bytes]) -> list[bytes]:
+        assert self.coding is not None
+        body, size = b"".join(pieces), 0
+        for piece in _expansion(body, self.coding):  # Measured first: a bomb gets no memory.
+            if (size := size + len(piece)) > self.most_bytes:
+                raise self.too_large(f"the {self.coding} body expands to")
+        return list(_expansion(body, self.coding))
+
+    def too_large(self, what: str) -> TooLarge:
+        return TooLarge(f"{what} more than {self.most_bytes} bytes, the gateway's {self.flag}")
 
 
-def json_size(request: web.Request) -> int | None:
-    """How much of the body is JSON. None for all of it."""
-    if (text := request.headers.get(JSON_SIZE_HEADER)) is None:
-        return None
-    if not (text.isascii() and text.isdecimal() and len(text) < 19):
-        raise InvalidRequest(f"{JSON_SIZE_HEADER} must be a number of bytes, not {brief(text)}")
-    return int(text)
-
-
-async def read_body(request: web.Request, limits: Limits, json_size: int | None = None) -> bytes:
-    limit = _Limit(limits.request_bytes, "--max-request-bytes")
-    json_limit = _Limit(limits.json_bytes, "--max-json-bytes")
-    if json_size is not None:
-        json_limit.check(json_size, "the request's JSON has")
-    elif json_limit.size < limit.size:
-        limit = json_limit
-    limit.check(request.content_length or 0, "the request has")
-    coding = request.headers.get("Content-Encoding", "identity").lower()
-    if coding != "identity" and coding not in _WINDOW_BITS:
+def body_form(headers: Mapping[str, str], limits: Limits, may_be_binary: bool) -> BodyForm:
+    """Raises `InvalidRequest`."""
+    coding: str | None = headers.get("content-encoding", "identity").lower()
+    if coding == "identity":
+        coding = None
+    elif coding not in _WINDOW_BITS:
         raise UnknownEncoding(f"Content-Encoding must be gzip or deflate, not {brief(coding)}")
-
-    pieces, size = [], 0
-    try:
-        while piece := await request.content.readany():
-            size += len(piece)
-            limit.check(size, "the request has")
-            pieces.append(piece)
-    except web.RequestPayloadError as error:
-        raise InvalidRequest(f"the body cannot be read: {error}") from None
-    body = b"".join(pieces)
-    return body if coding == "identity" else await asyncio.to_thread(_expand, body, coding, limit)
-
-
-async def compress(request: web.Request, body: bytes) -> tuple[bytes, str | None]:
-    """The body in the coding that the client likes best, and that coding."""
-    if (coding := _preferred(request.headers.get("Accept-Encoding", ""))) is None:
-        return body, None
-    if len(body) <= _INLINE_BYTES:
-        return zlib.compress(body, 1, _WINDOW_BITS[coding]), coding
-    return await asyncio.to_thread(zlib.compress, body, 1, _WINDOW_BITS[coding]), coding
+    only_json = BodyForm(None, coding, limits.json_bytes, "--max-json-bytes")
+    json_size = None
+    if may_be_binary and (text := headers.get("inference-header-content-length")) is not None:
+        if not (text.isascii() and text.isdecimal() and len(text) < 19):
+            raise InvalidRequest(f"{JSON_SIZE_HEADER} must be a number of bytes, not {brief(text)}")
+        if (json_size := int(text)) > limits.json_bytes:
+            raise only_json.too_large("the request's JSON has")
+    elif limits.json_bytes < limits.request_bytes:
+        return only_json
+    return BodyForm(json_size, coding, limits.request_bytes, "--max-request-bytes")
 
 
-def _expand(body: bytes, coding: str, limit: _Limit) -> bytes:
-    size = 0
-    for piece in _pieces(body, coding):  # Measured first, so that a bomb gets no memory.
-        size += len(piece)
-        limit.check(size, f"the {coding} body expands to")
-    return b"".join(_pieces(body, coding))
+def compress(parts: Sequence[bytes], coding: str) -> list[bytes]:
+    packer = zlib.compressobj(1, wbits=_WINDOW_BITS[coding])
+    return [*map(packer.compress, parts), packer.flush()]
 
 
-def _pieces(body: bytes, coding: str) -> Iterator[bytes]:
+def _expansion(body: bytes, coding: str) -> Iterator[bytes]:
     expander = zlib.decompressobj(_WINDOW_BITS[coding])
     try:
-        for start in range(0, len(body), _INLINE_BYTES):
-            rest = body[start : start + _INLINE_BYTES]
+        for start in range(0, len(body), _STEP_BYTES):
+            rest = body[start : start + _STEP_BYTES]
             while True:
                 yield (piece := expander.decompress(rest, _PIECE_BYTES))
                 if expander.unused_data:
@@ -105,7 +106,8 @@ def _pieces(body: bytes, coding: str) -> Iterator[bytes]:
         raise InvalidRequest(f"the body is not valid {coding}: {error}") from None
 
 
-def _preferred(accepted: str) -> str | None:
+def preferred_coding(accepted: str) -> str | None:
+    """The coding that an `Accept-Encoding` header likes best. None for no compression."""
     best, best_weight = None, 0.0
     for choice in accepted.lower().split(",") if accepted else ():
         name, _, weight_text = choice.replace(" ", "").partition(";q=")

@@ -7,15 +7,15 @@ from typing import Any
 from msgspec import Struct, field
 
 from ...core.datatypes import BYTES, ITEM_SIZES
+from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ...core.shapes import ANY
 from ...core.tensor import from_array
 from ..calls import Answer, Call, refuse_shared_memory
 from .json_values import (
+    ObjectReader,
     array_from_json,
     dump,
-    expect,
-    load_object,
     member,
     pack_flat,
     plain,
@@ -23,111 +23,131 @@ from .json_values import (
 )
 
 
-class Encoding(Struct):
+class Encoding(Struct, gc=False):
     """Which outputs are to be sent as binary."""
 
     default: bool = False
     outputs: dict[str, bool] = field(default_factory=dict)
 
 
-def decode(call: Call, body: bytes, json_size: int | None) -> Encoding:
-    """Fill in the call. With a `json_size` of 0, the body is the one input's bytes."""
-    if json_size == 0:
-        _decode_raw(call, body)
-        return Encoding(default=True)
-    position = len(body) if json_size is None else json_size
-    if position > len(body):
-        raise call.invalid(
-            f"Inference-Header-Content-Length is {position} but the body has {len(body)} bytes"
-        )
-    request = load_object(body[:position])
-    if request_id := member(request, "id", ""):
-        call.options["request_id"] = request_id
-    parameters: dict[str, Any] = member(request, "parameters", {})
-    encoding = Encoding(member(parameters, "binary_data_output", False))
-    parameters.pop("binary_data_output", None)
-    call.set_parameters(parameters)
+class _JsonInput(Struct, gc=False):
+    name: str
+    #: `Call.add_input` checks these two further.
+    shape: tuple[Any, ...]
+    datatype: Any = None
+    parameters: dict[str, Any] | None = None
+    data: list[Any] | None = None
 
-    for item in expect(request.get("inputs"), list, "'inputs'"):
-        position = _decode_input(call, expect(item, dict, "each input"), body, position)
-    if position < len(body):
+
+class _JsonOutput(Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _JsonRequest(Struct, gc=False):
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    inputs: list[_JsonInput] | None = None
+    outputs: list[_JsonOutput] | None = None
+
+
+_read_request = ObjectReader(_JsonRequest)
+
+
+def decode(call: Call, text: bytes, binary: bytes) -> Encoding:
+    """Fill in the call from a body's JSON, and the binary data that follows it."""
+    request, encoding = _read_request(text), Encoding()
+    if request.id:
+        call.options["request_id"] = request.id
+    if parameters := request.parameters:
+        encoding.default = member(parameters, "binary_data_output", False)
+        parameters.pop("binary_data_output", None)
+        if parameters:
+            call.set_parameters(parameters)
+
+    if request.inputs is None:
+        raise InvalidRequest("'inputs' must be an array, but is missing")
+    position = 0
+    for item in request.inputs:
+        position = _decode_input(call, item, binary, position)
+    if position < len(binary):
         raise call.invalid(
-            f"the body ends with {len(body) - position} bytes that no binary_data_size accounts for"
+            f"the body ends with {len(binary) - position} bytes "
+            "that no binary_data_size accounts for"
         )
-    outputs: list[object] = member(request, "outputs", [])
-    for output in outputs:
-        item = expect(output, dict, "each output")
-        name = expect(item.get("name"), str, "an output's 'name'")
-        own: dict[str, Any] = member(item, "parameters", {})
-        call.add_output(name, own)
-        encoding.outputs[name] = member(own, "binary_data", encoding.default)
+    for output in request.outputs or ():
+        own = output.parameters or {}
+        call.add_output(output.name, own)
+        encoding.outputs[output.name] = member(own, "binary_data", encoding.default)
     return encoding
 
 
-def encode(answer: Answer, encoding: Encoding, **more: object) -> tuple[bytes, int | None]:
-    """The body, and the size of its JSON if anything follows that."""
+def encode(answer: Answer, encoding: Encoding, status: str | None = None) -> list[bytes]:
+    """The JSON, and then the bytes of each binary output. Only a job has a `status`."""
     response: dict[str, object] = {"id": answer.id} if answer.id else {}
-    response |= more | {"model_name": answer.model, "model_version": answer.version}
+    if status:
+        response["status"] = status
+    response["model_name"], response["model_version"] = answer.model, answer.version
     if answer.parameters:
         response["parameters"] = {name: plain(value) for name, value in answer.parameters.items()}
     outputs: list[dict[str, object]] = []
-    binary = []
+    parts = [b""]
     for name, tensor in answer.outputs.items():
-        outputs.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape})
+        output: dict[str, object] = {"name": name, "datatype": tensor[0], "shape": tensor[1]}
         if encoding.outputs.get(name, encoding.default):
-            outputs[-1]["parameters"] = {"binary_data_size": len(tensor.data)}
-            binary.append(tensor.data)
+            output["parameters"] = {"binary_data_size": len(tensor.data)}
+            parts.append(tensor.data)
         else:
-            outputs[-1]["data"] = tensor_to_json(name, tensor)
-    text = dump(response | {"outputs": outputs})
-    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+            output["data"] = tensor_to_json(name, tensor)
+        outputs.append(output)
+    response["outputs"] = outputs
+    parts[0] = dump(response)
+    return parts
 
 
-def _decode_input(call: Call, item: dict[str, Any], body: bytes, position: int) -> int:
+def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) -> int:
     """Returns where the next binary input starts."""
-    name = expect(item.get("name"), str, "an input's 'name'")
-    datatype, shape = item.get("datatype"), tuple(_array(item, "shape"))
-    parameters: dict[str, Any] = member(item, "parameters", {})
-    refuse_shared_memory(parameters)
-    if (size := parameters.get("binary_data_size")) is None:
-        data = _array(item, "data")
+    name, datatype, shape, size = item.name, item.datatype, item.shape, None
+    if item.parameters:
+        refuse_shared_memory(item.parameters)
+        size = item.parameters.get("binary_data_size")
+    if size is None:
+        if item.data is None:
+            raise call.invalid(f"input {brief(name)} has neither data nor binary_data_size")
         try:
-            packed = _json_bytes(datatype, shape, data)
+            packed = _json_bytes(datatype, shape, item.data)
         except ValueError as error:
             raise call.invalid(f"input {brief(name)} {error}") from None
         call.add_input(name, datatype, shape, packed)
         return position
-    if "data" in item:
+    if item.data is not None:
         raise call.invalid(f"input {brief(name)} has both data and binary_data_size")
-    if type(size) is not int or not 0 <= size <= len(body) - position:
+    if type(size) is not int or not 0 <= size <= len(binary) - position:
         raise call.invalid(
             f"input {brief(name)} has a binary_data_size of {brief(size)}, but "
-            f"{len(body) - position} bytes are left after Inference-Header-Content-Length"
+            f"{len(binary) - position} bytes are left after Inference-Header-Content-Length"
         )
-    call.add_input(name, datatype, shape, body[position : position + size])
+    call.add_input(name, datatype, shape, binary[position : position + size])
     return position + size
-
-
-def _array(item: dict[str, Any], key: str) -> list[Any]:
-    if type(value := item.get(key)) is list:
-        return value
-    return expect(value, list, f"the {key!r} of input {brief(item['name'])}")
 
 
 def _json_bytes(datatype: object, shape: tuple[Any, ...], data: list[Any]) -> bytes:
     packed = pack_flat(data, datatype)
     array = array_from_json(data, datatype) if packed is None else None
     count = len(data) if array is None else array.size
-    # `add_input` has the better message for a shape that is not made of sizes.
-    is_shape = len(shape) < 64 and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-    if is_shape and count != math.prod(shape):
-        raise ValueError(
-            f"has {count} elements but its shape {list(shape)} needs {math.prod(shape)}"
-        )
+    needed = 1
+    for size in shape[:64]:
+        if type(size) is not int or not 0 <= size < 2**63:
+            break  # `add_input` has the better message for a shape that is not made of sizes.
+        needed *= size
+    else:
+        if count != needed and len(shape) < 64:
+            raise ValueError(f"has {count} elements but its shape {list(shape)} needs {needed}")
     return (packed or b"") if array is None else from_array(array).data
 
 
-def _decode_raw(call: Call, body: bytes) -> None:
+def decode_raw(call: Call, body: bytes) -> Encoding:
+    """Fill in the call from a body with no JSON, which is the one input's bytes."""
     if len(call.config.inputs) != 1:
         raise call.invalid(f"a raw request fills one input, but it has {len(call.config.inputs)}")
     [spec] = call.config.inputs.values()
@@ -149,3 +169,4 @@ def _decode_raw(call: Call, body: bytes) -> None:
             )
         dims = tuple(free if size == ANY else size for size in spec.dims)
     call.add_input(spec.name, spec.datatype, (1, *dims) if spec.batched else dims, body)
+    return Encoding(default=True)

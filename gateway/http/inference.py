@@ -2,70 +2,97 @@
 
 import contextlib
 
-from aiohttp import web
-
 from ...core.errors import BatchlineError
 from .. import statuses
 from ..calls import Answer, Call
-from ..inference import Inference
-from . import bodies, generate_codec, infer_codec
-from .base import MODEL_PATHS, event, event_stream, model_of, tensor_response
+from ..inference import Ending, Inference
+from . import generate_codec, infer_codec
+from .bodies import BodyForm
+from .exchange import Answering, Exchange
 from .json_values import dump
+from .replies import Reply, error_reply, event, tensor_reply
+from .router import MODEL, Route
 
 
 class InferenceRoutes:
-    """Serves `/infer`, `/generate` and `/generate_stream`, each named by its method."""
+    """Serves `/infer`, `/generate` and `/generate_stream`."""
 
-    def __init__(self, inference: Inference, limits: bodies.Limits) -> None:
-        self._inference, self._limits = inference, limits
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.post(f"{path}/{handler.__name__}", handler)
-            for path in MODEL_PATHS
-            for handler in (self.infer, self.generate, self.generate_stream)
+            Route("POST", f"{MODEL}/infer", self._infer, may_be_binary=True),
+            Route("POST", f"{MODEL}/generate", self._generate),
+            Route("POST", f"{MODEL}/generate_stream", self._generate_stream),
         ]
 
-    async def read_call(self, request: web.Request) -> tuple[Call, infer_codec.Encoding]:
-        call = await self._inference.open(*model_of(request), request.headers.get("traceparent"))
+    async def open_call(self, exchange: Exchange) -> Call:
+        target = exchange.target
+        traceparent = target.head.headers.get("traceparent")
+        return await self._inference.open(target.model, target.version, traceparent)
+
+    def decode(self, call: Call, exchange: Exchange) -> infer_codec.Encoding:
+        """Fill in the call from a body like that of `/infer`."""
         with self._inference.decoding(call):
-            json_size = bodies.json_size(request)
-            body = await bodies.read_body(request, self._limits, json_size)
-            return call, infer_codec.decode(call, body, json_size)
+            text, binary = exchange.take_body()
+            form = exchange.target.form
+            if not text and isinstance(form, BodyForm) and form.json_size == 0:
+                return infer_codec.decode_raw(call, binary)
+            return infer_codec.decode(call, text, binary)
 
-    async def infer(self, request: web.Request) -> web.Response:
-        call, encoding = await self.read_call(request)
-        answer = await self._inference.infer(call)
-        return await tensor_response(request, *infer_codec.encode(answer, encoding))
+    def _infer(self, exchange: Exchange) -> Answering | None:
+        """It takes no task, unless the model has to be looked for in Redis."""
+        target = exchange.target
+        traceparent = target.head.headers.get("traceparent")
+        if (call := self._inference.open_now(target.model, target.version, traceparent)) is None:
+            return self._open_and_start(exchange)
+        self._start(call, exchange)
+        return None
 
-    async def generate(self, request: web.Request) -> web.Response:
-        call = await self._read_generate(request)
+    async def _open_and_start(self, exchange: Exchange) -> None:
+        self._start(await self.open_call(exchange), exchange)
+
+    def _start(self, call: Call, exchange: Exchange) -> None:
+        def respond(ending: Ending) -> None:
+            try:
+                if isinstance(ending, Answer):
+                    reply = tensor_reply(infer_codec.encode(ending, encoding))
+                else:
+                    reply = error_reply(ending)
+            except Exception as error:
+                reply = error_reply(error)
+            exchange.send(reply)
+
+        encoding = self.decode(call, exchange)
+        exchange.work = self._inference.start(call, respond)
+
+    async def _generate(self, exchange: Exchange) -> Reply:
+        call = await self._read_generate(exchange)
         if call.config.decoupled:
             answer = await self._only_answer(call)
         else:
             answer = await self._inference.infer(call)
-        return await tensor_response(request, generate_codec.encode(answer))
+        return tensor_reply([generate_codec.encode(answer)])
 
-    async def generate_stream(self, request: web.Request) -> web.StreamResponse:
+    async def _generate_stream(self, exchange: Exchange) -> None:
         """An error that comes first sets the status. A later one is the last event."""
-        call, response = await self._read_generate(request), event_stream()
+        call = await self._read_generate(exchange)
         try:
             async with contextlib.aclosing(self._inference.stream(call)) as answers:
                 async for answer in answers:
-                    data = None if answer.is_bare_end else generate_codec.encode(answer)
-                    await response.prepare(request)
-                    if data:
-                        await response.write(event(data))
+                    if not answer.is_bare_end:
+                        await exchange.send_event(event(generate_codec.encode(answer)))
+            exchange.open_events()
         except BatchlineError as error:
-            if not response.prepared:
+            if not exchange.is_streaming:
                 raise
-            await response.write(event(dump({"error": statuses.message(error)})))
-        return response
+            await exchange.send_event(event(dump({"error": statuses.message(error)})))
 
-    async def _read_generate(self, request: web.Request) -> Call:
-        call = await self._inference.open(*model_of(request), request.headers.get("traceparent"))
+    async def _read_generate(self, exchange: Exchange) -> Call:
+        call = await self.open_call(exchange)
         with self._inference.decoding(call):
-            generate_codec.decode(call, await bodies.read_body(request, self._limits))
+            generate_codec.decode(call, exchange.take_body()[0])
         return call
 
     async def _only_answer(self, call: Call) -> Answer:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 import struct
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,8 +14,12 @@ from ...core.datatypes import BF16, BYTES, ITEM_SIZES
 from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ...core.tensor import Array, Tensor, to_array
+from ..statuses import TooLarge
 
 T = TypeVar("T")
+
+#: An array takes some thirty times its JSON's size in memory, and far longer than a number.
+MAX_CONTAINERS = 2**21
 
 _FLOATS = ("FP16", BF16, "FP32", "FP64")
 #: JSON has no such numbers, so they travel as text, spelt as in protobuf's JSON.
@@ -32,10 +37,44 @@ _KINDS = {
     int: "an integer",
     bool: "a boolean",
 }
+#: The same, by msgspec's names for them.
+_KIND_NAMES = {
+    "object": "an object",
+    "array": "an array",
+    "str": "a string",
+    "int": "an integer",
+    "float": "a number",
+    "bool": "a boolean",
+}
+_WRONG_KIND = re.compile(r"Expected `(\w+).*`, got `(\w+)` - at `\$\.(.*)`")
+_MISSING = re.compile(r"Object missing required field `(\w+)`(?: - at `\$\.(.*)`)?")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
+class ObjectReader(Generic[T]):
+    """Reads a JSON object into a `msgspec.Struct`, which checks the kinds of its members."""
+
+    def __init__(self, kind: type[T]) -> None:
+        self._kind, self._decode = kind, msgspec.json.Decoder(kind).decode
+
+    def __call__(self, text: bytes) -> T:
+        """Raises `InvalidRequest`."""
+        if len(text) > MAX_CONTAINERS:
+            _limit_containers(text)
+        try:
+            return self._decode(text)
+        except (ValueError, RecursionError):
+            members = load_object(text)  # This takes more spellings, and has the better messages.
+        try:
+            return msgspec.convert(members, self._kind)
+        except ValueError as error:
+            raise InvalidRequest(_in_plain_words(str(error))) from None
+
+
 def load_object(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_CONTAINERS:
+        _limit_containers(text)
     try:
         value = _load(text)
     except RecursionError:
@@ -43,6 +82,26 @@ def load_object(text: bytes) -> dict[str, Any]:
     except ValueError as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     return expect(value, dict, "the body")
+
+
+def _limit_containers(text: bytes) -> None:
+    def has_too_many(text: bytes) -> bool:
+        return text.count(b"[") + text.count(b"{") > MAX_CONTAINERS
+
+    if has_too_many(text) and has_too_many(_STRING.sub(b"", text)):
+        raise TooLarge(
+            f"the JSON has more than {MAX_CONTAINERS} arrays and objects; "
+            "send a tensor's data as one flat array, or as binary data"
+        )
+
+
+def _in_plain_words(problem: str) -> str:
+    if found := _WRONG_KIND.fullmatch(problem):
+        wanted, given = (_KIND_NAMES.get(name, name) for name in found.groups()[:2])
+        return f"{found[3]!r} must be {wanted}, but is {given}"
+    if found := _MISSING.fullmatch(problem):
+        return f"{repr(found[2]) if found[2] else 'the body'} has no {found[1]!r}"
+    return f"the body is not a request: {problem}"
 
 
 def _load(text: bytes) -> Any:

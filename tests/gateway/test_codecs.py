@@ -17,6 +17,7 @@ from batchline.core.tensor import from_array, to_array
 from batchline.gateway.calls import Call
 from batchline.gateway.classification import classify
 from batchline.gateway.http import generate_codec, infer_codec
+from batchline.gateway.http.bodies import BodyForm
 from batchline.monitoring.scraper import render
 from support.models import config_of, tensor
 
@@ -96,9 +97,17 @@ def decoded(decode, config, *arguments):
     return inputs
 
 
+def decode_body(call, body, json_size):
+    text, binary = BodyForm(json_size, None, len(body), "").split([body[:7], body[7:]])
+    if json_size == 0:
+        infer_codec.decode_raw(call, binary)
+    else:
+        infer_codec.decode(call, text, binary)
+
+
 def decoded_infer(config, header, tail=b"", slip=0):
     text = json.dumps(header).encode()
-    return decoded(infer_codec.decode, config, text + tail, len(text) + slip)
+    return decoded(decode_body, config, text + tail, len(text) + slip)
 
 
 @settings(max_examples=400)
@@ -124,8 +133,8 @@ def test_any_bytes(body, json_size):
     numbers = {"X": ("INT32", [1, len(body) // 4], body)} if len(body) % 4 == 0 else None
     text = {"X": ("BYTES", [1], text_bytes(body))}
     for config, raw in zip(CONFIGS, [numbers, text, None], strict=True):
-        assert decoded(infer_codec.decode, config, body, 0) == raw
-        assert not decoded(infer_codec.decode, config, body, json_size)
+        assert decoded(decode_body, config, body, 0) == raw
+        assert not decoded(decode_body, config, body, json_size)
 
 
 @settings(max_examples=200)

@@ -8,7 +8,6 @@ import zlib
 
 import pytest
 
-from batchline.gateway.http.fast_lane import parse_head
 from support import eventually, says
 from support.gateway import Http, body_of, next_event
 from support.models import ensemble, model, native, step, tensor
@@ -103,10 +102,9 @@ BAD_REQUESTS = {
 
 
 @pytest.mark.parametrize("case", BAD_REQUESTS)
-@pytest.mark.parametrize("lane", [{}, {"Connection": "close"}], ids=["fast", "aiohttp"])
-def test_a_bad_request_is_told_its_fault(http, case, lane):
+def test_a_bad_request_is_told_its_fault(http, case):
     body, headers, status, words = BAD_REQUESTS[case]
-    reply = http.infer("m", body, headers | lane)
+    reply = http.infer("m", body, headers)
     assert reply.status == status, reply.body
     says(reply.error, words)
     assert http.infer("m", body_of([21])).output() == [42]
@@ -321,7 +319,6 @@ def raw_infer(value, headers="", version="1.1"):
 
 @pytest.mark.parametrize("piece", [1, 100, 10**6])
 def test_requests_on_one_connection_are_answered_in_order_however_they_arrive(http, piece):
-    """The first two take the fast lane, and aiohttp has the connection from the third on."""
     health = b"GET /v2/health/live HTTP/1.1\r\nHost: h\r\n\r\n"
     sent = raw_infer(1) + raw_infer(2) + health + raw_infer(3, "Connection: close\r\n")
     host, port = http.address.split(":")
@@ -332,21 +329,3 @@ def test_requests_on_one_connection_are_answered_in_order_however_they_arrive(ht
         answers = connection.makefile("rb").read()
     assert answers.count(b"HTTP/1.1 200 OK") == 4
     assert re.findall(rb'"data":\[(\d+)\]', answers) == [b"2", b"4", b"6"]
-
-
-@pytest.mark.parametrize(
-    "sent",
-    [
-        raw_infer(1, version="1.0"),
-        raw_infer(1, "Content-Length: 3\r\n"),
-        raw_infer(1, "Transfer-Encoding: chunked\r\n"),
-        raw_infer(1, "Expect: 100-continue\r\n"),
-        raw_infer(1, "Accept-Encoding: gzip\r\n"),
-        raw_infer(1, "Folded: a\r\n b\r\n"),
-        raw_infer(1).replace(b"Length: ", b"Length: +"),
-        raw_infer(1).replace(b"/m/", b"/%6d/"),
-    ],
-)
-def test_the_fast_lane_leaves_anything_unusual_to_aiohttp(sent):
-    assert parse_head(raw_infer(1).partition(b"\r\n\r\n")[0]).model == "m"
-    assert parse_head(sent.partition(b"\r\n\r\n")[0]) is None

@@ -1,0 +1,217 @@
+"""HTTP/1.1 connections: one request at a time on each, within limits on time and memory."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from ...processes.open_files import MAX_SILENCE_S
+from .exchange import Exchange, Target
+from .heads import HttpRefusal
+from .reader import RequestReader
+from .replies import CONTINUE, STATUS_LINES, error_reply
+from .router import Router
+
+MAX_CONNECTIONS = 20_000
+#: How long a head may take, a body may pause, and a connection may rest between requests. The
+#: rest is longer than a load balancer's, which would else send requests as we close.
+HEAD_S, BODY_PAUSE_S, IDLE_S = MAX_SILENCE_S, 60.0, 3600.0
+
+_TICK_S = 0.5
+#: A connection is read no further while this much waits behind its current request.
+_READ_AHEAD_BYTES = 2**18
+
+
+class HttpPort:
+    """Owns one port's connections, and the one timer that serves them all."""
+
+    def __init__(self, router: Router) -> None:
+        self.router, self.loop = router, asyncio.get_running_loop()
+        self._connections: set[HttpConnection] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_draining, self._emptied = False, asyncio.Event()
+
+    def __call__(self) -> asyncio.Protocol:
+        return HttpConnection(self)
+
+    def add(self, connection: "HttpConnection") -> None:
+        self._connections.add(connection)
+        self._timer = self._timer or self.loop.call_later(_TICK_S, self._tick)
+        if self._is_draining:
+            connection.wind_down()
+        elif len(self._connections) > MAX_CONNECTIONS:
+            connection.refuse(HttpRefusal(503, f"this port has {MAX_CONNECTIONS} connections"))
+
+    def remove(self, connection: "HttpConnection") -> None:
+        self._connections.discard(connection)
+        if self._is_draining and not self._connections:
+            self._emptied.set()
+
+    async def drain(self) -> None:
+        """Close each connection once the request that it has begun is answered."""
+        self._is_draining = True
+        for connection in list(self._connections):
+            connection.wind_down()
+        if self._connections:
+            await self._emptied.wait()
+
+    def _tick(self) -> None:
+        """Counts ticks and reads no clock, so a pause of our own is not held against clients."""
+        for connection in list(self._connections):
+            connection.patience_s -= _TICK_S
+            if connection.patience_s < 0:
+                connection.time_out()
+        self._timer = self.loop.call_later(_TICK_S, self._tick) if self._connections else None
+
+
+class HttpConnection(asyncio.Protocol):
+    """Reads a request, starts its `Exchange`, and reads the next once that one has ended."""
+
+    __slots__ = (
+        "_exchange",
+        "_is_closing",
+        "_is_paused",
+        "_port",
+        "_reader",
+        "_room",
+        "_target",
+        "_transport",
+        "is_last",
+        "patience_s",
+    )
+
+    def __init__(self, port: HttpPort) -> None:
+        self._port, self._reader = port, RequestReader()
+        #: The request whose body is still coming.
+        self._target: Target | None = None
+        self._exchange: Exchange | None = None
+        #: Not None while the client is behind with reading. It is set once that is over.
+        self._room: asyncio.Event | None = None
+        self.is_last = self._is_closing = self._is_paused = False
+        #: How much longer the client has for its next move.
+        self.patience_s = HEAD_S
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._port.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_closing = True
+        self._port.remove(self)
+        exchange, self._exchange = self._exchange, None
+        if exchange and exchange.work:
+            exchange.work.cancel()
+            exchange.work = None
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_closing:
+            return
+        self._reader.feed(data)
+        self._read()
+        if self._reader.unread > _READ_AHEAD_BYTES and not self._is_paused:
+            self._is_paused = True
+            self._transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._room = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        room, self._room = self._room, None
+        if room:
+            room.set()
+        self._port.loop.call_soon(self._resume)
+
+    def write(self, parts: Sequence[bytes]) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(parts)
+
+    async def await_room(self) -> None:
+        if self._room:
+            await self._room.wait()
+
+    def end_exchange(self) -> None:
+        self._exchange, self.patience_s = None, IDLE_S
+        if self.is_last:
+            self._close()
+        elif self._reader.unread:  # In a later turn, so that a long pipeline holds nobody up.
+            self._port.loop.call_soon(self._resume)
+
+    def refuse(self, refusal: HttpRefusal) -> None:
+        """Answer where there is no exchange to do so, and close."""
+        reply = error_reply(refusal)
+        ending = b"Content-Length: %d\r\nConnection: close\r\n\r\n" % sum(map(len, reply.parts))
+        self.write([STATUS_LINES[reply.status], reply.headers, ending, *reply.parts])
+        self._linger()
+
+    def wind_down(self) -> None:
+        """Take no request but the one that has begun."""
+        self.is_last = True
+        if not (self._exchange or self._target or self._reader.unread):
+            self._close()
+
+    def time_out(self) -> None:
+        if self._target and not self._is_closing:
+            self.refuse(HttpRefusal(408, f"no more of the body came for {BODY_PAUSE_S:g} s"))
+        elif self._reader.unread and not self._room:
+            self.refuse(HttpRefusal(408, f"the request's headers took more than {HEAD_S:g} s"))
+        else:
+            self._is_closing, self.patience_s = True, math.inf
+            self._transport.close()
+
+    def _resume(self) -> None:
+        if self._is_closing:
+            return
+        self._read()
+        if self._reader.unread <= _READ_AHEAD_BYTES:
+            self._unpause()
+
+    def _unpause(self) -> None:
+        if self._is_paused and not self._transport.is_closing():
+            self._is_paused = False
+            self._transport.resume_reading()
+
+    def _read(self) -> None:
+        if self._exchange or self._room:
+            return
+        reader = self._reader
+        try:
+            if (target := self._target) is None:
+                if (text := reader.take_head()) is None:
+                    if reader.unread:
+                        self.patience_s = min(self.patience_s, HEAD_S)
+                    return
+                target = self._port.router.target_of(text)
+            if (body := reader.take_body(target.head.body_size, target.most_bytes)) is None:
+                if self._target is None and target.head.expects_continue:
+                    self.write([CONTINUE])
+                self._target, self.patience_s = target, BODY_PAUSE_S
+                return
+        except HttpRefusal as refusal:
+            self.refuse(refusal)
+            return
+        except OverflowError:  # The route answers, so that the refusal is counted for its model.
+            assert target is not None
+            body, self.is_last = None, True
+        self._target, self.patience_s = None, math.inf
+        if not target.head.keeps_alive:
+            self.is_last = True
+        self._exchange = exchange = Exchange(self, target, body)
+        exchange.start()
+
+    def _close(self) -> None:
+        if self._reader.is_unfinished:
+            self._linger()
+        else:
+            self._is_closing, self.patience_s = True, math.inf
+            self._transport.close()
+
+    def _linger(self) -> None:
+        """Drop what still comes, until the client closes or its time is up.
+
+        Closing a socket with bytes unread resets it, and the client might never see its answer.
+        """
+        self._reader = RequestReader()
+        self._is_closing, self.patience_s = True, HEAD_S
+        self._unpause()
+        if not self._transport.is_closing() and self._transport.can_write_eof():
+            self._transport.write_eof()

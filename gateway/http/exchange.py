@@ -1,0 +1,174 @@
+"""One request and its answer, as a route sees them."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from ...core.errors import InvalidRequest
+from .bodies import BodyForm, compress, preferred_coding
+from .heads import Head
+from .replies import EVENT_STREAM, STATUS_LINES, Reply, error_reply, header_lines
+
+#: A coroutine that answers a request. It gives None if it has sent events, or has handed on.
+Answering: TypeAlias = Coroutine[Any, Any, Reply | None]
+#: Gives the reply, or a coroutine. With None, it has seen to it that `Exchange.send` is called.
+Handler: TypeAlias = Callable[["Exchange"], Reply | Answering | None]
+
+#: A smaller body fits in one packet as it is, and setting zlib up costs more than all the rest.
+_WORTH_COMPRESSING_BYTES = 1024
+#: A larger body is compressed on a thread, so that other requests go on.
+_INLINE_BYTES = 2**16
+
+
+class Target(Struct, frozen=True, gc=False):
+    """All that follows from a head. Requests whose heads are the same share one."""
+
+    head: Head
+    handler: Handler
+    #: What the path names: a model and a version, either of which may be empty, and another name.
+    model: str
+    version: str
+    name: str
+    #: Or what is wrong with the headers that describe the body.
+    form: BodyForm | InvalidRequest
+    #: A larger body is left unread.
+    most_bytes: int
+
+
+class Outlet(Protocol):
+    """An exchange's side of its connection."""
+
+    #: The connection is closed after this exchange.
+    is_last: bool
+
+    def write(self, parts: Sequence[bytes]) -> None: ...
+    async def await_room(self) -> None: ...
+    def end_exchange(self) -> None: ...
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Exchange:
+    """Owns a request's body until a route takes it, and whatever is under way to answer it."""
+
+    __slots__ = ("_body", "_outlet", "is_streaming", "target", "work")
+
+    def __init__(self, outlet: Outlet, target: Target, body: list[bytes] | None) -> None:
+        """With no `body`, it was too large to read."""
+        self._outlet, self.target = outlet, target
+        self._body: list[bytes] | InvalidRequest | None = body
+        #: What is cancelled if the client hangs up.
+        self.work: Cancellable | None = None
+        self.is_streaming = False
+
+    def start(self) -> None:
+        form = self.target.form
+        is_compressed = type(form) is BodyForm and form.coding and self._body is not None
+        self.handle(Exchange._expand if is_compressed else self.target.handler)
+
+    def handle(self, handler: Handler) -> None:
+        """An error that the handler raises becomes the answer."""
+        try:
+            outcome = handler(self)
+        except Exception as error:
+            outcome = error_reply(error)
+        if isinstance(outcome, Reply):
+            self.send(outcome)
+        elif outcome is not None:
+            self._run(outcome)
+
+    def take_body(self) -> tuple[bytes, bytes]:
+        """The JSON, and any binary data after it. Raises `InvalidRequest`."""
+        form, body, self._body = self.target.form, self._body, None
+        if isinstance(form, InvalidRequest):
+            raise copy.copy(form)  # Requests must not share a traceback.
+        if not isinstance(body, list):
+            raise body or form.too_large("the request has")
+        return form.split(body)
+
+    def send(self, reply: Reply) -> None:
+        head, parts = self.target.head, reply.parts
+        size = sum(map(len, parts))
+        if (
+            size >= _WORTH_COMPRESSING_BYTES
+            and reply.is_compressible
+            and (coding := preferred_coding(head.headers.get("accept-encoding", "")))
+        ):
+            if size <= _INLINE_BYTES:
+                self.send(_compressed(reply, coding))
+            else:
+                self._run(asyncio.to_thread(_compressed, reply, coding))
+            return
+        opening = b"%s%sContent-Length: %d\r\n%s\r\n" % (
+            STATUS_LINES[reply.status],
+            reply.headers,
+            size,
+            self._connection_header(),
+        )
+        self._outlet.write([opening] if head.method == "HEAD" else [opening, *parts])
+        self._end()
+
+    def open_events(self) -> None:
+        """Begin a stream of server-sent events, which ends when the route's coroutine does."""
+        if self.is_streaming:
+            return
+        self.is_streaming, framing = True, b"Transfer-Encoding: chunked\r\n"
+        if self.target.head.is_http_10:  # HTTP/1.0 has no chunks, so closing marks the end.
+            self._outlet.is_last, framing = True, b""
+        ending = self._connection_header()
+        self._outlet.write([STATUS_LINES[200], EVENT_STREAM, framing, ending, b"\r\n"])
+
+    async def send_event(self, event: bytes) -> None:
+        """Waits while the client is behind."""
+        self.open_events()
+        is_bare = self.target.head.is_http_10
+        self._outlet.write([event] if is_bare else [b"%x\r\n" % len(event), event, b"\r\n"])
+        await self._outlet.await_room()
+
+    def _connection_header(self) -> bytes:
+        if self._outlet.is_last:
+            return b"Connection: close\r\n"
+        return b"Connection: keep-alive\r\n" if self.target.head.is_http_10 else b""
+
+    def _run(self, answering: Answering) -> None:
+        self.work = task = asyncio.create_task(answering)
+        task.add_done_callback(self._conclude)
+
+    def _conclude(self, task: "asyncio.Task[Reply | None]") -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if self.work is not task:  # The client has hung up, or the coroutine has handed on.
+            return
+        reply = error_reply(error) if error else task.result()
+        if not self.is_streaming:
+            assert reply is not None
+            self.send(reply)
+            return
+        if error:  # With its last chunk missing, the stream cannot be taken for a whole one.
+            self._outlet.is_last = True
+        elif not self.target.head.is_http_10:
+            self._outlet.write([b"0\r\n\r\n"])
+        self._end()
+
+    def _end(self) -> None:
+        self.work = None
+        self._outlet.end_exchange()
+
+    async def _expand(self) -> None:
+        form, body = self.target.form, self._body
+        assert isinstance(form, BodyForm)
+        assert isinstance(body, list)
+        try:
+            self._body = await asyncio.to_thread(form.expand, body)
+        except InvalidRequest as error:
+            self._body = error
+        self.handle(self.target.handler)
+
+
+def _compressed(reply: Reply, coding: str) -> Reply:
+    headers = reply.headers + header_lines({"Content-Encoding": coding})
+    return Reply(compress(reply.parts, coding), headers, reply.status)

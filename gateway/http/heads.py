@@ -1,0 +1,101 @@
+"""A request's line and headers. llhttp, through httptools, judges their syntax."""
+
+from collections.abc import Mapping
+
+import httptools
+from msgspec import Struct
+
+from ...core.names import brief
+
+MAX_HEAD_BYTES, MAX_HEADERS = 2**16, 256
+
+
+class HttpRefusal(Exception):
+    """A request is turned down by a rule of HTTP's, and not by one that the protocols share."""
+
+    def __init__(self, status: int, problem: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(problem)
+        self.status, self.headers = status, headers
+
+
+class Head(Struct, frozen=True, gc=False):
+    method: str
+    #: The path and the query, both as they were sent, with their percent signs.
+    path: str
+    query: str
+    #: By name in lower case. The different values of a repeated header are joined with commas.
+    headers: dict[str, str]
+    #: None for a body that comes in chunks.
+    body_size: int | None
+    is_http_10: bool
+    keeps_alive: bool
+    #: The client waits for `100 Continue` before it sends the body.
+    expects_continue: bool
+
+
+def parse_head(text: bytes) -> Head:
+    """`text` ends with the head's blank line. Raises `HttpRefusal`."""
+    parts = _HeadParts()
+    parser = httptools.HttpRequestParser(parts)
+    feed_parser(parser, text)
+    version, headers = parser.get_http_version(), parts.headers
+    if version != "1.1" and version != "1.0":
+        raise HttpRefusal(505, f"this port speaks HTTP/1.1 and HTTP/1.0, not HTTP/{version}")
+    if parts.count > MAX_HEADERS:
+        raise HttpRefusal(431, f"the request has more than {MAX_HEADERS} headers")
+
+    body_size: int | None = int(headers.get("content-length", "0").lstrip("0") or 0)
+    if (coding := headers.get("transfer-encoding")) is not None:
+        if coding.lower() != "chunked" or "content-length" in headers:
+            raise HttpRefusal(
+                400, f"Transfer-Encoding must be chunked, with no length, not {brief(coding)}"
+            )
+        body_size = None
+    expects = version == "1.1" and headers.get("expect")
+    if expects and expects.lower() != "100-continue":
+        raise HttpRefusal(417, f"Expect must be 100-continue, not {brief(expects)}")
+
+    path, _, query = parts.target.decode(errors="replace").partition("?")
+    if not path.startswith("/"):  # A client that takes us for a proxy sends a whole URL.
+        path = "/" + path.partition("://")[2].partition("/")[2]
+    return Head(
+        parser.get_method().decode(),
+        path,
+        query,
+        headers,
+        body_size,
+        version == "1.0",
+        parser.should_keep_alive(),
+        bool(expects),
+    )
+
+
+def feed_parser(parser: httptools.HttpRequestParser, data: bytes) -> None:
+    """Raises `HttpRefusal`."""
+    try:
+        parser.feed_data(data)
+    except httptools.HttpParserUpgrade:
+        pass  # A server may ignore the offer of another protocol, such as h2c.
+    except httptools.HttpParserError as error:
+        raise HttpRefusal(400, f"the request is not valid HTTP/1.1: {error}") from None
+
+
+class _HeadParts:
+    """Collects what the parser finds."""
+
+    __slots__ = ("count", "headers", "target")
+
+    def __init__(self) -> None:
+        self.target, self.count = b"", 0
+        self.headers: dict[str, str] = {}
+
+    def on_url(self, target: bytes) -> None:
+        if self.target:  # llhttp lets the line of an HTTP/0.9 request end with a bare LF.
+            raise ValueError("a second request line")
+        self.target = target
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.count += 1
+        key, text = name.decode().lower(), value.strip().decode(errors="replace")
+        if (first := self.headers.setdefault(key, text)) != text and self.count <= MAX_HEADERS:
+            self.headers[key] = f"{first}, {text}"
