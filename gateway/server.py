@@ -24,7 +24,7 @@ from .http.exchange import Exchange
 from .http.inference import InferenceRoutes
 from .http.jobs import JobRoutes
 from .http.replies import Reply, header_lines
-from .http.router import Route, Router
+from .http.routes import Route, RouteTable
 from .inference import Inference
 from .registry_cache import RegistryCache
 from .waits import Waits
@@ -63,7 +63,7 @@ class Gateway:
             "metrics": [Route("GET HEAD", "/metrics", self._scrape)],
         }
         self._http = {
-            protocol: HttpPort(Router(its_routes, settings.access, settings.limits))
+            protocol: HttpPort(RouteTable(its_routes, settings.access, settings.limits))
             for protocol, its_routes in routes.items()
         }
         self._listeners: list[asyncio.Server] = []

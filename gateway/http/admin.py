@@ -8,7 +8,7 @@ from ..admin import SERVER_METADATA, Admin
 from .exchange import Exchange
 from .json_values import load_object, member
 from .replies import Reply, json_reply
-from .router import MODEL, Route
+from .routes import MODEL, Route
 
 _READ, _ANY = "GET HEAD", "GET HEAD POST PUT DELETE"
 _NOT_OFFERED = {

@@ -10,7 +10,7 @@ from .exchange import Exchange, Target
 from .heads import HttpRefusal
 from .reader import RequestReader
 from .replies import CONTINUE, STATUS_LINES, error_reply
-from .router import Router
+from .routes import RouteTable
 
 MAX_CONNECTIONS = 20_000
 #: How long a head may take, a body may pause, and a connection may rest between requests. The
@@ -25,8 +25,8 @@ _READ_AHEAD_BYTES = 2**18
 class HttpPort:
     """Owns one port's connections, and the one timer that serves them all."""
 
-    def __init__(self, router: Router) -> None:
-        self.router, self.loop = router, asyncio.get_running_loop()
+    def __init__(self, routes: RouteTable) -> None:
+        self.routes, self.loop = routes, asyncio.get_running_loop()
         self._connections: set[HttpConnection] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._is_draining, self._emptied = False, asyncio.Event()
@@ -180,7 +180,7 @@ class HttpConnection(asyncio.Protocol):
                     if reader.unread:
                         self.patience_s = min(self.patience_s, HEAD_S)
                     return
-                target = self._port.router.target_of(text)
+                target = self._port.routes.target_of(text)
             if (body := reader.take_body(target.head.body_size, target.most_bytes)) is None:
                 if self._target is None and target.head.expects_continue:
                     self.write([CONTINUE])

@@ -11,7 +11,7 @@ from .bodies import BodyForm
 from .exchange import Answering, Exchange
 from .json_values import dump
 from .replies import Reply, error_reply, event, tensor_reply
-from .router import MODEL, Route
+from .routes import MODEL, Route
 
 
 class InferenceRoutes:

@@ -27,7 +27,7 @@ from .infer_codec import Encoding
 from .inference import InferenceRoutes
 from .json_values import dump
 from .replies import Reply, event, json_reply, tensor_reply
-from .router import MODEL, NAME, Route
+from .routes import MODEL, NAME, Route
 
 _ROUTE_OPTIONS = ("deadline", "wait", "binary_data_output")
 #: With those of the client, which a caller may expect a route to take.

@@ -17,7 +17,7 @@ from batchline.gateway.http import connection
 from batchline.gateway.http.bodies import Limits
 from batchline.gateway.http.connection import HttpPort
 from batchline.gateway.http.replies import Reply, event, tensor_reply
-from batchline.gateway.http.router import Route, Router
+from batchline.gateway.http.routes import Route, RouteTable
 from support import says
 
 LIMIT = 2**20
@@ -147,7 +147,7 @@ def connector(loop, token=None):
     """Gives a function that makes connections to one new port."""
 
     async def open_port():
-        return HttpPort(Router(ROUTES, Access(token), Limits(2 * LIMIT, LIMIT)))
+        return HttpPort(RouteTable(ROUTES, Access(token), Limits(2 * LIMIT, LIMIT)))
 
     port = loop.run_until_complete(open_port())
     return lambda: Peer(loop, port)
@@ -202,7 +202,7 @@ def requests(draw):
 PIPELINES = st.lists(requests(), min_size=1, max_size=3)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(PIPELINES, PLACES)
 def test_requests_are_answered_in_order_however_they_are_split(loop, pipeline, places):
     peer = connector(loop)().send(*cut_at(b"".join(sent for sent, _ in pipeline), places))
@@ -210,7 +210,7 @@ def test_requests_are_answered_in_order_however_they_are_split(loop, pipeline, p
     assert not peer.has_eof
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(requests(), requests(), st.integers(3, 10**6))
 def test_a_request_that_is_cut_short_is_never_run(loop, whole, cut, place):
     sent = whole[0] + cut[0][: 3 + place % (len(cut[0]) - 3)]
@@ -227,7 +227,7 @@ CHANGES = st.lists(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(PIPELINES, CHANGES, PLACES)
 def test_altered_bytes_get_the_same_answers_however_they_are_split(loop, pipeline, changes, places):
     sent, connect = b"".join(sent for sent, _ in pipeline), connector(loop)

@@ -35,7 +35,7 @@ class Route(NamedTuple):
     needs_token: bool = True
 
 
-class Router:
+class RouteTable:
     """Owns one port's routes, of which the first that fits is taken."""
 
     def __init__(self, routes: Iterable[Route], access: Access, limits: Limits) -> None:
