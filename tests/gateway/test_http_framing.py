@@ -100,10 +100,12 @@ class Peer(asyncio.Transport):
                 if not self.is_closed:
                     self.protocol.data_received(piece)
                 await asyncio.sleep(0)
-            before = None
-            while before != (before := len(self.received)) or len(asyncio.all_tasks()) > busy:
-                for _ in range(8):
-                    await asyncio.sleep(0)
+            quiet_turns = 0
+            while quiet_turns < 8:
+                before = len(self.received)
+                await asyncio.sleep(0)
+                is_quiet = len(self.received) == before and len(asyncio.all_tasks()) <= busy
+                quiet_turns = quiet_turns + 1 if is_quiet else 0
 
         busy = 2 if self.room < float("inf") else 1  # A stream that is held back is a task.
         self._loop.run_until_complete(deliver())
