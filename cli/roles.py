@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
 from ..processes.logs import FORMAT_VARIABLE, configure_logging
+from ..processes.scratch import private_directory
 from ..workers.supervisor.settings import WorkerSettings
 from .options import flag, redis_flag, repository_argument, together
 
@@ -29,6 +32,17 @@ _MODES = click.Choice(["none", "explicit"])
 def _start_logging(context: click.Context, _parameter: object, log_format: str) -> None:
     os.environ[FORMAT_VARIABLE] = log_format
     configure_logging(str(context.command.name))
+
+
+def _check_pattern(_context: object, _parameter: object, pattern: str | None) -> str | None:
+    if pattern:
+        from ..gateway.forwarding import Forwarding
+
+        try:
+            Forwarding(pattern)
+        except re.error as error:
+            raise click.BadParameter(f"it is not a regular expression: {error}") from None
+    return pattern
 
 
 _queues_flag = redis_flag("The Redis that holds the queues.", required=True)
@@ -104,6 +118,22 @@ _gateway_flags = together(
         default=True,
         help="If false, the server is ready whenever Redis is, even if a model has no instance.",
     ),
+    flag(
+        "--allow-client-shm",
+        type=bool,
+        default=False,
+        help="If true, clients may keep tensors in the shared memory of the gateway's host.",
+    ),
+    *(
+        flag(
+            f"--{protocol.lower()}-header-forward-pattern",
+            metavar="REGEX",
+            callback=_check_pattern,
+            help=f"Give models the {protocol} headers whose names match, as parameters.",
+        )
+        for protocol in ("HTTP", "gRPC")
+    ),
+    flag("--server-name", default="batchline", help="The name in the server's metadata."),
     flag("--tls-cert", type=_FILE, help="Serve TLS, with this PEM certificate chain."),
     flag("--tls-key", type=_FILE, help="The certificate's PEM key."),
     flag(
@@ -200,22 +230,35 @@ def coordinator(**settings: Any) -> None:
 def gateway(address: Address, **flags: Any) -> None:
     """Serve KServe v2 over HTTP and gRPC, and metrics."""
     from ..gateway.access import Access
+    from ..gateway.forwarding import Forwarding
     from ..gateway.http.bodies import Limits
     from ..gateway.server import Settings
     from .gateway import run_gateway
 
     _check_gateway_flags(flags)
     _warn_unused("a gateway holds no work", "lease_s")
+    access = Access(_token(flags["token_file"]), flags["tls_cert"], flags["tls_key"])
     settings = Settings(
         flags["host"],
         {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")},
         Limits(flags["max_request_bytes"], flags["max_json_bytes"]),
-        Access(_token(flags["token_file"]), flags["tls_cert"], flags["tls_key"]),
+        access,
         allows_control=flags["mode"] != "none",
         strict_readiness=flags["strict_readiness"],
         drain_timeout_s=flags["drain_timeout_s"],
+        server_name=flags["server_name"],
+        forwarding={
+            protocol: Forwarding(pattern, has_token=access.token is not None)
+            for protocol in ("http", "grpc")
+            if (pattern := flags[f"{protocol}_header_forward_pattern"])
+        },
+        regions_folder=private_directory() if flags["allow_client_shm"] else None,
     )
-    run_gateway(address, settings)
+    try:
+        run_gateway(address, settings)
+    finally:
+        if settings.regions_folder:
+            shutil.rmtree(settings.regions_folder, ignore_errors=True)
 
 
 def _warn_unused(reason: str, *names: str) -> None:

@@ -15,6 +15,7 @@ from ..core.names import brief, is_safe_name
 from ..monitoring.reports import Report, model_statistics
 from .calls import parse_version
 from .registry_cache import RegistryCache
+from .shared_memory import Regions
 
 _POLL_S = 0.05
 _EXTENSIONS = (
@@ -32,16 +33,22 @@ _EXTENSIONS = (
 )
 #: Read at once: a look-up that fails for lack of open files is remembered as "not installed".
 _VERSION = next((d.version for d in importlib.metadata.distributions(name="batchline")), "unknown")
-SERVER_METADATA = {"name": "batchline", "version": _VERSION, "extensions": _EXTENSIONS}
 
 
 class Admin:
     """Answers from the fleet's registry, and gives workers their orders to load and unload."""
 
     def __init__(
-        self, registry: RegistryCache, allows_control: bool, strict_readiness: bool
+        self,
+        registry: RegistryCache,
+        regions: Regions,
+        server_name: str,
+        allows_control: bool,
+        strict_readiness: bool,
     ) -> None:
-        self._registry = registry
+        self._registry, self.regions = registry, regions
+        extensions = [*_EXTENSIONS, *["system_shared_memory"] * regions.is_allowed]
+        self.server_metadata = {"name": server_name, "version": _VERSION, "extensions": extensions}
         self._allows_control, self._strict_readiness = allows_control, strict_readiness
         #: This gateway is about to stop.
         self.draining = False

@@ -1,6 +1,6 @@
 """An inference request, whichever protocol it came by, and the rules that the protocols share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -12,9 +12,13 @@ from ..core.messages import Result
 from ..core.names import brief
 from ..core.tensor import Tensor, checked_tensor
 from .classification import classify
+from .shared_memory import REGION, Extent, Regions
+from .statuses import TooLarge
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
+#: The most characters in a request's id, and the most parameters, inputs or outputs that it has.
+MAX_ID_LENGTH, MAX_ITEMS = 65_536, 4096
 
 
 class Call(Struct):
@@ -23,16 +27,26 @@ class Call(Struct):
     config: ModelConfig
     #: Keyword arguments for the client.
     options: dict[str, Any]
+    regions: Regions = Regions()
     inputs: dict[str, Tensor] = field(default_factory=dict)
     #: The outputs that were asked for, each with how many classes to give in its place, or 0.
     outputs: dict[str, int] = field(default_factory=dict)
+    #: The outputs that are to be written to shared memory, if any are.
+    extents: dict[str, Extent] | None = None
 
     @property
     def id(self) -> str:
         request_id: str = self.options.get("request_id", "")
         return request_id
 
+    def set_id(self, request_id: str) -> None:
+        if len(request_id) > MAX_ID_LENGTH:
+            raise TooLarge(f"{self.config}: the id has more than {MAX_ID_LENGTH:,} characters")
+        self.options["request_id"] = request_id
+
     def add_input(self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes) -> None:
+        if len(self.inputs) >= MAX_ITEMS:
+            raise self._too_many("inputs")
         if name in self.inputs:
             raise self.invalid(f"input {brief(name)} is given twice")
         try:
@@ -46,8 +60,21 @@ class Call(Struct):
                 "(the first dimension is the batch)"
             )
 
+    def add_shared_input(
+        self, name: str, datatype: object, shape: tuple[Any, ...], parameters: Mapping[str, Any]
+    ) -> None:
+        """An input whose parameters have `REGION`. It is read now."""
+        extent, most = self._extent("input", name, parameters), self.regions.max_request_bytes
+        if extent.size + sum(len(tensor.data) for tensor in self.inputs.values()) > most:
+            raise TooLarge(
+                f"the request's inputs have more than {most} bytes, "
+                "the gateway's --max-request-bytes"
+            )
+        self.add_input(name, datatype, shape, extent.read())
+
     def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
-        refuse_shared_memory(parameters)
+        if len(self.outputs) >= MAX_ITEMS:
+            raise self._too_many("outputs")
         classes = parameters.get("classification", 0)
         if type(classes) is not int or classes < 0:
             raise self.invalid(
@@ -56,11 +83,16 @@ class Call(Struct):
             )
         if classes and (spec := self.config.outputs.get(name)) and spec.datatype == BYTES:
             raise self.invalid(f"output {name!r} is BYTES, which has no scores to classify")
+        if REGION in parameters:
+            self.extents = self.extents or {}
+            self.extents[name] = self._extent("output", name, parameters)
         self.outputs[name] = classes
         self.options["outputs"] = tuple(self.outputs)
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
         """Take out the parameters that the protocol defines. The model gets the rest."""
+        if len(parameters) > MAX_ITEMS:
+            raise self._too_many("parameters")
         for name in (*SEQUENCE_PARAMETERS, "priority"):
             if name in parameters:
                 self.options[name] = parameters.pop(name)
@@ -72,7 +104,13 @@ class Call(Struct):
         if parameters:
             self.options["parameters"] = parameters
 
+    def forward(self, headers: Mapping[str, str]) -> None:
+        """Add forwarded headers, last of all: they replace parameters of the same names."""
+        if headers:
+            self.options["parameters"] = {**self.options.get("parameters", {}), **headers}
+
     def answer(self, result: Result) -> "Answer":
+        """This also writes the outputs that go to shared memory."""
         config, outputs = self.config, result.outputs
         if self.outputs:
             outputs = {
@@ -85,10 +123,24 @@ class Call(Struct):
             parameters = _NO_SEQUENCE | parameters
         version = self.options.get("version") if result.version is None else result.version
         version = config.versions[-1] if version is None else version
-        return Answer(self.id, config.name, str(version), outputs, parameters, result.final)
+        answer = Answer(self.id, config.name, str(version), outputs, parameters, result.final)
+        if self.extents:
+            answer.shared = self.extents.keys() & outputs
+            for name in answer.shared:
+                self.extents[name].write(name, outputs[name].data)
+        return answer
 
     def invalid(self, problem: str) -> InvalidRequest:
         return InvalidRequest(f"{self.config}: {problem}")
+
+    def _extent(self, kind: str, name: str, parameters: Mapping[str, Any]) -> Extent:
+        try:
+            return self.regions.extent(parameters)
+        except ValueError as error:
+            raise self.invalid(f"{kind} {brief(name)} {error}") from None
+
+    def _too_many(self, what: str) -> TooLarge:
+        return TooLarge(f"{self.config}: the request has more than {MAX_ITEMS:,} {what}")
 
 
 class Answer(Struct):
@@ -102,6 +154,8 @@ class Answer(Struct):
     final: bool
     #: This response only marks the end of a stream.
     is_bare_end: bool = False
+    #: The outputs that have been written to shared memory. A codec leaves out their data.
+    shared: Collection[str] = ()
 
 
 def parse_version(text: str) -> int | None:

@@ -17,6 +17,7 @@ from ..core.messages import Result
 from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
 from .registry_cache import RegistryCache
+from .shared_memory import Regions
 
 #: What a call ends with.
 Ending: TypeAlias = Answer | BatchlineError
@@ -25,8 +26,8 @@ Ending: TypeAlias = Answer | BatchlineError
 class Inference:
     """Opens a `Call` on a registered model, and runs it once a codec has filled it in."""
 
-    def __init__(self, client: AsyncClient, registry: RegistryCache) -> None:
-        self._client, self._registry = client, registry
+    def __init__(self, client: AsyncClient, registry: RegistryCache, regions: Regions) -> None:
+        self._client, self._registry, self._regions = client, registry, regions
         self._sample = sampler()
 
     def open_now(self, model: str, version_text: str, traceparent: str | None) -> Call | None:
@@ -108,7 +109,7 @@ class Inference:
     def _empty_call(
         self, config: ModelConfig, version: int | None, traceparent: str | None
     ) -> Call:
-        call = Call(config, {} if version is None else {"version": version})
+        call = Call(config, {} if version is None else {"version": version}, self._regions)
         if traceparent := traceparent or self._sample():
             call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
         return call

@@ -5,8 +5,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import grpc
+from pathlib import Path
+from typing import Any
 
 from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
@@ -16,6 +16,7 @@ from ..processes.open_files import MAX_SILENCE_S
 from ..processes.signals import Signals
 from .access import Access
 from .admin import Admin
+from .forwarding import Forwarding
 from .grpc.service import GrpcService
 from .http.admin import AdminRoutes
 from .http.bodies import Limits
@@ -26,7 +27,9 @@ from .http.jobs import JobRoutes
 from .http.replies import Reply, header_lines
 from .http.routes import Route, RouteTable
 from .inference import Inference
+from .port import Port
 from .registry_cache import RegistryCache
+from .shared_memory import Regions
 from .waits import Waits
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,11 @@ class Settings:
     allows_control: bool
     strict_readiness: bool
     drain_timeout_s: float
+    server_name: str
+    #: By protocol, for those that forward any headers.
+    forwarding: dict[str, Forwarding]
+    #: Where all of the gateway's processes keep its clients' regions. None if it takes none.
+    regions_folder: Path | None
 
 
 class Gateway:
@@ -51,8 +59,15 @@ class Gateway:
         self._settings, self._signals = settings, signals
         self._client = AsyncClient(broker.address.url)
         self._registry = registry = RegistryCache(broker)
-        self._admin = Admin(registry, settings.allows_control, settings.strict_readiness)
-        inference = Inference(self._client, registry)
+        regions = Regions(settings.regions_folder, settings.limits.request_bytes)
+        self._admin = Admin(
+            registry,
+            regions,
+            settings.server_name,
+            settings.allows_control,
+            settings.strict_readiness,
+        )
+        inference = Inference(self._client, registry, regions)
 
         inference_routes = InferenceRoutes(inference)
         self._waits, self._scraper = Waits(), Scraper(broker)
@@ -62,19 +77,19 @@ class Gateway:
             "http": [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()],
             "metrics": [Route("GET HEAD", "/metrics", self._scrape)],
         }
-        self._http = {
+        self._ports: dict[str, HttpPort | Port] = {
             protocol: HttpPort(RouteTable(its_routes, settings.access, settings.limits))
             for protocol, its_routes in routes.items()
         }
-        self._listeners: list[asyncio.Server] = []
-        self._grpc = grpc.aio.server(
-            handlers=[GrpcService(inference, self._admin, settings.access, self._waits).handler()],
-            options=[
-                ("grpc.max_receive_message_length", settings.limits.request_bytes),
-                ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
-                ("grpc.server_handshake_timeout_ms", round(MAX_SILENCE_S * 1000)),
-            ],
+        grpc_service = GrpcService(
+            inference,
+            self._admin,
+            settings.access,
+            settings.forwarding.get("grpc"),
+            settings.limits.request_bytes,
         )
+        self._ports["grpc"] = Port(grpc_service.connect)
+        self._listeners: list[asyncio.Server] = []
 
     async def run(self, on_ready: Callable[[dict[str, str]], None]) -> None:
         """`on_ready` is given each protocol's `host:port`."""
@@ -98,32 +113,24 @@ class Gateway:
         host, port, access = settings.host, settings.ports[protocol], settings.access
         name = f"[{host}]" if ":" in host else host
         tls = access.tls_context()
+        if tls and protocol == "grpc":
+            tls.set_alpn_protocols(["h2"])
         try:
-            if factory := self._http.get(protocol):
-                listener = await asyncio.get_running_loop().create_server(
-                    factory,
-                    host,
-                    port,
-                    backlog=1024,
-                    ssl=tls,
-                    ssl_handshake_timeout=MAX_SILENCE_S if tls else None,
-                )
-                self._listeners.append(listener)
-                return f"{name}:{listener.sockets[0].getsockname()[1]}"
-            if access.certificate and access.key:
-                pair = (access.key.read_bytes(), access.certificate.read_bytes())
-                port = self._grpc.add_secure_port(
-                    f"{name}:{port}", grpc.ssl_server_credentials([pair])
-                )
-            else:
-                port = self._grpc.add_insecure_port(f"{name}:{port}")
-            await self._grpc.start()
-        except (OSError, RuntimeError) as error:
-            reason = getattr(error, "strerror", None) or "the port is in use, or not allowed"
+            listener = await asyncio.get_running_loop().create_server(
+                self._ports[protocol],
+                host,
+                port,
+                backlog=1024,
+                ssl=tls,
+                ssl_handshake_timeout=MAX_SILENCE_S if tls else None,
+            )
+        except OSError as error:
+            reason = error.strerror or "the port is in use, or not allowed"
             raise ConfigError(
                 f"cannot listen on {name}:{port}: {reason}; choose another --{protocol}-port"
             ) from None
-        return f"{name}:{port}"
+        self._listeners.append(listener)
+        return f"{name}:{listener.sockets[0].getsockname()[1]}"
 
     async def _drain(self) -> None:
         self._admin.draining = True
@@ -131,16 +138,14 @@ class Gateway:
         for listener in self._listeners:
             listener.close()
         timeout_s = self._settings.drain_timeout_s
-        closing = asyncio.gather(
-            self._grpc.stop(timeout_s), *(port.drain() for port in self._http.values())
-        )
+        closing = asyncio.gather(*(port.drain() for port in self._ports.values()))
         impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))
-        await asyncio.wait([closing, impatience], timeout=timeout_s, return_when="FIRST_COMPLETED")
+        endings: list[asyncio.Future[Any]] = [closing, impatience]
+        await asyncio.wait(endings, timeout=timeout_s, return_when="FIRST_COMPLETED")
         impatience.cancel()
         if not closing.done():
             log.warning("some requests have not drained, and are cancelled")
             await self._client.close()  # The requests' callers get `Unavailable`.
-            await self._grpc.stop(0.5)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(closing, 0.5)
 

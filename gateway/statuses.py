@@ -1,4 +1,6 @@
-"""Each error's status in each protocol. They are Triton's, where it has such an error."""
+"""Each error's status and words in each protocol. They are Triton's, where it has such an error."""
+
+import re
 
 from ..core import errors
 
@@ -22,6 +24,33 @@ _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.Unavailable: (503, "UNAVAILABLE"),
     errors.DeadlineExceeded: (503, "UNAVAILABLE"),
 }
+#: Clients look for Triton's words, often at the start. So they go before a message that matches.
+_TRITONS_WORDS: dict[type[errors.BatchlineError], dict[str, str]] = {
+    errors.NotFound: {
+        r"^there is no model ('[^']*')?": r"Request for unknown model: \1 is not found",
+        r"^model ('[^']*') is not loaded": r"Request for unknown model: \1 is not found",
+        r"^\w+ ('[^']*'): (version \d+) is not served": (
+            r"Request for unknown model: \1 \2 is not found"
+        ),
+    },
+    errors.InvalidRequest: {
+        r": there is no input ('[^']*')": r"unexpected inference input \1",
+        r": there is no output ('[^']*')": r"unexpected inference output \1",
+        r": input ('[^']*') has shape ": r"unexpected shape for input \1",
+        r" rows but max_batch_size is (\d+)": r"inference request batch-size must be <= \1",
+        r": it is stateful, so it needs a sequence_id": (
+            "inference request must specify a non-zero or non-empty correlation ID"
+        ),
+        r"; its first request needs the START flag": (
+            "inference request must specify the START flag on the first request of the sequence"
+        ),
+    },
+    errors.Unsupported: {
+        r" is decoupled; ": "this call doesn't support models with decoupled transaction policy"
+    },
+    errors.Overloaded: {r": the queue is full": "Exceeds maximum queue size"},
+    errors.DeadlineExceeded: {r": the queue timeout passed": "Request timeout expired"},
+}
 OWN_FAULT = "the gateway failed; its log has the cause"
 _INTERNAL = (500, "INTERNAL")
 
@@ -36,4 +65,8 @@ def grpc_status(error: errors.BatchlineError) -> str:
 
 def message(error: errors.BatchlineError) -> str:
     """A caller's names are quoted in errors, and may be text that UTF-8 cannot encode."""
-    return str(error).encode(errors="backslashreplace").decode()
+    text = str(error).encode(errors="backslashreplace").decode()
+    for pattern, words in _TRITONS_WORDS.get(type(error), {}).items():
+        if found := re.search(pattern, text[:2000]):
+            return f"{found.expand(words)}: {text}"
+    return text

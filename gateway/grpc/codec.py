@@ -1,15 +1,26 @@
-"""The gRPC messages of inference."""
+"""The gRPC messages of inference.
 
+A request's id and tensor bytes differ each time, while the rest of it repeats. So those two are cut
+out here, and protobuf parses only the rest, once. A response is put together in the same way, since
+serialized messages merge when they are joined.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import service_pb2
+from google.protobuf.message import DecodeError
+from msgspec import Struct
+from tritonclient.grpc import service_pb2 as pb
 
 from ...core.convert import to_tensor
 from ...core.datatypes import BYTES
 from ...core.names import brief
+from ...core.shapes import Shape
 from ...core.tensor import from_array
-from ..calls import Answer, Call, refuse_shared_memory
+from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
+from ..shared_memory import REGION
+from ..statuses import TooLarge
 
 #: The field that holds each datatype's elements, if they are not sent as raw bytes.
 _CONTENTS = {
@@ -22,50 +33,145 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     BYTES: "bytes_contents",
 }
-_WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
+_WANTS_EMPTY_FINAL, _IS_FINAL = "triton_enable_empty_final_response", "triton_final_response"
+
+# Protobuf's wire types, and the keys of fields: a field's number times 8, plus its wire type.
+_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_ID_KEY, _RAW_INPUT_KEY, _RAW_OUTPUT_KEY, _STREAMED_RESPONSE_KEY = 0x1A, 0x3A, 0x32, 0x12
+#: Enough for the most parameters, inputs, raw contents and outputs.
+_MAX_FIELDS = 5 * MAX_ITEMS
+_MAX_CACHED_BYTES = 2048
 
 
-def decode(call: Call, request: Any) -> bool:
-    """Fill in the call. Returns whether a stream's end is to be sent even if it is empty."""
+class _InputOutline(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Shape
+    #: The tensor's parameters, if they place it in shared memory.
+    placement: dict[str, Any] | None
+    #: The fields of `contents` that have elements, by name.
+    contents: dict[str, Any]
+
+
+class Outline(Struct, gc=False):
+    """All of a request but its id and its raw contents. Requests share it, so none may alter it."""
+
+    model: str
+    version: str
+    parameters: dict[str, Any]
+    #: A stream's end is to be sent even if it is empty.
+    wants_empty_final: bool
+    inputs: list[_InputOutline]
+    #: How many of the inputs are not in shared memory.
+    carried: int
+    outputs: list[tuple[str, dict[str, Any]]]
+
+
+class ParsedRequest(Struct, gc=False):
+    id: str
+    raw_contents: list[bytes]
+    outline: Outline
+
+
+def parse(message: bytes | bytearray) -> ParsedRequest:
+    """Reads a `ModelInferRequest`. Raises `DecodeError` or `TooLarge`."""
+    view, size = memoryview(message), len(message)
+    request_id, raw_contents, others = "", [], []
+    position = kept_from = 0
+    try:
+        for _ in range(_MAX_FIELDS):
+            if position >= size:
+                break
+            start = position
+            key, length = message[position], message[position + 1]
+            if key & 0x87 == _DELIMITED and length < 0x80:  # Each of the two takes one byte.
+                position += 2
+            else:
+                key, position, length = _field_at(message, position)
+            content, position = position, position + length
+            if key == _RAW_INPUT_KEY:
+                raw_contents.append(view[content:position].tobytes())
+            elif key == _ID_KEY:
+                request_id = str(view[content:position], "utf-8")
+            else:
+                continue
+            others.append(view[kept_from:start])
+            kept_from = position
+        else:
+            raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters, inputs or outputs")
+    except IndexError:
+        position = size + 1
+    except UnicodeDecodeError:
+        raise DecodeError("its id is not UTF-8") from None
+    if position > size:
+        raise DecodeError("it ends in the middle of a field")
+    rest = b"".join([*others, view[kept_from:]])
+    outline = _cached_outline(rest) if len(rest) <= _MAX_CACHED_BYTES else _outline(rest)
+    return ParsedRequest(request_id, raw_contents, outline)
+
+
+def decode(call: Call, request: ParsedRequest) -> None:
+    """Fill in the call."""
+    outline, raw = request.outline, request.raw_contents
     if request.id:
-        call.options["request_id"] = request.id
-    parameters = plain_parameters(request.parameters)
-    wants_empty_final = bool(parameters.pop(_WANTS_EMPTY_FINAL, False))
-    call.set_parameters(parameters)
+        call.set_id(request.id)
+    if outline.parameters:
+        call.set_parameters(dict(outline.parameters))
+    if raw and len(raw) != outline.carried:
+        raise call.invalid(f"there are {outline.carried} inputs but {len(raw)} raw contents")
+    position = 0
+    for item in outline.inputs:
+        if item.contents and (raw or item.placement):
+            other = "a shared memory region" if item.placement else "raw contents"
+            raise call.invalid(f"input {brief(item.name)} has both contents and {other}")
+        if item.placement:
+            call.add_shared_input(item.name, item.datatype, item.shape, item.placement)
+        else:
+            data = raw[position] if raw else _typed_contents(call, item)
+            call.add_input(item.name, item.datatype, item.shape, data)
+            position += 1
+    for name, parameters in outline.outputs:
+        call.add_output(name, parameters)
 
-    raw = request.raw_input_contents
-    for item in request.inputs:
-        refuse_shared_memory(item.parameters)
-    if raw and len(raw) != len(request.inputs):
-        raise call.invalid(f"there are {len(request.inputs)} inputs but {len(raw)} raw contents")
-    for position, item in enumerate(request.inputs):
-        if raw and item.HasField("contents") and item.contents.ListFields():
-            raise call.invalid(f"input {brief(item.name)} has both contents and raw contents")
-        data = raw[position] if raw else _typed_contents(call, item)
-        call.add_input(item.name, item.datatype, tuple(item.shape), data)
-    for item in request.outputs:
-        call.add_output(item.name, plain_parameters(item.parameters))
-    return wants_empty_final
 
-
-def encode(answer: Answer, response: Any = None) -> Any:
-    """A `ModelInferResponse`: the one that is given, filled in, or else a new one."""
-    response = service_pb2.ModelInferResponse() if response is None else response
-    response.model_name, response.model_version = answer.model, answer.version
-    response.id = answer.id
-    for name, tensor in answer.outputs.items():
-        response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-        response.raw_output_contents.append(tensor.data)
+def encode(answer: Answer) -> list[bytes]:
+    """The parts of a `ModelInferResponse`."""
+    parts = [_model_fields(answer.model, answer.version)]
+    if answer.id:
+        text = answer.id.encode()
+        parts += _field_start(_ID_KEY, len(text)), text
     for name, value in answer.parameters.items():
-        setattr(response.parameters[name], _parameter_field(value), value)
-    return response
+        is_small = type(value) is bool or type(value) is int
+        parts.append((_cached_parameter if is_small else _parameter_field)(name, value))
+    for name, (datatype, shape, data) in answer.outputs.items():
+        if (
+            name in answer.shared
+        ):  # Its raw contents are empty, so that the others keep their places.
+            data = b""
+        parts += (
+            _output_field(name, datatype, shape),
+            _field_start(_RAW_OUTPUT_KEY, len(data)),
+            data,
+        )
+    return parts
 
 
-def metadata(context: Any) -> dict[str, Any]:
-    return dict(iter(context.invocation_metadata()))
+def encode_streamed(answer: Answer) -> list[bytes]:
+    """The parts of a `ModelStreamInferResponse`."""
+    parts = [*encode(answer), _cached_parameter(_IS_FINAL, answer.final)]
+    return [_field_start(_STREAMED_RESPONSE_KEY, sum(map(len, parts))), *parts]
+
+
+def encode_streamed_error(request_id: str, text: str) -> list[bytes]:
+    message = pb.ModelStreamInferResponse(error_message=text)
+    message.infer_response.id = request_id[:MAX_ID_LENGTH]
+    message.infer_response.parameters[_IS_FINAL].bool_param = True
+    return [message.SerializeToString()]
 
 
 def plain_parameters(parameters: Any) -> dict[str, Any]:
+    if len(parameters) > MAX_ITEMS:
+        raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters")
     return {
         name: getattr(parameter, choice)
         for name, parameter in parameters.items()
@@ -73,28 +179,109 @@ def plain_parameters(parameters: Any) -> dict[str, Any]:
     }
 
 
-def _parameter_field(value: object) -> str:
-    if isinstance(value, bool):
-        return "bool_param"
-    if isinstance(value, int):
-        return "int64_param" if value < 2**63 else "uint64_param"
-    return "double_param" if isinstance(value, float) else "string_param"
+def _field_at(message: bytes | bytearray, position: int) -> tuple[int, int, int]:
+    """A field's key, where its content starts, and the content's length."""
+    key, position = _varint_at(message, position)
+    if (wire_type := key & 7) in _FIXED_SIZES:
+        return key, position, _FIXED_SIZES[wire_type]
+    number, end = _varint_at(message, position)
+    if wire_type == _VARINT:
+        return key, position, end - position
+    if wire_type != _DELIMITED:
+        raise DecodeError(f"it has a field of the wire type {wire_type}")
+    return key, end, number
 
 
-def _typed_contents(call: Call, item: Any) -> bytes:
+def _varint_at(message: bytes | bytearray, position: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    number = 0
+    for count in range(10):
+        byte = message[position + count]
+        number |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return number, position + count + 1
+    raise DecodeError("it has a number of more than ten bytes")
+
+
+def _outline(serialized: bytes) -> Outline:
+    request = pb.ModelInferRequest.FromString(serialized)
+    parameters = plain_parameters(request.parameters)
+    wants_empty_final = bool(parameters.pop(_WANTS_EMPTY_FINAL, False))
+    inputs = [
+        _InputOutline(
+            item.name,
+            item.datatype,
+            tuple(item.shape[:64]),  # That is too many sizes already.
+            plain_parameters(item.parameters) if REGION in item.parameters else None,
+            {field.name: elements for field, elements in item.contents.ListFields()},
+        )
+        for item in request.inputs
+    ]
+    return Outline(
+        request.model_name,
+        request.model_version,
+        parameters,
+        wants_empty_final,
+        inputs,
+        sum(item.placement is None for item in inputs),
+        [(item.name, plain_parameters(item.parameters)) for item in request.outputs],
+    )
+
+
+_cached_outline = functools.lru_cache(maxsize=1024)(_outline)
+
+
+def _typed_contents(call: Call, item: _InputOutline) -> bytes:
     expected = _CONTENTS.get(item.datatype)
     try:
-        for field, _ in item.contents.ListFields():
-            if field.name != expected:
+        for field in item.contents:
+            if field != expected:
                 raise ValueError(
                     f"is {brief(item.datatype)}, so it goes in {expected or 'raw_input_contents'} "
-                    f"and not in {field.name}"
+                    f"and not in {field}"
                 )
         if expected is None:
             return b""
-        elements = list(getattr(item.contents, expected))
+        elements = list(item.contents.get(expected, ()))
         if item.datatype == BYTES:
             return from_array(np.fromiter(elements, object, len(elements))).data
         return to_tensor(elements, item.datatype).data
     except ValueError as error:
         raise call.invalid(f"input {brief(item.name)} {error}") from None
+
+
+def _field_start(key: int, length: int) -> bytes:
+    start = [key]
+    while length >= 0x80:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    start.append(length)
+    return bytes(start)
+
+
+@functools.lru_cache(maxsize=1024)
+def _model_fields(model: str, version: str) -> bytes:
+    return _response_fields(model_name=model, model_version=version)
+
+
+@functools.lru_cache(maxsize=4096)
+def _output_field(name: str, datatype: str, shape: Shape) -> bytes:
+    return _response_fields(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
+
+
+def _parameter_field(name: str, value: object) -> bytes:
+    if isinstance(value, bool):
+        choice = "bool_param"
+    elif isinstance(value, int):
+        choice = "int64_param" if value < 2**63 else "uint64_param"
+    else:
+        choice = "double_param" if isinstance(value, float) else "string_param"
+    return _response_fields(parameters={name: pb.InferParameter(**{choice: value})})
+
+
+_cached_parameter = functools.lru_cache(maxsize=1024, typed=True)(_parameter_field)
+
+
+def _response_fields(**fields: object) -> bytes:
+    serialized: bytes = pb.ModelInferResponse(**fields).SerializeToString()
+    return serialized

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ...core.errors import Unsupported
-from ..admin import SERVER_METADATA, Admin
+from ..admin import Admin
 from .exchange import Exchange
 from .json_values import load_object, member
 from .replies import Reply, json_reply
@@ -26,7 +26,7 @@ class AdminRoutes:
 
     def routes(self) -> list[Route]:
         return [
-            Route(_READ, "/v2", lambda _: json_reply(SERVER_METADATA)),
+            Route(_READ, "/v2", lambda _: json_reply(self._admin.server_metadata)),
             Route(_READ, "/v2/health/live", lambda _: Reply(), needs_token=False),
             Route(_READ, "/v2/health/ready", self._ready, needs_token=False),
             Route(_READ, f"(?:/v2/models|{MODEL})/stats", self._statistics),

@@ -68,7 +68,8 @@ def test_only_what_was_asked_for_is_loaded_and_a_later_worker_catches_up(fleet, 
     assert index["first"] == {"name": "first", "version": "1", "state": "READY"}
     assert index["m"] == {"name": "m"}
     reply = http.infer("m", body_of([1]))
-    assert (reply.status, reply.error) == (404, "model 'm' is not loaded")
+    words = "Request for unknown model: 'm' is not found: model 'm' is not loaded"
+    assert (reply.status, reply.error) == (404, words)
 
 
 def test_load_and_unload_reach_every_worker_and_queued_work_is_finished(fleet, http, gate):

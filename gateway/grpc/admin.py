@@ -1,0 +1,97 @@
+"""The calls of KServe's `GRPCInferenceService` that run no model."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.protobuf import json_format
+from tritonclient.grpc import service_pb2 as pb
+
+from ...core.errors import NotFound
+from ...core.names import brief
+from ...repository.schema import from_document
+from ..admin import Admin
+from .codec import plain_parameters
+from .rpc import Message, Peer, UnaryRpc
+
+
+class SimpleRpc(UnaryRpc):
+    """A call that a coroutine answers, from one protobuf message with another."""
+
+    def __init__(
+        self, request_class: Any, run: Callable[[Any], Awaitable[Any]], peer: Peer, stream_id: int
+    ) -> None:
+        super().__init__(peer, stream_id)
+        self._request_class, self._run = request_class, run
+
+    def on_request(self, message: Message) -> None:
+        self.spawn(self._answer(self._request_class.FromString(bytes(message))))
+
+    async def _answer(self, request: Any) -> None:
+        self.send([(await self._run(request)).SerializeToString()], is_last=True)
+
+
+class AdminMethods:
+    """Gives each of `Admin`'s calls its messages. The methods are named after the service's."""
+
+    def __init__(self, admin: Admin) -> None:
+        self._admin, self._regions = admin, admin.regions
+
+    async def ServerLive(self, request: Any) -> Any:
+        return pb.ServerLiveResponse(live=True)
+
+    async def ServerReady(self, request: Any) -> Any:
+        return pb.ServerReadyResponse(ready=await self._admin.server_obstacle() is None)
+
+    async def ModelReady(self, request: Any) -> Any:
+        obstacle = await self._admin.model_obstacle(request.name, request.version)
+        return pb.ModelReadyResponse(ready=obstacle is None)
+
+    async def ServerMetadata(self, request: Any) -> Any:
+        return pb.ServerMetadataResponse(**self._admin.server_metadata)
+
+    async def ModelMetadata(self, request: Any) -> Any:
+        return pb.ModelMetadataResponse(**await self._admin.metadata(request.name, request.version))
+
+    async def ModelConfig(self, request: Any) -> Any:
+        config = await self._admin.config(request.name, request.version)
+        return pb.ModelConfigResponse(config=from_document(config.document))
+
+    async def ModelStatistics(self, request: Any) -> Any:
+        report = await self._admin.statistics(request.name, request.version)
+        return json_format.ParseDict(report, pb.ModelStatisticsResponse())
+
+    async def RepositoryIndex(self, request: Any) -> Any:
+        return pb.RepositoryIndexResponse(models=await self._admin.index(request.ready))
+
+    async def RepositoryModelLoad(self, request: Any) -> Any:
+        await self._admin.load(request.model_name, plain_parameters(request.parameters))
+        return pb.RepositoryModelLoadResponse()
+
+    async def RepositoryModelUnload(self, request: Any) -> Any:
+        parameters = plain_parameters(request.parameters)
+        await self._admin.unload(request.model_name, parameters)
+        return pb.RepositoryModelUnloadResponse()
+
+    async def SystemSharedMemoryStatus(self, request: Any) -> Any:
+        regions = {region["name"]: region for region in self._regions.status(request.name)}
+        return pb.SystemSharedMemoryStatusResponse(regions=regions)
+
+    async def SystemSharedMemoryRegister(self, request: Any) -> Any:
+        self._regions.register(request.name, request.key, request.offset, request.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def SystemSharedMemoryUnregister(self, request: Any) -> Any:
+        self._regions.unregister(request.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    # No CUDA region can be registered. But Triton's clients clear both kinds before they begin.
+
+    async def CudaSharedMemoryStatus(self, request: Any) -> Any:
+        self._regions.check_allowed()
+        if request.name:
+            raise NotFound(f"Unable to find cuda shared memory region {brief(request.name)}")
+        return pb.CudaSharedMemoryStatusResponse()
+
+    async def CudaSharedMemoryUnregister(self, request: Any) -> Any:
+        self._regions.check_allowed()
+        return pb.CudaSharedMemoryUnregisterResponse()

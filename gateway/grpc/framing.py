@@ -1,0 +1,81 @@
+"""gRPC's own layer over HTTP/2: the prefix of a message, the timeout, and the status."""
+
+import enum
+import struct
+import urllib.parse
+
+from ...core.names import brief
+from ..statuses import TooLarge
+
+#: Whether the message is compressed, and its length.
+PREFIX = struct.Struct(">BI")
+
+_UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+#: A status travels as metadata, of which clients take about 8 KB, and escaping can triple it.
+_MAX_DETAILS_BYTES = 2500
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+
+class Code(enum.IntEnum):
+    """The statuses that a gateway gives."""
+
+    OK = 0
+    CANCELLED = 1
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
+
+
+class RpcError(Exception):
+    """Ends a call with a status that only gRPC has a use for."""
+
+    def __init__(self, code: Code, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+def take_message(unread: bytearray, most_bytes: int) -> tuple[bool, bytearray] | None:
+    """Cut the first message from a call's bytes, if it is whole. Also says if it is compressed.
+
+    A length over the limit is refused as soon as its prefix has come.
+    """
+    if len(unread) < PREFIX.size:
+        return None
+    flag, size = PREFIX.unpack_from(unread)
+    if flag > 1:
+        raise RpcError(Code.INTERNAL, f"a message starts with the flag 0 or 1, not {flag}")
+    if size > most_bytes:
+        raise too_large("the message has", most_bytes)
+    if len(unread) < (end := PREFIX.size + size):
+        return None
+    message = unread[PREFIX.size : end]
+    del unread[:end]
+    return flag == 1, message
+
+
+def framed(parts: list[bytes]) -> bytes:
+    """One message, from its parts."""
+    return b"".join([PREFIX.pack(0, sum(map(len, parts))), *parts])
+
+
+def too_large(what: str, most_bytes: int) -> TooLarge:
+    return TooLarge(f"{what} more than {most_bytes} bytes, the gateway's --max-request-bytes")
+
+
+def parse_timeout(text: bytes) -> float:
+    """The seconds in a `grpc-timeout`."""
+    digits, unit_s = text[:-1], _UNITS_S.get(text[-1:])
+    if unit_s is None or not digits.isdigit() or len(digits) > 20:
+        raise RpcError(Code.INTERNAL, f"grpc-timeout must be digits and a unit, not {brief(text)}")
+    return int(digits) * unit_s
+
+
+def status_headers(code: Code, details: str) -> list[tuple[bytes, bytes]]:
+    short = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+    escaped = urllib.parse.quote(short.strip(" "), _UNESCAPED)
+    return [(b"grpc-status", b"%d" % code), (b"grpc-message", escaped.encode())]

@@ -1,0 +1,315 @@
+"""One HTTP/2 connection. This is the only module that knows ngh2, which wraps libnghttp2."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, cast
+
+import ngh2
+
+from ...processes.open_files import MAX_SILENCE_S
+from ..port import Port
+
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+MAX_STREAMS = 16_384
+MAX_HEADER_BYTES = 2**16
+#: How much a client may send on a stream before it has to hear from us.
+WINDOW_BYTES = 2**20
+#: How long a peer may leave a request unfinished or its socket unread, and have no stream open.
+STALL_S, IDLE_S = 60.0, 600.0
+
+#: How long a peer has to acknowledge a GOAWAY, and then to close its end.
+_FAREWELL_S = 1.0
+#: Header compression can swell input a thousandfold, so the engine gets only this much at a time.
+_FEED_BYTES = 2**16
+_WRITE_BYTES = 2**20
+_SETTINGS = {
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+    ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+    ngh2.Setting.NO_RFC7540_PRIORITIES: 1,
+}
+_ENGINE = ngh2.Configuration(
+    max_inbound_header_list_size=MAX_HEADER_BYTES,
+    # Cancelling is ordinary here, and so are frames that cross the end of their stream.
+    stream_reset_rate_limit=(2**32, 2**32),
+    glitch_rate_limit=(100_000, 10_000),
+)
+#: After all streams of the default urgency, and by turns with each other.
+_BULK = ngh2.Priority(urgency=4, incremental=True)
+#: All connections read into this, since each has done with it before the next one reads.
+_READ_BUFFER = memoryview(bytearray(2**20))
+
+
+class StreamHandler(Protocol):
+    """What a connection tells the handler of one of its streams. None of these may raise."""
+
+    def receive(self, data: bytes, is_last: bool) -> None: ...
+
+    def drained(self) -> None:
+        """All that was sent has been written. Called once for each `await_drain`."""
+
+    def check_progress(self) -> None:
+        """Called every `STALL_S`."""
+
+    def wind_down(self) -> None:
+        """The gateway is stopping."""
+
+    def closed(self) -> None:
+        """The stream has ended, whether by its answer, by a reset or with its connection."""
+
+
+#: Makes the handler of a stream from its id and its request's headers.
+Opener: TypeAlias = Callable[[int, Headers], StreamHandler]
+
+
+class Http2Connection(asyncio.BufferedProtocol):
+    """Owns a socket, its engine and its streams' handlers.
+
+    What the handlers send in one turn of the loop is written together. Sending on a stream that
+    has closed does nothing, because the engine can know of that before the handler does.
+    """
+
+    def __init__(self, port: Port, opener_for: Callable[["Http2Connection"], Opener]) -> None:
+        self._port, self._open = port, opener_for(self)
+        self._engine = ngh2.Connection(ngh2.Role.SERVER, _ENGINE)
+        self._streams: dict[int, StreamHandler] = {}
+        self._awaiting_drain: set[int] = set()
+        self._is_flush_due = self._is_stopping = self._is_closing = False
+        #: How much has been read since the socket became full. None while it is not full.
+        self._read_while_full: int | None = None
+        #: The size of the transport's buffer at the last check, unless it has emptied since.
+        self._unwritten = 0
+        self._idle_s = 0.0
+        #: `time_out` calls this.
+        self._next_step: Callable[[], None] = self._abort
+        self.patience_s = MAX_SILENCE_S
+
+    # For the streams' handlers
+
+    def send(
+        self, stream_id: int, headers: Headers | None, data: bytes, trailers: Headers | None
+    ) -> None:
+        """Headers start a response and trailers end it. Trailers alone may also be all of it."""
+        engine = self._engine
+        try:
+            if headers:
+                engine.send_response(stream_id, headers)
+            if data:
+                engine.send_data(stream_id, data)
+            if trailers:
+                engine.send_trailers(stream_id, trailers)
+            if headers and (not trailers or len(data) > _FEED_BYTES):
+                engine.set_stream_priority(stream_id, _BULK)
+        except ngh2.NGH2Error:
+            return
+        self._flush_soon()
+
+    def send_only_headers(self, stream_id: int, headers: Headers) -> None:
+        self._tell_engine(self._engine.send_response, stream_id, headers, end_stream=True)
+
+    def reset(self, stream_id: int) -> None:
+        self._tell_engine(self._engine.reset_stream, stream_id, ngh2.ErrorCode.NO_ERROR)
+
+    def hold(self, stream_id: int, is_held: bool) -> None:
+        """The sender of a held stream may use up the window that it has, but gets no more."""
+        size = 0 if is_held else WINDOW_BYTES
+        self._tell_engine(self._engine.set_local_window_size, size, stream_id=stream_id)
+
+    def unsent(self, stream_id: int | None = None) -> int:
+        """How many bytes of one stream's data wait for the peer to read, or of all streams'."""
+        return self._engine.queued_body_size(stream_id)
+
+    def await_drain(self, stream_id: int) -> None:
+        self._awaiting_drain.add(stream_id)
+
+    # For the port
+
+    def wind_down(self) -> None:
+        self._is_stopping = True
+        for stream in list(self._streams.values()):
+            stream.wind_down()
+        if self._next_step == self._check:
+            self._announce_close()
+        elif self._next_step == self._abort:
+            self._abort()
+
+    def turn_away(self) -> None:
+        self._abort()
+
+    def time_out(self) -> None:
+        self._next_step()
+
+    # For the transport
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        with contextlib.suppress(OSError):  # A peer that vanishes must not hold streams for ever.
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._engine.initiate_connection(_SETTINGS)
+        # Only streams hold a sender back, or one stalled stream would stop its neighbours.
+        self._engine.set_local_window_size(2**31 - 1)
+        self._flush()
+        self._port.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._drop_streams()
+        self._port.remove(self)
+        del self._open, self._next_step  # They are cycles, which would keep the engine's buffers.
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return _READ_BUFFER
+
+    def buffer_updated(self, size: int) -> None:
+        start = 0
+        while start < size and not self._is_closing:
+            end = min(start + _FEED_BYTES, size)
+            try:
+                self._engine.receive_data(_READ_BUFFER[start:end])
+            except (ngh2.NGH2Error, ValueError):
+                self._abort()
+                return
+            self._handle_events()
+            start = end
+        if self._is_closing:
+            return
+        if self._read_while_full is not None:
+            # Reading goes on for a while, for the sake of cancellations. But replies would pile up.
+            self._read_while_full += size
+            if self._read_while_full > WINDOW_BYTES:
+                self._transport.pause_reading()
+        elif self._engine.want_write:
+            self._flush_soon()
+
+    def pause_writing(self) -> None:
+        self._read_while_full = 0
+
+    def resume_writing(self) -> None:
+        self._read_while_full, self._unwritten = None, 0
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+        self._flush_soon()
+
+    # Events and output
+
+    def _handle_events(self) -> None:
+        streams = self._streams
+        event: Any
+        for event in self._engine.events():
+            kind = type(event)
+            if kind is ngh2.DataReceived:
+                if stream := streams.get(event.stream_id):
+                    stream.receive(event.data, event.end_stream)
+            elif kind is ngh2.RequestReceived:
+                stream = streams[event.stream_id] = self._open(event.stream_id, event.headers)
+                self._idle_s = 0.0
+                if event.end_stream:
+                    stream.receive(b"", True)
+                if self._is_stopping:
+                    stream.wind_down()
+            elif kind is ngh2.StreamClosed:
+                if stream := streams.pop(event.stream_id, None):
+                    stream.closed()
+            elif kind is not ngh2.WindowUpdated:
+                self._handle_rare(event)
+
+    def _handle_rare(self, event: ngh2.Event) -> None:
+        match event:
+            case ngh2.TrailersReceived() if event.stream_id in self._streams:
+                self._streams[event.stream_id].receive(b"", True)
+            case ngh2.SettingsReceived() if self._next_step == self._abort:
+                self._wait(STALL_S, self._check)
+            case ngh2.PingAcknowledged() if self._next_step == self._refuse_new_streams:
+                self._refuse_new_streams()
+            case ngh2.ConnectionClosed():
+                self._close()
+
+    def _tell_engine(self, order: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        with contextlib.suppress(ngh2.NGH2Error):
+            order(*arguments, **options)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._port.loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        if self._is_closing or self._transport.is_closing():
+            return
+        while self._read_while_full is None:
+            try:
+                data = self._engine.data_to_send(_WRITE_BYTES)
+            except ngh2.NGH2Error:
+                self._abort()
+                return
+            self._transport.write(data)
+            if len(data) < _WRITE_BYTES or self._transport.is_closing():
+                break
+        self._handle_events()
+        if self._awaiting_drain:
+            for stream_id in [each for each in self._awaiting_drain if not self.unsent(each)]:
+                self._awaiting_drain.remove(stream_id)
+                if stream := self._streams.get(stream_id):
+                    stream.drained()
+
+    # Limits on time, and the end
+
+    def _wait(self, seconds: float, step: Callable[[], None]) -> None:
+        self.patience_s, self._next_step = seconds, step
+
+    def _check(self) -> None:
+        self.patience_s = STALL_S
+        if self._is_stalled():
+            self._abort()
+        elif self._streams:
+            for stream in list(self._streams.values()):
+                stream.check_progress()
+        elif self._idle_s >= IDLE_S:
+            self._announce_close()
+        else:
+            self._idle_s += STALL_S
+
+    def _is_stalled(self) -> bool:
+        before, self._unwritten = self._unwritten, self._transport.get_write_buffer_size()
+        return 0 < before <= self._unwritten
+
+    def _announce_close(self) -> None:
+        """Once the ping has come back, every stream that the peer opened unawares has come too."""
+        self._tell_engine(self._engine.send_shutdown_notice)
+        self._tell_engine(self._engine.ping)
+        self._wait(_FAREWELL_S, self._refuse_new_streams)
+
+    def _refuse_new_streams(self) -> None:
+        """The engine reports the connection closed once the open streams have ended."""
+        self._tell_engine(self._engine.send_goaway)
+        self._wait(STALL_S, self._check_last_streams)
+
+    def _check_last_streams(self) -> None:
+        self._idle_s = 0.0
+        self._check()
+
+    def _close(self) -> None:
+        """Let the peer close first: bytes that came after our close would reset the socket, and
+        the last answers could be lost with it.
+        """
+        self._drop_streams()
+        self._wait(_FAREWELL_S, self._linger)
+        if self._transport.can_write_eof() and not self._transport.is_closing():
+            self._transport.write_eof()
+
+    def _linger(self) -> None:
+        self._transport.close()  # This waits for what is still to be written.
+        self._wait(STALL_S, self._check_last_streams)
+
+    def _abort(self) -> None:
+        self._drop_streams()
+        self._transport.abort()
+
+    def _drop_streams(self) -> None:
+        self._is_closing = True
+        while self._streams:
+            self._streams.popitem()[1].closed()

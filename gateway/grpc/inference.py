@@ -1,0 +1,221 @@
+"""The two calls that run models. Ending either one cancels its unfinished requests."""
+
+import asyncio
+import contextlib
+from collections import deque
+from functools import partial
+
+from msgspec import Struct
+
+from ...client.channel import Pending
+from ...core.errors import BatchlineError, DeadlineExceeded, Unavailable
+from .. import statuses
+from ..calls import Answer, Call
+from ..forwarding import Forwarding
+from ..inference import Ending, Inference
+from . import codec
+from .codec import ParsedRequest
+from .framing import Code
+from .rpc import Message, Metadata, Peer, Rpc, UnaryRpc
+
+#: With this many requests unfinished, a stream is not read, and so its client waits.
+MAX_OPEN_REQUESTS = 4096
+
+
+class _InferRpc(Rpc):
+    """Makes a `Call` of a message, with no task unless its model has to be looked for in Redis."""
+
+    _traceparent: str | None = None
+    _forwarded: dict[str, str] | None = None
+
+    def __init__(
+        self, inference: Inference, forwarding: Forwarding | None, peer: Peer, stream_id: int
+    ) -> None:
+        Rpc.__init__(self, peer, stream_id)
+        self._inference, self._forwarding = inference, forwarding
+
+    def on_open(self, metadata: Metadata) -> None:
+        if traceparent := metadata.get(b"traceparent"):
+            self._traceparent = traceparent[:100].decode("latin-1")
+        if self._forwarding:
+            self._forwarded = self._forwarding.parameters(
+                (name.decode(), value.decode(errors="replace")) for name, value in metadata.items()
+            )
+
+    def on_request(self, message: Message) -> None:
+        request = codec.parse(message)
+        outline = request.outline
+        try:
+            if call := self._inference.open_now(outline.model, outline.version, self._traceparent):
+                self._decode_and_start(call, request)
+            else:
+                self.pause_for(self._open_and_start(request))
+        except BatchlineError as error:
+            self._refuse(request, error)
+
+    async def _open_and_start(self, request: ParsedRequest) -> None:
+        outline = request.outline
+        try:
+            call = await self._inference.open(outline.model, outline.version, self._traceparent)
+            self._decode_and_start(call, request)
+        except BatchlineError as error:
+            self._refuse(request, error)
+
+    def _decode_and_start(self, call: Call, request: ParsedRequest) -> None:
+        with self._inference.decoding(call):
+            codec.decode(call, request)
+        if self._forwarded:
+            call.forward(self._forwarded)
+        self._start(call, request)
+
+    def _start(self, call: Call, request: ParsedRequest) -> None:
+        raise NotImplementedError
+
+    def _refuse(self, request: ParsedRequest, error: BatchlineError) -> None:
+        self.fail(error)
+
+
+class ModelInfer(_InferRpc, UnaryRpc):
+    """One request, whose deadline is the call's."""
+
+    _pending: Pending | None = None
+
+    def on_over(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+            self._pending = None
+
+    def _start(self, call: Call, request: ParsedRequest) -> None:
+        if self.due_s is not None:
+            call.options["timeout"] = max(self.due_s - self.peer.loop.time(), 1e-3)
+        self._pending = self._inference.start(call, self._respond)
+
+    def _respond(self, ending: Ending) -> None:
+        self._pending = None
+        try:
+            if isinstance(ending, Answer):
+                self.send(codec.encode(ending), is_last=True)
+            elif self.due_s is not None and _is_past_deadline(ending):
+                self.finish(Code.DEADLINE_EXCEEDED, statuses.message(ending))
+            else:
+                self.fail(ending)
+        except Exception as error:
+            self.fail(error)
+
+
+class _AnswerSlot(Struct):
+    """A request's place in the order of a stream's answers."""
+
+    request_id: str
+    pending: Pending | None = None
+    ending: Ending | None = None
+
+
+class ModelStreamInfer(_InferRpc):
+    """Any number of requests for any models. They enter their queues in the order in which they
+    came, and those of models that are not decoupled are also answered in that order.
+    """
+
+    _has_all_requests = _is_stopping = _is_held = False
+
+    def on_open(self, metadata: Metadata) -> None:
+        super().on_open(metadata)
+        #: The client wants the first error to end the call, as its status.
+        self._ends_at_error = metadata.get(b"triton_grpc_error") == b"true"
+        #: The requests that have been read and are not finished.
+        self._unfinished = 0
+        self._slots: deque[_AnswerSlot] = deque()
+        self._room = asyncio.Event()
+        self.watch_deadline()
+
+    def on_message(self, message: Message) -> None:
+        if self._is_stopping:  # The message was being expanded.
+            return
+        self._unfinished += 1
+        self.on_request(message)
+        self._regulate()
+
+    def on_last_message(self) -> None:
+        self._has_all_requests = True
+        self._regulate()
+
+    def on_over(self) -> None:
+        while self._slots:
+            if pending := self._slots.pop().pending:
+                pending.cancel()
+
+    def drained(self) -> None:
+        self._room.set()
+        self._regulate()
+
+    def wind_down(self) -> None:
+        self._is_stopping = True
+        self._regulate()
+
+    def _start(self, call: Call, request: ParsedRequest) -> None:
+        if call.config.decoupled:
+            self.spawn(self._relay(call, request.outline.wants_empty_final))
+        else:
+            slot = _AnswerSlot(request.id)
+            slot.pending = self._inference.start(call, partial(self._fill, slot))
+            self._slots.append(slot)
+
+    def _refuse(self, request: ParsedRequest, error: BatchlineError) -> None:
+        self._slots.append(slot := _AnswerSlot(request.id))
+        self._fill(slot, error)
+
+    def _fill(self, slot: _AnswerSlot, ending: Ending) -> None:
+        slot.pending, slot.ending = None, ending
+        try:
+            while self._slots and (next_ending := self._slots[0].ending):
+                self._unfinished -= 1
+                self._reply(self._slots.popleft().request_id, next_ending)
+        except Exception as error:
+            self.fail(error)
+        self._regulate()
+
+    async def _relay(self, call: Call, wants_empty_final: bool) -> None:
+        """Send a decoupled model's responses, no faster than the client reads them."""
+        try:
+            async with contextlib.aclosing(self._inference.stream(call)) as answers:
+                async for answer in answers:
+                    while not self.has_room():
+                        self._room.clear()
+                        await self._room.wait()
+                    if wants_empty_final or not answer.is_bare_end:
+                        self._reply(call.id, answer)
+        except BatchlineError as error:
+            self._reply(call.id, error)
+        self._unfinished -= 1
+        self._regulate()
+
+    def _reply(self, request_id: str, ending: Ending) -> None:
+        if isinstance(ending, Answer):
+            self.send(codec.encode_streamed(ending))
+        elif self._ends_at_error:
+            self.fail(ending)
+        else:
+            self.send(codec.encode_streamed_error(request_id, statuses.message(ending)))
+
+    def _regulate(self) -> None:
+        """End the call if nothing is left to do. Else decide whether to read more of it."""
+        if self._has_all_requests and not self._unfinished:
+            self.finish()
+        elif self._is_stopping and not self._unfinished:
+            self.fail(
+                Unavailable("the gateway is stopping; send what has had no answer on a new stream")
+            )
+        must_hold = (
+            self._is_stopping or self._unfinished >= MAX_OPEN_REQUESTS or not self.has_room()
+        )
+        if must_hold != self._is_held:
+            self._is_held = must_hold
+            if must_hold:
+                self.pause()
+            else:  # Later, so that reading never starts from inside the handling of a message.
+                self.peer.loop.call_soon(self.resume)
+
+
+def _is_past_deadline(error: BatchlineError) -> bool:
+    """A queue's timeout is UNAVAILABLE, as in Triton. The call's own deadline has its own code."""
+    return isinstance(error, DeadlineExceeded) and "queue timeout" not in str(error)

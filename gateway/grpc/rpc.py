@@ -1,0 +1,267 @@
+"""One gRPC call: turns its stream's bytes into messages, and its outcome into a status."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeAlias
+
+from google.protobuf.message import DecodeError
+
+from ...core.errors import BatchlineError
+from ...core.names import brief
+from .. import compression, statuses
+from .framing import Code, RpcError, framed, parse_timeout, status_headers, take_message, too_large
+from .http2 import STALL_S, Http2Connection
+from .uploads import Uploads
+
+log = logging.getLogger(__name__)
+
+Metadata: TypeAlias = dict[bytes, bytes]
+Message: TypeAlias = bytes | bytearray
+
+#: The most that one connection may have of unfinished messages, and of answers that are not read.
+MAX_BACKLOG_BYTES = 2**30
+#: A call with more than this unsent has no room for another answer.
+_ROOM_BYTES = 2**18
+#: A compressed message that is larger is expanded on a thread, so that other calls go on.
+_INLINE_BYTES = 2**12
+#: A timeout as long as this is a client's way to say that it has none.
+_EVER_S = 1e8
+
+_CONTENT_TYPE = (b"content-type", b"application/grpc")
+_HEADERS = ((b":status", b"200"), _CONTENT_TYPE)
+_OK = ((b"grpc-status", b"0"),)
+_ENCODINGS = (b"grpc-accept-encoding", b"identity,deflate,gzip")
+
+
+class Peer:
+    """What the calls on one connection share."""
+
+    def __init__(self, connection: Http2Connection, most_bytes: int) -> None:
+        self.connection, self.uploads = connection, Uploads(connection.hold)
+        self.loop = asyncio.get_running_loop()
+        #: The limit on a message, once it is expanded.
+        self.most_bytes = most_bytes
+
+
+class Rpc:
+    """The base of every kind of call. A kind defines the `on_` methods, which may raise."""
+
+    # Most calls never change these, and do not pay for setting them.
+    #: The deadline, on the loop's clock.
+    due_s: float | None = None
+    is_over = _has_answered = _has_all_bytes = _has_been_quiet = False
+    #: Whether the client may be silent between its messages, and before the first.
+    may_rest = True
+    _coding = b"identity"
+    _pauses = _counted_bytes = 0
+    _timer: asyncio.TimerHandle | None = None
+    _tasks: set[asyncio.Task[None]] | None = None
+
+    def __init__(self, peer: Peer, stream_id: int) -> None:
+        self.peer, self._stream_id, self._unread = peer, stream_id, bytearray()
+
+    def open(self, metadata: Metadata) -> None:
+        if (text := metadata.get(b"grpc-timeout")) and (left_s := parse_timeout(text)) < _EVER_S:
+            self.due_s = self.peer.loop.time() + left_s
+        if coding := metadata.get(b"grpc-encoding"):
+            if coding != b"identity" and coding.decode("latin-1") not in compression.CODINGS:
+                raise RpcError(
+                    Code.UNIMPLEMENTED,
+                    f"grpc-encoding must be gzip or deflate, not {brief(coding)}",
+                )
+            self._coding = coding
+        self.on_open(metadata)
+
+    # For a kind of call to define
+
+    def on_open(self, metadata: Metadata) -> None:
+        self.watch_deadline()
+
+    def on_message(self, message: Message) -> None:
+        raise NotImplementedError
+
+    def on_last_message(self) -> None:
+        """The client has said that no more will come."""
+
+    def on_over(self) -> None:
+        """The call has ended, in whatever way. This must not raise."""
+
+    # For a kind of call to use
+
+    def send(self, parts: list[bytes], *, is_last: bool = False) -> None:
+        """Send one message. After the last, the call ends well."""
+        if self.is_over:
+            return
+        connection = self.peer.connection
+        if connection.unsent() > MAX_BACKLOG_BYTES:
+            self.fail(_backlog("answers that its client has not read"))
+            return
+        headers, self._has_answered = None if self._has_answered else _HEADERS, True
+        connection.send(self._stream_id, headers, framed(parts), _OK if is_last else None)
+        if is_last:
+            self.closed()
+
+    def finish(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
+        if self.is_over:
+            return
+        connection, status = self.peer.connection, status_headers(code, details)
+        if self._has_answered:
+            connection.send(self._stream_id, None, b"", status)
+        else:
+            start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
+            connection.send_only_headers(self._stream_id, [*start, *status])
+        self.closed()
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, RpcError):
+            self.finish(error.code, str(error))
+        elif isinstance(error, BatchlineError):
+            self.finish(Code[statuses.grpc_status(error)], statuses.message(error))
+        elif isinstance(error, DecodeError):
+            self.finish(Code.INTERNAL, f"the request is not a valid message: {error}")
+        else:
+            log.error("a gRPC call failed", exc_info=error)
+            self.finish(Code.INTERNAL, statuses.OWN_FAULT)
+
+    def watch_deadline(self) -> None:
+        if self.due_s is not None:
+            late = Code.DEADLINE_EXCEEDED, "Deadline Exceeded"
+            self._timer = self.peer.loop.call_at(self.due_s, self.finish, *late)
+
+    def has_room(self) -> bool:
+        """Whether the client keeps up with reading. If not, `drained` is called once it has."""
+        if self.peer.connection.unsent(self._stream_id) <= _ROOM_BYTES:
+            return True
+        self.peer.connection.await_drain(self._stream_id)
+        return False
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run a task that ends with the call, and whose error is the call's."""
+        task = self.peer.loop.create_task(work)
+        self._tasks = self._tasks or set()
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    def pause_for(self, work: Coroutine[Any, Any, None]) -> None:
+        """Like `spawn`, and the next message waits for it."""
+        self.pause()
+        self.spawn(work).add_done_callback(lambda _: self.resume())
+
+    def pause(self) -> None:
+        """Take no message until `resume` has been called as many times as this."""
+        self._pauses += 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        self._read()
+
+    # For the connection
+
+    def receive(self, data: bytes, is_last: bool) -> None:
+        self._has_been_quiet, self._has_all_bytes = False, is_last
+        if not self.is_over:
+            self._unread += data
+            self._read()
+
+    def drained(self) -> None:
+        pass
+
+    def wind_down(self) -> None:
+        pass
+
+    def check_progress(self) -> None:
+        connection, stream_id = self.peer.connection, self._stream_id
+        if self.is_over:  # The client has its answer, or will not read it.
+            is_awaited = not connection.unsent(stream_id)
+        else:
+            is_held = self._pauses or self.peer.uploads.is_held(stream_id)
+            is_awaited = not is_held and bool(self._unread or not self.may_rest)
+        if not (is_awaited and self._has_been_quiet):
+            self._has_been_quiet = is_awaited
+        elif self.is_over:
+            connection.reset(stream_id)
+        else:
+            self.finish(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
+
+    def closed(self) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self._unread.clear()
+        if self._counted_bytes:
+            self._count_unread()
+        if self._timer:
+            self._timer.cancel()
+        for task in self._tasks or ():
+            task.cancel()
+        self.on_over()
+
+    def _read(self) -> None:
+        unread, most_bytes = self._unread, self.peer.most_bytes
+        try:
+            while unread and not self._pauses and (found := take_message(unread, most_bytes)):
+                is_compressed, message = found
+                if not is_compressed:
+                    self.on_message(message)
+                elif len(message) <= _INLINE_BYTES:
+                    self.on_message(self._expanded(message))
+                else:
+                    self.pause_for(self._expand_aside(message))
+            if self._has_all_bytes and not (self._pauses or self.is_over):
+                if unread:
+                    raise RpcError(Code.INTERNAL, "the call ends in the middle of a message")
+                self._has_all_bytes = False
+                self.on_last_message()
+            if unread or self._counted_bytes:
+                self._count_unread()
+                if unread and self.peer.uploads.total > MAX_BACKLOG_BYTES:
+                    raise _backlog("unfinished messages")
+        except Exception as error:
+            self.fail(error)
+
+    def _count_unread(self) -> None:
+        self._counted_bytes = len(self._unread)
+        self.peer.uploads.update(self._stream_id, self._counted_bytes, self._pauses > 0)
+
+    def _expanded(self, message: Message) -> bytes:
+        if self._coding == b"identity":
+            raise RpcError(Code.INTERNAL, "a message is compressed, but there is no grpc-encoding")
+        coding, most_bytes = self._coding.decode(), self.peer.most_bytes
+        if (pieces := compression.expand(message, coding, most_bytes)) is None:
+            raise too_large(f"the {coding} message expands to", most_bytes)
+        return b"".join(pieces)
+
+    async def _expand_aside(self, message: Message) -> None:
+        self.on_message(await asyncio.to_thread(self._expanded, message))
+
+    def _task_ended(self, task: "asyncio.Task[None]") -> None:
+        assert self._tasks is not None
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+
+class UnaryRpc(Rpc):
+    """A call with one request. A kind defines `on_request`."""
+
+    may_rest = False
+
+    def on_request(self, message: Message) -> None:
+        raise NotImplementedError
+
+    def on_message(self, message: Message) -> None:
+        if self.may_rest:
+            raise RpcError(Code.INTERNAL, "this method takes one message, but a second came")
+        self.may_rest = True
+        self.on_request(message)
+
+    def on_last_message(self) -> None:
+        if not self.may_rest:
+            raise RpcError(Code.INTERNAL, "this method takes one message, but none came")
+
+
+def _backlog(what: str) -> RpcError:
+    details = f"this connection has more than {MAX_BACKLOG_BYTES} bytes of {what}"
+    return RpcError(Code.RESOURCE_EXHAUSTED, details)

@@ -1,0 +1,68 @@
+"""The connections of one port, whatever its protocol: how many there are, their time, their end."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+MAX_CONNECTIONS = 20_000
+_TICK_S = 0.5
+
+
+class PortConnection(Protocol):
+    """What a port needs of a connection. Each adds itself, and removes itself when it is lost."""
+
+    #: How long until `time_out` is called.
+    patience_s: float
+
+    def time_out(self) -> None: ...
+
+    def turn_away(self) -> None:
+        """The port has too many connections."""
+
+    def wind_down(self) -> None:
+        """Finish what has begun, and close."""
+
+
+class Port:
+    """Owns one port's connections, and the one timer that serves them all.
+
+    It is the protocol factory for any number of listening sockets.
+    """
+
+    def __init__(self, connect: Callable[["Port"], Any]) -> None:
+        self._connect, self.loop = connect, asyncio.get_running_loop()
+        self._connections: set[PortConnection] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_draining, self._emptied = False, asyncio.Event()
+
+    def __call__(self) -> Any:
+        return self._connect(self)
+
+    def add(self, connection: PortConnection) -> None:
+        self._connections.add(connection)
+        self._timer = self._timer or self.loop.call_later(_TICK_S, self._tick)
+        if self._is_draining:
+            connection.wind_down()
+        elif len(self._connections) > MAX_CONNECTIONS:
+            connection.turn_away()
+
+    def remove(self, connection: PortConnection) -> None:
+        self._connections.discard(connection)
+        if self._is_draining and not self._connections:
+            self._emptied.set()
+
+    async def drain(self) -> None:
+        """Close each connection once the requests that it has begun are answered."""
+        self._is_draining = True
+        for connection in list(self._connections):
+            connection.wind_down()
+        if self._connections:
+            await self._emptied.wait()
+
+    def _tick(self) -> None:
+        """Counts ticks and reads no clock, so a pause of our own is not held against clients."""
+        self._timer = self.loop.call_later(_TICK_S, self._tick) if self._connections else None
+        for connection in list(self._connections):
+            connection.patience_s -= _TICK_S
+            if connection.patience_s < 0:
+                connection.time_out()
