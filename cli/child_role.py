@@ -1,11 +1,11 @@
-"""A role that `serve` runs as a process of its own, and restarts if it dies."""
+"""A role that `serve`, or a gateway of several processes, runs as a child and keeps alive."""
 
 import logging
 import os
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..core.errors import ConfigError
 from ..processes.children import Backoff, Child, describe_exit, kill, spawn_module, stopped_since
@@ -14,6 +14,8 @@ from ..processes.signals import PARENT_STOP, SUPERVISED_VARIABLE
 
 log = logging.getLogger(__name__)
 
+#: How long a process may take to exit once its drain is over.
+EXIT_GRACE_S = 2.0
 #: These roles do no arithmetic, and the threads would spin while the others start.
 _NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
 
@@ -21,8 +23,17 @@ _NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
 class ChildRole:
     """Owns the role's current process, and the temporary folder for that one's sockets."""
 
-    def __init__(self, role: str, flags: Mapping[str, object], lease_s: float) -> None:
+    def __init__(
+        self,
+        role: str,
+        flags: Mapping[str, object],
+        lease_s: float,
+        *,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
         self._role, self._lease_s = role, lease_s
+        self._env, self._pass_fds = {**_NO_BLAS, **(env or {})}, pass_fds
         self._stopped_s: float | None = None
         #: By name, such as `http_port`. A restart takes them as they then are.
         self.flags = dict(flags)
@@ -73,7 +84,8 @@ class ChildRole:
         child = spawn_module(
             "batchline",
             self._role,
-            env=env | {"TMPDIR": str(self._scratch), SUPERVISED_VARIABLE: "1"} | _NO_BLAS,
+            env=env | {"TMPDIR": str(self._scratch), SUPERVISED_VARIABLE: "1"} | self._env,
+            pass_fds=self._pass_fds,
             stdout=subprocess.PIPE,
         )
         assert child.stdout is not None

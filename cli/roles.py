@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
 from ..processes.logs import FORMAT_VARIABLE, configure_logging
-from ..processes.scratch import private_directory
 from ..workers.supervisor.settings import WorkerSettings
 from .options import flag, redis_flag, repository_argument, together
 
@@ -101,6 +99,12 @@ _gateway_flags = together(
     flag("--grpc-port", type=_PORT, default=8001, help="0 picks a free one."),
     flag("--metrics-port", type=_PORT, default=8002, help="0 picks a free one."),
     flag(
+        "--processes",
+        type=click.IntRange(1, 256),
+        default=1,
+        help="How many gateway processes share the ports. Each can keep one core busy.",
+    ),
+    flag(
         "--max-request-bytes",
         type=click.IntRange(1, MAX_MESSAGE_BYTES),
         default=MAX_MESSAGE_BYTES,
@@ -172,10 +176,8 @@ def serve(
         _check_gateway_flags(flags)
     else:
         _warn_unused("--gateway is false", *_GATEWAY_FLAGS)
-    gateway_flags = {name: flags[name] for name in _GATEWAY_FLAGS}
-    gateway_flags["model_control_mode"] = flags["mode"]
-    settings = _worker_settings(flags)
-    run_serve(address, data_dir, host, settings, gateway_flags if has_gateway else None)
+    gateway_flags = _flags_for_gateway(flags) if has_gateway else None
+    run_serve(address, data_dir, host, _worker_settings(flags), gateway_flags)
 
 
 @click.command()
@@ -239,8 +241,6 @@ def gateway(address: Address, **flags: Any) -> None:
     _warn_unused("a gateway holds no work", "lease_s")
     access = Access(_token(flags["token_file"]), flags["tls_cert"], flags["tls_key"])
     settings = Settings(
-        flags["host"],
-        {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")},
         Limits(flags["max_request_bytes"], flags["max_json_bytes"]),
         access,
         allows_control=flags["mode"] != "none",
@@ -252,13 +252,13 @@ def gateway(address: Address, **flags: Any) -> None:
             for protocol in ("http", "grpc")
             if (pattern := flags[f"{protocol}_header_forward_pattern"])
         },
-        regions_folder=private_directory() if flags["allow_client_shm"] else None,
     )
-    try:
-        run_gateway(address, settings)
-    finally:
-        if settings.regions_folder:
-            shutil.rmtree(settings.regions_folder, ignore_errors=True)
+    run_gateway(address, settings, _flags_for_gateway(flags) | {"host": flags["host"]})
+
+
+def _flags_for_gateway(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """By the names that a child gateway knows them by."""
+    return {name: flags[name] for name in _GATEWAY_FLAGS} | {"model_control_mode": flags["mode"]}
 
 
 def _warn_unused(reason: str, *names: str) -> None:

@@ -20,13 +20,10 @@ from ..processes.signals import Signals
 from ..workers.supervisor.autoconfig import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
-from .child_role import ChildRole
+from .child_role import EXIT_GRACE_S, ChildRole
 from .options import connect
 
 log = logging.getLogger(__name__)
-
-#: How long a process may take to exit once its drain is over.
-_EXIT_GRACE_S = 2.0
 
 
 def run_serve(
@@ -106,8 +103,8 @@ def _drain(children: Mapping[str, ChildRole], supervisor: Supervisor, due_s: flo
         if role == "coordinator":  # The instances' own requests may call an ensemble.
             supervisor.close_intake(due_s)
         child.stop()
-        supervisor.wait(child.has_ended, due_s + _EXIT_GRACE_S)
-    supervisor.drain(max(due_s, time.monotonic() + _EXIT_GRACE_S))
+        supervisor.wait(child.has_ended, due_s + EXIT_GRACE_S)
+    supervisor.drain(max(due_s, time.monotonic() + EXIT_GRACE_S))
 
 
 class _UrlFile:

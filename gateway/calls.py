@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from ..core.config import ModelConfig
 from ..core.datatypes import BYTES
-from ..core.errors import InvalidRequest, Unsupported
+from ..core.errors import InvalidRequest
 from ..core.messages import Result
 from ..core.names import brief
 from ..core.tensor import Tensor, checked_tensor
@@ -165,8 +165,3 @@ def parse_version(text: str) -> int | None:
     if not (text.isascii() and text.isdecimal() and len(text) < 19):
         raise InvalidRequest(f"a model's version is a number, not {brief(text)}")
     return int(text)
-
-
-def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
-    if "shared_memory_region" in parameters:
-        raise Unsupported("shared-memory regions are not offered; send the tensor in the request")

@@ -1,16 +1,16 @@
-"""A gateway's life: opens its three ports, serves until told to stop, and drains."""
+"""A gateway process's life: takes connections, serves until told to stop, and drains."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
-from ..core.errors import ConfigError
 from ..monitoring.scraper import CONTENT_TYPE, Scraper
 from ..processes.open_files import MAX_SILENCE_S
 from ..processes.signals import Signals
@@ -20,13 +20,14 @@ from .forwarding import Forwarding
 from .grpc.service import GrpcService
 from .http.admin import AdminRoutes
 from .http.bodies import Limits
-from .http.connection import HttpPort
+from .http.connection import HttpConnection
 from .http.exchange import Exchange
 from .http.inference import InferenceRoutes
 from .http.jobs import JobRoutes
 from .http.replies import Reply, header_lines
 from .http.routes import Route, RouteTable
 from .inference import Inference
+from .listening import BACKLOG, Listeners
 from .port import Port
 from .registry_cache import RegistryCache
 from .shared_memory import Regions
@@ -37,9 +38,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
-    host: str
-    #: By protocol: `http`, `grpc` and `metrics`. 0 picks a free one.
-    ports: dict[str, int]
     limits: Limits
     access: Access
     allows_control: bool
@@ -48,18 +46,19 @@ class Settings:
     server_name: str
     #: By protocol, for those that forward any headers.
     forwarding: dict[str, Forwarding]
-    #: Where all of the gateway's processes keep its clients' regions. None if it takes none.
-    regions_folder: Path | None
 
 
 class Gateway:
     """Owns the listeners, and the client that their requests share. Make it in the event loop."""
 
-    def __init__(self, broker: RedisClient, settings: Settings, signals: Signals) -> None:
+    def __init__(
+        self, broker: RedisClient, settings: Settings, regions_folder: Path | None, signals: Signals
+    ) -> None:
+        """`regions_folder` is None if clients may not use shared memory."""
         self._settings, self._signals = settings, signals
         self._client = AsyncClient(broker.address.url)
         self._registry = registry = RegistryCache(broker)
-        regions = Regions(settings.regions_folder, settings.limits.request_bytes)
+        regions = Regions(regions_folder, settings.limits.request_bytes)
         self._admin = Admin(
             registry,
             regions,
@@ -77,10 +76,11 @@ class Gateway:
             "http": [*inference_routes.routes(), *admin_routes.routes(), *job_routes.routes()],
             "metrics": [Route("GET HEAD", "/metrics", self._scrape)],
         }
-        self._ports: dict[str, HttpPort | Port] = {
-            protocol: HttpPort(RouteTable(its_routes, settings.access, settings.limits))
-            for protocol, its_routes in routes.items()
-        }
+        self._ports: dict[str, Port] = {}
+        for protocol, its_routes in routes.items():
+            forwarding = settings.forwarding.get(protocol)
+            table = RouteTable(its_routes, settings.access, settings.limits, forwarding)
+            self._ports[protocol] = Port(partial(HttpConnection, table))
         grpc_service = GrpcService(
             inference,
             self._admin,
@@ -89,16 +89,14 @@ class Gateway:
             settings.limits.request_bytes,
         )
         self._ports["grpc"] = Port(grpc_service.connect)
-        self._listeners: list[asyncio.Server] = []
+        self._servers: list[asyncio.Server] = []
 
-    async def run(self, on_ready: Callable[[dict[str, str]], None]) -> None:
-        """`on_ready` is given each protocol's `host:port`."""
+    async def run(self, listeners: Listeners, on_ready: Callable[[], None]) -> None:
         async with self._client:
             self._registry.start()
             try:
-                on_ready(
-                    {protocol: await self._listen(protocol) for protocol in self._settings.ports}
-                )
+                await self._accept(listeners)
+                on_ready()
                 await self._until(lambda: self._signals.stopping)
             finally:
                 await self._drain()
@@ -108,35 +106,25 @@ class Gateway:
         text = await self._registry.run(lambda _: self._scraper.scrape())
         return Reply([text.encode()], header_lines({"Content-Type": CONTENT_TYPE}))
 
-    async def _listen(self, protocol: str) -> str:
-        settings = self._settings
-        host, port, access = settings.host, settings.ports[protocol], settings.access
-        name = f"[{host}]" if ":" in host else host
-        tls = access.tls_context()
-        if tls and protocol == "grpc":
-            tls.set_alpn_protocols(["h2"])
-        try:
-            listener = await asyncio.get_running_loop().create_server(
-                self._ports[protocol],
-                host,
-                port,
-                backlog=1024,
-                ssl=tls,
-                ssl_handshake_timeout=MAX_SILENCE_S if tls else None,
-            )
-        except OSError as error:
-            reason = error.strerror or "the port is in use, or not allowed"
-            raise ConfigError(
-                f"cannot listen on {name}:{port}: {reason}; choose another --{protocol}-port"
-            ) from None
-        self._listeners.append(listener)
-        return f"{name}:{listener.sockets[0].getsockname()[1]}"
+    async def _accept(self, listeners: Listeners) -> None:
+        for protocol, sockets in listeners.items():
+            if (tls := self._settings.access.tls_context()) and protocol == "grpc":
+                tls.set_alpn_protocols(["h2"])
+            for listener in sockets:
+                server = await asyncio.get_running_loop().create_server(
+                    self._ports[protocol],
+                    sock=listener,
+                    backlog=BACKLOG,
+                    ssl=tls,
+                    ssl_handshake_timeout=MAX_SILENCE_S if tls else None,
+                )
+                self._servers.append(server)
 
     async def _drain(self) -> None:
         self._admin.draining = True
         self._waits.end_all()
-        for listener in self._listeners:
-            listener.close()
+        for server in self._servers:
+            server.close()
         timeout_s = self._settings.drain_timeout_s
         closing = asyncio.gather(*(port.drain() for port in self._ports.values()))
         impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))

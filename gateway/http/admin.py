@@ -3,16 +3,20 @@
 from functools import partial
 from typing import Any
 
-from ...core.errors import Unsupported
+from ...core.errors import NotFound, Unsupported
+from ...core.names import brief
 from ..admin import Admin
 from .exchange import Exchange
 from .json_values import load_object, member
 from .replies import Reply, json_reply
-from .routes import MODEL, Route
+from .routes import MODEL, NAME, Route
 
 _READ, _ANY = "GET HEAD", "GET HEAD POST PUT DELETE"
+#: These stand for one region, or without its name for all.
+_SYSTEM_REGIONS = f"/v2/systemsharedmemory(?:/region/{NAME})?"
+_CUDA_REGIONS = f"/v2/cudasharedmemory(?:/region/{NAME})?"
 _NOT_OFFERED = {
-    "/v2/(?:system|cuda)sharedmemory/.*": "shared-memory regions",
+    f"/v2/cudasharedmemory/region/{NAME}/register": "CUDA regions",
     "/v2/logging": "log settings",
     f"(?:/v2|{MODEL})/trace/setting": "trace settings",
 }
@@ -22,7 +26,7 @@ class AdminRoutes:
     """Gives each of `Admin`'s calls its route and its JSON."""
 
     def __init__(self, admin: Admin) -> None:
-        self._admin = admin
+        self._admin, self._regions = admin, admin.regions
 
     def routes(self) -> list[Route]:
         return [
@@ -36,6 +40,11 @@ class AdminRoutes:
             Route("POST", "/v2/repository/index", self._index),
             Route("POST", "/v2/repository/models/(?P<model>[^/]+)/load", self._load),
             Route("POST", "/v2/repository/models/(?P<model>[^/]+)/unload", self._unload),
+            Route("POST", f"/v2/systemsharedmemory/region/{NAME}/register", self._register),
+            Route("POST", f"{_SYSTEM_REGIONS}/unregister", self._unregister),
+            Route(_READ, f"{_SYSTEM_REGIONS}/status", self._regions_status),
+            Route("POST", f"{_CUDA_REGIONS}/unregister", self._unregister_cuda),
+            Route(_READ, f"{_CUDA_REGIONS}/status", self._cuda_status),
             *(Route(_ANY, path, partial(_refuse, what)) for path, what in _NOT_OFFERED.items()),
         ]
 
@@ -65,6 +74,34 @@ class AdminRoutes:
     async def _unload(self, exchange: Exchange) -> Reply:
         await self._admin.unload(exchange.target.model, member(_object(exchange), "parameters", {}))
         return Reply()
+
+    def _register(self, exchange: Exchange) -> Reply:
+        region = _object(exchange)
+        self._regions.register(
+            exchange.target.name,
+            region.get("key"),
+            region.get("offset", 0),
+            region.get("byte_size"),
+        )
+        return Reply()
+
+    def _unregister(self, exchange: Exchange) -> Reply:
+        self._regions.unregister(exchange.target.name)
+        return Reply()
+
+    def _regions_status(self, exchange: Exchange) -> Reply:
+        return json_reply(self._regions.status(exchange.target.name))
+
+    def _unregister_cuda(self, exchange: Exchange) -> Reply:
+        """There are no CUDA regions, but Triton's clients clear both kinds before they begin."""
+        self._regions.check_allowed()
+        return Reply()
+
+    def _cuda_status(self, exchange: Exchange) -> Reply:
+        self._regions.check_allowed()
+        if name := exchange.target.name:
+            raise NotFound(f"Unable to find cuda shared memory region {brief(name)}")
+        return json_reply([])
 
 
 def _model_of(exchange: Exchange) -> tuple[str, str]:

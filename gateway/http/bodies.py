@@ -1,20 +1,17 @@
 """The limits on a body, where its JSON ends, and its compression."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from ...core.errors import InvalidRequest
 from ...core.names import brief
+from ..compression import CODINGS, expand
 from ..statuses import TooLarge, UnknownEncoding
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
-
-_WINDOW_BITS = {"gzip": 31, "deflate": 15}
-#: How much zlib is given at a time, and how much it may make of that at a time.
-_STEP_BYTES, _PIECE_BYTES = 2**16, 2**20
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class BodyForm(Struct, frozen=True, gc=False):
         """The JSON and the binary data after it, each copied once."""
         if (wanted := self.json_size) is None:
             return b"".join(pieces), b""
+        if len(pieces) == 1 and wanted <= len(pieces[0]):
+            return pieces[0][:wanted], pieces[0][wanted:]
         left = wanted
         for index, piece in enumerate(pieces):
             if left <= len(piece):
@@ -54,11 +53,9 @@ class BodyForm(Struct, frozen=True, gc=False):
 
     def expand(self, pieces: list[bytes]) -> list[bytes]:
         assert self.coding is not None
-        body, size = b"".join(pieces), 0
-        for piece in _expansion(body, self.coding):  # Measured first: a bomb gets no memory.
-            if (size := size + len(piece)) > self.most_bytes:
-                raise self.too_large(f"the {self.coding} body expands to")
-        return list(_expansion(body, self.coding))
+        if (expanded := expand(b"".join(pieces), self.coding, self.most_bytes)) is None:
+            raise self.too_large(f"the {self.coding} body expands to")
+        return expanded
 
     def too_large(self, what: str) -> TooLarge:
         return TooLarge(f"{what} more than {self.most_bytes} bytes, the gateway's {self.flag}")
@@ -69,7 +66,7 @@ def body_form(headers: Mapping[str, str], limits: Limits, may_be_binary: bool) -
     coding: str | None = headers.get("content-encoding", "identity").lower()
     if coding == "identity":
         coding = None
-    elif coding not in _WINDOW_BITS:
+    elif coding not in CODINGS:
         raise UnknownEncoding(f"Content-Encoding must be gzip or deflate, not {brief(coding)}")
     only_json = BodyForm(None, coding, limits.json_bytes, "--max-json-bytes")
     json_size = None
@@ -84,26 +81,8 @@ def body_form(headers: Mapping[str, str], limits: Limits, may_be_binary: bool) -
 
 
 def compress(parts: Sequence[bytes], coding: str) -> list[bytes]:
-    packer = zlib.compressobj(1, wbits=_WINDOW_BITS[coding])
+    packer = zlib.compressobj(1, wbits=CODINGS[coding])
     return [*map(packer.compress, parts), packer.flush()]
-
-
-def _expansion(body: bytes, coding: str) -> Iterator[bytes]:
-    expander = zlib.decompressobj(_WINDOW_BITS[coding])
-    try:
-        for start in range(0, len(body), _STEP_BYTES):
-            rest = body[start : start + _STEP_BYTES]
-            while True:
-                yield (piece := expander.decompress(rest, _PIECE_BYTES))
-                if expander.unused_data:
-                    raise zlib.error("more follows its end")
-                if len(piece) < _PIECE_BYTES:
-                    break
-                rest = expander.unconsumed_tail
-        if not expander.eof:
-            raise zlib.error("it is cut short")
-    except zlib.error as error:
-        raise InvalidRequest(f"the body is not valid {coding}: {error}") from None
 
 
 def preferred_coding(accepted: str) -> str | None:
@@ -115,6 +94,6 @@ def preferred_coding(accepted: str) -> str | None:
             weight = float(weight_text or 1)
         except ValueError:
             continue
-        if weight > best_weight and (name in _WINDOW_BITS or name == "identity"):
+        if weight > best_weight and (name in CODINGS or name == "identity"):
             best, best_weight = name, weight
     return None if best == "identity" else best

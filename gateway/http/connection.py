@@ -6,62 +6,19 @@ from collections.abc import Sequence
 from typing import cast
 
 from ...processes.open_files import MAX_SILENCE_S
+from ..port import MAX_CONNECTIONS, Port
 from .exchange import Exchange, Target
 from .heads import HttpRefusal
 from .reader import RequestReader
 from .replies import CONTINUE, STATUS_LINES, error_reply
 from .routes import RouteTable
 
-MAX_CONNECTIONS = 20_000
 #: How long a head may take, a body may pause, and a connection may rest between requests. The
 #: rest is longer than a load balancer's, which would else send requests as we close.
 HEAD_S, BODY_PAUSE_S, IDLE_S = MAX_SILENCE_S, 60.0, 3600.0
 
-_TICK_S = 0.5
 #: A connection is read no further while this much waits behind its current request.
 _READ_AHEAD_BYTES = 2**18
-
-
-class HttpPort:
-    """Owns one port's connections, and the one timer that serves them all."""
-
-    def __init__(self, routes: RouteTable) -> None:
-        self.routes, self.loop = routes, asyncio.get_running_loop()
-        self._connections: set[HttpConnection] = set()
-        self._timer: asyncio.TimerHandle | None = None
-        self._is_draining, self._emptied = False, asyncio.Event()
-
-    def __call__(self) -> asyncio.Protocol:
-        return HttpConnection(self)
-
-    def add(self, connection: "HttpConnection") -> None:
-        self._connections.add(connection)
-        self._timer = self._timer or self.loop.call_later(_TICK_S, self._tick)
-        if self._is_draining:
-            connection.wind_down()
-        elif len(self._connections) > MAX_CONNECTIONS:
-            connection.refuse(HttpRefusal(503, f"this port has {MAX_CONNECTIONS} connections"))
-
-    def remove(self, connection: "HttpConnection") -> None:
-        self._connections.discard(connection)
-        if self._is_draining and not self._connections:
-            self._emptied.set()
-
-    async def drain(self) -> None:
-        """Close each connection once the request that it has begun is answered."""
-        self._is_draining = True
-        for connection in list(self._connections):
-            connection.wind_down()
-        if self._connections:
-            await self._emptied.wait()
-
-    def _tick(self) -> None:
-        """Counts ticks and reads no clock, so a pause of our own is not held against clients."""
-        for connection in list(self._connections):
-            connection.patience_s -= _TICK_S
-            if connection.patience_s < 0:
-                connection.time_out()
-        self._timer = self.loop.call_later(_TICK_S, self._tick) if self._connections else None
 
 
 class HttpConnection(asyncio.Protocol):
@@ -74,14 +31,15 @@ class HttpConnection(asyncio.Protocol):
         "_port",
         "_reader",
         "_room",
+        "_routes",
         "_target",
         "_transport",
         "is_last",
         "patience_s",
     )
 
-    def __init__(self, port: HttpPort) -> None:
-        self._port, self._reader = port, RequestReader()
+    def __init__(self, routes: RouteTable, port: Port) -> None:
+        self._routes, self._port, self._reader = routes, port, RequestReader()
         #: The request whose body is still coming.
         self._target: Target | None = None
         self._exchange: Exchange | None = None
@@ -136,12 +94,8 @@ class HttpConnection(asyncio.Protocol):
         elif self._reader.unread:  # In a later turn, so that a long pipeline holds nobody up.
             self._port.loop.call_soon(self._resume)
 
-    def refuse(self, refusal: HttpRefusal) -> None:
-        """Answer where there is no exchange to do so, and close."""
-        reply = error_reply(refusal)
-        ending = b"Content-Length: %d\r\nConnection: close\r\n\r\n" % sum(map(len, reply.parts))
-        self.write([STATUS_LINES[reply.status], reply.headers, ending, *reply.parts])
-        self._linger()
+    def turn_away(self) -> None:
+        self._refuse(HttpRefusal(503, f"this port has {MAX_CONNECTIONS} connections already"))
 
     def wind_down(self) -> None:
         """Take no request but the one that has begun."""
@@ -151,9 +105,9 @@ class HttpConnection(asyncio.Protocol):
 
     def time_out(self) -> None:
         if self._target and not self._is_closing:
-            self.refuse(HttpRefusal(408, f"no more of the body came for {BODY_PAUSE_S:g} s"))
+            self._refuse(HttpRefusal(408, f"no more of the body came for {BODY_PAUSE_S:g} s"))
         elif self._reader.unread and not self._room:
-            self.refuse(HttpRefusal(408, f"the request's headers took more than {HEAD_S:g} s"))
+            self._refuse(HttpRefusal(408, f"the request's headers took more than {HEAD_S:g} s"))
         else:
             self._is_closing, self.patience_s = True, math.inf
             self._transport.close()
@@ -180,14 +134,14 @@ class HttpConnection(asyncio.Protocol):
                     if reader.unread:
                         self.patience_s = min(self.patience_s, HEAD_S)
                     return
-                target = self._port.routes.target_of(text)
+                target = self._routes.target_of(text)
             if (body := reader.take_body(target.head.body_size, target.most_bytes)) is None:
                 if self._target is None and target.head.expects_continue:
                     self.write([CONTINUE])
                 self._target, self.patience_s = target, BODY_PAUSE_S
                 return
         except HttpRefusal as refusal:
-            self.refuse(refusal)
+            self._refuse(refusal)
             return
         except OverflowError:  # The route answers, so that the refusal is counted for its model.
             assert target is not None
@@ -197,6 +151,13 @@ class HttpConnection(asyncio.Protocol):
             self.is_last = True
         self._exchange = exchange = Exchange(self, target, body)
         exchange.start()
+
+    def _refuse(self, refusal: HttpRefusal) -> None:
+        """Answer where there is no exchange to do so, and close."""
+        reply = error_reply(refusal)
+        ending = b"Content-Length: %d\r\nConnection: close\r\n\r\n" % sum(map(len, reply.parts))
+        self.write([STATUS_LINES[reply.status], reply.headers, ending, *reply.parts])
+        self._linger()
 
     def _close(self) -> None:
         if self._reader.is_unfinished:

@@ -32,6 +32,8 @@ class Target(Struct, frozen=True, gc=False):
     model: str
     version: str
     name: str
+    #: The headers that go to a model as parameters.
+    forwarded: dict[str, str]
     #: Or what is wrong with the headers that describe the body.
     form: BodyForm | InvalidRequest
     #: A larger body is left unread.

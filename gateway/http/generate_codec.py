@@ -7,7 +7,8 @@ from ...core.config import TensorSpec
 from ...core.names import brief
 from ...core.shapes import ANY, Shape, fits
 from ...core.tensor import from_array
-from ..calls import SEQUENCE_PARAMETERS, Answer, Call
+from ..calls import MAX_ITEMS, SEQUENCE_PARAMETERS, Answer, Call
+from ..statuses import TooLarge
 from .json_values import array_from_json, dump, load_object, member, plain, tensor_to_json
 
 
@@ -15,13 +16,15 @@ def decode(call: Call, body: bytes) -> None:
     members, specs = load_object(body), call.config.inputs
     if "id" not in specs:
         if request_id := member(members, "id", ""):
-            call.options["request_id"] = request_id
+            call.set_id(request_id)
         members.pop("id", None)
     nested: dict[str, Any] = {}
     if "parameters" not in specs:
         nested = member(members, "parameters", {})
         members.pop("parameters", None)
 
+    if len(members) + len(nested) > MAX_ITEMS + len(specs):
+        raise TooLarge(f"{call.config}: the request has more than {MAX_ITEMS:,} parameters")
     parameters = {}
     for name, value in [*members.items(), *nested.items()]:
         if spec := specs.get(name):

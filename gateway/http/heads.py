@@ -23,7 +23,9 @@ class Head(Struct, frozen=True, gc=False):
     #: The path and the query, both as they were sent, with their percent signs.
     path: str
     query: str
-    #: By name in lower case. The different values of a repeated header are joined with commas.
+    #: The headers as they were sent.
+    fields: list[tuple[bytes, bytes]]
+    #: The same by name, in lower case. A repeated header's different values are joined with commas.
     headers: dict[str, str]
     #: None for a body that comes in chunks.
     body_size: int | None
@@ -38,11 +40,17 @@ def parse_head(text: bytes) -> Head:
     parts = _HeadParts()
     parser = httptools.HttpRequestParser(parts)
     feed_parser(parser, text)
-    version, headers = parser.get_http_version(), parts.headers
+    version, fields = parser.get_http_version(), parts.fields
     if version != "1.1" and version != "1.0":
         raise HttpRefusal(505, f"this port speaks HTTP/1.1 and HTTP/1.0, not HTTP/{version}")
-    if parts.count > MAX_HEADERS:
+    if len(fields) > MAX_HEADERS:
         raise HttpRefusal(431, f"the request has more than {MAX_HEADERS} headers")
+
+    headers: dict[str, str] = {}
+    for name, value in fields:
+        key, given = name.decode().lower(), value.strip().decode("utf-8", "replace")
+        if (earlier := headers.setdefault(key, given)) != given:
+            headers[key] = f"{earlier}, {given}"
 
     body_size: int | None = int(headers.get("content-length", "0").lstrip("0") or 0)
     if (coding := headers.get("transfer-encoding")) is not None:
@@ -62,6 +70,7 @@ def parse_head(text: bytes) -> Head:
         parser.get_method().decode(),
         path,
         query,
+        fields,
         headers,
         body_size,
         version == "1.0",
@@ -83,11 +92,11 @@ def feed_parser(parser: httptools.HttpRequestParser, data: bytes) -> None:
 class _HeadParts:
     """Collects what the parser finds."""
 
-    __slots__ = ("count", "headers", "target")
+    __slots__ = ("fields", "target")
 
     def __init__(self) -> None:
-        self.target, self.count = b"", 0
-        self.headers: dict[str, str] = {}
+        self.target = b""
+        self.fields: list[tuple[bytes, bytes]] = []
 
     def on_url(self, target: bytes) -> None:
         if self.target:  # llhttp lets the line of an HTTP/0.9 request end with a bare LF.
@@ -95,7 +104,4 @@ class _HeadParts:
         self.target = target
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.count += 1
-        key, text = name.decode().lower(), value.strip().decode(errors="replace")
-        if (first := self.headers.setdefault(key, text)) != text and self.count <= MAX_HEADERS:
-            self.headers[key] = f"{first}, {text}"
+        self.fields.append((name, value))

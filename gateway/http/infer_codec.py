@@ -9,9 +9,10 @@ from msgspec import Struct, field
 from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import InvalidRequest
 from ...core.names import brief
-from ...core.shapes import ANY
+from ...core.shapes import ANY, Shape
 from ...core.tensor import from_array
-from ..calls import Answer, Call, refuse_shared_memory
+from ..calls import Answer, Call
+from ..shared_memory import REGION
 from .json_values import (
     ObjectReader,
     array_from_json,
@@ -51,6 +52,23 @@ class _JsonRequest(Struct, gc=False):
     outputs: list[_JsonOutput] | None = None
 
 
+class _AnsweredOutput(Struct, gc=False, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: Shape
+    parameters: dict[str, int] | None = None
+    data: list[Any] | None = None
+
+
+class _JsonResponse(Struct, gc=False, omit_defaults=True):
+    id: str = ""
+    status: str | None = None
+    model_name: str | None = None
+    model_version: str | None = None
+    parameters: dict[str, object] | None = None
+    outputs: list[_AnsweredOutput] | None = None
+
+
 _read_request = ObjectReader(_JsonRequest)
 
 
@@ -58,7 +76,7 @@ def decode(call: Call, text: bytes, binary: bytes) -> Encoding:
     """Fill in the call from a body's JSON, and the binary data that follows it."""
     request, encoding = _read_request(text), Encoding()
     if request.id:
-        call.options["request_id"] = request.id
+        call.set_id(request.id)
     if parameters := request.parameters:
         encoding.default = member(parameters, "binary_data_output", False)
         parameters.pop("binary_data_output", None)
@@ -84,23 +102,20 @@ def decode(call: Call, text: bytes, binary: bytes) -> Encoding:
 
 def encode(answer: Answer, encoding: Encoding, status: str | None = None) -> list[bytes]:
     """The JSON, and then the bytes of each binary output. Only a job has a `status`."""
-    response: dict[str, object] = {"id": answer.id} if answer.id else {}
-    if status:
-        response["status"] = status
-    response["model_name"], response["model_version"] = answer.model, answer.version
-    if answer.parameters:
-        response["parameters"] = {name: plain(value) for name, value in answer.parameters.items()}
-    outputs: list[dict[str, object]] = []
-    parts = [b""]
+    outputs, parts = [], [b""]
     for name, tensor in answer.outputs.items():
-        output: dict[str, object] = {"name": name, "datatype": tensor[0], "shape": tensor[1]}
+        output = _AnsweredOutput(name, tensor.datatype, tensor.shape)
+        outputs.append(output)
+        if name in answer.shared:
+            continue
         if encoding.outputs.get(name, encoding.default):
-            output["parameters"] = {"binary_data_size": len(tensor.data)}
+            output.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
         else:
-            output["data"] = tensor_to_json(name, tensor)
-        outputs.append(output)
-    response["outputs"] = outputs
+            output.data = tensor_to_json(name, tensor)
+    response = _JsonResponse(answer.id, status, answer.model, answer.version, None, outputs)
+    if answer.parameters:
+        response.parameters = {name: plain(value) for name, value in answer.parameters.items()}
     parts[0] = dump(response)
     return parts
 
@@ -109,8 +124,12 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
     """Returns where the next binary input starts."""
     name, datatype, shape, size = item.name, item.datatype, item.shape, None
     if item.parameters:
-        refuse_shared_memory(item.parameters)
         size = item.parameters.get("binary_data_size")
+        if REGION in item.parameters:
+            if size is not None or item.data is not None:
+                raise call.invalid(f"input {brief(name)} has both a {REGION} and data of its own")
+            call.add_shared_input(name, datatype, shape, item.parameters)
+            return position
     if size is None:
         if item.data is None:
             raise call.invalid(f"input {brief(name)} has neither data nor binary_data_size")

@@ -36,10 +36,14 @@ class InferenceRoutes:
         """Fill in the call from a body like that of `/infer`."""
         with self._inference.decoding(call):
             text, binary = exchange.take_body()
-            form = exchange.target.form
-            if not text and isinstance(form, BodyForm) and form.json_size == 0:
-                return infer_codec.decode_raw(call, binary)
-            return infer_codec.decode(call, text, binary)
+            target = exchange.target
+            if not text and isinstance(target.form, BodyForm) and target.form.json_size == 0:
+                encoding = infer_codec.decode_raw(call, binary)
+            else:
+                encoding = infer_codec.decode(call, text, binary)
+        if target.forwarded:
+            call.forward(target.forwarded)
+        return encoding
 
     def _infer(self, exchange: Exchange) -> Answering | None:
         """It takes no task, unless the model has to be looked for in Redis."""
@@ -93,6 +97,7 @@ class InferenceRoutes:
         call = await self.open_call(exchange)
         with self._inference.decoding(call):
             generate_codec.decode(call, exchange.take_body()[0])
+        call.forward(exchange.target.forwarded)
         return call
 
     async def _only_answer(self, call: Call) -> Answer:

@@ -58,6 +58,8 @@ class JobRoutes:
         encoding = self._inference_routes.decode(call, exchange)
         if "deadline" in query:
             call.options["timeout"] = max(_seconds(query, "deadline"), 1e-6)
+        if call.extents:
+            raise call.invalid("a job outlives its gateway, so no output can go to shared memory")
         if call.id in (".", ".."):
             raise call.invalid(f"a job cannot have the id {call.id!r}, which no URL could name")
         note = json.dumps([call.outputs, encoding.default, encoding.outputs])

@@ -49,7 +49,10 @@ _KIND_NAMES = {
 _WRONG_KIND = re.compile(r"Expected `(\w+).*`, got `(\w+)` - at `\$\.(.*)`")
 _MISSING = re.compile(r"Object missing required field `(\w+)`(?: - at `\$\.(.*)`)?")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+_encode = msgspec.json.Encoder().encode
+_ascii_encoder = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=msgspec.to_builtins
+)
 
 
 class ObjectReader(Generic[T]):
@@ -114,11 +117,11 @@ def _load(text: bytes) -> Any:
 def dump(value: object) -> bytes:
     """Always ASCII, so that nothing in it can be taken for the end of a line."""
     try:
-        if (text := msgspec.json.encode(value)).isascii():
+        if (text := _encode(value)).isascii():
             return text
     except (TypeError, UnicodeEncodeError):
         pass
-    return _encoder.encode(value).encode()
+    return _ascii_encoder.encode(value).encode()
 
 
 def expect(value: object, kind: type[T], what: str) -> T:

@@ -8,9 +8,10 @@ from urllib.parse import unquote
 
 from ...core.errors import InvalidRequest
 from ..access import REFUSAL, Access
+from ..forwarding import Forwarding
 from .bodies import BodyForm, Limits, body_form
 from .exchange import Handler, Target
-from .heads import HttpRefusal, parse_head
+from .heads import Head, HttpRefusal, parse_head
 from .replies import error_reply
 
 #: How a model's routes start, and how a route takes any other name.
@@ -38,9 +39,15 @@ class Route(NamedTuple):
 class RouteTable:
     """Owns one port's routes, of which the first that fits is taken."""
 
-    def __init__(self, routes: Iterable[Route], access: Access, limits: Limits) -> None:
+    def __init__(
+        self,
+        routes: Iterable[Route],
+        access: Access,
+        limits: Limits,
+        forwarding: Forwarding | None = None,
+    ) -> None:
         self._routes = [(re.compile(route.path), route) for route in routes]
-        self._access, self._limits = access, limits
+        self._access, self._limits, self._forwarding = access, limits, forwarding
         # A client sends the same head again and again, or at least the same path.
         self.target_of = functools.lru_cache(_REMEMBERED)(self._target_of)
         self._route_of = functools.lru_cache(_REMEMBERED)(self._find_route)
@@ -51,15 +58,21 @@ class RouteTable:
         route, names = self._route_of(head.method, head.path)
         if route.needs_token and not self._access.admits(head.headers.get("authorization")):
             route = _refusing(HttpRefusal(401, REFUSAL, {"WWW-Authenticate": "Bearer"}))
-        try:
-            form = (
-                body_form(head.headers, self._limits, route.may_be_binary)
-                if route.path
-                else _UNUSED
-            )
-        except InvalidRequest as error:
-            return Target(head, route.handler, *names, error.with_traceback(None), _SKIPPED_BYTES)
-        return Target(head, route.handler, *names, form, form.most_bytes)
+        form: BodyForm | InvalidRequest = _UNUSED
+        if route.path:
+            try:
+                form = body_form(head.headers, self._limits, route.may_be_binary)
+            except InvalidRequest as error:
+                form = error.with_traceback(None)
+        most_bytes = form.most_bytes if isinstance(form, BodyForm) else _SKIPPED_BYTES
+        return Target(head, route.handler, *names, self._forwarded(head), form, most_bytes)
+
+    def _forwarded(self, head: Head) -> dict[str, str]:
+        if self._forwarding is None:
+            return {}
+        return self._forwarding.parameters(
+            (name.decode(), value.strip().decode(errors="replace")) for name, value in head.fields
+        )
 
     def _find_route(self, method: str, path: str) -> tuple[Route, tuple[str, str, str]]:
         allowed: list[str] = []

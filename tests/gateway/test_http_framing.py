@@ -5,6 +5,7 @@ import gzip
 import http.client
 import io
 import tracemalloc
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -15,9 +16,10 @@ from hypothesis import strategies as st
 from batchline.gateway.access import Access
 from batchline.gateway.http import connection
 from batchline.gateway.http.bodies import Limits
-from batchline.gateway.http.connection import HttpPort
+from batchline.gateway.http.connection import HttpConnection
 from batchline.gateway.http.replies import Reply, event, tensor_reply
 from batchline.gateway.http.routes import Route, RouteTable
+from batchline.gateway.port import _TICK_S, Port
 from support import says
 
 LIMIT = 2**20
@@ -112,7 +114,7 @@ class Peer(asyncio.Transport):
         return self
 
     def wait(self, seconds):
-        for _ in range(round(seconds / connection._TICK_S)):
+        for _ in range(round(seconds / _TICK_S)):
             self._port._timer.cancel()
             self._port._tick()
         return self
@@ -149,7 +151,9 @@ def connector(loop, token=None):
     """Gives a function that makes connections to one new port."""
 
     async def open_port():
-        return HttpPort(RouteTable(ROUTES, Access(token), Limits(2 * LIMIT, LIMIT)))
+        return Port(
+            partial(HttpConnection, RouteTable(ROUTES, Access(token), Limits(2 * LIMIT, LIMIT)))
+        )
 
     port = loop.run_until_complete(open_port())
     return lambda: Peer(loop, port)
@@ -364,7 +368,7 @@ def test_a_connection_may_rest_for_an_hour_and_await_its_answer_for_ever(loop):
 
 
 def test_a_connection_beyond_the_limit_is_told_so(loop, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr("batchline.gateway.port.MAX_CONNECTIONS", 2)
     connect = connector(loop)
     first, _, third = connect(), connect(), connect()
     assert (first.send(GET).statuses(), third.send(GET).statuses()) == ([200], [503])

@@ -1,0 +1,80 @@
+"""Opens a gateway's ports, for one process or for several that share them."""
+
+import contextlib
+import errno
+import socket
+from functools import partial
+from typing import Any, TypeAlias
+
+from ..core.errors import ConfigError
+
+#: One process's listening sockets, by protocol. A host's name may stand for several addresses.
+Listeners: TypeAlias = dict[str, list[socket.socket]]
+
+BACKLOG = 4096
+#: How long a client may leave what we have sent unread, when no more can be sent.
+UNREAD_S = 600.0
+
+
+def open_ports(host: str, ports: dict[str, int], processes: int = 1) -> list[Listeners]:
+    """Each process's sockets, among which Linux spreads new connections. Raises `ConfigError`.
+
+    Only the first has the metrics port, because only one process serves the fleet's counters.
+    """
+    shares: list[Listeners] = [{} for _ in range(processes)]
+    for protocol, port in ports.items():
+        sharers = shares[:1] if protocol == "metrics" else shares
+        try:
+            for sockets in _bind_name(host, port, len(sharers)):
+                for share, listener in zip(sharers, sockets, strict=True):
+                    share.setdefault(protocol, []).append(listener)
+        except (OSError, UnicodeError) as error:
+            reason = str(getattr(error, "strerror", None) or error).partition(" (while ")[0]
+            raise ConfigError(
+                f"cannot listen on {_place(host, port)}: {reason}; choose another --{protocol}-port"
+            ) from None
+    return shares
+
+
+def places(host: str, listeners: Listeners) -> dict[str, str]:
+    """Each protocol's `host:port`."""
+    return {name: _place(host, each[0].getsockname()[1]) for name, each in listeners.items()}
+
+
+def _place(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _bind_name(host: str, port: int, count: int) -> list[list[socket.socket]]:
+    """`count` sockets for each of the name's addresses that this machine has, all on one port."""
+    found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    bound, lacks = [], []
+    for family, address in dict.fromkeys((each[0], each[4]) for each in found):
+        try:
+            bound.append(_bind(family, (address[0], port, *address[2:]), count, host == "::"))
+            port = bound[0][0].getsockname()[1]
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+            lacks.append(error)
+    if not bound:
+        raise lacks[0]
+    return bound
+
+
+def _bind(
+    family: int, address: tuple[Any, ...], count: int, also_ipv4: bool
+) -> list[socket.socket]:
+    dual = also_ipv4 and socket.has_dualstack_ipv6()
+    listen = partial(socket.create_server, family=family, backlog=BACKLOG, dualstack_ipv6=dual)
+    # The first socket is not shared, so it fails if another gateway has the port, shared or not.
+    sockets = [listen(address)]
+    if count > 1:
+        with sockets[0] as probe:
+            address = probe.getsockname()
+        sockets = [listen(address, reuse_port=True) for _ in range(count)]
+    for listener in sockets:
+        with contextlib.suppress(AttributeError):  # Only Linux has it. Connections inherit it.
+            option = socket.TCP_USER_TIMEOUT
+            listener.setsockopt(socket.IPPROTO_TCP, option, round(UNREAD_S * 1000))
+    return sockets
