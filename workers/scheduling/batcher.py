@@ -8,7 +8,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from ...core.scheduling import Batching
 from .adaptive import Tuner
-from .lengths import choose_by_length
+from .lengths import RunCost, choose_by_length
 
 #: How many batches' worth to hold while looking for equal shapes, or for similar lengths.
 LOOKAHEAD_BATCHES = 4
@@ -80,6 +80,7 @@ class Batcher(Generic[T]):
         self._settings = settings
         self._groups: dict[Hashable, _Group[T]] = {}
         self._tuner = Tuner(settings) if settings.adaptive else None
+        self._run_cost = RunCost()
         # Until a request has been seen, assume that each fills a batch, so as not to hoard.
         self._typical_rows = settings.max_rows
 
@@ -157,8 +158,13 @@ class Batcher(Generic[T]):
             wake_s = min(wake_s, due_s)
         return WakeAt(wake_s)
 
-    def ran(self, rows: int, duration_s: float, now_s: float) -> None:
-        """Note how a batch went, once the requests that came meanwhile have been added."""
+    def ran(self, rows: int, duration_s: float, now_s: float, length: int = 0) -> None:
+        """Note how a batch went, once the requests that came meanwhile have been added.
+
+        `length` is what its rows were padded to.
+        """
+        if length:
+            self._run_cost.ran(rows * length, duration_s)
         if self._tuner:
             self._tuner.ran(rows, duration_s, now_s, sum(g.rows for g in self._groups.values()))
 
@@ -175,7 +181,7 @@ class Batcher(Generic[T]):
                 return []
             # The parts of a split request are never padded, or they could not be joined.
             whole = [item for item in group.items if not item.is_split]
-            return [first] if first.is_split else choose_by_length(whole, limit)
+            return [first] if first.is_split else choose_by_length(whole, limit, self._run_cost)
 
         count = rows = preferred_count = 0
         for item in group.items:

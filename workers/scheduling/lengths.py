@@ -1,12 +1,61 @@
 """Chooses requests of similar length, so that little of a batch is padding."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-#: One more run is taken to cost as much as this many rows of average length, or this many
-#: positions if that is more. Padding that costs less than another run is worth having.
-_RUN_COST_ROWS, _RUN_COST_POSITIONS = 2, 64
+#: Until it is measured, one more run is taken to cost as much as this many rows of average length,
+#: or this many positions if that is more.
+_ASSUMED_ROWS, _ASSUMED_POSITIONS = 2, 64
+#: Sending a batch's results on costs something that its duration does not show, and a model that
+#: is more than linear in the length seems to have no fixed cost. So a run never costs less.
+_LEAST_ROWS = 1
+_REMEMBERED_BATCHES, _BATCHES_BETWEEN_FITS = 96, 12
+#: A line is fitted only if the larger batches have this many times the positions of the smaller.
+_LEAST_SPREAD = 1.5
+#: The most that one fit multiplies the cost by, so that a slow spell does little harm.
+_MOST_GROWTH = 2
+
+
+class RunCost:
+    """How many positions of padding cost as much as one more run, by a model's recent batches.
+
+    That is tens for a transformer on a CPU, and thousands where the device has room to spare.
+    """
+
+    def __init__(self) -> None:
+        #: Each batch's positions, padding included, and its duration.
+        self._batches: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BATCHES)
+        self._unfitted = 0
+        self._measured: float | None = None
+        self._latest = float(_ASSUMED_POSITIONS)
+
+    def positions(self, mean_length: float) -> float:
+        if self._measured is None:
+            self._latest = max(_ASSUMED_POSITIONS, _ASSUMED_ROWS * mean_length)
+        else:
+            self._latest = max(self._measured, _LEAST_ROWS * mean_length)
+        return self._latest
+
+    def ran(self, positions: int, duration_s: float) -> None:
+        self._batches.append((positions, duration_s))
+        self._unfitted += 1
+        if self._unfitted >= _BATCHES_BETWEEN_FITS:
+            self._unfitted, self._measured = 0, self._fit()
+
+    def _fit(self) -> float | None:
+        """Draws a line through the medians of the smallest third and of the largest third."""
+        batches, third = sorted(self._batches), len(self._batches) // 3
+        few, short_s = map(statistics.median, zip(*batches[:third], strict=True))
+        many, long_s = map(statistics.median, zip(*batches[-third:], strict=True))
+        if many <= few * _LEAST_SPREAD:
+            # A cost that is too high makes all batches alike, so it falls until they differ.
+            return self._measured and self._measured / _MOST_GROWTH
+        position_s = (long_s - short_s) / (many - few)
+        fitted: float = short_s / position_s - few if position_s > 0 else math.inf
+        return min(fitted, _MOST_GROWTH * self._latest, _MOST_GROWTH * batches[-1][0])
 
 
 class _Sized(Protocol):
@@ -21,7 +70,7 @@ class _Sized(Protocol):
 T = TypeVar("T", bound=_Sized)
 
 
-def choose_by_length(waiting: Sequence[T], max_rows: int) -> list[T]:
+def choose_by_length(waiting: Sequence[T], max_rows: int, cost: RunCost) -> list[T]:
     """Divide all that waits into the cheapest batches, and return the one that has the first.
 
     The first always runs, so no request starves. Lower ranks only fill what higher ones leave.
@@ -32,7 +81,7 @@ def choose_by_length(waiting: Sequence[T], max_rows: int) -> list[T]:
     by_length = sorted(peers, key=lambda item: item.length)
     rows = [item.rows for item in by_length]
     mean = sum(item.length * item.rows for item in peers) / sum(rows)
-    run_cost = max(_RUN_COST_POSITIONS, _RUN_COST_ROWS * mean)
+    run_cost = cost.positions(mean)
 
     # The least cost of the shortest `end` requests, and where the last of their batches starts.
     costs, starts = [0.0], [0]
@@ -41,8 +90,8 @@ def choose_by_length(waiting: Sequence[T], max_rows: int) -> list[T]:
         for start in range(end - 1, -1, -1):
             if (total := total + rows[start]) > max_rows:
                 break
-            if (cost := costs[start] + total * length) < best:
-                best, best_start = cost, start
+            if (positions := costs[start] + total * length) < best:
+                best, best_start = positions, start
         costs.append(best + run_cost)
         starts.append(best_start)
 
