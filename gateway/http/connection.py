@@ -1,7 +1,9 @@
 """HTTP/1.1 connections: one request at a time on each, within limits on time and memory."""
 
 import asyncio
+import contextlib
 import math
+import socket
 from collections.abc import Sequence
 from typing import cast
 
@@ -90,7 +92,7 @@ class HttpConnection(asyncio.Protocol):
     def end_exchange(self) -> None:
         self._exchange, self.patience_s = None, IDLE_S
         if self.is_last:
-            self._close()
+            self._finish()
         elif self._reader.unread:  # In a later turn, so that a long pipeline holds nobody up.
             self._port.loop.call_soon(self._resume)
 
@@ -109,8 +111,7 @@ class HttpConnection(asyncio.Protocol):
         elif self._reader.unread and not self._room:
             self._refuse(HttpRefusal(408, f"the request's headers took more than {HEAD_S:g} s"))
         else:
-            self._is_closing, self.patience_s = True, math.inf
-            self._transport.close()
+            self._close()
 
     def _resume(self) -> None:
         if self._is_closing:
@@ -159,12 +160,23 @@ class HttpConnection(asyncio.Protocol):
         self.write([STATUS_LINES[reply.status], reply.headers, ending, *reply.parts])
         self._linger()
 
-    def _close(self) -> None:
+    def _finish(self) -> None:
         if self._reader.is_unfinished:
             self._linger()
         else:
-            self._is_closing, self.patience_s = True, math.inf
-            self._transport.close()
+            self._close()
+
+    def _close(self) -> None:
+        """What has been written is still sent."""
+        transport = self._transport
+        self._is_closing, self.patience_s = True, math.inf
+        if transport.is_closing():
+            return
+        # TLS would wait for the client's own farewell, which a pool of connections never reads.
+        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
+            with contextlib.suppress(OSError), transport.get_extra_info("socket").dup() as twin:
+                twin.shutdown(socket.SHUT_RD)
+        transport.close()
 
     def _linger(self) -> None:
         """Drop what still comes, until the client closes or its time is up.

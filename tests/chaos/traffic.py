@@ -1,6 +1,7 @@
 """Callers of every kind. Each notes what it sent and what came back, and judges nothing."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class Call:
 class Traffic:
     def __init__(self, url, http_port, random):
         self._url, self._random = url, random
-        self._jobs_url = f"http://127.0.0.1:{http_port}/v2/models"
+        self._models_url = f"http://127.0.0.1:{http_port}/v2/models"
         self._free_sequence_ids = []
         self.calls = []
 
@@ -45,6 +46,7 @@ class Traffic:
                 self._infer: 16,
                 self._job: 8,
                 self._http_job: 4,
+                self._http_infer: 4,
                 self._stream: 8,
                 self._sequence: 12,
             }
@@ -74,7 +76,7 @@ class Traffic:
             while True:
                 try:
                     async with self._http.request(
-                        method, f"{self._jobs_url}/{path}", json=body
+                        method, f"{self._models_url}/{path}", json=body
                     ) as reply:
                         if reply.status != 503:
                             return await reply.json()
@@ -88,6 +90,28 @@ class Traffic:
             while "error" not in report and "outputs" not in report:
                 report = await insist("GET", f"{call.model}/jobs/{call.id}?wait=5")
             if "error" in report:
+                raise batchline.BatchlineError(f"over HTTP: {report}")
+            call.values += report["outputs"][0]["data"]
+
+        call = self._new(["affine", "twice"])
+        await self._note(call, ask())
+
+    async def _http_infer(self):
+        """A request ends with its gateway or its connection, so it is sent again as a new one."""
+
+        async def ask():
+            tensor = {"name": "X", "datatype": "INT32", "shape": [1, 1], "data": call.x}
+            url = f"{self._models_url}/{call.model}/infer"
+            while True:
+                with contextlib.suppress(aiohttp.ClientConnectionError):
+                    body = {"id": call.id, "inputs": [tensor]}
+                    async with self._http.post(url, json=body) as reply:
+                        if reply.status != 503:
+                            report = await reply.json()
+                            break
+                call.id = f"r{next(_NUMBERS)}"
+                await asyncio.sleep(0.1)
+            if report.get("id") != call.id:
                 raise batchline.BatchlineError(f"over HTTP: {report}")
             call.values += report["outputs"][0]["data"]
 

@@ -148,6 +148,23 @@ def test_any_body_for_generate(sound, body):
         assert {name: found[0] for name, found in inputs.items()} == {"X": about["datatype"]}
 
 
+@pytest.mark.parametrize("decode", [decode_body, lambda c, body, _: generate_codec.decode(c, body)])
+def test_millions_of_arrays_are_refused_unparsed_but_brackets_in_text_do_not_count(decode):
+    with pytest.raises(InvalidRequest, match="more than 2097152 arrays and objects"):
+        decode(Call(CONFIGS[0], {}), b'{"inputs": [{"data": [' + b"[]," * 2**21, None)
+    text = '"\\' + "[" * 2**21
+    item = {"name": "X", "datatype": "BYTES", "shape": [1], "data": [text]}
+    body = {"inputs": [item]} if decode is decode_body else {"X": text}
+    inputs = decoded(decode, CONFIGS[1], json.dumps(body).encode(), None)
+    assert inputs["X"][2] == text_bytes(text.encode())
+
+
+def test_the_numbers_that_python_writes_and_json_lacks_are_taken():
+    item = {"name": "X", "datatype": "FP16", "shape": [1, 2, 1], "data": [np.inf, np.nan]}
+    expected = np.array([np.inf, np.nan], np.float16).tobytes()
+    assert decoded_infer(CONFIGS[2], {"inputs": [item]})["X"][2] == expected
+
+
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [

@@ -64,6 +64,7 @@ class Peer(asyncio.Transport):
     """Stands where the socket would, so that a test decides how bytes arrive and time passes."""
 
     def __init__(self, loop, port):
+        super().__init__()
         self._loop, self._port = loop, port
         self.received, self.room = bytearray(), float("inf")
         self.is_closed = self.has_eof = self.is_paused = False

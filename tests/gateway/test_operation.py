@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
 from support import PATIENCE_S, eventually, says
-from support.gateway import FLAGS, Http, body_of
+from support.gateway import FLAGS, Http, body_of, tls_for_loopback
 from support.models import ensemble, model, native, step
 from support.probe import RAISE, probe
 from support.processes import run_cli
@@ -80,12 +80,14 @@ def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(s
     assert Http(site.gateway().ready()).get(f"{place}?wait=30").output() == [8]
 
 
-def test_a_stopping_gateway_waits_for_a_slow_reader_of_a_large_answer(site):
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+def test_a_stopping_gateway_waits_for_a_slow_reader_of_a_large_answer(site, tmp_path, tls):
+    flags, trust = tls_for_loopback(tmp_path) if tls else ([], None)
     site.write(m=(model(), native('return {"Y": np.zeros((1, 2**23), np.int32)}')))
     site.worker().ready()
-    gateway = site.gateway().ready()
+    gateway = site.gateway(*flags).ready()
     body = body_of([1], parameters={"binary_data_output": True})
-    with Http(gateway).begin("POST", "/v2/models/m/infer", body) as connection:
+    with Http(gateway, tls=trust).begin("POST", "/v2/models/m/infer", body) as connection:
         response = connection.getresponse()
         gateway.process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
@@ -150,6 +152,11 @@ def test_tls_and_a_token_guard_every_port(site, tmp_path):
                 call()
             assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert "s3cret" not in server.output + repr([p.cmdline() for p in server.family()])
+
+    with https.begin("GET", "/v2/health/live") as resting:  # It will not answer TLS's farewell.
+        resting.getresponse().read()
+        assert server.stop() == 0
+    assert "not drained" not in server.output
 
 
 def test_a_gateway_explains_why_it_cannot_start(site, redis_server, tmp_path):

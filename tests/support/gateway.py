@@ -3,7 +3,10 @@
 import contextlib
 import http.client
 import json
+import ssl
 from typing import NamedTuple
+
+import trustme
 
 from . import PATIENCE_S
 
@@ -78,6 +81,14 @@ class Http:
 
     def infer(self, model, body, headers=None):
         return self.post(f"/v2/models/{model}/infer", body, headers)
+
+
+def tls_for_loopback(directory):
+    """A gateway's flags for a new certificate, and a client's context that trusts it."""
+    authority, trust, pem = trustme.CA(), ssl.create_default_context(), directory / "pem"
+    authority.configure_trust(trust)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    return [f"--tls-cert={pem}", f"--tls-key={pem}"], trust
 
 
 def body_of(data, shape=None, name="X", datatype="INT32", **more):
