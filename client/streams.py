@@ -22,7 +22,7 @@ class AsyncStream(AsyncIterator[Response]):
 
     def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:
         self._channel, self._inputs = channel, inputs
-        self._fields = fields | {"window": DEFAULT_WINDOW}
+        self._fields: dict[str, Any] = fields | {"window": DEFAULT_WINDOW}
         self._pending: Pending | None = None
         #: The responses that have come and are not yet read. The sender's window bounds them.
         self._results: deque[Result] = deque()

@@ -117,7 +117,7 @@ class StepDispatcher:
         tokens: defaultdict[str, set[str]] = defaultdict(set)
         for step in steps:
             if (stateful := self._stateful.get(step.peer)) is None:
-                tokens[step.model].add(step.request.key)
+                tokens[step.model].update(m.key for m in step.request.members or [step.request])
             elif step.request.window:  # Any other is let finish: a gap would break its sequence.
                 tokens[step.model].add(stateful.key(step.id))
         for model, cancelled in tokens.items():

@@ -6,15 +6,17 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..broker.queue.cache import ResponseCache
+from ..broker.queue.cohorts import apart, group_alike, join, replies
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue, Reply
 from ..broker.queue.notices import READER_SILENCE_S, Notices
 from ..broker.queue.routing import queues_to_read
 from ..broker.queue.session import QueueSession
 from ..broker.telemetry.spans import HOST, record_spans
 from ..broker.telemetry.statistics import Statistics
-from ..core import wire
+from ..core import cohorts, wire
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, ConfigError, Lethal, Stranded, Unavailable
 from ..core.messages import Result, failure
@@ -22,7 +24,8 @@ from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
 from .scheduling.backpressure import MAX_BACKLOG, Backpressure
 from .scheduling.plan import Ensemble
-from .scheduling.scheduler import EnsembleScheduler, Root
+from .scheduling.root import Root
+from .scheduling.scheduler import EnsembleScheduler
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +34,10 @@ _numbers = itertools.count()
 
 
 class Ticket(Struct, eq=False):
-    """What the scheduler carries along with a request, so that it can be answered."""
+    """What the scheduler carries along with a cohort, so that its requests can be answered."""
 
     intake: "EnsembleIntake"
-    delivery: QueueDelivery
+    deliveries: list[QueueDelivery]
     cache_key: bytes | None
     #: When a stream's reader last acknowledged anything.
     heard_s: float
@@ -42,6 +45,11 @@ class Ticket(Struct, eq=False):
     span: tuple[Parent, Parent, float] | None = None
     #: When Redis last showed that the request is this coordinator's, if it has been asked.
     owned_us: int = 0
+
+    @property
+    def delivery(self) -> QueueDelivery:
+        """The only one, for whatever travels alone: a stream, a sequence or a traced request."""
+        return self.deliveries[0]
 
     def is_still_ours(self) -> bool:
         return self.intake.queue.owns(self.delivery)
@@ -59,9 +67,9 @@ class EnsembleIntake:
     ) -> None:
         self.queue, self._scheduler, self._share = queue, scheduler, share
         self._notices = Notices(queue.broker, queue.keys, wake)
-        #: The runs in flight, by their request's token. A request that was taken from this
-        #: coordinator can come back to it while the first run is still under way.
-        self._roots: dict[str, list[Root[Ticket]]] = {}
+        #: The roots in flight as they began, by the token of each of their requests. A request that
+        #: was taken from this coordinator can come back while its first run is still under way.
+        self._roots: dict[str, tuple[Root[Ticket], ...]] = {}
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
         self.closed = self._is_cut_off = False
@@ -85,17 +93,17 @@ class EnsembleIntake:
         deliveries = self._let_begin(deliveries, self._backpressure)
         settled = queue.start(deliveries, max_retries=None)
         cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
-        now_s, heard_s = queue.broker.now(), time.monotonic()
-        for delivery in deliveries:
-            if delivery in settled:
-                continue
-            if error := self._refusal(delivery, ensemble.config):
-                settled[delivery] = failure(error)
-            else:
-                ticket = Ticket(self, delivery, cache_keys.get(delivery), heard_s)
-                self._begin(ticket, ensemble, now_s)
+        if self._notices.cancelled or ensemble.config.stateful:
+            for delivery in deliveries:
+                if delivery not in settled and (error := self._refusal(delivery, ensemble.config)):
+                    settled[delivery] = failure(error)
         if settled:
+            deliveries = [delivery for delivery in deliveries if delivery not in settled]
             self._commit(list(settled.items()))
+        now_s, heard_s = queue.broker.now(), time.monotonic()
+        together = ensemble.takes_cohorts
+        for group in group_alike(deliveries, in_order=False) if together else apart(deliveries):
+            self._begin(Ticket(self, group, cache_keys.get(group[0]), heard_s), ensemble, now_s)
 
     def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
         responses = [pair for pair in responses if not (pair[1].error and self._runs_again(*pair))]
@@ -103,11 +111,12 @@ class EnsembleIntake:
         if self._cache is not None:
             self._cache.store((key, r) for root, r in ended if (key := root.ticket.cache_key))
         self._leave_records(ended)
-        over = self._commit([(root.ticket.delivery, result) for root, result in responses])
-        self._count([root for root, result in ended if result.error is None])
-        for root, result in responses:
-            delivery = root.ticket.delivery
+        each = [(root, _replies(root, result)) for root, result in responses]
+        over = self._commit([reply for _, own in each for reply in own])
+        for root, own in each:
+            delivery, result = own[0]
             if result.final:
+                self._count(root, [delivery for delivery, result in own if result.error is None])
                 self._forget(root)
             elif delivery in over:
                 self._scheduler.abort(root, Cancelled())
@@ -123,7 +132,8 @@ class EnsembleIntake:
                 tokens.append(token)
             for root in self._roots.get(token, ()):
                 if count is None:
-                    self._scheduler.abort(root, cancelled)
+                    position = [delivery.token for delivery in root.ticket.deliveries].index(token)
+                    self._scheduler.abort(root, cancelled, position)
                 else:
                     root.ticket.heard_s = time.monotonic()
                     self._scheduler.acknowledge(root, count)
@@ -165,7 +175,7 @@ class EnsembleIntake:
             self.queue.prefetcher.withdraw()
             self.queue.arrived[:0] = self._withdraw_set_aside()
 
-    def take_only_calls(self) -> list[Root[Ticket]]:
+    def take_only_calls(self) -> set[Root[Ticket]]:
         """Steps in flight may be waiting for models' calls. Returns the requests in flight."""
         # The requests that were set aside go to another coordinator when our lease ends.
         self._withdraw_set_aside()
@@ -238,32 +248,36 @@ class EnsembleIntake:
         return None
 
     def _begin(self, ticket: Ticket, ensemble: Ensemble, now_s: float) -> None:
-        delivery, request, config = ticket.delivery, ticket.delivery.request, ensemble.config
+        group, delivery, config = ticket.deliveries, ticket.delivery, ensemble.config
+        # Steps get keys of this run's own, by which they can be cancelled.
+        key = f"{self.queue.name}-{next(_numbers)}"
+        if len(group) == 1:
+            run, deadline_s = replace(delivery.request, key=key), delivery.deadline_s
+        else:
+            run = join(group, [f"{key}.{position}" for position in range(len(group))])
+            deadline_s = cohorts.deadline_s(run.members)
+        root = Root(ticket, config, deadline_s, max(0.0, now_s - delivery.enqueued_s))
+        for member in group:
+            self._roots[member.token] = (*self._roots.get(member.token, ()), root)
+            member.request.inputs = {}
         delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
-        waited_s = max(0.0, now_s - delivery.enqueued_s)
-        root = Root(ticket, config, delivery.deadline_s, waited_s)
-        self._roots.setdefault(delivery.token, []).append(root)
-        # Steps get a key of this run's own, by which they can be cancelled.
-        run = request.for_step(request.inputs, request.outputs)
-        run.key, run.version = f"{self.queue.name}-{next(_numbers)}", request.version
-        run.untyped, run.window, request.inputs = request.untyped, request.window, {}
-        if request.traceparent and (parent := Parent.parse(request.traceparent)):
+        if run.traceparent and (parent := Parent.parse(run.traceparent)):
             ticket.span = (parent.child(), parent, now_s)
             run.traceparent = str(ticket.span[0])
         # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
         # could not have a second run.
-        root.may_share = not (delivery.retried or config.stateful or request.trace_tensors)
+        root.may_share = not (delivery.retried or config.stateful or run.trace_tensors)
         if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
             run.inputs = {name: self._share(tensor) for name, tensor in run.inputs.items()}
         self._scheduler.admit(root, ensemble, run, now_s)
 
-    def _in_flight(self) -> list[Root[Ticket]]:
-        return [root for runs in self._roots.values() for root in runs]
+    def _in_flight(self) -> set[Root[Ticket]]:
+        return {root for runs in self._roots.values() for root in runs}
 
     def _forget(self, root: Root[Ticket]) -> None:
-        token = root.ticket.delivery.token
-        if len(runs := self._roots.pop(token)) > 1:
-            self._roots[token] = [other for other in runs if other is not root]
+        for delivery in _deliveries(root):
+            if len(runs := self._roots.pop(delivery.token)) > 1:
+                self._roots[delivery.token] = tuple(r for r in runs if r.ticket is not root.ticket)
 
     def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
         """A lost tensor costs a second run, unless that would splice a stream."""
@@ -271,15 +285,16 @@ class EnsembleIntake:
         if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
             self._forget(root)
-            self.queue.forward(root.ticket.delivery, self.queue.keys.retry, as_retry=True)
+            for delivery in _deliveries(root):
+                self.queue.forward(delivery, self.queue.keys.retry, as_retry=True)
         return again
 
     def _leave_records(self, ended: list[tuple[Root[Ticket], Result]]) -> None:
         """Dead letters and spans go first, so that whoever gets an answer can find them."""
         queue, spans = self.queue, []
         for root, result in ended:
-            delivery = root.ticket.delivery
-            if isinstance(result.error, Lethal):
+            delivery = root.ticket.deliveries[root.first]
+            if isinstance(result.error, Lethal):  # Only a step that ran alone gets the blame.
                 queue.bury(delivery, result.error)
             if root.ticket.span:
                 own, parent, started_s = root.ticket.span
@@ -297,8 +312,18 @@ class EnsembleIntake:
         self.statistics.add_results([result for _, result in replies])
         return over
 
-    def _count(self, succeeded: list[Root[Ticket]]) -> None:
-        for root in succeeded:
-            self.statistics.add_batch(root.rows)
-        self.statistics.add_rows([root.rows for root in succeeded])
-        self.statistics.add_durations([root.ticket.delivery.enqueued_s for root in succeeded])
+    def _count(self, root: Root[Ticket], succeeded: list[QueueDelivery]) -> None:
+        if succeeded:
+            self.statistics.add_runs(root.rows, len(succeeded))
+            self.statistics.add_durations([delivery.enqueued_s for delivery in succeeded])
+
+
+def _deliveries(root: Root[Ticket]) -> list[QueueDelivery]:
+    return root.ticket.deliveries[root.first : root.first + root.count]
+
+
+def _replies(root: Root[Ticket], result: Result) -> list[Reply]:
+    ticket = root.ticket
+    if len(ticket.deliveries) == 1:
+        return [(ticket.delivery, result)]
+    return replies(_deliveries(root), result, ticket.delivery.enqueued_s)

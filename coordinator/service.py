@@ -24,7 +24,8 @@ from .dispatch import StepDispatcher
 from .intake import EnsembleIntake, Ticket
 from .scheduling.absences import Absences
 from .scheduling.plan import Ensemble
-from .scheduling.scheduler import EnsembleScheduler, Root
+from .scheduling.root import Root
+from .scheduling.scheduler import EnsembleScheduler
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class Coordinator:
             for response in actions.responses:
                 root, result = response
                 by_intake[root.ticket.intake].append(response)
-                self._answered += result.final
+                self._answered += result.final * result.count
                 again |= not result.final  # Committing a stream's response may let it go on.
             for intake, responses in by_intake.items():
                 intake.respond(responses)
@@ -211,7 +212,7 @@ class Coordinator:
                 self._turn()
 
         owed = [root for intake in self._intakes.values() for root in intake.take_only_calls()]
-        turn_while(lambda: not all(root.over for root in owed))
+        turn_while(lambda: any(any(root.unfinished()) for root in owed))
         for intake in self._intakes.values():
             intake.close()
         turn_while(lambda: scheduler.in_flight)

@@ -22,8 +22,22 @@ REPLY_INBOX = "inbox:"
 REPLY_STREAM = "stream:"
 
 
+class Member(Struct, array_like=True, omit_defaults=True):
+    """What is a request's own, among the others of its cohort."""
+
+    key: str
+    id: str = ""
+    parameters: Parameters = field(default_factory=dict)
+    timeout: float | None = None
+    #: On Redis's clock.
+    deadline_s: float | None = None
+
+
 class Request(Struct, array_like=True):
-    """One request to a model or an ensemble. See docs/wire-format.md for the fields."""
+    """One request to a model or an ensemble, or a cohort of them: see cohorts.py.
+
+    docs/wire-format.md has the fields.
+    """
 
     key: str
     reply: str
@@ -45,6 +59,15 @@ class Request(Struct, array_like=True):
     traceparent: str = ""
     #: The request's spans are to hold their tensors.
     trace_tensors: bool = False
+    #: Empty unless this is a cohort of several.
+    members: tuple[Member, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.members) or 1
+
+    def member(self, position: int) -> "Member | Request":
+        return self.members[position] if self.members else self
 
     @property
     def is_job(self) -> bool:
@@ -84,6 +107,8 @@ class Result(Struct, array_like=True):
     skipped: tuple[str, ...] = ()
     #: The model sent a response with its final flag, though perhaps one with no outputs.
     explicit: bool = False
+    #: How many members of a cohort this answers. The cost is that of each.
+    count: int = 1
 
     @property
     def size(self) -> int:

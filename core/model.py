@@ -10,7 +10,7 @@ from .tensor import Array, Tensor, to_array
 
 
 class Work(Protocol):
-    """What an instance knows of a request."""
+    """What an instance knows of a cohort of requests."""
 
     request: Request
     inputs: dict[str, Tensor]
@@ -18,29 +18,39 @@ class Work(Protocol):
 
     @property
     def cancelled(self) -> bool: ...
+    def members(self) -> "Sequence[Work]": ...
 
 
 class ModelRequest:
     """One of the requests in a batch."""
 
-    __slots__ = ("_array", "_request", "_work", "response_parameters", "rows")
+    __slots__ = ("_array", "_cohort", "_position", "_request", "response_parameters", "rows")
 
     def __init__(
-        self, work: Work, rows: slice, array: Callable[[Tensor], Array] = to_array
+        self,
+        work: Work,
+        rows: slice,
+        array: Callable[[Tensor], Array] = to_array,
+        position: int = 0,
     ) -> None:
-        self._work, self._request, self._array = work, work.request, array
+        self._cohort, self._position, self._request = work, position, work.request
+        self._array = array
         #: This request's part of each input. The whole input if the model does not batch.
         self.rows = rows
         #: Strings, booleans and numbers put here reach the caller as `response.parameters`.
         self.response_parameters: dict[str, str | bool | int | float] = {}
 
     @property
+    def _work(self) -> Work:
+        return self._cohort.members()[self._position]
+
+    @property
     def id(self) -> str:
-        return self._request.id
+        return self._request.member(self._position).id
 
     @property
     def parameters(self) -> Parameters:
-        return self._request.parameters
+        return self._request.member(self._position).parameters
 
     @property
     def inputs(self) -> dict[str, Array]:

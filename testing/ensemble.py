@@ -10,8 +10,9 @@ from functools import partial
 
 from ..coordinator.scheduling.context import Run
 from ..coordinator.scheduling.plan import Ensemble
+from ..coordinator.scheduling.root import Root
 from ..coordinator.scheduling.router import Routed
-from ..coordinator.scheduling.scheduler import EnsembleScheduler, Root
+from ..coordinator.scheduling.scheduler import EnsembleScheduler
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, Unavailable
 from ..core.messages import Request, Result, failure

@@ -49,6 +49,8 @@ class Offer(_Message):
     batch_rows: int
     #: How many rows the instance may be sent and not yet have answered. 0 while it drains.
     credit_rows: int
+    #: Whether a step may be a cohort of several requests.
+    takes_cohorts: bool = False
 
 
 class Steps(_Message):

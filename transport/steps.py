@@ -27,3 +27,8 @@ class StepOrigin:
     step_id: int
     #: Names the step across its attempts, once an instance has died while holding it.
     suspect: str = field(default="", compare=False)
+    #: The size of the step's cohort. Its members have the ids from `step_id` on.
+    count: int = field(default=1, compare=False)
+
+    def part(self, start: int, stop: int) -> "StepOrigin":
+        return StepOrigin(self.session, self.step_id + start, self.suspect, stop - start)

@@ -100,6 +100,11 @@ class Statistics:
             self._shared_s[at] += seconds * (requests - 1)
         self.due_s = self._flushed_s + _INTERVAL_S
 
+    def add_runs(self, rows: int, requests: int) -> None:
+        """For an ensemble, of which each request counts as a batch of its own."""
+        self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])[0] += requests
+        self._request_rows += (rows,) * requests
+
     def add_rows(self, requests: Sequence[int]) -> None:
         """The rows of each request that was computed."""
         self._request_rows += requests
@@ -112,13 +117,14 @@ class Statistics:
     def add_results(self, results: Iterable[Result]) -> None:
         """Times are only collected here. Summing them once in `flush` costs far less."""
         for result in results:
-            self._costs.append(result.cost)
+            cost, count = result.cost, result.count
+            self._costs += (cost,) * count
             if result.error is not None:
-                self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += 1
+                self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += count
                 continue
-            self._successes += result.final
+            self._successes += result.final * count
             if not result.index:
-                self._waits_s.append(result.cost[2])
+                self._waits_s += (cost[2],) * count
         self.due_s = self._flushed_s + _INTERVAL_S
 
     def requests_and_batches(self) -> tuple[int, int]:

@@ -1,12 +1,15 @@
-"""One request's way through an ensemble: results in, and out come the steps that can now run."""
+"""One cohort's way through an ensemble: results in, and out come the steps that can now run."""
 
+import copy
 import enum
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from ...core.cohorts import divide_request, divide_tensors
 from ...core.errors import BatchlineError, InvalidRequest
 from ...core.messages import NO_COST, Cost, Parameters, Request, Result, as_cost, checked_options
 from ...core.outputs import reshape_output
@@ -63,6 +66,7 @@ class Context:
         "ready",
         "responses",
         "root",
+        "undecided",
     )
 
     def __init__(self, ensemble: Ensemble, request: Request, outputs: tuple[str, ...]) -> None:
@@ -74,6 +78,8 @@ class Context:
         self.responses: list[Result] = []
         #: The runs that may send more.
         self.acks: list[Run] = []
+        #: The steps on whose `when` the cohort's members disagree. They wait for it to divide.
+        self.undecided: list[PlannedStep] = []
         #: The final response has been made.
         self.over = False
         #: Set by the scheduler: the caller's request, and if this context is nested, its step.
@@ -91,6 +97,16 @@ class Context:
 
     def advance(self) -> None:
         """Do all that has become possible."""
+
+    def disagreement(self) -> list[int]:
+        """Where to divide the cohort so that an undecided step can go on."""
+        raise NotImplementedError
+
+    def divide(self, cuts: Sequence[int]) -> "list[Context]":
+        """A context for each part of the cohort, as far on as this one. Nothing may be left in
+        `ready` or `responses`.
+        """
+        raise NotImplementedError
 
     def discard(self) -> None:
         """Let go of everything, because the request has ended without this context."""
@@ -127,12 +143,12 @@ class Context:
         return None
 
     def _is_true(self, step: PlannedStep, name: str, tensor: Tensor) -> bool:
-        if tensor.datatype != "BOOL" or len(tensor.data) != 1:
+        if not _is_flag(tensor):
             raise InvalidRequest(
                 f"{self._config}: tensor {name!r}, the condition of {step.step}, must be one BOOL "
                 f"but is {tensor.datatype} {list(tensor.shape)}"
             )
-        return tensor.data != b"\0"
+        return tensor.data[0] != 0
 
     def _steering(self, run: Run, parameters: Parameters | None) -> Steering | None:
         if not parameters or parameters.keys().isdisjoint(Steering._fields):
@@ -214,25 +230,62 @@ class UnaryContext(Context):
         except BatchlineError as error:
             self._fail(error)
 
+    def advance(self) -> None:
+        if self.undecided and not self.over:
+            steps, self.undecided = self.undecided, []
+            try:
+                for step in steps:
+                    self._begin(step)
+            except BatchlineError as error:
+                self._fail(error)
+
+    def disagreement(self) -> list[int]:
+        return [0, *self._changes_of_mind(self.undecided[0]), self._request.count]
+
+    def divide(self, cuts: Sequence[int]) -> list[Context]:
+        present = {name: v for name, v in self.tensors.items() if not isinstance(v, Gap)}
+        parts: list[Context] = []
+        for request, tensors in zip(
+            divide_request(self._request, cuts), divide_tensors(present, cuts), strict=True
+        ):
+            part = copy.copy(self)
+            part._request, part.tensors = request, self.tensors | tensors
+            part._awaited, part._reads_left = self._awaited.copy(), self._reads_left.copy()
+            part._costs, part._steered = self._costs.copy(), self._steered.copy()
+            part.ready, part.responses, part.undecided = [], [], self.undecided.copy()
+            parts.append(part)
+        return parts
+
+    def _changes_of_mind(self, step: PlannedStep) -> list[int]:
+        """The members for which the step's condition differs from that of the one before."""
+        flags = self.tensors[step.step.condition] if step.step.condition else SKIPPED
+        if isinstance(flags, Gap) or not _is_flag(flags):
+            return []
+        data = flags.data
+        return [at for at in range(1, len(data)) if bool(data[at]) != bool(data[at - 1])]
+
     def _write(self, name: str, value: Value) -> None:
         self.tensors[name] = value
         for step in self._plan.readers.get(name, ()):
             self._awaited[step] -= 1
-            if self._awaited[step]:
-                continue
-            if step.is_plain and not (self._has_gaps or self._steered):  # Nearly always.
-                inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
-                self.ready.append(
-                    (Run(self, step, None), self._request.for_step(inputs, step.outputs))
-                )
-                continue
-            values, steering = self._read(step.reads)
-            if request := self._step_request(step, values, steering):
-                self.ready.append((Run(self, step, steering), request))
-                continue
-            for tensor in step.writes.values():
-                self._skip(tensor)
-            self._finished_one()
+            if not self._awaited[step]:
+                self._begin(step)
+
+    def _begin(self, step: PlannedStep) -> None:
+        if step.is_plain and not (self._has_gaps or self._steered):  # Nearly always.
+            inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
+            self.ready.append((Run(self, step, None), self._request.for_step(inputs, step.outputs)))
+            return
+        if self._changes_of_mind(step):
+            self.undecided.append(step)
+            return
+        values, steering = self._read(step.reads)
+        if request := self._step_request(step, values, steering):
+            self.ready.append((Run(self, step, steering), request))
+            return
+        for tensor in step.writes.values():
+            self._skip(tensor)
+        self._finished_one()
 
     def _skip(self, name: str) -> None:
         self._has_gaps = True
@@ -256,4 +309,9 @@ class UnaryContext(Context):
     def _fail(self, error: BatchlineError) -> None:
         self.tensors.clear()
         self.ready.clear()
+        self.undecided.clear()
         self._respond(Result({}, error.with_traceback(None)))
+
+
+def _is_flag(tensor: Tensor) -> bool:
+    return tensor.datatype == "BOOL" and math.prod(tensor.shape) == 1

@@ -2,11 +2,13 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from ...core.cohorts import divide_request
 from ...core.messages import Request
 
 Owner = TypeVar("Owner")
@@ -16,7 +18,7 @@ QUEUE_PEER = "queue:"
 
 
 class Routed(Struct, Generic[Owner], eq=False):
-    """A step that waits for an instance, or that one has."""
+    """A step of one cohort, which waits for an instance, or which one has."""
 
     owner: Owner
     model: str
@@ -27,6 +29,8 @@ class Routed(Struct, Generic[Owner], eq=False):
     rank: int = 0
     #: The instances that are waiting for the step, and so could never run it.
     callers: tuple[str, ...] = ()
+    #: The cohort's size. `rows` is that of all its members, which have the ids from `id` on.
+    count: int = 1
     id: int = 0
     peer: str = ""
     #: The step's id when an instance first died with it. Instances count its attempts by that.
@@ -44,6 +48,7 @@ class _Peer(Struct, Generic[Owner], eq=False):
     version: int | None
     is_default: bool
     batch_rows: int
+    takes_cohorts: bool = False
     credit_rows: int = 0
     outstanding: dict[int, Routed[Owner]] = field(default_factory=dict)
     charged_rows: int = 0
@@ -61,23 +66,65 @@ class Router(Generic[Owner]):
         self._peers: dict[str, _Peer[Owner]] = {}
         self._peers_by_model: dict[str, list[_Peer[Owner]]] = {}
         self._alive: Collection[str] = ()
-        self._ids = itertools.count(1)
+        self._next_id = 1
+        #: The steps of several members that wait.
+        self._cohorts: dict[Routed[Owner], None] = {}
 
     def add(self, step: Routed[Owner]) -> None:
         self._queue(step).append(step)
+        if step.count > 1:
+            self._cohorts[step] = None
 
     def retry(self, steps: list[Routed[Owner]]) -> None:
         for step in reversed(steps):
             self._queue(step).appendleft(step)
+            if step.count > 1:
+                self._cohorts[step] = None
+
+    def divide(self, step: Routed[Owner], cuts: Sequence[int]) -> list[Routed[Owner]]:
+        """Put the parts of a step's cohort in its place, whether it waits or a peer has it."""
+        parts = []
+        for request, start in zip(divide_request(step.request, cuts), cuts, strict=False):
+            part = replace(step, request=request, count=request.count, id=step.id + start)
+            part.rows = step.rows // step.count * part.count
+            part.suspect_id = step.suspect_id and step.suspect_id + start
+            parts.append(part)
+        if step in self._cohorts:
+            del self._cohorts[step]
+            self._cohorts |= dict.fromkeys(part for part in parts if part.count > 1)
+            queue = self._queue(step)
+            queue.rotate(-(at := queue.index(step)))
+            queue.popleft()
+            queue.extendleft(reversed(parts))
+            queue.rotate(at)
+        else:
+            self._peers[step.peer].outstanding |= {part.id: part for part in parts}
+        return parts
+
+    def oversized(self) -> tuple[Routed[Owner], int] | None:
+        """A waiting step that some instance could not take, and how many members would do."""
+        for step in self._cohorts:
+            rows = step.rows
+            for peer in self._peers_by_model.get(step.model, ()):
+                rows = min(rows, peer.batch_rows if peer.takes_cohorts else 0)
+            if rows < step.rows or step.suspect_id:  # A suspect runs alone.
+                return step, 1 if step.suspect_id else max(1, rows * step.count // step.rows)
+        return None
 
     def waiting(self, model: str, rank: int) -> int:
-        """How many steps of this rank or better wait for credit."""
-        return sum([len(q) for (r, _), q in self._waiting.get(model, {}).items() if r <= rank])
+        """How many requests' steps of this rank or better wait for credit."""
+        steps = 0
+        for (its_rank, _), queue in self._waiting.get(model, {}).items():
+            steps += len(queue) if its_rank <= rank else 0
+        for step in self._cohorts:
+            steps += step.count - 1 if step.model == model and step.rank <= rank else 0
+        return steps
 
     def step_bytes(self, model: str) -> int:
         """The size of the latest step that waits for this model, as an estimate for the others."""
         latest = [queue[-1].request for queue in self._waiting.get(model, {}).values() if queue]
-        return max((sum(len(t[2]) for t in r.inputs.values()) for r in latest), default=0)
+        sizes = (sum(len(t[2]) for t in r.inputs.values()) // r.count for r in latest)
+        return max(sizes, default=0)
 
     def unserved(self, models: Iterable[str] | None = None) -> set[str]:
         """Those with no instance linked, of these or else of all that have steps waiting."""
@@ -96,7 +143,7 @@ class Router(Generic[Owner]):
             steps += (
                 s for s, end in zip(charged, ends, strict=True) if end - s.rows >= peer.batch_rows
             )
-        demand = Counter(str(step.rank // 2) for step in steps)
+        demand = Counter(str(step.rank // 2) for step in steps for _ in range(step.count))
         demand["rows"] = sum(step.rows for step in steps)
         return demand
 
@@ -108,6 +155,8 @@ class Router(Generic[Owner]):
                 for _ in range(len(queue)):
                     step = queue.popleft()
                     (gone if should_go(step) else queue).append(step)
+        for step in gone:
+            self._cohorts.pop(step, None)
         return gone
 
     def peers(self, model: str) -> list[str]:
@@ -117,19 +166,26 @@ class Router(Generic[Owner]):
         return (step for peer in self._peers.values() for step in peer.outstanding.values())
 
     def offer(
-        self, name: str, model: str, version: int, is_default: bool, batch_rows: int, credit: int
+        self,
+        name: str,
+        model: str,
+        version: int,
+        is_default: bool,
+        batch_rows: int,
+        credit: int,
+        takes_cohorts: bool = False,
     ) -> bool:
         """True for a new peer. One with no lease is ignored: nothing would report its death."""
         is_new = name in self._alive and name not in self._peers
         if is_new:
-            self._add_peer(_Peer(name, model, version, is_default, batch_rows))
+            self._add_peer(_Peer(name, model, version, is_default, batch_rows, takes_cohorts))
         if name in self._peers:
             self._peers[name].credit_rows = credit
         return is_new
 
     def add_queue_peer(self, model: str) -> None:
         if QUEUE_PEER + model not in self._peers:
-            self._add_peer(_Peer(QUEUE_PEER + model, model, None, True, 2**62, 2**62))
+            self._add_peer(_Peer(QUEUE_PEER + model, model, None, True, 2**62, False, 2**62))
 
     def set_alive(self, names: Collection[str]) -> list[Routed[Owner]]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""
@@ -163,6 +219,12 @@ class Router(Generic[Owner]):
     def find(self, name: str, step_id: int) -> Routed[Owner] | None:
         return peer.outstanding.get(step_id) if (peer := self._peers.get(name)) else None
 
+    def overlapping(self, name: str, first_id: int, count: int) -> list[Routed[Owner]]:
+        """The peer's steps that have any member among these ids, in order."""
+        steps = self._peers[name].outstanding.values() if name in self._peers else ()
+        found = [step for step in steps if first_id - step.count < step.id < first_id + count]
+        return sorted(found, key=lambda step: step.id)
+
     def assign(self) -> dict[str, list[Routed[Owner]]]:
         """Hand out all that there is credit for: a batch at a time, to the least loaded."""
         assigned: dict[str, list[Routed[Owner]]] = {}
@@ -173,32 +235,40 @@ class Router(Generic[Owner]):
         return assigned
 
     def _choose(self, step: Routed[Owner]) -> _Peer[Owner] | None:
-        able = (
+        able = [
             peer
             for peer in self._peers_by_model.get(step.model, ())
             if peer.charged_rows < peer.credit_rows
             and (peer.is_default if step.version is None else peer.version in (step.version, None))
             and not (step.suspect_id and peer.suspect)
             and peer.name not in step.callers
-        )
-        return min(
-            able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn), default=None
-        )
+        ]
+        if len(able) < 2:
+            return able[0] if able else None
+        return min(able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn))
 
-    def _fill(self, peer: _Peer[Owner], queue: deque[Routed[Owner]]) -> Iterator[Routed[Owner]]:
+    def _fill(self, peer: _Peer[Owner], queue: deque[Routed[Owner]]) -> list[Routed[Owner]]:
+        """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
-        while queue and peer.charged_rows < limit and not (queue[0].suspect_id and peer.suspect):
-            if peer.name in queue[0].callers:
-                return
-            step = queue.popleft()
-            # A new id each time, so that a late result of an earlier sending matches nothing.
-            step.id = peer.last_turn = next(self._ids)
+        steps: list[Routed[Owner]] = []
+        while queue and peer.charged_rows < limit:
+            step = queue[0]
+            if (step.suspect_id and peer.suspect) or peer.name in step.callers:
+                break
+            if step.count > 1:
+                if steps and peer.charged_rows + step.rows > limit:
+                    break
+                del self._cohorts[step]
+            steps.append(queue.popleft())
+            # New ids each time, so that a late result of an earlier sending matches nothing.
+            step.id = peer.last_turn = self._next_id
+            self._next_id += step.count
             step.peer, step.charged = peer.name, True
             peer.outstanding[step.id] = step
             peer.charged_rows += step.rows
             if step.suspect_id:
                 peer.suspect = step
-            yield step
+        return steps
 
     def _add_peer(self, peer: _Peer[Owner]) -> None:
         self._peers[peer.name] = peer

@@ -1,10 +1,11 @@
 """All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 
+from ...core.cohorts import divide_result
 from ...core.config import ModelConfig
 from ...core.errors import (
     BatchlineError,
@@ -20,30 +21,11 @@ from ...core.scheduling import rank
 from ...core.tensor import Resident, TensorLost, with_data
 from .context import Context, Run, UnaryContext
 from .plan import Ensemble, PlannedStep
+from .root import Root
 from .router import Routed, Router
 from .streaming import StreamingContext
 
 T = TypeVar("T")
-
-
-class Root(Struct, Generic[T], eq=False):
-    """A request as its caller sent it. The ticket is whatever is needed in order to answer it."""
-
-    ticket: T
-    config: ModelConfig
-    deadline_s: float | None
-    #: The request's time in Redis, until a response has reported it.
-    waited_s: float
-    context: Context | None = None
-    rows: int = 0
-    sent: int = 0
-    over: bool = False
-    #: When each step finished, if the request has a deadline.
-    marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
-    #: Whether the request's tensors may stay where they were made.
-    may_share: bool = True
-    #: The unfinished contexts that are nested or streaming.
-    tangled: set[Context] | None = None
 
 
 class EnsembleActions(Struct, Generic[T]):
@@ -66,6 +48,8 @@ class EnsembleScheduler(Generic[T]):
         self._timed: set[Root[T]] = set()
         #: The contexts that something has happened to since they were last advanced.
         self._stirred: dict[Context, None] = {}
+        #: The contexts that cannot go on until their cohort has divided.
+        self._undecided: list[Context] = []
         self._cut_short: set[Root[T]] = set()
         self._actions: EnsembleActions[T] = EnsembleActions()
         #: For each step, the usual time from its end to its request's.
@@ -73,36 +57,46 @@ class EnsembleScheduler(Generic[T]):
         self._now_s = 0.0
 
     def admit(self, root: Root[T], ensemble: Ensemble, request: Request, now_s: float) -> None:
-        self.in_flight += 1
-        self._now_s = now_s
-        if root.deadline_s is not None:
-            if root.deadline_s <= now_s:
-                self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
-                return
-            self._timed.add(root)
+        root.members, self._now_s = request.members, now_s
+        self.in_flight += root.count
         root.context = self._open(root, None, ensemble, request)
+        if root.deadline_s is not None and not root.over:
+            self._timed.add(root)
+            if root.deadline_s <= now_s:
+                self._end_late(root, now_s)
 
     def step_result(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
-        router = self.router
-        step = (
-            router.free(peer, step_id, finished=True)
-            if result.final
-            else router.find(peer, step_id)
-        )
-        if step is not None:
-            step.has_sent = True
-            run = step.owner
-            if result.final and (root := run.context.root).deadline_s is not None:
-                root.marks.append((run.step, now_s))
-            self._deliver(run, result)
+        """The result is for `result.count` members, of which the first has this id."""
+        step = self.router.find(peer, step_id)
+        if step is not None and step.count == result.count:
+            self._take_result(step, result, now_s)
+            return
+        # The cohort has divided, here or in the instance.
+        self._advance_all()
+        for step in self.router.overlapping(peer, step_id, result.count):
+            edges = (step_id - step.id, step_id + result.count - step.id)
+            if inside := [edge for edge in edges if 0 < edge < step.count]:
+                self._divide_step(step, (0, *inside, step.count))
+        if steps := self.router.overlapping(peer, step_id, result.count):
+            cuts = [*(step.id - step_id for step in steps), result.count]
+            for step, part in zip(steps, divide_result(result, cuts), strict=True):
+                self._take_result(step, part, now_s)
 
     def acknowledge(self, root: Root[T], count: int) -> None:
         if root.context is not None:
             root.context.acknowledge(count)
             self._stirred[root.context] = None
 
-    def abort(self, root: Root[T], error: BatchlineError) -> None:
-        self._respond(root, failure(error))
+    def abort(self, root: Root[T], error: BatchlineError, member: int | None = None) -> None:
+        """End all of the root's requests, or only the one at this position among its ticket's."""
+        if member is not None:
+            self._advance_all()
+            for part in list(root.unfinished()):
+                if 0 <= (at := member - part.first) < part.count and part.members:
+                    self._divide(part, sorted({0, at, at + 1, part.count}))
+        for part in list(root.unfinished()):
+            if member in (None, part.first):
+                self._respond(part, failure(error))
 
     def set_alive(self, instances: Collection[str]) -> None:
         """Send the steps of instances that have died elsewhere."""
@@ -119,7 +113,7 @@ class EnsembleScheduler(Generic[T]):
     def expire(self, now_s: float) -> None:
         """Apply deadlines and queue timeouts, which must hold even if no worker is there."""
         for root in [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]:
-            self.abort(root, DeadlineExceeded(f"{root.config}: the deadline passed"))
+            self._end_late(root, now_s)
         for step in self.router.extract(lambda step: _has_timed_out(step, now_s)):
             config = step.owner.step.config
             if config.queueing.policy(step.rank // 2).delays:
@@ -149,28 +143,67 @@ class EnsembleScheduler(Generic[T]):
 
     def decide(self, now_s: float) -> EnsembleActions[T]:
         self._now_s = now_s
-        # A list of work and not recursion, since nested contexts stir each other.
-        while self._stirred:
-            stirred, self._stirred = self._stirred, {}
-            for context in stirred:
-                if context.root.over:
-                    context.discard()  # Or a cycle with its ready steps would hold their blocks.
-                else:
-                    self._advance(context)
+        self._advance_all()
         actions, self._actions = self._actions, EnsembleActions()
         if cut_short := self._cut_short:
             # A block is released when its last reference goes, so leave none in a cycle.
             for step in self.router.extract(lambda step: step.owner.context.root.over):
                 step.owner.runner = None
             for root in cut_short:
+                root.steps.clear()
                 while root.tangled:
                     root.tangled.pop().discard()
             actions.cancels = [
                 s for s in self.router.outstanding() if s.owner.context.root in cut_short
             ]
             self._cut_short = set()
+        while oversized := self.router.oversized():
+            step, most = oversized
+            self._divide_step(step, [*range(0, step.count, most), step.count])
         actions.steps = self.router.assign()
         return actions
+
+    def _advance_all(self) -> None:
+        """Afterwards no context has anything in hand, so any cohort can be divided."""
+        # A list of work and not recursion, since nested contexts stir each other.
+        while self._stirred or self._undecided:
+            stirred, self._stirred = self._stirred, {}
+            for context in stirred:
+                if context.root.over:
+                    context.discard()  # Or a cycle with its ready steps would hold their blocks.
+                else:
+                    self._advance(context)
+            if not stirred and not (context := self._undecided.pop()).root.over:
+                self._divide(context.root, context.disagreement())
+
+    def _divide(self, root: Root[T], cuts: Sequence[int]) -> None:
+        for context in root.divide(cuts, self.router):
+            if context.undecided:
+                self._stirred[context] = None
+        self._timed.discard(root)
+        self._timed.update(part for part in root.parts if part.deadline_s is not None)
+
+    def _divide_step(self, step: Routed[Run], cuts: Sequence[int]) -> None:
+        if (root := step.owner.context.root).over:  # Only the step's credit is left to settle.
+            self.router.divide(step, cuts)
+        else:
+            self._divide(root, cuts)
+
+    def _end_late(self, root: Root[T], now_s: float) -> None:
+        late = DeadlineExceeded(f"{root.config}: the deadline passed")
+        if not root.members:
+            self.abort(root, late)
+        for position, member in enumerate(root.members, root.first):
+            if member.deadline_s is not None and member.deadline_s <= now_s:
+                self.abort(root, late, position)
+
+    def _take_result(self, step: Routed[Run], result: Result, now_s: float) -> None:
+        step.has_sent, run = True, step.owner
+        if result.final:
+            self.router.free(step.peer, step.id, finished=True)
+            if (root := run.context.root).deadline_s is not None:
+                root.marks.append((run.step, now_s))
+        self._deliver(run, result)
 
     def _open(
         self, root: Root[T], parent: Run | None, ensemble: Ensemble, request: Request
@@ -208,6 +241,8 @@ class EnsembleScheduler(Generic[T]):
             else:
                 self._route(run, request)
         context.ready = []
+        if context.undecided:
+            self._undecided.append(context)
         if context.acks:
             self._pass_acks(context.acks)
             context.acks = []
@@ -223,7 +258,7 @@ class EnsembleScheduler(Generic[T]):
         level = config.queueing.levels and config.queueing.level(request.priority)
         # The instance checks the shapes, so any will do here.
         counted = request.inputs.get(run.step.counted_input or "")
-        rows = (counted and counted.shape and counted.shape[0]) or 1
+        rows = ((counted and counted.shape and counted.shape[0]) or 1) * (count := request.count)
         if config.queueing.has_policies and self._is_full(config, level, rows):
             full = Overloaded(
                 f"{config}: the queue is full (max_queue_size or max_enqueued_batches)"
@@ -235,7 +270,9 @@ class EnsembleScheduler(Generic[T]):
         routed = Routed(
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
-        routed.callers = request.callers
+        routed.callers, routed.count = request.callers, count
+        if count > 1:
+            run.context.root.steps[run] = routed
         if config.decoupled:
             run.runner = routed
         self.router.add(routed)
@@ -271,9 +308,11 @@ class EnsembleScheduler(Generic[T]):
         self.router.retry(retried)
 
     def _deliver(self, run: Run, result: Result) -> None:
+        root = run.context.root
         if result.final:
             run.runner = None
-        if not run.context.root.over:
+            root.steps.pop(run, None)
+        if not root.over:
             run.context.step_result(run, result)
             self._stirred[run.context] = None
 
@@ -294,12 +333,13 @@ class EnsembleScheduler(Generic[T]):
             result = failure(error.within(str(root.config)))
         compute_s, padded_s, queue_s, input_s, output_s = result.cost
         result.cost = as_cost((compute_s, padded_s, queue_s + root.waited_s, input_s, output_s))
-        result.index, root.sent, root.waited_s = root.sent, root.sent + 1, 0.0
+        result.index, result.count = root.sent, root.count
+        root.sent, root.waited_s = root.sent + 1, 0.0
         self._actions.responses.append((root, result))
         if not result.final:
             return
         root.over, root.context = True, None
-        self.in_flight -= 1
+        self.in_flight -= root.count
         self._timed.discard(root)
         if result.error is not None:
             self._cut_short.add(root)

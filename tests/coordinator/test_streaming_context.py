@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from batchline import ModelError
 from batchline.coordinator.scheduling.plan import Ensemble
-from batchline.coordinator.scheduling.scheduler import EnsembleScheduler, Root
+from batchline.coordinator.scheduling.root import Root
+from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
 from batchline.core.messages import Result, failure
 from batchline.core.tensor import to_array
 from support.models import ensemble, load, model, request_of, step

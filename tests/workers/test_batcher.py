@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 from dataclasses import dataclass
 
 from hypothesis import given
@@ -19,10 +20,18 @@ class Item:
     rank: int = 0
     length: int = 0
     start: int = 0
+    count: int = 1
 
     @property
     def is_split(self):
         return self.start > 0
+
+    def divide(self, cuts):
+        each = self.rows // self.count
+        return [
+            dataclasses.replace(self, name=self.name[a:b], rows=each * (b - a), count=b - a)
+            for a, b in itertools.pairwise(cuts)
+        ]
 
     def take(self, rows):
         part = dataclasses.replace(self, rows=rows)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cohorts import stacked
 from ...core.config import TensorSpec
 from ...core.datatypes import BYTES, ITEM_SIZES, datatype_of
 from ...core.errors import InvalidRequest
+from ...core.messages import Result
 from ...core.outputs import output_problem, reshape_output
 from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
 from ..devices.base import Device
@@ -32,7 +34,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
         for name, first in tasks[0].inputs.items():
             spec = self.config.model_inputs[name]
             if spec.batched:
-                tensors = [task.inputs[name] for task in tasks]
+                tensors = [stacked(task.inputs[name], task.count) for task in tasks]
                 arrays[name] = device.join(tensors, flatten=spec.ragged)
             else:  # The batch has one request, or all of its requests agree on this shape tensor.
                 arrays[name] = to_array(first) if spec.is_shape_tensor else device.array(first)
@@ -49,9 +51,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
             raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
         return texts.reshape(array.shape)
 
-    def split_outputs(
-        self, values: Mapping[str, Any], tasks: list[Task]
-    ) -> list[dict[str, Tensor]]:
+    def split_outputs(self, values: Mapping[str, Any], tasks: list[Task]) -> list[Result]:
         """Each task's rows of the batch's outputs."""
         rows = sum([task.rows for task in tasks])
         parts: list[dict[str, Tensor]] = [{} for _ in tasks]
@@ -70,14 +70,20 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 start, end = end, end + task.rows
                 if name not in task.outputs:
                     continue
-                if not spec.batched or task.rows == rows:
+                if not spec.batched:
                     outputs[name] = whole
+                    continue
+                if task.rows == rows:
+                    part = data
                 elif datatype == BYTES:
-                    outputs[name] = self._tensor(spec, array[start:end])
+                    part = self._tensor(spec, array[start:end]).data
                 else:
                     part = data[start * row_bytes : end * row_bytes]
-                    outputs[name] = as_tensor((datatype, (task.rows, *row_shape), part))
-        return list(map(self._complete, parts, tasks))
+                outputs[name] = as_tensor((datatype, (task.rows // task.count, *row_shape), part))
+        return [
+            Result(self._complete(outputs, task), count=task.count)
+            for outputs, task in zip(parts, tasks, strict=True)
+        ]
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
         """Outputs that were made for one request, and may have any number of rows."""

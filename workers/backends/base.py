@@ -58,8 +58,8 @@ class Backend(ABC, Generic[Gathered, Computed]):
 
     @abstractmethod
     def scatter(self, inputs: Gathered, outputs: Computed, tasks: list[Task]) -> list[Result]:
-        """One result for each task, with the outputs that it asked for. The device has yet to
-        deliver them.
+        """The results of the tasks' members in order, with the outputs that they asked for. No
+        result spans two tasks. The device has yet to deliver them.
         """
 
     def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:

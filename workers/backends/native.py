@@ -1,9 +1,11 @@
 """Runs a subclass of `batchline.Model`."""
 
 import copy
+import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from ...core.cohorts import join_results
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
 from ...core.tensor import Array
@@ -17,7 +19,7 @@ _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 
 
 class NativeBackend(ArrayBackend[_Batch, Any]):
-    """Owns a `batchline.Model`, and gives it whole arrays and a `ModelRequest` for each task."""
+    """Owns a `batchline.Model`, and gives it whole arrays and a `ModelRequest` for each request."""
 
     def __init__(self, spec: InstanceSpec, model_class: type[Model]) -> None:
         super().__init__(spec)
@@ -27,13 +29,15 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
         model.load()
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        requests, array = [], self.device.array
+        requests, array, batches = [], self.device.array, self.config.max_batch_size
         end = 0
         for task in tasks:
-            start, end = end, end + task.rows
-            rows = slice(start, end) if self.config.max_batch_size else slice(None)
-            if not task.filler:
-                requests.append(ModelRequest(task, rows, array))
+            each_rows = task.rows // task.count
+            for position in range(task.count):
+                start, end = end, end + each_rows
+                if not task.filler:
+                    rows = slice(start, end) if batches else slice(None)
+                    requests.append(ModelRequest(task, rows, array, position))
         return self.join_inputs(tasks), tuple(requests)
 
     def compute(self, inputs: _Batch) -> Any:
@@ -45,8 +49,12 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
 
     def scatter(self, inputs: _Batch, outputs: Any, tasks: list[Task]) -> list[Result]:
         requests = inputs[1]
+        has_parameters = any(request.response_parameters for request in requests)
         if isinstance(outputs, Mapping):
-            results = [Result(part) for part in self.split_outputs(outputs, tasks)]
+            if not has_parameters:
+                return self.split_outputs(outputs, tasks)
+            members = [member for task in tasks for member in task.members()]
+            results = self.split_outputs(outputs, members)
         elif not isinstance(outputs, list | tuple):
             raise self.fault(f"predict must return a dict or a list, not {type(outputs).__name__}")
         elif len(outputs) != len(requests):
@@ -55,12 +63,18 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
             )
         else:
             own = iter(outputs)
-            results = [Result({}) if t.filler else self._own_result(next(own), t) for t in tasks]
-        wanted = (result for task, result in zip(tasks, results, strict=True) if not task.filler)
-        for request, result in zip(requests, wanted, strict=True):
-            if request.response_parameters:
-                result.parameters = self.response_parameters(request.response_parameters)
-        return results
+            results = [
+                Result({}) if task.filler else self._own_result(next(own), task)
+                for task in tasks
+                for _ in range(task.count)
+            ]
+        each, asked, joined = iter(results), iter(requests), []
+        for task in tasks:
+            of_members = list(itertools.islice(each, task.count))
+            for result in () if task.filler else of_members:
+                result.parameters = self.response_parameters(next(asked).response_parameters)
+            joined += join_results(of_members)
+        return joined
 
     def begin(self, streams: list[ResponseStream]) -> list[tuple[ResponseStream, Iterator[None]]]:
         return [(stream, self._turns(stream)) for stream in streams if not stream.task.filler]

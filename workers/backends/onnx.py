@@ -94,7 +94,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
                 dims = self.config.model_outputs[name].full_model_dims
                 if fits(dims, ones := (1,) * len(dims)):
                     outputs[name] = array.reshape(ones)
-        return [Result(part) for part in self.split_outputs(outputs, tasks)]
+        return self.split_outputs(outputs, tasks)
 
     def _open_on_gpu(self, options: Any) -> None:
         self._session = _open(self.spec, options, **session_settings(self.device))

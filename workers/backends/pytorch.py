@@ -68,7 +68,7 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             name: _from_torch(values[positions[name]], self.config.model_outputs[name], rows)
             for name in {name for task in tasks for name in task.outputs}
         }
-        return [Result(part) for part in self.split_outputs(arrays, tasks)]
+        return self.split_outputs(arrays, tasks)
 
     def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
         declared = list(self.config.outputs)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...broker.connection.client import RedisClient
+from ...broker.queue.cohorts import QueueCohort
 from ...broker.queue.delivery import QueueDelivery, RankedQueue
 from ...broker.queue.notices import Notices
 from ...broker.queue.routing import queues_to_read
@@ -63,7 +64,8 @@ class InstanceLoop:
             config, spec.version, initial_state, notices.cancelled, self._check_stop
         )
         self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
-        offer = Offer(config.name, spec.version, spec.is_default, scheduler.batch_rows, 0)
+        rows, cohorts = scheduler.batch_rows, scheduler.takes_cohorts
+        offer = Offer(config.name, spec.version, spec.is_default, rows, 0, cohorts)
         self._links = Links(name, offer, self._memory)
         self._outbox = Outbox(spec, queue, self._links, statistics)
         self._tracer = Tracer(broker, name)
@@ -213,11 +215,12 @@ class InstanceLoop:
         if first.alone and isinstance(first.origin, StepOrigin) and not first.has_started:
             is_lethal = self._queue.count_attempt(first.origin.suspect) >= config.max_runs
             return {first.origin: failure(config.died_too_often())} if is_lethal else {}
-        deliveries = [
-            task.origin
-            for task in batch
-            if type(task.origin) is QueueDelivery and not (task.parts and task.has_started)
-        ]
+        deliveries = []
+        for task in batch:
+            if type(task.origin) is QueueCohort:
+                deliveries += task.origin.deliveries
+            elif type(task.origin) is QueueDelivery and not task.has_started:
+                deliveries.append(task.origin)
         return self._queue.start(deliveries, config.max_runs - 1) if deliveries else {}
 
     def _finish(self, reports: Sequence[Progress]) -> None:

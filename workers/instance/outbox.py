@@ -48,7 +48,7 @@ class Outbox:
         hits = self._cache.look_up([task.cache_key or b"" for task in tasks])
         for task, hit in zip(tasks, hits, strict=True):
             self._statistics.add("cache_hits" if hit else "cache_misses")
-            if hit and task.origin:
+            if hit and isinstance(task.origin, QueueDelivery | StepOrigin):
                 self._outcomes.append((task.origin, hit, None))
             else:
                 misses.append(task)
@@ -108,10 +108,13 @@ class Outbox:
     def _count(self, sent: list[Outcome]) -> None:
         statistics = self._statistics
         statistics.add_results([result for _, result, _ in sent])
-        ended = [task for _, result, task in sent if result.final and result.error is None]
-        statistics.add_rows([(t.parts.cut_rows if t.parts else t.rows) if t else 0 for t in ended])
+        ended = [(task, r.count) for _, r, task in sent if r.final and r.error is None]
+        rows: list[int] = []
+        for t, count in ended:
+            rows += [(t.parts.cut_rows if t.parts else t.rows // t.count) if t else 0] * count
+        statistics.add_rows(rows)
         if ended and self._spec.config.decoupled:  # Streams also wait for their turns and readers.
-            statistics.add_durations([task.arrived_s for task in ended if task])
+            statistics.add_durations([task.arrived_s for task, _ in ended if task])
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         sent: list[Sized] = [

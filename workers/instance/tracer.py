@@ -45,7 +45,7 @@ class Tracer:
         self._batches += 1
         if traced := list(filter(_traceparent, batch)):
             real = [task for task in batch if not task.filler]
-            about = self._batches, len(real), sum(task.rows for task in real)
+            about = self._batches, sum(task.count for task in real), sum(task.rows for task in real)
             for task in traced:
                 if parent := Parent.parse(task.request.traceparent):
                     task.span = parent.child()
@@ -55,7 +55,7 @@ class Tracer:
         if not self._open:
             return
         pairs = list(zip(progress.tasks, progress.results, strict=True))
-        costs = [result.cost for task, result in pairs if not task.filler]
+        costs = [r.cost for task, r in pairs if not task.filler for _ in range(task.count)]
         batch_phases_s = (
             sum(cost.input_seconds for cost in costs),
             sum(cost.compute_seconds_with_padding for cost in costs),

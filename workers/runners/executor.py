@@ -10,7 +10,7 @@ from ...core.errors import Unavailable
 from ...core.messages import Result, as_cost, failure
 from ..backends.base import Backend, explain
 from ..devices.base import Transfer
-from ..scheduling.task import Task
+from ..scheduling.task import Task, divided_like
 from ..watchdog import NO_WATCHDOG, Watchdog
 from .padding import Padder
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 class Flight:
     """A batch that the model has been given. A GPU may still be working on it."""
 
+    #: One for each result. A cohort whose members got different results has been divided.
     tasks: list[Task]
     results: list[Result]
     started_s: float
@@ -51,7 +52,7 @@ class Executor:
         self._padder = Padder(config, device) if pads else None
 
     def run(self, tasks: list[Task], now_s: float) -> list[Result]:
-        """One result for each task."""
+        """The results of the tasks' members, in order."""
         return self.finish(self.launch(tasks, now_s))
 
     def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
@@ -63,14 +64,15 @@ class Executor:
             with self._gpu_watchdog:
                 self._device.check()
             is_starved = self._device.is_out_of_memory(raised)
-            if self._config.stateful or (len(tasks) == 1 and (is_retry or not is_starved)):
+            requests = sum(task.count for task in tasks)
+            if self._config.stateful or (requests == 1 and (is_retry or not is_starved)):
                 return Flight(tasks, self._failures(tasks, raised), now_s)
         if is_starved:  # Only now, since the exception held on to the model's arrays.
-            log.warning("%d requests ran out of GPU memory; trying again", len(tasks))
+            log.warning("%d requests ran out of GPU memory; trying again", requests)
             self._device.release_caches()
-        if len(tasks) == 1:
+        if requests == 1:
             return self.launch(tasks, now_s, is_retry=True)
-        middle = len(tasks) // 2
+        tasks, middle = [member for task in tasks for member in task.members()], requests // 2
         results = self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
         return Flight(tasks, results, now_s)
 
@@ -86,14 +88,14 @@ class Executor:
 
         rows = sum([task.rows for task in tasks if not task.filler])
         if self._statistics:
-            requests = sum([not task.filler for task in tasks])
+            requests = sum([task.count for task in tasks if not task.filler])
             self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
             self._statistics.add("padding_rows", all_rows - rows)
         now_s, version = flight.started_s, self._backend.spec.version
         own_s, padded_s = compute_s / all_rows, compute_s / rows
         input_s, output_s = input_s / rows, output_s / rows
         for task, result in zip(tasks, results, strict=True):
-            n, queue_s = task.rows, now_s - task.arrived_s
+            n, queue_s = task.rows // task.count, now_s - task.arrived_s
             result.cost = as_cost((own_s * n, padded_s * n, queue_s, input_s * n, output_s * n))
             result.version = version
         return results
@@ -109,6 +111,8 @@ class Executor:
             outputs = backend.compute(inputs)
         computed, after = time.perf_counter(), device.mark()
         results = backend.scatter(inputs, outputs, batch)
+        if len(results) > len(batch):
+            tasks = divided_like(tasks, results)
         if padder:
             results = list(map(padder.trim, tasks, results))
         transfer = device.deliver(tasks, results) if device.has_views else None

@@ -12,4 +12,5 @@ class InlineRunner(Runner):
         self._executor = executor
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
-        return [Progress(batch, self._executor.run(batch, now_s), now_s)]
+        flight = self._executor.launch(batch, now_s)
+        return [Progress(flight.tasks, self._executor.finish(flight), now_s)]

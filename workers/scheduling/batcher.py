@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -17,6 +17,10 @@ LOOKAHEAD_BATCHES = 4
 class Batchable(Protocol):
     @property
     def rows(self) -> int: ...
+    @property
+    def count(self) -> int:
+        """How many requests the item stands for. All have the same number of rows."""
+
     @property
     def batch_key(self) -> Hashable: ...
     @property
@@ -36,6 +40,9 @@ class Batchable(Protocol):
     @property
     def is_split(self) -> bool:
         """Whether some of the request's rows have been taken already."""
+
+    def divide(self, cuts: Sequence[int]) -> list[Self]:
+        """The requests between each position and the next, as items of their own."""
 
     def take(self, rows: int) -> Self:
         """The request's next rows, as something to run. It has that many fewer afterwards."""
@@ -64,6 +71,15 @@ class _Group(Generic[T]):
     rows: int = 0
     pulled_rows: int = 0
     oldest_s: float = math.inf
+
+    def first(self, requests: int) -> list[T]:
+        """The items that hold this many requests. The last is divided if it has more."""
+        for at, item in enumerate(self.items):
+            if requests < item.count:
+                self.items[at : at + 1] = item.divide((0, requests, item.count))
+            if (requests := requests - item.count) <= 0:
+                break
+        return self.items[: at + 1]
 
     def count(self, item: T) -> None:
         self.rows += item.rows
@@ -106,14 +122,21 @@ class Batcher(Generic[T]):
             group.items.append(item)
         group.count(item)
         if item.pulled:
-            self._typical_rows = item.rows
+            self._typical_rows = item.rows // item.count
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
+        """A cohort for which `should_go` is true is broken up, and each member is judged alone."""
         gone: list[T] = []
         for group in list(self._groups.values()):
             kept: list[T] = []
             for item in group.items:
-                (gone if should_go(item) else kept).append(item)
+                if not should_go(item):
+                    kept.append(item)
+                elif item.count == 1:
+                    gone.append(item)
+                else:
+                    for member in item.divide(range(item.count + 1)):
+                        (gone if should_go(member) else kept).append(member)
             self._keep(group, kept)
         return gone
 
@@ -171,8 +194,8 @@ class Batcher(Generic[T]):
     def _choose(self, group: _Group[T], overdue: bool) -> list[T]:
         """The requests that should run now. If they may be split, the last need not fit."""
         settings, limit, first = self._settings, self.batch_rows, group.items[0]
-        if not group.merges or first.rows >= limit:
-            return [first]
+        if not group.merges or first.rows >= limit * first.count:
+            return group.first(1)
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:
             return []
@@ -185,15 +208,18 @@ class Batcher(Generic[T]):
 
         count = rows = preferred_count = 0
         for item in group.items:
-            if rows + item.rows > limit and not (settings.splits and rows < limit):
+            each = item.rows // item.count
+            fitting = min(item.count, (limit - rows) // each or (settings.splits and rows < limit))
+            for taken in range(1, fitting + 1) if settings.preferred_rows else ():
+                if min(limit, rows + taken * each) in settings.preferred_rows:
+                    preferred_count = count + taken
+            count, rows = count + fitting, min(limit, rows + fitting * each)
+            if fitting < item.count:
                 break  # Skipping a misfit would let small requests starve a large one.
-            count, rows = count + 1, min(limit, rows + item.rows)
-            if rows in settings.preferred_rows:
-                preferred_count = count
         # A request that has waited out a delay takes along all that fit, preferred or not.
         if preferred_count and not (overdue and settings.max_delay_s):
-            return group.items[:preferred_count]
-        return group.items[:count] if enough else []
+            return group.first(preferred_count)
+        return group.first(count) if enough else []
 
     def _take(self, group: _Group[T], chosen: list[T]) -> list[T]:
         batch, finished = chosen, chosen

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
 
+from ...broker.queue.cohorts import QueueCohort, apart, group_alike, join, replies
 from ...broker.queue.delivery import (
     NextOwner,
     QueueDelivery,
@@ -14,6 +15,7 @@ from ...broker.queue.delivery import (
     RankedQueue,
     breaks_sequence,
 )
+from ...core import cohorts
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded
 from ...core.messages import Request, Result, failure
@@ -36,7 +38,7 @@ _SLOW_BATCH_S = 0.005
 _REFILL_S = 0.003
 
 #: A response and whom it is for, with its task unless the request was answered on arrival.
-Outcome: TypeAlias = tuple[Origin, Result, Task | None]
+Outcome: TypeAlias = tuple[QueueDelivery | StepOrigin, Result, Task | None]
 
 
 class Move(enum.Enum):
@@ -85,6 +87,7 @@ class InstanceScheduler:
         self._turns: dict[str | None, QueueDelivery] = {}
         #: What one batch costs in credit.
         self.batch_rows = config.batching.max_rows if config.batching.merges else 1
+        self.takes_cohorts = _takes_cohorts(config)
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
@@ -127,15 +130,22 @@ class InstanceScheduler:
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
         tasks = []
-        for delivery in deliveries:
-            request = delivery.request
+        together = self.takes_cohorts
+        for group in group_alike(deliveries, in_order=True) if together else apart(deliveries):
+            first = group[0]
+            origin: Origin = first
+            request, deadline_s = first.request, first.deadline_s
             if request.version is not None and request.version != self._version:
-                self._actions.moves.append((delivery, Move.OTHER_VERSION))
-            elif request.sequence_start and not self._has_slot_for(delivery):
-                self._actions.moves.append((delivery, Move.NO_SLOT))
-            elif task := self._accept(
-                delivery, request, delivery.enqueued_s, delivery.deadline_s, delivery.retried, now_s
-            ):
+                self._actions.moves += [(delivery, Move.OTHER_VERSION) for delivery in group]
+                continue
+            if request.sequence_start and not self._has_slot_for(first):
+                self._actions.moves.append((first, Move.NO_SLOT))
+                continue
+            if len(group) > 1:
+                origin, request = QueueCohort(group), join(group)
+                deadline_s = cohorts.deadline_s(request.members)
+            arrived_s, alone = first.enqueued_s, first.retried
+            if task := self._accept(origin, request, arrived_s, deadline_s, alone, now_s):
                 tasks.append(task)
         return tasks
 
@@ -144,7 +154,7 @@ class InstanceScheduler:
         tasks = []
         for step_id, suspect_id, ready_s, deadline_s, reserve_s, kept, request in steps:
             suspect = f"{link.coordinator}.{suspect_id}" if suspect_id else ""
-            origin = StepOrigin(link, step_id, suspect)
+            origin = StepOrigin(link, step_id, suspect, request.count)
             if task := self._accept(origin, request, ready_s, deadline_s, bool(suspect), now_s):
                 task.reserve_s, task.kept_on_gpu = reserve_s or 0.0, kept
                 tasks.append(task)
@@ -190,7 +200,7 @@ class InstanceScheduler:
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
         """Answer the origins that may not start after all. Returns what is left of their batch."""
         left = []
-        for task in batch:
+        for task in [member for cohort in batch for member in cohort.members()]:
             if task.origin not in stopped:
                 left.append(task)
                 continue
@@ -201,14 +211,10 @@ class InstanceScheduler:
 
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
         """Take a batch's results, or responses of streams."""
-        outcomes = self._actions.outcomes
         for task, result in zip(tasks, results, strict=True):
             if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
-            if task.parts is None and self.sequences is None and task.origin is not None:
-                outcomes.append((task.origin, result, task))  # There is nothing to join or keep.
-            else:
-                self._settle(task, result, now_s)
+            self._settle(task, result, now_s)
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
@@ -232,13 +238,18 @@ class InstanceScheduler:
         return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
 
     def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
-        origin = task.origin
+        """For a cohort, any member's reason."""
+        origin, tokens = task.origin, self._cancelled
         if task.deadline_s is not None and now_s >= task.deadline_s:
             return DeadlineExceeded(f"{self._config}: the deadline passed")
         if isinstance(origin, QueueDelivery):
-            cancelled = origin.token in self._cancelled
+            cancelled = origin.token in tokens
+        elif isinstance(origin, QueueCohort):
+            cancelled = bool(tokens) and any(each.token in tokens for each in origin.deliveries)
         else:
-            cancelled = task.request.key in self._cancelled or bool(origin and origin.session.over)
+            members = task.request.members or (task.request,)
+            cancelled = bool(tokens) and any(member.key in tokens for member in members)
+            cancelled |= bool(origin and origin.session.over)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
 
     def _accept(
@@ -251,7 +262,7 @@ class InstanceScheduler:
         now_s: float,
     ) -> Task | None:
         """None if the request has been answered at once."""
-        config = self._config
+        config, count = self._config, request.count
         if self.sequences is not None and isinstance(origin, QueueDelivery):
             self._take_turn(origin, now_s)
         try:
@@ -266,15 +277,16 @@ class InstanceScheduler:
                 request,
                 fit.inputs,
                 fit.outputs,
-                fit.rows,
+                fit.rows * count,
                 fit.batch_key,
                 fit.length,
                 min(now_s, arrived_s),
                 deadline_s,
                 alone,
-                type(origin) is QueueDelivery,
+                type(origin) is not StepOrigin,
                 self._check_stop,
                 rank(fit.level),
+                count,
             )
             if self.sequences is not None and isinstance(origin, QueueDelivery):
                 is_ours, was_lost = origin.sequence_is_ours, origin.lost or origin.retried
@@ -345,7 +357,31 @@ class InstanceScheduler:
             ends = origin.request.sequence_end or breaks_sequence(result)
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER
+        if isinstance(origin, QueueCohort):
+            each = replies(origin.deliveries, result, origin.enqueued_s)
+            self._actions.outcomes += [(delivery, own, task) for delivery, own in each]
+            return
+        if isinstance(origin, StepOrigin):
+            result.count = origin.count
         self._actions.outcomes.append((origin, result, task))
+
+
+def _takes_cohorts(config: ModelConfig) -> bool:
+    """Not where the instance has to shape, order, time or remember each request by itself."""
+    batching, queueing, document = config.batching, config.queueing, config.document
+    specs = [*config.inputs.values(), *config.outputs.values()]
+    return batching.merges and not (
+        batching.pads
+        or batching.splits
+        or any(spec.ragged or spec.is_shape_tensor for spec in specs)
+        or document["batch_input"]
+        or document["batch_output"]
+        or queueing.has_policies
+        or queueing.preserves_order
+        or config.stateful
+        or config.decoupled
+        or config.fingerprint
+    )
 
 
 def _is_overdue(task: Task, now_s: float) -> bool:

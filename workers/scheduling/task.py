@@ -1,13 +1,16 @@
-"""A request inside an instance, wherever it came from."""
+"""A cohort of requests inside an instance, wherever it came from."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ...broker.queue.cohorts import QueueCohort
 from ...broker.queue.delivery import QueueDelivery
+from ...core import cohorts
 from ...core.config import ModelConfig
 from ...core.convert import to_tensor
 from ...core.errors import BatchlineError, ModelError
@@ -18,12 +21,12 @@ from ...core.tensor import Tensor, row_offsets, zeros
 from ...core.tracing import Parent
 from ...transport.steps import StepOrigin
 
-#: Whom to answer: an entry in Redis, or a coordinator.
-Origin: TypeAlias = QueueDelivery | StepOrigin
+#: Whom to answer: one entry in Redis, several, or a coordinator.
+Origin: TypeAlias = QueueDelivery | QueueCohort | StepOrigin
 
 
 class Task(Struct, eq=False):
-    """A request that has been checked, with all that its batcher and its model need to know."""
+    """A cohort that has been checked, with all that its batcher and its model need to know."""
 
     config: ModelConfig
     #: None for a warm-up or a filler.
@@ -32,12 +35,14 @@ class Task(Struct, eq=False):
     #: In the shapes that the model takes.
     inputs: dict[str, Tensor]
     outputs: tuple[str, ...]
+    #: Of all members together.
     rows: int
     #: Only tasks with equal keys may share a batch.
     batch_key: Hashable = None
     #: The size of the dimension that is padded.
     length: int = 0
     arrived_s: float = 0.0
+    #: The earliest of the members' deadlines.
     deadline_s: float | None = None
     #: A process died while it held this request, so it must not put others at risk.
     alone: bool = False
@@ -46,6 +51,8 @@ class Task(Struct, eq=False):
     #: Says, on any thread, why the task should stop now, if it should.
     check_stop: Callable[["Task"], BatchlineError | None] = lambda _: None
     rank: int = 0
+    #: How many requests the cohort has.
+    count: int = 1
     #: When the queue timeout passes.
     start_by_s: float | None = None
     #: For a step: the time that the rest of its ensemble will need before the deadline.
@@ -61,6 +68,7 @@ class Task(Struct, eq=False):
     kept_on_gpu: Sequence[str] | None = None
     #: The task's own span, if it is traced and has begun.
     span: Parent | None = None
+    _members: "list[Task] | None" = None
 
     @property
     def cancelled(self) -> bool:
@@ -74,6 +82,27 @@ class Task(Struct, eq=False):
     @property
     def is_split(self) -> bool:
         return self.parts is not None
+
+    def members(self) -> "Sequence[Task]":
+        """A task for each request. They are the same ones each time."""
+        if self.count == 1:
+            return (self,)
+        self._members = self._members or self.divide(range(self.count + 1))
+        return self._members
+
+    def divide(self, cuts: Sequence[int]) -> "list[Task]":
+        origin, each_rows, tasks = self.origin, self.rows // self.count, []
+        assert isinstance(origin, QueueCohort | StepOrigin)
+        requests = cohorts.divide_request(replace(self.request, inputs=self.inputs), cuts)
+        for request, (start, stop) in zip(requests, pairwise(cuts), strict=True):
+            task = replace(self, request=request, inputs=request.inputs, _members=None)
+            task.origin, task.count = origin.part(start, stop), stop - start
+            task.rows = each_rows * task.count
+            task.deadline_s = cohorts.deadline_s(self.request.members[start:stop])
+            if isinstance(origin, QueueCohort):
+                task.arrived_s += origin.deliveries[start].enqueued_s - origin.enqueued_s
+            tasks.append(task)
+        return tasks
 
     def take(self, rows: int) -> "Task":
         if self.parts is None:
@@ -103,13 +132,24 @@ class Task(Struct, eq=False):
         inputs = dict(self.inputs)
         for name, (datatype, shape, data) in inputs.items():
             if self.config.model_inputs[name].batched:
-                first = data[: row_offsets(inputs[name])[1]]
+                first = data[: row_offsets(cohorts.stacked(inputs[name], self.count))[1]]
                 inputs[name] = repeat(Tensor(datatype, (1, *shape[1:]), first), rows)
         return self._filler(inputs, rows, self.request.parameters)
 
     def _filler(self, inputs: dict[str, Tensor], rows: int, parameters: Any = None) -> "Task":
         request = Request("", "", inputs, parameters=parameters or {})
         return Task(self.config, None, request, inputs, (), rows, filler=True)
+
+
+def divided_like(tasks: Sequence[Task], results: Sequence[Result]) -> list[Task]:
+    """One task for each result, where a cohort's members have got different results."""
+    matched, counts = [], (result.count for result in results)
+    for task in tasks:
+        cuts = [0]
+        while cuts[-1] < task.count:
+            cuts.append(cuts[-1] + next(counts))
+        matched += task.divide(cuts) if len(cuts) > 2 else [task]
+    return matched
 
 
 @functools.cache

@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 import logging
 import operator
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
+from ....core.tensor import LARGE_BYTES
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
 from ...streams import ResponseStream
@@ -69,7 +73,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def gather(self, tasks: list[Task]) -> list[InferenceRequest]:
         self._runtime.batch = tasks
         of = self._request_class._of
-        return [of(task) for task in tasks]
+        return [request for task in tasks for request in of(task)]
 
     def compute(self, inputs: list[InferenceRequest]) -> Any:
         try:
@@ -89,19 +93,23 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def scatter(self, inputs: object, outputs: Any, tasks: list[Task]) -> list[Result]:
         if not isinstance(outputs, list | tuple):
             raise self.fault(f"execute must return a list, not {type(outputs).__name__}")
-        if len(outputs) != len(tasks):
-            raise self.fault(f"execute returned {len(outputs)} responses for {len(tasks)} requests")
-        results = []
-        for response, task in zip(outputs, tasks, strict=True):
-            try:
-                results.append(Result({}) if task.filler else self._result(response, task))
-            except errors.ModelError as error:
-                results.append(failure(error))
+        if len(outputs) != (requests := sum([task.count for task in tasks])):
+            raise self.fault(f"execute returned {len(outputs)} responses for {requests} requests")
+        results, end = [], 0
+        for task in tasks:
+            responses, end = outputs[end : end + task.count], end + task.count
+            if task.filler:
+                results.append(Result({}))
+            elif task.count == 1:
+                results += self._results(responses, task)
+            else:
+                for _, alike in itertools.groupby(responses, _layout):
+                    results += self._results(list(alike), task)
         return results
 
     def _with_sent(self, requests: list[InferenceRequest], returned: Any, by_tasks: bool) -> Any:
         """A model that is not decoupled may still answer through senders, from a thread or task."""
-        tasks = self._runtime.batch
+        tasks = [member for task in self._runtime.batch for member in task.members()]
         # A task may take its sender later. If it drops the request instead, that is an answer too.
         sender_of = InferenceRequest.get_response_sender if by_tasks else _SENDER
         replies = [SingleReply.of(sender_of(request)) for request in requests]
@@ -139,7 +147,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             self._background.wait_until_free()
 
     def _with_senders(self, streams: list[ResponseStream]) -> list[InferenceRequest]:
-        requests = [self._request_class._of(stream.task) for stream in streams]
+        requests = [self._request_class._of(stream.task)[0] for stream in streams]
         for request, stream in zip(requests, streams, strict=True):
             request._sender = StreamSender(stream, functools.partial(self._send, stream))
         return requests
@@ -221,7 +229,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
 
     def _send(self, stream: ResponseStream, response: object, final: bool) -> None:
         try:
-            result = Result({}) if response is None else self._result(response, stream.task)
+            result = Result({}) if response is None else self._result([response], stream.task)
         except errors.ModelError as error:
             result = failure(as_model_error(self.config, error))
         result.final = final or result.error is not None
@@ -235,7 +243,17 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if self._background is not None:
             self._background.close()
 
-    def _result(self, response: object, task: Task) -> Result:
+    def _results(self, alike: Sequence[object], task: Task) -> list[Result]:
+        """One result for all of these responses, or if any has a fault, one for each."""
+        try:
+            return [self._result(alike, task)]
+        except errors.ModelError as error:
+            if len(alike) == 1:
+                return [failure(error)]
+        return [result for response in alike for result in self._results([response], task)]
+
+    def _result(self, alike: Sequence[Any], task: Task) -> Result:
+        response = alike[0]
         if not isinstance(response, InferenceResponse):
             raise self.fault(
                 f"execute returned {type(response).__name__}, not an InferenceResponse"
@@ -243,7 +261,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if (error := response._error) is not None:
             return failure(from_triton(error).within(str(self.config)))
         outputs = {}
-        for returned in response._tensors:
+        for at, returned in enumerate(response._tensors):
             if not isinstance(returned, TritonTensor):
                 raise self.fault(f"output_tensors holds {type(returned).__name__}, not a Tensor")
             name = returned._name
@@ -252,17 +270,36 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 self._check(name, "", ())
             elif name in task.outputs:
                 try:
-                    tensor = returned._to_output(self.device)
+                    if len(alike) == 1:
+                        tensor = returned._to_output(self.device)
+                    else:
+                        rows = np.concatenate([each._tensors[at]._array for each in alike])
+                        tensor = TritonTensor._around(name, rows)._to_output(self.device)
+                        tensor = tensor.with_shape(returned._array.shape)
                 except ValueError as problem:
                     raise self.fault(f"output {name!r} {problem}") from None
                 self._check(name, tensor.datatype, tensor.shape)
                 outputs[name] = reshape_output(self.config, spec, tensor)
-        return Result(outputs, None, self.response_parameters(response._parameters))
+        parameters = self.response_parameters(response._parameters)
+        return Result(outputs, None, parameters, count=len(alike))
 
     def _warn_if_unlike_config(self, name: str, datatype: str, shape: Shape) -> None:
         """Only a warning: Triton does not check outputs, and working repositories rely on that."""
         if problem := output_problem(self.config, name, datatype, shape):
             self.warn_once(name, problem)
+
+
+def _layout(response: Any) -> Hashable:
+    """Equal for responses that can share a result. Any other gets what equals nothing else."""
+    if type(response) is not InferenceResponse or response._error or response._parameters:
+        return object()
+    layout: tuple[Hashable, ...] = ()
+    for tensor in response._tensors:
+        array: Any = type(tensor) is TritonTensor and tensor._array
+        if type(array) is not np.ndarray or not array.ndim or array.nbytes >= LARGE_BYTES:
+            return object()
+        layout += (tensor._name, array.dtype, array.shape)
+    return layout
 
 
 def _has_gaps(returned: object) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from ....client.requests import request_options
+from ....core.cohorts import stacked
 from ....core.errors import BatchlineError, InvalidRequest
 from ....core.messages import Request, Result, failure
 from ...bls.caller import ModelCall
@@ -49,7 +50,7 @@ class InferenceTrace:
 class InferenceRequest:
     """A request that was passed to `execute`, or one that the model makes for another model."""
 
-    __slots__ = ("_inputs", "_model", "_outputs", "_request", "_sender", "_task")
+    __slots__ = ("_cohort", "_inputs", "_model", "_position", "_request", "_sender")
 
     #: Each model has a subclass that sets its runtime.
     _runtime: ClassVar[Runtime]
@@ -91,34 +92,44 @@ class InferenceRequest:
         except InvalidRequest as error:
             raise TritonModelException(str(error)) from None
         self._model: str | None = model_name
-        self._outputs = self._request.outputs
-        self._task = trace._task if trace else None
+        self._cohort, self._position = trace._task if trace else None, 0
         self._sender: ResponseSender | None = None
         self.set_flags(flags)
 
     @classmethod
-    def _of(cls, task: Task) -> Self:
-        request = cls.__new__(cls)
-        request._task, request._request, request._outputs = task, task.request, task.outputs
-        request._model = request._sender = None
-        request._inputs = inputs = {}
-        to_array = cls._runtime.to_array
+    def _of(cls, task: Task) -> list[Self]:
+        """A request for each member. Its tensors are its rows of one array for the cohort."""
+        requests, new, count, shared = [], object.__new__, task.count, task.request
+        for position in range(count):
+            request = new(cls)
+            request._cohort, request._position, request._request = task, position, shared
+            request._model = request._sender = None
+            request._inputs = {}
+            requests.append(request)
         for name, wire_tensor in task.inputs.items():
-            tensor = inputs[name] = TritonTensor.__new__(TritonTensor)
-            tensor._name, tensor._array = name, to_array(wire_tensor)
-        return request
+            whole = cls._runtime.to_array(stacked(wire_tensor, count))
+            arrays = whole.reshape(count, *wire_tensor.shape) if count > 1 else (whole,)
+            for request, array in zip(requests, arrays, strict=True):
+                tensor = request._inputs[name] = new(TritonTensor)
+                tensor._name, tensor._array = name, array
+        return requests
+
+    @property
+    def _task(self) -> Task | None:
+        return self._cohort and self._cohort.members()[self._position]
 
     def inputs(self) -> list[TritonTensor]:
         return list(self._inputs.values())
 
     def request_id(self) -> str:
-        return self._request.id
+        return self._request.member(self._position).id
 
     def requested_output_names(self) -> list[str]:
-        return list(self._outputs)
+        passed_in = self._cohort if self._model is None else None
+        return list((passed_in or self._request).outputs)
 
     def parameters(self) -> str:
-        return json.dumps(self._request.parameters)
+        return json.dumps(self._request.member(self._position).parameters)
 
     def correlation_id(self) -> int | str:
         return self._request.sequence_id or 0

@@ -73,7 +73,9 @@ class Runtime:
             )
         self.on_call()
         if not decoupled:
-            return tuple([task for task in self.batch if not task.filler])
+            return tuple(
+                [each for task in self.batch if not task.filler for each in task.members()]
+            )
         if own := self._own.get():
             return tuple([s.task for s in own if not s.closed or s.task.cancelled])
         # A thread of the model's own could be working for any request, unless it says for which.

@@ -1,0 +1,95 @@
+"""An ensemble's request as its caller sent it, or a cohort of them, and how a cohort divides."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Generic, TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from ...core import cohorts
+from ...core.config import ModelConfig
+from ...core.messages import Member
+from .context import Context, Run
+from .plan import PlannedStep
+from .router import Routed, Router
+
+T = TypeVar("T")
+
+
+class Root(Struct, Generic[T], eq=False):
+    """What stands above a cohort's contexts. The ticket is whatever is needed in order to answer.
+
+    Every context and step under a root is for all of its members and no others.
+    """
+
+    ticket: T
+    config: ModelConfig
+    #: The earliest of the members' deadlines.
+    deadline_s: float | None
+    #: The time in Redis of the ticket's first request, until a response has reported it.
+    waited_s: float
+    context: Context | None = None
+    #: Empty for a lone request. `first` is where they begin among the ticket's requests.
+    members: Sequence[Member] = ()
+    first: int = 0
+    #: Of each member.
+    rows: int = 0
+    sent: int = 0
+    #: The root has had its final response, or has handed its members on to `parts`.
+    over: bool = False
+    parts: "Sequence[Root[T]]" = ()
+    #: When each step finished, if the root has a deadline.
+    marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
+    #: Whether the tensors may stay where they were made.
+    may_share: bool = True
+    #: The unfinished contexts that are nested or streaming.
+    tangled: set[Context] | None = None
+    #: The unfinished steps, if there are several members.
+    steps: dict[Run, Routed[Run]] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return len(self.members) or 1
+
+    def unfinished(self) -> "Iterator[Root[T]]":
+        """This root, or else those of its parts that have yet to be answered."""
+        if not self.over:
+            yield self
+        for part in self.parts:
+            yield from part.unfinished()
+
+    def divide(self, cuts: Sequence[int], router: Router[Run]) -> list[Context]:
+        """Make `parts`, which go on from where this root is. Returns their contexts."""
+        self.parts = parts = [self._part(start, stop) for start, stop in pairwise(cuts)]
+        assert self.context is not None
+        copies = {old: old.divide(cuts) for old in (self.context, *(self.tangled or ()))}
+        for old, contexts in copies.items():
+            for at, (part, context) in enumerate(zip(parts, contexts, strict=True)):
+                context.root = part
+                if (run := old.parent) is None:
+                    part.context = context
+                    continue
+                context.parent = replace(run, context=copies[run.context][at], runner=context)
+                part.tangled = {context, *(part.tangled or ())}
+        for run, step in self.steps.items():
+            for context, own in zip(copies[run.context], router.divide(step, cuts), strict=True):
+                own.owner = replace(run, context=context)
+                if own.count > 1:
+                    context.root.steps[own.owner] = own
+        for old in copies:
+            old.discard()
+        self.over, self.context, self.tangled, self.steps = True, None, None, {}
+        return [context for contexts in copies.values() for context in contexts]
+
+    def _part(self, start: int, stop: int) -> "Root[T]":
+        members = self.members[start:stop]
+        return replace(
+            self,
+            deadline_s=cohorts.deadline_s(members),
+            members=members if len(members) > 1 else (),
+            first=self.first + start,
+            marks=self.marks.copy(),
+            tangled=None,
+            steps={},
+        )

@@ -1,0 +1,128 @@
+"""Requests that are alike travel as one cohort, which is checked, routed and run as one.
+
+A cohort is a `Request` with `members`, and its answer is a `Result` with a `count`. Each of their
+tensors has one member's shape, and the data of all members, one after another. So whatever goes by
+shapes treats a cohort exactly as it would treat any member alone.
+
+A cohort is divided wherever its members part ways. `cuts` are then the positions at which the parts
+begin, followed by the cohort's size.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from .datatypes import BYTES
+from .messages import Member, Request, Result
+from .tensor import LARGE_BYTES, Tensor, as_tensor, row_offsets
+from .tracing import Parent
+
+#: More would save next to nothing, and make dividing dearer.
+MAX_MEMBERS = 64
+
+
+def signature(request: Request) -> Hashable | None:
+    """What the members of a cohort have in common. None for a request that must travel alone."""
+    is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
+    if is_in_sequence or request.window or request.callers or request.untyped:
+        return None
+    if request.traceparent and Parent.parse(request.traceparent):
+        return None
+    common = request.outputs, request.version, request.priority, request.queue_timeout
+    return _layout(request.inputs, common)
+
+
+def join_requests(requests: Sequence[Request], members: tuple[Member, ...]) -> Request:
+    """The cohort of requests that have one signature."""
+    inputs = _joined([request.inputs for request in requests])
+    return _with_members(requests[0], inputs, members)
+
+
+def join_results(results: Iterable[Result]) -> list[Result]:
+    """The members' own results, with each run of like ones made into one."""
+
+    def kind(result: Result) -> Hashable:
+        is_plain = result.error is None and not result.parameters
+        return (is_plain and _layout(result.outputs, ())) or id(result)
+
+    runs = (list(run) for _, run in groupby(results, kind))
+    return [
+        Result(_joined([r.outputs for r in run]), count=len(run)) if len(run) > 1 else run[0]
+        for run in runs
+    ]
+
+
+def divide_request(request: Request, cuts: Sequence[int]) -> list[Request]:
+    return [
+        _with_members(request, inputs, request.members[start:stop])
+        for inputs, (start, stop) in zip(
+            divide_tensors(request.inputs, cuts), pairwise(cuts), strict=True
+        )
+    ]
+
+
+def divide_result(result: Result, cuts: Sequence[int]) -> list[Result]:
+    return [
+        replace(result, outputs=outputs, count=stop - start)
+        for outputs, (start, stop) in zip(
+            divide_tensors(result.outputs, cuts), pairwise(cuts), strict=True
+        )
+    ]
+
+
+def divide_tensors(tensors: Mapping[str, Tensor], cuts: Sequence[int]) -> list[dict[str, Tensor]]:
+    parts: list[dict[str, Tensor]] = [{} for _ in cuts[1:]]
+    data: Any
+    for name, (datatype, shape, data) in tensors.items():
+        offsets = row_offsets(as_tensor((datatype, (cuts[-1], *shape), data)))
+        if type(data) is bytes and len(data) >= LARGE_BYTES and datatype != BYTES:
+            data = memoryview(data)
+        for part, (start, stop) in zip(parts, pairwise(cuts), strict=True):
+            part[name] = as_tensor((datatype, shape, data[offsets[start] : offsets[stop]]))
+    return parts
+
+
+def stacked(tensor: Tensor, count: int) -> Tensor:
+    """A cohort's tensor in the shape that all of its members' rows have together."""
+    if count == 1:
+        return tensor
+    datatype, shape, data = tensor
+    return as_tensor((datatype, (shape[0] * count, *shape[1:]), data))
+
+
+def deadline_s(members: Iterable[Member]) -> float | None:
+    """The earliest, if any member has one."""
+    return min([member.deadline_s for member in members if member.deadline_s], default=None)
+
+
+def _layout(tensors: Mapping[str, Tensor], more: tuple[Hashable, ...]) -> Hashable | None:
+    """None if a tensor is large: copying it into a cohort would cost more than the cohort saves."""
+    for name, (datatype, shape, data) in tensors.items():
+        if type(data) is not bytes or len(data) >= LARGE_BYTES:
+            return None
+        more += (name, datatype, shape)
+    return more
+
+
+def _joined(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {
+        name: as_tensor((datatype, shape, b"".join([tensors[name][2] for tensors in each])))
+        for name, (datatype, shape, _) in each[0].items()
+    }
+
+
+def _with_members(like: Request, inputs: dict[str, Tensor], members: tuple[Member, ...]) -> Request:
+    """A cohort goes by the names of its most urgent member. One of one is a plain request."""
+    first_s = deadline_s(members)
+    leader = next(member for member in members if member.deadline_s == first_s)
+    return replace(
+        like,
+        inputs=inputs,
+        key=leader.key,
+        id=leader.id,
+        parameters=leader.parameters,
+        timeout=leader.timeout,
+        members=members if len(members) > 1 else (),
+    )
