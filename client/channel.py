@@ -22,12 +22,15 @@ from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.config import DEFAULT_RESULT_TTL_S
 from ..core.errors import BatchlineError, DeadlineExceeded, InvalidRequest, Unavailable, Unsupported
-from ..core.messages import REPLY_INBOX, Result, failure
+from ..core.messages import REPLY_INBOX, Request, Result, failure
 from ..core.names import brief
 from ..core.normalize import Normalizer
+from ..core.tensor import LARGE_BYTES
+from ..transport.sharing import referring
 from .coalescer import Coalescer, settle
 from .config_watch import ConfigWatch
 from .follower import Follower
+from .lending import Lender
 from .requests import Inputs, build_request
 from .response import Response
 
@@ -55,6 +58,8 @@ class Pending(Struct, eq=False):
     #: The deadline, on the loop's clock.
     due_s: float = math.inf
     timers: Sequence[asyncio.TimerHandle] = ()
+    #: The request and its rows, if it was sent with references to inputs that this keeps alive.
+    lent: tuple[Request, int] | None = None
 
     def cancel(self) -> None:
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""
@@ -76,6 +81,7 @@ class Channel:
         self._numbers = itertools.count()
         self._pending: dict[str, Pending] = {}
         self.config = ConfigWatch(self.producer, self._has_sent_any, self._fail_sent)
+        self._lender = Lender(self.producer)
         self._admissions: Coalescer[_Entrant] = Coalescer(
             self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
@@ -153,6 +159,7 @@ class Channel:
             self._fail(key, error)
         await self._inbox.close()
         await self.config.close()
+        await self._lender.close()
         for calls in (self._admissions, self._withdrawals, self._acks, self._refusals):
             await calls.flush()
 
@@ -169,7 +176,29 @@ class Channel:
         )
         if config.decoupled and not request.window:
             raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
-        pending.admission = admission = Admission.of(self.keys, config, request, rows)
+        for tensor in request.inputs.values():
+            if len(tensor[2]) >= LARGE_BYTES:
+                if lent := self._lender.lend(config, request):
+                    pending.lent, request = (lent, rows), referring(lent)
+                break
+        self._enqueue(pending, Admission.of(self.keys, config, request, rows))
+
+    def _send_bytes(self, pending: Pending, request: Request, rows: int) -> None:
+        """A consumer could not read the references. To Redis, this is another request."""
+        self._lender.pause()
+        del self._pending[pending.key]
+        pending.key = request.key = f"{self._name}.{next(self._numbers)}"
+        self._pending[pending.key], pending.lent = pending, None
+        if request.timeout:
+            request.timeout = max(_TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
+        config = self.normalizer.config if self.normalizer else None
+        try:
+            self._enqueue(pending, Admission.of(self.keys, config, request, rows))
+        except InvalidRequest as error:
+            self._fail(pending.key, error)
+
+    def _enqueue(self, pending: Pending, admission: Admission) -> None:
+        pending.admission = admission
         if wait_s := admission.queue_timeout_s:
             timer = asyncio.get_running_loop().call_later(wait_s, self._time_out, admission)
             pending.timers = (*pending.timers, timer)
@@ -252,6 +281,9 @@ class Channel:
             if not pending.admission.is_next(result):
                 self._fail(key, lost(self.model))
                 continue
+            if pending.lent and result.error and wire.NEEDS_BYTES in str(result.error):
+                self._send_bytes(pending, *pending.lent)
+                continue
             if result.final:
                 self._forget(pending)
             pending.receiver(result)
@@ -319,4 +351,4 @@ class Channel:
         del self._pending[pending.key]
         for timer in pending.timers:
             timer.cancel()
-        pending.timers = ()
+        pending.timers, pending.lent = (), None

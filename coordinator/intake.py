@@ -1,5 +1,6 @@
 """Where one ensemble's requests come in from Redis, and its responses go out."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -212,7 +213,8 @@ class EnsembleIntake:
         begun = backpressure.let_begin(arrived)
         self.set_aside = len(backpressure)
         for delivery in set(arrived).difference(begun) if self.set_aside else ():
-            if sum(len(tensor.data) for tensor in delivery.request.inputs.values()) > _KEPT_BYTES:
+            held = (tensor.data for tensor in delivery.request.inputs.values())
+            if sum(len(data) for data in held if type(data) is bytes) > _KEPT_BYTES:
                 delivery.request.inputs, delivery.lacks_inputs = {}, True
         return [d for d in begun if not d.lacks_inputs or self.queue.restore_inputs(d)]
 
@@ -228,9 +230,11 @@ class EnsembleIntake:
         if self._cache is None:
             return {}
         served = (None, *self.queue.config.versions)
-        digests = {
-            d: self._cache.digest(d.request) for d in deliveries if d.request.version in served
-        }
+        digests = {}
+        for delivery in deliveries:
+            if delivery.request.version in served:
+                with contextlib.suppress(TensorLost):  # The loss is reported by the first step.
+                    digests[delivery] = self._cache.digest(delivery.request)
         for delivery, hit in zip(digests, self._cache.look_up(list(digests.values())), strict=True):
             self.statistics.add("cache_hits" if hit else "cache_misses")
             if hit:  # All of an ensemble's versions run the same steps, and so share entries.

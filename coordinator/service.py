@@ -18,6 +18,7 @@ from ..core.config import ModelConfig
 from ..core.messages import Result
 from ..processes.signals import Signals
 from ..transport.hub import Hub
+from ..transport.sharing import memory_domain
 from ..transport.sockets import wait_readable
 from .demand import Demand
 from .dispatch import StepDispatcher
@@ -48,7 +49,7 @@ class Coordinator:
     def __init__(self, broker: RedisClient, hub: Hub, lease_s: float, signals: Signals) -> None:
         self._broker, self._hub, self._signals = broker, hub, signals
         self._id = new_id("coordinator")
-        self._member = Member(self._id, endpoint=hub.endpoint)
+        self._member = Member(self._id, endpoint=hub.endpoint, memory=memory_domain())
         self._unloaded, self._unlinked = Absences(RESTORATION_S), Absences(lease_s)
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
@@ -190,7 +191,8 @@ class Coordinator:
     def _open_intakes(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._intakes:
-                queue = QueueSession(self._broker, self._id, config, self._must_stop)
+                borrow = self._hub.memory.borrow
+                queue = QueueSession(self._broker, self._id, config, self._must_stop, borrow)
                 intake = EnsembleIntake(queue, self._scheduler, self._signals.wake, self._hub.share)
                 self._intakes[name], intake.closed = intake, self._signals.stopping
         leaves: set[str] = set()

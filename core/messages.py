@@ -134,9 +134,14 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = value
     if parameters := checked.get("parameters"):
         check_parameters(parameters)
-        if reserved := [name for name in parameters if name.startswith("triton_")]:
-            raise ValueError(f"parameter {brief(reserved[0])}: the prefix 'triton_' is reserved")
+        refuse_reserved(parameters)
     return checked
+
+
+def refuse_reserved(parameters: Iterable[str]) -> None:
+    for name in parameters:
+        if name.startswith("triton_"):
+            raise ValueError(f"parameter {brief(name)}: the prefix 'triton_' is reserved")
 
 
 def check_parameters(parameters: Mapping[Any, Any]) -> None:

@@ -4,7 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
-_SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_SAFE_NAME = re.compile(NAME_PATTERN)
 
 NAME_RULE = "use up to 128 ASCII letters, digits, '_', '.' or '-', and do not start with '.' or '-'"
 

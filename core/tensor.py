@@ -90,6 +90,19 @@ def with_data(tensor: Tensor, data: bytes | memoryview | Resident) -> Tensor:
 
 def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
     """A tensor from parts that anyone may have written. Allocates nothing for what they claim."""
+    size = data_size(datatype, shape)
+    if type(data) is not bytes:
+        raise ValueError(f"needs binary data, not {type(data).__name__}")
+    if datatype == BYTES:
+        if (found := sum(1 for _ in _spans(data))) != (count := size // ITEM_SIZES[BYTES]):
+            raise ValueError(f"has {found} elements but its shape {list(shape)} needs {count}")
+    elif len(data) != size:
+        raise ValueError(f"has {len(data)} bytes but {datatype} {list(shape)} needs {size}")
+    return as_tensor((datatype, shape, data))
+
+
+def data_size(datatype: Any, shape: Any) -> int:
+    """How many bytes such a tensor has, or for BYTES, the least. Checks both arguments."""
     if type(datatype) is not str or datatype not in ITEM_SIZES:
         raise ValueError(f"has the unknown datatype {brief(datatype)}")
     if type(shape) is not tuple or len(shape) > _MAX_RANK:
@@ -99,20 +112,11 @@ def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
         if type(size) is not int or size < 0:
             raise ValueError(f"has {brief(size)} in its shape, where sizes are 0 or more")
         extent *= size or 1
-    if type(data) is not bytes:
-        raise ValueError(f"needs binary data, not {type(data).__name__}")
-    count = 0 if 0 in shape else extent
-    if datatype == BYTES:
-        if (found := sum(1 for _ in _spans(data))) != count:
-            raise ValueError(f"has {found} elements but its shape {list(shape)} needs {count}")
-    elif len(data) != count * ITEM_SIZES[datatype]:
-        raise ValueError(
-            f"has {len(data)} bytes but {datatype} {list(shape)} "
-            f"needs {count * ITEM_SIZES[datatype]}"
-        )
+    if 0 not in shape:
+        return extent * ITEM_SIZES[datatype]
     if extent > _MAX_EXTENT:
         raise ValueError(f"has the shape {list(shape)}, which is too large")
-    return as_tensor((datatype, shape, data))
+    return 0
 
 
 def checked_datatype(array: Array) -> str:

@@ -1,11 +1,15 @@
 """The versioned MessagePack codec. docs/wire-format.md is its specification."""
 
+import re
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NoReturn, TypeAlias, cast
 
 import msgpack
 import msgspec
+from msgspec.msgpack import Ext
 
+from .datatypes import BYTES
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
 from .messages import (
     NO_COST,
@@ -17,14 +21,27 @@ from .messages import (
     Request,
     Result,
     checked_options,
+    refuse_reserved,
 )
-from .names import NAME_RULE, brief, is_safe_name
-from .tensor import Resident, Tensor, checked_tensor
+from .names import NAME_PATTERN, NAME_RULE, brief, is_safe_name
+from .tensor import LARGE_BYTES, Resident, Tensor, checked_tensor, data_size, with_data
 
 FORMAT_VERSION = 1
 
 #: Half of what Redis takes in one argument by default; beyond that it just hangs up.
 MAX_MESSAGE_BYTES = 256 * 2**20
+
+
+#: The MessagePack extension type of a reference to a tensor's data.
+REFERENCE = 1
+#: Is in the error with which a consumer of any release answers a reference that it cannot read.
+NEEDS_BYTES = "needs binary data"
+
+#: Opens a reference by its encoding, or gives None.
+Resolver: TypeAlias = Callable[[bytes], Resident | None]
+_REPLY = re.compile(f"{REPLY_JOB}|(?:{REPLY_INBOX}|{REPLY_STREAM}){NAME_PATTERN}")
+_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+_Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 
 
 class MalformedRequest(Exception):
@@ -34,6 +51,30 @@ class MalformedRequest(Exception):
         super().__init__(error)
         self.error = error
         self.sender = sender
+
+
+class _Request(msgspec.Struct, gc=False):
+    """A request in a queue. Nil stands for an absent field."""
+
+    v: Literal[1]
+    key: str
+    reply: str
+    inputs: dict[str, Tensor]
+    id: str | None = None
+    outputs: tuple[str, ...] | None = None
+    version: _Count | None = None
+    priority: _Count | None = None
+    parameters: dict[str, str | bool | int | float] | None = None
+    timeout: _Duration | None = None
+    sequence_id: _Count | str | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
+    untyped: tuple[str, ...] | None = None
+    queue_timeout: _Duration | None = None
+    window: _Count | None = None
+    callers: tuple[str, ...] | None = None
+    traceparent: str | None = None
+    trace_tensors: bool | None = None
 
 
 class _Envelope(msgspec.Struct):
@@ -67,12 +108,21 @@ def plain(value: object) -> object:
 
 
 pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_decode_request = msgspec.msgpack.Decoder(_Request).decode
 _decode_response = msgspec.msgpack.Decoder(_Response).decode
 
 
 def unpack(payload: bytes | memoryview) -> Any:
     """Unlike msgspec, this library can give arrays as tuples without knowing what is in them."""
     return msgpack.unpackb(payload, use_list=False)
+
+
+def may_refer(request: Request) -> bool:
+    """Whether the request's inputs may be references. Only a caller that waits keeps them alive,
+    and a sequence's request could not be sent again in its place.
+    """
+    is_special = request.sequence_id or request.untyped or request.trace_tensors
+    return request.reply.startswith(REPLY_INBOX) and not is_special
 
 
 def encode_request(request: Request) -> bytes:
@@ -115,38 +165,46 @@ def encode_request(request: Request) -> bytes:
     return pack(fields)
 
 
-def decode_request(payload: bytes) -> Request:
+def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
     """Read bytes that anyone may have written. Raises nothing but `MalformedRequest`."""
     try:
-        fields = unpack(payload)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise _malformed(f"not MessagePack ({str(error) or type(error).__name__})") from None
-    if type(fields) is not dict:
-        raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
-    key, reply = fields.pop("key", ""), fields.pop("reply", "")
-    if not is_safe_name(key):
-        raise _malformed(f"without a usable key ({NAME_RULE})")
-    if reply != REPLY_JOB and not _is_named_reply(reply):
-        raise _malformed(
-            f"without a usable reply: 'job', 'inbox:<name>' or 'stream:<name>' ({NAME_RULE})"
-        )
-
-    problem: BatchlineError
-    try:
-        if (version := fields.pop("v", None)) == FORMAT_VERSION:
-            inputs = _checked_inputs(fields.pop("inputs", None))
-            return Request(key, reply, inputs, **(checked_options(fields) if fields else fields))
-        problem = Unsupported(
-            f"the request has format version {brief(version)}; this release reads {FORMAT_VERSION}"
-        )
-    except ValueError as error:
-        problem = InvalidRequest(str(error))
-    except RecursionError:
-        problem = InvalidRequest("the request nests too deeply")
-    caller_id = fields.get("id")
-    raise MalformedRequest(
-        problem, Request(key, reply, {}, caller_id if type(caller_id) is str else "")
+        given = _decode_request(payload)
+        if not (is_safe_name(given.key) and _is_reply(given.reply)):
+            raise ValueError
+        if given.parameters:
+            refuse_reserved(given.parameters)
+    except (ValueError, RecursionError) as error:
+        _name_the_fault(payload, error)
+    request = Request(
+        given.key,
+        given.reply,
+        given.inputs,
+        given.id or "",
+        given.outputs or (),
+        given.version,
+        given.priority or 0,
+        given.parameters or {},
+        given.timeout,
+        given.sequence_id,
+        given.sequence_start or False,
+        given.sequence_end or False,
+        given.untyped or (),
+        given.queue_timeout,
+        given.window or 0,
+        given.callers or (),
+        given.traceparent or "",
+        given.trace_tensors or False,
     )
+    for name, (datatype, shape, data) in given.inputs.items():
+        try:
+            if type(data) is not bytes or datatype == BYTES or len(data) != _size(datatype, shape):
+                request.inputs[name] = _checked_input(request, name, resolve)
+        except ValueError as error:
+            invalid = InvalidRequest(f"input {brief(name)} {error}")
+            raise MalformedRequest(
+                invalid, Request(given.key, given.reply, {}, request.id)
+            ) from None
+    return request
 
 
 def encode_response(request: Request, result: Result) -> bytes:
@@ -209,28 +267,70 @@ def _known_part(payload: bytes) -> _Response:
     return msgspec.convert(fields, _Response)
 
 
-def _checked_inputs(inputs: Any) -> dict[str, Tensor]:
+_size = lru_cache(maxsize=1024)(data_size)
+
+
+def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Tensor:
+    tensor = request.inputs[name]
+    datatype, shape, data = tensor
+    if not isinstance(reference := cast(object, data), Ext):
+        return checked_tensor(datatype, shape, data)
+    is_allowed = reference.code == REFERENCE and datatype != BYTES and may_refer(request)
+    resident = resolve(bytes(reference.data)) if resolve and is_allowed else None
+    if resident is None or not LARGE_BYTES <= len(resident) == _size(datatype, shape):
+        raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read here")
+    return with_data(tensor, resident)
+
+
+def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
+    """Say in the format's own terms why these bytes were refused, and to whom, if they tell."""
+    try:
+        fields = unpack(payload)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise _malformed(f"not MessagePack ({str(error) or type(error).__name__})") from None
+    if type(fields) is not dict:
+        raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
+    key, reply, caller_id = fields.get("key", ""), fields.get("reply", ""), fields.get("id")
+    if not is_safe_name(key):
+        raise _malformed(f"without a usable key ({NAME_RULE})")
+    if not (type(reply) is str and _is_reply(reply)):
+        raise _malformed(
+            f"without a usable reply: 'job', 'inbox:<name>' or 'stream:<name>' ({NAME_RULE})"
+        )
+    problem: BatchlineError = InvalidRequest(str(refusal))
+    try:
+        if (version := fields.get("v")) != FORMAT_VERSION:
+            problem = Unsupported(
+                f"the request has format version {brief(version)}; "
+                f"this release reads {FORMAT_VERSION}"
+            )
+        else:
+            _check_inputs(fields.get("inputs"))
+            checked_options(fields)
+    except ValueError as error:
+        problem = InvalidRequest(str(error))
+    except RecursionError:
+        problem = InvalidRequest("the request nests too deeply")
+    sender = Request(key, reply, {}, caller_id if type(caller_id) is str else "")
+    raise MalformedRequest(problem, sender)
+
+
+def _check_inputs(inputs: Any) -> None:
     if type(inputs) is not dict:
         raise ValueError("inputs must be a map of names to tensors")
-    checked = {}
     for name, parts in inputs.items():
         if type(name) is not str:
             raise ValueError(f"input names must be strings, not {brief(name)}")
         try:
             if type(parts) is not tuple or len(parts) != 3:
                 raise ValueError("must be the array [datatype, shape, data]")
-            checked[name] = checked_tensor(*parts)
+            checked_tensor(*parts)
         except ValueError as error:
             raise ValueError(f"input {brief(name)} {error}") from None
-    return checked
 
 
-def _is_named_reply(reply: object) -> bool:
-    return (
-        type(reply) is str
-        and reply.startswith((REPLY_INBOX, REPLY_STREAM))
-        and is_safe_name(reply.partition(":")[2])
-    )
+def _is_reply(reply: str) -> bool:
+    return _REPLY.fullmatch(reply) is not None
 
 
 def _malformed(what: str) -> MalformedRequest:

@@ -27,6 +27,7 @@ from ..core.tensor import Resident, TensorLost
 #: Blocks start at multiples of this, which is a whole number of pages on any machine.
 GRANULE = 2**16
 
+_PREFIX = "batchline-"
 _HEADER_BYTES = 512
 _LENGTH = struct.Struct("<H")
 
@@ -45,7 +46,8 @@ class ArenaAddress(NamedTuple):
     def is_valid(self) -> bool:
         """False once the process has gone, and on other hosts: the name is random."""
         try:
-            return os.readlink(self.path) == f"/memfd:{self.name} (deleted)"  # noqa: PTH115
+            target = os.readlink(self.path)  # noqa: PTH115
+            return self.name.startswith(_PREFIX) and target == f"/memfd:{self.name} (deleted)"
         except OSError:
             return False
 
@@ -109,6 +111,10 @@ class Region:
                     raise TensorLost("a tensor is on a GPU that its reader does not use")
                 self._slab = self._attach(self._handle)
             return self._slab
+
+    def contains(self, start: int, offset: int, size: int) -> bool:
+        """Whether these bytes of a block lie in main memory that the arena has."""
+        return 0 <= start <= offset < offset + size <= len(self._data)
 
     def holds(self, start: int, generation: int) -> bool:
         """Main memory outlives its owner, but a GPU's does not."""
@@ -181,7 +187,7 @@ class Arena(Region):
 
     def __init__(self, size: int, slab: Slab | None = None) -> None:
         """Raises `OSError`. Main memory is taken only as it is needed."""
-        name, size = f"batchline-{secrets.token_hex(8)}", size // GRANULE * GRANULE
+        name, size = _PREFIX + secrets.token_hex(8), size // GRANULE * GRANULE
         descriptor = os.memfd_create(name)
         try:
             os.ftruncate(descriptor, _data_start(size) + (0 if slab else size))

@@ -6,13 +6,17 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+import msgspec
 from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
 from ..core import wire
 from ..core.datatypes import BYTES
 from ..core.errors import ConfigError
+from ..core.messages import Request
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost, with_data
 from . import messages
 from .arena import Arena, ArenaAddress, Claim, Reference, Region, Slab
@@ -22,8 +26,12 @@ log = logging.getLogger(__name__)
 
 ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
 
-_TIDY_S = 4.0
-_REFERENCE = 1  # A reference's MessagePack extension type.
+_ARENA_MB, _TIDY_S = 1024, 4.0
+#: Each open arena costs two file descriptors. Callers beyond this many send their bytes.
+_MAX_CALLERS = 128
+
+
+_decode_reference = msgspec.msgpack.Decoder(tuple[ArenaAddress, int, int, int, int]).decode
 
 
 def configured_bytes(variable: str, default_mb: int) -> int:
@@ -31,6 +39,29 @@ def configured_bytes(variable: str, default_mb: int) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 8):
         raise ConfigError(f"${variable} must be a whole number of megabytes, not {text!r}")
     return int(text) * 2**20
+
+
+def memory_domain() -> str:
+    """Equal in processes that can open each other's arenas, and empty in one that shares none."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        domain = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
+    except OSError:
+        return ""
+    return domain if configured_bytes(ARENA_VARIABLE, _ARENA_MB) else ""
+
+
+def referring(request: Request) -> Request:
+    """A caller's request as it is queued, with each of its references in place of the bytes."""
+    inputs = dict(request.inputs)
+    for name, tensor in inputs.items():
+        if isinstance(data := cast(object, tensor.data), Reference):
+            inputs[name] = with_data(tensor, cast(bytes, _encode_reference(data.fields())))
+    return replace(request, inputs=inputs)
+
+
+def _encode_reference(fields: object) -> Ext:
+    return Ext(wire.REFERENCE, wire.pack(fields))
 
 
 class Memory:
@@ -49,9 +80,10 @@ class Memory:
         self.gpu, self.reaches, self._attach = gpu, reaches, attach
         self._own: list[Arena] = []
         self._regions: dict[str, Region] = {}
+        self._callers: set[str] = set()
         self._tidy_due_s = -math.inf
         #: None if this process shares nothing.
-        self.arena = self.add_arena(configured_bytes(ARENA_VARIABLE, 1024))
+        self.arena = self.add_arena(configured_bytes(ARENA_VARIABLE, _ARENA_MB))
 
     def add_arena(self, size: int, slab: Slab | None = None) -> Arena | None:
         if not size or sys.platform != "linux":
@@ -69,6 +101,8 @@ class Memory:
         """The same tensor, in the arena if it is large and there is room."""
         if self.arena is None or len(tensor.data) < LARGE_BYTES or tensor.datatype == BYTES:
             return tensor
+        if isinstance(cast(object, tensor.data), Reference):
+            return tensor
         reference = self.arena.put(tensor.data)
         return tensor if reference is None else with_data(tensor, reference)
 
@@ -79,6 +113,20 @@ class Memory:
         if region is not None:
             self._regions[address[0]] = region
         return region
+
+    def borrow(self, encoded: bytes) -> Reference | None:
+        """What a queued request refers to, which anyone may have written. None if unreadable."""
+        try:
+            address, start, generation, offset, size = _decode_reference(encoded)
+        except msgspec.DecodeError:
+            return None
+        is_one_too_many = address.name not in self._regions and len(self._callers) >= _MAX_CALLERS
+        if is_one_too_many or generation < 1:
+            return None
+        if (region := self.open(address)) is None or not region.contains(start, offset, size):
+            return None
+        self._callers.add(address.name)
+        return Reference(region, start, generation, offset, size)
 
     def tidy(self) -> None:
         """Call often. Frees blocks, and now and then lets go of memory that is no longer needed."""
@@ -91,6 +139,7 @@ class Memory:
             for name, region in list(self._regions.items()):
                 if not region.owner.is_valid():
                     del self._regions[name]  # A reference that needs the region keeps it open.
+                    self._callers.discard(name)
 
 
 class Codec:
@@ -115,7 +164,7 @@ class Codec:
                 fields = (None, *fields[1:])  # The tensor's reader will report the loss.
         elif self._borrow is None and fields[0]:
             self.loans[fields[0].name, value.generation] = value
-        return Ext(_REFERENCE, wire.pack(fields))
+        return _encode_reference(fields)
 
     def _resolve(self, _code: int, payload: memoryview) -> Reference:
         address, start, generation, offset, size = wire.unpack(payload)

@@ -6,13 +6,14 @@ import json
 import logging
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 import redis
 
+from ...core.config import ModelConfig
 from .. import lua
 from ..connection.client import RETRY_PAUSE_S, RedisClient
 from .registry import await_change
@@ -44,6 +45,8 @@ class Member:
     outcomes: dict[str, list[Any]] | None = None
     #: The models that have ready instances, of which none has reached this coordinator.
     out_of_reach: list[str] = field(default_factory=list)
+    #: Callers that have the same value may queue references to their memory, unless it is empty.
+    memory: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,16 @@ class Fleet:
         serving = (member for member in self.members if member.state == SERVING)
         return {i["model"] for member in serving for i in member.instances.values() if i["ready"]}
 
+    def serving(self, config: ModelConfig) -> list[Member]:
+        """The members that read this model's queues."""
+        if config.is_ensemble:
+            return [member for member in self.members if member.endpoint]
+        return [
+            member
+            for member in self.members
+            if any(about["model"] == config.name for about in member.instances.values())
+        ]
+
     def endpoints(self) -> dict[str, dict[str, str]]:
         return {member.id: member.endpoint for member in self.members if member.endpoint}
 
@@ -79,8 +92,11 @@ def new_id(role: str) -> str:
 
 def read_fleet(broker: RedisClient) -> Fleet:
     """Every listed member. One that has died stays listed until a live one has noticed."""
-    records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
-    return Fleet(msgspec.convert(list(records), tuple[Member, ...]))
+    return decode_fleet(broker.call("HVALS", broker.registry_keys.members))
+
+
+def decode_fleet(records: Iterable[bytes]) -> Fleet:
+    return Fleet(msgspec.convert(list(map(json.loads, records)), tuple[Member, ...]))
 
 
 def read_live_fleet(broker: RedisClient) -> Fleet:

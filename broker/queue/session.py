@@ -1,5 +1,6 @@
 """One consumer's dealings with one model's queues. Instances and coordinators both use it."""
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ from ...core import wire
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError, Unavailable
 from ...core.messages import Request, Result, failure
+from ...core.tensor import TensorLost
 from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
 from ..fleet.registry import registered_versions
@@ -42,8 +44,15 @@ class QueueSession:
     prefetcher: Prefetcher
 
     def __init__(
-        self, broker: RedisClient, name: str, config: ModelConfig, give_up: Callable[[], bool]
+        self,
+        broker: RedisClient,
+        name: str,
+        config: ModelConfig,
+        give_up: Callable[[], bool],
+        resolve: wire.Resolver | None = None,
     ) -> None:
+        """`resolve` opens what a request refers to in its caller's memory."""
+        self._resolve = resolve
         self.broker, self.name, self.config, self._give_up = broker, name, config, give_up
         self.keys = broker.model_keys(config.name)
         self._own_queue = self.keys.own_queue(name)
@@ -90,7 +99,7 @@ class QueueSession:
             fields = as_dict(flat)
             payload = fields.get(b"request", b"")
             try:
-                delivery = self._delivery(wire.decode_request(payload), queue, entry, fields)
+                request = wire.decode_request(payload, self._resolve)
             except wire.MalformedRequest as malformed:
                 sender = malformed.sender or Request("", "", {})
                 error = malformed.error.within(str(self.config))
@@ -98,6 +107,7 @@ class QueueSession:
                     self._bury(payload[:_KEPT_GARBAGE_BYTES], error)
                 refusals.append((self._delivery(sender, queue, entry, fields), failure(error)))
                 continue
+            delivery = self._delivery(request, queue, entry, fields)
             if not (may_be_misplaced and self._moves_on(delivery)):
                 self.arrived.append(delivery)
         if refusals:
@@ -148,15 +158,24 @@ class QueueSession:
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
         """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""
         if payload := self._payload(delivery):
+            with contextlib.suppress(wire.MalformedRequest, TensorLost):
+                request = wire.decode_request(payload, self._resolve)
+                if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
+                    payload = wire.encode_request(request)  # The letter outlives the caller.
             self._bury(payload, error, delivery.request.id)
 
     def restore_inputs(self, delivery: QueueDelivery) -> bool:
-        """False if the entry has been taken back, and so there is nothing left to answer."""
-        if payload := self._payload(delivery):
-            delivery.request, delivery.lacks_inputs = wire.decode_request(payload), False
-        else:
+        """False if there is nothing left to answer."""
+        if not (payload := self._payload(delivery)):
             self.held.discard((delivery.queue, delivery.entry))
-        return bool(payload)
+            return False
+        try:
+            delivery.request = wire.decode_request(payload, self._resolve)
+        except wire.MalformedRequest as malformed:  # Its caller's memory has gone.
+            self.commit([(delivery, failure(malformed.error))])
+            return False
+        delivery.lacks_inputs = False
+        return True
 
     def count_attempt(self, suspect: str) -> int:
         """How many attempts a suspect step has had before the one that starts now."""

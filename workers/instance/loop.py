@@ -57,13 +57,14 @@ class InstanceLoop:
         spec, config = backend.spec, backend.config
         self._config, self._backend, self._runner, self._now = config, backend, runner, broker.now
         self._control, self._statistics, self._waker = control, statistics, waker
-        self._queue = queue = QueueSession(broker, name, config, give_up=lambda: control.ended)
+        self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
+        queue = QueueSession(broker, name, config, lambda: control.ended, self._memory.borrow)
+        self._queue = queue
         self._notices = notices = Notices(broker, queue.keys, waker.wake)
         initial_state = read_initial_state(config, spec.model_directory)
         self._scheduler = scheduler = InstanceScheduler(
             config, spec.version, initial_state, notices.cancelled, self._check_stop
         )
-        self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
         rows, cohorts = scheduler.batch_rows, scheduler.takes_cohorts
         offer = Offer(config.name, spec.version, spec.is_default, rows, 0, cohorts)
         self._links = Links(name, offer, self._memory)

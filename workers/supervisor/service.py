@@ -17,6 +17,7 @@ from ...core.errors import ConfigError
 from ...processes.open_files import raise_file_limit
 from ...processes.signals import Signals
 from ...repository.loading import Repository, index
+from ...transport.sharing import memory_domain
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .model_controller import ModelController
@@ -43,6 +44,7 @@ class Supervisor:
         if settings.initial is not None:
             self._controller = ModelController(broker, settings.root, self._loaded, signals)
         self._id, self._state = new_id("worker"), STARTING
+        self._memory_domain = memory_domain()
         self._index = index(settings.root)
         self._member = self._describe()
         self._lease = Lease(
@@ -152,7 +154,8 @@ class Supervisor:
 
     def _describe(self) -> Member:
         outcomes = self._controller.outcomes if self._controller else None
-        return Member(self._id, self._pool.describe(), None, self._state, self._index, outcomes)
+        instances, state, memory = self._pool.describe(), self._state, self._memory_domain
+        return Member(self._id, instances, None, state, self._index, outcomes, memory=memory)
 
     def _follow_index(self) -> None:
         """On a thread of its own, since a network file system can hang."""
