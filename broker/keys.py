@@ -122,4 +122,4 @@ def entry_time_us(entry_id: bytes) -> int:
 
 def entry_time_s(entry_id: bytes) -> float:
     """When a stream entry was added, rounded up so nothing expires early."""
-    return (entry_time_us(entry_id) + 1000) / 1_000_000
+    return (int(entry_id.partition(b"-")[0]) + 1) / 1000

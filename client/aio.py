@@ -18,6 +18,8 @@ from .response import Response
 from .streams import AsyncStream
 from .submit import Bulk, Item, reply_for, submit
 
+_ITEMS_A_TURN = 64
+
 
 class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """Sends requests to models and ensembles. Use one, from one event loop, for all of them.
@@ -75,7 +77,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
             raise
         finally:
             bulk.abandon()
-        return [self.job(model, request_id) for request_id in bulk.ids]
+        board = self._board(model)
+        return [AsyncJob(board, request_id) for request_id in bulk.ids]
 
     def job(self, model: str, request_id: str) -> AsyncJob:
         """The job that was submitted under this id, by any process. Does no IO."""
@@ -149,6 +152,9 @@ async def _iterate(items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator
         async for item in items:
             yield item
     else:
-        for item in items:
+        # What is ready must leave before the next item is asked for, if that could take long.
+        run = _ITEMS_A_TURN if isinstance(items, list | tuple) else 1
+        for count, item in enumerate(items, 1):
             yield item
-            await asyncio.sleep(0)  # Let what is ready leave.
+            if not count % run:
+                await asyncio.sleep(0)

@@ -21,6 +21,7 @@ Inputs: TypeAlias = Mapping[str, Any]
 
 #: How many spellings of a repeated job's inputs are compared, and how many bytes in all.
 _MAX_MIXTURES, _MAX_MIXTURE_BYTES = 256, 16 * 2**20
+_PLAIN_TYPES = frozenset([str, bool, int, float])
 
 
 class SharedOptions(TypedDict, total=False):
@@ -57,12 +58,12 @@ def request_options(model: str, options: Mapping[str, object]) -> dict[str, Any]
 
 def _plain(value: object) -> object:
     """Any mapping, collection or numpy number, as the type that the wire has for it."""
-    if value is None or isinstance(value, str | bytes | bool):
+    if value is None or type(value) in _PLAIN_TYPES or isinstance(value, str | bytes):
         return value
+    if isinstance(value, dict | Mapping):
+        return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
     return tuple(value) if isinstance(value, Iterable) else value
 
 

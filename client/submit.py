@@ -153,7 +153,7 @@ class Bulk:
     async def _store(self, submissions: list[Submission]) -> None:
         while submissions and not self._abandoned:
             sent = [submission.send() for submission in submissions]
-            await asyncio.wait(sent)
+            await asyncio.wait(sent[-1:])  # The channel keeps their order.
             refused = []
             for submission, future in zip(submissions, sent, strict=True):
                 try:

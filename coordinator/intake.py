@@ -10,8 +10,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..broker.queue.cache import ResponseCache
-from ..broker.queue.cohorts import apart, group_alike, join, replies
-from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue, Reply
+from ..broker.queue.cohorts import apart, as_published, group_alike, join, replies
+from ..broker.queue.delivery import (
+    NextOwner,
+    QueueCohort,
+    QueueDelivery,
+    QueueOrigin,
+    RankedQueue,
+    Reply,
+)
 from ..broker.queue.notices import READER_SILENCE_S, Notices
 from ..broker.queue.routing import queues_to_read
 from ..broker.queue.session import QueueSession
@@ -112,12 +119,14 @@ class EnsembleIntake:
         if self._cache is not None:
             self._cache.store((key, r) for root, r in ended if (key := root.ticket.cache_key))
         self._leave_records(ended)
-        each = [(root, _replies(root, result)) for root, result in responses]
-        over = self._commit([reply for _, own in each for reply in own])
-        for root, own in each:
-            delivery, result = own[0]
+        each = [(root, reply) for root, result in responses for reply in _replies(root, result)]
+        over = self.queue.commit([reply for _, reply in each])
+        for root, reply in each:
+            for origin, result in as_published(*reply) if over else [reply]:
+                self._count(origin, result, root.rows)
+        for root, result in responses:
+            delivery = root.ticket.delivery
             if result.final:
-                self._count(root, [delivery for delivery, result in own if result.error is None])
                 self._forget(root)
             elif delivery in over:
                 self._scheduler.abort(root, Cancelled())
@@ -311,15 +320,18 @@ class EnsembleIntake:
         if spans:
             record_spans(queue.broker, spans)
 
-    def _commit(self, replies: list[Reply]) -> set[QueueDelivery]:
-        over = self.queue.commit(replies)
-        self.statistics.add_results([result for _, result in replies])
-        return over
+    def _commit(self, replies: list[Reply]) -> None:
+        """For requests that are answered with no steps."""
+        self.queue.commit(replies)
+        for reply in replies:
+            for _, result in as_published(*reply):
+                self.statistics.add_result(result)
 
-    def _count(self, root: Root[Ticket], succeeded: list[QueueDelivery]) -> None:
-        if succeeded:
-            self.statistics.add_runs(root.rows, len(succeeded))
-            self.statistics.add_durations([delivery.enqueued_s for delivery in succeeded])
+    def _count(self, origin: QueueOrigin, result: Result, rows: int) -> None:
+        self.statistics.add_result(result, rows)
+        if result.final and result.error is None:
+            self.statistics.add_runs(rows, result.count)
+            self.statistics.add_durations([origin.enqueued_s] * result.count)
 
 
 def _deliveries(root: Root[Ticket]) -> list[QueueDelivery]:
@@ -330,4 +342,4 @@ def _replies(root: Root[Ticket], result: Result) -> list[Reply]:
     ticket = root.ticket
     if len(ticket.deliveries) == 1:
         return [(ticket.delivery, result)]
-    return replies(_deliveries(root), result, ticket.delivery.enqueued_s)
+    return replies(QueueCohort(_deliveries(root)), result, ticket.delivery.enqueued_s)

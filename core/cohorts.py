@@ -23,14 +23,14 @@ from .tracing import Parent
 MAX_MEMBERS = 64
 
 
-def signature(request: Request) -> Hashable | None:
+def signature(request: Request, queue: str) -> Hashable | None:
     """What the members of a cohort have in common. None for a request that must travel alone."""
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
     if is_in_sequence or request.window or request.callers or request.untyped:
         return None
     if request.traceparent and Parent.parse(request.traceparent):
         return None
-    common = request.outputs, request.version, request.priority, request.queue_timeout
+    common = queue, request.outputs, request.version, request.priority, request.queue_timeout
     return _layout(request.inputs, common)
 
 
@@ -74,14 +74,19 @@ def divide_result(result: Result, cuts: Sequence[int]) -> list[Result]:
 
 def divide_tensors(tensors: Mapping[str, Tensor], cuts: Sequence[int]) -> list[dict[str, Tensor]]:
     parts: list[dict[str, Tensor]] = [{} for _ in cuts[1:]]
-    data: Any
-    for name, (datatype, shape, data) in tensors.items():
-        offsets = row_offsets(as_tensor((datatype, (cuts[-1], *shape), data)))
-        if type(data) is bytes and len(data) >= LARGE_BYTES and datatype != BYTES:
-            data = memoryview(data)
-        for part, (start, stop) in zip(parts, pairwise(cuts), strict=True):
-            part[name] = as_tensor((datatype, shape, data[offsets[start] : offsets[stop]]))
+    for name, tensor in tensors.items():
+        for part, data in zip(parts, divide_data(tensor, cuts), strict=True):
+            part[name] = as_tensor((tensor.datatype, tensor.shape, data))
     return parts
+
+
+def divide_data(tensor: Tensor, cuts: Sequence[int]) -> list[bytes]:
+    data: Any
+    datatype, shape, data = tensor
+    offsets = row_offsets(as_tensor((datatype, (cuts[-1], *shape), data)))
+    if type(data) is bytes and len(data) >= LARGE_BYTES and datatype != BYTES:
+        data = memoryview(data)
+    return [data[offsets[start] : offsets[stop]] for start, stop in pairwise(cuts)]
 
 
 def stacked(tensor: Tensor, count: int) -> Tensor:

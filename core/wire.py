@@ -1,7 +1,7 @@
 """The versioned MessagePack codec. docs/wire-format.md is its specification."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias, cast
 
@@ -9,6 +9,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
+from .cohorts import divide_data
 from .datatypes import BYTES
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
 from .messages import (
@@ -39,7 +40,8 @@ NEEDS_BYTES = "needs binary data"
 
 #: Opens a reference by its encoding, or gives None.
 Resolver: TypeAlias = Callable[[bytes], Resident | None]
-_REPLY = re.compile(f"{REPLY_JOB}|(?:{REPLY_INBOX}|{REPLY_STREAM}){NAME_PATTERN}")
+_is_name = re.compile(NAME_PATTERN).fullmatch
+_is_reply = re.compile(f"{REPLY_JOB}|(?:{REPLY_INBOX}|{REPLY_STREAM}){NAME_PATTERN}").fullmatch
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 _Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 
@@ -169,7 +171,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
     """Read bytes that anyone may have written. Raises nothing but `MalformedRequest`."""
     try:
         given = _decode_request(payload)
-        if not (is_safe_name(given.key) and _is_reply(given.reply)):
+        if not (_is_name(given.key) and _is_reply(given.reply)):
             raise ValueError
         if given.parameters:
             refuse_reserved(given.parameters)
@@ -208,10 +210,15 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
 
 
 def encode_response(request: Request, result: Result) -> bytes:
+    return encode_responses([request], result)[0]
+
+
+def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]:
+    """The response of each of a cohort's members."""
     fields: dict[str, Any] = {
         "v": FORMAT_VERSION,
-        "key": request.key,
-        "id": request.id,
+        "key": requests[0].key,
+        "id": requests[0].id,
         "index": result.index,
         "final": result.final,
         "version": result.version,
@@ -224,7 +231,18 @@ def encode_response(request: Request, result: Result) -> bytes:
         fields["explicit"] = True
     if result.error is not None:
         fields["error"] = error_fields(result.error)
-    return pack(fields)
+    if len(requests) == 1:
+        return [pack(fields)]
+    outputs = fields["outputs"] = {name: list(tensor) for name, tensor in result.outputs.items()}
+    members = range(len(requests) + 1)
+    columns = [(outputs[name], divide_data(t, members)) for name, t in result.outputs.items()]
+    payloads = []
+    for position, request in enumerate(requests):
+        fields["key"], fields["id"] = request.key, request.id
+        for tensor, data in columns:
+            tensor[2] = data[position]
+        payloads.append(pack(fields))
+    return payloads
 
 
 def decode_response(payload: bytes) -> tuple[str, str, Result]:
@@ -327,10 +345,6 @@ def _check_inputs(inputs: Any) -> None:
             checked_tensor(*parts)
         except ValueError as error:
             raise ValueError(f"input {brief(name)} {error}") from None
-
-
-def _is_reply(reply: str) -> bool:
-    return _REPLY.fullmatch(reply) is not None
 
 
 def _malformed(what: str) -> MalformedRequest:

@@ -1,26 +1,13 @@
 """Forms cohorts of the requests that were read together, and gives each member its response."""
 
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from ...core import cohorts
 from ...core.messages import Member, Request, Result, as_cost
-from .delivery import QueueDelivery, Reply
-
-
-class QueueCohort(Struct, eq=False):
-    """Deliveries whose requests travel as one. Each keeps its own entry, and its own response."""
-
-    deliveries: list[QueueDelivery]
-
-    @property
-    def enqueued_s(self) -> float:
-        return self.deliveries[0].enqueued_s
-
-    def part(self, start: int, stop: int) -> "QueueCohort | QueueDelivery":
-        chosen = self.deliveries[start:stop]
-        return chosen[0] if len(chosen) == 1 else QueueCohort(chosen)
+from .delivery import QueueCohort, QueueDelivery, QueueOrigin, Reply
 
 
 def group_alike(deliveries: list[QueueDelivery], *, in_order: bool) -> list[list[QueueDelivery]]:
@@ -37,7 +24,7 @@ def group_alike(deliveries: list[QueueDelivery], *, in_order: bool) -> list[list
     for delivery in deliveries:
         request, previous = delivery.request, kind
         # A retry may have ended its last process, and must not put others at risk.
-        kind = (not delivery.retried and cohorts.signature(request)) or object()
+        kind = (not delivery.retried and cohorts.signature(request, delivery.queue)) or object()
         if in_order and kind != previous:
             row_shapes = frozenset([(name, t.shape[1:]) for name, t in request.inputs.items()])
             if latest_by_row_shapes.get(row_shapes) != kind:
@@ -65,16 +52,31 @@ def join(group: Sequence[QueueDelivery], keys: Sequence[str] = ()) -> Request:
     return cohorts.join_requests(requests, tuple(members))
 
 
-def replies(group: Sequence[QueueDelivery], result: Result, enqueued_s: float) -> list[Reply]:
-    """Each member's part of a result whose time in the queue counts from `enqueued_s`."""
-    error, parameters, cost, version = result.error, result.parameters, result.cost, result.version
-    compute_s, padded_s, queue_s, input_s, output_s = cost
-    started_s, found = enqueued_s + queue_s, []
-    parts = cohorts.divide_tensors(result.outputs, range(len(group) + 1))
-    for delivery, outputs in zip(group, parts, strict=True):
-        if delivery.enqueued_s != enqueued_s:
-            enqueued_s = delivery.enqueued_s
-            queue_s = max(0.0, started_s - enqueued_s)
-            cost = as_cost((compute_s, padded_s, queue_s, input_s, output_s))
-        found.append((delivery, Result(outputs, error, parameters, cost, version)))
+def replies(cohort: QueueCohort, result: Result, enqueued_s: float) -> list[Reply]:
+    """The result's time in the queue counts from `enqueued_s`. It is divided among the members
+    that came at other times, so that each is told its own.
+    """
+    times_s = [delivery.enqueued_s for delivery in cohort.deliveries]
+    result.count = count = len(times_s)
+    if times_s.count(enqueued_s) == count:
+        return [(cohort.part(0, count), result)]
+    cuts = [0, *[at for at in range(1, count) if times_s[at] != times_s[at - 1]], count]
+    compute_s, padded_s, queue_s, input_s, output_s = result.cost
+    found: list[Reply] = []
+    for part, (start, stop) in zip(
+        cohorts.divide_result(result, cuts), pairwise(cuts), strict=True
+    ):
+        waited_s = max(0.0, enqueued_s + queue_s - times_s[start])
+        part.cost = as_cost((compute_s, padded_s, waited_s, input_s, output_s))
+        found.append((cohort.part(start, stop), part))
     return found
+
+
+def as_published(origin: QueueOrigin, result: Result) -> list[Reply]:
+    """What a committed result came to for each member, some of which may have had an error."""
+    if not (result.final and any(delivery.failure for delivery in origin.deliveries)):
+        return [(origin, result)]
+    return [
+        (delivery, replace(result, outputs={}, error=delivery.failure or result.error, count=1))
+        for delivery in origin.deliveries
+    ]

@@ -18,8 +18,8 @@ _MAX_CALL_BYTES = 16 * 2**20
 #: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
 _SEQUENCE_MEMORY_S = 3600
 
-#: A response with its encoding.
-Encoded: TypeAlias = tuple[QueueDelivery, Result, bytes]
+#: The members of a cohort, their result, and the encoded response of each.
+Encoded: TypeAlias = tuple[list[QueueDelivery], Result, list[bytes]]
 
 
 def calls(
@@ -27,76 +27,76 @@ def calls(
 ) -> Iterator[list[Encoded]]:
     """A response that is too large becomes an error, and its delivery is added to `over`."""
     call: list[Encoded] = []
-    size = 0
-    for delivery, result in replies:
-        payload = wire.encode_response(delivery.request, result)
-        encoded = delivery, result, payload
-        is_ordinary = result.final and len(payload) <= wire.MAX_MESSAGE_BYTES
-        if not is_ordinary and (error := _too_large(config, delivery, result, len(payload))):
-            encoded = as_failure(encoded, error, over)
-        call.append(encoded)
-        size += len(encoded[2])
-        if len(call) == _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
-            yield call
-            call, size = [], 0
+    items = size = 0
+    for origin, result in replies:
+        deliveries = origin.deliveries
+        payloads = wire.encode_responses([each.request for each in deliveries], result)
+        parts, total = [(deliveries, result, payloads)], sum(map(len, payloads))
+        if total > _MAX_CALL_BYTES or not result.final:
+            parts = [_within_limits(config, part, over) for part in apart(parts[0])]
+        for part in parts:
+            call.append(part)
+            items, size = items + len(part[2]), size + total // len(parts)
+            if items >= _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
+                yield call
+                call, items, size = [], 0, 0
     if call:
         yield call
 
 
+def apart(encoded: Encoded) -> list[Encoded]:
+    deliveries, result, payloads = encoded
+    return [([each], result, [payload]) for each, payload in zip(deliveries, payloads, strict=True)]
+
+
 def as_failure(encoded: Encoded, error: BatchlineError, over: set[QueueDelivery]) -> Encoded:
-    """The final response that takes the place of one that cannot be published."""
-    delivery, result, _ = encoded
+    """The final response that takes the place of a lone one that cannot be published."""
+    [delivery], result, _ = encoded
     over.add(delivery)
-    if result.final:
-        result.error = error
-    failed = Result({}, error, index=result.index)
-    return delivery, failed, wire.encode_response(delivery.request, failed)
+    delivery.failure, failed = error, Result({}, error, index=result.index)
+    return [delivery], failed, [wire.encode_response(delivery.request, failed)]
 
 
 def arguments(
     config: ModelConfig, consumer: str, own_queue: str, call: list[Encoded]
 ) -> lua.Command:
-    headers = [  # All as text, since Lua's MessagePack has no binary type.
-        (
-            delivery.queue,
-            delivery.entry.decode(),
-            delivery.admitted_bytes,
-            delivery.request.key,
-            delivery.request.reply,
-            delivery.job_origin.decode(errors="replace"),
+    headers, payloads = [], []
+    for deliveries, result, responses in call:
+        first = deliveries[0]
+        common = (
+            first.queue,
             _state(result),
             result.index,
-            _handover(delivery, result, own_queue) if delivery.sequence else "",
-            delivery.request.id if result.index else "",
+            _handover(first, result, own_queue) if first.sequence else "",
+            first.request.id if result.index else "",
         )
-        for delivery, result, _ in call
-    ]
+        members = [  # All as text, since Lua's MessagePack has no binary type.
+            (d.entry.decode(), d.admitted_bytes, d.request.key, d.request.reply, d.job_origin)
+            for d in deliveries
+        ]
+        headers.append((*common, *zip(*members, strict=True)))
+        payloads += responses
     idle_s = config.sequencing.idle_s if config.sequencing else 0
-    return (
-        math.ceil(config.result_ttl_s * 1000),
-        math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000),
-        consumer,
-        wire.pack(headers),
-        *[payload for _, _, payload in call],
-    )
+    ttls_ms = math.ceil(config.result_ttl_s * 1000), math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000)
+    return (*ttls_ms, consumer, wire.pack(headers), *payloads)
 
 
-def _too_large(
-    config: ModelConfig, delivery: QueueDelivery, result: Result, size: int
-) -> BatchlineError | None:
-    if size > wire.MAX_MESSAGE_BYTES:
-        return ModelError(
-            f"{config}: the response has {size} bytes "
+def _within_limits(config: ModelConfig, encoded: Encoded, over: set[QueueDelivery]) -> Encoded:
+    [delivery], result, [payload] = encoded
+    error: BatchlineError | None = None
+    if len(payload) > wire.MAX_MESSAGE_BYTES:
+        error = ModelError(
+            f"{config}: the response has {len(payload)} bytes "
             f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
         )
-    if not result.final and not delivery.request.window:  # No reader holds this stream back.
-        delivery.stored_bytes += size
+    elif not result.final and not delivery.request.window:  # No reader holds this stream back.
+        delivery.stored_bytes += len(payload)
         if delivery.stored_bytes > routing.MAX_QUEUED_BYTES:
-            return Overloaded(
+            error = Overloaded(
                 f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
                 "read a longer one with client.stream"
             )
-    return None
+    return encoded if error is None else as_failure(encoded, error, over)
 
 
 def _state(result: Result) -> str:

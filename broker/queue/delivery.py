@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from ...core.errors import Cancelled, DeadlineExceeded, Unavailable
+from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, Unavailable
 from ...core.messages import Request, Result
 
 
@@ -45,7 +45,7 @@ class QueueDelivery(Struct, eq=False):
     #: The request's name in notices. A job's key alone can come round again.
     token: str
     #: For a job, what ties the request to its record; see scripts/lib/jobs.lua.
-    job_origin: bytes = b""
+    job_origin: str = ""
     #: The request's sequence, whose next request waits for this one's final response.
     sequence: str | None = None
     #: Redis has this consumer down as the holder of that sequence.
@@ -59,6 +59,13 @@ class QueueDelivery(Struct, eq=False):
     replayed: bool = False
     #: The inputs were dropped to save memory. `QueueSession.restore_inputs` reads them again.
     lacks_inputs: bool = False
+    #: The error that its caller was given in place of the final result that was committed.
+    failure: BatchlineError | None = None
+
+    @property
+    def deliveries(self) -> "list[QueueDelivery]":
+        """A lone request is a cohort of one."""
+        return [self]
 
     @property
     def deadline_s(self) -> float | None:
@@ -71,7 +78,22 @@ class QueueDelivery(Struct, eq=False):
         return self.queue.endswith(":late")
 
 
-Reply: TypeAlias = tuple[QueueDelivery, Result]
+class QueueCohort(Struct, eq=False):
+    """Deliveries from one queue whose requests travel as one. Each keeps its own entry."""
+
+    deliveries: list[QueueDelivery]
+
+    @property
+    def enqueued_s(self) -> float:
+        return self.deliveries[0].enqueued_s
+
+    def part(self, start: int, stop: int) -> "QueueOrigin":
+        chosen = self.deliveries[start:stop]
+        return chosen[0] if len(chosen) == 1 else QueueCohort(chosen)
+
+
+QueueOrigin: TypeAlias = QueueDelivery | QueueCohort
+Reply: TypeAlias = tuple[QueueOrigin, Result]
 
 
 def breaks_sequence(result: Result) -> bool:

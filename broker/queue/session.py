@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import redis
@@ -11,7 +12,7 @@ import redis
 from ...core import wire
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError, Unavailable
-from ...core.messages import Request, Result, failure
+from ...core.messages import REPLY_JOB, REPLY_STREAM, Request, Result, failure
 from ...core.tensor import TensorLost
 from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
@@ -27,7 +28,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_place = attrgetter("queue", "entry")
 _ATTEMPT = lua.Script("attempt")
+_JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 _REMEMBERED_TURNS = 16384
 _SEQUENCE_RETRY_S = 0.002
@@ -93,21 +96,14 @@ class QueueSession:
         refusals: list[Reply] = []
         may_be_misplaced = self.config.stateful or self.config.queueing.levels
         for queue, entry, flat in entries:
-            if (queue, entry) in self.held:
+            if (place := (queue, entry)) in self.held:
                 continue  # After a reconnection, Redis lists all that is ours.
-            self.held.add((queue, entry))
-            fields = as_dict(flat)
-            payload = fields.get(b"request", b"")
+            self.held.add(place)
             try:
-                request = wire.decode_request(payload, self._resolve)
+                delivery = self._delivery(queue, entry, flat)
             except wire.MalformedRequest as malformed:
-                sender = malformed.sender or Request("", "", {})
-                error = malformed.error.within(str(self.config))
-                if not sender.reply:
-                    self._bury(payload[:_KEPT_GARBAGE_BYTES], error)
-                refusals.append((self._delivery(sender, queue, entry, fields), failure(error)))
+                refusals.append(self._refuse(queue, entry, flat, malformed))
                 continue
-            delivery = self._delivery(request, queue, entry, fields)
             if not (may_be_misplaced and self._moves_on(delivery)):
                 self.arrived.append(delivery)
         if refusals:
@@ -138,21 +134,22 @@ class QueueSession:
     def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
         """Publish responses. Returns the deliveries that can take no more of them.
 
-        Where a caller gets an error in place of a final result, that result is given the error,
-        so that it is counted as what it came to.
+        Where a caller gets an error in place of a final result, its delivery notes the `failure`.
         """
         over: set[QueueDelivery] = set()
         for call in commits.calls(self.config, replies, over):
-            for at, reason in self._publish(call, over):
-                delivery, result, _ = call[at]
-                over.add(delivery)
-                if result.final and reason != b"taken":
-                    result.error = Cancelled() if reason == b"cancelled" else DeadlineExceeded()
-            for delivery, result, _ in call:
+            if refusals := self._publish(call, over):
+                deliveries = [delivery for members, _, _ in call for delivery in members]
+                for at, reason in refusals:
+                    over.add(delivery := deliveries[at])
+                    if reason != b"taken":
+                        is_cancelled = reason == b"cancelled"
+                        delivery.failure = Cancelled() if is_cancelled else DeadlineExceeded()
+            for members, result, _ in call:
                 if result.final:
-                    self.held.discard((delivery.queue, delivery.entry))
-                if delivery.sequence:
-                    self._remember_turn(delivery)
+                    self.held.difference_update(map(_place, members))
+                if members[0].sequence:
+                    self._remember_turn(members[0])
         return over
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
@@ -219,27 +216,37 @@ class QueueSession:
         return version in self._insist(lambda: registered_versions(self.broker, self.config.name))
 
     def _delivery(
-        self, request: Request, queue: str, entry: bytes, fields: dict[bytes, bytes]
+        self, queue: str, entry: bytes, flat: list[bytes], sender: Request | None = None
     ) -> QueueDelivery:
-        origin = fields.get(b"origin", entry)
-        try:
-            enqueued_s = entry_time_s(origin)
-        except (ValueError, OverflowError):
-            origin, enqueued_s = entry, entry_time_s(entry)
-        size = len(fields.get(b"request", b"")) if b"admitted" in fields else 0
-        retried = b"retried" in fields
-        delivery = QueueDelivery(request, queue, entry, size, retried, enqueued_s, request.key)
-        if REPLAYED in fields:
-            delivery.replayed = True
-        if request.is_job:
-            delivery.token = f"{request.key}@{origin.decode(errors='replace')}"
-            delivery.job_origin = origin + b"!" if size else origin
-        if (sequence := fields.get(b"sequence")) and sequence.isalnum():
+        """Raises `MalformedRequest`, unless a `sender` is given to stand for the request."""
+        fields = as_dict(flat)
+        payload = fields.pop(b"request", b"")
+        request = sender or wire.decode_request(payload, self._resolve)
+        size = 0 if fields.pop(b"admitted", None) is None else len(payload)
+        enqueued_s = entry_time_s(origin := entry)
+        delivery = QueueDelivery(request, queue, entry, size, False, enqueued_s, request.key)
+        if fields:
+            with contextlib.suppress(KeyError, ValueError, OverflowError):
+                delivery.enqueued_s, origin = entry_time_s(fields[b"origin"]), fields[b"origin"]
+            delivery.retried, delivery.replayed = b"retried" in fields, REPLAYED in fields
+        if request.reply.startswith(_JOB_REPLIES):
+            text = origin.decode(errors="replace")
+            delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
+        if fields and (sequence := fields.get(b"sequence")) and sequence.isalnum():
             delivery.sequence = sequence.decode()
             # A request that was answered here before ends its sequence, and is not applied twice.
             delivery.lost = b"lost" in fields or delivery.token in self._turns
             delivery.sequence_is_ours = queue == self._own_queue and not delivery.lost
         return delivery
+
+    def _refuse(
+        self, queue: str, entry: bytes, flat: list[bytes], malformed: wire.MalformedRequest
+    ) -> Reply:
+        sender = malformed.sender or Request("", "", {})
+        error = malformed.error.within(str(self.config))
+        if not sender.reply:
+            self._bury(as_dict(flat).get(b"request", b"")[:_KEPT_GARBAGE_BYTES], error)
+        return self._delivery(queue, entry, flat, sender), failure(error)
 
     def _payload(self, delivery: QueueDelivery) -> bytes | None:
         found = self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry)
@@ -277,7 +284,8 @@ class QueueSession:
                 return self._run(lua.COMMIT, self.keys.anchor, arguments)
             except Oversized as refusal:
                 error = ModelError(f"{self.config}: the response has {refusal}")
-                at = max(range(len(call)), key=lambda at: len(call[at][2]))
+                call[:] = [lone for cohort in call for lone in commits.apart(cohort)]
+                at = max(range(len(call)), key=lambda at: len(call[at][2][0]))
                 call[at] = commits.as_failure(call[at], error, over)
 
     def _remember_turn(self, delivery: QueueDelivery) -> None:

@@ -68,16 +68,16 @@ end
 
 local function store_job(item, queue, entry, size)
   local job = job_key(item.key)
-  redis.call('DEL', job)
   -- A job with no queue cannot be withdrawn: a sequence's consumer must see that it has a gap.
-  redis.call('HSET', job, 'state', 'queued', 'id', item.id, 'reply', item.reply,
-    'digest', item.digest, 'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', size)
+  local fields = {'state', 'queued', 'id', item.id, 'reply', item.reply, 'digest', item.digest,
+    'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', whole(size)}
   if item.note then
-    redis.call('HSET', job, 'note', item.note)
+    fields[#fields + 1], fields[#fields + 2] = 'note', item.note
   end
   if item.version then
-    redis.call('HSET', job, 'version', whole(item.version))
+    fields[#fields + 1], fields[#fields + 2] = 'version', whole(item.version)
   end
+  redis.call('HSET', job, unpack(fields))
   if item.timeout_ms then
     redis.call('HSET', job, 'deadline', whole(now_ms() + item.timeout_ms))
   end
@@ -94,7 +94,8 @@ local function admit(i)
   end
   local item = extras == '' and NONE or cmsgpack.unpack(extras)
   local size = entry and tonumber(payload) or #payload
-  local digest = item.digest and redis.call('HGET', job_key(item.key), 'digest')
+  local has_record = item.digest and redis.call('EXISTS', job_key(item.key)) == 1
+  local digest = has_record and redis.call('HGET', job_key(item.key), 'digest')
   if digest then
     return {digest}
   end
@@ -129,6 +130,9 @@ local function admit(i)
     redis.call('HSET', LOAD, 'request:' .. item.key, whole(item.level) .. ' ' .. whole(item.rows))
     redis.call('HINCRBY', LOAD, 'waiting:' .. whole(item.level), 1)
     redis.call('HINCRBY', LOAD, 'waiting:rows', item.rows)
+  end
+  if has_record then  -- A job that was sent with a plain XADD has left it.
+    redis.call('DEL', job_key(item.key))
   end
   if item.digest then
     store_job(item, queue, entry, size)

@@ -10,16 +10,26 @@ local function is_after(a, b)
   return a_ms + 0 > b_ms + 0 or (a_ms == b_ms and a_number + 0 > b_number + 0)
 end
 
-local function delete_if_all_have_it(groups, entry, size)
-  for _, flat in ipairs(groups) do
-    local other = as_map(flat)
-    if is_after(entry, other['last-delivered-id'])
-      or redis.call('XPENDING', stream, other.name, entry, entry, 1)[1] then
+local function read_groups()
+  local groups = {}
+  for i, flat in ipairs(redis.pcall('XINFO', 'GROUPS', stream)) do
+    groups[i] = as_map(flat)
+  end
+  return groups
+end
+
+local freed_count, freed_bytes = 0, 0
+
+-- `done` is a group that is known to have acknowledged the entry. Call `add_load` afterwards.
+local function delete_if_all_have_it(groups, entry, size, done)
+  for _, other in ipairs(groups) do
+    if other.name ~= done and (is_after(entry, other['last-delivered-id'])
+      or redis.call('XPENDING', stream, other.name, entry, entry, 1)[1]) then
       return
     end
   end
   if #groups > 0 and redis.call('XDEL', stream, entry) == 1 then
-    add_load(-1, -size)
+    freed_count, freed_bytes = freed_count + 1, freed_bytes + size
   end
 end
 
@@ -80,12 +90,13 @@ end
 
 -- Takes pairs of an entry and its size.
 function actions.ack(...)
-  local pairs_given, groups = {...}, redis.pcall('XINFO', 'GROUPS', stream)
+  local pairs_given, groups = {...}, read_groups()
   for i = 1, #pairs_given, 2 do
     if redis.call('XACK', stream, group, pairs_given[i]) == 1 then
-      delete_if_all_have_it(groups, pairs_given[i], pairs_given[i + 1])
+      delete_if_all_have_it(groups, pairs_given[i], pairs_given[i + 1], group)
     end
   end
+  add_load(-freed_count, -freed_bytes)
 end
 
 function actions.delete()
@@ -94,11 +105,12 @@ end
 
 -- Deletes some of the entries that only a deleted group was holding. Returns where to go on.
 function actions.sweep(from)
-  local groups = redis.pcall('XINFO', 'GROUPS', stream)
+  local groups = read_groups()
   local entries = redis.call('XRANGE', stream, from, '+', 'COUNT', 64)
   for _, entry in ipairs(entries) do
     delete_if_all_have_it(groups, entry[1], #entry[2][2])
   end
+  add_load(-freed_count, -freed_bytes)
   if #groups == 0 and redis.call('XLEN', stream) == 0 then
     redis.call('DEL', stream)
   end

@@ -13,6 +13,7 @@ local max_retries, requests = tonumber(ARGV[1]), ARGV
 local FIRST_REQUEST, REQUEST_FIELDS = 2, 5
 
 local PROGRESS, NOW = TAG .. ':progress', whole(now_ms())
+local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
 
 local function judge(queue, entry, key, history, origin)
   local is_job = origin ~= ''
@@ -29,7 +30,7 @@ local function judge(queue, entry, key, history, origin)
       return 'exhausted'
     end
   end
-  local was_waiting = stop_waiting(key)
+  local was_waiting = has_waiting and stop_waiting(key)
   if is_job then
     redis.call('HSET', job_key(key), 'state', 'running', 'started', NOW)
     if was_waiting and job[2] then  -- Its queue timeout is over, and only its deadline is left.

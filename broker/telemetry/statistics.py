@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from operator import mul
 
 import redis
 
@@ -77,10 +78,11 @@ class Statistics:
         #: By rows: how many batches, and the seconds of each phase. Named only in `flush`.
         self._batches: dict[int, list[float]] = {}
         self._shared_s = [0.0, 0.0, 0.0]
-        self._request_rows: list[int] = []
-        self._waits_s: list[float] = []
-        self._costs: list[Cost] = []
-        self._successes = 0
+        #: Each result's cost, with how many requests had it.
+        self._results: list[tuple[Cost, int]] = []
+        #: Requests, by their rows, and by the number of bits in their microseconds of waiting.
+        self._successes: defaultdict[int | None, int] = defaultdict(int)
+        self._waits: defaultdict[int, int] = defaultdict(int)
         self._flushed_s = -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
@@ -103,28 +105,25 @@ class Statistics:
     def add_runs(self, rows: int, requests: int) -> None:
         """For an ensemble, of which each request counts as a batch of its own."""
         self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])[0] += requests
-        self._request_rows += (rows,) * requests
-
-    def add_rows(self, requests: Sequence[int]) -> None:
-        """The rows of each request that was computed."""
-        self._request_rows += requests
 
     def add_durations(self, arrivals_s: Sequence[float]) -> None:
         """For requests that end now, and whose time is not the sum of their costs."""
         total_s = len(arrivals_s) * self._broker.now() - math.fsum(arrivals_s)
         self.add("request_ns", max(0, round(total_s * 1e9)))
 
-    def add_results(self, results: Iterable[Result]) -> None:
-        """Times are only collected here. Summing them once in `flush` costs far less."""
-        for result in results:
-            cost, count = result.cost, result.count
-            self._costs += (cost,) * count
-            if result.error is not None:
-                self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += count
-                continue
-            self._successes += result.final * count
+    def add_result(self, result: Result, rows: int | None = None) -> None:
+        """`rows` are those of each request that it answers, if they were given to the model.
+
+        Results are only collected here. Summing them once in `flush` costs far less.
+        """
+        self._results.append((result.cost, result.count))
+        if result.error is not None:
+            self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += result.count
+        else:
+            if result.final:
+                self._successes[rows] += result.count
             if not result.index:
-                self._waits_s += (cost[2],) * count
+                self._waits[int(result.cost[2] * 1e6).bit_length()] += result.count
         self.due_s = self._flushed_s + _INTERVAL_S
 
     def requests_and_batches(self) -> tuple[int, int]:
@@ -142,16 +141,20 @@ class Statistics:
                 counts[f"batch_{phase}_ns:{rows}"] = round(seconds * 1e9)
         for phase, seconds in zip(PHASES, self._shared_s, strict=True):
             counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
-        for rows, requests in Counter(self._request_rows).items():
-            counts["rows"] += rows * requests
-            counts[f"requests_of:{ceiling_power(rows)}"] += requests
-        for bits, waits in Counter([int(s * 1e6).bit_length() for s in self._waits_s]).items():
-            counts[f"waits_us:{1 << bits}"] = waits
-        for name, costs_s in zip(_TIMES, zip(*self._costs, strict=True), strict=False):
-            if name:
-                counts[name] = round(sum(costs_s) * 1e9)
-        counts["successes"] = self._successes
-        self._request_rows, self._waits_s, self._costs, self._successes = [], [], [], 0
+        for size, requests in self._successes.items():
+            counts["successes"] += requests
+            if size is not None:
+                counts["rows"] += size * requests
+                counts[f"requests_of:{ceiling_power(size)}"] += requests
+        for bits, requests in self._waits.items():
+            counts[f"waits_us:{1 << bits}"] = requests
+        if self._results:
+            costs, weights = zip(*self._results, strict=True)
+            for name, costs_s in zip(_TIMES, zip(*costs, strict=True), strict=True):
+                if name:
+                    counts[name] = round(sum(map(mul, costs_s, weights)) * 1e9)
+        for collected in (self._results, self._successes, self._waits):
+            collected.clear()
         if counts := +counts:
             arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
             with contextlib.suppress(redis.RedisError):

@@ -53,7 +53,7 @@ _REDIS = ["--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-perc
 #: Checks that a run can take out, to show that the checker would notice. Each has its script, and
 #: a condition in it that is made false.
 GUARDS = {
-    "ownership-check": ("commit.lua", "redis.call('XACK', queue, GROUP, entry) == 0"),
+    "ownership-check": ("commit.lua", "count < #entries"),
     "sequence-fence": (
         "lib/sequences.lua",
         "owned_us < math.max(started, now - START_MEMORY_MS * 1000)",

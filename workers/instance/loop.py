@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...broker.connection.client import RedisClient
-from ...broker.queue.cohorts import QueueCohort
 from ...broker.queue.delivery import QueueDelivery, RankedQueue
 from ...broker.queue.notices import Notices
 from ...broker.queue.routing import queues_to_read
@@ -216,12 +215,10 @@ class InstanceLoop:
         if first.alone and isinstance(first.origin, StepOrigin) and not first.has_started:
             is_lethal = self._queue.count_attempt(first.origin.suspect) >= config.max_runs
             return {first.origin: failure(config.died_too_often())} if is_lethal else {}
-        deliveries = []
+        deliveries: list[QueueDelivery] = []
         for task in batch:
-            if type(task.origin) is QueueCohort:
+            if task.origin and not isinstance(task.origin, StepOrigin) and not task.has_started:
                 deliveries += task.origin.deliveries
-            elif type(task.origin) is QueueDelivery and not task.has_started:
-                deliveries.append(task.origin)
         return self._queue.start(deliveries, config.max_runs - 1) if deliveries else {}
 
     def _finish(self, reports: Sequence[Progress]) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from typing import TypeAlias
 
-from ...broker.queue.delivery import QueueDelivery
+from ...broker.queue.delivery import QueueOrigin
 from ...broker.queue.session import QueueSession
 from ...core.messages import Result
 from ..scheduling.batcher import LOOKAHEAD_BATCHES
@@ -12,7 +12,7 @@ from ..scheduling.task import Task
 #: How soon to look again at what is held back.
 RECHECK_S = 0.002
 
-QueuedOutcome: TypeAlias = tuple[QueueDelivery, Result, Task | None]
+QueuedOutcome: TypeAlias = tuple[QueueOrigin, Result, Task | None]
 
 
 class Orderer:
@@ -30,8 +30,10 @@ class Orderer:
         return len(self) >= LOOKAHEAD_BATCHES * batch_rows and not self._queue.has_retries()
 
     def release(self, outcomes: list[QueuedOutcome]) -> list[QueuedOutcome]:
-        """Take these in, and return all that may be committed now, in order."""
-        self._held |= {(outcome[0].queue, outcome[0].entry): outcome for outcome in outcomes}
+        """Take these in, and return all that may be committed now, in order. Each is for
+        one request, since a model that preserves order forms no cohorts.
+        """
+        self._held |= {(d.queue, d.entry): each for each in outcomes for d in each[0].deliveries}
         released = []
         for queue in {queue for queue, _ in self._held}:
             # Entries are delivered in order, so all that came earlier are pending or answered.

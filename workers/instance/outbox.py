@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sized
 from msgspec.structs import replace
 
 from ...broker.queue.cache import ResponseCache
+from ...broker.queue.cohorts import as_published
 from ...broker.queue.delivery import QueueDelivery
 from ...broker.queue.session import QueueSession
 from ...broker.telemetry.statistics import Statistics
@@ -48,7 +49,7 @@ class Outbox:
         hits = self._cache.look_up([task.cache_key or b"" for task in tasks])
         for task, hit in zip(tasks, hits, strict=True):
             self._statistics.add("cache_hits" if hit else "cache_misses")
-            if hit and isinstance(task.origin, QueueDelivery | StepOrigin):
+            if hit and task.origin:
                 self._outcomes.append((task.origin, hit, None))
             else:
                 misses.append(task)
@@ -75,7 +76,7 @@ class Outbox:
         queued: list[QueuedOutcome] = []
         by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
         for origin, result, task in outcomes:
-            if isinstance(origin, QueueDelivery):
+            if not isinstance(origin, StepOrigin):
                 queued.append((origin, result, task))
                 continue
             by_link[origin.session].append((origin.step_id, result))
@@ -88,6 +89,9 @@ class Outbox:
             queued = self.orderer.release(queued)
             outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *queued]
         over = self._queue.commit([(d, result) for d, result, _ in queued]) if queued else set()
+        if over:
+            outcomes = [o for o in outcomes if isinstance(o[0], StepOrigin)]
+            outcomes += [(*reply, task) for d, r, task in queued for reply in as_published(d, r)]
         self._count(outcomes)
         return over
 
@@ -107,14 +111,12 @@ class Outbox:
 
     def _count(self, sent: list[Outcome]) -> None:
         statistics = self._statistics
-        statistics.add_results([result for _, result, _ in sent])
-        ended = [(task, r.count) for _, r, task in sent if r.final and r.error is None]
-        rows: list[int] = []
-        for t, count in ended:
-            rows += [(t.parts.cut_rows if t.parts else t.rows // t.count) if t else 0] * count
-        statistics.add_rows(rows)
-        if ended and self._spec.config.decoupled:  # Streams also wait for their turns and readers.
-            statistics.add_durations([task.arrived_s for task, _ in ended if task])
+        for _, result, task in sent:
+            rows = (task.parts.cut_rows if task.parts else task.rows // task.count) if task else 0
+            statistics.add_result(result, rows)
+            # A stream also waits for its turns and its reader.
+            if task and task.config.decoupled and result.final and result.error is None:
+                statistics.add_durations([task.arrived_s])
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         sent: list[Sized] = [

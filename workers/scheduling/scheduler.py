@@ -7,9 +7,10 @@ from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
 
-from ...broker.queue.cohorts import QueueCohort, apart, group_alike, join, replies
+from ...broker.queue.cohorts import apart, group_alike, join, replies
 from ...broker.queue.delivery import (
     NextOwner,
+    QueueCohort,
     QueueDelivery,
     QueueKind,
     RankedQueue,
@@ -38,7 +39,7 @@ _SLOW_BATCH_S = 0.005
 _REFILL_S = 0.003
 
 #: A response and whom it is for, with its task unless the request was answered on arrival.
-Outcome: TypeAlias = tuple[QueueDelivery | StepOrigin, Result, Task | None]
+Outcome: TypeAlias = tuple[Origin, Result, Task | None]
 
 
 class Move(enum.Enum):
@@ -358,8 +359,8 @@ class InstanceScheduler:
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER
         if isinstance(origin, QueueCohort):
-            each = replies(origin.deliveries, result, origin.enqueued_s)
-            self._actions.outcomes += [(delivery, own, task) for delivery, own in each]
+            parts = replies(origin, result, origin.enqueued_s)
+            self._actions.outcomes += [(members, part, task) for members, part in parts]
             return
         if isinstance(origin, StepOrigin):
             result.count = origin.count

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ...broker.queue.cohorts import QueueCohort
-from ...broker.queue.delivery import QueueDelivery
+from ...broker.queue.delivery import QueueCohort, QueueOrigin
 from ...core import cohorts
 from ...core.config import ModelConfig
 from ...core.convert import to_tensor
@@ -22,7 +21,7 @@ from ...core.tracing import Parent
 from ...transport.steps import StepOrigin
 
 #: Whom to answer: one entry in Redis, several, or a coordinator.
-Origin: TypeAlias = QueueDelivery | QueueCohort | StepOrigin
+Origin: TypeAlias = QueueOrigin | StepOrigin
 
 
 class Task(Struct, eq=False):

@@ -23,23 +23,29 @@ local function announce_jobs(keys)
   end
 end
 
+local has_deadlines
+
+-- Returns whether the response went to a stream, where the caller must count it as load.
 local function store_response(key, reply, state, index, payload, ttl_ms)
-  local job = job_key(key)
+  local job, is_in_stream = job_key(key), false
   if reply == 'job' then
-    redis.call('HSET', job, 'state', state, 'count', index + 1, index, payload)
+    redis.call('HSET', job, 'state', state, 'count', whole(index + 1), whole(index), payload)
   else
-    redis.call('HSET', job, 'state', state, 'count', index + 1, 'reply', reply)
+    redis.call('HSET', job, 'state', state, 'count', whole(index + 1), 'reply', reply)
     if state == 'failed' or state == 'cancelled' then  -- Whoever fetches the job learns why.
       redis.call('HSET', job, 'error', payload)
     end
-    if type(redis.pcall('XADD', TAG .. ':' .. reply, '*', 'response', payload)) == 'string' then
-      add_load(1, #payload)
-    end
+    local added = redis.pcall('XADD', TAG .. ':' .. reply, '*', 'response', payload)
+    is_in_stream = type(added) == 'string'
   end
   if state ~= 'running' then
     redis.call('PEXPIRE', job, ttl_ms)
-    redis.call('ZREM', DEADLINES, key)
+    has_deadlines = has_deadlines or redis.call('EXISTS', DEADLINES)
+    if has_deadlines == 1 then
+      redis.call('ZREM', DEADLINES, key)
+    end
   end
+  return is_in_stream
 end
 
 -- Ends an unfinished job with an error. Its consumer, if it has one, publishes nothing more.
@@ -53,7 +59,10 @@ local function abort_job(key, state, code, message, ttl_ms)
   local index = tonumber(count) or 0
   local response = {v = 1, key = key, id = id or '', index = index, final = true}
   response.error = {code, message}
-  store_response(key, reply or 'job', state, index, cmsgpack.pack(response), ttl_ms)
+  local payload = cmsgpack.pack(response)
+  if store_response(key, reply or 'job', state, index, payload, ttl_ms) then
+    add_load(1, #payload)
+  end
   local reason = state == 'cancelled' and 'CANCELED' or 'REJECTED'
   local counter = version and 'v' .. version .. ':failures:' .. reason
   withdraw(key, key .. '@' .. (entry or ''), queue or '', entry, size, counter)

@@ -42,7 +42,7 @@ local function append_entry(queue, fields)
 end
 
 local function add_load(requests, bytes)
-  if requests == 0 then
+  if requests == 0 and bytes == 0 then
     return
   elseif redis.call('HINCRBY', LOAD, 'requests', requests) > 0 then
     redis.call('HINCRBY', LOAD, 'bytes', whole(bytes))
