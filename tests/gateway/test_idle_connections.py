@@ -2,16 +2,14 @@
 
 import contextlib
 import socket
-import ssl
 import sys
 
 import grpc
 import pytest
-import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from support import PATIENCE_S, eventually
-from support.gateway import Http, body_of
+from support.gateway import Http, body_of, tls_for_loopback
 from support.models import model
 
 MODELS = {"m": model()}
@@ -84,13 +82,7 @@ def test_at_its_hard_limit_a_gateway_says_so_and_recovers(served):
 def test_each_port_closes_a_connection_that_sends_nothing_but_keeps_a_used_one(
     served, tmp_path, tls
 ):
-    flags, trust = [], None
-    if tls:
-        authority, trust = trustme.CA(), ssl.create_default_context()
-        authority.configure_trust(trust)
-        pem = tmp_path / "pem"
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-        flags = [f"--tls-cert={pem}", f"--tls-key={pem}"]
+    flags, trust = tls_for_loopback(tmp_path) if tls else ([], None)
     gateway = start(served, "gateway", *flags, silence_s=1.5)
     with Http(gateway, tls=trust).begin("GET", "/v2/health/live") as used:
         used.getresponse().read()
