@@ -48,7 +48,7 @@ _KIND_NAMES = {
 }
 _WRONG_KIND = re.compile(r"Expected `(\w+).*`, got `(\w+)` - at `\$\.(.*)`")
 _MISSING = re.compile(r"Object missing required field `(\w+)`(?: - at `\$\.(.*)`)?")
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NEITHER_OPENING_NOR_QUOTE = bytes(set(range(256)) - set(b'[{"'))
 _encode = msgspec.json.Encoder().encode
 _ascii_encoder = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, check_circular=False, default=msgspec.to_builtins
@@ -88,10 +88,11 @@ def load_object(text: bytes) -> dict[str, Any]:
 
 
 def _limit_containers(text: bytes) -> None:
-    def has_too_many(text: bytes) -> bool:
-        return text.count(b"[") + text.count(b"{") > MAX_CONTAINERS
-
-    if has_too_many(text) and has_too_many(_STRING.sub(b"", text)):
+    """Counts the opening brackets that are outside of strings, far quicker than a parser could."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+    marks = np.frombuffer(unescaped.translate(None, _NEITHER_OPENING_NOR_QUOTE), np.uint8)
+    is_quote = marks == ord('"')
+    if np.count_nonzero(~(is_quote | np.logical_xor.accumulate(is_quote))) > MAX_CONTAINERS:
         raise TooLarge(
             f"the JSON has more than {MAX_CONTAINERS} arrays and objects; "
             "send a tensor's data as one flat array, or as binary data"
