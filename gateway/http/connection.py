@@ -90,6 +90,8 @@ class HttpConnection(asyncio.Protocol):
             await self._room.wait()
 
     def end_exchange(self) -> None:
+        if self._exchange:
+            self._exchange.work = None  # The two refer to each other.
         self._exchange, self.patience_s = None, IDLE_S
         if self.is_last:
             self._finish()

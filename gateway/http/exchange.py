@@ -38,6 +38,7 @@ class Target(Struct, frozen=True, gc=False):
     form: BodyForm | InvalidRequest
     #: A larger body is left unread.
     most_bytes: int
+    is_compressed: bool
 
 
 class Outlet(Protocol):
@@ -55,34 +56,22 @@ class Cancellable(Protocol):
     def cancel(self) -> object: ...
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
     """Owns a request's body until a route takes it, and whatever is under way to answer it."""
 
-    __slots__ = ("_body", "_outlet", "is_streaming", "target", "work")
-
-    def __init__(self, outlet: Outlet, target: Target, body: list[bytes] | None) -> None:
-        """With no `body`, it was too large to read."""
-        self._outlet, self.target = outlet, target
-        self._body: list[bytes] | InvalidRequest | None = body
-        #: What is cancelled if the client hangs up.
-        self.work: Cancellable | None = None
-        self.is_streaming = False
+    _outlet: Outlet
+    target: Target
+    #: Its pieces, or why it could not be expanded. None if it was too large to read.
+    _body: list[bytes] | InvalidRequest | None
+    #: What is cancelled if the client hangs up.
+    work: Cancellable | None = None
+    is_streaming: bool = False
 
     def start(self) -> None:
-        form = self.target.form
-        is_compressed = type(form) is BodyForm and form.coding and self._body is not None
-        self.handle(Exchange._expand if is_compressed else self.target.handler)
-
-    def handle(self, handler: Handler) -> None:
-        """An error that the handler raises becomes the answer."""
-        try:
-            outcome = handler(self)
-        except Exception as error:
-            outcome = error_reply(error)
-        if isinstance(outcome, Reply):
-            self.send(outcome)
-        elif outcome is not None:
-            self._run(outcome)
+        if self.target.is_compressed and self._body is not None:
+            self._run(self._expand())
+        else:
+            self._handle()
 
     def take_body(self) -> tuple[bytes, bytes]:
         """The JSON, and any binary data after it. Raises `InvalidRequest`."""
@@ -113,7 +102,7 @@ class Exchange:
             self._connection_header(),
         )
         self._outlet.write([opening] if head.method == "HEAD" else [opening, *parts])
-        self._end()
+        self._outlet.end_exchange()
 
     def open_events(self) -> None:
         """Begin a stream of server-sent events, which ends when the route's coroutine does."""
@@ -131,6 +120,18 @@ class Exchange:
         is_bare = self.target.head.is_http_10
         self._outlet.write([event] if is_bare else [b"%x\r\n" % len(event), event, b"\r\n"])
         await self._outlet.await_room()
+
+    def _handle(self) -> None:
+        """An error that the route raises becomes the answer."""
+        try:
+            if (outcome := self.target.handler(self)) is None:
+                return
+        except Exception as error:
+            outcome = error_reply(error)
+        if isinstance(outcome, Reply):
+            self.send(outcome)
+        else:
+            self._run(outcome)
 
     def _connection_header(self) -> bytes:
         if self._outlet.is_last:
@@ -154,10 +155,6 @@ class Exchange:
             self._outlet.is_last = True
         elif not self.target.head.is_http_10:
             self._outlet.write([b"0\r\n\r\n"])
-        self._end()
-
-    def _end(self) -> None:
-        self.work = None
         self._outlet.end_exchange()
 
     async def _expand(self) -> None:
@@ -168,7 +165,7 @@ class Exchange:
             self._body = await asyncio.to_thread(form.expand, body)
         except InvalidRequest as error:
             self._body = error
-        self.handle(self.target.handler)
+        self._handle()
 
 
 def _compressed(reply: Reply, coding: str) -> Reply:

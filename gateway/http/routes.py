@@ -64,8 +64,11 @@ class RouteTable:
                 form = body_form(head.headers, self._limits, route.may_be_binary)
             except InvalidRequest as error:
                 form = error.with_traceback(None)
-        most_bytes = form.most_bytes if isinstance(form, BodyForm) else _SKIPPED_BYTES
-        return Target(head, route.handler, *names, self._forwarded(head), form, most_bytes)
+        most_bytes, is_compressed = _SKIPPED_BYTES, False
+        if isinstance(form, BodyForm):
+            most_bytes, is_compressed = form.most_bytes, form.coding is not None
+        forwarded = self._forwarded(head)
+        return Target(head, route.handler, *names, forwarded, form, most_bytes, is_compressed)
 
     def _forwarded(self, head: Head) -> dict[str, str]:
         if self._forwarding is None:
