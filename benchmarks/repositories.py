@@ -40,11 +40,14 @@ def embed_files() -> Path:
     return _EXAMPLE / "models"
 
 
-def write_our_embed(root: Path) -> Path:
-    """The example's ensemble as it is, but for the number of threads."""
+def write_our_embed(root: Path, instances: int) -> Path:
+    """The example's ensemble as it is, but that the instances of MiniLM have two threads in all."""
     shutil.copytree(embed_files(), root, symlinks=True)
     path = root / "minilm" / "config.yaml"
-    threads = {"parameters": {"intra_op_thread_count": "2"}}
+    threads = {
+        "instance_group": [{"count": instances}],
+        "parameters": {"intra_op_thread_count": str(2 // instances)},
+    }
     path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | threads))
     return root
 

@@ -8,7 +8,7 @@ import clients
 import h2load
 import jobs
 import wrk
-from servers import BATCHLINE, MOSEC, RELEASE, TRITON, Server
+from servers import BATCHLINE, MOSEC, RELEASE, TRITON, TWO_INSTANCES, Server
 from workloads import Measurement, Workload, sorted_loop
 
 #: Loads a server with a workload, from a number of callers, for some seconds.
@@ -57,6 +57,7 @@ _REMOTE = _OURS._replace(
 )
 _TRITON_SHM = Side("Triton, shared memory", TRITON, partial(clients.load, clients.over_system_shm))
 _TRITON_SORTING = Side("Triton, sorting by hand", TRITON, partial(clients.load, clients.sorting))
+_TWO_INSTANCES = Side(TWO_INSTANCES, TWO_INSTANCES, _OURS.load)
 _LOOP = Side("a sorted loop, no server", None, sorted_loop)
 _JOBS = [Side(server, server, jobs.load, apart=True) for server in (BATCHLINE, RELEASE)]
 _OWN_RELEASES = [Side(server, server, _OURS.load, apart=True) for server in (BATCHLINE, RELEASE)]
@@ -74,6 +75,7 @@ ROWS = [
     Row("stream", "stream", 8, 6, *_OWN_CLIENTS),
     Row("stream-release", "stream", 8, 1, *_OWN_RELEASES),
     Row("embed", "embed", 32, 0.85, _OURS, _LOOP),
+    Row("embed-instances", "embed", 32, None, _TWO_INSTANCES, _LOOP),
     Row("embed-triton", "embed", 32, None, *_OWN_CLIENTS),
     Row("embed-triton-sorting", "embed", 32, None, _OURS, _TRITON_SORTING),
     Row("tiny-grpc", "tiny", 64, 1, *_GRPC),

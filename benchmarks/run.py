@@ -43,7 +43,8 @@ def serving(name: str, models: set[str], delay_us: int) -> Iterator[servers.Serv
         elif name == servers.TRITON:
             started = servers.triton(repositories.write_tritons_embed(root, delay_us), scratch)
         else:
-            started = servers.batchline(repositories.write_our_embed(root), scratch)
+            instances = 2 if name == servers.TWO_INSTANCES else 1
+            started = servers.batchline(repositories.write_our_embed(root, instances), scratch)
         with started as server:
             yield server
 
@@ -102,7 +103,7 @@ def main() -> None:
     parser.add_argument("--no-mosec", action="store_true", help="leave mosec out")
     parser.add_argument("--cpu", action="store_true", help="also show each role's CPU a request")
     parser.add_argument("--delays", nargs="+", type=int, default=[0, 1000], help="in microseconds")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each turn")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.svg"))
     options = parser.parse_args()

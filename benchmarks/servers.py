@@ -18,6 +18,7 @@ from typing import NamedTuple
 import psutil
 
 BATCHLINE, RELEASE, TRITON, MOSEC = "Batchline", "Batchline 0.1.0", "Triton", "mosec"
+TWO_INSTANCES = "Batchline, two instances of one thread"
 #: What a server's processes do. The main process is `serve`, or all of Triton but its models.
 ROLES = ["gateway", "Redis", "coordinator", "instances", "main process"]
 COMMAND = [sys.executable, "-m", "batchline"]
