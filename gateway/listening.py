@@ -30,8 +30,10 @@ def open_ports(host: str, ports: dict[str, int], processes: int = 1) -> list[Lis
                     share.setdefault(protocol, []).append(listener)
         except (OSError, UnicodeError) as error:
             reason = str(getattr(error, "strerror", None) or error).partition(" (while ")[0]
+            is_taken = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+            flag = f"--{protocol}-port" if is_taken else "--host"
             raise ConfigError(
-                f"cannot listen on {_place(host, port)}: {reason}; choose another --{protocol}-port"
+                f"cannot listen on {_place(host, port)}: {reason}; choose another {flag}"
             ) from None
     return shares
 
