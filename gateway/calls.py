@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from ..core.config import ModelConfig
 from ..core.datatypes import BYTES
 from ..core.errors import InvalidRequest
-from ..core.messages import Result
+from ..core.messages import Result, checked_options
 from ..core.names import brief
 from ..core.tensor import Tensor, checked_tensor
 from .classification import classify
@@ -108,6 +108,16 @@ class Call(Struct):
         """Add forwarded headers, last of all: they replace parameters of the same names."""
         if headers:
             self.options["parameters"] = {**self.options.get("parameters", {}), **headers}
+
+    def fields(self) -> dict[str, Any]:
+        """The options as the fields of a `Request`, checked."""
+        fields = self.options.copy()
+        if "request_id" in fields:
+            fields["id"] = fields.pop("request_id")
+        try:
+            return checked_options(fields) if fields else fields
+        except ValueError as error:
+            raise self.invalid(str(error)) from None
 
     def answer(self, result: Result) -> "Answer":
         """This also writes the outputs that go to shared memory."""

@@ -11,7 +11,7 @@ CODINGS = {"gzip": 31, "deflate": 15}
 _STEP_BYTES, _PIECE_BYTES = 2**16, 2**20
 
 
-def expand(body: bytes | bytearray, coding: str, most_bytes: int) -> list[bytes] | None:
+def expand(body: bytes | memoryview, coding: str, most_bytes: int) -> list[bytes] | None:
     """The pieces that it expands to. None if they are too much. Raises `InvalidRequest`."""
     size = 0
     for piece in _expansion(body, coding):  # Measured first, so that a bomb gets no memory.
@@ -20,7 +20,7 @@ def expand(body: bytes | bytearray, coding: str, most_bytes: int) -> list[bytes]
     return list(_expansion(body, coding))
 
 
-def _expansion(body: bytes | bytearray, coding: str) -> Iterator[bytes]:
+def _expansion(body: bytes | memoryview, coding: str) -> Iterator[bytes]:
     expander = zlib.decompressobj(CODINGS[coding])
     try:
         for start in range(0, len(body), _STEP_BYTES):

@@ -10,7 +10,6 @@ from ..client.channel import Pending
 from ..client.coalescer import settle
 from ..client.internals import final_result, job_board, result_of
 from ..client.jobs import JobBoard
-from ..client.requests import request_options
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
@@ -80,7 +79,7 @@ class Inference:
                 ending = error
             receiver(ending)
 
-        fields = request_options(call.config.name, call.options) if call.options else {}
+        fields = call.fields()
         return self.board(call).channel.start(call.inputs, fields, on_result)
 
     async def infer(self, call: Call) -> Answer:

@@ -11,7 +11,7 @@ from ...core.names import brief
 from ...repository.schema import from_document
 from ..admin import Admin
 from .codec import plain_parameters
-from .rpc import Message, Peer, UnaryRpc
+from .rpc import Peer, UnaryRpc
 
 
 class SimpleRpc(UnaryRpc):
@@ -23,7 +23,7 @@ class SimpleRpc(UnaryRpc):
         super().__init__(peer, stream_id)
         self._request_class, self._run = request_class, run
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: memoryview) -> None:
         self.spawn(self._answer(self._request_class.FromString(bytes(message))))
 
     async def _answer(self, request: Any) -> None:

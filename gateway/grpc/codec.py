@@ -73,10 +73,9 @@ class ParsedRequest(Struct, gc=False):
     outline: Outline
 
 
-def parse(message: bytes | bytearray) -> ParsedRequest:
+def parse(message: memoryview) -> ParsedRequest:
     """Reads a `ModelInferRequest`. Raises `DecodeError` or `TooLarge`."""
-    view, size = memoryview(message), len(message)
-    request_id, raw_contents, others = "", [], []
+    request_id, raw_contents, others, size = "", [], [], len(message)
     position = kept_from = 0
     try:
         for _ in range(_MAX_FIELDS):
@@ -90,12 +89,12 @@ def parse(message: bytes | bytearray) -> ParsedRequest:
                 key, position, length = _field_at(message, position)
             content, position = position, position + length
             if key == _RAW_INPUT_KEY:
-                raw_contents.append(view[content:position].tobytes())
+                raw_contents.append(message[content:position].tobytes())
             elif key == _ID_KEY:
-                request_id = str(view[content:position], "utf-8")
+                request_id = str(message[content:position], "utf-8")
             else:
                 continue
-            others.append(view[kept_from:start])
+            others.append(message[kept_from:start])
             kept_from = position
         else:
             raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters, inputs or outputs")
@@ -105,7 +104,7 @@ def parse(message: bytes | bytearray) -> ParsedRequest:
         raise DecodeError("its id is not UTF-8") from None
     if position > size:
         raise DecodeError("it ends in the middle of a field")
-    rest = b"".join([*others, view[kept_from:]])
+    rest = b"".join([*others, message[kept_from:]])
     outline = _cached_outline(rest) if len(rest) <= _MAX_CACHED_BYTES else _outline(rest)
     return ParsedRequest(request_id, raw_contents, outline)
 
@@ -179,7 +178,7 @@ def plain_parameters(parameters: Any) -> dict[str, Any]:
     }
 
 
-def _field_at(message: bytes | bytearray, position: int) -> tuple[int, int, int]:
+def _field_at(message: memoryview, position: int) -> tuple[int, int, int]:
     """A field's key, where its content starts, and the content's length."""
     key, position = _varint_at(message, position)
     if (wire_type := key & 7) in _FIXED_SIZES:
@@ -192,7 +191,7 @@ def _field_at(message: bytes | bytearray, position: int) -> tuple[int, int, int]
     return key, end, number
 
 
-def _varint_at(message: bytes | bytearray, position: int) -> tuple[int, int]:
+def _varint_at(message: memoryview, position: int) -> tuple[int, int]:
     """The number, and where it ends."""
     number = 0
     for count in range(10):
@@ -250,13 +249,13 @@ def _typed_contents(call: Call, item: _InputOutline) -> bytes:
         raise call.invalid(f"input {brief(item.name)} {error}") from None
 
 
+@functools.lru_cache(maxsize=4096)
 def _field_start(key: int, length: int) -> bytes:
     start = [key]
     while length >= 0x80:
         start.append(length & 0x7F | 0x80)
         length >>= 7
-    start.append(length)
-    return bytes(start)
+    return bytes([*start, length])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,8 +8,8 @@ from ...core.names import brief
 from ..statuses import TooLarge
 
 #: Whether the message is compressed, and its length.
-PREFIX = struct.Struct(">BI")
-
+_PREFIX = struct.Struct(">BI")
+_PREFIX_BYTES = _PREFIX.size
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 #: A status travels as metadata, of which clients take about 8 KB, and escaping can triple it.
 _MAX_DETAILS_BYTES = 2500
@@ -39,28 +39,53 @@ class RpcError(Exception):
         self.code = code
 
 
-def take_message(unread: bytearray, most_bytes: int) -> tuple[bool, bytearray] | None:
-    """Cut the first message from a call's bytes, if it is whole. Also says if it is compressed.
+class MessageReader:
+    """Cuts a call's bytes into messages."""
 
-    A length over the limit is refused as soon as its prefix has come.
-    """
-    if len(unread) < PREFIX.size:
-        return None
-    flag, size = PREFIX.unpack_from(unread)
-    if flag > 1:
-        raise RpcError(Code.INTERNAL, f"a message starts with the flag 0 or 1, not {flag}")
-    if size > most_bytes:
-        raise too_large("the message has", most_bytes)
-    if len(unread) < (end := PREFIX.size + size):
-        return None
-    message = unread[PREFIX.size : end]
-    del unread[:end]
-    return flag == 1, message
+    __slots__ = ("_needed", "unread")
+
+    def __init__(self) -> None:
+        self.unread: bytes | bytearray = b""
+        #: How long `unread` must be for the next message to be whole, as far as is known.
+        self._needed = 0
+
+    def feed(self, data: bytes) -> bool:
+        """Returns whether `take` might now give a message, or refuse one."""
+        if type(unread := self.unread) is bytearray:
+            unread += data
+        else:
+            self.unread = unread = bytearray(unread) + data if unread else data
+        return len(unread) >= self._needed
+
+    def take(self, most_bytes: int) -> tuple[bool, memoryview] | None:
+        """Whether the next message is compressed, and that message. None until it is whole.
+
+        A length over the limit is refused as soon as its prefix has come.
+        """
+        unread = self.unread
+        if (have := len(unread)) < _PREFIX_BYTES:
+            return None
+        flag, size = _PREFIX.unpack_from(unread)
+        if flag > 1:
+            raise RpcError(Code.INTERNAL, f"a message starts with the flag 0 or 1, not {flag}")
+        if size > most_bytes:
+            raise too_large("the message has", most_bytes)
+        if have < (end := _PREFIX_BYTES + size):
+            self._needed = end
+            return None
+        self._needed = 0
+        if have == end:
+            self.unread = b""
+        else:
+            self.unread = rest = unread if isinstance(unread, bytearray) else bytearray(unread)
+            unread = rest[:end]
+            del rest[:end]
+        return flag == 1, memoryview(unread)[_PREFIX_BYTES:]
 
 
 def framed(parts: list[bytes]) -> bytes:
     """One message, from its parts."""
-    return b"".join([PREFIX.pack(0, sum(map(len, parts))), *parts])
+    return b"".join([_PREFIX.pack(0, sum(map(len, parts))), *parts])
 
 
 def too_large(what: str, most_bytes: int) -> TooLarge:

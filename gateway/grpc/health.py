@@ -6,7 +6,7 @@ from typing import Any
 from ...core.errors import NotFound, Unavailable
 from ...core.names import brief
 from ..admin import Admin
-from .rpc import Message, Peer, UnaryRpc
+from .rpc import Peer, UnaryRpc
 from .schemas import INFERENCE, message_class
 
 HealthRequest = message_class("grpc.health.v1.HealthCheckRequest")
@@ -34,7 +34,7 @@ class HealthWatch(UnaryRpc):
         super().__init__(peer, stream_id)
         self._admin, self._told = admin, ""
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: memoryview) -> None:
         self.spawn(self._watch(HealthRequest.FromString(bytes(message)).service))
 
     def wind_down(self) -> None:

@@ -16,7 +16,7 @@ from ..inference import Ending, Inference
 from . import codec
 from .codec import ParsedRequest
 from .framing import Code
-from .rpc import Message, Metadata, Peer, Rpc, UnaryRpc
+from .rpc import Metadata, Peer, Rpc, UnaryRpc
 
 #: With this many requests unfinished, a stream is not read, and so its client waits.
 MAX_OPEN_REQUESTS = 4096
@@ -42,7 +42,7 @@ class _InferRpc(Rpc):
                 (name.decode(), value.decode(errors="replace")) for name, value in metadata.items()
             )
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: memoryview) -> None:
         request = codec.parse(message)
         outline = request.outline
         try:
@@ -128,7 +128,7 @@ class ModelStreamInfer(_InferRpc):
         self._room = asyncio.Event()
         self.watch_deadline()
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: memoryview) -> None:
         if self._is_stopping:  # The message was being expanded.
             return
         self._unfinished += 1

@@ -7,7 +7,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from ...core.errors import Unavailable
 from ...core.names import brief
 from .framing import Code
-from .rpc import Message, Rpc
+from .rpc import Rpc
 from .schemas import HEALTH, INFERENCE, POOL, REFLECTIONS, message_class
 
 _Question = message_class("grpc.reflection.v1.ServerReflectionRequest")
@@ -17,7 +17,7 @@ _Description = message_class("grpc.reflection.v1.ServerReflectionResponse")
 class Reflection(Rpc):
     """Answers each question as it comes."""
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: memoryview) -> None:
         question = _Question.FromString(bytes(message))
         try:
             found = _look_up(question)

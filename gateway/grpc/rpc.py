@@ -10,14 +10,13 @@ from google.protobuf.message import DecodeError
 from ...core.errors import BatchlineError
 from ...core.names import brief
 from .. import compression, statuses
-from .framing import Code, RpcError, framed, parse_timeout, status_headers, take_message, too_large
+from .framing import Code, MessageReader, RpcError, framed, parse_timeout, status_headers, too_large
 from .http2 import STALL_S, Http2Connection
 from .uploads import Uploads
 
 log = logging.getLogger(__name__)
 
 Metadata: TypeAlias = dict[bytes, bytes]
-Message: TypeAlias = bytes | bytearray
 
 #: The most that one connection may have of unfinished messages, and of answers that are not read.
 MAX_BACKLOG_BYTES = 2**30
@@ -59,7 +58,7 @@ class Rpc:
     _tasks: set[asyncio.Task[None]] | None = None
 
     def __init__(self, peer: Peer, stream_id: int) -> None:
-        self.peer, self._stream_id, self._unread = peer, stream_id, bytearray()
+        self.peer, self._stream_id, self._reader = peer, stream_id, MessageReader()
 
     def open(self, metadata: Metadata) -> None:
         if (text := metadata.get(b"grpc-timeout")) and (left_s := parse_timeout(text)) < _EVER_S:
@@ -78,7 +77,7 @@ class Rpc:
     def on_open(self, metadata: Metadata) -> None:
         self.watch_deadline()
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: memoryview) -> None:
         raise NotImplementedError
 
     def on_last_message(self) -> None:
@@ -161,8 +160,10 @@ class Rpc:
 
     def receive(self, data: bytes, is_last: bool) -> None:
         self._has_been_quiet, self._has_all_bytes = False, is_last
-        if not self.is_over:
-            self._unread += data
+        if self.is_over:
+            return
+        # A large message comes in many small frames, so it is counted only as it grows by half.
+        if self._reader.feed(data) or is_last or len(self._reader.unread) > 1.5 * self._counted_bytes:
             self._read()
 
     def drained(self) -> None:
@@ -177,7 +178,7 @@ class Rpc:
             is_awaited = not connection.unsent(stream_id)
         else:
             is_held = self._pauses or self.peer.uploads.is_held(stream_id)
-            is_awaited = not is_held and bool(self._unread or not self.may_rest)
+            is_awaited = not is_held and bool(self._reader.unread or not self.may_rest)
         if not (is_awaited and self._has_been_quiet):
             self._has_been_quiet = is_awaited
         elif self.is_over:
@@ -189,7 +190,7 @@ class Rpc:
         if self.is_over:
             return
         self.is_over = True
-        self._unread.clear()
+        self._reader.unread = b""
         if self._counted_bytes:
             self._count_unread()
         if self._timer:
@@ -199,9 +200,9 @@ class Rpc:
         self.on_over()
 
     def _read(self) -> None:
-        unread, most_bytes = self._unread, self.peer.most_bytes
+        reader, most_bytes = self._reader, self.peer.most_bytes
         try:
-            while unread and not self._pauses and (found := take_message(unread, most_bytes)):
+            while reader.unread and not self._pauses and (found := reader.take(most_bytes)):
                 is_compressed, message = found
                 if not is_compressed:
                     self.on_message(message)
@@ -210,30 +211,30 @@ class Rpc:
                 else:
                     self.pause_for(self._expand_aside(message))
             if self._has_all_bytes and not (self._pauses or self.is_over):
-                if unread:
+                if reader.unread:
                     raise RpcError(Code.INTERNAL, "the call ends in the middle of a message")
                 self._has_all_bytes = False
                 self.on_last_message()
-            if unread or self._counted_bytes:
+            if reader.unread or self._counted_bytes:
                 self._count_unread()
-                if unread and self.peer.uploads.total > MAX_BACKLOG_BYTES:
+                if reader.unread and self.peer.uploads.total > MAX_BACKLOG_BYTES:
                     raise _backlog("unfinished messages")
         except Exception as error:
             self.fail(error)
 
     def _count_unread(self) -> None:
-        self._counted_bytes = len(self._unread)
+        self._counted_bytes = len(self._reader.unread)
         self.peer.uploads.update(self._stream_id, self._counted_bytes, self._pauses > 0)
 
-    def _expanded(self, message: Message) -> bytes:
+    def _expanded(self, message: memoryview) -> memoryview:
         if self._coding == b"identity":
             raise RpcError(Code.INTERNAL, "a message is compressed, but there is no grpc-encoding")
         coding, most_bytes = self._coding.decode(), self.peer.most_bytes
         if (pieces := compression.expand(message, coding, most_bytes)) is None:
             raise too_large(f"the {coding} message expands to", most_bytes)
-        return b"".join(pieces)
+        return memoryview(b"".join(pieces))
 
-    async def _expand_aside(self, message: Message) -> None:
+    async def _expand_aside(self, message: memoryview) -> None:
         self.on_message(await asyncio.to_thread(self._expanded, message))
 
     def _task_ended(self, task: "asyncio.Task[None]") -> None:
@@ -248,10 +249,10 @@ class UnaryRpc(Rpc):
 
     may_rest = False
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: memoryview) -> None:
         raise NotImplementedError
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: memoryview) -> None:
         if self.may_rest:
             raise RpcError(Code.INTERNAL, "this method takes one message, but a second came")
         self.may_rest = True
