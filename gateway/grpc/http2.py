@@ -24,7 +24,7 @@ STALL_S, IDLE_S = 60.0, 600.0
 _FAREWELL_S = 1.0
 #: Header compression can swell input a thousandfold, so the engine gets only this much at a time.
 _FEED_BYTES = 2**16
-_WRITE_BYTES = 2**20
+_WRITE_BYTES = 2**18
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
@@ -80,8 +80,9 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._is_flush_due = self._is_stopping = self._is_closing = False
         #: How much has been read since the socket became full. None while it is not full.
         self._read_while_full: int | None = None
-        #: The size of the transport's buffer at the last check, unless it has emptied since.
-        self._unwritten = 0
+        self._written_bytes = 0
+        #: How many of those the socket had taken at the last check. None if it had taken all.
+        self._taken_bytes: int | None = None
         self._idle_s = 0.0
         #: `time_out` calls this.
         self._next_step: Callable[[], None] = self._abort
@@ -187,7 +188,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._read_while_full = 0
 
     def resume_writing(self) -> None:
-        self._read_while_full, self._unwritten = None, 0
+        self._read_while_full = None
         if not self._transport.is_closing():
             self._transport.resume_reading()
         self._flush_soon()
@@ -247,6 +248,7 @@ class Http2Connection(asyncio.BufferedProtocol):
                 self._abort()
                 return
             self._transport.write(data)
+            self._written_bytes += len(data)
             if len(data) < _WRITE_BYTES or self._transport.is_closing():
                 break
         self._handle_events()
@@ -274,8 +276,9 @@ class Http2Connection(asyncio.BufferedProtocol):
             self._idle_s += STALL_S
 
     def _is_stalled(self) -> bool:
-        before, self._unwritten = self._unwritten, self._transport.get_write_buffer_size()
-        return 0 < before <= self._unwritten
+        before, left = self._taken_bytes, self._transport.get_write_buffer_size()
+        self._taken_bytes = self._written_bytes - left if left else None
+        return before is not None and before == self._taken_bytes
 
     def _announce_close(self) -> None:
         """Once the ping has come back, every stream that the peer opened unawares has come too."""

@@ -116,16 +116,21 @@ class ModelStreamInfer(_InferRpc):
     came, and those of models that are not decoupled are also answered in that order.
     """
 
-    _has_all_requests = _is_stopping = _is_held = False
-
-    def on_open(self, metadata: Metadata) -> None:
-        super().on_open(metadata)
+    def __init__(
+        self, inference: Inference, forwarding: Forwarding | None, peer: Peer, stream_id: int
+    ) -> None:
+        super().__init__(inference, forwarding, peer, stream_id)
+        self._has_all_requests = self._is_stopping = self._is_held = False
         #: The client wants the first error to end the call, as its status.
-        self._ends_at_error = metadata.get(b"triton_grpc_error") == b"true"
+        self._ends_at_error = False
         #: The requests that have been read and are not finished.
         self._unfinished = 0
         self._slots: deque[_AnswerSlot] = deque()
         self._room = asyncio.Event()
+
+    def on_open(self, metadata: Metadata) -> None:
+        super().on_open(metadata)
+        self._ends_at_error = metadata.get(b"triton_grpc_error") == b"true"
         self.watch_deadline()
 
     def on_message(self, message: memoryview) -> None:

@@ -52,7 +52,7 @@ class Rpc:
     is_over = _has_answered = _has_all_bytes = _has_been_quiet = False
     #: Whether the client may be silent between its messages, and before the first.
     may_rest = True
-    _coding = b"identity"
+    _coding: str | None = None
     _pauses = _counted_bytes = 0
     _timer: asyncio.TimerHandle | None = None
     _tasks: set[asyncio.Task[None]] | None = None
@@ -61,16 +61,19 @@ class Rpc:
         self.peer, self._stream_id, self._reader = peer, stream_id, MessageReader()
 
     def open(self, metadata: Metadata) -> None:
-        if (text := metadata.get(b"grpc-timeout")) and (left_s := parse_timeout(text)) < _EVER_S:
-            self.due_s = self.peer.loop.time() + left_s
-        if coding := metadata.get(b"grpc-encoding"):
-            if coding != b"identity" and coding.decode("latin-1") not in compression.CODINGS:
-                raise RpcError(
-                    Code.UNIMPLEMENTED,
-                    f"grpc-encoding must be gzip or deflate, not {brief(coding)}",
-                )
-            self._coding = coding
-        self.on_open(metadata)
+        try:
+            if (text := metadata.get(b"grpc-timeout")) and (
+                left_s := parse_timeout(text)
+            ) < _EVER_S:
+                self.due_s = self.peer.loop.time() + left_s
+            if (coding := metadata.get(b"grpc-encoding", b"identity")) != b"identity":
+                self._coding = coding.decode("latin-1")
+                if self._coding not in compression.CODINGS:
+                    details = f"grpc-encoding must be gzip or deflate, not {brief(self._coding)}"
+                    raise RpcError(Code.UNIMPLEMENTED, details)
+            self.on_open(metadata)
+        except Exception as error:
+            self.fail(error)
 
     # For a kind of call to define
 
@@ -163,7 +166,11 @@ class Rpc:
         if self.is_over:
             return
         # A large message comes in many small frames, so it is counted only as it grows by half.
-        if self._reader.feed(data) or is_last or len(self._reader.unread) > 1.5 * self._counted_bytes:
+        if (
+            self._reader.feed(data)
+            or is_last
+            or len(self._reader.unread) > 1.5 * self._counted_bytes
+        ):
             self._read()
 
     def drained(self) -> None:
@@ -227,9 +234,9 @@ class Rpc:
         self.peer.uploads.update(self._stream_id, self._counted_bytes, self._pauses > 0)
 
     def _expanded(self, message: memoryview) -> memoryview:
-        if self._coding == b"identity":
+        if (coding := self._coding) is None:
             raise RpcError(Code.INTERNAL, "a message is compressed, but there is no grpc-encoding")
-        coding, most_bytes = self._coding.decode(), self.peer.most_bytes
+        most_bytes = self.peer.most_bytes
         if (pieces := compression.expand(message, coding, most_bytes)) is None:
             raise too_large(f"the {coding} message expands to", most_bytes)
         return memoryview(b"".join(pieces))

@@ -83,10 +83,7 @@ class GrpcService:
             refusal = Code.UNIMPLEMENTED, f"{brief(path.decode('latin-1'))} is not offered", 200
         else:
             rpc = method(peer, stream_id)
-            try:
-                rpc.open(metadata)
-            except Exception as error:
-                rpc.fail(error)
+            rpc.open(metadata)
             return rpc
         rpc = Rpc(peer, stream_id)
         rpc.finish(*refusal)

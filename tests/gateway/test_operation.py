@@ -69,13 +69,20 @@ def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(s
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         idle = stub.ModelStreamInfer(iter(requests.get, None))
         assert next(idle).error_message
+        health = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+        assert next(health) == b"\x08\x01"
+        x = {"name": "X", "datatype": "INT32", "shape": [1, 1], "contents": {"int_contents": [6]}}
+        call = stub.ModelInfer.future(pb.ModelInferRequest(model_name="m", inputs=[x]))
+        eventually(lambda: int(site.redis.hget(site.keys("m").load, "requests")) == 2)
         second.process.terminate()
+        assert next(health) == b"\x08\x02"
         with pytest.raises(grpc.RpcError, match="gateway is stopping"):
             next(idle)
         requests.put(None)
         assert events.read() == b""  # With no `end`, so its client knows to resume.
         gate.open()
         assert waiting.result().output() == [10]
+        assert call.result().raw_output_contents[0] == b"\x0c\0\0\0"
     assert second.wait() == 0
     assert Http(site.gateway().ready()).get(f"{place}?wait=30").output() == [8]
 
