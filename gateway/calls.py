@@ -10,7 +10,7 @@ from ..core.datatypes import BYTES
 from ..core.errors import InvalidRequest
 from ..core.messages import Result, checked_options
 from ..core.names import brief
-from ..core.tensor import Tensor, checked_tensor
+from ..core.tensor import LARGE_BYTES, Tensor, checked_tensor, data_size, with_data
 from .classification import classify
 from .shared_memory import REGION, Extent, Regions
 from .statuses import TooLarge
@@ -44,13 +44,15 @@ class Call(Struct):
             raise TooLarge(f"{self.config}: the id has more than {MAX_ID_LENGTH:,} characters")
         self.options["request_id"] = request_id
 
-    def add_input(self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes) -> None:
+    def add_input(
+        self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes | memoryview
+    ) -> None:
         if len(self.inputs) >= MAX_ITEMS:
             raise self._too_many("inputs")
         if name in self.inputs:
             raise self.invalid(f"input {brief(name)} is given twice")
         try:
-            self.inputs[name] = checked_tensor(datatype, shape, data)
+            self.inputs[name] = _input_tensor(datatype, shape, data)
         except ValueError as error:
             raise self.invalid(f"input {brief(name)} {error}") from None
         # Our own client may leave this dimension out. In KServe, a shape is always whole.
@@ -166,6 +168,19 @@ class Answer(Struct):
     is_bare_end: bool = False
     #: The outputs that have been written to shared memory. A codec leaves out their data.
     shared: Collection[str] = ()
+
+
+def _input_tensor(datatype: Any, shape: tuple[Any, ...], data: bytes | memoryview) -> Tensor:
+    """Large data stays a view of its request, since the client copies it anyway."""
+    if isinstance(data, memoryview):
+        if (
+            len(data) >= LARGE_BYTES
+            and datatype != BYTES
+            and len(data) == data_size(datatype, shape)
+        ):
+            return with_data(Tensor(datatype, shape, b""), data)
+        data = data.tobytes()
+    return checked_tensor(datatype, shape, data)
 
 
 def parse_version(text: str) -> int | None:

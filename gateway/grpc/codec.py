@@ -69,7 +69,7 @@ class Outline(Struct, gc=False):
 
 class ParsedRequest(Struct, gc=False):
     id: str
-    raw_contents: list[bytes]
+    raw_contents: list[memoryview]
     outline: Outline
 
 
@@ -89,7 +89,7 @@ def parse(message: memoryview) -> ParsedRequest:
                 key, position, length = _field_at(message, position)
             content, position = position, position + length
             if key == _RAW_INPUT_KEY:
-                raw_contents.append(message[content:position].tobytes())
+                raw_contents.append(message[content:position])
             elif key == _ID_KEY:
                 request_id = str(message[content:position], "utf-8")
             else:

@@ -76,6 +76,8 @@ def test_tritonclient_with_small_and_large_tensors(client, coding):
         result = client.infer("m", x_of(x), request_id="é", compression_algorithm=coding)
         assert np.array_equal(result.as_numpy("Y"), 2 * x)
         assert result.get_response().id == "é"
+    cut = x_of(np.arange(2**15)[None])[0].set_shape([1, 2**15 + 1])
+    says(refusal(client.infer, "m", [cut], compression_algorithm=coding)[1], "has 131072 bytes")
     too_large = x_of(np.zeros((1, LIMIT // 4)))
     code, text = refusal(client.infer, "m", too_large, compression_algorithm=coding)
     assert code == "RESOURCE_EXHAUSTED"
@@ -101,7 +103,7 @@ def test_tritonclient_on_asyncio_with_a_stream_that_idles_under_pings(address):
     async def requests():
         yield {"model_name": "count", "inputs": x_of([5, 2])}
         await asyncio.sleep(0.5)  # Time for several pings.
-        yield {"model_name": "count", "inputs": x_of([9, 1])}
+        yield {"model_name": "count", "inputs": x_of([9, *[0] * 2**15, 1])}
 
     async def run():
         pings = triton.KeepAliveOptions(100, http2_max_pings_without_data=0)

@@ -182,7 +182,8 @@ class Wire(asyncio.Transport):
             return closed
 
     def write(self, data):
-        assert not (self.is_closed or self.has_eof)
+        assert not self.is_closed
+        assert not self.has_eof
         self.written += data
         self.writes += bool(data)
 
