@@ -79,8 +79,8 @@ class Inference:
                 ending = error
             receiver(ending)
 
-        fields = call.fields()
-        return self.board(call).channel.start(call.inputs, fields, on_result)
+        inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
+        return self.board(call).channel.start(inputs, call.fields(), on_result)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""
