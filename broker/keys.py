@@ -120,6 +120,11 @@ def entry_time_us(entry_id: bytes) -> int:
     return int(entry_id.partition(b"-")[0]) * 1000
 
 
+def entry_at(time_s: float) -> str:
+    """An id for which `entry_time_s` gives this time."""
+    return f"{round(time_s * 1000) - 1}-0"
+
+
 def entry_time_s(entry_id: bytes) -> float:
     """When a stream entry was added, rounded up so nothing expires early."""
     return (int(entry_id.partition(b"-")[0]) + 1) / 1000

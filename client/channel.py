@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.queue import routing
@@ -20,6 +21,7 @@ from ..broker.queue.producer import OVERSIZED, QueueProducer
 from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core import wire
+from ..core.cohorts import divide_tensors
 from ..core.config import DEFAULT_RESULT_TTL_S
 from ..core.errors import BatchlineError, DeadlineExceeded, InvalidRequest, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Request, Result, failure
@@ -29,6 +31,8 @@ from ..core.tensor import LARGE_BYTES
 from ..transport.sharing import referring
 from .coalescer import Coalescer, settle
 from .config_watch import ConfigWatch
+from .consumer_watch import ConsumerWatch
+from .entries import SharingPolicy, shared_request, sharers
 from .follower import Follower
 from .lending import Lender
 from .requests import Inputs, build_request
@@ -39,10 +43,14 @@ _TIMER_SLACK_S = 0.001
 #: A call that waits for a disk or a replica is better full.
 _CALL_BYTES, _WAITED_CALL_BYTES = 2 * 2**20, 16 * 2**20
 
+#: Is in the key of each shared entry, and in that of no request.
+_SHARED = ".shared"
+_NOT_KEPT = Request("", "", {})
+
 #: Is given each of a request's responses, on the loop. Any error comes as the final one.
 Receiver: TypeAlias = Callable[[Result], None]
-#: A request, and for a job, the future of the digest that Redis has stored for it.
-_Entrant: TypeAlias = "tuple[Admission, asyncio.Future[str] | None]"
+#: An entry, and for a job, the future of the digest that Redis has stored for it.
+_Entrant: TypeAlias = tuple[Admission, asyncio.Future[str] | None]
 #: A request, why it goes, and whether only if it is still waiting, as at a queue timeout.
 _Withdrawal: TypeAlias = tuple[Admission, str, bool]
 
@@ -53,13 +61,15 @@ class Pending(Struct, eq=False):
     channel: "Channel"
     key: str
     receiver: Receiver
-    #: None until the request has been checked and sent.
-    admission: Admission | None = None
+    #: Kept only if it may have to be sent again plainly. It holds the blocks that it refers to.
+    request: Request
     #: The deadline, on the loop's clock.
     due_s: float = math.inf
     timers: Sequence[asyncio.TimerHandle] = ()
-    #: The request and its rows, if it was sent with references to inputs that this keeps alive.
-    lent: tuple[Request, int] | None = None
+    #: The request has been checked, and is on its way to Redis or beyond.
+    is_sent: bool = False
+    #: Its entry, which it may share.
+    admission: Admission | None = None
 
     def cancel(self) -> None:
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""
@@ -81,8 +91,9 @@ class Channel:
         self._numbers = itertools.count()
         self._pending: dict[str, Pending] = {}
         self.config = ConfigWatch(self.producer, self._has_sent_any, self._fail_sent)
-        self._lender = Lender(self.producer)
-        self._admissions: Coalescer[_Entrant] = Coalescer(
+        self._consumers = ConsumerWatch(self.producer)
+        self._sharing, self._lender = SharingPolicy(), Lender()
+        self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
         self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
@@ -122,7 +133,7 @@ class Channel:
     def start(self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver) -> Pending:
         """Check a request and send it. `receiver` is first called after this has returned."""
         key = f"{self._name}.{next(self._numbers)}"
-        pending = self._pending[key] = Pending(self, key, receiver)
+        pending = self._pending[key] = Pending(self, key, receiver, _NOT_KEPT)
         if timeout_s := fields.get("timeout"):
             loop = asyncio.get_running_loop()
             pending.due_s = loop.time() + timeout_s
@@ -159,7 +170,8 @@ class Channel:
             self._fail(key, error)
         await self._inbox.close()
         await self.config.close()
-        await self._lender.close()
+        await self._consumers.close()
+        self._lender.close()
         for calls in (self._admissions, self._withdrawals, self._acks, self._refusals):
             await calls.flush()
 
@@ -176,41 +188,83 @@ class Channel:
         )
         if config.decoupled and not request.window:
             raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
+        size = 0
         for tensor in request.inputs.values():
-            if len(tensor[2]) >= LARGE_BYTES:
-                if lent := self._lender.lend(config, request):
-                    pending.lent, request = (lent, rows), referring(lent)
-                break
-        self._enqueue(pending, Admission.of(self.keys, config, request, rows))
+            size += len(tensor[2])
+        if size < LARGE_BYTES and config.takes_cohorts:
+            pending.request = request
+            self._admissions.add(pending, size)  # It is encoded once its company is known.
+        else:
+            may_lend = size >= LARGE_BYTES and self._consumers.read_references(config)
+            if may_lend and (lent := self._lender.lend(request)):
+                pending.request, request = lent, referring(lent)
+            self._enqueue(pending, Admission.of(self.keys, config, request, rows), size)
+        pending.is_sent = True
+        self._inbox.ensure_running()
 
-    def _send_bytes(self, pending: Pending, request: Request, rows: int) -> None:
-        """A consumer could not read the references. To Redis, this is another request."""
-        self._lender.pause()
+    def _send_plainly(self, pending: Pending) -> None:
+        """A consumer could not read the request's references, or the entry that it shared. To
+        Redis, this is another request.
+        """
+        self._consumers.doubt()
+        request, pending.request = pending.request, _NOT_KEPT
         del self._pending[pending.key]
         pending.key = request.key = f"{self._name}.{next(self._numbers)}"
-        self._pending[pending.key], pending.lent = pending, None
+        self._pending[pending.key], pending.admission = pending, None
         if request.timeout:
             request.timeout = max(_TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
-        config = self.normalizer.config if self.normalizer else None
+        normalizer = self.normalizer
         try:
+            config, rows = (
+                (normalizer.config, normalizer(request).rows) if normalizer else (None, 1)
+            )
             self._enqueue(pending, Admission.of(self.keys, config, request, rows))
         except InvalidRequest as error:
             self._fail(pending.key, error)
 
-    def _enqueue(self, pending: Pending, admission: Admission) -> None:
+    def _enqueue(self, pending: Pending, admission: Admission, size: int = 0) -> None:
         pending.admission = admission
         if wait_s := admission.queue_timeout_s:
             timer = asyncio.get_running_loop().call_later(wait_s, self._time_out, admission)
             pending.timers = (*pending.timers, timer)
-        self._admissions.add((admission, None), len(admission.payload))
-        self._inbox.ensure_running()
+        self._admissions.add((admission, None), max(size, len(admission.payload)))
+
+    def _encode(self, ready: list[Pending]) -> list[_Entrant]:
+        """Entries for these requests, which share them if that pays and every consumer can."""
+        config = self.normalizer.config if self.normalizer else None
+        ready = [pending for pending in ready if pending.request is not _NOT_KEPT]
+        groups: Sequence[Sequence[Pending]]
+        may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
+        if may_share and config and config.takes_cohorts and self._consumers.read_cohorts(config):
+            groups = sharers(config, ready)
+        else:
+            groups = [(pending,) for pending in ready]
+        entrants: list[_Entrant] = []
+        for group in groups:
+            request = group[0].request
+            if len(group) > 1:
+                request = shared_request(request.key + _SHARED, [each.request for each in group])
+            try:
+                admission = Admission.of(self.keys, config, request, 1)
+            except InvalidRequest as error:
+                for pending in group:
+                    self._fail(pending.key, error)
+                continue
+            for pending in group:
+                pending.admission = admission
+            entrants.append((admission, None))
+        return entrants
 
     def _turn_away(self, pending: Pending, fields: dict[str, Any], error: Exception) -> None:
         if isinstance(error, InvalidRequest | Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
         self._fail(pending.key, error)
 
-    async def _admit(self, entrants: list[_Entrant]) -> None:
+    async def _admit(self, ready: list[_Entrant | Pending]) -> None:
+        entrants: list[_Entrant] = []
+        for kind, run in itertools.groupby(cast(list[Any], ready), type):
+            items = list(run)
+            entrants += self._encode(items) if kind is Pending else items
         admissions = [admission for admission, _ in entrants]
         try:
             verdicts, shortfall = await self._call_admit(admissions)
@@ -229,9 +283,8 @@ class Channel:
                     verdict[0].decode() if type(verdict) is list else admission.extras["digest"]
                 )
                 settle(stored, self._unsafe(admission, shortfall) if shortfall else digest)
-            elif admission.key not in self._pending and not admission.responses:
-                # The caller has left during this call.
-                self._withdrawals.add((admission, statistics.CANCELED, False))
+            for key, reason in admission.abandoned:
+                self._take_back(admission, key, reason)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         log = self._admit_log
@@ -254,14 +307,16 @@ class Channel:
                 f"model {self.model!r}: the request has {len(admission.payload)} bytes, which is "
                 "over Redis's proto-max-bulk-len; split the request, or raise that setting"
             )
-        if admission.key in self._pending:  # A job in bulk waits, and is sent again.
+        # A job is not counted: in bulk, it waits and is sent again.
+        for _ in self._pending.keys() & (admission.members or [admission.key]):
             self.count_refusal(admission.version, statistics.REJECTED)
         return routing.refusal(self.model, verdict)
 
     def _refuse(self, entrant: _Entrant, error: Exception) -> None:
         admission, stored = entrant
         if stored is None:
-            self._fail(admission.key, error)
+            for key in admission.members or [admission.key]:
+                self._fail(key, error)
         else:
             settle(stored, error)
 
@@ -275,21 +330,45 @@ class Channel:
 
     def _deliver(self, payloads: list[bytes]) -> None:
         for payload in payloads:
-            key, _, result = wire.decode_response(payload)
-            if (pending := self._pending.get(key)) is None or pending.admission is None:
-                continue
-            if not pending.admission.is_next(result):
-                self._fail(key, lost(self.model))
-                continue
-            if pending.lent and result.error and wire.NEEDS_BYTES in str(result.error):
-                self._send_bytes(pending, *pending.lent)
-                continue
+            keys, _, result = wire.decode_responses(payload)
+            if len(keys) > 1:
+                self._deliver_to_members(keys, result)
+            elif pending := self._pending.get(keys[0]):
+                self._deliver_one(pending, result)
+            elif keys[0].endswith(_SHARED):  # A consumer has taken the entry for one request.
+                for each in list(self._pending.values()):
+                    if each.admission and each.admission.key == keys[0]:
+                        self._send_plainly(each)
+        if payloads:
+            self._sharing.hear(result, time.monotonic())
+
+    def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
+        error, parameters, cost, version = (
+            result.error,
+            result.parameters,
+            result.cost,
+            result.version,
+        )
+        parts = divide_tensors(result.outputs, range(len(keys) + 1))
+        for key, outputs in zip(keys, parts, strict=True):
+            if pending := self._pending.get(key):
+                self._forget(pending)
+                own_error = error and copy.copy(error)
+                pending.receiver(Result(outputs, own_error, parameters, cost, version))
+
+    def _deliver_one(self, pending: Pending, result: Result) -> None:
+        admission, error = pending.admission, result.error
+        if admission and not (admission.members or admission.is_next(result)):
+            self._fail(pending.key, lost(self.model))
+        elif error and wire.NEEDS_BYTES in str(error) and pending.request is not _NOT_KEPT:
+            self._send_plainly(pending)
+        else:
             if result.final:
                 self._forget(pending)
             pending.receiver(result)
 
     def _has_sent_any(self) -> bool:
-        return any(pending.admission for pending in self._pending.values())
+        return any(pending.is_sent for pending in self._pending.values())
 
     def _audit(self) -> None:
         if self._pending:
@@ -329,7 +408,7 @@ class Channel:
                 self._fail(admission.key, timed_out)
 
     def _fail_sent(self, error: BatchlineError) -> None:
-        for key in [key for key, pending in self._pending.items() if pending.admission]:
+        for key in [key for key, pending in self._pending.items() if pending.is_sent]:
             self._fail(key, error)
 
     def _fail(self, key: str, error: Exception) -> None:
@@ -342,13 +421,25 @@ class Channel:
         if pending.key not in self._pending:
             return
         self._forget(pending)
-        if pending.admission is not None and pending.admission.entry is not None:
-            is_late = asyncio.get_running_loop().time() >= pending.due_s - _TIMER_SLACK_S
-            reason = statistics.REJECTED if is_late else statistics.CANCELED
-            self._withdrawals.add((pending.admission, reason, False))
+        is_late = asyncio.get_running_loop().time() >= pending.due_s - _TIMER_SLACK_S
+        reason = statistics.REJECTED if is_late else statistics.CANCELED
+        if (admission := pending.admission) is None:
+            if pending.is_sent:
+                self.count_refusal(None, reason)
+        elif admission.entry is None:
+            admission.abandoned += ((pending.key, reason),)
+        else:
+            self._take_back(admission, pending.key, reason)
+
+    def _take_back(self, admission: Admission, key: str, reason: str) -> None:
+        # A shared entry stays for its other members, and its consumer is told.
+        own = replace(admission, key=key, queue="") if admission.members else admission
+        self._withdrawals.add((own, reason, False))
 
     def _forget(self, pending: Pending) -> None:
         del self._pending[pending.key]
-        for timer in pending.timers:
-            timer.cancel()
-        pending.timers, pending.lent = (), None
+        pending.request = _NOT_KEPT
+        if pending.timers:
+            for timer in pending.timers:
+                timer.cancel()
+            pending.timers = ()

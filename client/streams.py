@@ -39,14 +39,14 @@ class AsyncStream(AsyncIterator[Response]):
         self._pending = pending = channel.start(self._inputs, self._fields, self._receive)
         self._inputs = {}
         self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
-        if pending.admission is None:  # The request stands in line. This wakes us once it has left.
+        if not pending.is_sent:  # The request stands in line. This wakes us once it has left.
             channel.config.in_turn(changed.set, lambda _: changed.set(), must_exist=False)
             try:
                 await changed.wait()
             except BaseException:
                 self._cancel()
                 raise
-        error = self._final.error if self._final and pending.admission is None else None
+        error = self._final.error if self._final and not pending.is_sent else None
         if error is not None and not isinstance(error, Cancelled):
             raise error
         return self

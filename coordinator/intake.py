@@ -10,10 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..broker.queue.cache import ResponseCache
-from ..broker.queue.cohorts import apart, as_published, group_alike, join, replies
+from ..broker.queue.cohorts import apart, replies, together
 from ..broker.queue.delivery import (
     NextOwner,
-    QueueCohort,
     QueueDelivery,
     QueueOrigin,
     RankedQueue,
@@ -26,8 +25,8 @@ from ..broker.telemetry.spans import HOST, record_spans
 from ..broker.telemetry.statistics import Statistics
 from ..core import cohorts, wire
 from ..core.config import ModelConfig
-from ..core.errors import BatchlineError, Cancelled, ConfigError, Lethal, Stranded, Unavailable
-from ..core.messages import Result, failure
+from ..core.errors import Cancelled, ConfigError, Lethal, Stranded, Unavailable
+from ..core.messages import CohortMember, Request, Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost
 from ..core.tracing import Parent, Span
 from .scheduling.backpressure import MAX_BACKLOG, Backpressure
@@ -45,10 +44,11 @@ class Ticket(Struct, eq=False):
     """What the scheduler carries along with a cohort, so that its requests can be answered."""
 
     intake: "EnsembleIntake"
-    deliveries: list[QueueDelivery]
+    origin: QueueOrigin
     cache_key: bytes | None
     #: When a stream's reader last acknowledged anything.
     heard_s: float
+    unanswered: int
     #: If the request is traced: its own span, its parent, and when this coordinator took it.
     span: tuple[Parent, Parent, float] | None = None
     #: When Redis last showed that the request is this coordinator's, if it has been asked.
@@ -57,7 +57,7 @@ class Ticket(Struct, eq=False):
     @property
     def delivery(self) -> QueueDelivery:
         """The only one, for whatever travels alone: a stream, a sequence or a traced request."""
-        return self.deliveries[0]
+        return self.origin.deliveries[0]
 
     def is_still_ours(self) -> bool:
         return self.intake.queue.owns(self.delivery)
@@ -75,9 +75,11 @@ class EnsembleIntake:
     ) -> None:
         self.queue, self._scheduler, self._share = queue, scheduler, share
         self._notices = Notices(queue.broker, queue.keys, wake)
-        #: The roots in flight as they began, by the token of each of their requests. A request that
-        #: was taken from this coordinator can come back while its first run is still under way.
-        self._roots: dict[str, tuple[Root[Ticket], ...]] = {}
+        #: The roots in flight, as they began. A request that was taken from this coordinator can
+        #: come back to it while the first run is still under way, and then has two.
+        self._roots: dict[Ticket, Root[Ticket]] = {}
+        #: The latest root of each request whose reader acknowledges its responses, by its token.
+        self._streams: dict[str, Root[Ticket]] = {}
         #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
         self.ensemble: Ensemble | str | None = None
         self.closed = self._is_cut_off = False
@@ -101,17 +103,20 @@ class EnsembleIntake:
         deliveries = self._let_begin(deliveries, self._backpressure)
         settled = queue.start(deliveries, max_retries=None)
         cache_keys = self._look_up([d for d in deliveries if d not in settled], settled)
-        if self._notices.cancelled or ensemble.config.stateful:
-            for delivery in deliveries:
-                if delivery not in settled and (error := self._refusal(delivery, ensemble.config)):
-                    settled[delivery] = failure(error)
+        for delivery in deliveries if ensemble.config.stateful else ():
+            request = delivery.request
+            # The first run may have reached a stateful step, which must not be applied twice.
+            if (delivery.retried or delivery.lost) and not request.sequence_start:
+                lost = ensemble.config.sequence_lost(request.sequence_id)
+                settled.setdefault(delivery, failure(lost))
         if settled:
             deliveries = [delivery for delivery in deliveries if delivery not in settled]
             self._commit(list(settled.items()))
         now_s, heard_s = queue.broker.now(), time.monotonic()
-        together = ensemble.takes_cohorts
-        for group in group_alike(deliveries, in_order=False) if together else apart(deliveries):
-            self._begin(Ticket(self, group, cache_keys.get(group[0]), heard_s), ensemble, now_s)
+        joins = ensemble.takes_cohorts
+        for origin, request in together(deliveries, in_order=False) if joins else apart(deliveries):
+            cache_key = cache_keys.get(origin.deliveries[0])
+            self._begin(Ticket(self, origin, cache_key, heard_s, request.count), request, now_s)
 
     def respond(self, responses: list[tuple[Root[Ticket], Result]]) -> None:
         responses = [pair for pair in responses if not (pair[1].error and self._runs_again(*pair))]
@@ -121,9 +126,9 @@ class EnsembleIntake:
         self._leave_records(ended)
         each = [(root, reply) for root, result in responses for reply in _replies(root, result)]
         over = self.queue.commit([reply for _, reply in each])
-        for root, reply in each:
-            for origin, result in as_published(*reply) if over else [reply]:
-                self._count(origin, result, root.rows)
+        for root, (origin, result) in each:
+            self._count(origin, result, root.rows)
+        self._count_overruled()
         for root, result in responses:
             delivery = root.ticket.delivery
             if result.final:
@@ -134,21 +139,19 @@ class EnsembleIntake:
                 self._scheduler.acknowledge(root, result.index + 1)
 
     def take_notices(self) -> None:
-        cancelled = Cancelled(f"{self.queue.config}: the request was cancelled")
-        tokens = []
+        cancelled = []
         while self._notices.news:
             token, count = self._notices.news.popleft()
             if count is None:
-                tokens.append(token)
-            for root in self._roots.get(token, ()):
-                if count is None:
-                    position = [delivery.token for delivery in root.ticket.deliveries].index(token)
-                    self._scheduler.abort(root, cancelled, position)
-                else:
-                    root.ticket.heard_s = time.monotonic()
-                    self._scheduler.acknowledge(root, count)
-        if unwanted := tokens and self._withdraw_set_aside(tokens):
-            self._commit([(delivery, failure(cancelled)) for delivery in unwanted])
+                cancelled.append(token)
+            elif root := self._streams.get(token):
+                root.ticket.heard_s = time.monotonic()
+                self._scheduler.acknowledge(root, count)
+        if cancelled:
+            for root in self._roots.values():
+                self._drop_cancelled(root)
+            if unwanted := self._withdraw_set_aside(cancelled):
+                self._commit([(delivery, failure(self._cancelled())) for delivery in unwanted])
 
     def drop_abandoned(self) -> None:
         silent_s = time.monotonic() - READER_SILENCE_S
@@ -185,7 +188,7 @@ class EnsembleIntake:
             self.queue.prefetcher.withdraw()
             self.queue.arrived[:0] = self._withdraw_set_aside()
 
-    def take_only_calls(self) -> set[Root[Ticket]]:
+    def take_only_calls(self) -> list[Root[Ticket]]:
         """Steps in flight may be waiting for models' calls. Returns the requests in flight."""
         # The requests that were set aside go to another coordinator when our lease ends.
         self._withdraw_set_aside()
@@ -251,46 +254,59 @@ class EnsembleIntake:
                 settled[delivery] = hit
         return digests
 
-    def _refusal(self, delivery: QueueDelivery, config: ModelConfig) -> BatchlineError | None:
-        if delivery.token in self._notices.cancelled:
-            return Cancelled(f"{config}: the request was cancelled")
-        request = delivery.request
-        if config.stateful and (delivery.retried or delivery.lost) and not request.sequence_start:
-            # The first run may have reached a stateful step, which must not be applied twice.
-            return config.sequence_lost(request.sequence_id)
-        return None
+    def _cancelled(self) -> Cancelled:
+        return Cancelled(f"{self.queue.config}: the request was cancelled")
 
-    def _begin(self, ticket: Ticket, ensemble: Ensemble, now_s: float) -> None:
-        group, delivery, config = ticket.deliveries, ticket.delivery, ensemble.config
+    def _drop_cancelled(self, root: Root[Ticket]) -> None:
+        for position, token in enumerate(root.ticket.origin.tokens):
+            if token in self._notices.cancelled:
+                self._scheduler.abort(root, self._cancelled(), position)
+
+    def _begin(self, ticket: Ticket, request: Request, now_s: float) -> None:
+        ensemble, delivery = self.ensemble, ticket.delivery
+        assert isinstance(ensemble, Ensemble)
         # Steps get keys of this run's own, by which they can be cancelled.
-        key = f"{self.queue.name}-{next(_numbers)}"
-        if len(group) == 1:
-            run, deadline_s = replace(delivery.request, key=key), delivery.deadline_s
-        else:
-            run = join(group, [f"{key}.{position}" for position in range(len(group))])
-            deadline_s = cohorts.deadline_s(run.members)
-        root = Root(ticket, config, deadline_s, max(0.0, now_s - delivery.enqueued_s))
-        for member in group:
-            self._roots[member.token] = (*self._roots.get(member.token, ()), root)
-            member.request.inputs = {}
+        run = replace(request, key=f"{self.queue.name}-{next(_numbers)}")
+        deadline_s = delivery.deadline_s
+        if request.members:
+            deadline_s = cohorts.deadline_s(request.members)
+            run.members = tuple(
+                [
+                    CohortMember(
+                        f"{run.key}.{at}", each.id, each.parameters, each.timeout, each.deadline_s
+                    )
+                    for at, each in enumerate(request.members)
+                ]
+            )
+        for each in ticket.origin.deliveries:
+            each.request.inputs = {}
         delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
         if run.traceparent and (parent := Parent.parse(run.traceparent)):
             ticket.span = (parent.child(), parent, now_s)
             run.traceparent = str(ticket.span[0])
+        root = Root(ticket, ensemble.config, deadline_s, max(0.0, now_s - delivery.enqueued_s))
+        self._roots[ticket] = root
+        if request.window:
+            self._streams[delivery.token] = root
         # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
         # could not have a second run.
-        root.may_share = not (delivery.retried or config.stateful or run.trace_tensors)
+        root.may_share = not (delivery.retried or root.config.stateful or run.trace_tensors)
         if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not run.untyped:
             run.inputs = {name: self._share(tensor) for name, tensor in run.inputs.items()}
         self._scheduler.admit(root, ensemble, run, now_s)
+        if self._notices.cancelled:
+            self._drop_cancelled(root)
 
-    def _in_flight(self) -> set[Root[Ticket]]:
-        return {root for runs in self._roots.values() for root in runs}
+    def _in_flight(self) -> list[Root[Ticket]]:
+        return list(self._roots.values())
 
     def _forget(self, root: Root[Ticket]) -> None:
-        for delivery in _deliveries(root):
-            if len(runs := self._roots.pop(delivery.token)) > 1:
-                self._roots[delivery.token] = tuple(r for r in runs if r.ticket is not root.ticket)
+        ticket = root.ticket
+        ticket.unanswered -= root.count
+        if not ticket.unanswered:
+            del self._roots[ticket]
+        if self._streams.get(ticket.delivery.token) is root:
+            del self._streams[ticket.delivery.token]
 
     def _runs_again(self, root: Root[Ticket], result: Result) -> bool:
         """A lost tensor costs a second run, unless that would splice a stream."""
@@ -298,7 +314,7 @@ class EnsembleIntake:
         if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
             self._forget(root)
-            for delivery in _deliveries(root):
+            for delivery in _origin(root).deliveries:
                 self.queue.forward(delivery, self.queue.keys.retry, as_retry=True)
         return again
 
@@ -306,10 +322,10 @@ class EnsembleIntake:
         """Dead letters and spans go first, so that whoever gets an answer can find them."""
         queue, spans = self.queue, []
         for root, result in ended:
-            delivery = root.ticket.deliveries[root.first]
             if isinstance(result.error, Lethal):  # Only a step that ran alone gets the blame.
-                queue.bury(delivery, result.error)
+                queue.bury(_origin(root).deliveries[0], result.error)
             if root.ticket.span:
+                delivery = root.ticket.delivery
                 own, parent, started_s = root.ticket.span
                 about = (root.config.name, result.version, delivery.request.id, queue.name, HOST)
                 times_s = (min(delivery.enqueued_s, started_s), started_s, queue.broker.now())
@@ -323,9 +339,13 @@ class EnsembleIntake:
     def _commit(self, replies: list[Reply]) -> None:
         """For requests that are answered with no steps."""
         self.queue.commit(replies)
-        for reply in replies:
-            for _, result in as_published(*reply):
-                self.statistics.add_result(result)
+        for _, result in replies:
+            self.statistics.add_result(result)
+        self._count_overruled()
+
+    def _count_overruled(self) -> None:
+        while self.queue.overruled:
+            self.statistics.add_result(self.queue.overruled.pop())
 
     def _count(self, origin: QueueOrigin, result: Result, rows: int) -> None:
         self.statistics.add_result(result, rows)
@@ -334,12 +354,9 @@ class EnsembleIntake:
             self.statistics.add_durations([origin.enqueued_s] * result.count)
 
 
-def _deliveries(root: Root[Ticket]) -> list[QueueDelivery]:
-    return root.ticket.deliveries[root.first : root.first + root.count]
+def _origin(root: Root[Ticket]) -> QueueOrigin:
+    return root.ticket.origin.part(root.first, root.first + root.count)
 
 
 def _replies(root: Root[Ticket], result: Result) -> list[Reply]:
-    ticket = root.ticket
-    if len(ticket.deliveries) == 1:
-        return [(ticket.delivery, result)]
-    return replies(QueueCohort(_deliveries(root)), result, ticket.delivery.enqueued_s)
+    return replies(_origin(root), result, root.ticket.origin.enqueued_s)

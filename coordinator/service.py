@@ -49,7 +49,9 @@ class Coordinator:
     def __init__(self, broker: RedisClient, hub: Hub, lease_s: float, signals: Signals) -> None:
         self._broker, self._hub, self._signals = broker, hub, signals
         self._id = new_id("coordinator")
-        self._member = Member(self._id, endpoint=hub.endpoint, memory=memory_domain())
+        self._member = Member(
+            self._id, endpoint=hub.endpoint, memory=memory_domain(), reads_cohorts=True
+        )
         self._unloaded, self._unlinked = Absences(RESTORATION_S), Absences(lease_s)
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)

@@ -10,12 +10,12 @@ begin, followed by the cohort's size.
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from .datatypes import BYTES
-from .messages import Member, Request, Result
+from .messages import CohortMember, Request, Result
 from .tensor import LARGE_BYTES, Tensor, as_tensor, row_offsets
 from .tracing import Parent
 
@@ -23,21 +23,56 @@ from .tracing import Parent
 MAX_MEMBERS = 64
 
 
-def signature(request: Request, queue: str) -> Hashable | None:
+class _Carrier(Protocol):
+    @property
+    def request(self) -> Request: ...
+
+
+T = TypeVar("T", bound=_Carrier)
+
+
+def signature(request: Request) -> Hashable | None:
     """What the members of a cohort have in common. None for a request that must travel alone."""
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
-    if is_in_sequence or request.window or request.callers or request.untyped:
+    if is_in_sequence or request.window or request.callers or request.untyped or request.members:
         return None
     if request.traceparent and Parent.parse(request.traceparent):
         return None
-    common = queue, request.outputs, request.version, request.priority, request.queue_timeout
+    common = request.outputs, request.version, request.priority, request.queue_timeout
     return _layout(request.inputs, common)
 
 
-def join_requests(requests: Sequence[Request], members: tuple[Member, ...]) -> Request:
+def group_alike(
+    items: Sequence[T], signatures: Iterable[Hashable | None], *, in_order: bool
+) -> list[list[T]]:
+    """The items that can share a cohort, in the order in which the first of each came.
+
+    With `in_order`, none joins a cohort ahead of a request with which it could share a batch.
+    """
+    groups: list[list[T]] = []
+    filling: dict[Hashable, list[T]] = {}
+    latest_by_row_shapes: dict[Hashable, Hashable] = {}
+    end = 0
+    for kind, run in groupby(signatures):
+        start, end = end, end + len(list(run))
+        if in_order:
+            inputs = items[start].request.inputs
+            row_shapes = frozenset([(name, tensor.shape[1:]) for name, tensor in inputs.items()])
+            if latest_by_row_shapes.get(row_shapes) != kind:
+                latest_by_row_shapes[row_shapes] = kind
+                filling.pop(kind, None)
+        if kind is None:
+            groups += [[item] for item in items[start:end]]
+        elif kind in filling:
+            filling[kind] += items[start:end]
+        else:
+            groups.append(filling.setdefault(kind, list(items[start:end])))
+    return groups
+
+
+def join_requests(requests: Sequence[Request], members: tuple[CohortMember, ...]) -> Request:
     """The cohort of requests that have one signature."""
-    inputs = _joined([request.inputs for request in requests])
-    return _with_members(requests[0], inputs, members)
+    return with_members(requests[0], _joined([request.inputs for request in requests]), members)
 
 
 def join_results(results: Iterable[Result]) -> list[Result]:
@@ -56,7 +91,7 @@ def join_results(results: Iterable[Result]) -> list[Result]:
 
 def divide_request(request: Request, cuts: Sequence[int]) -> list[Request]:
     return [
-        _with_members(request, inputs, request.members[start:stop])
+        with_members(request, inputs, request.members[start:stop])
         for inputs, (start, stop) in zip(
             divide_tensors(request.inputs, cuts), pairwise(cuts), strict=True
         )
@@ -97,7 +132,24 @@ def stacked(tensor: Tensor, count: int) -> Tensor:
     return as_tensor((datatype, (shape[0] * count, *shape[1:]), data))
 
 
-def deadline_s(members: Iterable[Member]) -> float | None:
+def with_members(
+    like: Request, inputs: dict[str, Tensor], members: tuple[CohortMember, ...]
+) -> Request:
+    """A cohort goes by the names of its most urgent member. One of one is a plain request."""
+    first_s = deadline_s(members)
+    leader = next(member for member in members if member.deadline_s == first_s)
+    return replace(
+        like,
+        inputs=inputs,
+        key=leader.key,
+        id=leader.id,
+        parameters=leader.parameters,
+        timeout=leader.timeout,
+        members=members if len(members) > 1 else (),
+    )
+
+
+def deadline_s(members: Iterable[CohortMember]) -> float | None:
     """The earliest, if any member has one."""
     return min([member.deadline_s for member in members if member.deadline_s], default=None)
 
@@ -116,18 +168,3 @@ def _joined(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         name: as_tensor((datatype, shape, b"".join([tensors[name][2] for tensors in each])))
         for name, (datatype, shape, _) in each[0].items()
     }
-
-
-def _with_members(like: Request, inputs: dict[str, Tensor], members: tuple[Member, ...]) -> Request:
-    """A cohort goes by the names of its most urgent member. One of one is a plain request."""
-    first_s = deadline_s(members)
-    leader = next(member for member in members if member.deadline_s == first_s)
-    return replace(
-        like,
-        inputs=inputs,
-        key=leader.key,
-        id=leader.id,
-        parameters=leader.parameters,
-        timeout=leader.timeout,
-        members=members if len(members) > 1 else (),
-    )

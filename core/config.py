@@ -7,6 +7,7 @@ process that reads the repository needs protobuf.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from .datatypes import from_config_name
@@ -157,6 +158,21 @@ class ModelConfig:
             served = ", ".join(map(str, self.versions))
             raise NotFound(f"{self}: version {version} is not served; it has {served}")
         return version
+
+    @cached_property
+    def takes_cohorts(self) -> bool:
+        """Not where each request has to be shaped, ordered, timed or remembered by itself."""
+        if self.stateful or self.decoupled or self.fingerprint or self.queueing.has_policies:
+            return False
+        batching, document = self.batching, self.document
+        specs = [*self.inputs.values(), *self.outputs.values()]
+        return self.is_ensemble or (
+            batching.merges
+            and not (batching.pads or batching.splits)
+            and not any(spec.ragged or spec.is_shape_tensor for spec in specs)
+            and not (document["batch_input"] or document["batch_output"])
+            and not self.queueing.preserves_order
+        )
 
     @property
     def max_runs(self) -> int:

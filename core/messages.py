@@ -22,7 +22,7 @@ REPLY_INBOX = "inbox:"
 REPLY_STREAM = "stream:"
 
 
-class Member(Struct, array_like=True, omit_defaults=True):
+class CohortMember(Struct, array_like=True, omit_defaults=True):
     """What is a request's own, among the others of its cohort."""
 
     key: str
@@ -60,13 +60,13 @@ class Request(Struct, array_like=True):
     #: The request's spans are to hold their tensors.
     trace_tensors: bool = False
     #: Empty unless this is a cohort of several.
-    members: tuple[Member, ...] = ()
+    members: tuple[CohortMember, ...] = ()
 
     @property
     def count(self) -> int:
         return len(self.members) or 1
 
-    def member(self, position: int) -> "Member | Request":
+    def member(self, position: int) -> "CohortMember | Request":
         return self.members[position] if self.members else self
 
     @property

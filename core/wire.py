@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
-from .cohorts import divide_data
+from .cohorts import MAX_MEMBERS, divide_data
 from .datatypes import BYTES
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
 from .messages import (
@@ -17,6 +17,7 @@ from .messages import (
     REPLY_INBOX,
     REPLY_JOB,
     REPLY_STREAM,
+    CohortMember,
     Cost,
     Parameters,
     Request,
@@ -77,6 +78,7 @@ class _Request(msgspec.Struct, gc=False):
     callers: tuple[str, ...] | None = None
     traceparent: str | None = None
     trace_tensors: bool | None = None
+    members: Annotated[tuple[CohortMember, ...], msgspec.Meta(max_length=MAX_MEMBERS)] = ()
 
 
 class _Envelope(msgspec.Struct):
@@ -96,6 +98,7 @@ class _Response(_Envelope):
     parameters: Parameters | None = None
     explicit: bool = False
     error: tuple[str, str] | None = None
+    keys: tuple[str, ...] = ()
 
 
 def plain(value: object) -> object:
@@ -123,7 +126,7 @@ def may_refer(request: Request) -> bool:
     """Whether the request's inputs may be references. Only a caller that waits keeps them alive,
     and a sequence's request could not be sent again in its place.
     """
-    is_special = request.sequence_id or request.untyped or request.trace_tensors
+    is_special = request.sequence_id or request.untyped or request.trace_tensors or request.members
     return request.reply.startswith(REPLY_INBOX) and not is_special
 
 
@@ -164,6 +167,8 @@ def encode_request(request: Request) -> bytes:
         fields["traceparent"] = request.traceparent
         if request.trace_tensors:
             fields["trace_tensors"] = True
+    if request.members:
+        fields["members"] = request.members
     return pack(fields)
 
 
@@ -175,6 +180,8 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
             raise ValueError
         if given.parameters:
             refuse_reserved(given.parameters)
+        if given.members and not _may_share_an_entry(given):
+            raise ValueError("members must be two or more plain requests whose caller waits")
     except (ValueError, RecursionError) as error:
         _name_the_fault(payload, error)
     request = Request(
@@ -196,10 +203,13 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
         given.callers or (),
         given.traceparent or "",
         given.trace_tensors or False,
+        given.members,
     )
+    count = len(given.members) or 1
     for name, (datatype, shape, data) in given.inputs.items():
         try:
-            if type(data) is not bytes or datatype == BYTES or len(data) != _size(datatype, shape):
+            size = count * _size(datatype, shape)
+            if type(data) is not bytes or datatype == BYTES or len(data) != size:
                 request.inputs[name] = _checked_input(request, name, resolve)
         except ValueError as error:
             invalid = InvalidRequest(f"input {brief(name)} {error}")
@@ -214,7 +224,9 @@ def encode_response(request: Request, result: Result) -> bytes:
 
 
 def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]:
-    """The response of each of a cohort's members."""
+    """The response of each request, if the result is for several. A cohort that came as one
+    request gets one response.
+    """
     fields: dict[str, Any] = {
         "v": FORMAT_VERSION,
         "key": requests[0].key,
@@ -231,11 +243,13 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
         fields["explicit"] = True
     if result.error is not None:
         fields["error"] = error_fields(result.error)
+    if members := requests[0].members:
+        fields["keys"] = [member.key for member in members]
     if len(requests) == 1:
         return [pack(fields)]
     outputs = fields["outputs"] = {name: list(tensor) for name, tensor in result.outputs.items()}
-    members = range(len(requests) + 1)
-    columns = [(outputs[name], divide_data(t, members)) for name, t in result.outputs.items()]
+    cuts = range(len(requests) + 1)
+    columns = [(outputs[name], divide_data(t, cuts)) for name, t in result.outputs.items()]
     payloads = []
     for position, request in enumerate(requests):
         fields["key"], fields["id"] = request.key, request.id
@@ -247,13 +261,19 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
 
 def decode_response(payload: bytes) -> tuple[str, str, Result]:
     """The request's key, the caller's id, and the result."""
+    keys, request_id, result = decode_responses(payload)
+    return keys[0], request_id, result
+
+
+def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
+    """As `decode_response`, for a caller that may have sent a cohort: it has each member's key."""
     try:
         response = _decode_response(payload)
     except msgspec.ValidationError:
         response = _known_part(payload)
     if response.v != FORMAT_VERSION:
         error = Unsupported(f"the response has format version {response.v}; upgrade this client")
-        return response.key, "", Result({}, error)
+        return (response.key,), "", Result({}, error)
     result = Result(
         response.outputs,
         error_from_code(*response.error) if response.error else None,
@@ -264,8 +284,9 @@ def decode_response(payload: bytes) -> tuple[str, str, Result]:
         response.final,
         (),
         response.explicit,
+        len(response.keys) or 1,
     )
-    return response.key, response.id, result
+    return response.keys or (response.key,), response.id, result
 
 
 def error_fields(error: BatchlineError) -> tuple[str, str]:
@@ -288,11 +309,17 @@ def _known_part(payload: bytes) -> _Response:
 _size = lru_cache(maxsize=1024)(data_size)
 
 
+def _may_share_an_entry(given: _Request) -> bool:
+    is_special = given.sequence_id or given.window or given.callers or given.untyped
+    return len(given.members) > 1 and given.reply.startswith(REPLY_INBOX) and not is_special
+
+
 def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Tensor:
     tensor = request.inputs[name]
     datatype, shape, data = tensor
     if not isinstance(reference := cast(object, data), Ext):
-        return checked_tensor(datatype, shape, data)
+        checked_tensor(datatype, (request.count, *shape) if request.members else shape, data)
+        return tensor
     is_allowed = reference.code == REFERENCE and datatype != BYTES and may_refer(request)
     resident = resolve(bytes(reference.data)) if resolve and is_allowed else None
     if resident is None or not LARGE_BYTES <= len(resident) == _size(datatype, shape):

@@ -47,6 +47,8 @@ class Member:
     out_of_reach: list[str] = field(default_factory=list)
     #: Callers that have the same value may queue references to their memory, unless it is empty.
     memory: str = ""
+    #: Callers may queue entries that several requests share.
+    reads_cohorts: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+
+from msgspec import Struct
 
 from ...core import wire
+from ...core.cohorts import divide_result
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, ModelError, Overloaded
 from ...core.messages import Result
 from .. import lua
 from . import routing
-from .delivery import NextOwner, QueueDelivery, Reply, breaks_sequence
+from .delivery import NextOwner, QueueDelivery, QueueOrigin, Reply, breaks_sequence
 
 # Lua unpacks under 8,000 values, and Redis buffers 1 GB for a client.
 _MAX_CALL_ITEMS = 1000
@@ -18,25 +20,29 @@ _MAX_CALL_BYTES = 16 * 2**20
 #: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
 _SEQUENCE_MEMORY_S = 3600
 
-#: The members of a cohort, their result, and the encoded response of each.
-Encoded: TypeAlias = tuple[list[QueueDelivery], Result, list[bytes]]
+
+class Encoded(Struct):
+    """A result, with the encoded response for each of its deliveries."""
+
+    origin: QueueOrigin
+    result: Result
+    payloads: list[bytes]
+    #: The result as it was given, before it was divided or an error took its place.
+    given: Result
 
 
-def calls(
-    config: ModelConfig, replies: Iterable[Reply], over: set[QueueDelivery]
-) -> Iterator[list[Encoded]]:
-    """A response that is too large becomes an error, and its delivery is added to `over`."""
+def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
+    """A response that is too large becomes an error."""
     call: list[Encoded] = []
     items = size = 0
     for origin, result in replies:
-        deliveries = origin.deliveries
-        payloads = wire.encode_responses([each.request for each in deliveries], result)
-        parts, total = [(deliveries, result, payloads)], sum(map(len, payloads))
-        if total > _MAX_CALL_BYTES or not result.final:
-            parts = [_within_limits(config, part, over) for part in apart(parts[0])]
+        result.count = origin.count
+        parts = [encoded := _encode(origin, result, result)]
+        if (total := sum(map(len, encoded.payloads))) > _MAX_CALL_BYTES or not result.final:
+            parts = [_within_limits(config, part) for part in apart(encoded)]
         for part in parts:
             call.append(part)
-            items, size = items + len(part[2]), size + total // len(parts)
+            items, size = items + len(part.payloads), size + total // len(parts)
             if items >= _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
                 yield call
                 call, items, size = [], 0, 0
@@ -45,44 +51,51 @@ def calls(
 
 
 def apart(encoded: Encoded) -> list[Encoded]:
-    deliveries, result, payloads = encoded
-    return [([each], result, [payload]) for each, payload in zip(deliveries, payloads, strict=True)]
+    """One for each member."""
+    if (count := encoded.result.count) == 1:
+        return [encoded]
+    results = enumerate(divide_result(encoded.result, range(count + 1)))
+    return [_encode(encoded.origin.part(at, at + 1), own, encoded.given) for at, own in results]
 
 
-def as_failure(encoded: Encoded, error: BatchlineError, over: set[QueueDelivery]) -> Encoded:
+def as_failure(encoded: Encoded, error: BatchlineError) -> Encoded:
     """The final response that takes the place of a lone one that cannot be published."""
-    [delivery], result, _ = encoded
-    over.add(delivery)
-    delivery.failure, failed = error, Result({}, error, index=result.index)
-    return [delivery], failed, [wire.encode_response(delivery.request, failed)]
+    return _encode(encoded.origin, Result({}, error, index=encoded.result.index), encoded.given)
 
 
 def arguments(
     config: ModelConfig, consumer: str, own_queue: str, call: list[Encoded]
 ) -> lua.Command:
     headers, payloads = [], []
-    for deliveries, result, responses in call:
-        first = deliveries[0]
+    for encoded in call:
+        result, deliveries = encoded.result, encoded.origin.deliveries
+        first, shared = deliveries[0], deliveries[0].shared
         common = (
             first.queue,
             _state(result),
             result.index,
             _handover(first, result, own_queue) if first.sequence else "",
             first.request.id if result.index else "",
+            (shared.key, first.first, result.count, shared.size) if shared else (),
         )
-        members = [  # All as text, since Lua's MessagePack has no binary type.
+        entries = [  # All as text, since Lua's MessagePack has no binary type.
             (d.entry.decode(), d.admitted_bytes, d.request.key, d.request.reply, d.job_origin)
             for d in deliveries
         ]
-        headers.append((*common, *zip(*members, strict=True)))
-        payloads += responses
+        headers.append((*common, *zip(*entries, strict=True)))
+        payloads += encoded.payloads
     idle_s = config.sequencing.idle_s if config.sequencing else 0
     ttls_ms = math.ceil(config.result_ttl_s * 1000), math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000)
     return (*ttls_ms, consumer, wire.pack(headers), *payloads)
 
 
-def _within_limits(config: ModelConfig, encoded: Encoded, over: set[QueueDelivery]) -> Encoded:
-    [delivery], result, [payload] = encoded
+def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:
+    requests = [delivery.request for delivery in origin.deliveries]
+    return Encoded(origin, result, wire.encode_responses(requests, result), given)
+
+
+def _within_limits(config: ModelConfig, encoded: Encoded) -> Encoded:
+    [delivery], result, [payload] = encoded.origin.deliveries, encoded.result, encoded.payloads
     error: BatchlineError | None = None
     if len(payload) > wire.MAX_MESSAGE_BYTES:
         error = ModelError(
@@ -96,7 +109,7 @@ def _within_limits(config: ModelConfig, encoded: Encoded, over: set[QueueDeliver
                 f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
                 "read a longer one with client.stream"
             )
-    return encoded if error is None else as_failure(encoded, error, over)
+    return encoded if error is None else as_failure(encoded, error)
 
 
 def _state(result: Result) -> str:

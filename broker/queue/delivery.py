@@ -4,8 +4,10 @@ import enum
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, Unavailable
+from ...core import cohorts
+from ...core.errors import Cancelled, DeadlineExceeded, Unavailable
 from ...core.messages import Request, Result
 
 
@@ -31,8 +33,19 @@ class NextOwner(enum.Enum):
     LOST = "lost"
 
 
+class SharedEntry(Struct, eq=False):
+    """An entry that holds a whole cohort. It is acknowledged once each member is settled."""
+
+    key: str
+    size: int
+    unsettled: int
+
+
 class QueueDelivery(Struct, eq=False):
-    """A request, and the stream entry that makes it this consumer's to answer."""
+    """A request, and the stream entry that makes it this consumer's to answer.
+
+    If the entry is `shared`, the request is its members from position `first` on, or some of them.
+    """
 
     request: Request
     queue: str
@@ -59,13 +72,27 @@ class QueueDelivery(Struct, eq=False):
     replayed: bool = False
     #: The inputs were dropped to save memory. `QueueSession.restore_inputs` reads them again.
     lacks_inputs: bool = False
-    #: The error that its caller was given in place of the final result that was committed.
-    failure: BatchlineError | None = None
+    shared: SharedEntry | None = None
+    first: int = 0
 
     @property
     def deliveries(self) -> "list[QueueDelivery]":
-        """A lone request is a cohort of one."""
         return [self]
+
+    @property
+    def count(self) -> int:
+        return len(self.request.members) or 1
+
+    @property
+    def tokens(self) -> list[str]:
+        return [member.key for member in self.request.members] or [self.token]
+
+    def part(self, start: int, stop: int) -> "QueueDelivery":
+        """The delivery of some of the members. Their inputs stay with whoever divides them."""
+        if stop - start == self.count:
+            return self
+        request = cohorts.with_members(self.request, {}, self.request.members[start:stop])
+        return replace(self, request=request, token=request.key, first=self.first + start)
 
     @property
     def deadline_s(self) -> float | None:
@@ -79,13 +106,21 @@ class QueueDelivery(Struct, eq=False):
 
 
 class QueueCohort(Struct, eq=False):
-    """Deliveries from one queue whose requests travel as one. Each keeps its own entry."""
+    """Requests with an entry each, in one queue, that were read together and travel as one."""
 
     deliveries: list[QueueDelivery]
 
     @property
     def enqueued_s(self) -> float:
         return self.deliveries[0].enqueued_s
+
+    @property
+    def count(self) -> int:
+        return len(self.deliveries)
+
+    @property
+    def tokens(self) -> list[str]:
+        return [delivery.token for delivery in self.deliveries]
 
     def part(self, start: int, stop: int) -> "QueueOrigin":
         chosen = self.deliveries[start:stop]

@@ -1,6 +1,7 @@
 """Which of a model's queues a request belongs in, and which queues a consumer reads."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -80,6 +81,10 @@ class Admission(Struct):
     responses: int = 0
     #: The request is a part of work that has begun, which a full Redis must let finish.
     is_begun: bool = False
+    #: If the entry is shared, the keys of the requests in it.
+    members: Sequence[str] = ()
+    #: The requests whose callers have left before it was admitted, each with the reason.
+    abandoned: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(
@@ -96,6 +101,9 @@ class Admission(Struct):
         self = cls(request.key, keys.intake, payload, {}, is_begun=bool(request.callers))
         if request.sequence_id:
             self.extras["in_sequence"] = True
+        if request.members:
+            self.members = [member.key for member in request.members]
+            self.extras["members"] = len(self.members)
         if config is None:
             return self
         self.version = config.versions[-1] if request.version is None else request.version

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import redis
 
 from ...core import wire
+from ...core.cohorts import divide_request
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError, Unavailable
 from ...core.messages import REPLY_JOB, REPLY_STREAM, Request, Result, failure
@@ -17,10 +18,10 @@ from ...core.tensor import TensorLost
 from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
 from ..fleet.registry import registered_versions
-from ..keys import GROUP, entry_time_s
+from ..keys import GROUP, entry_at, entry_time_s
 from . import commits, routing
 from .backlog import read_backlog
-from .delivery import QueueDelivery, RankedQueue, Reply
+from .delivery import QueueDelivery, RankedQueue, Reply, SharedEntry
 from .prefetcher import Prefetcher
 from .reader import REPLAYED, Entry
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _place = attrgetter("queue", "entry")
-_ATTEMPT = lua.Script("attempt")
+_ATTEMPT, _DIVIDE = lua.Script("attempt"), lua.Script("divide")
 _JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 _REMEMBERED_TURNS = 16384
@@ -62,6 +63,8 @@ class QueueSession:
         #: The queue and the id of each entry that has been read, and is not yet settled.
         self.held: set[tuple[str, bytes]] = set()
         self.arrived: list[QueueDelivery] = []
+        #: For the consumer to take and count: see `commit`.
+        self.overruled: list[Result] = []
         #: Requests that have yet to be moved into their sequences, with their routes.
         self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
         #: The latest requests of sequences that were answered here. Redis may forget that.
@@ -104,7 +107,7 @@ class QueueSession:
             except wire.MalformedRequest as malformed:
                 refusals.append(self._refuse(queue, entry, flat, malformed))
                 continue
-            if not (may_be_misplaced and self._moves_on(delivery)):
+            if not ((may_be_misplaced or delivery.shared) and self._moves_on(delivery)):
                 self.arrived.append(delivery)
         if refusals:
             self.commit(refusals)
@@ -134,31 +137,37 @@ class QueueSession:
     def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
         """Publish responses. Returns the deliveries that can take no more of them.
 
-        Where a caller gets an error in place of a final result, its delivery notes the `failure`.
+        A caller that gets an error in place of a final result is taken out of that result's
+        `count`, and the error is added to `overruled`, so that each is counted as what it came to.
         """
         over: set[QueueDelivery] = set()
-        for call in commits.calls(self.config, replies, over):
-            if refusals := self._publish(call, over):
-                deliveries = [delivery for members, _, _ in call for delivery in members]
+        overruled: list[tuple[Result, BatchlineError]] = []
+        for call in commits.calls(self.config, replies):
+            if refusals := self._publish(call):
+                sent = [(d, encoded.given) for encoded in call for d in encoded.origin.deliveries]
                 for at, reason in refusals:
-                    over.add(delivery := deliveries[at])
+                    over.add(sent[at][0])
                     if reason != b"taken":
-                        is_cancelled = reason == b"cancelled"
-                        delivery.failure = Cancelled() if is_cancelled else DeadlineExceeded()
-            for members, result, _ in call:
+                        kind = Cancelled if reason == b"cancelled" else DeadlineExceeded
+                        overruled.append((sent[at][1], kind()))
+            for encoded in call:
+                deliveries, result = encoded.origin.deliveries, encoded.result
+                if result.error is not None and result.error is not encoded.given.error:
+                    over.update(deliveries)
+                    overruled.append((encoded.given, result.error))
                 if result.final:
-                    self.held.difference_update(map(_place, members))
-                if members[0].sequence:
-                    self._remember_turn(members[0])
+                    self._let_go(deliveries)
+                if deliveries[0].sequence:
+                    self._remember_turn(deliveries[0])
+        for given, error in overruled:
+            if given.final and given.count:
+                given.count -= 1
+                self.overruled.append(Result({}, error, cost=given.cost))
         return over
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
         """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""
-        if payload := self._payload(delivery):
-            with contextlib.suppress(wire.MalformedRequest, TensorLost):
-                request = wire.decode_request(payload, self._resolve)
-                if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
-                    payload = wire.encode_request(request)  # The letter outlives the caller.
+        for payload in self._standalone(delivery):
             self._bury(payload, error, delivery.request.id)
 
     def restore_inputs(self, delivery: QueueDelivery) -> bool:
@@ -167,7 +176,7 @@ class QueueSession:
             self.held.discard((delivery.queue, delivery.entry))
             return False
         try:
-            delivery.request = wire.decode_request(payload, self._resolve)
+            delivery.request.inputs = wire.decode_request(payload, self._resolve).inputs
         except wire.MalformedRequest as malformed:  # Its caller's memory has gone.
             self.commit([(delivery, failure(malformed.error))])
             return False
@@ -184,9 +193,20 @@ class QueueSession:
     # Giving them back
 
     def forward(self, delivery: QueueDelivery, queue: str, *, as_retry: bool = False) -> None:
-        """Move a request to another queue. As a retry, it is as if its consumer had died."""
-        self._run(lua.MOVE, (delivery.queue, queue), ("again" if as_retry else "", delivery.entry))
-        self.held.discard((delivery.queue, delivery.entry))
+        """Move a request to another queue. As a retry, it is as if its consumer had died. The
+        members of a shared entry get an entry each.
+        """
+        keys = delivery.queue, queue
+        if (shared := delivery.shared) is None:
+            self._run(lua.MOVE, keys, ("again" if as_retry else "", delivery.entry))
+        elif payloads := self._standalone(delivery):
+            origin = entry_at(delivery.enqueued_s)
+            about = shared.size, delivery.admitted_bytes, delivery.first
+            is_retry = int(as_retry or delivery.retried)
+            self._run(
+                _DIVIDE, keys, (delivery.entry, shared.key, origin, *about, is_retry, *payloads)
+            )
+        self._let_go([delivery])
 
     def forward_home(self, delivery: QueueDelivery, *, late: bool = False) -> None:
         """Move a request to the queue of its version and its priority."""
@@ -232,6 +252,11 @@ class QueueSession:
         if request.reply.startswith(_JOB_REPLIES):
             text = origin.decode(errors="replace")
             delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
+        if members := request.members:
+            delivery.shared = SharedEntry(request.key, len(members), len(members))
+            for member in members:
+                member.deadline_s = member.timeout and delivery.enqueued_s + member.timeout
+            request.timeout = min([each.timeout for each in members if each.timeout], default=None)
         if fields and (sequence := fields.get(b"sequence")) and sequence.isalnum():
             delivery.sequence = sequence.decode()
             # A request that was answered here before ends its sequence, and is not applied twice.
@@ -252,9 +277,35 @@ class QueueSession:
         found = self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry)
         return as_dict(found[0][1])[b"request"] if found else None
 
+    def _standalone(self, delivery: QueueDelivery) -> list[bytes]:
+        """Each of the delivery's requests as an entry that needs neither its cohort nor its caller.
+        There are none if the entry has been taken back.
+        """
+        if (payload := self._payload(delivery)) is None:
+            return []
+        with contextlib.suppress(wire.MalformedRequest, TensorLost):
+            request = wire.decode_request(payload, self._resolve)
+            if request.members:
+                members = divide_request(request, range(request.count + 1))[delivery.first :]
+                return list(map(wire.encode_request, members[: delivery.request.count]))
+            if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
+                return [wire.encode_request(request)]
+        return [payload]
+
+    def _let_go(self, deliveries: list[QueueDelivery]) -> None:
+        if (shared := deliveries[0].shared) is not None:
+            shared.unsettled -= deliveries[0].request.count
+        if shared is None or not shared.unsettled:
+            self.held.difference_update(map(_place, deliveries))
+
     def _moves_on(self, delivery: QueueDelivery) -> bool:
-        """Sort a request that a producer with no configuration put in the intake."""
+        """Sort what cannot be served where it is, as when its producer had no configuration."""
         keys, config, request = self.keys, self.config, delivery.request
+        # Some members of a cohort that was held before may have been answered, or be at fault.
+        if delivery.shared and (delivery.retried or delivery.replayed or not config.takes_cohorts):
+            self.forward(delivery, delivery.queue)
+            self.prefetcher.expect_more()
+            return True
         if not delivery.sequence and (route := routing.sequence_route(keys, config, request)):
             self._unjoined.append((delivery, route))
             self._join_sequences()
@@ -276,7 +327,7 @@ class QueueSession:
             self.prefetcher.expect_more()
         return True
 
-    def _publish(self, call: list[commits.Encoded], over: set[QueueDelivery]) -> Any:
+    def _publish(self, call: list[commits.Encoded]) -> Any:
         """The commit script's reply. Responses that Redis will not take become errors in `call`."""
         while True:
             arguments = commits.arguments(self.config, self.name, self._own_queue, call)
@@ -284,9 +335,11 @@ class QueueSession:
                 return self._run(lua.COMMIT, self.keys.anchor, arguments)
             except Oversized as refusal:
                 error = ModelError(f"{self.config}: the response has {refusal}")
-                call[:] = [lone for cohort in call for lone in commits.apart(cohort)]
-                at = max(range(len(call)), key=lambda at: len(call[at][2][0]))
-                call[at] = commits.as_failure(call[at], error, over)
+                if any(encoded.result.count > 1 for encoded in call):  # Each may fit by itself.
+                    call[:] = [lone for cohort in call for lone in commits.apart(cohort)]
+                    continue
+                at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
+                call[at] = commits.as_failure(call[at], error)
 
     def _remember_turn(self, delivery: QueueDelivery) -> None:
         self._turns[delivery.token] = None

@@ -5,6 +5,7 @@
 -- After the arguments that are named below come three for each request: its queue; its payload, or
 -- the payload's size if all have been appended ahead; and '' or a MessagePack map of what applies:
 --   a job       key, id, reply, digest, note, version, timeout_ms, queue_timeout_ms
+--   a cohort    members, which is how many share the entry
 --   a policy    key, level, rows, max_size, max_rows
 --   a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
 --               first request, the queue of starts; lost, if an earlier request of it is missing;
@@ -126,6 +127,9 @@ local function admit(i)
     entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
   end
   requests, bytes, used[queue] = requests + 1, bytes + size, true
+  if item.members then
+    redis.call('HINCRBY', LOAD, 'sharing', whole(item.members - 1))
+  end
   if item.level then
     redis.call('HSET', LOAD, 'request:' .. item.key, whole(item.level) .. ' ' .. whole(item.rows))
     redis.call('HINCRBY', LOAD, 'waiting:' .. whole(item.level), 1)

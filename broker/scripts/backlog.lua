@@ -16,6 +16,12 @@ for _, queue in ipairs(redis.call('SMEMBERS', QUEUES)) do
   end
 end
 
+-- The further members of shared entries are taken to be spread evenly over all entries.
+local sharing = entries > 0 and tonumber(redis.call('HGET', LOAD, 'sharing')) or 0
+if sharing > 0 then
+  entries, held = entries + sharing, held + math.floor(sharing * held / entries)
+end
+
 -- With a queue policy, Redis also knows of the requests that are fetched but not started.
 local counted = 0
 for level = 0, redis.call('HEXISTS', LOAD, 'waiting:rows') == 1 and 64 or -1 do

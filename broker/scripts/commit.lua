@@ -4,12 +4,13 @@
 --
 -- ARGV  result TTL in ms, sequence TTL in ms, the consumer, a MessagePack array, and then each
 --       response. The array has for each cohort: queue; state ('running' unless final); index; ''
---       or '<sequence> <its next owner>'; unless the index is 0, the request's id; and arrays of
---       its members' entries, bytes admitted, keys, replies ('' for none) and origins (jobs.lua).
---       The request of a stream or of a sequence is a cohort of one.
+--       or '<sequence> <its next owner>'; unless the index is 0, the request's id; if it shares
+--       one entry, that entry's key, the first member answered, how many are, and how many it has;
+--       and arrays of its entries, with their bytes admitted, keys, replies ('' for none) and
+--       origins (jobs.lua). Each entry has one response. A stream or a sequence has one entry.
 -- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
 -- if the delivery is no longer the caller's, or for a job that had ended already, its state.
--- include: shared jobs sequences
+-- include: shared jobs sequences cohorts
 
 local result_ttl_ms, sequence_ttl_ms, consumer = ARGV[1], ARGV[2], ARGV[3]
 local cohorts, FIRST_RESPONSE = cmsgpack.unpack(ARGV[4]), 5
@@ -97,7 +98,8 @@ end
 
 local at = FIRST_RESPONSE
 for _, cohort in ipairs(cohorts) do
-  local queue, state, index, sequence, id, entries, sizes, keys, replies, origins = unpack(cohort)
+  local queue, state, index, sequence, id, share = unpack(cohort, 1, 6)
+  local entries, sizes, keys, replies, origins = unpack(cohort, 7)
   local is_stream, is_final = state == 'running' or index > 0, state ~= 'running'
   local taken, is_repeat = {}, false
   if is_stream and not is_ours(queue, entries[1]) then
@@ -113,8 +115,17 @@ for _, cohort in ipairs(cohorts) do
       published[key] = index == count and count + 1 or published[key]
     end
   end
+  local shared_key, first, answered, total = unpack(share)
+  if shared_key and answered < total then
+    local marks
+    marks, is_final = settle_members(queue, entries[1], shared_key, first, answered, total)
+    taken[entries[1]] = not (marks and string.find(marks, '0'))
+  end
   if is_final and not taken[entries[1]] then
     taken = acknowledge(queue, entries)
+    if shared_key and not taken[entries[1]] then
+      forget_cohort(shared_key, total, sizes[1])
+    end
   end
 
   for i, entry in ipairs(entries) do

@@ -60,7 +60,7 @@ class Backpressure:
             if not self._lines[ready]:
                 del self._lines[ready]
             begun.append(delivery)
-            added.update(ready[1])
+            added.update(dict.fromkeys(ready[1], delivery.count))
         return begun
 
     def withdraw(self, tokens: Iterable[str] | None = None) -> list[QueueDelivery]:

@@ -76,12 +76,8 @@ class Ensemble:
         for nested in self._nested.values():
             self.leaves |= nested.leaves
         #: Whether requests may travel together. A queue policy counts and times each by itself.
-        self.takes_cohorts = not (
-            config.decoupled
-            or config.stateful
-            or config.fingerprint
-            or any(models[leaf].queueing.has_policies for leaf in self.leaves)
-        )
+        has_policies = any(models[leaf].queueing.has_policies for leaf in self.leaves)
+        self.takes_cohorts = config.takes_cohorts and not has_policies
         #: Those of the leaves that no `when` can make a request skip.
         self.unconditional = self._unconditional_leaves()
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...core import cohorts
 from ...core.config import ModelConfig
-from ...core.messages import Member
+from ...core.messages import CohortMember
 from .context import Context, Run
 from .plan import PlannedStep
 from .router import Routed, Router
@@ -31,7 +31,7 @@ class Root(Struct, Generic[T], eq=False):
     waited_s: float
     context: Context | None = None
     #: Empty for a lone request. `first` is where they begin among the ticket's requests.
-    members: Sequence[Member] = ()
+    members: Sequence[CohortMember] = ()
     first: int = 0
     #: Of each member.
     rows: int = 0

@@ -81,17 +81,24 @@ def _expected(call, totals):
 
 def _published(directory):
     """For each model and request id, each response's index, final flag and error code."""
-    published, finals_by_key = defaultdict(list), Counter()
+    published, finals_by_key, ids = defaultdict(list), Counter(), {}
     for command, key, *rest in (c for c in _commands(directory) if len(c) > 3):
-        if command.upper() in (b"XADD", b"HSET") and (place := _DESTINATION.match(key)):
-            fields = rest[len(rest) % 2 :]
-            for name, value in zip(fields[::2], fields[1::2], strict=True):
-                if name.isdigit() or name == b"response":
-                    response = msgpack.unpackb(value)
-                    published[place[1].decode(), response["id"]].append(
-                        (response["index"], response["final"], response.get("error", [None])[0])
-                    )
-                    finals_by_key[place[1], response["key"]] += response["final"]
+        if command.upper() not in (b"XADD", b"HSET"):
+            continue
+        place, fields = _DESTINATION.match(key), rest[len(rest) % 2 :]
+        for name, value in zip(fields[::2], fields[1::2], strict=True):
+            if name == b"request" and b"members" in value:
+                members = msgpack.unpackb(value).get("members", ())
+                ids |= {member[0]: (*member, "")[1] for member in members}
+            elif place and (name.isdigit() or name == b"response"):
+                response = msgpack.unpackb(value)
+                error = response.get("error", [None])[0]
+                # One response may be for several requests that shared an entry.
+                shared = {each: ids[each] for each in response.get("keys", ())}
+                for its_key, its_id in (shared or {response["key"]: response["id"]}).items():
+                    sent = response["index"], response["final"], error
+                    published[place[1].decode(), its_id].append(sent)
+                    finals_by_key[place[1], its_key] += response["final"]
     return published, finals_by_key
 
 

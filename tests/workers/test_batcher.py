@@ -21,6 +21,7 @@ class Item:
     length: int = 0
     start: int = 0
     count: int = 1
+    entries: int = 1
 
     @property
     def is_split(self):

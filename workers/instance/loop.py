@@ -64,8 +64,8 @@ class InstanceLoop:
         self._scheduler = scheduler = InstanceScheduler(
             config, spec.version, initial_state, notices.cancelled, self._check_stop
         )
-        rows, cohorts = scheduler.batch_rows, scheduler.takes_cohorts
-        offer = Offer(config.name, spec.version, spec.is_default, rows, 0, cohorts)
+        rows = scheduler.batch_rows
+        offer = Offer(config.name, spec.version, spec.is_default, rows, 0, config.takes_cohorts)
         self._links = Links(name, offer, self._memory)
         self._outbox = Outbox(spec, queue, self._links, statistics)
         self._tracer = Tracer(broker, name)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sized
 from msgspec.structs import replace
 
 from ...broker.queue.cache import ResponseCache
-from ...broker.queue.cohorts import as_published
 from ...broker.queue.delivery import QueueDelivery
 from ...broker.queue.session import QueueSession
 from ...broker.telemetry.statistics import Statistics
@@ -89,9 +88,6 @@ class Outbox:
             queued = self.orderer.release(queued)
             outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *queued]
         over = self._queue.commit([(d, result) for d, result, _ in queued]) if queued else set()
-        if over:
-            outcomes = [o for o in outcomes if isinstance(o[0], StepOrigin)]
-            outcomes += [(*reply, task) for d, r, task in queued for reply in as_published(d, r)]
         self._count(outcomes)
         return over
 
@@ -111,12 +107,14 @@ class Outbox:
 
     def _count(self, sent: list[Outcome]) -> None:
         statistics = self._statistics
+        while self._queue.overruled:
+            statistics.add_result(self._queue.overruled.pop())
         for _, result, task in sent:
             rows = (task.parts.cut_rows if task.parts else task.rows // task.count) if task else 0
             statistics.add_result(result, rows)
             # A stream also waits for its turns and its reader.
             if task and task.config.decoupled and result.final and result.error is None:
-                statistics.add_durations([task.arrived_s])
+                statistics.add_durations([task.arrived_s] * result.count)
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         sent: list[Sized] = [

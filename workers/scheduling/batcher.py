@@ -22,6 +22,8 @@ class Batchable(Protocol):
         """How many requests the item stands for. All have the same number of rows."""
 
     @property
+    def entries(self) -> int: ...
+    @property
     def batch_key(self) -> Hashable: ...
     @property
     def arrived_s(self) -> float: ...
@@ -122,7 +124,7 @@ class Batcher(Generic[T]):
             group.items.append(item)
         group.count(item)
         if item.pulled:
-            self._typical_rows = item.rows // item.count
+            self._typical_rows = item.rows // item.entries
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
         """A cohort for which `should_go` is true is broken up, and each member is judged alone."""
@@ -141,7 +143,7 @@ class Batcher(Generic[T]):
         return gone
 
     def wanted(self, rank: int = 0) -> int:
-        """How many more requests of this rank to pull: enough to fill one batch, and no more.
+        """How many more entries of this rank to pull: enough to fill one batch, and no more.
 
         Steps do not count. They are pushed, and could otherwise keep the queue waiting for good.
         """

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
 
-from ...broker.queue.cohorts import apart, group_alike, join, replies
+from ...broker.queue.cohorts import apart, replies, together
 from ...broker.queue.delivery import (
     NextOwner,
     QueueCohort,
@@ -88,7 +88,6 @@ class InstanceScheduler:
         self._turns: dict[str | None, QueueDelivery] = {}
         #: What one batch costs in credit.
         self.batch_rows = config.batching.max_rows if config.batching.merges else 1
-        self.takes_cohorts = _takes_cohorts(config)
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
@@ -131,22 +130,17 @@ class InstanceScheduler:
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
         tasks = []
-        together = self.takes_cohorts
-        for group in group_alike(deliveries, in_order=True) if together else apart(deliveries):
-            first = group[0]
-            origin: Origin = first
-            request, deadline_s = first.request, first.deadline_s
+        joins = self._config.takes_cohorts
+        for origin, request in together(deliveries, in_order=True) if joins else apart(deliveries):
+            first = origin.deliveries[0]
             if request.version is not None and request.version != self._version:
-                self._actions.moves += [(delivery, Move.OTHER_VERSION) for delivery in group]
+                self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
                 continue
             if request.sequence_start and not self._has_slot_for(first):
                 self._actions.moves.append((first, Move.NO_SLOT))
                 continue
-            if len(group) > 1:
-                origin, request = QueueCohort(group), join(group)
-                deadline_s = cohorts.deadline_s(request.members)
-            arrived_s, alone = first.enqueued_s, first.retried
-            if task := self._accept(origin, request, arrived_s, deadline_s, alone, now_s):
+            due_s = cohorts.deadline_s(request.members) if request.members else first.deadline_s
+            if task := self._accept(origin, request, first.enqueued_s, due_s, first.retried, now_s):
                 tasks.append(task)
         return tasks
 
@@ -243,14 +237,12 @@ class InstanceScheduler:
         origin, tokens = task.origin, self._cancelled
         if task.deadline_s is not None and now_s >= task.deadline_s:
             return DeadlineExceeded(f"{self._config}: the deadline passed")
-        if isinstance(origin, QueueDelivery):
-            cancelled = origin.token in tokens
-        elif isinstance(origin, QueueCohort):
-            cancelled = bool(tokens) and any(each.token in tokens for each in origin.deliveries)
-        else:
+        if origin is None or isinstance(origin, StepOrigin):
             members = task.request.members or (task.request,)
             cancelled = bool(tokens) and any(member.key in tokens for member in members)
             cancelled |= bool(origin and origin.session.over)
+        else:
+            cancelled = bool(tokens) and any(token in tokens for token in origin.tokens)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
 
     def _accept(
@@ -358,31 +350,12 @@ class InstanceScheduler:
             ends = origin.request.sequence_end or breaks_sequence(result)
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER
+        result.count = origin.count
         if isinstance(origin, QueueCohort):
             parts = replies(origin, result, origin.enqueued_s)
             self._actions.outcomes += [(members, part, task) for members, part in parts]
             return
-        if isinstance(origin, StepOrigin):
-            result.count = origin.count
         self._actions.outcomes.append((origin, result, task))
-
-
-def _takes_cohorts(config: ModelConfig) -> bool:
-    """Not where the instance has to shape, order, time or remember each request by itself."""
-    batching, queueing, document = config.batching, config.queueing, config.document
-    specs = [*config.inputs.values(), *config.outputs.values()]
-    return batching.merges and not (
-        batching.pads
-        or batching.splits
-        or any(spec.ragged or spec.is_shape_tensor for spec in specs)
-        or document["batch_input"]
-        or document["batch_output"]
-        or queueing.has_policies
-        or queueing.preserves_order
-        or config.stateful
-        or config.decoupled
-        or config.fingerprint
-    )
 
 
 def _is_overdue(task: Task, now_s: float) -> bool:

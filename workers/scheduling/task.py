@@ -79,6 +79,11 @@ class Task(Struct, eq=False):
         return self.parts is not None and self.parts.started
 
     @property
+    def entries(self) -> int:
+        """How many entries of a queue the task was read from, if it was pulled."""
+        return self.count if isinstance(self.origin, QueueCohort) else 1
+
+    @property
     def is_split(self) -> bool:
         return self.parts is not None
 
@@ -91,7 +96,7 @@ class Task(Struct, eq=False):
 
     def divide(self, cuts: Sequence[int]) -> "list[Task]":
         origin, each_rows, tasks = self.origin, self.rows // self.count, []
-        assert isinstance(origin, QueueCohort | StepOrigin)
+        assert origin is not None
         requests = cohorts.divide_request(replace(self.request, inputs=self.inputs), cuts)
         for request, (start, stop) in zip(requests, pairwise(cuts), strict=True):
             task = replace(self, request=request, inputs=request.inputs, _members=None)

@@ -154,8 +154,8 @@ class Supervisor:
 
     def _describe(self) -> Member:
         outcomes = self._controller.outcomes if self._controller else None
-        instances, state, memory = self._pool.describe(), self._state, self._memory_domain
-        return Member(self._id, instances, None, state, self._index, outcomes, memory=memory)
+        about = self._pool.describe(), None, self._state, self._index, outcomes
+        return Member(self._id, *about, memory=self._memory_domain, reads_cohorts=True)
 
     def _follow_index(self) -> None:
         """On a thread of its own, since a network file system can hang."""

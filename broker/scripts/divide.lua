@@ -1,0 +1,24 @@
+#!lua flags=allow-oom
+-- Gives members of a cohort that shares one entry an entry each. Safe to repeat.
+-- include: shared cohorts
+
+local source, target = KEYS[1], KEYS[2]
+local entry, key, origin = ARGV[1], ARGV[2], ARGV[3]
+local total, size, first = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+local retried = ARGV[7] == '1' and '1' or nil
+local requests = {unpack(ARGV, 8)}  -- Those of the members from `first` on.
+
+local marks, is_complete = settle_members(source, entry, key, first, #requests, total)
+for i, request in ipairs(marks and requests or {}) do
+  if string.sub(marks, i, i) == '0' then
+    append_entry(target, {request = request, admitted = '1', origin = origin, retried = retried})
+    redis.call('SADD', QUEUES, target)
+    add_load(1, #request)
+  end
+end
+if is_complete then
+  redis.call('XACK', source, GROUP, entry)
+  redis.call('XDEL', source, entry)
+  forget_cohort(key, total, size)
+  add_load(size > 0 and -1 or 0, -size)
+end
