@@ -217,8 +217,9 @@ class InstanceScheduler:
         self._shedder.ran(duration_s)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
-        if self._config.batching.adaptive:
-            self.batcher.ran(sum(task.rows for task in batch), duration_s, now_s)
+        if self._config.batching.adaptive or self._config.batching.pads:
+            rows, length = sum(task.rows for task in batch), max(task.length for task in batch)
+            self.batcher.ran(rows, duration_s, now_s, length)
 
     def take_actions(self) -> InstanceActions | None:
         actions = self._actions

@@ -56,5 +56,5 @@ class SlotBatcher(Generic[T]):
             [self._ready.pop(s) if s in slots else oldest.null() for s in range(max(slots) + 1)]
         )
 
-    def ran(self, rows: int, duration_s: float, now_s: float) -> None:
+    def ran(self, rows: int, duration_s: float, now_s: float, length: int = 0) -> None:
         """Nothing here depends on how long a batch takes."""
