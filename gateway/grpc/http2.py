@@ -28,6 +28,7 @@ _WRITE_BYTES = 2**18
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+    ngh2.Setting.MAX_FRAME_SIZE: WINDOW_BYTES,  # A message that is one frame is never joined.
     ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
     ngh2.Setting.NO_RFC7540_PRIORITIES: 1,
 }
