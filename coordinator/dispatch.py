@@ -41,6 +41,8 @@ class StepDispatcher:
     def send(self, actions: EnsembleActions[Ticket]) -> None:
         for peer, steps in actions.steps.items():
             if not peer.startswith(QUEUE_PEER):
+                if self._hub.unreturned():
+                    self._hub.release(peer)
                 self._hub.send(peer, Steps(self._requests(peer, steps)))
                 continue
             if peer not in self._stateful:

@@ -19,7 +19,7 @@ from ..core.messages import Result
 from ..processes.signals import Signals
 from ..transport.hub import Hub
 from ..transport.sharing import memory_domain
-from ..transport.sockets import wait_readable
+from ..transport.sockets import Poller
 from .demand import Demand
 from .dispatch import StepDispatcher
 from .intake import EnsembleIntake, Ticket
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 #: How often deadlines are looked at while any request is in flight.
 _TICK_S = 0.025
 _PROBE_S = 1.0
+#: Blocks go back with the next step for their owner, or at the next tick, unless this many wait.
+_MAX_UNRETURNED = 16
 _LONGEST_SLEEP_S = 5.0
 
 
@@ -68,6 +70,9 @@ class Coordinator:
         self._latest = self._applied = _Registry(Fleet(), {})
         self._tick_due_s = self._heartbeat_due_s = self._probe_due_s = 0.0
         self._answered = 0
+        self._poller = Poller([hub.socket, hub.gate, signals.fileno()])
+        #: Whether a tick may have anything to do, even with no request in flight.
+        self._has_chores = False
 
     def run(self, drain_timeout_s: float, on_ready: Callable[[], None]) -> None:
         """Until a stop signal. What is unfinished after the drain is run by another coordinator."""
@@ -89,58 +94,60 @@ class Coordinator:
         self._receive()
         if (now_s := self._broker.now()) >= self._tick_due_s:
             self._tick(now_s)
-        self._decide_and_send()
-        self._hub.release()
-        for intake in self._intakes.values():
-            if now_s >= intake.statistics.due_s:
-                intake.statistics.flush()
+        self._decide_and_send(now_s)
+        if not self._scheduler.in_flight or self._hub.unreturned() > _MAX_UNRETURNED:
+            self._hub.release()
 
     def _receive(self) -> None:
         """Sleep until there is news or a tick is due, and take the news in."""
-        is_busy = self._scheduler.in_flight or self._demand.published
-        timeout_s = _TICK_S if is_busy else _LONGEST_SLEEP_S
+        timeout_s = _TICK_S if self._scheduler.in_flight or self._has_chores else _LONGEST_SLEEP_S
         if self._latest is not self._applied:
             self._apply(self._latest)
             timeout_s = 0.0
-        now_s, reading = self._broker.now(), {}
+        reading = {}
         for intake in self._intakes.values():
-            timeout_s = min(timeout_s, intake.queue.listen(), intake.statistics.due_s - now_s)
-            if intake.set_aside:
-                timeout_s = min(timeout_s, _TICK_S)
-            if (socket := intake.queue.prefetcher.socket()) is not None:
-                reading[socket] = intake.queue.prefetcher
-        hub, signals = self._hub, self._signals.fileno()
-        for source in wait_readable([hub.socket, *reading, hub.gate, signals], max(0.0, timeout_s)):
+            timeout_s = min(timeout_s, intake.queue.listen())
+            reading[intake.queue.prefetcher.socket()] = intake
+        hub = self._hub
+        for source in self._poller.wait(timeout_s, *reading):
             if source is hub.socket:
                 if self._dispatcher.read_links():
                     self._tick_due_s = self._probe_due_s = 0.0
+            elif source in reading:
+                reading[source].queue.prefetcher.collect()
             elif source is hub.gate:
                 hub.answer_gate()
-            elif source == signals:  # The threads that follow Redis wake the loop this way too.
+            else:  # A signal has come, or one of the threads that follow Redis has news.
                 self._signals.clear()
                 self._dispatcher.read_stateful()
                 for intake in self._intakes.values():
                     intake.take_notices()
-            else:
-                reading[source].collect()
+                self._has_chores = True
         for intake in self._intakes.values():
             if intake.queue.arrived or intake.set_aside:
                 intake.admit()
+                self._has_chores = True
 
-    def _decide_and_send(self) -> None:
-        again = True
-        while again:
-            actions = self._scheduler.decide(self._broker.now())
-            self._dispatcher.send(actions)
+    def _decide_and_send(self, now_s: float) -> None:
+        actions = self._scheduler.decide(now_s)
+        self._dispatcher.send(actions)
+        while actions.responses:
             by_intake: dict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
-            again = False
+            goes_on = False
             for response in actions.responses:
                 root, result = response
                 by_intake[root.ticket.intake].append(response)
                 self._answered += result.final * result.count
-                again |= not result.final  # Committing a stream's response may let it go on.
+                goes_on |= not result.final  # Committing a stream's response may let it go on.
             for intake, responses in by_intake.items():
                 intake.respond(responses)
+                if now_s >= intake.statistics.due_s:
+                    intake.statistics.flush()
+            self._has_chores = True
+            if not goes_on:
+                return
+            actions = self._scheduler.decide(self._broker.now())
+            self._dispatcher.send(actions)
 
     def _tick(self, now_s: float) -> None:
         """What no event prompts."""
@@ -152,8 +159,14 @@ class Coordinator:
             self._dispatcher.probe()
             self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
+        self._hub.release()
+        self._has_chores = False
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
+            if now_s >= intake.statistics.due_s:
+                intake.statistics.flush()
+            self._has_chores |= bool(intake.set_aside) or intake.statistics.due_s < math.inf
+        self._has_chores |= bool(self._demand.published)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             self._dispatcher.repeat_acknowledgements()
@@ -211,7 +224,7 @@ class Coordinator:
         self._describe(state=DRAINING)
 
         def turn_while(busy: Callable[[], object]) -> None:
-            self._decide_and_send()
+            self._decide_and_send(self._broker.now())
             while busy() and not self._must_stop():
                 self._turn()
 

@@ -15,7 +15,7 @@ from ..processes.scratch import private_directory
 from .arena import Claim
 from .messages import Loan, Message, Release, Shares, Welcome
 from .sharing import Codec, Memory
-from .sockets import Socket, open_socket, ready_frames
+from .sockets import Socket, can_read, open_socket
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Hub:
         self.neighbours: dict[str, Shares] = {}
         self._codecs: dict[str, Codec] = {}
         self._returns: deque[tuple[str, Loan]] = deque()
+        self._unused: defaultdict[str, list[Loan]] = defaultdict(list)
         self._context = zmq.Context()
         #: For the owner to take: the peers to which a message could not be sent.
         self.unreachable: set[str] = set()
@@ -65,8 +66,8 @@ class Hub:
 
     def receive(self) -> Iterator[tuple[str, Message]]:
         """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
-        for identity in ready_frames(self.socket):
-            peer, frame = identity.decode(errors="replace"), self.socket.recv()
+        while can_read(self.socket):
+            peer, frame = self.socket.recv().decode(errors="replace"), self.socket.recv()
             if not frame:
                 self.unreachable.discard(peer)
                 self.welcome(peer)
@@ -84,16 +85,23 @@ class Hub:
     def share(self, tensor: Tensor) -> Tensor:
         return self.memory.share(tensor) if self.neighbours else tensor
 
-    def release(self) -> None:
-        """Give back the blocks that nothing in this process refers to any more."""
-        self.memory.tidy()
-        if self._returns:
-            by_peer: defaultdict[str, list[Loan]] = defaultdict(list)
-            while self._returns:
-                peer, loan = self._returns.popleft()
-                by_peer[peer].append(loan)
-            for peer in by_peer.keys() & self._codecs.keys():
-                self.send(peer, Release(by_peer[peer]))
+    def release(self, peer: str | None = None) -> None:
+        """Give back the blocks that nothing in this process refers to any more: to all, or to a
+        peer that is about to be woken anyway.
+        """
+        while self._returns:
+            owner, loan = self._returns.popleft()
+            self._unused[owner].append(loan)
+        if peer is None:
+            self.memory.tidy()
+        for owner in list(self._unused) if peer is None else self._unused.keys() & {peer}:
+            loans = self._unused.pop(owner)
+            if owner in self._codecs:
+                self.send(owner, Release(loans))
+
+    def unreturned(self) -> int:
+        """How many blocks wait for `release`."""
+        return len(self._returns) + sum(map(len, self._unused.values()))
 
     def forget_all_but(self, peers: Set[str]) -> None:
         for peer in self._codecs.keys() - peers:

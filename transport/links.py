@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from .messages import Goodbye, Message, Offer, Release, Shares, Welcome
 from .sharing import Codec, Memory
-from .sockets import Socket, open_socket, ready_frames
+from .sockets import Socket, can_read, open_socket
 from .steps import LinkSession
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_LINGER_MS = 500
+_NOBLOCK = int(zmq.NOBLOCK)
 
 
 class Links:
@@ -41,8 +42,9 @@ class Links:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
     def receive(self, coordinator: str) -> Iterator[tuple[LinkSession, Message]]:
-        for frame in ready_frames(self.sockets[coordinator]):
-            codec = self._codecs[coordinator]
+        socket = self.sockets[coordinator]
+        while can_read(socket):
+            codec, frame = self._codecs[coordinator], socket.recv()
             try:
                 message = codec.decode(frame)
             except ValueError as error:
@@ -69,7 +71,7 @@ class Links:
         if not session.over:
             try:
                 frame = self._codecs[session.coordinator].encode(message)
-                self.sockets[session.coordinator].send(frame, zmq.NOBLOCK, copy=False)
+                self.sockets[session.coordinator].send(frame, _NOBLOCK, copy=False)
             except zmq.Again:
                 session.over = True  # The link is down, and a new one starts a new session.
 

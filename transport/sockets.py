@@ -1,7 +1,7 @@
 """What both ends of a link have in common, and waiting for sockets of any kind."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import zmq
@@ -9,7 +9,7 @@ import zmq
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Pollable: TypeAlias = "Socket | int"
 
-_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # Arithmetic on the enums is slow.
+_POLLIN = int(zmq.POLLIN)  # The enum is slow to use.
 
 
 def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60.0) -> Socket:
@@ -26,19 +26,27 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60
     return socket
 
 
-def ready_frames(socket: Socket) -> Iterator[bytes]:
-    while True:
-        try:
-            yield socket.recv(_NOBLOCK)
-        except zmq.Again:
-            return
+def can_read(socket: Socket) -> bool:
+    """Far cheaper than the exception with which a read finds that there is nothing."""
+    return bool(zmq.zmq_poll([(socket, _POLLIN)], 0))
 
 
-def wait_readable(sources: Iterable[Pollable], timeout_s: float) -> list[Any]:
-    """The sockets and file descriptors that can be read. May return early with none."""
-    items = [(source, _POLLIN) for source in sources]
-    ready = zmq.zmq_poll(items, int(timeout_s * 1000))
-    if not ready and 0 < timeout_s < 0.001:
-        time.sleep(timeout_s)  # ZeroMQ counts in milliseconds, and queue delays are often less.
-        ready = zmq.zmq_poll(items, 0)
-    return [source for source, _ in ready]
+class Poller:
+    """Waits for these sockets and file descriptors."""
+
+    def __init__(self, sources: Iterable[Pollable]) -> None:
+        self._items = [(source, _POLLIN) for source in sources]
+
+    def wait(self, timeout_s: float, *also: int | None) -> dict[Any, int]:
+        """Those that can be read. May return early with none. `also` count only this time."""
+        items = self._items
+        for descriptor in also:
+            if descriptor is not None:
+                items = [*items, (descriptor, _POLLIN)]
+        if timeout_s <= 0:
+            return dict(zmq.zmq_poll(items, 0))
+        ready = zmq.zmq_poll(items, int(timeout_s * 1000))
+        if not ready and timeout_s < 0.001:
+            time.sleep(timeout_s)  # ZeroMQ counts in milliseconds, and queue delays are often less.
+            ready = zmq.zmq_poll(items, 0)
+        return dict(ready)

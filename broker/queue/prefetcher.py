@@ -1,6 +1,7 @@
 """Decides when a consumer reads, from which queues, and how much."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 
 from ..connection.client import RedisClient
@@ -43,21 +44,22 @@ class Prefetcher:
 
     def socket(self) -> int | None:
         """What to wait on before `collect`, if a read is under way."""
-        return self._reader.fileno() if self._reader.listening else None
+        return self._reader.listening
 
     def listen(self) -> float:
         """Ask for what there is room for. Returns how long the caller may sleep."""
+        is_listening = self._reader.listening is not None
         if self._ranked:
             if self.top_up():
                 return 0.0
-        elif self._reader.listening and (patience_s := self._reader.patience_s()):
+        elif is_listening and (patience_s := self._reader.due_s - time.monotonic()) > 0:
             return patience_s
         if not (allowances := self._allowances()):
             return math.inf
-        is_too_narrow = self._reader.listening and not allowances.keys() <= self._asked.keys()
+        is_too_narrow = is_listening and not allowances.keys() <= self._asked.keys()
         if is_too_narrow and self.withdraw():
             return 0.0
-        if not self._reader.listening:
+        if self._reader.listening is None:
             self._asked = allowances
         if self._take_in(self._reader.listen(list(allowances), min(allowances.values()))):
             return 0.0
@@ -74,7 +76,9 @@ class Prefetcher:
 
     def top_up(self) -> bool:
         """Take what is wanted and is there now, best ranks first. True if there was anything."""
-        if not self._behind or self._reader.listening or not (allowances := self._allowances()):
+        if not self._behind or self._reader.listening is not None:
+            return False
+        if not (allowances := self._allowances()):
             return False
         least = min(allowances.values())
         if self._ranked:

@@ -15,8 +15,9 @@ from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..keys import ModelKeys
 
-#: The least time between two writes. The first after a lull goes at once.
-_INTERVAL_S = 0.03
+#: The least time between two writes. The first after a lull goes at once, and under a steady load
+#: the time doubles up to the longest, since a write costs as much as a few small batches.
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.03, 0.25
 _FIELD = re.compile(r"(?:all|v(?P<version>[0-9]+)):(?P<name>.+)")
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
@@ -74,16 +75,14 @@ class Statistics:
 
     def __init__(self, broker: RedisClient, keys: ModelKeys, version: int) -> None:
         self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
-        self._counts: Counter[str] = Counter()
-        #: By rows: how many batches, and the seconds of each phase. Named only in `flush`.
-        self._batches: dict[int, list[float]] = {}
-        self._shared_s = [0.0, 0.0, 0.0]
+        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._batches: list[tuple[int, int, int, tuple[float, float, float]]] = []
         #: Each result's cost, with how many requests had it.
         self._results: list[tuple[Cost, int]] = []
         #: Requests, by their rows, and by the number of bits in their microseconds of waiting.
         self._successes: defaultdict[int | None, int] = defaultdict(int)
         self._waits: defaultdict[int, int] = defaultdict(int)
-        self._flushed_s = -math.inf
+        self._gap_s, self._next_s = _SHORTEST_GAP_S, -math.inf
         #: When to call `flush`, on Redis's clock.
         self.due_s = math.inf
         self._totals: Counter[str] = Counter()
@@ -91,20 +90,17 @@ class Statistics:
     def add(self, name: str, amount: int = 1) -> None:
         if amount:
             self._counts[name] += amount
-            self.due_s = self._flushed_s + _INTERVAL_S
+            self.due_s = self._next_s
 
-    def add_batch(self, rows: int, requests: int = 1, phases_s: Sequence[float] = ()) -> None:
-        """A request's cost is its share of a batch, but it sits through all of it."""
-        sums = self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])
-        sums[0] += 1
-        for at, seconds in enumerate(phases_s):
-            sums[at + 1] += seconds
-            self._shared_s[at] += seconds * (requests - 1)
-        self.due_s = self._flushed_s + _INTERVAL_S
+    def add_batch(
+        self, rows: int, padded_rows: int, requests: int, phases_s: tuple[float, float, float]
+    ) -> None:
+        self._batches.append((rows, padded_rows, requests, phases_s))
+        self.due_s = self._next_s
 
-    def add_runs(self, rows: int, requests: int) -> None:
-        """For an ensemble, of which each request counts as a batch of its own."""
-        self._batches.setdefault(rows, [0, 0.0, 0.0, 0.0])[0] += requests
+    def add_runs(self, rows: int, count: int) -> None:
+        """Batches with no phases: those of a decoupled model, and each request of an ensemble."""
+        self.add(f"batches:{rows}", count)
 
     def add_durations(self, arrivals_s: Sequence[float]) -> None:
         """For requests that end now, and whose time is not the sum of their costs."""
@@ -124,7 +120,7 @@ class Statistics:
                 self._successes[rows] += result.count
             if not result.index:
                 self._waits[int(result.cost[2] * 1e6).bit_length()] += result.count
-        self.due_s = self._flushed_s + _INTERVAL_S
+        self.due_s = self._next_s
 
     def requests_and_batches(self) -> tuple[int, int]:
         """How many this process has run, as far as it has flushed."""
@@ -132,15 +128,45 @@ class Statistics:
         requests = sum(n for name, n in totals if name.startswith(("successes", "failures:")))
         return requests, sum(n for name, n in totals if name.startswith("batches:"))
 
+    def flush_before_a_wait(self, expected_s: float) -> None:
+        """The process may be about to stand still. What falls due meanwhile is written now."""
+        if self.due_s <= self._broker.now() + max(expected_s, _SHORTEST_GAP_S):
+            self.flush()
+
     def flush(self) -> None:
         """Not repeated on a fault, which could count things twice."""
-        counts = self._counts
-        for rows, (batches, *phases_s) in self._batches.items():
-            counts[f"batches:{rows}"] = int(batches)
-            for phase, seconds in zip(PHASES, phases_s, strict=True):
-                counts[f"batch_{phase}_ns:{rows}"] = round(seconds * 1e9)
-        for phase, seconds in zip(PHASES, self._shared_s, strict=True):
+        was_busy = len(self._results) > 1
+        self._sum_batches()
+        self._sum_results()
+        if counts := {name: count for name, count in self._counts.items() if count > 0}:
+            arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
+            with contextlib.suppress(redis.RedisError):
+                self._broker.run(lua.COUNT, (self._key,), arguments)
+            self._totals.update(counts)
+        self._counts.clear()
+        now_s = self._broker.now()
+        is_steady = was_busy and now_s < self._next_s + self._gap_s
+        self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S) if is_steady else _SHORTEST_GAP_S
+        self._next_s, self.due_s = now_s + self._gap_s, math.inf
+
+    def _sum_batches(self) -> None:
+        """A request's cost is its share of a batch, but it sits through all of it."""
+        counts, by_rows, shared_s = self._counts, defaultdict(list), [0.0, 0.0, 0.0]
+        for rows, padded_rows, requests, phases_s in self._batches:
+            by_rows[rows].append(phases_s)
+            counts["padding_rows"] += padded_rows - rows
+            for at, seconds in enumerate(phases_s if requests > 1 else ()):
+                shared_s[at] += seconds * (requests - 1)
+        for rows, batches in by_rows.items():
+            counts[f"batches:{rows}"] = len(batches)
+            for phase, each_s in zip(PHASES, zip(*batches, strict=True), strict=True):
+                counts[f"batch_{phase}_ns:{rows}"] = round(sum(each_s) * 1e9)
+        for phase, seconds in zip(PHASES, shared_s, strict=True):
             counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
+        self._batches.clear()
+
+    def _sum_results(self) -> None:
+        counts = self._counts
         for size, requests in self._successes.items():
             counts["successes"] += requests
             if size is not None:
@@ -155,10 +181,3 @@ class Statistics:
                     counts[name] = round(sum(map(mul, costs_s, weights)) * 1e9)
         for collected in (self._results, self._successes, self._waits):
             collected.clear()
-        if counts := +counts:
-            arguments = [part for name, n in counts.items() for part in (self._prefix + name, n)]
-            with contextlib.suppress(redis.RedisError):
-                self._broker.run(lua.COUNT, (self._key,), arguments)
-            self._totals.update(counts)
-        self._counts, self._batches, self._shared_s = Counter(), {}, [0.0, 0.0, 0.0]
-        self._flushed_s, self.due_s = self._broker.now(), math.inf

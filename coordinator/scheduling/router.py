@@ -63,6 +63,8 @@ class Router(Generic[Owner]):
     def __init__(self) -> None:
         #: By model, then in order of rank, by rank and version.
         self._waiting: dict[str, dict[tuple[int, int | None], deque[Routed[Owner]]]] = {}
+        #: The models for which any step may be waiting.
+        self._wanted: dict[str, None] = {}
         self._peers: dict[str, _Peer[Owner]] = {}
         self._peers_by_model: dict[str, list[_Peer[Owner]]] = {}
         self._alive: Collection[str] = ()
@@ -113,6 +115,8 @@ class Router(Generic[Owner]):
 
     def waiting(self, model: str, rank: int) -> int:
         """How many requests' steps of this rank or better wait for credit."""
+        if model not in self._wanted:
+            return 0
         steps = 0
         for (its_rank, _), queue in self._waiting.get(model, {}).items():
             steps += len(queue) if its_rank <= rank else 0
@@ -228,10 +232,12 @@ class Router(Generic[Owner]):
     def assign(self) -> dict[str, list[Routed[Owner]]]:
         """Hand out all that there is credit for: a batch at a time, to the least loaded."""
         assigned: dict[str, list[Routed[Owner]]] = {}
-        for queues in self._waiting.values():
-            for queue in queues.values():
+        for model in list(self._wanted):
+            for queue in (queues := self._waiting[model].values()):
                 while queue and (peer := self._choose(queue[0])):
                     assigned.setdefault(peer.name, []).extend(self._fill(peer, queue))
+            if not any(queues):
+                del self._wanted[model]
         return assigned
 
     def _choose(self, step: Routed[Owner]) -> _Peer[Owner] | None:
@@ -275,7 +281,7 @@ class Router(Generic[Owner]):
         self._peers_by_model.setdefault(peer.model, []).append(peer)
 
     def _queue(self, step: Routed[Owner]) -> deque[Routed[Owner]]:
-        key = (step.rank, step.version)
+        key, self._wanted[step.model] = (step.rank, step.version), None
         try:
             return self._waiting[step.model][key]
         except KeyError:

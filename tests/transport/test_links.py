@@ -9,7 +9,7 @@ from batchline.transport.hub import Hub
 from batchline.transport.links import Links
 from batchline.transport.messages import Goodbye, Offer, Results, Steps, Welcome
 from batchline.transport.sharing import Memory
-from batchline.transport.sockets import wait_readable
+from batchline.transport.sockets import Poller
 from support import eventually
 from support.models import request_of
 
@@ -25,7 +25,7 @@ def hub():
 
 
 def heard(hub):
-    if hub.gate in wait_readable([hub.socket, hub.gate], 0.01):
+    if hub.gate in Poller([hub.socket, hub.gate]).wait(0.01):
         hub.answer_gate()
     return list(hub.receive())
 

@@ -16,7 +16,7 @@ from ...core.messages import Result, failure
 from ...processes.signals import Waker
 from ...transport.links import Links
 from ...transport.messages import Acks, Offer, Steps
-from ...transport.sockets import Pollable, wait_readable
+from ...transport.sockets import Poller
 from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..runners.base import Progress, Runner
@@ -67,6 +67,8 @@ class InstanceLoop:
         rows = scheduler.batch_rows
         offer = Offer(config.name, spec.version, spec.is_default, rows, 0, config.takes_cohorts)
         self._links = Links(name, offer, self._memory)
+        self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
+        self._poller = self._new_poller()
         self._outbox = Outbox(spec, queue, self._links, statistics)
         self._tracer = Tracer(broker, name)
         self._shutdown = Shutdown(backend, control, queue, scheduler)
@@ -88,15 +90,13 @@ class InstanceLoop:
         self._receive(wake_s)
         if self._runner.is_busy():
             self._finish(self._runner.collect(self._now()))
-        match self._decide():
-            case RunBatch(batch):
-                self._run(batch)
-                # After a slow batch, look for an order to drain before taking more.
-                wake_s = 0.0 if self._scheduler.batcher or self._scheduler.is_slow else math.inf
-            case WakeAt(time_s):
-                wake_s = time_s
-            case None:
-                wake_s = math.inf
+        due = self._decide()
+        if type(due) is RunBatch:
+            self._run(due.items)
+            # After a slow batch, look for an order to drain before taking more.
+            wake_s = 0.0 if self._scheduler.is_slow or self._scheduler.batcher else math.inf
+        else:
+            wake_s = due.time_s if type(due) is WakeAt else math.inf
         self._send()
         return min(wake_s, self._tidy())
 
@@ -104,21 +104,19 @@ class InstanceLoop:
 
     def _receive(self, wake_s: float) -> None:
         """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
+        queue = self._queue
         self._links.set_credit(self._scheduler.credit_rows())
-        timeout_s = min(wake_s - self._now(), _LONGEST_SLEEP_S)
-        if timeout_s > 0:
-            timeout_s = min(timeout_s, self._queue.listen())
-        control, waker = self._control.fileno(), self._waker.fileno()
-        redis = self._queue.prefetcher.socket()
-        sources: list[Pollable] = [control, waker, *self._links.sockets.values()]
-        ready = wait_readable(sources if redis is None else [*sources, redis], max(0, timeout_s))
+        if (timeout_s := wake_s - self._now()) > 0:
+            timeout_s = min(timeout_s, queue.listen(), _LONGEST_SLEEP_S)
+        ready = self._poller.wait(timeout_s, redis := queue.prefetcher.socket())
         if redis in ready:
-            self._queue.prefetcher.collect()
-        self._accept_deliveries()
+            queue.prefetcher.collect()
+        if queue.arrived:
+            self._accept_deliveries()
         for coordinator, socket in self._links.sockets.items():
             if socket in ready:
                 self._read_link(coordinator)
-        if waker in ready:
+        if self._waker_fd in ready:
             self._waker.clear()
         while self._notices.news:
             token, count = self._notices.news.popleft()
@@ -126,8 +124,11 @@ class InstanceLoop:
                 self._note_cancellation()
             else:
                 self._runner.acknowledge(token, count)
-        if control in ready:
+        if self._control_fd in ready:
             self._read_control()
+
+    def _new_poller(self) -> Poller:
+        return Poller([self._control_fd, self._waker_fd, *self._links.sockets.values()])
 
     def _accept_deliveries(self) -> None:
         if self._queue.arrived:
@@ -148,6 +149,7 @@ class InstanceLoop:
             kind, body = message
             if kind == "coordinators":
                 self._links.follow(body)
+                self._poller = self._new_poller()
                 self._note_cancellation()  # The steps of any that has left are void.
             else:
                 self._shutdown.obey(kind)
@@ -192,13 +194,14 @@ class InstanceLoop:
     # Run
 
     def _run(self, batch: list[Task]) -> None:
-        self._finish(self._runner.make_way_for(batch))
+        if self._runner.is_busy():
+            self._finish(self._runner.make_way_for(batch))
         # A read left open would hoard work, and could take the very call that this batch awaits.
         if self._scheduler.is_slow or self._backend.calls_models:
             self._queue.prefetcher.withdraw()
             self._accept_deliveries()
             if self._runner.blocks_loop:
-                self._statistics.flush()
+                self._statistics.flush_before_a_wait(self._scheduler.batch_s)
         started_s = self._now()
         if stopped := self._record_start(batch):
             batch = self._scheduler.without(batch, stopped, started_s)
@@ -246,7 +249,7 @@ class InstanceLoop:
     def _send(self) -> None:
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
-        if self._outbox:
+        if self._outbox.outcomes or self._outbox.orderer:
             self._runner.note_sent(self._outbox.send())
 
     def _tidy(self) -> float:
@@ -272,7 +275,7 @@ class InstanceLoop:
         self._links.set_credit(0)
         due_s = self._now() + _READERS_S
         while self._links.lends_gpu_memory() and self._now() < due_s:
-            wait_readable([*self._links.sockets.values()], SWEEP_S)
+            Poller(self._links.sockets.values()).wait(SWEEP_S)
             for coordinator in self._links.sockets:
                 for _ in self._links.receive(coordinator):
                     pass  # Any steps go elsewhere after the goodbye.

@@ -32,10 +32,10 @@ class Outbox:
         self._spec, self._queue, self._links, self._statistics = spec, queue, links, statistics
         self._cache = ResponseCache.of(queue.broker, spec.config, spec.version)
         self.orderer = Orderer(queue) if spec.config.queueing.preserves_order else None
-        self._outcomes: list[Outcome] = []
+        self.outcomes: list[Outcome] = []
 
     def __len__(self) -> int:
-        return len(self._outcomes) + (len(self.orderer) if self.orderer else 0)
+        return len(self.outcomes) + (len(self.orderer) if self.orderer else 0)
 
     def answer_from_cache(self, tasks: list[Task]) -> list[Task]:
         """Returns the tasks that the response cache has no answer for."""
@@ -49,14 +49,14 @@ class Outbox:
         for task, hit in zip(tasks, hits, strict=True):
             self._statistics.add("cache_hits" if hit else "cache_misses")
             if hit and task.origin:
-                self._outcomes.append((task.origin, hit, None))
+                self.outcomes.append((task.origin, hit, None))
             else:
                 misses.append(task)
         return misses
 
     def add(self, actions: InstanceActions) -> None:
         """Outcomes wait for `send`. Requests that belong in other queues go there at once."""
-        self._outcomes += actions.outcomes
+        self.outcomes += actions.outcomes
         for delivery, move in actions.moves:
             self._move(delivery, move)
 
@@ -69,7 +69,7 @@ class Outbox:
 
     def send(self) -> set[QueueDelivery]:
         """Returns the deliveries that can take no more responses."""
-        outcomes, self._outcomes = self._outcomes, []
+        outcomes, self.outcomes = self.outcomes, []
         if self._cache is not None:  # First, so that a caller's next request finds the entry.
             self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
         queued: list[QueuedOutcome] = []
@@ -101,7 +101,7 @@ class Outbox:
             if version not in (None, *spec.config.versions) and not queue.is_registered(version):
                 spec.config.resolve_version(version)
         except NotFound as error:
-            self._outcomes.append((delivery, failure(error), None))
+            self.outcomes.append((delivery, failure(error), None))
         else:
             queue.forward_home(delivery, late=move is Move.LATE)
 
@@ -117,13 +117,11 @@ class Outbox:
                 statistics.add_durations([task.arrived_s] * result.count)
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
-        sent: list[Sized] = [
-            tensor[2] for _, result in results for tensor in result.outputs.values()
-        ]
-        inline = sum(map(len, sent))
-        if self._links.lends_to(link):
-            for block in (data for data in sent if isinstance(data, Reference)):
-                way = "device" if block.is_on_gpu else "shared"
-                self._statistics.add(f"step_bytes:{way}", block.size)
-                inline -= block.size
-        self._statistics.add("step_bytes:inline", inline)
+        lends = self._links.lends_to(link)
+        for _, result in results:
+            for tensor in result.outputs.values():
+                data: Sized = tensor.data
+                way = "step_bytes:inline"
+                if lends and isinstance(data, Reference):
+                    way = "step_bytes:device" if data.is_on_gpu else "step_bytes:shared"
+                self._statistics.add(way, len(data))

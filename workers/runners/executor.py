@@ -2,8 +2,9 @@
 
 import logging
 import time
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ...broker.telemetry.statistics import Statistics
 from ...core.errors import Unavailable
@@ -17,8 +18,7 @@ from .padding import Padder
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Flight:
+class Flight(Struct):
     """A batch that the model has been given. A GPU may still be working on it."""
 
     #: One for each result. A cohort whose members got different results has been divided.
@@ -86,11 +86,12 @@ class Executor:
                 flight.transfer.wait()
             compute_s = self._device.seconds(*flight.marks)
 
-        rows = sum([task.rows for task in tasks if not task.filler])
+        rows = requests = 0
+        for task in tasks:
+            if not task.filler:
+                rows, requests = rows + task.rows, requests + task.count
         if self._statistics:
-            requests = sum([task.count for task in tasks if not task.filler])
-            self._statistics.add_batch(rows, requests, (input_s, compute_s, output_s))
-            self._statistics.add("padding_rows", all_rows - rows)
+            self._statistics.add_batch(rows, all_rows, requests, (input_s, compute_s, output_s))
         now_s, version = flight.started_s, self._backend.spec.version
         own_s, padded_s = compute_s / all_rows, compute_s / rows
         input_s, output_s = input_s / rows, output_s / rows

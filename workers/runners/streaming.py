@@ -65,7 +65,7 @@ class StreamingRunner(Runner):
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
         if self._statistics:
             fillers = sum(task.filler for task in batch)
-            self._statistics.add_batch(sum(task.rows for task in batch) - fillers)
+            self._statistics.add_runs(sum(task.rows for task in batch) - fillers, 1)
             self._statistics.add("padding_rows", fillers)
         for task in batch:
             if isinstance(task.origin, QueueDelivery):

@@ -3,8 +3,9 @@
 import bisect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
+
+from msgspec import Struct, field
 
 from ...core.scheduling import Batching
 from .adaptive import Tuner
@@ -53,18 +54,15 @@ class Batchable(Protocol):
 T = TypeVar("T", bound=Batchable)
 
 
-@dataclass(frozen=True, slots=True)
-class RunBatch(Generic[T]):
+class RunBatch(Struct, Generic[T]):
     items: list[T]
 
 
-@dataclass(frozen=True, slots=True)
-class WakeAt:
+class WakeAt(Struct):
     time_s: float
 
 
-@dataclass(slots=True, eq=False)
-class _Group(Generic[T]):
+class _Group(Struct, Generic[T], eq=False):
     """Requests that may share a batch, by rank and then in the order in which they came."""
 
     key: Hashable
@@ -111,7 +109,10 @@ class Batcher(Generic[T]):
         return self._tuner.limit if self._tuner else self._settings.max_rows
 
     def is_full(self) -> bool:
-        return any(not g.merges or g.rows >= self.batch_rows for g in self._groups.values())
+        for group in self._groups.values():
+            if not group.merges or group.rows >= self.batch_rows:
+                return True
+        return False
 
     def add(self, item: T) -> None:
         merges = self._settings.merges and not item.alone
@@ -201,6 +202,8 @@ class Batcher(Generic[T]):
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:
             return []
+        if group.rows <= limit and not (settings.preferred_rows or settings.pads):
+            return group.items
         if settings.pads and any(item.length != first.length for item in group.items):
             if not enough:
                 return []

@@ -95,7 +95,7 @@ class InstanceScheduler:
         #: Nothing more is taken, apart from the requests of the sequences that are held.
         self.draining = False
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
-        self._batch_s = 2 * _SLOW_BATCH_S
+        self.batch_s = 2 * _SLOW_BATCH_S
         self._refill_due_s = 0.0
 
     @property
@@ -104,7 +104,7 @@ class InstanceScheduler:
 
     @property
     def is_slow(self) -> bool:
-        return self._batch_s > _SLOW_BATCH_S
+        return self.batch_s > _SLOW_BATCH_S
 
     def wanted(self, queue: RankedQueue) -> int:
         """How many more requests to read from this queue."""
@@ -213,7 +213,7 @@ class InstanceScheduler:
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
-        self._batch_s = max(duration_s, self._batch_s * 0.9)
+        self.batch_s = max(duration_s, self.batch_s * 0.9)
         self._shedder.ran(duration_s)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)

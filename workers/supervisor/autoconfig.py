@@ -15,7 +15,7 @@ from ...core.errors import ConfigError
 from ...processes.children import describe_exit
 from ...repository.loading import Repository, load_repository
 from ...repository.model_folder import ModelFolder
-from ...transport.sockets import wait_readable
+from ...transport.sockets import Poller
 from ..spec import InstanceSpec
 from .instance_process import ModelProcess
 from .settings import WorkerSettings
@@ -84,7 +84,7 @@ def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
                 raise ConfigError(probe.reports["failed"])
             if status is not None:
                 raise ConfigError(f"its process {describe_exit(status)}")
-            wait_readable([] if probe.control.ended else [probe.control.fileno()], _POLL_S)
+            Poller([] if probe.control.ended else [probe.control.fileno()]).wait(_POLL_S)
         raise ConfigError("it was stopped")
     finally:
         probe.end()

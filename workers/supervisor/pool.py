@@ -9,7 +9,7 @@ from typing import Any
 
 from ...processes.children import suspend_with
 from ...processes.signals import Signals
-from ...transport.sockets import wait_readable
+from ...transport.sockets import Poller
 from ..spec import InstanceSpec
 from .instance_process import InstanceProcess
 
@@ -58,7 +58,7 @@ class InstancePool:
             timeout_s = min(timeout_s, self._patience_s(instance))
         controls = [i.process.control for i in self.instances if i.process]
         sources = [control.fileno() for control in controls if not control.ended]
-        wait_readable([self._signals.fileno(), *sources], max(timeout_s, 0.001))
+        Poller([self._signals.fileno(), *sources]).wait(max(timeout_s, 0.001))
         self._signals.clear()
 
         for instance in list(self.instances):
