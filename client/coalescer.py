@@ -23,11 +23,19 @@ class Coalescer(Generic[Item]):
         self, send: Callable[[list[Item]], Awaitable[None]], full_bytes: float = math.inf
     ) -> None:
         self._send, self._full_bytes = send, full_bytes
-        self._ready: deque[tuple[Item, int]] = deque()
+        #: The calls to come. Only the last still grows, and has `_bytes` so far.
+        self._ready: deque[list[Item]] = deque()
+        self._bytes = 0
         self._task: asyncio.Task[None] | None = None
 
     def add(self, item: Item, size: int = 0) -> None:
-        self._ready.append((item, size))
+        ready = self._ready
+        if ready and len(ready[-1]) < _MAX_ITEMS and self._bytes < self._full_bytes:
+            ready[-1].append(item)
+            self._bytes += size
+            return
+        ready.append([item])
+        self._bytes = size
         if self._task is None:
             self._task = asyncio.create_task(self._drain())
 
@@ -44,13 +52,7 @@ class Coalescer(Generic[Item]):
         try:
             while self._ready or at_least_once:
                 at_least_once = False
-                items: list[Item] = []
-                total = 0
-                while self._ready and len(items) < _MAX_ITEMS and total < self._full_bytes:
-                    item, size = self._ready.popleft()
-                    items.append(item)
-                    total += size
-                await self._send(items)
+                await self._send(self._ready.popleft() if self._ready else [])
         finally:
             self._task = None
 

@@ -143,10 +143,11 @@ class Subscription:
             await self._member.leave()
 
     async def _send_acks(self, acks: list[tuple[bytes, int, "asyncio.Future[None]"]]) -> None:
+        entries, sizes, futures = zip(*acks, strict=True)
         failed = None
         try:
-            await self._member.ack(ack[:2] for ack in acks)
+            await self._member.ack(entries, sizes)
         except Exception as error:
             failed = error
-        for *_, future in acks:
+        for future in futures:
             settle(future, failed)

@@ -121,8 +121,7 @@ class Bulk:
             raise InvalidRequest(f"item {position} must be a pair: a request id, and the inputs")
         request_id, inputs = item
         try:
-            own = request_options(model, {"request_id": request_id})
-            fields = _with_id(self._fields | own)
+            fields = _with_id(self._fields | request_options(model, {"request_id": request_id}))
             submission = Submission(self._channel, self._reply, inputs, fields)
         except BatchlineError as error:
             raise error.within(f"item {position} ({brief(request_id)})") from None

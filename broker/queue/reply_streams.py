@@ -66,8 +66,8 @@ class GroupMember:
     async def renew(self, entries: Iterable[bytes]) -> None:
         await self._act("renew", self._name, b" ".join(entries), repeat=False)
 
-    async def ack(self, sized_entries: Iterable[tuple[bytes, int]]) -> None:
-        await self._act("ack", *(part for pair in sized_entries for part in pair))
+    async def ack(self, entries: Sequence[bytes], sizes: Sequence[int]) -> None:
+        await self._act("ack", *entries, *sizes)
 
     async def leave(self) -> None:
         await self._act("leave", self._name, self._lease_ms, repeat=False)

@@ -119,16 +119,16 @@ class Admission(Struct):
         return self
 
     def make_job(self, request: Request, digest: str, note: str | None = None) -> None:
-        self.extras |= {
-            "key": request.key,
-            "id": request.id,
-            "reply": request.reply,
-            "digest": digest,
-            "note": note,
-            "version": self.version,
-            "timeout_ms": request.timeout and math.ceil(request.timeout * 1000),
-            "queue_timeout_ms": self.queue_timeout_s and math.ceil(self.queue_timeout_s * 1000),
-        }
+        extras = self.extras
+        extras |= {"key": request.key, "id": request.id, "reply": request.reply, "digest": digest}
+        if self.version is not None:
+            extras["version"] = str(self.version)
+        if note is not None:
+            extras["note"] = note
+        if request.timeout:
+            extras["timeout_ms"] = math.ceil(request.timeout * 1000)
+        if self.queue_timeout_s:
+            extras["queue_timeout_ms"] = math.ceil(self.queue_timeout_s * 1000)
 
     @property
     def is_job(self) -> bool:

@@ -67,23 +67,19 @@ local function exceeds_policy(item)
   return rows and rows + item.rows > item.max_rows
 end
 
-local function store_job(item, queue, entry, size)
-  local job = job_key(item.key)
+local function store_job(job, item, queue, entry, size)
   -- A job with no queue cannot be withdrawn: a sequence's consumer must see that it has a gap.
-  local fields = {'state', 'queued', 'id', item.id, 'reply', item.reply, 'digest', item.digest,
-    'queue', item.in_sequence and '' or queue, 'entry', entry, 'size', whole(size)}
+  redis.call('HSET', job, 'state', 'queued', 'id', item.id, 'reply', item.reply,
+    'digest', item.digest, 'queue', item.in_sequence and '' or queue, 'entry', entry,
+    'size', whole(size), unpack(item.version and {'version', item.version} or NONE))
   if item.note then
-    fields[#fields + 1], fields[#fields + 2] = 'note', item.note
+    redis.call('HSET', job, 'note', item.note)
   end
-  if item.version then
-    fields[#fields + 1], fields[#fields + 2] = 'version', whole(item.version)
-  end
-  redis.call('HSET', job, unpack(fields))
   if item.timeout_ms then
     redis.call('HSET', job, 'deadline', whole(now_ms() + item.timeout_ms))
   end
-  local first_ms = math.min(item.timeout_ms or math.huge, item.queue_timeout_ms or math.huge)
-  if first_ms < math.huge then
+  if item.timeout_ms or item.queue_timeout_ms then
+    local first_ms = math.min(item.timeout_ms or math.huge, item.queue_timeout_ms or math.huge)
     redis.call('ZADD', DEADLINES, whole(now_ms() + first_ms), item.key)
   end
 end
@@ -95,8 +91,9 @@ local function admit(i)
   end
   local item = extras == '' and NONE or cmsgpack.unpack(extras)
   local size = entry and tonumber(payload) or #payload
-  local has_record = item.digest and redis.call('EXISTS', job_key(item.key)) == 1
-  local digest = has_record and redis.call('HGET', job_key(item.key), 'digest')
+  local job = item.digest and job_key(item.key)
+  local has_record = job and redis.call('EXISTS', job) == 1
+  local digest = has_record and redis.call('HGET', job, 'digest')
   if digest then
     return {digest}
   end
@@ -136,10 +133,10 @@ local function admit(i)
     redis.call('HINCRBY', LOAD, 'waiting:rows', item.rows)
   end
   if has_record then  -- A job that was sent with a plain XADD has left it.
-    redis.call('DEL', job_key(item.key))
+    redis.call('DEL', job)
   end
-  if item.digest then
-    store_job(item, queue, entry, size)
+  if job then
+    store_job(job, item, queue, entry, size)
   end
   return entry
 end
@@ -148,7 +145,7 @@ for i = FIRST_REQUEST, #ARGV, 3 do
   verdicts[#verdicts + 1] = admit(i)
 end
 if next(used) then
-  redis.call('HSET', LOAD, 'requests', requests, 'bytes', bytes)
+  redis.call('HSET', LOAD, 'requests', whole(requests), 'bytes', whole(bytes))
   for queue in pairs(used) do
     redis.call('SADD', QUEUES, queue)
   end

@@ -18,19 +18,20 @@ local function read_groups()
   return groups
 end
 
-local freed_count, freed_bytes = 0, 0
-
--- `done` is a group that is known to have acknowledged the entry. Call `add_load` afterwards.
-local function delete_if_all_have_it(groups, entry, size, done)
-  for _, other in ipairs(groups) do
-    if other.name ~= done and (is_after(entry, other['last-delivered-id'])
-      or redis.call('XPENDING', stream, other.name, entry, entry, 1)[1]) then
-      return
+-- Deletes those of the entries that every group has acknowledged, as `done` is known to have.
+local function delete_what_all_have(groups, entries, sizes, done)
+  local count, bytes = 0, 0
+  for i, entry in ipairs(#groups > 0 and entries or {}) do
+    local is_needed = false
+    for _, other in ipairs(groups) do
+      is_needed = is_needed or other.name ~= done and (is_after(entry, other['last-delivered-id'])
+        or redis.call('XPENDING', stream, other.name, entry, entry, 1)[1])
+    end
+    if not is_needed and redis.call('XDEL', stream, entry) == 1 then
+      count, bytes = count + 1, bytes + sizes[i]
     end
   end
-  if #groups > 0 and redis.call('XDEL', stream, entry) == 1 then
-    freed_count, freed_bytes = freed_count + 1, freed_bytes + size
-  end
+  add_load(-count, -bytes)
 end
 
 local actions = {}
@@ -88,15 +89,12 @@ function actions.leave(consumer, lease_ms)
   end
 end
 
--- Takes pairs of an entry and its size.
+-- Takes the entries, and then the size of each.
 function actions.ack(...)
-  local pairs_given, groups = {...}, read_groups()
-  for i = 1, #pairs_given, 2 do
-    if redis.call('XACK', stream, group, pairs_given[i]) == 1 then
-      delete_if_all_have_it(groups, pairs_given[i], pairs_given[i + 1], group)
-    end
-  end
-  add_load(-freed_count, -freed_bytes)
+  local given = {...}
+  local entries, sizes = {unpack(given, 1, #given / 2)}, {unpack(given, #given / 2 + 1)}
+  local is_new = redis.call('XACK', stream, group, unpack(entries)) == #entries
+  delete_what_all_have(read_groups(), entries, sizes, is_new and group)
 end
 
 function actions.delete()
@@ -107,10 +105,11 @@ end
 function actions.sweep(from)
   local groups = read_groups()
   local entries = redis.call('XRANGE', stream, from, '+', 'COUNT', 64)
-  for _, entry in ipairs(entries) do
-    delete_if_all_have_it(groups, entry[1], #entry[2][2])
+  local ids, sizes = {}, {}
+  for i, entry in ipairs(entries) do
+    ids[i], sizes[i] = entry[1], #entry[2][2]
   end
-  add_load(-freed_count, -freed_bytes)
+  delete_what_all_have(groups, ids, sizes)
   if #groups == 0 and redis.call('XLEN', stream) == 0 then
     redis.call('DEL', stream)
   end

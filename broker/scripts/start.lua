@@ -17,7 +17,8 @@ local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
 
 local function judge(queue, entry, key, history, origin)
   local is_job = origin ~= ''
-  local job = is_job and redis.pcall('HMGET', job_key(key), 'state', 'deadline', 'entry') or {}
+  local record = is_job and job_key(key)
+  local job = is_job and redis.pcall('HMGET', record, 'state', 'deadline', 'entry') or {}
   if not is_pending(queue, entry) or job.err or is_job and is_superseded(job[1], job[3], origin) then
     return 'over'
   end
@@ -32,7 +33,7 @@ local function judge(queue, entry, key, history, origin)
   end
   local was_waiting = has_waiting and stop_waiting(key)
   if is_job then
-    redis.call('HSET', job_key(key), 'state', 'running', 'started', NOW)
+    redis.call('HSET', record, 'state', 'running', 'started', NOW)
     if was_waiting and job[2] then  -- Its queue timeout is over, and only its deadline is left.
       redis.call('ZADD', DEADLINES, job[2], key)
     elseif was_waiting then

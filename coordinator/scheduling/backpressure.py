@@ -19,6 +19,8 @@ from .router import Router
 MAX_BACKLOG = 64
 #: The same for a model behind a `when`. Which requests need it is known only once they have begun.
 _MAX_CONDITIONAL_STEPS, _MAX_CONDITIONAL_BYTES = 2048, 256 * 2**20
+#: Reads are multiples of this, since a read for every free place would make tiny cohorts.
+_READ_STEP = 32
 MAX_SET_ASIDE = 100_000
 _ANY_RANK = 2**31
 
@@ -98,7 +100,8 @@ class Backpressure:
         return None
 
     def _room_for(self, models: Iterable[str], worst_rank: int) -> int:
-        return MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
+        room = MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
+        return room - room % _READ_STEP
 
     def _backlog(self, model: str, worst_rank: int) -> int:
         waiting = self._router.waiting(model, worst_rank)
