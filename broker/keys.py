@@ -98,6 +98,8 @@ class RegistryKeys:
         self.orders = f"{{{namespace}}}:wanted"
         #: A string that names the process whose metrics port serves the counters.
         self.exporter = f"{{{namespace}}}:exporter"
+        #: A hash of the log and trace settings that Triton's clients have changed.
+        self.settings = f"{{{namespace}}}:settings"
         self._spans = f"{{{namespace}}}:spans"
 
     def spans(self, trace_id: str | None = None) -> str:

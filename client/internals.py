@@ -38,4 +38,4 @@ def cancel_stream(stream: AsyncStream) -> None:
 
 async def take_results(stream: AsyncStream, most: int) -> list[Result]:
     """At least one, or none at the stream's end."""
-    return [response._result for response in await stream._take(most)]
+    return await stream._take_results(most)

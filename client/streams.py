@@ -63,7 +63,7 @@ class AsyncStream(AsyncIterator[Response]):
         return responses[0]
 
     def _receive(self, result: Result) -> None:
-        if carries_response(result):
+        if not result.final or carries_response(result):
             self._results.append(result)
         self._changed.set()
         if result.final:
@@ -80,6 +80,11 @@ class AsyncStream(AsyncIterator[Response]):
 
     async def _take(self, most: int) -> list[Response]:
         """At least one response, or none at the end."""
+        request_id = self._fields.get("id", "")
+        return [Response(request_id, result) for result in await self._take_results(most)]
+
+    async def _take_results(self, most: int) -> list[Result]:
+        """Some may be errors, if the request has `survives_errors`. A final error is raised."""
         await self.__aenter__()
         while not (self._results or self._final):
             self._changed.clear()
@@ -97,8 +102,7 @@ class AsyncStream(AsyncIterator[Response]):
         )
         if due and self._final is None:
             self._acknowledge()
-        request_id = self._fields.get("id", "")
-        return [Response(request_id, result) for result in results]
+        return results
 
     def _acknowledge(self) -> None:
         self._unacknowledged = self._unacknowledged_bytes = 0

@@ -127,7 +127,7 @@ class EnsembleIntake:
         each = [(root, reply) for root, result in responses for reply in _replies(root, result)]
         over = self.queue.commit([reply for _, reply in each])
         for root, (origin, result) in each:
-            self._count(origin, result, root.rows)
+            self.count(result, root.rows, origin.enqueued_s)
         self._count_overruled()
         for root, result in responses:
             delivery = root.ticket.delivery
@@ -137,6 +137,13 @@ class EnsembleIntake:
                 self._scheduler.abort(root, Cancelled())
             elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
                 self._scheduler.acknowledge(root, result.index + 1)
+
+    def count(self, result: Result, rows: int, arrived_s: float) -> None:
+        """A response of this ensemble, to a caller or to another ensemble."""
+        self.statistics.add_result(result, rows)
+        if result.final and result.error is None:
+            self.statistics.add_runs(rows, result.count)
+            self.statistics.add_durations([arrived_s] * result.count)
 
     def take_notices(self) -> None:
         cancelled = []
@@ -346,12 +353,6 @@ class EnsembleIntake:
     def _count_overruled(self) -> None:
         while self.queue.overruled:
             self.statistics.add_result(self.queue.overruled.pop())
-
-    def _count(self, origin: QueueOrigin, result: Result, rows: int) -> None:
-        self.statistics.add_result(result, rows)
-        if result.final and result.error is None:
-            self.statistics.add_runs(rows, result.count)
-            self.statistics.add_durations([origin.enqueued_s] * result.count)
 
 
 def _origin(root: Root[Ticket]) -> QueueOrigin:

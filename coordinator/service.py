@@ -26,7 +26,7 @@ from .intake import EnsembleIntake, Ticket
 from .scheduling.absences import Absences
 from .scheduling.plan import Ensemble
 from .scheduling.root import Root
-from .scheduling.scheduler import EnsembleScheduler
+from .scheduling.scheduler import EnsembleActions, EnsembleScheduler
 
 log = logging.getLogger(__name__)
 
@@ -129,8 +129,7 @@ class Coordinator:
                 self._has_chores = True
 
     def _decide_and_send(self, now_s: float) -> None:
-        actions = self._scheduler.decide(now_s)
-        self._dispatcher.send(actions)
+        actions = self._decide(now_s)
         while actions.responses:
             by_intake: dict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
             goes_on = False
@@ -146,8 +145,16 @@ class Coordinator:
             self._has_chores = True
             if not goes_on:
                 return
-            actions = self._scheduler.decide(self._broker.now())
-            self._dispatcher.send(actions)
+            actions = self._decide(self._broker.now())
+
+    def _decide(self, now_s: float) -> EnsembleActions[Ticket]:
+        """Carries out all but the responses."""
+        actions = self._scheduler.decide(now_s)
+        self._dispatcher.send(actions)
+        for nested in actions.nested:
+            self._intakes[nested.model].count(nested.result, nested.rows, nested.opened_s)
+            self._has_chores = True
+        return actions
 
     def _tick(self, now_s: float) -> None:
         """What no event prompts."""

@@ -61,6 +61,8 @@ class Request(Struct, array_like=True):
     trace_tensors: bool = False
     #: Empty unless this is a cohort of several.
     members: tuple[CohortMember, ...] = ()
+    #: The stream's reader can take an error that is not final. Otherwise any error ends it.
+    survives_errors: bool = False
 
     @property
     def count(self) -> int:
@@ -193,5 +195,6 @@ _OPTIONS = {
     "untyped": (_is_names, "a list of names"),
     "traceparent": (_is_text, "a string"),
     "trace_tensors": (lambda value: type(value) is bool, "a boolean"),
+    "survives_errors": (lambda value: type(value) is bool, "a boolean"),
     "callers": (_is_names, "a list of names"),
 }

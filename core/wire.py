@@ -79,6 +79,7 @@ class _Request(msgspec.Struct, gc=False):
     traceparent: str | None = None
     trace_tensors: bool | None = None
     members: Annotated[tuple[CohortMember, ...], msgspec.Meta(max_length=MAX_MEMBERS)] = ()
+    survives_errors: bool | None = None
 
 
 class _Envelope(msgspec.Struct):
@@ -161,6 +162,8 @@ def encode_request(request: Request) -> bytes:
         fields["queue_timeout"] = request.queue_timeout
     if request.window:
         fields["window"] = request.window
+        if request.survives_errors:
+            fields["survives_errors"] = True
     if request.callers:
         fields["callers"] = request.callers
     if request.traceparent:
@@ -204,6 +207,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
         given.traceparent or "",
         given.trace_tensors or False,
         given.members,
+        given.survives_errors or False,
     )
     count = len(given.members) or 1
     for name, (datatype, shape, data) in given.inputs.items():

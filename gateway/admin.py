@@ -16,6 +16,7 @@ from ..monitoring.reports import Report, model_statistics
 from .calls import parse_version
 from .registry_cache import RegistryCache
 from .shared_memory import Regions
+from .tool_settings import ToolSettings
 
 _POLL_S = 0.05
 _EXTENSIONS = (
@@ -47,6 +48,7 @@ class Admin:
         strict_readiness: bool,
     ) -> None:
         self._registry, self.regions = registry, regions
+        self.settings = ToolSettings(registry)
         extensions = [*_EXTENSIONS, *["system_shared_memory"] * regions.is_allowed]
         self.server_metadata = {"name": server_name, "version": _VERSION, "extensions": extensions}
         self._allows_control, self._strict_readiness = allows_control, strict_readiness

@@ -8,8 +8,9 @@ from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.channel import Pending
 from ..client.coalescer import settle
-from ..client.internals import final_result, job_board, result_of
+from ..client.internals import final_result, job_board, take_results
 from ..client.jobs import JobBoard
+from ..client.streams import AsyncStream
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
@@ -92,12 +93,17 @@ class Inference:
             pending.cancel()
             raise
 
-    async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
-        """The last answer is final, and may be empty. Closing this cancels the request."""
-        async with self._client.stream(call.config.name, call.inputs, **call.options) as responses:
+    async def stream(self, call: Call) -> AsyncGenerator[Answer | BatchlineError, None]:
+        """The last answer is final, and may be empty. Closing this cancels the request.
+
+        An error after which the model goes on is yielded. One that ends the request is raised.
+        """
+        fields = call.fields() | {"survives_errors": True}
+        async with AsyncStream(self.board(call).channel, call.inputs, fields) as responses:
             call.inputs, last = {}, Result({}, final=False)
-            async for response in responses:
-                yield call.answer(last := result_of(response))
+            while results := await take_results(responses, 1):
+                last = results[0]
+                yield last.error or call.answer(last)
         if not last.final:
             final = final_result(responses)
             assert final is not None

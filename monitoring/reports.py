@@ -8,6 +8,7 @@ from ..broker.telemetry.statistics import PHASES, REASONS
 Report: TypeAlias = dict[str, Any]
 
 _PHASE_NAMES = {"input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+_RESPONSE_OUTCOMES = ("success", "fail", "empty_response", "cancel")
 
 
 def by_size(counts: Counter[str], name: str) -> dict[int, int]:
@@ -42,7 +43,7 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
             "cache_hit": duration(hits, 0),
             "cache_miss": duration(counts["cache_misses"], 0),
         },
-        "response_stats": {},
+        "response_stats": _response_statistics(counts),
         "batch_stats": [
             {"batch_size": rows}
             | {
@@ -53,3 +54,21 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
         ],
         "memory_usage": [],
     }
+
+
+def _response_statistics(counts: Counter[str]) -> Report:
+    """By the position of a response in its stream. Its time is the model's since the one before."""
+    report = {}
+    indexes = {index for o in _RESPONSE_OUTCOMES for index in by_size(counts, f"responses_{o}")}
+    for index in sorted(indexes):
+        outcomes = {
+            o: {
+                "count": counts[f"responses_{o}:{index}"],
+                "ns": counts[f"responses_{o}_ns:{index}"],
+            }
+            for o in _RESPONSE_OUTCOMES
+        }
+        computed = {key: sum(each[key] for each in outcomes.values()) for key in ("count", "ns")}
+        written = {"count": outcomes["success"]["count"] + outcomes["fail"]["count"], "ns": 0}
+        report[str(index)] = {"compute_infer": computed, "compute_output": written, **outcomes}
+    return report

@@ -63,6 +63,8 @@ class ResponseStream:
         self.count = 0
         #: The model has sent its last response, or is no longer listened to.
         self.closed = False
+        #: The latest response was an error.
+        self.has_just_failed = False
         #: Whether the model has taken its sender. Until then the request is safe to start again.
         self.touched = False
         #: Whether the step's coordinator has been told that the step needs no more credit.
@@ -85,7 +87,7 @@ class ResponseStream:
         """Waits while the reader is behind. After the final response, it does nothing."""
         compute_s = time.monotonic() - self._since_s
         result.cost = as_cost((compute_s, compute_s, self._queue_s, 0.0, 0.0))
-        self._queue_s = 0.0
+        self._queue_s, self.has_just_failed = 0.0, result.error is not None
         with self._streams.watchdog.paused():
             self._streams.send(self, result)
         self.resume()

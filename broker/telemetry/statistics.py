@@ -21,6 +21,9 @@ _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.03, 0.25
 _FIELD = re.compile(r"(?:all|v(?P<version>[0-9]+)):(?P<name>.+)")
 _TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
 
+#: Of each stream, so that a long one does not grow the hash without end.
+_COUNTED_RESPONSES = 64
+
 #: Under this, `read_statistics` has what scripts count for the model as a whole.
 ANY_VERSION = -1
 #: The parts of a batch's run.
@@ -113,7 +116,7 @@ class Statistics:
         Results are only collected here. Summing them once in `flush` costs far less.
         """
         self._results.append((result.cost, result.count))
-        if result.error is not None:
+        if result.error is not None and result.final:
             self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += result.count
         else:
             if result.final:
@@ -121,6 +124,17 @@ class Statistics:
             if not result.index:
                 self._waits[int(result.cost[2] * 1e6).bit_length()] += result.count
         self.due_s = self._next_s
+
+    def add_response(self, result: Result) -> None:
+        """One of a decoupled model's responses, which are also counted by their position."""
+        if (index := result.index) >= _COUNTED_RESPONSES:
+            return
+        if result.error is not None:
+            outcome = "cancel" if isinstance(result.error, Cancelled) else "fail"
+        else:
+            outcome = "success" if result.outputs else "empty_response"
+        self._counts[f"responses_{outcome}:{index}"] += 1
+        self._counts[f"responses_{outcome}_ns:{index}"] += round(result.cost[0] * 1e9)
 
     def requests_and_batches(self) -> tuple[int, int]:
         """How many this process has run, as far as it has flushed."""

@@ -48,6 +48,9 @@ class Run(Struct, eq=False):
     input_bytes: int = 0
     #: Set by the scheduler: the routed step or the nested context that carries this run out.
     runner: Any = None
+    #: Set by the scheduler if the step is an ensemble: when it began, and each request's rows.
+    opened_s: float = 0.0
+    rows: int = 0
 
 
 class Context:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ...core.cohorts import divide_result
 from ...core.config import ModelConfig
@@ -28,6 +29,16 @@ from .streaming import StreamingContext
 T = TypeVar("T")
 
 
+class NestedResponse(Struct):
+    """What a nested ensemble's statistics need to know of one of its responses."""
+
+    model: str
+    #: Without its outputs.
+    result: Result
+    rows: int
+    opened_s: float
+
+
 class EnsembleActions(Struct, Generic[T]):
     responses: list[tuple[Root[T], Result]] = field(default_factory=list)
     #: By instance: the steps to send, and how many responses of each step have been taken.
@@ -35,6 +46,7 @@ class EnsembleActions(Struct, Generic[T]):
     acks: dict[str, dict[int, int]] = field(default_factory=dict)
     #: Steps that instances have, and that nobody wants any more.
     cancels: list[Routed[Run]] = field(default_factory=list)
+    nested: list[NestedResponse] = field(default_factory=list)
 
 
 class EnsembleScheduler(Generic[T]):
@@ -217,6 +229,8 @@ class EnsembleScheduler(Generic[T]):
             return None
         if parent is None:
             root.rows = fit.rows
+        else:
+            parent.rows, parent.opened_s = fit.rows, self._now_s
         if fit.rows == 0:
             outputs = {} if config.decoupled else empty_outputs(config, fit.outputs)
             self._pass_up(root, parent, Result(outputs, version=version))
@@ -319,8 +333,12 @@ class EnsembleScheduler(Generic[T]):
     def _pass_up(self, root: Root[T], parent: Run | None, result: Result) -> None:
         if parent is None:
             self._respond(root, result)
-        else:
-            self._deliver(parent, result)
+            return
+        outline = replace(result, outputs={}, count=root.count)
+        self._actions.nested.append(
+            NestedResponse(parent.step.config.name, outline, parent.rows, parent.opened_s)
+        )
+        self._deliver(parent, result)
 
     def _respond(self, root: Root[T], result: Result) -> None:
         if root.over:

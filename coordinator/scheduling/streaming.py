@@ -208,6 +208,7 @@ class StreamingContext(Context):
             return
         if stage.step.config.decoupled:
             request.window = 1 if self._config.max_inflight else DEFAULT_WINDOW
+            request.survives_errors = False  # As in Triton, a step's error ends its ensemble.
         self.ready.append((run, request))
 
     def _release(self, stage: _Stage) -> None:

@@ -72,6 +72,25 @@ class AdminMethods:
         await self._admin.unload(request.model_name, parameters)
         return pb.RepositoryModelUnloadResponse()
 
+    async def LogSettings(self, request: Any) -> Any:
+        settings = await self._admin.settings.log(plain_parameters(request.settings))
+        fields = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+        return pb.LogSettingsResponse(
+            settings={name: {fields[type(value)]: value} for name, value in settings.items()}
+        )
+
+    async def TraceSetting(self, request: Any) -> Any:
+        """Here every setting is a list of strings, and an empty one clears it."""
+        given = {name: list(setting.value) for name, setting in request.settings.items()}
+        changes = {
+            name: values[0] if len(values) == 1 and name != "trace_level" else values or None
+            for name, values in given.items()
+        }
+        settings = await self._admin.settings.trace(request.model_name, changes)
+        return pb.TraceSettingResponse(
+            settings={n: {"value": v if isinstance(v, list) else [v]} for n, v in settings.items()}
+        )
+
     async def SystemSharedMemoryStatus(self, request: Any) -> Any:
         regions = {region["name"]: region for region in self._regions.status(request.name)}
         return pb.SystemSharedMemoryStatusResponse(regions=regions)

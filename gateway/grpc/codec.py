@@ -161,10 +161,10 @@ def encode_streamed(answer: Answer) -> list[bytes]:
     return [_field_start(_STREAMED_RESPONSE_KEY, sum(map(len, parts))), *parts]
 
 
-def encode_streamed_error(request_id: str, text: str) -> list[bytes]:
+def encode_streamed_error(request_id: str, text: str, is_final: bool) -> list[bytes]:
     message = pb.ModelStreamInferResponse(error_message=text)
     message.infer_response.id = request_id[:MAX_ID_LENGTH]
-    message.infer_response.parameters[_IS_FINAL].bool_param = True
+    message.infer_response.parameters[_IS_FINAL].bool_param = is_final
     return [message.SerializeToString()]
 
 

@@ -187,20 +187,22 @@ class ModelStreamInfer(_InferRpc):
                     while not self.has_room():
                         self._room.clear()
                         await self._room.wait()
-                    if wants_empty_final or not answer.is_bare_end:
+                    if isinstance(answer, BatchlineError):
+                        self._reply(call.id, answer, is_final=False)
+                    elif wants_empty_final or not answer.is_bare_end:
                         self._reply(call.id, answer)
         except BatchlineError as error:
             self._reply(call.id, error)
         self._unfinished -= 1
         self._regulate()
 
-    def _reply(self, request_id: str, ending: Ending) -> None:
+    def _reply(self, request_id: str, ending: Ending, *, is_final: bool = True) -> None:
         if isinstance(ending, Answer):
             self.send(codec.encode_streamed(ending))
         elif self._ends_at_error:
             self.fail(ending)
         else:
-            self.send(codec.encode_streamed_error(request_id, statuses.message(ending)))
+            self.send(codec.encode_streamed_error(request_id, statuses.message(ending), is_final))
 
     def _regulate(self) -> None:
         """End the call if nothing is left to do. Else decide whether to read more of it."""

@@ -1,6 +1,5 @@
 """The HTTP routes for health, reports and model control."""
 
-from functools import partial
 from typing import Any
 
 from ...core.errors import NotFound, Unsupported
@@ -15,11 +14,6 @@ _READ, _ANY = "GET HEAD", "GET HEAD POST PUT DELETE"
 #: These stand for one region, or without its name for all.
 _SYSTEM_REGIONS = f"/v2/systemsharedmemory(?:/region/{NAME})?"
 _CUDA_REGIONS = f"/v2/cudasharedmemory(?:/region/{NAME})?"
-_NOT_OFFERED = {
-    f"/v2/cudasharedmemory/region/{NAME}/register": "CUDA regions",
-    "/v2/logging": "log settings",
-    f"(?:/v2|{MODEL})/trace/setting": "trace settings",
-}
 
 
 class AdminRoutes:
@@ -45,7 +39,9 @@ class AdminRoutes:
             Route(_READ, f"{_SYSTEM_REGIONS}/status", self._regions_status),
             Route("POST", f"{_CUDA_REGIONS}/unregister", self._unregister_cuda),
             Route(_READ, f"{_CUDA_REGIONS}/status", self._cuda_status),
-            *(Route(_ANY, path, partial(_refuse, what)) for path, what in _NOT_OFFERED.items()),
+            Route(_ANY, f"/v2/cudasharedmemory/region/{NAME}/register", _refuse_cuda),
+            Route(f"{_READ} POST", "/v2/logging", self._log_settings),
+            Route(f"{_READ} POST", f"(?:/v2|{MODEL})/trace/setting", self._trace_settings),
         ]
 
     async def _ready(self, exchange: Exchange) -> Reply:
@@ -74,6 +70,13 @@ class AdminRoutes:
     async def _unload(self, exchange: Exchange) -> Reply:
         await self._admin.unload(exchange.target.model, member(_object(exchange), "parameters", {}))
         return Reply()
+
+    async def _log_settings(self, exchange: Exchange) -> Reply:
+        return json_reply(await self._admin.settings.log(_object(exchange)))
+
+    async def _trace_settings(self, exchange: Exchange) -> Reply:
+        changes = _object(exchange)
+        return json_reply(await self._admin.settings.trace(exchange.target.model, changes))
 
     def _register(self, exchange: Exchange) -> Reply:
         region = _object(exchange)
@@ -118,5 +121,5 @@ def _health(obstacle: str | None) -> Reply:
     return Reply() if obstacle is None else json_reply({"error": obstacle}, 400)
 
 
-def _refuse(what: str, exchange: Exchange) -> Reply:
-    raise Unsupported(f"{what} are not offered")
+def _refuse_cuda(exchange: Exchange) -> Reply:
+    raise Unsupported("CUDA regions are not offered")

@@ -80,18 +80,18 @@ class InferenceRoutes:
         return tensor_reply([generate_codec.encode(answer)])
 
     async def _generate_stream(self, exchange: Exchange) -> None:
-        """An error that comes first sets the status. A later one is the last event."""
+        """An error that comes first sets the status. A later one is an event."""
         call = await self._read_generate(exchange)
         try:
             async with contextlib.aclosing(self._inference.stream(call)) as answers:
                 async for answer in answers:
-                    if not answer.is_bare_end:
+                    if isinstance(answer, BatchlineError):
+                        await _send_error(exchange, answer)
+                    elif not answer.is_bare_end:
                         await exchange.send_event(event(generate_codec.encode(answer)))
             exchange.open_events()
         except BatchlineError as error:
-            if not exchange.is_streaming:
-                raise
-            await exchange.send_event(event(dump({"error": statuses.message(error)})))
+            await _send_error(exchange, error)
 
     async def _read_generate(self, exchange: Exchange) -> Call:
         call = await self.open_call(exchange)
@@ -104,6 +104,8 @@ class InferenceRoutes:
         found: list[Answer] = []
         async with contextlib.aclosing(self._inference.stream(call)) as answers:
             async for answer in answers:
+                if isinstance(answer, BatchlineError):
+                    raise answer
                 if not answer.is_bare_end:
                     found.append(answer)
                 if len(found) > 1:
@@ -114,3 +116,10 @@ class InferenceRoutes:
                 f"/generate needs one response but got {count}; use /generate_stream"
             )
         return found[0]
+
+
+async def _send_error(exchange: Exchange, error: BatchlineError) -> None:
+    """Raises the error if no event has gone out, so that it can set the status."""
+    if not exchange.is_streaming:
+        raise error
+    await exchange.send_event(event(dump({"error": statuses.message(error)})))

@@ -111,3 +111,18 @@ def test_an_ensembles_stream_always_ends_with_an_empty_final(stream):
         stream.send("ens_stream", inputs, enable_empty_final_response=True)
         *data, last = stream.until_final()
         assert (len(data), last.outputs, last.final) == (how_many, {}, True)
+
+
+def test_a_streams_responses_are_counted_by_position(server, stream):
+    def counts():
+        by_index = server.statistics("count_up")["response_stats"]
+        outcomes = enumerate(["success", "fail", "success", "empty_response"])
+        found = [by_index.get(str(at), {}).get(name, {}).get("count", 0) for at, name in outcomes]
+        return np.array([*found, server.statistics("count_up")["inference_stats"]["fail"]["count"]])
+
+    before = server.settled(lambda: counts().tolist())
+    stream.send("count_up", {"FIRST": i32([1312]), "COUNT": i32([3])}, parameters={"go_on": True})
+    stream.take(3)
+    eventually(lambda: (counts() - before).tolist(), [1, 1, 1, 1, 0])
+    (entry,) = server.grpc_client.get_inference_statistics("count_up").model_stats
+    assert entry.response_stats["0"].compute_infer.ns > 0

@@ -85,7 +85,6 @@ def test_what_is_not_offered_is_unimplemented(stub):
     for call, request in (
         (stub.SystemSharedMemoryStatus, pb.SystemSharedMemoryStatusRequest()),
         (stub.CudaSharedMemoryRegister, pb.CudaSharedMemoryRegisterRequest()),
-        (stub.TraceSetting, pb.TraceSettingRequest()),
     ):
         assert refusal(call, request)[0] == CODES.UNIMPLEMENTED
 

@@ -154,8 +154,8 @@ def test_a_binary_tensor_may_be_larger_than_the_json_limit_and_compressed(http):
     [
         ("GET", "/v2/systemsharedmemory/status", 501),
         ("POST", "/v2/cudasharedmemory/region/r/register", 501),
-        ("GET", "/v2/models/m/trace/setting", 501),
-        ("POST", "/v2/logging", 501),
+        ("GET", "/v2/models/absent/trace/setting", 404),
+        ("PUT", "/v2/logging", 405),
         ("GET", "/v2/models/m/infer", 405),
         ("GET", "/v3", 404),
         ("GET", "/v2/models/m/versions/7/config", 404),

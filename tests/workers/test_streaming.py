@@ -93,6 +93,16 @@ MODELS = {
         native(LOPSIDED, "stream(self, inputs, request)"),
     ),
     "via_lopsided": flow(step("lopsided", "X", {"Y": "Y", "Z": "Z"}), outputs=["Y", "Z"]),
+    "stumbling": (
+        model(**DECOUPLED),
+        triton("""
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            sender.send(pb.InferenceResponse([pb.Tensor("Y", np.int32([1]))]))
+            sender.send(pb.InferenceResponse(error=pb.TritonError("item 2 is bad")))
+            sender.send(pb.InferenceResponse([pb.Tensor("Y", np.int32([3]))]), flags=1)
+        """),
+    ),
     "flag_on_data": (
         model(**DECOUPLED),
         triton("""
@@ -233,6 +243,14 @@ def test_many_streams_at_once_are_kept_apart(served, name):
 
 def test_the_final_flag_may_ride_on_data_and_nothing_comes_after_it(client):
     assert values(client.stream("flag_on_data", {"X": [3]})) == [3, 3]
+
+
+def test_an_error_without_the_final_flag_ends_a_clients_stream_and_a_job(client):
+    job = client.submit("stumbling", {"X": [1]})
+    for responses in (client.stream("stumbling", {"X": [1]}), job.stream()):
+        assert next(responses)["Y"].item() == 1
+        with pytest.raises(batchline.ModelError, match="item 2 is bad"):
+            next(responses)
 
 
 def test_a_request_that_the_model_drops_is_ended(client):

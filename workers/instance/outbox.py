@@ -112,9 +112,11 @@ class Outbox:
         for _, result, task in sent:
             rows = (task.parts.cut_rows if task.parts else task.rows // task.count) if task else 0
             statistics.add_result(result, rows)
-            # A stream also waits for its turns and its reader.
-            if task and task.config.decoupled and result.final and result.error is None:
-                statistics.add_durations([task.arrived_s] * result.count)
+            if task and task.config.decoupled:
+                statistics.add_response(result)
+                # A stream also waits for its turns and its reader.
+                if result.final and result.error is None:
+                    statistics.add_durations([task.arrived_s] * result.count)
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
         lends = self._links.lends_to(link)

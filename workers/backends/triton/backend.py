@@ -218,11 +218,15 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         if returned is not None:
             raise self.fault("it is decoupled, so execute must send its responses and return None")
         for request, stream in zip(requests, streams, strict=True):
-            # Once the model lets go of a sender, nothing could ever end its request.
+            weakref.finalize(request._sender, self._end_dropped, stream)
+
+    def _end_dropped(self, stream: ResponseStream) -> None:
+        """Once the model lets go of a sender, nothing else could ever end its request."""
+        if stream.has_just_failed:  # The reader has been told what went wrong.
+            stream.send(Result({}))
+        elif not stream.closed:
             forgotten = self.fault("it dropped a request without sending the final flag")
-            weakref.finalize(
-                request._sender, stream.send, failure(as_model_error(self.config, forgotten))
-            )
+            stream.send(failure(as_model_error(self.config, forgotten)))
 
     def _note_call(self) -> None:
         self.calls_models = True
@@ -231,8 +235,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         try:
             result = Result({}) if response is None else self._result([response], stream.task)
         except errors.ModelError as error:
-            result = failure(as_model_error(self.config, error))
-        result.final = final or result.error is not None
+            result, final = failure(as_model_error(self.config, error)), True
+        result.final = final or not (result.error is None or stream.task.request.survives_errors)
         result.explicit = final and response is not None and not result.outputs
         stream.send(self.device.deliver_now(stream.task, result))
 

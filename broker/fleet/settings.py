@@ -1,0 +1,25 @@
+"""Settings that a client gives to one gateway process, and can read back from any."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..connection.client import RedisClient, as_dict
+
+
+def change_settings(broker: RedisClient, scope: str, changes: Mapping[str, Any]) -> None:
+    """None clears a setting."""
+    for name, value in changes.items():
+        if value is None:
+            broker.call("HDEL", broker.registry_keys.settings, f"{scope} {name}")
+        else:
+            broker.call("HSET", broker.registry_keys.settings, f"{scope} {name}", json.dumps(value))
+
+
+def read_settings(broker: RedisClient, *scopes: str) -> dict[str, Any]:
+    """A later scope's setting replaces an earlier one's."""
+    records = as_dict(broker.call("HGETALL", broker.registry_keys.settings))
+    found = [(*field.decode().split(" ", 1), value) for field, value in records.items()]
+    return {
+        name: json.loads(value) for scope in scopes for its, name, value in found if its == scope
+    }
