@@ -44,6 +44,12 @@ SLOWEST = [
 ]
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "unforked: its roles and their children start as a user's do"
+    )
+
+
 def group_of(item):
     """A group runs in one process, so that its tests share a server, or an import of PyTorch."""
     if item.path.parent.name == "conformance":
@@ -107,10 +113,11 @@ class Deployment:
     """Roles that share a namespace of their own.
 
     `start` runs a command as a user does. The methods that are named for a role fork it from a
-    template, which is quicker: support/template.py says what differs.
+    template, which is quicker: support/template/ says what differs. In a test or a module that is
+    marked `unforked`, they do as `start` does.
     """
 
-    def __init__(self, server, directory):
+    def __init__(self, server, directory, *, forks=True):
         self.redis, self.directory = server.connection, directory
         self.namespace = f"test-{os.urandom(4).hex()}"
         self.url = f"{server.url}?namespace={self.namespace}"
@@ -118,12 +125,13 @@ class Deployment:
         self.client = batchline.Client(self.url)
         self.repository = directory / "models"
         self.scratch = private_directory()
-        self._roles = []
+        self._roles, self._forks = [], forks
 
     def write(self, **models):
         return write_repository(self.repository, models)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, forked=False, **options):
+        options["forked"] = forked and self._forks
         options["env"] = {"TMPDIR": str(self.scratch)} | options.get("env", {})
         self._roles.append(Role(arguments, self.directory, **options))
         return self._roles[-1]
@@ -155,13 +163,17 @@ class Deployment:
         shutil.rmtree(self.scratch)
 
 
+def may_fork(request):
+    return request.node.get_closest_marker("unforked") is None
+
+
 @pytest.fixture
-def deploy(tmp_path):
+def deploy(request, tmp_path):
     """Makes a deployment on a given Redis."""
     made = []
 
     def make(server):
-        made.append(Deployment(server, tmp_path))
+        made.append(Deployment(server, tmp_path, forks=may_fork(request)))
         return made[-1]
 
     yield make
@@ -177,7 +189,8 @@ def site(deploy, redis_server):
 @pytest.fixture(scope="module")
 def served(request, redis_server, tmp_path_factory):
     """The test module's MODELS, served with its FLAGS, once for all of its tests."""
-    deployment = Deployment(redis_server, tmp_path_factory.mktemp("served"))
+    directory = tmp_path_factory.mktemp("served")
+    deployment = Deployment(redis_server, directory, forks=may_fork(request))
     try:
         deployment.role = deployment.serve(
             *getattr(request.module, "FLAGS", ()), **request.module.MODELS

@@ -50,6 +50,7 @@ def test_ctrl_c_finishes_what_is_running_and_leaves_nothing_behind(site, gate, d
         assert client.job("e", job.id).result(timeout=0)["Y"].item() == 4
 
 
+@pytest.mark.unforked
 def test_a_second_ctrl_c_does_not_wait_for_a_stuck_model(site, gate):
     server = serve(site, "--drain-timeout", 600)
     with batchline.Client(server.url) as client:
@@ -80,6 +81,7 @@ def test_a_start_that_is_interrupted_or_fails_leaves_nothing_behind(site, source
     assert "ready" not in server.output
 
 
+@pytest.mark.unforked
 def test_after_sigkill_its_children_die_and_a_restart_finishes_the_jobs(site, gate):
     server = serve(site, "--lease", 1)
     with batchline.Client(server.url) as client:
@@ -145,6 +147,7 @@ def test_a_model_that_has_left_the_repository_is_not_found_after_a_restart(site)
         client.infer("e", {"X": [[1]]})
 
 
+@pytest.mark.unforked
 def test_sigterm_to_every_process_still_drains(site, gate):
     """An init system signals the embedded Redis too."""
     server = serve(site)

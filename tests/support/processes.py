@@ -1,6 +1,7 @@
 """Real servers and real roles, each in a process that the test owns."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ import redis
 from batchline.broker.connection.embedded import find_server
 
 from . import PATIENCE_S, eventually
-from .template import fork_role
+from .template import fork_role, nursery
 
 COMMAND = [sys.executable, "-P", "-m", "batchline"]
 _QUICK_START = str(Path(__file__).with_name("quick_start"))
@@ -67,7 +68,7 @@ class RedisServer:
 
 
 class Role:
-    """A `batchline` command, with its output in a file. `forked` is explained in template.py."""
+    """A `batchline` command, with its output in a file. `forked` is explained in template/."""
 
     def __init__(self, arguments, cwd, command=COMMAND, env=None, *, forked=False):
         self._log = Path(cwd, f"{arguments[0]}-{os.urandom(3).hex()}.log")
@@ -101,7 +102,7 @@ class Role:
 
     def family(self):
         parent = psutil.Process(self.process.pid)
-        return [parent, *parent.children(recursive=True)]
+        return [parent, *itertools.filterfalse(_is_nursery, parent.children(recursive=True))]
 
     def signal_all(self, number):
         """Every process but an embedded Redis, which has a session of its own."""
@@ -126,6 +127,14 @@ class Role:
             self.signal_all(signal.SIGKILL)
             self.wait()
             eventually(lambda: all(map(is_gone, family)), "the role's children to die")
+
+
+def _is_nursery(process):
+    """One that has ended since it was listed may have been."""
+    try:
+        return process.name() == nursery.NAME
+    except psutil.NoSuchProcess:
+        return True
 
 
 def is_gone(process):

@@ -6,6 +6,8 @@ from support import eventually
 from support.models import DOUBLE, model
 from support.processes import is_gone
 
+pytestmark = pytest.mark.unforked
+
 SOURCE = f'import subprocess\nprogram = subprocess.Popen(["sleep", "600"])\n{DOUBLE}'
 
 

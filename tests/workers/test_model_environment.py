@@ -11,6 +11,8 @@ import pytest
 from support.loading import loaded as loaded
 from support.models import i32, model, tensor, triton
 
+pytestmark = pytest.mark.unforked
+
 X = {"X": [[3]]}
 ARGUMENTS = """
 import argparse

@@ -10,6 +10,8 @@ from support import eventually
 from support.models import model, native
 from support.processes import WAIT_AT_GATE, is_gone
 
+pytestmark = pytest.mark.unforked
+
 # Returns the ids of its own process, a forked one, and a program. It cleans up nothing.
 SOURCE = (
     native(

@@ -125,13 +125,16 @@ def test_an_output_that_disagrees_with_the_configuration_is_an_error(client, cod
     says(caught, "model 'native_eval'", *words)
 
 
-def test_a_model_knows_where_it_is_and_loads_no_protobuf(client):
+@pytest.mark.unforked
+def test_a_model_knows_where_it_is_and_loads_no_protobuf(site):
+    site.write(native_eval=MODELS["native_eval"])
+    site.worker().ready()
     code = """{"Y": [[
         self.xp is np and self.device == "cpu" and self.config["max_batch_size"] == 8
             and (self.directory / "model.py").exists(),
         any(name.startswith(("google.protobuf", "grpc")) for name in os.sys.modules),
     ]]}"""
-    assert evaluate(client, "native_eval", code)["Y"].tolist() == [[1, 0]]
+    assert evaluate(site.client, "native_eval", code)["Y"].tolist() == [[1, 0]]
 
 
 def test_a_list_gives_each_request_its_own_rows_or_its_own_error(client):

@@ -55,6 +55,7 @@ def test_a_model_imports_its_siblings_and_is_unloaded_at_the_end(site):
     says(worker.output, "unloading now")
 
 
+@pytest.mark.unforked
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
 def test_what_a_model_prints_comes_out_in_whole_lines(site, stream):
     source = f"""
