@@ -31,12 +31,17 @@ class _Carrier(Protocol):
 T = TypeVar("T", bound=_Carrier)
 
 
-def signature(request: Request) -> Hashable | None:
-    """What the members of a cohort have in common. None for a request that must travel alone."""
+def travels_alone(request: Request) -> bool:
+    """True of a request of a sequence, a stream, a model's call, and what is untyped or traced."""
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
-    if is_in_sequence or request.window or request.callers or request.untyped or request.members:
-        return None
-    if request.traceparent and Parent.parse(request.traceparent):
+    if is_in_sequence or request.window or request.callers or request.untyped:
+        return True
+    return bool(request.traceparent and Parent.parse(request.traceparent))
+
+
+def signature(request: Request) -> Hashable | None:
+    """What the members of a cohort have in common. None for a request that can join no others."""
+    if request.members or travels_alone(request):
         return None
     common = request.outputs, request.version, request.priority, request.queue_timeout
     return _layout(request.inputs, common)

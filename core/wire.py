@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
-from .cohorts import MAX_MEMBERS, divide_data
+from .cohorts import MAX_MEMBERS, divide_data, travels_alone
 from .datatypes import BYTES
 from .errors import BatchlineError, InvalidRequest, Unsupported, error_from_code
 from .messages import (
@@ -44,7 +44,8 @@ Resolver: TypeAlias = Callable[[bytes], Resident | None]
 _is_name = re.compile(NAME_PATTERN).fullmatch
 _is_reply = re.compile(f"{REPLY_JOB}|(?:{REPLY_INBOX}|{REPLY_STREAM}){NAME_PATTERN}").fullmatch
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
-_Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+_LONGEST_S = 1e9
+_Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=_LONGEST_S)]
 
 
 class MalformedRequest(Exception):
@@ -183,8 +184,8 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
             raise ValueError
         if given.parameters:
             refuse_reserved(given.parameters)
-        if given.members and not _may_share_an_entry(given):
-            raise ValueError("members must be two or more plain requests whose caller waits")
+        if given.members:
+            _check_members(given)
     except (ValueError, RecursionError) as error:
         _name_the_fault(payload, error)
     request = Request(
@@ -313,9 +314,20 @@ def _known_part(payload: bytes) -> _Response:
 _size = lru_cache(maxsize=1024)(data_size)
 
 
-def _may_share_an_entry(given: _Request) -> bool:
-    is_special = given.sequence_id or given.window or given.callers or given.untyped
-    return len(given.members) > 1 and given.reply.startswith(REPLY_INBOX) and not is_special
+def _check_members(given: _Request) -> None:
+    keys = {member.key for member in given.members}
+    if len(keys) < len(given.members) or not all(map(_is_name, keys)):
+        raise ValueError(f"members must each have a key of their own ({NAME_RULE})")
+    is_plain = given.reply.startswith(REPLY_INBOX) and not travels_alone(cast(Request, given))
+    if len(keys) < 2 or not is_plain:
+        raise ValueError("members must be two or more plain requests whose caller waits")
+    for member in given.members:
+        if member.deadline_s is not None:
+            raise ValueError("members have a timeout, from which their deadline is worked out")
+        if member.timeout is not None and not 0 < member.timeout < _LONGEST_S:
+            raise ValueError(f"members must have a positive timeout or nil, not {member.timeout}")
+        if member.parameters:
+            refuse_reserved(member.parameters)
 
 
 def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Tensor:
@@ -354,7 +366,8 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
                 f"this release reads {FORMAT_VERSION}"
             )
         else:
-            _check_inputs(fields.get("inputs"))
+            if not fields.get("members"):  # A cohort's data is more than its shapes say.
+                _check_inputs(fields.get("inputs"))
             checked_options(fields)
     except ValueError as error:
         problem = InvalidRequest(str(error))

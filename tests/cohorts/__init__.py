@@ -1,0 +1,1 @@
+"""Requests that travel together, and inputs that go by reference."""
