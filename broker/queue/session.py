@@ -1,6 +1,5 @@
 """One consumer's dealings with one model's queues. Instances and coordinators both use it."""
 
-import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -10,20 +9,19 @@ from typing import Any, TypeVar
 import redis
 
 from ...core import wire
-from ...core.cohorts import divide_request
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError, Unavailable
-from ...core.messages import REPLY_JOB, REPLY_STREAM, Request, Result, failure
-from ...core.tensor import TensorLost
+from ...core.messages import Request, Result, failure
 from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
 from ..fleet.registry import registered_versions
-from ..keys import GROUP, entry_at, entry_time_s
+from ..keys import GROUP, entry_at
 from . import commits, routing
 from .backlog import read_backlog
-from .delivery import QueueDelivery, RankedQueue, Reply, SharedEntry
+from .delivery import QueueDelivery, RankedQueue, Reply
+from .entries import read_delivery, standalone_payloads
 from .prefetcher import Prefetcher
-from .reader import REPLAYED, Entry
+from .reader import Entry
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +29,6 @@ T = TypeVar("T")
 
 _place = attrgetter("queue", "entry")
 _ATTEMPT, _DIVIDE = lua.Script("attempt"), lua.Script("divide")
-_JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 _REMEMBERED_TURNS = 16384
 _SEQUENCE_RETRY_S = 0.002
@@ -62,6 +59,8 @@ class QueueSession:
         self._own_queue = self.keys.own_queue(name)
         #: The queue and the id of each entry that has been read, and is not yet settled.
         self.held: set[tuple[str, bytes]] = set()
+        #: Those that were held across a reconnection, after which Redis lists all that is ours.
+        self._relisted: set[tuple[str, bytes]] = set()
         self.arrived: list[QueueDelivery] = []
         #: For the consumer to take and count: see `commit`.
         self.overruled: list[Result] = []
@@ -100,7 +99,8 @@ class QueueSession:
         may_be_misplaced = self.config.stateful or self.config.queueing.levels
         for queue, entry, flat in entries:
             if (place := (queue, entry)) in self.held:
-                continue  # After a reconnection, Redis lists all that is ours.
+                self._relisted.add(place)
+                continue
             self.held.add(place)
             try:
                 delivery = self._delivery(queue, entry, flat)
@@ -202,10 +202,8 @@ class QueueSession:
         elif payloads := self._standalone(delivery):
             origin = entry_at(delivery.enqueued_s)
             about = shared.size, delivery.admitted_bytes, delivery.first
-            is_retry = int(as_retry or delivery.retried)
-            self._run(
-                _DIVIDE, keys, (delivery.entry, shared.key, origin, *about, is_retry, *payloads)
-            )
+            how = "again" if as_retry else "retried" if delivery.retried else ""
+            self._run(_DIVIDE, keys, (delivery.entry, shared.key, origin, *about, how, *payloads))
         self._let_go([delivery])
 
     def forward_home(self, delivery: QueueDelivery, *, late: bool = False) -> None:
@@ -238,29 +236,10 @@ class QueueSession:
     def _delivery(
         self, queue: str, entry: bytes, flat: list[bytes], sender: Request | None = None
     ) -> QueueDelivery:
-        """Raises `MalformedRequest`, unless a `sender` is given to stand for the request."""
-        fields = as_dict(flat)
-        payload = fields.pop(b"request", b"")
-        request = sender or wire.decode_request(payload, self._resolve)
-        size = 0 if fields.pop(b"admitted", None) is None else len(payload)
-        enqueued_s = entry_time_s(origin := entry)
-        delivery = QueueDelivery(request, queue, entry, size, False, enqueued_s, request.key)
-        if fields:
-            with contextlib.suppress(KeyError, ValueError, OverflowError):
-                delivery.enqueued_s, origin = entry_time_s(fields[b"origin"]), fields[b"origin"]
-            delivery.retried, delivery.replayed = b"retried" in fields, REPLAYED in fields
-        if request.reply.startswith(_JOB_REPLIES):
-            text = origin.decode(errors="replace")
-            delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
-        if members := request.members:
-            delivery.shared = SharedEntry(request.key, len(members), len(members))
-            for member in members:
-                member.deadline_s = member.timeout and delivery.enqueued_s + member.timeout
-            request.timeout = min([each.timeout for each in members if each.timeout], default=None)
-        if fields and (sequence := fields.get(b"sequence")) and sequence.isalnum():
-            delivery.sequence = sequence.decode()
+        delivery = read_delivery(queue, entry, as_dict(flat), self._resolve, sender)
+        if delivery.sequence:
             # A request that was answered here before ends its sequence, and is not applied twice.
-            delivery.lost = b"lost" in fields or delivery.token in self._turns
+            delivery.lost |= delivery.token in self._turns
             delivery.sequence_is_ours = queue == self._own_queue and not delivery.lost
         return delivery
 
@@ -278,25 +257,22 @@ class QueueSession:
         return as_dict(found[0][1])[b"request"] if found else None
 
     def _standalone(self, delivery: QueueDelivery) -> list[bytes]:
-        """Each of the delivery's requests as an entry that needs neither its cohort nor its caller.
-        There are none if the entry has been taken back.
-        """
-        if (payload := self._payload(delivery)) is None:
-            return []
-        with contextlib.suppress(wire.MalformedRequest, TensorLost):
-            request = wire.decode_request(payload, self._resolve)
-            if request.members:
-                members = divide_request(request, range(request.count + 1))[delivery.first :]
-                return list(map(wire.encode_request, members[: delivery.request.count]))
-            if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
-                return [wire.encode_request(request)]
-        return [payload]
+        """There are none if the entry has been taken back."""
+        payload = self._payload(delivery)
+        return [] if payload is None else standalone_payloads(delivery, payload, self._resolve)
 
     def _let_go(self, deliveries: list[QueueDelivery]) -> None:
-        if (shared := deliveries[0].shared) is not None:
-            shared.unsettled -= deliveries[0].request.count
-        if shared is None or not shared.unsettled:
-            self.held.difference_update(map(_place, deliveries))
+        first = deliveries[0]
+        if (shared := first.shared) is not None:
+            shared.unsettled -= first.count
+            if shared.unsettled:
+                return
+            if _place(first) in self._relisted:
+                # Redis may have lost the commit of some members. Then the entry is still pending.
+                self._run(lua.MOVE, (first.queue, self.keys.retry), ("again", first.entry))
+        self.held.difference_update(map(_place, deliveries))
+        if self._relisted:
+            self._relisted &= self.held
 
     def _moves_on(self, delivery: QueueDelivery) -> bool:
         """Sort what cannot be served where it is, as when its producer had no configuration."""

@@ -1,0 +1,60 @@
+"""Reads a queue's entry into a delivery, and writes a delivery's requests out as entries again."""
+
+import contextlib
+
+from ...core import wire
+from ...core.cohorts import divide_request
+from ...core.messages import REPLY_JOB, REPLY_STREAM, Request
+from ...core.tensor import TensorLost
+from ..keys import entry_time_s
+from .delivery import QueueDelivery, SharedEntry
+from .reader import REPLAYED
+
+_JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
+
+
+def read_delivery(
+    queue: str,
+    entry: bytes,
+    fields: dict[bytes, bytes],
+    resolve: wire.Resolver | None,
+    sender: Request | None = None,
+) -> QueueDelivery:
+    """Raises `MalformedRequest`, unless a `sender` is given to stand for the request."""
+    payload = fields.pop(b"request", b"")
+    request = sender or wire.decode_request(payload, resolve)
+    size = 0 if fields.pop(b"admitted", None) is None else len(payload)
+    enqueued_s = entry_time_s(origin := entry)
+    delivery = QueueDelivery(request, queue, entry, size, False, enqueued_s, request.key)
+    if fields:
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
+            delivery.enqueued_s, origin = entry_time_s(fields[b"origin"]), fields[b"origin"]
+        delivery.retried, delivery.replayed = b"retried" in fields, REPLAYED in fields
+        if (sequence := fields.get(b"sequence")) and sequence.isalnum():
+            delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
+    if request.reply.startswith(_JOB_REPLIES):
+        text = origin.decode(errors="replace")
+        delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
+    if members := request.members:
+        delivery.shared = SharedEntry(request.key, len(members), len(members))
+        for member in members:
+            member.deadline_s = member.timeout and delivery.enqueued_s + member.timeout
+        request.timeout = min([each.timeout for each in members if each.timeout], default=None)
+    return delivery
+
+
+def standalone_payloads(
+    delivery: QueueDelivery, payload: bytes, resolve: wire.Resolver | None
+) -> list[bytes]:
+    """Each of the delivery's requests in a form that needs neither its cohort nor its caller.
+
+    `payload` is that of its entry.
+    """
+    with contextlib.suppress(wire.MalformedRequest, TensorLost):
+        request = wire.decode_request(payload, resolve)
+        if request.members:
+            members = divide_request(request, range(request.count + 1))[delivery.first :]
+            return list(map(wire.encode_request, members[: delivery.count]))
+        if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
+            return [wire.encode_request(request)]
+    return [payload]
