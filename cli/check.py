@@ -3,23 +3,22 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..repository.loading import read_model_folders
+from ..repository.loading import Roots, describe_roots, read_model_folders
 from ..repository.report import Remark, Report, Status, check_repository
 from .mermaid import flowchart
 
 _COLOURS = {Status.READY: "green", Status.WARNINGS: "yellow", Status.UNSUPPORTED: "red"}
 
 
-def run_check(repository: Path, *, as_json: bool) -> bool:
+def run_check(roots: Roots, *, as_json: bool) -> bool:
     """Returns whether every model can be served."""
-    reports = check_repository(repository)
+    reports = check_repository(roots)
     if as_json:
         click.echo(json.dumps({"models": [_as_json(report) for report in reports]}, indent=2))
     else:
@@ -28,16 +27,16 @@ def run_check(repository: Path, *, as_json: bool) -> bool:
     return not any(report.faults for report in reports)
 
 
-def run_graph(repository: Path) -> None:
+def run_graph(roots: Roots) -> None:
     """An ensemble is drawn whatever its faults, so long as its configuration can be read."""
-    folders = [folder for folder in read_model_folders(repository).values() if folder.is_ensemble]
+    folders = [folder for folder in read_model_folders(roots).values() if folder.is_ensemble]
     try:
         ensembles = [ModelConfig(folder.document, folder.versions) for folder in folders]
     except ValueError as error:
         raise ConfigError(str(error)) from None
     if not ensembles:
         raise ConfigError(
-            f"{repository} has no ensemble that can be read; leave out --graph to see"
+            f"{describe_roots(roots)} has no ensemble that can be read; leave out --graph to see"
         )
     click.echo("\n".join(flowchart(ensembles)))
 

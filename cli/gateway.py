@@ -24,7 +24,7 @@ from ..processes.open_files import raise_file_limit
 from ..processes.scratch import private_directory
 from ..processes.signals import Signals
 from .child_role import EXIT_GRACE_S, ChildRole
-from .options import connect
+from .options import PROTOCOLS, connect
 
 #: Holds a child's `_Share`.
 _SHARE_VARIABLE = "_BATCHLINE_GATEWAY_SHARE"
@@ -68,9 +68,13 @@ def run_gateway(address: Address, settings: Settings, flags: Mapping[str, Any]) 
         return
 
     settings.access.tls_context()  # Its fault is told once, and not by each process.
-    ports = {protocol: flags[f"{protocol}_port"] for protocol in ("http", "grpc", "metrics")}
-    listeners = open_ports(flags["host"], ports, flags["processes"])
-    lines = [f"{name} {place}" for name, place in places(flags["host"], listeners[0]).items()]
+    addresses = {
+        protocol: (flags[f"{protocol}_address"] or flags["host"], flags[f"{protocol}_port"])
+        for protocol in PROTOCOLS
+        if flags[f"allow_{protocol}"]
+    }
+    listeners = open_ports(addresses, flags["processes"])
+    lines = [f"{name} {place}" for name, place in places(addresses, listeners[0]).items()]
     announcement = "\n".join([f"ready {address}", *lines])
     with contextlib.ExitStack() as stack:
         if folder := private_directory() if flags["allow_client_shm"] else None:

@@ -14,7 +14,7 @@ from ..broker.connection.client import RedisError
 from ..core.errors import BatchlineError, ConfigError
 from ..processes import logs
 from .dead_letters import dead_letters
-from .options import client_redis_flag, connect, flag, repository_argument, request_flags, together
+from .options import client_redis_flag, connect, flag, repository_arguments, request_flags, together
 from .roles import ROLES
 from .run import run
 
@@ -68,10 +68,10 @@ def init(directory: Path) -> None:
 
 
 @main.command()
-@repository_argument
+@repository_arguments(required=True)
 @flag("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @flag("--graph", is_flag=True, help="Print the ensembles as a Mermaid flowchart, in place of it.")
-def check(repository: Path, as_json: bool, graph: bool) -> None:
+def check(roots: tuple[Path, ...], as_json: bool, graph: bool) -> None:
     """Say whether each model in REPOSITORY can be served, and why not. No model is loaded.
 
     Exits with status 1 if any has a fault.
@@ -81,8 +81,8 @@ def check(repository: Path, as_json: bool, graph: bool) -> None:
     if graph and as_json:
         raise click.UsageError("give --graph or --json, not both")
     if graph:
-        run_graph(repository)
-    elif not run_check(repository, as_json=as_json):
+        run_graph(roots)
+    elif not run_check(roots, as_json=as_json):
         raise SystemExit(1)
 
 

@@ -12,6 +12,9 @@ from ..processes.titles import replace_in_title
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+PROTOCOLS = ("http", "grpc", "metrics")
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
 
 def flag(name: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
     settings.setdefault("envvar", f"BATCHLINE_{name.removeprefix('--').replace('-', '_').upper()}")
@@ -59,9 +62,12 @@ def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Cal
     )
 
 
-repository_argument = click.argument(
-    "repository", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
+def repository_arguments(*, required: bool) -> Callable[[F], F]:
+    return click.argument(
+        "roots", metavar="REPOSITORY...", nargs=-1, required=required, type=FOLDER
+    )
+
+
 client_redis_flag = redis_flag("Defaults to a `serve` in this folder.")
 request_flags = together(
     flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output."),

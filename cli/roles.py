@@ -13,9 +13,10 @@ from click.core import ParameterSource
 from ..broker.connection.address import Address
 from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
-from ..processes.logs import FORMAT_VARIABLE, configure_logging
+from ..processes.logs import FORMAT_VARIABLE, VERBOSE_VARIABLE, configure_logging
 from ..workers.supervisor.settings import WorkerSettings
-from .options import flag, redis_flag, repository_argument, together
+from .options import PROTOCOLS, flag, redis_flag, repository_arguments, together
+from .triton_flags import translate, triton_flags
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,27 @@ TOKEN_VARIABLE = "BATCHLINE_TOKEN"
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
-_MODES = click.Choice(["none", "explicit"])
+_MODES = click.Choice(["none", "explicit", "poll"])
+
+
+class _Verbosity(click.IntRange):
+    """Triton also takes a boolean here."""
+
+    def __init__(self) -> None:
+        super().__init__(min=0)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        words = {"true": 1, "on": 1, "false": 0, "off": 0}
+        return super().convert(words.get(str(value).lower(), value), param, ctx)
 
 
 def _start_logging(context: click.Context, _parameter: object, log_format: str) -> None:
-    os.environ[FORMAT_VARIABLE] = log_format
+    os.environ[FORMAT_VARIABLE] = "json" if log_format == "json" else "text"
+    configure_logging(str(context.command.name))
+
+
+def _set_verbosity(context: click.Context, _parameter: object, level: int) -> None:
+    os.environ[VERBOSE_VARIABLE] = str(level)
     configure_logging(str(context.command.name))
 
 
@@ -63,10 +80,21 @@ _role_flags = together(
     ),
     flag(
         "--log-format",
-        type=click.Choice(["text", "json"]),
+        type=click.Choice(["text", "json", "default", "ISO8601"]),
         default="text",
         callback=_start_logging,
         expose_value=False,
+        is_eager=True,
+        help="Triton's two formats mean `text`.",
+    ),
+    flag(
+        "--log-verbose",
+        metavar="LEVEL",
+        type=_Verbosity(),
+        default=0,
+        callback=_set_verbosity,
+        expose_value=False,
+        help="Above 0, models' verbose messages are logged too.",
     ),
 )
 _worker_flags = together(
@@ -75,7 +103,22 @@ _worker_flags = together(
         "mode",
         type=_MODES,
         default="none",
-        help="`explicit` loads only the models that are asked for, here or through a gateway.",
+        help="`explicit` loads only the models that are asked for, here or through a gateway. "
+        "`poll` follows the repository's files as they change.",
+    ),
+    flag(
+        "--repository-poll-secs",
+        "poll_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 1e6),
+        default=15.0,
+        help="With `poll`, how often to look for changes. 0 means never.",
+    ),
+    flag(
+        "--exit-on-error",
+        type=bool,
+        default=True,
+        help="If false, a model that cannot load at the start is left out, and the others serve.",
     ),
     flag(
         "--load-model",
@@ -98,6 +141,11 @@ _gateway_flags = together(
     flag("--http-port", type=_PORT, default=8000, help="0 picks a free one."),
     flag("--grpc-port", type=_PORT, default=8001, help="0 picks a free one."),
     flag("--metrics-port", type=_PORT, default=8002, help="0 picks a free one."),
+    *(flag(f"--{name}-address", metavar="HOST", help="In place of --host.") for name in PROTOCOLS),
+    *(
+        flag(f"--allow-{name}", type=bool, default=True, help="If false, that port stays closed.")
+        for name in PROTOCOLS
+    ),
     flag(
         "--processes",
         type=click.IntRange(1, 256),
@@ -151,7 +199,7 @@ _GATEWAY_FLAGS = [each.name for each in _gateway_flags(click.Command(None)).para
 
 
 @click.command()
-@repository_argument
+@repository_arguments(required=False)
 @redis_flag("Use this Redis, and do not start a private one.", or_url=False)
 @flag(
     "--data-dir",
@@ -164,12 +212,14 @@ _GATEWAY_FLAGS = [each.name for each in _gateway_flags(click.Command(None)).para
 @_gateway_flags
 @_worker_flags
 @_role_flags
+@triton_flags
 def serve(
     address: Address | None, data_dir: Path, host: str, has_gateway: bool, **flags: Any
 ) -> None:
     """Run every role for REPOSITORY on this machine."""
     from .serve import run_serve
 
+    flags = translate(flags)
     if address is not None:
         _warn_unused("with --redis there is no private Redis", "data_dir")
     if has_gateway:
@@ -181,7 +231,7 @@ def serve(
 
 
 @click.command()
-@repository_argument
+@repository_arguments(required=True)
 @_queues_flag
 @flag(
     "--model",
@@ -226,7 +276,7 @@ def coordinator(**settings: Any) -> None:
     "--model-control-mode",
     "mode",
     type=_MODES,
-    help="`none` refuses to load and unload models, even if the workers would.",
+    help="`none` and `poll` refuse to load and unload models, even if the workers would.",
 )
 @_role_flags
 def gateway(address: Address, **flags: Any) -> None:
@@ -243,7 +293,7 @@ def gateway(address: Address, **flags: Any) -> None:
     settings = Settings(
         Limits(flags["max_request_bytes"], flags["max_json_bytes"]),
         access,
-        allows_control=flags["mode"] != "none",
+        allows_control=flags["mode"] in (None, "explicit"),
         strict_readiness=flags["strict_readiness"],
         drain_timeout_s=flags["drain_timeout_s"],
         server_name=flags["server_name"],
@@ -283,17 +333,21 @@ def _check_gateway_flags(flags: Mapping[str, Any]) -> None:
 def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
     if flags["initial"] and flags["mode"] != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
+    if flags["mode"] != "poll":
+        _warn_unused("--model-control-mode is not poll", "poll_s")
     if "*" in flags["initial"]:
         for name in sorted(set(flags["initial"]) - {"*"}):
             log.warning("--load-model %r has no effect, because * loads every model", name)
     return WorkerSettings(
-        flags["repository"].absolute(),
+        [root.absolute() for root in flags["roots"]],
         flags.get("names", ()),
         flags["initial"] if flags["mode"] == "explicit" else None,
         flags["lease_s"],
         flags["drain_timeout_s"],
         flags["cpu_fallback"],
         flags["cuda_ipc"],
+        flags["exit_on_error"],
+        flags["poll_s"] or None if flags["mode"] == "poll" else None,
     )
 
 

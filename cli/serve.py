@@ -14,7 +14,7 @@ import click
 from ..broker.connection.address import URL_FILE, URL_VARIABLE, Address
 from ..broker.connection.embedded import EmbeddedRedis
 from ..broker.fleet.membership import end_all_leases
-from ..broker.fleet.registry import unregister_others
+from ..broker.fleet.registry import unregister, unregister_others
 from ..broker.telemetry.statistics import reset_statistics
 from ..processes.signals import Signals
 from ..workers.supervisor.autoconfig import open_initial
@@ -71,6 +71,8 @@ def run_serve(
         if embedded:  # In the drain too: an init system may have signalled Redis along with us.
             supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
         supervisor.load(repository)
+        if embedded:
+            unregister(broker, supervisor.left_out)
         announced = _await_children(children, supervisor, signals)
         if not signals.stopping:
             url_file.former = None

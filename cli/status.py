@@ -72,6 +72,7 @@ def _reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
             "coordinators": coordinators,
             "models": [
                 {"name": name, "ready": not view.obstacle(name), "reason": view.obstacle(name)}
+                | {"fault": view.faults.get(name)}
                 | summary(reading, before.get(name, reading), now_s - before_s)
                 for name, reading in now.items()
             ],
@@ -105,11 +106,18 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
     }
 
 
+def _remark(model: Report) -> str | None:
+    if model["fault"] and model["ready"]:
+        return f"{model['name']} serves as it was, because {model['fault']}"
+    remark: str | None = model["fault"] or model["reason"]
+    return remark
+
+
 def _table(report: Report) -> Table | str:
     if "error" in report:
         return str(report["error"])
     title = "workers: {workers}, coordinators: {coordinators}".format(**report)
-    reasons = "\n".join(dict.fromkeys(m["reason"] for m in report["models"] if m["reason"]))
+    reasons = "\n".join(dict.fromkeys(filter(None, map(_remark, report["models"]))))
     table = Table(
         box=None, title=title, caption=reasons, title_justify="left", caption_justify="left"
     )

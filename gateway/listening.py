@@ -16,13 +16,13 @@ BACKLOG = 4096
 UNREAD_S = 600.0
 
 
-def open_ports(host: str, ports: dict[str, int], processes: int = 1) -> list[Listeners]:
+def open_ports(addresses: dict[str, tuple[str, int]], processes: int = 1) -> list[Listeners]:
     """Each process's sockets, among which Linux spreads new connections. Raises `ConfigError`.
 
     Only the first has the metrics port, because only one process serves the fleet's counters.
     """
     shares: list[Listeners] = [{} for _ in range(processes)]
-    for protocol, port in ports.items():
+    for protocol, (host, port) in addresses.items():
         sharers = shares[:1] if protocol == "metrics" else shares
         try:
             for sockets in _bind_name(host, port, len(sharers)):
@@ -38,9 +38,12 @@ def open_ports(host: str, ports: dict[str, int], processes: int = 1) -> list[Lis
     return shares
 
 
-def places(host: str, listeners: Listeners) -> dict[str, str]:
+def places(addresses: dict[str, tuple[str, int]], listeners: Listeners) -> dict[str, str]:
     """Each protocol's `host:port`."""
-    return {name: _place(host, each[0].getsockname()[1]) for name, each in listeners.items()}
+    return {
+        name: _place(addresses[name][0], each[0].getsockname()[1])
+        for name, each in listeners.items()
+    }
 
 
 def _place(host: str, port: int) -> str:

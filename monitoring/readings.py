@@ -10,11 +10,12 @@ from ..broker.fleet.registry import unregistered_models
 from ..broker.queue.backlog import Backlog, read_backlog
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
+from ..core.names import is_safe_name
 
 
 @dataclass(frozen=True)
 class ModelReading:
-    #: None for a model that has jobs but is not registered.
+    #: None for a model that is not registered, but has jobs or has failed to load.
     config: ModelConfig | None
     counts: defaultdict[int, Counter[str]]
     backlog: Backlog
@@ -32,6 +33,7 @@ def take_readings(
     serving = [member for member in fleet.members if member.state == SERVING]
     coordinators = sum(member.endpoint is not None for member in serving)
     ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
+    faulty = {name for member in serving for name in member.faults if is_safe_name(name)}
     return {
         name: ModelReading(
             config,
@@ -39,7 +41,7 @@ def take_readings(
             read_backlog(broker, name),
             coordinators if config and config.is_ensemble else ready[name],
         )
-        for name in sorted(models.keys() | unregistered_models(broker))
+        for name in sorted(models.keys() | unregistered_models(broker) | faulty)
         for config in [models.get(name)]
     }
 

@@ -9,6 +9,8 @@ import sys
 
 #: `text` or `json`. In the environment, so that a role's children have it too.
 FORMAT_VARIABLE = "BATCHLINE_LOG_FORMAT"
+#: Above 0, debug records are written too.
+VERBOSE_VARIABLE = "BATCHLINE_LOG_VERBOSE"
 
 
 def configure_logging(role: str) -> None:
@@ -20,9 +22,10 @@ def configure_logging(role: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if os.environ.get(FORMAT_VARIABLE) == "json" else _Text)(role))
     logging.captureWarnings(True)
+    is_verbose = os.environ.get(VERBOSE_VARIABLE, "") not in ("", "0")
     for logger in map(logging.getLogger, ("batchline", "py.warnings")):
         logger.handlers = [handler]
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.DEBUG if is_verbose else logging.INFO)
         logger.propagate = False
 
 

@@ -5,13 +5,15 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ..core.config import Document, ModelConfig
 
 
-def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
+def with_derived(
+    directories: Mapping[str, Path], models: dict[str, ModelConfig]
+) -> dict[str, ModelConfig]:
     """For models whose graphs have been checked."""
 
     @functools.cache
@@ -40,7 +42,7 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
         config = models[name]
         parts = [json.dumps([config.document, config.versions])]
         parts += [fingerprint(step.model) for step in config.steps]
-        parts += describe_files(root / name, _digest)
+        parts += describe_files(directories[name], _digest)
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:32]
 
     return {name: complete(name) for name in models}
@@ -49,6 +51,16 @@ def with_derived(root: Path, models: dict[str, ModelConfig]) -> dict[str, ModelC
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp_files(directory: Path) -> int:
+    """Differs once a file has changed, or a link on the way to one leads elsewhere."""
+
+    def describe(file: Path) -> str:
+        status = file.stat()
+        return str((file, file.resolve(), status.st_ino, status.st_mtime_ns, status.st_size))
+
+    return hash(tuple(describe_files(directory.resolve(), describe)))
 
 
 def describe_files(directory: Path, describe: Callable[[Path], str]) -> Iterator[str]:

@@ -2,34 +2,43 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
 from ..core.names import brief, is_safe_name, suggest
-from .derived import with_derived
+from .derived import stamp_files, with_derived
 from .ensembles import check_ensembles, with_steps
 from .files import has_configuration
 from .findings import Finding
 from .model_folder import ModelFolder, read_model_folder
 from .versions import version_folders
 
+#: One repository, or several that are served as one.
+Roots: TypeAlias = Path | Sequence[Path]
+
 
 @dataclass(frozen=True)
 class Repository:
-    """The models that were read from one repository, all of them sound."""
+    """The models that were read, all of them sound."""
 
-    root: Path
+    roots: Sequence[Path]
+    directories: dict[str, Path]
     models: dict[str, ModelConfig]
     warnings: list[str]
+    #: Why each other model was left out, if faults were tolerated.
+    faults: dict[str, str] = field(default_factory=dict)
+    #: Only in poll mode: what `stamp_models` gave just before the reading.
+    stamps: dict[str, int] = field(default_factory=dict)
 
     def select(self, names: Iterable[str]) -> list[ModelConfig]:
         """The models that need instances so that these can run: an ensemble means its steps."""
         selected: dict[str, ModelConfig] = {}
         for name in names:
             if (config := self.models.get(name)) is None:
-                raise _unknown(self.root, name, self.models)
+                raise _unknown(self.roots, name, self.models)
             if config.is_ensemble:
                 selected |= {c.name: c for c in self.select(step.model for step in config.steps)}
             else:
@@ -42,54 +51,63 @@ class Repository:
         for config in configs:
             for version in config.versions:
                 filename = config.document["default_model_filename"]
-                if not (path := self.root / config.name / str(version) / filename).exists():
+                if not (path := self.directories[config.name] / str(version) / filename).exists():
                     faults.append(f"{config}: {path} is missing")
         if faults:
             raise ConfigError("\n".join(faults))
 
 
-def index(root: Path) -> dict[str, list[int]]:
+def index(roots: Roots) -> dict[str, list[int]]:
     """Each model's folder with its version folders. No configuration is read."""
-    found: dict[str, list[int]] = {name: [] for name in _model_names(root)}
-    for name in found:
+    found: dict[str, list[int]] = {}
+    for name, directory in _model_directories(roots).items():
+        found[name] = []
         with contextlib.suppress(OSError):
-            found[name] = version_folders(root / name)
+            found[name] = version_folders(directory)
     return found
 
 
+def stamp_models(roots: Roots) -> dict[str, int]:
+    """For each model, a number that changes with its files."""
+    return {name: stamp_files(folder) for name, folder in _model_directories(roots).items()}
+
+
 def read_model_folders(
-    root: Path, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
+    roots: Roots, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
 ) -> dict[str, ModelFolder]:
     """The named models and their steps at any depth, or else all models."""
-    present = _model_names(root)
+    present = _model_directories(roots)
     if names is None and not present:
-        raise ConfigError(f"{root} has no models; `batchline init` writes some to start from")
+        raise ConfigError(
+            f"{describe_roots(roots)} has no models; `batchline init` writes some to start from"
+        )
     for name in names or ():
         if name not in present:
-            raise _unknown(root, name, present)
+            raise _unknown(roots, name, present)
     folders: dict[str, ModelFolder] = {}
     waiting = list(present if names is None else names)
     while waiting:
         if (name := waiting.pop()) in present and name not in folders:
-            folders[name] = read_model_folder(root / name, (overrides or {}).get(name))
+            folders[name] = read_model_folder(present[name], (overrides or {}).get(name))
             waiting += folders[name].steps
     return dict(sorted(folders.items()))
 
 
 def load_repository(
-    root: Path,
+    roots: Roots,
     names: Sequence[str] | None = None,
     overrides: Mapping[str, str] | None = None,
     *,
     needed: Sequence[str] | None = None,
     complete: Callable[[list[ModelFolder]], None] | None = None,
+    tolerant: bool = False,
 ) -> Repository:
     """`complete` asks the models whose configurations depend on it. Without it, none is asked.
 
     `complete` finishes each folder or gives it a fault. See `open_repository` for the rest.
     """
-    root = root.resolve()
-    folders = read_model_folders(root, names, overrides)
+    roots = [root.resolve() for root in _each(roots)]
+    folders = read_model_folders(roots, names, overrides)
     asked = [folder for folder in folders.values() if folder.incomplete and not folder.faults]
     if complete is None:
         for folder in asked:
@@ -99,16 +117,29 @@ def load_repository(
 
     warnings = [] if needed is None else _leave_out_what_is_not_here(folders, needed)
     check_ensembles(folders)
-    faults = [_describe(folder, fault) for folder in folders.values() for fault in folder.faults]
-    if faults:
-        raise ConfigError("\n".join(faults))
+    faults = {
+        name: "\n".join(_describe(folder, fault) for fault in folder.faults)
+        for name, folder in folders.items()
+        if folder.faults
+    }
+    if faults and not tolerant:
+        raise ConfigError("\n".join(faults.values()))
+    for name in folders.keys() - faults.keys():
+        if faulty := sorted(with_steps(folders, [name]) & faults.keys()):
+            faults[name] = f"{folders[name]}: it needs {faulty[0]!r}, which did not load"
+    folders = {name: folder for name, folder in folders.items() if name not in faults}
     warnings += [
         f"{folder}: {warning.message}"
         for folder in sorted(folders.values(), key=lambda folder: folder.is_ensemble)
         for warning in folder.warnings
     ]
     models = {name: folder.config for name, folder in folders.items() if folder.config}
-    return Repository(root, with_derived(root, models), warnings)
+    directories = {name: folder.directory for name, folder in folders.items()}
+    return Repository(roots, directories, with_derived(directories, models), warnings, faults)
+
+
+def describe_roots(roots: Roots) -> str:
+    return " + ".join(map(str, _each(roots)))
 
 
 def _leave_out_what_is_not_here(
@@ -135,6 +166,22 @@ def _describe(folder: ModelFolder, fault: Finding) -> str:
     return f"{folder}: {fault.message}{f' ({place})' if place else ''}"
 
 
+def _each(roots: Roots) -> Sequence[Path]:
+    return [roots] if isinstance(roots, Path) else roots
+
+
+def _model_directories(roots: Roots) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for root in _each(roots):
+        for name in _model_names(root):
+            if found.setdefault(name, root / name) != root / name:
+                raise ConfigError(
+                    f"model {brief(name)} is in both {found[name].parent} and {root}; "
+                    "names must be unique across repositories"
+                )
+    return found
+
+
 def _model_names(root: Path) -> list[str]:
     if not root.is_dir():
         raise ConfigError(f"the model repository {root} is not a folder")
@@ -159,5 +206,7 @@ def _is_model(path: Path) -> bool:
         return False
 
 
-def _unknown(root: Path, name: str, known: Iterable[str]) -> ConfigError:
-    return ConfigError(f"{root} has no model {brief(name)}; {suggest(name, known)}")
+def _unknown(roots: Roots, name: str, known: Iterable[str]) -> ConfigError:
+    return ConfigError(
+        f"{describe_roots(roots)} has no model {brief(name)}; {suggest(name, known)}"
+    )

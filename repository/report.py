@@ -12,7 +12,7 @@ from .backends import LIBRARIES
 from .ensembles import check_ensembles, step_field, with_steps
 from .findings import Finding, Place
 from .gpus import shortage
-from .loading import read_model_folders
+from .loading import Roots, read_model_folders
 from .model_folder import ModelFolder
 
 
@@ -44,9 +44,9 @@ class Report:
         return Status.WARNINGS if self.warnings else Status.READY
 
 
-def check_repository(root: Path) -> list[Report]:
-    """Raises `ConfigError` only if `root` is no repository at all."""
-    folders = read_model_folders(root)
+def check_repository(roots: Roots) -> list[Report]:
+    """Raises `ConfigError` only if the repositories cannot be listed."""
+    folders = read_model_folders(roots)
     for folder in folders.values():
         if folder.incomplete:
             folder.check_what_is_declared()

@@ -11,6 +11,7 @@ import pytest
 
 from batchline.broker.connection.embedded import find_server
 from support import PATIENCE_S, ROOT, eventually, lacking
+from support.gateway import Http
 from support.processes import Role, clean_environment, free_port
 
 BLOCK = re.compile(r"(?:Save this as\s+`([^`]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -69,11 +70,18 @@ class Reader:
                 role = self._running[kind] = Role(words[1:], self._directory, env=self._env)
                 role.ready()
                 self._http = role.listens("http") if kind == "serve" else self._http
+            case ["batchline", "status"] if "worker" not in self._running:
+                eventually(self._has_loaded_all)  # A person takes longer than the server's poll.
+                self._run(words, [])
             case ["curl", *_] if not shutil.which("curl"):
                 lacking("curl is not installed")
             case _:
                 command = line.replace("localhost:8000", self._http)
                 self._run(["sh", "-c", command], re.findall(r"  # ([{\[].*)", line))
+
+    def _has_loaded_all(self):
+        index = Http(self._running["serve"]).post("/v2/repository/index", {"ready": True}).json
+        return len(index) == len(list((self._directory / "models").iterdir()))
 
     def _run(self, program, expected):
         result = subprocess.run(

@@ -49,6 +49,8 @@ class Member:
     memory: str = ""
     #: Callers may queue entries that several requests share.
     reads_cohorts: bool = False
+    #: Why a worker has not loaded these models as their files now are.
+    faults: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

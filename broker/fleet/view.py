@@ -21,6 +21,8 @@ class FleetView:
         }
         serving = [member for member in fleet.members if member.state == SERVING]
         self.workers: list[Member] = [member for member in serving if not member.endpoint]
+        #: Why some worker has not loaded these models as their files now are.
+        self.faults = {name: why for w in self.workers for name, why in w.faults.items()}
         self._coordinators = [member for member in serving if member.endpoint]
         self._running = {
             (instance["model"], instance["version"])
@@ -105,6 +107,7 @@ class FleetView:
             if (config := self.models.get(name)) is None:
                 outcomes = (worker.outcomes or {} for worker in self.workers)
                 errors = [outcome[name][1] for outcome in outcomes if name in outcome]
+                errors += [self.faults[name]] if name in self.faults else []
                 reason = next(filter(None, errors), "unloaded")
                 versions_known = sorted(on_disk[name]) or [1] if errors else [None]
                 yield from (IndexEntry(name, version, reason) for version in versions_known)

@@ -9,8 +9,9 @@ from batchline.gateway.listening import UNREAD_S, open_ports, places
 
 
 def test_each_process_has_the_same_free_ports_and_only_the_first_has_metrics():
-    first, second = open_ports("localhost", {"http": 0, "grpc": 0, "metrics": 0}, 2)
-    ours, theirs = places("localhost", first), places("localhost", second)
+    addresses = dict.fromkeys(["http", "grpc", "metrics"], ("localhost", 0))
+    first, second = open_ports(addresses, 2)
+    ours, theirs = places(addresses, first), places(addresses, second)
     assert ours.pop("metrics") not in theirs.values()
     assert ours == theirs
     assert ours["http"] != ours["grpc"]
@@ -21,7 +22,7 @@ def test_each_process_has_the_same_free_ports_and_only_the_first_has_metrics():
 
 
 def test_a_connection_has_the_kernel_limit_how_long_its_client_may_not_read():
-    [listeners] = open_ports("127.0.0.1", {"http": 0})
+    [listeners] = open_ports({"http": ("127.0.0.1", 0)})
     with (
         listeners["http"][0] as listener,
         socket.create_connection(listener.getsockname()),
@@ -32,4 +33,4 @@ def test_a_connection_has_the_kernel_limit_how_long_its_client_may_not_read():
 
 def test_a_host_that_is_no_name_is_given_as_the_cause():
     with pytest.raises(ConfigError, match=r"cannot listen on a\.\.b:0: .*choose another --host"):
-        open_ports("a..b", {"http": 0})
+        open_ports({"http": ("a..b", 0)})

@@ -90,6 +90,7 @@ def write_model(root, name, config, source=DOUBLE, versions=(1,)):
 
 def write_repository(root, models):
     """Each value is a configuration, or the rest of `write_model`'s arguments."""
+    root.mkdir(parents=True, exist_ok=True)
     for name, value in models.items():
         write_model(root, name, *(value if isinstance(value, tuple) else (value,)))
     return root

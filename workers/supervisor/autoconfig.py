@@ -3,17 +3,17 @@
 That runs a model's code or loads its graph, so each is asked in a process of its own.
 """
 
+import dataclasses
 import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from ...core.config import Document, ModelConfig
 from ...core.errors import ConfigError
 from ...processes.children import describe_exit
-from ...repository.loading import Repository, load_repository
+from ...repository.loading import Repository, Roots, index, load_repository, stamp_models
 from ...repository.model_folder import ModelFolder
 from ...transport.sockets import Poller
 from ..spec import InstanceSpec
@@ -26,35 +26,46 @@ _POLL_S = 0.1
 
 
 def open_repository(
-    root: Path,
+    roots: Roots,
     names: Sequence[str] | None = None,
     overrides: Mapping[str, str] | None = None,
     *,
     needed: Sequence[str] | None = None,
+    tolerant: bool = False,
     give_up: Callable[[], bool] = lambda: False,
 ) -> Repository:
     """The named models with their steps, or else all models. Raises `ConfigError`.
 
     `overrides` has configurations in Triton's JSON form, which replace those models' files.
     With `needed`, any other model that cannot be completed on this machine is left out with a
-    warning, as are the ensembles above it. Once `give_up` is true, models that have not answered
-    yet count as faulty. Any thread may call this.
+    warning, as are the ensembles above it. With `tolerant`, so is any that has a fault. Once
+    `give_up` is true, models that have not answered yet count as faulty. Any thread may call this.
     """
 
     def complete(folders: list[ModelFolder]) -> None:
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
             list(pool.map(functools.partial(_complete, give_up=give_up), folders))
 
-    return load_repository(root, names, overrides, needed=needed, complete=complete)
+    return load_repository(
+        roots, names, overrides, needed=needed, complete=complete, tolerant=tolerant
+    )
 
 
 def open_initial(settings: WorkerSettings, give_up: Callable[[], bool]) -> Repository:
     """The models that a worker loads when it starts. Raises `ConfigError`."""
-    if settings.initial is None or "*" in settings.initial:
-        repository = open_repository(settings.root, needed=settings.names or None, give_up=give_up)
-        repository.check_files(repository.select(settings.names or repository.models))
+    roots, tolerant = settings.roots, not settings.exit_on_error
+    read = functools.partial(open_repository, roots, tolerant=tolerant, give_up=give_up)
+    if settings.initial is not None and "*" not in settings.initial:
+        absent = set(settings.initial).difference(index(roots)) if tolerant else set()
+        repository = read([name for name in settings.initial if name not in absent])
+        repository.faults.update({name: f"there is no model {name!r} to load" for name in absent})
         return repository
-    return open_repository(settings.root, settings.initial, give_up=give_up)
+    stamps = stamp_models(roots) if settings.poll_s else {}
+    # A repository that is polled may be empty for now.
+    repository = read(list(stamps) if settings.poll_s else None, needed=settings.names or None)
+    if not tolerant:
+        repository.check_files(repository.select(settings.names or repository.models))
+    return dataclasses.replace(repository, stamps=stamps)
 
 
 def _complete(folder: ModelFolder, give_up: Callable[[], bool]) -> None:

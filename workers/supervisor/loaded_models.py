@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from ...broker.connection.client import RedisClient
 from ...broker.fleet.registry import register, unregister
 from ...broker.telemetry.statistics import reset_statistics_of_new
 from ...core.config import ModelConfig
-from ...repository.derived import describe_files
+from ...core.errors import ConfigError
+from ...repository.derived import stamp_files
 from ...repository.loading import Repository
 from .instance_process import InstanceProcess
 from .placement import place_instances
@@ -54,6 +55,8 @@ class LoadedModels:
         #: Replaced whole, since the thread that follows the registry reads it.
         self.models: dict[str, _Model] = {}
         self.staged: dict[str, _Model] = {}
+        #: Why each of these models was rejected. Replaced whole.
+        self.faults: dict[str, str] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
         self._pinned = contextlib.ExitStack()
@@ -62,27 +65,70 @@ class LoadedModels:
     def staged_instances(self) -> list[InstanceProcess]:
         return [instance for model in self.staged.values() for instance in model.instances]
 
-    def stage(self, repository: Repository, but: Container[str] = ()) -> None:
-        """Start instances of the models that are new or changed. Raises `ConfigError`."""
+    def stage(
+        self, repository: Repository, but: Container[str] = (), *, tolerant: bool = False
+    ) -> None:
+        """Start instances of the models that are new or changed. Raises `ConfigError`, unless it
+        is `tolerant`: then it rejects the models that are at fault.
+        """
         for warning in repository.warnings:
             log.warning("%s", warning)
-        known = {name: model.config for name, model in self.models.items()} | repository.models
+        known = self._configs() | repository.models
         selected = set(_with_steps(self._selection or known, known))
         configs = [config for name, config in repository.models.items() if name not in but]
         runs = [c for c in configs if c.name in selected and not c.is_ensemble]
-        repository.check_files(runs)
-        changed, specs = [], {}
+        if not tolerant:
+            repository.check_files(runs)
+        changed, faults = [], dict(repository.faults)
         for config in configs:
-            folder, old = repository.root / config.name, self.models.get(config.name)
-            stamp = hash(tuple(describe_files(folder.resolve(), _stamp)))
-            if old is None or (old.config, old.stamp) != (config, stamp):
-                changed.append((config, stamp))
-                if config in runs:
-                    specs[config.name] = list(self._place(self._pin(folder, config), config))
+            folder, old = repository.directories[config.name], self.models.get(config.name)
+            stamp, is_run = stamp_files(folder), config in runs
+            if old and (old.config, old.stamp) == (config, stamp) and (old.instances or not is_run):
+                continue
+            try:
+                repository.check_files([config] if is_run else [])
+                specs = list(self._place(self._pin(folder, config), config)) if is_run else []
+                changed.append((config, stamp, specs))
+            except ConfigError as error:
+                if not tolerant:
+                    raise
+                faults[config.name] = str(error)
         self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
-        for config, stamp in changed:
-            instances = self._pool.add(specs.get(config.name, ()))
-            self.staged[config.name] = _Model(config, stamp, instances)
+        for config, stamp, specs in changed:
+            self.staged[config.name] = _Model(config, stamp, self._pool.add(specs))
+        self.forget_faults(repository.models)
+        self.reject(faults)
+
+    def reject(self, faults: Mapping[str, str]) -> None:
+        """Leave these models as they were. An ensemble and its steps may fit only if they change
+        together, so the staged ensembles above them stay as well, and the staged steps below.
+        """
+        waiting = dict(faults)
+        while waiting:
+            name, fault = waiting.popitem()
+            log.error("%s", fault)
+            self.faults = self.faults | {name: fault}
+            if rejected := self.staged.pop(name, None):
+                self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
+            staged = {other: model.config for other, model in self.staged.items()}
+            below = self.parts_of(name)
+            for other, config in staged.items():
+                if name in _with_steps([other], self._configs() | staged):
+                    waiting.setdefault(other, f"{config}: it needs {name!r}, which did not load")
+                elif other in below and self.models.keys() >= below:
+                    waiting.setdefault(other, f"{config}: it waits for its ensemble {name!r}")
+
+    def reject_failed(self, failures: Mapping[InstanceProcess, str]) -> None:
+        """Reject the staged models of which an instance did not load."""
+        staged = self.staged_instances
+        self.reject({i.spec.config.name: report for i, report in failures.items() if i in staged})
+
+    def forget_faults(self, names: Container[str]) -> None:
+        self.faults = {name: fault for name, fault in self.faults.items() if name not in names}
+
+    def parts_of(self, name: str) -> set[str]:
+        """The model, and as it is loaded, its steps at any depth. Any thread may call this."""
+        return set(_with_steps([name], self._configs()))
 
     def commit(self) -> None:
         """Register the staged models, whose instances are ready, and retire what they replace."""
@@ -103,6 +149,7 @@ class LoadedModels:
         self.staged = {}
 
     def unload(self, name: str) -> None:
+        self.forget_faults([name])
         with self._registering:
             gone = self.models.get(name)
             self.models = {n: model for n, model in self.models.items() if n != name}
@@ -117,6 +164,9 @@ class LoadedModels:
 
     def close(self) -> None:
         self._pinned.close()
+
+    def _configs(self) -> dict[str, ModelConfig]:
+        return {name: model.config for name, model in self.models.items()}
 
     def _pin(self, folder: Path, config: ModelConfig) -> Path:
         """A folder for the model's instances, whose files stay put if a link is repointed.
@@ -149,9 +199,3 @@ def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator
         yield name
         if name in known:
             yield from _with_steps([step.model for step in known[name].steps], known)
-
-
-def _stamp(file: Path) -> str:
-    """Differs once the file has changed, or a link on the way to it leads elsewhere."""
-    status = file.stat()
-    return str((file, file.resolve(), status.st_ino, status.st_mtime_ns, status.st_size))

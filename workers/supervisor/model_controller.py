@@ -4,14 +4,13 @@ import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...broker.connection.client import RedisClient
 from ...broker.fleet.control import Order, give_orders, read_orders
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
-from ...repository.loading import Repository, index
+from ...repository.loading import Repository, Roots, index
 from .autoconfig import open_repository
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
@@ -31,9 +30,9 @@ class ModelController:
     """Owns a worker's copy of the standing orders, the load under way, and each one's outcome."""
 
     def __init__(
-        self, broker: RedisClient, root: Path, loaded: LoadedModels, signals: Signals
+        self, broker: RedisClient, roots: Roots, loaded: LoadedModels, signals: Signals
     ) -> None:
-        self._broker, self._root, self._loaded, self._signals = broker, root, loaded, signals
+        self._broker, self._roots, self._loaded, self._signals = broker, roots, loaded, signals
         #: Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
@@ -111,11 +110,11 @@ class ModelController:
 
     def _read(self, name: str, standing: Mapping[str, Order]) -> Repository | None:
         """On the reader's thread. None for a model that only other workers' repositories have."""
-        if name not in self._loaded.models and name not in index(self._root):
+        if name not in self._loaded.models and name not in index(self._roots):
             return None
         overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
         return open_repository(
-            self._root, [name], overrides, give_up=lambda: self._signals.stopping
+            self._roots, [name], overrides, give_up=lambda: self._signals.stopping
         )
 
     def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:

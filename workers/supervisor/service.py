@@ -22,6 +22,7 @@ from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .model_controller import ModelController
 from .pool import InstancePool
+from .repository_watcher import RepositoryWatcher
 from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,11 @@ class Supervisor:
         self._loaded = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
         self._controller = None
         if settings.initial is not None:
-            self._controller = ModelController(broker, settings.root, self._loaded, signals)
+            self._controller = ModelController(broker, settings.roots, self._loaded, signals)
+        self._watcher: RepositoryWatcher | None = None
         self._id, self._state = new_id("worker"), STARTING
         self._memory_domain = memory_domain()
-        self._index = index(settings.root)
+        self._index = index(settings.roots)
         self._member = self._describe()
         self._lease = Lease(
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
@@ -58,7 +60,7 @@ class Supervisor:
     def __enter__(self) -> Self:
         raise_file_limit()  # Each instance takes three descriptors.
         self._lease.start()
-        if self._controller is not None:
+        if self._controller is not None or self._settings.poll_s:
             threading.Thread(target=self._follow_index, name="index", daemon=True).start()
         return self
 
@@ -71,37 +73,50 @@ class Supervisor:
     def is_serving(self) -> bool:
         return self._state == SERVING
 
+    @property
+    def left_out(self) -> set[str]:
+        """The models that have failed to load, and that serve in no earlier form."""
+        return self._loaded.faults.keys() - self._loaded.models.keys()
+
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
-        self._loaded.stage(repository)
+        settings = self._settings
+        self._loaded.stage(repository, tolerant=not settings.exit_on_error)
         self._publish()  # An instance must be listed before it reads.
-        while not all(instance.ready for instance in self._pool.instances):
-            if failures := self._step(timeout_s=1.0):
+        while not all(instance.ready for instance in self._loaded.staged_instances):
+            if (failures := self._step(timeout_s=1.0)) and settings.exit_on_error:
                 raise ConfigError("\n".join(dict.fromkeys(failures.values())))
+            self._loaded.reject_failed(failures)
             if self._signals.stopping:
                 return
         if (controller := self._controller) is not None:
-            initial = self._settings.initial or ()
-            asked = repository.models if "*" in initial else initial
+            initial, loaded = settings.initial or (), list(self._loaded.staged)
+            asked = loaded if "*" in initial else initial
             self._broker.insist(
-                lambda: controller.announce(asked, repository.models),
+                lambda: controller.announce(asked, loaded),
                 lambda: self._signals.stopping,
             )
         self._loaded.commit()
         while controller and not controller.is_idle and not self._signals.stopping:
             self.tend(0.05)
+        if settings.poll_s:
+            self._watcher = RepositoryWatcher(
+                settings, self._loaded, self._signals, repository.stamps
+            )
         self._warn_of_unused_flags()
         self._state = SERVING
         self._publish()
 
     def tend(self, timeout_s: float = _LONGEST_WAIT_S) -> None:
-        """Wait for news, for this long at most, restart what has died, and follow orders."""
+        """Wait for news, for this long at most, restart what has died, and follow changes."""
+        if self._watcher is not None and self._state != DRAINING:
+            timeout_s = min(timeout_s, self._watcher.patience_s)
         failures = self._step(min(timeout_s, _LONGEST_WAIT_S))
         staged = self._loaded.staged_instances
         for report in (report for instance, report in failures.items() if instance not in staged):
             log.error("%s", report)
-        if self._controller is not None and self._state != DRAINING:
-            self._controller.advance(failures)
+        if (manager := self._controller or self._watcher) and self._state != DRAINING:
+            manager.advance(failures)
             self._publish()
 
     def wait(self, is_over: Callable[[], bool], due_s: float) -> None:
@@ -155,7 +170,13 @@ class Supervisor:
     def _describe(self) -> Member:
         outcomes = self._controller.outcomes if self._controller else None
         about = self._pool.describe(), None, self._state, self._index, outcomes
-        return Member(self._id, *about, memory=self._memory_domain, reads_cohorts=True)
+        return Member(
+            self._id,
+            *about,
+            memory=self._memory_domain,
+            reads_cohorts=True,
+            faults=self._loaded.faults,
+        )
 
     def _follow_index(self) -> None:
         """On a thread of its own, since a network file system can hang."""
@@ -163,9 +184,9 @@ class Supervisor:
         while True:
             time.sleep(_INDEX_MAX_AGE_S)
             try:
-                self._index, away = index(self._settings.root), False
+                self._index, away = index(self._settings.roots), False
             except (ConfigError, OSError) as error:
-                if not away:
+                if not away and self._watcher is None:  # A watcher says so itself.
                     log.warning("%s; the loaded models go on serving", error)
                 away = True
             self._signals.wake()

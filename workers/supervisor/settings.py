@@ -7,8 +7,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    #: The repository as it was named. If it is a link, each load follows it anew.
-    root: Path
+    #: The repositories as they were named. If one is a link, each load follows it anew.
+    roots: Sequence[Path]
     #: The models to run instances of, or empty for all.
     names: Sequence[str]
     #: Under explicit model control, the models to load at the start. Otherwise None.
@@ -17,3 +17,7 @@ class WorkerSettings:
     drain_timeout_s: float
     cpu_fallback: bool
     cuda_ipc: bool
+    #: If false, a model that cannot load at the start is left out, and the others serve.
+    exit_on_error: bool
+    #: In poll mode, the time between two looks at the repositories. Otherwise None.
+    poll_s: float | None

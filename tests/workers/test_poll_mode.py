@@ -1,0 +1,98 @@
+"""`--model-control-mode poll`: edits take effect, and no request fails."""
+
+import contextlib
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from click.testing import CliRunner
+
+import batchline
+from batchline.cli.main import main
+from support import eventually, says
+from support.models import ensemble, model, native, step, write_model
+
+FLAGS = ["--model-control-mode", "poll", "--repository-poll-secs", "0.2"]
+MODELS = {}  # A repository that is polled may start empty.
+
+
+def adding(number, output="Y"):
+    return native(f'return {{"{output}": inputs["X"] + {number}}}')
+
+
+def answer(served, name):
+    with contextlib.suppress(batchline.NotFound):
+        return served.client.infer(name, {"X": [[0]]})["Y"].item()
+
+
+def status(served, *flags):
+    arguments = ["status", "--redis", served.url, "--interval", "0.05", *flags]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False).output
+
+
+def fault(served, name):
+    models = json.loads(status(served, "--json"))["models"]
+    return next((each["fault"] for each in models if each["name"] == name), None) or ""
+
+
+@contextlib.contextmanager
+def traffic(served, name):
+    """Requests all the while, none of which may fail."""
+    over = threading.Event()
+
+    def send():
+        while not over.wait(0.02):
+            assert answer(served, name) is not None
+
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        try:
+            yield
+        finally:
+            over.set()
+        sending.result()
+
+
+def test_a_model_follows_its_files_and_a_broken_one_leaves_the_old_one_serving(served):
+    folder = write_model(served.repository, "m", model(), adding(1)) / "m"
+    eventually(lambda: answer(served, "m") == 1)
+    with traffic(served, "m"):
+        (folder / "2").mkdir()
+        (folder / "2" / "weights").touch()
+        eventually(lambda: "2/model.py is missing" in fault(served, "m"))
+        (folder / "2" / "model.py").write_text("import no_such_module")
+        eventually(lambda: "no_such_module" in fault(served, "m"))
+        says(status(served), "m serves as it was")
+        assert answer(served, "m") == 1
+        hanging = served.directory / "hanging"
+        (folder / "2" / "model.py").write_text(
+            f"open({str(hanging)!r}, 'w'); __import__('time').sleep(600)"
+        )
+        eventually(hanging.exists)
+        (folder / "2" / "model.py").write_text(adding(2))
+        eventually(lambda: answer(served, "m") == 2)
+        assert not fault(served, "m")
+        shutil.rmtree(folder / "2")
+        eventually(lambda: answer(served, "m") == 1)
+    shutil.rmtree(folder)
+    eventually(lambda: answer(served, "m") is None)
+
+
+def test_a_step_that_no_longer_fits_waits_for_its_ensemble(served):
+    write_model(served.repository, "e", ensemble(step("part", "X", "Y")))
+    eventually(lambda: "unknown model" in fault(served, "e"))
+    write_model(served.repository, "part", model(), adding(1))
+    eventually(lambda: answer(served, "e") == 1)
+    with traffic(served, "e"):
+        write_model(served.repository, "part", model(outputs=["Z"]), adding(2, "Z"))
+        eventually(lambda: "waits for its ensemble 'e'" in fault(served, "part"))
+        assert answer(served, "e") == 1
+    write_model(served.repository, "e", ensemble(step("part", "X", {"Z": "Y"})))
+    eventually(lambda: not fault(served, "part"))
+
+    def follows():  # A request that began under the old graph may meet the new step.
+        with contextlib.suppress(batchline.InvalidRequest):
+            return answer(served, "e") == 2
+
+    eventually(follows)
