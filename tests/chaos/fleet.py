@@ -76,12 +76,12 @@ class Fleet:
             _copy_package(site, without)
         self.pauses = None if pause_seed is None else Pauses(site, pause_seed)
         self.redis = RedisServer(directory, *_REDIS)
-        self.http_port = free_port()
+        self.http_port, self.grpc_port = free_port(), free_port()
         repository = write_repository(directory / "models", MODELS)
         self._arguments = {
             "worker": [repository, "--lease", LEASE_S],
             "coordinator": ["--lease", LEASE_S],
-            "gateway": ["--http-port", self.http_port],
+            "gateway": ["--http-port", self.http_port, "--grpc-port", self.grpc_port],
         }
         self._rolls = Counter()
         #: The places in `_roles` where a replacement is not ready yet.

@@ -35,7 +35,7 @@ def run(fleet, faults, *, seed, requests=0, least_faults=None, brief=False):
     A `brief` run eases its traffic while a role starts, and then waits only until that is back.
     """
     chance, inflicted, fault_times = random.Random(seed), [], []
-    traffic = Traffic(fleet.redis.url, fleet.http_port, random.Random(seed))
+    traffic = Traffic(fleet.redis.url, fleet.http_port, fleet.grpc_port, random.Random(seed))
 
     def inflict():
         for fault in faults:

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import itertools
+import struct
 import time
 from dataclasses import dataclass, field
 
 import aiohttp
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import batchline
 
@@ -16,6 +19,11 @@ PATIENCE_S = 90
 QUIET_S = 0.5
 #: One count for all runs, since several may use one Redis in turn.
 _NUMBERS = itertools.count(1)
+_ERRORS_AS_STATUS = [("triton_grpc_error", "true")]
+_RECONNECT_SOON = [
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+]
 
 
 @dataclass
@@ -33,20 +41,33 @@ class Call:
 
 
 class Traffic:
-    def __init__(self, url, http_port, random):
-        self._url, self._random = url, random
+    def __init__(self, url, http_port, grpc_port, random):
+        self._url, self._grpc_port, self._random = url, grpc_port, random
         self._models_url = f"http://127.0.0.1:{http_port}/v2/models"
         self._free_sequence_ids = []
         self.calls = []
 
     async def run(self, is_enough, is_quiet):
-        async with batchline.AsyncClient(self._url) as client, aiohttp.ClientSession() as http:
+        async with (
+            batchline.AsyncClient(self._url) as client,
+            aiohttp.ClientSession() as http,
+            grpc.aio.insecure_channel(f"127.0.0.1:{self._grpc_port}", _RECONNECT_SOON) as channel,
+        ):
             self._client, self._http = client, http
+            self._grpc = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            # With one request, because grpc.aio reports a stream's failed write as INTERNAL.
+            self._stream_infer = channel.unary_stream(
+                "/inference.GRPCInferenceService/ModelStreamInfer",
+                service_pb2.ModelInferRequest.SerializeToString,
+                service_pb2.ModelStreamInferResponse.FromString,
+            )
             callers = {
                 self._infer: 16,
                 self._job: 8,
                 self._http_job: 4,
                 self._http_infer: 4,
+                self._grpc_infer: 3,
+                self._grpc_stream: 2,
                 self._stream: 8,
                 self._sequence: 12,
             }
@@ -117,6 +138,42 @@ class Traffic:
 
         call = self._new(["affine", "twice"])
         await self._note(call, ask())
+
+    async def _grpc_infer(self):
+        async def send(request):
+            yield await self._grpc.ModelInfer(request)
+
+        call = self._new(["affine", "twice"])
+        await self._note(call, self._ask_by_grpc(call, send))
+
+    async def _grpc_stream(self):
+        async def send(request):
+            async for message in self._stream_infer(request, metadata=_ERRORS_AS_STATUS):
+                yield message.infer_response
+
+        call = self._new(["count", "counted"])
+        call.x.append(self._random.randrange(12))
+        await self._note(call, self._ask_by_grpc(call, send))
+
+    async def _ask_by_grpc(self, call, send):
+        """A call ends with its gateway or its connection, so it is sent again as a new one."""
+        tensor = {"name": "X", "datatype": "INT32", "shape": [1, len(call.x)]}
+        tensor["contents"] = {"int_contents": call.x}
+        while True:
+            request = service_pb2.ModelInferRequest(
+                model_name=call.model, id=call.id, inputs=[tensor]
+            )
+            try:
+                async for response in send(request):
+                    if response.id != call.id:
+                        raise batchline.BatchlineError(f"over gRPC: {response}")
+                    call.values += struct.unpack("<i", response.raw_output_contents[0])
+                return
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise batchline.BatchlineError(f"over gRPC: {error}") from None
+            call.id, call.values = f"r{next(_NUMBERS)}", []
+            await asyncio.sleep(0.1)
 
     async def _stream(self):
         async def ask():
