@@ -1,7 +1,6 @@
 """Learns what a model's consumers can read beyond plain requests."""
 
 import asyncio
-import contextlib
 import time
 
 from ..broker.queue.producer import QueueProducer
@@ -49,9 +48,11 @@ class ConsumerWatch:
             self._check = asyncio.create_task(self._ask(config, self._due_s))
 
     async def _ask(self, config: ModelConfig, due_s: float) -> None:
-        with contextlib.suppress(BatchlineError, ConfigError):
-            consumers = (await self._producer.fleet()).serving(config)
-            if consumers and self._due_s == due_s:  # Or else a doubt has come up meanwhile.
-                self._read_cohorts = all(each.reads_cohorts for each in consumers)
-                domains = {each.memory for each in consumers}
-                self._read_references = domains == {memory_domain()} and "" not in domains
+        try:
+            consumers, ours = (await self._producer.fleet()).serving(config), memory_domain()
+        except (BatchlineError, ConfigError):  # An ACL may keep the fleet from a producer.
+            self.doubt()
+            return
+        if consumers and self._due_s == due_s:  # Or else a doubt has come up meanwhile.
+            self._read_cohorts = all(each.reads_cohorts for each in consumers)
+            self._read_references = bool(ours) and all(each.memory == ours for each in consumers)
