@@ -23,6 +23,8 @@ class ModelKeys:
         self.load = f"{tag}:load"
         #: A hash of each retried request's attempts, and each stream's published responses.
         self.progress = f"{tag}:progress"
+        #: A string that says what all of the model's consumers can read: see fleet/abilities.py.
+        self.abilities = f"{tag}:abilities"
         #: A sorted set of jobs' keys, scored by the millisecond at which each expires.
         self.deadlines = f"{tag}:deadlines"
         #: A stream of cancellations and readers' acknowledgements, for consumers.

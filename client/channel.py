@@ -195,7 +195,7 @@ class Channel:
             pending.request = request
             self._admissions.add(pending, size)  # It is encoded once its company is known.
         else:
-            may_lend = size >= LARGE_BYTES and self._consumers.read_references(config)
+            may_lend = size >= LARGE_BYTES and self._consumers.read_references()
             if may_lend and (lent := self._lender.lend(request)):
                 pending.request, request = lent, referring(lent)
             self._enqueue(pending, Admission.of(self.keys, config, request, rows), size)
@@ -235,7 +235,7 @@ class Channel:
         ready = [pending for pending in ready if pending.request is not _NOT_KEPT]
         groups: Sequence[Sequence[Pending]]
         may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
-        if may_share and config and config.takes_cohorts and self._consumers.read_cohorts(config):
+        if may_share and config and config.takes_cohorts and self._consumers.read_cohorts():
             groups = sharers(config, ready)
         else:
             groups = [(pending,) for pending in ready]

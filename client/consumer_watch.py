@@ -1,14 +1,15 @@
 """Learns what a model's consumers can read beyond plain requests."""
 
 import asyncio
+import contextlib
 import time
 
+from ..broker.fleet.abilities import Abilities
 from ..broker.queue.producer import QueueProducer
-from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, ConfigError
 from ..transport.sharing import memory_domain
 
-_CHECK_S = 2.0
+_CHECK_S, _MAX_AGE_S = 2.0, 20.0
 #: How long to send only plain requests after a consumer has turned out unable to read another.
 _PAUSE_S = 30.0
 
@@ -22,14 +23,14 @@ class ConsumerWatch:
         self._due_s = 0.0
         self._check: asyncio.Task[None] | None = None
 
-    def read_references(self, config: ModelConfig) -> bool:
+    def read_references(self) -> bool:
         """Whether each can open this process's memory."""
-        self._keep_fresh(config)
+        self._keep_fresh()
         return self._read_references
 
-    def read_cohorts(self, config: ModelConfig) -> bool:
+    def read_cohorts(self) -> bool:
         """Whether each knows entries that several requests share."""
-        self._keep_fresh(config)
+        self._keep_fresh()
         return self._read_cohorts
 
     def doubt(self) -> None:
@@ -40,19 +41,17 @@ class ConsumerWatch:
         if self._check is not None:
             await self._check
 
-    def _keep_fresh(self, config: ModelConfig) -> None:
+    def _keep_fresh(self) -> None:
         if (now_s := time.monotonic()) > self._due_s and (not self._check or self._check.done()):
-            if now_s > self._due_s + _CHECK_S:  # Others may have joined since the last look.
+            if now_s > self._due_s + _MAX_AGE_S:  # Others may have joined since the last look.
                 self._read_references = self._read_cohorts = False
             self._due_s = now_s + _CHECK_S
-            self._check = asyncio.create_task(self._ask(config, self._due_s))
+            self._check = asyncio.create_task(self._ask(self._due_s))
 
-    async def _ask(self, config: ModelConfig, due_s: float) -> None:
-        try:
-            consumers, ours = (await self._producer.fleet()).serving(config), memory_domain()
-        except (BatchlineError, ConfigError):  # An ACL may keep the fleet from a producer.
-            self.doubt()
-            return
-        if consumers and self._due_s == due_s:  # Or else a doubt has come up meanwhile.
-            self._read_cohorts = all(each.reads_cohorts for each in consumers)
-            self._read_references = bool(ours) and all(each.memory == ours for each in consumers)
+    async def _ask(self, due_s: float) -> None:
+        abilities, ours = Abilities(), ""
+        with contextlib.suppress(BatchlineError, ConfigError):
+            abilities, ours = await self._producer.abilities(), memory_domain()
+        if self._due_s == due_s:  # Or else a doubt has come up meanwhile.
+            self._read_cohorts = abilities.cohorts
+            self._read_references = bool(ours) and abilities.memory == ours

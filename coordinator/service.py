@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..broker.connection.client import RedisClient
+from ..broker.fleet.abilities import AbilityBoard
 from ..broker.fleet.membership import DRAINING, Fleet, Lease, Member, new_id
 from ..broker.fleet.registry import RESTORATION_S, Catalog
 from ..broker.queue.notices import READER_HEARTBEAT_S
@@ -57,7 +58,7 @@ class Coordinator:
         self._unloaded, self._unlinked = Absences(RESTORATION_S), Absences(lease_s)
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
-        self._catalog = Catalog(broker)
+        self._catalog, self._abilities = Catalog(broker), AbilityBoard(broker)
         self._scheduler: EnsembleScheduler[Ticket] = EnsembleScheduler()
         self._dispatcher = StepDispatcher(
             self._id, broker, hub, self._scheduler, signals.wake, self._must_stop
@@ -256,7 +257,9 @@ class Coordinator:
         self._signals.wake()
 
     def _on_renewal(self) -> None:
-        models = self._latest.models
-        recover(self._broker, [name for name, config in models.items() if config.is_ensemble])
+        fleet, models = self._latest
+        ensembles = {name: config for name, config in models.items() if config.is_ensemble}
+        recover(self._broker, ensembles)
         expire_jobs(self._broker, models.values())
         expire_unregistered(self._broker)
+        self._abilities.publish(fleet, ensembles.values())

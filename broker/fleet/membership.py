@@ -6,7 +6,7 @@ import json
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,11 +96,8 @@ def new_id(role: str) -> str:
 
 def read_fleet(broker: RedisClient) -> Fleet:
     """Every listed member. One that has died stays listed until a live one has noticed."""
-    return decode_fleet(broker.call("HVALS", broker.registry_keys.members))
-
-
-def decode_fleet(records: Iterable[bytes]) -> Fleet:
-    return Fleet(msgspec.convert(list(map(json.loads, records)), tuple[Member, ...]))
+    records = map(json.loads, broker.call("HVALS", broker.registry_keys.members))
+    return Fleet(msgspec.convert(list(records), tuple[Member, ...]))
 
 
 def read_live_fleet(broker: RedisClient) -> Fleet:

@@ -16,7 +16,7 @@ from ..connection.async_client import AsyncRedisClient
 from ..connection.client import describe_fault
 from ..connection.resp import may_be_oversized
 from ..connection.topology import is_outage
-from ..fleet.membership import Fleet, decode_fleet
+from ..fleet.abilities import Abilities
 from ..fleet.registry import decode_record
 from ..keys import ModelKeys
 from ..telemetry.statistics import failure_counter
@@ -50,9 +50,9 @@ class QueueProducer:
         [names] = await self._broker.call(("HKEYS", models), repeat=models)
         return [name.decode() for name in names]
 
-    async def fleet(self) -> Fleet:
-        [records] = await self._broker.call(("HVALS", self._registry.members))
-        return decode_fleet(records)
+    async def abilities(self) -> Abilities:
+        [record] = await self._broker.call(("GET", self.keys.abilities))
+        return Abilities.decode(record)
 
     async def note_unregistered(self) -> None:
         """Have coordinators expire the model's jobs, since no worker may ever come for them."""

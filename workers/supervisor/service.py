@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ...broker.connection.client import RedisClient
+from ...broker.fleet.abilities import AbilityBoard
 from ...broker.fleet.membership import DRAINING, SERVING, STARTING, Fleet, Lease, Member, new_id
 from ...broker.queue.recovery import expire_jobs, recover
 from ...core.errors import ConfigError
@@ -46,8 +47,8 @@ class Supervisor:
             self._controller = ModelController(broker, settings.roots, self._loaded, signals)
         self._watcher: RepositoryWatcher | None = None
         self._id, self._state = new_id("worker"), STARTING
-        self._memory_domain = memory_domain()
         self._index = index(settings.roots)
+        self._memory_domain, self._abilities = memory_domain(), AbilityBoard(broker)
         self._member = self._describe()
         self._lease = Lease(
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
@@ -202,3 +203,4 @@ class Supervisor:
         configs = {i.spec.config.name: i.spec.config for i in list(self._pool.instances)}
         recover(self._broker, configs)
         expire_jobs(self._broker, configs.values())
+        self._abilities.publish(self._fleet, configs.values())
