@@ -4,17 +4,17 @@ Producers may not read the fleet's records, which hold the keys of the step link
 those records up, in a key of each model that it serves.
 """
 
-import contextlib
 import time
 from collections.abc import Iterable
 
 import msgspec
-import redis
 
 from ...core.config import ModelConfig
+from .. import lua
 from ..connection.client import RedisClient
 from .membership import Fleet
 
+_ANNOUNCE = lua.Script("announce")
 #: The key lapses, since the roles of an earlier release would never correct it.
 _TTL_S, _REFRESH_S = 20, 8.0
 
@@ -48,6 +48,5 @@ class AbilityBoard:
             before, due_s = self._published.get(config.name, (None, 0.0))
             if abilities != before or now_s > due_s:
                 key = self._broker.model_keys(config.name).abilities
-                with contextlib.suppress(redis.OutOfMemoryError):  # Requests then go plainly.
-                    self._broker.call("SET", key, msgspec.json.encode(abilities), "EX", _TTL_S)
+                self._broker.run(_ANNOUNCE, (key,), (msgspec.json.encode(abilities), _TTL_S))
                 self._published[config.name] = abilities, now_s + _REFRESH_S

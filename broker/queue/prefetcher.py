@@ -44,11 +44,11 @@ class Prefetcher:
 
     def socket(self) -> int | None:
         """What to wait on before `collect`, if a read is under way."""
-        return self._reader.listening
+        return self._reader.read_socket
 
     def listen(self) -> float:
         """Ask for what there is room for. Returns how long the caller may sleep."""
-        is_listening = self._reader.listening is not None
+        is_listening = self._reader.read_socket is not None
         if self._ranked:
             if self.top_up():
                 return 0.0
@@ -59,7 +59,7 @@ class Prefetcher:
         is_too_narrow = is_listening and not allowances.keys() <= self._asked.keys()
         if is_too_narrow and self.withdraw():
             return 0.0
-        if self._reader.listening is None:
+        if self._reader.read_socket is None:
             self._asked = allowances
         if self._take_in(self._reader.listen(list(allowances), min(allowances.values()))):
             return 0.0
@@ -76,7 +76,7 @@ class Prefetcher:
 
     def top_up(self) -> bool:
         """Take what is wanted and is there now, best ranks first. True if there was anything."""
-        if not self._behind or self._reader.listening is not None:
+        if not self._behind or self._reader.read_socket is not None:
             return False
         if not (allowances := self._allowances()):
             return False

@@ -25,7 +25,7 @@ _SILENCE_S = 15.0
 
 
 class QueueReader:
-    """`listen` sends a blocking read, whose answer makes `listening` readable for `collect`.
+    """`listen` sends a blocking read, whose answer makes `read_socket` readable for `collect`.
 
     Redis faults are not raised. The reader pauses, reconnects, and returns all that is pending
     for it: that may have been in a reply that was lost, or Redis may have lost its commit.
@@ -38,7 +38,7 @@ class QueueReader:
         self._connected = False
         self._failing = False
         #: While a read is under way, the socket on which its answer will come.
-        self.listening: int | None = None
+        self.read_socket: int | None = None
         #: When to call `listen` again, on the monotonic clock.
         self.due_s = 0.0
 
@@ -48,7 +48,7 @@ class QueueReader:
 
     def listen(self, queues: Sequence[str], count: int) -> list[Entry]:
         """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
-        if self.listening is not None and not self.patience_s():
+        if self.read_socket is not None and not self.patience_s():
             return self.collect()  # If it was never answered, this ends in a time-out.
         return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", _BLOCK_MS))
 
@@ -62,9 +62,9 @@ class QueueReader:
         return self._send(command) + self.collect()
 
     def collect(self) -> list[Entry]:
-        if self.listening is None:
+        if self.read_socket is None:
             return []
-        self.listening, self.due_s = None, 0.0
+        self.read_socket, self.due_s = None, 0.0
         try:
             return _entries(self._connection.read())
         except redis.RedisError as error:
@@ -75,7 +75,9 @@ class QueueReader:
         """End the read, so that new entries go to a consumer that has time for them."""
         try:
             # The read may still be on its way to Redis, and then there is nothing to unblock yet.
-            while self.listening is not None and self._client_id is not None and self.patience_s():
+            while (
+                self.read_socket is not None and self._client_id is not None and self.patience_s()
+            ):
                 unblock = ("CLIENT", "UNBLOCK", self._client_id)
                 unblocked = self._broker.pool.call(self._connection.node, unblock)
                 if unblocked or self._connection.can_read(0.001):
@@ -89,17 +91,17 @@ class QueueReader:
 
     def close(self) -> None:
         self._connection.disconnect()
-        self._connected, self.listening = False, None
+        self._connected, self.read_socket = False, None
 
     def _send(self, command: lua.Command) -> list[Entry]:
-        if self.listening is not None or time.monotonic() < self.due_s:
+        if self.read_socket is not None or time.monotonic() < self.due_s:
             return []
         try:
             self._broker.refresh_clock()
             if not self._connected and (stranded := self._connect()):
                 return stranded
             self._connection.send(command)
-            self.listening, self.due_s = self._connection.fileno(), time.monotonic() + _SILENCE_S
+            self.read_socket, self.due_s = self._connection.fileno(), time.monotonic() + _SILENCE_S
         except redis.RedisError as error:
             self._fail(error)
         return []

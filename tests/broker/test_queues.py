@@ -162,7 +162,7 @@ def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
     queue = Queue(own_redis())
     busy, _ = queue.take("busy")
     busy.reader.listen(busy.queues, 1)
-    assert (busy.reader.withdraw(), busy.reader.listening) == ([], False)
+    assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
     queue.admit("a")
     assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
 
