@@ -16,8 +16,9 @@ from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-#: A model is read only if its files have not changed for this long.
-_SETTLE_S = 0.3
+#: A model is read only if its files have not changed for this long. Less would not do: Python
+#: takes its cached bytecode for any source of the same size that was saved in the same second.
+_SETTLE_S = 1.0
 
 
 class RepositoryWatcher:
