@@ -53,6 +53,10 @@ class ModelKeys:
         """Where the requests of the sequences that an instance holds go."""
         return f"{self.intake}:of:{instance}"
 
+    def parked(self, sequence: str) -> str:
+        """A stream of the requests that wait behind the one of this sequence that is queued."""
+        return f"{self._tag}:sequence:{sequence}:parked"
+
     def pinned_version(self, queue: str) -> int | None:
         number = queue.removeprefix(f"{self.intake}:v").partition(":")[0]
         return int(number) if number.isdigit() else None
@@ -98,11 +102,17 @@ class RegistryKeys:
         self.waits = f"{{{namespace}}}:waits"
         #: A hash of each model's standing order, under explicit model control.
         self.orders = f"{{{namespace}}}:wanted"
+        #: A hash of the files that came with those orders.
+        self.uploads = f"{{{namespace}}}:uploads"
         #: A string that names the process whose metrics port serves the counters.
         self.exporter = f"{{{namespace}}}:exporter"
         #: A hash of the log and trace settings that Triton's clients have changed.
         self.settings = f"{{{namespace}}}:settings"
         self._spans = f"{{{namespace}}}:spans"
+
+    def just_unloaded(self, model: str) -> str:
+        """A string that lasts while a client may still take the model for registered."""
+        return f"{self.unregistered}:{model}"
 
     def spans(self, trace_id: str | None = None) -> str:
         """A stream of spans. Those that hold tensors have one for each trace."""

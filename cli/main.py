@@ -124,6 +124,20 @@ def status(address: Address | None, **flags: Any) -> None:
 
 
 @main.command()
+@click.argument("model")
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@client_redis_flag
+@click.option("--all", "is_all", is_flag=True, help="Cancel every job that has not ended.")
+def cancel(model: str, ids: tuple[str, ...], address: Address | None, is_all: bool) -> None:
+    """Cancel jobs of MODEL, even if it has been unloaded or removed."""
+    from .cancel import run_cancel
+
+    if is_all == bool(ids):
+        raise click.UsageError("give either the ids of jobs, or --all")
+    click.echo(f"cancelled {run_cancel(connect(address), model, ids):,}")
+
+
+@main.command()
 @_request_arguments
 @flag("--json", "as_json", is_flag=True, help="Print the spans as JSON.")
 @flag(

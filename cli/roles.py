@@ -107,6 +107,12 @@ _worker_flags = together(
         "`poll` follows the repository's files as they change.",
     ),
     flag(
+        "--allow-load-files",
+        type=bool,
+        default=False,
+        help="With `explicit`, a load may carry files. Its caller can then run code here.",
+    ),
+    flag(
         "--repository-poll-secs",
         "poll_s",
         metavar="SECONDS",
@@ -333,6 +339,8 @@ def _check_gateway_flags(flags: Mapping[str, Any]) -> None:
 def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
     if flags["initial"] and flags["mode"] != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode explicit")
+    if flags["mode"] != "explicit":
+        _warn_unused("--model-control-mode is not explicit", "allow_load_files")
     if flags["mode"] != "poll":
         _warn_unused("--model-control-mode is not poll", "poll_s")
     if "*" in flags["initial"]:
@@ -348,6 +356,7 @@ def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
         flags["cuda_ipc"],
         flags["exit_on_error"],
         flags["poll_s"] or None if flags["mode"] == "poll" else None,
+        flags["allow_load_files"],
     )
 
 

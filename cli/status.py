@@ -75,6 +75,7 @@ def _reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
                 | {"fault": view.faults.get(name)}
                 | summary(reading, before.get(name, reading), now_s - before_s)
                 for name, reading in now.items()
+                if reading.config or reading.unfinished or name in view.faults
             ],
         }
         before, before_s = now, now_s
@@ -109,6 +110,9 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
 def _remark(model: Report) -> str | None:
     if model["fault"] and model["ready"]:
         return f"{model['name']} serves as it was, because {model['fault']}"
+    if model["unfinished"] and not (model["versions"] or model["fault"]):
+        name = model["name"]
+        return f"{name} is not loaded, but has jobs; `batchline cancel {name} --all` ends them"
     remark: str | None = model["fault"] or model["reason"]
     return remark
 

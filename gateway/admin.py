@@ -1,24 +1,21 @@
 """Everything but inference, for both protocols: health, reports and model control."""
 
-import asyncio
 import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
 from ..broker.connection.client import RedisClient
-from ..broker.fleet.control import Order, give_orders, read_orders, withdraw_order
-from ..broker.fleet.view import FleetView, IndexEntry
+from ..broker.fleet.loader import ModelLoader, files_among
+from ..broker.fleet.view import IndexEntry
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig, TensorSpec
-from ..core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
-from ..core.names import brief, is_safe_name
+from ..core.errors import InvalidRequest, Unavailable
 from ..monitoring.reports import Report, model_statistics
 from .calls import parse_version
 from .registry_cache import RegistryCache
 from .shared_memory import Regions
 from .tool_settings import ToolSettings
 
-_POLL_S = 0.05
 _EXTENSIONS = (
     "binary_tensor_data",
     "classification",
@@ -105,69 +102,20 @@ class Admin:
         return {"model_stats": await self._registry.run(read)}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
-        """Returns once every worker that has the model serves it, as its files now are."""
-        if any(key.startswith("file:") for key in parameters):
-            raise Unsupported("a load cannot carry files; put them in the workers' repositories")
         if not isinstance(config := parameters.get("config"), str | None):
             raise InvalidRequest("the parameter 'config' must be a string that holds JSON")
-        _, orders = await self._prepare(name)
-        # Shielded, so that a caller that hangs up leaves no failed order for later workers.
-        await asyncio.shield(self._load(name, Order(True, config), orders))
+        await self._control().load(name, config, files_among(parameters))
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
-        """Returns once the model takes no new requests. Workers finish those that are queued."""
-        view, orders = await self._prepare(name)
-        names = [name]
-        if parameters.get("unload_dependents"):
-            implied = {step for step in view.steps(name) if step in orders and orders[step].implied}
-            others = view.models.keys() - implied - {name}
-            names += implied.difference(*(view.steps(other) for other in others))
-        await self._carry_out({name: Order(False) for name in names})
+        await self._control().unload(name, dependents=bool(parameters.get("unload_dependents")))
 
-    async def _load(self, name: str, order: Order, before: dict[str, Order]) -> None:
-        view, errors = await self._carry_out({name: order})
-        if errors or name not in view.models:
-            await self._registry.run(lambda b: withdraw_order(b, name, order, before.get(name)))
-            if errors:
-                raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
-            raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
-        # The steps get orders too, for later workers, and so that they outlast their ensemble.
-        steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
-        await self._carry_out({step: Order(True, implied=True) for step in steps})
-
-    async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
-        view = await self._registry.current()
-        if not self._allows_control or not any(w.outcomes is not None for w in view.workers):
+    def _control(self) -> ModelLoader:
+        if not self._allows_control:
             raise Unavailable(
                 "explicit model load / unload is not allowed unless the workers run with "
-                "--model-control-mode explicit, and the gateway does not run with `none`"
+                "--model-control-mode explicit, and the gateway does not run with `none` or `poll`"
             )
-        if not is_safe_name(name):
-            raise NotFound(f"there is no model {brief(name)}")
-        return view, await self._registry.run(read_orders)
-
-    async def _carry_out(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
-        """Give orders, and wait for the live workers' outcomes. Returns their errors."""
-        await self._registry.run(lambda broker: give_orders(broker, orders))
-        while True:
-            # A later order that says the same is as good as ours.
-            standing = await self._registry.run(read_orders)
-            for name, ours in orders.items():
-                later = standing.get(name, Order(False))
-                if not ours.implied and (later.load, later.config) != (ours.load, ours.config):
-                    raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
-            view = await self._registry.current()
-            outcomes = [
-                (worker.outcomes.get(name, ["", None]), standing[name].revision)
-                for worker in view.workers
-                if worker.outcomes is not None
-                for name in orders.keys() & standing.keys()
-            ]
-            if all(done == revision for (done, _), revision in outcomes):
-                # A view reads the models before the members, so `view` may lack the change.
-                errors = [error for (_, error), _ in outcomes if error]
-                return await self._registry.current(), errors
-            await asyncio.sleep(_POLL_S)
+        return ModelLoader(self._registry)
 
 
 def _tensor_metadata(spec: TensorSpec) -> Report:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
 
+from ..broker.queue.cancelling import has_job
 from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.channel import Pending
@@ -14,6 +15,7 @@ from ..client.streams import AsyncStream
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
+from ..core.names import is_safe_name
 from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
 from .registry_cache import RegistryCache
@@ -44,13 +46,16 @@ class Inference:
         version = parse_version(version_text)
         return self._empty_call(await self._registry.model(model, version), version, traceparent)
 
-    async def open_for_reading(self, model: str, version_text: str) -> Call:
-        """Like `open`, but also for an unloaded model, whose jobs are still there."""
+    async def open_for_reading(self, model: str, version_text: str, job_id: str) -> Call:
+        """Like `open`, but also for an unloaded or removed model, whose jobs are still there."""
         try:
             return await self.open(model, version_text, None)
         except NotFound:
             view = self._registry.view
-            if model in view.models or not view.is_on_disk(model):
+            if model in view.models or not is_safe_name(model):
+                raise
+            is_on_disk = view.is_on_disk(model)
+            if not (is_on_disk or await self._registry.run(lambda b: has_job(b, model, job_id))):
                 raise
         document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}
         return Call(ModelConfig(document, (0,)), {})

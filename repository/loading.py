@@ -73,10 +73,13 @@ def stamp_models(roots: Roots) -> dict[str, int]:
 
 
 def read_model_folders(
-    roots: Roots, names: Sequence[str] | None = None, overrides: Mapping[str, str] | None = None
+    roots: Roots,
+    names: Sequence[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    uploads: Mapping[str, Path] | None = None,
 ) -> dict[str, ModelFolder]:
     """The named models and their steps at any depth, or else all models."""
-    present = _model_directories(roots)
+    present = _model_directories(roots) | dict(uploads or {})
     if names is None and not present:
         raise ConfigError(
             f"{describe_roots(roots)} has no models; `batchline init` writes some to start from"
@@ -98,6 +101,7 @@ def load_repository(
     names: Sequence[str] | None = None,
     overrides: Mapping[str, str] | None = None,
     *,
+    uploads: Mapping[str, Path] | None = None,
     needed: Sequence[str] | None = None,
     complete: Callable[[list[ModelFolder]], None] | None = None,
     tolerant: bool = False,
@@ -107,7 +111,7 @@ def load_repository(
     `complete` finishes each folder or gives it a fault. See `open_repository` for the rest.
     """
     roots = [root.resolve() for root in _each(roots)]
-    folders = read_model_folders(roots, names, overrides)
+    folders = read_model_folders(roots, names, overrides, uploads)
     asked = [folder for folder in folders.values() if folder.incomplete and not folder.faults]
     if complete is None:
         for folder in asked:

@@ -29,6 +29,8 @@ class Order:
     #: New with each order, so that workers can say which one they have carried out.
     revision: str = field(default_factory=lambda: secrets.token_hex(8))
     given_s: float = field(default_factory=time.time)
+    #: Names the `Upload` that takes the place of the model's folder and of `config`.
+    upload: str | None = None
 
 
 def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True) -> None:

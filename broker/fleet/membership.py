@@ -51,6 +51,8 @@ class Member:
     reads_cohorts: bool = False
     #: Why a worker has not loaded these models as their files now are.
     faults: dict[str, str] = field(default_factory=dict)
+    #: The worker carries out loads that come with files.
+    takes_uploads: bool = False
 
 
 @dataclass(frozen=True)

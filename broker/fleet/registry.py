@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 #: A model that is missing for longer than this was unloaded, and not just lost by Redis.
 RESTORATION_S = 3.0
+#: For this long after an unload, a client's copy of the configuration may still let jobs in.
+_UNNOTICED_MS = 5000
 _UNREGISTER = lua.Script("unregister")
 
 
@@ -41,6 +43,8 @@ def unregister(broker: RedisClient, names: Collection[str]) -> None:
     """These models' jobs stay queued, and coordinators see to the deadlines."""
     if names:
         keys = broker.registry_keys
+        for name in names:
+            broker.call("SET", keys.just_unloaded(name), 1, "PX", _UNNOTICED_MS)
         broker.run(_UNREGISTER, (keys.models, keys.changes, keys.unregistered), list(names))
 
 

@@ -67,6 +67,8 @@ def expire_unregistered(broker: RedisClient) -> None:
         recover(broker, unknown)
     _expire(broker, dict.fromkeys(unknown, DEFAULT_RESULT_TTL_S))
     for model in unknown:
+        if broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
+            continue
         backlog = read_backlog(broker, model)
         if not (backlog.waiting or backlog.held):
             broker.call("SREM", key, model)

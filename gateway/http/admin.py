@@ -1,8 +1,10 @@
 """The HTTP routes for health, reports and model control."""
 
+import base64
 from typing import Any
 
-from ...core.errors import NotFound, Unsupported
+from ...broker.fleet.loader import FILE_PREFIX
+from ...core.errors import InvalidRequest, NotFound, Unsupported
 from ...core.names import brief
 from ..admin import Admin
 from .exchange import Exchange
@@ -64,7 +66,13 @@ class AdminRoutes:
         return json_reply(await self._admin.index(member(_object(exchange), "ready", False)))
 
     async def _load(self, exchange: Exchange) -> Reply:
-        await self._admin.load(exchange.target.model, member(_object(exchange), "parameters", {}))
+        parameters: dict[str, Any] = member(_object(exchange), "parameters", {})
+        for name in [name for name in parameters if name.startswith(FILE_PREFIX)]:
+            try:
+                parameters[name] = base64.b64decode(parameters[name], validate=True)
+            except (TypeError, ValueError):
+                raise InvalidRequest(f"the parameter {brief(name)} must be base64") from None
+        await self._admin.load(exchange.target.model, parameters)
         return Reply()
 
     async def _unload(self, exchange: Exchange) -> Reply:

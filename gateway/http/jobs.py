@@ -133,7 +133,7 @@ class JobRoutes:
 
     async def _find(self, exchange: Exchange) -> tuple[Call, AsyncJob]:
         target = exchange.target
-        call = await self._inference.open_for_reading(target.model, target.version)
+        call = await self._inference.open_for_reading(target.model, target.version, target.name)
         call.options["request_id"] = target.name
         request_options(call.config.name, call.options)
         return call, AsyncJob(self._inference.board(call), target.name)

@@ -105,8 +105,8 @@ def test_a_response_takes_parameters(running, parameters):
         (lambda pb, _: [np.ones(2)], "ndarray, not an InferenceResponse"),
         (lambda pb, r: r[0].set_release_flags(2), "rescheduling a request is not supported"),
         (lambda pb, r: r[0].exec(), "make a new InferenceRequest"),
-        (lambda pb, _: pb.load_model("other"), "load_model is not supported"),
-        (lambda pb, _: pb.unload_model("other"), "unload_model is not supported"),
+        (lambda pb, _: pb.load_model("other"), "cannot be loaded from here"),
+        (lambda pb, _: pb.unload_model("other"), "cannot be unloaded from here"),
     ],
 )
 def test_a_mistake_is_named(running, execute, words):

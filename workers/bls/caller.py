@@ -63,6 +63,12 @@ class ModelCaller:
     def is_ready(self, model: str, version: int | None) -> bool:
         return False
 
+    def load(self, model: str, config: str | None, files: dict[str, bytes]) -> None:
+        raise Unsupported(f"model {model!r} cannot be loaded from here")
+
+    def unload(self, model: str, *, dependents: bool) -> None:
+        raise Unsupported(f"model {model!r} cannot be unloaded from here")
+
 
 def needs_stream(model: str) -> Unsupported:
     return Unsupported(f"model {model!r} is decoupled; call it with decoupled=True")

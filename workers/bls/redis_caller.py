@@ -4,12 +4,14 @@ import asyncio
 import math
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...broker.connection.client import RedisClient, RedisError
-from ...broker.fleet.membership import Fleet, read_fleet
+from ...broker.fleet.loader import ModelLoader
+from ...broker.fleet.membership import Fleet, read_fleet, read_live_fleet
 from ...broker.fleet.registry import Catalog
 from ...broker.fleet.view import FleetView
 from ...broker.telemetry.model_metrics import Meter, Reporter
@@ -25,11 +27,13 @@ from ...client.internals import (
 )
 from ...client.loop import LoopThread
 from ...client.streams import AsyncStream
-from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
+from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable, Unsupported
 from ...core.messages import Result
 from ...core.window import DEFAULT_WINDOW
 from .caller import ModelCall, ModelCaller, Replies, needs_stream
 from .open_calls import OpenCall, OpenCalls, abandonment
+
+T = TypeVar("T")
 
 _VIEW_MAX_AGE_S = 2.0
 #: Models that call each other while they warm up must not wait for each other for good.
@@ -92,12 +96,26 @@ class RedisModelCaller(ModelCaller):
     def is_ready(self, model: str, version: int | None) -> bool:
         return self._read_view().can_be_called(model, version)
 
+    def load(self, model: str, config: str | None, files: dict[str, bytes]) -> None:
+        self._control(lambda loader: loader.load(model, config, files))
+
+    def unload(self, model: str, *, dependents: bool) -> None:
+        self._control(lambda loader: loader.unload(model, dependents=dependents))
+
     def close(self) -> None:
         if (connected := self._connected) is not None:
             connected.calls.close()
             connected.loop.close(connected.client.close)
         if self._metrics is not None:
             self._metrics[1].close()
+
+    def _control(self, order: Callable[[ModelLoader], Coroutine[Any, Any, None]]) -> None:
+        if self.loading:  # A worker does one load at a time, so this would wait for itself.
+            raise Unsupported(
+                "a model can load or unload others only once it has loaded; call from execute"
+            )
+        with ThreadPoolExecutor(1) as pool:  # The model's own thread may be running an event loop.
+            pool.submit(asyncio.run, order(ModelLoader(_BlockingAccess(self._broker)))).result()
 
     def _prepare(
         self, call: ModelCall, *, streams: bool
@@ -169,6 +187,22 @@ class RedisModelCaller(ModelCaller):
             raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
         self._view, self._view_s = view, self._broker.now()
         return view
+
+
+class _BlockingAccess:
+    """A `FleetAccess` for an event loop that has nothing else to do."""
+
+    def __init__(self, broker: RedisClient) -> None:
+        self._broker, self._catalog = broker, Catalog(broker)
+
+    async def current(self) -> FleetView:
+        return await self.run(lambda b: FleetView(self._catalog.read(), read_live_fleet(b)))
+
+    async def run(self, action: Callable[[RedisClient], T]) -> T:
+        try:
+            return action(self._broker)
+        except RedisError as error:
+            raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
 
 
 class _StreamReplies:

@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from ...core.config import Document, ModelConfig
 from ...core.errors import ConfigError
@@ -30,13 +31,15 @@ def open_repository(
     names: Sequence[str] | None = None,
     overrides: Mapping[str, str] | None = None,
     *,
+    uploads: Mapping[str, Path] | None = None,
     needed: Sequence[str] | None = None,
     tolerant: bool = False,
     give_up: Callable[[], bool] = lambda: False,
 ) -> Repository:
     """The named models with their steps, or else all models. Raises `ConfigError`.
 
-    `overrides` has configurations in Triton's JSON form, which replace those models' files.
+    `overrides` has configurations in Triton's JSON form, which replace those models' files,
+    and `uploads` has folders that replace theirs.
     With `needed`, any other model that cannot be completed on this machine is left out with a
     warning, as are the ensembles above it. With `tolerant`, so is any that has a fault. Once
     `give_up` is true, models that have not answered yet count as faulty. Any thread may call this.
@@ -47,7 +50,13 @@ def open_repository(
             list(pool.map(functools.partial(_complete, give_up=give_up), folders))
 
     return load_repository(
-        roots, names, overrides, needed=needed, complete=complete, tolerant=tolerant
+        roots,
+        names,
+        overrides,
+        uploads=uploads,
+        needed=needed,
+        complete=complete,
+        tolerant=tolerant,
     )
 
 

@@ -65,6 +65,11 @@ class LoadedModels:
     def staged_instances(self) -> list[InstanceProcess]:
         return [instance for model in self.staged.values() for instance in model.instances]
 
+    @property
+    def folders_in_use(self) -> set[Path]:
+        """Those of retiring instances too. Any thread may read this."""
+        return {instance.spec.model_directory for instance in list(self._pool.instances)}
+
     def stage(
         self, repository: Repository, but: Container[str] = (), *, tolerant: bool = False
     ) -> None:

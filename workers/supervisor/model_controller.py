@@ -10,10 +10,12 @@ from ...broker.connection.client import RedisClient
 from ...broker.fleet.control import Order, give_orders, read_orders
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
-from ...repository.loading import Repository, Roots, index
+from ...repository.loading import Repository, index
 from .autoconfig import open_repository
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
+from .settings import WorkerSettings
+from .uploaded_folders import UploadedFolders
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,11 @@ class ModelController:
     """Owns a worker's copy of the standing orders, the load under way, and each one's outcome."""
 
     def __init__(
-        self, broker: RedisClient, roots: Roots, loaded: LoadedModels, signals: Signals
+        self, broker: RedisClient, settings: WorkerSettings, loaded: LoadedModels, signals: Signals
     ) -> None:
-        self._broker, self._roots, self._loaded, self._signals = broker, roots, loaded, signals
+        self._broker, self._loaded, self._signals = broker, loaded, signals
+        self._roots = settings.roots
+        self._uploads = UploadedFolders(broker, settings.allows_load_files)
         #: Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
@@ -81,6 +85,9 @@ class ModelController:
                 return
             self._begin(*next(iter(due.items())))
 
+    def close(self) -> None:
+        self._uploads.remove_all_but((), ())
+
     def _unload_meanwhile(self) -> None:
         """A load can take minutes, or hang. An unload need not wait for it, and can end it."""
         for name, order in self._due().items():
@@ -110,11 +117,20 @@ class ModelController:
 
     def _read(self, name: str, standing: Mapping[str, Order]) -> Repository | None:
         """On the reader's thread. None for a model that only other workers' repositories have."""
-        if name not in self._loaded.models and name not in index(self._roots):
+        sent = {n: order.upload for n, order in standing.items() if order.upload}
+        self._uploads.remove_all_but(sent.values(), self._loaded.folders_in_use)
+        if not (name in sent or name in self._loaded.models or name in index(self._roots)):
             return None
         overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
+        uploads = {}
+        for model, upload in sent.items():
+            try:  # Any of them may be a step.
+                uploads[model], overrides[model] = self._uploads.fetch(model, upload)
+            except (ConfigError, OSError):
+                if model == name:
+                    raise
         return open_repository(
-            self._roots, [name], overrides, give_up=lambda: self._signals.stopping
+            self._roots, [name], overrides, uploads=uploads, give_up=lambda: self._signals.stopping
         )
 
     def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:

@@ -44,7 +44,7 @@ class Supervisor:
         self._loaded = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
         self._controller = None
         if settings.initial is not None:
-            self._controller = ModelController(broker, settings.roots, self._loaded, signals)
+            self._controller = ModelController(broker, settings, self._loaded, signals)
         self._watcher: RepositoryWatcher | None = None
         self._id, self._state = new_id("worker"), STARTING
         self._index = index(settings.roots)
@@ -69,6 +69,8 @@ class Supervisor:
         self._pool.clear()
         self._lease.end()
         self._loaded.close()
+        if self._controller is not None:
+            self._controller.close()
 
     @property
     def is_serving(self) -> bool:
@@ -177,6 +179,7 @@ class Supervisor:
             memory=self._memory_domain,
             reads_cohorts=True,
             faults=self._loaded.faults,
+            takes_uploads=self._settings.allows_load_files,
         )
 
     def _follow_index(self) -> None:

@@ -21,3 +21,4 @@ class WorkerSettings:
     exit_on_error: bool
     #: In poll mode, the time between two looks at the repositories. Otherwise None.
     poll_s: float | None
+    allows_load_files: bool

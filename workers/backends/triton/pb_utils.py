@@ -1,5 +1,6 @@
 """What a Triton-style model imports as `triton_python_backend_utils`. The names are Triton's."""
 
+import contextlib
 import enum
 import functools
 import importlib
@@ -8,13 +9,14 @@ import json
 import logging
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ....broker.fleet.loader import FILE_PREFIX, files_among
 from ....core.errors import BatchlineError
 from ...bls.caller import ModelCaller
 from ...spec import InstanceSpec
@@ -72,17 +74,31 @@ def new_names() -> dict[str, Any]:
         model_name, version = as_text(model_name), str(as_text(model_version))
         if not (version in ("", "-1") or version.isdecimal()):
             raise TritonModelException(f"model_version must be a number, not {version!r}")
-        try:
+        with _as_tritons_exception():
             return runtime.caller.is_ready(
                 model_name, int(version) if version.isdecimal() else None
             )
-        except BatchlineError as error:
-            raise TritonModelException(str(error)) from None
+
+    def load_model(
+        model_name: str, config: str = "", files: Mapping[str, bytes] | None = None
+    ) -> None:
+        if not isinstance(config := as_text(config or ""), str):
+            raise TritonModelException("config must be a string that holds JSON")
+        given = {as_text(name): data for name, data in (files or {}).items()}
+        if not all(name.startswith(FILE_PREFIX) for name in given):
+            raise TritonModelException("each key of files must be like 'file:1/model.onnx'")
+        with _as_tritons_exception():
+            runtime.caller.load(as_text(model_name), config or None, files_among(given))
+
+    def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+        with _as_tritons_exception():
+            runtime.caller.unload(as_text(model_name), dependents=unload_dependents)
 
     def bound(base: type) -> type:
         return type(base.__name__, (base,), {"__slots__": (), "_runtime": runtime})
 
-    own = bound(InferenceRequest), bound(MetricFamily), get_model_dir, is_model_ready
+    functions = get_model_dir, is_model_ready, load_model, unload_model
+    own = bound(InferenceRequest), bound(MetricFamily), *functions
     names = {value.__name__: value for value in (*_SHARED, *own)}
     for source in (requests, senders, tensors):
         names |= {name: value for name, value in vars(source).items() if name.startswith("TRITON")}
@@ -132,17 +148,14 @@ def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) ->
     return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
 
 
-def load_model(model_name: str, config: str = "", files: object = None) -> None:
-    raise TritonModelException(_NO_CONTROL.format("load", as_text(model_name)))
+@contextlib.contextmanager
+def _as_tritons_exception() -> Iterator[None]:
+    try:
+        yield
+    except BatchlineError as error:
+        raise TritonModelException(str(error)) from None
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    raise TritonModelException(_NO_CONTROL.format("unload", as_text(model_name)))
-
-
-_NO_CONTROL = (
-    "{0}_model is not supported inside a model; {0} {1!r} through the gateway's repository routes"
-)
 _SHARED: tuple[Any, ...] = (
     InferenceResponse,
     InferenceTrace,
@@ -156,12 +169,10 @@ _SHARED: tuple[Any, ...] = (
     get_input_tensor_by_name,
     get_output_config_by_name,
     get_output_tensor_by_name,
-    load_model,
     tensors.deserialize_bytes_tensor,
     tensors.numpy_to_triton_type,
     tensors.serialize_byte_tensor,
     tensors.triton_string_to_numpy,
     tensors.triton_to_numpy_type,
-    unload_model,
     using_decoupled_model_transaction_policy,
 )

@@ -1,0 +1,133 @@
+"""Has the fleet load and unload models, for a gateway or for a model, and waits until it has."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from ...core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
+from ...core.names import brief, is_safe_name
+from ..connection.client import RedisClient
+from .control import Order, give_orders, read_orders, withdraw_order
+from .uploads import Upload, delete_upload, store_upload
+from .view import FleetView
+
+T = TypeVar("T")
+
+#: Begins the name of a load's parameter that holds a file.
+FILE_PREFIX = "file:"
+_POLL_S = 0.05
+
+
+class FleetAccess(Protocol):
+    """Both methods raise `Unavailable`."""
+
+    async def current(self) -> FleetView:
+        """A view that was read after this call was made."""
+
+    async def run(self, action: Callable[[RedisClient], T]) -> T: ...
+
+
+def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
+    """The files in a load's parameters, by path."""
+    files = {name: data for name, data in parameters.items() if name.startswith(FILE_PREFIX)}
+    for name, data in files.items():
+        if not isinstance(data, bytes):
+            raise InvalidRequest(f"the parameter {brief(name)} must hold a file's bytes")
+    return {name.removeprefix(FILE_PREFIX): data for name, data in files.items()}
+
+
+class ModelLoader:
+    """Gives workers their orders. Its methods raise `BatchlineError`."""
+
+    def __init__(self, fleet: FleetAccess) -> None:
+        self._fleet = fleet
+
+    async def load(self, name: str, config: str | None, files: dict[str, bytes]) -> None:
+        """Returns once every worker that has the model serves it, as its files now are.
+
+        With `files`, every worker has the model, and they take the place of its folder.
+        """
+        view, orders = await self._prepare(name)
+        upload = _checked_upload(view, config, files) if files else None
+        # Shielded, so that a caller that hangs up leaves no failed order for later workers.
+        await asyncio.shield(self._load(name, config, upload, orders))
+
+    async def unload(self, name: str, *, dependents: bool) -> None:
+        """Returns once the model takes no new requests. Workers finish those that are queued."""
+        view, orders = await self._prepare(name)
+        names = [name]
+        if dependents:
+            implied = {step for step in view.steps(name) if step in orders and orders[step].implied}
+            others = view.models.keys() - implied - {name}
+            names += implied.difference(*(view.steps(other) for other in others))
+        await self._carry_out({name: Order(False) for name in names})
+        await self._forget_upload(orders.get(name))
+
+    async def _load(
+        self, name: str, config: str | None, upload: Upload | None, before: dict[str, Order]
+    ) -> None:
+        order = Order(True, config)
+        if upload is not None:
+            stored = await self._fleet.run(lambda broker: store_upload(broker, upload))
+            # A worker that knows nothing of uploads refuses this, and so loads no other files.
+            order = Order(True, json.dumps({"upgrade_to_load_files": stored}), upload=stored)
+        view, errors = await self._carry_out({name: order})
+        if errors or name not in view.models:
+            await self._fleet.run(lambda b: withdraw_order(b, name, order, before.get(name)))
+            await self._forget_upload(order)
+            if errors:
+                raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
+            raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
+        await self._forget_upload(before.get(name))
+        # The steps get orders too, for later workers, and so that they outlast their ensemble.
+        steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
+        await self._carry_out({step: Order(True, implied=True) for step in steps})
+
+    async def _forget_upload(self, order: Order | None) -> None:
+        if order is not None and (upload := order.upload):
+            await self._fleet.run(lambda broker: delete_upload(broker, upload))
+
+    async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
+        view = await self._fleet.current()
+        if not any(worker.outcomes is not None for worker in view.workers):
+            raise Unavailable(
+                "explicit model load / unload is not allowed unless the workers run with "
+                "--model-control-mode explicit"
+            )
+        if not is_safe_name(name):
+            raise NotFound(f"there is no model {brief(name)}")
+        return view, await self._fleet.run(read_orders)
+
+    async def _carry_out(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
+        """Give orders, and wait for the live workers' outcomes. Returns their errors."""
+        await self._fleet.run(lambda broker: give_orders(broker, orders))
+        while True:
+            # A later order that says the same is as good as ours.
+            standing = await self._fleet.run(read_orders)
+            for name, ours in orders.items():
+                later = standing.get(name, Order(False))
+                if not ours.implied and (later.load, later.config) != (ours.load, ours.config):
+                    raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
+            view = await self._fleet.current()
+            outcomes = [
+                (worker.outcomes.get(name, ["", None]), standing[name].revision)
+                for worker in view.workers
+                if worker.outcomes is not None
+                for name in orders.keys() & standing.keys()
+            ]
+            if all(done == revision for (done, _), revision in outcomes):
+                # A view reads the models before the members, so `view` may lack the change.
+                errors = [error for (_, error), _ in outcomes if error]
+                return await self._fleet.current(), errors
+            await asyncio.sleep(_POLL_S)
+
+
+def _checked_upload(view: FleetView, config: str | None, files: dict[str, bytes]) -> Upload:
+    if not all(worker.takes_uploads for worker in view.workers if worker.outcomes is not None):
+        raise Unsupported(
+            "a load cannot carry files unless every worker runs with --allow-load-files true"
+        )
+    if not config:
+        raise InvalidRequest("a load that carries files also needs the parameter 'config'")
+    return Upload(config, files)

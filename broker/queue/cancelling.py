@@ -1,0 +1,51 @@
+"""Cancels jobs for an operator, whether or not their model is registered."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ...core import wire
+from ...core.messages import Request
+from ...core.names import brief
+from .. import lua
+from ..connection.client import RedisClient, as_dict
+from ..keys import ModelKeys, job_key
+
+#: Entries hold their tensors, so only a few are read at a time.
+_PAGE = 8
+
+
+def has_job(broker: RedisClient, model: str, request_id: str) -> bool:
+    return bool(broker.call("EXISTS", broker.model_keys(model).job(job_key(request_id))))
+
+
+def cancel_one(broker: RedisClient, model: str, request_id: str, result_ttl_ms: int) -> bool:
+    """False if the job had ended already."""
+    return _cancel(broker, broker.model_keys(model), job_key(request_id), request_id, result_ttl_ms)
+
+
+def cancel_all(broker: RedisClient, model: str, result_ttl_ms: int) -> int:
+    """Returns how many jobs this has ended. Requests whose callers wait are left alone."""
+    keys = broker.model_keys(model)
+    queues = map(bytes.decode, broker.call("SMEMBERS", keys.queues))
+    jobs = (job for queue in queues for job in _jobs_in(broker, keys, queue))
+    return sum(_cancel(broker, keys, job.key, job.id, result_ttl_ms) for job in jobs)
+
+
+def _cancel(broker: RedisClient, keys: ModelKeys, key: str, request_id: str, ttl_ms: int) -> bool:
+    message = f"model {keys.model!r}: the job {brief(request_id)} was cancelled"
+    return bool(broker.run(lua.ABORT, keys.anchor, (key, message, ttl_ms)))
+
+
+def _jobs_in(
+    broker: RedisClient, keys: ModelKeys, stream: str, *, is_parked: bool = False
+) -> Iterator[Request]:
+    """As far as the stream's last entry at the start, so that producers cannot outrun it."""
+    last, start = broker.call("XREVRANGE", stream, "+", "-", "COUNT", 1), b"-"
+    while last and (entries := broker.call("XRANGE", stream, start, last[0][0], "COUNT", _PAGE)):
+        start = b"(" + entries[-1][0]
+        for fields in (as_dict(flat) for _, flat in entries):
+            if not is_parked and (sequence := fields.get(b"sequence")):
+                yield from _jobs_in(broker, keys, keys.parked(sequence.decode()), is_parked=True)
+            with contextlib.suppress(wire.MalformedRequest):
+                if (request := wire.decode_request(fields.get(b"request", b""))).is_job:
+                    yield request

@@ -1,0 +1,100 @@
+"""Loads that carry files, and loads that a model asks for."""
+
+import base64
+import json
+
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+
+import batchline
+from batchline.broker.fleet.control import read_orders
+from batchline.core.errors import ConfigError
+from batchline.repository.loading import load_repository
+from support import says
+from support.gateway import Http, body_of
+from support.models import ensemble, model, native, step, triton
+
+EXPLICIT = ["--model-control-mode", "explicit"]
+FLAGS = ["--gateway=1", *EXPLICIT, "--allow-load-files=true", "--load-model", "manager"]
+MANAGER = triton("""
+    def initialize(self, args):
+        try:
+            pb.load_model("m")
+        except pb.TritonModelException as error:
+            self.too_early = str(error)
+
+    async def execute(self, requests):
+        said = {"said": str(eval(json.loads(requests[0].parameters())["code"]))}
+        return [pb.InferenceResponse([pb.Tensor("Y", np.int32([[0]]))], parameters=said)]
+    """)
+MODELS = {"manager": (model(), MANAGER), "m": model(), "over": ensemble(step("sent", "X", "Y"))}
+TENSOR = {"data_type": "TYPE_INT32", "dims": [-1]}
+CONFIG = json.dumps(model(inputs=[TENSOR | {"name": "X"}], outputs=[TENSOR | {"name": "Y"}]))
+
+
+def adding(number):
+    return {"file:1/model.py": native(f'return {{"Y": inputs["X"] + {number}}}').encode()}
+
+
+def load(http, name, files, config=CONFIG):
+    encoded = {path: base64.b64encode(data).decode() for path, data in files.items()}
+    parameters = encoded | {"config": config}
+    return http.post(f"/v2/repository/models/{name}/load", {"parameters": parameters})
+
+
+def test_a_model_loads_and_unloads_others(served):
+    def ask(code):
+        return served.client.infer("manager", {"X": [[0]]}, parameters={"code": code}).parameters[
+            "said"
+        ]
+
+    says(ask("self.too_early"), "only once it has loaded")
+    ready = "pb.is_model_ready('m')"
+    assert ask(f"{ready}, pb.load_model('m'), {ready}") == "(False, None, True)"
+    ask(f"pb.load_model('m', {CONFIG!r}, {adding(7)!r})")
+    assert Http(served.role).infer("m", body_of([1])).output() == [8]
+    assert ask(f"pb.unload_model('m'), {ready}") == "(None, False)"
+    with pytest.raises(batchline.ModelError, match="no worker's repository has such a model"):
+        ask("pb.load_model('absent')")
+
+
+def test_files_make_a_model_for_every_worker_that_allows_them(served):
+    http, uploads = Http(served.role), served.broker.registry_keys.uploads
+    for protocol, number in (("grpc", 1), ("http", 2)):
+        with getattr(tritonclient, protocol).InferenceServerClient(
+            served.role.listens(protocol)
+        ) as client:
+            client.load_model("sent", config=CONFIG, files=adding(number))
+        assert http.infer("sent", body_of([1])).output() == [1 + number]
+    says(load(http, "sent", {"file:1/model.py": b"import no_such_module"}).error, "no_such_module")
+    assert http.post("/v2/repository/models/over/load").status == 200
+    assert http.infer("over", body_of([1])).output() == [3]
+    assert served.redis.hlen(uploads) == 1
+    assert not (served.repository / "sent").exists()
+    with pytest.raises(ConfigError, match="upgrade_to_load_files"):  # As an older worker reads it.
+        load_repository(served.repository, ["m"], {"m": read_orders(served.broker)["sent"].config})
+
+    for name in ("over", "manager"):
+        http.post(f"/v2/repository/models/{name}/unload")
+    unwilling = served.worker(*EXPLICIT).ready()
+    says(unwilling.output, "--allow-load-files")
+    assert load(http, "sent", adding(3)).status == 501
+    assert unwilling.stop() == 0
+    http.post("/v2/repository/models/sent/unload")
+    assert served.redis.hlen(uploads) == 0
+    assert http.post("/v2/repository/models/manager/load").status == 200
+
+
+@pytest.mark.parametrize("path", ["../x", "1/../../x", "{}/x", "", "1//x", "1/model.py/x", "a\0"])
+def test_a_file_stays_inside_its_models_folder(served, tmp_path, path):
+    reply = load(Http(served.role), "stray", adding(1) | {f"file:{path.format(tmp_path)}": b"x"})
+    assert reply.status == 400
+    assert "stray" not in read_orders(served.broker)
+
+
+def test_files_need_a_configuration_and_base64(served):
+    http = Http(served.role)
+    says(load(http, "stray", adding(1), config=None).error, "'config'")
+    reply = http.post("/v2/repository/models/stray/load", {"parameters": {"file:1/a": "?"}})
+    says(reply.error, "base64")
