@@ -48,7 +48,7 @@ class Call(Struct):
         self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes | memoryview
     ) -> None:
         if len(self.inputs) >= MAX_ITEMS:
-            raise self._too_many("inputs")
+            raise self.too_many("inputs")
         if name in self.inputs:
             raise self.invalid(f"input {brief(name)} is given twice")
         try:
@@ -76,7 +76,7 @@ class Call(Struct):
 
     def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
         if len(self.outputs) >= MAX_ITEMS:
-            raise self._too_many("outputs")
+            raise self.too_many("outputs")
         classes = parameters.get("classification", 0)
         if type(classes) is not int or classes < 0:
             raise self.invalid(
@@ -94,7 +94,7 @@ class Call(Struct):
     def set_parameters(self, parameters: dict[str, Any]) -> None:
         """Take out the parameters that the protocol defines. The model gets the rest."""
         if len(parameters) > MAX_ITEMS:
-            raise self._too_many("parameters")
+            raise self.too_many("parameters")
         for name in (*SEQUENCE_PARAMETERS, "priority"):
             if name in parameters:
                 self.options[name] = parameters.pop(name)
@@ -145,14 +145,14 @@ class Call(Struct):
     def invalid(self, problem: str) -> InvalidRequest:
         return InvalidRequest(f"{self.config}: {problem}")
 
+    def too_many(self, what: str) -> TooLarge:
+        return TooLarge(f"{self.config}: the request has more than {MAX_ITEMS:,} {what}")
+
     def _extent(self, kind: str, name: str, parameters: Mapping[str, Any]) -> Extent:
         try:
             return self.regions.extent(parameters)
         except ValueError as error:
             raise self.invalid(f"{kind} {brief(name)} {error}") from None
-
-    def _too_many(self, what: str) -> TooLarge:
-        return TooLarge(f"{self.config}: the request has more than {MAX_ITEMS:,} {what}")
 
 
 class Answer(Struct):

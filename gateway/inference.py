@@ -1,6 +1,7 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
 
@@ -20,6 +21,9 @@ from ..monitoring.otel import sampler
 from .calls import Answer, Call, parse_version
 from .registry_cache import RegistryCache
 from .shared_memory import Regions
+from .statuses import OWN_FAULT
+
+log = logging.getLogger(__name__)
 
 #: What a call ends with.
 Ending: TypeAlias = Answer | BatchlineError
@@ -79,10 +83,14 @@ class Inference:
                 )
 
         def on_result(result: Result) -> None:
+            """An error that escaped would lose the responses that came with this one."""
             try:
                 ending = result.error or call.answer(result)
             except BatchlineError as error:
                 ending = error
+            except Exception:
+                log.exception("a response of %s could not be prepared", call.config)
+                ending = BatchlineError(OWN_FAULT)
             receiver(ending)
 
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.

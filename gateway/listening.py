@@ -78,8 +78,10 @@ def _bind(
         with sockets[0] as probe:
             address = probe.getsockname()
         sockets = [listen(address, reuse_port=True) for _ in range(count)]
-    for listener in sockets:
-        with contextlib.suppress(AttributeError):  # Only Linux has it. Connections inherit it.
+    for listener in sockets:  # Its connections inherit these options.
+        # A peer that vanishes must not hold its requests for ever.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        with contextlib.suppress(AttributeError):  # Only Linux has it.
             option = socket.TCP_USER_TIMEOUT
             listener.setsockopt(socket.IPPROTO_TCP, option, round(UNREAD_S * 1000))
     return sockets

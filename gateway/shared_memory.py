@@ -21,6 +21,8 @@ from .statuses import TooLarge
 
 #: The parameter that says that a tensor is in a region.
 REGION = "shared_memory_region"
+#: All of the parameters that say where.
+PLACEMENT = (REGION, "shared_memory_byte_size", "shared_memory_offset")
 MAX_REGIONS = 4096
 _MAX_NAME_BYTES = 255
 #: Where `shm_open` keeps its objects on Linux.
@@ -110,10 +112,8 @@ class Regions:
         return self._folder
 
     def register(self, name: str, key: object, offset: object, byte_size: object) -> None:
-        folder, failed = (
-            self.check_allowed(),
-            f"failed to register shared memory region {brief(name)}",
-        )
+        folder = self.check_allowed()
+        failed = f"failed to register shared memory region {brief(name)}"
         if not _is_name(name):
             raise InvalidRequest(f"{failed}: a name has 1 to {_MAX_NAME_BYTES} printable bytes")
         if not (isinstance(key, str) and _is_name(key)) or "/" in key.lstrip("/"):

@@ -64,7 +64,13 @@ def grpc_status(error: errors.BatchlineError) -> str:
 
 
 def message(error: errors.BatchlineError) -> str:
-    """A caller's names are quoted in errors, and may be text that UTF-8 cannot encode."""
+    """What the caller is told. That ends the error's use, so it loses its traceback here.
+
+    A traceback's frames hold the request, and often the error too. Such a cycle would keep the
+    request's data until a full collection, which a gateway seldom has.
+    """
+    error.__traceback__ = error.__context__ = None
+    # A caller's names are quoted in errors, and may be text that UTF-8 cannot encode.
     text = str(error).encode(errors="backslashreplace").decode()
     for pattern, words in _TRITONS_WORDS.get(type(error), {}).items():
         if found := re.search(pattern, text[:2000]):

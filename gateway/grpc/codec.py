@@ -6,6 +6,7 @@ serialized messages merge when they are joined.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ...core.names import brief
 from ...core.shapes import Shape
 from ...core.tensor import from_array
 from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
-from ..shared_memory import REGION
+from ..shared_memory import PLACEMENT, REGION
 from ..statuses import TooLarge
 
 #: The field that holds each datatype's elements, if they are not sent as raw bytes.
@@ -33,6 +34,7 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     BYTES: "bytes_contents",
 }
+_OUTPUT_PARAMETERS = ("classification", *PLACEMENT)
 _WANTS_EMPTY_FINAL, _IS_FINAL = "triton_enable_empty_final_response", "triton_final_response"
 
 # Protobuf's wire types, and the keys of fields: a field's number times 8, plus its wire type.
@@ -71,10 +73,12 @@ class ParsedRequest(Struct, gc=False):
     id: str
     raw_contents: list[memoryview]
     outline: Outline
+    #: False if it has too many fields, of which only the first have been read.
+    is_whole: bool
 
 
 def parse(message: memoryview) -> ParsedRequest:
-    """Reads a `ModelInferRequest`. Raises `DecodeError` or `TooLarge`."""
+    """Reads a `ModelInferRequest`. Raises `DecodeError`, and leaves other faults to `decode`."""
     request_id, raw_contents, others, size = "", [], [], len(message)
     position = kept_from = 0
     try:
@@ -96,22 +100,22 @@ def parse(message: memoryview) -> ParsedRequest:
                 continue
             others.append(message[kept_from:start])
             kept_from = position
-        else:
-            raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters, inputs or outputs")
     except IndexError:
         position = size + 1
     except UnicodeDecodeError:
         raise DecodeError("its id is not UTF-8") from None
     if position > size:
         raise DecodeError("it ends in the middle of a field")
-    rest = b"".join([*others, message[kept_from:]])
+    rest = b"".join([*others, message[kept_from:position]])
     outline = _cached_outline(rest) if len(rest) <= _MAX_CACHED_BYTES else _outline(rest)
-    return ParsedRequest(request_id, raw_contents, outline)
+    return ParsedRequest(request_id, raw_contents, outline, position == size)
 
 
 def decode(call: Call, request: ParsedRequest) -> None:
     """Fill in the call."""
     outline, raw = request.outline, request.raw_contents
+    if not request.is_whole:
+        raise call.too_many("parameters, inputs or outputs")
     if request.id:
         call.set_id(request.id)
     if outline.parameters:
@@ -143,10 +147,8 @@ def encode(answer: Answer) -> list[bytes]:
         is_small = type(value) is bool or type(value) is int
         parts.append((_cached_parameter if is_small else _parameter_field)(name, value))
     for name, (datatype, shape, data) in answer.outputs.items():
-        if (
-            name in answer.shared
-        ):  # Its raw contents are empty, so that the others keep their places.
-            data = b""
+        if name in answer.shared:
+            data = b""  # Not left out, so that the other outputs' contents keep their places.
         parts += (
             _output_field(name, datatype, shape),
             _field_start(_RAW_OUTPUT_KEY, len(data)),
@@ -171,10 +173,15 @@ def encode_streamed_error(request_id: str, text: str, is_final: bool) -> list[by
 def plain_parameters(parameters: Any) -> dict[str, Any]:
     if len(parameters) > MAX_ITEMS:
         raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters")
+    return _plain_values(parameters, parameters)
+
+
+def _plain_values(parameters: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the named parameters that are there, and have a value."""
     return {
-        name: getattr(parameter, choice)
-        for name, parameter in parameters.items()
-        if (choice := parameter.WhichOneof("parameter_choice"))
+        name: getattr(parameters[name], choice)
+        for name in names
+        if name in parameters and (choice := parameters[name].WhichOneof("parameter_choice"))
     }
 
 
@@ -204,14 +211,14 @@ def _varint_at(message: memoryview, position: int) -> tuple[int, int]:
 
 def _outline(serialized: bytes) -> Outline:
     request = pb.ModelInferRequest.FromString(serialized)
-    parameters = plain_parameters(request.parameters)
+    parameters = _plain_values(request.parameters, request.parameters)
     wants_empty_final = bool(parameters.pop(_WANTS_EMPTY_FINAL, False))
     inputs = [
         _InputOutline(
             item.name,
             item.datatype,
             tuple(item.shape[:64]),  # That is too many sizes already.
-            plain_parameters(item.parameters) if REGION in item.parameters else None,
+            _plain_values(item.parameters, PLACEMENT) if REGION in item.parameters else None,
             {field.name: elements for field, elements in item.contents.ListFields()},
         )
         for item in request.inputs
@@ -223,7 +230,10 @@ def _outline(serialized: bytes) -> Outline:
         wants_empty_final,
         inputs,
         sum(item.placement is None for item in inputs),
-        [(item.name, plain_parameters(item.parameters)) for item in request.outputs],
+        [
+            (item.name, _plain_values(item.parameters, _OUTPUT_PARAMETERS))
+            for item in request.outputs
+        ],
     )
 
 

@@ -3,6 +3,7 @@
 import enum
 import struct
 import urllib.parse
+from typing import NamedTuple
 
 from ...core.names import brief
 from ..statuses import TooLarge
@@ -39,6 +40,17 @@ class RpcError(Exception):
         self.code = code
 
 
+class MessageLimit(NamedTuple):
+    """The most bytes in a message, once it is expanded."""
+
+    most_bytes: int
+    #: What an error calls this limit.
+    name: str
+
+    def too_large(self, what: str) -> TooLarge:
+        return TooLarge(f"{what} more than {self.most_bytes} bytes, {self.name}")
+
+
 class MessageReader:
     """Cuts a call's bytes into messages."""
 
@@ -57,7 +69,7 @@ class MessageReader:
             self.unread = unread = bytearray(unread) + data if unread else data
         return len(unread) >= self._needed
 
-    def take(self, most_bytes: int) -> tuple[bool, memoryview] | None:
+    def take(self, limit: MessageLimit) -> tuple[bool, memoryview] | None:
         """Whether the next message is compressed, and that message. None until it is whole.
 
         A length over the limit is refused as soon as its prefix has come.
@@ -68,8 +80,8 @@ class MessageReader:
         flag, size = _PREFIX.unpack_from(unread)
         if flag > 1:
             raise RpcError(Code.INTERNAL, f"a message starts with the flag 0 or 1, not {flag}")
-        if size > most_bytes:
-            raise too_large("the message has", most_bytes)
+        if size > limit.most_bytes:
+            raise limit.too_large("the message has")
         if have < (end := _PREFIX_BYTES + size):
             self._needed = end
             return None
@@ -86,10 +98,6 @@ class MessageReader:
 def framed(parts: list[bytes]) -> bytes:
     """One message, from its parts."""
     return b"".join([_PREFIX.pack(0, sum(map(len, parts))), *parts])
-
-
-def too_large(what: str, most_bytes: int) -> TooLarge:
-    return TooLarge(f"{what} more than {most_bytes} bytes, the gateway's --max-request-bytes")
 
 
 def parse_timeout(text: bytes) -> float:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -25,6 +24,8 @@ _FAREWELL_S = 1.0
 #: Header compression can swell input a thousandfold, so the engine gets only this much at a time.
 _FEED_BYTES = 2**16
 _WRITE_BYTES = 2**18
+#: A peer that sends more than this in `STALL_S` is doing more than to ping.
+_BUSY_BYTES = 2**16
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
@@ -53,7 +54,7 @@ class StreamHandler(Protocol):
         """All that was sent has been written. Called once for each `await_drain`."""
 
     def check_progress(self) -> None:
-        """Called every `STALL_S`."""
+        """Called after each `STALL_S` in which the peer has sent little."""
 
     def wind_down(self) -> None:
         """The gateway is stopping."""
@@ -81,8 +82,9 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._is_flush_due = self._is_stopping = self._is_closing = False
         #: How much has been read since the socket became full. None while it is not full.
         self._read_while_full: int | None = None
-        self._written_bytes = 0
-        #: How many of those the socket had taken at the last check. None if it had taken all.
+        #: How much has been read since the last check, and how much has ever been written.
+        self._read_bytes = self._written_bytes = 0
+        #: How many written bytes the socket had taken at the last check. None if it had taken all.
         self._taken_bytes: int | None = None
         self._idle_s = 0.0
         #: `time_out` calls this.
@@ -148,8 +150,6 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        with contextlib.suppress(OSError):  # A peer that vanishes must not hold streams for ever.
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._engine.initiate_connection(_SETTINGS)
         # Only streams hold a sender back, or one stalled stream would stop its neighbours.
         self._engine.set_local_window_size(2**31 - 1)
@@ -166,6 +166,7 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, size: int) -> None:
         start = 0
+        self._read_bytes += size
         while start < size and not self._is_closing:
             end = min(start + _FEED_BYTES, size)
             try:
@@ -266,10 +267,12 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def _check(self) -> None:
         self.patience_s = STALL_S
+        is_busy, self._read_bytes = self._read_bytes > _BUSY_BYTES, 0
         if self._is_stalled():
             self._abort()
         elif self._streams:
-            for stream in list(self._streams.values()):
+            # On a busy link, a silent stream may only be waiting for its turn.
+            for stream in [] if is_busy else list(self._streams.values()):
                 stream.check_progress()
         elif self._idle_s >= IDLE_S:
             self._announce_close()

@@ -10,7 +10,15 @@ from google.protobuf.message import DecodeError
 from ...core.errors import BatchlineError
 from ...core.names import brief
 from .. import compression, statuses
-from .framing import Code, MessageReader, RpcError, framed, parse_timeout, status_headers, too_large
+from .framing import (
+    Code,
+    MessageLimit,
+    MessageReader,
+    RpcError,
+    framed,
+    parse_timeout,
+    status_headers,
+)
 from .http2 import STALL_S, Http2Connection
 from .uploads import Uploads
 
@@ -39,8 +47,7 @@ class Peer:
     def __init__(self, connection: Http2Connection, most_bytes: int) -> None:
         self.connection, self.uploads = connection, Uploads(connection.hold)
         self.loop = asyncio.get_running_loop()
-        #: The limit on a message, once it is expanded.
-        self.most_bytes = most_bytes
+        self.limit = MessageLimit(most_bytes, "the gateway's --max-request-bytes")
 
 
 class Rpc:
@@ -59,12 +66,12 @@ class Rpc:
 
     def __init__(self, peer: Peer, stream_id: int) -> None:
         self.peer, self._stream_id, self._reader = peer, stream_id, MessageReader()
+        self.limit = peer.limit
 
     def open(self, metadata: Metadata) -> None:
         try:
-            if (text := metadata.get(b"grpc-timeout")) and (
-                left_s := parse_timeout(text)
-            ) < _EVER_S:
+            timeout = metadata.get(b"grpc-timeout")
+            if timeout and (left_s := parse_timeout(timeout)) < _EVER_S:
                 self.due_s = self.peer.loop.time() + left_s
             if (coding := metadata.get(b"grpc-encoding", b"identity")) != b"identity":
                 self._coding = coding.decode("latin-1")
@@ -207,9 +214,9 @@ class Rpc:
         self.on_over()
 
     def _read(self) -> None:
-        reader, most_bytes = self._reader, self.peer.most_bytes
+        reader = self._reader
         try:
-            while reader.unread and not self._pauses and (found := reader.take(most_bytes)):
+            while reader.unread and not self._pauses and (found := reader.take(self.limit)):
                 is_compressed, message = found
                 if not is_compressed:
                     self.on_message(message)
@@ -236,9 +243,8 @@ class Rpc:
     def _expanded(self, message: memoryview) -> memoryview:
         if (coding := self._coding) is None:
             raise RpcError(Code.INTERNAL, "a message is compressed, but there is no grpc-encoding")
-        most_bytes = self.peer.most_bytes
-        if (pieces := compression.expand(message, coding, most_bytes)) is None:
-            raise too_large(f"the {coding} message expands to", most_bytes)
+        if (pieces := compression.expand(message, coding, self.limit.most_bytes)) is None:
+            raise self.limit.too_large(f"the {coding} message expands to")
         return memoryview(b"".join(pieces))
 
     async def _expand_aside(self, message: memoryview) -> None:

@@ -15,7 +15,7 @@ from ..inference import Inference
 from ..port import Port
 from . import health
 from .admin import AdminMethods, SimpleRpc
-from .framing import Code
+from .framing import Code, MessageLimit
 from .http2 import Headers, Http2Connection, Opener
 from .inference import ModelInfer, ModelStreamInfer
 from .reflection import Reflection
@@ -24,8 +24,9 @@ from .schemas import HEALTH, INFERENCE, REFLECTIONS
 
 _Method: TypeAlias = Callable[[Peer, int], Rpc]
 
-#: Probes carry no token.
-_OPEN_PATHS = {
+#: Probes carry no token, and so may not make the gateway hold a large message.
+_PROBE_LIMIT = MessageLimit(2**12, "which is the most for a probe")
+_PROBE_PATHS = {
     f"/{name}".encode()
     for name in (
         f"{INFERENCE}/ServerLive",
@@ -83,6 +84,8 @@ class GrpcService:
             refusal = Code.UNIMPLEMENTED, f"{brief(path.decode('latin-1'))} is not offered", 200
         else:
             rpc = method(peer, stream_id)
+            if path in _PROBE_PATHS:
+                rpc.limit = _PROBE_LIMIT
             rpc.open(metadata)
             return rpc
         rpc = Rpc(peer, stream_id)
@@ -91,4 +94,4 @@ class GrpcService:
 
     def _admits(self, path: bytes, metadata: dict[bytes, bytes]) -> bool:
         authorization = metadata.get(b"authorization", b"").decode("latin-1")
-        return path in _OPEN_PATHS or self._access.admits(authorization)
+        return path in _PROBE_PATHS or self._access.admits(authorization)

@@ -19,6 +19,9 @@ from .routes import RouteTable
 #: rest is longer than a load balancer's, which would else send requests as we close.
 HEAD_S, BODY_PAUSE_S, IDLE_S = MAX_SILENCE_S, 60.0, 3600.0
 
+#: At a stop, how long a connection that is new or was just used has for one more request.
+LAST_CALL_S = 0.5
+
 #: A connection is read no further while this much waits behind its current request.
 _READ_AHEAD_BYTES = 2**18
 
@@ -102,9 +105,14 @@ class HttpConnection(asyncio.Protocol):
         self._refuse(HttpRefusal(503, f"this port has {MAX_CONNECTIONS} connections already"))
 
     def wind_down(self) -> None:
-        """Take no request but the one that has begun."""
+        """Take no request but the one that has begun, or is likely to be on its way."""
         self.is_last = True
-        if not (self._exchange or self._target or self._reader.unread):
+        if self._exchange or self._target or self._reader.unread:
+            return
+        is_new, was_just_used = self.patience_s <= HEAD_S, self.patience_s >= IDLE_S - LAST_CALL_S
+        if is_new or was_just_used:  # Clients do not send a POST again if its connection closes.
+            self.patience_s = LAST_CALL_S
+        else:
             self._close()
 
     def time_out(self) -> None:

@@ -164,7 +164,7 @@ class Exchange(Struct, eq=False):
         try:
             self._body = await asyncio.to_thread(form.expand, body)
         except InvalidRequest as error:
-            self._body = error
+            self._body = copy.copy(error)  # Without its traceback, which holds the body.
         self._handle()
 
 

@@ -63,6 +63,10 @@ def parse_head(text: bytes) -> Head:
     if expects and expects.lower() != "100-continue":
         raise HttpRefusal(417, f"Expect must be 100-continue, not {brief(expects)}")
 
+    # The parser forgets this header as soon as a request with no body has ended.
+    options = headers.get("connection", "").lower().replace(",", " ").split()
+    keeps_alive = "close" not in options and (version == "1.1" or "keep-alive" in options)
+
     path, _, query = parts.target.decode(errors="replace").partition("?")
     if not path.startswith("/"):  # A client that takes us for a proxy sends a whole URL.
         path = "/" + path.partition("://")[2].partition("/")[2]
@@ -74,7 +78,7 @@ def parse_head(text: bytes) -> Head:
         headers,
         body_size,
         version == "1.0",
-        parser.should_keep_alive(),
+        keeps_alive,
         bool(expects),
     )
 

@@ -13,13 +13,41 @@ _CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 _SMALL_PIECE_BYTES = 4096
 
 
+class _Body:
+    """Collects a body's pieces. It is apart from the reader, which a parser must not refer to:
+    with that cycle, the body of a client that has hung up would stay in memory.
+    """
+
+    __slots__ = ("is_whole", "pieces", "size")
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.size, self.is_whole = 0, False
+
+    def on_body(self, piece: bytes) -> None:
+        pieces = self.pieces
+        self.size += len(piece)
+        if pieces and len(pieces[-1]) < _SMALL_PIECE_BYTES:
+            pieces[-1] += piece
+        else:
+            pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        self.is_whole = True
+
+    def take(self) -> list[bytes]:
+        pieces = self.pieces
+        self.pieces, self.size, self.is_whole = [], 0, False
+        return pieces
+
+
 class RequestReader:
     """Owns the bytes that have come and are not yet taken. Its methods raise `HttpRefusal`.
 
     It reads no further than it is asked to, so pipelined requests wait here as plain bytes.
     """
 
-    __slots__ = ("_at", "_body_bytes", "_checked", "_data", "_is_whole", "_parser", "_pieces")
+    __slots__ = ("_at", "_body", "_checked", "_data", "_parser")
 
     def __init__(self) -> None:
         self._data, self._at = b"", 0
@@ -27,9 +55,7 @@ class RequestReader:
         self._parser: httptools.HttpRequestParser | None = None
         #: How much of an unfinished head the parser has had.
         self._checked = 0
-        #: What has come of an unfinished body.
-        self._pieces: list[bytes] = []
-        self._body_bytes, self._is_whole = 0, False
+        self._body = _Body()
 
     @property
     def unread(self) -> int:
@@ -38,7 +64,7 @@ class RequestReader:
     @property
     def is_unfinished(self) -> bool:
         """The client has begun to send something that has not been taken."""
-        return bool(self.unread or self._pieces)
+        return bool(self.unread or self._body.pieces)
 
     def feed(self, data: bytes) -> None:
         self._data, self._at = self._data[self._at :] + data if self._data else data, 0
@@ -60,32 +86,20 @@ class RequestReader:
 
         Raises `OverflowError` as soon as the body is known to have more than `most_bytes`.
         """
-        data, start = self._data, self._at
+        data, start, body = self._data, self._at, self._body
         if size is None:
             end = self._read_chunks()
         else:
-            end = start + size - self._body_bytes
-            self.on_body(data[start:end])
-            self._is_whole = end <= len(data)
-        if (size or self._body_bytes) > most_bytes:
+            end = start + size - body.size
+            body.on_body(data[start:end])
+            body.is_whole = end <= len(data)
+        if (size or body.size) > most_bytes:
             raise OverflowError
         self._data, self._at = (data, end) if end < len(data) else (b"", 0)
-        if not self._is_whole:
+        if not body.is_whole:
             return None
-        pieces = self._pieces
-        self._pieces, self._body_bytes, self._parser, self._is_whole = [], 0, None, False
-        return pieces
-
-    def on_body(self, piece: bytes) -> None:
-        pieces = self._pieces
-        self._body_bytes += len(piece)
-        if pieces and len(pieces[-1]) < _SMALL_PIECE_BYTES:
-            pieces[-1] += piece
-        else:
-            pieces.append(piece)
-
-    def on_message_complete(self) -> None:
-        self._is_whole = True
+        self._parser = None
+        return body.take()
 
     def _check_part_of_head(self) -> None:
         """Something that is not HTTP may never send a blank line, and should be told at once."""
@@ -105,14 +119,14 @@ class RequestReader:
         parser is given no more than up to the next one.
         """
         if self._parser is None:
-            self._parser = httptools.HttpRequestParser(self)
+            self._parser = httptools.HttpRequestParser(self._body)
             self._parser.feed_data(_CHUNKED)
         data, at = self._data, self._at
-        while at < len(data) and not self._is_whole:
-            if data.startswith((b"\n", b"\r\n"), at):
-                end = data.index(b"\n", at) + 1
+        while at < len(data) and not self._body.is_whole:
+            if at < self._at + 2:  # The blank line may have begun in an earlier read.
+                end = at + 1
             else:
-                end = found + 3 if (found := data.find(b"\n\r\n", at)) >= 0 else len(data)
+                end = found + 3 if (found := data.find(b"\n\r\n", at - 2)) >= 0 else len(data)
             feed_parser(self._parser, data[at:end])
             at = end
         return at

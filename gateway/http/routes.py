@@ -18,7 +18,7 @@ from .replies import error_reply
 MODEL = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[0-9]+))?"
 NAME = "(?P<name>[^/]+)"
 
-#: The body of a request that will be refused is read up to this size, to keep its connection.
+#: The body of a probe or of a refused request is read up to this size, to keep its connection.
 _SKIPPED_BYTES = 2**16
 _UNUSED = BodyForm(None, None, _SKIPPED_BYTES, "")
 _REMEMBERED = 256
@@ -32,7 +32,7 @@ class Route(NamedTuple):
     handler: Handler
     #: Binary tensors may follow the body's JSON.
     may_be_binary: bool = False
-    #: Probes carry no token.
+    #: Probes carry no token, and so may not make the gateway hold a body.
     needs_token: bool = True
 
 
@@ -59,7 +59,7 @@ class RouteTable:
         if route.needs_token and not self._access.admits(head.headers.get("authorization")):
             route = _refusing(HttpRefusal(401, REFUSAL, {"WWW-Authenticate": "Bearer"}))
         form: BodyForm | InvalidRequest = _UNUSED
-        if route.path:
+        if route.path and route.needs_token:
             try:
                 form = body_form(head.headers, self._limits, route.may_be_binary)
             except InvalidRequest as error:
