@@ -17,8 +17,12 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException
 
-from batchline.gateway.calls import MAX_ID_LENGTH, MAX_ITEMS
+import batchline
+from batchline.gateway.calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from batchline.gateway.forwarding import Forwarding
+from batchline.gateway.inference import Inference
+from batchline.gateway.registry_cache import RegistryCache
+from batchline.gateway.shared_memory import Regions
 from support import PATIENCE_S, eventually, lacking, says
 from support.models import i32, model, native, tensor
 from support.probe import block, probe
@@ -141,7 +145,11 @@ def test_health_is_checked_and_watched(address):
         watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
         assert check(b"") == check(b"\x0a\x08liveness") == next(watch(b"")) == serving
         assert next(watch(b"\x0a\x01?")) == unknown
-        for request, code in (b"\x0a\x01?", "NOT_FOUND"), (b"\x0a\x09", "INTERNAL"):
+        for request, code in (
+            (b"\x0a\x01?", "NOT_FOUND"),
+            (b"\x0a\x09", "INTERNAL"),
+            (b"\x0a\x00" * 2**12, "RESOURCE_EXHAUSTED"),  # A probe needs no token.
+        ):
             with pytest.raises(grpc.RpcError) as caught:
                 check(request)
             assert caught.value.code().name == code
@@ -190,6 +198,20 @@ def test_nodes_grpc(address, tmp_path):
     assert found == {"crowd": list(range(0, 400, 2)), "large": 6, "gzip": 8, "stream": [10, 12, 14]}
 
 
+@pytest.mark.parametrize("options", ["grpc --async --streaming", "http --shared-memory system"])
+def test_perf_analyzer(served, options):
+    if not shutil.which("perf_analyzer"):
+        lacking("perf_analyzer is not installed")
+    command = (
+        f"perf_analyzer -i {options} -u {served.role.listens(options.split()[0])} -m m --shape X:4 "
+        "--input-data zero --request-rate-range 50 --stability-percentage 999 "
+        "--measurement-mode count_windows --measurement-request-count 5"
+    )
+    done = subprocess.run(command.split(), capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode == 0, done.stdout + done.stderr
+    says(done.stdout, "Throughput")
+
+
 def test_metadata_that_matches_reaches_the_model_as_parameters(client):
     headers = {"x-tenant": "a" * 30_000, "x-own": "header", "y": "no", "priority": "u=1"}
     result = client.infer("mirror", x_of([1]), headers=headers, parameters={"x-own": 1, "n": 2})
@@ -225,6 +247,39 @@ def test_ids_and_parameters_are_taken_up_to_their_limits(client):
         {"inputs": [x_of([1], name)[0] for name in too_many]},
     ):
         assert refusal(client.infer, "mirror", **options)[0] == "RESOURCE_EXHAUSTED"
+
+
+@pytest.mark.parametrize("count", [MAX_ITEMS + 1, 6 * MAX_ITEMS])
+def test_a_request_with_too_many_parameters_does_not_end_its_stream(client, count):
+    endings = queue.Queue()
+    client.start_stream(lambda result, error: endings.put(error or result.as_numpy("Y").item()))
+    for parameters in ({}, dict.fromkeys(map(str, range(count)), 1), {}):
+        client.async_stream_infer("m", x_of([[1]]), parameters=parameters)
+    before, error, after = (endings.get(timeout=PATIENCE_S) for _ in range(3))
+    assert (before, after) == (2, 2)
+    says(error, "more than 4,096 parameters")
+
+
+def test_a_bug_in_one_response_loses_no_other(served, monkeypatch, caplog):
+    def answer(call, result):
+        return Answer(str(1 // int(call.id)), "m", "1", {}, {}, True)
+
+    async def ask(inference, request_id):
+        call = await inference.open("m", "", None)
+        call.set_id(request_id)
+        call.add_input("X", "INT32", (1, 1), bytes(4))
+        return await inference.infer(call)
+
+    async def run():
+        async with batchline.AsyncClient(served.url) as client, asyncio.timeout(PATIENCE_S):
+            inference = Inference(client, RegistryCache(served.broker), Regions())
+            return await asyncio.gather(*(ask(inference, n) for n in "01"), return_exceptions=True)
+
+    monkeypatch.setattr(Call, "answer", answer)
+    failed, answered = asyncio.run(run())
+    says(failed, "its log has the cause")
+    says(caplog.text, "ZeroDivisionError")
+    assert answered.id == "1"
 
 
 @pytest.mark.parametrize(

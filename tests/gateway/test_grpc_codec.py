@@ -77,8 +77,10 @@ def test_a_request_is_read_as_protobuf_reads_it_whether_whole_or_cut_or_altered(
 
 
 def test_a_request_of_millions_of_fields_is_refused_before_they_are_parsed():
+    request = codec.parse(memoryview(b"\x2a\x00" * 10**7))
+    assert len(request.outline.inputs) < 10**5
     with pytest.raises(TooLarge):
-        codec.parse(memoryview(b"\x2a\x00" * 10**7))
+        codec.decode(Call(CONFIG, {}), request)
 
 
 @settings(max_examples=100)

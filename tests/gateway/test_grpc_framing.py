@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-import socket
 import struct
 import tracemalloc
 import zlib
@@ -176,10 +175,6 @@ class Wire(asyncio.Transport):
         self.feed(b"")
 
     # The transport
-
-    def get_extra_info(self, name):
-        with socket.socket() as closed:
-            return closed
 
     def write(self, data):
         assert not self.is_closed
@@ -454,6 +449,20 @@ def test_a_request_may_come_slowly_and_a_stream_may_rest_but_neither_may_stop_ha
         wire.settle()
     assert (wire.replies[slow].data, resting.code, waiting.code) == (body, None, None)
     assert [(reply.code, reply.is_closed) for reply in stalled] == [(Code.CANCELLED, True)] * 2
+
+
+def test_a_request_may_wait_for_its_turn_while_others_fill_the_link(wire):
+    last = wire.ask("/echo", is_last=False)
+    for _ in range(4):
+        wire.ask("/never", framed(bytes(2**17)))
+        wire.pass_time(STALL_S)
+    wire.settle()
+    assert last.code is None
+    for _ in range(3):
+        wire.client.ping()
+        wire.pass_time(STALL_S)
+        wire.settle()
+    assert last.code == Code.CANCELLED
 
 
 def test_a_peer_that_reads_nothing_is_read_no_further_and_then_closed(wire):

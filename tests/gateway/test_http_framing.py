@@ -1,6 +1,7 @@
 """HTTP/1.1 itself, with routes that need no model: any bytes get an answer or a clean close."""
 
 import asyncio
+import gc
 import gzip
 import http.client
 import io
@@ -13,8 +14,9 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from batchline import InvalidRequest
 from batchline.gateway.access import Access
-from batchline.gateway.http import connection
+from batchline.gateway.http import connection, reader
 from batchline.gateway.http.bodies import Limits
 from batchline.gateway.http.connection import HttpConnection
 from batchline.gateway.http.replies import Reply, event, tensor_reply
@@ -34,6 +36,12 @@ async def echo_later(exchange):
     return echo(exchange)
 
 
+async def fail_by_future(exchange):
+    body, future = exchange.take_body(), asyncio.get_running_loop().create_future()
+    future.set_exception(InvalidRequest(f"{len(body[0])} bytes are refused"))
+    await future
+
+
 async def events(exchange):
     for number in range(int(exchange.target.head.query)):
         await exchange.send_event(event(b"%d" % number))
@@ -49,6 +57,8 @@ ROUTES = [
     Route("POST", "/later", echo_later, may_be_binary=True),
     Route("GET", "/never", lambda _: None),
     Route("GET", "/hello", lambda _: Reply([b"hello"])),
+    Route("POST", "/probe", lambda _: Reply(), needs_token=False),
+    Route("POST", "/failing", fail_by_future),
     Route("GET", "/events", events),
     Route("GET", "/broken", broken_events),
 ]
@@ -316,6 +326,15 @@ def test_http_10_closes_unless_asked_not_to_and_gets_events_without_chunks(peer,
     assert peer.is_closed
 
 
+@pytest.mark.parametrize(
+    ("version", "options", "stays_open"),
+    [("1.1", "close", False), ("1.1", "TE, Close", False), ("1.0", "Keep-Alive", True)],
+)
+def test_the_connection_header_counts_with_no_body_too(peer, version, options, stays_open):
+    peer.send(f"GET /hello HTTP/{version}\r\nConnection: {options}\r\n\r\n".encode())
+    assert (peer.statuses(), not peer.is_closed) == ([200], stays_open)
+
+
 def test_a_connection_goes_on_after_events_but_a_stream_that_breaks_is_not_whole(peer, caplog):
     streamed, after = peer.send(b"GET /events?2 HTTP/1.1\r\n\r\n" + GET).answers()
     assert (streamed.body, after.status) == (b"data: 0\n\ndata: 1\n\n", 200)
@@ -337,6 +356,8 @@ def test_a_caller_without_the_token_cannot_make_the_gateway_hold_a_large_body(lo
     assert (peer.statuses(), peer.has_eof) == ([401, 200, 401], False)
     peer.send(post(b"", f"Content-Length: {LIMIT}"))
     assert (peer.statuses()[3:], peer.has_eof) == ([401], True)
+    peer = connector(loop, token="t")().send(post(b"", f"Content-Length: {LIMIT}", path="/probe"))
+    assert (peer.statuses(), peer.has_eof) == ([200], True)
 
 
 @pytest.mark.parametrize(("size", "coding"), [(1000, None), (2000, "gzip"), (LIMIT, "gzip")])
@@ -412,9 +433,41 @@ def test_a_body_in_tiny_chunks_takes_little_more_memory_than_it_has_bytes(peer):
     assert peer.send(b"0\r\n\r\n").answers()[0].body == b"ab" * 20_000
 
 
+def test_a_chunk_of_line_feeds_is_parsed_in_a_few_steps(peer, monkeypatch):
+    steps = []
+    monkeypatch.setattr(reader, "feed_parser", lambda p, data: steps.append(p.feed_data(data)))
+    body = b"\n" * 0x1000
+    peer.send(post(b"1000\r\n", "Transfer-Encoding: chunked"), body + b"\r\n0\r\n\r\n")
+    assert (peer.answers()[0].body, len(steps) < 10) == (body, True)
+
+
+@pytest.mark.parametrize(
+    ("start", "header", "path"),
+    [
+        (b"fffff\r\n", "Transfer-Encoding: chunked", "/now"),
+        (b"", "Content-Encoding: gzip", "/now"),
+        (b"", "Accept: */*", "/failing"),
+    ],
+)
+def test_a_request_that_is_cut_or_fails_is_freed_with_no_collection(loop, start, header, path):
+    connect, request = connector(loop), post(start + bytes(LIMIT // 2), header, path=path)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            peer = connect().send(request)
+            peer.close()
+            peer.send().protocol = None
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 2 * LIMIT
+
+
 def test_a_port_that_drains_answers_the_requests_that_have_begun_and_no_others(loop):
     connect = connector(loop)
-    idle, in_head, in_body = connect().send(GET), connect().send(GET[:5]), connect()
+    idle, in_head, in_body = connect().send(GET).wait(1), connect().send(GET[:5]), connect()
     in_body.send(post(b"a", "Content-Length: 2"))
 
     async def drain():
@@ -429,3 +482,14 @@ def test_a_port_that_drains_answers_the_requests_that_have_begun_and_no_others(l
     loop.run_until_complete(drain())
     for peer in (in_head, in_body):
         assert [(a.status, a.headers["Connection"]) for a in peer.answers()] == [(200, "close")]
+
+
+def test_a_stop_waits_a_moment_for_a_connection_that_is_new_or_busy(loop):
+    connect = connector(loop)
+    new, busy, silent = connect(), connect().send(GET), connect()
+    for peer in (new, busy, silent):
+        peer.protocol.wind_down()
+    for peer in (new, busy):
+        last = peer.send(GET).answers()[-1]
+        assert (last.status, last.headers["Connection"], peer.is_closed) == (200, "close", True)
+    assert silent.wait(2 * connection.LAST_CALL_S).is_closed

@@ -29,6 +29,7 @@ def test_a_connection_has_the_kernel_limit_how_long_its_client_may_not_read():
         listener.accept()[0] as accepted,
     ):
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == UNREAD_S * 1000
+        assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 def test_a_host_that_is_no_name_is_given_as_the_cause():
