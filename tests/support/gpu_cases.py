@@ -17,6 +17,7 @@ from . import eventually, says
 from .models import ensemble, model, native, step, tensor, triton
 from .moved import blocks_in_use, bytes_moved, counters
 from .processes import WAIT_AT_GATE
+from .together import Together, outcomes
 
 FLAGS = ["--cuda-ipc"]
 LENGTH = 40_000
@@ -28,9 +29,21 @@ _DOUBLE = f"""
 xp, x = self.xp, inputs["X"]
 assert xp.__name__ == "cupy" and isinstance(x, xp.ndarray) and self.device == "cuda:0"
 assert xp.cuda.get_current_stream().ptr, "it is on the default stream"
+if not hasattr(self, "copies"):
+    self.copies, copy = [], xp.cuda.runtime.memcpyAsync
+    own = xp.cuda.get_current_stream().ptr
+
+    def noting(target, source, size, kind, stream):
+        if stream != own:  # Copies over the bus have streams of their own.
+            self.copies.append(size)
+        copy(target, source, size, kind, stream)
+
+    xp.cuda.runtime.memcpyAsync = noting
+copies, self.copies = " ".join(map(str, self.copies)), []
 for request in requests:
     parameters = request.parameters
-    request.response_parameters.update(pid=os.getpid(), rows=len(x))
+    if not parameters.get("quiet"):
+        request.response_parameters.update(pid=os.getpid(), rows=len(x), copies=copies)
     if log := parameters.get("log"):
         with open(log, "a") as file:
             print(os.getpid(), file=file)
@@ -183,6 +196,36 @@ class Cases:
             response = job.result()
             assert np.array_equal(response["Y"], x * times + plus)
             assert response.cost.compute_seconds > 0
+        eventually(lambda: not blocks_in_use(served.role), "every block to be freed")
+
+    def test_a_batch_of_cohorts_goes_up_in_one_copy(self, served, gate):
+        xs = [sample(n, 1, 5) for n in range(8)]
+        with Together(served.url) as together:
+            together.begin_sharing("double")
+            served.client.submit("double", {"X": [[0]]}, parameters=gate.parameters)
+            gate.entered()
+            futures = together.send("double", xs[:3]) + together.send("double", xs[3:])
+            assert together.sizes() == [5]
+            gate.open()
+            responses = outcomes(futures)
+        assert np.array_equal([each["Y"] for each in responses], np.multiply(xs, 2))
+        # Since the model's last call, that call's output has come down, and this batch has gone up.
+        seen = [(each.parameters["rows"], each.parameters["copies"]) for each in responses]
+        assert seen == [(8, "4 160")] * 8
+
+    @pytest.mark.parametrize(
+        ("name", "length", "times", "plus"),
+        [("double", 5, 2, 0), ("add_one", 5, 1, 1), ("chain", 5, 4, 2), ("chain", 4000, 4, 2)],
+    )
+    def test_cohorts_equal_the_cpus(self, served, name, length, times, plus):
+        """The longest are large only together, so they are divided where they lie on the GPU."""
+        xs = [sample(n, 1, length) for n in range(24)]
+        options = {n: {"parameters": {"quiet": n != 20}} for n in range(24)}
+        with Together(served.url) as together:
+            together.begin_sharing(name)
+            responses = together.ask(name, xs, options)
+            assert min(together.sizes()) > 1
+        assert np.array_equal([each["Y"] for each in responses], np.multiply(xs, times) + plus)
         eventually(lambda: not blocks_in_use(served.role), "every block to be freed")
 
     def test_every_datatype_goes_there_and_back(self, client):

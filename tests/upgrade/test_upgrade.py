@@ -15,8 +15,9 @@ import batchline
 from support import PATIENCE_S, eventually, says
 from support.gateway import Http, body_of
 from support.models import calling, ensemble, i32, model, step, write_repository
-from support.probe import CRASH, PID, RAISE, info
+from support.probe import CRASH, INFO, PID, RAISE, SOURCE, info
 from support.processes import Gate
+from support.together import Together, outcomes, values
 
 from .fleet import AGES, NEW, OLD, OTHER, MixedFleet, chain, models
 
@@ -241,6 +242,23 @@ class TestEachCoordinator:
         with pytest.raises(batchline.Cancelled):
             caller.result(job)
 
+    def test_entries_are_shared_and_inputs_lent_only_if_it_is_new(self, fleet, coordinator):
+        """Its steps go to workers of both ages, so a cohort is divided for the old one."""
+        with Together(fleet.url) as together:
+            if coordinator.age == NEW:
+                together.begin_sharing(f"across_{NEW}")
+            for _ in range(3):
+                found = together.ask(f"across_{NEW}", [[[1]], [[RAISE]], [[3]]])
+                assert values(found) == [4, batchline.ModelError, 12]
+                assert together.sizes() == ([3] if coordinator.age == NEW else [1, 1, 1])
+            for _ in range(3):
+                [response] = together.ask(f"across_{OLD}", [LARGE])
+                assert np.array_equal(response["Y"], LARGE * 4)
+            if coordinator.age == NEW:
+                together.begin_lending(f"across_{OLD}", LARGE)
+                assert np.array_equal(together.ask(f"across_{OLD}", [LARGE])[0]["Y"], LARGE * 4)
+            assert together.references() == [coordinator.age == NEW]
+
     def test_the_old_processes_run_the_old_code_and_only_they(self, fleet, coordinator, release):
         processes = {age: pids(fleet.workers[age]) | pids(fleet.gateways[age]) for age in AGES}
         processes[coordinator.age] |= pids(coordinator)
@@ -292,6 +310,50 @@ def test_one_age_takes_over_from_killed_processes_of_the_other(
     gates[3].open()
     own_fleet.start(one, "coordinator", "--redis", url)
     assert caller.result(orphan)["Y"].item() == 12
+
+
+def test_old_processes_join_while_a_client_shares_entries_and_lends(
+    own_fleet, redis_server, tmp_path, calls
+):
+    """The new ones leave, so that the old ones get what the client had meant for those."""
+    url, names = fresh_url(redis_server), ["double", "twice"]
+    small = model(outputs=["Y", INFO], dynamic_batching={}), SOURCE
+    repository = write_repository(tmp_path, {"double": small, "twice": chain("double", "double")})
+
+    def start(age):
+        roles = ("worker", repository), ("coordinator",)
+        return [own_fleet.start(age, *role, "--redis", url) for role in roles]
+
+    def check(together, name, xs, sizes):
+        ids = [os.urandom(4).hex() for _ in xs]
+        options = {n: {"request_id": i, "parameters": calls.parameters} for n, i in enumerate(ids)}
+        runs = 1 + names.index(name)
+        for x, response in zip(xs, outcomes(together.send(name, xs, options)), strict=True):
+            assert np.array_equal(response["Y"], i32(x) * 2**runs)
+        assert [calls.ids().count(each) for each in ids] == [runs] * len(xs)
+        eventually(lambda: together.sizes() == sizes, f"entries of the sizes {sizes}")
+
+    three = [[[1]], [[2]], [[3]]]
+    new = [role.ready() for role in start(NEW)]
+    with Together(url) as sharer, Together(url) as lender:
+        for name in names:
+            sharer.begin_sharing(name)
+            lender.begin_lending(name, LARGE)
+        for role in start(OLD):
+            role.ready()
+        with Together(url) as newcomer:
+            for name, _ in itertools.product(names, range(3)):
+                check(newcomer, name, three, [1, 1, 1])
+                check(newcomer, name, [LARGE], [1])
+                assert newcomer.references() == [False]
+        assert [role.stop() for role in reversed(new)] == [0, 0]
+        for name in names:
+            check(sharer, name, three, [3, 1, 1, 1])
+            check(sharer, name, three, [1, 1, 1])
+            check(lender, name, [LARGE], [1, 1])
+            assert lender.references() == [True, False]
+    namespace = url.rpartition("=")[2]
+    eventually(lambda: not redis_server.connection.keys(f"*{namespace}*:load"), "no load")
 
 
 def test_a_data_folder_that_the_release_wrote_opens_whole(own_fleet, release, tmp_path):
