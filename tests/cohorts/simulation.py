@@ -49,6 +49,8 @@ class Simulation:
         self.cancelled, self.enqueued_s, self.started_s = set(), {}, {}
         self._now_ms, self._numbers = 1000, itertools.count()
         self._roots, self._stopped = [], set()
+        #: The requests of ensembles that have deadlines, which hold whatever instances do.
+        self._due = []
 
     @property
     def now_s(self):
@@ -78,6 +80,8 @@ class Simulation:
             scheduler.enqueue(scheduler.accept_deliveries(deliveries, self.now_s))
             return
         ensemble = Ensemble(config, self._configs)
+        timed = [request for entry in entries for request in entry if request.timeout]
+        self._due += [(each.key, self.enqueued_s[each.key] + each.timeout) for each in timed]
         for origin, request in together(deliveries, in_order=False):
             members, first = request.members, origin.deliveries[0]
             deadline_s = cohorts.deadline_s(members) if members else first.deadline_s
@@ -114,6 +118,7 @@ class Simulation:
             self.seen["divided roots"] += root.count < root.ticket.count
             origin = root.ticket.part(root.first, root.first + root.count)
             self._publish(root.config, replies(origin, result, root.ticket.enqueued_s))
+        assert all(self.answers[key] for key, due_s in self._due if due_s <= self.now_s)
 
     def work(self, instance):
         scheduler, now_s = instance.scheduler, self.now_s

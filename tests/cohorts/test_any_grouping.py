@@ -68,8 +68,9 @@ MODELS = {
         raise ZeroDivisionError(f"raised for {x[0, 0]}")
     if x[0, 0] % 11 == 0:
         return pb.InferenceResponse(error=pb.TritonError(f"refused {x[0, 0]}"))
+    copies = {4: (1, 2), 8: (2, 1)}.get(x[0, 0], 1)
     own = len(request.request_id()) + json.loads(request.parameters()).get("plus", 0)
-    return pb.InferenceResponse([pb.Tensor("Y", x + own)])
+    return pb.InferenceResponse([pb.Tensor("Y", np.tile(x + own, copies))])
 """
         ),
     ),
