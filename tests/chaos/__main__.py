@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from .checker import count_forms
 from .fleet import FAULTS, GUARDS, LEASE_S, Fleet
 from .run import plan, run
 
@@ -49,6 +50,7 @@ def tally(names):
 
 print(f"\n{len(calls):,} requests through {len(faults)} faults")
 print(tally(call.model for call in calls))
+print(tally(count_forms(directory)) or "no shared entries, and no references")
 print(f"{len(pauses):,} pauses of a thread: {tally(pause.role for pause in pauses)}")
 print(
     f"{len(long_pauses)} outlasted the lease:", tally(f"{p.role} {p.thread}" for p in long_pauses)

@@ -60,6 +60,23 @@ def check(calls, redis_directory, fault_times):
     return found, excused
 
 
+def count_forms(redis_directory):
+    """How often a run has met each form of entry that is not one request with its bytes."""
+    keys = defaultdict(set)
+    for command, key, *rest in (c for c in _commands(redis_directory) if len(c) > 3):
+        if command.upper() == b"HSET" and key.endswith(b":settled"):
+            keys["shared entries settled in parts"].add(rest[0])
+        elif command.upper() == b"XADD" and b":queue" in key and b"request" in rest:
+            request = msgpack.unpackb(rest[rest.index(b"request") + 1])
+            again = " taken back" if b"retried" in rest else ""
+            if members := request.get("members"):
+                keys["shared entries" + again].add(request["key"])
+                keys["requests in shared entries"].update(member[0] for member in members)
+            elif any(type(data) is msgpack.ExtType for _, _, data in request["inputs"].values()):
+                keys["requests by reference" + again].add(request["key"])
+    return Counter({form: len(found) for form, found in keys.items()})
+
+
 def _meets(call, fault_times):
     return any(call.sent_s < end and call.ended_s > start for start, end in fault_times)
 

@@ -23,6 +23,8 @@ _START_PATIENCE_S = 2 * PATIENCE_S
 #: So that a fault finds work in every hand.
 _WORK = "time.sleep(0.002)\n"
 _BATCHED = {"max_batch_size": 16, "dynamic_batching": {}}
+# A large input has its one number at both ends.
+_AFFINE = 'return {"Y": (inputs["X"][:, :1] + inputs["X"][:, -1:]) // 2 * 3 + 1}'
 _COUNT = """
 first, how_many = inputs["X"][0].tolist()
 for value in range(first, first + how_many):
@@ -40,7 +42,7 @@ _SEQUENCES = {
     "max_sequence_idle_microseconds": 60 * 10**6,
 }
 MODELS = {
-    "affine": (model(**_BATCHED), native(_WORK + 'return {"Y": inputs["X"] * 3 + 1}')),
+    "affine": (model(**_BATCHED), native(_WORK + _AFFINE)),
     "count": (model(), native(_COUNT, "stream(self, inputs, request)")),
     "fold": (model(sequence_batching=_SEQUENCES), native(_WORK + _FOLD)),
     "calling": (model(**_BATCHED), calling("affine")),
@@ -122,7 +124,8 @@ class Fleet:
 
         def left_over():
             queues = [key for key in redis.scan_iter("*:queue*", _type="stream") if redis.xlen(key)]
-            return queues + redis.keys("*:load") + redis.keys("*:parked")
+            ends = ("load", "parked", "settled")
+            return queues + [key for end in ends for key in redis.keys(f"*:{end}")]
 
         with contextlib.suppress(AssertionError):
             eventually(lambda: not left_over())

@@ -2,10 +2,14 @@
 
 import asyncio
 import itertools
+import math
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from unittest import mock
+
+from batchline.client import entries
 
 from .checker import check
 from .fleet import LEASE_S
@@ -55,7 +59,8 @@ def run(fleet, faults, *, seed, requests=0, least_faults=None, brief=False):
             inflicted.append(fault)
         time.sleep(0.5)
 
-    with ThreadPoolExecutor(1) as pool:
+    # The models sleep so that faults find them at work, and must pass for light ones even so.
+    with mock.patch.object(entries, "_LIGHT_S", math.inf), ThreadPoolExecutor(1) as pool:
         nemesis = pool.submit(inflict)
         asyncio.run(traffic.run(nemesis.done, is_quiet=lambda: brief and fleet.starting))
         nemesis.result()

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from .checker import count_forms
 from .fleet import LEASE_S, Fleet
 from .run import run
 
@@ -36,6 +37,7 @@ def test_no_promise_is_broken(fleet):
     calls, _, found, _ = run_briefly(fleet, SHORT)
     assert {kind: offenders[:3] for kind, offenders in found.items() if offenders} == {}
     assert len({call.model for call in calls if call.ending == "ok"}) == 7
+    assert count_forms(fleet.directory).keys() >= {"shared entries", "requests by reference"}
 
 
 def test_without_the_ownership_check_the_checker_finds_second_answers(tmp_path):

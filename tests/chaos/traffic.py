@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 import grpc
+import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import batchline
@@ -17,6 +18,8 @@ import batchline
 PATIENCE_S = 90
 #: The longest that a caller rests between its calls while traffic is to be quiet.
 QUIET_S = 0.5
+#: Enough for an input to go by reference.
+_LARGE_LENGTH = 2**14
 #: One count for all runs, since several may use one Redis in turn.
 _NUMBERS = itertools.count(1)
 _ERRORS_AS_STATUS = [("triton_grpc_error", "true")]
@@ -62,7 +65,9 @@ class Traffic:
                 service_pb2.ModelStreamInferResponse.FromString,
             )
             callers = {
-                self._infer: 16,
+                self._infer: 12,
+                self._burst: 2,
+                self._large: 3,
                 self._job: 8,
                 self._http_job: 4,
                 self._http_infer: 4,
@@ -83,6 +88,16 @@ class Traffic:
     async def _infer(self):
         call = self._new(["affine", "twice"] * 4 + ["calling"])
         await self._note(call, self._ask(call))
+
+    async def _burst(self):
+        """Requests that leave together, and so may share entries."""
+        models = [self._random.choice(["affine", "twice"])]
+        calls = [self._new(models) for _ in range(self._random.randrange(2, 17))]
+        await asyncio.gather(*(self._note(call, self._ask(call)) for call in calls))
+
+    async def _large(self):
+        call = self._new(["affine", "twice"])
+        await self._note(call, self._ask(call, np.full(_LARGE_LENGTH, call.x[0], np.int32)))
 
     async def _job(self):
         async def ask():
@@ -212,10 +227,9 @@ class Traffic:
         await asyncio.wait(asked)
         self._free_sequence_ids.append(sequence_id)
 
-    async def _ask(self, call, **options):
-        response = await self._client.infer(
-            call.model, {"X": [call.x]}, request_id=call.id, **options
-        )
+    async def _ask(self, call, row=None, **options):
+        inputs = {"X": [call.x] if row is None else row[np.newaxis]}
+        response = await self._client.infer(call.model, inputs, request_id=call.id, **options)
         call.values += response["Y"].ravel().tolist()
 
     def _new(self, models):
