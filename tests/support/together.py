@@ -17,8 +17,8 @@ from . import PATIENCE_S, eventually
 class Together(contextlib.ExitStack):
     """Owns an `AsyncClient` on a thread of its own.
 
-    So that no test depends on the machine's speed, the client takes every model for a light one
-    that is answering, unless `eager` is false, and keeps what it has learnt of the consumers.
+    So that no test depends on the machine's speed, an `eager` client takes every model for a light
+    one that is answering, and goes by what it learnt of the consumers at its previous request.
     """
 
     def __init__(self, url, *, eager=True):
@@ -27,7 +27,8 @@ class Together(contextlib.ExitStack):
         patch = self.enter_context(pytest.MonkeyPatch.context())
         if eager:
             patch.setattr(entries.SharingPolicy, "pays", lambda *_: True)
-            patch.setattr(consumer_watch, "_CHECK_S", 10 * PATIENCE_S)
+            patch.setattr(consumer_watch, "_CHECK_S", 0)
+            patch.setattr(consumer_watch, "_MAX_AGE_S", 10 * PATIENCE_S)
         admit = QueueProducer.admit
 
         async def noting(producer, admissions, *arguments):

@@ -317,6 +317,7 @@ def test_old_processes_join_while_a_client_shares_entries_and_lends(
 ):
     """The new ones leave, so that the old ones get what the client had meant for those."""
     url, names = fresh_url(redis_server), ["double", "twice"]
+    redis, namespace = redis_server.connection, url.rpartition("=")[2]
     small = model(outputs=["Y", INFO], dynamic_batching={}), SOURCE
     repository = write_repository(tmp_path, {"double": small, "twice": chain("double", "double")})
 
@@ -341,6 +342,8 @@ def test_old_processes_join_while_a_client_shares_entries_and_lends(
             lender.begin_lending(name, LARGE)
         for role in start(OLD):
             role.ready()
+        for key in redis.keys(f"*{namespace}*:abilities"):
+            eventually(lambda key=key: not json.loads(redis.get(key))["cohorts"], "the news")
         with Together(url) as newcomer:
             for name, _ in itertools.product(names, range(3)):
                 check(newcomer, name, three, [1, 1, 1])
@@ -352,8 +355,7 @@ def test_old_processes_join_while_a_client_shares_entries_and_lends(
             check(sharer, name, three, [1, 1, 1])
             check(lender, name, [LARGE], [1, 1])
             assert lender.references() == [True, False]
-    namespace = url.rpartition("=")[2]
-    eventually(lambda: not redis_server.connection.keys(f"*{namespace}*:load"), "no load")
+    eventually(lambda: not redis.keys(f"*{namespace}*:load"), "no load")
 
 
 def test_a_data_folder_that_the_release_wrote_opens_whole(own_fleet, release, tmp_path):
