@@ -27,10 +27,11 @@ def _die_with(parent: int, how: signal.Signals) -> None:
 
 
 def _run_module(name: str) -> None:
-    gc.disable()  # Imports make many objects and hardly any garbage.
+    # Imports, ours and then a model's, make many objects and hardly any garbage. `settle_heap`
+    # collects what there is once the process has loaded, and lowers the threshold.
+    gc.set_threshold(50_000)
     importlib.import_module("batchline")
     gc.freeze()
-    gc.enable()
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 

@@ -193,7 +193,9 @@ def test_a_redis_that_comes_back_empty_is_waited_for_but_not_for_ever(deploy, ow
     site.worker().ready()
     out = file.parent / "out.jsonl"
     held = Held(site, file, out)
-    hasty = site.start("run", "m", file, "-o", "hasty.jsonl", "--redis", site.url, "--patience", 0)
+    hasty = site.start(
+        "run", "m", file, "-o", "hasty.jsonl", "--redis", site.url, "--patience", 0, forked=True
+    )
     eventually((site.directory / "hasty.jsonl").exists, "the second run to start")
     server.stop()
     assert hasty.wait() == 4

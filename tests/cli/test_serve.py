@@ -50,7 +50,6 @@ def test_ctrl_c_finishes_what_is_running_and_leaves_nothing_behind(site, gate, d
         assert client.job("e", job.id).result(timeout=0)["Y"].item() == 4
 
 
-@pytest.mark.unforked
 def test_a_second_ctrl_c_does_not_wait_for_a_stuck_model(site, gate):
     server = serve(site, "--drain-timeout", 600)
     with batchline.Client(server.url) as client:
@@ -81,9 +80,8 @@ def test_a_start_that_is_interrupted_or_fails_leaves_nothing_behind(site, source
     assert "ready" not in server.output
 
 
-@pytest.mark.unforked
 def test_after_sigkill_its_children_die_and_a_restart_finishes_the_jobs(site, gate):
-    server = serve(site, "--lease", 1)
+    server = serve(site, "--lease", 1, forked=False)
     with batchline.Client(server.url) as client:
         jobs = [client.submit(name, {"X": [[1]]}, parameters=gate.parameters) for name in "mem"]
         gate.entered()
@@ -121,7 +119,7 @@ def test_a_dead_coordinator_or_redis_is_started_again(site, victim):
 
 def test_a_data_folder_serves_one_process_at_a_time(site):
     first = serve(site, NO_GATEWAY)
-    second = site.start("serve", site.repository)
+    second = site.start("serve", site.repository, forked=True)
     assert second.wait() == 1
     says(second.output, "another `batchline serve` is using")
     with batchline.Client(first.url) as client:
@@ -147,10 +145,9 @@ def test_a_model_that_has_left_the_repository_is_not_found_after_a_restart(site)
         client.infer("e", {"X": [[1]]})
 
 
-@pytest.mark.unforked
 def test_sigterm_to_every_process_still_drains(site, gate):
     """An init system signals the embedded Redis too."""
-    server = serve(site)
+    server = serve(site, forked=False)
     with batchline.Client(server.url) as client:
         job = client.submit("e", {"X": [[4]]}, request_id="j", parameters=gate.parameters)
         gate.entered()
@@ -171,7 +168,7 @@ def test_a_restart_waits_for_the_redis_before_it_and_a_stopped_coordinator_is_re
     try:
         first.process.kill()
         first.wait()
-        second = site.start("serve", site.repository, "--lease", 1, NO_GATEWAY)
+        second = site.start("serve", site.repository, "--lease", 1, NO_GATEWAY, forked=True)
         eventually(lambda: any("redis.lock" in f.path for f in second.family()[0].open_files()))
     finally:
         old.resume()

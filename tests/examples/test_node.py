@@ -64,7 +64,7 @@ def test_the_producer_and_the_consumer_get_right_answers_and_leave_nothing_behin
 
 
 def test_a_job_from_node_reads_the_same_there_and_in_python(node, site):
-    url = site.start("serve", site.write(echo=ECHO), "--gateway=0").ready().url
+    url = site.start("serve", site.write(echo=ECHO), "--gateway=0", forked=True).ready().url
     script = """
         import { Model, tensor } from "./batchline.js";
         const echo = new Model(process.argv[1], "echo");
