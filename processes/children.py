@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .signals import PARENT_STOP, STOP_SIGNALS
 
@@ -54,6 +55,12 @@ def spawn_module(
     if own_group:
         child.lifeline = _open_lifeline(child.pid)
     return child
+
+
+def become_module(python: Path, module: str, *arguments: str, env: Mapping[str, str]) -> NoReturn:
+    """For a child of `spawn_module`: go on as this module, in another interpreter."""
+    command = [str(python), "-P", str(_LAUNCHER), str(os.getppid()), module, *arguments]
+    os.execve(python, command, env)
 
 
 def spawn_server(command: Sequence[str], output: int, pass_fds: Sequence[int] = ()) -> Child:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from . import sources
 from .backends import LIBRARIES
 from .ensembles import check_ensembles, step_field, with_steps
+from .environments import PARAMETER, environment_path, environment_problem
 from .findings import Finding, Place
 from .gpus import shortage
 from .loading import Roots, read_model_folders
@@ -75,6 +76,11 @@ def _check_files(folder: ModelFolder) -> None:
                 f"instance_group[{index}].kind",
                 f"it is KIND_GPU, so on this machine it needs --cpu-fallback: {problem}",
             )
+    if environment := environment_path(folder.document, folder.directory):
+        if problem := environment_problem(environment):
+            folder.fault(f"parameters.{PARAMETER}", f"{PARAMETER}: {problem}")
+        else:
+            folder.note("", f"it runs in {environment}, whose packages are checked at load")
     for field, path in _data_files(folder):
         if not path.is_file():
             folder.fault(field, f"{path} is missing")

@@ -27,7 +27,6 @@ IGNORED = (
     "metric_tags",
     "model_metrics",
     "optimization",
-    "parameters.EXECUTION_ENV_PATH",
     "sequence_batching.oldest.preserve_ordering",
     "sequence_batching.state.use_growable_memory",
     "sequence_batching.state.use_same_buffer_for_input_output",

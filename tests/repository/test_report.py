@@ -26,6 +26,7 @@ instance_group [ { count: 1 }, {
 parameters { key: "a" value { string_value: "x" "y" } }
 parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env.tar.gz" } }
 model_warmup { inputs { key: "A" value { input_data_file: "sample" } } }
+metric_tags { key: "a" value: "b" }
 """
 
 
@@ -56,13 +57,14 @@ def test_all_of_a_models_problems_are_reported_with_their_lines(tmp_path, encodi
         ("passive", ("config.pbtxt", 14)),
         ("absent.txt is missing", ("config.pbtxt", 11)),
         ("input 'B' has [0]", ("config.pbtxt", 6)),
+        ("env.tar.gz is missing", ("config.pbtxt", 16)),
         ("warmup/sample is missing", ("config.pbtxt", 17)),
         ("1/model.py is missing", None),
     ]
     assert places(report.faults) == [place for _, place in expected]
     for fault, (words, _) in zip(report.faults, expected, strict=True):
         says(fault.message, words)
-    assert places(report.warnings) == [("config.pbtxt", 16)]
+    assert places(report.warnings) == [("config.pbtxt", 18)]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,31 @@
 """One place in an instance group, and the processes that fill it one after another."""
 
 import contextlib
+import functools
 import logging
 import socket
+import tempfile
+import threading
 from typing import Any, NamedTuple
 
 from ...broker.fleet.membership import new_id
 from ...processes.children import Backoff, describe_exit, end_group, spawn_module, stopped_since
+from ...repository.environments import environment_path
 from ..spec import ControlChannel, InstanceSpec
 from ..watchdog import TIMEOUT_SIGNAL
 
 log = logging.getLogger(__name__)
 
 _INSTANCE_MAIN = "batchline.workers.instance.main"
+_ENVIRONMENT_MAIN = "batchline.workers.environments.main"
+#: Several threads start probes at once, and the cache alone could make a folder for each.
+_making_folder = threading.Lock()
+
+
+@functools.cache
+def _environments_folder() -> tempfile.TemporaryDirectory[str]:
+    """Where this worker's children unpack their environments. It goes when the worker exits."""
+    return tempfile.TemporaryDirectory(prefix="batchline-", ignore_cleanup_errors=True)
 
 
 class ModelProcess:
@@ -20,10 +33,14 @@ class ModelProcess:
 
     def __init__(self, module: str, label: str, spec: InstanceSpec, *arguments: str) -> None:
         """`label` only tells the processes apart in `ps`."""
+        command = [module]
+        if environment := environment_path(spec.config.document, spec.model_directory):
+            with _making_folder:
+                command = [_ENVIRONMENT_MAIN, str(environment), _environments_folder().name, module]
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self.child = spawn_module(
-                module,
+                *command,
                 str(theirs.fileno()),
                 label,
                 env={"PYTHONUNBUFFERED": "1"},

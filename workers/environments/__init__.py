@@ -1,0 +1,1 @@
+"""Runs a model's processes in a Python environment of its own."""

@@ -1,0 +1,105 @@
+"""What a model's environment is lent of its worker's, so that an instance can run there.
+
+Batchline is always lent, so both run one release. A package that it needs is lent if the
+environment lacks it and can import the worker's copy. Nothing else of the worker's is seen.
+"""
+
+import importlib.metadata
+import importlib.util
+import re
+import shlex
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from ...core.errors import ConfigError
+
+_OLDEST_PYTHON = (3, 11)
+#: What an instance imports. Other roles need more.
+_PACKAGES = ("hiredis", "ml-dtypes", "msgpack", "msgspec", "numpy", "pyzmq", "redis")
+_FOLDERS = ("broker", "client", "core", "processes", "repository", "transport", "workers")
+
+
+class Interpreter(msgspec.Struct):
+    """What an environment's Python says of itself."""
+
+    version: tuple[int, int, int]
+    #: Each installed package's version.
+    packages: dict[str, str]
+    variables: dict[str, str]
+    #: Compiled modules fit any Python that has the same.
+    abi: str | None = None
+
+
+def packages_to_lend(interpreter: Interpreter, environment: str) -> list[str]:
+    """Raises `ConfigError`, which says what to install, if lending is not enough."""
+    python = f"Python {interpreter.version[0]}.{interpreter.version[1]}"
+    if interpreter.version < _OLDEST_PYTHON:
+        raise ConfigError(f"{environment} has {python}; build it again with 3.11 or later")
+    present = {_canonical(name): version for name, version in interpreter.packages.items()}
+    is_alike = interpreter.abi == sysconfig.get_config_var("SOABI")
+    needed = (*_PACKAGES, *["async-timeout"] * (interpreter.version < (3, 11, 3)))  # For redis.
+    lent, wanted = [], []
+    for name in needed:
+        specifier = _specifier(name)
+        if name not in present and _can_lend(name, is_alike):
+            lent.append(name)
+        elif name not in present or _is_too_old(present[name], specifier):
+            wanted.append(name + specifier)
+    if wanted:
+        raise ConfigError(
+            f"{environment}, with {python}, lacks packages that an instance needs, or has them "
+            f"too old. In that environment, run: pip install {shlex.join(wanted)}"
+        )
+    return lent
+
+
+def link_packages(names: Sequence[str], folder: Path) -> None:
+    """Fill a folder for `PYTHONPATH` with links to Batchline and to these packages."""
+    (package := folder / "batchline").mkdir()
+    for module in _folder_of("batchline").glob("*.py"):
+        (package / module.name).symlink_to(module)
+    for name in _FOLDERS:  # In an editable install, these are not inside the package's folder.
+        (package / name).symlink_to(_folder_of(f"batchline.{name}"))
+    for distribution in map(importlib.metadata.distribution, names):
+        for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
+            (folder / top).symlink_to(str(distribution.locate_file(top)))
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None
+    assert spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def _can_lend(name: str, is_alike: bool) -> bool:
+    try:
+        files = importlib.metadata.files(name)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return files is not None and (is_alike or all(file.suffix != ".so" for file in files))
+
+
+def _specifier(name: str) -> str:
+    """The versions of a package that Batchline asks for, such as `>=1.26`."""
+    for requirement in importlib.metadata.requires("batchline") or ():
+        found = re.fullmatch(r"([\w.-]+)(?:\[.*\])?([^;]*)", requirement)
+        if found and _canonical(found[1]) == name:
+            return found[2].strip(" ()")
+    return ""
+
+
+def _is_too_old(version: str, specifier: str) -> bool:
+    least = re.search(r"[>=]=([\d.]+)", specifier)
+    return least is not None and _numbers(version) < _numbers(least[1])
+
+
+def _numbers(version: str) -> list[int]:
+    return [*map(int, re.findall(r"\d+", version)), 0, 0][:3]
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
