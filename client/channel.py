@@ -6,12 +6,9 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.queue import routing
@@ -23,8 +20,8 @@ from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.cohorts import divide_tensors
 from ..core.config import DEFAULT_RESULT_TTL_S
-from ..core.errors import BatchlineError, DeadlineExceeded, InvalidRequest, Unavailable, Unsupported
-from ..core.messages import REPLY_INBOX, Request, Result, failure
+from ..core.errors import BatchlineError, InvalidRequest, Unavailable, Unsupported
+from ..core.messages import REPLY_INBOX, Result
 from ..core.names import brief
 from ..core.normalize import Normalizer
 from ..core.tensor import LARGE_BYTES
@@ -35,49 +32,25 @@ from .consumer_watch import ConsumerWatch
 from .entries import SharingPolicy, shared_request, sharers
 from .follower import Follower
 from .lending import Lender
+from .pending import NOT_KEPT, TIMER_SLACK_S, Pending, PendingRequests, Receiver
 from .requests import Inputs, build_request
 from .response import Response
 
-_TIMER_SLACK_S = 0.001
+__all__ = ["Channel", "Pending"]
+
 #: Nothing in a call is read before all of it is stored, so large requests go a few at a time.
 #: A call that waits for a disk or a replica is better full.
 _CALL_BYTES, _WAITED_CALL_BYTES = 2 * 2**20, 16 * 2**20
 
 #: Is in the key of each shared entry, and in that of no request.
 _SHARED = ".shared"
-_NOT_KEPT = Request("", "", {})
 
-#: Is given each of a request's responses, on the loop. Any error comes as the final one.
-Receiver: TypeAlias = Callable[[Result], None]
 #: An entry, and for a job, the future of the digest that Redis has stored for it.
 _Entrant: TypeAlias = tuple[Admission, asyncio.Future[str] | None]
-#: A request, why it goes, and whether only if it is still waiting, as at a queue timeout.
-_Withdrawal: TypeAlias = tuple[Admission, str, bool]
-
-
-class Pending(Struct, eq=False):
-    """A request whose caller awaits its responses."""
-
-    channel: "Channel"
-    key: str
-    receiver: Receiver
-    #: Kept only if it may have to be sent again plainly. It holds the blocks that it refers to.
-    request: Request
-    #: The deadline, on the loop's clock.
-    due_s: float = math.inf
-    timers: Sequence[asyncio.TimerHandle] = ()
-    #: The request has been checked, and is on its way to Redis or beyond.
-    is_sent: bool = False
-    #: Its entry, which it may share.
-    admission: Admission | None = None
-
-    def cancel(self) -> None:
-        """Withdraw the request, unless it has ended. Its receiver hears nothing more."""
-        self.channel._abandon(self)
 
 
 class Channel:
-    """Owns the requests that await one model. Those that start together go in one call."""
+    """Owns the ways to one model's queue and back. Requests that start together go in one call."""
 
     def __init__(self, broker: AsyncRedisClient, model: str) -> None:
         self.broker, self.model, self.producer = broker, model, QueueProducer(broker, model)
@@ -89,25 +62,27 @@ class Channel:
         self.own_keys = (inbox, self.keys.sender(self._name))
         self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
         self._numbers = itertools.count()
-        self._pending: dict[str, Pending] = {}
-        self.config = ConfigWatch(self.producer, self._has_sent_any, self._fail_sent)
+        self._requests = PendingRequests(self.producer, partial(self.count_refusal, None))
+        self._pending = self._requests.by_key
+        self.config = ConfigWatch(
+            self.producer, self._requests.has_sent_any, self._requests.fail_sent
+        )
         self._consumers = ConsumerWatch(self.producer)
         self._sharing, self._lender = SharingPolicy(), Lender()
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
-        self._withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self.producer.acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self.producer.count)
         self._inbox = Follower(
             broker,
             inbox,
             trim=True,
-            needed=self._has_sent_any,
+            needed=self._requests.has_sent_any,
             on_values=self._deliver,
-            on_outage=self._fail_sent,
+            on_outage=self._requests.fail_sent,
             on_turn=self._audit,
-            on_loss=lambda: self._lose_calls_after(0),
+            on_loss=lambda: self._requests.lose_calls_after(0),
         )
 
     @property
@@ -132,17 +107,12 @@ class Channel:
 
     def start(self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver) -> Pending:
         """Check a request and send it. `receiver` is first called after this has returned."""
-        key = f"{self._name}.{next(self._numbers)}"
-        pending = self._pending[key] = Pending(self, key, receiver, _NOT_KEPT)
-        if timeout_s := fields.get("timeout"):
-            loop = asyncio.get_running_loop()
-            pending.due_s = loop.time() + timeout_s
-            pending.timers = (loop.call_later(timeout_s, self._expire, pending, timeout_s),)
+        pending = self._requests.add(self._new_key(), receiver, fields.get("timeout"))
         send, refuse = partial(self._send, pending, inputs, fields), self._turn_away
         try:
             self.config.in_turn(send, partial(refuse, pending, fields), must_exist=True)
         except BaseException:
-            self._forget(pending)
+            self._requests.forget(pending)
             raise
         return pending
 
@@ -167,15 +137,18 @@ class Channel:
     async def close(self, error: BatchlineError) -> None:
         await self._admissions.flush()
         for key in list(self._pending):
-            self._fail(key, error)
+            self._requests.fail(key, error)
         await self._inbox.close()
         await self.config.close()
         await self._consumers.close()
         self._lender.close()
-        for calls in (self._admissions, self._withdrawals, self._acks, self._refusals):
+        for calls in (self._admissions, self._requests.withdrawals, self._acks, self._refusals):
             await calls.flush()
 
     # The way in
+
+    def _new_key(self) -> str:
+        return f"{self._name}.{next(self._numbers)}"
 
     def _send(self, pending: Pending, inputs: Inputs, fields: dict[str, Any]) -> None:
         if pending.key not in self._pending:  # The request has ended while it stood in line.
@@ -197,7 +170,7 @@ class Channel:
         else:
             may_lend = size >= LARGE_BYTES and self._consumers.read_references()
             if may_lend and (lent := self._lender.lend(request)):
-                pending.request, request = lent, referring(lent)
+                pending.request, pending.is_lent, request = lent, True, referring(lent)
             self._enqueue(pending, Admission.of(self.keys, config, request, rows), size)
         pending.is_sent = True
         self._inbox.ensure_running()
@@ -207,12 +180,11 @@ class Channel:
         Redis, this is another request.
         """
         self._consumers.doubt()
-        request, pending.request = pending.request, _NOT_KEPT
-        del self._pending[pending.key]
-        pending.key = request.key = f"{self._name}.{next(self._numbers)}"
-        self._pending[pending.key], pending.admission = pending, None
+        request, pending.request = pending.request, NOT_KEPT
+        self._requests.rename(pending, self._new_key())
+        request.key, pending.is_lent = pending.key, False
         if request.timeout:
-            request.timeout = max(_TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
+            request.timeout = max(TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
         normalizer = self.normalizer
         try:
             config, rows = (
@@ -220,19 +192,17 @@ class Channel:
             )
             self._enqueue(pending, Admission.of(self.keys, config, request, rows))
         except InvalidRequest as error:
-            self._fail(pending.key, error)
+            self._requests.fail(pending.key, error)
 
     def _enqueue(self, pending: Pending, admission: Admission, size: int = 0) -> None:
         pending.admission = admission
-        if wait_s := admission.queue_timeout_s:
-            timer = asyncio.get_running_loop().call_later(wait_s, self._time_out, admission)
-            pending.timers = (*pending.timers, timer)
+        self._requests.limit_wait(pending, admission)
         self._admissions.add((admission, None), max(size, len(admission.payload)))
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
         """Entries for these requests, which share them if that pays and every consumer can."""
         config = self.normalizer.config if self.normalizer else None
-        ready = [pending for pending in ready if pending.request is not _NOT_KEPT]
+        ready = [pending for pending in ready if pending.request is not NOT_KEPT]
         groups: Sequence[Sequence[Pending]]
         may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
         if may_share and config and config.takes_cohorts and self._consumers.read_cohorts():
@@ -248,7 +218,7 @@ class Channel:
                 admission = Admission.of(self.keys, config, request, 1)
             except InvalidRequest as error:
                 for pending in group:
-                    self._fail(pending.key, error)
+                    self._requests.fail(pending.key, error)
                 continue
             for pending in group:
                 pending.admission = admission
@@ -258,7 +228,7 @@ class Channel:
     def _turn_away(self, pending: Pending, fields: dict[str, Any], error: Exception) -> None:
         if isinstance(error, InvalidRequest | Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
-        self._fail(pending.key, error)
+        self._requests.fail(pending.key, error)
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
         entrants: list[_Entrant] = []
@@ -284,7 +254,7 @@ class Channel:
                 )
                 settle(stored, self._unsafe(admission, shortfall) if shortfall else digest)
             for key, reason in admission.abandoned:
-                self._take_back(admission, key, reason)
+                self._requests.take_back(admission, key, reason)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         log = self._admit_log
@@ -298,7 +268,7 @@ class Channel:
             if type(reply) is list:
                 log.confirm(admissions, reply)
                 return reply, shortfall
-            self._lose_calls_after(log.rewind(reply, time.monotonic()))
+            self._requests.lose_calls_after(log.rewind(reply, time.monotonic()))
 
     def _refusal(self, admission: Admission, verdict: int) -> BatchlineError:
         if verdict == OVERSIZED:
@@ -316,7 +286,7 @@ class Channel:
         admission, stored = entrant
         if stored is None:
             for key in admission.members or [admission.key]:
-                self._fail(key, error)
+                self._requests.fail(key, error)
         else:
             settle(stored, error)
 
@@ -352,94 +322,23 @@ class Channel:
         parts = divide_tensors(result.outputs, range(len(keys) + 1))
         for key, outputs in zip(keys, parts, strict=True):
             if pending := self._pending.get(key):
-                self._forget(pending)
+                self._requests.forget(pending)
                 own_error = error and copy.copy(error)
-                pending.receiver(Result(outputs, own_error, parameters, cost, version))
+                pending.hear(Result(outputs, own_error, parameters, cost, version))
 
     def _deliver_one(self, pending: Pending, result: Result) -> None:
         admission, error = pending.admission, result.error
         if admission and not (admission.members or admission.is_next(result)):
-            self._fail(pending.key, lost(self.model))
-        elif error and wire.NEEDS_BYTES in str(error) and pending.request is not _NOT_KEPT:
+            self._requests.fail(pending.key, lost(self.model))
+        elif error and pending.is_lent and wire.NEEDS_BYTES in str(error):
             self._send_plainly(pending)
         else:
             if result.final:
-                self._forget(pending)
-            pending.receiver(result)
-
-    def _has_sent_any(self) -> bool:
-        return any(pending.is_sent for pending in self._pending.values())
+                self._requests.forget(pending)
+            pending.hear(result)
 
     def _audit(self) -> None:
         if self._pending:
             self.config.keep_fresh()
             if self._admit_log.needs_audit(time.monotonic()):
                 self._admissions.poke()
-
-    def _lose_calls_after(self, last_call: int) -> None:
-        for key, pending in list(self._pending.items()):
-            if pending.admission and pending.admission.call > last_call:
-                self._fail(key, lost(self.model))
-
-    # Requests that end with no response
-
-    def _expire(self, pending: Pending, timeout_s: float) -> None:
-        late = DeadlineExceeded(f"model {self.model!r}: no answer within {timeout_s:g} s")
-        self._fail(pending.key, late)
-
-    def _time_out(self, admission: Admission) -> None:
-        if admission.entry is not None:
-            self._withdrawals.add((admission, statistics.REJECTED, True))
-        elif admission.key in self._pending:  # The request is still on its way to Redis.
-            asyncio.get_running_loop().call_later(0.005, self._time_out, admission)
-
-    async def _withdraw(self, items: list[_Withdrawal]) -> None:
-        items = [item for item in items if item[0].entry is not None]
-        timed_out = DeadlineExceeded(f"model {self.model!r}: the queue timeout passed")
-        try:
-            verdicts = await self.producer.withdraw(items)
-        except BatchlineError as error:  # The requests run, expire at a consumer, or are gone.
-            for admission, _, _ in items:
-                self._fail(admission.key, error)
-            return
-        for (admission, _, _), withdrawn in zip(items, verdicts, strict=True):
-            if withdrawn:
-                admission.entry = None
-                self._fail(admission.key, timed_out)
-
-    def _fail_sent(self, error: BatchlineError) -> None:
-        for key in [key for key, pending in self._pending.items() if pending.is_sent]:
-            self._fail(key, error)
-
-    def _fail(self, key: str, error: Exception) -> None:
-        if (pending := self._pending.get(key)) is not None:
-            self._abandon(pending)
-            # A copy, because callers must not share a traceback.
-            pending.receiver(failure(cast(BatchlineError, copy.copy(error))))
-
-    def _abandon(self, pending: Pending) -> None:
-        if pending.key not in self._pending:
-            return
-        self._forget(pending)
-        is_late = asyncio.get_running_loop().time() >= pending.due_s - _TIMER_SLACK_S
-        reason = statistics.REJECTED if is_late else statistics.CANCELED
-        if (admission := pending.admission) is None:
-            if pending.is_sent:
-                self.count_refusal(None, reason)
-        elif admission.entry is None:
-            admission.abandoned += ((pending.key, reason),)
-        else:
-            self._take_back(admission, pending.key, reason)
-
-    def _take_back(self, admission: Admission, key: str, reason: str) -> None:
-        # A shared entry stays for its other members, and its consumer is told.
-        own = replace(admission, key=key, queue="") if admission.members else admission
-        self._withdrawals.add((own, reason, False))
-
-    def _forget(self, pending: Pending) -> None:
-        del self._pending[pending.key]
-        pending.request = _NOT_KEPT
-        if pending.timers:
-            for timer in pending.timers:
-                timer.cancel()
-            pending.timers = ()
