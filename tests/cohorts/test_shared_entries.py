@@ -4,7 +4,7 @@ import pytest
 
 from batchline.broker import lua
 from batchline.broker.keys import GROUP
-from batchline.broker.queue import routing
+from batchline.broker.queue import commits, routing
 from batchline.broker.queue.backlog import read_backlog
 from batchline.broker.queue.delivery import RankedQueue
 from batchline.broker.queue.session import QueueSession
@@ -151,4 +151,12 @@ def test_members_whose_commit_redis_has_lost_are_answered_again(queue):
     assert session.take() == []
     answer(session, delivery, 2, 5)
     echo(session, read(session))
+    assert (queue.answers(), queue.left_over()) == (EACH_ONCE, 0)
+
+
+def test_a_response_that_is_too_large_only_as_a_whole_is_published_by_member(queue, monkeypatch):
+    monkeypatch.setattr(commits, "_MAX_CALL_BYTES", 50)
+    session = queue.consumer("a")
+    echo(session, read(session))
+    assert queue.redis.xlen(queue.keys.inbox("inbox:i")) > 1
     assert (queue.answers(), queue.left_over()) == (EACH_ONCE, 0)
