@@ -14,8 +14,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from tritonclient.grpc import service_pb2 as pb
 
-from ...core.convert import to_tensor
-from ...core.datatypes import BYTES
+from ...core.datatypes import BYTES, numpy_dtype
 from ...core.names import brief
 from ...core.shapes import Shape
 from ...core.tensor import from_array
@@ -51,8 +50,9 @@ class _InputOutline(Struct, gc=False):
     shape: Shape
     #: The tensor's parameters, if they place it in shared memory.
     placement: dict[str, Any] | None
-    #: The fields of `contents` that have elements, by name.
-    contents: dict[str, Any]
+    #: An `InferTensorContents`, and the names of those of its fields that have elements.
+    contents: Any
+    filled: list[str]
 
 
 class Outline(Struct, gc=False):
@@ -124,7 +124,7 @@ def decode(call: Call, request: ParsedRequest) -> None:
         raise call.invalid(f"there are {outline.carried} inputs but {len(raw)} raw contents")
     position = 0
     for item in outline.inputs:
-        if item.contents and (raw or item.placement):
+        if item.filled and (raw or item.placement):
             other = "a shared memory region" if item.placement else "raw contents"
             raise call.invalid(f"input {brief(item.name)} has both contents and {other}")
         if item.placement:
@@ -219,7 +219,8 @@ def _outline(serialized: bytes) -> Outline:
             item.datatype,
             tuple(item.shape[:64]),  # That is too many sizes already.
             _plain_values(item.parameters, PLACEMENT) if REGION in item.parameters else None,
-            {field.name: elements for field, elements in item.contents.ListFields()},
+            item.contents,
+            [field.name for field, _ in item.contents.ListFields()],
         )
         for item in request.inputs
     ]
@@ -243,20 +244,35 @@ _cached_outline = functools.lru_cache(maxsize=1024)(_outline)
 def _typed_contents(call: Call, item: _InputOutline) -> bytes:
     expected = _CONTENTS.get(item.datatype)
     try:
-        for field in item.contents:
+        for field in item.filled:
             if field != expected:
                 raise ValueError(
                     f"is {brief(item.datatype)}, so it goes in {expected or 'raw_input_contents'} "
                     f"and not in {field}"
                 )
-        if expected is None:
-            return b""
-        elements = list(item.contents.get(expected, ()))
-        if item.datatype == BYTES:
-            return from_array(np.fromiter(elements, object, len(elements))).data
-        return to_tensor(elements, item.datatype).data
+        return _tensor_bytes(item.contents, item.datatype) if item.filled else b""
     except ValueError as error:
         raise call.invalid(f"input {brief(item.name)} {error}") from None
+
+
+def _tensor_bytes(contents: Any, datatype: str) -> bytes:
+    """From an `InferTensorContents` in which only this datatype's field has elements."""
+    elements = getattr(contents, _CONTENTS[datatype])
+    if datatype == BYTES:
+        return from_array(np.fromiter(elements, object, len(elements))).data
+    dtype = numpy_dtype(datatype)
+    if dtype.kind == "f":  # Protobuf packs these as a tensor does, after the field's start.
+        contents.DiscardUnknownFields()
+        packed: bytes = contents.SerializeToString()
+        return packed[-len(elements) * dtype.itemsize :]
+    wide = np.fromiter(elements, np.int64 if dtype.kind == "i" else np.uint64, len(elements))
+    narrow = wide.astype(dtype)
+    if (is_changed := narrow != wide).any():
+        bounds = np.iinfo(dtype)
+        raise ValueError(
+            f"holds {wide[is_changed][0]}, outside {datatype}'s {bounds.min} to {bounds.max}"
+        )
+    return narrow.tobytes()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -76,6 +76,38 @@ def test_a_request_is_read_as_protobuf_reads_it_whether_whole_or_cut_or_altered(
     assert all(to_array(tensor).shape == tensor.shape for tensor in call.inputs.values())
 
 
+def decoded(datatype, field, values):
+    tensor = {"name": "T", "datatype": datatype, "shape": [len(values)]}
+    request = pb.ModelInferRequest(inputs=[tensor | {"contents": {field: values}}])
+    request.inputs[0].contents.MergeFromString(b"\x78\x01")  # A field that we do not know.
+    codec.decode(call := Call(CONFIG, {}), codec.parse(memoryview(request.SerializeToString())))
+    return to_array(call.inputs["T"]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("datatype", "field", "values"),
+    [
+        ("BOOL", "bool_contents", [True, False]),
+        ("INT8", "int_contents", [-128, 127]),
+        ("INT64", "int64_contents", [-(2**63), 2**63 - 1]),
+        ("UINT64", "uint64_contents", [0, 2**64 - 1]),
+        ("FP32", "fp32_contents", [0.5, 0.0, float("inf")]),
+        ("FP64", "fp64_contents", [0.1, -1e300]),
+        ("BYTES", "bytes_contents", [b"", b"a\0"]),
+    ],
+)
+def test_typed_contents_keep_their_values(datatype, field, values):
+    for count in (0, 1, 1000):
+        assert decoded(datatype, field, values * count) == values * count
+
+
+def test_typed_contents_that_do_not_fit_are_refused():
+    with pytest.raises(InvalidRequest, match="holds 256, outside UINT8's 0 to 255"):
+        decoded("UINT8", "uint_contents", [1, 256])
+    with pytest.raises(InvalidRequest, match="holds -129, outside INT8's -128 to 127"):
+        decoded("INT8", "int_contents", [-129])
+
+
 def test_a_request_of_millions_of_fields_is_refused_before_they_are_parsed():
     request = codec.parse(memoryview(b"\x2a\x00" * 10**7))
     assert len(request.outline.inputs) < 10**5
