@@ -10,14 +10,18 @@ import socket
 import struct
 import sys
 import tempfile
+from pathlib import Path
 
 import nursery
+
+from batchline.repository.text_files import encoding_of
 
 _INSTANCE = "batchline.workers.instance.main"
 _IMPORTED = [
     *(f"batchline.cli.{name}" for name in ("main", "serve", "worker", "coordinator", "gateway")),
     "batchline.cli.bulk.job",
     "batchline.workers.backends.python",
+    "encodings.idna",
     _INSTANCE,
 ]
 
@@ -58,12 +62,11 @@ def _fork_and_report(test):
 
 def _main():
     del sys.path[0]  # This folder.
-    gc.disable()
     for name in _IMPORTED:
         importlib.import_module(name)
     del sys.modules[_INSTANCE]  # An instance runs it as __main__.
+    encoding_of(Path(__file__))  # Loads the tables that reading a configuration needs.
     gc.freeze()
-    gc.enable()
     test, output = _fork_for_each_request()
     nothing = os.open(os.devnull, os.O_RDONLY)
     for source, target in ((nothing, 0), (output, 1), (output, 2)):
