@@ -1,10 +1,12 @@
 """Explicit model control: which models the fleet has been told to load or unload."""
 
 import json
+import re
 import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Self
 
 import msgspec
 
@@ -12,13 +14,15 @@ from .. import lua
 from ..connection.client import RedisClient, as_dict
 
 _WITHDRAW = lua.Script("withdraw_order")
+_UPLOAD = re.compile(r'\{"upgrade_to_load_files": "([0-9a-f]+)"\}')
 
 
 @dataclass(frozen=True)
 class Order:
     """The latest call to load or to unload one model. Redis holds it as JSON.
 
-    A record from another release may have more fields, which are ignored.
+    A record from another release may have more fields, which are ignored. Ours may not, since
+    release 0.1.0 fails on a field that it does not know.
     """
 
     load: bool
@@ -29,8 +33,19 @@ class Order:
     #: New with each order, so that workers can say which one they have carried out.
     revision: str = field(default_factory=lambda: secrets.token_hex(8))
     given_s: float = field(default_factory=time.time)
-    #: Names the `Upload` that takes the place of the model's folder and of `config`.
-    upload: str | None = None
+
+    @classmethod
+    def of_upload(cls, name: str) -> Self:
+        """The name goes where the configuration would. A worker that knows nothing of uploads
+        refuses that, and so loads no other files in their place.
+        """
+        return cls(True, json.dumps({"upgrade_to_load_files": name}))
+
+    @property
+    def upload(self) -> str | None:
+        """Names the `Upload` that takes the place of the model's folder and configuration."""
+        found = _UPLOAD.fullmatch(self.config or "")
+        return found[1] if found else None
 
 
 def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True) -> None:

@@ -1,7 +1,6 @@
 """Has the fleet load and unload models, for a gateway or for a model, and waits until it has."""
 
 import asyncio
-import json
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -70,8 +69,7 @@ class ModelLoader:
         order = Order(True, config)
         if upload is not None:
             stored = await self._fleet.run(lambda broker: store_upload(broker, upload))
-            # A worker that knows nothing of uploads refuses this, and so loads no other files.
-            order = Order(True, json.dumps({"upgrade_to_load_files": stored}), upload=stored)
+            order = Order.of_upload(stored)
         view, errors = await self._carry_out({name: order})
         if errors or name not in view.models:
             await self._fleet.run(lambda b: withdraw_order(b, name, order, before.get(name)))
