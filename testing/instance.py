@@ -11,9 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..broker.queue.delivery import QueueDelivery
+from ..core.cohorts import divide_result
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, NotFound, Overloaded, Unavailable
 from ..core.messages import Request, Result, failure
+from ..transport.steps import StepOrigin
 from ..workers.backends import load_backend
 from ..workers.instance.initial_state import read_initial_state
 from ..workers.instance.warmup import warm_up
@@ -62,7 +64,8 @@ class LocalInstance(LocalModel):
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         if self._closed:
             raise Unavailable(f"{self.config} has been unloaded")
-        deliveries = list(map(self._delivery, requests))
+        now_s = time.monotonic()
+        deliveries = [self._delivery(request, now_s) for request in requests]
         outside_event_loop(lambda: self._deliver(deque(deliveries))).result()
         return [
             LocalReplies(
@@ -89,9 +92,9 @@ class LocalInstance(LocalModel):
                 self._closed = True
                 self._imports.deactivate()
 
-    def _delivery(self, request: Request) -> QueueDelivery:
+    def _delivery(self, request: Request, now_s: float) -> QueueDelivery:
         request = replace(request, window=0)  # A test may pause for as long as it likes.
-        delivery = QueueDelivery(request, "", b"", 0, False, time.monotonic(), next(self._tokens))
+        delivery = QueueDelivery(request, "", b"", 0, False, now_s, next(self._tokens))
         if self.config.sequencing and request.sequence_id:
             delivery.sequence = repr(request.sequence_id)
         self._unread[delivery] = deque()
@@ -135,16 +138,19 @@ class LocalInstance(LocalModel):
         if (actions := scheduler.take_actions()) is None:
             return []
         for origin, result, _ in actions.outcomes:
-            self._unread[origin].append(result)
+            assert not isinstance(origin, StepOrigin)
+            for delivery, own in zip(origin.deliveries, _each(result, origin.count), strict=True):
+                self._unread[delivery].append(own)
         return actions.moves
 
     def _finish(self, reports: Sequence[Progress]) -> None:
         for progress in reports:
-            results = [  # A client would have stopped waiting for a result that is too late.
-                failure(error) if result.final and (error := self._check_stop(task)) else result
-                for task, result in zip(progress.tasks, progress.results, strict=True)
-            ]
-            self._scheduler.finish(progress.tasks, results, time.monotonic())
+            for cohort, whole in zip(progress.tasks, progress.results, strict=True):
+                for task, result in zip(cohort.members(), _each(whole, cohort.count), strict=True):
+                    # A client would have stopped waiting for a result that is too late.
+                    error = self._check_stop(task) if result.final else None
+                    outcome = failure(error) if error else result
+                    self._scheduler.finish([task], [outcome], time.monotonic())
 
     def _poll(self, delivery: QueueDelivery) -> Result | None:
         with self._lock:
@@ -178,3 +184,8 @@ class LocalInstance(LocalModel):
             return Overloaded(f"{self.config}: every slot holds a sequence; end one first")
         asked = delivery.request.version
         return NotFound(f"{self.config}: version {self.version} is loaded, not {asked}")
+
+
+def _each(result: Result, count: int) -> list[Result]:
+    """A result for each member of a cohort."""
+    return divide_result(result, range(count + 1)) if count > 1 else [result]

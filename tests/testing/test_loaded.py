@@ -71,6 +71,16 @@ def test_requests_share_batches_as_configured_and_a_bad_one_fails_alone(loaded):
     assert [type(refused), type(misnamed)] == [batchline.InvalidRequest] * 2
 
 
+def test_alike_requests_keep_their_own_deadlines_and_refusals(loaded):
+    m = loaded(*probe(max_batch_size=4, dynamic_batching={})[:2])
+    first, late, last = m.infer_batch(
+        [{"X": [[1]]}, ({"X": [[2]]}, {"timeout": 1e-6}), {"X": [[3]]}]
+    )
+    assert (values([first, last]), type(late)) == ([2, 6], batchline.DeadlineExceeded)
+    empty = m.infer_batch([{"X": np.zeros((0, 2), np.int32)}] * 2)
+    assert [response["Y"].size for response in empty] == [0, 0]
+
+
 def test_a_large_array_is_taken_as_it_was_when_it_was_given(loaded):
     buffer = np.zeros((1, 2**15), np.int32)
     refilled = (buffer.fill(n) or {"X": buffer} for n in range(3))
