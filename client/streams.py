@@ -1,6 +1,7 @@
 """The responses to one request, read as they come."""
 
 import asyncio
+import copy
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, Self
@@ -48,7 +49,7 @@ class AsyncStream(AsyncIterator[Response]):
                 raise
         error = self._final.error if self._final and not pending.is_sent else None
         if error is not None and not isinstance(error, Cancelled):
-            raise error
+            raise copy.copy(error)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -67,7 +68,7 @@ class AsyncStream(AsyncIterator[Response]):
             self._results.append(result)
         self._changed.set()
         if result.final:
-            self._final = result
+            self._final, self._pending = result, None  # It refers back to this stream.
             if self._heartbeat is not None:
                 self._heartbeat.cancel()
 
@@ -90,7 +91,7 @@ class AsyncStream(AsyncIterator[Response]):
             self._changed.clear()
             await self._changed.wait()
         if not self._results and self._final and self._final.error is not None:
-            raise self._final.error
+            raise copy.copy(self._final.error)  # A traceback that we kept would keep our callers.
         results = [self._results.popleft() for _ in range(min(most, len(self._results)))]
         self._taken += len(results)
         self._unacknowledged += len(results)

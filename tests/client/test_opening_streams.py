@@ -1,6 +1,9 @@
 """What a caller does to a stream, or to a submission, before Redis has its request."""
 
 import asyncio
+import contextlib
+import gc
+import weakref
 
 import pytest
 
@@ -48,6 +51,23 @@ def test_a_stream_that_is_closed_before_it_is_open_sends_nothing(site, queued, t
         await asyncio.to_thread(eventually, lambda: queued() == 0, "the withdrawal")
 
     run(site, scenario)
+
+
+def test_a_stream_that_has_failed_holds_no_cycle_that_would_keep_its_inputs(site):
+    async def scenario(client):
+        stream = client.stream("no-such-model", X)
+        with contextlib.suppress(batchline.NotFound):
+            await anext(stream)
+        watched = weakref.ref(stream)
+        del stream
+        await asyncio.sleep(0)
+        assert watched() is None
+
+    gc.disable()
+    try:
+        run(site, scenario)
+    finally:
+        gc.enable()
 
 
 def test_two_readers_of_a_stream_that_is_opening_send_one_request(site, queued):
