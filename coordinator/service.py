@@ -141,8 +141,7 @@ class Coordinator:
                 goes_on |= not result.final  # Committing a stream's response may let it go on.
             for intake, responses in by_intake.items():
                 intake.respond(responses)
-                if now_s >= intake.statistics.due_s:
-                    intake.statistics.flush()
+                intake.statistics.tend(now_s)
             self._has_chores = True
             if not goes_on:
                 return
@@ -171,9 +170,7 @@ class Coordinator:
         self._has_chores = False
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
-            if now_s >= intake.statistics.due_s:
-                intake.statistics.flush()
-            self._has_chores |= bool(intake.set_aside) or intake.statistics.due_s < math.inf
+            self._has_chores |= intake.statistics.tend(now_s) < math.inf or bool(intake.set_aside)
         self._has_chores |= bool(self._demand.published)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S

@@ -35,10 +35,11 @@ def encoding_of(path: Path) -> str:
     """One damaged byte makes chardet rule an encoding out, so it is shown a little at a time."""
     with path.open("rb") as file:
         opening = file.read(_OPENING_BYTES)
-    # A mark takes at most four bytes. Without one, chardet needs more than a tiny file holds.
-    for sample in (opening[:4], (opening * 8)[:_OPENING_BYTES]):
-        if (found := _detect(sample)) in _EVIDENT:
-            return found
+    if not opening.isascii() or b"\0" in opening:  # Or it has no mark and no wide characters.
+        # A mark takes at most four bytes. Without one, chardet needs more than a tiny file holds.
+        for sample in (opening[:4], (opening * 8)[:_OPENING_BYTES]):
+            if (found := _detect(sample)) in _EVIDENT:
+                return found
     verdicts = [_detect(word) for word in _words_beyond_ascii(path)]
     return max(("utf-8", WINDOWS_1252), key=verdicts.count)
 

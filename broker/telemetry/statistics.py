@@ -86,20 +86,20 @@ class Statistics:
         self._successes: defaultdict[int | None, int] = defaultdict(int)
         self._waits: defaultdict[int, int] = defaultdict(int)
         self._gap_s, self._next_s = _SHORTEST_GAP_S, -math.inf
-        #: When to call `flush`, on Redis's clock.
-        self.due_s = math.inf
+        #: Whether anything has been counted since `tend` last looked, and when to write it.
+        self._has_news, self._due_s = False, math.inf
         self._totals: Counter[str] = Counter()
 
     def add(self, name: str, amount: int = 1) -> None:
         if amount:
             self._counts[name] += amount
-            self.due_s = self._next_s
+            self._has_news = True
 
     def add_batch(
         self, rows: int, padded_rows: int, requests: int, phases_s: tuple[float, float, float]
     ) -> None:
         self._batches.append((rows, padded_rows, requests, phases_s))
-        self.due_s = self._next_s
+        self._has_news = True
 
     def add_runs(self, rows: int, count: int) -> None:
         """Batches with no phases: those of a decoupled model, and each request of an ensemble."""
@@ -123,7 +123,7 @@ class Statistics:
                 self._successes[rows] += result.count
             if not result.index:
                 self._waits[int(result.cost[2] * 1e6).bit_length()] += result.count
-        self.due_s = self._next_s
+        self._has_news = True
 
     def add_response(self, result: Result) -> None:
         """One of a decoupled model's responses, which are also counted by their position."""
@@ -142,9 +142,18 @@ class Statistics:
         requests = sum(n for name, n in totals if name.startswith(("successes", "failures:")))
         return requests, sum(n for name, n in totals if name.startswith("batches:"))
 
+    def tend(self, now_s: float) -> float:
+        """Write if that is due. Returns when to call again, if nothing is counted meanwhile."""
+        if self._has_news:  # Once the load stops, its figures are not kept waiting.
+            self._has_news, self._due_s = False, min(self._next_s, now_s + _SHORTEST_GAP_S)
+        if now_s >= self._due_s:
+            self.flush()
+        return self._due_s
+
     def flush_before_a_wait(self, expected_s: float) -> None:
         """The process may be about to stand still. What falls due meanwhile is written now."""
-        if self.due_s <= self._broker.now() + max(expected_s, _SHORTEST_GAP_S):
+        has_any = self._has_news or self._due_s < math.inf
+        if has_any and self._next_s <= self._broker.now() + max(expected_s, _SHORTEST_GAP_S):
             self.flush()
 
     def flush(self) -> None:
@@ -159,9 +168,9 @@ class Statistics:
             self._totals.update(counts)
         self._counts.clear()
         now_s = self._broker.now()
-        is_steady = was_busy and now_s < self._next_s + self._gap_s
+        is_steady = was_busy and abs(now_s - self._next_s) < _SHORTEST_GAP_S
         self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S) if is_steady else _SHORTEST_GAP_S
-        self._next_s, self.due_s = now_s + self._gap_s, math.inf
+        self._next_s, self._due_s, self._has_news = now_s + self._gap_s, math.inf, False
 
     def _sum_batches(self) -> None:
         """A request's cost is its share of a batch, but it sits through all of it."""

@@ -19,8 +19,6 @@ from .router import Router
 MAX_BACKLOG = 64
 #: The same for a model behind a `when`. Which requests need it is known only once they have begun.
 _MAX_CONDITIONAL_STEPS, _MAX_CONDITIONAL_BYTES = 2048, 256 * 2**20
-#: Reads are rounded up to a multiple of this. One for each free place would make tiny cohorts.
-_READ_STEP = 32
 MAX_SET_ASIDE = 100_000
 _ANY_RANK = 2**31
 
@@ -100,8 +98,7 @@ class Backpressure:
         return None
 
     def _room_for(self, models: Iterable[str], worst_rank: int) -> int:
-        room = MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
-        return room + -room % _READ_STEP
+        return MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
 
     def _backlog(self, model: str, worst_rank: int) -> int:
         waiting = self._router.waiting(model, worst_rank)

@@ -257,12 +257,10 @@ class InstanceLoop:
         scheduler, statistics, now_s = self._scheduler, self._statistics, self._now()
         self._runner.set_contended(bool(scheduler.batcher))
         self._memory.tidy()
-        if now_s >= statistics.due_s:
-            statistics.flush()
         if sequences := scheduler.sequences:
             for name in sequences.idle(now_s):
                 sequences.leave(name, now_s, ends=self._queue.release_sequence(name))
-        wake_s = min(statistics.due_s, scheduler.wake_s(now_s), self._runner.wake_s(now_s))
+        wake_s = min(statistics.tend(now_s), scheduler.wake_s(now_s), self._runner.wake_s(now_s))
         if self._outbox.orderer:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._shutdown.is_waiting:
