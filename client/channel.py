@@ -313,18 +313,13 @@ class Channel:
             self._sharing.hear(result, time.monotonic())
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
-        error, parameters, cost, version = (
-            result.error,
-            result.parameters,
-            result.cost,
-            result.version,
-        )
+        error, cost, version = result.error, result.cost, result.version
         parts = divide_tensors(result.outputs, range(len(keys) + 1))
         for key, outputs in zip(keys, parts, strict=True):
             if pending := self._pending.get(key):
                 self._requests.forget(pending)
                 own_error = error and copy.copy(error)
-                pending.hear(Result(outputs, own_error, parameters, cost, version))
+                pending.hear(Result(outputs, own_error, result.parameters, cost, version))
 
     def _deliver_one(self, pending: Pending, result: Result) -> None:
         admission, error = pending.admission, result.error

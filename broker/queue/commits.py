@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...core import wire
 from ...core.cohorts import divide_result
@@ -22,7 +23,9 @@ _SEQUENCE_MEMORY_S = 3600
 
 
 class Encoded(Struct):
-    """A result, with the encoded response for each of its deliveries."""
+    """A final result, with the encoded response for each of its deliveries; or the first of a run
+    of a stream's results, with the encoding of each.
+    """
 
     origin: QueueOrigin
     result: Result
@@ -30,32 +33,45 @@ class Encoded(Struct):
     #: The result as it was given, before it was divided or an error took its place.
     given: Result
 
+    def addressees(self) -> list[QueueDelivery]:
+        """The delivery of each payload."""
+        return self.origin.deliveries * (1 if self.result.final else len(self.payloads))
+
 
 def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
     """A response that is too large becomes an error."""
     call: list[Encoded] = []
+    runs: dict[QueueOrigin, Encoded] = {}
     items = size = 0
     for origin, result in replies:
-        result.count = origin.count
-        parts = [encoded := _encode(origin, result, result)]
-        if (total := sum(map(len, encoded.payloads))) > _MAX_CALL_BYTES or not result.final:
-            parts = [_within_limits(config, part) for part in apart(encoded)]
+        parts = _ending(config, origin, result) if result.final else [_next(config, origin, result)]
         for part in parts:
-            call.append(part)
-            items, size = items + len(part.payloads), size + total // len(parts)
+            run = runs.get(origin)
+            if part.result.final:
+                call.append(part)
+            elif run and result.index == run.result.index + len(run.payloads):
+                run.payloads += part.payloads
+            else:
+                call.append(part)
+                runs[origin] = part
+            items, size = items + len(part.payloads), size + sum(map(len, part.payloads))
             if items >= _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
                 yield call
-                call, items, size = [], 0, 0
+                call, runs, items, size = [], {}, 0, 0
     if call:
         yield call
 
 
 def apart(encoded: Encoded) -> list[Encoded]:
-    """One for each member."""
-    if (count := encoded.result.count) == 1:
+    """One for each response."""
+    origin, result, given = encoded.origin, encoded.result, encoded.given
+    if not result.final:
+        indexed = enumerate(encoded.payloads, result.index)
+        return [Encoded(origin, replace(result, index=at), [each], given) for at, each in indexed]
+    if result.count == 1:
         return [encoded]
-    results = enumerate(divide_result(encoded.result, range(count + 1)))
-    return [_encode(encoded.origin.part(at, at + 1), own, encoded.given) for at, own in results]
+    results = enumerate(divide_result(result, range(result.count + 1)))
+    return [_encode(origin.part(at, at + 1), own, given) for at, own in results]
 
 
 def as_failure(encoded: Encoded, error: BatchlineError) -> Encoded:
@@ -74,6 +90,7 @@ def arguments(
             first.queue,
             _state(result),
             result.index,
+            len(encoded.payloads),
             _handover(first, result, own_queue) if first.sequence else "",
             first.request.id if result.index else "",
             (shared.key, first.first, result.count, shared.size) if shared else (),
@@ -94,22 +111,37 @@ def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:
     return Encoded(origin, result, wire.encode_responses(requests, result), given)
 
 
-def _within_limits(config: ModelConfig, encoded: Encoded) -> Encoded:
-    [delivery], result, [payload] = encoded.origin.deliveries, encoded.result, encoded.payloads
-    error: BatchlineError | None = None
-    if len(payload) > wire.MAX_MESSAGE_BYTES:
-        error = ModelError(
-            f"{config}: the response has {len(payload)} bytes "
-            f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
-        )
-    elif not result.final and not delivery.request.window:  # No reader holds this stream back.
-        delivery.stored_bytes += len(payload)
+def _ending(config: ModelConfig, origin: QueueOrigin, result: Result) -> list[Encoded]:
+    result.count = origin.count
+    encoded = _encode(origin, result, result)
+    if sum(map(len, encoded.payloads)) <= _MAX_CALL_BYTES:
+        return [encoded]
+    return [_within_limit(config, part) for part in apart(encoded)]
+
+
+def _next(config: ModelConfig, delivery: QueueOrigin, result: Result) -> Encoded:
+    """A response of a stream, which is never a cohort."""
+    assert isinstance(delivery, QueueDelivery)
+    encoded = Encoded(delivery, result, wire.encode_responses((delivery.request,), result), result)
+    if not delivery.request.window:  # No reader holds this stream back.
+        delivery.stored_bytes += len(encoded.payloads[0])
         if delivery.stored_bytes > routing.MAX_QUEUED_BYTES:
             error = Overloaded(
                 f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
                 "read a longer one with client.stream"
             )
-    return encoded if error is None else as_failure(encoded, error)
+            return as_failure(encoded, error)
+    return _within_limit(config, encoded)
+
+
+def _within_limit(config: ModelConfig, lone: Encoded) -> Encoded:
+    if (size := len(lone.payloads[0])) <= wire.MAX_MESSAGE_BYTES:
+        return lone
+    error = ModelError(
+        f"{config}: the response has {size} bytes "
+        f"but the limit is {wire.MAX_MESSAGE_BYTES}; ask for fewer rows or outputs"
+    )
+    return as_failure(lone, error)
 
 
 def _state(result: Result) -> str:

@@ -144,7 +144,7 @@ class QueueSession:
         overruled: list[tuple[Result, BatchlineError]] = []
         for call in commits.calls(self.config, replies):
             if refusals := self._publish(call):
-                sent = [(d, encoded.given) for encoded in call for d in encoded.origin.deliveries]
+                sent = [(d, encoded.given) for encoded in call for d in encoded.addressees()]
                 for at, reason in refusals:
                     over.add(sent[at][0])
                     if reason != b"taken":
@@ -311,8 +311,9 @@ class QueueSession:
                 return self._run(lua.COMMIT, self.keys.anchor, arguments)
             except Oversized as refusal:
                 error = ModelError(f"{self.config}: the response has {refusal}")
-                if any(encoded.result.count > 1 for encoded in call):  # Each may fit by itself.
-                    call[:] = [lone for cohort in call for lone in commits.apart(cohort)]
+                had_cohorts = any(encoded.result.count > 1 for encoded in call)
+                call[:] = [lone for encoded in call for lone in commits.apart(encoded)]
+                if had_cohorts:  # Each member's response may fit by itself.
                     continue
                 at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
                 call[at] = commits.as_failure(call[at], error)

@@ -2,18 +2,18 @@
 -- Publishes responses, for the deliveries that the caller still owns. A final response also
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
--- ARGV  result TTL in ms, sequence TTL in ms, the consumer, a MessagePack array, and then each
---       response. The array has for each cohort: queue; state ('running' unless final); index; ''
---       or '<sequence> <its next owner>'; unless the index is 0, the request's id; if it shares
---       one entry, that entry's key, the first member answered, how many are, and how many it has;
---       and arrays of its entries, with their bytes admitted, keys, replies ('' for none) and
---       origins (jobs.lua). Each entry has one response. A stream or a sequence has one entry.
+-- ARGV  result TTL in ms, sequence TTL in ms, the consumer, a MessagePack array of headers, and then
+--       each response. A header is for a cohort's final responses, or for a run of a stream's:
+--         queue; state ('running' unless final); the first index; how many responses there are;
+--         '' or '<sequence> <its next owner>'; unless the index is 0, the request's id;
+--         for a shared entry, its key, the first member answered, how many are, and its size;
+--         arrays of the entries, their bytes admitted, keys, replies ('' for none) and origins.
 -- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
 -- if the delivery is no longer the caller's, or for a job that had ended already, its state.
 -- include: shared jobs sequences cohorts
 
 local result_ttl_ms, sequence_ttl_ms, consumer = ARGV[1], ARGV[2], ARGV[3]
-local cohorts, FIRST_RESPONSE = cmsgpack.unpack(ARGV[4]), 5
+local headers, FIRST_RESPONSE = cmsgpack.unpack(ARGV[4]), 5
 
 local INBOX_TTL_S, PROGRESS = 600, TAG .. ':progress'
 local has_progress = redis.call('EXISTS', PROGRESS) == 1
@@ -96,51 +96,82 @@ local function cut_off(key, id, index)
   return cmsgpack.pack({v = 1, key = key, id = id, index = index, final = true, error = error})
 end
 
-local at = FIRST_RESPONSE
-for _, cohort in ipairs(cohorts) do
-  local queue, state, index, sequence, id, share = unpack(cohort, 1, 6)
-  local entries, sizes, keys, replies, origins = unpack(cohort, 7)
-  local is_stream, is_final = state == 'running' or index > 0, state ~= 'running'
-  local taken, is_repeat = {}, false
-  if is_stream and not is_ours(queue, entries[1]) then
-    taken[entries[1]] = true
-  elseif is_stream then
-    local key = keys[1]
-    local count = published[key] or tonumber(redis.call('HGET', PROGRESS, 'published:' .. key)) or 0
-    if is_final and count < index then
-      state, index, ARGV[at] = 'failed', count, cut_off(key, id, count)
-    elseif not is_final then
-      -- An earlier response is a repeat. A later one would leave a gap, so its sender must stop.
-      is_repeat, taken[entries[1]] = index < count, index > count
-      published[key] = index == count and count + 1 or published[key]
+-- How many of a stream's responses have been published, or nil if it is no longer the caller's.
+local function count_published(queue, entry, key)
+  if is_ours(queue, entry) then
+    return published[key] or tonumber(redis.call('HGET', PROGRESS, 'published:' .. key)) or 0
+  end
+end
+
+local function note_refusal(at, why)
+  if why then
+    refused[#refused + 1] = {at - FIRST_RESPONSE, why}
+  end
+end
+
+-- Publishes a run of a stream's responses, of which the first is ARGV[at].
+local function go_on(at, header)
+  local queue, _, index, responses = unpack(header, 1, 4)
+  local entries, _, keys, replies, origins = unpack(header, 8)
+  local entry, key, reply, origin = entries[1], keys[1], replies[1], origins[1]
+  local count = count_published(queue, entry, key)
+  for i = 0, responses - 1 do
+    -- An earlier response is a repeat. A later one would leave a gap, so its sender must stop.
+    if not count or index + i > count then
+      note_refusal(at + i, 'taken')
+    elseif index + i == count then
+      note_refusal(at + i, publish(key, reply, origin, 'running', count, ARGV[at + i]))
+      count = count + 1
+      published[key] = count
     end
   end
+end
+
+-- Publishes a cohort's final responses, of which the first is ARGV[at].
+local function conclude(at, header)
+  local queue, state, index, _, sequence, id, share = unpack(header, 1, 7)
+  local entries, sizes, keys, replies, origins = unpack(header, 8)
   local shared_key, first, answered, total = unpack(share)
-  if shared_key and answered < total then
+  local is_owned, ends_entry, taken = true, true, {}
+  if index > 0 then
+    local count = count_published(queue, entries[1], keys[1])
+    is_owned = count ~= nil
+    if is_owned and count < index then
+      state, index, ARGV[at] = 'failed', count, cut_off(keys[1], id, count)
+    end
+  elseif shared_key and answered < total then
     local marks
-    marks, is_final = settle_members(queue, entries[1], shared_key, first, answered, total)
-    taken[entries[1]] = not (marks and string.find(marks, '0'))
+    marks, ends_entry = settle_members(queue, entries[1], shared_key, first, answered, total)
+    is_owned = marks and string.find(marks, '0')
   end
-  if is_final and not taken[entries[1]] then
+  if is_owned and ends_entry then
     taken = acknowledge(queue, entries)
     if shared_key and not taken[entries[1]] then
       forget_cohort(shared_key, total, sizes[1])
     end
   end
-
   for i, entry in ipairs(entries) do
-    local refusal = taken[entry] and 'taken'
-    if is_final and not refusal then
-      finish(entry, sizes[i], keys[i], sequence)
+    local place = at + i - 1
+    if not is_owned or taken[entry] then
+      note_refusal(place, 'taken')
+    else
+      if ends_entry then
+        finish(entry, sizes[i], keys[i], sequence)
+      end
+      note_refusal(place, publish(keys[i], replies[i], origins[i], state, index, ARGV[place]))
     end
-    if not (refusal or is_repeat) then
-      refusal = publish(keys[i], replies[i], origins[i], state, index, ARGV[at])
-    end
-    if refusal then
-      refused[#refused + 1] = {at - FIRST_RESPONSE, refusal}
-    end
-    at = at + 1
   end
+end
+
+local at = FIRST_RESPONSE
+for _, header in ipairs(headers) do
+  local state, responses = header[2], header[4]
+  if state == 'running' then
+    go_on(at, header)
+  else
+    conclude(at, header)
+  end
+  at = at + responses
 end
 
 -- There is no rollback, so a destination that someone broke must not stop the others.
