@@ -59,9 +59,9 @@ class AsyncStream(AsyncIterator[Response]):
         self._cancel()
 
     async def __anext__(self) -> Response:
-        if not (responses := await self._take(1)):
+        if not (results := await self._take_results(1)):
             raise StopAsyncIteration
-        return responses[0]
+        return Response(self._fields.get("id", ""), results[0])
 
     def _receive(self, result: Result) -> None:
         if not result.final or carries_response(result):
@@ -86,16 +86,19 @@ class AsyncStream(AsyncIterator[Response]):
 
     async def _take_results(self, most: int) -> list[Result]:
         """Some may be errors, if the request has `survives_errors`. A final error is raised."""
-        await self.__aenter__()
+        if self._pending is None:
+            await self.__aenter__()
         while not (self._results or self._final):
             self._changed.clear()
             await self._changed.wait()
         if not self._results and self._final and self._final.error is not None:
             raise copy.copy(self._final.error)  # A traceback that we kept would keep our callers.
-        results = [self._results.popleft() for _ in range(min(most, len(self._results)))]
+        results: list[Result] = []
+        while self._results and len(results) < most:
+            results.append(result := self._results.popleft())
+            self._unacknowledged_bytes += result.size
         self._taken += len(results)
         self._unacknowledged += len(results)
-        self._unacknowledged_bytes += sum([result.size for result in results])
         # Well before the window closes, so that a sender waits only for a reader that is behind.
         due = (
             self._unacknowledged >= DEFAULT_WINDOW / 4

@@ -114,7 +114,10 @@ class Result(Struct, array_like=True):
 
     @property
     def size(self) -> int:
-        return sum([len(tensor.data) for tensor in self.outputs.values()])
+        size = 0
+        for tensor in self.outputs.values():
+            size += len(tensor[2])
+        return size
 
 
 def add_costs(first: Cost, second: Cost) -> Cost:
