@@ -57,6 +57,7 @@ class Channel:
         self.keys = self.producer.keys
         self._name = secrets.token_hex(8)
         self._reply = REPLY_INBOX + self._name
+        # Each model has its own inbox, since a blocking read cannot span hash tags on a cluster.
         inbox = self.keys.inbox(self._reply)
         #: The keys that are of no use once the channel is closed.
         self.own_keys = (inbox, self.keys.sender(self._name))

@@ -19,7 +19,8 @@ UNREAD_S = 600.0
 def open_ports(addresses: dict[str, tuple[str, int]], processes: int = 1) -> list[Listeners]:
     """Each process's sockets, among which Linux spreads new connections. Raises `ConfigError`.
 
-    Only the first has the metrics port, because only one process serves the fleet's counters.
+    Only the first has the metrics port, because only one process serves the fleet's counters. The
+    parent keeps all the sockets, so a connection that comes while a process restarts waits for it.
     """
     shares: list[Listeners] = [{} for _ in range(processes)]
     for protocol, (host, port) in addresses.items():

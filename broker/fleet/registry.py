@@ -1,4 +1,8 @@
-"""The models that a namespace knows. They stay registered while no worker runs them."""
+"""The models that a namespace knows. They stay registered while no worker runs them.
+
+A record holds the configuration itself. A context keeps the copy that it started with, so nothing
+looks up an old configuration, and nothing has to collect them.
+"""
 
 import hashlib
 import json
