@@ -426,10 +426,12 @@ def test_a_body_in_tiny_chunks_takes_little_more_memory_than_it_has_bytes(peer):
     tracemalloc.start()
     try:
         peer.send(*[chunks] * 20)
-        held, _ = tracemalloc.get_traced_memory()
+        snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
-    assert held < 2 * 40_000
+    # The process's other threads allocate too, so only what the HTTP code holds is counted.
+    ours = snapshot.filter_traces([tracemalloc.Filter(True, "*/gateway/http/*")])
+    assert 40_000 <= sum(trace.size for trace in ours.traces) < 2 * 40_000
     assert peer.send(b"0\r\n\r\n").answers()[0].body == b"ab" * 20_000
 
 
