@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 _SOURCES = Path(__file__).parent / "models"
-_EXAMPLE = Path(__file__).parents[1] / "examples" / "embeddings"
+_EXAMPLES = Path(__file__).parents[1] / "examples"
 _IMAGE = "3, 224, 224"
 
 
@@ -34,10 +34,14 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
     return root
 
 
+def example(name: str) -> Path:
+    """An example's repository, with its weights downloaded."""
+    runpy.run_path(str(_EXAMPLES / name / "download.py"))["download"]()
+    return _EXAMPLES / name / "models"
+
+
 def embed_files() -> Path:
-    """The example's repository, with its weights downloaded."""
-    runpy.run_path(str(_EXAMPLE / "download.py"))["download"]()
-    return _EXAMPLE / "models"
+    return example("embeddings")
 
 
 def write_our_embed(root: Path, instances: int) -> Path:
