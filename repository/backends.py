@@ -16,6 +16,7 @@ BUILT_IN = {
     "onnxruntime": ("model.onnx",),
     "pytorch": ("model.pt", "model.pt2"),
     "python": ("model.py",),
+    "openvino": ("model.xml",),
 }
 #: Each platform's backend, and the file that it implies.
 PLATFORMS = {
@@ -24,7 +25,14 @@ PLATFORMS = {
     "torch_aoti": ("pytorch", "model.pt2"),
 }
 #: The module that a backend needs, and the extra that installs it.
-LIBRARIES = {"onnxruntime": ("onnxruntime", "onnx"), "pytorch": ("torch", "torch")}
+LIBRARIES = {
+    "onnxruntime": ("onnxruntime", "onnx"),
+    "pytorch": ("torch", "torch"),
+    "openvino": ("openvino", "openvino"),
+}
+#: The backends whose files declare their tensors, and so can complete a configuration.
+SELF_DESCRIBING = ("onnxruntime", "openvino")
+CPU_ONLY = ("openvino",)
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
-from .backends import LIBRARIES, choose_backend
+from .backends import LIBRARIES, SELF_DESCRIBING, choose_backend
 from .findings import Finding, Findings, Place
 from .gpus import assign_gpus
 from .parameters import check_parameters
@@ -181,7 +181,7 @@ def _fill_model(folder: ModelFolder) -> None:
     if document["backend"] == "python":
         is_tritons = _read_source(folder)
     elif is_tritons:
-        folder.incomplete = document["backend"] == "onnxruntime" and is_partial(document)
+        folder.incomplete = document["backend"] in SELF_DESCRIBING and is_partial(document)
         if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
             document["derived"] = {"never_batches": True}
         if document.get("model_transaction_policy", {}).get("decoupled"):

@@ -1,6 +1,7 @@
-"""The `parameters` that the ONNX and PyTorch backends read. Instances import this: no protobuf."""
+"""The `parameters` that the built-in backends read. Instances import this: no protobuf."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
@@ -19,7 +20,30 @@ def _switch(text: str) -> bool:
     return text.lower() in ("true", "on", "1")
 
 
-HONOURED: dict[str, dict[str, Callable[[str], int]]] = {
+def _one_of(*choices: str) -> Callable[[str], str]:
+    """Takes a choice in either case, and gives it as it is spelt here."""
+
+    def read(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise ValueError(" or ".join(choices))
+
+    return read
+
+
+def _yes(text: str) -> bool:
+    return _one_of("YES", "NO")(text) == "YES"
+
+
+def _streams(text: str) -> str:
+    try:
+        return _one_of("AUTO", "NUMA")(text) if text.isalpha() else str(_threads(text))
+    except ValueError:
+        raise ValueError("AUTO, NUMA or a number") from None
+
+
+HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
     "onnxruntime": {"intra_op_thread_count": _threads, "inter_op_thread_count": _threads},
     "pytorch": {
         "DISABLE_OPTIMIZED_EXECUTION": _switch,
@@ -27,6 +51,20 @@ HONOURED: dict[str, dict[str, Callable[[str], int]]] = {
         "INTER_OP_THREAD_COUNT": _threads,
         "INTRA_OP_THREAD_COUNT": _threads,
     },
+    "openvino": {
+        "ENABLE_BATCH_PADDING": _yes,
+        "HINT_BF16": _yes,
+        "INFERENCE_NUM_THREADS": _threads,
+        "NUM_STREAMS": _streams,
+        "PERFORMANCE_HINT": _one_of("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"),
+        "RESHAPE_IO_LAYERS": _yes,
+        "SKIP_OV_DYNAMIC_BATCHSIZE": _yes,
+        "TARGET_DEVICE": _one_of("CPU"),
+    },
+}
+#: Without these a model would give other results, or none. Each has its advice.
+_REFUSED = {
+    "openvino": {"CPU_EXTENSION_PATH": "load the extension and the model from a Python model"},
 }
 
 
@@ -36,6 +74,9 @@ def check_parameters(document: Document, findings: Findings) -> None:
         return
     for name, parameter in document["parameters"].items():
         field, text = f"parameters.{name}", parameter["string_value"]
+        if text and (advice := _REFUSED.get(document["backend"], {}).get(name)):
+            findings.fault(field, f"parameter {name} is not supported; {advice}")
+            continue
         if name not in readers:
             findings.warn(field, f"parameter {brief(name)} is ignored")
             continue
@@ -45,7 +86,7 @@ def check_parameters(document: Document, findings: Findings) -> None:
             findings.fault(field, f"parameter {name} must be {expected}, not {brief(text)}")
 
 
-def read_parameters(document: Document) -> dict[str, int]:
+def read_parameters(document: Document) -> dict[str, Any]:
     """The parameters that are honoured, from a document that has been checked."""
     readers = HONOURED[document["backend"]]
     return {

@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import importlib.util
 import os
 import time
 from pathlib import Path
@@ -29,6 +30,12 @@ def lacking(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def require(name):
+    """For a library that only the tests of the backends need."""
+    if importlib.util.find_spec(name) is None:
+        lacking(f"{name} is not installed: run `make .venv/.has-test-backends`")
 
 
 def says(caught, *words):

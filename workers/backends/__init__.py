@@ -29,6 +29,10 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
             from .pytorch import TorchBackend
 
             return TorchBackend(spec)
+        case "openvino":
+            from .openvino import OpenVinoBackend
+
+            return OpenVinoBackend(spec)
         case _:
             from .installed import load_installed_backend
 
@@ -36,15 +40,21 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
 
 
 def complete_config(spec: InstanceSpec) -> Document:
-    """The configuration, with what a Python model or an ONNX graph adds to it."""
+    """The configuration, with what a Python model or a graph adds to it."""
     _require_library(spec.config.backend)
-    if spec.config.backend == "onnxruntime":
-        from .onnx import completed_from_graph
+    match spec.config.backend:
+        case "onnxruntime":
+            from .onnx import completed_from_graph
 
-        return completed_from_graph(spec)
-    from .python import completed_by_model
+            return completed_from_graph(spec)
+        case "openvino":
+            from .openvino import completed_from_network
 
-    return completed_by_model(spec)
+            return completed_from_network(spec)
+        case _:
+            from .python import completed_by_model
+
+            return completed_by_model(spec)
 
 
 def _require_library(backend: str) -> None:

@@ -13,6 +13,7 @@ from ...core.datatypes import BYTES, ITEM_SIZES, datatype_of
 from ...core.errors import InvalidRequest
 from ...core.messages import Result
 from ...core.outputs import output_problem, reshape_output
+from ...core.shapes import fits
 from ...core.tensor import Array, Tensor, as_tensor, from_array, to_array
 from ..devices.base import Device
 from ..scheduling.task import Task
@@ -50,6 +51,20 @@ class ArrayBackend(Backend[Gathered, Computed]):
         except UnicodeDecodeError:
             raise InvalidRequest(f"{self.config}: input {name!r} is not UTF-8") from None
         return texts.reshape(array.shape)
+
+    def wanted_outputs(self, tasks: list[Task]) -> list[str]:
+        """The outputs that any of the tasks asks for, in the configuration's order."""
+        wanted = {name for task in tasks for name in task.outputs}
+        return [name for name in self.config.model_outputs if name in wanted]
+
+    def with_scalars_shaped(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        """Triton spells a scalar with dims of 1, so a scalar that is configured so gets them."""
+        for name, array in outputs.items():
+            if not array.ndim:
+                dims = self.config.model_outputs[name].full_model_dims
+                if fits(dims, ones := (1,) * len(dims)):
+                    outputs[name] = array.reshape(ones)
+        return outputs
 
     def split_outputs(self, values: Mapping[str, Any], tasks: list[Task]) -> list[Result]:
         """Each task's rows of the batch's outputs."""

@@ -14,8 +14,7 @@ from ...core.config import Document, TensorSpec
 from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import ConfigError
 from ...core.messages import Result
-from ...core.names import suggest
-from ...core.shapes import ANY, fits
+from ...core.shapes import ANY
 from ...core.tensor import Array
 from ...repository.parameters import read_parameters
 from ..scheduling.task import Task
@@ -23,8 +22,9 @@ from ..spec import InstanceSpec
 from .arrays import ArrayBackend
 from .onnx_cuda import BoundSession, session_settings
 from .ragged import targets
-from .signature import GraphTensor, completed
+from .signature import GraphTensor, check_declared, check_rows, completed
 
+_GRAPH = "the ONNX graph"
 _DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "string": BYTES}
 _THREAD_OPTIONS = {
     "intra_op_thread_count": "intra_op_num_threads",
@@ -55,13 +55,8 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         initializers = self._session.get_overridable_initializers()
         _check_against_graph("input", specs, nodes + initializers)
         for node in nodes:
-            fixed_rows = node.shape[0] if node.shape and isinstance(node.shape[0], int) else None
-            batched = node.name in specs and specs[node.name].batched
-            if batched and fixed_rows and not fixed_rows == self.config.max_batch_size == 1:
-                raise ConfigError(
-                    f"input {node.name!r} has a fixed first dimension of {fixed_rows} in the ONNX "
-                    "graph, so it cannot batch; set max_batch_size to 0 and give the full dims"
-                )
+            if node.name in specs and specs[node.name].batched:
+                check_rows(_GRAPH, node.name, _describe("input", node), self.config.max_batch_size)
         outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
         _check_against_graph("output", outputs, self._session.get_outputs())
         #: The graph's scalar inputs that are configured as Triton spells a scalar, with dims of 1.
@@ -81,20 +76,14 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         for name in self._scalars:
             if name in arrays and arrays[name].size == 1:
                 arrays[name] = arrays[name].reshape(())
-        wanted = {name for task in tasks for name in task.outputs}
-        return arrays, [name for name in self.config.model_outputs if name in wanted]
+        return arrays, self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs
         return dict(zip(wanted, self._run(wanted, arrays), strict=True))
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
-        for name, array in outputs.items():
-            if not array.ndim:  # Triton spells a scalar with dims of 1.
-                dims = self.config.model_outputs[name].full_model_dims
-                if fits(dims, ones := (1,) * len(dims)):
-                    outputs[name] = array.reshape(ones)
-        return self.split_outputs(outputs, tasks)
+        return self.split_outputs(self.with_scalars_shaped(outputs), tasks)
 
     def _open_on_gpu(self, options: Any) -> None:
         self._session = _open(self.spec, options, **session_settings(self.device))
@@ -189,16 +178,4 @@ def _describe(kind: str, node: Any) -> GraphTensor:
 
 def _check_against_graph(kind: str, specs: dict[str, TensorSpec], nodes: list[Any]) -> None:
     by_name = {node.name: node for node in nodes}
-    for name, spec in specs.items():
-        if (node := by_name.get(name)) is None:
-            raise ConfigError(f"the ONNX graph has no {kind} {name!r}; {suggest(name, by_name)}")
-        datatype, dims, _ = _describe(kind, node)
-        if datatype != spec.datatype:
-            raise ConfigError(
-                f"{kind} {name!r} is {datatype} in the ONNX graph but configured as {spec.datatype}"
-            )
-        if dims and not spec.ragged and not fits(dims, spec.full_model_dims):
-            raise ConfigError(
-                f"{kind} {name!r} has shape {list(dims)} in the ONNX graph "
-                f"but is configured as {list(spec.full_model_dims)}"
-            )
+    check_declared(_GRAPH, kind, specs, by_name, lambda n: _describe(kind, by_name[n]))

@@ -1,13 +1,15 @@
-"""Fills the gaps in a configuration from the tensors that a graph declares, by Triton's rules."""
+"""Holds a configuration to the tensors that a graph declares, and fills its gaps from them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from ...core.config import Document, ModelConfig
+from ...core.config import Document, ModelConfig, TensorSpec
 from ...core.datatypes import BYTES
 from ...core.errors import ConfigError
-from ...core.shapes import ANY, Shape
+from ...core.names import suggest
+from ...core.shapes import ANY, Shape, fits
 from .ragged import targets
 
 DEFAULT_MAX_BATCH_SIZE = 4
@@ -20,10 +22,62 @@ class GraphTensor(NamedTuple):
     optional: bool = False
 
 
+def check_graph(
+    graph: str,
+    config: ModelConfig,
+    inputs: Mapping[str, GraphTensor],
+    outputs: Mapping[str, GraphTensor],
+) -> None:
+    """For a graph that needs all of its inputs. `graph` is what errors call it."""
+    check_declared(graph, "input", config.model_inputs, inputs, inputs.__getitem__)
+    made, flat = targets(config, "batch_input"), targets(config, "batch_output")
+    for name, tensor in inputs.items():
+        spec = config.model_inputs.get(name)
+        if name not in made and (spec is None or spec.optional):
+            raise ConfigError(f"{graph} needs input {name!r}, which no required input gives")
+        if spec and spec.batched and not spec.ragged:
+            check_rows(graph, name, tensor, config.max_batch_size)
+    specs = {n: replace(spec, ragged=n in flat) for n, spec in config.model_outputs.items()}
+    check_declared(graph, "output", specs, outputs, outputs.__getitem__)
+
+
+def check_rows(graph: str, name: str, tensor: GraphTensor, max_batch_size: int) -> None:
+    """An input that is batched must take any number of rows that a batch can have."""
+    rows = tensor.shape[0] if tensor.shape else ANY
+    if rows > 0 and not rows == max_batch_size == 1:
+        raise ConfigError(
+            f"input {name!r} has a fixed first dimension of {rows} in {graph}, "
+            "so it cannot batch; set max_batch_size to 0 and give the full dims"
+        )
+
+
+def check_declared(
+    graph: str,
+    kind: str,
+    specs: Mapping[str, TensorSpec],
+    names: Collection[str],
+    describe: Callable[[str], GraphTensor],
+) -> None:
+    """Each configured tensor must be among the graph's `names`, with its datatype and shape."""
+    for name, spec in specs.items():
+        if name not in names:
+            raise ConfigError(f"{graph} has no {kind} {name!r}; {suggest(name, names)}")
+        datatype, dims, _ = describe(name)
+        if datatype != spec.datatype:
+            raise ConfigError(
+                f"{kind} {name!r} is {datatype} in {graph} but configured as {spec.datatype}"
+            )
+        if dims and not spec.ragged and not fits(dims, spec.full_model_dims):
+            raise ConfigError(
+                f"{kind} {name!r} has shape {list(dims)} in {graph} "
+                f"but is configured as {list(spec.full_model_dims)}"
+            )
+
+
 def completed(
     config: ModelConfig, inputs: Mapping[str, GraphTensor], outputs: Mapping[str, GraphTensor]
 ) -> Document:
-    """A list of tensors that the configuration leaves empty gets all of the graph's."""
+    """By Triton's rules. A list of tensors that is left empty gets all of the graph's."""
     document = copy.deepcopy(config.document)
     graph = {"input": inputs, "output": outputs}
     if not (config.max_batch_size or config.never_batches) and _can_batch(document, graph):

@@ -1,0 +1,72 @@
+"""What `batchline check` and a worker say of each backend's settings, with no model loaded."""
+
+import importlib.util
+
+import pytest
+
+from batchline.core.errors import ConfigError
+from batchline.repository.loading import load_repository
+from batchline.repository.report import check_repository
+from batchline.workers.supervisor.placement import place_instances
+from support import says
+from support.backends import backend_of
+from support.models import model, tensor, write_model
+
+#: Each backend that runs only on the CPU, with its usual file, its module and its extra.
+BACKENDS = [
+    ("openvino", "model.xml", "openvino", "openvino"),
+]
+
+
+def checked(root, backend, filename="", **fields):
+    tensors = {"inputs": [tensor("X", [2], "FP32")], "outputs": [tensor("Y", [1], "FP32")]}
+    write_model(root, "m", model(**tensors | fields, backend=backend))
+    for name in filter(None, [filename, *(row[1] for row in BACKENDS if row[0] == backend)]):
+        (root / "m" / "1" / name).touch()
+    return check_repository(root)[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "fields", "words"),
+    [
+        ("openvino", {"parameters": {"CPU_EXTENSION_PATH": "a.so"}}, ["CPU_EXTENSION_PATH is not"]),
+        ("openvino", {"parameters": {"TARGET_DEVICE": "NPU"}}, ["TARGET_DEVICE must be CPU"]),
+        ("openvino", {"parameters": {"NUM_STREAMS": "-3"}}, ["AUTO, NUMA or a number"]),
+    ],
+)
+def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):
+    says(checked(tmp_path, backend, **fields).faults[0].message, *words)
+    with pytest.raises(ConfigError) as caught:
+        load_repository(tmp_path)
+    says(caught, *words)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        ("openvino", "COMPILATION_NUM_THREADS"),
+    ],
+)
+def test_a_parameter_that_only_tunes_gets_a_warning(tmp_path, backend, name):
+    report = checked(tmp_path, backend, parameters={name: 2})
+    assert report.faults == []
+    assert f"parameter {name!r} is ignored" in [warning.message for warning in report.warnings]
+
+
+@pytest.mark.parametrize(("backend", "module", "extra"), [(b, m, e) for b, _, m, e in BACKENDS])
+def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch, backend, module, extra):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == module else find(n))
+    says(checked(tmp_path, backend).warnings[0].message, module, f"`{extra}` extra")
+    with pytest.raises(ConfigError, match=f"needs {module}.*`{extra}` extra"):
+        backend_of(tmp_path)
+
+
+@pytest.mark.parametrize("backend", [row[0] for row in BACKENDS])
+def test_a_gpu_group_needs_the_fallback_to_the_cpu(tmp_path, backend):
+    report = checked(tmp_path, backend, instance_group=[{"kind": "GPU"}])
+    says(report.warnings[-1].message, "--cpu-fallback", f"{backend!r} has no GPU support")
+    config = load_repository(tmp_path).models["m"]
+    with pytest.raises(ConfigError, match="no GPU support"):
+        list(place_instances(tmp_path / "m", config, cpu_fallback=False))
+    assert [spec.gpu for spec in place_instances(tmp_path, config, cpu_fallback=True)] == [None]
