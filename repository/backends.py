@@ -11,12 +11,21 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "batchline.backends"
 
+#: Each `model_type` of the `fil` backend, with the file that it implies.
+FOREST_FILES = {
+    "xgboost": "xgboost.model",
+    "xgboost_json": "xgboost.json",
+    "xgboost_ubj": "xgboost.ubj",
+    "lightgbm": "model.txt",
+    "treelite_checkpoint": "checkpoint.tl",
+}
 #: Each built-in backend, with the names that its model's file may have.
 BUILT_IN = {
     "onnxruntime": ("model.onnx",),
     "pytorch": ("model.pt", "model.pt2"),
     "python": ("model.py",),
     "openvino": ("model.xml",),
+    "fil": tuple(FOREST_FILES.values()),
 }
 #: Each platform's backend, and the file that it implies.
 PLATFORMS = {
@@ -29,10 +38,11 @@ LIBRARIES = {
     "onnxruntime": ("onnxruntime", "onnx"),
     "pytorch": ("torch", "torch"),
     "openvino": ("openvino", "openvino"),
+    "fil": ("treelite", "fil"),
 }
 #: The backends whose files declare their tensors, and so can complete a configuration.
-SELF_DESCRIBING = ("onnxruntime", "openvino")
-CPU_ONLY = ("openvino",)
+SELF_DESCRIBING = ("onnxruntime", "openvino", "fil")
+CPU_ONLY = ("openvino", "fil")
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:
@@ -53,6 +63,9 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     if usual and implied != backend:
         raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
 
+    if backend == "fil" and not filename:
+        model_type = document["parameters"].get("model_type", {}).get("string_value", "")
+        filename = FOREST_FILES.get(model_type.lower(), "")
     if backend in BUILT_IN and not filename:
         names = [usual, *BUILT_IN[backend]] if usual else BUILT_IN[backend]
         filename = next((name for name in names if (version_folder / name).exists()), names[0])
@@ -61,7 +74,8 @@ def choose_backend(document: Document, version_folder: Path) -> None:
 
 
 def _backend_of_file(filename: str, version_folder: Path) -> str:
-    backends = {name: backend for backend, names in BUILT_IN.items() for name in names}
+    # As in Triton, no file implies `fil`: any model may have a model.txt.
+    backends = {name: b for b, names in BUILT_IN.items() if b != "fil" for name in names}
     for name, backend in backends.items():
         if name == f"model{Path(filename).suffix}":
             return backend

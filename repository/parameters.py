@@ -1,10 +1,13 @@
 """The `parameters` that the built-in backends read. Instances import this: no protobuf."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
+from .backends import FOREST_FILES
 from .findings import Findings
 
 
@@ -18,6 +21,17 @@ def _switch(text: str) -> bool:
     if text.lower() not in ("true", "on", "1", "false", "off", "0"):
         raise ValueError("true or false")
     return text.lower() in ("true", "on", "1")
+
+
+def _threads_or_all(text: str) -> int:
+    return -1 if text == "-1" else _threads(text)
+
+
+def _number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise ValueError("a number")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -60,6 +74,15 @@ HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
         "RESHAPE_IO_LAYERS": _yes,
         "SKIP_OV_DYNAMIC_BATCHSIZE": _yes,
         "TARGET_DEVICE": _one_of("CPU"),
+    },
+    "fil": {
+        "cpu_nthread": _threads_or_all,
+        "is_classifier": _switch,
+        "model_type": _one_of(*FOREST_FILES),
+        "output_class": _switch,
+        "predict_proba": _switch,
+        "threshold": _number,
+        "xgboost_allow_unknown_field": _switch,
     },
 }
 #: Without these a model would give other results, or none. Each has its advice.

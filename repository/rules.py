@@ -16,12 +16,28 @@ def check_document(document: Document, findings: Findings) -> None:
                 f"instance_group[{index}].count",
                 f"instance_group has count {group['count']}; it must be 1 or more",
             )
+    if document["backend"] == "fil":
+        _check_forest(document, findings)
     filename = PurePosixPath(document["default_model_filename"])
     if filename.is_absolute() or ".." in filename.parts:
         findings.fault(
             "default_model_filename",
             f"default_model_filename {str(filename)!r} leaves the version folder",
         )
+
+
+def _check_forest(document: Document, findings: Findings) -> None:
+    for kind in ("input", "output"):
+        for index, tensor in enumerate(document[kind]):
+            field, name = f"{kind}[{index}]", tensor["name"]
+            if name == "treeshap_output":
+                findings.fault(
+                    field, "treeshap_output is not supported; compute it in a Python model"
+                )
+            elif index or tensor["data_type"] not in ("TYPE_FP32", "TYPE_INVALID"):
+                findings.fault(
+                    field, f"{kind} {name!r} does not suit backend 'fil', which has one FP32 {kind}"
+                )
 
 
 def is_partial(document: Document) -> bool:

@@ -15,6 +15,7 @@ from support.models import model, tensor, write_model
 #: Each backend that runs only on the CPU, with its usual file, its module and its extra.
 BACKENDS = [
     ("openvino", "model.xml", "openvino", "openvino"),
+    ("fil", "xgboost.json", "treelite", "fil"),
 ]
 
 
@@ -32,6 +33,11 @@ def checked(root, backend, filename="", **fields):
         ("openvino", {"parameters": {"CPU_EXTENSION_PATH": "a.so"}}, ["CPU_EXTENSION_PATH is not"]),
         ("openvino", {"parameters": {"TARGET_DEVICE": "NPU"}}, ["TARGET_DEVICE must be CPU"]),
         ("openvino", {"parameters": {"NUM_STREAMS": "-3"}}, ["AUTO, NUMA or a number"]),
+        ("fil", {"parameters": {"model_type": "catboost"}}, ["model_type must be", "lightgbm"]),
+        ("fil", {"parameters": {"threshold": "nan"}}, ["threshold must be a number"]),
+        ("fil", {"inputs": [tensor("X", [2], "FP64")]}, ["input 'X'", "one FP32 input"]),
+        ("fil", {"outputs": [tensor(n, [1], "FP32") for n in "YZ"]}, ["output 'Z'", "one FP32"]),
+        ("fil", {"outputs": [tensor("treeshap_output", [3], "FP32")]}, ["treeshap_output is not"]),
     ],
 )
 def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):
@@ -45,6 +51,7 @@ def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):
     ("backend", "name"),
     [
         ("openvino", "COMPILATION_NUM_THREADS"),
+        ("fil", "threads_per_tree"),
     ],
 )
 def test_a_parameter_that_only_tunes_gets_a_warning(tmp_path, backend, name):

@@ -33,6 +33,10 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
             from .openvino import OpenVinoBackend
 
             return OpenVinoBackend(spec)
+        case "fil":
+            from .fil import ForestBackend
+
+            return ForestBackend(spec)
         case _:
             from .installed import load_installed_backend
 
@@ -51,6 +55,10 @@ def complete_config(spec: InstanceSpec) -> Document:
             from .openvino import completed_from_network
 
             return completed_from_network(spec)
+        case "fil":
+            from .fil import completed_from_forest
+
+            return completed_from_forest(spec)
         case _:
             from .python import completed_by_model
 
