@@ -24,6 +24,7 @@ BUILT_IN = {
     "onnxruntime": ("model.onnx",),
     "pytorch": ("model.pt", "model.pt2"),
     "python": ("model.py",),
+    "tensorflow": ("model.savedmodel",),
     "openvino": ("model.xml",),
     "fil": tuple(FOREST_FILES.values()),
 }
@@ -32,6 +33,7 @@ PLATFORMS = {
     "onnxruntime_onnx": ("onnxruntime", "model.onnx"),
     "pytorch_libtorch": ("pytorch", "model.pt"),
     "torch_aoti": ("pytorch", "model.pt2"),
+    "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
 }
 #: The module that a backend needs, and the extra that installs it.
 LIBRARIES = {
@@ -39,10 +41,11 @@ LIBRARIES = {
     "pytorch": ("torch", "torch"),
     "openvino": ("openvino", "openvino"),
     "fil": ("treelite", "fil"),
+    "tensorflow": ("tensorflow", "tensorflow"),
 }
 #: The backends whose files declare their tensors, and so can complete a configuration.
-SELF_DESCRIBING = ("onnxruntime", "openvino", "fil")
-CPU_ONLY = ("openvino", "fil")
+SELF_DESCRIBING = ("onnxruntime", "openvino", "fil", "tensorflow")
+CPU_ONLY = ("openvino", "fil", "tensorflow")
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:

@@ -84,10 +84,17 @@ HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
         "threshold": _number,
         "xgboost_allow_unknown_field": _switch,
     },
+    "tensorflow": {
+        "TF_GRAPH_TAG": str,
+        "TF_NUM_INTER_THREADS": _threads,
+        "TF_NUM_INTRA_THREADS": _threads,
+        "TF_SIGNATURE_DEF": str,
+    },
 }
 #: Without these a model would give other results, or none. Each has its advice.
 _REFUSED = {
     "openvino": {"CPU_EXTENSION_PATH": "load the extension and the model from a Python model"},
+    "tensorflow": {"TF_INIT_OPS_FILE": "save those operations as the SavedModel's main_op"},
 }
 
 

@@ -16,6 +16,7 @@ from support.models import model, tensor, write_model
 BACKENDS = [
     ("openvino", "model.xml", "openvino", "openvino"),
     ("fil", "xgboost.json", "treelite", "fil"),
+    ("tensorflow", "model.savedmodel", "tensorflow", "tensorflow"),
 ]
 
 
@@ -38,6 +39,7 @@ def checked(root, backend, filename="", **fields):
         ("fil", {"inputs": [tensor("X", [2], "FP64")]}, ["input 'X'", "one FP32 input"]),
         ("fil", {"outputs": [tensor(n, [1], "FP32") for n in "YZ"]}, ["output 'Z'", "one FP32"]),
         ("fil", {"outputs": [tensor("treeshap_output", [3], "FP32")]}, ["treeshap_output is not"]),
+        ("tensorflow", {"parameters": {"TF_INIT_OPS_FILE": "a.json"}}, ["TF_INIT_OPS_FILE is not"]),
     ],
 )
 def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):
@@ -52,6 +54,7 @@ def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):
     [
         ("openvino", "COMPILATION_NUM_THREADS"),
         ("fil", "threads_per_tree"),
+        ("tensorflow", "MAX_SESSION_SHARE_COUNT"),
     ],
 )
 def test_a_parameter_that_only_tunes_gets_a_warning(tmp_path, backend, name):

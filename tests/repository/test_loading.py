@@ -155,7 +155,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"max_batch_size": 1.5}, ["max_batch_size must be an integer"]),
         ({"max_batch_size": -1}, ["max_batch_size is -1"]),
         ({"name": "other"}, ["'other'", "folder"]),
-        ({"backend": "tensorflow"}, ["'tensorflow' is not supported"]),
+        ({"backend": "dali"}, ["'dali' is not supported"]),
         ({"inputs": [], "backend": "pytorch"}, ["declares no input"]),
         ({"outputs": []}, ["declares no output"]),
         ({"backend": "python", "platform": "onnxruntime_onnx"}, ["is for backend 'onnxruntime'"]),

@@ -37,6 +37,10 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
             from .fil import ForestBackend
 
             return ForestBackend(spec)
+        case "tensorflow":
+            from .tensorflow import TensorFlowBackend
+
+            return TensorFlowBackend(spec)
         case _:
             from .installed import load_installed_backend
 
@@ -59,6 +63,10 @@ def complete_config(spec: InstanceSpec) -> Document:
             from .fil import completed_from_forest
 
             return completed_from_forest(spec)
+        case "tensorflow":
+            from .tensorflow import completed_from_signature
+
+            return completed_from_signature(spec)
         case _:
             from .python import completed_by_model
 
