@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "batchline.backends"
+#: The `runtime` of a backend that Triton runs in Python.
+PYTHON_RUNTIME = "model.py"
 
 #: Each `model_type` of the `fil` backend, with the file that it implies.
 FOREST_FILES = {
@@ -55,6 +57,11 @@ def installed_backends() -> dict[str, "EntryPoint"]:
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+def has_torch_runtime(document: Document) -> bool:
+    """Whether the model is for the runtime that Triton's PyTorch backend has in Python."""
+    return bool(document["backend"] == "pytorch" and document["runtime"] == PYTHON_RUNTIME)
+
+
 def choose_backend(document: Document, version_folder: Path) -> None:
     """Fill in the backend, the platform and the model's file. Raises `ValueError`."""
     platform, filename = document["platform"], document["default_model_filename"]
@@ -71,6 +78,8 @@ def choose_backend(document: Document, version_folder: Path) -> None:
         filename = FOREST_FILES.get(model_type.lower(), "")
     if backend in BUILT_IN and not filename:
         names = [usual, *BUILT_IN[backend]] if usual else BUILT_IN[backend]
+        if backend == "pytorch" and document["runtime"] == PYTHON_RUNTIME:
+            names = ["model.py", "model.pt"]
         filename = next((name for name in names if (version_folder / name).exists()), names[0])
     platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == backend), "")
     document.update(backend=backend, platform=platform, default_model_filename=filename)

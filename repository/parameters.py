@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
-from .backends import FOREST_FILES
+from .backends import FOREST_FILES, has_torch_runtime
 from .findings import Findings
 
 
@@ -57,6 +57,8 @@ def _streams(text: str) -> str:
         raise ValueError("AUTO, NUMA or a number") from None
 
 
+#: Stands for a backend's name in the tables below, since that runtime has parameters of its own.
+_TORCH_RUNTIME = "pytorch with model.py"
 HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
     "onnxruntime": {"intra_op_thread_count": _threads, "inter_op_thread_count": _threads},
     "pytorch": {
@@ -65,6 +67,7 @@ HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
         "INTER_OP_THREAD_COUNT": _threads,
         "INTRA_OP_THREAD_COUNT": _threads,
     },
+    _TORCH_RUNTIME: {"NUM_INTEROP_THREADS": _threads, "NUM_THREADS": _threads},
     "openvino": {
         "ENABLE_BATCH_PADDING": _yes,
         "HINT_BF16": _yes,
@@ -93,18 +96,23 @@ HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
 }
 #: Without these a model would give other results, or none. Each has its advice.
 _REFUSED = {
+    _TORCH_RUNTIME: {"EXECUTION_ENV_PATH": "run a worker for this model in that environment"},
     "openvino": {"CPU_EXTENSION_PATH": "load the extension and the model from a Python model"},
     "tensorflow": {"TF_INIT_OPS_FILE": "save those operations as the SavedModel's main_op"},
 }
 
 
+def _reader_of(document: Document) -> str:
+    return _TORCH_RUNTIME if has_torch_runtime(document) else str(document["backend"])
+
+
 def check_parameters(document: Document, findings: Findings) -> None:
     """Other backends hand all their parameters to the model."""
-    if (readers := HONOURED.get(document["backend"])) is None:
+    if (readers := HONOURED.get(_reader_of(document))) is None:
         return
     for name, parameter in document["parameters"].items():
         field, text = f"parameters.{name}", parameter["string_value"]
-        if text and (advice := _REFUSED.get(document["backend"], {}).get(name)):
+        if text and (advice := _REFUSED.get(_reader_of(document), {}).get(name)):
             findings.fault(field, f"parameter {name} is not supported; {advice}")
             continue
         if name not in readers:
@@ -118,7 +126,7 @@ def check_parameters(document: Document, findings: Findings) -> None:
 
 def read_parameters(document: Document) -> dict[str, Any]:
     """The parameters that are honoured, from a document that has been checked."""
-    readers = HONOURED[document["backend"]]
+    readers = HONOURED[_reader_of(document)]
     return {
         name: readers[name](parameter["string_value"])
         for name, parameter in document["parameters"].items()

@@ -91,7 +91,7 @@ def _check_files(folder: ModelFolder) -> None:
         if not path.exists():
             if (missing := Finding(f"{path} is missing")) not in folder.faults:
                 folder.faults.append(missing)
-        elif backend == "python":
+        elif backend == "python" or (backend == "pytorch" and path.suffix == ".py"):
             with folder.about(Place(path)):
                 sources.check_syntax(path)
 

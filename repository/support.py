@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.config import Document
+from .backends import has_torch_runtime
 from .defaults import OPTIMIZATION
 from .findings import Findings
 
@@ -38,7 +39,7 @@ def check_support(document: Document, findings: Findings) -> None:
     asked = dict(document)
     if document.get("optimization") == OPTIMIZATION:
         del asked["optimization"]
-    if document["runtime"] == f"libtriton_{document['backend']}.so":
+    if document["runtime"] == f"libtriton_{document['backend']}.so" or has_torch_runtime(document):
         del asked["runtime"]
 
     for path in REFUSED:

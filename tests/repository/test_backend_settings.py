@@ -40,6 +40,12 @@ def checked(root, backend, filename="", **fields):
         ("fil", {"outputs": [tensor(n, [1], "FP32") for n in "YZ"]}, ["output 'Z'", "one FP32"]),
         ("fil", {"outputs": [tensor("treeshap_output", [3], "FP32")]}, ["treeshap_output is not"]),
         ("tensorflow", {"parameters": {"TF_INIT_OPS_FILE": "a.json"}}, ["TF_INIT_OPS_FILE is not"]),
+        ("pytorch", {"runtime": "other.py"}, ["does not support runtime"]),
+        (
+            "pytorch",
+            {"runtime": "model.py", "parameters": {"EXECUTION_ENV_PATH": "env"}},
+            ["EXECUTION_ENV_PATH is not"],
+        ),
     ],
 )
 def test_check_and_a_worker_refuse_the_same(tmp_path, backend, fields, words):

@@ -1,12 +1,15 @@
 import importlib.util
 import os
+import runpy
 import shutil
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from batchline import testing
 from batchline.core.errors import ConfigError
+from batchline.repository.report import check_repository
 from support import lacking, says
 from support.backends import backend_of, run_batch
 from support.models import model, tensor, write_model
@@ -267,3 +270,62 @@ def test_a_compiled_package_runs_and_checks_its_inputs(torch, exported, tmp_path
     check_nested(tmp_path, inputs, outputs)
     [error] = run_batch(backend_of(tmp_path), {name: [[1, 2]] for name in inputs})
     says(error, "RuntimeError")
+
+
+NET = """
+import torch
+from torch.nn import Dropout, Linear
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(Linear(3, 2), Dropout(0.5))
+
+    def forward(self, a, b):
+        return self.layers(a - b), a * b
+"""
+
+
+def write_class(root, source=NET, inputs=("IN__1", "IN__0"), outputs=("OUT__1", "OUT__0"), **more):
+    """The names' numbers contradict the order, which is all that this runtime goes by."""
+    tensors = ([tensor(name, data_type="FP32") for name in names] for names in (inputs, outputs))
+    path = write_config(root, *tensors, "model.py", runtime="model.py", **more)
+    path.write_text(source)
+    return path
+
+
+@pytest.mark.parametrize("form", ["class", "script"])
+def test_the_python_runtime_runs_a_model_in_the_configurations_order(torch, tmp_path, form):
+    parameters = {"NUM_THREADS": torch.get_num_threads(), "TORCH_COMPILE_OPTIONAL_PARAMETERS": "{}"}
+    path = write_class(tmp_path, parameters=parameters)
+    net = runpy.run_path(path, run_name="net")["Net"]().eval()
+    a, b = torch.rand(2, 5, 3)
+    if form == "class":
+        torch.save(net.state_dict(), path.with_suffix(".pt"))
+    else:
+        torch.jit.trace(net, (a, b)).save(path.with_suffix(".pt"))
+        path.unlink()
+    [report] = check_repository(tmp_path)
+    ignored = "parameter 'TORCH_COMPILE_OPTIONAL_PARAMETERS' is ignored"
+    assert (report.faults, [warning.message for warning in report.warnings]) == ([], [ignored])
+    with testing.load(tmp_path / "m") as loaded:
+        answer = loaded.infer({"IN__1": a.numpy(), "IN__0": b.numpy()})
+    for name, expected in zip(("OUT__1", "OUT__0"), net(a, b), strict=True):
+        np.testing.assert_allclose(answer[name], expected.detach(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights", "message"),
+    [
+        ({"source": "from torch.nn import Linear"}, None, "no subclass of torch.nn.Module"),
+        ({"source": NET.replace("(self):", "(self, n):")}, None, "Net .* needs arguments"),
+        ({"inputs": ["X"]}, None, "Net.forward cannot take the 1 configured"),
+        ({}, {"other": 1}, "(?s)model.pt is not a state_dict of Net.*layers.0.weight"),
+    ],
+)
+def test_a_class_that_does_not_fit_fails_at_load(torch, tmp_path, fields, weights, message):
+    path = write_class(tmp_path, **fields)
+    if weights:
+        torch.save(weights, path.with_suffix(".pt"))
+    with pytest.raises(ConfigError, match=message):
+        testing.load(tmp_path / "m")

@@ -1,4 +1,4 @@
-"""Runs a TorchScript model, a `torch.export` archive or an AOTInductor package."""
+"""Runs a TorchScript model, a `torch.export` archive, an AOTInductor package or a class."""
 
 import contextlib
 import functools
@@ -12,12 +12,14 @@ from ...core.datatypes import BF16, numpy_dtype
 from ...core.errors import ConfigError
 from ...core.messages import Result
 from ...core.tensor import Array
+from ...repository.backends import has_torch_runtime
 from ...repository.parameters import read_parameters
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
 from .torch_names import Route, is_texts, leaves, match_names, names_at
 from .torch_programs import open_program
+from .torch_runtime import open_in_order
 
 
 class TorchBackend(ArrayBackend[dict[str, Any], Any]):
@@ -29,9 +31,9 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
         settings = read_parameters(self.config.document)
-        if threads := settings.get("INTRA_OP_THREAD_COUNT"):
+        if threads := settings.get("INTRA_OP_THREAD_COUNT", settings.get("NUM_THREADS")):
             torch.set_num_threads(threads)
-        if threads := settings.get("INTER_OP_THREAD_COUNT"):
+        if threads := settings.get("INTER_OP_THREAD_COUNT", settings.get("NUM_INTEROP_THREADS")):
             torch.set_num_interop_threads(threads)
         self._mode = torch.inference_mode if settings.get("INFERENCE_MODE", True) else torch.no_grad
         self._optimizes = not settings.get("DISABLE_OPTIMIZED_EXECUTION", False)
@@ -43,7 +45,10 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             if spec.gpu is not None:
                 _share_stream(self.device)
             place = None if places_itself else self.device.name
-            self._program = open_program(spec.model_file, self.config, place)
+            if has_torch_runtime(self.config.document):
+                self._program = open_in_order(spec, place)
+            else:
+                self._program = open_program(spec.model_file, self.config, place)
             if self._program.results is not None:
                 self._positions(self._program.results)
         except (ValueError, RuntimeError) as error:
@@ -71,6 +76,11 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         return self.split_outputs(arrays, tasks)
 
     def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
+        if has_torch_runtime(self.config.document):  # That runtime never looks at names.
+            names = list(self.config.model_outputs)
+            if len(routes) < len(names):
+                raise ValueError(f"the model returned {len(routes)} of {len(names)} outputs")
+            return {name: position for position, name in enumerate(names)}
         declared = list(self.config.outputs)
         internal = [name for name in self.config.model_outputs if name not in declared]
         slots = [names_at("RESULT", route) for route in routes]

@@ -1,0 +1,30 @@
+"""Imports a model's Python code as Triton does."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from ...core.errors import ConfigError
+
+
+def import_model(file: Path, model_directory: Path) -> ModuleType:
+    """`1/model.py` becomes the module `1.model`, which is what makes relative imports work.
+
+    Its folder and the model's go at the end of the path, so that a file which happens to share
+    the name of an installed library does not hide that library.
+    """
+    if file.suffix != ".py" or "." in file.stem:
+        raise ConfigError(f"{file} cannot be imported; it needs a name such as model.py")
+    # A spawned child finds the package by its name, so the folder above it is on the path too.
+    sys.path += map(str, dict.fromkeys([file.parent, file.parent.parent, model_directory]))
+    # Found by its place and not by its name, which anything earlier on the path could have too.
+    found = importlib.machinery.PathFinder.find_spec(file.parent.name, [str(file.parent.parent)])
+    if found is None or not file.exists():
+        raise ConfigError(f"{file} is missing")
+    found.submodule_search_locations = [str(file.parent)]
+    package = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    if found.origin and found.loader:
+        found.loader.exec_module(package)
+    return importlib.import_module(f"{found.name}.{file.stem}")
