@@ -14,7 +14,15 @@ from ..broker.connection.client import RedisError
 from ..core.errors import BatchlineError, ConfigError
 from ..processes import logs
 from .dead_letters import dead_letters
-from .options import client_redis_flag, connect, flag, repository_arguments, request_flags, together
+from .options import (
+    backend_directory_flag,
+    client_redis_flag,
+    connect,
+    flag,
+    repository_arguments,
+    request_flags,
+    together,
+)
 from .roles import ROLES
 from .run import run
 
@@ -71,6 +79,7 @@ def init(directory: Path) -> None:
 @repository_arguments(required=True)
 @flag("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @flag("--graph", is_flag=True, help="Print the ensembles as a Mermaid flowchart, in place of it.")
+@backend_directory_flag
 def check(roots: tuple[Path, ...], as_json: bool, graph: bool) -> None:
     """Say whether each model in REPOSITORY can be served, and why not. No model is loaded.
 

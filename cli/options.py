@@ -1,5 +1,7 @@
 """What several commands share. Each flag can also be set as `BATCHLINE_<FLAG>`."""
 
+import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +11,9 @@ import click
 from ..broker.connection.address import URL_VARIABLES, Address
 from ..broker.connection.client import RedisClient
 from ..processes.titles import replace_in_title
+from ..repository.backends import DIRECTORY_VARIABLE
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,6 +73,24 @@ def repository_arguments(*, required: bool) -> Callable[[F], F]:
     )
 
 
+def _set_backend_directory(_context: object, _parameter: object, folder: Path | None) -> None:
+    if folder is None:
+        return
+    # No error, because a start script of Triton's names its folder even if no model needs it.
+    if not folder.is_dir():
+        log.warning("--backend-directory has no effect, because %s is not a folder", folder)
+    os.environ[DIRECTORY_VARIABLE] = str(folder.absolute())
+
+
+backend_directory_flag = flag(
+    "--backend-directory",
+    metavar="FOLDER",
+    type=click.Path(path_type=Path),
+    envvar=DIRECTORY_VARIABLE,
+    callback=_set_backend_directory,
+    expose_value=False,
+    help="Each NAME/model.py in it runs the models whose backend is NAME.",
+)
 client_redis_flag = redis_flag("Defaults to a `serve` in this folder.")
 request_flags = together(
     flag("--output", "outputs", metavar="NAME", multiple=True, help="Ask only for this output."),

@@ -15,7 +15,14 @@ from ..core.errors import ConfigError
 from ..core.wire import MAX_MESSAGE_BYTES
 from ..processes.logs import FORMAT_VARIABLE, VERBOSE_VARIABLE, configure_logging
 from ..workers.supervisor.settings import WorkerSettings
-from .options import PROTOCOLS, flag, redis_flag, repository_arguments, together
+from .options import (
+    PROTOCOLS,
+    backend_directory_flag,
+    flag,
+    redis_flag,
+    repository_arguments,
+    together,
+)
 from .triton_flags import translate, triton_flags
 
 log = logging.getLogger(__name__)
@@ -133,6 +140,7 @@ _worker_flags = together(
         multiple=True,
         help="With `explicit`, load this at the start; * means all. May be repeated.",
     ),
+    backend_directory_flag,
     flag("--cpu-fallback", is_flag=True, help="With no GPU, run KIND_GPU models on the CPU."),
     flag(
         "--cuda-ipc",

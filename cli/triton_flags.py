@@ -30,7 +30,7 @@ IGNORED = {
         allow-cpu-metrics allow-gpu-metrics metrics-config metrics-interval-ms""",
     "each model's response cache is in Redis": """
         cache-config cache-directory response-cache-byte-size""",
-    "nothing is loaded from that folder": "backend-directory repoagent-directory",
+    "nothing is loaded from that folder": "repoagent-directory",
     "--processes is the way to share a port": "reuse-grpc-port reuse-http-port",
     "it is for a service that is off": """
         grpc-root-cert grpc-server-cert grpc-server-key sagemaker-port sagemaker-safe-port-range

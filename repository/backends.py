@@ -1,15 +1,18 @@
 """Which backends there are, and which one a model needs. Instances import this: no protobuf."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.config import Document
-from ..core.names import suggest
+from ..core.names import is_safe_name, suggest
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "batchline.backends"
+#: Holds `--backend-directory`, so that each process of a worker, and a unit test, can find it.
+DIRECTORY_VARIABLE = "BATCHLINE_BACKEND_DIRECTORY"
 #: The `runtime` of a backend that Triton runs in Python.
 PYTHON_RUNTIME = "model.py"
 
@@ -57,6 +60,31 @@ def installed_backends() -> dict[str, "EntryPoint"]:
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+def directory_backends() -> dict[str, Path]:
+    """The Python-based backends in `--backend-directory`, each with its `model.py`."""
+    if not (directory := os.environ.get(DIRECTORY_VARIABLE)):
+        return {}
+    files = sorted(Path(directory).absolute().glob(f"*/{PYTHON_RUNTIME}"))
+    return {file.parent.name: file for file in files if is_safe_name(file.parent.name)}
+
+
+def is_python_based(document: Document) -> bool:
+    """Whether the model's code is its backend's `model.py`, in `--backend-directory`."""
+    return document["runtime"] == PYTHON_RUNTIME and document["backend"] not in ("", *BUILT_IN)
+
+
+def runs_python(document: Document) -> bool:
+    return document["backend"] == "python" or is_python_based(document)
+
+
+def file_to_load(document: Document, version_folder: Path) -> Path:
+    """The model's own file, or the code of its Python-based backend."""
+    if is_python_based(document):
+        directory = Path(os.environ.get(DIRECTORY_VARIABLE, "")).absolute()
+        return Path(directory, document["backend"], PYTHON_RUNTIME)
+    return Path(version_folder, document["default_model_filename"])
+
+
 def has_torch_runtime(document: Document) -> bool:
     """Whether the model is for the runtime that Triton's PyTorch backend has in Python."""
     return bool(document["backend"] == "pytorch" and document["runtime"] == PYTHON_RUNTIME)
@@ -67,9 +95,8 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     platform, filename = document["platform"], document["default_model_filename"]
     implied, usual = PLATFORMS.get(platform, (platform, ""))
     backend = document["backend"] or implied or _backend_of_file(filename, version_folder)
-    if backend not in BUILT_IN and backend not in (installed := installed_backends()):
-        hint = suggest(backend, [*BUILT_IN, *installed])
-        raise ValueError(f"backend {backend!r} is not supported; {hint}")
+    if backend not in BUILT_IN:
+        _find_other_backend(document, backend)
     if usual and implied != backend:
         raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
 
@@ -85,6 +112,20 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     document.update(backend=backend, platform=platform, default_model_filename=filename)
 
 
+def _find_other_backend(document: Document, backend: str) -> None:
+    """As in Triton, a model of a Python-based backend gets `runtime` filled in, which marks it."""
+    if backend in (in_directory := directory_backends()):
+        document["runtime"] = document["runtime"] or PYTHON_RUNTIME
+    elif document["runtime"] == PYTHON_RUNTIME:
+        raise ValueError(
+            f"backend {backend!r} with runtime {PYTHON_RUNTIME!r} needs a --backend-directory "
+            f"that has {backend}/{PYTHON_RUNTIME}"
+        )
+    elif backend not in (installed := installed_backends()):
+        hint = suggest(backend, [*BUILT_IN, *in_directory, *installed])
+        raise ValueError(f"backend {backend!r} is not supported; {hint}")
+
+
 def _backend_of_file(filename: str, version_folder: Path) -> str:
     # As in Triton, no file implies `fil`: any model may have a model.txt.
     backends = {name: b for b, names in BUILT_IN.items() if b != "fil" for name in names}
@@ -96,7 +137,7 @@ def _backend_of_file(filename: str, version_folder: Path) -> str:
             return backend
     # Triton's last resort is a model's name of the form `<name>.<backend>`.
     suffix = version_folder.parent.suffix.removeprefix(".")
-    if suffix and (suffix in BUILT_IN or suffix in installed_backends()):
+    if suffix and (suffix in BUILT_IN or suffix in {*directory_backends(), *installed_backends()}):
         return suffix
     raise ValueError(
         f"no backend is configured, and {version_folder} has none of {', '.join(backends)}"

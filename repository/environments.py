@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..core.config import Document
+from .backends import runs_python
 
 PARAMETER = "EXECUTION_ENV_PATH"
 _OWN_FOLDER = "$$TRITON_MODEL_DIRECTORY"
@@ -10,7 +11,7 @@ _OWN_FOLDER = "$$TRITON_MODEL_DIRECTORY"
 
 def environment_path(document: Document, model_directory: Path) -> Path | None:
     """A folder or an archive. None if the model runs in its worker's environment."""
-    parameter = document["parameters"].get(PARAMETER) if document["backend"] == "python" else None
+    parameter = document["parameters"].get(PARAMETER) if runs_python(document) else None
     if not (parameter and (text := parameter["string_value"])):
         return None
     return Path(text.replace(_OWN_FOLDER, str(model_directory))).absolute()

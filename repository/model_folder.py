@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
-from .backends import LIBRARIES, SELF_DESCRIBING, choose_backend
+from .backends import LIBRARIES, SELF_DESCRIBING, choose_backend, file_to_load, runs_python
 from .findings import Finding, Findings, Place
 from .gpus import assign_gpus
 from .parameters import check_parameters
@@ -55,8 +55,7 @@ class ModelFolder(Findings):
     @property
     def model_file(self) -> Path:
         """The file of the newest version that is served."""
-        filename: str = self.document["default_model_filename"]
-        return self.directory / str(self.versions[-1]) / filename
+        return file_to_load(self.document, self.directory / str(self.versions[-1]))
 
     def __str__(self) -> str:
         return f"{'ensemble' if self.is_ensemble else 'model'} {self.name!r}"
@@ -178,7 +177,7 @@ def _fill_model(folder: ModelFolder) -> None:
         raise ValueError(f"{cause}, so {error}") from None
 
     is_tritons = document["backend"] in LIBRARIES
-    if document["backend"] == "python":
+    if runs_python(document):
         is_tritons = _read_source(folder)
     elif is_tritons:
         folder.incomplete = document["backend"] in SELF_DESCRIBING and is_partial(document)

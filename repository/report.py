@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import sources
-from .backends import LIBRARIES
+from .backends import LIBRARIES, is_python_based, runs_python
 from .ensembles import check_ensembles, step_field, with_steps
 from .environments import PARAMETER, environment_path, environment_problem
 from .findings import Finding, Place
@@ -84,6 +84,10 @@ def _check_files(folder: ModelFolder) -> None:
     for field, path in _data_files(folder):
         if not path.is_file():
             folder.fault(field, f"{path} is missing")
+    if is_python_based(folder.document) and folder.model_file.exists():
+        folder.note("", f"it is run by {folder.model_file}")
+        with folder.about(Place(folder.model_file)):
+            sources.check_syntax(folder.model_file)
     if not (filename := folder.document["default_model_filename"]):
         return
     versions = (folder.directory / str(version) for version in folder.versions)
@@ -113,7 +117,7 @@ def _report(folder: ModelFolder, folders: Mapping[str, ModelFolder]) -> Report:
 
     backend = "ensemble" if folder.is_ensemble else folder.document.get("backend", "")
     if folder.incomplete and folder.model_file.exists():
-        source = "auto_complete_config" if backend == "python" else "the graph"
+        source = "auto_complete_config" if runs_python(folder.document) else "the graph"
         folder.note("", f"its configuration is completed from {source} at load, and checked then")
     elif waiting := [name for name in folder.steps if name in folders and folders[name].incomplete]:
         names = ", ".join(map(repr, dict.fromkeys(waiting)))

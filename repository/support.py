@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.config import Document
-from .backends import has_torch_runtime
+from .backends import has_torch_runtime, is_python_based
 from .defaults import OPTIMIZATION
 from .findings import Findings
 
@@ -39,7 +39,8 @@ def check_support(document: Document, findings: Findings) -> None:
     asked = dict(document)
     if document.get("optimization") == OPTIMIZATION:
         del asked["optimization"]
-    if document["runtime"] == f"libtriton_{document['backend']}.so" or has_torch_runtime(document):
+    is_usual = document["runtime"] == f"libtriton_{document['backend']}.so"
+    if is_usual or has_torch_runtime(document) or is_python_based(document):
         del asked["runtime"]
 
     for path in REFUSED:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
 
+from ..repository.backends import is_python_based
 from ..workers.backends.triton import pb_utils
 from ..workers.spec import InstanceSpec
 
@@ -35,6 +36,9 @@ class Imports:
     def __init__(self, spec: InstanceSpec) -> None:
         self._root = spec.model_directory
         self._folders = [str(spec.directory), str(spec.model_directory)]
+        if is_python_based(spec.config.document):
+            self._root = spec.model_file.parent
+            self._folders = [str(self._root)]
         entries = (path for folder in self._folders for path in Path(folder).glob("*"))
         siblings = {path.name.partition(".")[0] for path in entries if _is_module(path)}
         siblings.add(spec.directory.name)

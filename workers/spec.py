@@ -10,6 +10,7 @@ import msgpack
 
 from ..core.config import ModelConfig
 from ..core.wire import pack
+from ..repository.backends import file_to_load
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class InstanceSpec:
 
     @property
     def model_file(self) -> Path:
-        filename: str = self.config.document["default_model_filename"]
-        return self.directory / filename
+        return file_to_load(self.config.document, self.directory)
 
     @property
     def is_default(self) -> bool:

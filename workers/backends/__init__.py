@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.config import Document
 from ...core.errors import ConfigError
-from ...repository.backends import LIBRARIES
+from ...repository.backends import LIBRARIES, runs_python
 from ..bls.caller import ModelCaller
 from ..spec import InstanceSpec
 from .base import Backend
@@ -17,7 +17,7 @@ from .base import Backend
 def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backend[Any, Any]:
     _require_library(spec.config.backend)
     match spec.config.backend:
-        case "python":
+        case _ if runs_python(spec.config.document):
             from .python import load_python_backend
 
             return load_python_backend(spec, caller or ModelCaller())

@@ -7,9 +7,31 @@ from pathlib import Path
 from types import ModuleType
 
 from ...core.errors import ConfigError
+from ...repository.backends import is_python_based
+from ..spec import InstanceSpec
 
 
-def import_model(file: Path, model_directory: Path) -> ModuleType:
+def import_model(spec: InstanceSpec) -> ModuleType:
+    if is_python_based(spec.config.document):
+        return _import_backend(spec.model_file)
+    return _import_version(spec.model_file, spec.model_directory)
+
+
+def _import_backend(file: Path) -> ModuleType:
+    """A Python-based backend becomes the module `model`, with its folder at the end of the path.
+
+    A package of its folder's name would hide the library that it runs, such as `vllm`.
+    """
+    sys.path.append(str(file.parent))
+    found = importlib.machinery.PathFinder.find_spec(file.stem, [str(file.parent)])
+    if found is None or found.loader is None:
+        raise ConfigError(f"{file} is missing")
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def _import_version(file: Path, model_directory: Path) -> ModuleType:
     """`1/model.py` becomes the module `1.model`, which is what makes relative imports work.
 
     Its folder and the model's go at the end of the path, so that a file which happens to share

@@ -17,7 +17,7 @@ from .triton.pb_utils import import_for
 
 def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any, Any]:
     pb_utils = import_for(spec, caller)
-    module = import_model(spec.model_file, spec.model_directory)
+    module = import_model(spec)
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonBackend(spec, triton_class, pb_utils)
 
@@ -45,5 +45,5 @@ def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any,
 
 def completed_by_model(spec: InstanceSpec) -> Document:
     import_for(spec, ModelCaller())
-    module = import_model(spec.model_file, spec.model_directory)
+    module = import_model(spec)
     return completed_by(getattr(module, "TritonPythonModel", None), spec.config.document)

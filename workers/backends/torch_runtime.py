@@ -35,9 +35,7 @@ def _built(spec: InstanceSpec, arguments: int) -> Any:
     # Triton takes the first class by name. One that came from PyTorch itself cannot be meant.
     classes = [
         value
-        for _, value in inspect.getmembers(
-            import_model(path, spec.model_directory), inspect.isclass
-        )
+        for _, value in inspect.getmembers(import_model(spec), inspect.isclass)
         if issubclass(value, torch.nn.Module) and not value.__module__.startswith("torch.")
     ]
     if not classes:
