@@ -33,7 +33,7 @@ def open_in_order(spec: InstanceSpec, device: str | None) -> Program:
 def _built(spec: InstanceSpec, arguments: int) -> Any:
     path = spec.model_file
     # Triton takes the first class by name. One that came from PyTorch itself cannot be meant.
-    classes = [
+    classes: list[Any] = [
         value
         for _, value in inspect.getmembers(import_model(spec), inspect.isclass)
         if issubclass(value, torch.nn.Module) and not value.__module__.startswith("torch.")
