@@ -52,6 +52,22 @@ LIBRARIES = {
 SELF_DESCRIBING = ("onnxruntime", "openvino", "fil", "tensorflow")
 CPU_ONLY = ("openvino", "fil", "tensorflow")
 
+_NO_TENSORRT = (
+    "serve the ONNX model that the engine was built from with backend 'onnxruntime', "
+    "or call TensorRT from a Python model"
+)
+#: What to do in place of each backend or platform of Triton's that is not built in.
+INSTEAD = {
+    "tensorrt": _NO_TENSORRT,
+    "tensorrt_plan": _NO_TENSORRT,
+    "tensorflow_graphdef": "convert the GraphDef to a SavedModel",
+    "vllm": "pass a --backend-directory whose vllm/ has the files of Triton's vLLM backend",
+    "tensorrtllm": "call TensorRT-LLM from a Python model",
+    "dali": "call DALI from a Python model",
+}
+#: The files that only those platforms have.
+_REFUSED_FILES = {"model.plan": "tensorrt_plan", "model.graphdef": "tensorflow_graphdef"}
+
 
 def installed_backends() -> dict[str, "EntryPoint"]:
     """Other packages' backends. This scans every distribution, so built-in ones skip it."""
@@ -95,6 +111,8 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     platform, filename = document["platform"], document["default_model_filename"]
     implied, usual = PLATFORMS.get(platform, (platform, ""))
     backend = document["backend"] or implied or _backend_of_file(filename, version_folder)
+    if backend == "tensorflow" and _is_graphdef(platform, filename, version_folder):
+        raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
         _find_other_backend(document, backend)
     if usual and implied != backend:
@@ -112,6 +130,13 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     document.update(backend=backend, platform=platform, default_model_filename=filename)
 
 
+def _is_graphdef(platform: str, filename: str, version_folder: Path) -> bool:
+    if platform or filename:
+        return platform == "tensorflow_graphdef" or filename.endswith(".graphdef")
+    saved_model, graphdef = version_folder / "model.savedmodel", version_folder / "model.graphdef"
+    return graphdef.exists() and not saved_model.exists()
+
+
 def _find_other_backend(document: Document, backend: str) -> None:
     """As in Triton, a model of a Python-based backend gets `runtime` filled in, which marks it."""
     if backend in (in_directory := directory_backends()):
@@ -122,7 +147,7 @@ def _find_other_backend(document: Document, backend: str) -> None:
             f"that has {backend}/{PYTHON_RUNTIME}"
         )
     elif backend not in (installed := installed_backends()):
-        hint = suggest(backend, [*BUILT_IN, *in_directory, *installed])
+        hint = INSTEAD.get(backend) or suggest(backend, [*BUILT_IN, *in_directory, *installed])
         raise ValueError(f"backend {backend!r} is not supported; {hint}")
 
 
@@ -139,6 +164,9 @@ def _backend_of_file(filename: str, version_folder: Path) -> str:
     suffix = version_folder.parent.suffix.removeprefix(".")
     if suffix and (suffix in BUILT_IN or suffix in {*directory_backends(), *installed_backends()}):
         return suffix
+    for name, platform in _REFUSED_FILES.items():
+        if (version_folder / name).exists() or Path(filename).suffix == Path(name).suffix:
+            return platform
     raise ValueError(
         f"no backend is configured, and {version_folder} has none of {', '.join(backends)}"
     )

@@ -20,10 +20,10 @@ BACKENDS = [
 ]
 
 
-def checked(root, backend, filename="", **fields):
+def checked(root, backend, **fields):
     tensors = {"inputs": [tensor("X", [2], "FP32")], "outputs": [tensor("Y", [1], "FP32")]}
     write_model(root, "m", model(**tensors | fields, backend=backend))
-    for name in filter(None, [filename, *(row[1] for row in BACKENDS if row[0] == backend)]):
+    for name in (row[1] for row in BACKENDS if row[0] == backend):
         (root / "m" / "1" / name).touch()
     return check_repository(root)[0]
 
@@ -40,6 +40,11 @@ def checked(root, backend, filename="", **fields):
         ("fil", {"outputs": [tensor(n, [1], "FP32") for n in "YZ"]}, ["output 'Z'", "one FP32"]),
         ("fil", {"outputs": [tensor("treeshap_output", [3], "FP32")]}, ["treeshap_output is not"]),
         ("tensorflow", {"parameters": {"TF_INIT_OPS_FILE": "a.json"}}, ["TF_INIT_OPS_FILE is not"]),
+        ("tensorflow", {"platform": "tensorflow_graphdef"}, ["GraphDef to a SavedModel"]),
+        ("tensorflow", {"default_model_filename": "a.graphdef"}, ["GraphDef to a SavedModel"]),
+        ("tensorrt", {}, ["'tensorrt' is not supported", "'onnxruntime'", "a Python model"]),
+        ("", {"platform": "tensorrt_plan"}, ["'tensorrt_plan' is not supported", "'onnxruntime'"]),
+        ("vllm", {}, ["'vllm' is not supported", "--backend-directory"]),
         ("pytorch", {"runtime": "other.py"}, ["does not support runtime"]),
         (
             "pytorch",
@@ -86,3 +91,12 @@ def test_a_gpu_group_needs_the_fallback_to_the_cpu(tmp_path, backend):
     with pytest.raises(ConfigError, match="no GPU support"):
         list(place_instances(tmp_path / "m", config, cpu_fallback=False))
     assert [spec.gpu for spec in place_instances(tmp_path, config, cpu_fallback=True)] == [None]
+
+
+@pytest.mark.parametrize(
+    ("filename", "advice"), [("model.plan", "'onnxruntime'"), ("model.graphdef", "SavedModel")]
+)
+def test_a_file_that_cannot_be_run_is_recognised_with_no_configuration(tmp_path, filename, advice):
+    (tmp_path / "m" / "1").mkdir(parents=True)
+    (tmp_path / "m" / "1" / filename).touch()
+    says(check_repository(tmp_path)[0].faults[0].message, "is not supported", advice)

@@ -3,7 +3,7 @@
 import re
 
 from batchline.repository import support
-from batchline.repository.backends import BUILT_IN, PLATFORMS
+from batchline.repository.backends import BUILT_IN, INSTEAD, PLATFORMS
 from batchline.repository.schema import ModelConfigProto
 from support import ROOT
 
@@ -53,3 +53,8 @@ def test_the_supported_backends_are_the_built_in_ones():
     rows = statuses("Backends")
     assert {name for name in rows if rows[name] == "supported"} == {*BUILT_IN, "ensemble"}
     assert [name for name in PLATFORMS if f"`{name}`" not in section("Backends")] == []
+
+
+def test_each_other_backend_on_the_page_has_advice_in_its_error():
+    rows = statuses("Backends")
+    assert {name for name in rows if rows[name] != "supported"} == set(INSTEAD)
