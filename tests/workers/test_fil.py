@@ -111,6 +111,8 @@ def test_a_model_that_does_not_batch_may_give_one_value_for_each_row(tmp_path):
     version = write(tmp_path, {}, width=-1, input=inputs, max_batch_size=0)
     expected = xgboost(version / "xgboost.json", 1)
     np.testing.assert_allclose(answer(tmp_path), expected[:, 0], atol=1e-5)
+    with testing.load(tmp_path / "m") as loaded:
+        assert loaded.infer({"input__0": X[:0]})["output__0"].shape == (0,)
 
 
 def test_a_short_row_is_refused_and_not_taken_to_have_missing_values(tmp_path):

@@ -1,5 +1,6 @@
 """Runs an XGBoost, LightGBM or Treelite forest on the CPU, answering as Triton's FIL does."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class Forest:
             scores = scores.argmax(axis=2) if classes > 1 else scores > self._threshold
         elif self._adds_class_zero and targets == classes == 1:
             scores = np.concatenate([1 - scores, scores], axis=2)
-        return np.asarray(scores, np.float32).reshape(len(rows), -1)
+        return np.asarray(scores, np.float32).reshape(len(rows), math.prod(scores.shape[1:]))
 
     def tensors(self) -> tuple[dict[str, GraphTensor], dict[str, GraphTensor]]:
         width = self.predict(np.zeros((1, self.features), np.float32)).shape[1]
@@ -74,7 +75,7 @@ class ForestBackend(ArrayBackend[Array, Array]):
         forest = self._forest
         rows = self.join_inputs(tasks)[forest.input]
         # Treelite would take the features that a short row lacks for missing values.
-        if rows.shape[-1] != forest.features or not len(rows):
+        if rows.shape[-1] != forest.features:
             raise InvalidRequest(
                 f"{self.config}: input {forest.input!r} has shape {list(rows.shape)}, "
                 f"but the forest takes rows of {forest.features} features"
