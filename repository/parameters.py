@@ -1,9 +1,13 @@
-"""The `parameters` that the ONNX and PyTorch backends read. Instances import this: no protobuf."""
+"""The `parameters` that the built-in backends read. Instances import this: no protobuf."""
 
+import contextlib
+import math
 from collections.abc import Callable
+from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
+from .backends import FOREST_FILES, has_torch_runtime
 from .findings import Findings
 
 
@@ -19,7 +23,43 @@ def _switch(text: str) -> bool:
     return text.lower() in ("true", "on", "1")
 
 
-HONOURED: dict[str, dict[str, Callable[[str], int]]] = {
+def _threads_or_all(text: str) -> int:
+    return -1 if text == "-1" else _threads(text)
+
+
+def _number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise ValueError("a number")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    """Takes a choice in either case, and gives it as it is spelt here."""
+
+    def read(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise ValueError(" or ".join(choices))
+
+    return read
+
+
+def _yes(text: str) -> bool:
+    return _one_of("YES", "NO")(text) == "YES"
+
+
+def _streams(text: str) -> str:
+    try:
+        return _one_of("AUTO", "NUMA")(text) if text.isalpha() else str(_threads(text))
+    except ValueError:
+        raise ValueError("AUTO, NUMA or a number") from None
+
+
+#: Stands for a backend's name in the tables below, since that runtime has parameters of its own.
+_TORCH_RUNTIME = "pytorch with model.py"
+HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
     "onnxruntime": {"intra_op_thread_count": _threads, "inter_op_thread_count": _threads},
     "pytorch": {
         "DISABLE_OPTIMIZED_EXECUTION": _switch,
@@ -27,15 +67,54 @@ HONOURED: dict[str, dict[str, Callable[[str], int]]] = {
         "INTER_OP_THREAD_COUNT": _threads,
         "INTRA_OP_THREAD_COUNT": _threads,
     },
+    _TORCH_RUNTIME: {"NUM_INTEROP_THREADS": _threads, "NUM_THREADS": _threads},
+    "openvino": {
+        "ENABLE_BATCH_PADDING": _yes,
+        "HINT_BF16": _yes,
+        "INFERENCE_NUM_THREADS": _threads,
+        "NUM_STREAMS": _streams,
+        "PERFORMANCE_HINT": _one_of("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"),
+        "RESHAPE_IO_LAYERS": _yes,
+        "SKIP_OV_DYNAMIC_BATCHSIZE": _yes,
+        "TARGET_DEVICE": _one_of("CPU"),
+    },
+    "fil": {
+        "cpu_nthread": _threads_or_all,
+        "is_classifier": _switch,
+        "model_type": _one_of(*FOREST_FILES),
+        "output_class": _switch,
+        "predict_proba": _switch,
+        "threshold": _number,
+        "xgboost_allow_unknown_field": _switch,
+    },
+    "tensorflow": {
+        "TF_GRAPH_TAG": str,
+        "TF_NUM_INTER_THREADS": _threads,
+        "TF_NUM_INTRA_THREADS": _threads,
+        "TF_SIGNATURE_DEF": str,
+    },
 }
+#: Without these a model would give other results, or none. Each has its advice.
+_REFUSED = {
+    _TORCH_RUNTIME: {"EXECUTION_ENV_PATH": "run a worker for this model in that environment"},
+    "openvino": {"CPU_EXTENSION_PATH": "load the extension and the model from a Python model"},
+    "tensorflow": {"TF_INIT_OPS_FILE": "save those operations as the SavedModel's main_op"},
+}
+
+
+def _reader_of(document: Document) -> str:
+    return _TORCH_RUNTIME if has_torch_runtime(document) else str(document["backend"])
 
 
 def check_parameters(document: Document, findings: Findings) -> None:
     """Other backends hand all their parameters to the model."""
-    if (readers := HONOURED.get(document["backend"])) is None:
+    if (readers := HONOURED.get(_reader_of(document))) is None:
         return
     for name, parameter in document["parameters"].items():
         field, text = f"parameters.{name}", parameter["string_value"]
+        if text and (advice := _REFUSED.get(_reader_of(document), {}).get(name)):
+            findings.fault(field, f"parameter {name} is not supported; {advice}")
+            continue
         if name not in readers:
             findings.warn(field, f"parameter {brief(name)} is ignored")
             continue
@@ -45,9 +124,9 @@ def check_parameters(document: Document, findings: Findings) -> None:
             findings.fault(field, f"parameter {name} must be {expected}, not {brief(text)}")
 
 
-def read_parameters(document: Document) -> dict[str, int]:
+def read_parameters(document: Document) -> dict[str, Any]:
     """The parameters that are honoured, from a document that has been checked."""
-    readers = HONOURED[document["backend"]]
+    readers = HONOURED[_reader_of(document)]
     return {
         name: readers[name](parameter["string_value"])
         for name, parameter in document["parameters"].items()

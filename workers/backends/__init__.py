@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.config import Document
 from ...core.errors import ConfigError
-from ...repository.backends import LIBRARIES
+from ...repository.backends import LIBRARIES, runs_python
 from ..bls.caller import ModelCaller
 from ..spec import InstanceSpec
 from .base import Backend
@@ -17,7 +17,7 @@ from .base import Backend
 def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backend[Any, Any]:
     _require_library(spec.config.backend)
     match spec.config.backend:
-        case "python":
+        case _ if runs_python(spec.config.document):
             from .python import load_python_backend
 
             return load_python_backend(spec, caller or ModelCaller())
@@ -29,6 +29,18 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
             from .pytorch import TorchBackend
 
             return TorchBackend(spec)
+        case "openvino":
+            from .openvino import OpenVinoBackend
+
+            return OpenVinoBackend(spec)
+        case "fil":
+            from .fil import ForestBackend
+
+            return ForestBackend(spec)
+        case "tensorflow":
+            from .tensorflow import TensorFlowBackend
+
+            return TensorFlowBackend(spec)
         case _:
             from .installed import load_installed_backend
 
@@ -36,15 +48,29 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
 
 
 def complete_config(spec: InstanceSpec) -> Document:
-    """The configuration, with what a Python model or an ONNX graph adds to it."""
+    """The configuration, with what a Python model or a graph adds to it."""
     _require_library(spec.config.backend)
-    if spec.config.backend == "onnxruntime":
-        from .onnx import completed_from_graph
+    match spec.config.backend:
+        case "onnxruntime":
+            from .onnx import completed_from_graph
 
-        return completed_from_graph(spec)
-    from .python import completed_by_model
+            return completed_from_graph(spec)
+        case "openvino":
+            from .openvino import completed_from_network
 
-    return completed_by_model(spec)
+            return completed_from_network(spec)
+        case "fil":
+            from .fil import completed_from_forest
+
+            return completed_from_forest(spec)
+        case "tensorflow":
+            from .tensorflow import completed_from_signature
+
+            return completed_from_signature(spec)
+        case _:
+            from .python import completed_by_model
+
+            return completed_by_model(spec)
 
 
 def _require_library(backend: str) -> None:
