@@ -51,6 +51,8 @@ LIBRARIES = {
 #: The backends whose files declare their tensors, and so can complete a configuration.
 SELF_DESCRIBING = ("onnxruntime", "openvino", "fil", "tensorflow")
 CPU_ONLY = ("openvino", "fil", "tensorflow")
+#: An installed backend of the same name takes the place of these. It cannot take the others'.
+_REPLACEABLE = ("openvino", "fil", "tensorflow")
 
 _NO_TENSORRT = (
     "serve the ONNX model that the engine was built from with backend 'onnxruntime', "
@@ -70,10 +72,16 @@ _REFUSED_FILES = {"model.plan": "tensorrt_plan", "model.graphdef": "tensorflow_g
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:
-    """Other packages' backends. This scans every distribution, so built-in ones skip it."""
+    """Other packages' backends. This scans every distribution, so ask only when in doubt."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def built_in(backend: str) -> str:
+    """This name, if Batchline's own backend is what runs its models. Otherwise empty."""
+    is_replaced = backend in _REPLACEABLE and backend in installed_backends()
+    return backend if backend in BUILT_IN and not is_replaced else ""
 
 
 def directory_backends() -> dict[str, Path]:
@@ -111,22 +119,23 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     platform, filename = document["platform"], document["default_model_filename"]
     implied, usual = PLATFORMS.get(platform, (platform, ""))
     backend = document["backend"] or implied or _backend_of_file(filename, version_folder)
-    if backend == "tensorflow" and _is_graphdef(platform, filename, version_folder):
+    ours = built_in(backend)
+    if ours == "tensorflow" and _is_graphdef(platform, filename, version_folder):
         raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
         _find_other_backend(document, backend)
     if usual and implied != backend:
         raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
 
-    if backend == "fil" and not filename:
+    if ours == "fil" and not filename:
         model_type = document["parameters"].get("model_type", {}).get("string_value", "")
         filename = FOREST_FILES.get(model_type.lower(), "")
-    if backend in BUILT_IN and not filename:
+    if ours and not filename:
         names = [usual, *BUILT_IN[backend]] if usual else BUILT_IN[backend]
         if backend == "pytorch" and document["runtime"] == PYTHON_RUNTIME:
             names = ["model.py", "model.pt"]
         filename = next((name for name in names if (version_folder / name).exists()), names[0])
-    platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == backend), "")
+    platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == ours), "")
     document.update(backend=backend, platform=platform, default_model_filename=filename)
 
 

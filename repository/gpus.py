@@ -7,7 +7,7 @@ import sys
 from typing import NamedTuple
 
 from ..core.config import Document
-from .backends import CPU_ONLY
+from .backends import CPU_ONLY, built_in
 from .findings import Findings
 
 _COUNT = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
@@ -36,7 +36,7 @@ class Gpus(NamedTuple):
 @functools.cache
 def usable_gpus(backend: str = "") -> Gpus:
     """Asks a child process, so that this one never touches CUDA."""
-    if backend in CPU_ONLY:
+    if built_in(backend) in CPU_ONLY:
         return Gpus(0, f"backend {backend!r} has no GPU support in Batchline")
     if importlib.util.find_spec("cupy") is None:
         return Gpus(0, "CuPy is not installed; it comes with the `cuda12` or `cuda13` extra")

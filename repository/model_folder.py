@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
-from .backends import LIBRARIES, SELF_DESCRIBING, choose_backend, file_to_load, runs_python
+from .backends import LIBRARIES, SELF_DESCRIBING, built_in, choose_backend, file_to_load, runs_python
 from .findings import Finding, Findings, Place
 from .gpus import assign_gpus
 from .parameters import check_parameters
@@ -176,7 +176,7 @@ def _fill_model(folder: ModelFolder) -> None:
             cause = f"{files.YAML} has too few of Batchline's fields"
         raise ValueError(f"{cause}, so {error}") from None
 
-    is_tritons = document["backend"] in LIBRARIES
+    is_tritons = built_in(document["backend"]) in LIBRARIES
     if runs_python(document):
         is_tritons = _read_source(folder)
     elif is_tritons:

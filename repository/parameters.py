@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
-from .backends import FOREST_FILES, has_torch_runtime
+from .backends import FOREST_FILES, built_in, has_torch_runtime
 from .findings import Findings
 
 
@@ -103,7 +103,7 @@ _REFUSED = {
 
 
 def _reader_of(document: Document) -> str:
-    return _TORCH_RUNTIME if has_torch_runtime(document) else str(document["backend"])
+    return _TORCH_RUNTIME if has_torch_runtime(document) else built_in(document["backend"])
 
 
 def check_parameters(document: Document, findings: Findings) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import sources
-from .backends import LIBRARIES, is_python_based, runs_python
+from .backends import LIBRARIES, built_in, is_python_based, runs_python
 from .ensembles import check_ensembles, step_field, with_steps
 from .environments import PARAMETER, environment_path, environment_problem
 from .findings import Finding, Place
@@ -66,7 +66,7 @@ def check_repository(roots: Roots) -> list[Report]:
 def _check_files(folder: ModelFolder) -> None:
     """What an instance would find out as it loads."""
     backend = folder.document["backend"]
-    if backend in LIBRARIES:
+    if built_in(backend) in LIBRARIES:
         module, extra = LIBRARIES[backend]
         if importlib.util.find_spec(module) is None:
             folder.warn("", f"{module} is not installed here; it comes with the `{extra}` extra")
