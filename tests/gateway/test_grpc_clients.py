@@ -24,7 +24,7 @@ from batchline.gateway.inference import Inference
 from batchline.gateway.registry_cache import RegistryCache
 from batchline.gateway.shared_memory import Regions
 from support import PATIENCE_S, eventually, lacking, says
-from support.models import i32, model, native, tensor
+from support.models import ensemble, i32, model, native, step, tensor
 from support.probe import block, probe
 from support.streams import counter
 
@@ -47,6 +47,8 @@ MODELS = {
     "narrow": probe(dynamic_batching=ONE_WAITS),
     "count": counter("generator"),
     "stateful": model([tensor("X", [1])], sequence_batching={}),
+    "inner": ensemble(step("m", "X", "Y")),
+    "outer": ensemble(step("inner", "X", "t"), step("m", "t", "Y")),
 }
 SERVICE = "inference.GRPCInferenceService"
 
@@ -198,12 +200,15 @@ def test_nodes_grpc(address, tmp_path):
     assert found == {"crowd": list(range(0, 400, 2)), "large": 6, "gzip": 8, "stream": [10, 12, 14]}
 
 
-@pytest.mark.parametrize("options", ["grpc --async --streaming", "http --shared-memory system"])
+@pytest.mark.parametrize(
+    "options",
+    ["grpc -m m --async --streaming", "http -m m --shared-memory system", "grpc -m outer"],
+)
 def test_perf_analyzer(served, options):
     if not shutil.which("perf_analyzer"):
         lacking("perf_analyzer is not installed")
     command = (
-        f"perf_analyzer -i {options} -u {served.role.listens(options.split()[0])} -m m --shape X:4 "
+        f"perf_analyzer -i {options} -u {served.role.listens(options.split()[0])} --shape X:4 "
         "--input-data zero --request-rate-range 50 --stability-percentage 999 "
         "--measurement-mode count_windows --measurement-request-count 5"
     )
