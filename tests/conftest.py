@@ -25,6 +25,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Importing openvino reports to Intel unless this is set. The roles that tests start inherit it.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
 
 #: The groups of tests that take longest, with those that compute among those that wait.
 SLOWEST = [
