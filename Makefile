@@ -2,12 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+LOWEST := $(VENV)/lowest
 FOLDERS := broker cli client coordinator core gateway monitoring processes repository testing transport workers
 
 # Tests and benchmarks start many processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu chaos soak lint format bench bench-scaling bench-scheduling clean
+.PHONY: demo test test-lowest test-gpu chaos soak lint format bench bench-scaling bench-scheduling clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/embeddings/demo.py
@@ -15,6 +16,15 @@ demo: $(VENV)/.has-examples
 # Tests spend much of their time waiting for leases and processes, so two cores have room for four.
 test: $(VENV)/.has-examples $(VENV)/.has-test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+# The tests that lean most on other packages, with each at the oldest version that is allowed.
+LOWEST_TESTS ?= tests/conformance tests/core/test_wire.py tests/transport \
+	tests/repository/test_labels.py tests/repository/test_later_fields.py \
+	tests/repository/test_loading.py tests/repository/test_migration_page.py \
+	tests/gateway/test_grpc.py tests/gateway/test_http_framing.py \
+	tests/cli/test_inspection.py tests/monitoring/test_text_format.py tests/workers/test_onnx.py
+test-lowest: $(LOWEST)/.installed
+	OPENBLAS_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(LOWEST_TESTS) $(ARGS)
 
 test-gpu:
 	VENV=$(VENV) PYTHON=$(PYTHON) tests/gpu/run $(ARGS)
@@ -56,6 +66,17 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --editable '.[onnx]'
+	touch $@
+
+# uv can resolve to the lower bounds in pyproject.toml. The tests' own tools come second, and may
+# be as new as those versions allow.
+$(LOWEST)/.installed: UV = $(LOWEST)/bin/uv --quiet pip
+$(LOWEST)/.installed: export VIRTUAL_ENV = $(abspath $(LOWEST))
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(UV) compile --resolution lowest-direct --only-binary :all: --extra onnx --output-file $(LOWEST)/versions.txt pyproject.toml
+	$(UV) install --constraints $(LOWEST)/versions.txt --only-binary :all: --editable '.[onnx]' --group test-lowest
 	touch $@
 
 $(VENV)/.has-%: $(VENV)/.installed

@@ -2,10 +2,8 @@
 
 import copy
 
-from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
-
 from ..core.config import Document
-from .schema import to_document
+from .schema import InstanceGroupProto, to_document
 
 #: What Triton reports for a model that sets nothing here. It tunes nothing on a CPU.
 OPTIMIZATION: Document = {
@@ -21,7 +19,7 @@ _IDLE_MICROSECONDS = 1_000_000
 def fill_instances(document: Document) -> None:
     """For a model that is not an ensemble."""
     document["optimization"] = copy.deepcopy(OPTIMIZATION) | document.get("optimization", {})
-    groups = document["instance_group"] or [to_document(ModelInstanceGroup(name=document["name"]))]
+    groups = document["instance_group"] or [to_document(InstanceGroupProto(name=document["name"]))]
     for index, group in enumerate(groups):
         group["name"] = group["name"] or f"{document['name']}_{index}"
         group["count"] = group["count"] or 1

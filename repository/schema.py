@@ -2,14 +2,26 @@
 
 from typing import Any
 
-from google.protobuf import json_format, message_factory
+from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from tritonclient.grpc import model_config_pb2
 
 from ..core.config import Document
 from ..core.names import brief, suggest
+from .later_fields import with_later_fields
 
-ModelConfigProto = model_config_pb2.ModelConfig
+#: Triton's `model_config.proto`. Its classes are not tritonclient's, so the two do not mix.
+MODEL_CONFIG_FILE = with_later_fields(model_config_pb2.DESCRIPTOR.serialized_pb)
+_POOL = descriptor_pool.DescriptorPool()
+_POOL.AddSerializedFile(MODEL_CONFIG_FILE.SerializeToString())
+
+
+def _message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"inference.{name}"))
+
+
+ModelConfigProto = _message_class("ModelConfig")
+InstanceGroupProto = _message_class("ModelInstanceGroup")
 
 
 class FieldError(ValueError):
@@ -61,7 +73,7 @@ def to_document(message: Any) -> Document:
         value = getattr(message, field.name)
         if item_field := _map_item(field):
             document[field.name] = {str(k): _plain(item_field, value[k]) for k in sorted(value)}
-        elif field.is_repeated:
+        elif _is_repeated(field):
             document[field.name] = [_plain(field, item) for item in value]
         else:
             document[field.name] = _plain(field, value)
@@ -75,6 +87,11 @@ def _plain(field: Any, value: Any) -> Any:
             raise ValueError(f"{field.name} cannot be {value}")
         return known.name
     return to_document(value) if field.message_type else value
+
+
+def _is_repeated(field: Any) -> bool:
+    """Older protobufs lack `is_repeated`, and newer ones deprecate `label`."""
+    return isinstance(field.default_value, list)
 
 
 def _map_item(field: Any) -> Any:
@@ -96,7 +113,7 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
                 _set_section(target[key], item, f"{path}.{key}")
             else:
                 target[key] = _scalar(item_field, item, f"{path}.{key}")
-    elif field.is_repeated:
+    elif _is_repeated(field):
         if not isinstance(value, list):
             raise FieldError(path, f"{path} must be a list, not {brief(value)}")
         del target[:]
@@ -126,7 +143,7 @@ def _scalar(field: Any, value: Any, path: str) -> Any:
             raise json_format.ParseError
         # Protobuf checks types and ranges only on assignment, so try one on a blank message.
         blank = message_factory.GetMessageClass(field.containing_type)()
-        json_format.ParseDict({field.name: [value] if field.is_repeated else value}, blank)
+        json_format.ParseDict({field.name: [value] if _is_repeated(field) else value}, blank)
     except json_format.ParseError:
         expected = {
             FieldDescriptor.CPPTYPE_STRING: "text (put it in quotes)",
@@ -138,7 +155,7 @@ def _scalar(field: Any, value: Any, path: str) -> Any:
         }.get(field.cpp_type, "a number")
         raise FieldError(path, f"{path} must be {expected}, not {brief(value)}") from None
     parsed = getattr(blank, field.name)
-    return parsed[0] if field.is_repeated else parsed
+    return parsed[0] if _is_repeated(field) else parsed
 
 
 def _enum_number(enum: Any, value: object, path: str) -> int:

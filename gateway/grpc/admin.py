@@ -54,7 +54,10 @@ class AdminMethods:
 
     async def ModelConfig(self, request: Any) -> Any:
         config = await self._admin.config(request.name, request.version)
-        return pb.ModelConfigResponse(config=from_document(config.document))
+        # Parsing keeps the fields that an older tritonclient does not know, and they are sent on.
+        response = pb.ModelConfigResponse()
+        response.config.MergeFromString(from_document(config.document).SerializeToString())
+        return response
 
     async def ModelStatistics(self, request: Any) -> Any:
         report = await self._admin.statistics(request.name, request.version)
@@ -75,9 +78,8 @@ class AdminMethods:
     async def LogSettings(self, request: Any) -> Any:
         settings = await self._admin.settings.log(plain_parameters(request.settings))
         fields = {bool: "bool_param", int: "uint32_param", str: "string_param"}
-        return pb.LogSettingsResponse(
-            settings={name: {fields[type(value)]: value} for name, value in settings.items()}
-        )
+        values = {name: {fields[type(value)]: value} for name, value in settings.items()}
+        return json_format.ParseDict({"settings": values}, pb.LogSettingsResponse())
 
     async def TraceSetting(self, request: Any) -> Any:
         """Here every setting is a list of strings, and an empty one clears it."""
@@ -87,13 +89,12 @@ class AdminMethods:
             for name, values in given.items()
         }
         settings = await self._admin.settings.trace(request.model_name, changes)
-        return pb.TraceSettingResponse(
-            settings={n: {"value": v if isinstance(v, list) else [v]} for n, v in settings.items()}
-        )
+        lists = {n: {"value": v if isinstance(v, list) else [v]} for n, v in settings.items()}
+        return json_format.ParseDict({"settings": lists}, pb.TraceSettingResponse())
 
     async def SystemSharedMemoryStatus(self, request: Any) -> Any:
         regions = {region["name"]: region for region in self._regions.status(request.name)}
-        return pb.SystemSharedMemoryStatusResponse(regions=regions)
+        return json_format.ParseDict({"regions": regions}, pb.SystemSharedMemoryStatusResponse())
 
     async def SystemSharedMemoryRegister(self, request: Any) -> Any:
         self._regions.register(request.name, request.key, request.offset, request.byte_size)

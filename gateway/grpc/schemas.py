@@ -7,7 +7,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
-from tritonclient.grpc import model_config_pb2, service_pb2
+from tritonclient.grpc import service_pb2
+
+from ...repository.schema import MODEL_CONFIG_FILE
 
 INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 #: Two names for one protocol. Older tools know only the second.
@@ -92,8 +94,8 @@ def _reflection_file(package: str) -> FileDescriptorProto:
 
 def _pool() -> Any:
     pool = descriptor_pool.DescriptorPool()
-    for module in (model_config_pb2, service_pb2):
-        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    pool.AddSerializedFile(MODEL_CONFIG_FILE.SerializeToString())
+    pool.AddSerializedFile(service_pb2.DESCRIPTOR.serialized_pb)
     for file in (_health_file(), *map(_reflection_file, _REFLECTION_PACKAGES)):
         pool.AddSerializedFile(file.SerializeToString())
     return pool

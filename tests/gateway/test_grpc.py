@@ -8,6 +8,7 @@ import pytest
 from tritonclient.grpc import InferResult, service_pb2_grpc
 from tritonclient.grpc import service_pb2 as pb
 
+from batchline.repository.schema import ModelConfigProto
 from support import PATIENCE_S, eventually, says
 from support.gateway import FLAGS  # noqa: F401
 from support.models import ensemble, model, native, step, tensor, triton
@@ -23,9 +24,12 @@ MODELS = {
     "m": probe(),
     "count": counter("thread"),
     "doubled": ensemble(step("count", "X", "N"), step("m", "N", "Y"), max_batch_size=0),
+    "paced": ensemble(step("count", "X", "N"), step("m", "N", "Y"), max_batch_size=0),
     "silent": (model(model_transaction_policy={"decoupled": True}), triton(SILENT)),
     "wordy": (model([tensor("X", data_type="INT8")]), native('raise ValueError("é" * 100_000)')),
 }
+
+MODELS["paced"]["ensemble_scheduling"]["max_inflight_requests"] = 3
 
 
 @pytest.fixture
@@ -155,3 +159,9 @@ def test_a_crowd_of_calls_is_kept_apart_while_some_are_cancelled(stub):
         call.cancel()
     kept = [n for n in range(300) if n % 3]
     assert [y_of(calls[n].result()) for n in kept] == [[2 * n] for n in kept]
+
+
+def test_a_configuration_is_sent_with_fields_that_the_gateways_tritonclient_may_lack(stub):
+    response = stub.ModelConfig(pb.ModelConfigRequest(name="paced"), timeout=PATIENCE_S)
+    config = ModelConfigProto.FromString(response.config.SerializeToString())
+    assert config.ensemble_scheduling.max_inflight_requests == 3

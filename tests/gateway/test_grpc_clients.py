@@ -125,8 +125,9 @@ def test_a_stream_that_is_not_read_holds_its_model_back_and_no_other_call(addres
         model_name="count",
         inputs=[{"name": "X", "datatype": "INT32", "shape": [2]}],
         raw_input_contents=[i32([0, many]).tobytes()],
-        parameters={"progress": {"string_param": str(progress)}, "width": {"int64_param": 2**14}},
     )
+    request.parameters["progress"].string_param = str(progress)
+    request.parameters["width"].int64_param = 2**14
     with grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]) as channel:
         stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(channel)
         replies = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE_S)

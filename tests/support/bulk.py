@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from click.testing import CliRunner
-
 from batchline.cli.main import main
+
+from .commands import cli_runner
 
 
 @dataclass
@@ -30,7 +30,7 @@ def read_lines(path):
 def run_file(deployment, model, file, *flags, out="out.jsonl"):
     out = file.parent / out
     arguments = ["run", model, file, "-o", out, "--redis", deployment.url, *flags]
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = cli_runner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.stdout == ""
     return Outcome(result.exit_code, result.stderr, out)
 
