@@ -15,5 +15,5 @@ resources:
 components:
   - parts/pod
 images:
-  - {name: batchline, newName: registry.example.com/batchline, newTag: 0.1.0}
-  - {name: batchline-cuda, newName: registry.example.com/batchline-cuda, newTag: 0.1.0}
+  - {name: batchline, newName: registry.example.com/batchline, newTag: 0.2.0}
+  - {name: batchline-cuda, newName: registry.example.com/batchline-cuda, newTag: 0.2.0}
