@@ -76,7 +76,7 @@ $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(UV) compile --resolution lowest-direct --only-binary :all: --extra onnx --output-file $(LOWEST)/versions.txt pyproject.toml
-	$(UV) install --constraints $(LOWEST)/versions.txt --only-binary :all: --editable '.[onnx]' --group test-lowest
+	$(UV) install --constraints $(LOWEST)/versions.txt --editable '.[onnx]' --group test-lowest
 	touch $@
 
 $(VENV)/.has-%: $(VENV)/.installed
