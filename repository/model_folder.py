@@ -8,7 +8,14 @@ from pathlib import Path
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
 from . import defaults, files, schema, sources
-from .backends import LIBRARIES, SELF_DESCRIBING, built_in, choose_backend, file_to_load, runs_python
+from .backends import (
+    LIBRARIES,
+    SELF_DESCRIBING,
+    built_in,
+    choose_backend,
+    file_to_load,
+    runs_python,
+)
 from .findings import Finding, Findings, Place
 from .gpus import assign_gpus
 from .parameters import check_parameters
