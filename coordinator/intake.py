@@ -265,9 +265,9 @@ class EnsembleIntake:
         return Cancelled(f"{self.queue.config}: the request was cancelled")
 
     def _drop_cancelled(self, root: Root[Ticket]) -> None:
-        for position, token in enumerate(root.ticket.origin.tokens):
-            if token in self._notices.cancelled:
-                self._scheduler.abort(root, self._cancelled(), position)
+        tokens, cancelled = root.ticket.origin.tokens, self._notices.cancelled
+        if positions := {at for at, token in enumerate(tokens) if token in cancelled}:
+            self._scheduler.abort(root, self._cancelled(), positions)
 
     def _begin(self, ticket: Ticket, request: Request, now_s: float) -> None:
         ensemble, delivery = self.ensemble, ticket.delivery

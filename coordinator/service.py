@@ -234,7 +234,7 @@ class Coordinator:
                 self._turn()
 
         owed = [root for intake in self._intakes.values() for root in intake.take_only_calls()]
-        turn_while(lambda: any(any(root.unfinished()) for root in owed))
+        turn_while(lambda: any(root.unfinished() for root in owed))
         for intake in self._intakes.values():
             intake.close()
         turn_while(lambda: scheduler.in_flight)

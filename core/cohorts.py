@@ -9,7 +9,7 @@ begin, followed by the cohort's size.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -92,6 +92,11 @@ def join_results(results: Iterable[Result]) -> list[Result]:
         Result(_joined([r.outputs for r in run]), count=len(run)) if len(run) > 1 else run[0]
         for run in runs
     ]
+
+
+def cuts_between(fates: Iterable[object]) -> list[int]:
+    """The cuts that keep together each run of members with equal fates."""
+    return [0, *accumulate(len(list(run)) for _, run in groupby(fates))]
 
 
 def divide_request(request: Request, cuts: Sequence[int]) -> list[Request]:

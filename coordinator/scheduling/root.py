@@ -1,6 +1,6 @@
 """An ensemble's request as its caller sent it, or a cohort of them, and how a cohort divides."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Generic, TypeVar
 
@@ -52,12 +52,15 @@ class Root(Struct, Generic[T], eq=False):
     def count(self) -> int:
         return len(self.members) or 1
 
-    def unfinished(self) -> "Iterator[Root[T]]":
-        """This root, or else those of its parts that have yet to be answered."""
+    def unfinished(self) -> "Sequence[Root[T]]":
+        """This root, or else those of its parts that have yet to be answered.
+
+        Only those are kept as its `parts`, so a cohort that divides often is not searched anew.
+        """
         if not self.over:
-            yield self
-        for part in self.parts:
-            yield from part.unfinished()
+            return [self]
+        self.parts = [each for part in self.parts for each in part.unfinished()]
+        return self.parts
 
     def divide(self, cuts: Sequence[int], router: Router[Run]) -> list[Context]:
         """Make `parts`, which go on from where this root is. Returns their contexts."""

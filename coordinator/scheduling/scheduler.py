@@ -1,12 +1,12 @@
 """All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ...core.cohorts import divide_result
+from ...core.cohorts import cuts_between, divide_result
 from ...core.config import ModelConfig
 from ...core.errors import (
     BatchlineError,
@@ -79,6 +79,7 @@ class EnsembleScheduler(Generic[T]):
 
     def step_result(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
         """The result is for `result.count` members, of which the first has this id."""
+        self._now_s = now_s
         step = self.router.find(peer, step_id)
         if step is not None and step.count == result.count:
             self._take_result(step, result, now_s)
@@ -99,15 +100,20 @@ class EnsembleScheduler(Generic[T]):
             root.context.acknowledge(count)
             self._stirred[root.context] = None
 
-    def abort(self, root: Root[T], error: BatchlineError, member: int | None = None) -> None:
-        """End all of the root's requests, or only the one at this position among its ticket's."""
-        if member is not None:
+    def abort(self, root: Root[T], error: BatchlineError, only: Set[int] | None = None) -> None:
+        """End all of the root's requests, or `only` those at these positions among its ticket's.
+
+        Neighbours that end stay together. Under overload most requests end so, and dividing a
+        cohort for each would leave no time for the rest.
+        """
+        if only is not None:
             self._advance_all()
-            for part in list(root.unfinished()):
-                if 0 <= (at := member - part.first) < part.count and part.members:
-                    self._divide(part, sorted({0, at, at + 1, part.count}))
-        for part in list(root.unfinished()):
-            if member in (None, part.first):
+            for part in root.unfinished():
+                positions = range(part.first, part.first + part.count)
+                if len(cuts := cuts_between(at in only for at in positions)) > 2:
+                    self._divide(part, cuts)
+        for part in root.unfinished():
+            if only is None or part.first in only:
                 self._respond(part, failure(error))
 
     def set_alive(self, instances: Collection[str]) -> None:
@@ -203,11 +209,9 @@ class EnsembleScheduler(Generic[T]):
 
     def _end_late(self, root: Root[T], now_s: float) -> None:
         late = DeadlineExceeded(f"{root.config}: the deadline passed")
-        if not root.members:
-            self.abort(root, late)
-        for position, member in enumerate(root.members, root.first):
-            if member.deadline_s is not None and member.deadline_s <= now_s:
-                self.abort(root, late, position)
+        members = enumerate(root.members, root.first)
+        only = {at for at, member in members if member.deadline_s and member.deadline_s <= now_s}
+        self.abort(root, late, only if root.members else None)
 
     def _take_result(self, step: Routed[Run], result: Result, now_s: float) -> None:
         step.has_sent, run = True, step.owner

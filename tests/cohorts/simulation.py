@@ -92,7 +92,7 @@ class Simulation:
         self.cancelled.add(key)
         for root in self._roots:
             if key in (tokens := root.ticket.tokens):
-                self.scheduler.abort(root, Cancelled(), tokens.index(key))
+                self.scheduler.abort(root, Cancelled(), {tokens.index(key)})
                 return
         self._tell_instances([key])
 

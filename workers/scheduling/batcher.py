@@ -7,6 +7,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from msgspec import Struct, field
 
+from ...core.cohorts import cuts_between
 from ...core.scheduling import Batching
 from .adaptive import Tuner
 from .lengths import RunCost, choose_by_length
@@ -128,7 +129,7 @@ class Batcher(Generic[T]):
             self._typical_rows = item.rows // item.entries
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
-        """A cohort for which `should_go` is true is broken up, and each member is judged alone."""
+        """A cohort for which `should_go` is true is divided, into runs of members that go or stay."""
         gone: list[T] = []
         for group in list(self._groups.values()):
             kept: list[T] = []
@@ -138,8 +139,10 @@ class Batcher(Generic[T]):
                 elif item.count == 1:
                     gone.append(item)
                 else:
-                    for member in item.divide(range(item.count + 1)):
-                        (gone if should_go(member) else kept).append(member)
+                    goes = [should_go(member) for member in item.divide(range(item.count + 1))]
+                    cuts = cuts_between(goes)
+                    for part, start in zip(item.divide(cuts), cuts, strict=False):
+                        (gone if goes[start] else kept).append(part)
             self._keep(group, kept)
         return gone
 

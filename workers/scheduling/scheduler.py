@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
@@ -171,8 +171,8 @@ class InstanceScheduler:
                 return task.parts.settled
             return _is_overdue(task, now_s) or self._is_hopeless(task, now_s)
 
-        for task in self.batcher.remove(should_go):
-            error, overdue = self.reason_to_stop(task, now_s), _is_overdue(task, now_s)
+        for task, error in self._with_reasons(self.batcher.remove(should_go), now_s):
+            overdue = _is_overdue(task, now_s)
             delays = self._config.queueing.policy(task.rank // 2).delays
             if overdue and delays and error is None:
                 self._delay(task)
@@ -318,6 +318,16 @@ class InstanceScheduler:
             task.rank = rank(level, late=True)
         elif timeout_s := self._config.queueing.policy(level).timeout_s(task.request.queue_timeout):
             task.start_by_s, self.needs_sweep = task.arrived_s + timeout_s, True
+
+    def _with_reasons(
+        self, tasks: list[Task], now_s: float
+    ) -> Iterator[tuple[Task, BatchlineError | None]]:
+        """Each task with its `reason_to_stop`, divided wherever its members' reasons differ."""
+        for task in tasks:
+            reasons = [self.reason_to_stop(member, now_s) for member in task.members()]
+            cuts = cohorts.cuts_between(map(type, reasons))
+            parts = task.divide(cuts) if len(cuts) > 2 else [task]
+            yield from zip(parts, [reasons[start] for start in cuts[:-1]], strict=True)
 
     def _is_hopeless(self, task: Task, now_s: float) -> bool:
         if task.deadline_s is None or task.request.timeout is None or self.sequences is not None:
