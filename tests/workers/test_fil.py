@@ -30,11 +30,11 @@ def xgboost(path, classes):
     return booster.inplace_predict(X).reshape(len(X), -1)
 
 
-def lightgbm(path, classes):
+def lightgbm(path, classes, **more):
     library = importlib.import_module("lightgbm")
     objective = {1: "regression", 2: "binary", 3: "multiclass"}[classes]
     settings = {"objective": objective, "num_class": classes if classes > 2 else 1}
-    settings |= {"num_threads": 1, "min_data_in_leaf": 3, "verbose": -1}
+    settings |= {"num_threads": 1, "min_data_in_leaf": 3, "verbose": -1} | more
     booster = library.train(settings, library.Dataset(X, LABELS[classes].astype("f4")), 4)
     booster.save_model(path)
     return booster.predict(X).reshape(len(X), -1)
@@ -138,3 +138,10 @@ def test_a_configuration_that_does_not_fit_is_named(tmp_path, parameters, fields
     with pytest.raises(testing.ConfigError) as caught:
         answer(tmp_path)
     says(caught, *words)
+
+
+@pytest.mark.parametrize("zero_as_missing", [False, True])
+def test_a_forest_that_takes_zero_for_missing_gets_a_warning(tmp_path, caplog, zero_as_missing):
+    lightgbm(write(tmp_path, {}) / "model.txt", 1, zero_as_missing=zero_as_missing)
+    answer(tmp_path)
+    assert caplog.text.count("trained with zero_as_missing") == zero_as_missing

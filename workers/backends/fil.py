@@ -1,5 +1,6 @@
 """Runs an XGBoost, LightGBM or Treelite forest on the CPU, answering as Triton's FIL does."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
 from .signature import GraphTensor, check_graph, completed
+
+log = logging.getLogger(__name__)
 
 
 class Forest:
@@ -99,7 +102,9 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
     model_type = settings.get("model_type", by_name.get(path.name, "xgboost"))
     try:
         if model_type == "lightgbm":
-            return treelite.frontend.load_lightgbm_model(path)
+            model = treelite.frontend.load_lightgbm_model(path)
+            _warn_of_zero_as_missing(path)
+            return model
         if model_type == "treelite_checkpoint":
             return treelite.Model.deserialize(path)
         # XGBoost's default format has changed between releases, so the contents decide.
@@ -115,3 +120,16 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
         raise ConfigError(
             f"Treelite cannot load {path} as model_type {model_type!r}: {error}"
         ) from None
+
+
+def _warn_of_zero_as_missing(path: Path) -> None:
+    """Treelite loads such a LightGBM model, but forgets which way its missing values go."""
+    with path.open("rb") as file:
+        lines = (line.partition(b"=")[2] for line in file if line.startswith(b"decision_type="))
+        # A numerical split that takes zero for missing is 4, or 6 if it sends those to the left.
+        if any({b"4", b"6"}.intersection(line.split()) for line in lines):
+            log.warning(
+                "%s was trained with zero_as_missing, which Treelite ignores, so a row with a zero "
+                "or a NaN may not get LightGBM's answer; call LightGBM from a Python model",
+                path,
+            )
