@@ -1,4 +1,4 @@
-"""Under overload most members end early. That must stay cheap, and the rest must still be served."""
+"""Under overload most members end early. That must stay cheap, and the rest be served."""
 
 import pytest
 

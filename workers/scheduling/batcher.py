@@ -129,7 +129,7 @@ class Batcher(Generic[T]):
             self._typical_rows = item.rows // item.entries
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
-        """A cohort for which `should_go` is true is divided, into runs of members that go or stay."""
+        """A cohort for which `should_go` is true is divided into runs that go or stay."""
         gone: list[T] = []
         for group in list(self._groups.values()):
             kept: list[T] = []
