@@ -140,8 +140,8 @@ def test_a_configuration_that_does_not_fit_is_named(tmp_path, parameters, fields
     says(caught, *words)
 
 
-@pytest.mark.parametrize("zero_as_missing", [False, True])
-def test_a_forest_that_takes_zero_for_missing_gets_a_warning(tmp_path, caplog, zero_as_missing):
-    lightgbm(write(tmp_path, {}) / "model.txt", 1, zero_as_missing=zero_as_missing)
-    answer(tmp_path)
-    assert caplog.text.count("trained with zero_as_missing") == zero_as_missing
+def test_a_forest_that_takes_zero_for_missing_is_refused(tmp_path):
+    lightgbm(write(tmp_path, {}) / "model.txt", 1, zero_as_missing=True)
+    with pytest.raises(testing.ConfigError) as caught:
+        answer(tmp_path)
+    says(caught, "trained with zero_as_missing")

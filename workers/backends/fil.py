@@ -1,6 +1,5 @@
 """Runs an XGBoost, LightGBM or Treelite forest on the CPU, answering as Triton's FIL does."""
 
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,6 @@ from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
 from .signature import GraphTensor, check_graph, completed
-
-log = logging.getLogger(__name__)
 
 
 class Forest:
@@ -103,7 +100,7 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
     try:
         if model_type == "lightgbm":
             model = treelite.frontend.load_lightgbm_model(path)
-            _warn_of_zero_as_missing(path)
+            _refuse_zero_as_missing(path)
             return model
         if model_type == "treelite_checkpoint":
             return treelite.Model.deserialize(path)
@@ -122,14 +119,13 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
         ) from None
 
 
-def _warn_of_zero_as_missing(path: Path) -> None:
+def _refuse_zero_as_missing(path: Path) -> None:
     """Treelite loads such a LightGBM model, but forgets which way its missing values go."""
     with path.open("rb") as file:
         lines = (line.partition(b"=")[2] for line in file if line.startswith(b"decision_type="))
         # A numerical split that takes zero for missing is 4, or 6 if it sends those to the left.
         if any({b"4", b"6"}.intersection(line.split()) for line in lines):
-            log.warning(
-                "%s was trained with zero_as_missing, which Treelite ignores, so a row with a zero "
-                "or a NaN may not get LightGBM's answer; call LightGBM from a Python model",
-                path,
+            raise ConfigError(
+                f"{path} was trained with zero_as_missing, which Treelite ignores, so its answers "
+                "would be wrong; call LightGBM from a Python model"
             )

@@ -100,8 +100,8 @@ def _properties(settings: dict[str, Any]) -> dict[str, Any]:
     for name in ("INFERENCE_NUM_THREADS", "NUM_STREAMS", "PERFORMANCE_HINT"):
         if name in settings:
             properties[name] = str(settings[name])
-    if "HINT_BF16" in settings:
-        properties["INFERENCE_PRECISION_HINT"] = "bf16" if settings["HINT_BF16"] else "f32"
+    # Left to itself, OpenVINO would compute in BF16 on some of a fleet's CPUs and not on others.
+    properties["INFERENCE_PRECISION_HINT"] = "bf16" if settings.get("HINT_BF16") else "f32"
     return properties
 
 
