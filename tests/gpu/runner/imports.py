@@ -21,6 +21,7 @@ OPTIONAL = {
 }
 _NOT_NEEDED = {"batchline", "support", "opentelemetry", "triton_python_backend_utils"}
 _NOT_NEEDED |= {"c_python_backend_utils", *sys.stdlib_module_names}
+_NOT_NEEDED |= {"openvino", "tensorflow", "treelite"}  # Their backends run only on the CPU.
 
 
 def imported_modules():
