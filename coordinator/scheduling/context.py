@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from ...core.cohorts import divide_request, divide_tensors
+from ...core.cohorts import cuts_between, divide_request, divide_tensors
 from ...core.errors import BatchlineError, InvalidRequest
 from ...core.messages import NO_COST, Cost, Parameters, Request, Result, as_cost, checked_options
 from ...core.outputs import reshape_output
@@ -264,8 +264,7 @@ class UnaryContext(Context):
         flags = self.tensors[step.step.condition] if step.step.condition else SKIPPED
         if isinstance(flags, Gap) or not _is_flag(flags):
             return []
-        data = flags.data
-        return [at for at in range(1, len(data)) if bool(data[at]) != bool(data[at - 1])]
+        return cuts_between(map(bool, flags.data))[1:-1]
 
     def _write(self, name: str, value: Value) -> None:
         self.tensors[name] = value
