@@ -84,12 +84,12 @@ def built_in(backend: str) -> str:
     return backend if backend in BUILT_IN and not is_replaced else ""
 
 
-def directory_backends() -> dict[str, Path]:
-    """The Python-based backends in `--backend-directory`, each with its `model.py`."""
+def directory_backends() -> list[str]:
+    """The names of the Python-based backends in `--backend-directory`."""
     if not (directory := os.environ.get(DIRECTORY_VARIABLE)):
-        return {}
+        return []
     files = sorted(Path(directory).absolute().glob(f"*/{PYTHON_RUNTIME}"))
-    return {file.parent.name: file for file in files if is_safe_name(file.parent.name)}
+    return [file.parent.name for file in files if is_safe_name(file.parent.name)]
 
 
 def is_python_based(document: Document) -> bool:

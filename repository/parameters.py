@@ -108,11 +108,12 @@ def _reader_of(document: Document) -> str:
 
 def check_parameters(document: Document, findings: Findings) -> None:
     """Other backends hand all their parameters to the model."""
-    if (readers := HONOURED.get(_reader_of(document))) is None:
+    backend = _reader_of(document)
+    if (readers := HONOURED.get(backend)) is None:
         return
     for name, parameter in document["parameters"].items():
         field, text = f"parameters.{name}", parameter["string_value"]
-        if text and (advice := _REFUSED.get(_reader_of(document), {}).get(name)):
+        if text and (advice := _REFUSED.get(backend, {}).get(name)):
             findings.fault(field, f"parameter {name} is not supported; {advice}")
             continue
         if name not in readers:

@@ -16,11 +16,11 @@ from .base import Backend
 
 def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backend[Any, Any]:
     _require_library(backend := built_in(spec.config.backend))
-    match backend:
-        case _ if runs_python(spec.config.document):
-            from .python import load_python_backend
+    if runs_python(spec.config.document):
+        from .python import load_python_backend
 
-            return load_python_backend(spec, caller or ModelCaller())
+        return load_python_backend(spec, caller or ModelCaller())
+    match backend:
         case "onnxruntime":
             from .onnx import OnnxBackend
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,15 @@ class ArrayBackend(Backend[Gathered, Computed]):
         """The outputs that any of the tasks asks for, in the configuration's order."""
         wanted = {name for task in tasks for name in task.outputs}
         return [name for name in self.config.model_outputs if name in wanted]
+
+    def with_scalars_bare(
+        self, inputs: dict[str, Array], scalars: Iterable[str]
+    ) -> dict[str, Array]:
+        """The inputs that a graph takes as `scalars` lose the dims of 1 that Triton gives them."""
+        for name in scalars:
+            if name in inputs and inputs[name].size == 1:
+                inputs[name] = inputs[name].reshape(())
+        return inputs
 
     def with_scalars_shaped(self, outputs: dict[str, Array]) -> dict[str, Array]:
         """Triton spells a scalar with dims of 1, so a scalar that is configured so gets them."""

@@ -73,10 +73,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
-        for name in self._scalars:
-            if name in arrays and arrays[name].size == 1:
-                arrays[name] = arrays[name].reshape(())
-        return arrays, self.wanted_outputs(tasks)
+        return self.with_scalars_bare(arrays, self._scalars), self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs

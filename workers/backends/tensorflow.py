@@ -54,10 +54,7 @@ class TensorFlowBackend(ArrayBackend[_Batch, dict[str, Any]]):
             raise ConfigError(f"TensorFlow cannot load {spec.model_file}: {error}") from None
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.join_inputs(tasks)
-        for name in self._scalars:
-            if arrays[name].size == 1:
-                arrays[name] = arrays[name].reshape(())
+        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars)
         return arrays, self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Any]:

@@ -47,9 +47,13 @@ def open_program(path: Path, config: ModelConfig, device: str | None) -> Program
     )
 
 
-def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
+def load_script(path: Path, device: str | None) -> Any:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        module = torch.jit.load(str(path), map_location=device).eval()
+        return torch.jit.load(str(path), map_location=device)
+
+
+def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
+    module = load_script(path, device).eval()
     if not hasattr(module, "forward"):
         raise ValueError(f"{path} has no forward method")
     schema = module.forward.schema

@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from ..spec import InstanceSpec
 from .model_imports import import_model
 from .ragged import targets
-from .torch_programs import Program
+from .torch_programs import Program, load_script
 
 
 def open_in_order(spec: InstanceSpec, device: str | None) -> Program:
@@ -22,8 +21,7 @@ def open_in_order(spec: InstanceSpec, device: str | None) -> Program:
     if spec.model_file.suffix == ".py":
         module = _built(spec, len(names))
     else:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            module = torch.jit.load(str(spec.model_file), map_location=device)
+        module = load_script(spec.model_file, device)
     module.eval()
     if device is not None:
         module.to(device)
