@@ -14,18 +14,17 @@ class Window:
         self._sizes: deque[int] = deque()
         self._bytes = 0
         self.acknowledged = 0
-
-    @property
-    def is_open(self) -> bool:
-        """True while nothing is in flight, so a response of any size gets through."""
-        return len(self._sizes) < self._max_count and self._bytes < WINDOW_BYTES
+        #: Always true while nothing is in flight, so a response of any size gets through.
+        self.is_open = True
 
     def add(self, size: int) -> None:
         self._sizes.append(size)
         self._bytes += size
+        self.is_open = len(self._sizes) < self._max_count and self._bytes < WINDOW_BYTES
 
     def acknowledge(self, count: int) -> None:
         """The reader has taken this many in all. Repeats and stale counts do no harm."""
         while self.acknowledged < count and self._sizes:
             self._bytes -= self._sizes.popleft()
             self.acknowledged += 1
+        self.is_open = len(self._sizes) < self._max_count and self._bytes < WINDOW_BYTES

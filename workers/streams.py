@@ -70,8 +70,8 @@ class ResponseStream:
         self.touched = False
         #: Whether the step's coordinator has been told that the step needs no more credit.
         self.announced = False
-        #: The thread that last sent a response, and whether it is waiting for the reader now.
-        self.sender: threading.Thread | None = None
+        #: The id of the thread that last sent a response, and whether it waits for the reader now.
+        self.sender: int | None = None
         self.waiting = False
         self.heard_s = self._since_s = time.monotonic()
         #: Whether the stream goes on only through the model's steps. Then no `send` waits.
@@ -96,15 +96,15 @@ class ResponseStream:
 
     def send(self, result: Result) -> None:
         """Waits while the reader is behind. After the final response, it does nothing."""
-        self.has_just_failed = result.error is not None
-        with self._streams.changed:
+        streams, self.has_just_failed = self._streams, result.error is not None
+        with streams.lock:
             if self.held is not None:
                 if not self.has_ended:
                     self.held.append(result)
                 return
-        self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._since_s)
-        with self._streams.watchdog.paused():
-            self._streams.send(self, result, may_wait=not self.takes_steps)
+            self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._since_s)
+            streams.send(self, result, may_wait=not self.takes_steps)
+        streams.watchdog.restart()
         self._since_s = time.monotonic()
 
     def bill(self, result: Result, compute_s: float = 0.0) -> Result:
@@ -122,7 +122,8 @@ class OpenStreams:
         self, version: int, wake: Callable[[], None], watchdog: Watchdog = NO_WATCHDOG
     ) -> None:
         self._version, self._wake, self.watchdog = version, wake, watchdog
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.open: dict[Hashable, ResponseStream] = {}
         self._outbox: list[tuple[Task, Result]] = []
         #: The batch whose `execute` has not returned.
@@ -143,26 +144,27 @@ class OpenStreams:
         return stream
 
     def send(self, stream: ResponseStream, result: Result, *, may_wait: bool) -> None:
-        with self.changed:
-            stream.sender = threading.current_thread()
-            while not stream.closed:
-                if not stream.spool and (stream.window.is_open or not result.outputs):
-                    self._emit(stream, result)
-                elif not result.outputs or self._must_not_wait(stream, may_wait):
-                    stream.spool.push(wire.encode_response(stream.task.request, result))
-                else:
-                    if not stream.waiting:
-                        stream.waiting = True
-                        self._wake()
+        """Call with `lock` held."""
+        stream.sender = threading.get_ident()
+        while not stream.closed:
+            if not stream.spool.size and (stream.window.is_open or not result.outputs):
+                self._emit(stream, result)
+            elif not result.outputs or self._must_not_wait(stream, may_wait):
+                stream.spool.push(wire.encode_response(stream.task.request, result))
+            else:
+                if not stream.waiting:
+                    stream.waiting = True
+                    self._wake()
+                with self.watchdog.paused():
                     self.changed.wait()
-                    continue
-                stream.closed = result.final
-                break
-            stream.waiting = False
+                continue
+            stream.closed = result.final
+            break
+        stream.waiting = False
 
     def send_held(self, streams: Sequence[ResponseStream]) -> None:
         """End a step. The loop gets its responses all at once, so they leave in one commit."""
-        with self.changed:
+        with self.lock:
             for stream in streams:
                 held, stream.held = stream.held or (), None
                 for result in held:
@@ -211,7 +213,7 @@ class OpenStreams:
                 self.changed.notify_all()
 
     def collect(self) -> list[tuple[Task, Result]]:
-        with self.changed:
+        with self.lock:
             collected, self._outbox = self._outbox, []
         return collected
 

@@ -34,12 +34,17 @@ class Watchdog:
             self._thread = None
             signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        """For sending a response. Waiting for a reader is no hang, and the time starts anew."""
-        return self._pause() if self._thread == threading.get_ident() else _NOTHING
+    def restart(self) -> None:
+        """The model has sent a response. If this thread is the one being timed, it starts anew."""
+        if self._thread == threading.get_ident():
+            self.__enter__()
 
     @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
+        """For waiting on a reader, which is no hang."""
+        if self._thread != threading.get_ident():
+            yield
+            return
         self.__exit__()
         try:
             yield
@@ -47,5 +52,4 @@ class Watchdog:
             self.__enter__()
 
 
-_NOTHING = contextlib.nullcontext()
 NO_WATCHDOG = Watchdog(None)

@@ -45,26 +45,17 @@ class Encoded(Struct):
 def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
     """A response that is too large becomes an error."""
     call: list[Encoded] = []
-    runs: dict[QueueOrigin, Encoded] = {}
     items = size = 0
-    for origin, result in replies:
-        parts = _ending(config, origin, result) if result.final else [_next(config, origin, result)]
-        for part in parts:
-            run = runs.get(origin)
-            if part.result.final:
-                call.append(part)
-            elif run and result.index == run.result.index + len(run.payloads):
-                run.payloads += part.payloads
-            else:
-                call.append(part)
-                runs[origin] = part
+    for origin, results in _runs(replies):
+        for part in (_ending if results[0].final else _going_on)(config, origin, results):
+            call.append(part)
             items, size = items + len(part.payloads), size + sum(map(len, part.payloads))
             if _fails_job(part):
                 kept = min(part.origin.deliveries[0].admitted_bytes, MAX_KEPT_REQUEST_BYTES)
                 items, size = items + _FAILURE_ITEMS, size + _FAILURE_BYTES * kept
             if items >= _MAX_CALL_ITEMS or size > _MAX_CALL_BYTES:
                 yield call
-                call, runs, items, size = [], {}, 0, 0
+                call, items, size = [], 0, 0
     if call:
         yield call
 
@@ -119,7 +110,23 @@ def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:
     return Encoded(origin, result, wire.encode_responses(requests, result), given)
 
 
-def _ending(config: ModelConfig, origin: QueueOrigin, result: Result) -> list[Encoded]:
+def _runs(replies: Iterable[Reply]) -> list[tuple[QueueOrigin, list[Result]]]:
+    """Each final result by itself, and a stream's other results in runs of consecutive ones."""
+    runs: list[tuple[QueueOrigin, list[Result]]] = []
+    latest: dict[QueueOrigin, list[Result]] = {}
+    for origin, result in replies:
+        if result.final:
+            runs.append((origin, [result]))
+        elif (run := latest.get(origin)) and result.index == run[-1].index + 1:
+            run.append(result)
+        else:
+            latest[origin] = run = [result]
+            runs.append((origin, run))
+    return runs
+
+
+def _ending(config: ModelConfig, origin: QueueOrigin, results: list[Result]) -> list[Encoded]:
+    [result] = results
     result.count = origin.count
     encoded = _encode(origin, result, result)
     if sum(map(len, encoded.payloads)) <= _MAX_CALL_BYTES and not _fails_job(encoded):
@@ -133,19 +140,34 @@ def _fails_job(encoded: Encoded) -> bool:
     return any(delivery.job_origin for delivery in encoded.origin.deliveries)
 
 
-def _next(config: ModelConfig, delivery: QueueOrigin, result: Result) -> Encoded:
-    """A response of a stream, which is never a cohort."""
+def _going_on(config: ModelConfig, delivery: QueueOrigin, run: list[Result]) -> list[Encoded]:
+    """A run of a stream's responses, which is never a cohort."""
     assert isinstance(delivery, QueueDelivery)
-    encoded = Encoded(delivery, result, wire.encode_responses((delivery.request,), result), result)
-    if not delivery.request.window:  # No reader holds this stream back.
-        delivery.stored_bytes += len(encoded.payloads[0])
-        if delivery.stored_bytes > routing.MAX_QUEUED_BYTES:
-            error = Overloaded(
-                f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
-                "read a longer one with client.stream"
-            )
-            return as_failure(encoded, error)
-    return _within_limit(config, encoded)
+    requests = (delivery.request,)
+    payloads = [wire.encode_responses(requests, result)[0] for result in run]
+    return _halved(config, delivery, run, payloads)
+
+
+def _halved(
+    config: ModelConfig, delivery: QueueDelivery, run: list[Result], payloads: list[bytes]
+) -> list[Encoded]:
+    """A run that passes a limit is halved until its parts fit, or the one that cannot is alone."""
+    size = sum(map(len, payloads))
+    # No reader holds back a stream that has no window, so Redis stores all of it.
+    stored_bytes = 0 if delivery.request.window else delivery.stored_bytes + size
+    is_too_long = stored_bytes > routing.MAX_QUEUED_BYTES
+    is_too_large = is_too_long or size > _MAX_CALL_BYTES or len(run) > _MAX_CALL_ITEMS
+    if is_too_large and (half := len(run) // 2):
+        first = _halved(config, delivery, run[:half], payloads[:half])
+        return first + _halved(config, delivery, run[half:], payloads[half:])
+    delivery.stored_bytes, encoded = stored_bytes, Encoded(delivery, run[0], payloads, run[0])
+    if is_too_long:
+        error = Overloaded(
+            f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
+            "read a longer one with client.stream"
+        )
+        return [as_failure(encoded, error)]
+    return [_within_limit(config, encoded)]
 
 
 def _within_limit(config: ModelConfig, lone: Encoded) -> Encoded:

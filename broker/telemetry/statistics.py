@@ -89,6 +89,8 @@ class Statistics:
         #: Requests, by their rows, and by the number of bits in their microseconds of waiting.
         self._successes: defaultdict[int | None, int] = defaultdict(int)
         self._waits: defaultdict[int, int] = defaultdict(int)
+        #: The seconds that streams' responses took, by their outcome and their position.
+        self._responses_s: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
         #: Seconds of computing, by tenant and whether the model lists it.
         self._compute_s: defaultdict[tuple[str, bool], float] = defaultdict(float)
         self._gap_s, self._next_s = _SHORTEST_GAP_S, -math.inf
@@ -144,8 +146,7 @@ class Statistics:
             outcome = "cancel" if isinstance(result.error, Cancelled) else "fail"
         else:
             outcome = "success" if result.outputs else "empty_response"
-        self._counts[f"responses_{outcome}:{index}"] += 1
-        self._counts[f"responses_{outcome}_ns:{index}"] += round(result.cost[0] * 1e9)
+        self._responses_s[outcome, index].append(result.cost[0])
 
     def requests_and_batches(self) -> tuple[int, int]:
         """How many this process has run, as far as it has flushed."""
@@ -218,10 +219,13 @@ class Statistics:
                 counts[f"requests_of:{ceiling_power(size)}"] += requests
         for bits, requests in self._waits.items():
             counts[f"waits_us:{1 << bits}"] = requests
+        for (outcome, index), each_s in self._responses_s.items():
+            counts[f"responses_{outcome}:{index}"] = len(each_s)
+            counts[f"responses_{outcome}_ns:{index}"] = round(sum(each_s) * 1e9)
         if self._results:
             costs, weights = zip(*self._results, strict=True)
             for name, costs_s in zip(_TIMES, zip(*costs, strict=True), strict=True):
                 if name:
                     counts[name] = round(sum(map(mul, costs_s, weights)) * 1e9)
-        for collected in (self._results, self._successes, self._waits):
+        for collected in (self._results, self._successes, self._waits, self._responses_s):
             collected.clear()
