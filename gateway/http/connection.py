@@ -40,6 +40,7 @@ class HttpConnection(asyncio.Protocol):
         "_routes",
         "_target",
         "_transport",
+        "_unsent",
         "is_last",
         "patience_s",
     )
@@ -49,6 +50,7 @@ class HttpConnection(asyncio.Protocol):
         #: The request whose body is still coming.
         self._target: Target | None = None
         self._exchange: Exchange | None = None
+        self._unsent: list[bytes] = []
         #: Not None while the client is behind with reading. It is set once that is over.
         self._room: asyncio.Event | None = None
         #: Not None while an upload's route waits for more of its body. It is set once some comes.
@@ -80,6 +82,9 @@ class HttpConnection(asyncio.Protocol):
             self._is_paused = True
             self._transport.pause_reading()
 
+    def eof_received(self) -> None:
+        self._flush()
+
     def pause_writing(self) -> None:
         self._room = asyncio.Event()
 
@@ -90,10 +95,15 @@ class HttpConnection(asyncio.Protocol):
         self._port.loop.call_soon(self._resume)
 
     def write(self, parts: Sequence[bytes]) -> None:
-        if not self._transport.is_closing():
-            self._transport.writelines(parts)
+        """The socket gets them in the loop's next turn. A cohort's answers are thus all made before
+        any is sent, which is quicker than giving way to each one's reader in between.
+        """
+        if not self._unsent:
+            self._port.loop.call_soon(self._flush)
+        self._unsent += parts
 
     async def await_room(self) -> None:
+        self._flush()
         if self._room:
             await self._room.wait()
 
@@ -143,6 +153,11 @@ class HttpConnection(asyncio.Protocol):
             self._refuse(HttpRefusal(408, f"the request's headers took more than {HEAD_S:g} s"))
         else:
             self._close()
+
+    def _flush(self) -> None:
+        parts, self._unsent = self._unsent, []
+        if parts and not self._transport.is_closing():
+            self._transport.writelines(parts)
 
     def _resume(self) -> None:
         if self._is_closing:
@@ -207,6 +222,7 @@ class HttpConnection(asyncio.Protocol):
 
     def _close(self) -> None:
         """What has been written is still sent."""
+        self._flush()
         transport = self._transport
         self._is_closing, self.patience_s = True, math.inf
         if transport.is_closing():
@@ -222,6 +238,7 @@ class HttpConnection(asyncio.Protocol):
 
         Closing a socket with bytes unread resets it, and the client might never see its answer.
         """
+        self._flush()
         self._reader = RequestReader()
         self._is_closing, self.patience_s = True, HEAD_S
         self._unpause()
