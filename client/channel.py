@@ -18,7 +18,7 @@ from ..broker.queue.retention import retention_of
 from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core import wire
-from ..core.cohorts import divide_tensors
+from ..core.cohorts import MAX_MEMBERS, divide_tensors
 from ..core.errors import BatchlineError, InvalidRequest, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Result
 from ..core.names import brief
@@ -33,6 +33,7 @@ from .entries import SharingPolicy, shared_request, sharers
 from .follower import Follower
 from .job_line import JobLine
 from .lending import Lender
+from .pacing import Pacer
 from .payloads import Payloads
 from .pending import NOT_KEPT, TIMER_SLACK_S, Pending, PendingRequests, Receiver
 from .requests import Inputs, build_request
@@ -74,7 +75,7 @@ class Channel:
             self.producer, self._requests.has_sent_any, self._requests.fail_sent, self.payloads
         )
         self._consumers = ConsumerWatch(self.producer)
-        self._sharing, self._lender = SharingPolicy(), Lender()
+        self._sharing, self._pacer, self._lender = SharingPolicy(), Pacer(self._pending), Lender()
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
@@ -161,6 +162,7 @@ class Channel:
 
     def _admit_job(self, job: Admission, stored: "asyncio.Future[str]") -> None:
         self._admissions.add((job, stored), len(job.payload))
+        self._pacer.hurry()
 
     def _new_key(self) -> str:
         return f"{self._name}.{next(self._numbers)}"
@@ -182,6 +184,7 @@ class Channel:
         if size < LARGE_BYTES and config.takes_cohorts:
             pending.request = request
             self._admissions.add(pending, size)  # It is encoded once its company is known.
+            self._pacer.note_request(rows)
         else:
             may_lend = size >= LARGE_BYTES and self._consumers.read_references()
             if may_lend and (lent := self._lender.lend(request)):
@@ -213,6 +216,7 @@ class Channel:
         pending.admission = admission
         self._requests.limit_wait(pending, admission)
         self._admissions.add((admission, None), max(size, len(admission.payload)))
+        self._pacer.hurry()
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
         """Entries for these requests, which share them if that pays and every consumer can."""
@@ -246,6 +250,7 @@ class Channel:
         self._requests.fail(pending.key, error)
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
+        self._pacer.begin_call(leaves_some=self._admissions.has_more)
         entrants: list[_Entrant] = []
         for kind, run in itertools.groupby(cast(list[Any], ready), type):
             items = list(run)
@@ -270,6 +275,8 @@ class Channel:
                 settle(stored, self._unsafe(admission, shortfall) if shortfall else digest)
             for key, reason in admission.abandoned:
                 self._requests.take_back(admission, key, reason)
+        if (normalizer := self.normalizer) and self._sharing.pays(time.monotonic()):
+            await self._pacer.pause(normalizer.config.max_batch_size or MAX_MEMBERS)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         log = self._admit_log
@@ -326,6 +333,7 @@ class Channel:
                         self._send_plainly(each)
         if payloads:
             self._sharing.hear(result, time.monotonic())
+            self._pacer.reconsider()
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
         error, cost, version = result.error, result.cost, result.version

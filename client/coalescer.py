@@ -28,6 +28,11 @@ class Coalescer(Generic[Item]):
         self._bytes = 0
         self._task: asyncio.Task[None] | None = None
 
+    @property
+    def has_more(self) -> bool:
+        """Whether any item waits for a later call."""
+        return bool(self._ready)
+
     def add(self, item: Item, size: int = 0) -> None:
         ready = self._ready
         if ready and len(ready[-1]) < _MAX_ITEMS and self._bytes < self._full_bytes:

@@ -1,0 +1,66 @@
+"""Spaces a busy channel's calls to Redis, so that requests which trickle in still form cohorts."""
+
+import asyncio
+from collections.abc import Sized
+
+from .coalescer import settle
+
+#: With fewer requests pending, no cohort is to be had that would repay a pause.
+_BUSY_REQUESTS = 8
+#: A pause ends once this share of the pending requests is waiting for the next call.
+_ENOUGH_SHARE = 0.4
+_LONGEST_PAUSE_S = 0.004
+
+
+class Pacer:
+    """Owns the pause after a call. `pending` has all of the channel's requests, sent or not.
+
+    The pause lasts only while most of those have been sent, so the model has work meanwhile.
+    """
+
+    def __init__(self, pending: Sized) -> None:
+        self._pending = pending
+        #: What waits for the next call, and how many rows would be a batch.
+        self._requests = self._rows = self._batch_rows = 0
+        self._is_urgent = False
+        self._pause: asyncio.Future[None] | None = None
+
+    def begin_call(self, *, leaves_some: bool) -> None:
+        """`leaves_some` is whether more was waiting than this call could take."""
+        self._requests, self._rows, self._is_urgent = 0, 0, leaves_some
+
+    def note_request(self, rows: int) -> None:
+        """A request that could join a cohort is waiting for the next call."""
+        self._requests += 1
+        self._rows += rows
+        if self._pause is not None:
+            self.reconsider()
+
+    def hurry(self) -> None:
+        """Something that gains nothing from company is waiting for the next call."""
+        self._is_urgent = True
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        """Call when requests have been answered."""
+        if self._pause is not None and self._has_enough():
+            settle(self._pause, None)
+            self._pause = None
+
+    async def pause(self, batch_rows: int) -> None:
+        self._batch_rows = batch_rows
+        if self._has_enough():
+            return
+        loop = asyncio.get_running_loop()
+        self._pause = pause = loop.create_future()
+        timer = loop.call_later(_LONGEST_PAUSE_S, settle, pause, None)
+        try:
+            await pause
+        finally:
+            self._pause = None
+            timer.cancel()
+
+    def _has_enough(self) -> bool:
+        if (pending := len(self._pending)) < _BUSY_REQUESTS or self._is_urgent:
+            return True
+        return self._rows >= self._batch_rows or self._requests >= _ENOUGH_SHARE * pending
