@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from environment import ROOT, prepare
+from environment import ROOT, for_stage, prepare
 
 #: How long an interrupted stage gets to stop its servers and say what it has found.
 GRACE_S = 15
@@ -109,14 +109,14 @@ def run(stage, limit_s, environment, report):
         copier.join(2)  # A server that was left behind may hold the pipe open.
 
 
-def run_all(stages, limit_s, environment, report):
+def run_all(stages, limit_s, environments, report):
     """Returns the names of the stages that failed."""
     has_card = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
     failed, due_s = [], time.monotonic() + limit_s
     for name, stage in stages.items():
         report.say(f"\n--- {name}")
         if (left_s := due_s - time.monotonic()) > 0:
-            problem = run(stage, min(stage.limit_s, left_s), environment, report)
+            problem = run(stage, min(stage.limit_s, left_s), environments[name], report)
         else:
             problem = f"no time was left; run it with --only {name}"
         if problem and name == "gpu" and not has_card:
@@ -154,7 +154,8 @@ def main():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         wheels = (options.wheels or ROOT / ".wheels").resolve()
         environment = prepare(Path(scratch), wheels, report.say, stand_in=options.stand_in)
-        failed = run_all(stages, 60 * options.minutes, environment, report)
+        environments = {name: for_stage(name, environment, Path(scratch)) for name in stages}
+        failed = run_all(stages, 60 * options.minutes, environments, report)
     report.say(f"\nFailed: {', '.join(failed)}" if failed else "\nNothing failed.")
     print(f"\n===== The summary. It and the log are in {report.folder}")
     print((report.folder / "summary.txt").read_text(encoding="utf-8"), end="")

@@ -21,13 +21,14 @@ def prepare(scratch, wheels, say, *, stand_in):
     site = scratch / "site"
     copy_source(site)
     for wheel in sorted(wheels.glob("*.whl")):
-        if _THE_MACHINES_OWN.fullmatch(wheel.name.partition("-")[0].lower()):
+        name = wheel.name.partition("-")[0].lower()
+        if _THE_MACHINES_OWN.fullmatch(name):
             say(f"{wheel.name} is left out, since the machine's own is used.")
         elif not fits(wheel.name, sys.version_info.minor, platform.machine()):
             say(f"{wheel.name} is left out, since it is for another Python or processor.")
         else:
             try:
-                unpack(wheel, site)
+                unpack(wheel, scratch / name if name == "tokenizers" else site)
             except zipfile.BadZipFile as error:
                 say(f"{wheel.name} is left out, since it is damaged: {error}")
     paths = [ROOT / "tests/support/numpy_as_cupy", site] if stand_in else [site]
@@ -45,6 +46,17 @@ def prepare(scratch, wheels, say, *, stand_in):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine may have any number of them.
         "WHEELS": str(wheels),
     }
+
+
+def for_stage(name, environment, scratch):
+    """The two examples need different versions of tokenizers, so each has a folder of its own."""
+    own = {
+        "test_embeddings": scratch / "tokenizers",
+        "test_generation": Path(sys.prefix, "generate"),
+    }
+    if name not in own:
+        return environment
+    return environment | {"PYTHONPATH": f"{own[name]}{os.pathsep}{environment['PYTHONPATH']}"}
 
 
 def copy_source(site):

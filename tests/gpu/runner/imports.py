@@ -16,11 +16,11 @@ OPTIONAL = {
     "onnxruntime": "the ONNX and embedding tests",
     "pynvml": "the test of the GPU's metrics",
     "pytest_timeout": "the time limit for each test",
-    "tokenizers": "the embedding tests",
     "torch": "the PyTorch tests",
 }
 _NOT_NEEDED = {"batchline", "support", "opentelemetry", "triton_python_backend_utils"}
 _NOT_NEEDED |= {"c_python_backend_utils", *sys.stdlib_module_names}
+_NOT_NEEDED |= {"tokenizers", "transformers"}  # The examples' stages have paths of their own.
 _NOT_NEEDED |= {"openvino", "tensorflow", "treelite"}  # Their backends run only on the CPU.
 
 
