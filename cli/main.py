@@ -20,6 +20,7 @@ from .options import (
     client_redis_flag,
     connect,
     flag,
+    interval_flag,
     repository_arguments,
     request_flags,
     together,
@@ -118,14 +119,7 @@ def infer(model: str, inputs: tuple[str, ...], address: Address | None, **option
 @client_redis_flag
 @flag("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each reading.")
-@flag(
-    "--interval",
-    "interval_s",
-    metavar="SECONDS",
-    type=click.FloatRange(0.05, 3600),
-    default=1.0,
-    help="The time over which rates are measured.",
-)
+@interval_flag("The time over which rates are measured.")
 def status(address: Address | None, **flags: Any) -> None:
     """Show each model's instances, backlog, rate, batch fill and latency."""
     from .status import run_status

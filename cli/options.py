@@ -36,6 +36,11 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
+def interval_flag(text: str) -> Callable[[F], F]:
+    seconds = click.FloatRange(0.05, 3600)
+    return flag("--interval", "interval_s", metavar="SECONDS", type=seconds, default=1.0, help=text)
+
+
 def _parse_address(_context: click.Context, _parameter: object, url: str | None) -> Address | None:
     if url is None:
         return None

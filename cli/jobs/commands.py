@@ -12,7 +12,7 @@ from ...broker.callbacks import undelivered
 from ...broker.connection.address import Address
 from ...broker.queue.job_listing import JobStatus
 from ..cancel import run_cancel
-from ..options import client_redis_flag, connect, flag, together
+from ..options import client_redis_flag, connect, flag, interval_flag, together
 from ..output import save_tensors
 from . import display
 from .fleet_jobs import FleetJobs
@@ -24,19 +24,28 @@ _limit = flag("--limit", type=click.IntRange(1), help="Stop after this many.")
 
 
 def _choice_of_jobs(which: str) -> Callable[[Any], Any]:
-    """These have no variables, so that nothing but the command line says what is changed."""
+    """These have no variables, so that nothing but the command line says what is changed.
+
+    The command gets `ids` or a `job_set`, or neither for all jobs.
+    """
     return together(
         click.argument("model"),
         click.argument("ids", metavar="[ID]...", nargs=-1),
         click.option("--job-set", "--set", metavar="NAME", help=f"Every {which} job of this set."),
         click.option("--all", "is_all", is_flag=True, help=f"Every {which} job of the model."),
         _json_count,
+        _with_one_choice,
     )
 
 
-def _check_choice(ids: Sequence[str], job_set: str | None, is_all: bool) -> None:
-    if bool(ids) + (job_set is not None) + is_all != 1:
-        raise click.UsageError("give either the ids of jobs, or --job-set, or --all")
+def _with_one_choice(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(is_all: bool, **flags: Any) -> None:
+        if bool(flags["ids"]) + (flags["job_set"] is not None) + is_all != 1:
+            raise click.UsageError("give either the ids of jobs, or --job-set, or --all")
+        command(**flags)
+
+    return run
 
 
 def _connected(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -101,15 +110,9 @@ async def show(fleet: FleetJobs, model: str, job_id: str, as_json: bool, save: s
 @_choice_of_jobs("failed")
 @_connected
 async def retry(
-    fleet: FleetJobs,
-    model: str,
-    ids: Sequence[str],
-    job_set: str | None,
-    is_all: bool,
-    as_json: bool,
+    fleet: FleetJobs, model: str, ids: Sequence[str], job_set: str | None, as_json: bool
 ) -> None:
     """Run failed jobs again, under their own ids. Exits with status 1 if any could not be."""
-    _check_choice(ids, job_set, is_all)
     display.show_outcome("retried", *await fleet.retry(model, ids, job_set), as_json=as_json)
 
 
@@ -117,15 +120,9 @@ async def retry(
 @_choice_of_jobs("unfinished")
 @_connected
 async def cancel(
-    fleet: FleetJobs,
-    model: str,
-    ids: Sequence[str],
-    job_set: str | None,
-    is_all: bool,
-    as_json: bool,
+    fleet: FleetJobs, model: str, ids: Sequence[str], job_set: str | None, as_json: bool
 ) -> None:
     """Cancel jobs, even if their model has been unloaded or removed."""
-    _check_choice(ids, job_set, is_all)
     if job_set is None:
         count = run_cancel(fleet.broker, model, ids)
     else:
@@ -137,29 +134,16 @@ async def cancel(
 @_choice_of_jobs("failed or cancelled")
 @_connected
 async def delete(
-    fleet: FleetJobs,
-    model: str,
-    ids: Sequence[str],
-    job_set: str | None,
-    is_all: bool,
-    as_json: bool,
+    fleet: FleetJobs, model: str, ids: Sequence[str], job_set: str | None, as_json: bool
 ) -> None:
     """Delete failed or cancelled jobs, which frees their ids."""
-    _check_choice(ids, job_set, is_all)
     display.show_outcome("deleted", *await fleet.delete(model, ids, job_set), as_json=as_json)
 
 
 @jobs.command()
 @click.argument("model")
 @click.argument("name", metavar="JOB_SET")
-@flag(
-    "--interval",
-    "interval_s",
-    metavar="SECONDS",
-    type=click.FloatRange(0.05, 3600),
-    default=1.0,
-    help="The time between two readings.",
-)
+@interval_flag("The time between two readings.")
 @flag("--exit-status", is_flag=True, help="Exit with status 1 unless every job has succeeded.")
 @flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each reading.")
 @_connected
