@@ -224,7 +224,7 @@ class EnsembleIntake:
 
     def _configure(self, config: ModelConfig) -> None:
         queue, version = self.queue, config.resolve_version(None)
-        queue.config = config
+        queue.configure(config)
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, config, version)
 

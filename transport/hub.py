@@ -15,7 +15,7 @@ from ..processes.scratch import private_directory
 from .arena import Claim
 from .messages import Loan, Message, Release, Shares, Welcome
 from .sharing import Codec, Memory
-from .sockets import Socket, can_read, open_socket
+from .sockets import Socket, arrivals, open_socket
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ class Hub:
 
     def receive(self) -> Iterator[tuple[str, Message]]:
         """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
-        while can_read(self.socket):
-            peer, frame = self.socket.recv().decode(errors="replace"), self.socket.recv()
+        for sender in arrivals(self.socket):
+            peer, frame = sender.decode(errors="replace"), self.socket.recv()
             if not frame:
                 self.unreachable.discard(peer)
                 self.welcome(peer)

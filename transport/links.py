@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from .messages import Goodbye, Message, Offer, Release, Shares, Welcome
 from .sharing import Codec, Memory
-from .sockets import Socket, can_read, open_socket
+from .sockets import Socket, arrivals, open_socket
 from .steps import LinkSession
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,8 @@ class Links:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
 
     def receive(self, coordinator: str) -> Iterator[tuple[LinkSession, Message]]:
-        socket = self.sockets[coordinator]
-        while can_read(socket):
-            codec, frame = self._codecs[coordinator], socket.recv()
+        for frame in arrivals(self.sockets[coordinator]):
+            codec = self._codecs[coordinator]
             try:
                 message = codec.decode(frame)
             except ValueError as error:

@@ -1,7 +1,7 @@
 """What both ends of a link have in common, and waiting for sockets of any kind."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import zmq
@@ -9,7 +9,7 @@ import zmq
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Pollable: TypeAlias = "Socket | int"
 
-_POLLIN = int(zmq.POLLIN)  # The enum is slow to use.
+_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # The enums are slow to use.
 
 
 def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60.0) -> Socket:
@@ -26,9 +26,16 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60
     return socket
 
 
-def can_read(socket: Socket) -> bool:
-    """Far cheaper than the exception with which a read finds that there is nothing."""
-    return bool(zmq.zmq_poll([(socket, _POLLIN)], 0))
+def arrivals(socket: Socket) -> Iterator[bytes]:
+    """The first frame of each message that has come. It is cheapest if any has."""
+    try:
+        first = socket.recv(_NOBLOCK)
+    except zmq.Again:
+        return
+    yield first
+    # A poll costs far less than the exception with which a read finds that there is nothing.
+    while zmq.zmq_poll([(socket, _POLLIN)], 0):
+        yield socket.recv()
 
 
 class Poller:

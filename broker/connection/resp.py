@@ -75,6 +75,9 @@ class Exchanger(asyncio.Protocol):
         self._replies: list[Any] = []
         self._wanted = 0
         self._done: asyncio.Future[list[Any]] | None = None
+        #: One timer serves many exchanges, since setting one costs as much as sending a command.
+        self._timer: asyncio.TimerHandle | None = None
+        self._due_s = 0.0
         # A proxy with no server behind it hangs up at once, and only redis-py has heard that.
         self.is_open = not (self._transport.is_closing() or connection._reader.at_eof())
         self._transport.set_protocol(self)
@@ -85,11 +88,9 @@ class Exchanger(asyncio.Protocol):
             raise redis.ConnectionError("Connection closed by server.")
         self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
         self._transport.writelines(pack(commands))
-        timer = self._loop.call_later(REPLY_TIMEOUT_S, self._fail, TimeoutError())
-        try:
-            return await self._done
-        finally:
-            timer.cancel()
+        self._due_s = self._loop.time() + REPLY_TIMEOUT_S
+        self._timer = self._timer or self._loop.call_later(REPLY_TIMEOUT_S, self._check_time)
+        return await self._done
 
     def abort(self) -> None:
         self.is_open = False
@@ -115,8 +116,19 @@ class Exchanger(asyncio.Protocol):
         self._fail(redis.ConnectionError(str(error or "Connection closed by server.")))
         self._theirs.connection_lost(None)
 
+    def _check_time(self) -> None:
+        self._timer = None
+        if self._done is None or self._done.done():
+            return
+        if (left_s := self._due_s - self._loop.time()) > 0:
+            self._timer = self._loop.call_later(left_s, self._check_time)
+        else:
+            self._fail(TimeoutError())
+
     def _fail(self, error: Exception) -> None:
         self.is_open = False
+        if self._timer is not None:
+            self._timer.cancel()
         if self._done is not None and not self._done.done():
             self._done.set_exception(error)
 

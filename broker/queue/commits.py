@@ -77,9 +77,14 @@ def as_failure(encoded: Encoded, error: BatchlineError) -> Encoded:
     return _encode(encoded.origin, Result({}, error, index=encoded.result.index), encoded.given)
 
 
-def arguments(
-    config: ModelConfig, consumer: str, own_queue: str, call: list[Encoded]
-) -> lua.Command:
+def opening(config: ModelConfig, consumer: str) -> lua.Command:
+    """The arguments with which each of a consumer's calls begins."""
+    idle_s = config.sequencing.idle_s if config.sequencing else 0
+    return retention_of(config), math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000), consumer
+
+
+def arguments(own_queue: str, call: list[Encoded]) -> lua.Command:
+    """Those that follow the `opening`."""
     headers, payloads = [], []
     for encoded in call:
         result, deliveries = encoded.result, encoded.origin.deliveries
@@ -100,9 +105,7 @@ def arguments(
         ]
         headers.append((*common, *zip(*entries, strict=True)))
         payloads += encoded.payloads
-    idle_s = config.sequencing.idle_s if config.sequencing else 0
-    sequence_ttl_ms = math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000)
-    return (retention_of(config), sequence_ttl_ms, consumer, wire.pack(headers), *payloads)
+    return (wire.pack(headers), *payloads)
 
 
 def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:

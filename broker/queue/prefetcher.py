@@ -50,6 +50,8 @@ class Prefetcher:
         self._tenants_wait.set()  # They may have come while nobody was there to be told.
         #: Whether the queues differ in how much may be taken from them.
         self._ranked = len({(queue.rank, queue.kind) for queue in queues}) > 1
+        #: One queue of each sort. As much is wanted from any other as from the one of its sort.
+        self._sorts = list({queue._replace(key=""): queue for queue in queues}.values())
         self._asked: dict[str, int] = {}
         #: Whether the queues may hold more than the last read brought.
         self._behind = True
@@ -140,9 +142,9 @@ class Prefetcher:
 
     def _allowances(self) -> dict[str, int]:
         if not self._ranked:
-            if self._wanted(self._queues[0]) <= 0:
+            counts = list(map(self._wanted, self._sorts))
+            if (least := min(counts)) > 0:
+                return dict.fromkeys(self._keys, least)
+            if max(counts) <= 0:
                 return {}
-            # The last queue is a twin, of which no more is ever wanted than of any other.
-            if (count := self._wanted(self._queues[-1])) > 0:
-                return dict.fromkeys(self._keys, count)
         return {queue.key: count for queue in self._queues if (count := self._wanted(queue)) > 0}

@@ -60,8 +60,9 @@ class QueueReader:
 
     def listen(self, queues: Sequence[str], count: int) -> list[Entry]:
         """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
-        if self.read_socket is not None and not self.patience_s():
-            return self.collect()  # If it was never answered, this ends in a time-out.
+        if self.read_socket is not None:
+            # If it was never answered, collecting ends in a time-out.
+            return [] if self.patience_s() else self.collect()
         return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", _BLOCK_MS))
 
     def take(self, queues: Sequence[str], count: int) -> list[Entry]:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -66,7 +67,8 @@ class QueueSession:
     ) -> None:
         """`resolve` opens what a request refers to in its caller's memory."""
         self._resolve = resolve
-        self.broker, self.name, self.config, self._give_up = broker, name, config, give_up
+        self.broker, self.name, self._give_up = broker, name, give_up
+        self.configure(config)
         self.keys = broker.model_keys(config.name)
         self._own_queue = self.keys.own_queue(name)
         #: The queue and the id of each entry that has been read, and is not yet settled.
@@ -84,6 +86,9 @@ class QueueSession:
         self.tenants_wait = threading.Event()
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
         self._resume_s = math.inf
+
+    def configure(self, config: ModelConfig) -> None:
+        self.config, self._commit_opening = config, commits.opening(config, self.name)
 
     # Taking requests
 
@@ -374,7 +379,7 @@ class QueueSession:
     def _publish(self, call: list[commits.Encoded]) -> Any:
         """The commit script's reply. Responses that Redis will not take become errors in `call`."""
         while True:
-            arguments = commits.arguments(self.config, self.name, self._own_queue, call)
+            arguments = self._commit_opening + commits.arguments(self._own_queue, call)
             try:
                 return self._run(lua.COMMIT, self.keys.anchor, arguments)
             except Oversized as refusal:
@@ -421,7 +426,7 @@ class QueueSession:
     def _run(
         self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
     ) -> Any:
-        return self._insist(lambda: self.broker.run(script, keys, arguments))
+        return self.broker.insist(partial(self.broker.run, script, keys, arguments), self._give_up)
 
     def _call(self, *command: lua.Argument) -> Any:
         return self._insist(lambda: self.broker.call(*command))

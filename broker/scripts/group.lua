@@ -20,18 +20,22 @@ end
 
 -- Deletes those of the entries that every group has acknowledged, as `done` is known to have.
 local function delete_what_all_have(groups, entries, sizes, done)
-  local count, bytes = 0, 0
+  local spent, bytes = {}, 0
   for i, entry in ipairs(#groups > 0 and entries or {}) do
     local is_needed = false
     for _, other in ipairs(groups) do
       is_needed = is_needed or other.name ~= done and (is_after(entry, other['last-delivered-id'])
         or redis.call('XPENDING', stream, other.name, entry, entry, 1)[1])
     end
-    if not is_needed and redis.call('XDEL', stream, entry) == 1 then
-      count, bytes = count + 1, bytes + sizes[i]
+    -- What `done` has only just acknowledged is known to be there, so one command deletes it all.
+    if not is_needed and (done or redis.call('XDEL', stream, entry) == 1) then
+      spent[#spent + 1], bytes = entry, bytes + sizes[i]
     end
   end
-  add_load(-count, -bytes)
+  if done and spent[1] then
+    redis.call('XDEL', stream, unpack(spent))
+  end
+  add_load(-#spent, -bytes)
 end
 
 local actions = {}

@@ -168,6 +168,8 @@ class Backpressure:
         return None
 
     def _room_for(self, models: Iterable[str], worst_rank: int) -> int:
+        if not self._router.has_waiting:
+            return MAX_BACKLOG
         return MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
 
     def _backlog(self, model: str, worst_rank: int) -> int:

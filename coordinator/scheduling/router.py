@@ -95,6 +95,11 @@ class Router(Generic[Owner]):
         #: The steps of several members that wait.
         self._cohorts: dict[Routed[Owner], None] = {}
 
+    @property
+    def has_waiting(self) -> bool:
+        """False if no step waits for credit."""
+        return bool(self._wanted)
+
     def add(self, step: Routed[Owner]) -> None:
         queue = self._queue(step)
         step.turn = queue.turns.take(step.tenant, step.count / step.weight)

@@ -173,9 +173,10 @@ class Batcher(Generic[T]):
             held.append(rows)
         if not self._settings.merges:
             return 1
-        room = LOOKAHEAD_BATCHES * self.batch_rows - sum(held)
+        full = self.batch_rows
+        room = LOOKAHEAD_BATCHES * full - sum(held)
         if not self._settings.pads:
-            room = min(room, self.batch_rows - max(held, default=0))
+            room = min(room, full - max(held)) if held else full
         return max(0, math.ceil(room / self._typical_rows))
 
     def poll(self, now_s: float, *, hurry: bool = False) -> RunBatch[T] | WakeAt | None:
