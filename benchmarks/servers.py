@@ -7,9 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
-import tarfile
 import time
 import urllib.request
+import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -62,9 +62,9 @@ def batchline(
 
 def checkout(commit: str, scratch: Path) -> dict[str, str]:
     """Unpacks a commit of the project, and returns the environment in which Python imports it."""
-    archive = subprocess.check_output(["git", "archive", commit], cwd=_HERE.parent)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(source := scratch / "release", filter="data")
+    archive = subprocess.check_output(["git", "archive", "--format=zip", commit], cwd=_HERE.parent)
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(source := scratch / "release")
     for folder in {path.parent for path in source.glob("*/__init__.py")} - {source / "batchline"}:
         folder.rename(source / "batchline" / folder.name)
     return {"PYTHONPATH": str(source)}

@@ -4,8 +4,8 @@ import io
 import os
 import shutil
 import subprocess
-import tarfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 from support import ROOT, lacking
@@ -20,8 +20,8 @@ class Release:
     def __init__(self, name, directory):
         self._root, source = directory / "installed", directory / "source"
         self.package = self._root / "batchline"
-        with tarfile.open(fileobj=io.BytesIO(_archive(name))) as archive:
-            archive.extractall(source, filter="data")
+        with zipfile.ZipFile(io.BytesIO(_archive(name))) as archive:
+            archive.extractall(source)
         project = tomllib.loads((source / "pyproject.toml").read_text())
         for package, folder in sorted(project["tool"]["setuptools"]["package-dir"].items()):
             shutil.copytree(source / folder, self._root.joinpath(*package.split(".")))
@@ -38,7 +38,8 @@ class Release:
 def _archive(name):
     if not shutil.which("git"):
         lacking(f"release {name} is taken from the project's history, which needs git")
-    done = subprocess.run(["git", "archive", RELEASES[name]], cwd=ROOT, capture_output=True)
+    command = ["git", "archive", "--format=zip", RELEASES[name]]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True)
     if done.returncode:
         lacking(f"release {name} needs a full clone of the project: {os.fsdecode(done.stderr)}")
     return done.stdout
