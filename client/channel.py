@@ -191,7 +191,6 @@ class Channel:
                 pending.request, pending.is_lent, request = lent, True, referring(lent)
             self._enqueue(pending, Admission.of(self.keys, config, request, rows), size)
         pending.is_sent = True
-        self._inbox.ensure_running()
 
     def _send_plainly(self, pending: Pending) -> None:
         """A consumer could not read the request's references, or the entry that it shared. To
@@ -251,6 +250,8 @@ class Channel:
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
         self._pacer.begin_call(leaves_some=self._admissions.has_more)
+        if self._pending:
+            self._inbox.ensure_running()
         entrants: list[_Entrant] = []
         for kind, run in itertools.groupby(cast(list[Any], ready), type):
             items = list(run)

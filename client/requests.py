@@ -91,7 +91,9 @@ def build_request(
         try:
             if spec is None and not (isinstance(name, str) and name.isprintable()):
                 raise ValueError("is not a name")
-            if borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
+            if type(value) is Tensor:
+                tensors[name] = value
+            elif borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
                 tensors[name] = view_of(value)
             else:
                 tensors[name] = to_tensor(value, spec.datatype if spec else None)
@@ -101,7 +103,8 @@ def build_request(
     if normalizer is None:
         request.untyped = tuple(name for name, value in inputs.items() if not is_typed(value))
         return request, 1
-    normalizer.config.resolve_version(request.version)
+    if request.version is not None:
+        normalizer.config.resolve_version(request.version)
     return request, normalizer(request).rows
 
 

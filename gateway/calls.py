@@ -1,7 +1,7 @@
 """An inference request, whichever protocol it came by, and the rules that the protocols share."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 
@@ -10,11 +10,13 @@ from ..core.datatypes import BYTES
 from ..core.errors import InvalidRequest
 from ..core.messages import Result, checked_options
 from ..core.names import brief
-from ..core.tensor import LARGE_BYTES, Tensor, checked_tensor, data_size, with_data
+from ..core.tensor import Tensor, checked_tensor
 from .callers import OPERATOR, Caller
 from .classification import classify
 from .shared_memory import REGION, Extent, Regions
 from .statuses import TooLarge
+
+Data = TypeVar("Data")
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
@@ -26,7 +28,7 @@ class Call(Struct):
     """One request, which a codec fills in. Its methods raise `InvalidRequest`."""
 
     config: ModelConfig
-    #: Keyword arguments for the client.
+    #: Fields of the `Request`, which are not checked yet.
     options: dict[str, Any]
     regions: Regions = Regions()
     caller: Caller = OPERATOR
@@ -38,23 +40,29 @@ class Call(Struct):
 
     @property
     def id(self) -> str:
-        request_id: str = self.options.get("request_id", "")
+        request_id: str = self.options.get("id", "")
         return request_id
 
     def set_id(self, request_id: str) -> None:
         if len(request_id) > MAX_ID_LENGTH:
             raise TooLarge(f"{self.config}: the id has more than {MAX_ID_LENGTH:,} characters")
-        self.options["request_id"] = request_id
+        self.options["id"] = request_id
 
     def add_input(
-        self, name: str, datatype: object, shape: tuple[Any, ...], data: bytes | memoryview
+        self,
+        name: str,
+        datatype: object,
+        shape: tuple[Any, ...],
+        data: Data,
+        read: Callable[[Any, tuple[Any, ...], Data], Tensor] = checked_tensor,
     ) -> None:
+        """`read` makes the tensor of the other arguments, or raises `ValueError`."""
         if len(self.inputs) >= MAX_ITEMS:
             raise self.too_many("inputs")
         if name in self.inputs:
             raise self.invalid(f"input {brief(name)} is given twice")
         try:
-            self.inputs[name] = _input_tensor(datatype, shape, data)
+            self.inputs[name] = read(datatype, shape, data)
         except ValueError as error:
             raise self.invalid(f"input {brief(name)} {error}") from None
         # Our own client may leave this dimension out. In KServe, a shape is always whole.
@@ -115,13 +123,11 @@ class Call(Struct):
 
     def fields(self) -> dict[str, Any]:
         """The options as the fields of a `Request`, checked."""
-        fields = self.options.copy()
-        if "request_id" in fields:
-            fields["id"] = fields.pop("request_id")
+        fields = self.options
         if self.caller.tenant:
-            fields["tenant"] = self.caller.tenant
-        if not fields:
-            return fields
+            fields = fields | {"tenant": self.caller.tenant}
+        elif not fields:
+            return {}
         try:
             fields = checked_options(fields)
         except ValueError as error:
@@ -139,12 +145,13 @@ class Call(Struct):
                 for name, classes in self.outputs.items()
                 if name in outputs
             }
-        parameters = dict(result.parameters or ())
+        parameters = {**result.parameters} if result.parameters else {}
         if config.is_ensemble:  # Triton's ensembles always give these parameters.
             parameters = _NO_SEQUENCE | parameters
-        version = self.options.get("version") if result.version is None else result.version
-        version = config.versions[-1] if version is None else version
-        answer = Answer(self.id, config.name, str(version), outputs, parameters, result.final)
+        if (version := result.version) is None:
+            version = self.options.get("version", config.versions[-1])
+        request_id = self.options.get("id", "")
+        answer = Answer(request_id, config.name, f"{version}", outputs, parameters, result.final)
         if self.extents:
             answer.shared = self.extents.keys() & outputs
             for name in answer.shared:
@@ -187,19 +194,6 @@ class Answer(Struct):
     is_bare_end: bool = False
     #: The outputs that have been written to shared memory. A codec leaves out their data.
     shared: Collection[str] = ()
-
-
-def _input_tensor(datatype: Any, shape: tuple[Any, ...], data: bytes | memoryview) -> Tensor:
-    """Large data stays a view of its request, since the client copies it anyway."""
-    if isinstance(data, memoryview):
-        if (
-            len(data) >= LARGE_BYTES
-            and datatype != BYTES
-            and len(data) == data_size(datatype, shape)
-        ):
-            return with_data(Tensor(datatype, shape, b""), data)
-        data = data.tobytes()
-    return checked_tensor(datatype, shape, data)
 
 
 def parse_version(text: str) -> int | None:

@@ -1,9 +1,12 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from ..broker.queue.cancelling import has_had_work
 from ..broker.telemetry.statistics import OTHER
@@ -36,15 +39,15 @@ class Inference:
     def __init__(self, client: AsyncClient, registry: RegistryCache, regions: Regions) -> None:
         self._client, self._registry, self._regions = client, registry, regions
         self._sample = sampler()
+        self._channel = functools.cache(lambda model: job_board(client, model).channel)
 
     def open_now(
         self, model: str, version_text: str, traceparent: str | None, caller: Caller
     ) -> Call | None:
         """An empty call, with no IO. None if the last view lacks the model: then use `open`."""
-        version = parse_version(version_text)
-        try:
-            config = self._registry.view.model(model, version)
-        except NotFound:
+        config = self._registry.view.models.get(model)
+        version = parse_version(version_text) if version_text else None
+        if config is None or not (version is None or version in config.versions):
             return None
         return self._empty_call(config, version, traceparent, caller)
 
@@ -101,7 +104,7 @@ class Inference:
             receiver(ending)
 
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
-        return self.board(call).channel.start(inputs, call.fields(), on_result)
+        return self._channel(call.config.name).start(inputs, call.fields(), on_result)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""
@@ -119,7 +122,7 @@ class Inference:
         An error after which the model goes on is yielded. One that ends the request is raised.
         """
         fields = call.fields() | {"survives_errors": True}
-        async with AsyncStream(self.board(call).channel, call.inputs, fields) as responses:
+        async with AsyncStream(self._channel(call.config.name), call.inputs, fields) as responses:
             call.inputs, last = {}, Result({}, final=False)
             while results := await take_results(responses, 1):
                 last = results[0]
@@ -135,18 +138,16 @@ class Inference:
         self, config: ModelConfig, version: int | None, traceparent: str | None, caller: Caller
     ) -> Call:
         call = Call(config, {} if version is None else {"version": version}, self._regions, caller)
-        if traceparent := traceparent or self._sample():
+        if traceparent := traceparent or (self._sample and self._sample()):
             call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
         return call
 
 
-class _Decoding:
+class _Decoding(Struct):
     """Counts a request that is refused inside its `with` among its model's failures."""
 
-    __slots__ = ("_call", "_inference")
-
-    def __init__(self, inference: Inference, call: Call) -> None:
-        self._inference, self._call = inference, call
+    _inference: Inference
+    _call: Call
 
     def __enter__(self) -> None:
         pass

@@ -1,8 +1,11 @@
 """The connections of one port, whatever its protocol: how many there are, their time, their end."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any, Protocol
+
+log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 20_000
 _TICK_S = 0.5
@@ -15,6 +18,9 @@ class PortConnection(Protocol):
     patience_s: float
 
     def time_out(self) -> None: ...
+
+    def flush(self) -> None:
+        """Write what waits to the socket."""
 
     def turn_away(self) -> None:
         """The port has too many connections."""
@@ -32,6 +38,7 @@ class Port:
     def __init__(self, connect: Callable[["Port"], Any]) -> None:
         self._connect, self.loop = connect, asyncio.get_running_loop()
         self._connections: set[PortConnection] = set()
+        self._unflushed: list[PortConnection] = []
         self._timer: asyncio.TimerHandle | None = None
         self._is_draining, self._emptied = False, asyncio.Event()
 
@@ -51,6 +58,14 @@ class Port:
         if self._is_draining and not self._connections:
             self._emptied.set()
 
+    def flush_soon(self, connection: PortConnection) -> None:
+        """In the loop's next turn. A cohort's answers are thus all made before any is sent, which
+        is quicker than giving way to each one's reader in between.
+        """
+        if not self._unflushed:
+            self.loop.call_soon(self._flush)
+        self._unflushed.append(connection)
+
     async def drain(self) -> None:
         """Close each connection once the requests that it has begun are answered."""
         self._is_draining = True
@@ -58,6 +73,14 @@ class Port:
             connection.wind_down()
         if self._connections:
             await self._emptied.wait()
+
+    def _flush(self) -> None:
+        connections, self._unflushed = self._unflushed, []
+        for connection in connections:
+            try:
+                connection.flush()
+            except Exception:  # The other connections' answers must still go out.
+                log.exception("a connection could not be written to")
 
     def _tick(self) -> None:
         """Counts ticks and reads no clock, so a pause of our own is not held against clients."""

@@ -51,10 +51,12 @@ def start_exporting(broker: RedisClient) -> None:
     threading.Thread(target=export, name="spans", daemon=True).start()
 
 
-def sampler() -> Callable[[], str | None]:
-    """Gives a `traceparent` for a request that has none, if `OTEL_TRACES_SAMPLER` picks it."""
+def sampler() -> Callable[[], str | None] | None:
+    """Gives a `traceparent` for a request that has none, if `OTEL_TRACES_SAMPLER` picks it. There
+    is no sampler unless traces are exported.
+    """
     if not is_configured():
-        return lambda: None
+        return None
     from opentelemetry.sdk.trace import TracerProvider
 
     chooser = TracerProvider(shutdown_on_exit=False).sampler

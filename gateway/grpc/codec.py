@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2 as pb
 from ...core.datatypes import BYTES, numpy_dtype
 from ...core.names import brief
 from ...core.shapes import Shape
-from ...core.tensor import from_array
+from ...core.tensor import LARGE_BYTES, Tensor, checked_tensor, data_size, from_array, with_data
 from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from ..shared_memory import PLACEMENT, REGION
 from ..statuses import TooLarge
@@ -129,10 +129,11 @@ def decode(call: Call, request: ParsedRequest) -> None:
             raise call.invalid(f"input {brief(item.name)} has both contents and {other}")
         if item.placement:
             call.add_shared_input(item.name, item.datatype, item.shape, item.placement)
-        else:
-            data = raw[position] if raw else _typed_contents(call, item)
-            call.add_input(item.name, item.datatype, item.shape, data)
+        elif raw:
+            call.add_input(item.name, item.datatype, item.shape, raw[position], _raw_tensor)
             position += 1
+        else:
+            call.add_input(item.name, item.datatype, item.shape, item, _typed_tensor)
     for name, parameters in outline.outputs:
         call.add_output(name, parameters)
 
@@ -241,18 +242,23 @@ def _outline(serialized: bytes) -> Outline:
 _cached_outline = functools.lru_cache(maxsize=1024)(_outline)
 
 
-def _typed_contents(call: Call, item: _InputOutline) -> bytes:
-    expected = _CONTENTS.get(item.datatype)
-    try:
-        for field in item.filled:
-            if field != expected:
-                raise ValueError(
-                    f"is {brief(item.datatype)}, so it goes in {expected or 'raw_input_contents'} "
-                    f"and not in {field}"
-                )
-        return _tensor_bytes(item.contents, item.datatype) if item.filled else b""
-    except ValueError as error:
-        raise call.invalid(f"input {brief(item.name)} {error}") from None
+def _raw_tensor(datatype: str, shape: Shape, data: memoryview) -> Tensor:
+    """Large data stays a view of its request, since the client copies it anyway."""
+    if len(data) >= LARGE_BYTES and datatype != BYTES and len(data) == data_size(datatype, shape):
+        return with_data(Tensor(datatype, shape, b""), data)
+    return checked_tensor(datatype, shape, data.tobytes())
+
+
+def _typed_tensor(datatype: str, shape: Shape, item: _InputOutline) -> Tensor:
+    expected = _CONTENTS.get(datatype)
+    for field in item.filled:
+        if field != expected:
+            raise ValueError(
+                f"is {brief(datatype)}, so it goes in {expected or 'raw_input_contents'} "
+                f"and not in {field}"
+            )
+    data = _tensor_bytes(item.contents, datatype) if item.filled else b""
+    return checked_tensor(datatype, shape, data)
 
 
 def _tensor_bytes(contents: Any, datatype: str) -> bytes:

@@ -153,7 +153,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._engine.initiate_connection(_SETTINGS)
         # Only streams hold a sender back, or one stalled stream would stop its neighbours.
         self._engine.set_local_window_size(2**31 - 1)
-        self._flush()
+        self.flush()
         self._port.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -237,9 +237,9 @@ class Http2Connection(asyncio.BufferedProtocol):
     def _flush_soon(self) -> None:
         if not self._is_flush_due:
             self._is_flush_due = True
-            self._port.loop.call_soon(self._flush)
+            self._port.flush_soon(self)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._is_flush_due = False
         if self._is_closing or self._transport.is_closing():
             return

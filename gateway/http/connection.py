@@ -83,7 +83,7 @@ class HttpConnection(asyncio.Protocol):
             self._transport.pause_reading()
 
     def eof_received(self) -> None:
-        self._flush()
+        self.flush()
 
     def pause_writing(self) -> None:
         self._room = asyncio.Event()
@@ -95,15 +95,12 @@ class HttpConnection(asyncio.Protocol):
         self._port.loop.call_soon(self._resume)
 
     def write(self, parts: Sequence[bytes]) -> None:
-        """The socket gets them in the loop's next turn. A cohort's answers are thus all made before
-        any is sent, which is quicker than giving way to each one's reader in between.
-        """
         if not self._unsent:
-            self._port.loop.call_soon(self._flush)
+            self._port.flush_soon(self)
         self._unsent += parts
 
     async def await_room(self) -> None:
-        self._flush()
+        self.flush()
         if self._room:
             await self._room.wait()
 
@@ -154,7 +151,7 @@ class HttpConnection(asyncio.Protocol):
         else:
             self._close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         parts, self._unsent = self._unsent, []
         if parts and not self._transport.is_closing():
             self._transport.writelines(parts)
@@ -222,7 +219,7 @@ class HttpConnection(asyncio.Protocol):
 
     def _close(self) -> None:
         """What has been written is still sent."""
-        self._flush()
+        self.flush()
         transport = self._transport
         self._is_closing, self.patience_s = True, math.inf
         if transport.is_closing():
@@ -238,7 +235,7 @@ class HttpConnection(asyncio.Protocol):
 
         Closing a socket with bytes unread resets it, and the client might never see its answer.
         """
-        self._flush()
+        self.flush()
         self._reader = RequestReader()
         self._is_closing, self.patience_s = True, HEAD_S
         self._unpause()

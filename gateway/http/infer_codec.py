@@ -11,7 +11,7 @@ from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ...core.shapes import ANY, Shape
-from ...core.tensor import Tensor, from_array
+from ...core.tensor import Tensor, as_tensor, data_size, from_array
 from ..calls import Answer, Call
 from ..shared_memory import REGION
 from .json_values import (
@@ -161,11 +161,7 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
     if size is None:
         if item.data is None:
             raise call.invalid(f"input {brief(name)} has neither data nor binary_data_size")
-        try:
-            packed = _json_bytes(datatype, shape, item.data)
-        except ValueError as error:
-            raise call.invalid(f"input {brief(name)} {error}") from None
-        call.add_input(name, datatype, shape, packed)
+        call.add_input(name, datatype, shape, item.data, _json_tensor)
         return position
     if item.data is not None:
         raise call.invalid(f"input {brief(name)} has both data and binary_data_size")
@@ -178,19 +174,15 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
     return position + size
 
 
-def _json_bytes(datatype: object, shape: tuple[Any, ...], data: list[Any]) -> bytes:
-    packed = pack_flat(data, datatype)
-    array = array_from_json(data, datatype) if packed is None else None
-    count = len(data) if array is None else array.size
-    needed = 1
-    for size in shape[:64]:
-        if type(size) is not int or not 0 <= size < 2**63:
-            break  # `add_input` has the better message for a shape that is not made of sizes.
-        needed *= size
-    else:
-        if count != needed and len(shape) < 64:
-            raise ValueError(f"has {count} elements but its shape {list(shape)} needs {needed}")
-    return (packed or b"") if array is None else from_array(array).data
+def _json_tensor(datatype: Any, shape: tuple[Any, ...], elements: list[Any]) -> Tensor:
+    needed = data_size(datatype, shape) // ITEM_SIZES[datatype]
+    count, data = len(elements), pack_flat(elements, datatype)
+    if data is None:
+        array = array_from_json(elements, datatype)
+        count, data = array.size, from_array(array).data
+    if count != needed:
+        raise ValueError(f"has {count} elements but its shape {list(shape)} needs {needed}")
+    return as_tensor((datatype, shape, data))
 
 
 def decode_raw(call: Call, body: bytes) -> Encoding:
