@@ -125,7 +125,9 @@ class Exchange(Struct, eq=False):
             size,
             self._connection_header(),
         )
-        self._outlet.write([opening] if head.method == "HEAD" else [opening, *parts])
+        parts = [opening] if head.method == "HEAD" else [opening, *parts]
+        # A socket takes one piece more quickly than several, unless joining them is a long copy.
+        self._outlet.write([b"".join(parts)] if size <= _INLINE_BYTES else parts)
         self._outlet.end_exchange()
 
     def open_events(self, headers: bytes = EVENT_STREAM) -> None:
