@@ -43,8 +43,10 @@ def signature(request: Request) -> Hashable | None:
     """What the members of a cohort have in common. None for a request that can join no others."""
     if request.members or travels_alone(request):
         return None
-    common = request.outputs, request.version, request.priority, request.queue_timeout
-    return _layout(request.inputs, (common, request.tenant))
+    return _layout(
+        request.inputs,
+        [request.outputs, request.version, request.priority, request.queue_timeout, request.tenant],
+    )
 
 
 def group_alike(
@@ -85,7 +87,7 @@ def join_results(results: Iterable[Result]) -> list[Result]:
 
     def kind(result: Result) -> Hashable:
         is_plain = result.error is None and not result.parameters
-        return (is_plain and _layout(result.outputs, ())) or id(result)
+        return (is_plain and _layout(result.outputs, [])) or id(result)
 
     runs = (list(run) for _, run in groupby(results, kind))
     return [
@@ -164,13 +166,13 @@ def deadline_s(members: Iterable[CohortMember]) -> float | None:
     return min([member.deadline_s for member in members if member.deadline_s], default=None)
 
 
-def _layout(tensors: Mapping[str, Tensor], more: tuple[Hashable, ...]) -> Hashable | None:
+def _layout(tensors: Mapping[str, Tensor], more: list[Hashable]) -> Hashable | None:
     """None if a tensor is large: copying it into a cohort would cost more than the cohort saves."""
     for name, (datatype, shape, data) in tensors.items():
         if type(data) is not bytes or len(data) >= LARGE_BYTES:
             return None
-        more += (name, datatype, shape)
-    return more
+        more += name, datatype, shape
+    return tuple(more)
 
 
 def _joined(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -37,16 +37,12 @@ class Call(Struct):
     outputs: dict[str, int] = field(default_factory=dict)
     #: The outputs that are to be written to shared memory, if any are.
     extents: dict[str, Extent] | None = None
-
-    @property
-    def id(self) -> str:
-        request_id: str = self.options.get("id", "")
-        return request_id
+    id: str = ""
 
     def set_id(self, request_id: str) -> None:
         if len(request_id) > MAX_ID_LENGTH:
             raise TooLarge(f"{self.config}: the id has more than {MAX_ID_LENGTH:,} characters")
-        self.options["id"] = request_id
+        self.id = request_id if request_id.isascii() else self._checked({"id": request_id})["id"]
 
     def add_input(
         self,
@@ -123,15 +119,12 @@ class Call(Struct):
 
     def fields(self) -> dict[str, Any]:
         """The options as the fields of a `Request`, checked."""
-        fields = self.options
-        if self.caller.tenant:
-            fields = fields | {"tenant": self.caller.tenant}
-        elif not fields:
-            return {}
-        try:
-            fields = checked_options(fields)
-        except ValueError as error:
-            raise self.invalid(str(error)) from None
+        options, tenant = self.options, self.caller.tenant
+        if tenant:
+            options = options | {"tenant": tenant}
+        fields = self._checked(options) if options else {}
+        if self.id:
+            fields["id"] = self.id
         if self.caller.is_confined and (sequence_id := fields.get("sequence_id")):
             fields["sequence_id"] = self._own_sequence(sequence_id)
         return fields
@@ -150,8 +143,7 @@ class Call(Struct):
             parameters = _NO_SEQUENCE | parameters
         if (version := result.version) is None:
             version = self.options.get("version", config.versions[-1])
-        request_id = self.options.get("id", "")
-        answer = Answer(request_id, config.name, f"{version}", outputs, parameters, result.final)
+        answer = Answer(self.id, config.name, f"{version}", outputs, parameters, result.final)
         if self.extents:
             answer.shared = self.extents.keys() & outputs
             for name in answer.shared:
@@ -163,6 +155,12 @@ class Call(Struct):
 
     def too_many(self, what: str) -> TooLarge:
         return TooLarge(f"{self.config}: the request has more than {MAX_ITEMS:,} {what}")
+
+    def _checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return checked_options(options)
+        except ValueError as error:
+            raise self.invalid(str(error)) from None
 
     def _own_sequence(self, sequence_id: int | str) -> int | str:
         controls = self.config.sequencing.controls if self.config.sequencing else ()

@@ -73,20 +73,12 @@ class _JsonResponse(Struct, gc=False, omit_defaults=True):
     outputs: list[_AnsweredTensor] | None = None
 
 
-_read_request = ObjectReader(_JsonRequest)
+_reader = ObjectReader(_JsonRequest)
 
 
-def decode(call: Call, text: bytes, binary: bytes) -> Encoding:
-    """Fill in the call from a body's JSON, and the binary data that follows it."""
-    return _fill(call, _read_request(text), binary)
-
-
-def decode_members(call: Call, members: dict[str, Any], binary: bytes) -> Encoding:
-    """`decode`, for JSON that has been parsed."""
-    return _fill(call, _read_request.convert(members), binary)
-
-
-def _fill(call: Call, request: _JsonRequest, binary: bytes) -> Encoding:
+def decode(call: Call, body: bytes | dict[str, Any], binary: bytes) -> Encoding:
+    """Fill in the call from a body's JSON, which may be parsed already, and the data after it."""
+    request = _reader.read(body) if isinstance(body, bytes) else _reader.convert(body)
     encoding = Encoding()
     if request.id:
         call.set_id(request.id)

@@ -61,7 +61,7 @@ class ObjectReader(Generic[T]):
     def __init__(self, kind: type[T]) -> None:
         self._kind, self._decode = kind, msgspec.json.Decoder(kind).decode
 
-    def __call__(self, text: bytes) -> T:
+    def read(self, text: bytes) -> T:
         """Raises `InvalidRequest`."""
         if len(text) > MAX_CONTAINERS:
             _limit_containers(text)

@@ -35,11 +35,6 @@ class _Body:
     def on_message_complete(self) -> None:
         self.is_whole = True
 
-    def take(self) -> list[bytes]:
-        pieces = self.pieces
-        self.pieces, self.size, self.is_whole = [], 0, False
-        return pieces
-
 
 class RequestReader:
     """Owns the bytes that have come and are not yet taken. Its methods raise `HttpRefusal`.
@@ -96,12 +91,15 @@ class RequestReader:
             body.is_whole = end <= len(data)
         if (size or body.size) > most_bytes:
             raise OverflowError
-        self._data, self._at = (data, end) if end < len(data) else (b"", 0)
-        self.unread = len(self._data) - self._at
+        if (unread := len(data) - end) > 0:
+            self._at, self.unread = end, unread
+        else:
+            self._data, self._at, self.unread = b"", 0, 0
         if not body.is_whole:
             return None
-        self._parser = None
-        return body.take()
+        pieces = body.pieces
+        self._parser, body.pieces, body.size, body.is_whole = None, [], 0, False
+        return pieces
 
     def take_start_of_body(self) -> list[bytes]:
         """The pieces that `take_body` has collected so far, which it then leaves out."""

@@ -29,7 +29,7 @@ class JobForm(Struct):
     def decode(cls, call: Call, members: dict[str, Any], binary: bytes = b"") -> Self:
         """Fill in the call from a body of either form."""
         if binary or _has_tensors(call, members):
-            encoding = infer_codec.decode_members(call, members, binary)
+            encoding = infer_codec.decode(call, members, binary)
             return cls(call.outputs, encoding)
         generate_codec.decode_members(call, members)
         return cls(is_flat=True)

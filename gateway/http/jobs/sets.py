@@ -90,7 +90,7 @@ async def _results(
 
 def _result(call: Call, job: JobResult, flat: bool | None) -> bytes:
     """A job whose outputs an event cannot hold must not keep its reader from the later ones."""
-    call.options["id"] = job.id
+    call.id = job.id
     report = status_report(call, job.status, job.error)
     if job.error is not None:
         return dump(report)

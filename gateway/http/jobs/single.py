@@ -133,7 +133,7 @@ class JobRoutes:
     async def _find(self, exchange: Exchange, query: Query) -> tuple[_NamedJob, JobState]:
         target = exchange.target
         call = await self._inference.open_for_reading(target.model, target.version, query.caller)
-        call.options["id"] = target.name
+        call.id = target.name
         board = self._inference.board(call)
         named = _NamedJob(call, board, AsyncJob(board, target.name))
         return named, await named.look()
