@@ -224,8 +224,12 @@ class Arena(Region):
 
     def put(self, data: bytes | memoryview) -> Reference | None:
         if (reference := self.reserve(len(data))) is not None:
-            self._data[reference.offset : reference.offset + len(data)] = data
+            self.view(reference)[:] = data
         return reference
+
+    def view(self, block: Reference) -> memoryview:
+        """A block in main memory. The view is good only for as long as the reference is kept."""
+        return self._data[block.offset : block.offset + block.size]
 
     def collect(self) -> None:
         """Free the blocks that nothing refers to."""

@@ -40,6 +40,41 @@ SUM = triton(
         return [pb.InferenceResponse([pb.Tensor("Y", y)]) for y in sums]
     """
 )
+# Each way gives X + 1, and then does what must not reach the tensor's readers.
+MEDDLER = triton(
+    """
+    def execute(self, requests):
+        return [pb.InferenceResponse([self.answer(request)]) for request in requests]
+
+    def answer(self, request):
+        x = request.inputs()[0].as_numpy()
+        way = json.loads(request.parameters())["way"]
+        if way == "strided":
+            return pb.Tensor("Y", np.repeat(x + 1, 2, axis=1)[:, ::2])
+        if way == "big-endian":
+            return pb.Tensor("Y", (x + 1).astype(">i4"))
+        if way == "written afterwards":
+            tensor = pb.Tensor("Y", x)
+            tensor.as_numpy()[...] += 1
+            return tensor
+        x += 1
+        tensor = pb.Tensor("Y", x)
+        x[...] = 0
+        if way == "copied":
+            import copy
+            return copy.deepcopy(tensor)
+        if way == "forked":
+            done, go = os.pipe()
+            if not (child := os.fork()):
+                os.read(done, 1)
+                spoilers = [pb.Tensor("Y", x) for _ in range(4)]
+                os._exit(0)
+            tensor = pb.Tensor("Y", tensor.as_numpy())
+            os.write(go, b"1")
+            os.waitpid(child, 0)
+        return tensor
+    """
+)
 COUNT = native(
     'x = inputs["X"]\nfor _ in range(60):\n    x += 1\n    yield {"Y": x}',
     "stream(self, inputs, request)",
@@ -59,6 +94,7 @@ MODELS = {
     "double": probe(dynamic_batching={}),
     "sum": (model(["X", tensor("Z", optional=True)], response_cache={"enable": True}), SUM),
     "shaped": model(dynamic_batching={}, batchline=SHAPING | {"allowed_batch_sizes": [2]}),
+    "meddler": (model(), MEDDLER),
     "count": (model(), COUNT),
     "total": (model(max_batch_size=1, sequence_batching={}), TOTAL),
     "chain": CHAIN,
@@ -68,6 +104,7 @@ MODELS = {
         step("double", "a", "c"),
         step("sum", {"X": "b", "Z": "c"}, "Y"),
     ),
+    "meddled": ensemble(step("meddler", "X", "a"), step("double", "a", "Y")),
     "nested": ensemble(step("chain", "X", "a"), step("chain", "a", "Y")),
     "shaping": ensemble(step("add", "X", "a"), step("shaped", "a", "b"), step("add", "b", "Y")),
     "streamed": ensemble(step("count", "X", "a"), step("chain", "a", "Y"), **STREAMS),
@@ -105,6 +142,15 @@ def test_concurrent_requests_are_kept_apart(client, name, times, plus):
     jobs = list(client.submit_many(name, ((None, {"X": x}) for x in xs)))
     for x, job in zip(xs, jobs, strict=True):
         assert np.array_equal(job.result()["Y"], x * times + plus)
+
+
+@pytest.mark.parametrize(
+    "way", ["plain", "strided", "big-endian", "written afterwards", "copied", "forked"]
+)
+def test_a_triton_tensor_is_a_copy_of_its_own_wherever_it_lies(client, way):
+    x = sample(5)
+    response = client.infer("meddled", {"X": x}, parameters={"way": way})
+    assert np.array_equal(response["Y"], 2 * x + 2)
 
 
 def test_a_stream_keeps_each_response_apart(client):

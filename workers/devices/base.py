@@ -1,8 +1,9 @@
 """Makes arrays of a batch's tensors, and tensors of a model's arrays, in main memory."""
 
+import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from ...core.tensor import (
     LARGE_BYTES,
     Array,
     Tensor,
+    checked_datatype,
     from_array,
     join,
     to_array,
     view_of,
     with_data,
 )
+from ...transport.arena import Reference
 from ...transport.sharing import Memory
 from ..scheduling.task import Task
 
@@ -34,6 +37,15 @@ class Transfer(Protocol):
 
     def wait(self) -> None:
         """Blocks until the outputs are in main memory. The results may be used only then."""
+
+
+class ArenaArray(np.ndarray[Any, Any]):
+    """An array that lies in a block of the arena. Nobody may write to it, or keep a view of it."""
+
+    #: None in a copy, which has memory of its own.
+    block: Reference | None = None
+    #: A block is lent for one output only, since the first return of a loan ends it.
+    is_lent = False
 
 
 class Device:
@@ -79,13 +91,28 @@ class Device:
         if array.nbytes < LARGE_BYTES:
             return from_array(array)
         self.has_views = True
+        if type(array) is ArenaArray and array.block and not array.is_lent:
+            array.is_lent = True
+            return with_data(Tensor(checked_datatype(array), array.shape, b""), array.block)
         return view_of(array)
+
+    def copy_to_arena(self, array: Array) -> Array:
+        """A copy of a large array. If that is an `ArenaArray`, a step's output needs no other."""
+        arena = self._memory and self._memory.arena
+        # A child that the model has forked would take blocks that its parent takes too.
+        is_ours = arena and arena.address.pid == os.getpid()
+        is_plain = array.dtype.kind in "biuf" and array.dtype.isnative
+        if arena and is_ours and is_plain and (block := arena.reserve(array.nbytes)):
+            copy = ArenaArray(array.shape, array.dtype, arena.view(block))
+            copy[...], copy.block = array, block
+            return copy
+        return array.copy()
 
     def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> Transfer | None:
         """Copy the views in these results to where they are wanted, before the model runs again."""
         for task, result in zip(tasks, results, strict=True):
             for name, tensor in result.outputs.items():
-                if isinstance(tensor.data, memoryview):
+                if isinstance(tensor.data, memoryview | Reference):
                     result.outputs[name] = self._kept(task, tensor)
         return None
 
@@ -113,7 +140,8 @@ class Device:
         """Count the bytes that have gone to and from a GPU since the last call."""
 
     def _kept(self, task: Task, tensor: Tensor) -> Tensor:
-        may_share = task.kept_on_gpu is not None and task.parts is None
-        if may_share and self._memory and (shared := self._memory.share(tensor)) is not tensor:
-            return shared
+        if task.may_share_outputs and self._memory:
+            tensor = self._memory.share(tensor)
+            if isinstance(cast(object, tensor.data), Reference):
+                return tensor
         return with_data(tensor, bytes(tensor.data))

@@ -90,6 +90,11 @@ class Task(Struct, eq=False):
         return self.count if isinstance(self.origin, QueueCohort) else 1
 
     @property
+    def may_share_outputs(self) -> bool:
+        """Whether large outputs may stay in the instance's arena."""
+        return self.kept_on_gpu is not None and self.parts is None
+
+    @property
     def is_split(self) -> bool:
         return self.parts is not None
 

@@ -76,6 +76,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         return [request for task in tasks for request in of(task)]
 
     def compute(self, inputs: list[InferenceRequest]) -> Any:
+        if self._runtime.batch[0].may_share_outputs:
+            TritonTensor._copy_large = self.device.copy_to_arena
         try:
             responses = self._model.execute(inputs.copy())
             by_tasks = False
@@ -88,7 +90,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         except EXITS as raised:
             raise self.as_exception(raised) from None
         finally:
-            self._runtime.batch = ()
+            self._runtime.batch, TritonTensor._copy_large = (), None
 
     def scatter(self, inputs: object, outputs: Any, tasks: list[Task]) -> list[Result]:
         if not isinstance(outputs, list | tuple):

@@ -1,12 +1,13 @@
 """`Tensor`, and the helpers for Triton's names and numbers of datatypes."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ....core.datatypes import BF16, BYTES, ITEM_SIZES, datatype_of, from_config_name, numpy_dtype
-from ....core.tensor import Array, Tensor, _spans, from_array
-from ...devices.base import Device
+from ....core.tensor import LARGE_BYTES, Array, Tensor, _spans, from_array
+from ...devices.base import ArenaArray, Device
 from . import dlpack
 from .errors import TritonModelException
 from .text import as_text
@@ -28,10 +29,17 @@ class TritonTensor:
 
     __slots__ = ("_array", "_name")
 
+    #: During a batch of steps, this copies a large array to where its readers will find it.
+    _copy_large: ClassVar[Callable[[Array], Array] | None] = None
+
     def __init__(self, name: str | bytes, numpy_array: Array) -> None:
         self._name: str = name if type(name) is str else as_text(name)
         # A copy, so that a model may fill one buffer again and again while it answers a batch.
-        self._array = np.array(numpy_array, order="C")
+        copy = TritonTensor._copy_large
+        if copy and type(numpy_array) is np.ndarray and numpy_array.nbytes >= LARGE_BYTES:
+            self._array = copy(numpy_array)
+        else:
+            self._array = np.array(numpy_array, order="C")
 
     @classmethod
     def from_dlpack(cls, name: str | bytes, dlpack_tensor: Any) -> Self:
@@ -48,6 +56,8 @@ class TritonTensor:
         return self._name
 
     def as_numpy(self) -> Array:
+        if type(self._array) is ArenaArray:  # The model may write to what it gets, or keep it.
+            self._array = np.array(self._array)
         if isinstance(self._array, np.ndarray):
             return self._array
         raise TritonModelException(f"tensor {self._name!r} is on a GPU; use to_dlpack")
@@ -66,7 +76,7 @@ class TritonTensor:
 
     def __dlpack__(self, stream: object = None, **options: Any) -> Any:
         if self.is_cpu():
-            return dlpack.to_capsule(self._array, **options)
+            return dlpack.to_capsule(self.as_numpy(), **options)
         return dlpack.to_gpu_capsule(self._array, stream, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -1,0 +1,45 @@
+"""A Triton model's large output is copied once, straight to where the next step reads it."""
+
+import numpy as np
+import pytest
+
+from batchline.core.tensor import to_array
+from batchline.transport.arena import Reference
+from batchline.workers.backends.triton.tensors import TritonTensor
+from batchline.workers.devices.base import Device
+
+X = np.arange(40_000, dtype=np.int32)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device = Device()
+    device.arena = device.open_memory(takes_gpu_inputs=False).arena
+    monkeypatch.setattr(TritonTensor, "_copy_large", device.copy_to_arena)
+    return device
+
+
+@pytest.mark.parametrize("reach", [TritonTensor.as_numpy, np.from_dlpack])
+def test_a_model_cannot_reach_an_output_that_has_left(device, reach):
+    tensor = TritonTensor("Y", X)
+    output = tensor._to_output(device)
+    assert isinstance(output.data, Reference)
+    block = np.frombuffer(device.arena.view(output.data), np.int32)
+    assert not np.shares_memory(reach(tensor), block)
+    tensor.as_numpy().fill(0)
+    assert np.array_equal(to_array(output), X)
+
+
+def test_a_tensor_that_is_returned_twice_lends_its_block_once(device):
+    tensor = TritonTensor("Y", X)
+    first, second = tensor._to_output(device), tensor._to_output(device)
+    assert [type(first.data), type(second.data)] == [Reference, memoryview]
+    assert np.array_equal(to_array(second), X)
+
+
+def test_a_full_arena_gives_a_plain_copy(device):
+    device.arena._gaps.clear()
+    copy = device.copy_to_arena(X)
+    assert type(copy) is np.ndarray
+    assert np.array_equal(copy, X)
+    assert not np.shares_memory(copy, X)
