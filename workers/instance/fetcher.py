@@ -3,12 +3,13 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from ...broker.connection.client import RedisClient
 from ...broker.fleet.payload_stores import StoreRoster
+from ...broker.queue.delivery import RankedQueue
 from ...core.errors import BatchlineError
 from ...core.stored import has_references, references
 from ...core.tensor import Tensor, with_data
@@ -38,13 +39,15 @@ class Fetcher:
         #: Tasks have been released since the owner last cleared this, so more are likely to come.
         self.is_in_use = False
 
-    def count_pulled(self, rank: int) -> int:
-        """How many requests from queues of this rank or better are here."""
-        return sum(task.pulled and task.rank <= rank for task, *_ in self._fetches())
-
-    def is_stalled(self) -> bool:
-        """Whether inputs take so long that requests which need no store should go ahead."""
-        return time.monotonic() - self.groups[0][0].started_s > _STALL_S
+    def room_taken(self, queue: RankedQueue) -> int:
+        """How many fewer requests to read from this queue, for the tasks that are here. While the
+        store is slow, the requests that do not need it go ahead.
+        """
+        is_stalled = time.monotonic() - self.groups[0][0].started_s > _STALL_S
+        if is_stalled and not queue.is_stored:
+            return 0
+        tasks = (each.task for group in self.groups for each in group)
+        return sum(task.pulled and task.rank <= queue.rank for task in tasks)
 
     def hold(self, tasks: list[Task]) -> list[Task]:
         """Take the tasks that lack inputs, and return the others."""
@@ -81,9 +84,6 @@ class Fetcher:
                 self.groups.append(waiting)
         self.is_in_use |= bool(ready)
         return ready, ended
-
-    def _fetches(self) -> Iterator[_Fetch]:
-        return (each for group in self.groups for each in group)
 
     def _fetch(self, task: Task, unwanted: threading.Event) -> dict[str, Tensor]:
         """On a thread of the transfers."""

@@ -211,9 +211,8 @@ class InstanceLoop:
         is_backed_up = orderer and orderer.is_backed_up(scheduler.batcher.batch_rows)
         if is_backed_up or self._outbox.writer.is_backed_up or not self._runner.wants_requests():
             return 0
-        if (fetcher := self._fetcher).groups and (queue.is_stored or not fetcher.is_stalled()):
-            return max(0, scheduler.wanted(queue) - fetcher.count_pulled(queue.rank))
-        return scheduler.wanted(queue)
+        wanted = scheduler.wanted(queue)
+        return max(0, wanted - self._fetcher.room_taken(queue)) if self._fetcher.groups else wanted
 
     def _check_stop(self, task: Task) -> BatchlineError | None:
         return self._scheduler.reason_to_stop(task, self._now())
