@@ -22,6 +22,7 @@ LOWEST_TESTS ?= tests/conformance tests/core/test_wire.py tests/transport \
 	tests/repository/test_labels.py tests/repository/test_later_fields.py \
 	tests/repository/test_loading.py tests/repository/test_migration_page.py \
 	tests/gateway/test_grpc.py tests/gateway/test_http_framing.py \
+	tests/gateway/test_http_connections.py \
 	tests/cli/test_inspection.py tests/monitoring/test_text_format.py tests/workers/test_onnx.py
 test-lowest: $(LOWEST)/.installed
 	OPENBLAS_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(LOWEST_TESTS) $(ARGS)
