@@ -1,5 +1,9 @@
 """A Triton model's large output is copied once, straight to where the next step reads it."""
 
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -35,6 +39,34 @@ def test_a_tensor_that_is_returned_twice_lends_its_block_once(device):
     first, second = tensor._to_output(device), tensor._to_output(device)
     assert [type(first.data), type(second.data)] == [Reference, memoryview]
     assert np.array_equal(to_array(second), X)
+
+
+def test_threads_that_fill_one_tensor_all_write_to_its_output(device):
+    tensor, together = TritonTensor("Y", np.zeros((8, 2**20), np.int32)), threading.Barrier(8)
+
+    def fill(row):
+        together.wait()
+        tensor.as_numpy()[row] = 1
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(fill, range(8)))
+    assert to_array(tensor._to_output(device)).all()
+
+
+def test_a_forked_child_keeps_a_tensor_that_its_parent_has_dropped(device):
+    tensor, (wait, go) = TritonTensor("Y", X), os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.read(wait, 1)
+            os._exit(not np.array_equal(tensor.as_numpy(), X))
+        finally:
+            os._exit(2)
+    del tensor
+    TritonTensor("Y", -X)
+    os.write(go, b"1")
+    os.close(wait)
+    os.close(go)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_full_arena_gives_a_plain_copy(device):

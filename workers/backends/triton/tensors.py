@@ -1,5 +1,8 @@
 """`Tensor`, and the helpers for Triton's names and numbers of datatypes."""
 
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -23,11 +26,15 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
     if datatype != BF16
 }
 
+#: The tensors that may lie in the arena, by id, and the lock under which one enters or leaves it.
+_IN_ARENA: "weakref.WeakValueDictionary[int, TritonTensor]" = weakref.WeakValueDictionary()
+_MOVING = threading.RLock()
+
 
 class TritonTensor:
     """`pb_utils.Tensor`: a name and an array, in main memory or on a GPU."""
 
-    __slots__ = ("_array", "_name")
+    __slots__ = ("__weakref__", "_array", "_name")
 
     #: During a batch of steps, this copies a large array to where its readers will find it.
     _copy_large: ClassVar[Callable[[Array], Array] | None] = None
@@ -38,6 +45,8 @@ class TritonTensor:
         copy = TritonTensor._copy_large
         if copy and type(numpy_array) is np.ndarray and numpy_array.nbytes >= LARGE_BYTES:
             self._array = copy(numpy_array)
+            with _MOVING:
+                _IN_ARENA[id(self)] = self
         else:
             self._array = np.array(numpy_array, order="C")
 
@@ -57,7 +66,7 @@ class TritonTensor:
 
     def as_numpy(self) -> Array:
         if type(self._array) is ArenaArray:  # The model may write to what it gets, or keep it.
-            self._array = np.array(self._array)
+            self._leave_arena()
         if isinstance(self._array, np.ndarray):
             return self._array
         raise TritonModelException(f"tensor {self._name!r} is on a GPU; use to_dlpack")
@@ -82,6 +91,12 @@ class TritonTensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE if self.is_cpu() else self._array.__dlpack_device__()
 
+    def _leave_arena(self) -> None:
+        """Threads that do this together all end up with the same array."""
+        with _MOVING:
+            if type(self._array) is ArenaArray:
+                self._array = np.array(self._array)
+
     def _to_wire(self) -> Tensor:
         """The tensor as a call carries it. Raises `ValueError`."""
         array: Any = self._array
@@ -95,6 +110,18 @@ class TritonTensor:
         if isinstance(array, np.ndarray):
             return device.tensor(_stringified(array) if array.dtype.hasobject else array)
         return self._to_wire() if device.index is None else device.tensor(device.adopt(array, None))
+
+
+def _before_fork() -> None:
+    """A child shares the arena, so it would see its tensors change as its parent reuses blocks."""
+    _MOVING.acquire()  # Or the child might find it held by a thread that it does not have.
+    for tensor in _IN_ARENA.values():
+        tensor._leave_arena()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_MOVING.release, after_in_child=_MOVING.release
+)
 
 
 def triton_string_to_numpy(triton_type_string: str) -> type:
