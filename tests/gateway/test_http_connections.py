@@ -152,16 +152,16 @@ def test_a_port_that_drains_answers_the_requests_that_have_begun_and_no_others(l
         await draining
 
     loop.run_until_complete(drain())
-    for peer in (in_head, in_body):
-        assert [(a.status, a.headers["Connection"]) for a in peer.answers()] == [(200, "close")]
+    for each in (in_head, in_body):
+        assert [(a.status, a.headers["Connection"]) for a in each.answers()] == [(200, "close")]
 
 
 def test_a_stop_waits_a_moment_for_a_connection_that_is_new_or_busy(loop):
     connect = connector(loop)
     new, busy, silent = connect(), connect().send(GET), connect()
-    for peer in (new, busy, silent):
-        peer.protocol.wind_down()
-    for peer in (new, busy):
-        last = peer.send(GET).answers()[-1]
-        assert (last.status, last.headers["Connection"], peer.is_closed) == (200, "close", True)
+    for each in (new, busy, silent):
+        each.protocol.wind_down()
+    for each in (new, busy):
+        last = each.send(GET).answers()[-1]
+        assert (last.status, last.headers["Connection"], each.is_closed) == (200, "close", True)
     assert silent.wait(2 * connection.LAST_CALL_S).is_closed
