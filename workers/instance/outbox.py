@@ -77,7 +77,7 @@ class Outbox:
     def send(self) -> set[QueueDelivery]:
         """Returns the deliveries that can take no more responses."""
         outcomes, self.outcomes = self.outcomes, []
-        if any(type(result.error) is Postponed for _, result, _ in outcomes):
+        if Postponed in [type(result.error) for _, result, _ in outcomes]:
             outcomes = self._postpone(outcomes)
         if self._cache is not None:  # First, so that a caller's next request finds the entry.
             self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
@@ -137,11 +137,14 @@ class Outbox:
         while self._queue.overruled:
             statistics.add_result(self._queue.overruled.pop())
         for _, result, task in sent:
-            rows = (task.parts.cut_rows if task.parts else task.rows // task.count) if task else 0
+            if task is None:
+                statistics.add_result(result, 0)
+                continue
+            rows = task.parts.cut_rows if task.parts else task.rows // task.count
             statistics.add_result(result, rows)
-            if task and task.request.tenant:
+            if task.request.tenant:
                 self._count_compute(task, result)
-            if task and task.config.decoupled:
+            if task.config.decoupled:
                 statistics.add_response(result)
                 # A stream also waits for its turns and its reader.
                 if result.final and result.error is None:

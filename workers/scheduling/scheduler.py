@@ -373,7 +373,7 @@ class InstanceScheduler:
             ends = origin.request.sequence_end or breaks_sequence(result)
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER
-        result.count = origin.count
+        result.count = (task or origin).count
         if isinstance(origin, QueueCohort):
             parts = replies(origin, result, origin.enqueued_s)
             self._actions.outcomes += [(members, part, task) for members, part in parts]

@@ -19,7 +19,7 @@ from ....core import errors
 from ....core.messages import Result, failure
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
-from ....core.tensor import LARGE_BYTES
+from ....core.tensor import LARGE_BYTES, Tensor
 from ...scheduling.task import Task
 from ...spec import InstanceSpec
 from ...streams import ResponseStream
@@ -52,7 +52,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self.takes_gpu_inputs = not _forces_cpu_inputs(spec)
         if self.takes_gpu_inputs:
             runtime.to_array = self.device.array_in_place
-        self._check = functools.lru_cache(maxsize=1024)(self._warn_if_unlike_config)
+        self._shape_to_send = functools.lru_cache(maxsize=1024)(self._check_output)
         self._loop = asyncio.Runner()
         self._background: BackgroundLoop | None = None
         self._model = model_class()
@@ -270,33 +270,41 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             )
         if (error := response._error) is not None:
             return failure(from_triton(error).within(str(self.config)))
-        outputs = {}
+        outputs, count = {}, len(alike)
         for at, returned in enumerate(response._tensors):
             if not isinstance(returned, TritonTensor):
                 raise self.fault(f"output_tensors holds {type(returned).__name__}, not a Tensor")
-            name = returned._name
-            spec = self.config.model_outputs.get(name)
-            if spec is None:
-                self._check(name, "", ())
-            elif name in task.outputs:
-                try:
-                    if len(alike) == 1:
-                        tensor = returned._to_output(self.device)
-                    else:
-                        rows = np.concatenate([each._tensors[at]._array for each in alike])
-                        tensor = TritonTensor._around(name, rows)._to_output(self.device)
-                        tensor = tensor.with_shape(returned._array.shape)
-                except ValueError as problem:
-                    raise self.fault(f"output {name!r} {problem}") from None
-                self._check(name, tensor.datatype, tensor.shape)
-                outputs[name] = reshape_output(self.config, spec, tensor)
-        parameters = self.response_parameters(response._parameters)
-        return Result(outputs, None, parameters, count=len(alike))
+            if (name := returned._name) not in task.outputs:
+                if name not in self.config.model_outputs:
+                    self._shape_to_send(name, "", ())
+                continue
+            try:
+                if count == 1:
+                    tensor = returned._to_output(self.device)
+                else:
+                    rows = np.concatenate([each._tensors[at]._array for each in alike])
+                    tensor = TritonTensor._around(name, rows)._to_output(self.device)
+                    tensor = tensor.with_shape(returned._array.shape)
+            except ValueError as problem:
+                raise self.fault(f"output {name!r} {problem}") from None
+            shape = self._shape_to_send(name, tensor.datatype, tensor.shape)
+            outputs[name] = tensor if shape is None else tensor.with_shape(shape)
+        result = Result(outputs, count=count)
+        if response._parameters:
+            result.parameters = self.response_parameters(response._parameters)
+        return result
 
-    def _warn_if_unlike_config(self, name: str, datatype: str, shape: Shape) -> None:
-        """Only a warning: Triton does not check outputs, and working repositories rely on that."""
+    def _check_output(self, name: str, datatype: str, shape: Shape) -> Shape | None:
+        """The shape that the configuration gives the output instead, if any. An output that is
+        unlike its configuration gets only a warning: Triton does not check outputs, and working
+        repositories rely on that.
+        """
         if problem := output_problem(self.config, name, datatype, shape):
             self.warn_once(name, problem)
+        if (spec := self.config.model_outputs.get(name)) is None:
+            return None
+        final = reshape_output(self.config, spec, Tensor(datatype, shape, b"")).shape
+        return None if final == shape else final
 
 
 def _layout(response: Any) -> Hashable:

@@ -3,8 +3,8 @@
 import gc
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from ...scheduling.task import Task
 from ...streams import ResponseStream
@@ -18,49 +18,37 @@ _LOOK_S = 0.05
 _COLLECT_AFTER = 100
 
 
-class ResponseSender(ABC):
-    """Takes one request's responses."""
+class ResponseSender:
+    """Takes one request's responses, and passes each on with whether it is the last."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, pass_on: Callable[[Any, bool], None]) -> None:
+        self._task, self._pass_on = task, pass_on
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         if response is None and not final:
             raise TritonModelException("send needs a response, or the final flag")
-        self._send(response, final)
+        self._pass_on(response, final)
 
     def is_cancelled(self) -> bool:
         return self._task.cancelled
-
-    @abstractmethod
-    def _send(self, response: InferenceResponse | None, final: bool) -> None: ...
 
 
 class StreamSender(ResponseSender):
     """A decoupled model's sender. `send` waits while the reader is behind."""
 
-    def __init__(self, stream: ResponseStream, send: Callable[[object, bool], None]) -> None:
-        super().__init__(stream.task)
-        self._stream, self._forward = stream, send
-
-    def _send(self, response: InferenceResponse | None, final: bool) -> None:
-        self._forward(response, final)
+    def __init__(self, stream: ResponseStream, pass_on: Callable[[object, bool], None]) -> None:
+        super().__init__(stream.task, pass_on)
+        self._stream = stream
 
 
 class SingleSender(ResponseSender):
     """The sender of a model that is not decoupled, and so has one response to give."""
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task)
         self._reply = reply = SingleReply(task)
+        super().__init__(task, reply.take)
         weakref.finalize(self, reply.fail, "it dropped a request without sending a response")
-
-    def _send(self, response: InferenceResponse | None, final: bool) -> None:
-        if response is None:
-            self._reply.fail("it sent the final flag without a response")
-        elif not self._reply.put(response):
-            raise TritonModelException("only a decoupled model can send a second response")
 
 
 class SingleReply:
@@ -74,6 +62,12 @@ class SingleReply:
     @classmethod
     def of(cls, sender: ResponseSender | None) -> "SingleReply | None":
         return sender._reply if isinstance(sender, SingleSender) else None
+
+    def take(self, response: InferenceResponse | None, _final: bool) -> None:
+        if response is None:
+            self.fail("it sent the final flag without a response")
+        elif not self.put(response):
+            raise TritonModelException("only a decoupled model can send a second response")
 
     def put(self, response: InferenceResponse) -> bool:
         """Returns False if the request has had a response already."""
