@@ -66,7 +66,7 @@ class Channel:
         self.own_keys = (inbox, self.keys.sender(self._name))
         self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
         self.is_closed = False
-        self._numbers = itertools.count()
+        self._request_keys = map(f"{self._name}.{{}}".format, itertools.count())
         self._requests = PendingRequests(self.producer, partial(self.count_refusal, None))
         self._pending = self._requests.by_key
         self.payloads = Payloads(broker, self.keys)
@@ -113,10 +113,9 @@ class Channel:
 
     def start(self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver) -> Pending:
         """Check a request and send it. `receiver` is first called after this has returned."""
-        pending = self._requests.add(self._new_key(), receiver, fields.get("timeout"))
-        send, refuse = partial(self._send, pending, inputs, fields), self._turn_away
+        pending = self._requests.add(next(self._request_keys), receiver, fields.get("timeout"))
         try:
-            self.config.in_turn(send, partial(refuse, pending, fields), must_exist=True)
+            self.config.in_turn(self._send, self._turn_away, pending, inputs, fields)
         except BaseException:
             self._requests.forget(pending)
             raise
@@ -164,32 +163,30 @@ class Channel:
         self._admissions.add((job, stored), len(job.payload))
         self._pacer.hurry()
 
-    def _new_key(self) -> str:
-        return f"{self._name}.{next(self._numbers)}"
-
     def _send(self, pending: Pending, inputs: Inputs, fields: dict[str, Any]) -> None:
         if pending.key not in self._pending:  # The request has ended while it stood in line.
             return
         normalizer = self.config.normalizer
         assert normalizer is not None
         config = normalizer.config
-        request, rows = build_request(
+        request, layout = build_request(
             self.model, normalizer, pending.key, self._reply, inputs, fields, borrow=True
         )
+        assert layout is not None
         if config.decoupled and not request.window:
             raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
         size = 0
         for tensor in request.inputs.values():
             size += len(tensor[2])
         if size < LARGE_BYTES and config.takes_cohorts:
-            pending.request = request
+            pending.request, pending.layout = request, layout
             self._admissions.add(pending, size)  # It is encoded once its company is known.
-            self._pacer.note_request(rows)
+            self._pacer.note_request(layout.rows)
         else:
             may_lend = size >= LARGE_BYTES and self._consumers.read_references()
             if may_lend and (lent := self._lender.lend(request)):
                 pending.request, pending.is_lent, request = lent, True, referring(lent)
-            self._enqueue(pending, Admission.of(self.keys, config, request, rows), size)
+            self._enqueue(pending, Admission.of(self.keys, config, request, layout.rows), size)
         pending.is_sent = True
 
     def _send_plainly(self, pending: Pending) -> None:
@@ -198,7 +195,7 @@ class Channel:
         """
         self._consumers.doubt()
         request, pending.request = pending.request, NOT_KEPT
-        self._requests.rename(pending, self._new_key())
+        self._requests.rename(pending, next(self._request_keys))
         request.key, pending.is_lent = pending.key, False
         if request.timeout:
             request.timeout = max(TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
@@ -243,7 +240,9 @@ class Channel:
             entrants.append((admission, None))
         return entrants
 
-    def _turn_away(self, pending: Pending, fields: dict[str, Any], error: Exception) -> None:
+    def _turn_away(
+        self, error: Exception, pending: Pending, _inputs: Inputs, fields: dict[str, Any]
+    ) -> None:
         if isinstance(error, InvalidRequest | Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
         self._requests.fail(pending.key, error)

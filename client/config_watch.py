@@ -5,7 +5,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVarTuple
 
 from ..broker.fleet.registry import RESTORATION_S
 from ..broker.queue.producer import QueueProducer
@@ -14,12 +14,15 @@ from ..core.names import suggest
 from ..core.normalize import Normalizer
 from .payloads import Payloads
 
+Arguments = TypeVarTuple("Arguments")
+
 _MAX_AGE_S = 2.0
 
 
 class _Turn(NamedTuple):
-    send: Callable[[], None]
-    refuse: Callable[[Exception], None]
+    send: Callable[..., None]
+    refuse: Callable[..., None]
+    arguments: tuple[object, ...]
     must_exist: bool
 
 
@@ -49,15 +52,19 @@ class ConfigWatch:
         self._usher: asyncio.Task[None] | None = None
 
     def in_turn(
-        self, send: Callable[[], None], refuse: Callable[[Exception], None], *, must_exist: bool
+        self,
+        send: Callable[[*Arguments], None],
+        refuse: Callable[[Exception, *Arguments], None],
+        *arguments: *Arguments,
+        must_exist: bool = True,
     ) -> None:
         """Call `send`, which checks a request and sends it. Callers keep their order.
 
         If it finds fault with the request, it is called once more with a fresh configuration.
         What it raises then goes to `refuse`.
         """
-        if self._line or not self._try(send):
-            self._line.append(_Turn(send, refuse, must_exist))
+        if self._line or not self._try(send, arguments):
+            self._line.append(_Turn(send, refuse, arguments, must_exist))
             if len(self._line) == 1:
                 self._usher = asyncio.create_task(self._serve_line())
 
@@ -74,7 +81,7 @@ class ConfigWatch:
             if task is not None:
                 await task
 
-    def _try(self, send: Callable[[], None]) -> bool:
+    def _try(self, send: Callable[..., None], arguments: tuple[object, ...]) -> bool:
         if self.normalizer is None:
             return False
         if (now_s := time.monotonic()) > self._due_s:
@@ -82,23 +89,23 @@ class ConfigWatch:
             if now_s > self._stale_s:
                 return False  # The channel has been idle, and the model may have gone meanwhile.
         try:
-            send()
+            send(*arguments)
         except (InvalidRequest, NotFound, Unsupported):
             return False  # The request may fit a newer configuration.
         return True
 
     async def _serve_line(self) -> None:
         while self._line:
-            send, refuse, must_exist = self._line[0]
+            send, refuse, arguments, must_exist = self._line[0]
             try:
-                if not self._try(send):
+                if not self._try(send, arguments):
                     await self.refresh()
                     if must_exist and self.normalizer is None:
                         hint = suggest(self._model, await self._producer.model_names())
                         raise NotFound(f"there is no model {self._model!r}; {hint}")
-                    send()
+                    send(*arguments)
             except Exception as error:
-                refuse(error)
+                refuse(error, *arguments)
             self._line.popleft()
 
     def _start_fetch(self) -> "asyncio.Task[BatchlineError | None]":

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from ..core import cohorts
-from ..core.cohorts import T
 from ..core.config import ModelConfig
 from ..core.messages import CohortMember, Request, Result
 from ..core.tensor import LARGE_BYTES
+from .pending import Pending
 
 #: Beside more computing than this, what an entry of its own costs a request is next to nothing.
 _LIGHT_S = 0.0005
@@ -33,10 +33,10 @@ class SharingPolicy:
         return now_s < self._until_s
 
 
-def sharers(config: ModelConfig, items: Sequence[T]) -> list[Sequence[T]]:
+def sharers(config: ModelConfig, items: Sequence[Pending]) -> list[Sequence[Pending]]:
     """The groups that can each have one entry: alike, and no more than a batch."""
-    signatures = [cohorts.signature(item.request) for item in items]
-    groups: list[Sequence[T]] = []
+    signatures = [cohorts.signature(item.request, item.layout) for item in items]
+    groups: list[Sequence[Pending]] = []
     for alike in cohorts.group_alike(items, signatures, in_order=not config.is_ensemble):
         most = _most_members(config, alike[0].request)
         groups += [alike[start : start + most] for start in range(0, len(alike), most)]

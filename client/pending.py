@@ -15,6 +15,7 @@ from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core.errors import BatchlineError, DeadlineExceeded
 from ..core.messages import Request, Result, failure
+from ..core.normalize import Layout
 from .coalescer import Coalescer
 
 TIMER_SLACK_S = 0.001
@@ -43,6 +44,8 @@ class Pending(Struct, eq=False):
     is_lent: bool = False
     #: Its entry, which it may share.
     admission: Admission | None = None
+    #: Only requests with the same one can share an entry.
+    layout: Layout | None = None
 
     def cancel(self) -> None:
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""

@@ -14,7 +14,7 @@ from ..core.convert import is_typed, to_tensor
 from ..core.errors import InvalidRequest
 from ..core.messages import Parameters, Request, checked_options
 from ..core.names import brief, suggest
-from ..core.normalize import Normalizer
+from ..core.normalize import Layout, Normalizer
 from ..core.tensor import LARGE_BYTES, Tensor, view_of
 
 Inputs: TypeAlias = Mapping[str, Any]
@@ -77,8 +77,8 @@ def build_request(
     fields: dict[str, Any],
     *,
     borrow: bool = False,
-) -> tuple[Request, int]:
-    """The request and its rows. With no `normalizer`, its consumer will do the checking.
+) -> tuple[Request, Layout | None]:
+    """With no `normalizer` the request has no layout, and its consumer will do the checking.
 
     With `borrow` the request may share the caller's arrays: encode it before the caller runs again.
     """
@@ -102,10 +102,10 @@ def build_request(
     request = Request(key, reply, tensors, **fields)
     if normalizer is None:
         request.untyped = tuple(name for name, value in inputs.items() if not is_typed(value))
-        return request, 1
+        return request, None
     if request.version is not None:
         normalizer.config.resolve_version(request.version)
-    return request, normalizer(request).rows
+    return request, normalizer.check(request, tensors)
 
 
 def digest(inputs: dict[str, Tensor]) -> str:

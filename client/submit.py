@@ -60,7 +60,7 @@ class Submission:
         self._channel, self._options, self._inputs = channel, options, inputs
         self.id: str = fields["id"]
         normalizer = channel.normalizer
-        request, rows = build_request(
+        request, layout = build_request(
             channel.model, normalizer, job_key(self.id), options.reply, inputs, fields, borrow=True
         )
         if normalizer is None and request.timeout is None:
@@ -69,7 +69,10 @@ class Submission:
         self.parcels = channel.payloads.set_apart(request) if normalizer else []
         self._digest = digest(tensors)
         self.admission = Admission.of(
-            channel.keys, normalizer.config if normalizer else None, request, rows
+            channel.keys,
+            normalizer.config if normalizer else None,
+            request,
+            layout.rows if layout else 1,
         )
         self.admission.make_job(request, self._digest, options.note)
         if options.job_set or options.callback or request.tenant:

@@ -39,14 +39,16 @@ def travels_alone(request: Request) -> bool:
     return bool(request.traceparent and Parent.parse(request.traceparent))
 
 
-def signature(request: Request) -> Hashable | None:
-    """What the members of a cohort have in common. None for a request that can join no others."""
+def signature(request: Request, layout: Hashable = None) -> Hashable | None:
+    """What the members of a cohort have in common. None for a request that can join no others.
+
+    A `layout` stands for the request's small inputs and its outputs, if the caller has one.
+    """
     if request.members or travels_alone(request):
         return None
-    return _layout(
-        request.inputs,
-        [request.outputs, request.version, request.priority, request.queue_timeout, request.tenant],
-    )
+    if layout is None and (layout := _layout(request.inputs, [request.outputs])) is None:
+        return None
+    return layout, request.version, request.priority, request.queue_timeout, request.tenant
 
 
 def group_alike(

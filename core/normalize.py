@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -15,7 +15,8 @@ from .names import brief, suggest
 from .shapes import ANY, Shape, fits, reshaped
 from .tensor import Tensor, to_array
 
-_Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
+#: An input's name, datatype and shape.
+_Input: TypeAlias = tuple[str, str, Shape]
 
 
 class Normalized(Struct):
@@ -33,8 +34,10 @@ class Normalized(Struct):
     length: int
 
 
-class _Layout(NamedTuple):
-    """All that follows from the names, datatypes and shapes of a request."""
+class Layout(Struct, eq=False):
+    """All that follows from the names, datatypes and shapes of a request, and the outputs that it
+    asks for. Requests that have the same `Layout` object agree in all of those.
+    """
 
     rows: int
     batch_key: Hashable
@@ -55,16 +58,24 @@ class Normalizer:
     def __call__(self, request: Request) -> Normalized:
         """Raises `InvalidRequest`."""
         inputs = self._typed_inputs(request) if request.untyped else request.inputs
-        signature = tuple([(name, tensor[0], tensor[1]) for name, tensor in inputs.items()])
-        rows, batch_key, new_shapes, outputs, length = self._layout(signature, request.outputs)
-        if new_shapes:
+        layout = self.check(request, inputs)
+        batch_key = layout.batch_key
+        if new_shapes := layout.new_shapes:
             inputs = inputs | {name: inputs[name].with_shape(s) for name, s in new_shapes.items()}
         if self._shape_tensors:
             batch_key = (batch_key, *(inputs.get(name) for name in self._shape_tensors))
-        if self.config.sequencing:
-            self._check_sequence(request, rows)
         level = self.config.queueing.level(request.priority)
-        return Normalized(inputs, rows, batch_key, outputs, level, length)
+        return Normalized(inputs, layout.rows, batch_key, layout.outputs, level, layout.length)
+
+    def check(self, request: Request, inputs: dict[str, Tensor]) -> Layout:
+        """All that a producer needs. `inputs` are the request's, typed. Raises `InvalidRequest`."""
+        signature = []
+        for name, (datatype, shape, _) in inputs.items():
+            signature.append((name, datatype, shape))
+        layout = self._layout(request.outputs, *signature)
+        if self.config.sequencing:
+            self._check_sequence(request, layout.rows)
+        return layout
 
     def _check_sequence(self, request: Request, rows: int) -> None:
         if not request.sequence_id:
@@ -85,7 +96,7 @@ class Normalizer:
                 raise self._invalid(f"input {name!r} {error}") from None
         return inputs
 
-    def _work_out_layout(self, signature: _Signature, outputs: tuple[str, ...]) -> _Layout:
+    def _work_out_layout(self, outputs: tuple[str, ...], *signature: _Input) -> Layout:
         self._check_names([name for name, _, _ in signature], outputs)
         rows: dict[str, int] = {}
         batch_key: list[tuple[str, Shape | None]] = []
@@ -103,7 +114,7 @@ class Normalizer:
                 length = max(length, math.prod(free))
             batch_key.append((name, None if spec.ragged or padded else model_shape[1:]))
         wanted = tuple(dict.fromkeys(outputs or self.config.outputs))
-        return _Layout(self._batch_size(rows), tuple(batch_key), new_shapes, wanted, length)
+        return Layout(self._batch_size(rows), tuple(batch_key), new_shapes, wanted, length)
 
     def _check_names(self, inputs: list[str], outputs: tuple[str, ...]) -> None:
         config = self.config
