@@ -8,7 +8,7 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -117,6 +117,10 @@ def data_size(datatype: Any, shape: Any) -> int:
     if extent > _MAX_EXTENT:
         raise ValueError(f"has the shape {list(shape)}, which is too large")
     return 0
+
+
+#: `data_size`, for a string and integers that a decoder has typed. A cache takes True for 1.
+typed_data_size: Callable[[str, Shape], int] = lru_cache(maxsize=1024)(data_size)
 
 
 def checked_datatype(array: Array) -> str:

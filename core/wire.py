@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias, cast
 
 import msgpack
@@ -34,7 +33,7 @@ from .stored import (
     has_references,
     is_object_id,
 )
-from .tensor import LARGE_BYTES, Resident, Tensor, checked_tensor, data_size, with_data
+from .tensor import LARGE_BYTES, Resident, Tensor, checked_tensor, typed_data_size, with_data
 
 FORMAT_VERSION = 1
 #: That of a response with outputs in a payload store. A client that could not fetch them takes it
@@ -242,7 +241,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
     count = len(given.members) or 1
     for name, (datatype, shape, data) in given.inputs.items():
         try:
-            size = count * _size(datatype, shape)
+            size = count * typed_data_size(datatype, shape)
             if type(data) is not bytes or datatype == BYTES or len(data) != size:
                 request.inputs[name] = _checked_input(request, name, resolve)
         except ValueError as error:
@@ -381,9 +380,6 @@ def _known_part(payload: bytes) -> _Response:
     return msgspec.convert(fields, _Response)
 
 
-_size = lru_cache(maxsize=1024)(data_size)
-
-
 def _check_members(given: _Request) -> None:
     keys = {member.key for member in given.members}
     if len(keys) < len(given.members) or not all(map(_is_name, keys)):
@@ -410,14 +406,14 @@ def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Ten
         return _checked_stored(tensor, reference)
     is_allowed = reference.code == REFERENCE and datatype != BYTES and may_refer(request)
     resident = resolve(bytes(reference.data)) if resolve and is_allowed else None
-    if resident is None or not LARGE_BYTES <= len(resident) == _size(datatype, shape):
+    if resident is None or not LARGE_BYTES <= len(resident) == typed_data_size(datatype, shape):
         raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read here")
     return with_data(tensor, resident)
 
 
 def _checked_stored(tensor: Tensor, encoded: Ext) -> Tensor:
     datatype, shape, _ = tensor
-    reference, size = decode_stored(bytes(encoded.data)), _size(datatype, shape)
+    reference, size = decode_stored(bytes(encoded.data)), typed_data_size(datatype, shape)
     if reference.size < size or (reference.size > size and datatype != BYTES):
         raise ValueError(f"has {reference.size} bytes but {datatype} {list(shape)} needs {size}")
     return with_data(tensor, cast(bytes, reference))

@@ -17,7 +17,14 @@ from tritonclient.grpc import service_pb2 as pb
 from ...core.datatypes import BYTES, numpy_dtype
 from ...core.names import brief
 from ...core.shapes import Shape
-from ...core.tensor import LARGE_BYTES, Tensor, checked_tensor, data_size, from_array, with_data
+from ...core.tensor import (
+    LARGE_BYTES,
+    Tensor,
+    as_tensor,
+    checked_tensor,
+    from_array,
+    typed_data_size,
+)
 from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from ..shared_memory import PLACEMENT, REGION
 from ..statuses import TooLarge
@@ -244,9 +251,10 @@ _cached_outline = functools.lru_cache(maxsize=1024)(_outline)
 
 def _raw_tensor(datatype: str, shape: Shape, data: memoryview) -> Tensor:
     """Large data stays a view of its request, since the client copies it anyway."""
-    if len(data) >= LARGE_BYTES and datatype != BYTES and len(data) == data_size(datatype, shape):
-        return with_data(Tensor(datatype, shape, b""), data)
-    return checked_tensor(datatype, shape, data.tobytes())
+    if (size := len(data)) != typed_data_size(datatype, shape) or datatype == BYTES:
+        return checked_tensor(datatype, shape, data.tobytes())
+    kept: Any = data if size >= LARGE_BYTES else data.tobytes()
+    return as_tensor((datatype, shape, kept))
 
 
 def _typed_tensor(datatype: str, shape: Shape, item: _InputOutline) -> Tensor:
