@@ -143,8 +143,20 @@ def _running(
     try:
         yield process, log
     finally:
-        process.send_signal(signal.SIGINT)  # SIGKILL would leave Triton's model processes behind.
-        process.communicate()
+        _stop(process)
+
+
+def _stop(process: subprocess.Popen) -> None:
+    """Triton sometimes gives up on a model's process as it exits, and leaves that one behind."""
+    children = (
+        psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    )
+    process.send_signal(signal.SIGINT)
+    process.wait()
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.stdout.close()
 
 
 def _free_port() -> int:
