@@ -10,6 +10,7 @@ used again, so a reader that finds it unchanged after copying has copied the rig
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
@@ -28,6 +29,7 @@ from ..core.tensor import Resident, TensorLost
 GRANULE = 2**16
 
 _PREFIX = "batchline-"
+_MFD_CLOEXEC = 1
 _HEADER_BYTES = 512
 _LENGTH = struct.Struct("<H")
 
@@ -188,7 +190,7 @@ class Arena(Region):
     def __init__(self, size: int, slab: Slab | None = None) -> None:
         """Raises `OSError`. Main memory is taken only as it is needed."""
         name, size = _PREFIX + secrets.token_hex(8), size // GRANULE * GRANULE
-        descriptor = os.memfd_create(name)
+        descriptor = create_memfd(name)
         try:
             os.ftruncate(descriptor, _data_start(size) + (0 if slab else size))
             os.posix_fallocate(descriptor, 0, _data_start(size))
@@ -270,6 +272,14 @@ class Arena(Region):
                 return False
             self._backed = end
         return True
+
+
+def create_memfd(name: str) -> int:
+    """Raises `OSError`. It asks the C library, since conda's Pythons have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def _data_start(size: int) -> int:

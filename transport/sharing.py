@@ -91,7 +91,7 @@ class Memory:
             return None
         try:
             arena = Arena(size, slab)
-        except (OSError, AttributeError) as error:  # Some builds of Python lack memfd_create.
+        except (OSError, AttributeError) as error:  # glibc has memfd_create from 2.27.
             log.warning("large tensors will be copied, for lack of shared memory: %s", error)
             return None
         self._own.append(arena)

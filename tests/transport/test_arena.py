@@ -114,6 +114,14 @@ def test_a_process_that_may_not_have_an_arena_does_without():
     says(run.stderr, "large tensors will be copied")
 
 
+def test_a_python_that_was_built_without_memfd_create_has_arenas(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    arena = Memory().arena
+    block = arena.put(b"shared")
+    assert bytes(as_seen_by_another(block)) == b"shared"
+    assert not os.get_inheritable(arena.address.descriptor)
+
+
 def test_a_dead_owners_arena_is_open_only_while_something_refers_to_it():
     program = (
         "from batchline.transport.arena import *; import json\n"

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchline.transport.arena import create_memfd
+
 _lock, _local = threading.RLock(), threading.local()
 _streams, _events, _maps, _faults, _spoiled = (
     [],
@@ -171,7 +173,7 @@ def _map(descriptor):
 
 
 def _malloc(size):
-    descriptor = os.memfd_create("stand-in")
+    descriptor = create_memfd("stand-in")
     os.ftruncate(descriptor, size)
     return _map(descriptor)
 
