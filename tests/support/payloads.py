@@ -4,6 +4,8 @@ import contextlib
 
 import numpy as np
 
+from . import PATIENCE_S, eventually
+
 THRESHOLD = 4096
 
 
@@ -17,6 +19,22 @@ def store_flags(location):
 
 def objects_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def outcome(job):
+    return job.result(PATIENCE_S)["Y"]
+
+
+def swept_until(served, name, condition):
+    """Lets the time pass at once for which the model's objects wait for their next look."""
+
+    def look():
+        key = served.keys(name).objects
+        for member in served.redis.zrange(key, 0, -1):
+            served.redis.zadd(key, {member: 1}, xx=True)
+        return condition()
+
+    eventually(look, "objects to be deleted")
 
 
 @contextlib.contextmanager
