@@ -201,9 +201,8 @@ class Channel:
             request.timeout = max(TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
         normalizer = self.normalizer
         try:
-            config, rows = (
-                (normalizer.config, normalizer(request).rows) if normalizer else (None, 1)
-            )
+            config = normalizer.config if normalizer else None
+            rows = normalizer.check(request, request.inputs).rows if normalizer else 1
             self._enqueue(pending, Admission.of(self.keys, config, request, rows))
         except InvalidRequest as error:
             self._requests.fail(pending.key, error)

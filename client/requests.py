@@ -91,9 +91,7 @@ def build_request(
         try:
             if spec is None and not (isinstance(name, str) and name.isprintable()):
                 raise ValueError("is not a name")
-            if type(value) is Tensor:
-                tensors[name] = value
-            elif borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
+            if borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
                 tensors[name] = view_of(value)
             else:
                 tensors[name] = to_tensor(value, spec.datatype if spec else None)

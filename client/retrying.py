@@ -34,7 +34,7 @@ class Resubmission:
         request = wire.decode_request(job.request)
         if normalizer is not None:
             with contextlib.suppress(BatchlineError):  # The job will fail again, and say why.
-                rows = normalizer(wire.decode_request(job.request)).rows
+                rows = normalizer(request).rows
         config = normalizer.config if normalizer else None
         self.admission = Admission.of(channel.keys, config, request, rows)
         self.admission.make_job(request, job.digest or "", job.note)

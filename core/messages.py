@@ -158,10 +158,10 @@ def refuse_reserved(parameters: Iterable[str]) -> None:
 
 def check_parameters(parameters: Mapping[Any, Any]) -> None:
     for name, value in parameters.items():
-        if not _is_text(name):
+        if not is_text(name):
             raise ValueError(f"parameter names must be strings, not {brief(name)}")
         if not (
-            _is_text(value)
+            is_text(value)
             or isinstance(value, float)
             or (isinstance(value, int) and -(2**63) <= value < 2**64)
         ):
@@ -171,7 +171,7 @@ def check_parameters(parameters: Mapping[Any, Any]) -> None:
             )
 
 
-def _is_text(value: object) -> bool:
+def is_text(value: object) -> bool:
     """A string that UTF-8 can encode, which one with lone surrogates is not."""
     return isinstance(value, str) and (
         value.isascii() or value.encode(errors="replace").decode() == value
@@ -183,7 +183,7 @@ def _is_count(value: object) -> bool:
 
 
 def _is_names(value: object) -> bool:
-    return type(value) is tuple and all(map(_is_text, value))
+    return type(value) is tuple and all(map(is_text, value))
 
 
 def is_duration(value: object) -> bool:
@@ -191,19 +191,19 @@ def is_duration(value: object) -> bool:
 
 
 _OPTIONS = {
-    "id": (_is_text, "a string"),
+    "id": (is_text, "a string"),
     "outputs": (_is_names, "a list of names"),
     "version": (_is_count, "a version number"),
     "priority": (_is_count, "an integer of 0 or more"),
     "parameters": (lambda value: isinstance(value, dict), "a mapping"),
     "timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
-    "sequence_id": (lambda value: _is_text(value) or _is_count(value), "a string or an integer"),
+    "sequence_id": (lambda value: is_text(value) or _is_count(value), "a string or an integer"),
     "sequence_start": (lambda value: type(value) is bool, "a boolean"),
     "sequence_end": (lambda value: type(value) is bool, "a boolean"),
     "queue_timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
     "window": (_is_count, "a number of responses"),
     "untyped": (_is_names, "a list of names"),
-    "traceparent": (_is_text, "a string"),
+    "traceparent": (is_text, "a string"),
     "trace_tensors": (lambda value: type(value) is bool, "a boolean"),
     "survives_errors": (lambda value: type(value) is bool, "a boolean"),
     "callers": (_is_names, "a list of names"),

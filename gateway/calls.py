@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from ..core.config import ModelConfig
 from ..core.datatypes import BYTES
 from ..core.errors import InvalidRequest
-from ..core.messages import Result, checked_options
+from ..core.messages import Result, checked_options, is_text
 from ..core.names import brief
 from ..core.tensor import Tensor, checked_tensor
 from .callers import OPERATOR, Caller
@@ -42,7 +42,11 @@ class Call(Struct):
     def set_id(self, request_id: str) -> None:
         if len(request_id) > MAX_ID_LENGTH:
             raise TooLarge(f"{self.config}: the id has more than {MAX_ID_LENGTH:,} characters")
-        self.id = request_id if request_id.isascii() else self._checked({"id": request_id})["id"]
+        if not is_text(request_id):
+            raise self.invalid(
+                f"id must be a string that UTF-8 can encode, not {brief(request_id)}"
+            )
+        self.id = request_id
 
     def add_input(
         self,
@@ -122,7 +126,10 @@ class Call(Struct):
         options, tenant = self.options, self.caller.tenant
         if tenant:
             options = options | {"tenant": tenant}
-        fields = self._checked(options) if options else {}
+        try:
+            fields = checked_options(options) if options else {}
+        except ValueError as error:
+            raise self.invalid(str(error)) from None
         if self.id:
             fields["id"] = self.id
         if self.caller.is_confined and (sequence_id := fields.get("sequence_id")):
@@ -155,12 +162,6 @@ class Call(Struct):
 
     def too_many(self, what: str) -> TooLarge:
         return TooLarge(f"{self.config}: the request has more than {MAX_ITEMS:,} {what}")
-
-    def _checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return checked_options(options)
-        except ValueError as error:
-            raise self.invalid(str(error)) from None
 
     def _own_sequence(self, sequence_id: int | str) -> int | str:
         controls = self.config.sequencing.controls if self.config.sequencing else ()

@@ -1,7 +1,6 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
@@ -39,15 +38,15 @@ class Inference:
     def __init__(self, client: AsyncClient, registry: RegistryCache, regions: Regions) -> None:
         self._client, self._registry, self._regions = client, registry, regions
         self._sample = sampler()
-        self._channel = functools.cache(lambda model: job_board(client, model).channel)
 
     def open_now(
         self, model: str, version_text: str, traceparent: str | None, caller: Caller
     ) -> Call | None:
         """An empty call, with no IO. None if the last view lacks the model: then use `open`."""
-        config = self._registry.view.models.get(model)
-        version = parse_version(version_text) if version_text else None
-        if config is None or not (version is None or version in config.versions):
+        version = parse_version(version_text)
+        try:
+            config = self._registry.view.model(model, version)
+        except NotFound:
             return None
         return self._empty_call(config, version, traceparent, caller)
 
@@ -104,7 +103,7 @@ class Inference:
             receiver(ending)
 
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
-        return self._channel(call.config.name).start(inputs, call.fields(), on_result)
+        return self.board(call).channel.start(inputs, call.fields(), on_result)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""
@@ -122,7 +121,7 @@ class Inference:
         An error after which the model goes on is yielded. One that ends the request is raised.
         """
         fields = call.fields() | {"survives_errors": True}
-        async with AsyncStream(self._channel(call.config.name), call.inputs, fields) as responses:
+        async with AsyncStream(self.board(call).channel, call.inputs, fields) as responses:
             call.inputs, last = {}, Result({}, final=False)
             while results := await take_results(responses, 1):
                 last = results[0]

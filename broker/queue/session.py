@@ -84,8 +84,6 @@ class QueueSession:
         self._turns: dict[str, None] = {}
         #: Any thread sets this when tenants' requests may be waiting in Redis.
         self.tenants_wait = threading.Event()
-        #: Whether any request so far has let its outputs go to a payload store.
-        self.has_met_result_store = False
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
         self._resume_s = math.inf
 
@@ -136,8 +134,6 @@ class QueueSession:
                 continue
             if delivery.request.tenant and not delivery.taken_from:
                 self.tenants_wait.set()
-            if delivery.request.result_store:
-                self.has_met_result_store = True
             if not ((may_be_misplaced or delivery.shared) and self._moves_on(delivery)):
                 self.arrived.append(delivery)
         if refusals:

@@ -42,17 +42,20 @@ class RequestReader:
     It reads no further than it is asked to, so pipelined requests wait here as plain bytes.
     """
 
-    __slots__ = ("_at", "_body", "_checked", "_data", "_parser", "unread")
+    __slots__ = ("_at", "_body", "_checked", "_data", "_parser")
 
     def __init__(self) -> None:
         self._data, self._at = b"", 0
-        #: How many bytes follow `_at`.
-        self.unread = 0
         #: Follows a head that has come in part, or a body that comes in chunks.
         self._parser: httptools.HttpRequestParser | None = None
         #: How much of an unfinished head the parser has had.
         self._checked = 0
         self._body = _Body()
+
+    @property
+    def unread(self) -> int:
+        """How many bytes have come that are not yet part of a head or a body."""
+        return len(self._data) - self._at
 
     @property
     def is_unfinished(self) -> bool:
@@ -61,20 +64,17 @@ class RequestReader:
 
     def feed(self, data: bytes) -> None:
         self._data, self._at = self._data[self._at :] + data if self._data else data, 0
-        self.unread += len(data)
 
     def take_head(self) -> bytes | None:
         """The next head, with its blank line, once all of it has come."""
         data, start = self._data, self._at
         if data.startswith((b"\r", b"\n"), start):  # Some clients end a body with a line break.
             self._at = start = _BLANK_LINES.match(data, start).end()  # type: ignore[union-attr]
-            self.unread = len(data) - start
         search_from = start + self._checked - 3 if self._checked > 3 else start
         if (end := data.find(b"\r\n\r\n", search_from, start + MAX_HEAD_BYTES)) < 0:
             self._check_part_of_head()
             return None
         self._at, self._checked, self._parser = end + 4, 0, None
-        self.unread = len(data) - self._at
         return data[start : end + 4]
 
     def take_body(self, size: int | None, most_bytes: int) -> list[bytes] | None:
@@ -91,10 +91,7 @@ class RequestReader:
             body.is_whole = end <= len(data)
         if (size or body.size) > most_bytes:
             raise OverflowError
-        if (unread := len(data) - end) > 0:
-            self._at, self.unread = end, unread
-        else:
-            self._data, self._at, self.unread = b"", 0, 0
+        self._data, self._at = (data, end) if end < len(data) else (b"", 0)
         if not body.is_whole:
             return None
         pieces = body.pieces
