@@ -41,9 +41,9 @@ from .response import Response
 
 __all__ = ["Channel", "Pending"]
 
-#: Nothing in a call is read before all of it is stored, so large requests go a few at a time.
-#: A call that waits for a disk or a replica is better full.
-_CALL_BYTES, _WAITED_CALL_BYTES = 2 * 2**20, 16 * 2**20
+#: How much one call of the admit script carries. Consumers see none of it until all is stored, so
+#: large requests go a few at a time; but more, if each call waits for a disk or a replica.
+_CALL_BYTES, _DURABLE_CALL_BYTES = 2 * 2**20, 16 * 2**20
 
 #: Is in the key of each shared entry, and in that of no request.
 _SHARED = ".shared"
@@ -77,7 +77,7 @@ class Channel:
         self._consumers = ConsumerWatch(self.producer)
         self._sharing, self._pacer, self._lender = SharingPolicy(), Pacer(self._pending), Lender()
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
-            self._admit, _WAITED_CALL_BYTES if broker.address.durability else _CALL_BYTES
+            self._admit, _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self.producer.acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self.producer.count)
@@ -115,7 +115,7 @@ class Channel:
         """Check a request and send it. `receiver` is first called after this has returned."""
         pending = self._requests.add(next(self._request_keys), receiver, fields.get("timeout"))
         try:
-            self.config.in_turn(self._send, self._turn_away, pending, inputs, fields)
+            self.config.when_known(self._check_and_queue, self._turn_away, pending, inputs, fields)
         except BaseException:
             self._requests.forget(pending)
             raise
@@ -163,7 +163,10 @@ class Channel:
         self._admissions.add((job, stored), len(job.payload))
         self._pacer.hurry()
 
-    def _send(self, pending: Pending, inputs: Inputs, fields: dict[str, Any]) -> None:
+    def _check_and_queue(self, pending: Pending, inputs: Inputs, fields: dict[str, Any]) -> None:
+        """Line a request up for the next call to Redis. One that could share an entry waits as it
+        is, until its company is known. Any other is encoded now.
+        """
         if pending.key not in self._pending:  # The request has ended while it stood in line.
             return
         normalizer = self.config.normalizer
@@ -180,13 +183,15 @@ class Channel:
             size += len(tensor[2])
         if size < LARGE_BYTES and config.takes_cohorts:
             pending.request, pending.layout = request, layout
-            self._admissions.add(pending, size)  # It is encoded once its company is known.
+            self._admissions.add(pending, size)
             self._pacer.note_request(layout.rows)
         else:
             may_lend = size >= LARGE_BYTES and self._consumers.read_references()
             if may_lend and (lent := self._lender.lend(request)):
                 pending.request, pending.is_lent, request = lent, True, referring(lent)
-            self._enqueue(pending, Admission.of(self.keys, config, request, layout.rows), size)
+            self._queue_encoded(
+                pending, Admission.of(self.keys, config, request, layout.rows), size
+            )
         pending.is_sent = True
 
     def _send_plainly(self, pending: Pending) -> None:
@@ -203,11 +208,11 @@ class Channel:
         try:
             config = normalizer.config if normalizer else None
             rows = normalizer.check(request, request.inputs).rows if normalizer else 1
-            self._enqueue(pending, Admission.of(self.keys, config, request, rows))
+            self._queue_encoded(pending, Admission.of(self.keys, config, request, rows))
         except InvalidRequest as error:
             self._requests.fail(pending.key, error)
 
-    def _enqueue(self, pending: Pending, admission: Admission, size: int = 0) -> None:
+    def _queue_encoded(self, pending: Pending, admission: Admission, size: int = 0) -> None:
         pending.admission = admission
         self._requests.limit_wait(pending, admission)
         self._admissions.add((admission, None), max(size, len(admission.payload)))

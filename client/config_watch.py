@@ -51,14 +51,15 @@ class ConfigWatch:
         self._line: deque[_Turn] = deque()
         self._usher: asyncio.Task[None] | None = None
 
-    def in_turn(
+    def when_known(
         self,
         send: Callable[[*Arguments], None],
         refuse: Callable[[Exception, *Arguments], None],
         *arguments: *Arguments,
         must_exist: bool = True,
     ) -> None:
-        """Call `send`, which checks a request and sends it. Callers keep their order.
+        """Call `send`, which checks a request and sends it, once the configuration is known.
+        Callers keep their order.
 
         If it finds fault with the request, it is called once more with a fresh configuration.
         What it raises then goes to `refuse`.

@@ -13,7 +13,7 @@ from ..broker.queue.admit_log import lost
 from ..broker.queue.producer import QueueProducer
 from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
-from ..core.errors import BatchlineError, DeadlineExceeded
+from ..core.errors import BatchlineError, DeadlineExceeded, queue_timeout
 from ..core.messages import Request, Result, failure
 from ..core.normalize import Layout
 from .coalescer import Coalescer
@@ -33,7 +33,8 @@ class Pending(Struct, eq=False):
     owner: "PendingRequests"
     key: str
     receiver: Receiver
-    #: Kept only if it may have to be sent again plainly. It holds the blocks that it refers to.
+    #: Kept while it may share an entry or refers to blocks, which it then holds. Such a request
+    #: may have to be sent again plainly. Any other is `NOT_KEPT`.
     request: Request
     #: The deadline, on the loop's clock.
     due_s: float = math.inf
@@ -148,7 +149,7 @@ class PendingRequests:
 
     async def _withdraw(self, items: list[_Withdrawal]) -> None:
         items = [item for item in items if item[0].entry is not None]
-        timed_out = DeadlineExceeded(f"model {self._model!r}: the queue timeout passed")
+        timed_out = queue_timeout(f"model {self._model!r}")
         try:
             verdicts = await self._producer.withdraw(items)
         except BatchlineError as error:  # The requests run, expire at a consumer, or are gone.

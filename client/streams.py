@@ -41,7 +41,7 @@ class AsyncStream(AsyncIterator[Response]):
         self._inputs = {}
         self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
         if not pending.is_sent:  # The request stands in line. This wakes us once it has left.
-            channel.config.in_turn(changed.set, lambda _: changed.set(), must_exist=False)
+            channel.config.when_known(changed.set, lambda _: changed.set(), must_exist=False)
             try:
                 await changed.wait()
             except BaseException:

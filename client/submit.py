@@ -126,7 +126,7 @@ async def submit(
             submission = Submission(channel, options, inputs, fields)
             channel.store(submission.admission, stored, submission.parcels)
 
-    channel.config.in_turn(send, partial(settle, stored), must_exist=False)
+    channel.config.when_known(send, partial(settle, stored), must_exist=False)
     stored_digest = await stored
     assert submission is not None
     submission.check_repeat(stored_digest)

@@ -17,12 +17,11 @@ from ..storage.store import StoreError
 from ..transport.hub import Hub
 from ..transport.messages import Acks, Goodbye, Launched, Offer, Results, Steps, Welcome
 from ..transport.steps import StepRequest
-from .intake import Ticket
-from .scheduling.context import Run
 from .scheduling.gpu_placement import kept_on_gpu
-from .scheduling.router import QUEUE_PEER, Routed
+from .scheduling.router import QUEUE_PEER, RoutedStep
 from .scheduling.scheduler import EnsembleActions, EnsembleScheduler
 from .stateful_steps import StatefulSteps
+from .ticket import Ticket
 
 log = logging.getLogger(__name__)
 
@@ -107,9 +106,9 @@ class StepDispatcher:
         """A stateful model takes us for a client, whose streams end if it falls silent."""
         for step in self._scheduler.router.outstanding():
             if step.request.window and step.peer in self._stateful:
-                self._stateful[step.peer].acknowledge({step.id: step.owner.taken})
+                self._stateful[step.peer].acknowledge({step.id: step.run.taken})
 
-    def _can_send(self, peer: str, step: Routed[Run]) -> bool:
+    def _can_send(self, peer: str, step: RoutedStep) -> bool:
         """Fetch a step's inputs, if its job was queued before a worker of 0.1.0 joined. That
         holds up the loop, but clients send no more references meanwhile.
         """
@@ -124,22 +123,26 @@ class StepDispatcher:
             return False
         return True
 
-    def _requests(self, peer: str, steps: list[Routed[Run]]) -> list[StepRequest]:
+    def _requests(self, peer: str, steps: list[RoutedStep]) -> list[StepRequest]:
         scheduler, neighbours = self._scheduler, self._hub.neighbours
         neighbour = neighbours.get(peer)
         gpu = neighbour and neighbour.gpu
         reaches = {name: shares.reaches for name, shares in neighbours.items()} if gpu else {}
         requests: list[StepRequest] = []
-        for s in steps:
-            root = s.owner.context.root
+        for step in steps:
+            root = step.run.context.root
             kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
             if gpu and root.may_share:
-                kept = kept_on_gpu(s.owner.step, gpu, scheduler.router.peers, reaches)
-            reserve_s = (due_s := root.deadline_s) and scheduler.reserve_s(s.owner)
-            requests.append((s.id, s.suspect_id, s.ready_s, due_s, reserve_s, kept, s.request))
+                kept = kept_on_gpu(step.run.planned, gpu, scheduler.router.peers, reaches)
+            times_s = (
+                step.ready_s,
+                root.deadline_s,
+                root.deadline_s and scheduler.reserve_s(step.run),
+            )
+            requests.append(StepRequest(step.id, step.suspect_id, *times_s, kept, step.request))
         return requests
 
-    def _cancel(self, steps: list[Routed[Run]]) -> None:
+    def _cancel(self, steps: list[RoutedStep]) -> None:
         """Through Redis, since an instance reads its links only between batches."""
         tokens: defaultdict[str, set[str]] = defaultdict(set)
         for step in steps:

@@ -17,7 +17,6 @@ from ..broker.queue.payload_keeper import PayloadKeeper
 from ..broker.queue.recovery import expire_jobs, expire_unregistered, recover
 from ..broker.queue.session import QueueSession
 from ..core.config import ModelConfig
-from ..core.messages import Result
 from ..processes.signals import Signals
 from ..storage.store import has_obstore
 from ..transport.hub import Hub
@@ -25,11 +24,11 @@ from ..transport.sharing import memory_domain
 from ..transport.sockets import Poller
 from .demand import Demand
 from .dispatch import StepDispatcher
-from .intake import EnsembleIntake, Ticket
+from .intake import EnsembleIntake
 from .scheduling.absences import Absences
 from .scheduling.plan import Ensemble
-from .scheduling.root import Root
 from .scheduling.scheduler import EnsembleActions, EnsembleScheduler
+from .ticket import RootResult, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ class Coordinator:
         finally:
             for intake in self._intakes.values():
                 intake.queue.prefetcher.close()
-                intake.statistics.flush()
+                intake.outbox.statistics.flush()
             self._lease.end()
         log.info("answered %d requests", self._answered)
 
@@ -130,8 +129,7 @@ class Coordinator:
                 self._dispatcher.read_stateful()
                 for intake in self._intakes.values():
                     intake.take_notices()
-                    if intake.writer:
-                        intake.respond([])
+                    intake.outbox.send_stored()
                 self._has_chores = True
         for intake in self._intakes.values():
             intake.read_for_other_tenants()
@@ -146,16 +144,16 @@ class Coordinator:
     def _decide_and_send(self, now_s: float) -> None:
         actions = self._decide(now_s)
         while actions.responses:
-            by_intake: dict[EnsembleIntake, list[tuple[Root[Ticket], Result]]] = defaultdict(list)
+            by_intake: dict[EnsembleIntake, list[RootResult]] = defaultdict(list)
             goes_on = False
             for response in actions.responses:
                 root, result = response
-                by_intake[root.ticket.intake].append(response)
+                by_intake[self._intakes[root.config.name]].append(response)
                 self._answered += result.final * result.count
                 goes_on |= not result.final  # Committing a stream's response may let it go on.
             for intake, responses in by_intake.items():
                 intake.respond(responses)
-                intake.statistics.tend(now_s)
+                intake.outbox.statistics.tend(now_s)
             self._has_chores = True
             if not goes_on:
                 return
@@ -166,7 +164,7 @@ class Coordinator:
         actions = self._scheduler.decide(now_s)
         self._dispatcher.send(actions)
         for nested in actions.nested:
-            self._intakes[nested.model].count(nested.result, nested.rows, nested.opened_s)
+            self._intakes[nested.model].outbox.count(nested.result, nested.rows, nested.opened_s)
             self._has_chores = True
         return actions
 
@@ -184,7 +182,9 @@ class Coordinator:
         self._has_chores = False
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
-            self._has_chores |= intake.statistics.tend(now_s) < math.inf or bool(intake.set_aside)
+            self._has_chores |= intake.outbox.statistics.tend(now_s) < math.inf or bool(
+                intake.set_aside
+            )
         self._has_chores |= bool(self._demand.published)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
@@ -249,11 +249,13 @@ class Coordinator:
             while busy() and not self._must_stop():
                 self._turn()
 
-        owed = [root for intake in self._intakes.values() for root in intake.take_only_calls()]
+        owed = [root for intake in self._intakes.values() for root in intake.begin_drain()]
         turn_while(lambda: any(root.unfinished() for root in owed))
         for intake in self._intakes.values():
             intake.close()
-        turn_while(lambda: scheduler.in_flight or any(i.writer for i in self._intakes.values()))
+        turn_while(
+            lambda: scheduler.in_flight or any(i.outbox.writer for i in self._intakes.values())
+        )
         if scheduler.in_flight:
             log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
 

@@ -13,9 +13,8 @@ from ..broker.connection.client import RedisClient
 from ..broker.keys import entry_time_us
 from ..broker.queue.step_sender import StepSender
 from ..core.messages import Result
-from .intake import Ticket
-from .scheduling.context import Run
-from .scheduling.router import Routed
+from .scheduling.router import RoutedStep
+from .ticket import Ticket
 
 
 class StatefulSteps:
@@ -32,15 +31,15 @@ class StatefulSteps:
     def key(self, step_id: int) -> str:
         return f"{self._coordinator}.{step_id}"
 
-    def send(self, steps: list[Routed[Run]]) -> None:
+    def send(self, steps: list[RoutedStep]) -> None:
         for step in steps:
-            root = step.owner.context.root
+            root = step.run.context.root
             request = replace(step.request, key=self.key(step.id), version=step.version)
             if root.deadline_s is not None:
                 request.timeout = max(1e-3, root.deadline_s - self._now())
             ticket: Ticket = root.ticket
             owned_us = ticket.owned_us or entry_time_us(ticket.delivery.entry)
-            config = step.owner.step.config
+            config = step.run.planned.config
             ticket.owned_us = self._sender.send(config, request, owned_us, ticket.is_still_ours)
 
     def acknowledge(self, counts: Mapping[int, int]) -> None:

@@ -6,6 +6,8 @@ from typing import ClassVar, Self
 from .names import brief
 
 LONGEST_RETRY_AFTER_S = 24 * 3600
+#: Only these words tell a queue timeout from a deadline. Every release has them, as has expire.lua.
+QUEUE_TIMEOUT_PASSED = "the queue timeout passed"
 
 
 class BatchlineError(Exception):
@@ -126,6 +128,10 @@ class ConfigError(Exception):
 
 
 _BY_CODE = {kind.code: kind for kind in BatchlineError.__subclasses__()}
+
+
+def queue_timeout(model: str) -> DeadlineExceeded:
+    return DeadlineExceeded(f"{model}: {QUEUE_TIMEOUT_PASSED}")
 
 
 def error_from_code(code: str, message: str) -> BatchlineError:

@@ -130,6 +130,15 @@ def rank(level: int, *, late: bool = False) -> int:
     return 2 * level + late
 
 
+def level_of(rank: int) -> int:
+    return rank // 2
+
+
+def is_late(rank: int) -> bool:
+    """Whether this is the rank of a level's delayed requests."""
+    return rank % 2 == 1
+
+
 @dataclass(frozen=True, slots=True)
 class Control:
     """An input that tells a model where a request stands in its sequence."""

@@ -73,8 +73,8 @@ class Inference:
         document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}
         return Call(ModelConfig(document, (0,)), {}, caller=caller)
 
-    def decoding(self, call: Call) -> "_Decoding":
-        return _Decoding(self, call)
+    def counting_refusals(self, call: Call) -> "_RefusalCounter":
+        return _RefusalCounter(self, call)
 
     def board(self, call: Call) -> JobBoard:
         return job_board(self._client, call.config.name)
@@ -86,7 +86,7 @@ class Inference:
         cancelled first. It must not raise.
         """
         if call.config.decoupled:
-            with self.decoding(call):
+            with self.counting_refusals(call):
                 raise Unsupported(
                     f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
                 )
@@ -142,7 +142,7 @@ class Inference:
         return call
 
 
-class _Decoding(Struct):
+class _RefusalCounter(Struct):
     """Counts a request that is refused inside its `with` among its model's failures."""
 
     _inference: Inference

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from ..coordinator.scheduling.context import Run
 from ..coordinator.scheduling.plan import Ensemble
 from ..coordinator.scheduling.root import Root
-from ..coordinator.scheduling.router import Routed
+from ..coordinator.scheduling.router import RoutedStep
 from ..coordinator.scheduling.scheduler import EnsembleScheduler
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, Cancelled, Unavailable
@@ -22,7 +21,7 @@ from .local import LocalModel, LocalReplies
 
 @dataclass
 class _RunningStep:
-    step: Routed[Run]
+    step: RoutedStep
     replies: LocalReplies
     window: Window
 
@@ -114,7 +113,7 @@ class LocalEnsemble(LocalModel):
                 self._roots.discard(root)
         return bool(actions.responses)
 
-    def _start(self, model: LocalModel, steps: list[Routed[Run]]) -> None:
+    def _start(self, model: LocalModel, steps: list[RoutedStep]) -> None:
         for step, replies in zip(steps, model.open([s.request for s in steps]), strict=True):
             window = Window(step.request.window or DEFAULT_WINDOW)
             self._running[step.id] = _RunningStep(step, replies, window)

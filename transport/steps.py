@@ -1,16 +1,27 @@
 """An ensemble's step as an instance knows it: what was sent, and whom to answer. No sockets."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+
+from msgspec import Struct
 
 from ..core.messages import Request
 
-#: A step's id; the id that it had when an instance died holding it, or else 0; when its inputs
-#: were complete and its deadline, both on Redis's clock; the seconds that later steps will need;
-#: the outputs that may stay on a GPU, or None if all must come as bytes; and the request.
-StepRequest: TypeAlias = tuple[
-    int, int, float, float | None, float | None, tuple[str, ...] | None, Request
-]
+
+class StepRequest(Struct, array_like=True):
+    """A step as a link carries it. Times are on Redis's clock."""
+
+    id: int
+    #: The id that the step had when an instance died holding it, or else 0.
+    suspect_id: int
+    #: When its inputs were complete.
+    ready_s: float
+    deadline_s: float | None
+    #: How long the steps after this one will need before the deadline.
+    reserve_s: float | None
+    #: None if all outputs must come as bytes. Otherwise large ones may stay in the instance's
+    #: arena, and those that are named here may stay on its GPU.
+    kept: tuple[str, ...] | None
+    request: Request
 
 
 @dataclass(slots=True, eq=False)

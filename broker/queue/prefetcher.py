@@ -50,8 +50,8 @@ class Prefetcher:
         self._tenants_wait.set()  # They may have come while nobody was there to be told.
         #: Whether the queues differ in how much may be taken from them.
         self._ranked = len({(queue.rank, queue.kind) for queue in queues}) > 1
-        #: One queue of each sort. As much is wanted from any other as from the one of its sort.
-        self._sorts = list({queue._replace(key=""): queue for queue in queues}.values())
+        #: As much is wanted from any queue as from the one here that differs only by its key.
+        self._one_of_each_kind = list({queue._replace(key=""): queue for queue in queues}.values())
         self._asked: dict[str, int] = {}
         #: Whether the queues may hold more than the last read brought.
         self._behind = True
@@ -64,6 +64,7 @@ class Prefetcher:
         """Ask for what there is room for. Returns how long the caller may sleep."""
         is_listening = self._reader.read_socket is not None
         asks_all = is_listening and len(self._asked) == len(self._keys)
+        # A blocking read knows no ranks and no tenants, so a script takes what is waiting already.
         if self._ranked or (not is_listening and self._has_tenants()):
             if self.top_up():
                 return 0.0
@@ -71,8 +72,8 @@ class Prefetcher:
             return patience_s
         if not (allowances := self._allowances()):
             return math.inf
-        is_too_narrow = is_listening and not allowances.keys() <= self._asked.keys()
-        if is_too_narrow and (self.withdraw() or (self._has_tenants() and self.top_up())):
+        # If there is room now for a queue that the open read leaves out, that read must end.
+        if is_listening and not allowances.keys() <= self._asked.keys() and self._end_read():
             return 0.0
         if self._reader.read_socket is None:
             self._asked = allowances
@@ -125,6 +126,10 @@ class Prefetcher:
     def close(self) -> None:
         self._reader.close()
 
+    def _end_read(self) -> bool:
+        """True if it brought anything, or if tenants' requests were taken in its place."""
+        return self.withdraw() or (self._has_tenants() and self.top_up())
+
     def _has_tenants(self) -> bool:
         return self._tenants_wait.is_set() and self._takes_turns
 
@@ -142,7 +147,7 @@ class Prefetcher:
 
     def _allowances(self) -> dict[str, int]:
         if not self._ranked:
-            counts = list(map(self._wanted, self._sorts))
+            counts = list(map(self._wanted, self._one_of_each_kind))
             if (least := min(counts)) > 0:
                 return dict.fromkeys(self._keys, least)
             if max(counts) <= 0:

@@ -43,7 +43,7 @@ T = TypeVar("T")
 _place = attrgetter("queue", "entry")
 _ATTEMPT, _DIVIDE = lua.Script("attempt"), lua.Script("divide")
 _KEPT_GARBAGE_BYTES = 64 * 2**10
-_REMEMBERED_TURNS = 16384
+_REMEMBERED_ANSWERS = 16384
 _SEQUENCE_RETRY_S = 0.002
 
 
@@ -81,7 +81,7 @@ class QueueSession:
         #: Requests that have yet to be moved into their sequences, with their routes.
         self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
         #: The latest requests of sequences that were answered here. Redis may forget that.
-        self._turns: dict[str, None] = {}
+        self._answered_in_sequence: dict[str, None] = {}
         #: Any thread sets this when tenants' requests may be waiting in Redis.
         self.tenants_wait = threading.Event()
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
@@ -195,7 +195,7 @@ class QueueSession:
                 if result.final:
                     self._let_go(deliveries)
                 if deliveries[0].sequence:
-                    self._remember_turn(deliveries[0])
+                    self._remember_answer(deliveries[0])
         for given, error in overruled:
             if given.final and given.count:
                 given.count -= 1
@@ -304,7 +304,7 @@ class QueueSession:
         delivery = read_delivery(queue, entry, as_dict(flat), self._resolve, sender)
         if delivery.sequence:
             # A request that was answered here before ends its sequence, and is not applied twice.
-            delivery.lost |= delivery.token in self._turns
+            delivery.lost |= delivery.token in self._answered_in_sequence
             delivery.sequence_is_ours = queue == self._own_queue and not delivery.lost
         return delivery
 
@@ -391,10 +391,10 @@ class QueueSession:
                 at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
                 call[at] = commits.as_failure(call[at], error)
 
-    def _remember_turn(self, delivery: QueueDelivery) -> None:
-        self._turns[delivery.token] = None
-        if len(self._turns) > _REMEMBERED_TURNS:
-            del self._turns[next(iter(self._turns))]
+    def _remember_answer(self, delivery: QueueDelivery) -> None:
+        self._answered_in_sequence[delivery.token] = None
+        if len(self._answered_in_sequence) > _REMEMBERED_ANSWERS:
+            del self._answered_in_sequence[next(iter(self._answered_in_sequence))]
 
     def _stop(self, delivery: QueueDelivery, verdict: bytes | int) -> Result:
         if verdict == b"over":

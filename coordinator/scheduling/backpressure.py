@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from ...broker.queue.delivery import QueueDelivery
 from ...core.scheduling import rank
 from ...core.tenants import Turns
-from .context import Run
 from .plan import Ensemble
 from .router import Router
 
@@ -79,7 +78,7 @@ class Backpressure:
     Where the ensemble has priorities, steps of a worse rank are no part of a request's backlog.
     """
 
-    def __init__(self, ensemble: Ensemble, router: Router[Run]) -> None:
+    def __init__(self, ensemble: Ensemble, router: Router) -> None:
         self._ensemble, self._router, self._queueing = ensemble, router, ensemble.config.queueing
         #: The different sets of models that single outputs need.
         self._branches = {ensemble.needs([name]) for name in ensemble.config.outputs}

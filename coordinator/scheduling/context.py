@@ -40,14 +40,14 @@ class Run(Struct, eq=False):
     """One run of a step. In a streaming ensemble, a step runs once for each set of inputs."""
 
     context: "Context"
-    step: PlannedStep
+    planned: PlannedStep
     steering: Steering | None
     #: Results that wait for their turn, and how many have been passed on. For streaming only.
     buffer: deque[Result] | None = None
     taken: int = 0
     input_bytes: int = 0
-    #: Set by the scheduler: the routed step or the nested context that carries this run out.
-    runner: Any = None
+    #: Set by the scheduler: the `RoutedStep` or the nested `Context` that carries this run out.
+    carrier: Any = None
     #: Set by the scheduler if the step is an ensemble: when it began, and each request's rows.
     opened_s: float = 0.0
     rows: int = 0
@@ -85,7 +85,7 @@ class Context:
         self.undecided: list[PlannedStep] = []
         #: The final response has been made.
         self.over = False
-        #: Set by the scheduler: the caller's request, and if this context is nested, its step.
+        #: Set by the scheduler: the `Root`, and if this context is nested, the run that it is.
         self.root: Any = None
         self.parent: Run | None = None
 
@@ -140,16 +140,16 @@ class Context:
         sequence = steering or self._request
         if step.config.stateful and (sequence.sequence_start or sequence.sequence_end):
             raise InvalidRequest(
-                f"{self._config}: {step.step} is stateful, so it cannot be skipped at the start or "
-                "the end of a sequence"
+                f"{self._config}: {step.declared} is stateful, so it cannot be skipped at the "
+                "start or the end of a sequence"
             )
         return None
 
     def _is_true(self, step: PlannedStep, name: str, tensor: Tensor) -> bool:
         if not _is_flag(tensor):
             raise InvalidRequest(
-                f"{self._config}: tensor {name!r}, the condition of {step.step}, must be one BOOL "
-                f"but is {tensor.datatype} {list(tensor.shape)}"
+                f"{self._config}: tensor {name!r}, the condition of {step.declared}, must be one "
+                f"BOOL but is {tensor.datatype} {list(tensor.shape)}"
             )
         return tensor.data[0] != 0
 
@@ -159,7 +159,7 @@ class Context:
         try:
             given = checked_options({name: parameters.get(name) for name in Steering._fields})
         except ValueError as error:
-            place = f"{self._config}, {run.step.step}"
+            place = f"{self._config}, {run.planned.declared}"
             raise InvalidRequest(f"{place}: the response parameter {error}") from None
         inherited = (run.steering or self._request).sequence_id
         start, end = given.get("sequence_start", False), given.get("sequence_end", False)
@@ -185,7 +185,7 @@ class Context:
         self.over = result.final
 
     def _blame(self, run: Run, error: BatchlineError) -> BatchlineError:
-        return error.within(f"{self._config}, {run.step.step}")
+        return error.within(f"{self._config}, {run.planned.declared}")
 
 
 class UnaryContext(Context):
@@ -218,16 +218,16 @@ class UnaryContext(Context):
             if (result.parameters or run.steering) and (
                 steering := self._steering(run, result.parameters)
             ):
-                self._steered |= dict.fromkeys(run.step.writes.values(), steering)
-            for name, tensor in run.step.writes.items():
+                self._steered |= dict.fromkeys(run.planned.writes.values(), steering)
+            for name, tensor in run.planned.writes.items():
                 if name in result.outputs:
                     self._write(tensor, result.outputs[name])
                 elif name in result.skipped:
                     self._skip(tensor)
                 else:
                     raise InvalidRequest(
-                        f"{self._config}: deadlock: {run.step.step} did not return its output "
-                        f"{name!r}, so tensor {tensor!r} is never written"
+                        f"{self._config}: deadlock: {run.planned.declared} did not return its "
+                        f"output {name!r}, so tensor {tensor!r} is never written"
                     )
             self._finished_one()
         except BatchlineError as error:
@@ -261,7 +261,7 @@ class UnaryContext(Context):
 
     def _changes_of_mind(self, step: PlannedStep) -> list[int]:
         """The members for which the step's condition differs from that of the one before."""
-        flags = self.tensors[step.step.condition] if step.step.condition else SKIPPED
+        flags = self.tensors[step.declared.condition] if step.declared.condition else SKIPPED
         if isinstance(flags, Gap) or not _is_flag(flags):
             return []
         return cuts_between(map(bool, flags.data))[1:-1]

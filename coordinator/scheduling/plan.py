@@ -33,7 +33,9 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlannedStep:
-    step: Step
+    """A step of the configuration, with all that can be worked out before a request comes."""
+
+    declared: Step
     config: ModelConfig
     #: Set if the step is an ensemble itself.
     nested: "Ensemble | None"

@@ -12,7 +12,7 @@ from ...core.config import ModelConfig
 from ...core.messages import CohortMember
 from .context import Context, Run
 from .plan import PlannedStep
-from .router import Routed, Router
+from .router import RoutedStep, Router
 
 T = TypeVar("T")
 
@@ -43,10 +43,10 @@ class Root(Struct, Generic[T], eq=False):
     marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
     #: Whether the tensors may stay where they were made.
     may_share: bool = True
-    #: The unfinished contexts that are nested or streaming.
-    tangled: set[Context] | None = None
+    #: Such unfinished contexts, which are copied if the root divides, and discarded if it fails.
+    nested_or_streaming: set[Context] | None = None
     #: The unfinished steps, if there are several members.
-    steps: dict[Run, Routed[Run]] = field(default_factory=dict)
+    steps: dict[Run, RoutedStep] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -62,27 +62,29 @@ class Root(Struct, Generic[T], eq=False):
         self.parts = [each for part in self.parts for each in part.unfinished()]
         return self.parts
 
-    def divide(self, cuts: Sequence[int], router: Router[Run]) -> list[Context]:
+    def divide(self, cuts: Sequence[int], router: Router) -> list[Context]:
         """Make `parts`, which go on from where this root is. Returns their contexts."""
         self.parts = parts = [self._part(start, stop) for start, stop in pairwise(cuts)]
         assert self.context is not None
-        copies = {old: old.divide(cuts) for old in (self.context, *(self.tangled or ()))}
+        copies = {
+            old: old.divide(cuts) for old in (self.context, *(self.nested_or_streaming or ()))
+        }
         for old, contexts in copies.items():
             for at, (part, context) in enumerate(zip(parts, contexts, strict=True)):
                 context.root = part
                 if (run := old.parent) is None:
                     part.context = context
                     continue
-                context.parent = replace(run, context=copies[run.context][at], runner=context)
-                part.tangled = {context, *(part.tangled or ())}
+                context.parent = replace(run, context=copies[run.context][at], carrier=context)
+                part.nested_or_streaming = {context, *(part.nested_or_streaming or ())}
         for run, step in self.steps.items():
             for context, own in zip(copies[run.context], router.divide(step, cuts), strict=True):
-                own.owner = replace(run, context=context)
+                own.run = replace(run, context=context)
                 if own.count > 1:
-                    context.root.steps[own.owner] = own
+                    context.root.steps[own.run] = own
         for old in copies:
             old.discard()
-        self.over, self.context, self.tangled, self.steps = True, None, None, {}
+        self.over, self.context, self.nested_or_streaming, self.steps = True, None, None, {}
         return [context for contexts in copies.values() for context in contexts]
 
     def _part(self, start: int, stop: int) -> "Root[T]":
@@ -93,6 +95,6 @@ class Root(Struct, Generic[T], eq=False):
             members=members if len(members) > 1 else (),
             first=self.first + start,
             marks=self.marks.copy(),
-            tangled=None,
+            nested_or_streaming=None,
             steps={},
         )

@@ -5,16 +5,15 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ...core.cohorts import divide_request
 from ...core.messages import Request
+from ...core.scheduling import level_of
 from ...core.tenants import Turns
-
-Owner = TypeVar("Owner")
+from .context import Run
 
 #: Followed by a model's name: the peer that stands for its queue in Redis.
 QUEUE_PEER = "queue:"
@@ -22,10 +21,10 @@ QUEUE_PEER = "queue:"
 _turn = attrgetter("turn")
 
 
-class Routed(Struct, Generic[Owner], eq=False):
+class RoutedStep(Struct, eq=False):
     """A step of one cohort, which waits for an instance, or which one has."""
 
-    owner: Owner
+    run: Run
     model: str
     version: int | None
     request: Request
@@ -50,21 +49,21 @@ class Routed(Struct, Generic[Owner], eq=False):
     turn: float = 0.0
 
 
-class _StepQueue(deque[Routed[Owner]]):
+class _StepQueue(deque[RoutedStep]):
     """The steps that wait for one model at one rank, in the order of their turns."""
 
     def __init__(self) -> None:
         super().__init__()
         self.turns = Turns()
 
-    def place(self, step: Routed[Owner]) -> None:
+    def place(self, step: RoutedStep) -> None:
         if self and step.turn < self[-1].turn:
             bisect.insort(self, step, key=_turn)
         else:
             self.append(step)
 
 
-class _Peer(Struct, Generic[Owner], eq=False):
+class _Peer(Struct, eq=False):
     name: str
     model: str
     #: None for a queue peer, which takes any version.
@@ -73,47 +72,47 @@ class _Peer(Struct, Generic[Owner], eq=False):
     batch_rows: int
     takes_cohorts: bool = False
     credit_rows: int = 0
-    outstanding: dict[int, Routed[Owner]] = field(default_factory=dict)
+    outstanding: dict[int, RoutedStep] = field(default_factory=dict)
     charged_rows: int = 0
     #: The retried step that the peer has. One at a time, since each runs alone.
-    suspect: Routed[Owner] | None = None
+    suspect: RoutedStep | None = None
     last_turn: int = 0
 
 
-class Router(Generic[Owner]):
+class Router:
     """Owns the steps that wait for credit, and the record of which peer has each of the rest."""
 
     def __init__(self) -> None:
         #: By model, then in order of rank, by rank and version.
-        self._waiting: dict[str, dict[tuple[int, int | None], _StepQueue[Owner]]] = {}
+        self._waiting: dict[str, dict[tuple[int, int | None], _StepQueue]] = {}
         #: The models for which any step may be waiting.
         self._wanted: dict[str, None] = {}
-        self._peers: dict[str, _Peer[Owner]] = {}
-        self._peers_by_model: dict[str, list[_Peer[Owner]]] = {}
+        self._peers: dict[str, _Peer] = {}
+        self._peers_by_model: dict[str, list[_Peer]] = {}
         self._alive: Collection[str] = ()
         self._next_id = 1
         #: The steps of several members that wait.
-        self._cohorts: dict[Routed[Owner], None] = {}
+        self._cohorts: dict[RoutedStep, None] = {}
 
     @property
     def has_waiting(self) -> bool:
         """False if no step waits for credit."""
         return bool(self._wanted)
 
-    def add(self, step: Routed[Owner]) -> None:
+    def add(self, step: RoutedStep) -> None:
         queue = self._queue(step)
         step.turn = queue.turns.take(step.tenant, step.count / step.weight)
         queue.place(step)
         if step.count > 1:
             self._cohorts[step] = None
 
-    def retry(self, steps: list[Routed[Owner]]) -> None:
+    def retry(self, steps: list[RoutedStep]) -> None:
         for step in reversed(steps):
             self._queue(step).appendleft(step)
             if step.count > 1:
                 self._cohorts[step] = None
 
-    def divide(self, step: Routed[Owner], cuts: Sequence[int]) -> list[Routed[Owner]]:
+    def divide(self, step: RoutedStep, cuts: Sequence[int]) -> list[RoutedStep]:
         """Put the parts of a step's cohort in its place, whether it waits or a peer has it."""
         parts = []
         for request, start in zip(divide_request(step.request, cuts), cuts, strict=False):
@@ -133,7 +132,7 @@ class Router(Generic[Owner]):
             self._peers[step.peer].outstanding |= {part.id: part for part in parts}
         return parts
 
-    def oversized(self) -> tuple[Routed[Owner], int] | None:
+    def oversized(self) -> tuple[RoutedStep, int] | None:
         """A waiting step that some instance could not take, and how many members would do."""
         for step in self._cohorts:
             rows = step.rows
@@ -182,13 +181,13 @@ class Router(Generic[Owner]):
             steps += (
                 s for s, end in zip(charged, ends, strict=True) if end - s.rows >= peer.batch_rows
             )
-        demand = Counter(str(step.rank // 2) for step in steps for _ in range(step.count))
+        demand = Counter(str(level_of(step.rank)) for step in steps for _ in range(step.count))
         demand["rows"] = sum(step.rows for step in steps)
         return demand
 
-    def extract(self, should_go: Callable[[Routed[Owner]], bool]) -> list[Routed[Owner]]:
+    def extract(self, should_go: Callable[[RoutedStep], bool]) -> list[RoutedStep]:
         """Take some of the waiting steps out."""
-        gone: list[Routed[Owner]] = []
+        gone: list[RoutedStep] = []
         for queues in self._waiting.values():
             for queue in queues.values():
                 for _ in range(len(queue)):
@@ -201,7 +200,7 @@ class Router(Generic[Owner]):
     def peers(self, model: str) -> list[str]:
         return [peer.name for peer in self._peers_by_model.get(model, ())]
 
-    def outstanding(self) -> Iterator[Routed[Owner]]:
+    def outstanding(self) -> Iterator[RoutedStep]:
         return (step for peer in self._peers.values() for step in peer.outstanding.values())
 
     def offer(
@@ -226,7 +225,7 @@ class Router(Generic[Owner]):
         if QUEUE_PEER + model not in self._peers:
             self._add_peer(_Peer(QUEUE_PEER + model, model, None, True, 2**62, False, 2**62))
 
-    def set_alive(self, names: Collection[str]) -> list[Routed[Owner]]:
+    def set_alive(self, names: Collection[str]) -> list[RoutedStep]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""
         self._alive = names
         dead = [
@@ -234,14 +233,14 @@ class Router(Generic[Owner]):
         ]
         return [step for name in dead for step in self.remove(name)]
 
-    def remove(self, name: str) -> list[Routed[Owner]]:
+    def remove(self, name: str) -> list[RoutedStep]:
         """The instance has left or reconnected. Returns its steps."""
         if (peer := self._peers.pop(name, None)) is None:
             return []
         self._peers_by_model[peer.model].remove(peer)
         return list(peer.outstanding.values())
 
-    def free(self, name: str, step_id: int, *, finished: bool) -> Routed[Owner] | None:
+    def free(self, name: str, step_id: int, *, finished: bool) -> RoutedStep | None:
         """Give a step's credit back. Returns the step, or None if it has been taken back."""
         peer = self._peers.get(name)
         if peer is None or (step := peer.outstanding.get(step_id)) is None:
@@ -255,18 +254,18 @@ class Router(Generic[Owner]):
                 peer.suspect = None
         return step
 
-    def find(self, name: str, step_id: int) -> Routed[Owner] | None:
+    def find(self, name: str, step_id: int) -> RoutedStep | None:
         return peer.outstanding.get(step_id) if (peer := self._peers.get(name)) else None
 
-    def overlapping(self, name: str, first_id: int, count: int) -> list[Routed[Owner]]:
+    def overlapping(self, name: str, first_id: int, count: int) -> list[RoutedStep]:
         """The peer's steps that have any member among these ids, in order."""
         steps = self._peers[name].outstanding.values() if name in self._peers else ()
         found = [step for step in steps if first_id - step.count < step.id < first_id + count]
         return sorted(found, key=lambda step: step.id)
 
-    def assign(self) -> dict[str, list[Routed[Owner]]]:
+    def assign(self) -> dict[str, list[RoutedStep]]:
         """Hand out all that there is credit for: a batch at a time, to the least loaded."""
-        assigned: dict[str, list[Routed[Owner]]] = {}
+        assigned: dict[str, list[RoutedStep]] = {}
         for model in list(self._wanted):
             for queue in (queues := self._waiting[model].values()):
                 while queue and (peer := self._choose(queue[0])):
@@ -275,7 +274,7 @@ class Router(Generic[Owner]):
                 del self._wanted[model]
         return assigned
 
-    def _choose(self, step: Routed[Owner]) -> _Peer[Owner] | None:
+    def _choose(self, step: RoutedStep) -> _Peer | None:
         able = [
             peer
             for peer in self._peers_by_model.get(step.model, ())
@@ -288,10 +287,10 @@ class Router(Generic[Owner]):
             return able[0] if able else None
         return min(able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn))
 
-    def _fill(self, peer: _Peer[Owner], queue: _StepQueue[Owner]) -> list[Routed[Owner]]:
+    def _fill(self, peer: _Peer, queue: _StepQueue) -> list[RoutedStep]:
         """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
-        steps: list[Routed[Owner]] = []
+        steps: list[RoutedStep] = []
         while queue and peer.charged_rows < limit:
             step = queue[0]
             if (step.suspect_id and peer.suspect) or peer.name in step.callers:
@@ -312,11 +311,11 @@ class Router(Generic[Owner]):
         queue.turns.start(steps[-1].turn)
         return steps
 
-    def _add_peer(self, peer: _Peer[Owner]) -> None:
+    def _add_peer(self, peer: _Peer) -> None:
         self._peers[peer.name] = peer
         self._peers_by_model.setdefault(peer.model, []).append(peer)
 
-    def _queue(self, step: Routed[Owner]) -> _StepQueue[Owner]:
+    def _queue(self, step: RoutedStep) -> _StepQueue:
         key, self._wanted[step.model] = (step.rank, step.version), None
         try:
             return self._waiting[step.model][key]

@@ -16,15 +16,16 @@ from ...core.errors import (
     Postponed,
     Stranded,
     Unavailable,
+    queue_timeout,
 )
 from ...core.messages import Request, Result, as_cost, failure
 from ...core.outputs import empty_outputs
-from ...core.scheduling import rank
+from ...core.scheduling import is_late, level_of, rank
 from ...core.tensor import Resident, TensorLost, with_data
 from .context import Context, Run, UnaryContext
 from .plan import Ensemble, PlannedStep
 from .root import Root
-from .router import Routed, Router
+from .router import RoutedStep, Router
 from .streaming import StreamingContext
 
 T = TypeVar("T")
@@ -43,10 +44,10 @@ class NestedResponse(Struct):
 class EnsembleActions(Struct, Generic[T]):
     responses: list[tuple[Root[T], Result]] = field(default_factory=list)
     #: By instance: the steps to send, and how many responses of each step have been taken.
-    steps: dict[str, list[Routed[Run]]] = field(default_factory=dict)
+    steps: dict[str, list[RoutedStep]] = field(default_factory=dict)
     acks: dict[str, dict[int, int]] = field(default_factory=dict)
     #: Steps that instances have, and that nobody wants any more.
-    cancels: list[Routed[Run]] = field(default_factory=list)
+    cancels: list[RoutedStep] = field(default_factory=list)
     nested: list[NestedResponse] = field(default_factory=list)
 
 
@@ -54,7 +55,7 @@ class EnsembleScheduler(Generic[T]):
     """Owns the requests in flight. Tell it of events, then carry out what `decide` returns."""
 
     def __init__(self) -> None:
-        self.router: Router[Run] = Router()
+        self.router: Router = Router()
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
         self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
@@ -134,31 +135,29 @@ class EnsembleScheduler(Generic[T]):
         for root in [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]:
             self._end_late(root, now_s)
         for step in self.router.extract(lambda step: _has_timed_out(step, now_s)):
-            config = step.owner.step.config
-            if config.queueing.policy(step.rank // 2).delays:
-                step.rank += 1
+            config = step.run.planned.config
+            if config.queueing.policy(level := level_of(step.rank)).delays:
+                step.rank = rank(level, late=True)
                 self.router.add(step)
             else:
-                self._deliver(
-                    step.owner, failure(DeadlineExceeded(f"{config}: the queue timeout passed"))
-                )
+                self._deliver(step.run, failure(queue_timeout(str(config))))
 
     def give_up_on(self, unloaded: Collection[str], out_of_reach: Collection[str]) -> None:
         """End the wait for these models. A request goes to another coordinator if it can."""
         for step in self.router.extract(lambda step: step.model in unloaded):
-            self._deliver(step.owner, failure(NotFound(f"model {step.model!r} was unloaded")))
+            self._deliver(step.run, failure(NotFound(f"model {step.model!r} was unloaded")))
 
-        def can_move(step: Routed[Run]) -> bool:
-            root = step.owner.context.root
+        def can_move(step: RoutedStep) -> bool:
+            root = step.run.context.root
             return step.model in out_of_reach and not (root.sent or root.config.stateful)
 
         for step in self.router.extract(can_move):
-            self.abort(step.owner.context.root, Stranded(f"model {step.model!r} is out of reach"))
+            self.abort(step.run.context.root, Stranded(f"model {step.model!r} is out of reach"))
 
     def reserve_s(self, run: Run) -> float:
         """How long a request usually goes on after this step."""
         root = run.context.root
-        return self._tails_s.get(_tail_key(root, run.step), 0.0) if root.deadline_s else 0.0
+        return self._tails_s.get(_tail_key(root, run.planned), 0.0) if root.deadline_s else 0.0
 
     def decide(self, now_s: float) -> EnsembleActions[T]:
         self._now_s = now_s
@@ -166,14 +165,14 @@ class EnsembleScheduler(Generic[T]):
         actions, self._actions = self._actions, EnsembleActions()
         if cut_short := self._cut_short:
             # A block is released when its last reference goes, so leave none in a cycle.
-            for step in self.router.extract(lambda step: step.owner.context.root.over):
-                step.owner.runner = None
+            for step in self.router.extract(lambda step: step.run.context.root.over):
+                step.run.carrier = None
             for root in cut_short:
                 root.steps.clear()
-                while root.tangled:
-                    root.tangled.pop().discard()
+                while root.nested_or_streaming:
+                    root.nested_or_streaming.pop().discard()
             actions.cancels = [
-                s for s in self.router.outstanding() if s.owner.context.root in cut_short
+                s for s in self.router.outstanding() if s.run.context.root in cut_short
             ]
             self._cut_short = set()
         while oversized := self.router.oversized():
@@ -202,8 +201,8 @@ class EnsembleScheduler(Generic[T]):
         self._timed.discard(root)
         self._timed.update(part for part in root.parts if part.deadline_s is not None)
 
-    def _divide_step(self, step: Routed[Run], cuts: Sequence[int]) -> None:
-        if (root := step.owner.context.root).over:  # Only the step's credit is left to settle.
+    def _divide_step(self, step: RoutedStep, cuts: Sequence[int]) -> None:
+        if (root := step.run.context.root).over:  # Only the step's credit is left to settle.
             self.router.divide(step, cuts)
         else:
             self._divide(root, cuts)
@@ -214,12 +213,12 @@ class EnsembleScheduler(Generic[T]):
         only = {at for at, member in members if member.deadline_s and member.deadline_s <= now_s}
         self.abort(root, late, only if root.members else None)
 
-    def _take_result(self, step: Routed[Run], result: Result, now_s: float) -> None:
-        step.has_sent, run = True, step.owner
+    def _take_result(self, step: RoutedStep, result: Result, now_s: float) -> None:
+        step.has_sent, run = True, step.run
         if result.final:
             self.router.free(step.peer, step.id, finished=True)
             if (root := run.context.root).deadline_s is not None:
-                root.marks.append((run.step, now_s))
+                root.marks.append((run.planned, now_s))
         self._deliver(run, result)
 
     def _open(
@@ -246,8 +245,8 @@ class EnsembleScheduler(Generic[T]):
         )
         context.root, context.parent = root, parent
         if parent is not None or config.decoupled:
-            root.tangled = root.tangled or set()
-            root.tangled.add(context)
+            root.nested_or_streaming = root.nested_or_streaming or set()
+            root.nested_or_streaming.add(context)
         context.start(fit.inputs)
         self._stirred[context] = None
         return context
@@ -255,8 +254,8 @@ class EnsembleScheduler(Generic[T]):
     def _advance(self, context: Context) -> None:
         context.advance()
         for run, request in context.ready:
-            if run.step.nested is not None:
-                run.runner = self._open(context.root, run, run.step.nested, request)
+            if run.planned.nested is not None:
+                run.carrier = self._open(context.root, run, run.planned.nested, request)
             else:
                 self._route(run, request)
         context.ready = []
@@ -269,14 +268,14 @@ class EnsembleScheduler(Generic[T]):
             for result in context.responses:
                 self._pass_up(context.root, context.parent, result)
             context.responses = []
-            if context.over and context.root.tangled:
-                context.root.tangled.discard(context)
+            if context.over and context.root.nested_or_streaming:
+                context.root.nested_or_streaming.discard(context)
 
     def _route(self, run: Run, request: Request) -> None:
-        step, config = run.step.step, run.step.config
+        step, config = run.planned.declared, run.planned.config
         level = config.queueing.levels and config.queueing.level(request.priority)
         # The instance checks the shapes, so any will do here.
-        counted = request.inputs.get(run.step.counted_input or "")
+        counted = request.inputs.get(run.planned.counted_input or "")
         rows = ((counted and counted.shape and counted.shape[0]) or 1) * (count := request.count)
         if config.queueing.has_policies and self._is_full(config, level, rows):
             full = Overloaded(
@@ -286,7 +285,7 @@ class EnsembleScheduler(Generic[T]):
             return
         if config.stateful:
             self.router.add_queue_peer(step.model)
-        routed = Routed(
+        routed = RoutedStep(
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
         routed.callers, routed.count = request.callers, count
@@ -296,7 +295,7 @@ class EnsembleScheduler(Generic[T]):
         if count > 1:
             run.context.root.steps[run] = routed
         if config.decoupled:
-            run.runner = routed
+            run.carrier = routed
         self.router.add(routed)
 
     def _is_full(self, config: ModelConfig, level: int, rows: int) -> bool:
@@ -308,31 +307,31 @@ class EnsembleScheduler(Generic[T]):
 
     def _pass_acks(self, runs: list[Run]) -> None:
         for run in runs:
-            if isinstance(runner := run.runner, Context):
-                runner.acknowledge(run.taken)
-                self._stirred[runner] = None
-            elif runner is not None:
-                self._actions.acks.setdefault(runner.peer, {})[runner.id] = run.taken
+            if isinstance(carrier := run.carrier, Context):
+                carrier.acknowledge(run.taken)
+                self._stirred[carrier] = None
+            elif carrier is not None:
+                self._actions.acks.setdefault(carrier.peer, {})[carrier.id] = run.taken
 
-    def _retry(self, steps: list[Routed[Run]]) -> None:
+    def _retry(self, steps: list[RoutedStep]) -> None:
         retried = []
         for step in steps:
-            config = step.owner.step.config
+            config = step.run.planned.config
             if step.has_sent:
                 gone = Unavailable(
                     f"{config}: its process went away in the middle of its responses"
                 )
-                self._deliver(step.owner, failure(gone))
-            elif not step.owner.context.root.over:
+                self._deliver(step.run, failure(gone))
+            elif not step.run.context.root.over:
                 retried.append(step)
             else:
-                step.owner.runner = None
+                step.run.carrier = None
         self.router.retry(retried)
 
     def _deliver(self, run: Run, result: Result) -> None:
         root = run.context.root
         if result.final:
-            run.runner = None
+            run.carrier = None
             root.steps.pop(run, None)
         if not root.over:
             run.context.step_result(run, result)
@@ -344,7 +343,7 @@ class EnsembleScheduler(Generic[T]):
             return
         outline = replace(result, outputs={}, count=root.count)
         self._actions.nested.append(
-            NestedResponse(parent.step.config.name, outline, parent.rows, parent.opened_s)
+            NestedResponse(parent.planned.config.name, outline, parent.rows, parent.opened_s)
         )
         self._deliver(parent, result)
 
@@ -377,19 +376,19 @@ class EnsembleScheduler(Generic[T]):
                 self._tails_s[key] = 0.9 * self._tails_s.get(key, tail_s) + 0.1 * tail_s
 
 
-def _suspected(steps: list[Routed[Run]]) -> list[Routed[Run]]:
+def _suspected(steps: list[RoutedStep]) -> list[RoutedStep]:
     for step in steps:
         step.suspect_id = step.suspect_id or step.id
     return steps
 
 
 def _tail_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
-    return f"{root.config.name} {step.step.model}", step.step.number
+    return f"{root.config.name} {step.declared.model}", step.declared.number
 
 
-def _has_timed_out(step: Routed[Run], now_s: float) -> bool:
-    queueing = step.owner.step.config.queueing
-    if not queueing.has_policies or step.rank % 2:
+def _has_timed_out(step: RoutedStep, now_s: float) -> bool:
+    queueing = step.run.planned.config.queueing
+    if not queueing.has_policies or is_late(step.rank):
         return False
-    timeout_s = queueing.policy(step.rank // 2).timeout_s(step.request.queue_timeout)
+    timeout_s = queueing.policy(level_of(step.rank)).timeout_s(step.request.queue_timeout)
     return timeout_s is not None and now_s >= step.ready_s + timeout_s

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import Struct
 
 from ...client.channel import Pending
-from ...core.errors import BatchlineError, DeadlineExceeded, Unavailable
+from ...core.errors import QUEUE_TIMEOUT_PASSED, BatchlineError, DeadlineExceeded, Unavailable
 from .. import statuses
 from ..calls import Answer, Call
 from ..forwarding import Forwarding
@@ -35,6 +35,7 @@ class _InferRpc(Rpc):
         self._inference, self._forwarding = inference, forwarding
 
     def on_open(self, metadata: Metadata) -> None:
+        """This sets no timer, since a unary call's deadline becomes its request's timeout."""
         if traceparent := metadata.get(b"traceparent"):
             self._traceparent = traceparent[:100].decode("latin-1")
         if self._forwarding:
@@ -42,7 +43,7 @@ class _InferRpc(Rpc):
                 (name.decode(), value.decode(errors="replace")) for name, value in metadata.items()
             )
 
-    def on_request(self, message: memoryview) -> None:
+    def _begin_request(self, message: memoryview) -> None:
         request = codec.parse(message)
         outline = request.outline
         try:
@@ -66,7 +67,7 @@ class _InferRpc(Rpc):
             self._refuse(request, error)
 
     def _decode_and_start(self, call: Call, request: ParsedRequest) -> None:
-        with self._inference.decoding(call):
+        with self._inference.counting_refusals(call):
             codec.decode(call, request)
         if self._forwarded:
             call.forward(self._forwarded)
@@ -83,6 +84,8 @@ class ModelInfer(_InferRpc, UnaryRpc):
     """One request, whose deadline is the call's."""
 
     _pending: Pending | None = None
+
+    on_request = _InferRpc._begin_request
 
     def on_over(self) -> None:
         if self._pending:
@@ -141,7 +144,7 @@ class ModelStreamInfer(_InferRpc):
         if self._is_stopping:  # The message was being expanded.
             return
         self._unfinished += 1
-        self.on_request(message)
+        self._begin_request(message)
         self._regulate()
 
     def on_last_message(self) -> None:
@@ -229,4 +232,4 @@ class ModelStreamInfer(_InferRpc):
 
 def _is_past_deadline(error: BatchlineError) -> bool:
     """A queue's timeout is UNAVAILABLE, as in Triton. The call's own deadline has its own code."""
-    return isinstance(error, DeadlineExceeded) and "queue timeout" not in str(error)
+    return isinstance(error, DeadlineExceeded) and QUEUE_TIMEOUT_PASSED not in str(error)

@@ -57,9 +57,11 @@ class Rpc:
     # Most calls never change these, and do not pay for setting them.
     #: The deadline, on the loop's clock.
     due_s: float | None = None
-    is_over = _has_answered = _has_all_bytes = _has_been_quiet = False
-    #: Whether the client may be silent between its messages, and before the first.
-    may_rest = True
+    is_over = _has_answered = _has_been_quiet = False
+    #: The client's last byte has come, and `on_last_message` has yet to be called.
+    _is_end_unreported = False
+    #: A message has to come, so the client may not stay silent as it may between messages.
+    awaits_message = False
     caller = OPERATOR
     _coding: str | None = None
     _pauses = _counted_bytes = 0
@@ -171,7 +173,7 @@ class Rpc:
     # For the connection
 
     def receive(self, data: bytes, is_last: bool) -> None:
-        self._has_been_quiet, self._has_all_bytes = False, is_last
+        self._has_been_quiet, self._is_end_unreported = False, is_last
         if self.is_over:
             return
         # A large message comes in many small frames, so it is counted only as it grows by half.
@@ -194,7 +196,7 @@ class Rpc:
             is_awaited = not connection.unsent(stream_id)
         else:
             is_held = self._pauses or self.peer.uploads.is_held(stream_id)
-            is_awaited = not is_held and bool(self._reader.unread or not self.may_rest)
+            is_awaited = not is_held and bool(self._reader.unread or self.awaits_message)
         if not (is_awaited and self._has_been_quiet):
             self._has_been_quiet = is_awaited
         elif self.is_over:
@@ -226,10 +228,10 @@ class Rpc:
                     self.on_message(self._expanded(message))
                 else:
                     self.pause_for(self._expand_aside(message))
-            if self._has_all_bytes and not (self._pauses or self.is_over):
+            if self._is_end_unreported and not (self._pauses or self.is_over):
                 if reader.unread:
                     raise RpcError(Code.INTERNAL, "the call ends in the middle of a message")
-                self._has_all_bytes = False
+                self._is_end_unreported = False
                 self.on_last_message()
             if reader.unread or self._counted_bytes:
                 self._count_unread()
@@ -262,19 +264,19 @@ class Rpc:
 class UnaryRpc(Rpc):
     """A call with one request. A kind defines `on_request`."""
 
-    may_rest = False
+    awaits_message = True
 
     def on_request(self, message: memoryview) -> None:
         raise NotImplementedError
 
     def on_message(self, message: memoryview) -> None:
-        if self.may_rest:
+        if not self.awaits_message:
             raise RpcError(Code.INTERNAL, "this method takes one message, but a second came")
-        self.may_rest = True
+        self.awaits_message = False
         self.on_request(message)
 
     def on_last_message(self) -> None:
-        if not self.may_rest:
+        if self.awaits_message:
             raise RpcError(Code.INTERNAL, "this method takes one message, but none came")
 
 

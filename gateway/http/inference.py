@@ -33,7 +33,7 @@ class InferenceRoutes:
 
     def _decode(self, call: Call, exchange: Exchange) -> infer_codec.Encoding:
         """Fill in the call from a body like that of `/infer`."""
-        with self._inference.decoding(call):
+        with self._inference.counting_refusals(call):
             text, binary = exchange.take_body()
             target = exchange.target
             if not text and target.is_raw:
@@ -95,7 +95,7 @@ class InferenceRoutes:
 
     async def _read_generate(self, exchange: Exchange) -> Call:
         call = await self._open_call(exchange)
-        with self._inference.decoding(call):
+        with self._inference.counting_refusals(call):
             generate_codec.decode(call, exchange.take_body()[0])
         call.forward(exchange.target.forwarded)
         return call

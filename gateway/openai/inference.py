@@ -52,7 +52,7 @@ class OpenAiInferenceRoutes:
     def _start(
         self, endpoint: str, exchange: Exchange, blank: Call, body: Json
     ) -> Answering | None:
-        with self._inference.decoding(blank):
+        with self._inference.counting_refusals(blank):
             translation = self._models.translate(endpoint, blank, body)
         for call in translation.calls:
             call.forward(exchange.target.forwarded)

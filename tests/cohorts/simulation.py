@@ -17,7 +17,7 @@ from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
 from batchline.core import cohorts, wire
 from batchline.core.tensor import to_array
 from batchline.transport import messages
-from batchline.transport.steps import LinkSession, StepOrigin
+from batchline.transport.steps import LinkSession, StepOrigin, StepRequest
 from batchline.workers.runners.executor import Executor
 from batchline.workers.scheduling.batcher import RunBatch
 from batchline.workers.scheduling.scheduler import InstanceScheduler
@@ -108,7 +108,9 @@ class Simulation:
                 assert step.count == 1 or (instance.takes_cohorts and not step.suspect_id)
                 self.seen["cohorts as steps"] += step.count > 1
             sent = [
-                (s.id, s.suspect_id, s.ready_s, s.owner.context.root.deadline_s, 0, None, s.request)
+                StepRequest(
+                    s.id, s.suspect_id, s.ready_s, s.run.context.root.deadline_s, 0, None, s.request
+                )
                 for s in steps
             ]
             instance.steps += over_a_link(messages.Steps(sent)).steps

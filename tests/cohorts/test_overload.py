@@ -8,7 +8,7 @@ from batchline.coordinator.scheduling.root import Root
 from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
 from batchline.core import cohorts
 from batchline.core.messages import CohortMember, Result
-from batchline.transport.steps import LinkSession
+from batchline.transport.steps import LinkSession, StepRequest
 from batchline.workers.scheduling.scheduler import InstanceScheduler
 from support.models import ensemble, load, model, request_of, step
 
@@ -47,7 +47,7 @@ def test_a_coordinator_ends_neighbours_together(models):
 
 def test_an_instance_ends_neighbours_together_if_their_reason_is_the_same(models):
     scheduler = InstanceScheduler(models["m"], 1, {}, {"2", "3"}, lambda task: None)
-    steps = [(100, 0, 0.0, 1.0, 0.0, None, cohort(1, 1, 9, 9, 9, 9, 9, 1))]
+    steps = [StepRequest(100, 0, 0.0, 1.0, 0.0, None, cohort(1, 1, 9, 9, 9, 9, 9, 1))]
     scheduler.enqueue(scheduler.accept_steps(LinkSession("c"), steps, 0.0))
     scheduler.sweep(2.0)
     outcomes = scheduler.take_actions().outcomes
@@ -80,4 +80,4 @@ def test_the_time_after_a_step_is_learnt_in_full_from_a_cohort_that_is_answered_
 
     admit(scheduler, models, cohort(9, 9), 3.0)
     [first] = scheduler.decide(3.0).steps["peer"]
-    assert scheduler.reserve_s(first.owner) == pytest.approx(2.0)
+    assert scheduler.reserve_s(first.run) == pytest.approx(2.0)

@@ -8,7 +8,7 @@ from batchline.broker.queue.backlog import read_backlog
 from batchline.broker.queue.delivery import QueueDelivery
 from batchline.coordinator.scheduling.backpressure import MAX_BACKLOG, Backpressure
 from batchline.coordinator.scheduling.plan import Ensemble
-from batchline.coordinator.scheduling.router import Routed, Router
+from batchline.coordinator.scheduling.router import RoutedStep, Router
 from support import PATIENCE_S, eventually
 from support.models import ensemble, load, model, request_of, step, tensor
 
@@ -34,7 +34,7 @@ CONFIGS = load(**MODELS)
 def congested(name, steps, width=1, model="slow"):
     router, request = Router(), request_of({"X": np.zeros((1, width), np.int32)})
     for _ in range(steps):
-        router.add(Routed(None, model, None, request, 1, 0.0))
+        router.add(RoutedStep(None, model, None, request, 1, 0.0))
     return Backpressure(Ensemble(CONFIGS[name], CONFIGS), router), router
 
 

@@ -75,7 +75,7 @@ def test_a_join_waits_for_both_branches_and_tensors_go_after_their_last_reader()
 
 def test_only_the_steps_that_a_requested_output_needs_are_run():
     context, [(only, _)] = begin(DIAMOND, {"X": [[1]]}, outputs=("RIGHT",))
-    assert (only.step.step.number, context.step_finished(only, gives([[2]]))) == (2, [])
+    assert (only.planned.declared.number, context.step_finished(only, gives([[2]]))) == (2, [])
     assert lists(context.result.outputs) == {"RIGHT": [[2]]}
 
 

@@ -1,4 +1,4 @@
-from batchline.coordinator.scheduling.router import Routed, Router
+from batchline.coordinator.scheduling.router import RoutedStep, Router
 
 
 def routing(*peers, credit=4):
@@ -11,7 +11,7 @@ def routing(*peers, credit=4):
 
 def add(router, owners, version=None, rows=1, rank=0):
     for owner in owners:
-        router.add(Routed(owner, "m", version, None, rows, 0.0, rank))
+        router.add(RoutedStep(owner, "m", version, None, rows, 0.0, rank))
 
 
 def finish(router, peer, step_id):
@@ -19,7 +19,7 @@ def finish(router, peer, step_id):
 
 
 def owners(assigned):
-    return {peer: "".join(step.owner for step in steps) for peer, steps in assigned.items()}
+    return {peer: "".join(step.run for step in steps) for peer, steps in assigned.items()}
 
 
 def test_steps_go_out_a_batch_at_a_time_until_the_credit_is_spent():
@@ -27,7 +27,7 @@ def test_steps_go_out_a_batch_at_a_time_until_the_credit_is_spent():
     add(router, "abcdefghi")
     assigned = router.assign()
     assert (owners(assigned), router.waiting("m", 0)) == ({"p": "abef", "q": "cdgh"}, 1)
-    assert finish(router, "q", assigned["q"][0].id).owner == "c"
+    assert finish(router, "q", assigned["q"][0].id).run == "c"
     assert owners(router.assign()) == {"q": "i"}
 
 
@@ -74,7 +74,7 @@ def test_a_dead_instances_steps_are_retried_one_at_a_time_and_its_late_results_i
         step.suspect_id = step.id
     router.retry(lost)
     [retried] = router.assign()["q"]
-    assert (retried.owner, retried.suspect_id) == ("a", old_id)
+    assert (retried.run, retried.suspect_id) == ("a", old_id)
     assert finish(router, "p", old_id) is finish(router, "q", old_id) is None
     finish(router, "q", retried.id)
     assert owners(router.assign()) == {"q": "b"}
@@ -85,13 +85,13 @@ def test_the_steps_of_an_instance_that_says_goodbye_are_not_blamed():
     add(router, "ab")
     router.assign()
     router.retry(router.remove("p"))
-    assert [(step.owner, step.suspect_id) for step in router.assign()["q"]] == [("a", 0), ("b", 0)]
+    assert [(step.run, step.suspect_id) for step in router.assign()["q"]] == [("a", 0), ("b", 0)]
 
 
 def test_steps_that_nobody_wants_any_more_are_not_sent():
     router = routing("p")
     add(router, "abc")
-    router.extract(lambda step: step.owner == "b")
+    router.extract(lambda step: step.run == "b")
     assert owners(router.assign()) == {"p": "ac"}
 
 
@@ -122,6 +122,6 @@ def test_tenants_take_turns_by_their_weights():
     router = routing("p", credit=9)
     for names, weight in (("abcdef", 2), ("XYZ", 1)):
         for owner in names:
-            router.add(Routed(owner, "m", None, None, 1, 0.0, tenant=names, weight=weight))
+            router.add(RoutedStep(owner, "m", None, None, 1, 0.0, tenant=names, weight=weight))
     assert router.tenants(["m"]) == {"abcdef", "XYZ"}
     assert owners(router.assign()) == {"p": "aXbcYdeZf"}

@@ -10,12 +10,18 @@ from batchline.transport.links import Links
 from batchline.transport.messages import Goodbye, Offer, Results, Steps, Welcome
 from batchline.transport.sharing import Memory
 from batchline.transport.sockets import Poller
+from batchline.transport.steps import StepRequest
 from support import eventually
 from support.models import request_of
 
 OFFER = Offer("m", 1, True, 8, 16)
-STEP = (5, 1, 10.0, None, None, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1}))
-RESULT = (5, Result(STEP[-1].inputs, None, {"q": 2}, Cost(1, 2, 3, 4, 5), 1, index=7, final=False))
+STEP = StepRequest(
+    5, 1, 10.0, None, None, None, request_of({"X": [[1]]}, id="a", parameters={"p": 1})
+)
+RESULT = (
+    5,
+    Result(STEP.request.inputs, None, {"q": 2}, Cost(1, 2, 3, 4, 5), 1, index=7, final=False),
+)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from batchline.transport.links import Links
 from batchline.transport.messages import Offer, Results, Steps, Welcome
 from batchline.transport.sharing import Memory
 from batchline.transport.sockets import Poller
+from batchline.transport.steps import StepRequest
 from support import eventually
 from support.models import request_of
 
@@ -74,7 +75,10 @@ def test_a_slow_result_arrives(link):
 
 def test_a_slow_step_arrives_and_can_be_answered(link):
     hub, links, session = link
-    steps, results = Steps([(5, 0, 1.0, None, None, None, LARGE)]), Results([(5, Result({}))])
+    steps, results = (
+        Steps([StepRequest(5, 0, 1.0, None, None, None, LARGE)]),
+        Results([(5, Result({}))]),
+    )
     hub.send("worker", steps)
     assert eventually(lambda: list(links.receive("c")), "the step") == [(session, steps)]
     links.send(session, results)

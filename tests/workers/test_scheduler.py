@@ -10,7 +10,7 @@ from batchline import Cancelled, DeadlineExceeded, InvalidRequest
 from batchline.broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue
 from batchline.core.messages import Result, failure
 from batchline.core.tensor import to_array
-from batchline.transport.steps import LinkSession
+from batchline.transport.steps import LinkSession, StepRequest
 from batchline.workers.scheduling.batcher import RunBatch, WakeAt
 from batchline.workers.scheduling.scheduler import InstanceActions, InstanceScheduler, Move
 from support.models import config_of, request_of
@@ -79,7 +79,7 @@ def test_what_is_late_or_cancelled_leaves_before_it_runs():
 
 def test_the_steps_of_a_link_that_has_ended_are_dropped():
     driver, link = Driver(DELAYED), LinkSession("coordinator")
-    step = (7, 0, 0.0, None, None, None, request_of({"X": [[1]]}))
+    step = StepRequest(7, 0, 0.0, None, None, None, request_of({"X": [[1]]}))
     driver.scheduler.enqueue(driver.scheduler.accept_steps(link, [step], 0.0))
     link.over = True
     driver.scheduler.sweep(0.0)

@@ -276,7 +276,7 @@ class Gpu(Device):
 
     def _keep(self, task: Task, name: str, view: _DeviceView) -> Reference | None:
         """Copy an output into the slab, if it is wanted there and fits."""
-        if name not in (task.kept_on_gpu or ()) or task.parts or view.size < LARGE_BYTES:
+        if name not in task.kept_on_gpu or task.parts or view.size < LARGE_BYTES:
             return None
         if (slab := self._own_slab()) is None or (block := slab.reserve(view.size)) is None:
             return None

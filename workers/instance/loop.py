@@ -131,6 +131,12 @@ class InstanceLoop:
         if self._fetcher.groups:
             self._accept_fetched()
 
+    def _receive_all_that_waits(self) -> None:
+        self._queue.prefetcher.expect_more()
+        self._receive(0.0)
+        self._queue.prefetcher.top_up()
+        self._accept_deliveries()
+
     def _new_poller(self) -> Poller:
         return Poller([self._control_fd, self._waker_fd, *self._links.sockets.values()])
 
@@ -189,7 +195,9 @@ class InstanceLoop:
     # Decide
 
     def _decide(self) -> RunBatch[Task] | WakeAt | None:
-        """No part of a batch runs, nor a lesser one, while better is waiting in Redis."""
+        """The batch that is due, or when one will be. It first answers what is late or cancelled,
+        and fills the room from Redis, so that no lesser batch runs while better is waiting there.
+        """
         scheduler = self._scheduler
         while True:
             if scheduler.needs_sweep:
@@ -261,16 +269,10 @@ class InstanceLoop:
                 self._outbox.announce(progress.launched)
             self._send()
             if progress.started_s is not None:
-                self._measure(progress.tasks, progress.started_s)
-
-    def _measure(self, batch: Sequence[Task], started_s: float) -> None:
-        ended_s = self._now()
-        if self._config.batching.adaptive:  # The tuner goes by how much came in the meantime.
-            self._queue.prefetcher.expect_more()
-            self._receive(0.0)
-            self._queue.prefetcher.top_up()
-            self._accept_deliveries()
-        self._scheduler.measure(batch, ended_s - started_s, ended_s)
+                ended_s = self._now()
+                if self._config.batching.adaptive:  # The tuner goes by how much came meanwhile.
+                    self._receive_all_that_waits()
+                self._scheduler.measure(progress.tasks, ended_s - progress.started_s, ended_s)
 
     # Send
 

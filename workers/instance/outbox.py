@@ -97,7 +97,7 @@ class Outbox:
         if due is not queued:
             outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *due]
         over = self._queue.commit([(d, result) for d, result, _ in due]) if due else set()
-        self._count(outcomes)
+        self._count(outcomes)  # After the commit, which can lower a result's `count`.
         return over
 
     def _postpone(self, outcomes: list[Outcome]) -> list[Outcome]:

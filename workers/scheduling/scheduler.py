@@ -18,11 +18,11 @@ from ...broker.queue.delivery import (
 )
 from ...core import cohorts
 from ...core.config import ModelConfig
-from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded
+from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, queue_timeout
 from ...core.messages import Request, Result, failure
 from ...core.normalize import Normalizer
 from ...core.outputs import empty_outputs
-from ...core.scheduling import rank
+from ...core.scheduling import level_of, rank
 from ...core.tensor import Tensor
 from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
@@ -90,7 +90,7 @@ class InstanceScheduler:
             else Batcher(config.batching)
         )
         #: For each sequence that has a request here, the latest delivery of one.
-        self._turns: dict[str | None, QueueDelivery] = {}
+        self._current: dict[str | None, QueueDelivery] = {}
         merges = config.batching.merges or places is not None
         #: What one batch costs in credit.
         self.batch_rows = config.batching.max_rows if merges else 1
@@ -156,12 +156,17 @@ class InstanceScheduler:
     def accept_steps(self, link: LinkSession, steps: list[StepRequest], now_s: float) -> list[Task]:
         """Check steps from a coordinator. Returns those that need the model."""
         tasks = []
-        for step_id, suspect_id, ready_s, deadline_s, reserve_s, kept, request in steps:
-            suspect = f"{link.coordinator}.{suspect_id}" if suspect_id else ""
-            origin = StepOrigin(link, step_id, suspect, request.count)
+        for step in steps:
+            request = step.request
+            suspect = f"{link.coordinator}.{step.suspect_id}" if step.suspect_id else ""
+            origin = StepOrigin(link, step.id, suspect, request.count)
             alone = bool(suspect) or request.is_last_attempt
-            if task := self._accept(origin, request, ready_s, deadline_s, alone, now_s):
-                task.reserve_s, task.kept_on_gpu = reserve_s or 0.0, kept
+            if task := self._accept(origin, request, step.ready_s, step.deadline_s, alone, now_s):
+                task.reserve_s, task.has_readers_nearby = (
+                    step.reserve_s or 0.0,
+                    step.kept is not None,
+                )
+                task.kept_on_gpu = step.kept or ()
                 tasks.append(task)
         return tasks
 
@@ -183,12 +188,12 @@ class InstanceScheduler:
 
         for task, error in self._with_reasons(self.batcher.remove(should_go), now_s):
             overdue = _is_overdue(task, now_s)
-            delays = self._config.queueing.policy(task.rank // 2).delays
+            delays = self._config.queueing.policy(level_of(task.rank)).delays
             if overdue and delays and error is None:
                 self._delay(task)
                 continue
             if overdue and not delays:  # A cancellation may be the client's own queue timeout.
-                error = DeadlineExceeded(f"{self._config}: the queue timeout passed")
+                error = queue_timeout(str(self._config))
             elif task.deadline_s is not None and not isinstance(error, Cancelled):
                 self._shedder.missed(now_s)
                 if not task.pulled:
@@ -268,7 +273,7 @@ class InstanceScheduler:
         """None if the request has been answered at once."""
         config, count = self._config, request.count
         if self.sequences is not None and isinstance(origin, QueueDelivery):
-            self._take_turn(origin, now_s)
+            self._make_current(origin, now_s)
         try:
             fit = self._normalize(request)
             if fit.rows == 0:
@@ -306,17 +311,17 @@ class InstanceScheduler:
             self.needs_sweep = True
         return task
 
-    def _take_turn(self, delivery: QueueDelivery, now_s: float) -> None:
+    def _make_current(self, delivery: QueueDelivery, now_s: float) -> None:
         """Redis releases one request of a sequence at a time. So an earlier one that is still here
         has been taken back, and must neither run nor have a say in what becomes of the sequence.
         """
-        stale, self._turns[delivery.sequence] = self._turns.get(delivery.sequence), delivery
+        stale, self._current[delivery.sequence] = self._current.get(delivery.sequence), delivery
         for task in self.batcher.remove(lambda task: task.origin is stale) if stale else ():
             lost = self._config.sequence_lost(task.request.sequence_id)
             self._settle(task, failure(lost), now_s)
 
-    def _has_turn(self, origin: Origin) -> TypeGuard[QueueDelivery]:
-        return isinstance(origin, QueueDelivery) and self._turns.get(origin.sequence) is origin
+    def _is_current(self, origin: Origin) -> TypeGuard[QueueDelivery]:
+        return isinstance(origin, QueueDelivery) and self._current.get(origin.sequence) is origin
 
     def _has_slot_for(self, start: QueueDelivery) -> bool:
         """A start that was taken back from a dead instance is read even with no slot free."""
@@ -351,7 +356,7 @@ class InstanceScheduler:
         if isinstance(task.origin, QueueDelivery):
             self._actions.moves.append((task.origin, Move.LATE))
         else:
-            task.rank, task.start_by_s = task.rank + 1, None
+            task.rank, task.start_by_s = rank(level_of(task.rank), late=True), None
             self.batcher.add(task)
 
     def _settle(self, task: Task, result: Result, now_s: float) -> None:
@@ -363,13 +368,13 @@ class InstanceScheduler:
             if joined is None:
                 return
             result = joined
-        elif self.sequences is not None and self._has_turn(origin):
+        elif self.sequences is not None and self._is_current(origin):
             self.sequences.keep_state(origin.sequence or "", task, result)
         self._answer(origin, result, task, now_s)
 
     def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
-        if self.sequences is not None and result.final and self._has_turn(origin):
-            del self._turns[origin.sequence]
+        if self.sequences is not None and result.final and self._is_current(origin):
+            del self._current[origin.sequence]
             ends = origin.request.sequence_end or breaks_sequence(result)
             if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
                 origin.next_owner = NextOwner.THIS_CONSUMER

@@ -63,8 +63,9 @@ class Task(Struct, eq=False):
     state: dict[str, Any] | None = None
     cache_key: bytes | None = None
     parts: "Parts | None" = None
-    #: The outputs that may stay on a GPU. None if they may not stay in shared memory either.
-    kept_on_gpu: Sequence[str] | None = None
+    #: For a step: whether references may stand for its large outputs, and which may stay on a GPU.
+    has_readers_nearby: bool = False
+    kept_on_gpu: Sequence[str] = ()
     #: The task's own span, if it is traced and has begun.
     span: Parent | None = None
     #: The task's place in the order in which tenants take turns. The batcher sets it.
@@ -92,7 +93,7 @@ class Task(Struct, eq=False):
     @property
     def may_share_outputs(self) -> bool:
         """Whether large outputs may stay in the instance's arena."""
-        return self.kept_on_gpu is not None and self.parts is None
+        return self.has_readers_nearby and self.parts is None
 
     @property
     def is_split(self) -> bool:

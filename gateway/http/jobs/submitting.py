@@ -47,7 +47,7 @@ class SubmitRoutes:
     async def _submit(self, exchange: Exchange) -> Reply:
         query = Query(exchange.target, "deadline", *_JOB_OPTIONS)
         call = await self._open(exchange, query)
-        with self._inference.decoding(call):
+        with self._inference.counting_refusals(call):
             text, binary = exchange.take_body()
             if exchange.target.is_raw:
                 options = _options(query, {})
@@ -85,7 +85,7 @@ class SubmitRoutes:
         for position, item in enumerate(items):
             call = replace(empty, options=dict(empty.options), inputs={}, outputs={})
             try:
-                with self._inference.decoding(call):
+                with self._inference.counting_refusals(call):
                     submission = _submission(call, channel, exchange, options, item)
                 if submissions.setdefault(call.id, submission) is not submission:
                     raise InvalidRequest(f"an earlier job has the id {brief(call.id)} too")

@@ -1,0 +1,147 @@
+"""Where one ensemble's responses go out to Redis."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from ..broker.queue.cache import ResponseCache
+from ..broker.queue.cohorts import replies
+from ..broker.queue.delivery import QueueDelivery, QueueOrigin, Reply
+from ..broker.queue.result_writer import ResultWriter
+from ..broker.queue.session import QueueSession
+from ..broker.telemetry.spans import HOST, record_spans
+from ..broker.telemetry.statistics import Statistics
+from ..core import wire
+from ..core.errors import Cancelled, Lethal, Postponed, Stranded
+from ..core.messages import Result
+from ..core.tensor import TensorLost
+from ..core.tracing import Span
+from .scheduling.root import Root
+from .scheduling.scheduler import EnsembleScheduler
+from .ticket import RootResult, Ticket
+
+log = logging.getLogger(__name__)
+
+
+class EnsembleOutbox:
+    """Owns an ensemble's response cache and statistics, and responses that wait for a store."""
+
+    def __init__(
+        self, queue: QueueSession, scheduler: EnsembleScheduler[Ticket], wake: Callable[[], None]
+    ) -> None:
+        self._queue, self._scheduler = queue, scheduler
+        self.writer: ResultWriter[Root[Ticket]] = ResultWriter(queue, wake)
+        self.configure()
+
+    def configure(self) -> None:
+        """Take up the queue's present configuration."""
+        queue, version = self._queue, self._queue.config.resolve_version(None)
+        self.statistics = Statistics(queue.broker, queue.keys, version)
+        self._cache = ResponseCache.of(queue.broker, queue.config, version)
+
+    def look_up(
+        self, deliveries: list[QueueDelivery]
+    ) -> tuple[dict[QueueDelivery, Result], dict[QueueDelivery, bytes]]:
+        """The response cache's hits, and each request's key in that cache."""
+        if self._cache is None:
+            return {}, {}
+        config, hits, keys = self._queue.config, {}, {}
+        for delivery in deliveries:
+            if delivery.request.version in (None, *config.versions):
+                with contextlib.suppress(TensorLost):  # The loss is reported by the first step.
+                    keys[delivery] = self._cache.digest(delivery.request)
+        for delivery, hit in zip(keys, self._cache.look_up(list(keys.values())), strict=True):
+            self.statistics.add("cache_hits" if hit else "cache_misses")
+            if hit:  # All of an ensemble's versions run the same steps, and so share entries.
+                hit.version = config.resolve_version(delivery.request.version)
+                hits[delivery] = hit
+        return hits, keys
+
+    def send(self, responses: list[RootResult]) -> None:
+        """Publish the scheduler's responses, or have their requests run again."""
+        answers: list[tuple[QueueOrigin, Result, Root[Ticket]]] = []
+        ended: list[RootResult] = []
+        for root, result in responses:
+            if result.error is not None and self._requeue(root, result):
+                continue
+            if result.final:
+                ended.append((root, result))
+            parts = replies(_origin(root), result, root.ticket.origin.enqueued_s)
+            answers += [(members, part, root) for members, part in parts]
+        self._leave_records(ended)
+        self._publish(self.writer.pass_on(answers))
+
+    def send_stored(self) -> None:
+        """Publish the responses whose outputs have reached the payload store by now."""
+        if self.writer:
+            self._publish(self.writer.pass_on([]))
+
+    def send_at_once(self, answers: list[Reply]) -> None:
+        """For requests that are answered with no steps."""
+        self._queue.commit(answers)
+        for _, result in answers:
+            self.statistics.add_result(result)
+        self._count_overruled()
+
+    def count(self, result: Result, rows: int, arrived_s: float) -> None:
+        """A response of this ensemble, to a caller or to another ensemble."""
+        self.statistics.add_result(result, rows)
+        if result.final and result.error is None:
+            self.statistics.add_runs(rows, result.count)
+            self.statistics.add_durations([arrived_s] * result.count)
+
+    def _requeue(self, root: Root[Ticket], result: Result) -> bool:
+        """A `Retry` or a lost tensor costs a second run, unless that would splice a stream.
+        Returns False if the failure is to be published instead.
+        """
+        if isinstance(result.error, Postponed):
+            if ended := self._queue.postpone([(_origin(root), result)]):
+                self.send_at_once(list(ended))
+            return True
+        is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
+        if again := is_lost or isinstance(result.error, Stranded):
+            log.warning("%s; its request will run again", result.error)
+            for delivery in _origin(root).deliveries:
+                self._queue.forward(delivery, self._queue.keys.retry, as_retry=True)
+        return again
+
+    def _leave_records(self, ended: list[RootResult]) -> None:
+        """Cache entries, dead letters and spans, which whoever gets an answer may look for."""
+        if self._cache is not None:
+            self._cache.store((key, r) for root, r in ended if (key := root.ticket.cache_key))
+        queue, spans = self._queue, []
+        for root, result in ended:
+            if isinstance(result.error, Lethal):  # Only a step that ran alone gets the blame.
+                queue.bury(_origin(root).deliveries[0], result.error)
+            if root.ticket.span:
+                delivery = root.ticket.delivery
+                own, parent, started_s = root.ticket.span
+                about = (root.config.name, result.version, delivery.request.id, queue.name, HOST)
+                times_s = (min(delivery.enqueued_s, started_s), started_s, queue.broker.now())
+                error = wire.error_fields(result.error)[1] if result.error else None
+                spans.append(
+                    Span(own.trace_id, own.span_id, parent.span_id, *about, *times_s, error)
+                )
+        if spans:
+            record_spans(queue.broker, spans)
+
+    def _publish(self, answers: list[tuple[QueueOrigin, Result, Root[Ticket]]]) -> None:
+        """Results are counted after their commit, which can lower a result's `count`."""
+        over = self._queue.commit([(origin, result) for origin, result, _ in answers])
+        for origin, result, root in answers:
+            self.count(result, root.rows, origin.enqueued_s)
+            if result.final:
+                continue
+            if (delivery := root.ticket.delivery) in over:
+                self._scheduler.abort(root, Cancelled())
+            elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
+                self._scheduler.acknowledge(root, result.index + 1)
+        self._count_overruled()
+
+    def _count_overruled(self) -> None:
+        while self._queue.overruled:
+            self.statistics.add_result(self._queue.overruled.pop())
+
+
+def _origin(root: Root[Ticket]) -> QueueOrigin:
+    return root.ticket.origin.part(root.first, root.first + root.count)
