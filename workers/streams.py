@@ -4,6 +4,7 @@ import math
 import tempfile
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import IO
@@ -18,6 +19,8 @@ from .watchdog import NO_WATCHDOG, Watchdog
 #: How many streams an instance works on at once, apart from those that wait for their readers.
 MAX_RUNNABLE = 32
 _MAX_SPOOL_BYTES = 4 * 2**30
+#: How often a waiting sender looks whether another stream has come to depend on it.
+_RECHECK_S = 0.5
 
 
 class _Spool:
@@ -70,9 +73,11 @@ class ResponseStream:
         self.touched = False
         #: Whether the step's coordinator has been told that the step needs no more credit.
         self.announced = False
-        #: The id of the thread that last sent a response, and whether it waits for the reader now.
-        self.sender: int | None = None
+        #: The thread that last sent a response, and whether it waits for the reader now.
+        self.sender: threading.Thread | None = None
         self.waiting = False
+        #: Every thread that has sent one.
+        self.senders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.heard_s = self._since_s = time.monotonic()
         #: Whether the stream goes on only through the model's steps. Then no `send` waits.
         self.takes_steps = False
@@ -129,6 +134,8 @@ class OpenStreams:
         #: The batch whose `execute` has not returned.
         self.executing: Sequence[ResponseStream] = ()
         self._contended = False
+        #: The thread that calls `execute`, which is the one that has loaded the model.
+        self._executor = threading.current_thread()
 
     @property
     def stalled(self) -> bool:
@@ -145,7 +152,9 @@ class OpenStreams:
 
     def send(self, stream: ResponseStream, result: Result, *, may_wait: bool) -> None:
         """Call with `lock` held."""
-        stream.sender = threading.get_ident()
+        if (sender := threading.current_thread()) is not stream.sender:
+            stream.sender = sender
+            stream.senders.add(sender)
         while not stream.closed:
             if not stream.spool.size and (stream.window.is_open or not result.outputs):
                 self._emit(stream, result)
@@ -156,7 +165,7 @@ class OpenStreams:
                     stream.waiting = True
                     self._wake()
                 with self.watchdog.paused():
-                    self.changed.wait()
+                    self.changed.wait(_RECHECK_S)
                 continue
             stream.closed = result.final
             break
@@ -179,11 +188,20 @@ class OpenStreams:
         # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
         if stream not in self.executing and any(s.sender is None for s in self.executing):
             return True
-        # One thread may serve many requests. Any that has had no response yet may be among them.
         return any(
-            other.sender in (None, stream.sender) and other.window.is_open and not other.closed
+            other.window.is_open and not other.closed and self._may_be_behind(other, stream)
             for other in list(self.open.values())
         )
+
+    def _may_be_behind(self, other: ResponseStream, stream: ResponseStream) -> bool:
+        """Whether the next response of `other` may be up to the thread that serves `stream`.
+
+        A model does not say who serves what, so this goes by who last sent for `other`: nobody, a
+        thread that has sent for `stream` too, or one that has ended or left `execute` since.
+        """
+        if (last := other.sender) is None or last in stream.senders or not last.is_alive():
+            return True
+        return last is self._executor and other not in self.executing
 
     def acknowledge(self, name: Hashable, count: int) -> None:
         if (stream := self.open.get(name)) is None:
