@@ -1,5 +1,6 @@
 """A Triton model's large output is copied once, straight to where the next step reads it."""
 
+import copy
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -71,7 +72,15 @@ def test_a_forked_child_keeps_a_tensor_that_its_parent_has_dropped(device):
 
 def test_a_full_arena_gives_a_plain_copy(device):
     device.arena._gaps.clear()
-    copy = device.copy_to_arena(X)
-    assert type(copy) is np.ndarray
-    assert np.array_equal(copy, X)
-    assert not np.shares_memory(copy, X)
+    plain = device.copy_to_arena(X)
+    assert type(plain) is np.ndarray
+    assert np.array_equal(plain, X)
+    assert not np.shares_memory(plain, X)
+
+
+def test_a_shallow_copy_of_a_tensor_shares_its_array_and_not_its_block(device):
+    tensor = TritonTensor("Y", X)
+    twin = copy.copy(tensor)
+    assert type(twin._array) is np.ndarray
+    twin.as_numpy().fill(8)
+    assert (to_array(tensor._to_output(device)) == 8).all()

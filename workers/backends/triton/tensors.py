@@ -91,6 +91,11 @@ class TritonTensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE if self.is_cpu() else self._array.__dlpack_device__()
 
+    def __getstate__(self) -> object:
+        """For `copy` and `pickle`: a second tensor on the block would not be in `_IN_ARENA`."""
+        self._leave_arena()
+        return super().__getstate__()
+
     def _leave_arena(self) -> None:
         """Threads that do this together all end up with the same array."""
         with _MOVING:
