@@ -7,6 +7,10 @@ from .shapes import ANY, Shape, fits, reshaped
 from .tensor import Tensor
 
 
+class OutputError(ModelError):
+    """The model returned something that it must not. The message names the model already."""
+
+
 def output_problem(config: ModelConfig, name: str, datatype: str, shape: Shape) -> str | None:
     """How an output, as the model returned it, disagrees with the configuration."""
     spec = config.model_outputs.get(name)
@@ -27,7 +31,7 @@ def reshape_output(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Ten
         return tensor.with_shape(reshaped(tensor.shape, spec.full_model_dims, spec.full_dims))
     if fits(spec.full_dims, tensor.shape):
         return tensor  # Triton lets a model skip the reshape and return the final shape.
-    raise ModelError(f"{config}: {_wrong_shape(spec, tensor.shape)}")
+    raise OutputError(f"{config}: {_wrong_shape(spec, tensor.shape)}")
 
 
 def empty_outputs(config: ModelConfig, names: tuple[str, ...]) -> dict[str, Tensor]:

@@ -68,6 +68,21 @@ MODELS = {
         ),
         native('return {"Y": inputs["X"].swapaxes(1, 2), "WORD": [r.id for r in requests]}'),
     ),
+    "misshaper": (
+        model(outputs=[tensor("Y", [4], reshape={"shape": [2, 2]})]),
+        native('return {"Y": inputs["X"]}'),
+    ),
+    "stream_misshaper": (
+        model(
+            outputs=[tensor("Y", [4], reshape={"shape": [2, 2]})],
+            model_transaction_policy={"decoupled": True},
+        ),
+        triton("""
+        def execute(self, requests):
+            y = pb.Tensor("Y", requests[0].inputs()[0].as_numpy())
+            requests[0].get_response_sender().send(pb.InferenceResponse([y]), flags=1)
+        """),
+    ),
     "one_buffer": (
         model(**PAIRS),
         triton("""
@@ -149,6 +164,13 @@ def test_reshapes_apply_on_the_way_in_and_out_of_a_shared_batch(client):
     responses = [job.result() for job in client.submit_many("reshaper", items)]
     assert [r["Y"].tolist() for r in responses] == [[[1, 3, 2, 4]], [[5, 7, 6, 8]]]
     assert [r["WORD"].tolist() for r in responses] == [[[b"one"]], [[b"three"]]]
+
+
+@pytest.mark.parametrize("name", ["misshaper", "stream_misshaper"])
+def test_an_output_that_cannot_be_reshaped_names_its_model_once(client, name):
+    with pytest.raises(batchline.ModelError) as caught:
+        list(client.stream(name, {"X": [[1, 2, 3]]}))
+    assert str(caught.value).startswith(f"model '{name}': output 'Y' has shape [1, 3] ")
 
 
 def test_initialize_gets_tritons_arguments(served):

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError, Postponed, Retry
 from ...core.messages import Parameters, Result, check_parameters
+from ...core.outputs import OutputError
 from ...core.tensor import TensorLost
 from ..devices.base import Device
 from ..scheduling.task import Task
@@ -25,10 +26,6 @@ Computed = TypeVar("Computed")
 #: What a model may raise that is no `Exception`, and would end the instance if it got through.
 EXITS = (SystemExit, asyncio.CancelledError)
 _TRACEBACK_CHARACTERS = 8000
-
-
-class OutputError(ModelError):
-    """The model returned something that it must not. The message names the model already."""
 
 
 class Backend(ABC, Generic[Gathered, Computed]):

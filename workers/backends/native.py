@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 from ...core.cohorts import join_results
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelRequest
+from ...core.outputs import OutputError
 from ...core.tensor import Array
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from ..streams import ResponseStream
 from .arrays import ArrayBackend
-from .base import EXITS, OutputError, as_model_error
+from .base import EXITS, as_model_error
 
 _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelStream
+from ...core.outputs import OutputError
 from ..spec import InstanceSpec
 from ..streams import ResponseStream
-from .base import OutputError, as_model_error, explain
+from .base import as_model_error, explain
 from .native import NativeBackend
 
 
