@@ -10,7 +10,8 @@ from ..core.datatypes import BYTES
 from ..core.errors import InvalidRequest
 from ..core.messages import Result, checked_options, is_text
 from ..core.names import brief
-from ..core.tensor import Tensor, checked_tensor
+from ..core.shapes import Shape
+from ..core.tensor import LARGE_BYTES, Tensor, as_tensor, checked_tensor, typed_data_size
 from .callers import OPERATOR, Caller
 from .classification import classify
 from .shared_memory import REGION, Extent, Regions
@@ -22,6 +23,13 @@ SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
 #: The most characters in a request's id, and the most parameters, inputs or outputs that it has.
 MAX_ID_LENGTH, MAX_ITEMS = 65_536, 4096
+
+
+def _binary_tensor(datatype: str, shape: Shape, data: Any) -> Tensor:
+    """Large data may stay a view of its request, since the client copies it anyway."""
+    if (size := len(data)) != typed_data_size(datatype, shape) or datatype == BYTES:
+        return checked_tensor(datatype, shape, bytes(data))
+    return as_tensor((datatype, shape, data if size >= LARGE_BYTES else bytes(data)))
 
 
 class Call(Struct):
@@ -51,10 +59,10 @@ class Call(Struct):
     def add_input(
         self,
         name: str,
-        datatype: object,
-        shape: tuple[Any, ...],
+        datatype: str,
+        shape: Shape,
         data: Data,
-        read: Callable[[Any, tuple[Any, ...], Data], Tensor] = checked_tensor,
+        read: Callable[[str, Shape, Data], Tensor] = _binary_tensor,
     ) -> None:
         """`read` makes the tensor of the other arguments, or raises `ValueError`."""
         if len(self.inputs) >= MAX_ITEMS:
@@ -73,7 +81,7 @@ class Call(Struct):
             )
 
     def add_shared_input(
-        self, name: str, datatype: object, shape: tuple[Any, ...], parameters: Mapping[str, Any]
+        self, name: str, datatype: str, shape: Shape, parameters: Mapping[str, Any]
     ) -> None:
         """An input whose parameters have `REGION`. It is read now."""
         extent, most = self._extent("input", name, parameters), self.regions.max_request_bytes

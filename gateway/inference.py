@@ -1,6 +1,7 @@
 """Runs calls, for every protocol, through an `AsyncClient`."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
@@ -38,15 +39,14 @@ class Inference:
     def __init__(self, client: AsyncClient, registry: RegistryCache, regions: Regions) -> None:
         self._client, self._registry, self._regions = client, registry, regions
         self._sample = sampler()
+        self._channel_of = functools.cache(lambda model: job_board(client, model).channel)
 
     def open_now(
         self, model: str, version_text: str, traceparent: str | None, caller: Caller
     ) -> Call | None:
         """An empty call, with no IO. None if the last view lacks the model: then use `open`."""
-        version = parse_version(version_text)
-        try:
-            config = self._registry.view.model(model, version)
-        except NotFound:
+        version = parse_version(version_text) if version_text else None
+        if (config := self._registry.view.find(model, version)) is None:
             return None
         return self._empty_call(config, version, traceparent, caller)
 
@@ -76,6 +76,10 @@ class Inference:
     def counting_refusals(self, call: Call) -> "_RefusalCounter":
         return _RefusalCounter(self, call)
 
+    def count_refusal(self, call: Call) -> None:
+        """Put a call that is never sent among its model's failures."""
+        self._channel_of(call.config.name).count_refusal(call.options.get("version"), OTHER)
+
     def board(self, call: Call) -> JobBoard:
         return job_board(self._client, call.config.name)
 
@@ -86,10 +90,10 @@ class Inference:
         cancelled first. It must not raise.
         """
         if call.config.decoupled:
-            with self.counting_refusals(call):
-                raise Unsupported(
-                    f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
-                )
+            self.count_refusal(call)
+            raise Unsupported(
+                f"{call.config} is decoupled; use gRPC streaming, /generate_stream or a job"
+            )
 
         def on_result(result: Result) -> None:
             """An error that escaped would lose the responses that came with this one."""
@@ -103,7 +107,7 @@ class Inference:
             receiver(ending)
 
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
-        return self.board(call).channel.start(inputs, call.fields(), on_result)
+        return self._channel_of(call.config.name).start(inputs, call.fields(), on_result)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""
@@ -121,7 +125,9 @@ class Inference:
         An error after which the model goes on is yielded. One that ends the request is raised.
         """
         fields = call.fields() | {"survives_errors": True}
-        async with AsyncStream(self.board(call).channel, call.inputs, fields) as responses:
+        async with AsyncStream(
+            self._channel_of(call.config.name), call.inputs, fields
+        ) as responses:
             call.inputs, last = {}, Result({}, final=False)
             while results := await take_results(responses, 1):
                 last = results[0]
@@ -143,7 +149,7 @@ class Inference:
 
 
 class _RefusalCounter(Struct):
-    """Counts a request that is refused inside its `with` among its model's failures."""
+    """Counts a call that is refused inside its `with`."""
 
     _inference: Inference
     _call: Call
@@ -153,5 +159,4 @@ class _RefusalCounter(Struct):
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is not None and isinstance(error, InvalidRequest | Unsupported):
-            version = self._call.config.resolve_version(self._call.options.get("version"))
-            self._inference.board(self._call).channel.count_refusal(version, OTHER)
+            self._inference.count_refusal(self._call)

@@ -14,7 +14,7 @@ from ..broker.fleet.registry import Catalog, await_change, latest_change
 from ..broker.fleet.view import FleetView
 from ..client.coalescer import Coalescer, settle
 from ..core.config import ModelConfig
-from ..core.errors import NotFound, Unavailable
+from ..core.errors import Unavailable
 
 T = TypeVar("T")
 
@@ -45,10 +45,7 @@ class RegistryCache:
 
     async def model(self, name: str, version: int | None) -> ModelConfig:
         """Does no IO, unless the last view lacks the model."""
-        try:
-            return self.view.model(name, version)
-        except NotFound:
-            return (await self.current()).model(name, version)
+        return self.view.find(name, version) or (await self.current()).model(name, version)
 
     async def run(self, action: Callable[[RedisClient], T]) -> T:
         """Use Redis on a thread. Raises `Unavailable`."""

@@ -31,6 +31,11 @@ class FleetView:
             if instance["ready"]
         }
 
+    def find(self, name: str, version: int | None) -> ModelConfig | None:
+        """The model, if it is loaded and has that version."""
+        config = self.models.get(name)
+        return config if config and (version is None or version in config.versions) else None
+
     def model(self, name: str, version: int | None = None) -> ModelConfig:
         """Raises `NotFound`."""
         if (config := self.models.get(name)) is None:

@@ -57,7 +57,7 @@ class ResultWriter(Generic[T]):
 
     def pass_on(self, answers: list[Answer[T]]) -> list[Answer[T]]:
         """Take these in, and return all that may be committed now."""
-        if not (self._line or any(map(_is_large, answers))):
+        if not (self._line or (self._queue.has_met_result_store and any(map(_is_large, answers)))):
             return answers
         ready = []
         for answer in (part for whole in answers for part in _parts(whole)):

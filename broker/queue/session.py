@@ -84,6 +84,9 @@ class QueueSession:
         self._answered_in_sequence: dict[str, None] = {}
         #: Any thread sets this when tenants' requests may be waiting in Redis.
         self.tenants_wait = threading.Event()
+        #: Whether any request so far has let its outputs go to a payload store. Until one has, no
+        #: response needs to be measured, which would cost a stream of small ones a few percent.
+        self.has_met_result_store = False
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
         self._resume_s = math.inf
 
@@ -134,6 +137,8 @@ class QueueSession:
                 continue
             if delivery.request.tenant and not delivery.taken_from:
                 self.tenants_wait.set()
+            if delivery.request.result_store:
+                self.has_met_result_store = True
             if not ((may_be_misplaced or delivery.shared) and self._moves_on(delivery)):
                 self.arrived.append(delivery)
         if refusals:

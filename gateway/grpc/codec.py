@@ -17,14 +17,7 @@ from tritonclient.grpc import service_pb2 as pb
 from ...core.datatypes import BYTES, numpy_dtype
 from ...core.names import brief
 from ...core.shapes import Shape
-from ...core.tensor import (
-    LARGE_BYTES,
-    Tensor,
-    as_tensor,
-    checked_tensor,
-    from_array,
-    typed_data_size,
-)
+from ...core.tensor import Tensor, checked_tensor, from_array
 from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from ..shared_memory import PLACEMENT, REGION
 from ..statuses import TooLarge
@@ -137,7 +130,7 @@ def decode(call: Call, request: ParsedRequest) -> None:
         if item.placement:
             call.add_shared_input(item.name, item.datatype, item.shape, item.placement)
         elif raw:
-            call.add_input(item.name, item.datatype, item.shape, raw[position], _raw_tensor)
+            call.add_input(item.name, item.datatype, item.shape, raw[position])
             position += 1
         else:
             call.add_input(item.name, item.datatype, item.shape, item, _typed_tensor)
@@ -247,14 +240,6 @@ def _outline(serialized: bytes) -> Outline:
 
 
 _cached_outline = functools.lru_cache(maxsize=1024)(_outline)
-
-
-def _raw_tensor(datatype: str, shape: Shape, data: memoryview) -> Tensor:
-    """Large data stays a view of its request, since the client copies it anyway."""
-    if (size := len(data)) != typed_data_size(datatype, shape) or datatype == BYTES:
-        return checked_tensor(datatype, shape, data.tobytes())
-    kept: Any = data if size >= LARGE_BYTES else data.tobytes()
-    return as_tensor((datatype, shape, kept))
 
 
 def _typed_tensor(datatype: str, shape: Shape, item: _InputOutline) -> Tensor:

@@ -3,15 +3,15 @@
 import contextlib
 import math
 import struct
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ...core.shapes import ANY, Shape
-from ...core.tensor import Tensor, as_tensor, data_size, from_array
+from ...core.tensor import Tensor, as_tensor, from_array, typed_data_size
 from ..calls import Answer, Call
 from ..shared_memory import REGION
 from .json_values import (
@@ -38,8 +38,8 @@ class Encoding(Struct, gc=False):
 class _JsonInput(Struct, gc=False):
     name: str
     #: `Call.add_input` checks these two further.
-    shape: tuple[Any, ...]
-    datatype: Any = None
+    shape: tuple[Annotated[int, Meta(le=2**63 - 1)], ...]
+    datatype: str
     parameters: dict[str, Any] | None = None
     data: list[Any] | None = None
 
@@ -166,8 +166,8 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
     return position + size
 
 
-def _json_tensor(datatype: Any, shape: tuple[Any, ...], elements: list[Any]) -> Tensor:
-    needed = data_size(datatype, shape) // ITEM_SIZES[datatype]
+def _json_tensor(datatype: str, shape: Shape, elements: list[Any]) -> Tensor:
+    needed = typed_data_size(datatype, shape) // ITEM_SIZES[datatype]
     count, data = len(elements), pack_flat(elements, datatype)
     if data is None:
         array = array_from_json(elements, datatype)
