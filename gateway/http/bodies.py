@@ -12,6 +12,7 @@ from ..compression import CODINGS, expand
 from ..statuses import TooLarge, UnknownEncoding
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
+_SAMPLES, _SAMPLE_BYTES, _WORTHWHILE_SHARE = 4, 1024, 0.8
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,17 @@ def body_form(
     elif limits.json_bytes < limits.request_bytes and not is_upload:
         return only_json
     return BodyForm(json_size, coding, limits.request_bytes, "--max-request-bytes")
+
+
+def would_shrink(parts: Sequence[bytes]) -> bool:
+    """Judges a large body by samples. Floats in binary lose under a tenth, and compressing them
+    takes ten times as long as the rest of their request.
+    """
+    largest = max(parts, key=len)
+    if (stride := len(largest) // _SAMPLES) < 4 * _SAMPLE_BYTES:
+        return True
+    sample = b"".join(largest[n * stride : n * stride + _SAMPLE_BYTES] for n in range(_SAMPLES))
+    return len(zlib.compress(sample, 1)) < _WORTHWHILE_SHARE * len(sample)
 
 
 def compress(parts: Sequence[bytes], coding: str) -> list[bytes]:

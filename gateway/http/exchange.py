@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...core.errors import InvalidRequest
 from ..callers import Caller
-from .bodies import BodyForm, compress, preferred_coding
+from .bodies import BodyForm, compress, preferred_coding, would_shrink
 from .heads import Head
 from .replies import EVENT_STREAM, STATUS_LINES, Reply, header_lines
 
@@ -112,6 +112,7 @@ class Exchange(Struct, eq=False):
             size >= _WORTH_COMPRESSING_BYTES
             and reply.is_compressible
             and (coding := preferred_coding(head.headers.get("accept-encoding", "")))
+            and would_shrink(parts)
         ):
             if size <= _INLINE_BYTES:
                 self.send(_compressed(reply, coding))

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -197,3 +198,12 @@ def test_only_an_answer_that_would_gain_is_compressed(peer, size, coding):
     [answer] = peer.send(post(b"a" * size, "Accept-Encoding: gzip, deflate")).answers()
     assert answer.headers["Content-Encoding"] == coding
     assert (gzip.decompress(answer.body) if coding else answer.body) == b"a" * size
+
+
+@pytest.mark.parametrize(("zeros", "coding"), [(0, None), (25_000, "gzip")])
+def test_a_large_answer_that_would_hardly_shrink_is_sent_as_it_is(peer, zeros, coding):
+    floats = np.random.default_rng(0).random(50_000, np.float32)
+    floats[len(floats) - zeros :] = 0
+    [answer] = peer.send(post(floats.tobytes(), "Accept-Encoding: gzip")).answers()
+    assert answer.headers["Content-Encoding"] == coding
+    assert (gzip.decompress(answer.body) if coding else answer.body) == floats.tobytes()
