@@ -6,6 +6,7 @@ import urllib.parse
 from typing import NamedTuple
 
 from ...core.names import brief
+from ...core.tensor import LARGE_BYTES
 from ..statuses import TooLarge
 
 #: Whether the message is compressed, and its length.
@@ -96,9 +97,10 @@ class MessageReader:
         return flag == 1, memoryview(unread)[_PREFIX_BYTES:]
 
 
-def framed(parts: list[bytes]) -> bytes:
-    """One message, from its parts."""
-    return b"".join([_PREFIX.pack(0, sum(map(len, parts))), *parts])
+def framed(parts: list[bytes]) -> list[bytes]:
+    """One message. It is in one piece, unless joining its parts would be a long copy."""
+    pieces = [_PREFIX.pack(0, size := sum(map(len, parts))), *parts]
+    return pieces if size >= LARGE_BYTES else [b"".join(pieces)]
 
 
 def parse_timeout(text: bytes) -> float:

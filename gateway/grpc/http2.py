@@ -94,18 +94,25 @@ class Http2Connection(asyncio.BufferedProtocol):
     # For the streams' handlers
 
     def send(
-        self, stream_id: int, headers: Headers | None, data: bytes, trailers: Headers | None
+        self,
+        stream_id: int,
+        headers: Headers | None,
+        data: Sequence[bytes],
+        trailers: Headers | None,
     ) -> None:
-        """Headers start a response and trailers end it. Trailers alone may also be all of it."""
+        """Headers start a response and trailers end it. Trailers alone may also be all of it.
+
+        Data in several pieces is taken to be large, and gives way to other streams.
+        """
         engine = self._engine
         try:
             if headers:
                 engine.send_response(stream_id, headers)
-            if data:
-                engine.send_data(stream_id, data)
+            for piece in data:
+                engine.send_data(stream_id, piece)
             if trailers:
                 engine.send_trailers(stream_id, trailers)
-            if headers and (not trailers or len(data) > _FEED_BYTES):
+            if headers and (not trailers or len(data) > 1):
                 engine.set_stream_priority(stream_id, _BULK)
         except ngh2.NGH2Error:
             return

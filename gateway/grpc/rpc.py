@@ -120,7 +120,7 @@ class Rpc:
             return
         connection, status = self.peer.connection, status_headers(code, details)
         if self._has_answered:
-            connection.send(self._stream_id, None, b"", status)
+            connection.send(self._stream_id, None, (), status)
         else:
             start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
             connection.send_only_headers(self._stream_id, [*start, *status])
