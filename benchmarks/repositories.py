@@ -16,7 +16,7 @@ _IMAGE = "3, 224, 224"
 
 
 def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
-    """Those wanted of `tiny`, `chain`, `image` and `stream`, for Triton and Batchline alike."""
+    """Those wanted of `tiny`, `chain`, `image`, `double` and `stream`, for both servers alike."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
     vectors = _tensors("16", "16")
     if "tiny" in wanted:
@@ -25,7 +25,7 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
         for name in (links := ("link1", "link2", "link3")):
             _write(root / name, vectors + batching, "add_one.py")
         _write(root / "chain", vectors + _steps(*links))
-    if "image" in wanted:
+    if wanted & {"image", "double"}:
         for name, factor in (("double", 2), ("quarter", 0.25)):
             config = _tensors(_IMAGE, _IMAGE) + batching + _parameters(factor=factor)
             _write(root / name, config, "scale.py")

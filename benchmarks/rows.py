@@ -75,6 +75,8 @@ ROWS = [
     Row("image", "image", 8, 1.3, *_OWN_CLIENTS),
     Row("image-shm", "image", 8, None, _OURS, _TRITON_SHM),
     Row("image-remote", "image", 8, None, _REMOTE, _TRITON),
+    Row("filter", "filter", 8, None, _OURS, _TRITON),
+    Row("filter-remote", "filter", 8, None, _REMOTE, _TRITON),
     Row("stream", "stream", 8, 6, *_OWN_CLIENTS),
     Row("stream-release", "stream", 8, 1, *_OWN_RELEASES),
     Row("embed", "embed", 32, 0.85, _OURS, _LOOP),
@@ -94,6 +96,7 @@ ROWS = [
     Row("chain-http-json", "chain", 64, 1.2, *_both(wrk.as_json), _MOSEC_BY_WRK),
     Row("mixed-grpc", "mixed", 64, None, *_GRPC),
     Row("image-grpc", "image", 8, 0.8, *_GRPC),
+    Row("filter-grpc", "filter", 8, None, *_GRPC),
     Row("tiny-grpc-alone", "tiny", 1, 0.7, *_GRPC),
     Row("tiny-http-alone", "tiny", 1, 0.7, *_both(wrk.as_json), _MOSEC_BY_WRK),
 ]

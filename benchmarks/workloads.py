@@ -110,6 +110,11 @@ def _images(seed: int) -> Pairs:
 
 
 @functools.cache
+def _doubled_images(seed: int) -> Pairs:
+    return [(x, x * 2) for x, _ in _images(seed)]
+
+
+@functools.cache
 def _counts(seed: int) -> Pairs:
     return [(x, np.stack([x + number for number in range(100)])) for x in _vectors(seed)[:4]]
 
@@ -143,6 +148,7 @@ WORKLOADS = {
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
     "image": Workload("image", _images, tolerance=1e-5),
+    "filter": Workload("double", _doubled_images),
     "stream": Workload("stream", _counts, responses=100),
     "embed": Workload("embed", _texts, tolerance=1e-4),
     "generate": Workload("generate", lambda _: ()),  # generation.py has its prompts.

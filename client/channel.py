@@ -25,7 +25,6 @@ from ..core.names import brief
 from ..core.normalize import Normalizer
 from ..core.tensor import LARGE_BYTES
 from ..storage.payloads import Parcel
-from ..transport.sharing import referring
 from .coalescer import Coalescer, settle
 from .config_watch import ConfigWatch
 from .consumer_watch import ConsumerWatch
@@ -181,27 +180,28 @@ class Channel:
         size = 0
         for tensor in request.inputs.values():
             size += len(tensor[2])
-        if size < LARGE_BYTES and config.takes_cohorts:
+        is_large = size >= wire.LENT_BYTES or self._lender.expects_large
+        may_lend = is_large and self._consumers.read_references()
+        if may_lend and (lent := self._lender.lend(request, len(self._pending))):
+            pending.request, pending.lent = lent.request, lent
+            admission = Admission.of(self.keys, config, lent.as_queued(), layout.rows)
+            self._queue_encoded(pending, admission, size)
+        elif size < LARGE_BYTES and config.takes_cohorts:
             pending.request, pending.layout = request, layout
             self._admissions.add(pending, size)
             self._pacer.note_request(layout.rows)
         else:
-            may_lend = size >= LARGE_BYTES and self._consumers.read_references()
-            if may_lend and (lent := self._lender.lend(request)):
-                pending.request, pending.is_lent, request = lent, True, referring(lent)
-            self._queue_encoded(
-                pending, Admission.of(self.keys, config, request, layout.rows), size
-            )
+            self._queue_encoded(pending, Admission.of(self.keys, config, request, layout.rows))
         pending.is_sent = True
 
     def _send_plainly(self, pending: Pending) -> None:
-        """A consumer could not read the request's references, or the entry that it shared. To
-        Redis, this is another request.
+        """A reference could not be read, by a consumer or here, or a consumer could not read the
+        entry that the request shared. To Redis, this is another request.
         """
         self._consumers.doubt()
         request, pending.request = pending.request, NOT_KEPT
         self._requests.rename(pending, next(self._request_keys))
-        request.key, pending.is_lent = pending.key, False
+        request.key, pending.lent = pending.key, None
         if request.timeout:
             request.timeout = max(TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
         normalizer = self.normalizer
@@ -337,6 +337,7 @@ class Channel:
                         self._send_plainly(each)
         if payloads:
             self._sharing.hear(result, time.monotonic())
+            self._lender.hear(result)
             self._pacer.reconsider()
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
@@ -349,10 +350,10 @@ class Channel:
                 pending.hear(Result(outputs, own_error, result.parameters, cost, version))
 
     def _deliver_one(self, pending: Pending, result: Result) -> None:
-        admission, error = pending.admission, result.error
+        admission = pending.admission
         if admission and not (admission.members or admission.is_next(result)):
             self._requests.fail(pending.key, lost(self.model))
-        elif error and pending.is_lent and wire.NEEDS_BYTES in str(error):
+        elif pending.lent and not self._lender.settle(result):
             self._send_plainly(pending)
         else:
             if result.final:

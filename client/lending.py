@@ -1,43 +1,97 @@
-"""Keeps a waiting caller's large inputs in its own memory, so that only references are queued."""
+"""Keeps a waiting caller's large tensors out of Redis, if its consumers are on its host."""
 
 import asyncio
+from typing import cast
 
+from msgspec import Struct
+from msgspec.msgpack import Ext
 from msgspec.structs import replace
 
 from ..core import wire
-from ..core.messages import Request
-from ..core.tensor import with_data
-from ..transport.sharing import Memory
+from ..core.messages import Request, Result
+from ..core.tensor import TensorLost, with_data
+from ..transport.arena import Reference
+from ..transport.sharing import Memory, encode_reference, referring
 
 _TIDY_S = 4.0
+#: Each receipt takes a block of the arena, so a caller with more requests pending asks for none.
+_MAX_RECEIPTS = 1024
+
+
+class LentRequest(Struct):
+    """A request whose blocks in the arena stay for as long as this is kept."""
+
+    #: With its large inputs in the arena. It can still be sent plainly.
+    request: Request
+    #: With this, the response may refer to its consumer's memory. See transport/loans.py.
+    receipt: Reference | None
+
+    def as_queued(self) -> Request:
+        receipt = None if self.receipt is None else encode_reference(self.receipt)
+        return replace(self.request, inputs=referring(self.request.inputs), receipt=receipt)
 
 
 class Lender:
-    """Owns one channel's arena, which exists only while large requests keep coming."""
+    """Owns one channel's arena, which exists only while large tensors keep coming."""
 
     def __init__(self) -> None:
         self._memory: Memory | None = None
         self._was_used = False
+        #: Whether the model's latest response was large. Its next is then likely to be.
+        self.expects_large = False
 
-    def lend(self, request: Request) -> Request | None:
-        """The request with its large inputs in the arena, where they stay for as long as it is
-        kept. None if its bytes have to be sent.
-        """
+    def lend(self, request: Request, pending: int) -> LentRequest | None:
+        """None if nothing can be lent. `pending` counts the channel's requests."""
         size = sum(len(tensor.data) for tensor in request.inputs.values())
         if not wire.may_refer(request) or size > wire.MAX_MESSAGE_BYTES:
             return None
-        if self._memory is None:
-            self._memory = Memory()
-            asyncio.get_running_loop().call_later(_TIDY_S, self._tidy)
-        self._was_used, inputs = True, {}
-        for name, tensor in request.inputs.items():
-            shared = self._memory.share(tensor)
-            # What stays out of the arena may be a view of an array that the caller goes on using.
-            inputs[name] = with_data(tensor, bytes(tensor.data)) if shared is tensor else shared
-        return replace(request, inputs=inputs)
+        memory, receipt = self._use_memory(), None
+        if self.expects_large and memory.arena and not request.window and pending <= _MAX_RECEIPTS:
+            receipt = memory.arena.reserve(1)
+        inputs = {name: memory.keep(tensor) for name, tensor in request.inputs.items()}
+        left_out = [name for name, tensor in inputs.items() if tensor is request.inputs[name]]
+        if receipt is None and len(left_out) == len(inputs):
+            return None
+        for name in left_out:  # Its data may be a view of an array that the caller goes on using.
+            inputs[name] = with_data(inputs[name], bytes(inputs[name].data))
+        return LentRequest(replace(request, inputs=inputs), receipt)
+
+    def settle(self, result: Result) -> bool:
+        """Copy in the outputs that a lent request's consumer has lent in turn. False if either
+        side could not read the other's memory.
+        """
+        if result.error is not None:
+            return result.index > 0 or wire.NEEDS_BYTES not in str(result.error)
+        for name, tensor in result.outputs.items():
+            if isinstance(data := cast(object, tensor.data), Ext):
+                if (block := self._use_memory().borrow(bytes(data.data))) is None:
+                    return False
+                try:
+                    result.outputs[name] = with_data(tensor, bytes(block))
+                except TensorLost:
+                    return False
+        return True
+
+    def hear(self, result: Result) -> None:
+        """Call with the last of the responses that came together, once they are delivered."""
+        if result.error is None:
+            self.expects_large = False
+            for _, _, data in result.outputs.values():
+                self.expects_large |= (
+                    type(data) is not bytes or len(data) >= wire.LENT_BYTES * result.count
+                )
+        if self._memory is not None:
+            self._memory.tidy()  # This frees their receipts, which consumers are waiting for.
 
     def close(self) -> None:
         self._memory = None  # The arena goes with the last reference into it.
+
+    def _use_memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = Memory()
+            asyncio.get_running_loop().call_later(_TIDY_S, self._tidy)
+        self._was_used = True
+        return self._memory
 
     def _tidy(self) -> None:
         if self._memory is None or not self._was_used:

@@ -17,6 +17,7 @@ from ..core.errors import BatchlineError, DeadlineExceeded, queue_timeout
 from ..core.messages import Request, Result, failure
 from ..core.normalize import Layout
 from .coalescer import Coalescer
+from .lending import LentRequest
 
 TIMER_SLACK_S = 0.001
 NOT_KEPT = Request("", "", {})
@@ -33,16 +34,16 @@ class Pending(Struct, eq=False):
     owner: "PendingRequests"
     key: str
     receiver: Receiver
-    #: Kept while it may share an entry or refers to blocks, which it then holds. Such a request
-    #: may have to be sent again plainly. Any other is `NOT_KEPT`.
+    #: Kept if it may share an entry or is lent, since it may then have to be sent again plainly.
+    #: Any other is `NOT_KEPT`.
     request: Request
     #: The deadline, on the loop's clock.
     due_s: float = math.inf
     timers: Sequence[asyncio.TimerHandle] = ()
     #: The request has been checked, and is on its way to Redis or beyond.
     is_sent: bool = False
-    #: Its entry has references in place of its large inputs.
-    is_lent: bool = False
+    #: Set if its entry refers to blocks of the channel's arena.
+    lent: LentRequest | None = None
     #: Its entry, which it may share.
     admission: Admission | None = None
     #: Only requests with the same one can share an entry.
@@ -97,7 +98,7 @@ class PendingRequests:
 
     def forget(self, pending: Pending) -> None:
         del self.by_key[pending.key]
-        pending.request = NOT_KEPT
+        pending.request, pending.lent = NOT_KEPT, None
         if pending.timers:
             for timer in pending.timers:
                 timer.cancel()

@@ -18,6 +18,7 @@ from ..core.errors import Cancelled, ConfigError, Unavailable
 from ..core.messages import CohortMember, Request, failure
 from ..core.tensor import LARGE_BYTES, Tensor
 from ..core.tracing import Parent
+from ..transport.loans import OutputLoans
 from .outbox import EnsembleOutbox
 from .scheduling.backpressure import MAX_BACKLOG, Backpressure
 from .scheduling.plan import Ensemble
@@ -40,10 +41,11 @@ class EnsembleIntake:
         scheduler: EnsembleScheduler[Ticket],
         wake: Callable[[], None],
         share: Callable[[Tensor], Tensor],
+        loans: OutputLoans,
     ) -> None:
         self.queue, self._scheduler, self._share = queue, scheduler, share
         self._notices = Notices(queue.broker, queue.keys, wake, queue.tenants_wait)
-        self.outbox = EnsembleOutbox(queue, scheduler, wake)
+        self.outbox = EnsembleOutbox(queue, scheduler, loans, wake)
         #: The roots in flight, as they began. A request that was taken from this coordinator can
         #: come back to it while the first run is still under way, and then has two.
         self._roots: dict[Ticket, Root[Ticket]] = {}
@@ -243,6 +245,7 @@ class EnsembleIntake:
         # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
         # could not have a second run.
         root.may_share = not (delivery.retried or root.config.stateful or begun.trace_tensors)
+        root.may_lend = bool(request.receipt) and not (root.config.decoupled or ticket.cache_key)
         if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not begun.untyped:
             begun.inputs = {name: self._share(tensor) for name, tensor in begun.inputs.items()}
         self._scheduler.admit(root, ensemble, begun, now_s)

@@ -14,8 +14,10 @@ from ..broker.telemetry.statistics import Statistics
 from ..core import wire
 from ..core.errors import Cancelled, Lethal, Postponed, Stranded
 from ..core.messages import Result
+from ..core.outputs import with_bytes
 from ..core.tensor import TensorLost
 from ..core.tracing import Span
+from ..transport.loans import OutputLoans
 from .scheduling.root import Root
 from .scheduling.scheduler import EnsembleScheduler
 from .ticket import RootResult, Ticket
@@ -27,9 +29,13 @@ class EnsembleOutbox:
     """Owns an ensemble's response cache and statistics, and responses that wait for a store."""
 
     def __init__(
-        self, queue: QueueSession, scheduler: EnsembleScheduler[Ticket], wake: Callable[[], None]
+        self,
+        queue: QueueSession,
+        scheduler: EnsembleScheduler[Ticket],
+        loans: OutputLoans,
+        wake: Callable[[], None],
     ) -> None:
-        self._queue, self._scheduler = queue, scheduler
+        self._queue, self._scheduler, self._loans = queue, scheduler, loans
         self.writer: ResultWriter[Root[Ticket]] = ResultWriter(queue, wake)
         self.configure()
 
@@ -62,6 +68,9 @@ class EnsembleOutbox:
         answers: list[tuple[QueueOrigin, Result, Root[Ticket]]] = []
         ended: list[RootResult] = []
         for root, result in responses:
+            if root.may_lend:
+                self._loans.lend(root.ticket.delivery.request, result)
+                result = with_bytes(root.config, result)
             if result.error is not None and self._requeue(root, result):
                 continue
             if result.final:

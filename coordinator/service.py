@@ -20,6 +20,7 @@ from ..core.config import ModelConfig
 from ..processes.signals import Signals
 from ..storage.store import has_obstore
 from ..transport.hub import Hub
+from ..transport.loans import OutputLoans
 from ..transport.sharing import memory_domain
 from ..transport.sockets import Poller
 from .demand import Demand
@@ -64,7 +65,7 @@ class Coordinator:
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
         self._catalog, self._abilities = Catalog(broker), AbilityBoard(broker)
-        self._payloads = PayloadKeeper(broker)
+        self._payloads, self._loans = PayloadKeeper(broker), OutputLoans(hub.memory)
         self._scheduler: EnsembleScheduler[Ticket] = EnsembleScheduler()
         self._dispatcher = StepDispatcher(
             self._id, broker, hub, self._scheduler, signals.wake, self._must_stop
@@ -89,6 +90,7 @@ class Coordinator:
             while not self._signals.stopping:
                 self._turn()
             self._drain(time.monotonic() + drain_timeout_s)
+            self._loans.await_readers()
         finally:
             for intake in self._intakes.values():
                 intake.queue.prefetcher.close()
@@ -178,8 +180,9 @@ class Coordinator:
             self._dispatcher.probe()
             self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
+        self._loans.collect()
         self._hub.release()
-        self._has_chores = False
+        self._has_chores = bool(self._loans)
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
             self._has_chores |= intake.outbox.statistics.tend(now_s) < math.inf or bool(
@@ -229,7 +232,9 @@ class Coordinator:
             if config.is_ensemble and name not in self._intakes:
                 borrow = self._hub.memory.borrow
                 queue = QueueSession(self._broker, self._id, config, self._must_stop, borrow)
-                intake = EnsembleIntake(queue, self._scheduler, self._signals.wake, self._hub.share)
+                intake = EnsembleIntake(
+                    queue, self._scheduler, self._signals.wake, self._hub.share, self._loans
+                )
                 self._intakes[name], intake.closed = intake, self._signals.stopping
         leaves: set[str] = set()
         for intake in self._intakes.values():

@@ -32,9 +32,11 @@ T = TypeVar("T", bound=_Carrier)
 
 
 def travels_alone(request: Request) -> bool:
-    """True of a request of a sequence, a stream, a model's call, and what is untyped or traced."""
+    """True of a sequence's request, a stream, a model's call, and what is untyped or traced; and
+    of one that expects large outputs.
+    """
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
-    if is_in_sequence or request.window or request.callers or request.untyped:
+    if is_in_sequence or request.window or request.callers or request.untyped or request.receipt:
         return True
     return bool(request.traceparent and Parent.parse(request.traceparent))
 

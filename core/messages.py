@@ -70,6 +70,8 @@ class Request(Struct, array_like=True):
     result_store: PayloadStore | None = None
     #: For an ensemble's steps: one more `Retry` would end the request, so they share no batch.
     is_last_attempt: bool = False
+    #: From a caller that can read large outputs in its consumer's memory. See transport/loans.py.
+    receipt: bytes | None = None
 
     @property
     def count(self) -> int:
@@ -84,7 +86,9 @@ class Request(Struct, array_like=True):
 
     def for_step(self, inputs: dict[str, Tensor], outputs: tuple[str, ...]) -> "Request":
         """The request of an ensemble step, which inherits all that describes the caller."""
-        return replace(self, inputs=inputs, outputs=outputs, version=None, untyped=(), window=0)
+        return replace(
+            self, inputs=inputs, outputs=outputs, version=None, untyped=(), window=0, receipt=None
+        )
 
 
 class Cost(NamedTuple):

@@ -2,9 +2,10 @@
 
 from .config import ModelConfig, TensorSpec
 from .errors import ModelError
+from .messages import Result, failure
 from .names import brief, suggest
 from .shapes import ANY, Shape, fits, reshaped
-from .tensor import Tensor
+from .tensor import Resident, Tensor, TensorLost, with_data
 
 
 class OutputError(ModelError):
@@ -32,6 +33,17 @@ def reshape_output(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Ten
     if fits(spec.full_dims, tensor.shape):
         return tensor  # Triton lets a model skip the reshape and return the final shape.
     raise OutputError(f"{config}: {_wrong_shape(spec, tensor.shape)}")
+
+
+def with_bytes(config: ModelConfig, result: Result) -> Result:
+    """Copy in the outputs that have stayed where they were made. A failure if one is lost."""
+    try:
+        for name, tensor in result.outputs.items():
+            if type(data := tensor[2]) is not bytes and isinstance(data, Resident):
+                result.outputs[name] = with_data(tensor, data.read())
+    except TensorLost as error:
+        return failure(error.within(str(config)))
+    return result
 
 
 def empty_outputs(config: ModelConfig, names: tuple[str, ...]) -> dict[str, Tensor]:

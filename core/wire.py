@@ -1,5 +1,6 @@
 """The versioned MessagePack codec. docs/wire-format.md is its specification."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias, cast
@@ -33,7 +34,14 @@ from .stored import (
     has_references,
     is_object_id,
 )
-from .tensor import LARGE_BYTES, Resident, Tensor, checked_tensor, typed_data_size, with_data
+from .tensor import (
+    Resident,
+    Tensor,
+    TensorLost,
+    checked_tensor,
+    typed_data_size,
+    with_data,
+)
 
 FORMAT_VERSION = 1
 #: That of a response with outputs in a payload store. A client that could not fetch them takes it
@@ -46,6 +54,8 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 
 #: The MessagePack extension types of a reference to a tensor's data: in memory, and in a store.
 REFERENCE, STORED = 1, 2
+#: From this size on, a reference costs less than sending a tensor through Redis and its log.
+LENT_BYTES = 2**14
 #: Is in the error with which a consumer of any release answers a reference that it cannot read.
 NEEDS_BYTES = "needs binary data"
 
@@ -65,6 +75,16 @@ class MalformedRequest(Exception):
         super().__init__(error)
         self.error = error
         self.sender = sender
+
+
+class Lent:
+    """Stands for a tensor's data in a message that is to carry only this encoded `reference`."""
+
+    def __init__(self, reference: bytes, size: int) -> None:
+        self.reference, self._size = reference, size
+
+    def __len__(self) -> int:
+        return self._size
 
 
 class _Request(msgspec.Struct, gc=False):
@@ -93,6 +113,7 @@ class _Request(msgspec.Struct, gc=False):
     survives_errors: bool | None = None
     tenant: str | None = None
     result_store: PayloadStore | None = None
+    receipt: bytes | None = None
 
 
 class _Envelope(msgspec.Struct):
@@ -123,6 +144,8 @@ def plain(value: object) -> object:
     """For what MessagePack cannot pack by itself. Raises `TensorLost`."""
     if isinstance(value, Resident):
         return value.read()
+    if isinstance(value, Lent):
+        return Ext(REFERENCE, value.reference)
     if isinstance(value, StoredData):
         return Ext(STORED, msgspec.msgpack.encode(value.fields()))
     if isinstance(value, str):  # A subclass, such as numpy's.
@@ -145,8 +168,8 @@ def unpack(payload: bytes | memoryview) -> Any:
 
 
 def may_refer(request: Request) -> bool:
-    """Whether the request's inputs may be references. Only a caller that waits keeps them alive,
-    and a sequence's request could not be sent again in its place.
+    """Whether references may stand for the request's inputs and outputs. Only a caller that waits
+    can send it again if one fails, and a sequence's request would then have lost its place.
     """
     is_special = request.sequence_id or request.untyped or request.trace_tensors or request.members
     return request.reply.startswith(REPLY_INBOX) and not is_special
@@ -195,6 +218,8 @@ def encode_request(request: Request) -> bytes:
         fields["tenant"] = request.tenant
     if request.result_store:
         fields["result_store"] = request.result_store
+    if request.receipt:
+        fields["receipt"] = request.receipt
     if request.members:
         fields["members"] = request.members
     return pack(fields)
@@ -237,6 +262,8 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
         given.survives_errors or False,
         given.tenant or "",
         given.result_store,
+        False,
+        given.receipt,
     )
     count = len(given.members) or 1
     for name, (datatype, shape, data) in given.inputs.items():
@@ -404,11 +431,15 @@ def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Ten
         return tensor
     if reference.code == STORED and not (request.members or name in request.untyped):
         return _checked_stored(tensor, reference)
-    is_allowed = reference.code == REFERENCE and datatype != BYTES and may_refer(request)
+    is_allowed = reference.code == REFERENCE and may_refer(request)
     resident = resolve(bytes(reference.data)) if resolve and is_allowed else None
-    if resident is None or not LARGE_BYTES <= len(resident) == typed_data_size(datatype, shape):
-        raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read here")
-    return with_data(tensor, resident)
+    if resident is not None and len(resident) >= LENT_BYTES:
+        if datatype == BYTES:  # Its elements have to be counted, so it is copied at once.
+            with contextlib.suppress(TensorLost):
+                return checked_tensor(datatype, shape, bytes(resident))
+        elif len(resident) == typed_data_size(datatype, shape):
+            return with_data(tensor, resident)
+    raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read here")
 
 
 def _checked_stored(tensor: Tensor, encoded: Ext) -> Tensor:

@@ -124,6 +124,10 @@ class Region:
             return False
         return not self.is_on_gpu or self.owner.is_valid()
 
+    def copy(self, offset: int, size: int) -> bytes:
+        """From main memory."""
+        return self._data[offset : offset + size].tobytes()
+
     def read_into(self, offset: int, target: memoryview) -> None:
         if self.is_on_gpu:
             self.slab().read_into(offset, target)
@@ -182,6 +186,13 @@ class Reference(Resident):
     def read_into(self, target: memoryview) -> None:
         self.check().read_into(self.offset, target)
         self.check()
+
+    def __bytes__(self) -> bytes:
+        if self.is_on_gpu:
+            return super().__bytes__()
+        data = self.check().copy(self.offset, self.size)
+        self.check()
+        return data
 
 
 class Arena(Region):

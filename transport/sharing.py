@@ -5,18 +5,16 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 from msgspec.msgpack import Ext
-from msgspec.structs import replace
 
 from ..core import wire
 from ..core.datatypes import BYTES
 from ..core.errors import ConfigError
-from ..core.messages import Request
 from ..core.stored import StoredData
 from ..core.tensor import LARGE_BYTES, Tensor, TensorLost, with_data
 from . import messages
@@ -28,8 +26,8 @@ log = logging.getLogger(__name__)
 ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
 
 _ARENA_MB, _TIDY_S = 1024, 4.0
-#: Each open arena costs two file descriptors. Callers beyond this many send their bytes.
-_MAX_CALLERS = 128
+#: Each open arena costs two file descriptors. Beyond this many lenders, tensors go as bytes.
+_MAX_LENDERS = 128
 
 
 _decode_reference = msgspec.msgpack.Decoder(tuple[ArenaAddress, int, int, int, int]).decode
@@ -52,17 +50,19 @@ def memory_domain() -> str:
     return domain if configured_bytes(ARENA_VARIABLE, _ARENA_MB) else ""
 
 
-def referring(request: Request) -> Request:
-    """A caller's request as it is queued, with each of its references in place of the bytes."""
-    inputs = dict(request.inputs)
-    for name, tensor in inputs.items():
+def referring(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as they go through Redis, with each reference in place of the bytes."""
+    found = dict(tensors)
+    for name, tensor in tensors.items():
         if isinstance(data := cast(object, tensor.data), Reference):
-            inputs[name] = with_data(tensor, cast(bytes, _encode_reference(data.fields())))
-    return replace(request, inputs=inputs)
+            lent = wire.Lent(encode_reference(data), data.size)
+            found[name] = with_data(tensor, cast(bytes, lent))
+    return found
 
 
-def _encode_reference(fields: object) -> Ext:
-    return Ext(wire.REFERENCE, wire.pack(fields))
+def encode_reference(reference: Reference) -> bytes:
+    """What `Memory.borrow` reads."""
+    return wire.pack(reference.fields())
 
 
 class Memory:
@@ -81,7 +81,7 @@ class Memory:
         self.gpu, self.reaches, self._attach = gpu, reaches, attach
         self._own: list[Arena] = []
         self._regions: dict[str, Region] = {}
-        self._callers: set[str] = set()
+        self._lenders: set[str] = set()
         self._tidy_due_s = -math.inf
         #: None if this process shares nothing.
         self.arena = self.add_arena(configured_bytes(ARENA_VARIABLE, _ARENA_MB))
@@ -99,8 +99,13 @@ class Memory:
         return arena
 
     def share(self, tensor: Tensor) -> Tensor:
+        """As `keep`, for a link. It carries bytes more cheaply, and BYTES in no other way."""
+        is_worth_it = len(tensor.data) >= LARGE_BYTES and tensor.datatype != BYTES
+        return self.keep(tensor) if is_worth_it else tensor
+
+    def keep(self, tensor: Tensor) -> Tensor:
         """The same tensor, in the arena if it is large and there is room."""
-        if self.arena is None or len(tensor.data) < LARGE_BYTES or tensor.datatype == BYTES:
+        if self.arena is None or len(tensor.data) < wire.LENT_BYTES:
             return tensor
         if isinstance(cast(object, tensor.data), Reference | StoredData):
             return tensor
@@ -116,17 +121,17 @@ class Memory:
         return region
 
     def borrow(self, encoded: bytes) -> Reference | None:
-        """What a queued request refers to, which anyone may have written. None if unreadable."""
+        """A reference that came through Redis, where anyone may write. None if it is unreadable."""
         try:
             address, start, generation, offset, size = _decode_reference(encoded)
         except msgspec.DecodeError:
             return None
-        is_one_too_many = address.name not in self._regions and len(self._callers) >= _MAX_CALLERS
+        is_one_too_many = address.name not in self._regions and len(self._lenders) >= _MAX_LENDERS
         if is_one_too_many or generation < 1:
             return None
         if (region := self.open(address)) is None or not region.contains(start, offset, size):
             return None
-        self._callers.add(address.name)
+        self._lenders.add(address.name)
         return Reference(region, start, generation, offset, size)
 
     def tidy(self) -> None:
@@ -140,7 +145,7 @@ class Memory:
             for name, region in list(self._regions.items()):
                 if not region.owner.is_valid():
                     del self._regions[name]  # A reference that needs the region keeps it open.
-                    self._callers.discard(name)
+                    self._lenders.discard(name)
 
 
 class Codec:
@@ -165,7 +170,7 @@ class Codec:
                 fields = (None, *fields[1:])  # The tensor's reader will report the loss.
         elif self._borrow is None and fields[0]:
             self.loans[fields[0].name, value.generation] = value
-        return _encode_reference(fields)
+        return Ext(wire.REFERENCE, wire.pack(fields))
 
     def _resolve(self, code: int, payload: memoryview) -> Reference | StoredData:
         if code == wire.STORED:

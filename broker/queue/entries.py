@@ -2,6 +2,8 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from ...core import wire
 from ...core.cohorts import divide_request
 from ...core.messages import REPLY_JOB, REPLY_STREAM, Request
@@ -59,6 +61,6 @@ def standalone_payloads(
         if request.members:
             members = divide_request(request, range(request.count + 1))[delivery.first :]
             return list(map(wire.encode_request, members[: delivery.count]))
-        if any(type(tensor.data) is not bytes for tensor in request.inputs.values()):
-            return [wire.encode_request(request)]
+        if wire.may_refer(request):
+            return [wire.encode_request(replace(request, receipt=None))]
     return [payload]

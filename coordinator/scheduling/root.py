@@ -43,6 +43,8 @@ class Root(Struct, Generic[T], eq=False):
     marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
     #: Whether the tensors may stay where they were made.
     may_share: bool = True
+    #: Whether the one response may have references too, since its caller can read them.
+    may_lend: bool = False
     #: Such unfinished contexts, which are copied if the root divides, and discarded if it fails.
     nested_or_streaming: set[Context] | None = None
     #: The unfinished steps, if there are several members.

@@ -19,9 +19,8 @@ from ...core.errors import (
     queue_timeout,
 )
 from ...core.messages import Request, Result, as_cost, failure
-from ...core.outputs import empty_outputs
+from ...core.outputs import empty_outputs, with_bytes
 from ...core.scheduling import is_late, level_of, rank
-from ...core.tensor import Resident, TensorLost, with_data
 from .context import Context, Run, UnaryContext
 from .plan import Ensemble, PlannedStep
 from .root import Root
@@ -350,12 +349,8 @@ class EnsembleScheduler(Generic[T]):
     def _respond(self, root: Root[T], result: Result) -> None:
         if root.over:
             return
-        try:
-            for name, tensor in result.outputs.items():
-                if type(data := tensor[2]) is not bytes and isinstance(data, Resident):
-                    result.outputs[name] = with_data(tensor, data.read())
-        except TensorLost as error:
-            result = failure(error.within(str(root.config)))
+        if not root.may_lend:
+            result = with_bytes(root.config, result)
         if root.sent and isinstance(result.error, Postponed):
             result.error = result.error.after_responses()
         compute_s, padded_s, queue_s, input_s, output_s = result.cost

@@ -74,6 +74,8 @@ def count_forms(redis_directory):
                 keys["requests in shared entries"].update(member[0] for member in members)
             elif any(type(data) is msgpack.ExtType for _, _, data in request["inputs"].values()):
                 keys["requests by reference" + again].add(request["key"])
+            if "receipt" in request:
+                keys["requests with a receipt" + again].add(request["key"])
     return Counter({form: len(found) for form, found in keys.items()})
 
 

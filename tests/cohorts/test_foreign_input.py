@@ -58,6 +58,7 @@ def test_a_member_is_checked_as_a_request_is(member, word):
         {"sequence_id": 1},
         {"sequence_start": True},
         {"window": 4},
+        {"receipt": b"r"},
         {"callers": ["i"]},
         {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"},
     ],
@@ -112,11 +113,17 @@ class TestReferences:
                 payload = self.request([address._replace(**wrong), *block])
                 says(refusal(payload, Memory().borrow), wire.NEEDS_BYTES)
 
+    def test_text_is_copied_at_once_and_checked(self):
+        text = Memory().keep(from_array(np.array([b"a" * LARGE_BYTES, b"b"], object))).data
+        payload = self.request(text.fields(), datatype="BYTES", length=2)
+        assert wire.decode_request(payload, Memory().borrow).inputs["X"].data == bytes(text)
+        payload = self.request(text.fields(), datatype="BYTES", length=3)
+        says(refusal(payload, Memory().borrow), "'X'", "2 elements", "needs 3")
+
     @pytest.mark.parametrize(
         "options",
         [
             {"code": 2},
-            {"datatype": "BYTES"},
             {"length": LARGE_BYTES},
             {"reply": "job"},
             {"sequence_id": 1},

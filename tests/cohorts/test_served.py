@@ -160,7 +160,7 @@ def test_batches_cut_a_cohort(together, name):
 def test_members_that_are_large_only_together(served, together):
     """Their step's output stays in an arena, and is divided there."""
     together.begin_sharing("chain")
-    xs = [LARGE[:, n : n + LARGE_BYTES // 16] for n in range(8)]
+    xs = [LARGE[:, n : n + wire.LENT_BYTES // 4 - 1] for n in range(8)]
     for x, response in zip(xs, together.ask("chain", xs), strict=True):
         assert np.array_equal(response["Y"], x * 4)
     assert max(together.sizes()) > 1

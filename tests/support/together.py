@@ -62,6 +62,10 @@ class Together(contextlib.ExitStack):
         eventually(lambda: sum(self.sizes()) >= len(xs), "the requests to be queued")
         return futures
 
+    def start(self, model, x):
+        """A future for one request, which may not have reached Redis yet."""
+        return asyncio.run_coroutine_threadsafe(self.client.infer(model, {"X": x}), self._loop)
+
     def ask(self, model, xs, options=None):
         return outcomes(self.send(model, xs, options))
 

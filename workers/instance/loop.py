@@ -15,6 +15,7 @@ from ...core.errors import BatchlineError
 from ...core.messages import Result, failure
 from ...processes.signals import Waker
 from ...transport.links import Links
+from ...transport.loans import OutputLoans
 from ...transport.messages import Acks, Offer, Steps
 from ...transport.sockets import Poller
 from ...transport.steps import StepOrigin
@@ -70,7 +71,8 @@ class InstanceLoop:
         self._links = Links(name, offer, self._memory)
         self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
         self._poller = self._new_poller()
-        self._outbox = Outbox(spec, queue, self._links, statistics, waker.wake)
+        self._loans = OutputLoans(self._memory)
+        self._outbox = Outbox(spec, queue, self._links, self._loans, statistics, waker.wake)
         self._fetcher = Fetcher(broker, waker.wake)
         self._tracer = Tracer(broker, name)
         self._shutdown = Shutdown(backend, control, queue, scheduler)
@@ -85,6 +87,7 @@ class InstanceLoop:
         self._queue.prefetcher.close()
         self._await_readers()
         self._links.close()
+        self._loans.await_readers()
         log.info("ran %d requests in %d batches", *self._statistics.requests_and_batches())
 
     def _turn(self, wake_s: float) -> float:
@@ -289,6 +292,7 @@ class InstanceLoop:
         """What no event prompts. Returns when any of it is next due."""
         scheduler, statistics, now_s = self._scheduler, self._statistics, self._now()
         self._runner.set_contended(bool(scheduler.batcher))
+        self._loans.collect()
         self._memory.tidy()
         if sequences := scheduler.sequences:
             for name in sequences.idle(now_s):

@@ -16,6 +16,7 @@ from ...core.messages import NO_COST, Result, failure
 from ...core.tensor import TensorLost
 from ...transport.arena import Reference
 from ...transport.links import Links
+from ...transport.loans import OutputLoans
 from ...transport.messages import Launched, Results
 from ...transport.steps import LinkSession, StepOrigin
 from ..scheduling.scheduler import InstanceActions, Move, Outcome
@@ -32,10 +33,12 @@ class Outbox:
         spec: InstanceSpec,
         queue: QueueSession,
         links: Links,
+        loans: OutputLoans,
         statistics: Statistics,
         wake: Callable[[], None],
     ) -> None:
         self._spec, self._queue, self._links, self._statistics = spec, queue, links, statistics
+        self._loans = loans
         self._cache = ResponseCache.of(queue.broker, spec.config, spec.version)
         self.orderer = Orderer(queue) if spec.config.queueing.preserves_order else None
         self.writer: ResultWriter[Task | None] = ResultWriter(queue, wake)
@@ -85,6 +88,8 @@ class Outbox:
         by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
         for origin, result, task in outcomes:
             if not isinstance(origin, StepOrigin):
+                if type(origin) is QueueDelivery and origin.request.receipt:
+                    self._loans.lend(origin.request, result)
                 queued.append((origin, result, task))
                 continue
             by_link[origin.session].append((origin.step_id, result))

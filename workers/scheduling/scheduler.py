@@ -150,6 +150,7 @@ class InstanceScheduler:
             due_s = cohorts.deadline_s(request.members) if request.members else first.deadline_s
             alone = first.runs_alone
             if task := self._accept(origin, request, first.enqueued_s, due_s, alone, now_s):
+                task.has_readers_nearby = request.receipt is not None
                 tasks.append(task)
         return tasks
 

@@ -63,7 +63,7 @@ class Task(Struct, eq=False):
     state: dict[str, Any] | None = None
     cache_key: bytes | None = None
     parts: "Parts | None" = None
-    #: For a step: whether references may stand for its large outputs, and which may stay on a GPU.
+    #: Whether references may stand for its large outputs, and which of a step's may stay on a GPU.
     has_readers_nearby: bool = False
     kept_on_gpu: Sequence[str] = ()
     #: The task's own span, if it is traced and has begun.

@@ -6,6 +6,7 @@ import importlib
 FEATURES = [
     "batches.Batches",
     "job_sets.JobSets",
+    "large_outputs.LargeOutputs",
     "payloads.Payloads",
     "stepping.Stepping",
 ]
