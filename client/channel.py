@@ -74,7 +74,8 @@ class Channel:
             self.producer, self._requests.has_sent_any, self._requests.fail_sent, self.payloads
         )
         self._consumers = ConsumerWatch(self.producer)
-        self._sharing, self._pacer, self._lender = SharingPolicy(), Pacer(self._pending), Lender()
+        self._sharing, self._pacer = SharingPolicy(), Pacer(self._pending)
+        self._lender = Lender(self._pending)
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
@@ -181,8 +182,9 @@ class Channel:
         for tensor in request.inputs.values():
             size += len(tensor[2])
         is_large = size >= wire.LENT_BYTES or self._lender.expects_large
-        may_lend = is_large and self._consumers.read_references()
-        if may_lend and (lent := self._lender.lend(request, len(self._pending))):
+        # A lent request may have to be sent again, and a stateful step must not be applied twice.
+        may_lend = is_large and not config.stateful and self._consumers.read_references()
+        if may_lend and (lent := self._lender.lend(request)):
             pending.request, pending.lent = lent.request, lent
             admission = Admission.of(self.keys, config, lent.as_queued(), layout.rows)
             self._queue_encoded(pending, admission, size)

@@ -1,6 +1,8 @@
 """Keeps a waiting caller's large tensors out of Redis, if its consumers are on its host."""
 
 import asyncio
+import logging
+from collections.abc import Sized
 from typing import cast
 
 from msgspec import Struct
@@ -12,6 +14,8 @@ from ..core.messages import Request, Result
 from ..core.tensor import TensorLost, with_data
 from ..transport.arena import Reference
 from ..transport.sharing import Memory, encode_reference, referring
+
+log = logging.getLogger(__name__)
 
 _TIDY_S = 4.0
 #: Each receipt takes a block of the arena, so a caller with more requests pending asks for none.
@@ -32,21 +36,26 @@ class LentRequest(Struct):
 
 
 class Lender:
-    """Owns one channel's arena, which exists only while large tensors keep coming."""
+    """Owns one channel's arena, which exists only while large tensors keep coming.
 
-    def __init__(self) -> None:
+    `pending` has the channel's requests.
+    """
+
+    def __init__(self, pending: Sized) -> None:
+        self._pending = pending
         self._memory: Memory | None = None
         self._was_used = False
         #: Whether the model's latest response was large. Its next is then likely to be.
         self.expects_large = False
 
-    def lend(self, request: Request, pending: int) -> LentRequest | None:
-        """None if nothing can be lent. `pending` counts the channel's requests."""
+    def lend(self, request: Request) -> LentRequest | None:
+        """None if nothing can be lent."""
         size = sum(len(tensor.data) for tensor in request.inputs.values())
         if not wire.may_refer(request) or size > wire.MAX_MESSAGE_BYTES:
             return None
         memory, receipt = self._use_memory(), None
-        if self.expects_large and memory.arena and not request.window and pending <= _MAX_RECEIPTS:
+        wants_receipt = self.expects_large and not request.window
+        if wants_receipt and memory.arena and len(self._pending) <= _MAX_RECEIPTS:
             receipt = memory.arena.reserve(1)
         inputs = {name: memory.keep(tensor) for name, tensor in request.inputs.items()}
         left_out = [name for name, tensor in inputs.items() if tensor is request.inputs[name]]
@@ -62,14 +71,15 @@ class Lender:
         """
         if result.error is not None:
             return result.index > 0 or wire.NEEDS_BYTES not in str(result.error)
-        for name, tensor in result.outputs.items():
-            if isinstance(data := cast(object, tensor.data), Ext):
-                if (block := self._use_memory().borrow(bytes(data.data))) is None:
-                    return False
-                try:
+        try:
+            for name, tensor in result.outputs.items():
+                if isinstance(data := cast(object, tensor.data), Ext):
+                    if (block := self._use_memory().borrow(bytes(data.data))) is None:
+                        raise TensorLost("its consumer's memory cannot be opened")
                     result.outputs[name] = with_data(tensor, bytes(block))
-                except TensorLost:
-                    return False
+        except TensorLost as error:
+            log.warning("a request is sent again, since output %r is lost: %s", name, error)
+            return False
         return True
 
     def hear(self, result: Result) -> None:
@@ -94,7 +104,8 @@ class Lender:
         return self._memory
 
     def _tidy(self) -> None:
-        if self._memory is None or not self._was_used:
+        # While requests are pending, only this arena can free their receipts.
+        if self._memory is None or not (self._was_used or self._pending):
             self.close()
             return
         self._was_used = False

@@ -245,7 +245,8 @@ class EnsembleIntake:
         # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
         # could not have a second run.
         root.may_share = not (delivery.retried or root.config.stateful or begun.trace_tensors)
-        root.may_lend = bool(request.receipt) and not (root.config.decoupled or ticket.cache_key)
+        if request.receipt:  # Its caller sends it again if a lent output is lost.
+            root.may_lend = not (root.config.stateful or root.config.decoupled or ticket.cache_key)
         if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not begun.untyped:
             begun.inputs = {name: self._share(tensor) for name, tensor in begun.inputs.items()}
         self._scheduler.admit(root, ensemble, begun, now_s)

@@ -90,7 +90,7 @@ class Coordinator:
             while not self._signals.stopping:
                 self._turn()
             self._drain(time.monotonic() + drain_timeout_s)
-            self._loans.await_readers()
+            self._loans.await_readers(self._must_stop)
         finally:
             for intake in self._intakes.values():
                 intake.queue.prefetcher.close()

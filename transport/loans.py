@@ -5,7 +5,7 @@ read the response or given up on it. So a consumer learns that without any messa
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..core import wire
 from ..core.messages import Request, Result
@@ -53,11 +53,11 @@ class OutputLoans:
             self._roll_call_s = now_s + _ROLL_CALL_S
         self._loans = [loan for loan in self._loans if _is_awaited(loan[0], is_roll_call)]
 
-    def await_readers(self) -> None:
+    def await_readers(self, give_up: Callable[[], bool]) -> None:
         """Call before the process ends, or those callers may have to send their requests again."""
         due_s = time.monotonic() + _READERS_S
         self.collect()
-        while self._loans and time.monotonic() < due_s:
+        while self._loans and time.monotonic() < due_s and not give_up():
             time.sleep(0.005)
             self.collect()
 

@@ -12,7 +12,7 @@ from ..compression import CODINGS, expand
 from ..statuses import TooLarge, UnknownEncoding
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
-_SAMPLES, _SAMPLE_BYTES, _WORTHWHILE_SHARE = 4, 1024, 0.8
+_SAMPLES, _SAMPLE_BYTES, _WORTHWHILE_SHARE = 8, 512, 0.8
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ def would_shrink(parts: Sequence[bytes]) -> bool:
     """Judges a large body by samples. Floats in binary lose under a tenth, and compressing them
     takes ten times as long as the rest of their request.
     """
-    largest = max(parts, key=len)
-    if (stride := len(largest) // _SAMPLES) < 4 * _SAMPLE_BYTES:
+    if (stride := sum(map(len, parts)) // _SAMPLES) < 4 * _SAMPLE_BYTES:
         return True
-    sample = b"".join(largest[n * stride : n * stride + _SAMPLE_BYTES] for n in range(_SAMPLES))
+    spots = ((part, at) for part in parts for at in range(0, len(part), stride))
+    sample = b"".join(part[at : at + _SAMPLE_BYTES] for part, at in spots)
     return len(zlib.compress(sample, 1)) < _WORTHWHILE_SHARE * len(sample)
 
 

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import msgpack
 import numpy as np
 import pytest
 
+from batchline.client import lending
 from batchline.client.channel import Channel
 from batchline.core import wire
 from batchline.core.messages import Request, Result
@@ -20,6 +22,7 @@ from support import PATIENCE_S, eventually
 from support.models import ensemble, model, native, step, tensor, triton
 from support.moved import blocks_in_use
 from support.probe import INFO, probe
+from support.processes import Gate
 from support.together import Together
 
 LARGE = np.arange(LARGE_BYTES, dtype=np.int32)[np.newaxis]
@@ -41,6 +44,18 @@ MODELS = PROBES | {
     "split": probe(max_batch_size=1, batchline={"split_large_requests": True}),
     "cached": probe(response_cache={"enable": True}),
     "cached_chain": ensemble(step("double", "X", "Y"), response_cache={"enable": True}),
+    # The first step chooses the sequence, so the caller's request names none.
+    "steering": (
+        model(),
+        triton("""
+        def execute(self, requests):
+            y = pb.Tensor("Y", requests[0].inputs()[0].as_numpy())
+            place = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+            return [pb.InferenceResponse([y], parameters=place)]
+        """),
+    ),
+    "stateful": probe(sequence_batching={}),
+    "steered": ensemble(step("steering", "X", "M"), step("stateful", "M", "Y")),
     "widen": (model(dynamic_batching={}), native('return {"Y": inputs["X"].repeat(2**13, 1)}')),
     "text": (model(**_TEXT), native('return {"Y": inputs["X"][:, ::-1]}')),
     "text_chain": ensemble(step("text", "X", "M"), step("text", "M", "Y"), **_TEXT),
@@ -121,6 +136,39 @@ def test_text_goes_by_reference_both_ways(together, inbox, name):
     assert (together.references(), inbox.references()) == ([True], [True])
 
 
+def test_an_ensemble_that_keeps_state_lends_and_borrows_nothing(together, inbox):
+    """Its request could not be sent again, since a stateful step would be applied twice."""
+    for _ in range(4):
+        assert np.array_equal(together.ask("steered", [LARGE])[0]["Y"], LARGE * 2)
+        assert (together.references(), inbox.references()) == ([False], [False])
+
+
+def test_a_coordinator_ignores_a_receipt_for_an_ensemble_that_keeps_state(served):
+    receipt, keys = Memory().arena.reserve(1), served.keys("steered")
+    request = Request("k", "inbox:own", {"X": from_array(LARGE)}, receipt=encode_reference(receipt))
+    served.redis.xadd(keys.intake, {"request": wire.encode_request(request)})
+    [(_, fields)] = eventually(lambda: served.redis.xrange(keys.inbox("inbox:own")))
+    assert wire.decode_response(fields[b"0"])[2].outputs["Y"].data == (LARGE * 2).tobytes()
+
+
+def test_blocks_are_freed_after_a_long_silence(together, inbox, gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(lending, "_TIDY_S", 0.02)
+    begin_borrowing(together, inbox, "double")
+    slow = Gate(tmp_path / "slow")
+    [first] = together.send("double", [LARGE], {0: {"parameters": gate.parameters}})
+    gate.entered()
+    [second] = together.send("double", [LARGE], {0: {"parameters": slow.parameters}})
+    time.sleep(0.2)
+    gate.open()
+    first.result(PATIENCE_S)
+    slow.entered()
+    [pending] = together.client._boards["double"].channel._pending.values()
+    generations = pending.lent.receipt.check()._generations
+    eventually(lambda: np.count_nonzero(generations) == 2, "only the second's input and receipt")
+    slow.open()
+    second.result(PATIENCE_S)
+
+
 def test_an_ensemble_with_a_response_cache_answers_with_bytes(together, inbox):
     together.begin_lending("cached_chain", LARGE)
     for _ in range(3):
@@ -187,6 +235,15 @@ def test_a_role_that_stops_waits_for_its_readers(site, inbox, name):
                 role.process.wait(0.5)
         assert np.array_equal(future.result(PATIENCE_S)["Y"], LARGE * FACTORS[name])
         assert (inbox.references(), role.wait()) == ([True], 0)
+
+
+def test_a_role_that_must_stop_at_once_waits_for_no_reader():
+    lent, receipt = loans.OutputLoans(Memory()), Memory().arena.reserve(1)
+    request = Request("k", "inbox:i", {}, receipt=encode_reference(receipt))
+    lent.lend(request, Result({"Y": from_array(LARGE)}))
+    patience = iter([False, True])
+    lent.await_readers(patience.__next__)
+    assert (len(lent), list(patience)) == (1, [])
 
 
 class TestLoans:

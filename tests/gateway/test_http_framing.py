@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.gateway.http import connection
+from batchline.gateway.http.bodies import would_shrink
 from support import says
 from support.http_wire import GET, LIMIT, connector, post
 from support.http_wire import loop as loop
@@ -207,3 +208,9 @@ def test_a_large_answer_that_would_hardly_shrink_is_sent_as_it_is(peer, zeros, c
     [answer] = peer.send(post(floats.tobytes(), "Accept-Encoding: gzip")).answers()
     assert answer.headers["Content-Encoding"] == coding
     assert (gzip.decompress(answer.body) if coding else answer.body) == floats.tobytes()
+
+
+def test_every_tensor_of_an_answer_counts_in_whether_it_would_shrink():
+    floats = np.random.default_rng(0).random(25_000, np.float32).tobytes()
+    assert would_shrink([floats, *[bytes(90_000)] * 10])
+    assert not would_shrink([floats[at : at + 12_000] for at in range(0, 96_000, 12_000)])

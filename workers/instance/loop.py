@@ -87,7 +87,7 @@ class InstanceLoop:
         self._queue.prefetcher.close()
         self._await_readers()
         self._links.close()
-        self._loans.await_readers()
+        self._loans.await_readers(lambda: self._control.ended)
         log.info("ran %d requests in %d batches", *self._statistics.requests_and_batches())
 
     def _turn(self, wake_s: float) -> float:
