@@ -91,7 +91,9 @@ def build_request(
         try:
             if spec is None and not (isinstance(name, str) and name.isprintable()):
                 raise ValueError("is not a name")
-            if borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
+            if type(value) is Tensor:  # A gateway or a model has made it.
+                tensors[name] = value
+            elif borrow and type(value) is np.ndarray and value.nbytes >= LARGE_BYTES:
                 tensors[name] = view_of(value)
             else:
                 tensors[name] = to_tensor(value, spec.datatype if spec else None)

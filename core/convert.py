@@ -26,8 +26,6 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
     """Raises `ValueError`. With no `datatype`, a list gets the widest one of its kind."""
     if type(value) is np.ndarray:
         return from_array(value)
-    if type(value) is Tensor:
-        return value
     return from_array(as_array(value, datatype))
 
 
