@@ -87,9 +87,9 @@ class Lender:
         if result.error is None:
             self.expects_large = False
             for _, _, data in result.outputs.values():
-                self.expects_large |= (
-                    type(data) is not bytes or len(data) >= wire.LENT_BYTES * result.count
-                )
+                # If the caller has left, nobody has copied its output in.
+                if type(data) is not bytes or len(data) >= wire.LENT_BYTES * result.count:
+                    self.expects_large = True
         if self._memory is not None:
             self._memory.tidy()  # This frees their receipts, which consumers are waiting for.
 

@@ -262,8 +262,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
         given.survives_errors or False,
         given.tenant or "",
         given.result_store,
-        False,
-        given.receipt,
+        receipt=given.receipt,
     )
     count = len(given.members) or 1
     for name, (datatype, shape, data) in given.inputs.items():
