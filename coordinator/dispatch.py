@@ -134,12 +134,10 @@ class StepDispatcher:
             kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
             if gpu and root.may_share:
                 kept = kept_on_gpu(step.run.planned, gpu, scheduler.router.peers, reaches)
-            times_s = (
-                step.ready_s,
-                root.deadline_s,
-                root.deadline_s and scheduler.reserve_s(step.run),
-            )
-            requests.append(StepRequest(step.id, step.suspect_id, *times_s, kept, step.request))
+            due_s = root.deadline_s
+            reserve_s = due_s and scheduler.reserve_s(step.run)
+            about = step.id, step.suspect_id, step.ready_s, due_s, reserve_s, kept
+            requests.append(StepRequest(*about, step.request))
         return requests
 
     def _cancel(self, steps: list[RoutedStep]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..broker.queue.cache import ResponseCache
 from ..broker.queue.cohorts import replies
 from ..broker.queue.delivery import QueueDelivery, QueueOrigin, Reply
-from ..broker.queue.result_writer import ResultWriter
+from ..broker.queue.result_writer import Answer, ResultWriter
 from ..broker.queue.session import QueueSession
 from ..broker.telemetry.spans import HOST, record_spans
 from ..broker.telemetry.statistics import Statistics
@@ -65,7 +65,7 @@ class EnsembleOutbox:
 
     def send(self, responses: list[RootResult]) -> None:
         """Publish the scheduler's responses, or have their requests run again."""
-        answers: list[tuple[QueueOrigin, Result, Root[Ticket]]] = []
+        answers: list[Answer[Root[Ticket]]] = []
         ended: list[RootResult] = []
         for root, result in responses:
             if root.may_lend:
@@ -134,7 +134,7 @@ class EnsembleOutbox:
         if spans:
             record_spans(queue.broker, spans)
 
-    def _publish(self, answers: list[tuple[QueueOrigin, Result, Root[Ticket]]]) -> None:
+    def _publish(self, answers: list[Answer[Root[Ticket]]]) -> None:
         """Results are counted after their commit, which can lower a result's `count`."""
         over = self._queue.commit([(origin, result) for origin, result, _ in answers])
         for origin, result, root in answers:

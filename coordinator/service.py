@@ -101,6 +101,7 @@ class Coordinator:
     def _turn(self) -> None:
         """Receive, decide, send."""
         self._receive()
+        self._loans.collect()
         if (now_s := self._broker.now()) >= self._tick_due_s:
             self._tick(now_s)
         self._decide_and_send(now_s)
@@ -180,14 +181,12 @@ class Coordinator:
             self._dispatcher.probe()
             self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
-        self._loans.collect()
         self._hub.release()
         self._has_chores = bool(self._loans)
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
-            self._has_chores |= intake.outbox.statistics.tend(now_s) < math.inf or bool(
-                intake.set_aside
-            )
+            has_news = intake.outbox.statistics.tend(now_s) < math.inf
+            self._has_chores |= has_news or bool(intake.set_aside)
         self._has_chores |= bool(self._demand.published)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S

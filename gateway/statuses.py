@@ -61,7 +61,7 @@ _TRITONS_WORDS: dict[type[errors.BatchlineError], dict[str, str]] = {
         r" is decoupled; ": "this call doesn't support models with decoupled transaction policy"
     },
     errors.Overloaded: {r": the queue is full": "Exceeds maximum queue size"},
-    errors.DeadlineExceeded: {errors.QUEUE_TIMEOUT_PASSED: "Request timeout expired"},
+    errors.DeadlineExceeded: {f": {errors.QUEUE_TIMEOUT_PASSED}": "Request timeout expired"},
 }
 OWN_FAULT = "the gateway failed; its log has the cause"
 _INTERNAL = (500, "INTERNAL")

@@ -36,7 +36,8 @@ class OutputLoans:
         is_answer = result.final and result.outputs and wire.may_refer(request)
         if request.receipt is None or not is_answer:
             return
-        self.collect()
+        if len(self._loans) >= MAX_LOANS:
+            self.collect()
         # A response that is too large for Redis must fail here as it would anywhere else.
         if len(self._loans) >= MAX_LOANS or result.size > wire.MAX_MESSAGE_BYTES:
             return
@@ -46,7 +47,7 @@ class OutputLoans:
             result.outputs = referring(kept)
 
     def collect(self) -> None:
-        """Let go of what nobody will read any more."""
+        """Let go of what nobody will read any more. Call it in each turn of the loop."""
         if not self._loans:
             return
         if is_roll_call := (now_s := time.monotonic()) >= self._roll_call_s:

@@ -99,7 +99,9 @@ class Memory:
         return arena
 
     def share(self, tensor: Tensor) -> Tensor:
-        """As `keep`, for a link. It carries bytes more cheaply, and BYTES in no other way."""
+        """As `keep`, for a tensor that goes over a link. A link is cheaper than Redis, so only a
+        larger tensor is worth a reference, and its readers take no reference for BYTES.
+        """
         is_worth_it = len(tensor.data) >= LARGE_BYTES and tensor.datatype != BYTES
         return self.keep(tensor) if is_worth_it else tensor
 

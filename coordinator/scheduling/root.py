@@ -45,7 +45,7 @@ class Root(Struct, Generic[T], eq=False):
     may_share: bool = True
     #: Whether the one response may have references too, since its caller can read them.
     may_lend: bool = False
-    #: Such unfinished contexts, which are copied if the root divides, and discarded if it fails.
+    #: These contexts, until they end, are copied if the root divides and discarded if it fails.
     nested_or_streaming: set[Context] | None = None
     #: The unfinished steps, if there are several members.
     steps: dict[Run, RoutedStep] = field(default_factory=dict)

@@ -54,7 +54,7 @@ class EnsembleScheduler(Generic[T]):
     """Owns the requests in flight. Tell it of events, then carry out what `decide` returns."""
 
     def __init__(self) -> None:
-        self.router: Router = Router()
+        self.router = Router()
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
         self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}

@@ -163,11 +163,8 @@ class InstanceScheduler:
             origin = StepOrigin(link, step.id, suspect, request.count)
             alone = bool(suspect) or request.is_last_attempt
             if task := self._accept(origin, request, step.ready_s, step.deadline_s, alone, now_s):
-                task.reserve_s, task.has_readers_nearby = (
-                    step.reserve_s or 0.0,
-                    step.kept is not None,
-                )
-                task.kept_on_gpu = step.kept or ()
+                task.reserve_s = step.reserve_s or 0.0
+                task.has_readers_nearby, task.kept_on_gpu = step.kept is not None, step.kept or ()
                 tasks.append(task)
         return tasks
 
