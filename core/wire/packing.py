@@ -1,0 +1,81 @@
+"""What all messages share: the version, the limits, and MessagePack with its references."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgpack
+import msgspec
+from msgspec.msgpack import Ext
+
+from ..datatypes import BYTES
+from ..names import brief, is_safe_name
+from ..stored import MAX_STORED_BYTES, MIN_STORED_BYTES, StoredData, is_object_id
+from ..tensor import Resident, Tensor, typed_data_size, with_data
+
+FORMAT_VERSION = 1
+#: Half of what Redis takes in one argument by default; beyond that it just hangs up.
+MAX_MESSAGE_BYTES = 256 * 2**20
+#: The MessagePack extension types of a reference to a tensor's data: in memory, and in a store.
+REFERENCE, STORED = 1, 2
+#: From this size on, a reference costs less than sending a tensor through Redis and its log.
+LENT_BYTES = 2**14
+#: Is in the error with which a consumer of any release answers a reference that it cannot read.
+NEEDS_BYTES = "needs binary data"
+
+
+class Lent:
+    """Stands for a tensor's data in a message that is to carry only this encoded `reference`."""
+
+    def __init__(self, reference: bytes, size: int) -> None:
+        self.reference, self._size = reference, size
+
+    def __len__(self) -> int:
+        return self._size
+
+
+def plain(value: object) -> object:
+    """For what MessagePack cannot pack by itself. Raises `TensorLost`."""
+    if isinstance(value, Resident):
+        return value.read()
+    if isinstance(value, Lent):
+        return Ext(REFERENCE, value.reference)
+    if isinstance(value, StoredData):
+        return Ext(STORED, msgspec.msgpack.encode(value.fields()))
+    if isinstance(value, str):  # A subclass, such as numpy's.
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise TypeError(f"cannot pack {type(value).__name__}")
+
+
+pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_decode_stored = msgspec.msgpack.Decoder(tuple[str, str, str, int, int]).decode
+
+
+def unpack(payload: bytes | memoryview) -> Any:
+    """Unlike msgspec, this library can give arrays as tuples without knowing what is in them."""
+    return msgpack.unpackb(payload, use_list=False)
+
+
+def decode_stored(encoded: bytes | memoryview) -> StoredData:
+    """Raises `ValueError` unless it names a payload in a model's folder of its store."""
+    try:
+        reference = StoredData(*_decode_stored(encoded))
+    except msgspec.DecodeError:
+        raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read") from None
+    if not (is_safe_name(reference.model) and is_object_id(reference.id)):
+        raise ValueError(f"refers to {brief(reference.name)}, which is not a payload's name")
+    if not MIN_STORED_BYTES <= reference.size <= MAX_STORED_BYTES:
+        raise ValueError(
+            f"refers to {reference.size} bytes, but a stored tensor has from "
+            f"{MIN_STORED_BYTES} to {MAX_STORED_BYTES}"
+        )
+    return reference
+
+
+def checked_stored(tensor: Tensor, encoded: Ext) -> Tensor:
+    datatype, shape, _ = tensor
+    reference, size = decode_stored(bytes(encoded.data)), typed_data_size(datatype, shape)
+    if reference.size < size or (reference.size > size and datatype != BYTES):
+        raise ValueError(f"has {reference.size} bytes but {datatype} {list(shape)} needs {size}")
+    return with_data(tensor, cast(bytes, reference))
