@@ -7,7 +7,9 @@ import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
+
+from msgspec import Struct
 
 from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.queue import routing
@@ -28,7 +30,7 @@ from ..storage.payloads import Parcel
 from .coalescer import Coalescer, settle
 from .config_watch import ConfigWatch
 from .consumer_watch import ConsumerWatch
-from .entries import SharingPolicy, shared_request, sharers
+from .entries import SHARED, EntryMaker, SharingPolicy
 from .follower import Follower
 from .job_line import JobLine
 from .lending import Lender
@@ -44,11 +46,13 @@ __all__ = ["Channel", "Pending"]
 #: large requests go a few at a time; but more, if each call waits for a disk or a replica.
 _CALL_BYTES, _DURABLE_CALL_BYTES = 2 * 2**20, 16 * 2**20
 
-#: Is in the key of each shared entry, and in that of no request.
-_SHARED = ".shared"
 
-#: An entry, and for a job, the future of the digest that Redis has stored for it.
-_Entrant: TypeAlias = tuple[Admission, asyncio.Future[str] | None]
+class _Entrant(Struct):
+    """An entry that is ready for the admit script."""
+
+    admission: Admission
+    #: For a job, the future of the digest that Redis has stored for it.
+    stored: asyncio.Future[str] | None = None
 
 
 class Channel:
@@ -76,6 +80,7 @@ class Channel:
         self._consumers = ConsumerWatch(self.producer)
         self._sharing, self._pacer = SharingPolicy(), Pacer(self._pending)
         self._lender = Lender(self._pending)
+        self._entries = EntryMaker(self.keys, self._consumers, self._sharing, self._lender)
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES
         )
@@ -160,7 +165,7 @@ class Channel:
     # The way in
 
     def _admit_job(self, job: Admission, stored: "asyncio.Future[str]") -> None:
-        self._admissions.add((job, stored), len(job.payload))
+        self._admissions.add(_Entrant(job, stored), len(job.payload))
         self._pacer.hurry()
 
     def _check_and_queue(self, pending: Pending, inputs: Inputs, fields: dict[str, Any]) -> None:
@@ -178,22 +183,14 @@ class Channel:
         assert layout is not None
         if config.decoupled and not request.window:
             raise Unsupported(f"{config} is decoupled; read its responses with client.stream")
-        size = 0
+        pending.request, pending.layout = request, layout
         for tensor in request.inputs.values():
-            size += len(tensor[2])
-        is_large = size >= wire.LENT_BYTES or self._lender.expects_large
-        # A lent request may have to be sent again, and a stateful step must not be applied twice.
-        may_lend = is_large and not config.stateful and self._consumers.read_references()
-        if may_lend and (lent := self._lender.lend(request)):
-            pending.request, pending.lent = lent.request, lent
-            admission = Admission.of(self.keys, config, lent.as_queued(), layout.rows)
-            self._queue_encoded(pending, admission, size)
-        elif size < LARGE_BYTES and config.takes_cohorts:
-            pending.request, pending.layout = request, layout
-            self._admissions.add(pending, size)
+            pending.size += len(tensor[2])
+        if pending.size < LARGE_BYTES and config.takes_cohorts:
+            self._admissions.add(pending, pending.size)
             self._pacer.note_request(layout.rows)
         else:
-            self._queue_encoded(pending, Admission.of(self.keys, config, request, layout.rows))
+            self._queue_encoded(pending, self._entries.entry(config, [pending], layout.rows))
         pending.is_sent = True
 
     def _send_plainly(self, pending: Pending) -> None:
@@ -210,40 +207,27 @@ class Channel:
         try:
             config = normalizer.config if normalizer else None
             rows = normalizer.check(request, request.inputs).rows if normalizer else 1
-            self._queue_encoded(pending, Admission.of(self.keys, config, request, rows))
+            pending.admission = Admission.of(self.keys, config, request, rows)
+            self._queue_encoded(pending, pending.admission)
         except InvalidRequest as error:
             self._requests.fail(pending.key, error)
 
-    def _queue_encoded(self, pending: Pending, admission: Admission, size: int = 0) -> None:
-        pending.admission = admission
+    def _queue_encoded(self, pending: Pending, admission: Admission) -> None:
         self._requests.limit_wait(pending, admission)
-        self._admissions.add((admission, None), max(size, len(admission.payload)))
+        self._admissions.add(_Entrant(admission), max(pending.size, len(admission.payload)))
         self._pacer.hurry()
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
-        """Entries for these requests, which share them if that pays and every consumer can."""
+        """The entries of those of these requests that have not ended while they stood in line."""
         config = self.normalizer.config if self.normalizer else None
         ready = [pending for pending in ready if pending.request is not NOT_KEPT]
-        groups: Sequence[Sequence[Pending]]
-        may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
-        if may_share and config and config.takes_cohorts and self._consumers.read_cohorts():
-            groups = sharers(config, ready)
-        else:
-            groups = [(pending,) for pending in ready]
-        entrants: list[_Entrant] = []
-        for group in groups:
-            request = group[0].request
-            if len(group) > 1:
-                request = shared_request(request.key + _SHARED, [each.request for each in group])
+        entrants = []
+        for group in self._entries.groups(config, ready):
             try:
-                admission = Admission.of(self.keys, config, request, 1)
+                entrants.append(_Entrant(self._entries.entry(config, group)))
             except InvalidRequest as error:
                 for pending in group:
                     self._requests.fail(pending.key, error)
-                continue
-            for pending in group:
-                pending.admission = admission
-            entrants.append((admission, None))
         return entrants
 
     def _turn_away(
@@ -261,7 +245,7 @@ class Channel:
         for kind, run in itertools.groupby(cast(list[Any], ready), type):
             items = list(run)
             entrants += self._encode(items) if kind is Pending else items
-        admissions = [admission for admission, _ in entrants]
+        admissions = [entrant.admission for entrant in entrants]
         try:
             verdicts, shortfall = await self._call_admit(admissions)
             if self.normalizer is None and any(admission.is_job for admission in admissions):
@@ -271,7 +255,7 @@ class Channel:
                 self._refuse(entrant, error)
             return
         for entrant, verdict in zip(entrants, verdicts, strict=True):
-            admission, stored = entrant
+            admission, stored = entrant.admission, entrant.stored
             if type(verdict) is int:
                 self._refuse(entrant, self._refusal(admission, verdict))
             elif stored is not None:
@@ -311,12 +295,11 @@ class Channel:
         return routing.refusal(self.model, verdict)
 
     def _refuse(self, entrant: _Entrant, error: Exception) -> None:
-        admission, stored = entrant
-        if stored is None:
-            for key in admission.members or [admission.key]:
+        if entrant.stored is None:
+            for key in entrant.admission.members or [entrant.admission.key]:
                 self._requests.fail(key, error)
         else:
-            settle(stored, error)
+            settle(entrant.stored, error)
 
     def _unsafe(self, job: Admission, shortfall: str) -> Unavailable:
         return Unavailable(
@@ -333,7 +316,7 @@ class Channel:
                 self._deliver_to_members(keys, result)
             elif pending := self._pending.get(keys[0]):
                 self._deliver_one(pending, result)
-            elif keys[0].endswith(_SHARED):  # A consumer has taken the entry for one request.
+            elif keys[0].endswith(SHARED):  # A consumer has taken the entry for one request.
                 for each in list(self._pending.values()):
                     if each.admission and each.admission.key == keys[0]:
                         self._send_plainly(each)
@@ -343,6 +326,12 @@ class Channel:
             self._pacer.reconsider()
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
+        if (waiting := next(filter(None, map(self._pending.get, keys)), None)) is None:
+            return
+        if waiting.lent and not self._lender.settle(result):
+            for unanswered in filter(None, map(self._pending.get, keys)):
+                self._send_plainly(unanswered)
+            return
         error, cost, version = result.error, result.cost, result.version
         parts = divide_tensors(result.outputs, range(len(keys) + 1))
         for key, outputs in zip(keys, parts, strict=True):

@@ -1,17 +1,27 @@
-"""Decides which of the requests that leave together share an entry of their queue."""
+"""Makes a queue's entries of waiting callers' requests: which share one, and what is lent."""
 
 import math
+import time
 from collections.abc import Sequence
 
+from ..broker.keys import ModelKeys
+from ..broker.queue.routing import Admission
 from ..core import cohorts
 from ..core.config import ModelConfig
 from ..core.messages import CohortMember, Request, Result
 from ..core.tensor import LARGE_BYTES
-from .pending import Pending
+from .consumer_watch import ConsumerWatch
+from .lending import Lender
+from .pending import NOT_KEPT, Pending
+
+#: Ends the key of each shared entry, and that of no request.
+SHARED = ".shared"
 
 #: Beside more computing than this, what an entry of its own costs a request is next to nothing.
 _LIGHT_S = 0.0005
 _SILENCE_S = 0.25
+#: The most inputs that share an entry if they can be lent. If not, that is `LARGE_BYTES`.
+_LENT_COHORT_BYTES = 2**19
 
 
 class SharingPolicy:
@@ -33,14 +43,43 @@ class SharingPolicy:
         return now_s < self._until_s
 
 
-def sharers(config: ModelConfig, items: Sequence[Pending]) -> list[Sequence[Pending]]:
-    """The groups that can each have one entry: alike, and no more than a batch."""
-    signatures = [cohorts.signature(item.request, item.layout) for item in items]
-    groups: list[Sequence[Pending]] = []
-    for alike in cohorts.group_alike(items, signatures, in_order=not config.is_ensemble):
-        most = _most_members(config, alike[0].request)
-        groups += [alike[start : start + most] for start in range(0, len(alike), most)]
-    return groups
+class EntryMaker:
+    """Chooses the cheapest form of entry that all of a model's consumers can read."""
+
+    def __init__(
+        self, keys: ModelKeys, consumers: ConsumerWatch, sharing: SharingPolicy, lender: Lender
+    ) -> None:
+        self._keys, self._consumers, self._sharing, self._lender = keys, consumers, sharing, lender
+
+    def groups(self, config: ModelConfig | None, ready: list[Pending]) -> list[list[Pending]]:
+        """Those in a group can have one entry: they are alike, and no more than a batch."""
+        may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
+        if not (may_share and config and config.takes_cohorts and self._consumers.read_cohorts()):
+            return [[pending] for pending in ready]
+        most_bytes = _LENT_COHORT_BYTES if self._consumers.read_references() else LARGE_BYTES
+        signatures = [cohorts.signature(pending.request, pending.layout) for pending in ready]
+        groups: list[list[Pending]] = []
+        for alike in cohorts.group_alike(ready, signatures, in_order=not config.is_ensemble):
+            most = _most_members(config, alike[0], most_bytes)
+            groups += [alike[start : start + most] for start in range(0, len(alike), most)]
+        return groups
+
+    def entry(self, config: ModelConfig | None, group: list[Pending], rows: int = 1) -> Admission:
+        """The group's entry, which each of its requests is told of. Raises `InvalidRequest`."""
+        first, count = group[0], len(group)
+        request = first.request
+        if count > 1:
+            request = shared_request(request.key + SHARED, [each.request for each in group])
+        # A lent request may have to be sent again, and a stateful step must not be applied twice.
+        may_lend = config is not None and not config.stateful
+        pays = may_lend and self._lender.is_worthwhile(first.size * count, count)
+        lent = self._lender.lend(request) if pays and self._consumers.read_references() else None
+        admission = Admission.of(self._keys, config, lent.as_queued() if lent else request, rows)
+        if count == 1:  # Its inputs may be views of arrays that the caller goes on using.
+            first.request = lent.request if lent else NOT_KEPT
+        for pending in group:
+            pending.admission, pending.lent = admission, lent
+        return admission
 
 
 def shared_request(key: str, requests: Sequence[Request]) -> Request:
@@ -50,11 +89,11 @@ def shared_request(key: str, requests: Sequence[Request]) -> Request:
     return cohort
 
 
-def _most_members(config: ModelConfig, request: Request) -> int:
-    if config.tenants.share(request.tenant).max_queue_size:  # Redis counts each by itself.
+def _most_members(config: ModelConfig, like: Pending, most_bytes: int) -> int:
+    if config.tenants.share(like.request.tenant).max_queue_size:  # Redis counts each by itself.
         return 1
-    tensors = request.inputs.values()
-    most = min(cohorts.MAX_MEMBERS, LARGE_BYTES // (1 + sum(len(each.data) for each in tensors)))
+    most = min(cohorts.MAX_MEMBERS, most_bytes // (1 + like.size))
+    tensors = like.request.inputs.values()
     if config.max_batch_size and (rows := max((t.shape[0] for t in tensors if t.shape), default=0)):
         most = min(most, config.batching.max_rows // rows)
     return max(1, most)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sized
+from operator import length_hint
 from typing import cast
 
 from msgspec import Struct
@@ -23,9 +24,9 @@ _MAX_RECEIPTS = 1024
 
 
 class LentRequest(Struct):
-    """A request whose blocks in the arena stay for as long as this is kept."""
+    """A request or a cohort whose blocks in the arena stay for as long as this is kept."""
 
-    #: With its large inputs in the arena. It can still be sent plainly.
+    #: With its large inputs in the arena.
     request: Request
     #: With this, the response may refer to its consumer's memory. See transport/loans.py.
     receipt: Reference | None
@@ -45,8 +46,12 @@ class Lender:
         self._pending = pending
         self._memory: Memory | None = None
         self._was_used = False
-        #: Whether the model's latest response was large. Its next is then likely to be.
-        self.expects_large = False
+        #: How much the model last answered one request with. Its next answer is likely to be alike.
+        self._output_bytes = 0
+
+    def is_worthwhile(self, input_bytes: int, requests: int) -> bool:
+        """Whether an entry for these requests, or its response, is likely to be large."""
+        return max(input_bytes, self._output_bytes * requests) >= wire.LENT_BYTES
 
     def lend(self, request: Request) -> LentRequest | None:
         """None if nothing can be lent."""
@@ -54,7 +59,7 @@ class Lender:
         if not wire.may_refer(request) or size > wire.MAX_MESSAGE_BYTES:
             return None
         memory, receipt = self._use_memory(), None
-        wants_receipt = self.expects_large and not request.window
+        wants_receipt = self.is_worthwhile(0, request.count) and not request.window
         if wants_receipt and memory.arena and len(self._pending) <= _MAX_RECEIPTS:
             receipt = memory.arena.reserve(1)
         inputs = {name: memory.keep(tensor) for name, tensor in request.inputs.items()}
@@ -85,11 +90,9 @@ class Lender:
     def hear(self, result: Result) -> None:
         """Call with the last of the responses that came together, once they are delivered."""
         if result.error is None:
-            self.expects_large = False
-            for _, _, data in result.outputs.values():
-                # If the caller has left, nobody has copied its output in.
-                if type(data) is not bytes or len(data) >= wire.LENT_BYTES * result.count:
-                    self.expects_large = True
+            # If its callers have left, nobody has copied a lent output in, and it has no size.
+            sizes = [length_hint(data, wire.LENT_BYTES) for _, _, data in result.outputs.values()]
+            self._output_bytes = sum(sizes) // result.count
         if self._memory is not None:
             self._memory.tidy()  # This frees their receipts, which consumers are waiting for.
 

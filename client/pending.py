@@ -48,6 +48,8 @@ class Pending(Struct, eq=False):
     admission: Admission | None = None
     #: Only requests with the same one can share an entry.
     layout: Layout | None = None
+    #: The bytes of its inputs.
+    size: int = 0
 
     def cancel(self) -> None:
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""

@@ -32,11 +32,9 @@ T = TypeVar("T", bound=_Carrier)
 
 
 def travels_alone(request: Request) -> bool:
-    """True of a sequence's request, a stream, a model's call, and what is untyped or traced; and
-    of one that expects large outputs.
-    """
+    """True of a sequence's request, a stream, a model's call, and what is untyped or traced."""
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
-    if is_in_sequence or request.window or request.callers or request.untyped or request.receipt:
+    if is_in_sequence or request.window or request.callers or request.untyped:
         return True
     return bool(request.traceparent and Parent.parse(request.traceparent))
 
@@ -46,7 +44,8 @@ def signature(request: Request, layout: Hashable = None) -> Hashable | None:
 
     A `layout` stands for the request's small inputs and its outputs, if the caller has one.
     """
-    if request.members or travels_alone(request):
+    # A cohort has one receipt at most, so only its caller can form one that has any.
+    if request.members or request.receipt or travels_alone(request):
         return None
     if layout is None and (layout := _layout(request.inputs, [request.outputs])) is None:
         return None

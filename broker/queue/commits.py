@@ -61,20 +61,22 @@ def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encode
 
 
 def apart(encoded: Encoded) -> list[Encoded]:
-    """One for each response."""
+    """One for each response. A cohort's stays whole if it only refers to an output."""
     origin, result, given = encoded.origin, encoded.result, encoded.given
     if not result.final:
         indexed = enumerate(encoded.payloads, result.index)
         return [Encoded(origin, replace(result, index=at), [each], given) for at, each in indexed]
-    if result.count == 1:
+    data: list[object] = [tensor.data for tensor in result.outputs.values()]
+    if result.count == 1 or wire.Lent in map(type, data):
         return [encoded]
     results = enumerate(divide_result(result, range(result.count + 1)))
     return [_encode(origin.part(at, at + 1), own, given) for at, own in results]
 
 
 def as_failure(encoded: Encoded, error: BatchlineError) -> Encoded:
-    """The final response that takes the place of a lone one that cannot be published."""
-    return _encode(encoded.origin, Result({}, error, index=encoded.result.index), encoded.given)
+    """The final response that takes the place of one that cannot be published."""
+    result = Result({}, error, index=encoded.result.index, count=encoded.result.count)
+    return _encode(encoded.origin, result, encoded.given)
 
 
 def opening(config: ModelConfig, consumer: str) -> lua.Command:

@@ -1,18 +1,21 @@
 """Reads a queue's entry into a delivery, and writes a delivery's requests out as entries again."""
 
 import contextlib
+from typing import cast
 
 from msgspec.structs import replace
 
 from ...core import wire
 from ...core.cohorts import divide_request
 from ...core.messages import REPLY_JOB, REPLY_STREAM, Request
-from ...core.tensor import TensorLost
+from ...core.tensor import Tensor, TensorLost
 from ..keys import entry_time_s
 from .delivery import TAKEN, QueueDelivery, SharedEntry
 from .reader import REPLAYED
 
 _JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
+#: Inputs with a reference to nowhere.
+_UNREADABLE = {"": Tensor("BOOL", (0,), cast(bytes, wire.Lent(b"", 0)))}
 
 
 def read_delivery(
@@ -54,13 +57,19 @@ def standalone_payloads(
 ) -> list[bytes]:
     """Each of the delivery's requests in a form that needs neither its cohort nor its caller.
 
-    `payload` is that of its entry.
+    `payload` is that of its entry. A request whose inputs cannot be read still refers to them, so
+    that its next consumer asks its caller for the bytes.
     """
-    with contextlib.suppress(wire.MalformedRequest, TensorLost):
-        request = wire.decode_request(payload, resolve)
-        if request.members:
-            members = divide_request(request, range(request.count + 1))[delivery.first :]
-            return list(map(wire.encode_request, members[: delivery.count]))
-        if wire.may_refer(request):
-            return [wire.encode_request(replace(request, receipt=None))]
-    return [payload]
+    if not (delivery.shared or wire.refers_to_caller(payload)):
+        return [payload]
+    try:
+        request = replace(wire.decode_request(payload, resolve), receipt=None)
+        requests = (
+            divide_request(request, range(request.count + 1)) if delivery.shared else [request]
+        )
+        return list(map(wire.encode_request, requests[delivery.first :][: delivery.count]))
+    except (wire.MalformedRequest, TensorLost):
+        if not delivery.shared:
+            return [payload]
+    reply = delivery.request.reply
+    return [wire.encode_request(Request(key, reply, _UNREADABLE)) for key in delivery.tokens]

@@ -133,7 +133,7 @@ class QueueSession:
             try:
                 delivery = self._delivery(queue, entry, flat)
             except wire.MalformedRequest as malformed:
-                refusals.append(self._refuse(queue, entry, flat, malformed))
+                refusals += self._refuse(queue, entry, flat, malformed)
                 continue
             if delivery.request.tenant and not delivery.taken_from:
                 self.tenants_wait.set()
@@ -315,12 +315,18 @@ class QueueSession:
 
     def _refuse(
         self, queue: str, entry: bytes, flat: list[bytes], malformed: wire.MalformedRequest
-    ) -> Reply:
+    ) -> list[Reply]:
         sender = malformed.sender or Request("", "", {})
         error = malformed.error.within(str(self.config))
         if not sender.reply:
             self._bury(as_dict(flat).get(b"request", b"")[:_KEPT_GARBAGE_BYTES], error)
-        return self._delivery(queue, entry, flat, sender), failure(error)
+        delivery = self._delivery(queue, entry, flat, sender)
+        if not delivery.shared:
+            return [(delivery, failure(error))]
+        # Some members may have been answered before. The others come back, to be refused alone.
+        self.forward(delivery, delivery.source)
+        self.prefetcher.expect_more()
+        return []
 
     def _payload(self, delivery: QueueDelivery) -> bytes | None:
         found = self._call("XRANGE", delivery.queue, delivery.entry, delivery.entry)
@@ -389,9 +395,9 @@ class QueueSession:
                 return self._run(lua.COMMIT, self.keys.anchor, arguments)
             except Oversized as refusal:
                 error = ModelError(f"{self.config}: the response has {refusal}")
-                had_cohorts = any(encoded.result.count > 1 for encoded in call)
+                before = len(call)
                 call[:] = [lone for encoded in call for lone in commits.apart(encoded)]
-                if had_cohorts:  # Each member's response may fit by itself.
+                if len(call) > before:  # Each member's response may fit by itself.
                     continue
                 at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
                 call[at] = commits.as_failure(call[at], error)

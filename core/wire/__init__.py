@@ -13,7 +13,14 @@ from .packing import (
     plain,
     unpack,
 )
-from .requests import MalformedRequest, Resolver, decode_request, encode_request, may_refer
+from .requests import (
+    MalformedRequest,
+    Resolver,
+    decode_request,
+    encode_request,
+    may_refer,
+    refers_to_caller,
+)
 from .responses import (
     decode_response,
     decode_responses,
@@ -47,6 +54,7 @@ __all__ = [
     "may_refer",
     "pack",
     "plain",
+    "refers_to_caller",
     "stored_outputs",
     "unpack",
     "with_outputs",

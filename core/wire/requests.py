@@ -45,12 +45,18 @@ _Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=_LONGEST_S)]
 
 
 class MalformedRequest(Exception):
-    """Bytes that are not a valid request. `sender` is set if they did say where to answer."""
+    """Bytes that are not a valid request. `sender` is set if they did say where to answer. It has
+    members only if a cohort's one fault is a reference that cannot be read.
+    """
 
     def __init__(self, error: BatchlineError, sender: Request | None = None) -> None:
         super().__init__(error)
         self.error = error
         self.sender = sender
+
+
+class _Unreadable(ValueError):
+    """An input is a reference that cannot be read here."""
 
 
 class _Request(msgspec.Struct, gc=False):
@@ -89,8 +95,15 @@ def may_refer(request: Request) -> bool:
     """Whether references may stand for the request's inputs and outputs. Only a caller that waits
     can send it again if one fails, and a sequence's request would then have lost its place.
     """
-    is_special = request.sequence_id or request.untyped or request.trace_tensors or request.members
+    is_special = request.sequence_id or request.untyped or request.trace_tensors
     return request.reply.startswith(REPLY_INBOX) and not is_special
+
+
+def refers_to_caller(payload: bytes) -> bool:
+    """Whether a request that has been decoded before has a receipt, or a reference to memory."""
+    given = _decode_request(payload)
+    data = (cast(object, tensor.data) for tensor in given.inputs.values())
+    return bool(given.receipt) or any(isinstance(d, Ext) and d.code == REFERENCE for d in data)
 
 
 def encode_request(request: Request) -> bytes:
@@ -189,10 +202,10 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
             if type(data) is not bytes or datatype == BYTES or len(data) != size:
                 request.inputs[name] = _checked_input(request, name, resolve)
         except ValueError as error:
-            invalid = InvalidRequest(f"input {brief(name)} {error}")
-            raise MalformedRequest(
-                invalid, Request(given.key, given.reply, {}, request.id)
-            ) from None
+            sender = Request(given.key, given.reply, {}, request.id)
+            if isinstance(error, _Unreadable):
+                sender.members = given.members
+            raise MalformedRequest(InvalidRequest(f"input {brief(name)} {error}"), sender) from None
     return request
 
 
@@ -215,8 +228,10 @@ def _check_members(given: _Request) -> None:
 def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Tensor:
     tensor = request.inputs[name]
     datatype, shape, data = tensor
+    if request.members:
+        shape = (request.count, *shape)
     if not isinstance(reference := cast(object, data), Ext):
-        checked_tensor(datatype, (request.count, *shape) if request.members else shape, data)
+        checked_tensor(datatype, shape, data)
         return tensor
     if reference.code == STORED and not (request.members or name in request.untyped):
         return checked_stored(tensor, reference)
@@ -225,10 +240,10 @@ def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Ten
     if resident is not None and len(resident) >= LENT_BYTES:
         if datatype == BYTES:  # Its elements have to be counted, so it is copied at once.
             with contextlib.suppress(TensorLost):
-                return checked_tensor(datatype, shape, bytes(resident))
+                return with_data(tensor, checked_tensor(datatype, shape, bytes(resident)).data)
         elif len(resident) == typed_data_size(datatype, shape):
             return with_data(tensor, resident)
-    raise ValueError(f"{NEEDS_BYTES}, not a reference that cannot be read here")
+    raise _Unreadable(f"{NEEDS_BYTES}, not a reference that cannot be read here")
 
 
 def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
