@@ -20,7 +20,7 @@ SHARED = ".shared"
 #: Beside more computing than this, what an entry of its own costs a request is next to nothing.
 _LIGHT_S = 0.0005
 _SILENCE_S = 0.25
-#: The most inputs that share an entry if they can be lent. If not, that is `LARGE_BYTES`.
+#: The most bytes in a cohort that can be lent, either way. Beyond it, joining costs what it saves.
 _LENT_COHORT_BYTES = 2**19
 
 
@@ -56,11 +56,12 @@ class EntryMaker:
         may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
         if not (may_share and config and config.takes_cohorts and self._consumers.read_cohorts()):
             return [[pending] for pending in ready]
-        most_bytes = _LENT_COHORT_BYTES if self._consumers.read_references() else LARGE_BYTES
         signatures = [cohorts.signature(pending.request, pending.layout) for pending in ready]
         groups: list[list[Pending]] = []
         for alike in cohorts.group_alike(ready, signatures, in_order=not config.is_ensemble):
-            most = _most_members(config, alike[0], most_bytes)
+            most = max(
+                1, min(self._most_by_size(alike[0].size), _most_members(config, alike[0].request))
+            )
             groups += [alike[start : start + most] for start in range(0, len(alike), most)]
         return groups
 
@@ -81,6 +82,11 @@ class EntryMaker:
             pending.admission, pending.lent = admission, lent
         return admission
 
+    def _most_by_size(self, input_bytes: int) -> int:
+        if not self._consumers.read_references():
+            return LARGE_BYTES // (1 + input_bytes)
+        return _LENT_COHORT_BYTES // (1 + max(input_bytes, self._lender.output_bytes))
+
 
 def shared_request(key: str, requests: Sequence[Request]) -> Request:
     members = [CohortMember(each.key, each.id, each.parameters, each.timeout) for each in requests]
@@ -89,11 +95,10 @@ def shared_request(key: str, requests: Sequence[Request]) -> Request:
     return cohort
 
 
-def _most_members(config: ModelConfig, like: Pending, most_bytes: int) -> int:
-    if config.tenants.share(like.request.tenant).max_queue_size:  # Redis counts each by itself.
+def _most_members(config: ModelConfig, request: Request) -> int:
+    if config.tenants.share(request.tenant).max_queue_size:  # Redis counts each by itself.
         return 1
-    most = min(cohorts.MAX_MEMBERS, most_bytes // (1 + like.size))
-    tensors = like.request.inputs.values()
+    tensors = request.inputs.values()
     if config.max_batch_size and (rows := max((t.shape[0] for t in tensors if t.shape), default=0)):
-        most = min(most, config.batching.max_rows // rows)
-    return max(1, most)
+        return min(cohorts.MAX_MEMBERS, config.batching.max_rows // rows)
+    return cohorts.MAX_MEMBERS

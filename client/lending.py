@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Sized
-from operator import length_hint
 from typing import cast
 
 from msgspec import Struct
@@ -47,11 +46,11 @@ class Lender:
         self._memory: Memory | None = None
         self._was_used = False
         #: How much the model last answered one request with. Its next answer is likely to be alike.
-        self._output_bytes = 0
+        self.output_bytes = 0
 
     def is_worthwhile(self, input_bytes: int, requests: int) -> bool:
         """Whether an entry for these requests, or its response, is likely to be large."""
-        return max(input_bytes, self._output_bytes * requests) >= wire.LENT_BYTES
+        return max(input_bytes, self.output_bytes * requests) >= wire.LENT_BYTES
 
     def lend(self, request: Request) -> LentRequest | None:
         """None if nothing can be lent."""
@@ -90,9 +89,11 @@ class Lender:
     def hear(self, result: Result) -> None:
         """Call with the last of the responses that came together, once they are delivered."""
         if result.error is None:
-            # If its callers have left, nobody has copied a lent output in, and it has no size.
-            sizes = [length_hint(data, wire.LENT_BYTES) for _, _, data in result.outputs.values()]
-            self._output_bytes = sum(sizes) // result.count
+            size = 0
+            for _, _, data in result.outputs.values():
+                # If its callers have left, nobody has copied a lent output in.
+                size += len(data) if type(data) is bytes else wire.LENT_BYTES
+            self.output_bytes = size // result.count
         if self._memory is not None:
             self._memory.tidy()  # This frees their receipts, which consumers are waiting for.
 

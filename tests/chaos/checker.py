@@ -69,10 +69,11 @@ def count_forms(redis_directory):
         elif command.upper() == b"XADD" and b":queue" in key and b"request" in rest:
             request = msgpack.unpackb(rest[rest.index(b"request") + 1])
             again = " taken back" if b"retried" in rest else ""
+            is_lent = any(type(data) is msgpack.ExtType for *_, data in request["inputs"].values())
             if members := request.get("members"):
-                keys["shared entries" + again].add(request["key"])
+                keys["shared entries" + " by reference" * is_lent + again].add(request["key"])
                 keys["requests in shared entries"].update(member[0] for member in members)
-            elif any(type(data) is msgpack.ExtType for _, _, data in request["inputs"].values()):
+            elif is_lent:
                 keys["requests by reference" + again].add(request["key"])
             if "receipt" in request:
                 keys["requests with a receipt" + again].add(request["key"])

@@ -37,7 +37,8 @@ def test_no_promise_is_broken(fleet):
     calls, _, found, _ = run_briefly(fleet, SHORT)
     assert {kind: offenders[:3] for kind, offenders in found.items() if offenders} == {}
     assert {call.model for call in calls if call.ending == "ok"} >= MODELS.keys()
-    assert count_forms(fleet.directory).keys() >= {"shared entries", "requests by reference"}
+    forms = {"shared entries", "shared entries by reference", "requests by reference"}
+    assert count_forms(fleet.directory).keys() >= forms
 
 
 def test_without_the_ownership_check_the_checker_finds_second_answers(tmp_path):

@@ -104,10 +104,12 @@ class Traffic:
         await self.note(call, self._ask(call))
 
     async def _burst(self):
-        """Requests that leave together, and so may share entries."""
+        """Requests that leave together, and so may share entries. Some are large only together."""
         models = [self.random.choice(["affine", "twice"])]
         calls = [self.new(models) for _ in range(self.random.randrange(2, 17))]
-        await asyncio.gather(*(self.note(call, self._ask(call)) for call in calls))
+        length = self.random.choice([1, _LARGE_LENGTH // 8])
+        asked = [self._ask(call, np.full(length, call.x[0], np.int32)) for call in calls]
+        await asyncio.gather(*map(self.note, calls, asked))
 
     async def _large(self):
         call = self.new(["affine", "twice"])

@@ -1,5 +1,11 @@
+import contextlib
+import threading
+
+import msgpack
 import pytest
 
+from batchline.client.channel import Channel
+from support import PATIENCE_S
 from support.together import Together
 
 
@@ -7,3 +13,38 @@ from support.together import Together
 def together(served):
     with Together(served.url) as together:
         yield together
+
+
+class Inbox:
+    """The responses that this process has read from Redis."""
+
+    def __init__(self):
+        self.payloads, self.is_open = [], threading.Event()
+        self.is_open.set()
+
+    def references(self):
+        """For each response since the last call, whether its Y is a reference."""
+        found, self.payloads = [msgpack.unpackb(each) for each in self.payloads], []
+        return [isinstance(each["outputs"]["Y"][2], msgpack.ExtType) for each in found]
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """The client's loop stops once it has read a response, before it has looked into it."""
+        self.is_open.clear()
+        try:
+            yield
+        finally:
+            self.is_open.set()
+
+
+@pytest.fixture
+def inbox(monkeypatch):
+    inbox, deliver = Inbox(), Channel._deliver
+
+    def noting(channel, payloads):
+        inbox.payloads += payloads
+        assert inbox.is_open.wait(PATIENCE_S)
+        deliver(channel, payloads)
+
+    monkeypatch.setattr(Channel, "_deliver", noting)
+    return inbox

@@ -58,7 +58,6 @@ def test_a_member_is_checked_as_a_request_is(member, word):
         {"sequence_id": 1},
         {"sequence_start": True},
         {"window": 4},
-        {"receipt": b"r"},
         {"callers": ["i"]},
         {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"},
     ],
@@ -113,6 +112,13 @@ class TestReferences:
                 payload = self.request([address._replace(**wrong), *block])
                 says(refusal(payload, Memory().borrow), wire.NEEDS_BYTES)
 
+    def test_a_cohorts_has_the_data_of_all_its_members(self, lent):
+        members = [["a"], ["b"]]
+        payload = self.request(lent.fields(), length=LARGE_BYTES // 8, members=members)
+        assert wire.decode_request(payload, Memory().borrow).inputs["X"].data.read() == lent.read()
+        payload = self.request(lent.fields(), members=members)
+        says(refusal(payload, Memory().borrow), wire.NEEDS_BYTES)
+
     def test_text_is_copied_at_once_and_checked(self):
         text = Memory().keep(from_array(np.array([b"a" * LARGE_BYTES, b"b"], object))).data
         payload = self.request(text.fields(), datatype="BYTES", length=2)
@@ -127,7 +133,6 @@ class TestReferences:
             {"length": LARGE_BYTES},
             {"reply": "job"},
             {"sequence_id": 1},
-            {"members": [["a"], ["b"]]},
         ],
     )
     def test_where_none_is_allowed(self, lent, options):

@@ -1,18 +1,14 @@
 """A waiting caller's large outputs stay in its consumer's memory until it has copied them."""
 
-import contextlib
 import os
 import subprocess
 import sys
-import threading
 import time
 
-import msgpack
 import numpy as np
 import pytest
 
 from batchline.client import lending
-from batchline.client.channel import Channel
 from batchline.core import wire
 from batchline.core.messages import Request, Result
 from batchline.core.tensor import LARGE_BYTES, from_array
@@ -63,41 +59,6 @@ MODELS = PROBES | {
 FACTORS = {"double": 2, "chain": 4, "triton": 2, "split": 2, "cached": 2}
 
 
-class Inbox:
-    """The responses that this process has read from Redis."""
-
-    def __init__(self):
-        self.payloads, self.is_open = [], threading.Event()
-        self.is_open.set()
-
-    def references(self):
-        """For each response since the last call, whether its Y is a reference."""
-        found, self.payloads = [msgpack.unpackb(each) for each in self.payloads], []
-        return [isinstance(each["outputs"]["Y"][2], msgpack.ExtType) for each in found]
-
-    @contextlib.contextmanager
-    def stalled(self):
-        """The client's loop stops once it has read a response, before it has looked into it."""
-        self.is_open.clear()
-        try:
-            yield
-        finally:
-            self.is_open.set()
-
-
-@pytest.fixture
-def inbox(monkeypatch):
-    inbox, deliver = Inbox(), Channel._deliver
-
-    def noting(channel, payloads):
-        inbox.payloads += payloads
-        assert inbox.is_open.wait(PATIENCE_S)
-        deliver(channel, payloads)
-
-    monkeypatch.setattr(Channel, "_deliver", noting)
-    return inbox
-
-
 def begin_borrowing(together, inbox, name, x=LARGE):
     eventually(lambda: together.ask(name, [x]) and inbox.references() == [True], "a lent output")
 
@@ -117,7 +78,7 @@ def test_a_small_request_asks_for_a_loan_while_its_answers_are_large(together, i
     begin_borrowing(together, inbox, "widen", [[1]])
     found = together.ask("widen", [[[n]] for n in range(4)])
     assert [set(each["Y"].flat) for each in found] == [{0}, {1}, {2}, {3}]
-    assert inbox.references() == [True] * 4
+    assert (together.sizes(), inbox.references()) == ([4], [True])
 
 
 def test_requests_share_entries_again_once_their_answers_are_small(together, inbox):
@@ -210,10 +171,7 @@ def test_a_request_is_sent_again_if_its_output_went_with_its_process(site, inbox
             eventually(lambda: inbox.payloads, "the response")
             for role in roles:
                 role.kill()
-            for (
-                board
-            ) in together.client._boards.values():  # As if it had never opened their arenas.
-                board.channel._lender.close()
+            together.forget_arenas(name)
             site.worker(), site.coordinator()
         assert np.array_equal(future.result(PATIENCE_S)["Y"], LARGE * FACTORS[name])
         assert inbox.references() == [True, False]
@@ -229,7 +187,7 @@ def test_a_role_that_stops_waits_for_its_readers(site, inbox, name):
         with inbox.stalled():
             future = together.start(name, LARGE)
             eventually(lambda: inbox.payloads, "the response")
-            together.client._boards[name].channel._lender.close()
+            together.forget_arenas(name)
             role.process.terminate()
             with pytest.raises(subprocess.TimeoutExpired):
                 role.process.wait(0.5)

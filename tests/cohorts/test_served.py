@@ -157,16 +157,6 @@ def test_batches_cut_a_cohort(together, name):
     assert sorted(info(each, ROWS) for each in found) == [1] + [2] * 6
 
 
-def test_members_that_are_large_only_together(served, together):
-    """Their step's output stays in an arena, and is divided there."""
-    together.begin_sharing("chain")
-    xs = [LARGE[:, n : n + wire.LENT_BYTES // 4 - 1] for n in range(8)]
-    for x, response in zip(xs, together.ask("chain", xs), strict=True):
-        assert np.array_equal(response["Y"], x * 4)
-    assert max(together.sizes()) > 1
-    eventually(lambda: not blocks_in_use(served.role), "every block to be freed")
-
-
 @each_way
 def test_a_cancelled_member_and_a_late_one_leave_the_others_be(served, together, gate, calls, name):
     together.begin_sharing(name)

@@ -1,37 +1,45 @@
 """A shared entry's way through a real Redis, with the test as its producer and its consumers."""
 
+import msgpack
 import pytest
+from msgspec.structs import replace
 
 from batchline.broker import lua
 from batchline.broker.keys import GROUP
 from batchline.broker.queue import commits, routing
 from batchline.broker.queue.backlog import read_backlog
 from batchline.broker.queue.delivery import RankedQueue
+from batchline.broker.queue.entries import read_delivery, standalone_payloads
 from batchline.broker.queue.session import QueueSession
 from batchline.broker.telemetry.statistics import ANY_VERSION, read_statistics
 from batchline.client.entries import shared_request
 from batchline.core import wire
 from batchline.core.messages import Result
 from batchline.core.tensor import from_array, to_array
+from batchline.transport.sharing import Memory, referring
 from support import eventually
 from support.models import config_of, i32, request_of
 
 CONFIG = config_of(dynamic_batching={})
 SIZE = 5
+#: A tensor of the whole cohort that is large enough to be lent.
+WIDE = from_array(i32(range(SIZE * 1024))).with_shape((1, 1024))
 
 
 class Queue:
     """Has one shared entry. Member n has the key `mn`, and the input n."""
 
-    def __init__(self, site):
+    def __init__(self, site, as_queued=lambda cohort: cohort):
         self.redis, self.broker, self.keys = site.redis, site.broker, site.keys("m")
         self._sessions = []
         requests = [request_of({"X": [[n]]}, f"m{n}", id=f"id{n}") for n in range(SIZE)]
-        admission = routing.Admission.of(self.keys, CONFIG, shared_request("all", requests), 1)
+        admission = routing.Admission.of(
+            self.keys, CONFIG, as_queued(shared_request("all", requests)), 1
+        )
         self.broker.run(lua.ADMIT, self.keys.anchor, routing.admit_arguments([admission]))
 
-    def consumer(self, name):
-        session = QueueSession(self.broker, name, CONFIG, give_up=lambda: True)
+    def consumer(self, name, resolve=None):
+        session = QueueSession(self.broker, name, CONFIG, lambda: True, resolve)
         queues = [RankedQueue(self.keys.retry), RankedQueue(self.keys.intake)]
         session.subscribe(queues, lambda _: 64)
         self._sessions.append(session)
@@ -160,3 +168,68 @@ def test_a_response_that_is_too_large_only_as_a_whole_is_published_by_member(que
     echo(session, read(session))
     assert queue.redis.xlen(queue.keys.inbox("inbox:i")) > 1
     assert (queue.answers(), queue.left_over()) == (EACH_ONCE, 0)
+
+
+def test_a_response_that_refers_to_its_output_is_not_divided(queue, monkeypatch):
+    monkeypatch.setattr(commits, "_MAX_CALL_BYTES", 50)
+    session = queue.consumer("a")
+    [delivery] = read(session)
+    session.commit([(delivery, Result(referring({"Y": Memory().keep(WIDE)})))])
+    [(_, fields)] = queue.redis.xrange(queue.keys.inbox("inbox:i"))
+    assert [len(wire.decode_responses(each)[0]) for each in fields.values()] == [SIZE]
+    assert queue.left_over() == 0
+
+
+class TestLentInputsThatCannotBeRead:
+    @pytest.fixture
+    def blocks(self):
+        return {"X": (memory := Memory()).keep(WIDE)}, memory
+
+    @pytest.fixture
+    def queue(self, site, blocks):
+        queue = Queue(site, lambda cohort: replace(cohort, inputs=referring(blocks[0])))
+        yield queue
+        queue.close()
+
+    def refused(self, queue):
+        """The keys that are asked for their bytes, once a consumer has read all that is left."""
+        session = queue.consumer("c")
+
+        def is_empty():
+            session.prefetcher.expect_more()
+            session.prefetcher.top_up()
+            return not queue.left_over()
+
+        eventually(is_empty, "the queue to be empty")
+        entries = queue.redis.xrange(queue.keys.inbox("inbox:i"))
+        found = [wire.decode_response(each) for _, fields in entries for each in fields.values()]
+        return [key for key, _, result in found if wire.NEEDS_BYTES in str(result.error)]
+
+    def test_each_member_is_asked_for_its_bytes(self, queue):
+        assert self.refused(queue) == [f"m{n}" for n in range(SIZE)]
+
+    def test_but_none_that_was_answered_before(self, queue):
+        session = queue.consumer("a", Memory().borrow)
+        answer(session, *read(session), 1, 3)
+        queue.take_back("a")
+        session.held.clear()
+        assert self.refused(queue) == ["m0", "m3", "m4"]
+
+    def test_a_block_is_freed_before_its_members_are_given_back(self, queue, blocks):
+        session = queue.consumer("a", Memory().borrow)
+        [delivery] = read(session)
+        answer(session, delivery, 0, 2)
+        blocks[0].clear()
+        blocks[1].tidy()
+        session.forward(delivery.part(2, 5), queue.keys.retry, as_retry=True)
+        assert self.refused(queue) == ["m2", "m3", "m4"]
+
+
+@pytest.mark.parametrize("receipt", [None, b"r"])
+def test_only_a_request_that_refers_to_its_caller_is_written_anew(receipt):
+    """Any other keeps the fields that this release does not know."""
+    fields = msgpack.unpackb(wire.encode_request(request_of({"X": [[1]]}, "k", receipt=receipt)))
+    payload = msgpack.packb(fields | {"later": 1})
+    delivery = read_delivery("q", b"1-0", {b"request": payload}, None)
+    [standalone] = standalone_payloads(delivery, payload, None)
+    assert (standalone == payload, "receipt" in msgpack.unpackb(standalone)) == (not receipt, False)

@@ -51,6 +51,12 @@ class Together(contextlib.ExitStack):
 
     def send(self, model, xs, options=None):
         """A future for each input X, once Redis has them all. `options` go by position."""
+        futures = self.start_all(model, xs, options)
+        eventually(lambda: sum(self.sizes()) >= len(xs), "the requests to be queued")
+        return futures
+
+    def start_all(self, model, xs, options=None):
+        """As `send`, but the requests may not have reached Redis yet."""
 
         async def start():
             self._entries.clear()
@@ -58,9 +64,7 @@ class Together(contextlib.ExitStack):
             calls = (self.client.infer(model, {"X": x}, **o) for x, o in zip(xs, own, strict=True))
             return [asyncio.run_coroutine_threadsafe(call, self._loop) for call in calls]
 
-        futures = self.run(start())
-        eventually(lambda: sum(self.sizes()) >= len(xs), "the requests to be queued")
-        return futures
+        return self.run(start())
 
     def start(self, model, x):
         """A future for one request, which may not have reached Redis yet."""
@@ -83,6 +87,10 @@ class Together(contextlib.ExitStack):
 
     def begin_lending(self, model, x):
         eventually(lambda: self.ask(model, [x]) and self.references() == [True], "a reference")
+
+    def forget_arenas(self, model):
+        """As if the client had never opened those of the model's consumers."""
+        self.client._boards[model].channel._lender.close()
 
 
 def outcomes(futures):

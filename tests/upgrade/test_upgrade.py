@@ -336,10 +336,11 @@ def test_old_processes_join_while_a_client_shares_entries_and_lends(
 
     three = [[[1]], [[2]], [[3]]]
     new = [role.ready() for role in start(NEW)]
-    with Together(url) as sharer, Together(url) as lender:
+    with Together(url) as sharer, Together(url) as lender, Together(url) as cohort_lender:
         for name in names:
             sharer.begin_sharing(name)
             lender.begin_lending(name, LARGE)
+            cohort_lender.begin_sharing(name)
         for role in start(OLD):
             role.ready()
         for key in redis.keys(f"*{namespace}*:abilities"):
@@ -355,6 +356,8 @@ def test_old_processes_join_while_a_client_shares_entries_and_lends(
             check(sharer, name, three, [1, 1, 1])
             check(lender, name, [LARGE], [1, 1])
             assert lender.references() == [True, False]
+            check(cohort_lender, name, [i32(x).repeat(2**11, 1) for x in three], [3, 1, 1, 1])
+            assert cohort_lender.references() == [True, False, False, False]
     eventually(lambda: not redis.keys(f"*{namespace}*:load"), "no load")
 
 
