@@ -16,7 +16,7 @@ _IMAGE = "3, 224, 224"
 
 
 def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
-    """Those wanted of `tiny`, `chain`, `image`, `double` and `stream`, for both servers alike."""
+    """Those wanted of `tiny`, `chain`, `wide`, `image`, `double` and `stream`, for both servers."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
     vectors = _tensors("16", "16")
     if "tiny" in wanted:
@@ -25,6 +25,10 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
         for name in (links := ("link1", "link2", "link3")):
             _write(root / name, vectors + batching, "add_one.py")
         _write(root / "chain", vectors + _steps(*links))
+    if "wide" in wanted:
+        for name in (links := ("wide1", "wide2", "wide3")):
+            _write(root / name, _tensors("4096", "4096") + batching, "add_one.py")
+        _write(root / "wide", _tensors("4096", "4096") + _steps(*links))
     if wanted & {"image", "double"}:
         for name, factor in (("double", 2), ("quarter", 0.25)):
             config = _tensors(_IMAGE, _IMAGE) + batching + _parameters(factor=factor)

@@ -104,6 +104,12 @@ def _of_two_shapes(seed: int) -> Pairs:
 
 
 @functools.cache
+def _wide_vectors(seed: int) -> Pairs:
+    vectors = np.random.default_rng(seed).integers(0, 10**6, (4, 1, 4096)).astype(np.float32)
+    return [(x, x + 3) for x in vectors]
+
+
+@functools.cache
 def _images(seed: int) -> Pairs:
     images = np.random.default_rng(seed).random((2, 1, 3, 224, 224), np.float32)
     return [(x, (x * 2 * 0.25).mean(axis=(2, 3))) for x in images]
@@ -147,6 +153,7 @@ WORKLOADS = {
     "tiny": adding("tiny", 1),
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
+    "wide": Workload("wide", _wide_vectors),
     "image": Workload("image", _images, tolerance=1e-5),
     "filter": Workload("double", _doubled_images),
     "stream": Workload("stream", _counts, responses=100),

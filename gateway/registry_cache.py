@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError
+from ..broker.connection.client import RETRY_PAUSE_S, RedisClient, RedisError, describe_fault
 from ..broker.fleet.membership import Fleet, read_live_fleet
 from ..broker.fleet.registry import Catalog, await_change, latest_change
 from ..broker.fleet.view import FleetView
@@ -54,8 +54,7 @@ class RegistryCache:
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._threads, action, self._broker)
         except (RedisError, TimeoutError) as error:
-            reason = str(error) or "it did not answer"
-            raise Unavailable(f"cannot use Redis at {self._broker.address}: {reason}") from None
+            raise Unavailable(describe_fault(self._broker.address, error)) from None
 
     async def _read_for(self, futures: list["asyncio.Future[FleetView]"]) -> None:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from ..broker.connection.client import RedisClient, RedisError
+from ..broker.connection.client import RedisClient, RedisError, describe_fault
 from ..core.errors import ConfigError
 from ..processes.open_files import MAX_SILENCE_S
 from .scraper import CONTENT_TYPE, Scraper
@@ -36,7 +36,7 @@ def open_metrics_port(
             try:
                 return 200, scraper.scrape()
             except RedisError as error:
-                return 503, f"cannot use Redis at {broker.address}: {error}\n"
+                return 503, describe_fault(broker.address, error) + "\n"
         if path == "/v2/health/ready":
             return (200, "") if is_ready() else (400, "starting or draining\n")
         return (200, "") if path == "/v2/health/live" else (404, "not found\n")

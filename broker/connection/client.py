@@ -146,10 +146,7 @@ class RedisClient:
 
 
 def describe_fault(address: Address, error: BaseException) -> str:
-    reason = str(error) or "it did not answer"
-    if "unknown command" in reason:  # A server repeats the arguments, even those of AUTH.
-        reason = reason.partition(", with args")[0]
-    return f"cannot use Redis at {address}: {reason}"
+    return f"cannot use Redis at {address}: {str(error) or 'it did not answer'}"
 
 
 def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:

@@ -13,7 +13,7 @@ import redis.asyncio
 
 from ..lua import Command
 from .address import Address, Node
-from .resp import CONNECT_TIMEOUT_S, Blocking, Exchanger, new_connection
+from .resp import CONNECT_TIMEOUT_S, Blocking, Exchanger, hiding_password, new_connection
 
 
 class ConnectionPool:
@@ -113,7 +113,8 @@ class AsyncConnectionPool:
         connection = new_connection(redis.asyncio, self._address, node, None)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                await connection.connect()
+                with hiding_password():
+                    await connection.connect()
         except BaseException:
             await connection.disconnect(nowait=True)
             raise

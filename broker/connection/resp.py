@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import select
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
@@ -39,6 +39,16 @@ def new_connection(library: Any, address: Address, node: Node, timeout_s: float 
         return library.UnixDomainSocketConnection(path=node.host, **settings)
     kind = library.SSLConnection if address.tls else library.Connection
     return kind(host=node.host, port=node.port, **settings)
+
+
+@contextlib.contextmanager
+def hiding_password() -> Iterator[None]:
+    """For logging in. A server that lacks AUTH repeats the command's arguments in its error."""
+    try:
+        yield
+    except redis.RedisError as error:
+        error.args = (str(error).partition(", with args")[0],)
+        raise
 
 
 def pack(commands: Sequence[Command]) -> list[bytes]:
@@ -217,7 +227,8 @@ class Blocking:
         if self._socket is None:
             self.node, connect_s = self._locate(), min(self._timeout_s, CONNECT_TIMEOUT_S)
             self._connection = new_connection(redis, self._address, self.node, connect_s)
-            self._connection.connect()
+            with hiding_password():
+                self._connection.connect()
             self._socket = connected = self._connection._get_socket()
             connected.settimeout(self._timeout_s)
             self._reader, self._poller = _new_reader(), select.poll()

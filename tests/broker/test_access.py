@@ -12,6 +12,7 @@ import trustme
 
 import batchline
 from batchline.broker.connection.address import Address, Node
+from batchline.broker.connection.client import RedisClient, RedisError
 from batchline.broker.connection.embedded import find_server
 from support import PATIENCE_S, eventually, lacking, says, traffic
 from support.access import documented_rules
@@ -101,6 +102,9 @@ def test_a_password_that_is_refused_is_not_shown(servers, tmp_path, setting):
         client.infer("m", ONE)
     ended = run_cli("coordinator", cwd=tmp_path, env={"BATCHLINE_REDIS": url})
     assert ended.returncode == 1
+    with pytest.raises(RedisError) as raw:  # As a role meets it when it connects again.
+        RedisClient(Address.parse(url)).call("PING")
+    assert "s3cret" not in "".join(traceback.format_exception(raw.value))
     for text in ("".join(traceback.format_exception(caught.value)), ended.stderr):
         says(text, server.place)
         assert re.search("password|AUTH", text)

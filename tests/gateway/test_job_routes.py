@@ -3,6 +3,7 @@
 import pytest
 
 import batchline
+from batchline.broker.keys import job_key
 from support import eventually, says
 from support.gateway import FLAGS as FLAGS
 from support.gateway import Http, body_of
@@ -60,6 +61,18 @@ def test_unrelated_words_are_ignored(http):
     assert http.get(f"{JOBS}/fine?wait=30&binary_data_output=false&{query}").output() == [4]
     assert http.get(f"{JOBS}/fine/events?{query}").events[-1]["event"] == "end"
     assert http.send("DELETE", f"{JOBS}/fine?{query}").json["status"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "note",
+    [b"[draft] x", b"[\xff]", b'[{"Y": "x"}, true, {}]', b'[{}, false, {}, "", ' + b"[" * 10**5],
+    ids=["text", "binary", "mistyped", "nested"],
+)
+def test_another_producers_note_is_ignored(served, client, http, note):
+    job = client.submit("m", {"X": [[3]]})
+    job.result()
+    served.redis.hset(served.keys("m").job(job_key(job.id)), "note", note)
+    assert http.get(f"{JOBS}/{job.id}").output() == [6]
 
 
 def test_a_job_with_a_reply_to_shows_its_error_however_it_ended(client, http, gate):

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ...broker.connection.client import RedisClient, RedisError
+from ...broker.connection.client import RedisClient, RedisError, describe_fault
 from ...broker.fleet.loader import ModelLoader
 from ...broker.fleet.membership import Fleet, read_fleet, read_live_fleet
 from ...broker.fleet.registry import Catalog
@@ -184,7 +184,7 @@ class RedisModelCaller(ModelCaller):
         try:
             view = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
         except RedisError as error:
-            raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
+            raise Unavailable(describe_fault(self._broker.address, error)) from None
         self._view, self._view_s = view, self._broker.now()
         return view
 
@@ -202,7 +202,7 @@ class _BlockingAccess:
         try:
             return action(self._broker)
         except RedisError as error:
-            raise Unavailable(f"cannot use Redis at {self._broker.address}: {error}") from None
+            raise Unavailable(describe_fault(self._broker.address, error)) from None
 
 
 class _StreamReplies:

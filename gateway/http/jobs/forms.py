@@ -2,9 +2,10 @@
 
 import json
 from datetime import datetime
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from msgspec import Struct, field
+import msgspec
+from msgspec import Meta, Struct, field
 
 from ....broker.queue.job_listing import JobInfo
 from ....core.errors import BatchlineError
@@ -15,6 +16,15 @@ from .. import generate_codec, infer_codec
 from ..infer_codec import Encoding
 
 Report = dict[str, object]
+
+
+class _Note(Struct, array_like=True):
+    """What `JobForm.note` writes."""
+
+    outputs: dict[str, Annotated[int, Meta(ge=0)]]
+    is_binary: bool
+    binary_outputs: dict[str, bool]
+    form: str = ""
 
 
 class JobForm(Struct):
@@ -37,10 +47,11 @@ class JobForm(Struct):
     @classmethod
     def from_note(cls, note: bytes | None) -> Self:
         """A job from another kind of client has no note, or one of that client's own."""
-        match json.loads(note) if note and note.startswith(b"[") else None:
-            case [dict() as outputs, bool() as default, dict() as binary, *more]:
-                return cls(outputs, Encoding(default, binary), "flat" in more)
-        return cls()
+        try:
+            kept = msgspec.json.decode(note or b"", type=_Note)
+        except (ValueError, RecursionError):
+            return cls()
+        return cls(kept.outputs, Encoding(kept.is_binary, kept.binary_outputs), kept.form == "flat")
 
     @property
     def note(self) -> str:
