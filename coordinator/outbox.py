@@ -148,8 +148,8 @@ class EnsembleOutbox:
         self._count_overruled()
 
     def _count_overruled(self) -> None:
-        while self._queue.overruled:
-            self.statistics.add_result(self._queue.overruled.pop())
+        while self._queue.committer.overruled:
+            self.statistics.add_result(self._queue.committer.overruled.pop())
 
 
 def _origin(root: Root[Ticket]) -> QueueOrigin:

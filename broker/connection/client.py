@@ -73,6 +73,18 @@ class RedisClient:
         except redis.exceptions.NoScriptError:
             return self.call(*script.by_source(keys, arguments))
 
+    def try_to_send(
+        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument]
+    ) -> Blocking | None:
+        """Begin a script that is safe to repeat, whose reply `pool.receive` gives. If there is no
+        connection, or that reply is an error, `run` the script: only that finds a way round.
+        """
+        command = script.by_hash(keys, arguments)
+        try:
+            return self.pool.send(self._topology.locate((command,)), command)
+        except redis.RedisError:
+            return None
+
     def insist(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
         """Repeat an action that is safe to repeat until Redis takes it."""
         complained = False

@@ -32,20 +32,28 @@ class ConnectionPool:
         return connection
 
     def call(self, node: Node, command: Command) -> Any:
-        """Send a command to this very server."""
+        """Send a command to this very server, and return its reply."""
+        return self.receive(self.send(node, command))
+
+    def send(self, node: Node, command: Command) -> Blocking:
+        """The connection on which the reply will come. It must be given to `receive`."""
         try:
             connection = self._idle[node].pop()
         except IndexError:
             connection = self.make(lambda: node)
         if connection.can_read():  # The server has hung up.
             connection.disconnect()
+        connection.send(command)
+        return connection
+
+    def receive(self, connection: Blocking) -> Any:
         try:
-            return connection.call(command)
+            return connection.read()
         except redis.ReadOnlyError:
             connection.disconnect()  # The server's name may lead to the new master by now.
             raise
         finally:
-            self._idle[node].append(connection)
+            self._idle[connection.node].append(connection)
 
     def cut(self, node: Node) -> None:
         """Whoever waits for this server wakes with an error."""

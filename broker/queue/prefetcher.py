@@ -81,6 +81,11 @@ class Prefetcher:
             return 0.0
         return self._reader.patience_s()
 
+    def ask_ahead(self) -> None:
+        """`listen` now, unless that would mean waiting for a script's reply."""
+        if not (self._ranked or self._has_tenants()):
+            self.listen()
+
     def collect(self) -> None:
         entries = self._reader.collect()
         self._behind = len(entries) >= min(self._asked.values())

@@ -146,7 +146,7 @@ class QueueReader:
 
     def _connect(self) -> list[Entry]:
         self._broker.run(lua.OPEN, self._queues)
-        for script in (lua.TAKE, _TURNS):
+        for script in (lua.TAKE, _TURNS, lua.COMMIT):  # These are sent by hash, with no waiting.
             self._connection.call(("SCRIPT", "LOAD", script.source))
         weights = [part for pair in self._weights.items() for part in pair]
         taken = self._broker.run(_OPEN_TURNS, self._queues[:1], weights)

@@ -18,8 +18,6 @@ from ...core.config import ModelConfig
 from ...core.errors import (
     BatchlineError,
     Cancelled,
-    DeadlineExceeded,
-    ModelError,
     Postponed,
     Unavailable,
 )
@@ -30,6 +28,7 @@ from ..fleet.registry import registered_versions
 from ..keys import GROUP, entry_at
 from . import commits, postponing, routing
 from .backlog import read_backlog
+from .committer import Commit, Committer
 from .delivery import QueueDelivery, RankedQueue, Reply
 from .entries import read_delivery, standalone_payloads
 from .object_ledger import stored_ids
@@ -68,7 +67,8 @@ class QueueSession:
         """`resolve` opens what a request refers to in its caller's memory."""
         self._resolve = resolve
         self.broker, self.name, self._give_up = broker, name, give_up
-        self.configure(config)
+        self.config = config
+        self.committer = Committer(broker, name, config, give_up, self._note_settled)
         self.keys = broker.model_keys(config.name)
         self._own_queue = self.keys.own_queue(name)
         #: The queue and the id of each entry that has been read, and is not yet settled.
@@ -76,8 +76,6 @@ class QueueSession:
         #: Those that were held across a reconnection, after which Redis lists all that is ours.
         self._relisted: set[tuple[str, bytes]] = set()
         self.arrived: list[QueueDelivery] = []
-        #: For the consumer to take and count: see `commit`.
-        self.overruled: list[Result] = []
         #: Requests that have yet to be moved into their sequences, with their routes.
         self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
         #: The latest requests of sequences that were answered here. Redis may forget that.
@@ -91,7 +89,8 @@ class QueueSession:
         self._resume_s = math.inf
 
     def configure(self, config: ModelConfig) -> None:
-        self.config, self._commit_opening = config, commits.opening(config, self.name)
+        self.config = config
+        self.committer.configure(config)
 
     # Taking requests
 
@@ -175,37 +174,20 @@ class QueueSession:
         }
 
     def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
-        """Publish responses. Returns the deliveries that can take no more of them.
+        """Publish responses. Returns the deliveries that can take no more of them."""
+        return self.committer.end(self.begin_commit(replies))
 
-        A caller that gets an error in place of a final result is taken out of that result's
-        `count`, and the error is added to `overruled`, so that each is counted as what it came to.
+    def begin_commit(self, replies: Iterable[Reply]) -> Commit:
+        """Send final responses, and leave Redis's reply for `end_commit`. Their entries are held
+        until then.
         """
         if self._resume_s < math.inf:  # A busy consumer does not `listen`.
             self._resume()
-        over: set[QueueDelivery] = set()
-        overruled: list[tuple[Result, BatchlineError]] = []
-        for call in commits.calls(self.config, replies):
-            if refusals := self._publish(call):
-                sent = [(d, encoded.given) for encoded in call for d in encoded.addressees()]
-                for at, reason in refusals:
-                    over.add(sent[at][0])
-                    if reason != b"taken":
-                        kind = Cancelled if reason == b"cancelled" else DeadlineExceeded
-                        overruled.append((sent[at][1], kind()))
-            for encoded in call:
-                deliveries, result = encoded.origin.deliveries, encoded.result
-                if result.error is not None and result.error is not encoded.given.error:
-                    over.update(deliveries)
-                    overruled.append((encoded.given, result.error))
-                if result.final:
-                    self._let_go(deliveries)
-                if deliveries[0].sequence:
-                    self._remember_answer(deliveries[0])
-        for given, error in overruled:
-            if given.final and given.count:
-                given.count -= 1
-                self.overruled.append(Result({}, error, cost=given.cost))
-        return over
+        return self.committer.begin(replies)
+
+    def end_commit(self, commit: Commit) -> None:
+        # If Redis has listed an entry as pending since its commit began, it may have lost that.
+        self.committer.end(commit, is_in_doubt=bool(self._relisted))
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
         """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""
@@ -387,20 +369,12 @@ class QueueSession:
             self.prefetcher.expect_more()
         return True
 
-    def _publish(self, call: list[commits.Encoded]) -> Any:
-        """The commit script's reply. Responses that Redis will not take become errors in `call`."""
-        while True:
-            arguments = self._commit_opening + commits.arguments(self._own_queue, call)
-            try:
-                return self._run(lua.COMMIT, self.keys.anchor, arguments)
-            except Oversized as refusal:
-                error = ModelError(f"{self.config}: the response has {refusal}")
-                before = len(call)
-                call[:] = [lone for encoded in call for lone in commits.apart(encoded)]
-                if len(call) > before:  # Each member's response may fit by itself.
-                    continue
-                at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
-                call[at] = commits.as_failure(call[at], error)
+    def _note_settled(self, response: commits.Encoded) -> None:
+        deliveries = response.origin.deliveries
+        if response.result.final:
+            self._let_go(deliveries)
+        if deliveries[0].sequence:
+            self._remember_answer(deliveries[0])
 
     def _remember_answer(self, delivery: QueueDelivery) -> None:
         self._answered_in_sequence[delivery.token] = None

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import mul
 
 import redis
@@ -97,6 +97,8 @@ class Statistics:
         #: Whether anything has been counted since `tend` last looked, and when to write it.
         self._has_news, self._due_s = False, math.inf
         self._totals: Counter[str] = Counter()
+        #: Adds what belongs with the counts so far, so that no reader sees them half made.
+        self.before_flush: Callable[[], None] = lambda: None
 
     def add(self, name: str, amount: int = 1) -> None:
         if amount:
@@ -170,6 +172,7 @@ class Statistics:
 
     def flush(self) -> None:
         """Not repeated on a fault, which could count things twice."""
+        self.before_flush()
         was_busy = len(self._results) > 1
         self._sum_batches()
         self._sum_results()

@@ -124,7 +124,7 @@ def test_of_requests_that_share_an_entry_only_those_that_are_named_run_again(ser
 def test_a_waiting_job_is_queued_holds_no_instance_and_can_be_cancelled(served, calls, name):
     client = served.client
     job = client.submit(name, **asking(calls, 1, after=3600))
-    eventually(lambda: (job.info().status, job.info().attempts) == ("queued", 1))
+    eventually(lambda: (info := job.info()).attempts == 1 and info.status == "queued")
     assert read_backlog(served.broker, name)[:2] == (1, 0)
     assert client.infer(name, **asking(calls, 0))["Y"].item() == 0
     assert job.cancel()

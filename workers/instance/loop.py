@@ -11,6 +11,7 @@ from ...broker.queue.notices import Notices
 from ...broker.queue.routing import queues_to_read
 from ...broker.queue.session import QueueSession
 from ...broker.telemetry.statistics import Statistics
+from ...core.config import ModelConfig
 from ...core.errors import BatchlineError
 from ...core.messages import Result, failure
 from ...processes.signals import Waker
@@ -22,7 +23,7 @@ from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..runners.base import Progress, Runner
 from ..scheduling.batcher import RunBatch, WakeAt
-from ..scheduling.scheduler import SWEEP_S, InstanceScheduler
+from ..scheduling.scheduler import SLOW_BATCH_S, SWEEP_S, InstanceScheduler
 from ..scheduling.task import Task
 from ..spec import ControlChannel
 from .fetcher import Fetcher
@@ -75,6 +76,7 @@ class InstanceLoop:
         self._outbox = Outbox(spec, queue, self._links, self._loans, statistics, waker.wake)
         self._fetcher = Fetcher(broker, waker.wake)
         self._tracer = Tracer(broker, name)
+        self._may_overlap = runner.blocks_loop and not _must_await_commits(config)
         self._shutdown = Shutdown(backend, control, queue, scheduler)
         queue.subscribe(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
 
@@ -113,8 +115,12 @@ class InstanceLoop:
         self._links.set_credit(self._scheduler.credit_rows())
         if (timeout_s := wake_s - self._now()) > 0:
             timeout_s = min(timeout_s, queue.listen(), _LONGEST_SLEEP_S)
-        ready = self._poller.wait(timeout_s, redis := queue.prefetcher.socket())
-        if redis in ready:
+        read, commit = queue.prefetcher.socket(), self._outbox.commit_socket()
+        ready = self._poller.wait(timeout_s, read, commit)
+        # With nothing else to do, wait for the commit's reply, so that a silent Redis is noticed.
+        if commit is not None and (commit in ready or (timeout_s > 0 and not ready)):
+            self._outbox.end_commit()
+        if read in ready:
             queue.prefetcher.collect()
         if queue.arrived:
             self._accept_deliveries()
@@ -270,21 +276,37 @@ class InstanceLoop:
             self._scheduler.finish(progress.tasks, progress.results, self._now())
             if progress.launched:
                 self._outbox.announce(progress.launched)
-            self._send()
+            self._send(waits=not self._ask_for_next_batch(progress))
             if progress.started_s is not None:
                 ended_s = self._now()
                 if self._config.batching.adaptive:  # The tuner goes by how much came meanwhile.
                     self._receive_all_that_waits()
                 self._scheduler.measure(progress.tasks, ended_s - progress.started_s, ended_s)
 
+    def _ask_for_next_batch(self, ended: Progress) -> bool:
+        """Keeps a busy model from standing idle for two round trips to Redis: the next batch is
+        read while this one's responses are encoded, and runs while they are committed.
+
+        Returns False if the commit should come first.
+        """
+        if not self._may_overlap or ended.started_s is None:
+            return False
+        took_s = self._now() - ended.started_s
+        if not self._scheduler.should_read_ahead(ended.tasks, took_s):
+            return False
+        if took_s > SLOW_BATCH_S:  # An order to drain may have come meanwhile.
+            self._read_control()
+        self._queue.prefetcher.ask_ahead()
+        return True
+
     # Send
 
-    def _send(self) -> None:
+    def _send(self, *, waits: bool = True) -> None:
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
         outbox = self._outbox
         if outbox.outcomes or outbox.orderer or outbox.writer:
-            over = outbox.send()
+            over = outbox.send(waits=waits)
             if over or not outbox.writer.is_backed_up:  # Or else streams wait for the store.
                 self._runner.note_sent(over)
 
@@ -320,3 +342,13 @@ class InstanceLoop:
     def _has_work(self) -> bool:
         is_held = self._queue.arrived or self._scheduler.has_work or self._runner.is_busy()
         return bool(is_held or self._outbox or self._fetcher.groups)
+
+
+def _must_await_commits(config: ModelConfig) -> bool:
+    """Whether a batch may not start while the one before it is being committed."""
+    return (
+        config.stateful  # A commit releases its sequences' next requests.
+        or config.queueing.preserves_order
+        or config.batching.adaptive  # The tuner counts the callers who have come back by then.
+        or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
+    )

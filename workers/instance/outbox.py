@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sized
 from msgspec.structs import replace
 
 from ...broker.queue.cache import ResponseCache
+from ...broker.queue.committer import Commit
 from ...broker.queue.delivery import QueueDelivery, Reply
 from ...broker.queue.result_writer import ResultWriter
 from ...broker.queue.session import QueueSession
@@ -43,9 +44,14 @@ class Outbox:
         self.orderer = Orderer(queue) if spec.config.queueing.preserves_order else None
         self.writer: ResultWriter[Task | None] = ResultWriter(queue, wake)
         self.outcomes: list[Outcome] = []
+        #: The commit whose reply is still to be read, and the outcomes that are counted then.
+        self._commit: Commit | None = None
+        self._uncounted: list[Outcome] = []
+        statistics.before_flush = self.end_commit
 
     def __len__(self) -> int:
-        return len(self.outcomes) + len(self.writer) + (len(self.orderer) if self.orderer else 0)
+        held = len(self.outcomes) + len(self._uncounted) + len(self.writer)
+        return held + (len(self.orderer) if self.orderer else 0)
 
     def answer_from_cache(self, tasks: list[Task]) -> list[Task]:
         """Returns the tasks that the response cache has no answer for."""
@@ -77,8 +83,12 @@ class Outbox:
         for link, steps in by_link.items():
             self._links.send(link, Launched(steps))
 
-    def send(self) -> set[QueueDelivery]:
-        """Returns the deliveries that can take no more responses."""
+    def send(self, *, waits: bool = True) -> set[QueueDelivery]:
+        """Returns the deliveries that can take no more responses. Unless it `waits` for Redis's
+        reply, it knows of none, and `end_commit` must follow.
+        """
+        if self._commit is not None:
+            self.end_commit()
         outcomes, self.outcomes = self.outcomes, []
         if Postponed in [type(result.error) for _, result, _ in outcomes]:
             outcomes = self._postpone(outcomes)
@@ -101,9 +111,26 @@ class Outbox:
         due = self.writer.pass_on(queued if self.orderer is None else self.orderer.release(queued))
         if due is not queued:
             outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *due]
-        over = self._queue.commit([(d, result) for d, result, _ in due]) if due else set()
+        replies = [(origin, result) for origin, result, _ in due]
+        if replies and not waits:
+            self._commit, self._uncounted = self._queue.begin_commit(replies), outcomes
+            if self._commit.connection is None:  # It has had to be repeated, and is over.
+                self.end_commit()
+            return set()
+        over = self._queue.commit(replies) if replies else set()
         self._count(outcomes)  # After the commit, which can lower a result's `count`.
         return over
+
+    def commit_socket(self) -> int | None:
+        """While a commit is under way, what to wait on before `end_commit`."""
+        connection = self._commit.connection if self._commit else None
+        return connection.fileno() if connection else None
+
+    def end_commit(self) -> None:
+        commit, sent, self._commit, self._uncounted = self._commit, self._uncounted, None, []
+        if commit is not None:
+            self._queue.end_commit(commit)
+            self._count(sent)
 
     def _postpone(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Have Redis keep the requests whose model raised `Retry`, and return the outcomes that are
@@ -139,8 +166,8 @@ class Outbox:
 
     def _count(self, sent: list[Outcome]) -> None:
         statistics = self._statistics
-        while self._queue.overruled:
-            statistics.add_result(self._queue.overruled.pop())
+        while self._queue.committer.overruled:
+            statistics.add_result(self._queue.committer.overruled.pop())
         for _, result, task in sent:
             if task is None:
                 statistics.add_result(result, 0)

@@ -35,7 +35,9 @@ from .task import Origin, Task
 #: How often deadlines are looked at while something waits.
 SWEEP_S = 0.02
 #: Work that is held while a batch this long runs would be better off with another instance.
-_SLOW_BATCH_S = 0.005
+SLOW_BATCH_S = 0.005
+#: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
+_LONG_BATCH_S = 0.05
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
 
@@ -101,8 +103,8 @@ class InstanceScheduler:
         #: Nothing more is taken, apart from the requests of the sequences that are held.
         self.draining = False
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
-        self.batch_s = 2 * _SLOW_BATCH_S
-        self._refill_due_s = 0.0
+        self.batch_s = 2 * SLOW_BATCH_S
+        self._refill_due_s = self._last_end_s = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -110,7 +112,7 @@ class InstanceScheduler:
 
     @property
     def is_slow(self) -> bool:
-        return self.batch_s > _SLOW_BATCH_S
+        return self.batch_s > SLOW_BATCH_S
 
     def wanted(self, queue: RankedQueue) -> int:
         """How many more requests to read from this queue."""
@@ -224,9 +226,17 @@ class InstanceScheduler:
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
             self._settle(task, result, now_s)
 
+    def should_read_ahead(self, batch: Sequence[Task], duration_s: float) -> bool:
+        """Whether to ask Redis for the next batch before this one is committed. That pays only if
+        it is there already, which is likely if this one had to wait. Call it before `measure`.
+        """
+        has_waited = batch[0].pulled and batch[0].arrived_s < self._last_end_s
+        return has_waited and max(duration_s, self.batch_s) < _LONG_BATCH_S
+
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
         self.batch_s = max(duration_s, self.batch_s * 0.9)
+        self._last_end_s = now_s
         self._shedder.ran(duration_s)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
