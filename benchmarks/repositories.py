@@ -16,11 +16,15 @@ _IMAGE = "3, 224, 224"
 
 
 def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
-    """Those wanted of `tiny`, `chain`, `wide`, `image`, `double` and `stream`, for both servers."""
+    """Those wanted of the models that Batchline and Triton both load."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
     vectors = _tensors("16", "16")
     if "tiny" in wanted:
         _write(root / "tiny", vectors + batching, "add_one.py")
+    if "unbatched" in wanted:
+        _write(root / "unbatched", vectors, "add_one.py")
+    if "busy" in wanted:
+        _write(root / "busy", _tensors("16", "16", batch=4) + batching, "wait_and_add.py")
     if "chain" in wanted:
         for name in (links := ("link1", "link2", "link3")):
             _write(root / name, vectors + batching, "add_one.py")
@@ -95,9 +99,9 @@ def _write(directory: Path, config: str, source: str | None = None) -> None:
     (directory / "config.pbtxt").write_text(config)
 
 
-def _tensors(input_dims: str, output_dims: str) -> str:
+def _tensors(input_dims: str, output_dims: str, batch: int = 32) -> str:
     return (
-        "max_batch_size: 32\n"
+        f"max_batch_size: {batch}\n"
         f'input [ {{ name: "X" data_type: TYPE_FP32 dims: [ {input_dims} ] }} ]\n'
         f'output [ {{ name: "Y" data_type: TYPE_FP32 dims: [ {output_dims} ] }} ]\n'
     )

@@ -93,6 +93,8 @@ ROWS = [
     Row("tiny-http-json", "tiny", 64, 1, *_both(wrk.as_json), _MOSEC_BY_WRK),
     Row("tiny-http-requests", "tiny", 64, 1, *_both(wrk.like_requests)),
     Row("tiny-http-distinct", "tiny", 64, 1, *_both(wrk.distinct)),
+    Row("unbatched-grpc", "unbatched", 64, None, *_GRPC),
+    Row("busy-grpc", "busy", 16, None, *_GRPC),
     Row("chain-grpc", "chain", 64, 1.2, *_GRPC),
     Row("chain-http-json", "chain", 64, 1.2, *_both(wrk.as_json), _MOSEC_BY_WRK),
     Row("mixed-grpc", "mixed", 64, None, *_GRPC),

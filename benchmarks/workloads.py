@@ -151,6 +151,8 @@ def _texts(seed: int) -> Pairs:
 
 WORKLOADS = {
     "tiny": adding("tiny", 1),
+    "unbatched": adding("unbatched", 1),
+    "busy": adding("busy", 1),
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
     "wide": Workload("wide", _wide_vectors),

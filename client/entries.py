@@ -17,8 +17,6 @@ from .pending import NOT_KEPT, Pending
 #: Ends the key of each shared entry, and that of no request.
 SHARED = ".shared"
 
-#: Beside more computing than this, what an entry of its own costs a request is next to nothing.
-_LIGHT_S = 0.0005
 _SILENCE_S = 0.25
 #: The most bytes in a cohort that can be lent, either way. Beyond it, joining costs what it saves.
 _LENT_COHORT_BYTES = 2**19
@@ -33,14 +31,20 @@ class SharingPolicy:
 
     def __init__(self) -> None:
         self._until_s = -math.inf
+        self._compute_s = 0.0
 
     def hear(self, result: Result, now_s: float) -> None:
         if result.error is None:
-            is_light = result.cost.compute_seconds < _LIGHT_S
+            self._compute_s = result.cost.compute_seconds
+            is_light = self._compute_s < cohorts.LIGHT_S
             self._until_s = now_s + _SILENCE_S if is_light else -math.inf
 
     def pays(self, now_s: float) -> bool:
         return now_s < self._until_s
+
+    def series_size(self) -> int:
+        """How many requests a model with no batching is likely to get through in one series."""
+        return int(min(cohorts.MAX_SERIES, cohorts.SERIES_S / max(self._compute_s, 1e-6)))
 
 
 class EntryMaker:
@@ -60,7 +64,10 @@ class EntryMaker:
         groups: list[list[Pending]] = []
         for alike in cohorts.group_alike(ready, signatures, in_order=not config.is_ensemble):
             most = max(
-                1, min(self._most_by_size(alike[0].size), _most_members(config, alike[0].request))
+                1,
+                min(
+                    self._most_by_size(alike[0].size), self._most_by_model(config, alike[0].request)
+                ),
             )
             groups += [alike[start : start + most] for start in range(0, len(alike), most)]
         return groups
@@ -82,6 +89,16 @@ class EntryMaker:
             pending.admission, pending.lent = admission, lent
         return admission
 
+    def _most_by_model(self, config: ModelConfig, request: Request) -> int:
+        if config.tenants.share(request.tenant).max_queue_size:  # Redis counts each by itself.
+            return 1
+        if not (config.batching.merges or config.is_ensemble):
+            return self._sharing.series_size()
+        shapes = [tensor.shape for tensor in request.inputs.values() if tensor.shape]
+        if config.max_batch_size and (rows := max((shape[0] for shape in shapes), default=0)):
+            return min(cohorts.MAX_MEMBERS, config.batching.max_rows // rows)
+        return cohorts.MAX_MEMBERS
+
     def _most_by_size(self, input_bytes: int) -> int:
         if not self._consumers.read_references():
             return LARGE_BYTES // (1 + input_bytes)
@@ -93,12 +110,3 @@ def shared_request(key: str, requests: Sequence[Request]) -> Request:
     cohort = cohorts.join_requests(requests, tuple(members))
     cohort.key, cohort.id, cohort.parameters, cohort.timeout = key, "", {}, None
     return cohort
-
-
-def _most_members(config: ModelConfig, request: Request) -> int:
-    if config.tenants.share(request.tenant).max_queue_size:  # Redis counts each by itself.
-        return 1
-    tensors = request.inputs.values()
-    if config.max_batch_size and (rows := max((t.shape[0] for t in tensors if t.shape), default=0)):
-        return min(cohorts.MAX_MEMBERS, config.batching.max_rows // rows)
-    return cohorts.MAX_MEMBERS

@@ -179,7 +179,7 @@ class ModelConfig:
         batching, document = self.batching, self.document
         specs = [*self.inputs.values(), *self.outputs.values()]
         return self.is_ensemble or (
-            batching.merges
+            (batching.merges or self.max_attempts > 1)  # In a series, requests share a crash.
             and not (batching.pads or batching.splits)
             and not any(spec.ragged or spec.is_shape_tensor for spec in specs)
             and not (document["batch_input"] or document["batch_output"])

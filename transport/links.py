@@ -74,9 +74,9 @@ class Links:
             except zmq.Again:
                 session.over = True  # The link is down, and a new one starts a new session.
 
-    def set_credit(self, rows: int) -> None:
-        if rows != self._offer.credit_rows:
-            self._offer = replace(self._offer, credit_rows=rows)
+    def set_credit(self, rows: int, batch_rows: int) -> None:
+        if rows != self._offer.credit_rows or batch_rows != self._offer.batch_rows:
+            self._offer = replace(self._offer, credit_rows=rows, batch_rows=batch_rows)
             for session in self._sessions.values():
                 self.send(session, self._offer)
 

@@ -218,7 +218,7 @@ class Router:
         if is_new:
             self._add_peer(_Peer(name, model, version, is_default, batch_rows, takes_cohorts))
         if name in self._peers:
-            self._peers[name].credit_rows = credit
+            self._peers[name].credit_rows, self._peers[name].batch_rows = credit, batch_rows
         return is_new
 
     def add_queue_peer(self, model: str) -> None:

@@ -98,7 +98,7 @@ def _expected(call, totals):
     if call.model in ("count", "counted"):
         values = range(x, x + call.x[1])
         return list(map(affine, values) if call.model == "counted" else values)
-    return [affine(affine(x)) if call.model == "twice" else affine(x)]
+    return [affine(affine(x)) if call.model in ("twice", "lightly") else affine(x)]
 
 
 def _published(directory):

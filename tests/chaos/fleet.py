@@ -44,10 +44,12 @@ _SEQUENCES = {
 }
 MODELS = {
     "affine": (model(**_BATCHED), native(_WORK + _AFFINE)),
+    "light": (model(), native(_AFFINE)),  # It has no batching, and so runs series.
     "count": (model(), native(_COUNT, "stream(self, inputs, request)")),
     "fold": (model(sequence_batching=_SEQUENCES), native(_WORK + _FOLD)),
     "calling": (model(**_BATCHED), calling("affine")),
     "twice": ensemble(step("affine", "X", "M"), step("affine", "M", "Y")),
+    "lightly": ensemble(step("light", "X", "M"), step("affine", "M", "Y")),
     "counted": ensemble(step("count", "X", "M"), step("affine", "M", "Y")),
     "folded": ensemble(step("affine", "X", "M"), step("fold", "M", "Y")),
 }

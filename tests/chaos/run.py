@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
-from batchline.client import entries
+from batchline.core import cohorts
 
 from .checker import check
 from .fleet import LEASE_S
@@ -60,7 +60,7 @@ def run(fleet, faults, *, seed, requests=0, least_faults=None, brief=False):
         time.sleep(0.5)
 
     # The models sleep so that faults find them at work, and must pass for light ones even so.
-    with mock.patch.object(entries, "_LIGHT_S", math.inf), ThreadPoolExecutor(1) as pool:
+    with mock.patch.object(cohorts, "LIGHT_S", math.inf), ThreadPoolExecutor(1) as pool:
         nemesis = pool.submit(inflict)
         asyncio.run(traffic.run(nemesis.done, is_quiet=lambda: brief and fleet.starting))
         nemesis.result()

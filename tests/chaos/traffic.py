@@ -105,7 +105,7 @@ class Traffic:
 
     async def _burst(self):
         """Requests that leave together, and so may share entries. Some are large only together."""
-        models = [self.random.choice(["affine", "twice"])]
+        models = [self.random.choice(["affine", "twice", "light", "lightly"])]
         calls = [self.new(models) for _ in range(self.random.randrange(2, 17))]
         length = self.random.choice([1, _LARGE_LENGTH // 8])
         asked = [self._ask(call, np.full(length, call.x[0], np.int32)) for call in calls]

@@ -27,6 +27,11 @@ class Inbox:
         found, self.payloads = [msgpack.unpackb(each) for each in self.payloads], []
         return [isinstance(each["outputs"]["Y"][2], msgpack.ExtType) for each in found]
 
+    def sizes(self):
+        """For each response since the last call, how many requests it answers."""
+        found, self.payloads = [msgpack.unpackb(each) for each in self.payloads], []
+        return [len(each.get("keys", "1")) for each in found]
+
     @contextlib.contextmanager
     def stalled(self):
         """The client's loop stops once it has read a response, before it has looked into it."""

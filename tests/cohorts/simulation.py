@@ -4,7 +4,9 @@ The schedulers, backends and codecs are the real ones. The queue, the links and 
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict
+from unittest import mock
 
 from batchline import Cancelled
 from batchline.broker.queue import commits
@@ -18,9 +20,11 @@ from batchline.core import cohorts, wire
 from batchline.core.tensor import to_array
 from batchline.transport import messages
 from batchline.transport.steps import LinkSession, StepOrigin, StepRequest
+from batchline.workers.runners import executor
 from batchline.workers.runners.executor import Executor
 from batchline.workers.scheduling.batcher import RunBatch
 from batchline.workers.scheduling.scheduler import InstanceScheduler
+from batchline.workers.scheduling.task import Task
 
 _encode, _decode = messages.encoder(), messages.decoder()
 
@@ -61,8 +65,10 @@ class Simulation:
         new = Instance(name, self._backends[model], takes_cohorts, self._stopped)
         self.instances[name] = new
         self.scheduler.set_alive(self.instances)
-        rows, credit = new.scheduler.batch_rows, new.scheduler.credit_rows()
-        self.scheduler.router.offer(name, model, 1, True, rows, credit, new.takes_cohorts)
+        if not new.config.batching.merges and self._chance.random() < 0.8:
+            for _ in range(10):  # It has been quick for a while.
+                new.scheduler.measure([Task(new.config, None, None, {}, (), 1)], 0.0, self.now_s)
+        self._offer(new)
 
     def replace_instance(self, instance):
         """It dies with all that it holds. It must have no requests from a queue."""
@@ -129,12 +135,26 @@ class Simulation:
         if scheduler.needs_sweep:
             scheduler.sweep(now_s)
         if isinstance(due := scheduler.schedule(now_s), RunBatch):
-            assert sum(task.rows for task in due.items) <= instance.config.max_batch_size
+            is_series = not instance.config.batching.merges
+            rows = sum(task.rows // (task.count if is_series else 1) for task in due.items)
+            assert rows <= instance.config.max_batch_size
             for member in [member for task in due.items for member in task.members()]:
                 assert scheduler.reason_to_stop(member, now_s) is None
                 self.started_s[member.request.key] = now_s
-            flight = instance.executor.launch(due.items, now_s)
-            scheduler.finish(flight.tasks, instance.executor.finish(flight), now_s)
+            # A series has time for all of its members, or for its first alone.
+            with mock.patch.object(executor, "SERIES_S", self._chance.choice([0, math.inf])):
+                flight = instance.executor.launch(due.items, now_s)
+            results = instance.executor.finish(flight)
+            for result in results if is_series else ():  # The real time would vary the run.
+                result.cost = result.cost._replace(compute_seconds=0.0)
+            scheduler.finish(flight.tasks, results, now_s)
+            if flight.unstarted:
+                scheduler.put_back(flight.unstarted)
+                self.seen["series cut short"] += 1
+            if is_series:
+                self.seen["series answered whole"] += any(each.count > 1 for each in results)
+                scheduler.measure(flight.tasks, self._chance.choice([0] * 9 + [0.006]), now_s)
+                self._offer(instance)
         for origin, result, _ in actions.outcomes if (actions := scheduler.take_actions()) else ():
             if isinstance(origin, StepOrigin):
                 instance.results.append((origin.step_id, result))
@@ -169,6 +189,12 @@ class Simulation:
         for instance in self.instances.values():
             self.work(instance)  # For what it has refused on arrival.
         self.coordinate()
+
+    def _offer(self, instance):
+        terms = instance.scheduler.batch_rows, instance.scheduler.credit_rows()
+        self.scheduler.router.offer(
+            instance.name, instance.config.name, 1, True, *terms, instance.takes_cohorts
+        )
 
     def _delivery(self, requests):
         self.wait(self._chance.choice([0, 0, 1]))

@@ -27,7 +27,7 @@ from support.models import (
 
 from .simulation import Simulation, plainly
 
-SEEDS = range(200)
+SEEDS = range(300)
 
 _TEXT, _FLAG = tensor("TEXT", [1], "STRING"), tensor("FLAG", [1], "BOOL")
 _EACH = """
@@ -114,6 +114,18 @@ MODELS = {
         native('return {"FLAG": inputs["X"][:, :1] % 2 == 0}'),
     ),
     "unbatched": (model(), native('return {"Y": inputs["X"] - 1}')),
+    "moody": (
+        model(),
+        triton(
+            _EACH
+            + """
+    if x[0, 0] % 13 == 0:
+        raise ZeroDivisionError(f"raised for {x[0, 0]}")
+    own = len(request.request_id()) + json.loads(request.parameters()).get("plus", 0)
+    return pb.InferenceResponse([pb.Tensor("Y", np.tile(x + own, 1 + (x[0, 0] == 4)))])
+"""
+        ),
+    ),
     "add": (
         _batched(16, ["X", tensor("MORE", optional=True)]),
         native('return {"Y": inputs["X"] + inputs.get("MORE", inputs["X"] * 0)[:, :1]}'),
@@ -147,13 +159,16 @@ MODELS = {
         step("add", {"X": "b", "MORE": "c"}, "d"),
         step("add", {"X": "a", "MORE": "d"}, "Y"),
     ),
+    "serial": _ensemble(
+        step("unbatched", "X", "a"), step("moody", "a", "b"), step("unbatched", "b", "Y")
+    ),
     "deep": _ensemble(
         step("nested", "X", "a"), step("unbatched", "a", "b"), step("chain", "b", "Y")
     ),
 }
 LEAVES = [name for name, value in MODELS.items() if isinstance(value, tuple)]
 ENSEMBLES = [name for name in MODELS if name not in LEAVES]
-DIRECT = ["personal", "fussy", "uneven", "padded", "spell", "unbatched"]
+DIRECT = ["personal", "fussy", "uneven", "padded", "spell", "unbatched", "moody"]
 
 
 @pytest.fixture(scope="module")
@@ -274,5 +289,5 @@ def test_each_request_gets_what_it_would_get_alone(simulate):
             error.add_note(f"with seed {seed}")
             raise
         seen += simulation.seen
-    assert len(seen) == 8
+    assert len(seen) == 10
     assert min(seen.values()) >= 30, seen

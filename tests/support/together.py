@@ -10,6 +10,7 @@ import pytest
 import batchline
 from batchline.broker.queue.producer import QueueProducer
 from batchline.client import consumer_watch, entries
+from batchline.core.cohorts import MAX_SERIES
 
 from . import PATIENCE_S, eventually
 
@@ -27,6 +28,7 @@ class Together(contextlib.ExitStack):
         patch = self.enter_context(pytest.MonkeyPatch.context())
         if eager:
             patch.setattr(entries.SharingPolicy, "pays", lambda *_: True)
+            patch.setattr(entries.SharingPolicy, "series_size", lambda _: MAX_SERIES)
             patch.setattr(consumer_watch, "_CHECK_S", 0)
             patch.setattr(consumer_watch, "_MAX_AGE_S", 10 * PATIENCE_S)
         admit = QueueProducer.admit

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from batchline import Cancelled, DeadlineExceeded, InvalidRequest
 from batchline.broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue
-from batchline.core.messages import Result, failure
+from batchline.core.messages import Cost, Result, failure
 from batchline.core.tensor import to_array
 from batchline.transport.steps import LinkSession, StepRequest
 from batchline.workers.scheduling.batcher import RunBatch, WakeAt
@@ -38,12 +38,11 @@ class Driver:
         self.scheduler.enqueue(self.scheduler.accept_deliveries([delivery], now_s))
         return delivery
 
-    def echo(self, now_s):
+    def echo(self, now_s, compute_s=0.0):
         """Run the batch that is due on a model that returns its input."""
         if isinstance(due := self.scheduler.schedule(now_s), RunBatch):
-            self.scheduler.finish(
-                due.items, [Result({"Y": t.inputs["X"]}) for t in due.items], now_s
-            )
+            results = [Result({"Y": t.inputs["X"]}, cost=Cost(compute_s)) for t in due.items]
+            self.scheduler.finish(due.items, results, now_s)
         return due
 
     def actions(self):
@@ -52,6 +51,20 @@ class Driver:
     def errors(self):
         outcomes = self.actions().outcomes
         return {origin.token: result.error and type(result.error) for origin, result, _ in outcomes}
+
+
+@pytest.mark.parametrize(
+    ("arrived_s", "duration_s", "reads_ahead"),
+    [(0.9, 0.002, True), (1.1, 0.002, False), (0.9, 0.06, False)],
+)
+def test_it_reads_ahead_only_after_a_short_batch_that_has_waited(
+    arrived_s, duration_s, reads_ahead
+):
+    driver = Driver(config_of())
+    driver.deliver("first")
+    driver.scheduler.measure(driver.echo(0.998).items, 0.002, 1.0)
+    driver.deliver("second", now_s=arrived_s)
+    assert driver.scheduler.should_read_ahead(driver.echo(1.1).items, duration_s) is reads_ahead
 
 
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
@@ -121,7 +134,7 @@ def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
     assert driver.errors() == {"stopped": Cancelled}
 
 
-@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.1, 1)])
+@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 32), (0.002, 8), (0.1, 1)])
 def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, credit):
     driver = Driver(
         config_of(max_batch_size=0, inputs=[{"name": "X", "data_type": "INT32", "dims": [1, 1]}])
@@ -129,7 +142,7 @@ def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, cred
     assert driver.scheduler.credit_rows() == 1
     for _ in range(20):
         driver.deliver("k")
-        driver.scheduler.measure(driver.echo(0.0).items, duration_s, 0.0)
+        driver.scheduler.measure(driver.echo(0.0, duration_s).items, duration_s, 0.0)
     assert driver.scheduler.credit_rows() == credit
     driver.scheduler.draining = True
     assert driver.scheduler.credit_rows() == 0

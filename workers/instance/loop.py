@@ -112,7 +112,7 @@ class InstanceLoop:
     def _receive(self, wake_s: float) -> None:
         """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
         queue = self._queue
-        self._links.set_credit(self._scheduler.credit_rows())
+        self._links.set_credit(self._scheduler.credit_rows(), self._scheduler.batch_rows)
         if (timeout_s := wake_s - self._now()) > 0:
             timeout_s = min(timeout_s, queue.listen(), _LONGEST_SLEEP_S)
         read, commit = queue.prefetcher.socket(), self._outbox.commit_socket()
@@ -274,6 +274,8 @@ class InstanceLoop:
             self._backend.device.report(self._statistics)
             self._tracer.record(progress)  # First, so that whoever gets an answer finds its span.
             self._scheduler.finish(progress.tasks, progress.results, self._now())
+            if progress.unstarted:
+                self._scheduler.put_back(progress.unstarted)
             if progress.launched:
                 self._outbox.announce(progress.launched)
             self._send(waits=not self._ask_for_next_batch(progress))
@@ -331,7 +333,7 @@ class InstanceLoop:
 
     def _await_readers(self) -> None:
         """Tensors on a GPU go with this process, and their requests would have to run again."""
-        self._links.set_credit(0)
+        self._links.set_credit(0, self._scheduler.batch_rows)
         due_s = self._now() + _READERS_S
         while self._links.lends_gpu_memory() and self._now() < due_s:
             Poller(self._links.sockets.values()).wait(SWEEP_S)

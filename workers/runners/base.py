@@ -21,6 +21,8 @@ class Progress(Struct):
     started_s: float | None = None
     #: The steps that now stream, and so leave room for their coordinators' next.
     launched: Sequence[StepOrigin] = ()
+    #: As in `Flight`.
+    unstarted: Task | None = None
 
 
 class Runner:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from ...broker.telemetry.statistics import Statistics
+from ...core.cohorts import SERIES_S, join_results
 from ...core.errors import Retry, Unavailable
 from ...core.messages import Result, as_cost, failure
 from ..backends.base import Backend, explain
@@ -31,6 +32,8 @@ class Flight(Struct):
     #: Only on a GPU: the outputs, and the marks before and after the model's work.
     transfer: Transfer | None = None
     marks: tuple[Any, Any] = (None, None)
+    #: The members of a series for which there was no time.
+    unstarted: Task | None = None
 
 
 class Executor:
@@ -57,6 +60,8 @@ class Executor:
 
     def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
         """A batch that raises is run again in halves, if it can be."""
+        if tasks[0].count > 1 and not self._config.batching.merges:
+            return self._run_series(tasks[0], now_s)
         try:
             with self._gpu_watchdog:
                 return self._launch(tasks, now_s)
@@ -102,6 +107,20 @@ class Executor:
             result.version = version
         return results
 
+    def _run_series(self, cohort: Task, now_s: float) -> Flight:
+        """For a model with no batching, each member is a batch of its own."""
+        results: list[Result] = []
+        began_s = time.perf_counter()
+        for member in cohort.members():
+            results += self.run([member], now_s)
+            if time.perf_counter() - began_s > SERIES_S:
+                break
+        unstarted = None
+        if len(results) < cohort.count:
+            cohort, unstarted = cohort.divide((0, len(results), cohort.count))
+        results = _joined_series(results)
+        return Flight(divided_like([cohort], results), results, now_s, unstarted=unstarted)
+
     def _launch(self, tasks: list[Task], now_s: float) -> Flight:
         backend, padder, device = self._backend, self._padder, self._device
         started = time.perf_counter()
@@ -130,3 +149,15 @@ class Executor:
                 "so the sequence's state is lost; start it again"
             )
         return [failure(error) for _ in tasks]
+
+
+def _joined_series(results: list[Result]) -> list[Result]:
+    """Alike results become one, and share their costs. A slow last one keeps its own."""
+    slow = results[-1:] if results[-1].cost.compute_seconds > SERIES_S else []
+    joined, end = join_results(results[: len(results) - len(slow)]), 0
+    for result in joined:
+        own, end = results[end : end + result.count], end + result.count
+        parts = zip(*[each.cost for each in own], strict=True)
+        result.cost = as_cost([sum(seconds) / len(own) for seconds in parts])
+        result.version = own[0].version
+    return joined + slow

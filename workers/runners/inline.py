@@ -13,4 +13,5 @@ class InlineRunner(Runner):
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
         flight = self._executor.launch(batch, now_s)
-        return [Progress(flight.tasks, self._executor.finish(flight), now_s)]
+        results = self._executor.finish(flight)
+        return [Progress(flight.tasks, results, now_s, unstarted=flight.unstarted)]

@@ -68,4 +68,4 @@ class OverlappedRunner(Runner):
         self._flight = None
         results = self._executor.finish(flight)
         started_s, self._landed_s = max(flight.started_s, self._landed_s), self._now()
-        return [Progress(flight.tasks, results, started_s)]
+        return [Progress(flight.tasks, results, started_s, unstarted=flight.unstarted)]

@@ -82,7 +82,7 @@ class _Group(Struct, Generic[T], eq=False):
     pulled_rows: int = 0
     oldest_s: float = math.inf
 
-    def first(self, requests: int) -> list[T]:
+    def split_off_first(self, requests: int) -> list[T]:
         """The items that hold this many requests. The last is divided if it has more."""
         for at, item in enumerate(self.items):
             if requests < item.count:
@@ -91,7 +91,7 @@ class _Group(Struct, Generic[T], eq=False):
                 break
         return self.items[: at + 1]
 
-    def count(self, item: T) -> None:
+    def add_to_totals(self, item: T) -> None:
         self.rows += item.rows
         if item.pulled:
             self.pulled_rows += item.rows
@@ -109,6 +109,8 @@ class Batcher(Generic[T]):
         self._run_cost, self._turns = RunCost(), Turns()
         # Until a request has been seen, assume that each fills a batch, so as not to hoard.
         self._typical_rows = settings.max_rows
+        #: If requests share no batches, how many members of a cohort may run as one series.
+        self.series_size = 1
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -125,20 +127,23 @@ class Batcher(Generic[T]):
         return False
 
     def add(self, item: T) -> None:
-        merges = self._settings.merges and not item.alone
-        key = item.batch_key if merges else None
         if not self._groups:
             self._turns.reset()
         item.turn = self._turns.take(item.tenant, item.count)
-        if (group := self._groups.get(key)) is None:
-            group = self._groups[key] = _Group(key, merges)
+        group = self._group_of(item)
         if group.items and _order(item) < _order(group.items[-1]):
             bisect.insort(group.items, item, key=_order)
         else:
             group.items.append(item)
-        group.count(item)
+        group.add_to_totals(item)
         if item.pulled:
             self._typical_rows = item.rows // item.entries
+
+    def put_back(self, item: T) -> None:
+        """The rest of a series that was cut short is the next to run, as it would have been."""
+        group = self._group_of(item)
+        bisect.insort_left(group.items, item, key=_order)
+        group.add_to_totals(item)
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
         """A cohort for which `should_go` is true is divided into runs that go or stay."""
@@ -213,11 +218,20 @@ class Batcher(Generic[T]):
         if self._tuner:
             self._tuner.ran(rows, duration_s, now_s, sum(g.rows for g in self._groups.values()))
 
+    def _group_of(self, item: T) -> _Group[T]:
+        merges = self._settings.merges and not item.alone
+        key = item.batch_key if merges else None
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = _Group(key, merges)
+        return group
+
     def _choose(self, group: _Group[T], overdue: bool) -> list[T]:
         """The requests that should run now. If they may be split, the last need not fit."""
         settings, limit, first = self._settings, self.batch_rows, group.items[0]
-        if not group.merges or first.rows >= limit * first.count:
-            return group.first(1)
+        if not group.merges:
+            return group.split_off_first(min(first.count, self.series_size))
+        if first.rows >= limit * first.count:
+            return group.split_off_first(1)
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:
             return []
@@ -242,8 +256,8 @@ class Batcher(Generic[T]):
                 break  # Skipping a misfit would let small requests starve a large one.
         # A request that has waited out a delay takes along all that fit, preferred or not.
         if preferred_count and not (overdue and settings.max_delay_s):
-            return group.first(preferred_count)
-        return group.first(count) if enough else []
+            return group.split_off_first(preferred_count)
+        return group.split_off_first(count) if enough else []
 
     def _take(self, group: _Group[T], chosen: list[T]) -> list[T]:
         batch, finished = chosen, chosen
@@ -268,4 +282,4 @@ class Batcher(Generic[T]):
             return
         group.items, group.rows, group.pulled_rows, group.oldest_s = items, 0, 0, math.inf
         for item in items:
-            group.count(item)
+            group.add_to_totals(item)

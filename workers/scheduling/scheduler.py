@@ -13,6 +13,7 @@ from ...broker.queue.delivery import (
     QueueCohort,
     QueueDelivery,
     QueueKind,
+    QueueOrigin,
     RankedQueue,
     breaks_sequence,
 )
@@ -38,6 +39,8 @@ SWEEP_S = 0.02
 SLOW_BATCH_S = 0.005
 #: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
 _LONG_BATCH_S = 0.05
+#: How many steps a quick model with no batching may hold, so that it never waits for its next.
+_LONE_STEPS = 8
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
 
@@ -94,7 +97,10 @@ class InstanceScheduler:
         #: For each sequence that has a request here, the latest delivery of one.
         self._current: dict[str | None, QueueDelivery] = {}
         merges = config.batching.merges or places is not None
-        #: What one batch costs in credit.
+        self._runs_series = config.takes_cohorts and not merges
+        #: For such a model, what a request has lately taken to compute.
+        self._request_s = 0.0
+        #: What one batch costs in credit, or one series.
         self.batch_rows = config.batching.max_rows if merges else 1
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
@@ -133,15 +139,16 @@ class InstanceScheduler:
             return max(1, self.batcher.free_rows)
         if config.decoupled:
             return self.batch_rows
-        if config.batching.merges:  # A second batch fills while the first runs.
+        if (
+            config.batching.merges or self.batch_rows > 1
+        ):  # A second batch fills while the first runs.
             return 2 * self.batch_rows
-        return 1 if self.is_slow or config.max_attempts == 1 else 8
+        return 1 if self.is_slow or config.max_attempts == 1 else _LONE_STEPS
 
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
         tasks = []
-        joins = self._config.takes_cohorts
-        for origin, request in together(deliveries, in_order=True) if joins else apart(deliveries):
+        for origin, request in self._as_cohorts(deliveries):
             first = origin.deliveries[0]
             if request.version is not None and request.version != self._version:
                 self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
@@ -225,6 +232,14 @@ class InstanceScheduler:
             if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
             self._settle(task, result, now_s)
+        if self._runs_series and results:
+            self._request_s += 0.2 * (results[-1].cost.compute_seconds - self._request_s)
+
+    def put_back(self, unstarted: Task) -> None:
+        """Take the rest of a series that was cut short."""
+        assert isinstance(self.batcher, Batcher)
+        self.batcher.put_back(unstarted)
+        self.needs_sweep |= unstarted.deadline_s is not None or bool(self._cancelled)
 
     def should_read_ahead(self, batch: Sequence[Task], duration_s: float) -> bool:
         """Whether to ask Redis for the next batch before this one is committed. That pays only if
@@ -238,6 +253,9 @@ class InstanceScheduler:
         self.batch_s = max(duration_s, self.batch_s * 0.9)
         self._last_end_s = now_s
         self._shedder.ran(duration_s)
+        if self._runs_series and isinstance(self.batcher, Batcher):
+            is_light = self._request_s < cohorts.LIGHT_S and not self.is_slow
+            self.batch_rows = self.batcher.series_size = cohorts.MAX_SERIES if is_light else 1
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
         if self._config.batching.adaptive or self._config.batching.pads:
@@ -268,6 +286,14 @@ class InstanceScheduler:
         else:
             cancelled = bool(tokens) and any(token in tokens for token in origin.tokens)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
+
+    def _as_cohorts(self, deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
+        # A job is marked as started with its batch, so it cannot wait in a series. Only requests
+        # that came in one entry form one.
+        if self._runs_series:
+            return [(delivery, delivery.request) for delivery in deliveries]
+        joins = self._config.takes_cohorts
+        return together(deliveries, in_order=True) if joins else apart(deliveries)
 
     def _accept(
         self,
