@@ -21,6 +21,6 @@ def announce_hosts(broker: RedisClient, hosts: AllowedHosts) -> None:
 async def check_callback(broker: AsyncRedisClient, url: str) -> None:
     """Raises `InvalidRequest`. Until some worker has announced its list, any host passes."""
     parsed, key = CallbackUrl.parse(url), hosts_key(broker.address.namespace)
-    [patterns] = await broker.call(("HKEYS", key), repeat=key)
+    [patterns] = await broker.call(("HKEYS", key), retry_key=key)
     if patterns:
         AllowedHosts(pattern.decode() for pattern in patterns if pattern).check(parsed)

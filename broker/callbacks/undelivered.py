@@ -56,7 +56,7 @@ async def list_undelivered(
     statuses = [status] if status else STATUSES
     span = (f"({cursor}" if cursor else "-", "+", "BYLEX", "LIMIT", 0, limit + 1)
     reads = [("ZRANGE", keys.callbacks(each), *span) for each in statuses]
-    found = zip(statuses, await broker.call(*reads, repeat=keys.load), strict=True)
+    found = zip(statuses, await broker.call(*reads, retry_key=keys.load), strict=True)
     status_of = {name.decode(): each for each, names in found for name in names}
     ids = sorted(status_of)[:limit]
     page = [
@@ -74,7 +74,9 @@ async def resend_callbacks(
     ids = [name for name in dict.fromkeys(ids) if re.fullmatch(ID_PATTERN, name)]
     for start in range(0, len(ids), MAX_PAGE):
         found = await _read(broker, keys, ids[start : start + MAX_PAGE], tenant)
-        resent += await broker.run(_RESEND, keys.anchor, [row[0] for row in found], repeat=True)
+        resent += await broker.run(
+            _RESEND, keys.anchor, [row[0] for row in found], is_idempotent=True
+        )
     return [name.decode() for name in resent]
 
 
@@ -97,7 +99,7 @@ async def _read(
     """Each one's id, URL, event, data, attempts and error. Leaves out other tenants'."""
     fields = ("url", "event", "data", "attempts", "error")
     reads = [("HMGET", keys.callback(name), *fields) for name in ids]
-    records = await broker.call(*reads, repeat=keys.load) if reads else []
+    records = await broker.call(*reads, retry_key=keys.load) if reads else []
     rows = []
     for name, (url, event, stored, attempts, error) in zip(ids, records, strict=True):
         if url and tenant in (None, (data := event_data(keys.model, stored)).get("tenant")):

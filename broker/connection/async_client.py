@@ -17,7 +17,7 @@ from ..lua import Argument, Command, Script
 from .address import Address
 from .client import RETRY_PAUSE_S, T, describe_fault
 from .pools import AsyncConnectionPool
-from .resp import REPLY_TIMEOUT_S, Blocking
+from .resp import REPLY_TIMEOUT_S, BlockingConnection
 from .topology import Topology, is_outage
 
 _TIDYING_S = 2.0
@@ -57,8 +57,9 @@ class AsyncRedisClient:
         self._topology.close()
         await self._pool.close()
 
-    async def call(self, *commands: Command, repeat: str = "") -> list[Any]:
-        return await self.attempt(lambda _: self.exchange(commands), repeat)
+    async def call(self, *commands: Command, retry_key: str = "") -> list[Any]:
+        """Send the commands together, and return their replies. See `attempt` for `retry_key`."""
+        return await self.attempt(lambda _: self.exchange(commands), retry_key)
 
     async def run(
         self,
@@ -67,22 +68,22 @@ class AsyncRedisClient:
         arguments: Sequence[Argument],
         *,
         last: bool = False,
-        repeat: bool = False,
+        is_idempotent: bool = False,
     ) -> Any:
         """`last` marks a script that tidies up, which goes on after `refuse_calls`."""
         [reply] = await self.attempt(
             lambda _: self.exchange_script(script, keys, arguments),
-            keys[0] if repeat else "",
+            keys[0] if is_idempotent else "",
             last=last,
         )
         return reply
 
     async def attempt(
-        self, action: Callable[[bool], Awaitable[T]], repeat: str, *, last: bool = False
+        self, action: Callable[[bool], Awaitable[T]], retry_key: str, *, last: bool = False
     ) -> T:
         """Run `action`, whose argument says whether an earlier try may have reached Redis.
 
-        An action that is safe to repeat gives one of its keys as `repeat`.
+        An action that is safe to repeat gives one of its keys as `retry_key`.
         """
         again = False
         while last or not self._closed:
@@ -91,11 +92,12 @@ class AsyncRedisClient:
             except redis.OutOfMemoryError:
                 raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
             except (redis.RedisError, OSError) as error:
-                if not (repeat and self._reached and is_outage(error) and self._waits_for(repeat)):
+                may_wait = retry_key and self._reached and is_outage(error)
+                if not (may_wait and self._waits_for(retry_key)):
                     raise Unavailable(describe_fault(self.address, error)) from None
             else:
                 if self._outages:
-                    self._outages.pop(_tag(repeat), None)
+                    self._outages.pop(_tag(retry_key), None)
                 return outcome
             again = True
             await asyncio.sleep(RETRY_PAUSE_S)
@@ -139,7 +141,7 @@ class AsyncRedisClient:
 
     async def refuses(self, key: str, size: int) -> bool:
         """Whether this size is over the `proto-max-bulk-len` of the key's server. A no is slow."""
-        connection = Blocking(self.address, lambda: self._topology.locate([(key,)]))
+        connection = BlockingConnection(self.address, lambda: self._topology.locate([(key,)]))
         return await asyncio.to_thread(connection.refuses, size)
 
 

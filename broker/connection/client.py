@@ -15,7 +15,7 @@ from ..keys import ModelKeys, RegistryKeys
 from ..lua import Argument, Command, Script
 from .address import Address, Node
 from .pools import ConnectionPool
-from .resp import Blocking, may_be_oversized
+from .resp import BlockingConnection, may_be_oversized
 from .topology import Topology
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class RedisClient:
 
     def try_to_send(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument]
-    ) -> Blocking | None:
+    ) -> BlockingConnection | None:
         """Begin a script that is safe to repeat, whose reply `pool.receive` gives. If there is no
         connection, or that reply is an error, `run` the script: only that finds a way round.
         """
@@ -99,7 +99,7 @@ class RedisClient:
                     complained = True
                 time.sleep(RETRY_PAUSE_S)
 
-    def dedicated_connection(self, key: str = "") -> Blocking:
+    def dedicated_connection(self, key: str = "") -> BlockingConnection:
         """A connection outside the pool, for reads that block.
 
         Each time that it connects, it goes to the server that has this key, or else the registry.

@@ -13,7 +13,13 @@ import redis.asyncio
 
 from ..lua import Command
 from .address import Address, Node
-from .resp import CONNECT_TIMEOUT_S, Blocking, Exchanger, hiding_password, new_connection
+from .resp import (
+    CONNECT_TIMEOUT_S,
+    AsyncConnection,
+    BlockingConnection,
+    hiding_password,
+    new_connection,
+)
 
 
 class ConnectionPool:
@@ -21,12 +27,12 @@ class ConnectionPool:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._idle: defaultdict[Node, list[Blocking]] = defaultdict(list)
-        self._all: weakref.WeakSet[Blocking] = weakref.WeakSet()
+        self._idle: defaultdict[Node, list[BlockingConnection]] = defaultdict(list)
+        self._all: weakref.WeakSet[BlockingConnection] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def make(self, locate: Callable[[], Node]) -> Blocking:
-        connection = Blocking(self._address, locate)
+    def make(self, locate: Callable[[], Node]) -> BlockingConnection:
+        connection = BlockingConnection(self._address, locate)
         with self._lock:
             self._all.add(connection)
         return connection
@@ -35,7 +41,7 @@ class ConnectionPool:
         """Send a command to this very server, and return its reply."""
         return self.receive(self.send(node, command))
 
-    def send(self, node: Node, command: Command) -> Blocking:
+    def send(self, node: Node, command: Command) -> BlockingConnection:
         """The connection on which the reply will come. It must be given to `receive`."""
         try:
             connection = self._idle[node].pop()
@@ -46,7 +52,7 @@ class ConnectionPool:
         connection.send(command)
         return connection
 
-    def receive(self, connection: Blocking) -> Any:
+    def receive(self, connection: BlockingConnection) -> Any:
         try:
             return connection.read()
         except redis.ReadOnlyError:
@@ -78,27 +84,27 @@ class AsyncConnectionPool:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._idle: defaultdict[Node, list[Exchanger]] = defaultdict(list)
-        self._all: dict[Exchanger, Node] = {}
+        self._idle: defaultdict[Node, list[AsyncConnection]] = defaultdict(list)
+        self._all: dict[AsyncConnection, Node] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def exchange(self, node: Node, commands: Sequence[Command]) -> list[Any]:
-        exchanger = self._take(node) or await self._connect(node)
+        connection = self._take(node) or await self._connect(node)
         try:
-            replies = await exchanger.exchange(commands)
+            replies = await connection.exchange(commands)
         except BaseException:
-            self._discard(exchanger)  # Replies may be left unread.
+            self._discard(connection)  # Replies may be left unread.
             raise
-        self._idle[node].append(exchanger)
+        self._idle[node].append(connection)
         return replies
 
     def cut(self, node: Node) -> None:
         """Whoever waits for this server wakes with an error."""
 
         def abort() -> None:
-            for exchanger, its_node in self._all.items():
+            for connection, its_node in self._all.items():
                 if its_node == node:
-                    exchanger.abort()
+                    connection.abort()
 
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
@@ -106,30 +112,30 @@ class AsyncConnectionPool:
 
     async def close(self) -> None:
         self._idle.clear()
-        for exchanger in list(self._all):
-            self._discard(exchanger)
+        for connection in list(self._all):
+            self._discard(connection)
         await asyncio.sleep(0)  # The sockets are closed on the loop's next turn.
 
-    def _take(self, node: Node) -> Exchanger | None:
+    def _take(self, node: Node) -> AsyncConnection | None:
         while idle := self._idle[node]:
-            if (exchanger := idle.pop()).is_open:
-                return exchanger
-            self._discard(exchanger)
+            if (connection := idle.pop()).is_open:
+                return connection
+            self._discard(connection)
         return None
 
-    async def _connect(self, node: Node) -> Exchanger:
-        connection = new_connection(redis.asyncio, self._address, node, None)
+    async def _connect(self, node: Node) -> AsyncConnection:
+        theirs = new_connection(redis.asyncio, self._address, node, None)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 with hiding_password():
-                    await connection.connect()
+                    await theirs.connect()
         except BaseException:
-            await connection.disconnect(nowait=True)
+            await theirs.disconnect(nowait=True)
             raise
-        exchanger = Exchanger(connection)
-        self._all[exchanger], self._loop = node, asyncio.get_running_loop()
-        return exchanger
+        connection = AsyncConnection(theirs)
+        self._all[connection], self._loop = node, asyncio.get_running_loop()
+        return connection
 
-    def _discard(self, exchanger: Exchanger) -> None:
-        exchanger.abort()
-        self._all.pop(exchanger, None)
+    def _discard(self, connection: AsyncConnection) -> None:
+        connection.abort()
+        self._all.pop(connection, None)

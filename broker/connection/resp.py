@@ -21,7 +21,7 @@ from ..lua import Command
 from .address import Address, Node
 
 CONNECT_TIMEOUT_S = 5.0
-#: How long any reply may take. Blocking reads stay well below this.
+#: How long any reply may take. BlockingConnection reads stay well below this.
 REPLY_TIMEOUT_S = 30.0
 
 #: In a command with more arguments, looking for a large one would cost more than it could save.
@@ -75,7 +75,7 @@ def _new_reader() -> Any:
     return hiredis.Reader(protocolError=redis.ConnectionError, replyError=DefaultParser.parse_error)
 
 
-class Exchanger(asyncio.Protocol):
+class AsyncConnection(asyncio.Protocol):
     """Takes over a connection that redis-py has set up, for one exchange at a time."""
 
     def __init__(self, connection: Any) -> None:
@@ -93,7 +93,7 @@ class Exchanger(asyncio.Protocol):
         self._transport.set_protocol(self)
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
-        """After any exception, replies may be left unread, so the exchanger must be closed."""
+        """After any exception, replies may be left unread, so the connection must be closed."""
         if not self.is_open:
             raise redis.ConnectionError("Connection closed by server.")
         self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
@@ -143,7 +143,7 @@ class Exchanger(asyncio.Protocol):
             self._done.set_exception(error)
 
 
-class Blocking:
+class BlockingConnection:
     """A blocking connection, which connects when it is used. Raises `redis.RedisError`.
 
     Each time that it connects, it goes to the server that `locate` names.

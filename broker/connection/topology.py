@@ -20,7 +20,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from ..keys import RegistryKeys
 from ..lua import Argument, Command
 from .address import Address, Node
-from .resp import Blocking
+from .resp import BlockingConnection
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Topology:
         self._map = _SlotMap(())
         self._by_slot: dict[int, Node] = {}
         self._sources = list(address.nodes)
-        self._connection: Blocking | None = None
+        self._connection: BlockingConnection | None = None
         self._lock = threading.Lock()
         self._doubted = threading.Event()
         self._closed: threading.Event | None = None
@@ -175,7 +175,7 @@ class Topology:
         address = self._address
         if self._connection is None or self._connection.node != source:
             self._hang_up()
-            self._connection = Blocking(address, lambda: source, _ANSWER_TIMEOUT_S)
+            self._connection = BlockingConnection(address, lambda: source, _ANSWER_TIMEOUT_S)
         call = self._connection.call
         if address.kind == "cluster":
             return _cluster_map(call(("CLUSTER", "SLOTS")), source)

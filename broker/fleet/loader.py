@@ -8,6 +8,7 @@ from ...core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
 from ...core.names import brief, is_safe_name
 from ..connection.client import RedisClient
 from .control import Order, give_orders, read_orders, withdraw_order
+from .membership import OrderOutcome
 from .uploads import Upload, delete_upload, store_upload
 from .view import FleetView
 
@@ -88,7 +89,7 @@ class ModelLoader:
 
     async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
         view = await self._fleet.current()
-        if not any(worker.outcomes is not None for worker in view.workers):
+        if not any(worker.takes_orders for worker in view.workers):
             raise Unavailable(
                 "explicit model load / unload is not allowed unless the workers run with "
                 "--model-control-mode explicit"
@@ -109,20 +110,20 @@ class ModelLoader:
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
             view = await self._fleet.current()
             outcomes = [
-                (worker.outcomes.get(name, ["", None]), standing[name].revision)
+                (worker.outcomes.get(name, OrderOutcome()), standing[name].revision)
                 for worker in view.workers
                 if worker.outcomes is not None
                 for name in orders.keys() & standing.keys()
             ]
-            if all(done == revision for (done, _), revision in outcomes):
+            if all(done.revision == revision for done, revision in outcomes):
                 # A view reads the models before the members, so `view` may lack the change.
-                errors = [error for (_, error), _ in outcomes if error]
+                errors = [done.error for done, _ in outcomes if done.error]
                 return await self._fleet.current(), errors
             await asyncio.sleep(_POLL_S)
 
 
 def _checked_upload(view: FleetView, config: str | None, files: dict[str, bytes]) -> Upload:
-    if not all(worker.takes_uploads for worker in view.workers if worker.outcomes is not None):
+    if not all(worker.takes_uploads for worker in view.workers if worker.takes_orders):
         raise Unsupported(
             "a load cannot carry files unless every worker runs with --allow-load-files true"
         )

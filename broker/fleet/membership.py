@@ -8,7 +8,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import redis
@@ -23,6 +23,13 @@ log = logging.getLogger(__name__)
 
 _LONGEST_RENEWAL_S = 2.0
 STARTING, SERVING, DRAINING = "starting", "serving", "draining"
+
+
+class OrderOutcome(NamedTuple):
+    """The last order for a model that a worker has carried out, and the error if that failed."""
+
+    revision: str = ""
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,8 @@ class Member:
     state: str = SERVING
     #: The models in a worker's repository, with their version folders.
     index: dict[str, list[int]] = field(default_factory=dict)
-    #: Only under explicit model control: for each model, the revision of the last order that the
-    #: worker carried out, and the error if that failed.
-    outcomes: dict[str, list[Any]] | None = None
+    #: By model. None unless the worker is under explicit model control.
+    outcomes: dict[str, OrderOutcome] | None = None
     #: The models that have ready instances, of which none has reached this coordinator.
     out_of_reach: list[str] = field(default_factory=list)
     #: Callers that have the same value may queue references to their memory, unless it is empty.
@@ -58,6 +64,11 @@ class Member:
     payload_store: PayloadStore | None = None
     #: The member takes references to a payload store, and can write results to one.
     reads_stored: bool = False
+
+    @property
+    def takes_orders(self) -> bool:
+        """Whether it is a worker under explicit model control."""
+        return self.outcomes is not None
 
 
 @dataclass(frozen=True)

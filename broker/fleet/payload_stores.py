@@ -76,12 +76,14 @@ def publish_offer(
 
 async def read_offer(broker: AsyncRedisClient, keys: ModelKeys) -> PayloadStore | None:
     """The store for a job that is submitted now, if there is one."""
-    [record] = await broker.call(("GET", keys.store_offer), repeat=keys.store_offer)
+    [record] = await broker.call(("GET", keys.store_offer), retry_key=keys.store_offer)
     if not record:
         return None
     offer, rows = _decode_offer(record), []
     try:
-        [rows] = await broker.call(("XINFO", "CONSUMERS", keys.intake, GROUP), repeat=keys.intake)
+        [rows] = await broker.call(
+            ("XINFO", "CONSUMERS", keys.intake, GROUP), retry_key=keys.intake
+        )
     except Unavailable as error:
         if "NOGROUP" not in str(error) and "no such key" not in str(error):
             raise
@@ -98,7 +100,7 @@ def registered_stores(broker: RedisClient) -> set[str]:
 
 async def is_registered_store(broker: AsyncRedisClient, url: str) -> bool:
     key = broker.registry_keys.stores
-    [found] = await broker.call(("SISMEMBER", key, url), repeat=key)
+    [found] = await broker.call(("SISMEMBER", key, url), retry_key=key)
     return bool(found)
 
 

@@ -111,7 +111,7 @@ class FleetView:
         for name in sorted(on_disk):
             if (config := self.models.get(name)) is None:
                 outcomes = (worker.outcomes or {} for worker in self.workers)
-                errors = [outcome[name][1] for outcome in outcomes if name in outcome]
+                errors = [outcome[name].error for outcome in outcomes if name in outcome]
                 errors += [self.faults[name]] if name in self.faults else []
                 reason = next(filter(None, errors), "unloaded")
                 versions_known = sorted(on_disk[name]) or [1] if errors else [None]

@@ -96,7 +96,7 @@ class FileRecords(IndexedRecords[StoredFile]):
         key = f"{self._key(file.id)}:data"
         for start in range(0, file.chunks, _CHUNKS_PER_READ):
             wanted = range(start, min(start + _CHUNKS_PER_READ, file.chunks))
-            [chunks] = await self._broker.call(("HMGET", key, *wanted), repeat=key)
+            [chunks] = await self._broker.call(("HMGET", key, *wanted), retry_key=key)
             for chunk in chunks:
                 if chunk is None:
                     raise NotFound(f"the file {file.id!r} is gone")

@@ -39,7 +39,7 @@ class IndexedRecords(Generic[R]):
 
     async def get(self, record_id: str) -> R | None:
         key = self._key(record_id)
-        [fields] = await self._broker.call(("HGETALL", key), repeat=key)
+        [fields] = await self._broker.call(("HGETALL", key), retry_key=key)
         return self._decode(fields) if fields else None
 
     async def scan(self, tenant: str | None, after: str, *, newest_first: bool) -> AsyncIterator[R]:
@@ -49,14 +49,14 @@ class IndexedRecords(Generic[R]):
         while True:
             start = f"({after}" if after else first
             [found] = await self._broker.call(
-                ("ZRANGE", index, start, last, "BYLEX", *order, "LIMIT", 0, _PAGE), repeat=index
+                ("ZRANGE", index, start, last, "BYLEX", *order, "LIMIT", 0, _PAGE), retry_key=index
             )
             if not (ids := [each.decode() for each in found]):
                 return
             reads = [("HGETALL", self._key(each)) for each in ids]
-            hashes = await self._broker.call(*reads, repeat=index)
+            hashes = await self._broker.call(*reads, retry_key=index)
             if gone := [each for each, fields in zip(ids, hashes, strict=True) if not fields]:
-                await self._broker.call(("ZREM", index, *gone), repeat=index)
+                await self._broker.call(("ZREM", index, *gone), retry_key=index)
             for fields in filter(None, hashes):
                 yield self._decode(fields)
             after = ids[-1]
@@ -69,7 +69,7 @@ class IndexedRecords(Generic[R]):
         return msgspec.convert(texts, self._record, strict=False)
 
     async def _run(self, script: lua.Script, *arguments: lua.Argument) -> Any:
-        return await self._broker.run(script, self._anchor, arguments, repeat=True)
+        return await self._broker.run(script, self._anchor, arguments, is_idempotent=True)
 
     async def _run_durably(self, script: lua.Script, *arguments: lua.Argument) -> Any:
         """Also waits for the replicas or the disk that the URL asks for, as a job does."""

@@ -12,7 +12,7 @@ from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelErr
 from ...core.messages import Result
 from .. import lua
 from ..connection.client import Oversized, RedisClient
-from ..connection.resp import Blocking
+from ..connection.resp import BlockingConnection
 from . import commits
 from .delivery import QueueDelivery, Reply
 
@@ -22,7 +22,7 @@ class Commit(Struct):
 
     #: The call whose reply is still to be read, and its connection, unless it could not be sent.
     call: list[commits.Encoded] = field(default_factory=list)
-    connection: Blocking | None = None
+    connection: BlockingConnection | None = None
     #: The deliveries that can take no more responses.
     over: set[QueueDelivery] = field(default_factory=set)
     #: The results whose callers get an error in their place, each with that error.

@@ -30,7 +30,9 @@ async def read_failed(
     broker: AsyncRedisClient, keys: ModelKeys, job_keys: Sequence[str]
 ) -> AsyncIterator[list[FailedJob]]:
     """Those of the jobs that have failed, a few megabytes at a time."""
-    sizes = await broker.call(*(("HGET", keys.job(k), "kept") for k in job_keys), repeat=keys.load)
+    sizes = await broker.call(
+        *(("HGET", keys.job(k), "kept") for k in job_keys), retry_key=keys.load
+    )
     groups: list[list[lua.Command]] = []
     room = 0
     for key, size in zip(job_keys, sizes, strict=True):
@@ -42,7 +44,7 @@ async def read_failed(
     for reads in groups:
         yield [
             FailedJob(request, *(text.decode() if text else None for text in texts))
-            for state, request, *texts in await broker.call(*reads, repeat=keys.load)
+            for state, request, *texts in await broker.call(*reads, retry_key=keys.load)
             if state == b"failed"
         ]
 
@@ -52,5 +54,7 @@ async def delete_job(
 ) -> str | None:
     """Returns the job's state if that is neither failed nor cancelled, so that it stays."""
     arguments = (key, entry, retention, "failed", "cancelled")
-    state: bytes | None = await broker.run(lua.FORGET_JOB, keys.anchor, arguments, repeat=True)
+    state: bytes | None = await broker.run(
+        lua.FORGET_JOB, keys.anchor, arguments, is_idempotent=True
+    )
     return state.decode() if state else None

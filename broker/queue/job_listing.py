@@ -67,7 +67,9 @@ async def read_tickets(
     """In the order of submission. Some may be for jobs that have just expired."""
     scope = (status or "", tenant or "", job_set or "")
     arguments = (retention, *scope, "" if after_us is None else after_us, limit, int(newest_first))
-    while (members := await broker.run(_LIST_JOBS, keys.anchor, arguments, repeat=True)) == 0:
+    while (
+        members := await broker.run(_LIST_JOBS, keys.anchor, arguments, is_idempotent=True)
+    ) == 0:
         pass
     return list(map(JobTicket.decode, members))
 
@@ -98,14 +100,14 @@ async def _read_records(
     reads = [("HMGET", keys.job(key), *_FIELDS) for key in job_keys]
     records = [
         {name: value for name, value in zip(_FIELDS, values, strict=True) if value is not None}
-        for values in await broker.call(*reads, repeat=keys.load)
+        for values in await broker.call(*reads, retry_key=keys.load)
     ]
     if failures := [
         (record, ("HGET", keys.job(key), int(record["count"]) - 1))
         for key, record in zip(job_keys, records, strict=True)
         if record.get("state") in (b"failed", b"cancelled") and "error" not in record
     ]:
-        responses = await broker.call(*(read for _, read in failures), repeat=keys.load)
+        responses = await broker.call(*(read for _, read in failures), retry_key=keys.load)
         for (record, _), response in zip(failures, responses, strict=True):
             record["error"] = response or b""
     return records

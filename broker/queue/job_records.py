@@ -50,7 +50,7 @@ async def read_jobs(
     reads = [("HMGET", keys.job(key), *fields, *at) for key, at in wanted]
     deadlines = ("ZMSCORE", keys.deadlines, *(key for key, _ in wanted))
     (seconds, microseconds), due, *jobs = await broker.call(
-        ("TIME",), deadlines, *reads, repeat=keys.deadlines
+        ("TIME",), deadlines, *reads, retry_key=keys.deadlines
     )
     now_s = int(seconds) + int(microseconds) / 1e6
     return [
@@ -81,10 +81,10 @@ async def cancel_job(
 ) -> bool:
     """False if the job had ended already."""
     arguments = (key, message, retention, secrets.token_hex(8))
-    return bool(await broker.run(lua.ABORT, keys.anchor, arguments, repeat=True))
+    return bool(await broker.run(lua.ABORT, keys.anchor, arguments, is_idempotent=True))
 
 
 async def expire_overdue(broker: AsyncRedisClient, keys: ModelKeys, retention: str) -> bool:
     """Ends some of the overdue jobs. Returns whether there is more to do."""
     arguments = (f"model {keys.model!r}", retention)
-    return bool(await broker.run(lua.EXPIRE, keys.anchor, arguments, repeat=True) == 0)
+    return bool(await broker.run(lua.EXPIRE, keys.anchor, arguments, is_idempotent=True) == 0)

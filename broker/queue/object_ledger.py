@@ -42,7 +42,9 @@ def note_objects(
 async def note_objects_async(
     broker: AsyncRedisClient, keys: ModelKeys, notes: Sequence[ObjectNote], spared_s: float
 ) -> list[bytes]:
-    return list(await broker.run(_NOTE, keys.anchor, _arguments(notes, spared_s), repeat=True))
+    return list(
+        await broker.run(_NOTE, keys.anchor, _arguments(notes, spared_s), is_idempotent=True)
+    )
 
 
 def find_unneeded(

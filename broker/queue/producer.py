@@ -42,12 +42,12 @@ class QueueProducer:
 
     async def config(self) -> ModelConfig | None:
         models = self._registry.models
-        [record] = await self._broker.call(("HGET", models, self.keys.model), repeat=models)
+        [record] = await self._broker.call(("HGET", models, self.keys.model), retry_key=models)
         return decode_record(record) if record else None
 
     async def model_names(self) -> list[str]:
         models = self._registry.models
-        [names] = await self._broker.call(("HKEYS", models), repeat=models)
+        [names] = await self._broker.call(("HKEYS", models), retry_key=models)
         return [name.decode() for name in names]
 
     async def abilities(self) -> Abilities:
@@ -57,7 +57,7 @@ class QueueProducer:
     async def note_unregistered(self) -> None:
         """Have coordinators expire the model's jobs, since no worker may ever come for them."""
         key = self._registry.unregistered
-        await self._broker.call(("SADD", key, self.keys.model), repeat=key)
+        await self._broker.call(("SADD", key, self.keys.model), retry_key=key)
 
     async def is_being_served(self) -> bool:
         return bool(Backlog(*await self._broker.run(lua.BACKLOG, self.keys.anchor, ())).held)

@@ -56,7 +56,7 @@ class GroupMember:
         options = ("COUNT", count, "BLOCK", max(1, round(block_s * 1000)), "STREAMS", self._stream)
         command = ("XREADGROUP", "GROUP", self._group, self._name, *options, ">")
         try:
-            [reply] = await self._broker.call(command, repeat=self._stream)
+            [reply] = await self._broker.call(command, retry_key=self._stream)
         except Unavailable as error:
             if "NOGROUP" not in str(error):
                 raise
@@ -64,13 +64,13 @@ class GroupMember:
         return reply[0][1] if reply else []
 
     async def renew(self, entries: Iterable[bytes]) -> None:
-        await self._act("renew", self._name, b" ".join(entries), repeat=False)
+        await self._act("renew", self._name, b" ".join(entries), is_idempotent=False)
 
     async def ack(self, entries: Sequence[bytes], sizes: Sequence[int]) -> None:
         await self._act("ack", *entries, *sizes)
 
     async def leave(self) -> None:
-        await self._act("leave", self._name, self._lease_ms, repeat=False)
+        await self._act("leave", self._name, self._lease_ms, is_idempotent=False)
 
     async def delete_group(self) -> bool:
         deleted, position = await self._act("delete"), b"-"
@@ -78,8 +78,8 @@ class GroupMember:
             position = await self._act("sweep", position)
         return bool(deleted)
 
-    async def _act(self, action: str, *arguments: lua.Argument, repeat: bool = True) -> Any:
+    async def _act(self, action: str, *arguments: lua.Argument, is_idempotent: bool = True) -> Any:
         arguments, last = (action, self._group, *arguments), action == "leave"
         return await self._broker.run(
-            lua.GROUP, (self._stream,), arguments, last=last, repeat=repeat
+            lua.GROUP, (self._stream,), arguments, last=last, is_idempotent=is_idempotent
         )

@@ -59,7 +59,7 @@ async def read_set(
 ) -> SetState | None:
     """With up to `limit` of the jobs that finished after this position."""
     arguments = (retention, name, after, limit)
-    while (reply := await broker.run(_READ, keys.anchor, arguments, repeat=True)) == 0:
+    while (reply := await broker.run(_READ, keys.anchor, arguments, is_idempotent=True)) == 0:
         pass
     if reply is None:
         return None
@@ -76,7 +76,7 @@ async def read_endings(
     fields = ("finished", "id", "state", "note", "count", "reply", "error", 0)
     reads = [("HMGET", keys.job(ticket.key), *fields) for ticket, _ in finished]
     endings = []
-    records = await broker.call(*reads, repeat=keys.load)
+    records = await broker.call(*reads, retry_key=keys.load)
     for (ticket, position), record in zip(finished, records, strict=True):
         ended, job_id, state, note, count, reply, error, response = record
         if ended is None or int(ended) != position:
@@ -85,7 +85,7 @@ async def read_endings(
             response = error
         elif int(count) > 1:
             last = ("HGET", keys.job(ticket.key), int(count) - 1)
-            [response] = await broker.call(last, repeat=keys.load)
+            [response] = await broker.call(last, retry_key=keys.load)
         endings.append(JobEnding(job_id.decode(), state.decode(), position, note, response))
     return endings
 
@@ -105,7 +105,7 @@ async def hold_set(
     """
     packed = b"" if about is None else wire.pack(about)
     arguments = (retention, name, holder, round(lasts_s * 1000), packed)
-    return bool(await broker.run(_HOLD, keys.anchor, arguments, repeat=True))
+    return bool(await broker.run(_HOLD, keys.anchor, arguments, is_idempotent=True))
 
 
 async def cancel_set(
@@ -115,7 +115,7 @@ async def cancel_set(
     total, until_us, has_more = 0, b"", True
     while has_more:
         arguments = (retention, name, message, secrets.token_hex(8), until_us)
-        reply = await broker.run(CANCEL_SET, keys.anchor, arguments, repeat=True)
+        reply = await broker.run(CANCEL_SET, keys.anchor, arguments, is_idempotent=True)
         count, until_us, has_more = reply
         total += count
     return total

@@ -243,7 +243,7 @@ class UnaryContext(Context):
                 self._fail(error)
 
     def disagreement(self) -> list[int]:
-        return [0, *self._changes_of_mind(self.undecided[0]), self._request.count]
+        return [0, *self._condition_cuts(self.undecided[0]), self._request.count]
 
     def divide(self, cuts: Sequence[int]) -> list[Context]:
         present = {name: v for name, v in self.tensors.items() if not isinstance(v, Gap)}
@@ -259,7 +259,7 @@ class UnaryContext(Context):
             parts.append(part)
         return parts
 
-    def _changes_of_mind(self, step: PlannedStep) -> list[int]:
+    def _condition_cuts(self, step: PlannedStep) -> list[int]:
         """The members for which the step's condition differs from that of the one before."""
         flags = self.tensors[step.declared.condition] if step.declared.condition else SKIPPED
         if isinstance(flags, Gap) or not _is_flag(flags):
@@ -278,7 +278,7 @@ class UnaryContext(Context):
             inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
             self.ready.append((Run(self, step, None), self._request.for_step(inputs, step.outputs)))
             return
-        if self._changes_of_mind(step):
+        if self._condition_cuts(step):
             self.undecided.append(step)
             return
         values, steering = self._read(step.reads)

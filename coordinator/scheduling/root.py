@@ -33,14 +33,14 @@ class Root(Struct, Generic[T], eq=False):
     #: Empty for a lone request. `first` is where they begin among the ticket's requests.
     members: Sequence[CohortMember] = ()
     first: int = 0
-    #: Of each member.
+    #: How many rows each member's request has.
     rows: int = 0
     sent: int = 0
     #: The root has had its final response, or has handed its members on to `parts`.
     over: bool = False
     parts: "Sequence[Root[T]]" = ()
     #: When each step finished, if the root has a deadline.
-    marks: list[tuple[PlannedStep, float]] = field(default_factory=list)
+    step_ends: list[tuple[PlannedStep, float]] = field(default_factory=list)
     #: Whether the tensors may stay where they were made.
     may_share: bool = True
     #: Whether the one response may have references too, since its caller can read them.
@@ -96,7 +96,7 @@ class Root(Struct, Generic[T], eq=False):
             deadline_s=cohorts.deadline_s(members),
             members=members if len(members) > 1 else (),
             first=self.first + start,
-            marks=self.marks.copy(),
+            step_ends=self.step_ends.copy(),
             nested_or_streaming=None,
             steps={},
         )

@@ -18,6 +18,8 @@ from .context import Run
 #: Followed by a model's name: the peer that stands for its queue in Redis.
 QUEUE_PEER = "queue:"
 
+#: The credit of a queue in Redis, which takes any number of steps.
+_ENDLESS = 2**62
 _turn = attrgetter("turn")
 
 
@@ -76,7 +78,7 @@ class _Peer(Struct, eq=False):
     charged_rows: int = 0
     #: The retried step that the peer has. One at a time, since each runs alone.
     suspect: RoutedStep | None = None
-    last_turn: int = 0
+    last_step_id: int = 0
 
 
 class Router:
@@ -86,7 +88,7 @@ class Router:
         #: By model, then in order of rank, by rank and version.
         self._waiting: dict[str, dict[tuple[int, int | None], _StepQueue]] = {}
         #: The models for which any step may be waiting.
-        self._wanted: dict[str, None] = {}
+        self._models_with_waiting: dict[str, None] = {}
         self._peers: dict[str, _Peer] = {}
         self._peers_by_model: dict[str, list[_Peer]] = {}
         self._alive: Collection[str] = ()
@@ -97,7 +99,7 @@ class Router:
     @property
     def has_waiting(self) -> bool:
         """False if no step waits for credit."""
-        return bool(self._wanted)
+        return bool(self._models_with_waiting)
 
     def add(self, step: RoutedStep) -> None:
         queue = self._queue(step)
@@ -144,7 +146,7 @@ class Router:
 
     def waiting(self, model: str, rank: int) -> int:
         """How many requests' steps of this rank or better wait for credit."""
-        if model not in self._wanted:
+        if model not in self._models_with_waiting:
             return 0
         steps = 0
         for (its_rank, _), queue in self._waiting.get(model, {}).items():
@@ -223,14 +225,21 @@ class Router:
 
     def add_queue_peer(self, model: str) -> None:
         if QUEUE_PEER + model not in self._peers:
-            self._add_peer(_Peer(QUEUE_PEER + model, model, None, True, 2**62, False, 2**62))
+            self._add_peer(
+                _Peer(
+                    QUEUE_PEER + model,
+                    model,
+                    version=None,
+                    is_default=True,
+                    batch_rows=_ENDLESS,
+                    credit_rows=_ENDLESS,
+                )
+            )
 
     def set_alive(self, names: Collection[str]) -> list[RoutedStep]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""
         self._alive = names
-        dead = [
-            p.name for p in self._peers.values() if p.name not in names and p.version is not None
-        ]
+        dead = [n for n in self._peers if n not in names and not n.startswith(QUEUE_PEER)]
         return [step for name in dead for step in self.remove(name)]
 
     def remove(self, name: str) -> list[RoutedStep]:
@@ -266,12 +275,12 @@ class Router:
     def assign(self) -> dict[str, list[RoutedStep]]:
         """Hand out all that there is credit for: a batch at a time, to the least loaded."""
         assigned: dict[str, list[RoutedStep]] = {}
-        for model in list(self._wanted):
+        for model in list(self._models_with_waiting):
             for queue in (queues := self._waiting[model].values()):
                 while queue and (peer := self._choose(queue[0])):
                     assigned.setdefault(peer.name, []).extend(self._fill(peer, queue))
             if not any(queues):
-                del self._wanted[model]
+                del self._models_with_waiting[model]
         return assigned
 
     def _choose(self, step: RoutedStep) -> _Peer | None:
@@ -285,7 +294,7 @@ class Router:
         ]
         if len(able) < 2:
             return able[0] if able else None
-        return min(able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_turn))
+        return min(able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_step_id))
 
     def _fill(self, peer: _Peer, queue: _StepQueue) -> list[RoutedStep]:
         """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
@@ -301,7 +310,7 @@ class Router:
                 del self._cohorts[step]
             steps.append(queue.popleft())
             # New ids each time, so that a late result of an earlier sending matches nothing.
-            step.id = peer.last_turn = self._next_id
+            step.id = peer.last_step_id = self._next_id
             self._next_id += step.count
             step.peer, step.charged = peer.name, True
             peer.outstanding[step.id] = step
@@ -316,7 +325,7 @@ class Router:
         self._peers_by_model.setdefault(peer.model, []).append(peer)
 
     def _queue(self, step: RoutedStep) -> _StepQueue:
-        key, self._wanted[step.model] = (step.rank, step.version), None
+        key, self._models_with_waiting[step.model] = (step.rank, step.version), None
         try:
             return self._waiting[step.model][key]
         except KeyError:

@@ -60,13 +60,13 @@ class EnsembleScheduler(Generic[T]):
         self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
         self._timed: set[Root[T]] = set()
         #: The contexts that something has happened to since they were last advanced.
-        self._stirred: dict[Context, None] = {}
+        self._dirty: dict[Context, None] = {}
         #: The contexts that cannot go on until their cohort has divided.
         self._undecided: list[Context] = []
-        self._cut_short: set[Root[T]] = set()
+        self._failed_roots: set[Root[T]] = set()
         self._actions: EnsembleActions[T] = EnsembleActions()
         #: For each step, the usual time from its end to its request's.
-        self._tails_s: dict[tuple[str, int], float] = {}
+        self._remaining_s: dict[tuple[str, int], float] = {}
         self._now_s = 0.0
 
     def admit(self, root: Root[T], ensemble: Ensemble, request: Request, now_s: float) -> None:
@@ -99,7 +99,7 @@ class EnsembleScheduler(Generic[T]):
     def acknowledge(self, root: Root[T], count: int) -> None:
         if root.context is not None:
             root.context.acknowledge(count)
-            self._stirred[root.context] = None
+            self._dirty[root.context] = None
 
     def abort(self, root: Root[T], error: BatchlineError, only: Set[int] | None = None) -> None:
         """End all of the root's requests, or `only` those at these positions among its ticket's.
@@ -156,47 +156,49 @@ class EnsembleScheduler(Generic[T]):
     def reserve_s(self, run: Run) -> float:
         """How long a request usually goes on after this step."""
         root = run.context.root
-        return self._tails_s.get(_tail_key(root, run.planned), 0.0) if root.deadline_s else 0.0
+        return self._remaining_s.get(_step_key(root, run.planned), 0.0) if root.deadline_s else 0.0
 
     def decide(self, now_s: float) -> EnsembleActions[T]:
         self._now_s = now_s
         self._advance_all()
         actions, self._actions = self._actions, EnsembleActions()
-        if cut_short := self._cut_short:
-            # A block is released when its last reference goes, so leave none in a cycle.
-            for step in self.router.extract(lambda step: step.run.context.root.over):
-                step.run.carrier = None
-            for root in cut_short:
-                root.steps.clear()
-                while root.nested_or_streaming:
-                    root.nested_or_streaming.pop().discard()
-            actions.cancels = [
-                s for s in self.router.outstanding() if s.run.context.root in cut_short
-            ]
-            self._cut_short = set()
+        if self._failed_roots:
+            actions.cancels = self._discard_failed()
         while oversized := self.router.oversized():
             step, most = oversized
             self._divide_step(step, [*range(0, step.count, most), step.count])
         actions.steps = self.router.assign()
         return actions
 
+    def _discard_failed(self) -> list[RoutedStep]:
+        """Drop what is left of the roots that have failed. Returns the steps to cancel."""
+        failed, self._failed_roots = self._failed_roots, set()
+        # A block is released when its last reference goes, so leave none in a cycle.
+        for step in self.router.extract(lambda step: step.run.context.root.over):
+            step.run.carrier = None
+        for root in failed:
+            root.steps.clear()
+            while root.nested_or_streaming:
+                root.nested_or_streaming.pop().discard()
+        return [step for step in self.router.outstanding() if step.run.context.root in failed]
+
     def _advance_all(self) -> None:
         """Afterwards no context has anything in hand, so any cohort can be divided."""
-        # A list of work and not recursion, since nested contexts stir each other.
-        while self._stirred or self._undecided:
-            stirred, self._stirred = self._stirred, {}
-            for context in stirred:
+        # A list of work and not recursion, since nested contexts change each other.
+        while self._dirty or self._undecided:
+            dirty, self._dirty = self._dirty, {}
+            for context in dirty:
                 if context.root.over:
                     context.discard()  # Or a cycle with its ready steps would hold their blocks.
                 else:
                     self._advance(context)
-            if not stirred and not (context := self._undecided.pop()).root.over:
+            if not dirty and not (context := self._undecided.pop()).root.over:
                 self._divide(context.root, context.disagreement())
 
     def _divide(self, root: Root[T], cuts: Sequence[int]) -> None:
         for context in root.divide(cuts, self.router):
             if context.undecided:
-                self._stirred[context] = None
+                self._dirty[context] = None
         self._timed.discard(root)
         self._timed.update(part for part in root.parts if part.deadline_s is not None)
 
@@ -217,7 +219,7 @@ class EnsembleScheduler(Generic[T]):
         if result.final:
             self.router.free(step.peer, step.id, finished=True)
             if (root := run.context.root).deadline_s is not None:
-                root.marks.append((run.planned, now_s))
+                root.step_ends.append((run.planned, now_s))
         self._deliver(run, result)
 
     def _open(
@@ -247,7 +249,7 @@ class EnsembleScheduler(Generic[T]):
             root.nested_or_streaming = root.nested_or_streaming or set()
             root.nested_or_streaming.add(context)
         context.start(fit.inputs)
-        self._stirred[context] = None
+        self._dirty[context] = None
         return context
 
     def _advance(self, context: Context) -> None:
@@ -308,7 +310,7 @@ class EnsembleScheduler(Generic[T]):
         for run in runs:
             if isinstance(carrier := run.carrier, Context):
                 carrier.acknowledge(run.taken)
-                self._stirred[carrier] = None
+                self._dirty[carrier] = None
             elif carrier is not None:
                 self._actions.acks.setdefault(carrier.peer, {})[carrier.id] = run.taken
 
@@ -334,7 +336,7 @@ class EnsembleScheduler(Generic[T]):
             root.steps.pop(run, None)
         if not root.over:
             run.context.step_result(run, result)
-            self._stirred[run.context] = None
+            self._dirty[run.context] = None
 
     def _pass_up(self, root: Root[T], parent: Run | None, result: Result) -> None:
         if parent is None:
@@ -364,11 +366,11 @@ class EnsembleScheduler(Generic[T]):
         self.in_flight -= root.count
         self._timed.discard(root)
         if result.error is not None:
-            self._cut_short.add(root)
+            self._failed_roots.add(root)
         elif not root.config.decoupled:
-            for step, ended_s in root.marks:
-                key, tail_s = _tail_key(root, step), max(0.0, self._now_s - ended_s)
-                self._tails_s[key] = 0.9 * self._tails_s.get(key, tail_s) + 0.1 * tail_s
+            for step, ended_s in root.step_ends:
+                key, left_s = _step_key(root, step), max(0.0, self._now_s - ended_s)
+                self._remaining_s[key] = 0.9 * self._remaining_s.get(key, left_s) + 0.1 * left_s
 
 
 def _suspected(steps: list[RoutedStep]) -> list[RoutedStep]:
@@ -377,7 +379,7 @@ def _suspected(steps: list[RoutedStep]) -> list[RoutedStep]:
     return steps
 
 
-def _tail_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
+def _step_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
     return f"{root.config.name} {step.declared.model}", step.declared.number
 
 

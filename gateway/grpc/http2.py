@@ -51,7 +51,7 @@ class StreamHandler(Protocol):
     def receive(self, data: bytes, is_last: bool) -> None: ...
 
     def drained(self) -> None:
-        """All that was sent has been written. Called once for each `await_drain`."""
+        """All that was sent has been written. Called once for each `notify_when_drained`."""
 
     def check_progress(self) -> None:
         """Called after each `STALL_S` in which the peer has sent little."""
@@ -59,7 +59,7 @@ class StreamHandler(Protocol):
     def wind_down(self) -> None:
         """The gateway is stopping."""
 
-    def closed(self) -> None:
+    def on_close(self) -> None:
         """The stream has ended, whether by its answer, by a reset or with its connection."""
 
 
@@ -133,7 +133,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         """How many bytes of one stream's data wait for the peer to read, or of all streams'."""
         return self._engine.queued_body_size(stream_id)
 
-    def await_drain(self, stream_id: int) -> None:
+    def notify_when_drained(self, stream_id: int) -> None:
         self._awaiting_drain.add(stream_id)
 
     # For the port
@@ -221,7 +221,7 @@ class Http2Connection(asyncio.BufferedProtocol):
                     stream.wind_down()
             elif kind is ngh2.StreamClosed:
                 if stream := streams.pop(event.stream_id, None):
-                    stream.closed()
+                    stream.on_close()
             elif kind is not ngh2.WindowUpdated:
                 self._handle_rare(event)
 
@@ -326,4 +326,4 @@ class Http2Connection(asyncio.BufferedProtocol):
     def _drop_streams(self) -> None:
         self._is_closing = True
         while self._streams:
-            self._streams.popitem()[1].closed()
+            self._streams.popitem()[1].on_close()

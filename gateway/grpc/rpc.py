@@ -21,7 +21,7 @@ from .framing import (
     status_headers,
 )
 from .http2 import STALL_S, Http2Connection
-from .uploads import Uploads
+from .receive_budget import ReceiveBudget
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Peer:
     """What the calls on one connection share."""
 
     def __init__(self, connection: Http2Connection, most_bytes: int) -> None:
-        self.connection, self.uploads = connection, Uploads(connection.hold)
+        self.connection, self.receive_budget = connection, ReceiveBudget(connection.hold)
         self.loop = asyncio.get_running_loop()
         self.limit = MessageLimit(most_bytes, "the gateway's --max-request-bytes")
 
@@ -113,7 +113,7 @@ class Rpc:
         headers, self._has_answered = None if self._has_answered else _HEADERS, True
         connection.send(self._stream_id, headers, framed(parts), _OK if is_last else None)
         if is_last:
-            self.closed()
+            self.on_close()
 
     def finish(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
         if self.is_over:
@@ -124,7 +124,7 @@ class Rpc:
         else:
             start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
             connection.send_only_headers(self._stream_id, [*start, *status])
-        self.closed()
+        self.on_close()
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, RpcError):
@@ -146,7 +146,7 @@ class Rpc:
         """Whether the client keeps up with reading. If not, `drained` is called once it has."""
         if self.peer.connection.unsent(self._stream_id) <= _ROOM_BYTES:
             return True
-        self.peer.connection.await_drain(self._stream_id)
+        self.peer.connection.notify_when_drained(self._stream_id)
         return False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
@@ -195,7 +195,7 @@ class Rpc:
         if self.is_over:  # The client has its answer, or will not read it.
             is_awaited = not connection.unsent(stream_id)
         else:
-            is_held = self._pauses or self.peer.uploads.is_held(stream_id)
+            is_held = self._pauses or self.peer.receive_budget.is_held(stream_id)
             is_awaited = not is_held and bool(self._reader.unread or self.awaits_message)
         if not (is_awaited and self._has_been_quiet):
             self._has_been_quiet = is_awaited
@@ -204,7 +204,7 @@ class Rpc:
         else:
             self.finish(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
 
-    def closed(self) -> None:
+    def on_close(self) -> None:
         if self.is_over:
             return
         self.is_over = True
@@ -235,14 +235,14 @@ class Rpc:
                 self.on_last_message()
             if reader.unread or self._counted_bytes:
                 self._count_unread()
-                if reader.unread and self.peer.uploads.total > MAX_BACKLOG_BYTES:
+                if reader.unread and self.peer.receive_budget.total > MAX_BACKLOG_BYTES:
                     raise _backlog("unfinished messages")
         except Exception as error:
             self.fail(error)
 
     def _count_unread(self) -> None:
         self._counted_bytes = len(self._reader.unread)
-        self.peer.uploads.update(self._stream_id, self._counted_bytes, self._pauses > 0)
+        self.peer.receive_budget.update(self._stream_id, self._counted_bytes, self._pauses > 0)
 
     def _expanded(self, message: memoryview) -> memoryview:
         if (coding := self._coding) is None:

@@ -13,7 +13,7 @@ from .bodies import BodyForm, compress, preferred_coding, would_shrink
 from .heads import Head
 from .replies import EVENT_STREAM, STATUS_LINES, Reply, header_lines
 
-#: A coroutine that answers a request. It gives None if it has sent events, or has handed on.
+#: A coroutine that answers a request. It gives None if it has sent events, or has set `work`.
 Answering: TypeAlias = Coroutine[Any, Any, Reply | None]
 #: Gives the reply, or a coroutine. With None, it has seen to it that `Exchange.send` is called.
 Handler: TypeAlias = Callable[["Exchange"], Reply | Answering | None]
@@ -37,9 +37,9 @@ class Target(Struct, frozen=True, gc=False):
     name: str
     #: The headers that go to a model as parameters.
     forwarded: dict[str, str]
-    #: Or what is wrong with the headers that describe the body.
+    #: The body's layout, or what is wrong with the headers that describe it.
     form: BodyForm | InvalidRequest
-    #: A larger body is left unread.
+    #: The largest body that is read.
     most_bytes: int
     is_compressed: bool
     is_upload: bool
@@ -71,7 +71,12 @@ class Cancellable(Protocol):
 
 
 class Exchange(Struct, eq=False):
-    """Owns a request's body until a route takes it, and whatever is under way to answer it."""
+    """Owns a request's body until a route takes it, and whatever is under way to answer it.
+
+    A route's handler answers in one of three ways. It returns the reply. Or it returns a coroutine,
+    which gives the reply or sends events. Or it sets `work` to a request that it has started, and
+    has that request's callback `send` the reply. A coroutine may also end by setting `work`.
+    """
 
     _outlet: Outlet
     target: Target
@@ -174,7 +179,9 @@ class Exchange(Struct, eq=False):
 
     def _conclude(self, task: "asyncio.Task[Reply | None]") -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        if self.work is not task:  # The client has hung up, or the coroutine has handed on.
+        if (
+            self.work is not task
+        ):  # The client has hung up, or the coroutine has started other work.
             return
         reply = self.target.error_reply(error) if error else task.result()
         if not self.is_streaming:

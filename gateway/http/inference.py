@@ -45,7 +45,7 @@ class InferenceRoutes:
         return encoding
 
     def _infer(self, exchange: Exchange) -> Answering | None:
-        """It takes no task, unless the model has to be looked for in Redis."""
+        """Creates no asyncio task, unless the model has to be looked for in Redis."""
         target = exchange.target
         traceparent = target.head.headers.get("traceparent")
         call = self._inference.open_now(target.model, target.version, traceparent, target.caller)

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchline.gateway.grpc import http2, rpc, uploads
+from batchline.gateway.grpc import http2, receive_budget, rpc
 from batchline.gateway.grpc.framing import Code
 from batchline.gateway.grpc.http2 import IDLE_S, STALL_S, WINDOW_BYTES
 from batchline.processes.open_files import MAX_SILENCE_S
@@ -42,7 +42,7 @@ def test_a_stream_whose_answers_are_not_read_is_held_back_and_its_neighbours_are
     body = framed(bytes(2**16)) * 100
     wire.unread.add(stream_id := wire.call("/each", body))
     wire.settle()
-    assert wire.connection.unsent() + wire.peer.uploads.total < 3 * WINDOW_BYTES
+    assert wire.connection.unsent() + wire.peer.receive_budget.total < 3 * WINDOW_BYTES
     assert wire.ask("/echo", framed(b"")).code == Code.OK
     wire.pass_time(3 * STALL_S)
 
@@ -53,7 +53,7 @@ def test_a_stream_whose_answers_are_not_read_is_held_back_and_its_neighbours_are
 
 
 def test_large_messages_take_turns_once_they_crowd_their_connection(wire, monkeypatch):
-    monkeypatch.setattr(uploads, "CROWDED_BYTES", WINDOW_BYTES)
+    monkeypatch.setattr(receive_budget, "CROWDED_BYTES", WINDOW_BYTES)
     body = framed(bytes(LIMIT))
     first = wire.call("/never", body[: 2 * WINDOW_BYTES], is_last=False)
     wire.settle()
@@ -64,20 +64,22 @@ def test_large_messages_take_turns_once_they_crowd_their_connection(wire, monkey
     assert wire.ask("/echo", framed(b"")).code == Code.OK
     wire.client.send_data(first, body[2 * WINDOW_BYTES :], end_stream=True)
     wire.settle()
-    assert (len(wire.peer.waiting), wire.peer.uploads.total) == (4, 0)
+    assert (len(wire.peer.waiting), wire.peer.receive_budget.total) == (4, 0)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.booleans()), max_size=20))
 def test_however_crowded_a_connection_is_some_message_can_go_on(changes):
     held, states = set(), {}
-    crowd = uploads.Uploads(lambda each, is_held: (held.add if is_held else held.remove)(each))
+    crowd = receive_budget.ReceiveBudget(
+        lambda each, is_held: (held.add if is_held else held.remove)(each)
+    )
     for stream_id, halves, is_busy in changes:
-        states[stream_id] = size, _ = halves * uploads.CROWDED_BYTES // 2, is_busy
+        states[stream_id] = size, _ = halves * receive_budget.CROWDED_BYTES // 2, is_busy
         crowd.update(stream_id, size, is_busy)
         busy = {each for each, (size, is_busy) in states.items() if size and is_busy}
         wanting = {each for each, (size, _) in states.items() if size} - busy
         assert crowd.total == sum(size for size, _ in states.values())
-        if crowd.total <= uploads.CROWDED_BYTES:
+        if crowd.total <= receive_budget.CROWDED_BYTES:
             assert held == busy
         elif wanting:
             assert busy <= held < busy | wanting

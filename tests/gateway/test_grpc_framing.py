@@ -52,7 +52,7 @@ def test_answers_do_not_depend_on_how_frames_and_reads_are_split(
     expected = list(map(framed, messages))
     assert [wire.replies[each].data for each in ids] == [b"".join(expected), *expected]
     assert {(wire.replies[each].code, wire.replies[each].is_closed) for each in ids} == {(0, True)}
-    assert wire.peer.uploads.total == 0
+    assert wire.peer.receive_budget.total == 0
     wire.close()
 
 
@@ -72,7 +72,7 @@ def test_a_connection_that_is_cut_or_altered_ends_cleanly(
     wire.close()
     wire.feed(b"")
     assert all(call.is_over for call in calls)
-    assert (wire.peer.uploads.total, wire.port._connections) == (0, set())
+    assert (wire.peer.receive_budget.total, wire.port._connections) == (0, set())
 
 
 @settings(max_examples=300)

@@ -12,6 +12,7 @@ from .model_imports import import_model
 from .stepping import backend_for
 from .triton.auto_config import completed_by
 from .triton.backend import TritonBackend
+from .triton.decoupled import DecoupledBackend
 from .triton.iterative import IterativeBackend
 from .triton.pb_utils import import_for
 
@@ -20,7 +21,9 @@ def load_python_backend(spec: InstanceSpec, caller: ModelCaller) -> Backend[Any,
     pb_utils = import_for(spec, caller)
     module = import_model(spec)
     if triton_class := getattr(module, "TritonPythonModel", None):
-        backend_class = IterativeBackend if spec.config.iteration else TritonBackend
+        if spec.config.iteration:
+            return IterativeBackend(spec, triton_class, pb_utils)
+        backend_class = DecoupledBackend if spec.config.decoupled else TritonBackend
         return backend_class(spec, triton_class, pb_utils)
     if spec.config.iteration:
         raise ConfigError(

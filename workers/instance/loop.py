@@ -87,9 +87,7 @@ class InstanceLoop:
             wake_s = self._turn(wake_s)
         self._statistics.flush()
         self._queue.prefetcher.close()
-        self._await_readers()
-        self._links.close()
-        self._loans.await_readers(lambda: self._control.ended)
+        self._leave()
         log.info("ran %d requests in %d batches", *self._statistics.requests_and_batches())
 
     def _turn(self, wake_s: float) -> float:
@@ -331,8 +329,10 @@ class InstanceLoop:
             wake_s = min(wake_s, now_s + SWEEP_S)
         return wake_s
 
-    def _await_readers(self) -> None:
-        """Tensors on a GPU go with this process, and their requests would have to run again."""
+    def _leave(self) -> None:
+        """Close the links, and wait a while for those who have yet to read this process's memory:
+        steps its GPU's, and callers its arena. Or their requests would have to run again.
+        """
         self._links.set_credit(0, self._scheduler.batch_rows)
         due_s = self._now() + _READERS_S
         while self._links.lends_gpu_memory() and self._now() < due_s:
@@ -340,6 +340,8 @@ class InstanceLoop:
             for coordinator in self._links.sockets:
                 for _ in self._links.receive(coordinator):
                     pass  # Any steps go elsewhere after the goodbye.
+        self._links.close()
+        self._loans.await_readers(lambda: self._control.ended or self._now() >= due_s)
 
     def _has_work(self) -> bool:
         is_held = self._queue.arrived or self._scheduler.has_work or self._runner.is_busy()

@@ -34,7 +34,7 @@ class Tuner:
         """When to run a batch of this many rows, which is long ago unless more are expected."""
         return self._wait_until_s if waiting_rows < self._expected_rows else -math.inf
 
-    def started(self, waiting_rows: int, now_s: float) -> None:
+    def started(self, waiting_rows: int) -> None:
         if self._expected_rows:
             # Waiting that brings nothing is tried less and less often.
             met = waiting_rows >= self._expected_rows

@@ -203,7 +203,7 @@ class Batcher(Generic[T]):
                 due_s = self._tuner.due_s(group.rows)
             if chosen := self._choose(group, overdue=hurry or now_s >= due_s):
                 if self._tuner:
-                    self._tuner.started(group.rows, now_s)
+                    self._tuner.started(group.rows)
                 return RunBatch(self._take(group, chosen))
             wake_s = min(wake_s, due_s)
         return WakeAt(wake_s)
@@ -247,7 +247,9 @@ class Batcher(Generic[T]):
         count = rows = preferred_count = 0
         for item in group.items:
             each = item.rows // item.count
-            fitting = min(item.count, (limit - rows) // each or (settings.splits and rows < limit))
+            fitting = min(item.count, (limit - rows) // each)
+            if not fitting and settings.splits and rows < limit:
+                fitting = 1  # The first rows of one more request fill the batch.
             for taken in range(1, fitting + 1) if settings.preferred_rows else ():
                 if min(limit, rows + taken * each) in settings.preferred_rows:
                     preferred_count = count + taken

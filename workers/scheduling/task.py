@@ -43,7 +43,7 @@ class Task(Struct, eq=False):
     arrived_s: float = 0.0
     #: The earliest of the members' deadlines.
     deadline_s: float | None = None
-    #: A process died while it held this request, so it must not put others at risk.
+    #: The request must share no batch: it is a retry, a suspect step or a last attempt.
     alone: bool = False
     #: The request came from Redis, and is not an ensemble's step.
     pulled: bool = False

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from ...broker.connection.client import RedisClient
 from ...broker.fleet.control import Order, give_orders, read_orders
+from ...broker.fleet.membership import OrderOutcome
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
 from ...repository.loading import Repository, index
@@ -40,7 +40,7 @@ class ModelController:
         #: Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
-        self.outcomes: dict[str, list[Any]] = {}
+        self.outcomes: dict[str, OrderOutcome] = {}
         self._loading: _Loading | None = None
         self._reader = ThreadPoolExecutor(1, "repository")
 
@@ -102,7 +102,11 @@ class ModelController:
     def _due(self) -> dict[str, Order]:
         """The orders that have not been carried out, oldest first."""
         orders = sorted(self.standing.items(), key=lambda item: item[1].given_s)
-        return {n: o for n, o in orders if self.outcomes.get(n, [""])[0] != o.revision}
+        return {
+            name: order
+            for name, order in orders
+            if self.outcomes.get(name, OrderOutcome()).revision != order.revision
+        }
 
     def _begin(self, name: str, order: Order) -> None:
         if not order.load:
@@ -155,4 +159,4 @@ class ModelController:
         return True
 
     def _report(self, name: str, order: Order, error: str | None = None) -> None:
-        self.outcomes = self.outcomes | {name: [order.revision, error]}
+        self.outcomes = self.outcomes | {name: OrderOutcome(order.revision, error)}

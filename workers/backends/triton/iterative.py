@@ -15,13 +15,13 @@ from ....core.messages import failure
 from ...scheduling.sequences import control_inputs
 from ...spec import InstanceSpec
 from ...streams import ResponseStream
-from .backend import TritonBackend
+from .decoupled import DecoupledBackend
 from .event_loop import run_on
 from .requests import InferenceRequest
 from .senders import StreamSender
 
 
-class IterativeBackend(TritonBackend):
+class IterativeBackend(DecoupledBackend):
     """Each request is a sequence of its own, and each `execute` is a step. Owns their senders."""
 
     batches_streams = True

@@ -6,7 +6,7 @@ from collections.abc import Callable
 CROWDED_BYTES = 2**26
 
 
-class Uploads:
+class ReceiveBudget:
     """Knows how many bytes each stream has that are not yet taken, and decides which must wait."""
 
     def __init__(self, hold: Callable[[int, bool], None]) -> None:
