@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, ModelError
 from ...core.messages import Result
+from ...core.wire import NEEDS_BYTES
 from .. import lua
 from ..connection.client import Oversized, RedisClient
 from ..connection.resp import BlockingConnection
@@ -25,7 +26,7 @@ class Commit(Struct):
     connection: BlockingConnection | None = None
     #: The deliveries that can take no more responses.
     over: set[QueueDelivery] = field(default_factory=set)
-    #: The results whose callers get an error in their place, each with that error.
+    #: The results whose callers get an error in their place, each once for each caller.
     overruled: list[tuple[Result, BatchlineError]] = field(default_factory=list)
 
 
@@ -105,7 +106,7 @@ class Committer:
         for encoded in call:
             if (error := encoded.result.error) is not None and error is not encoded.given.error:
                 commit.over.update(encoded.origin.deliveries)
-                commit.overruled.append((encoded.given, error))
+                commit.overruled += [(encoded.given, error)] * encoded.result.count
             self._on_settled(encoded)
 
     def _insist(self, call: list[commits.Encoded]) -> Any:
@@ -121,6 +122,8 @@ class Committer:
                 if len(call) > before:  # Each member's response may fit by itself.
                     continue
                 at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
+                if call[at].result.count > 1:  # Its callers ask again, each for itself.
+                    error = ModelError(f"{error}, and {NEEDS_BYTES} in place of its references")
                 call[at] = commits.as_failure(call[at], error)
 
     def _arguments(self, call: list[commits.Encoded]) -> lua.Command:

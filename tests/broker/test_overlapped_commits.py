@@ -1,7 +1,10 @@
 """A consumer goes on with its next batch while Redis has yet to reply to its commit."""
 
 import asyncio
+import itertools
 import threading
+import time
+from pathlib import Path
 
 import pytest
 
@@ -11,9 +14,10 @@ from batchline.broker.queue import routing
 from batchline.broker.queue.delivery import RankedQueue
 from batchline.broker.queue.session import QueueSession
 from batchline.core.messages import Result
-from support import eventually
+from support import PATIENCE_S, eventually
 from support.models import config_of, model, native, request_of
 from support.moved import counters
+from support.proxy import Proxy
 
 CONFIG = config_of()
 
@@ -105,3 +109,29 @@ def test_a_busy_model_answers_and_counts_each_request_while_redis_forgets_its_sc
         is_over.set()
         forgetting.join()
     eventually(lambda: counters(site, "m")["successes"] == 200, "each to be counted")
+
+
+def test_a_busy_instance_starts_its_next_batch_before_redis_has_replied(
+    deploy, own_redis, tmp_path
+):
+    server, numbers = own_redis(), itertools.count()
+    site = deploy(server)
+    body = 'time.sleep(0.002)\npathlib.Path(requests[0].id).touch()\nreturn {"Y": inputs["X"]}'
+    site.write(m=(model(), native(body)))
+
+    def overlaps():
+        """It may not if the machine stalls, so it is tried again."""
+        names = [str(tmp_path / f"request{next(numbers)}.") for _ in range(4)]
+        with proxy.holding_reply_to(lua.COMMIT.by_hash((), ())[1], names[2]):
+            jobs = [site.client.submit("m", {"X": [[1]]}, request_id=name) for name in names]
+            jobs[2].result(PATIENCE_S)
+            time.sleep(0.2)
+            has_started = Path(names[3]).exists()
+        jobs[3].result(PATIENCE_S)
+        return has_started
+
+    with Proxy(server.port) as proxy:
+        site.url = site.url.replace(str(server.port), proxy.url.rpartition(":")[2])
+        worker = site.worker().ready()
+        eventually(overlaps, "a batch to start during a commit")
+        worker.stop()

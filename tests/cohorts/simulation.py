@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from unittest import mock
 
 from batchline import Cancelled
+from batchline.broker.keys import entry_at
 from batchline.broker.queue import commits
 from batchline.broker.queue.cohorts import replies, together
 from batchline.broker.queue.entries import read_delivery
@@ -23,7 +24,7 @@ from batchline.transport.steps import LinkSession, StepOrigin, StepRequest
 from batchline.workers.runners import executor
 from batchline.workers.runners.executor import Executor
 from batchline.workers.scheduling.batcher import RunBatch
-from batchline.workers.scheduling.scheduler import InstanceScheduler
+from batchline.workers.scheduling.scheduler import InstanceActions, InstanceScheduler
 from batchline.workers.scheduling.task import Task
 
 _encode, _decode = messages.encoder(), messages.decoder()
@@ -52,7 +53,7 @@ class Simulation:
         self.answers, self.seen = defaultdict(list), Counter()
         self.cancelled, self.enqueued_s, self.started_s = set(), {}, {}
         self._now_ms, self._numbers = 1000, itertools.count()
-        self._roots, self._stopped = [], set()
+        self._roots, self._stopped, self._payloads = [], set(), {}
         #: The requests of ensembles that have deadlines, which hold whatever instances do.
         self._due = []
 
@@ -81,9 +82,7 @@ class Simulation:
         """These are read together. Each entry is a list of requests that are alike."""
         deliveries, config = list(map(self._delivery, entries)), self._configs[model]
         if not config.is_ensemble:
-            own = [each for each in self.instances.values() if each.config.name == model]
-            scheduler = self._chance.choice(own).scheduler
-            scheduler.enqueue(scheduler.accept_deliveries(deliveries, self.now_s))
+            self._read(model, deliveries)
             return
         ensemble = Ensemble(config, self._configs)
         timed = [request for entry in entries for request in entry if request.timeout]
@@ -155,7 +154,11 @@ class Simulation:
                 self.seen["series answered whole"] += any(each.count > 1 for each in results)
                 scheduler.measure(flight.tasks, self._chance.choice([0] * 9 + [0.006]), now_s)
                 self._offer(instance)
-        for origin, result, _ in actions.outcomes if (actions := scheduler.take_actions()) else ():
+        actions = scheduler.take_actions() or InstanceActions()
+        for delivery, _ in actions.moves:
+            self.seen["given back"] += delivery.count
+            self._read(instance.config.name, list(map(self._own_entry, delivery.tokens)))
+        for origin, result, _ in actions.outcomes:
             if isinstance(origin, StepOrigin):
                 instance.results.append((origin.step_id, result))
             else:
@@ -180,6 +183,8 @@ class Simulation:
                 self.report(instance)
 
     def finish(self):
+        for instance in self.instances.values():
+            self.work(instance)  # For what it has given back on arrival.
         for _ in range(5000):
             self.turn()
             self.coordinate()
@@ -196,7 +201,18 @@ class Simulation:
             instance.name, instance.config.name, 1, True, *terms, instance.takes_cohorts
         )
 
+    def _read(self, model, deliveries):
+        own = [each for each in self.instances.values() if each.config.name == model]
+        scheduler = self._chance.choice(own).scheduler
+        scheduler.enqueue(scheduler.accept_deliveries(deliveries, self.now_s))
+
+    def _own_entry(self, key):
+        """For a member of a shared entry that is given back."""
+        entry = entry_at(self.enqueued_s[key]).encode()
+        return read_delivery("queue", entry, {b"request": self._payloads[key]}, None)
+
     def _delivery(self, requests):
+        self._payloads |= {each.key: wire.encode_request(each) for each in requests}
         self.wait(self._chance.choice([0, 0, 1]))
         number = next(self._numbers)
         request = shared_request(f"e{number}", requests) if len(requests) > 1 else requests[0]

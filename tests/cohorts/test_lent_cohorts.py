@@ -36,9 +36,9 @@ MODELS = PROBES | {
     "shy": (
         model(dynamic_batching={}),
         native("""
-        if not hasattr(self, "has_refused") and (inputs["X"] < 0).any():
+        if (inputs["X"] < 0).any() and not hasattr(self, "has_refused"):
             self.has_refused = True
-            raise batchline.Retry("not yet", after=0.01)
+            raise batchline.Retry(after=0.2)
         return {"Y": inputs["X"] * 2}
         """),
     ),
@@ -166,7 +166,8 @@ def test_a_member_that_kills_has_a_dead_letter_with_its_own_bytes(served, togeth
 def test_members_that_are_postponed_keep_their_inputs(together):
     begin(together, "shy")
     xs = inputs(-10, 2, 3)
-    assert are_right(together.ask("shy", xs), xs, 2)
+    assert are_right(found := together.ask("shy", xs), xs, 2)
+    assert found[0].cost.queue_seconds > 0.1
     assert together.references() == [True]
 
 

@@ -14,6 +14,13 @@ from support.together import outcomes, values
 
 from .test_served import rows, settle, take_dead_letter
 
+_SLEEPY = native(f"""
+parameters = requests[0].parameters
+if parameters:
+    time.sleep(parameters.get("sleep", 0))
+    exec({WAIT_AT_GATE!r})
+return {{"Y": inputs["X"]}}
+""")
 MODELS = {
     "alone": probe(batchline={"max_attempts": 2}),
     "counted": probe(),
@@ -29,16 +36,8 @@ MODELS = {
             return [pb.InferenceResponse([pb.Tensor("Y", request.inputs()[0].as_numpy()[::-1])])]
         """),
     ),
-    "sleepy": (
-        model(),
-        native(f"""
-        parameters = requests[0].parameters
-        if parameters:
-            time.sleep(parameters.get("sleep", 0))
-            exec({WAIT_AT_GATE!r})
-        return {{"Y": inputs["X"]}}
-        """),
-    ),
+    "sleepy": (model(), _SLEEPY),
+    "several": (model(instance_group=[{"kind": "CPU", "count": 2}]), _SLEEPY),
 }
 FACTORS = {"alone": 2, "chain": 4}
 
@@ -104,6 +103,17 @@ def test_a_slow_member_ends_its_series_and_keeps_its_own_cost(together, inbox, g
     assert slow.cost.compute_seconds >= 0.2
     gate.open()
     assert values(outcomes(futures)) == [0, 1, 2, 3]
+
+
+def test_members_that_turn_out_slow_go_to_other_instances(together, inbox, gate):
+    in_one_series(together, inbox, "several", rows(1, 2))
+    options = {0: {"parameters": {"sleep": 0.05}}, 1: {"parameters": gate.parameters}}
+    first, held, *others = together.send("several", rows(0, 1, 2, 3), options)
+    assert together.sizes() == [4]
+    gate.entered()
+    assert values(outcomes([first, *others])) == [0, 2, 3]
+    gate.open()
+    assert values(outcomes([held])) == [1]
 
 
 def test_a_model_with_one_attempt_shares_nothing(together):

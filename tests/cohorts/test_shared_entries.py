@@ -17,7 +17,7 @@ from batchline.core import wire
 from batchline.core.messages import Result
 from batchline.core.tensor import from_array, to_array
 from batchline.transport.sharing import Memory, referring
-from support import eventually
+from support import eventually, says
 from support.models import config_of, i32, request_of
 
 CONFIG = config_of(dynamic_batching={})
@@ -178,6 +178,20 @@ def test_a_response_that_refers_to_its_output_is_not_divided(queue, monkeypatch)
     [(_, fields)] = queue.redis.xrange(queue.keys.inbox("inbox:i"))
     assert [len(wire.decode_responses(each)[0]) for each in fields.values()] == [SIZE]
     assert queue.left_over() == 0
+
+
+def test_callers_ask_again_if_a_response_with_a_reference_is_too_large(deploy, own_redis):
+    """Each member's would fit by itself, but a reference cannot be divided."""
+    queue = Queue(deploy(own_redis("--proto-max-bulk-len", "1mb")))
+    session = queue.consumer("a")
+    inline = from_array(i32(range(SIZE * 75_000))).with_shape((1, 75_000))
+    result = Result(referring({"Y": Memory().keep(WIDE)}) | {"Z": inline})
+    session.commit([(*read(session), result)])
+    [(_, fields)] = queue.redis.xrange(queue.keys.inbox("inbox:i"))
+    keys, _, answered = wire.decode_responses(fields[b"0"])
+    says(answered.error, wire.NEEDS_BYTES)
+    assert (len(keys), result.count, len(session.committer.overruled)) == (SIZE, 0, SIZE)
+    queue.close()
 
 
 class TestLentInputsThatCannotBeRead:

@@ -1,4 +1,4 @@
-"""A TCP proxy in front of a test's own Redis, which can lose a reply."""
+"""A TCP proxy in front of a test's own Redis, which can lose a reply, or hold one back."""
 
 import contextlib
 import socket
@@ -13,12 +13,22 @@ class Proxy(contextlib.AbstractContextManager):
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._trap = [], None
         self._dropped, self.on_drop = 0, lambda: None
+        self._held_words, self._release = [], threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_reply_to(self, *words, reply=b""):
         """Hang up in place of the next successful reply to a command that has all of these."""
         self._await_drop()
         self._trap = ([word.encode() for word in words], reply)
+
+    @contextlib.contextmanager
+    def holding_reply_to(self, *words):
+        self._held_words, self._release = [word.encode() for word in words], threading.Event()
+        try:
+            yield
+        finally:
+            self._held_words = []
+            self._release.set()
 
     @property
     def dropped(self):
@@ -65,6 +75,8 @@ class Proxy(contextlib.AbstractContextManager):
                     self._trap = None
                     self.on_drop()
                     break
+                if self._held_words and all(word in last[0] for word in self._held_words):
+                    self._release.wait()
                 client.sendall(data)
         _hang_up(client)
 

@@ -53,18 +53,30 @@ class Driver:
         return {origin.token: result.error and type(result.error) for origin, result, _ in outcomes}
 
 
-@pytest.mark.parametrize(
-    ("arrived_s", "duration_s", "reads_ahead"),
-    [(0.9, 0.002, True), (1.1, 0.002, False), (0.9, 0.06, False)],
-)
-def test_it_reads_ahead_only_after_a_short_batch_that_has_waited(
-    arrived_s, duration_s, reads_ahead
-):
-    driver = Driver(config_of())
-    driver.deliver("first")
+def overlaps(config=DELAYED, arrived_s=0.9, duration_s=0.002, is_retry=False):
+    """Whether a batch is committed while the next runs, after one that has ended at 1 s."""
+    driver = Driver(config)
+    driver.deliver("first", [[1]] * 8)
     driver.scheduler.measure(driver.echo(0.998).items, 0.002, 1.0)
-    driver.deliver("second", now_s=arrived_s)
-    assert driver.scheduler.should_read_ahead(driver.echo(1.1).items, duration_s) is reads_ahead
+    driver.deliver("second", [[1]] * 8, now_s=arrived_s)
+    [task] = batch = driver.echo(1.1).items
+    task.alone = is_retry
+    return driver.scheduler.should_overlap(batch, duration_s)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"arrived_s": 1.1},
+        {"duration_s": 0.06},
+        {"is_retry": True},
+        {"config": config_of(batchline={"max_attempts": 1})},
+        {"config": config_of(batchline={"adaptive_batching": True})},
+        {"config": config_of(dynamic_batching={"preserve_ordering": True})},
+    ],
+)
+def test_only_a_short_batch_that_has_waited_and_has_attempts_to_spare_overlaps(change):
+    assert (overlaps(), overlaps(**change)) == (True, False)
 
 
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
@@ -134,7 +146,7 @@ def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
     assert driver.errors() == {"stopped": Cancelled}
 
 
-@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 32), (0.002, 8), (0.1, 1)])
+@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.002, 8), (0.1, 1)])
 def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, credit):
     driver = Driver(
         config_of(max_batch_size=0, inputs=[{"name": "X", "data_type": "INT32", "dims": [1, 1]}])
@@ -144,6 +156,7 @@ def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, cred
         driver.deliver("k")
         driver.scheduler.measure(driver.echo(0.0, duration_s).items, duration_s, 0.0)
     assert driver.scheduler.credit_rows() == credit
+    assert driver.scheduler.batch_rows == (4 if duration_s < 0.0005 else 1)
     driver.scheduler.draining = True
     assert driver.scheduler.credit_rows() == 0
 

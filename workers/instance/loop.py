@@ -11,7 +11,6 @@ from ...broker.queue.notices import Notices
 from ...broker.queue.routing import queues_to_read
 from ...broker.queue.session import QueueSession
 from ...broker.telemetry.statistics import Statistics
-from ...core.config import ModelConfig
 from ...core.errors import BatchlineError
 from ...core.messages import Result, failure
 from ...processes.signals import Waker
@@ -76,7 +75,6 @@ class InstanceLoop:
         self._outbox = Outbox(spec, queue, self._links, self._loans, statistics, waker.wake)
         self._fetcher = Fetcher(broker, waker.wake)
         self._tracer = Tracer(broker, name)
-        self._may_overlap = runner.blocks_loop and not _must_await_commits(config)
         self._shutdown = Shutdown(backend, control, queue, scheduler)
         queue.subscribe(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
 
@@ -289,14 +287,15 @@ class InstanceLoop:
 
         Returns False if the commit should come first.
         """
-        if not self._may_overlap or ended.started_s is None:
+        if ended.started_s is None or not self._runner.blocks_loop:
             return False
         took_s = self._now() - ended.started_s
-        if not self._scheduler.should_read_ahead(ended.tasks, took_s):
+        if not self._scheduler.should_overlap(ended.tasks, took_s):
             return False
         if took_s > SLOW_BATCH_S:  # An order to drain may have come meanwhile.
             self._read_control()
-        self._queue.prefetcher.ask_ahead()
+        if not self._scheduler.batcher:  # Or else what it holds would run before the rest has come.
+            self._queue.prefetcher.ask_ahead()
         return True
 
     # Send
@@ -346,13 +345,3 @@ class InstanceLoop:
     def _has_work(self) -> bool:
         is_held = self._queue.arrived or self._scheduler.has_work or self._runner.is_busy()
         return bool(is_held or self._outbox or self._fetcher.groups)
-
-
-def _must_await_commits(config: ModelConfig) -> bool:
-    """Whether a batch may not start while the one before it is being committed."""
-    return (
-        config.stateful  # A commit releases its sequences' next requests.
-        or config.queueing.preserves_order
-        or config.batching.adaptive  # The tuner counts the callers who have come back by then.
-        or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
-    )

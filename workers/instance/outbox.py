@@ -155,6 +155,9 @@ class Outbox:
         if move is Move.NO_SLOT:
             queue.forward(delivery, queue.keys.starts(None if spec.is_default else spec.version))
             return
+        if move is Move.SLOW:  # The retry queue is read first, but only for the newest version.
+            queue.forward(delivery, queue.keys.retry if version is None else delivery.source)
+            return
         try:
             # Another worker may have a version that this one's repository lacks.
             if version not in (None, *spec.config.versions) and not queue.is_registered(version):

@@ -40,7 +40,8 @@ SLOW_BATCH_S = 0.005
 #: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
 _LONG_BATCH_S = 0.05
 #: How many steps a quick model with no batching may hold, so that it never waits for its next.
-_LONE_STEPS = 8
+#: Steps cannot be given back, so a series of them has no more than half of these.
+_HELD_STEPS = 8
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
 
@@ -53,6 +54,7 @@ class Move(enum.Enum):
 
     OTHER_VERSION = "it names a version that this instance does not run"
     NO_SLOT = "it starts a sequence, and every slot here is taken"
+    SLOW = "it shares an entry, and other instances would start it sooner than this one"
     LATE = "its queue timeout has passed, under a policy that delays it"
 
 
@@ -97,8 +99,9 @@ class InstanceScheduler:
         #: For each sequence that has a request here, the latest delivery of one.
         self._current: dict[str | None, QueueDelivery] = {}
         merges = config.batching.merges or places is not None
+        self._may_overlap = not _must_await_commits(config)
         self._runs_series = config.takes_cohorts and not merges
-        #: For such a model, what a request has lately taken to compute.
+        #: If the model runs series, what a request has lately taken to compute.
         self._request_s = 0.0
         #: What one batch costs in credit, or one series.
         self.batch_rows = config.batching.max_rows if merges else 1
@@ -139,11 +142,9 @@ class InstanceScheduler:
             return max(1, self.batcher.free_rows)
         if config.decoupled:
             return self.batch_rows
-        if (
-            config.batching.merges or self.batch_rows > 1
-        ):  # A second batch fills while the first runs.
+        if config.batching.merges:  # A second batch fills while the first runs.
             return 2 * self.batch_rows
-        return 1 if self.is_slow or config.max_attempts == 1 else _LONE_STEPS
+        return 1 if self.is_slow or config.max_attempts == 1 else _HELD_STEPS
 
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
@@ -152,6 +153,9 @@ class InstanceScheduler:
             first = origin.deliveries[0]
             if request.version is not None and request.version != self._version:
                 self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
+                continue
+            if first.shared and self._runs_series and self.is_slow:
+                self._actions.moves.append((first, Move.SLOW))
                 continue
             if request.sequence_start and not self._has_slot_for(first):
                 self._actions.moves.append((first, Move.NO_SLOT))
@@ -241,21 +245,24 @@ class InstanceScheduler:
         self.batcher.put_back(unstarted)
         self.needs_sweep |= unstarted.deadline_s is not None or bool(self._cancelled)
 
-    def should_read_ahead(self, batch: Sequence[Task], duration_s: float) -> bool:
-        """Whether to ask Redis for the next batch before this one is committed. That pays only if
-        it is there already, which is likely if this one had to wait. Call it before `measure`.
+    def should_overlap(self, batch: Sequence[Task], duration_s: float) -> bool:
+        """Whether to go on to the next batch while this one is committed. Call before `measure`.
+
+        That pays only if the next is there already, which is likely if this one had to wait for
+        the one before. A request that runs alone must not be held when another may crash.
         """
-        has_waited = batch[0].pulled and batch[0].arrived_s < self._last_end_s
-        return has_waited and max(duration_s, self.batch_s) < _LONG_BATCH_S
+        first = batch[0]
+        if not (self._may_overlap and first.pulled) or first.alone:
+            return False
+        return first.arrived_s < self._last_end_s and max(duration_s, self.batch_s) < _LONG_BATCH_S
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
         self.batch_s = max(duration_s, self.batch_s * 0.9)
         self._last_end_s = now_s
         self._shedder.ran(duration_s)
-        if self._runs_series and isinstance(self.batcher, Batcher):
-            is_light = self._request_s < cohorts.LIGHT_S and not self.is_slow
-            self.batch_rows = self.batcher.series_size = cohorts.MAX_SERIES if is_light else 1
+        if self._runs_series:
+            self._size_series()
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
         if self._config.batching.adaptive or self._config.batching.pads:
@@ -286,6 +293,16 @@ class InstanceScheduler:
         else:
             cancelled = bool(tokens) and any(token in tokens for token in origin.tokens)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
+
+    def _size_series(self) -> None:
+        """Only a light model runs series. A slow one gives back what it was sent for them."""
+        assert isinstance(self.batcher, Batcher)
+        is_light = self._request_s < cohorts.LIGHT_S and not self.is_slow
+        self.batcher.series_size = cohorts.MAX_SERIES if is_light else 1
+        self.batch_rows = _HELD_STEPS // 2 if is_light else 1
+        for task in self.batcher.remove(_shares_entry) if self.is_slow else ():
+            assert isinstance(task.origin, QueueDelivery)
+            self._actions.moves.append((task.origin, Move.SLOW))
 
     def _as_cohorts(self, deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
         # A job is marked as started with its batch, so it cannot wait in a series. Only requests
@@ -420,5 +437,19 @@ class InstanceScheduler:
         self._actions.outcomes.append((origin, result, task))
 
 
+def _shares_entry(task: Task) -> bool:
+    return isinstance(task.origin, QueueDelivery) and task.origin.shared is not None
+
+
 def _is_overdue(task: Task, now_s: float) -> bool:
     return task.start_by_s is not None and now_s >= task.start_by_s
+
+
+def _must_await_commits(config: ModelConfig) -> bool:
+    """Whether a batch may not start while the one before it is being committed."""
+    return bool(
+        config.stateful  # A commit releases its sequences' next requests.
+        or config.queueing.preserves_order
+        or config.batching.adaptive  # The tuner counts the callers who have come back by then.
+        or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
+    )
