@@ -317,6 +317,7 @@ class InstanceLoop:
         self._memory.tidy()
         if sequences := scheduler.sequences:
             for name in sequences.idle(now_s):
+                self._outbox.end_commit()  # It may be what makes the sequence this instance's.
                 sequences.leave(name, now_s, ends=self._queue.release_sequence(name))
         wake_s = min(statistics.tend(now_s), scheduler.wake_s(now_s), self._runner.wake_s(now_s))
         if self._outbox.orderer:
