@@ -218,7 +218,7 @@ class Channel:
         self._pacer.hurry()
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
-        """The entries of those of these requests that have not ended while they stood in line."""
+        """Entries for these requests, apart from any that have ended while they stood in line."""
         config = self.normalizer.config if self.normalizer else None
         ready = [pending for pending in ready if pending.request is not NOT_KEPT]
         entrants = []

@@ -56,19 +56,16 @@ class EntryMaker:
         self._keys, self._consumers, self._sharing, self._lender = keys, consumers, sharing, lender
 
     def groups(self, config: ModelConfig | None, ready: list[Pending]) -> list[list[Pending]]:
-        """Those in a group can have one entry: they are alike, and no more than a batch."""
+        """The requests in groups that can each have one entry: alike, and at most a batch."""
         may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
         if not (may_share and config and config.takes_cohorts and self._consumers.read_cohorts()):
             return [[pending] for pending in ready]
         signatures = [cohorts.signature(pending.request, pending.layout) for pending in ready]
         groups: list[list[Pending]] = []
         for alike in cohorts.group_alike(ready, signatures, in_order=not config.is_ensemble):
-            most = max(
-                1,
-                min(
-                    self._most_by_size(alike[0].size), self._most_by_model(config, alike[0].request)
-                ),
-            )
+            like = alike[0]
+            limits = self._most_by_size(like.size), self._most_by_model(config, like.request)
+            most = max(1, min(limits))
             groups += [alike[start : start + most] for start in range(0, len(alike), most)]
         return groups
 

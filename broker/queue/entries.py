@@ -64,10 +64,10 @@ def standalone_payloads(
         return [payload]
     try:
         request = replace(wire.decode_request(payload, resolve), receipt=None)
-        requests = (
-            divide_request(request, range(request.count + 1)) if delivery.shared else [request]
-        )
-        return list(map(wire.encode_request, requests[delivery.first :][: delivery.count]))
+        if not delivery.shared:
+            return [wire.encode_request(request)]
+        members = divide_request(request, range(request.count + 1))[delivery.first :]
+        return list(map(wire.encode_request, members[: delivery.count]))
     except (wire.MalformedRequest, TensorLost):
         if not delivery.shared:
             return [payload]
