@@ -71,7 +71,6 @@ def overlaps(config=DELAYED, arrived_s=0.9, duration_s=0.002, is_retry=False):
         {"duration_s": 0.06},
         {"is_retry": True},
         {"config": config_of(batchline={"max_attempts": 1})},
-        {"config": config_of(batchline={"adaptive_batching": True})},
         {"config": config_of(dynamic_batching={"preserve_ordering": True})},
     ],
 )

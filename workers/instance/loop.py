@@ -294,7 +294,8 @@ class InstanceLoop:
             return False
         if took_s > SLOW_BATCH_S:  # An order to drain may have come meanwhile.
             self._read_control()
-        if not self._scheduler.batcher:  # Or else what it holds would run before the rest has come.
+        # A read that is under way would be missed by a batch in hand, and by the tuner's count.
+        if not (self._scheduler.batcher or self._config.batching.adaptive):
             self._queue.prefetcher.ask_ahead()
         return True
 

@@ -449,6 +449,5 @@ def _must_await_commits(config: ModelConfig) -> bool:
     """Whether a batch may not start while the one before it is being committed."""
     return bool(
         config.queueing.preserves_order  # An answer's turn depends on what Redis has pending.
-        or config.batching.adaptive  # The tuner counts the callers who have come back by then.
         or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
     )
