@@ -14,10 +14,11 @@ from batchline.broker.queue import routing
 from batchline.broker.queue.delivery import RankedQueue
 from batchline.broker.queue.session import QueueSession
 from batchline.core.messages import Result
-from support import PATIENCE_S, eventually
+from support import eventually
 from support.models import config_of, model, native, request_of
 from support.moved import counters
 from support.proxy import Proxy
+from support.together import Together, outcomes
 
 CONFIG = config_of()
 
@@ -120,17 +121,19 @@ def test_a_busy_instance_starts_its_next_batch_before_redis_has_replied(
     site.write(m=(model(), native(body)))
 
     def overlaps():
-        """It may not if the machine stalls, so it is tried again."""
-        names = [str(tmp_path / f"request{next(numbers)}.") for _ in range(4)]
-        with proxy.holding_reply_to(lua.COMMIT.by_hash((), ())[1], names[2]):
-            jobs = [site.client.submit("m", {"X": [[1]]}, request_id=name) for name in names]
-            jobs[2].result(PATIENCE_S)
-            time.sleep(0.2)
-            has_started = Path(names[3]).exists()
-        jobs[3].result(PATIENCE_S)
+        """It may not if the machine stalls, or statistics fall due, so it is tried again."""
+        names = [str(tmp_path / f"request{next(numbers)}.") for _ in range(40)]
+        options = {at: {"request_id": name} for at, name in enumerate(names)}
+        with proxy.holding_reply_to(lua.COMMIT.by_hash((), ())[1], names[-2]):
+            # No two have one shape, so each has an entry and a commit of its own.
+            futures = together.send("m", [[[1] * (at + 1)] for at in range(40)], options)
+            outcomes(futures[:-1])
+            time.sleep(0.3)
+            has_started = Path(names[-1]).exists()
+        outcomes(futures)
         return has_started
 
-    with Proxy(server.port) as proxy:
+    with Proxy(server.port) as proxy, Together(site.url) as together:
         site.url = site.url.replace(str(server.port), proxy.url.rpartition(":")[2])
         worker = site.worker().ready()
         eventually(overlaps, "a batch to start during a commit")
