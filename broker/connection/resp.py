@@ -21,7 +21,7 @@ from ..lua import Command
 from .address import Address, Node
 
 CONNECT_TIMEOUT_S = 5.0
-#: How long any reply may take. BlockingConnection reads stay well below this.
+#: How long any reply may take. Blocking reads stay well below this.
 REPLY_TIMEOUT_S = 30.0
 
 #: In a command with more arguments, looking for a large one would cost more than it could save.

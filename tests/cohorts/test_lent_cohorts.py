@@ -11,27 +11,20 @@ from batchline.core import wire
 from batchline.core.tensor import LARGE_BYTES, to_array
 from batchline.transport.arena import ArenaAddress, Reference
 from support import eventually
-from support.models import ensemble, model, native, step, tensor, triton
+from support.models import ensemble, model, native, step
 from support.moved import blocks_in_use
 from support.probe import CRASH, RAISE, REFUSE, block
 from support.together import Together, outcomes, values
 
+from .test_lent_outputs import TEXT, TRITON_DOUBLE
 from .test_served import FACTORS as PROBE_FACTORS
 from .test_served import PROBES, settle, take_dead_letter
 
-_TEXT = {"inputs": [tensor("X", [-1], "BYTES")], "outputs": [tensor("Y", [-1], "BYTES")]}
 MODELS = PROBES | {
-    "triton": (
-        model(dynamic_batching={}),
-        triton("""
-        def execute(self, requests):
-            xs = [request.inputs()[0].as_numpy() for request in requests]
-            return [pb.InferenceResponse([pb.Tensor("Y", x * 2)]) for x in xs]
-        """),
-    ),
+    "triton": TRITON_DOUBLE,
     "triton_chain": ensemble(step("triton", "X", "M"), step("triton", "M", "Y")),
-    "text": (model(dynamic_batching={}, **_TEXT), native('return {"Y": inputs["X"][:, ::-1]}')),
-    "text_chain": ensemble(step("text", "X", "M"), step("text", "M", "Y"), **_TEXT),
+    "text": (model(dynamic_batching={}, **TEXT), native('return {"Y": inputs["X"][:, ::-1]}')),
+    "text_chain": ensemble(step("text", "X", "M"), step("text", "M", "Y"), **TEXT),
     "widen": (model(dynamic_batching={}), native('return {"Y": inputs["X"].repeat(2**16, 1)}')),
     "shy": (
         model(dynamic_batching={}),

@@ -22,21 +22,22 @@ from support.processes import Gate
 from support.together import Together
 
 LARGE = np.arange(LARGE_BYTES, dtype=np.int32)[np.newaxis]
-_TEXT = {"inputs": [tensor("X", [-1], "BYTES")], "outputs": [tensor("Y", [-1], "BYTES")]}
+TEXT = {"inputs": [tensor("X", [-1], "BYTES")], "outputs": [tensor("Y", [-1], "BYTES")]}
+TRITON_DOUBLE = (
+    model(dynamic_batching={}),
+    triton("""
+    def execute(self, requests):
+        xs = [request.inputs()[0].as_numpy() for request in requests]
+        return [pb.InferenceResponse([pb.Tensor("Y", x * 2)]) for x in xs]
+    """),
+)
 _BOTH = {"Y": "Y", "INFO": "INFO"}
 PROBES = {
     "double": probe(dynamic_batching={}),
     "chain": ensemble(step("double", "X", "M"), step("double", "M", _BOTH), outputs=["Y", INFO]),
 }
 MODELS = PROBES | {
-    "triton": (
-        model(dynamic_batching={}),
-        triton("""
-        def execute(self, requests):
-            xs = [request.inputs()[0].as_numpy() for request in requests]
-            return [pb.InferenceResponse([pb.Tensor("Y", x * 2)]) for x in xs]
-        """),
-    ),
+    "triton": TRITON_DOUBLE,
     "split": probe(max_batch_size=1, batchline={"split_large_requests": True}),
     "cached": probe(response_cache={"enable": True}),
     "cached_chain": ensemble(step("double", "X", "Y"), response_cache={"enable": True}),
@@ -53,8 +54,8 @@ MODELS = PROBES | {
     "stateful": probe(sequence_batching={}),
     "steered": ensemble(step("steering", "X", "M"), step("stateful", "M", "Y")),
     "widen": (model(dynamic_batching={}), native('return {"Y": inputs["X"].repeat(2**13, 1)}')),
-    "text": (model(**_TEXT), native('return {"Y": inputs["X"][:, ::-1]}')),
-    "text_chain": ensemble(step("text", "X", "M"), step("text", "M", "Y"), **_TEXT),
+    "text": (model(**TEXT), native('return {"Y": inputs["X"][:, ::-1]}')),
+    "text_chain": ensemble(step("text", "X", "M"), step("text", "M", "Y"), **TEXT),
 }
 FACTORS = {"double": 2, "chain": 4, "triton": 2, "split": 2, "cached": 2}
 

@@ -447,7 +447,7 @@ def _is_overdue(task: Task, now_s: float) -> bool:
 
 def _must_await_commits(config: ModelConfig) -> bool:
     """Whether a batch may not start while the one before it is being committed."""
-    return bool(
+    return (
         config.queueing.preserves_order  # An answer's turn depends on what Redis has pending.
         or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
     )
