@@ -11,6 +11,7 @@ from typing import Any
 
 from ..broker.connection.client import RedisClient
 from ..client.aio import AsyncClient
+from ..client.internals import redis_of
 from ..monitoring.scraper import CONTENT_TYPE, Scraper
 from ..processes.open_files import MAX_SILENCE_S
 from ..processes.signals import Signals
@@ -59,7 +60,7 @@ class Gateway:
         """`regions_folder` is None if clients may not use shared memory."""
         self._settings, self._signals = settings, signals
         self._client = AsyncClient(broker.address.url)
-        self._registry = registry = RegistryCache(broker)
+        self._registry = registry = RegistryCache(broker, redis_of(self._client))
         regions = Regions(regions_folder, settings.limits.request_bytes)
         self._admin = Admin(
             registry,

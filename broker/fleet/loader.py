@@ -23,7 +23,7 @@ class FleetAccess(Protocol):
     """Both methods raise `Unavailable`."""
 
     async def current(self) -> FleetView:
-        """A view that was read after this call was made."""
+        """The registry as it is after this call was made."""
 
     async def run(self, action: Callable[[RedisClient], T]) -> T: ...
 

@@ -67,12 +67,6 @@ def unregistered_models(broker: RedisClient) -> set[str]:
     return set(map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered)))
 
 
-def latest_change(broker: RedisClient) -> bytes:
-    """The newest change's id. Test ids only for equality: they go back if Redis loses data."""
-    found = broker.call("XREVRANGE", broker.registry_keys.changes, "+", "-", "COUNT", 1)
-    return found[0][0] if found else b"0-0"
-
-
 def await_change(broker: RedisClient, after: bytes, timeout_s: float = 2.0) -> None:
     """Returns once the models or the fleet's members change, or the time is up."""
     block_ms = max(1, round(timeout_s * 1000))

@@ -63,7 +63,10 @@ class AdminMethods:
 
     async def ModelStatistics(self, request: Any) -> Any:
         report = await self._admin.statistics(request.name, request.version)
-        return json_format.ParseDict(report, pb.ModelStatisticsResponse())
+        for model in report["model_stats"]:  # Protobuf 4 takes no dict as a map's value.
+            by_index = model["response_stats"]
+            by_index.update({i: pb.InferResponseStatistics(**by_index[i]) for i in by_index})
+        return pb.ModelStatisticsResponse(**report)
 
     async def RepositoryIndex(self, request: Any) -> Any:
         return pb.RepositoryIndexResponse(models=await self._admin.index(request.ready))

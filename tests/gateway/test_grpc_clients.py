@@ -18,6 +18,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException
 
 import batchline
+from batchline.client.internals import redis_of
 from batchline.gateway.callers import OPERATOR
 from batchline.gateway.calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from batchline.gateway.forwarding import Forwarding
@@ -279,7 +280,7 @@ def test_a_bug_in_one_response_loses_no_other(served, monkeypatch, caplog):
 
     async def run():
         async with batchline.AsyncClient(served.url) as client, asyncio.timeout(PATIENCE_S):
-            inference = Inference(client, RegistryCache(served.broker), Regions())
+            inference = Inference(client, RegistryCache(served.broker, redis_of(client)), Regions())
             return await asyncio.gather(*(ask(inference, n) for n in "01"), return_exceptions=True)
 
     monkeypatch.setattr(Call, "answer", answer)

@@ -1,6 +1,7 @@
 """Gateways as processes: health, several at once, stopping, and who may call them."""
 
 import queue
+import signal
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,30 @@ def test_health_follows_what_is_alive(own_redis, deploy):
     redis.stop()
     says(http.get("/v2/health/ready").error, "cannot use Redis")
     assert http.get("/v2/health/live").status == 200
+
+
+def test_the_registry_is_read_again_only_once_it_has_changed(own_redis, deploy):
+    site = deploy(own_redis())
+    site.write(m=probe())
+    worker = site.worker("--lease", 1).ready()
+    http = Http(site.gateway().ready())
+
+    def reads():
+        return site.redis.info("commandstats")["cmdstat_hvals"]["calls"]
+
+    def is_ready():
+        return http.get("/v2/models/m/ready").status == 200
+
+    assert is_ready()
+    before = reads()
+    assert all(is_ready() and http.get("/v2/models/m").json["name"] == "m" for _ in range(50))
+    assert reads() - before < 25  # The roles read it too, now and then.
+
+    # With no other member to notice, neither the lapse nor the renewal is recorded as a change.
+    worker.signal_all(signal.SIGSTOP)
+    eventually(lambda: not is_ready())
+    worker.signal_all(signal.SIGCONT)
+    eventually(is_ready)
 
 
 def test_a_job_outlives_its_gateway_and_a_stopping_gateway_answers_what_it_has(site, gate):
