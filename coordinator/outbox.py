@@ -148,8 +148,8 @@ class EnsembleOutbox:
         self._count_overruled()
 
     def _count_overruled(self) -> None:
-        while self._queue.committer.overruled:
-            self.statistics.add_result(self._queue.committer.overruled.pop())
+        for result in self._queue.take_overruled():
+            self.statistics.add_result(result)
 
 
 def _origin(root: Root[Ticket]) -> QueueOrigin:

@@ -68,7 +68,7 @@ class QueueSession:
         self._resolve = resolve
         self.broker, self.name, self._give_up = broker, name, give_up
         self.config = config
-        self.committer = Committer(broker, name, config, give_up, self._note_settled)
+        self._committer = Committer(broker, name, config, give_up, self._note_settled)
         self.keys = broker.model_keys(config.name)
         self._own_queue = self.keys.own_queue(name)
         #: The queue and the id of each entry that has been read, and is not yet settled.
@@ -90,7 +90,7 @@ class QueueSession:
 
     def configure(self, config: ModelConfig) -> None:
         self.config = config
-        self.committer.configure(config)
+        self._committer.configure(config)
 
     # Taking requests
 
@@ -175,19 +175,22 @@ class QueueSession:
 
     def commit(self, replies: Iterable[Reply]) -> set[QueueDelivery]:
         """Publish responses. Returns the deliveries that can take no more of them."""
-        return self.committer.end(self.begin_commit(replies))
+        return self.end_commit(self.begin_commit(replies))
 
     def begin_commit(self, replies: Iterable[Reply]) -> Commit:
-        """Send final responses, and leave Redis's reply for `end_commit`. Their entries are held
-        until then.
-        """
+        """Send responses, and leave Redis's reply for `end_commit`. Their entries stay held."""
         if self._resume_s < math.inf:  # A busy consumer does not `listen`.
             self._resume()
-        return self.committer.begin(replies)
+        return self._committer.begin(replies)
 
-    def end_commit(self, commit: Commit) -> None:
+    def end_commit(self, commit: Commit) -> set[QueueDelivery]:
         # If Redis has listed an entry as pending since its commit began, it may have lost that.
-        self.committer.end(commit, is_in_doubt=bool(self._relisted))
+        return self._committer.end(commit, is_in_doubt=bool(self._relisted))
+
+    def take_overruled(self) -> list[Result]:
+        """The errors that callers have got in place of final results, for the statistics."""
+        overruled, self._committer.overruled = self._committer.overruled, []
+        return overruled
 
     def bury(self, delivery: QueueDelivery, error: BatchlineError) -> None:
         """Keep a dead letter. It is copied from the entry, since the inputs may have been freed."""

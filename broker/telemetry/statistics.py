@@ -98,7 +98,7 @@ class Statistics:
         self._has_news, self._due_s = False, math.inf
         self._totals: Counter[str] = Counter()
         #: Adds what belongs with the counts so far, so that no reader sees them half made.
-        self.before_flush: Callable[[], None] = lambda: None
+        self.before_flush: Callable[[], object] = lambda: None
 
     def add(self, name: str, amount: int = 1) -> None:
         if amount:

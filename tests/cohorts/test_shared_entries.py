@@ -190,7 +190,7 @@ def test_callers_ask_again_if_a_response_with_a_reference_is_too_large(deploy, o
     [(_, fields)] = queue.redis.xrange(queue.keys.inbox("inbox:i"))
     keys, _, answered = wire.decode_responses(fields[b"0"])
     says(answered.error, wire.NEEDS_BYTES)
-    assert (len(keys), result.count, len(session.committer.overruled)) == (SIZE, 0, SIZE)
+    assert (len(keys), result.count, len(session.take_overruled())) == (SIZE, 0, SIZE)
     queue.close()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sized
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -25,6 +26,8 @@ from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .ordering import Orderer, QueuedOutcome
 
+_StepOutcome: TypeAlias = tuple[StepOrigin, Result, Task | None]
+
 
 class Outbox:
     """Owns the outcomes that have yet to be sent, and counts and caches them as they go."""
@@ -46,7 +49,7 @@ class Outbox:
         self.outcomes: list[Outcome] = []
         #: The commit whose reply is still to be read, and the outcomes that are counted then.
         self._commit: Commit | None = None
-        self._uncounted: list[Outcome] = []
+        self._uncounted: list[QueuedOutcome] = []
         statistics.before_flush = self.end_commit
 
     def __len__(self) -> int:
@@ -87,50 +90,57 @@ class Outbox:
         """Returns the deliveries that can take no more responses. Unless it `waits` for Redis's
         reply, it knows of none, and `end_commit` must follow.
         """
-        if self._commit is not None:
-            self.end_commit()
+        self.end_commit()
         outcomes, self.outcomes = self.outcomes, []
         if Postponed in [type(result.error) for _, result, _ in outcomes]:
             outcomes = self._postpone(outcomes)
         if self._cache is not None:  # First, so that a caller's next request finds the entry.
             self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
+        steps: list[_StepOutcome] = []
         queued: list[QueuedOutcome] = []
-        by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
         for origin, result, task in outcomes:
-            if not isinstance(origin, StepOrigin):
-                if type(origin) is QueueDelivery and origin.request.receipt:
-                    self._loans.lend(origin.request, result)
-                queued.append((origin, result, task))
+            if isinstance(origin, StepOrigin):
+                steps.append((origin, result, task))
                 continue
-            by_link[origin.session].append((origin.step_id, result))
-            if origin.suspect and result.final:
-                self._queue.forget_attempts(origin.suspect)
-        for link, results in by_link.items():
-            self._links.send(link, Results(results))
-            self._count_bytes(link, results)
+            if type(origin) is QueueDelivery and origin.request.receipt:
+                self._loans.lend(origin.request, result)
+            queued.append((origin, result, task))
+        if steps:
+            self._answer_steps(steps)
         due = self.writer.pass_on(queued if self.orderer is None else self.orderer.release(queued))
-        if due is not queued:
-            outcomes = [*(o for o in outcomes if isinstance(o[0], StepOrigin)), *due]
-        replies = [(origin, result) for origin, result, _ in due]
-        if replies and not waits:
-            self._commit, self._uncounted = self._queue.begin_commit(replies), outcomes
-            if self._commit.connection is None:  # It has had to be repeated, and is over.
-                self.end_commit()
+        if not due:
             return set()
-        over = self._queue.commit(replies) if replies else set()
-        self._count(outcomes)  # After the commit, which can lower a result's `count`.
-        return over
+        self._commit = self._queue.begin_commit([(origin, result) for origin, result, _ in due])
+        self._uncounted = due
+        # With no connection, the commit has had to be repeated, and is over.
+        return self.end_commit() if waits or self._commit.connection is None else set()
 
     def commit_socket(self) -> int | None:
         """While a commit is under way, what to wait on before `end_commit`."""
         connection = self._commit.connection if self._commit else None
         return connection.fileno() if connection else None
 
-    def end_commit(self) -> None:
+    def end_commit(self) -> set[QueueDelivery]:
+        """Wait for any commit that is under way. Returns as `send` does."""
         commit, sent, self._commit, self._uncounted = self._commit, self._uncounted, None, []
-        if commit is not None:
-            self._queue.end_commit(commit)
-            self._count(sent)
+        if commit is None:
+            return set()
+        over = self._queue.end_commit(commit)
+        for result in self._queue.take_overruled():
+            self._statistics.add_result(result)
+        self._count(sent)  # After the commit, which can lower a result's `count`.
+        return over
+
+    def _answer_steps(self, steps: list[_StepOutcome]) -> None:
+        by_link: defaultdict[LinkSession, list[tuple[int, Result]]] = defaultdict(list)
+        for origin, result, _ in steps:
+            by_link[origin.session].append((origin.step_id, result))
+            if origin.suspect and result.final:
+                self._queue.forget_attempts(origin.suspect)
+        for link, results in by_link.items():
+            self._links.send(link, Results(results))
+            self._count_bytes(link, results)
+        self._count(steps)
 
     def _postpone(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Have Redis keep the requests whose model raised `Retry`, and return the outcomes that are
@@ -167,10 +177,8 @@ class Outbox:
         else:
             queue.forward_home(delivery, late=move is Move.LATE)
 
-    def _count(self, sent: list[Outcome]) -> None:
+    def _count(self, sent: Iterable[Outcome]) -> None:
         statistics = self._statistics
-        while self._queue.committer.overruled:
-            statistics.add_result(self._queue.committer.overruled.pop())
         for _, result, task in sent:
             if task is None:
                 statistics.add_result(result, 0)
