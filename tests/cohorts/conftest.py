@@ -5,8 +5,20 @@ import msgpack
 import pytest
 
 from batchline.client.channel import Channel
-from support import PATIENCE_S
+from support import PATIENCE_S, eventually
+from support.moved import blocks_in_use
 from support.together import Together
+
+from .probes import settle
+
+
+@pytest.fixture
+def nothing_is_left(request):
+    """After a test that has used the module's fleet, in Redis or in any role's arena."""
+    yield
+    if "served" in request.fixturenames:
+        settle(served := request.getfixturevalue("served"))
+        eventually(lambda: not blocks_in_use(served.role), "every block to be freed")
 
 
 @pytest.fixture
@@ -21,6 +33,8 @@ class Inbox:
     def __init__(self):
         self.payloads, self.is_open = [], threading.Event()
         self.is_open.set()
+        #: How many responses each commit has brought.
+        self.commits = []
 
     def references(self):
         """For each response since the last call, whether its Y is a reference."""
@@ -48,6 +62,7 @@ def inbox(monkeypatch):
 
     def noting(channel, payloads):
         inbox.payloads += payloads
+        inbox.commits.append(len(payloads))
         assert inbox.is_open.wait(PATIENCE_S)
         deliver(channel, payloads)
 

@@ -12,13 +12,14 @@ from batchline.core.tensor import LARGE_BYTES, to_array
 from batchline.transport.arena import ArenaAddress, Reference
 from support import eventually
 from support.models import ensemble, model, native, step
-from support.moved import blocks_in_use
 from support.probe import CRASH, RAISE, REFUSE, block
 from support.together import Together, outcomes, values
 
+from .probes import FACTORS as PROBE_FACTORS
+from .probes import PROBES, take_dead_letter
 from .test_lent_outputs import TEXT, TRITON_DOUBLE
-from .test_served import FACTORS as PROBE_FACTORS
-from .test_served import PROBES, settle, take_dead_letter
+
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 MODELS = PROBES | {
     "triton": TRITON_DOUBLE,
@@ -53,14 +54,6 @@ def begin(together, name, xs=None):
     """From now on, the client expects such outputs."""
     xs = xs or inputs(0, 1)
     eventually(lambda: together.ask(name, xs) and together.references() == [True], "a reference")
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_left(request):
-    yield
-    if "served" in request.fixturenames:
-        settle(served := request.getfixturevalue("served"))
-        eventually(lambda: not blocks_in_use(served.role), "every block to be freed")
 
 
 @pytest.mark.parametrize("name", FACTORS)

@@ -1,10 +1,13 @@
-"""A light model with no batching runs a cohort's members one by one, and answers them together."""
+"""A light model runs a cohort's members, or small batches, in a row, and answers them together."""
+
+import time
 
 import pytest
 
 from batchline import InvalidRequest, ModelError
 from batchline.client.entries import SharingPolicy
 from batchline.core.messages import Cost, Result
+from batchline.core.tensor import to_array
 from support import eventually
 from support.models import ensemble, model, native, step, tensor, triton
 from support.moved import counters
@@ -12,7 +15,9 @@ from support.probe import CALL, CRASH, INFO, RAISE, REFUSE, ROWS, info, probe
 from support.processes import WAIT_AT_GATE
 from support.together import outcomes, values
 
-from .test_served import rows, settle, take_dead_letter
+from .probes import rows, take_dead_letter
+
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 _SLEEPY = native(f"""
 parameters = requests[0].parameters
@@ -36,17 +41,14 @@ MODELS = {
             return [pb.InferenceResponse([pb.Tensor("Y", request.inputs()[0].as_numpy()[::-1])])]
         """),
     ),
+    "batching": probe(dynamic_batching={}, batchline={"max_attempts": 2}),
+    "batching_chain": ensemble(step("batching", "X", "M"), step("batching", "M", "Y")),
+    "patient": (model(dynamic_batching={"max_queue_delay_microseconds": 1_000_000}), _SLEEPY),
+    "sleepy_batching": (model(dynamic_batching={}), _SLEEPY),
     "sleepy": (model(), _SLEEPY),
     "several": (model(instance_group=[{"kind": "CPU", "count": 2}]), _SLEEPY),
 }
 FACTORS = {"alone": 2, "chain": 4}
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_left(request):
-    yield
-    if "served" in request.fixturenames:
-        settle(request.getfixturevalue("served"))
 
 
 def in_one_series(together, inbox, name, xs):
@@ -58,6 +60,22 @@ def in_one_series(together, inbox, name, xs):
         return inbox.sizes() == [len(xs)] and found
 
     return eventually(ask, "one response for all")
+
+
+def unequal(*numbers):
+    """Inputs of which no two can share a batch."""
+    return [[[number] * length] for length, number in enumerate(numbers, 1)]
+
+
+def in_one_commit(together, inbox, name, xs):
+    """The responses, once the model has been quick enough for that."""
+
+    def ask():
+        inbox.commits.clear()
+        found = together.ask(name, xs)
+        return inbox.commits == [len(xs)] and found
+
+    return eventually(ask, "one commit for all")
 
 
 @pytest.mark.parametrize("name", FACTORS)
@@ -114,6 +132,41 @@ def test_members_that_turn_out_slow_go_to_other_instances(together, inbox, gate)
     assert values(outcomes([first, *others])) == [0, 2, 3]
     gate.open()
     assert values(outcomes([held])) == [1]
+
+
+def test_batches_of_unequal_shapes_share_a_commit(together, inbox):
+    found = in_one_commit(together, inbox, "batching", unequal(5, 6, 7))
+    assert [each["Y"].tolist() for each in found] == unequal(10, 12, 14)
+    assert [info(each, CALL) - info(found[0], CALL) for each in found] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("name", "k"), [("batching", 2), ("batching_chain", 4)])
+def test_a_bad_batch_of_a_series_fails_alone(served, together, inbox, name, k):
+    in_one_commit(together, inbox, "batching", unequal(1, 2))
+    found = together.ask(name, unequal(1, 2, CRASH, RAISE, 5))
+    assert values(found) == [k, 2 * k, ModelError, ModelError, 5 * k]
+    assert to_array(take_dead_letter(served, name).inputs["X"]).tolist() == [[CRASH] * 3]
+
+
+def test_answers_wait_for_one_slow_batch_at_most(together, inbox, gate):
+    in_one_commit(together, inbox, "sleepy_batching", unequal(1, 2))
+    options = {1: {"parameters": {"sleep": 0.01}}, 2: {"parameters": gate.parameters}}
+    futures = together.send("sleepy_batching", unequal(0, 1, 2), options)
+    gate.entered()
+    assert values(outcomes(futures[:2])) == [0, 1]
+    gate.open()
+    assert values(outcomes(futures)) == [0, 1, 2]
+
+
+def test_answers_do_not_wait_for_a_batch_that_is_not_due(together, gate):
+    for _ in range(30):  # Full batches, after a few of which the model counts as light.
+        together.ask("patient", [[[0]] * 8])
+    first = together.start("patient", [[1]])
+    time.sleep(0.5)  # So the second is waiting, but is not due, when the first has run.
+    [second] = together.send("patient", [[[2, 2]]], {0: {"parameters": gate.parameters}})
+    assert values(outcomes([first])) == [1]
+    gate.open()
+    assert values(outcomes([second])) == [2]
 
 
 def test_a_model_with_one_attempt_shares_nothing(together):

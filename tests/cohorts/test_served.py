@@ -10,7 +10,6 @@ import pytest
 
 from batchline import DeadlineExceeded, InvalidRequest, ModelError
 from batchline.broker.queue.backlog import read_backlog
-from batchline.broker.queue.dead_letters import read_dead_letter
 from batchline.client.internals import job_board
 from batchline.core import wire
 from batchline.core.tensor import LARGE_BYTES, to_array
@@ -18,9 +17,13 @@ from batchline.transport.arena import ArenaAddress, Reference
 from support import eventually, says
 from support.models import ensemble, model, native, step, tensor, triton
 from support.moved import blocks_in_use, counters
-from support.probe import CALL, CRASH, INFO, PID, RAISE, REFUSE, ROWS, block, info, probe
+from support.probe import CALL, CRASH, PID, RAISE, REFUSE, ROWS, block, info
 from support.processes import WAIT_AT_GATE
 from support.together import Together, outcomes, values
+
+from .probes import FACTORS, PROBES, rows, settle, take_dead_letter
+
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 LARGE = np.arange(LARGE_BYTES, dtype=np.int32)[np.newaxis]
 
@@ -60,51 +63,11 @@ seen = [[f"{{r.id}} {{r.parameters.get('p')}} {{cancelled}}"] for r in requests]
 y = np.concatenate([request.inputs["X"] for request in requests])
 return {{"Y": y, "SEEN": np.array(seen, object)}}
 """
-_BOTH = {"Y": "Y", "INFO": "INFO"}
-PROBES = {
-    "wide": probe(max_batch_size=16, dynamic_batching={}, batchline={"max_attempts": 2}),
-    "narrow": probe(dynamic_batching={"preferred_batch_size": [2]}),
-    "chain": ensemble(step("wide", "X", "M"), step("narrow", "M", _BOTH), outputs=["Y", INFO]),
-}
 MODELS = PROBES | {
     "triton": (model(outputs=["Y", _SEEN], dynamic_batching={}), triton(_TRITON)),
     "native": (model(outputs=["Y", _SEEN], dynamic_batching={}), native(_NATIVE)),
 }
-FACTORS = {"wide": 2, "narrow": 2, "chain": 4}
 each_way = pytest.mark.parametrize("name", FACTORS)
-
-
-def rows(*numbers):
-    return [[[number]] for number in numbers]
-
-
-def left_in_redis(site):
-    found = []
-    for key in site.redis.scan_iter(f"*{site.namespace}*"):
-        is_queue = b":queue" in key and site.redis.type(key) == b"stream"
-        if key.endswith((b":load", b":settled", b":progress")) or (
-            is_queue and site.redis.xlen(key)
-        ):
-            found.append(key)
-    return found
-
-
-def settle(site):
-    eventually(lambda: not left_in_redis(site), "Redis to be empty")
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_left(request):
-    yield
-    if "served" in request.fixturenames:
-        settle(request.getfixturevalue("served"))
-
-
-def take_dead_letter(site, name):
-    letter = read_dead_letter(site.broker, name, "-")
-    assert site.redis.xlen(site.keys(name).dead) == 1
-    site.redis.delete(site.keys(name).dead)
-    return letter.request()
 
 
 @pytest.mark.parametrize("name", ["wide", "chain"])

@@ -78,6 +78,56 @@ def test_only_a_short_batch_that_has_waited_and_has_attempts_to_spare_overlaps(c
     assert (overlaps(), overlaps(**change)) == (True, False)
 
 
+BATCHING = config_of(max_batch_size=4, dynamic_batching={})
+
+
+def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, retry=None, **fields):
+    """For each of six batches of unequal shapes: whether earlier answers are held as it begins."""
+    driver, held = Driver(config), []
+    for _ in range(10):
+        driver.deliver("warm-up")
+        driver.scheduler.measure(driver.echo(0.0, compute_s).items, compute_s, 0.0)
+    for at in range(6):
+        request = request_of({"X": [[1] * (at + 1)] * rows}, key=str(at), **fields)
+        delivery = QueueDelivery(request, "queue", b"", 0, False, 1 + at / 100, str(at))
+        [task] = driver.scheduler.accept_deliveries([delivery], 2.0)
+        task.alone = at == retry
+        driver.scheduler.enqueue([task])
+    for at in range(6):
+        batch = driver.scheduler.schedule(2.0).items
+        held.append(int(driver.scheduler.series.is_under_way))
+        driver.scheduler.finish(batch, [Result({}, cost=Cost(compute_s))], 2 + at * gap_s)
+    assert not driver.scheduler.series.is_under_way
+    return held
+
+
+@pytest.mark.parametrize(
+    ("change", "held"),
+    [
+        ({}, [0, 1, 1, 1, 0, 1]),
+        ({"rows": 2}, [0, 1, 0, 1, 0, 1]),
+        ({"gap_s": 0.0015}, [0, 1, 1, 0, 1, 1]),
+        ({"retry": 5}, [0, 0, 1, 1, 1, 0]),  # A retry goes first.
+    ],
+)
+def test_a_series_ends_with_a_batchs_rows_or_its_time_and_leaves_out_retries(change, held):
+    assert holds(**change) == held
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"compute_s": 0.001},
+        {"callers": ("an instance",)},
+        {"config": config_of(dynamic_batching={"preferred_batch_size": [2]})},
+        {"config": config_of(dynamic_batching={}, batchline={"max_attempts": 1})},
+        {"config": config_of(dynamic_batching={"priority_levels": 2, "default_priority_level": 1})},
+    ],
+)
+def test_some_answers_never_wait_for_another_batch(change):
+    assert not any(holds(**change))
+
+
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
     driver = Driver(DELAYED)
     driver.deliver("good")

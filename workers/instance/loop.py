@@ -93,13 +93,8 @@ class InstanceLoop:
         self._receive(wake_s)
         if self._runner.is_busy():
             self._finish(self._runner.collect(self._now()))
-        due = self._decide()
-        if type(due) is RunBatch:
-            self._run(due.items)
-            # After a slow batch, look for an order to drain before taking more.
-            wake_s = 0.0 if self._scheduler.is_slow or self._scheduler.batcher else math.inf
-        else:
-            wake_s = due.time_s if type(due) is WakeAt else math.inf
+        wake_s = self._run_due_batches()
+        self._scheduler.series.end()
         self._send()
         return min(wake_s, self._tidy())
 
@@ -213,7 +208,7 @@ class InstanceLoop:
                 self._outbox.add(actions)
                 if len(self._outbox) >= _MAX_HELD_REFUSALS:
                     self._send()
-            if not self._queue.prefetcher.top_up():
+            if scheduler.series.is_under_way or not self._queue.prefetcher.top_up():
                 break
             self._accept_deliveries()
         can_start = self._runner.can_start(is_full=scheduler.batcher.is_full())
@@ -231,6 +226,16 @@ class InstanceLoop:
         return self._scheduler.reason_to_stop(task, self._now())
 
     # Run
+
+    def _run_due_batches(self) -> float:
+        """One batch, or a series. Returns when to decide again if nothing arrives."""
+        scheduler = self._scheduler
+        while type(due := self._decide()) is RunBatch:
+            self._run(due.items)
+            if not scheduler.series.is_under_way:
+                # After a slow batch, look for an order to drain before taking more.
+                return 0.0 if scheduler.is_slow or scheduler.batcher else math.inf
+        return due.time_s if type(due) is WakeAt else math.inf
 
     def _run(self, batch: list[Task]) -> None:
         if self._runner.is_busy():
@@ -304,8 +309,8 @@ class InstanceLoop:
     def _send(self, *, waits: bool = True) -> None:
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
-        outbox = self._outbox
-        if outbox.outcomes or outbox.orderer or outbox.writer:
+        outbox, is_held = self._outbox, self._scheduler.series.is_under_way
+        if not is_held and (outbox.outcomes or outbox.orderer or outbox.writer):
             over = outbox.send(waits=waits)
             if over or not outbox.writer.is_backed_up:  # Or else streams wait for the store.
                 self._runner.note_sent(over)

@@ -2,12 +2,13 @@
 
 import logging
 import time
+from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct
 
 from ...broker.telemetry.statistics import Statistics
-from ...core.cohorts import SERIES_S, join_results
+from ...core.cohorts import MAX_SERIES, SERIES_S, join_results
 from ...core.errors import Retry, Unavailable
 from ...core.messages import Result, as_cost, failure
 from ..backends.base import Backend, explain
@@ -111,15 +112,15 @@ class Executor:
         """For a model with no batching, each member is a batch of its own."""
         results: list[Result] = []
         began_s = time.perf_counter()
-        for member in cohort.members():
+        for member in cohort.members()[:MAX_SERIES]:
             results += self.run([member], now_s)
             if time.perf_counter() - began_s > SERIES_S:
                 break
-        unstarted = None
-        if len(results) < cohort.count:
-            cohort, unstarted = cohort.divide((0, len(results), cohort.count))
         results = _joined_series(results)
-        return Flight(divided_like([cohort], results), results, now_s, unstarted=unstarted)
+        cuts = sorted({0, *accumulate(result.count for result in results), cohort.count})
+        tasks = cohort.divide(cuts) if len(cuts) > 2 else [cohort]
+        unstarted = tasks.pop() if len(tasks) > len(results) else None
+        return Flight(tasks, results, now_s, unstarted=unstarted)
 
     def _launch(self, tasks: list[Task], now_s: float) -> Flight:
         backend, padder, device = self._backend, self._padder, self._device

@@ -109,8 +109,6 @@ class Batcher(Generic[T]):
         self._run_cost, self._turns = RunCost(), Turns()
         # Until a request has been seen, assume that each fills a batch, so as not to hoard.
         self._typical_rows = settings.max_rows
-        #: If requests share no batches, how many members of a cohort may run as one series.
-        self.series_size = 1
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -228,9 +226,9 @@ class Batcher(Generic[T]):
     def _choose(self, group: _Group[T], overdue: bool) -> list[T]:
         """The requests that should run now. If they may be split, the last need not fit."""
         settings, limit, first = self._settings, self.batch_rows, group.items[0]
-        if not group.merges:
-            return group.split_off_first(min(first.count, self.series_size))
-        if first.rows >= limit * first.count:
+        if not settings.merges:  # A cohort's members run one after another, as a series.
+            return [first]
+        if not group.merges or first.rows >= limit * first.count:
             return group.split_off_first(1)
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:

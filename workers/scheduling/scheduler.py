@@ -29,6 +29,7 @@ from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
 from .places import Places
 from .sequences import Sequences
+from .series import Series
 from .shedding import Shedder
 from .slot_batcher import SlotBatcher
 from .task import Origin, Task
@@ -98,13 +99,14 @@ class InstanceScheduler:
         )
         #: For each sequence that has a request here, the latest delivery of one.
         self._current: dict[str | None, QueueDelivery] = {}
-        merges = config.batching.merges or places is not None
+        self._merges = config.batching.merges or places is not None
+        self._streams = config.decoupled or places is not None
         self._may_overlap = not _must_await_commits(config)
-        self._runs_series = config.takes_cohorts and not merges
-        #: If the model runs series, what a request has lately taken to compute.
-        self._request_s = 0.0
-        #: What one batch costs in credit, or one series.
-        self.batch_rows = config.batching.max_rows if merges else 1
+        #: The model has no batching, and so gets a cohort's members one after another.
+        self._runs_members = config.takes_cohorts and not self._merges
+        self.series = Series(config)
+        #: What one call of the model has lately taken.
+        self._call_s = 0.0
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
@@ -122,6 +124,17 @@ class InstanceScheduler:
     @property
     def is_slow(self) -> bool:
         return self.batch_s > SLOW_BATCH_S
+
+    @property
+    def batch_rows(self) -> int:
+        """What one batch costs in credit, or one series."""
+        if self._merges:
+            return self._config.batching.max_rows
+        return _HELD_STEPS // 2 if self._runs_members and self._is_light else 1
+
+    @property
+    def _is_light(self) -> bool:
+        return self._call_s < cohorts.LIGHT_S and not self.is_slow
 
     def wanted(self, queue: RankedQueue) -> int:
         """How many more requests to read from this queue."""
@@ -154,7 +167,7 @@ class InstanceScheduler:
             if request.version is not None and request.version != self._version:
                 self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
                 continue
-            if first.shared and self._runs_series and self.is_slow:
+            if first.shared and self._runs_members and self.is_slow:
                 self._actions.moves.append((first, Move.SLOW))
                 continue
             if request.sequence_start and not self._has_slot_for(first):
@@ -216,7 +229,10 @@ class InstanceScheduler:
         """The batch that is due, or when one will be."""
         if now_s < self._refill_due_s and not self.batcher.is_full():
             return WakeAt(self._refill_due_s)
-        return self.batcher.poll(now_s, hurry=self.hurry or self.draining)
+        due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
+        if type(due) is RunBatch:
+            self.series.before(due.items)
+        return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
         """Answer the origins that may not start after all. Returns what is left of their batch."""
@@ -236,8 +252,8 @@ class InstanceScheduler:
             if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
             self._settle(task, result, now_s)
-        if self._runs_series and results:
-            self._request_s += 0.2 * (results[-1].cost.compute_seconds - self._request_s)
+        if results and not self._streams:
+            self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
 
     def put_back(self, unstarted: Task) -> None:
         """Take the rest of a series that was cut short."""
@@ -261,8 +277,8 @@ class InstanceScheduler:
         self.batch_s = max(duration_s, self.batch_s * 0.9)
         self._last_end_s = now_s
         self._shedder.ran(duration_s)
-        if self._runs_series:
-            self._size_series()
+        if self._runs_members and self.is_slow:
+            self._give_back_shared_entries()
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
         if self._config.batching.adaptive or self._config.batching.pads:
@@ -294,20 +310,25 @@ class InstanceScheduler:
             cancelled = bool(tokens) and any(token in tokens for token in origin.tokens)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
 
-    def _size_series(self) -> None:
-        """Only a light model runs series. A slow one gives back what it was sent for them."""
-        assert isinstance(self.batcher, Batcher)
-        is_light = self._request_s < cohorts.LIGHT_S and not self.is_slow
-        self.batcher.series_size = cohorts.MAX_SERIES if is_light else 1
-        self.batch_rows = _HELD_STEPS // 2 if is_light else 1
-        for task in self.batcher.remove(_shares_entry) if self.is_slow else ():
+    def _note_batch(self, tasks: Sequence[Task], request_s: float, now_s: float) -> None:
+        """`request_s` is one request's share of the computing."""
+        requests = sum([task.count for task in tasks]) if self._merges else 1
+        self._call_s += 0.2 * (request_s * requests - self._call_s)
+        if self.batcher and self._is_light:
+            self.series.extend(tasks, self.batch_rows, now_s)
+        else:
+            self.series.end()
+
+    def _give_back_shared_entries(self) -> None:
+        """They were sent to a light model, and other instances would now start them sooner."""
+        for task in self.batcher.remove(_shares_entry):
             assert isinstance(task.origin, QueueDelivery)
             self._actions.moves.append((task.origin, Move.SLOW))
 
     def _as_cohorts(self, deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
-        # A job is marked as started with its batch, so it cannot wait in a series. Only requests
-        # that came in one entry form one.
-        if self._runs_series:
+        # A cohort's jobs would all be marked as started with its first member. So if members run
+        # one after another, only requests that came in one entry form a cohort.
+        if self._runs_members:
             return [(delivery, delivery.request) for delivery in deliveries]
         joins = self._config.takes_cohorts
         return together(deliveries, in_order=True) if joins else apart(deliveries)
