@@ -11,16 +11,20 @@ from ...core.names import brief
 from ...repository.schema import from_document
 from ..admin import Admin
 from .codec import plain_parameters
-from .rpc import Peer, UnaryRpc
+from .rpc import RpcConnection, UnaryRpc
 
 
 class SimpleRpc(UnaryRpc):
     """A call that a coroutine answers, from one protobuf message with another."""
 
     def __init__(
-        self, request_class: Any, run: Callable[[Any], Awaitable[Any]], peer: Peer, stream_id: int
+        self,
+        request_class: Any,
+        run: Callable[[Any], Awaitable[Any]],
+        connection: RpcConnection,
+        stream_id: int,
     ) -> None:
-        super().__init__(peer, stream_id)
+        super().__init__(connection, stream_id)
         self._request_class, self._run = request_class, run
 
     def on_request(self, message: memoryview) -> None:

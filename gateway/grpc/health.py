@@ -6,7 +6,7 @@ from typing import Any
 from ...core.errors import NotFound, Unavailable
 from ...core.names import brief
 from ..admin import Admin
-from .rpc import Peer, UnaryRpc
+from .rpc import RpcConnection, UnaryRpc
 from .schemas import INFERENCE, message_class
 
 HealthRequest = message_class("grpc.health.v1.HealthCheckRequest")
@@ -30,8 +30,8 @@ async def check(admin: Admin, request: Any) -> Any:
 class HealthWatch(UnaryRpc):
     """Sends a service's status, and then each change of it, until the gateway stops."""
 
-    def __init__(self, admin: Admin, peer: Peer, stream_id: int) -> None:
-        super().__init__(peer, stream_id)
+    def __init__(self, admin: Admin, connection: RpcConnection, stream_id: int) -> None:
+        super().__init__(connection, stream_id)
         self._admin, self._told = admin, ""
 
     def on_request(self, message: memoryview) -> None:

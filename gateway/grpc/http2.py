@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -43,6 +44,16 @@ _ENGINE = ngh2.Configuration(
 _BULK = ngh2.Priority(urgency=4, incremental=True)
 #: All connections read into this, since each has done with it before the next one reads.
 _READ_BUFFER = memoryview(bytearray(2**20))
+
+
+class _Phase(enum.Enum):
+    """How far a connection has come. Each phase has its own limit on time."""
+
+    OPENING = "the peer has yet to send its settings"
+    OPEN = "it takes new streams"
+    ANNOUNCED = "the peer has been told of the close, and has a ping to answer"
+    DRAINING = "its last streams are ending, or its last bytes are being written"
+    CLOSING = "the peer has yet to close its end"
 
 
 class StreamHandler(Protocol):
@@ -87,9 +98,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         #: How many written bytes the socket had taken at the last check. None if it had taken all.
         self._taken_bytes: int | None = None
         self._idle_s = 0.0
-        #: `time_out` calls this.
-        self._next_step: Callable[[], None] = self._abort
-        self.patience_s = MAX_SILENCE_S
+        self._phase, self.patience_s = _Phase.OPENING, MAX_SILENCE_S
 
     # For the streams' handlers
 
@@ -142,16 +151,25 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._is_stopping = True
         for stream in list(self._streams.values()):
             stream.wind_down()
-        if self._next_step == self._check:
+        if self._phase is _Phase.OPEN:
             self._announce_close()
-        elif self._next_step == self._abort:
+        elif self._phase is _Phase.OPENING:
             self._abort()
 
     def turn_away(self) -> None:
         self._abort()
 
     def time_out(self) -> None:
-        self._next_step()
+        match self._phase:
+            case _Phase.OPENING:
+                self._abort()
+            case _Phase.OPEN | _Phase.DRAINING:
+                self._check()
+            case _Phase.ANNOUNCED:
+                self._refuse_new_streams()
+            case _Phase.CLOSING:
+                self._transport.close()  # This waits for what is still to be written.
+                self._enter(_Phase.DRAINING, STALL_S)
 
     # For the transport
 
@@ -166,7 +184,7 @@ class Http2Connection(asyncio.BufferedProtocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._drop_streams()
         self._port.remove(self)
-        del self._open, self._next_step  # They are cycles, which would keep the engine's buffers.
+        del self._open  # It is a cycle, which would keep the engine's buffers.
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return _READ_BUFFER
@@ -229,9 +247,9 @@ class Http2Connection(asyncio.BufferedProtocol):
         match event:
             case ngh2.TrailersReceived() if event.stream_id in self._streams:
                 self._streams[event.stream_id].receive(b"", True)
-            case ngh2.SettingsReceived() if self._next_step == self._abort:
-                self._wait(STALL_S, self._check)
-            case ngh2.PingAcknowledged() if self._next_step == self._refuse_new_streams:
+            case ngh2.SettingsReceived() if self._phase is _Phase.OPENING:
+                self._enter(_Phase.OPEN, STALL_S)
+            case ngh2.PingAcknowledged() if self._phase is _Phase.ANNOUNCED:
                 self._refuse_new_streams()
             case ngh2.ConnectionClosed():
                 self._close()
@@ -269,8 +287,8 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     # Limits on time, and the end
 
-    def _wait(self, seconds: float, step: Callable[[], None]) -> None:
-        self.patience_s, self._next_step = seconds, step
+    def _enter(self, phase: _Phase, patience_s: float) -> None:
+        self._phase, self.patience_s = phase, patience_s
 
     def _check(self) -> None:
         self.patience_s = STALL_S
@@ -281,7 +299,7 @@ class Http2Connection(asyncio.BufferedProtocol):
             # On a busy link, a silent stream may only be waiting for its turn.
             for stream in [] if is_busy else list(self._streams.values()):
                 stream.check_progress()
-        elif self._idle_s >= IDLE_S:
+        elif self._idle_s >= IDLE_S and self._phase is _Phase.OPEN:
             self._announce_close()
         else:
             self._idle_s += STALL_S
@@ -295,29 +313,21 @@ class Http2Connection(asyncio.BufferedProtocol):
         """Once the ping has come back, every stream that the peer opened unawares has come too."""
         self._tell_engine(self._engine.send_shutdown_notice)
         self._tell_engine(self._engine.ping)
-        self._wait(_FAREWELL_S, self._refuse_new_streams)
+        self._enter(_Phase.ANNOUNCED, _FAREWELL_S)
 
     def _refuse_new_streams(self) -> None:
         """The engine reports the connection closed once the open streams have ended."""
         self._tell_engine(self._engine.send_goaway)
-        self._wait(STALL_S, self._check_last_streams)
-
-    def _check_last_streams(self) -> None:
-        self._idle_s = 0.0
-        self._check()
+        self._enter(_Phase.DRAINING, STALL_S)
 
     def _close(self) -> None:
         """Let the peer close first: bytes that came after our close would reset the socket, and
         the last answers could be lost with it.
         """
         self._drop_streams()
-        self._wait(_FAREWELL_S, self._linger)
+        self._enter(_Phase.CLOSING, _FAREWELL_S)
         if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
-
-    def _linger(self) -> None:
-        self._transport.close()  # This waits for what is still to be written.
-        self._wait(STALL_S, self._check_last_streams)
 
     def _abort(self) -> None:
         self._drop_streams()

@@ -16,7 +16,7 @@ from ..inference import Ending, Inference
 from . import codec
 from .codec import ParsedRequest
 from .framing import Code
-from .rpc import Metadata, Peer, Rpc, UnaryRpc
+from .rpc import Metadata, Rpc, RpcConnection, UnaryRpc
 
 #: With this many requests unfinished, a stream is not read, and so its client waits.
 MAX_OPEN_REQUESTS = 4096
@@ -29,9 +29,13 @@ class _InferRpc(Rpc):
     _forwarded: dict[str, str] | None = None
 
     def __init__(
-        self, inference: Inference, forwarding: Forwarding | None, peer: Peer, stream_id: int
+        self,
+        inference: Inference,
+        forwarding: Forwarding | None,
+        connection: RpcConnection,
+        stream_id: int,
     ) -> None:
-        Rpc.__init__(self, peer, stream_id)
+        Rpc.__init__(self, connection, stream_id)
         self._inference, self._forwarding = inference, forwarding
 
     def on_open(self, metadata: Metadata) -> None:
@@ -94,7 +98,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
 
     def _start(self, call: Call, request: ParsedRequest) -> None:
         if self.due_s is not None:
-            call.options["timeout"] = max(self.due_s - self.peer.loop.time(), 1e-3)
+            call.options["timeout"] = max(self.due_s - self.connection.loop.time(), 1e-3)
         self._pending = self._inference.start(call, self._respond)
 
     def _respond(self, ending: Ending) -> None:
@@ -124,9 +128,13 @@ class ModelStreamInfer(_InferRpc):
     """
 
     def __init__(
-        self, inference: Inference, forwarding: Forwarding | None, peer: Peer, stream_id: int
+        self,
+        inference: Inference,
+        forwarding: Forwarding | None,
+        connection: RpcConnection,
+        stream_id: int,
     ) -> None:
-        super().__init__(inference, forwarding, peer, stream_id)
+        super().__init__(inference, forwarding, connection, stream_id)
         self._has_all_requests = self._is_stopping = self._is_held = False
         #: The client wants the first error to end the call, as its status.
         self._ends_at_error = False
@@ -227,7 +235,7 @@ class ModelStreamInfer(_InferRpc):
             if must_hold:
                 self.pause()
             else:  # Later, so that reading never starts from inside the handling of a message.
-                self.peer.loop.call_soon(self.resume)
+                self.connection.loop.call_soon(self.resume)
 
 
 def _is_past_deadline(error: BatchlineError) -> bool:

@@ -42,11 +42,11 @@ _OK = ((b"grpc-status", b"0"),)
 _ENCODINGS = (b"grpc-accept-encoding", b"identity,deflate,gzip")
 
 
-class Peer:
+class RpcConnection:
     """What the calls on one connection share."""
 
-    def __init__(self, connection: Http2Connection, most_bytes: int) -> None:
-        self.connection, self.receive_budget = connection, ReceiveBudget(connection.hold)
+    def __init__(self, http2: Http2Connection, most_bytes: int) -> None:
+        self.http2, self.receive_budget = http2, ReceiveBudget(http2.hold)
         self.loop = asyncio.get_running_loop()
         self.limit = MessageLimit(most_bytes, "the gateway's --max-request-bytes")
 
@@ -68,15 +68,15 @@ class Rpc:
     _timer: asyncio.TimerHandle | None = None
     _tasks: set[asyncio.Task[None]] | None = None
 
-    def __init__(self, peer: Peer, stream_id: int) -> None:
-        self.peer, self._stream_id, self._reader = peer, stream_id, MessageReader()
-        self.limit = peer.limit
+    def __init__(self, connection: RpcConnection, stream_id: int) -> None:
+        self.connection, self._stream_id, self._reader = connection, stream_id, MessageReader()
+        self.limit = connection.limit
 
     def open(self, metadata: Metadata) -> None:
         try:
             timeout = metadata.get(b"grpc-timeout")
             if timeout and (left_s := parse_timeout(timeout)) < _EVER_S:
-                self.due_s = self.peer.loop.time() + left_s
+                self.due_s = self.connection.loop.time() + left_s
             if (coding := metadata.get(b"grpc-encoding", b"identity")) != b"identity":
                 self._coding = coding.decode("latin-1")
                 if self._coding not in compression.CODINGS:
@@ -106,24 +106,24 @@ class Rpc:
         """Send one message. After the last, the call ends well."""
         if self.is_over:
             return
-        connection = self.peer.connection
-        if connection.unsent() > MAX_BACKLOG_BYTES:
+        http2 = self.connection.http2
+        if http2.unsent() > MAX_BACKLOG_BYTES:
             self.fail(_backlog("answers that its client has not read"))
             return
         headers, self._has_answered = None if self._has_answered else _HEADERS, True
-        connection.send(self._stream_id, headers, framed(parts), _OK if is_last else None)
+        http2.send(self._stream_id, headers, framed(parts), _OK if is_last else None)
         if is_last:
             self.on_close()
 
     def finish(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
         if self.is_over:
             return
-        connection, status = self.peer.connection, status_headers(code, details)
+        http2, status = self.connection.http2, status_headers(code, details)
         if self._has_answered:
-            connection.send(self._stream_id, None, (), status)
+            http2.send(self._stream_id, None, (), status)
         else:
             start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
-            connection.send_only_headers(self._stream_id, [*start, *status])
+            http2.send_only_headers(self._stream_id, [*start, *status])
         self.on_close()
 
     def fail(self, error: BaseException) -> None:
@@ -140,18 +140,18 @@ class Rpc:
     def watch_deadline(self) -> None:
         if self.due_s is not None:
             late = Code.DEADLINE_EXCEEDED, "Deadline Exceeded"
-            self._timer = self.peer.loop.call_at(self.due_s, self.finish, *late)
+            self._timer = self.connection.loop.call_at(self.due_s, self.finish, *late)
 
     def has_room(self) -> bool:
         """Whether the client keeps up with reading. If not, `drained` is called once it has."""
-        if self.peer.connection.unsent(self._stream_id) <= _ROOM_BYTES:
+        if self.connection.http2.unsent(self._stream_id) <= _ROOM_BYTES:
             return True
-        self.peer.connection.notify_when_drained(self._stream_id)
+        self.connection.http2.notify_when_drained(self._stream_id)
         return False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Run a task that ends with the call, and whose error is the call's."""
-        task = self.peer.loop.create_task(work)
+        task = self.connection.loop.create_task(work)
         self._tasks = self._tasks or set()
         self._tasks.add(task)
         task.add_done_callback(self._task_ended)
@@ -191,16 +191,16 @@ class Rpc:
         pass
 
     def check_progress(self) -> None:
-        connection, stream_id = self.peer.connection, self._stream_id
+        http2, stream_id = self.connection.http2, self._stream_id
         if self.is_over:  # The client has its answer, or will not read it.
-            is_awaited = not connection.unsent(stream_id)
+            is_awaited = not http2.unsent(stream_id)
         else:
-            is_held = self._pauses or self.peer.receive_budget.is_held(stream_id)
+            is_held = self._pauses or self.connection.receive_budget.is_held(stream_id)
             is_awaited = not is_held and bool(self._reader.unread or self.awaits_message)
         if not (is_awaited and self._has_been_quiet):
             self._has_been_quiet = is_awaited
         elif self.is_over:
-            connection.reset(stream_id)
+            http2.reset(stream_id)
         else:
             self.finish(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
 
@@ -235,14 +235,15 @@ class Rpc:
                 self.on_last_message()
             if reader.unread or self._counted_bytes:
                 self._count_unread()
-                if reader.unread and self.peer.receive_budget.total > MAX_BACKLOG_BYTES:
+                if reader.unread and self.connection.receive_budget.total > MAX_BACKLOG_BYTES:
                     raise _backlog("unfinished messages")
         except Exception as error:
             self.fail(error)
 
     def _count_unread(self) -> None:
         self._counted_bytes = len(self._reader.unread)
-        self.peer.receive_budget.update(self._stream_id, self._counted_bytes, self._pauses > 0)
+        budget = self.connection.receive_budget
+        budget.update(self._stream_id, self._counted_bytes, self._pauses > 0)
 
     def _expanded(self, message: memoryview) -> memoryview:
         if (coding := self._coding) is None:

@@ -22,10 +22,10 @@ from .framing import Code, MessageLimit
 from .http2 import Headers, Http2Connection, Opener
 from .inference import ModelInfer, ModelStreamInfer
 from .reflection import Reflection
-from .rpc import Peer, Rpc
+from .rpc import Rpc, RpcConnection
 from .schemas import HEALTH, INFERENCE, REFLECTIONS
 
-_Method: TypeAlias = Callable[[Peer, int], Rpc]
+_Method: TypeAlias = Callable[[RpcConnection, int], Rpc]
 
 #: Probes carry no token, and so may not make the gateway hold a large message.
 _PROBE_LIMIT = MessageLimit(2**12, "which is the most for a probe")
@@ -77,10 +77,10 @@ class GrpcService:
     def connect(self, port: Port) -> Http2Connection:
         return Http2Connection(port, self._opener_for)
 
-    def _opener_for(self, connection: Http2Connection) -> Opener:
-        return partial(self._open, Peer(connection, self._most_bytes))
+    def _opener_for(self, http2: Http2Connection) -> Opener:
+        return partial(self._open, RpcConnection(http2, self._most_bytes))
 
-    def _open(self, peer: Peer, stream_id: int, headers: Headers) -> Rpc:
+    def _open(self, connection: RpcConnection, stream_id: int, headers: Headers) -> Rpc:
         metadata = dict(headers)
         path = metadata.get(b":path", b"")
         if not metadata.get(b"content-type", b"").startswith(b"application/grpc"):
@@ -92,14 +92,14 @@ class GrpcService:
         elif (method := self._methods.get(path)) is None:
             refusal = Code.UNIMPLEMENTED, f"{brief(path.decode('latin-1'))} is not offered", 200
         else:
-            rpc = method(peer, stream_id)
+            rpc = method(connection, stream_id)
             if caller is not OPERATOR:
                 rpc.caller = caller
             if path in _PROBE_PATHS:
                 rpc.limit = _PROBE_LIMIT
             rpc.open(metadata)
             return rpc
-        rpc = Rpc(peer, stream_id)
+        rpc = Rpc(connection, stream_id)
         rpc.finish(*refusal)
         return rpc
 

@@ -23,11 +23,11 @@ def test_any_number_of_resets_cancel_their_calls_and_leave_the_connection_open(w
     for _ in range(3):
         ids = [wire.call("/never", framed(b"")) for _ in range(1000)]
         wire.settle()
-        assert len(wire.peer.waiting) == 1000
+        assert len(wire.calls.waiting) == 1000
         for each in ids:
             wire.client.reset_stream(each)
         wire.settle()
-        assert not wire.peer.waiting
+        assert not wire.calls.waiting
     assert wire.ask("/echo", framed(b"")).code == Code.OK
     assert not wire.goaways
 
@@ -42,7 +42,7 @@ def test_a_stream_whose_answers_are_not_read_is_held_back_and_its_neighbours_are
     body = framed(bytes(2**16)) * 100
     wire.unread.add(stream_id := wire.call("/each", body))
     wire.settle()
-    assert wire.connection.unsent() + wire.peer.receive_budget.total < 3 * WINDOW_BYTES
+    assert wire.connection.unsent() + wire.calls.receive_budget.total < 3 * WINDOW_BYTES
     assert wire.ask("/echo", framed(b"")).code == Code.OK
     wire.pass_time(3 * STALL_S)
 
@@ -64,7 +64,7 @@ def test_large_messages_take_turns_once_they_crowd_their_connection(wire, monkey
     assert wire.ask("/echo", framed(b"")).code == Code.OK
     wire.client.send_data(first, body[2 * WINDOW_BYTES :], end_stream=True)
     wire.settle()
-    assert (len(wire.peer.waiting), wire.peer.receive_budget.total) == (4, 0)
+    assert (len(wire.calls.waiting), wire.calls.receive_budget.total) == (4, 0)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.booleans()), max_size=20))
@@ -133,9 +133,9 @@ def test_a_peer_that_reads_nothing_is_read_no_further_and_then_closed(wire):
     for _ in range(3):
         wire.call("/never", framed(bytes(WINDOW_BYTES // 2)))
     wire.feed(wire.client.data_to_send())
-    assert (wire.is_paused, wire.is_closed, len(wire.peer.waiting)) == (True, False, 3)
+    assert (wire.is_paused, wire.is_closed, len(wire.calls.waiting)) == (True, False, 3)
     wire.pass_time(2 * STALL_S + 2)
-    assert (wire.is_closed, wire.peer.waiting) == (True, set())
+    assert (wire.is_closed, wire.calls.waiting) == (True, set())
 
 
 def test_a_connection_that_never_greets_and_one_that_is_idle_are_closed(loop, wire):
@@ -165,7 +165,7 @@ def test_a_stop_answers_a_call_that_crossed_its_goaway_and_waits_for_it(wire):
     wire.settle()
     wire.pass_time(5 * http2._FAREWELL_S)
     assert (wire.goaways, wire.has_eof) == ([2**31 - 1, stream_id], False)
-    [call] = wire.peer.waiting
+    [call] = wire.calls.waiting
     call.send([b"late"], is_last=True)
     wire.settle()
     assert (wire.replies[stream_id].data, wire.has_eof) == (framed(b"late"), True)

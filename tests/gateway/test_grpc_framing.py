@@ -52,7 +52,7 @@ def test_answers_do_not_depend_on_how_frames_and_reads_are_split(
     expected = list(map(framed, messages))
     assert [wire.replies[each].data for each in ids] == [b"".join(expected), *expected]
     assert {(wire.replies[each].code, wire.replies[each].is_closed) for each in ids} == {(0, True)}
-    assert wire.peer.receive_budget.total == 0
+    assert wire.calls.receive_budget.total == 0
     wire.close()
 
 
@@ -72,7 +72,7 @@ def test_a_connection_that_is_cut_or_altered_ends_cleanly(
     wire.close()
     wire.feed(b"")
     assert all(call.is_over for call in calls)
-    assert (wire.peer.receive_budget.total, wire.port._connections) == (0, set())
+    assert (wire.calls.receive_budget.total, wire.port._connections) == (0, set())
 
 
 @settings(max_examples=300)
@@ -111,7 +111,7 @@ def test_messages_that_are_cut_or_altered_get_a_status(loop, messages, coding, d
 )
 def test_a_malformed_call_is_told_its_fault(wire, body, metadata, code, words):
     reply = wire.ask("/never", body, **metadata)
-    assert (reply.code, wire.peer.waiting) == (code, set())
+    assert (reply.code, wire.calls.waiting) == (code, set())
     says(reply.details, words)
 
 
@@ -130,7 +130,7 @@ def test_a_deadline_ends_a_call_whose_client_does_not(wire):
     stream_id = wire.call("/never", framed(b""), grpc_timeout="1m")
     while not wire.replies[stream_id].is_closed:
         wire.settle()
-    assert (wire.replies[stream_id].code, wire.peer.waiting) == (Code.DEADLINE_EXCEEDED, set())
+    assert (wire.replies[stream_id].code, wire.calls.waiting) == (Code.DEADLINE_EXCEEDED, set())
 
 
 def test_a_message_over_the_limit_is_refused_by_its_prefix_and_a_bomb_gets_no_memory(wire):

@@ -10,7 +10,7 @@ import uvloop
 
 from batchline.gateway.grpc.framing import Code
 from batchline.gateway.grpc.http2 import Http2Connection
-from batchline.gateway.grpc.rpc import Peer, Rpc, UnaryRpc
+from batchline.gateway.grpc.rpc import Rpc, RpcConnection, UnaryRpc
 from batchline.gateway.port import _TICK_S, Port
 
 LIMIT = 2**23
@@ -36,10 +36,10 @@ class EchoEach(Rpc):
 
 class Never(UnaryRpc):
     def on_request(self, message):
-        self.peer.waiting.add(self)
+        self.connection.waiting.add(self)
 
     def on_over(self):
-        self.peer.waiting.discard(self)
+        self.connection.waiting.discard(self)
 
 
 class Broken(UnaryRpc):
@@ -92,13 +92,13 @@ class Wire(asyncio.Transport):
         loop.run_until_complete(connect())
 
     def _opener_for(self, connection):
-        self.peer = Peer(connection, LIMIT)
-        self.peer.waiting = set()
+        self.calls = RpcConnection(connection, LIMIT)
+        self.calls.waiting = set()
         return self._open
 
     def _open(self, stream_id, headers):
         metadata = dict(headers)
-        call = METHODS.get(metadata.get(b":path"), Echo)(self.peer, stream_id)
+        call = METHODS.get(metadata.get(b":path"), Echo)(self.calls, stream_id)
         call.open(metadata)
         return call
 
