@@ -8,7 +8,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import msgspec
 import redis
@@ -32,6 +32,14 @@ class OrderOutcome(NamedTuple):
     error: str | None = None
 
 
+class InstanceRecord(TypedDict):
+    """What a worker says about one of its instances."""
+
+    model: str
+    version: int
+    ready: bool
+
+
 @dataclass(frozen=True)
 class Member:
     """What a worker or a coordinator says about itself. Redis holds it as JSON.
@@ -40,8 +48,8 @@ class Member:
     """
 
     id: str
-    #: A worker's instances by id, each with its `model`, `version` and whether it is `ready`.
-    instances: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: A worker's instances by id.
+    instances: dict[str, InstanceRecord] = field(default_factory=dict)
     #: Where workers reach a coordinator.
     endpoint: dict[str, str] | None = None
     #: `starting`, `serving` or `draining`.
@@ -101,7 +109,7 @@ class Fleet:
     def endpoints(self) -> dict[str, dict[str, str]]:
         return {member.id: member.endpoint for member in self.members if member.endpoint}
 
-    def instances_of(self, model: str) -> dict[str, dict[str, Any]]:
+    def instances_of(self, model: str) -> dict[str, InstanceRecord]:
         """The entries of `Member.instances` that run this model."""
         everyone = (entry for member in self.members for entry in member.instances.items())
         return {name: about for name, about in everyone if about["model"] == model}

@@ -35,7 +35,9 @@ def test_buckets_come_in_rising_order(site):
 
 def test_a_gauge_counts_only_the_instances_that_are_alive(site):
     def member(*instances):
-        return Member("w", {name: {"model": "a", "version": 1} for name in instances})
+        return Member(
+            "w", {name: {"model": "a", "version": 1, "ready": True} for name in instances}
+        )
 
     lease = Lease(site.broker, member(), 60, lambda fleet: None, lambda: None)
     lease.update(member("i1", "i2"))

@@ -41,7 +41,8 @@ class StreamingRunner(Runner):
         self._config, self._statistics = backend.config, statistics
         self._streams = OpenStreams(backend.spec.version, wake, watchdog)
         self.model_thread = ModelThread(backend, self._streams, wake)
-        self._counts_steps = backend.batches_streams
+        #: Whether statistics count each call of the model's `step` as a batch.
+        self._counts_calls = backend.batches_streams
         if backend.batches_streams and not self._config.stateful:  # A sequence has its own slot.
             iteration = self._config.iteration
             rows = iteration.slots if iteration else self._config.batching.max_rows
@@ -69,7 +70,7 @@ class StreamingRunner(Runner):
         self.model_thread.serve()
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
-        if self._statistics and not self._counts_steps:
+        if self._statistics and not self._counts_calls:
             fillers = sum(task.filler for task in batch)
             self._statistics.add_runs(sum(task.rows for task in batch) - fillers, 1)
             self._statistics.add("padding_rows", fillers)
@@ -82,7 +83,7 @@ class StreamingRunner(Runner):
     def collect(self, now_s: float) -> Sequence[Progress]:
         if now_s >= self._reap_due_s:
             self._reap(now_s)
-        self._count_steps()
+        self._count_calls()
         launched, tasks, results = self._take_launched(), [], []
         for task, result in self._streams.collect():
             tasks.append(task)
@@ -127,15 +128,15 @@ class StreamingRunner(Runner):
         if isinstance(origin, QueueDelivery) and len(runs := self._runs.pop(origin.token)) > 1:
             self._runs[origin.token] = [other for other in runs if other is not origin]
 
-    def _count_steps(self) -> None:
-        while self.model_thread.steps:
-            rows, seconds = self.model_thread.steps.popleft()
+    def _count_calls(self) -> None:
+        while self.model_thread.step_times:
+            rows, seconds = self.model_thread.step_times.popleft()
             if self._statistics:
                 self._statistics.add_runs(rows, 1)
                 self._statistics.add(f"batch_compute_ns:{rows}", round(seconds * 1e9))
 
     def _take_launched(self) -> list[StepOrigin]:
-        """A step that streams, or that waits for its reader, leaves room for the next."""
+        """The ensembles' steps that now stream, or wait for readers, and so need no credit."""
         streams = list(self.model_thread.occupying()) if self._streams.stalled else []
         while self.model_thread.launched:
             streams.append(self.model_thread.launched.popleft())

@@ -5,8 +5,8 @@ import math
 import signal
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from ...broker.fleet.membership import InstanceRecord
 from ...processes.children import suspend_with
 from ...processes.signals import Signals
 from ...transport.sockets import Poller
@@ -81,7 +81,7 @@ class InstancePool:
                 instance.send("coordinators", coordinators)
         self._told = dict.fromkeys((instance.id for instance in ready), coordinators)
 
-    def describe(self) -> dict[str, dict[str, Any]]:
+    def describe(self) -> dict[str, InstanceRecord]:
         """A dead instance's id goes from this, and so every role learns to recover its work."""
         return {
             instance.id: {
