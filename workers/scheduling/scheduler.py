@@ -29,7 +29,7 @@ from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
 from .places import Places
 from .sequences import Sequences
-from .series import Series
+from .series import BatchSeries
 from .shedding import Shedder
 from .slot_batcher import SlotBatcher
 from .task import Origin, Task
@@ -104,7 +104,7 @@ class InstanceScheduler:
         self._may_overlap = not _must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
-        self.series = Series(config)
+        self.series = BatchSeries(config)
         #: What one call of the model has lately taken.
         self._call_s = 0.0
         #: Whether anything that waits could expire or has been cancelled.

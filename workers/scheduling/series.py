@@ -7,7 +7,7 @@ from ...core.config import ModelConfig
 from .task import Task
 
 
-class Series:
+class BatchSeries:
     """Owns the count of the batches that have run one after another, and whose answers wait.
 
     Sending answers costs more than such a batch does. They wait only for as many rows as could
