@@ -199,17 +199,19 @@ class Http2Connection(asyncio.BufferedProtocol):
             except (ngh2.NGH2Error, ValueError):
                 self._abort()
                 return
-            self._handle_events()
+            # A small request's events wait for `flush`. Many connections are then read first, and
+            # their requests handled in a row, which is quicker than going back and forth.
+            if size > _FEED_BYTES or self._is_flush_due:
+                self._handle_events()
             start = end
         if self._is_closing:
             return
+        self._flush_soon()
         if self._read_while_full is not None:
             # Reading goes on for a while, for the sake of cancellations. But replies would pile up.
             self._read_while_full += size
             if self._read_while_full > WINDOW_BYTES:
                 self._transport.pause_reading()
-        elif self._engine.want_write:
-            self._flush_soon()
 
     def pause_writing(self) -> None:
         self._read_while_full = 0
