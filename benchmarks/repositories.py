@@ -19,8 +19,12 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
     """Those wanted of the models that Batchline and Triton both load."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
     vectors = _tensors("16", "16")
-    if "tiny" in wanted:
+    if wanted & {"tiny", "calling"}:
         _write(root / "tiny", vectors + batching, "add_one.py")
+    if "calling" in wanted:
+        _write(root / "calling", vectors + batching, "call_tiny.py")
+    if "varied" in wanted:
+        _write(root / "varied", _tensors("-1", "-1") + batching, "add_one.py")
     if "unbatched" in wanted:
         _write(root / "unbatched", vectors, "add_one.py")
     if "busy" in wanted:

@@ -104,6 +104,13 @@ def _of_two_shapes(seed: int) -> Pairs:
 
 
 @functools.cache
+def _of_any_length(seed: int) -> Pairs:
+    random = np.random.default_rng(seed)
+    inputs = [random.random((1, length), np.float32) for length in random.integers(8, 128, 64)]
+    return [(x, x + 1) for x in inputs]
+
+
+@functools.cache
 def _wide_vectors(seed: int) -> Pairs:
     vectors = np.random.default_rng(seed).integers(0, 10**6, (4, 1, 4096)).astype(np.float32)
     return [(x, x + 3) for x in vectors]
@@ -153,6 +160,8 @@ WORKLOADS = {
     "tiny": adding("tiny", 1),
     "unbatched": adding("unbatched", 1),
     "busy": adding("busy", 1),
+    "varied": Workload("varied", _of_any_length),
+    "calling": adding("calling", 1),
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
     "wide": Workload("wide", _wide_vectors),
