@@ -20,17 +20,23 @@ class Demand:
     ) -> None:
         self._broker, self._coordinator, self._scheduler = broker, coordinator, scheduler
         self._due_s: dict[str, float] = {}
-        #: The models for which Redis has a figure of ours.
-        self.published: set[str] = set()
+        #: The models and the ensembles for which Redis has a figure of ours.
+        self._published_models: dict[str, ModelConfig] = {}
+        self._published_ensembles: set[str] = set()
 
-    def exchange(self, models: Iterable[ModelConfig], now_s: float) -> None:
-        for config in models:
-            name, queueing = config.name, config.queueing
+    @property
+    def has_published(self) -> bool:
+        return bool(self._published_models or self._published_ensembles)
+
+    def exchange(self, leaves: Iterable[ModelConfig], now_s: float) -> None:
+        """A model that is no ensemble's leaf any more is reported until none of its steps waits."""
+        for name, config in (self._published_models | {c.name: c for c in leaves}).items():
+            queueing = config.queueing
             if now_s < self._due_s.get(name, 0.0):
                 continue
             self._due_s[name] = now_s + (_LIMITED_S if queueing.has_policies else _UNLIMITED_S)
             ours = self._scheduler.router.demand(name)
-            if not (queueing.has_policies or ours["rows"] or name in self.published):
+            if not (queueing.has_policies or ours["rows"] or name in self._published_models):
                 continue
             counts = {
                 str(level): ours[str(level)] for level in range(1, queueing.levels + 1) or [0]
@@ -38,11 +44,15 @@ class Demand:
             counts["rows"] = ours["rows"]
             if others := exchange_demand(self._broker, name, self._coordinator, counts):
                 self._scheduler.waiting_elsewhere[name] = others
-                (self.published.add if ours["rows"] else self.published.discard)(name)
+                if ours["rows"]:
+                    self._published_models[name] = config
+                else:
+                    self._published_models.pop(name, None)
 
     def report_set_aside(self, ensemble: str, count: int, now_s: float) -> None:
         """Those requests are waiting, though Redis sees them as held by this coordinator."""
-        if (count or ensemble in self.published) and now_s >= self._due_s.get(ensemble, 0.0):
+        published = self._published_ensembles
+        if (count or ensemble in published) and now_s >= self._due_s.get(ensemble, 0.0):
             self._due_s[ensemble] = now_s + _UNLIMITED_S
             exchange_demand(self._broker, ensemble, self._coordinator, {"set_aside": count})
-            (self.published.add if count else self.published.discard)(ensemble)
+            (published.add if count else published.discard)(ensemble)

@@ -47,7 +47,9 @@ class StepDispatcher:
 
     def send(self, actions: EnsembleActions[Ticket]) -> None:
         for peer, steps in actions.steps.items():
-            if self.need_bytes and not (steps := [s for s in steps if self._can_send(peer, s)]):
+            if self.need_bytes:
+                steps = [step for step in steps if self._fetch_inputs_or_fail(peer, step)]
+            if not steps:
                 continue
             if not peer.startswith(QUEUE_PEER):
                 if self._hub.unreturned():
@@ -81,8 +83,8 @@ class StepDispatcher:
                     if scheduler.router.offer(peer, *astuple(message)):
                         has_newcomer = True
                         log.info("%s takes steps for %s/%d", peer, message.model, message.version)
-                case Welcome() | Goodbye():
-                    scheduler.remove(peer)
+                case Welcome() | Goodbye():  # The hub reports a new connection as a `Welcome`.
+                    scheduler.peer_left(peer)
         return has_newcomer
 
     def read_stateful(self) -> None:
@@ -100,7 +102,7 @@ class StepDispatcher:
         if self._hub.unreachable:
             self.read_links()  # First, whatever they sent before they went.
             while self._hub.unreachable:
-                self._scheduler.lose(self._hub.unreachable.pop())
+                self._scheduler.peer_lost(self._hub.unreachable.pop())
 
     def repeat_acknowledgements(self) -> None:
         """A stateful model takes us for a client, whose streams end if it falls silent."""
@@ -108,9 +110,12 @@ class StepDispatcher:
             if step.request.window and step.peer in self._stateful:
                 self._stateful[step.peer].acknowledge({step.id: step.run.taken})
 
-    def _can_send(self, peer: str, step: RoutedStep) -> bool:
-        """Fetch a step's inputs, if its job was queued before a worker of 0.1.0 joined. That
-        holds up the loop, but clients send no more references meanwhile.
+    def _fetch_inputs_or_fail(self, peer: str, step: RoutedStep) -> bool:
+        """Replace a step's references to a payload store with bytes, if an instance of its model
+        cannot read them. Returns False if that has failed, and the step with it.
+
+        The fetch blocks the loop. But only jobs that were queued before that instance joined have
+        such references.
         """
         request = step.request
         if step.model not in self.need_bytes or not has_references(request.inputs):
@@ -131,13 +136,21 @@ class StepDispatcher:
         requests: list[StepRequest] = []
         for step in steps:
             root = step.run.context.root
+            # Even an empty tuple lets large outputs stay in the arena. None asks for bytes.
             kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
             if gpu and root.may_share:
                 kept = kept_on_gpu(step.run.planned, gpu, scheduler.router.peers, reaches)
-            due_s = root.deadline_s
-            reserve_s = due_s and scheduler.reserve_s(step.run)
-            about = step.id, step.suspect_id, step.ready_s, due_s, reserve_s, kept
-            requests.append(StepRequest(*about, step.request))
+            requests.append(
+                StepRequest(
+                    step.id,
+                    step.suspect_id,
+                    step.ready_s,
+                    root.deadline_s,
+                    reserve_s=root.deadline_s and scheduler.reserve_s(step.run),
+                    kept=kept,
+                    request=step.request,
+                )
+            )
         return requests
 
     def _cancel(self, steps: list[RoutedStep]) -> None:

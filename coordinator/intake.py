@@ -28,7 +28,8 @@ from .ticket import RootResult, Ticket
 
 log = logging.getLogger(__name__)
 
-_KEPT_BYTES = 1024
+#: A request that is set aside keeps its inputs in memory only up to this size.
+_SET_ASIDE_INPUT_BYTES = 1024
 _numbers = itertools.count()
 
 
@@ -195,7 +196,7 @@ class EnsembleIntake:
         self.set_aside = len(backpressure)
         for delivery in set(arrived).difference(begun) if self.set_aside else ():
             held = (tensor.data for tensor in delivery.request.inputs.values())
-            if sum(len(data) for data in held if type(data) is bytes) > _KEPT_BYTES:
+            if sum(len(data) for data in held if type(data) is bytes) > _SET_ASIDE_INPUT_BYTES:
                 delivery.request.inputs, delivery.lacks_inputs = {}, True
         return [d for d in begun if not d.lacks_inputs or self.queue.restore_inputs(d)]
 
@@ -215,23 +216,10 @@ class EnsembleIntake:
     def _begin(self, ticket: Ticket, request: Request, now_s: float) -> None:
         ensemble, delivery = self.ensemble, ticket.delivery
         assert isinstance(ensemble, Ensemble)
-        # Steps get keys of this run's own, by which they can be cancelled.
-        begun = replace(request, key=f"{self.queue.name}-{next(_numbers)}")
-        deadline_s, begun.is_last_attempt = delivery.deadline_s, delivery.is_last_attempt
-        if request.members:
-            deadline_s = cohorts.deadline_s(request.members)
-            begun.members = tuple(
-                [
-                    CohortMember(
-                        f"{begun.key}.{at}",
-                        each.id,
-                        each.parameters,
-                        each.timeout,
-                        each.deadline_s,
-                    )
-                    for at, each in enumerate(request.members)
-                ]
-            )
+        begun = _with_run_keys(request, f"{self.queue.name}-{next(_numbers)}")
+        begun.is_last_attempt = delivery.is_last_attempt
+        deadline_s = cohorts.deadline_s(request.members) if request.members else delivery.deadline_s
+        # Only `begun` keeps the inputs, so that each tensor is freed after its last reader.
         for each in ticket.origin.deliveries:
             each.request.inputs = {}
         delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
@@ -260,3 +248,12 @@ class EnsembleIntake:
             del self._roots[ticket]
         if self._streams.get(ticket.delivery.token) is root:
             del self._streams[ticket.delivery.token]
+
+
+def _with_run_keys(request: Request, key: str) -> Request:
+    """A copy whose keys are this run's own. Its steps inherit them, and are cancelled by them."""
+    members = [
+        CohortMember(f"{key}.{at}", each.id, each.parameters, each.timeout, each.deadline_s)
+        for at, each in enumerate(request.members)
+    ]
+    return replace(request, key=key, members=tuple(members))

@@ -163,7 +163,7 @@ class Coordinator:
             actions = self._decide(self._broker.now())
 
     def _decide(self, now_s: float) -> EnsembleActions[Ticket]:
-        """Carries out all but the responses."""
+        """Send the scheduler's steps, and count nested responses. The roots' responses are left."""
         actions = self._scheduler.decide(now_s)
         self._dispatcher.send(actions)
         for nested in actions.nested:
@@ -172,7 +172,7 @@ class Coordinator:
         return actions
 
     def _tick(self, now_s: float) -> None:
-        """What no event prompts."""
+        """The timed work: deadlines, probes of links, demand, statistics and heartbeats."""
         self._tick_due_s = now_s + _TICK_S
         self._scheduler.expire(now_s)
         self._dispatcher.drop_unreachable()
@@ -187,7 +187,7 @@ class Coordinator:
             self._demand.report_set_aside(name, intake.set_aside, now_s)
             has_news = intake.outbox.statistics.tend(now_s) < math.inf
             self._has_chores |= has_news or bool(intake.set_aside)
-        self._has_chores |= bool(self._demand.published)
+        self._has_chores |= self._demand.has_published
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             self._dispatcher.repeat_acknowledgements()

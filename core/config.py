@@ -127,6 +127,7 @@ class ModelConfig:
         self.never_batches: bool = derived.get("never_batches", False)
         #: Set if responses are cached, to a digest that changes whenever they might.
         self.fingerprint: str | None = derived.get("fingerprint")
+        self.caches_responses = bool(self.fingerprint)
         #: For each output that has a label file, its lines. An ensemble has its steps'.
         self.labels: dict[str, list[str]] = derived.get("labels", {})
         self.max_inflight: int = ensemble.get("max_inflight_requests", 0)
@@ -174,7 +175,7 @@ class ModelConfig:
     def takes_cohorts(self) -> bool:
         """Not where each request has to be shaped, ordered, timed or remembered by itself."""
         streams = self.decoupled or self.iteration
-        if self.stateful or streams or self.fingerprint or self.queueing.has_policies:
+        if self.stateful or streams or self.caches_responses or self.queueing.has_policies:
             return False
         batching, document = self.batching, self.document
         specs = [*self.inputs.values(), *self.outputs.values()]

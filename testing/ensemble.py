@@ -45,10 +45,8 @@ class LocalEnsemble(LocalModel):
         self._lock, self._closed = threading.RLock(), False
         self._running: dict[int, _RunningStep] = {}
         #: Each request's ticket is the list of its unread responses.
-        self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler()
+        self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler(has_links=False)
         self._roots: set[Root[deque[Result]]] = set()
-        for model, _ in steps:
-            self._scheduler.router.add_queue_peer(model)
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         if self._closed:

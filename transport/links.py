@@ -51,7 +51,7 @@ class Links:
                 continue
             if isinstance(message, Release):
                 for loan in message.loans:
-                    codec.loans.pop(loan, None)
+                    codec.lent_blocks.pop(loan, None)
                 continue
             if isinstance(message, Welcome):
                 self._renew(coordinator, message)
@@ -59,11 +59,12 @@ class Links:
 
     def lends_gpu_memory(self) -> bool:
         """Whether any block on loan is on a GPU, and so would go with this process."""
-        return any(block.is_on_gpu for c in self._codecs.values() for block in c.loans.values())
+        lent = (block for codec in self._codecs.values() for block in codec.lent_blocks.values())
+        return any(block.is_on_gpu for block in lent)
 
     def lends_to(self, session: LinkSession) -> bool:
         """Whether this coordinator holds any reference into our memory."""
-        return not session.over and bool(self._codecs[session.coordinator].loans)
+        return not session.over and bool(self._codecs[session.coordinator].lent_blocks)
 
     def send(self, session: LinkSession, message: Message) -> None:
         """The message is dropped if the session is over: its steps have gone to others."""
@@ -101,7 +102,7 @@ class Links:
     def _end_session(self, coordinator: str) -> None:
         """The blocks that the coordinator had borrowed go back to their arena."""
         self._sessions.pop(coordinator).over = True
-        self._codecs.pop(coordinator).loans.clear()
+        self._codecs.pop(coordinator).lent_blocks.clear()
 
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)

@@ -153,12 +153,13 @@ class Memory:
 class Codec:
     """Encodes and decodes the messages of one link."""
 
-    def __init__(self, memory: Memory, borrow: Callable[[Loan], Claim] | None = None) -> None:
-        """An instance lends its blocks to a coordinator, whose `borrow` sees to their return."""
-        self._memory, self._borrow = memory, borrow
+    def __init__(self, memory: Memory, claim_for: Callable[[Loan], Claim] | None = None) -> None:
+        """An instance lends its blocks to a coordinator, whose `claim_for` sees to their return."""
+        self._memory, self._claim_for, self._is_lender = memory, claim_for, claim_for is None
         #: Whether the other end can open this one's arenas. If not, it gets the bytes.
         self.shares = False
-        self.loans: dict[Loan, Reference] = {}
+        #: At an instance, the blocks that the coordinator refers to, until it releases each.
+        self.lent_blocks: dict[Loan, Reference] = {}
         self.encode, self.decode = messages.encoder(self._refer), messages.decoder(self._resolve)
 
     def _refer(self, value: object) -> object:
@@ -170,13 +171,13 @@ class Codec:
                 return value.read()
             except TensorLost:
                 fields = (None, *fields[1:])  # The tensor's reader will report the loss.
-        elif self._borrow is None and fields[0]:
-            self.loans[fields[0].name, value.generation] = value
+        elif self._is_lender and fields[0]:
+            self.lent_blocks[fields[0].name, value.generation] = value
         return Ext(wire.REFERENCE, wire.pack(fields))
 
     def _resolve(self, code: int, payload: memoryview) -> Reference | StoredData:
         if code == wire.STORED:
             return wire.decode_stored(payload)
         address, start, generation, offset, size = wire.unpack(payload)
-        claim = self._borrow((address[0], generation)) if self._borrow and address else None
+        claim = self._claim_for((address[0], generation)) if self._claim_for and address else None
         return Reference(self._memory.open(address), start, generation, offset, size, claim)

@@ -30,7 +30,7 @@ class ResponseCache:
     @classmethod
     def of(cls, broker: RedisClient, config: ModelConfig, version: int) -> Self | None:
         """None for a model that has no response cache."""
-        return cls(broker, config, version) if config.fingerprint else None
+        return cls(broker, config, version) if config.caches_responses else None
 
     def digest(self, request: Request) -> bytes:
         """Of all that a model may answer by, except the request's id."""

@@ -77,8 +77,8 @@ class Ensemble:
         self.leaves: set[str] = self._models.keys() - self._nested.keys()
         for nested in self._nested.values():
             self.leaves |= nested.leaves
-        #: Whether requests may travel together. A queue policy counts and times each by itself.
         has_policies = any(models[leaf].queueing.has_policies for leaf in self.leaves)
+        #: Whether requests may travel together. A queue policy counts and times each by itself.
         self.takes_cohorts = config.takes_cohorts and not has_policies
         #: Those of the leaves that no `when` can make a request skip.
         self.unconditional = self._unconditional_leaves()
@@ -156,12 +156,15 @@ class Ensemble:
     def _gpu_readers(
         self, step: Step, steps: Sequence[Step], outputs: tuple[str, ...]
     ) -> dict[str, tuple[str, ...]]:
-        if self._models[step.model].fingerprint:
+        """The step's outputs that may stay on a GPU, each with the models that read it. Responses,
+        conditions, shape tensors and whatever goes through Redis need main memory.
+        """
+        if self._models[step.model].caches_responses:
             return {}
         on_host = {*outputs, *(other.condition for other in steps)}
         for other in steps:
             model = self._models[other.model]
-            needs_host = model.is_ensemble or model.stateful or model.fingerprint
+            needs_host = model.is_ensemble or model.stateful or model.caches_responses
             on_host.update(
                 tensor
                 for name, tensor in other.input_map.items()

@@ -27,7 +27,7 @@ class Root(Struct, Generic[T], eq=False):
     config: ModelConfig
     #: The earliest of the members' deadlines.
     deadline_s: float | None
-    #: The time in Redis of the ticket's first request, until a response has reported it.
+    #: How long the ticket's first request waited in Redis. 0 once a response has reported it.
     waited_s: float
     context: Context | None = None
     #: Empty for a lone request. `first` is where they begin among the ticket's requests.
@@ -35,9 +35,10 @@ class Root(Struct, Generic[T], eq=False):
     first: int = 0
     #: How many rows each member's request has.
     rows: int = 0
+    #: How many responses the root has had.
     sent: int = 0
     #: The root has had its final response, or has handed its members on to `parts`.
-    over: bool = False
+    is_retired: bool = False
     parts: "Sequence[Root[T]]" = ()
     #: When each step finished, if the root has a deadline.
     step_ends: list[tuple[PlannedStep, float]] = field(default_factory=list)
@@ -59,7 +60,7 @@ class Root(Struct, Generic[T], eq=False):
 
         Only those are kept as its `parts`, so a cohort that divides often is not searched anew.
         """
-        if not self.over:
+        if not self.is_retired:
             return [self]
         self.parts = [each for part in self.parts for each in part.unfinished()]
         return self.parts
@@ -86,7 +87,7 @@ class Root(Struct, Generic[T], eq=False):
                     context.root.steps[own.run] = own
         for old in copies:
             old.discard()
-        self.over, self.context, self.nested_or_streaming, self.steps = True, None, None, {}
+        self.is_retired, self.context, self.nested_or_streaming, self.steps = True, None, None, {}
         return [context for contexts in copies.values() for context in contexts]
 
     def _part(self, start: int, stop: int) -> "Root[T]":

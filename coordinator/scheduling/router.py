@@ -49,6 +49,8 @@ class RoutedStep(Struct, eq=False):
     tenant: str = ""
     weight: float = 1
     turn: float = 0.0
+    #: The step goes through its model's queue in Redis, and not over a link.
+    by_queue: bool = False
 
 
 class _StepQueue(deque[RoutedStep]):
@@ -90,6 +92,7 @@ class Router:
         #: The models for which any step may be waiting.
         self._models_with_waiting: dict[str, None] = {}
         self._peers: dict[str, _Peer] = {}
+        #: Instances only, and no queue peers.
         self._peers_by_model: dict[str, list[_Peer]] = {}
         self._alive: Collection[str] = ()
         self._next_id = 1
@@ -102,7 +105,7 @@ class Router:
         return bool(self._models_with_waiting)
 
     def add(self, step: RoutedStep) -> None:
-        queue = self._queue(step)
+        queue = self._open_queue(step)
         step.turn = queue.turns.take(step.tenant, step.count / step.weight)
         queue.place(step)
         if step.count > 1:
@@ -110,7 +113,7 @@ class Router:
 
     def retry(self, steps: list[RoutedStep]) -> None:
         for step in reversed(steps):
-            self._queue(step).appendleft(step)
+            self._open_queue(step).appendleft(step)
             if step.count > 1:
                 self._cohorts[step] = None
 
@@ -126,7 +129,7 @@ class Router:
         if step in self._cohorts:
             del self._cohorts[step]
             self._cohorts |= dict.fromkeys(part for part in parts if part.count > 1)
-            queue = self._queue(step)
+            queue = self._open_queue(step)
             queue[queue.index(step)] = parts[0]
             for part in parts[1:]:
                 queue.place(part)
@@ -137,7 +140,7 @@ class Router:
     def oversized(self) -> tuple[RoutedStep, int] | None:
         """A waiting step that some instance could not take, and how many members would do."""
         for step in self._cohorts:
-            rows = step.rows
+            rows = 0 if step.by_queue else step.rows
             for peer in self._peers_by_model.get(step.model, ()):
                 rows = min(rows, peer.batch_rows if peer.takes_cohorts else 0)
             if rows < step.rows or step.suspect_id:  # A suspect runs alone.
@@ -163,7 +166,7 @@ class Router:
     def step_bytes(self, model: str) -> int:
         """The size of the latest step that waits for this model, as an estimate for the others."""
         latest = [queue[-1].request for queue in self._waiting.get(model, {}).values() if queue]
-        sizes = (sum(len(t[2]) for t in r.inputs.values()) // r.count for r in latest)
+        sizes = (sum(len(t.data) for t in r.inputs.values()) // r.count for r in latest)
         return max(sizes, default=0)
 
     def unserved(self, models: Iterable[str] | None = None) -> set[str]:
@@ -218,23 +221,11 @@ class Router:
         """True for a new peer. One with no lease is ignored: nothing would report its death."""
         is_new = name in self._alive and name not in self._peers
         if is_new:
-            self._add_peer(_Peer(name, model, version, is_default, batch_rows, takes_cohorts))
+            self._peers[name] = _Peer(name, model, version, is_default, batch_rows, takes_cohorts)
+            self._peers_by_model.setdefault(model, []).append(self._peers[name])
         if name in self._peers:
             self._peers[name].credit_rows, self._peers[name].batch_rows = credit, batch_rows
         return is_new
-
-    def add_queue_peer(self, model: str) -> None:
-        if QUEUE_PEER + model not in self._peers:
-            self._add_peer(
-                _Peer(
-                    QUEUE_PEER + model,
-                    model,
-                    version=None,
-                    is_default=True,
-                    batch_rows=_ENDLESS,
-                    credit_rows=_ENDLESS,
-                )
-            )
 
     def set_alive(self, names: Collection[str]) -> list[RoutedStep]:
         """Forget the instances that have no lease. Returns their steps, to `retry` or not."""
@@ -249,11 +240,11 @@ class Router:
         self._peers_by_model[peer.model].remove(peer)
         return list(peer.outstanding.values())
 
-    def free(self, name: str, step_id: int, *, finished: bool) -> RoutedStep | None:
-        """Give a step's credit back. Returns the step, or None if it has been taken back."""
+    def free(self, name: str, step_id: int, *, finished: bool) -> None:
+        """Give a step's credit back, unless the step has been taken from this peer."""
         peer = self._peers.get(name)
         if peer is None or (step := peer.outstanding.get(step_id)) is None:
-            return None
+            return
         if finished:
             del peer.outstanding[step_id]
         if step.charged:
@@ -261,7 +252,6 @@ class Router:
             peer.charged_rows -= step.rows
             if step is peer.suspect:
                 peer.suspect = None
-        return step
 
     def find(self, name: str, step_id: int) -> RoutedStep | None:
         return peer.outstanding.get(step_id) if (peer := self._peers.get(name)) else None
@@ -284,11 +274,13 @@ class Router:
         return assigned
 
     def _choose(self, step: RoutedStep) -> _Peer | None:
+        if step.by_queue:
+            return self._queue_peer(step.model)
         able = [
             peer
             for peer in self._peers_by_model.get(step.model, ())
             if peer.charged_rows < peer.credit_rows
-            and (peer.is_default if step.version is None else peer.version in (step.version, None))
+            and (peer.is_default if step.version is None else peer.version == step.version)
             and not (step.suspect_id and peer.suspect)
             and peer.name not in step.callers
         ]
@@ -300,8 +292,8 @@ class Router:
         """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
         steps: list[RoutedStep] = []
-        while queue and peer.charged_rows < limit:
-            step = queue[0]
+        by_queue = queue[0].by_queue  # A reload can change this between one step and the next.
+        while queue and peer.charged_rows < limit and (step := queue[0]).by_queue == by_queue:
             if (step.suspect_id and peer.suspect) or peer.name in step.callers:
                 break
             if step.count > 1:
@@ -320,12 +312,17 @@ class Router:
         queue.turns.start(steps[-1].turn)
         return steps
 
-    def _add_peer(self, peer: _Peer) -> None:
-        self._peers[peer.name] = peer
-        self._peers_by_model.setdefault(peer.model, []).append(peer)
+    def _queue_peer(self, model: str) -> _Peer:
+        if (name := QUEUE_PEER + model) not in self._peers:
+            self._peers[name] = _Peer(
+                name, model, None, is_default=True, batch_rows=_ENDLESS, credit_rows=_ENDLESS
+            )
+        return self._peers[name]
 
-    def _queue(self, step: RoutedStep) -> _StepQueue:
-        key, self._models_with_waiting[step.model] = (step.rank, step.version), None
+    def _open_queue(self, step: RoutedStep) -> _StepQueue:
+        """Where this step is to wait. Its model now counts as having steps that wait."""
+        self._models_with_waiting[step.model] = None
+        key = step.rank, step.version
         try:
             return self._waiting[step.model][key]
         except KeyError:

@@ -53,7 +53,9 @@ class EnsembleActions(Struct, Generic[T]):
 class EnsembleScheduler(Generic[T]):
     """Owns the requests in flight. Tell it of events, then carry out what `decide` returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_links: bool = True) -> None:
+        """Without links, every step goes to its model's queue peer, as stateful ones do."""
+        self._has_links = has_links
         self.router = Router()
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
@@ -73,7 +75,7 @@ class EnsembleScheduler(Generic[T]):
         root.members, self._now_s = request.members, now_s
         self.in_flight += root.count
         root.context = self._open(root, None, ensemble, request)
-        if root.deadline_s is not None and not root.over:
+        if root.deadline_s is not None and not root.is_retired:
             self._timed.add(root)
             if root.deadline_s <= now_s:
                 self._end_late(root, now_s)
@@ -86,11 +88,7 @@ class EnsembleScheduler(Generic[T]):
             self._take_result(step, result, now_s)
             return
         # The cohort has divided, here or in the instance.
-        self._advance_all()
-        for step in self.router.overlapping(peer, step_id, result.count):
-            edges = (step_id - step.id, step_id + result.count - step.id)
-            if inside := [edge for edge in edges if 0 < edge < step.count]:
-                self._divide_step(step, (0, *inside, step.count))
+        self._divide_steps_at(peer, step_id, result.count)
         if steps := self.router.overlapping(peer, step_id, result.count):
             cuts = [*(step.id - step_id for step in steps), result.count]
             for step, part in zip(steps, divide_result(result, cuts), strict=True):
@@ -121,11 +119,11 @@ class EnsembleScheduler(Generic[T]):
         """Send the steps of instances that have died elsewhere."""
         self._retry(_suspected(self.router.set_alive(instances)))
 
-    def lose(self, peer: str) -> None:
+    def peer_lost(self, peer: str) -> None:
         """An instance cannot be reached. It may have died, or be behind a partition."""
         self._retry(_suspected(self.router.remove(peer)))
 
-    def remove(self, peer: str) -> None:
+    def peer_left(self, peer: str) -> None:
         """An instance has left or reconnected, through no fault of its steps."""
         self._retry(self.router.remove(peer))
 
@@ -174,7 +172,7 @@ class EnsembleScheduler(Generic[T]):
         """Drop what is left of the roots that have failed. Returns the steps to cancel."""
         failed, self._failed_roots = self._failed_roots, set()
         # A block is released when its last reference goes, so leave none in a cycle.
-        for step in self.router.extract(lambda step: step.run.context.root.over):
+        for step in self.router.extract(lambda step: step.run.context.root.is_retired):
             step.run.carrier = None
         for root in failed:
             root.steps.clear()
@@ -188,12 +186,14 @@ class EnsembleScheduler(Generic[T]):
         while self._dirty or self._undecided:
             dirty, self._dirty = self._dirty, {}
             for context in dirty:
-                if context.root.over:
+                if context.root.is_retired:
                     context.discard()  # Or a cycle with its ready steps would hold their blocks.
                 else:
                     self._advance(context)
-            if not dirty and not (context := self._undecided.pop()).root.over:
-                self._divide(context.root, context.disagreement())
+            if not dirty:
+                context = self._undecided.pop()
+                if not context.root.is_retired:
+                    self._divide(context.root, context.disagreement())
 
     def _divide(self, root: Root[T], cuts: Sequence[int]) -> None:
         for context in root.divide(cuts, self.router):
@@ -202,8 +202,16 @@ class EnsembleScheduler(Generic[T]):
         self._timed.discard(root)
         self._timed.update(part for part in root.parts if part.deadline_s is not None)
 
+    def _divide_steps_at(self, peer: str, first_id: int, count: int) -> None:
+        """Afterwards each of the peer's steps is wholly inside this range of ids, or outside it."""
+        self._advance_all()
+        for step in self.router.overlapping(peer, first_id, count):
+            edges = (first_id - step.id, first_id + count - step.id)
+            if inside := [edge for edge in edges if 0 < edge < step.count]:
+                self._divide_step(step, (0, *inside, step.count))
+
     def _divide_step(self, step: RoutedStep, cuts: Sequence[int]) -> None:
-        if (root := step.run.context.root).over:  # Only the step's credit is left to settle.
+        if (root := step.run.context.root).is_retired:  # Only the step's credit is left to settle.
             self.router.divide(step, cuts)
         else:
             self._divide(root, cuts)
@@ -284,12 +292,11 @@ class EnsembleScheduler(Generic[T]):
             )
             self._deliver(run, failure(full))
             return
-        if config.stateful:
-            self.router.add_queue_peer(step.model)
         routed = RoutedStep(
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
         routed.callers, routed.count = request.callers, count
+        routed.by_queue = config.stateful or not self._has_links
         if request.tenant:
             routed.tenant = request.tenant
             routed.weight = run.context.root.config.tenants.share(request.tenant).weight
@@ -323,7 +330,7 @@ class EnsembleScheduler(Generic[T]):
                     f"{config}: its process went away in the middle of its responses"
                 )
                 self._deliver(step.run, failure(gone))
-            elif not step.run.context.root.over:
+            elif not step.run.context.root.is_retired:
                 retried.append(step)
             else:
                 step.run.carrier = None
@@ -334,7 +341,7 @@ class EnsembleScheduler(Generic[T]):
         if result.final:
             run.carrier = None
             root.steps.pop(run, None)
-        if not root.over:
+        if not root.is_retired:
             run.context.step_result(run, result)
             self._dirty[run.context] = None
 
@@ -349,7 +356,7 @@ class EnsembleScheduler(Generic[T]):
         self._deliver(parent, result)
 
     def _respond(self, root: Root[T], result: Result) -> None:
-        if root.over:
+        if root.is_retired:
             return
         if not root.may_lend:
             result = with_bytes(root.config, result)
@@ -362,7 +369,7 @@ class EnsembleScheduler(Generic[T]):
         self._actions.responses.append((root, result))
         if not result.final:
             return
-        root.over, root.context = True, None
+        root.is_retired, root.context = True, None
         self.in_flight -= root.count
         self._timed.discard(root)
         if result.error is not None:

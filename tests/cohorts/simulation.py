@@ -74,7 +74,7 @@ class Simulation:
     def replace_instance(self, instance):
         """It dies with all that it holds. It must have no requests from a queue."""
         del self.instances[instance.name]
-        self.scheduler.lose(instance.name)
+        self.scheduler.peer_lost(instance.name)
         self.start_instance(instance.config.name, takes_cohorts=self._chance.random() < 0.8)
         self.seen["deaths"] += 1
 

@@ -9,13 +9,15 @@ def routing(*peers, credit=4):
     return router
 
 
-def add(router, owners, version=None, rows=1, rank=0):
+def add(router, owners, version=None, rows=1, rank=0, by_queue=False):
     for owner in owners:
-        router.add(RoutedStep(owner, "m", version, None, rows, 0.0, rank))
+        router.add(RoutedStep(owner, "m", version, None, rows, 0.0, rank, by_queue=by_queue))
 
 
 def finish(router, peer, step_id):
-    return router.free(peer, step_id, finished=True)
+    step = router.find(peer, step_id)
+    router.free(peer, step_id, finished=True)
+    return step
 
 
 def owners(assigned):
@@ -29,6 +31,15 @@ def test_steps_go_out_a_batch_at_a_time_until_the_credit_is_spent():
     assert (owners(assigned), router.waiting("m", 0)) == ({"p": "abef", "q": "cdgh"}, 1)
     assert finish(router, "q", assigned["q"][0].id).run == "c"
     assert owners(router.assign()) == {"q": "i"}
+
+
+def test_steps_go_by_the_queue_only_while_their_model_is_stateful():
+    router = routing("p", credit=2)
+    add(router, "ab", by_queue=True)
+    add(router, "cde")
+    assert (owners(router.assign()), router.waiting("m", 0)) == ({"queue:m": "ab", "p": "cd"}, 1)
+    router.set_alive(())
+    assert router.unserved() == {"m"}
 
 
 def test_credit_counts_rows():
