@@ -18,7 +18,7 @@ from ..broker.fleet.registry import unregister, unregister_others
 from ..broker.telemetry.statistics import reset_statistics
 from ..processes.signals import Signals
 from ..workers.callbacks.service import CallbackSettings, serving_callbacks
-from ..workers.supervisor.autoconfig import open_initial
+from ..workers.supervisor.fetching import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
 from .child_role import EXIT_GRACE_S, ChildRole

@@ -9,7 +9,7 @@ from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.signals import Signals
 from ..workers.callbacks.service import CallbackSettings, serving_callbacks
-from ..workers.supervisor.autoconfig import open_initial
+from ..workers.supervisor.fetching import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
 from .options import connect

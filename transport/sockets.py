@@ -27,7 +27,7 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60
 
 
 def arrivals(socket: Socket) -> Iterator[bytes]:
-    """The first frame of each message that has come. It is cheapest if any has."""
+    """The first frame of each message that has come. Poll first: reading none is slow."""
     try:
         first = socket.recv(_NOBLOCK)
     except zmq.Again:

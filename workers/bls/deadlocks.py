@@ -14,11 +14,15 @@ _STUCK_BEHIND_ALL_S, _STUCK_BEHIND_ANY_S = 5.0, 30.0
 def blockers(
     view: FleetView, call: ModelCall, callers: Collection[str], holders: set[str], age_s: float
 ) -> list[frozenset[str]]:
-    """What `CallWait.blockers` says. `holders` are the instances that may have read the call."""
+    """Sets of instances, such that the call cannot be answered while all of any one set wait.
+
+    `holders` are the instances that may have read the call.
+    """
     found: set[frozenset[str]] = set()
     for config, instances in view.needed_instances(call.model, call.version, call.outputs):
         is_step = config.name != call.model
-        if not (is_step or config.stateful or call.version not in (None, config.versions[-1])):
+        is_newest = call.version in (None, config.versions[-1])
+        if is_newest and not (is_step or config.stateful):  # Redis shows who has such a call.
             return [frozenset(holders or instances)]
         if is_step and not config.stateful:  # A coordinator sends no step to the call's callers.
             instances = instances.difference(callers)

@@ -316,7 +316,7 @@ class InstanceLoop:
                 self._runner.note_sent(over)
 
     def _tidy(self) -> float:
-        """What no event prompts. Returns when any of it is next due."""
+        """Free memory, end idle sequences and write statistics. Returns when to do so again."""
         scheduler, statistics, now_s = self._scheduler, self._statistics, self._now()
         self._runner.set_contended(bool(scheduler.batcher))
         self._loans.collect()

@@ -105,8 +105,10 @@ class LoadedModels:
         self.reject(faults)
 
     def reject(self, faults: Mapping[str, str]) -> None:
-        """Leave these models as they were. An ensemble and its steps may fit only if they change
-        together, so the staged ensembles above them stay as well, and the staged steps below.
+        """Drop these models' staged versions, so that any loaded ones go on serving.
+
+        An ensemble and its steps may fit only if they change together. So the staged ensembles
+        above these are dropped too, and the staged steps of one whose old version still serves.
         """
         waiting = dict(faults)
         while waiting:
@@ -117,10 +119,11 @@ class LoadedModels:
                 self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
             staged = {other: model.config for other, model in self.staged.items()}
             below = self.parts_of(name)
+            is_serving = self.models.keys() >= below
             for other, config in staged.items():
                 if name in _with_steps([other], self._configs() | staged):
                     waiting.setdefault(other, f"{config}: it needs {name!r}, which did not load")
-                elif other in below and self.models.keys() >= below:
+                elif other in below and is_serving:
                     waiting.setdefault(other, f"{config}: it waits for its ensemble {name!r}")
 
     def reject_failed(self, failures: Mapping[InstanceProcess, str]) -> None:

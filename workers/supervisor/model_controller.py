@@ -11,7 +11,8 @@ from ...broker.fleet.membership import OrderOutcome
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
 from ...repository.loading import Repository, index
-from .autoconfig import fetch_settled, open_repository
+from .autoconfig import open_repository
+from .fetching import fetch_settled
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .settings import WorkerSettings

@@ -5,6 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from ...broker.fleet.membership import InstanceRecord
 from ...processes.children import suspend_with
@@ -31,13 +32,20 @@ class InstancePool:
         self.instances += instances
         return instances
 
-    def retire(self, instances: Iterable[InstanceProcess], message: str, timeout_s: float) -> None:
-        """Send these instances `drain` or `finish`. Any that is not serving is killed."""
+    def retire(
+        self,
+        instances: Iterable[InstanceProcess],
+        order: Literal["drain", "finish"],
+        timeout_s: float,
+    ) -> None:
+        """Have these instances exit. With `drain` they answer only what they hold, and with
+        `finish` they first empty their queues. One that is not ready, or is late, is killed.
+        """
         due_s = time.monotonic() + timeout_s
         for instance in list(instances):
             if instance.ready:
                 instance.leave_by_s = min(instance.leave_by_s or math.inf, due_s)
-                instance.send(message)
+                instance.send(order)
             else:
                 self._remove(instance)
 

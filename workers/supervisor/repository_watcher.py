@@ -5,12 +5,14 @@ import logging
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
 from ...repository.loading import Repository, stamp_models
 from ...repository.mirror import still_changing
-from .autoconfig import open_repository, with_fetch_faults
+from .autoconfig import open_repository
+from .fetching import with_fetch_faults
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .settings import WorkerSettings
@@ -20,6 +22,12 @@ log = logging.getLogger(__name__)
 #: A model is read only if its files have not changed for this long. Less would not do: Python
 #: takes its cached bytecode for any source of the same size that was saved in the same second.
 _SETTLE_S = 1.0
+
+
+class _Look(NamedTuple):
+    stamps: dict[str, int]
+    #: None if no settled file has changed, or if models of the last look are still loading.
+    changed: Repository | None = None
 
 
 class RepositoryWatcher:
@@ -39,7 +47,7 @@ class RepositoryWatcher:
         self._stamps, self._poll_s = stamps, settings.poll_s or 0.0
         # A network file system can hang, and reading can run a model's code.
         self._reader = ThreadPoolExecutor(1, "repository")
-        self._look: Future[Repository | dict[str, int]] | None = None
+        self._look: Future[_Look] | None = None
         self._due_s = time.monotonic() + self._poll_s
         self._complaint = ""
         #: Why each of these models could not be fetched from its bucket at the last look.
@@ -60,18 +68,19 @@ class RepositoryWatcher:
         if all(instance.ready for instance in loaded.staged_instances):
             self._end_round()
         if self._look is None and self.patience_s <= 0:
-            self._look = self._reader.submit(self._read_changes, is_busy=bool(loaded.staged))
+            self._look = self._reader.submit(self._read_changes, is_loading=bool(loaded.staged))
             self._look.add_done_callback(lambda _: self._signals.wake())
 
-    def _take_in(self, look: Future[Repository | dict[str, int]]) -> None:
+    def _take_in(self, look: Future[_Look]) -> None:
         loaded = self._loaded
         try:
-            if isinstance(found := look.result(), Repository):
-                loaded.stage(found, tolerant=True)
-                self._stamps = found.stamps
-                loaded.forget_faults(loaded.faults.keys() - found.stamps.keys())
+            stamps, changed = look.result()
+            if changed is not None:
+                loaded.stage(changed, tolerant=True)
+                self._stamps = stamps
+                loaded.forget_faults(loaded.faults.keys() - stamps.keys())
             else:  # A load that hangs must not keep out the edit that mends it.
-                stale = [n for n in loaded.staged if found.get(n) != self._stamps.get(n)]
+                stale = [n for n in loaded.staged if stamps.get(n) != self._stamps.get(n)]
                 loaded.reject({name: still_changing(name) for name in stale})
             self._complaint = ""
         except (ConfigError, OSError) as error:
@@ -100,20 +109,20 @@ class RepositoryWatcher:
             log.warning("%s; the loaded models go on serving", fault)
         self._unfetched = faults
 
-    def _read_changes(self, *, is_busy: bool) -> Repository | dict[str, int]:
-        """On the reader's thread. Only the stamps, if there is nothing to read or it must wait."""
+    def _read_changes(self, *, is_loading: bool) -> _Look:
+        """On the reader's thread."""
         settings, loaded = self._settings, self._loaded
         self._fetch()
         first = stamp_models(settings.roots)
-        if is_busy or first == self._stamps:
-            return first
+        if is_loading or first == self._stamps:
+            return _Look(first)
         time.sleep(_SETTLE_S)
         second = stamp_models(settings.roots)
         moving = {name for name in second if second[name] != first.get(name)}
         names = first.keys() | second.keys() | self._stamps.keys()
         changed = {name for name in names if second.get(name) != self._stamps.get(name)} - moving
         if not changed:
-            return second
+            return _Look(second)
         changed |= loaded.faults.keys()  # What they lacked may have come.
         changed |= {name for name in loaded.models if changed & loaded.parts_of(name)}
         repository = open_repository(
@@ -124,8 +133,6 @@ class RepositoryWatcher:
             give_up=lambda: self._signals.stopping,
         )
         repository = with_fetch_faults(repository, settings, self._unfetched)
-        return dataclasses.replace(
-            repository,
-            faults=repository.faults | {name: still_changing(name) for name in moving},
-            stamps=second | dict.fromkeys(moving, 0),  # So that the next look reads them.
-        )
+        faults = repository.faults | {name: still_changing(name) for name in moving}
+        stamps = second | dict.fromkeys(moving, 0)  # So that the next look reads them.
+        return _Look(stamps, dataclasses.replace(repository, faults=faults))

@@ -175,11 +175,12 @@ class Supervisor:
             self._lease.update(member)
 
     def _describe(self) -> Member:
-        outcomes = self._controller.outcomes if self._controller else None
-        about = self._pool.describe(), None, self._state, self._index, outcomes
         return Member(
             self._id,
-            *about,
+            self._pool.describe(),
+            state=self._state,
+            index=self._index,
+            outcomes=self._controller.outcomes if self._controller else None,
             memory=self._memory_domain,
             reads_cohorts=True,
             payload_store=self._payloads.own,
