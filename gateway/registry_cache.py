@@ -77,8 +77,9 @@ class RegistryCache:
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
             try:
+                # First, so that with a silent Redis no health check queues behind our own read.
+                await_change(self._broker, self._revision.change or b"0-0")
                 asyncio.run_coroutine_threadsafe(self.current(), loop).result()
-                await_change(self._broker, self._revision.change)
             except (RedisError, Unavailable):
                 time.sleep(RETRY_PAUSE_S)
             except (CancelledError, RuntimeError):

@@ -52,8 +52,9 @@ class _Phase(enum.Enum):
     OPENING = "the peer has yet to send its settings"
     OPEN = "it takes new streams"
     ANNOUNCED = "the peer has been told of the close, and has a ping to answer"
-    DRAINING = "its last streams are ending, or its last bytes are being written"
-    CLOSING = "the peer has yet to close its end"
+    DRAINING = "its last streams are ending"
+    HALF_CLOSED = "the peer has yet to close its end"
+    LINGERING = "its last bytes are being written"
 
 
 class StreamHandler(Protocol):
@@ -163,13 +164,13 @@ class Http2Connection(asyncio.BufferedProtocol):
         match self._phase:
             case _Phase.OPENING:
                 self._abort()
-            case _Phase.OPEN | _Phase.DRAINING:
+            case _Phase.OPEN | _Phase.DRAINING | _Phase.LINGERING:
                 self._check()
             case _Phase.ANNOUNCED:
                 self._refuse_new_streams()
-            case _Phase.CLOSING:
+            case _Phase.HALF_CLOSED:
                 self._transport.close()  # This waits for what is still to be written.
-                self._enter(_Phase.DRAINING, STALL_S)
+                self._enter(_Phase.LINGERING, STALL_S)
 
     # For the transport
 
@@ -192,6 +193,11 @@ class Http2Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, size: int) -> None:
         start = 0
         self._read_bytes += size
+        self._port.read_bytes += size
+        # Events wait for `flush`, since it is quicker to read many connections first and then to
+        # handle their requests in a row. But all that wait may come of no more than one feed.
+        may_wait = self._port.read_bytes <= _FEED_BYTES and self._phase is _Phase.OPEN
+        self._flush_soon()
         while start < size and not self._is_closing:
             end = min(start + _FEED_BYTES, size)
             try:
@@ -199,15 +205,10 @@ class Http2Connection(asyncio.BufferedProtocol):
             except (ngh2.NGH2Error, ValueError):
                 self._abort()
                 return
-            # A small request's events wait for `flush`. Many connections are then read first, and
-            # their requests handled in a row, which is quicker than going back and forth.
-            if size > _FEED_BYTES or self._is_flush_due:
+            if not may_wait:
                 self._handle_events()
             start = end
-        if self._is_closing:
-            return
-        self._flush_soon()
-        if self._read_while_full is not None:
+        if self._read_while_full is not None and not self._is_closing:
             # Reading goes on for a while, for the sake of cancellations. But replies would pile up.
             self._read_while_full += size
             if self._read_while_full > WINDOW_BYTES:
@@ -327,7 +328,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         the last answers could be lost with it.
         """
         self._drop_streams()
-        self._enter(_Phase.CLOSING, _FAREWELL_S)
+        self._enter(_Phase.HALF_CLOSED, _FAREWELL_S)
         if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
 

@@ -171,3 +171,30 @@ def test_a_stop_answers_a_call_that_crossed_its_goaway_and_waits_for_it(wire):
     assert (wire.replies[stream_id].data, wire.has_eof) == (framed(b"late"), True)
     wire.pass_time(2 * http2._FAREWELL_S)
     assert wire.is_closed
+
+
+def test_a_stop_in_the_turn_of_a_first_read_answers_its_call(loop, wire):
+    async def read_and_stop():
+        wire.arrive(wire.client.data_to_send())
+        wire.connection.wind_down()
+
+    stream_id = wire.call("/echo", framed(b"x"))
+    loop.run_until_complete(read_and_stop())
+    wire.feed(b"")
+    wire.hear()
+    assert wire.replies[stream_id].code == Code.OK
+
+
+def test_a_port_leaves_only_one_feed_of_its_input_unhandled(loop, wire):
+    async def read(count):
+        for _ in range(count):
+            wire.call("/never", framed(b""))
+            wire.arrive(wire.client.data_to_send())
+        return len(wire.calls.waiting)
+
+    wire.settle()
+    assert loop.run_until_complete(read(2)) == 0
+    wire.settle()
+    assert len(wire.calls.waiting) == 2
+    wire.port.read_bytes = http2._FEED_BYTES  # As if other connections had been read in this turn.
+    assert loop.run_until_complete(read(1)) == 3

@@ -116,16 +116,20 @@ class Wire(asyncio.Transport):
         self.settle()
         return self.replies[stream_id]
 
+    def arrive(self, data):
+        """Have the server read these bytes, with no turn of its loop."""
+        size = len(buffer := self.connection.get_buffer(-1))
+        for start in range(0, len(data), size):
+            if not self.is_closed:
+                piece = data[start : start + size]
+                buffer[: len(piece)] = piece
+                self.connection.buffer_updated(len(piece))
+
     def feed(self, data):
         """Give the server these bytes, and let it do all that it can."""
 
         async def deliver():
-            size = len(buffer := self.connection.get_buffer(-1))
-            for start in range(0, len(data), size):
-                if not self.is_closed:
-                    piece = data[start : start + size]
-                    buffer[: len(piece)] = piece
-                    self.connection.buffer_updated(len(piece))
+            self.arrive(data)
             for _ in range(3):
                 await asyncio.sleep(0)
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
