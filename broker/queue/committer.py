@@ -28,6 +28,8 @@ class Commit(Struct):
     over: set[QueueDelivery] = field(default_factory=set)
     #: The results whose callers get an error in their place, each once for each caller.
     overruled: list[tuple[Result, BatchlineError]] = field(default_factory=list)
+    #: The session's count of relisted entries when this began.
+    relistings: int = 0
 
 
 class Committer:

@@ -75,6 +75,7 @@ class QueueSession:
         self.held: set[tuple[str, bytes]] = set()
         #: Those that were held across a reconnection, after which Redis lists all that is ours.
         self._relisted: set[tuple[str, bytes]] = set()
+        self._relistings = 0
         self.arrived: list[QueueDelivery] = []
         #: Requests that have yet to be moved into their sequences, with their routes.
         self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
@@ -127,6 +128,7 @@ class QueueSession:
         for queue, entry, flat in entries:
             if (place := (queue, entry)) in self.held:
                 self._relisted.add(place)
+                self._relistings += 1
                 continue
             self.held.add(place)
             try:
@@ -181,11 +183,13 @@ class QueueSession:
         """Send responses, and leave Redis's reply for `end_commit`. Their entries stay held."""
         if self._resume_s < math.inf:  # A busy consumer does not `listen`.
             self._resume()
-        return self._committer.begin(replies)
+        commit = self._committer.begin(replies)
+        commit.relistings = self._relistings
+        return commit
 
     def end_commit(self, commit: Commit) -> set[QueueDelivery]:
         # If Redis has listed an entry as pending since its commit began, it may have lost that.
-        return self._committer.end(commit, is_in_doubt=bool(self._relisted))
+        return self._committer.end(commit, is_in_doubt=commit.relistings < self._relistings)
 
     def take_overruled(self) -> list[Result]:
         """The errors that callers have got in place of final results, for the statistics."""

@@ -89,6 +89,16 @@ def test_a_commit_that_redis_has_lost_before_its_reply_is_read(site, session):
     assert (state(site), session.held) == ((0, 1), set())
 
 
+def test_a_commit_that_begins_after_a_reconnection_is_made_once(site, session):
+    session.prefetcher.close()
+    session.prefetcher.expect_more()
+    session.prefetcher.top_up()
+    site.redis.config_resetstat()
+    session.end_commit(begin(session))
+    assert site.redis.info("commandstats")["cmdstat_xack"]["calls"] == 1
+    assert (state(site), session.held) == ((0, 1), set())
+
+
 def test_a_busy_model_answers_and_counts_each_request_while_redis_forgets_its_scripts(site):
     site.write(m=(model(), native('time.sleep(0.002)\nreturn {"Y": inputs["X"] * 2}')))
     site.worker().ready()
