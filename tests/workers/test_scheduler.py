@@ -94,9 +94,9 @@ def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, retry=None, **fie
         task.alone = at == retry
         driver.scheduler.enqueue([task])
     for at in range(6):
-        batch = driver.scheduler.schedule(2.0).items
+        batch = driver.scheduler.schedule(2 + at * gap_s).items
         held.append(int(driver.scheduler.series.is_under_way))
-        driver.scheduler.finish(batch, [Result({}, cost=Cost(compute_s))], 2 + at * gap_s)
+        driver.scheduler.finish(batch, [Result({}, cost=Cost(compute_s))], 2 + (at + 1) * gap_s)
     assert not driver.scheduler.series.is_under_way
     return held
 
@@ -106,7 +106,7 @@ def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, retry=None, **fie
     [
         ({}, [0, 1, 1, 1, 0, 1]),
         ({"rows": 2}, [0, 1, 0, 1, 0, 1]),
-        ({"gap_s": 0.0015}, [0, 1, 1, 0, 1, 1]),
+        ({"gap_s": 0.0008}, [0, 1, 1, 0, 1, 1]),
         ({"retry": 5}, [0, 0, 1, 1, 1, 0]),  # A retry goes first.
     ],
 )
@@ -118,7 +118,11 @@ def test_a_series_ends_with_a_batchs_rows_or_its_time_and_leaves_out_retries(cha
     "change",
     [
         {"compute_s": 0.001},
+        {"gap_s": 0.3},  # As when calls fail slowly, and so report no cost.
         {"callers": ("an instance",)},
+        {"timeout": 60},
+        {"tenant": "t"},
+        {"config": config_of(dynamic_batching={"preserve_ordering": True})},
         {"config": config_of(dynamic_batching={"preferred_batch_size": [2]})},
         {"config": config_of(dynamic_batching={}, batchline={"max_attempts": 1})},
         {"config": config_of(dynamic_batching={"priority_levels": 2, "default_priority_level": 1})},

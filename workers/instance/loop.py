@@ -251,7 +251,7 @@ class InstanceLoop:
         started_s = self._now()
         if stopped := self._record_start(batch):
             batch = self._scheduler.without(batch, stopped, started_s)
-        self._send()  # Refusals need not wait for the model.
+        self._send()  # Refusals need not wait for the model, unless a series is under way.
         self._queue.prefetcher.expect_more()
         if batch:
             self._tracer.begin(batch, started_s)
@@ -307,6 +307,7 @@ class InstanceLoop:
     # Send
 
     def _send(self, *, waits: bool = True) -> None:
+        """During a series, outcomes only gather in the outbox."""
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
         outbox, is_held = self._outbox, self._scheduler.series.is_under_way

@@ -117,6 +117,7 @@ class Executor:
             if time.perf_counter() - began_s > SERIES_S:
                 break
         results = _joined_series(results)
+        # The cohort is divided into a task for each result, and one for any members that are left.
         cuts = sorted({0, *accumulate(result.count for result in results), cohort.count})
         tasks = cohort.divide(cuts) if len(cuts) > 2 else [cohort]
         unstarted = tasks.pop() if len(tasks) > len(results) else None

@@ -231,7 +231,7 @@ class InstanceScheduler:
             return WakeAt(self._refill_due_s)
         due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
         if type(due) is RunBatch:
-            self.series.before(due.items)
+            self.series.before(due.items, now_s)
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
@@ -256,7 +256,7 @@ class InstanceScheduler:
             self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
 
     def put_back(self, unstarted: Task) -> None:
-        """Take the rest of a series that was cut short."""
+        """Take the members of a cohort for which its series had no time."""
         assert isinstance(self.batcher, Batcher)
         self.batcher.put_back(unstarted)
         self.needs_sweep |= unstarted.deadline_s is not None or bool(self._cancelled)

@@ -12,37 +12,45 @@ class BatchSeries:
 
     Sending answers costs more than such a batch does. They wait only for as many rows as could
     have been in their own batch, had the shapes been equal.
+
+    Each batch is passed to `before`. Once it has run, the series must `extend` or `end`.
     """
 
     def __init__(self, config: ModelConfig) -> None:
         self._is_allowed = _allows_series(config)
-        self._rows, self._ends_s = 0, 0.0
-        #: The batch that was last due may kill the process, and must take no answers with it.
-        self._is_risky = False
+        self._rows = 0
+        #: A batch that ends later than this is the last of its series.
+        self._ends_s = 0.0
 
     @property
     def is_under_way(self) -> bool:
         """Whether the answers so far should wait for the next batch, if that is due at once."""
         return self._rows > 0
 
-    def before(self, batch: Sequence[Task]) -> None:
-        self._is_risky = batch[0].alone
-        if self._is_risky:
-            self.end()
+    def before(self, batch: Sequence[Task], now_s: float) -> None:
+        if batch[0].alone:  # It may kill the process, and must take no other answers with it.
+            self._rows, self._ends_s = 0, 0.0
+        elif not self.is_under_way:
+            self._ends_s = now_s + SERIES_S
 
     def extend(self, ended: Sequence[Task], batch_rows: int, now_s: float) -> None:
         """A light batch has ended, and other requests are waiting."""
-        if not self._rows:
-            self._ends_s = now_s + SERIES_S
         self._rows += sum(task.rows for task in ended)
-        is_over = self._rows >= min(MAX_SERIES, batch_rows) or now_s > self._ends_s
-        # The next batch may call the very model that waits for one of these answers.
-        is_awaited = any(task.request.callers for task in ended)
-        if is_over or is_awaited or self._is_risky or not self._is_allowed:
+        has_room = self._rows < min(MAX_SERIES, batch_rows) and now_s < self._ends_s
+        if not (self._is_allowed and has_room and all(map(_can_wait, ended))):
             self.end()
 
     def end(self) -> None:
         self._rows = 0
+
+
+def _can_wait(task: Task) -> bool:
+    """Whether a finished request comes to no harm if the next batch turns out slow."""
+    return not (
+        task.deadline_s
+        or task.request.tenant
+        or task.request.callers  # The next batch may call the model that waits for this answer.
+    )
 
 
 def _allows_series(config: ModelConfig) -> bool:
@@ -50,7 +58,8 @@ def _allows_series(config: ModelConfig) -> bool:
         config.max_attempts == 1  # A crash must not cost earlier batches their only attempt.
         or config.stateful  # Nor must it lose the answer of a step that has been applied.
         or config.batching.preferred_rows  # Its batches are small by choice.
-        # These go by what is waiting in Redis before each batch.
+        # These go by what Redis has before each batch.
         or config.queueing.levels
+        or config.queueing.preserves_order
         or config.batching.adaptive
     )
