@@ -92,3 +92,32 @@ def test_check_says_what_this_machine_lacks(tmp_path):
         says(graph["warnings"][0]["message"], "runs on the CPU", "onnx-gpu")
     else:
         assert "CUDAExecutionProvider" in __import__("onnxruntime").get_available_providers()
+
+
+_NEEDS_THE_CACHE = """
+def free(pool):
+    self.is_freed = True
+
+self.xp.get_default_memory_pool.free_all_blocks = free
+if not hasattr(self, "is_freed"):
+    self.xp.empty(2**50, np.uint8)
+"""
+
+
+def test_caches_are_emptied_even_for_work_that_cannot_run_again(site):
+    on_gpu, answer = {"instance_group": [{"kind": "GPU"}]}, '{"Y": inputs["X"]}'
+    stream = "stream(self, inputs, request)"
+    site.write(
+        stateful=(
+            model(**on_gpu, sequence_batching={}),
+            native(f"{_NEEDS_THE_CACHE}return {answer}"),
+        ),
+        streaming=(model(**on_gpu), native(f"{_NEEDS_THE_CACHE}yield {answer}", stream)),
+    )
+    site.worker().ready()
+    whole = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+    for name, options in (("stateful", whole), ("streaming", {})):
+        with pytest.raises(batchline.ModelError, match="Out of memory"):
+            list(site.client.stream(name, {"X": [[1]]}, **options))
+        [response] = site.client.stream(name, {"X": [[1]]}, **options)
+        assert response["Y"].item() == 1

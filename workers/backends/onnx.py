@@ -20,7 +20,7 @@ from ...repository.parameters import read_parameters
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
-from .onnx_cuda import BoundSession, session_settings
+from .onnx_cuda import BoundSession, require_cuda, session_settings
 from .ragged import targets
 from .signature import GraphTensor, check_declared, check_rows, completed
 
@@ -84,10 +84,12 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def _open_on_gpu(self, options: Any) -> None:
         self._session = _open(self.spec, options, **session_settings(self.device))
-        self._run = BoundSession(self._session, self.device).run
+        require_cuda(self._session)
         specs = [*self.config.model_inputs.values(), *self.config.model_outputs.values()]
         if any(spec.datatype == BYTES for spec in specs):  # IO binding takes no strings.
             self._run, self.takes_gpu_inputs = self._session.run, False
+        else:
+            self._run = BoundSession(self._session, self.device).run
 
     def _options(self) -> Any:
         options = onnxruntime.SessionOptions()

@@ -29,18 +29,22 @@ def _cuda_major() -> int:
     return int((onnxruntime.cuda_version or "0").partition(".")[0])
 
 
+def require_cuda(session: Any) -> None:
+    """Raises `ConfigError` if the session is on the CPU, and keeps it from moving there."""
+    if _PROVIDER not in session.get_providers():  # ONNX Runtime only logs the failure.
+        extra = "onnx-gpu-cuda12" if _cuda_major() == 12 else "onnx-gpu"
+        raise ConfigError(
+            f"ONNX Runtime could not start on the GPU; it needs CUDA {_cuda_major()} and "
+            f"cuDNN, which come with Batchline's `{extra}` extra, and its own message above "
+            "says which library is lacking"
+        )
+    session.disable_fallback()
+
+
 class BoundSession:
     """Runs a session on arrays that are on the GPU, and leaves its outputs there."""
 
     def __init__(self, session: Any, gpu: Any) -> None:
-        if _PROVIDER not in session.get_providers():  # ONNX Runtime only logs the failure.
-            extra = "onnx-gpu-cuda12" if _cuda_major() == 12 else "onnx-gpu"
-            raise ConfigError(
-                f"ONNX Runtime could not start on the GPU; it needs CUDA {_cuda_major()} and "
-                f"cuDNN, which come with Batchline's `{extra}` extra, and its own message above "
-                "says which library is lacking"
-            )
-        session.disable_fallback()
         self._session, self._gpu = session, gpu
         self._options = onnxruntime.RunOptions()
         # There is no need to wait for a run: all that touches its outputs is on the same stream.

@@ -101,10 +101,12 @@ def _check_type(config: ModelConfig, name: str, target: str, taken: str) -> None
 def _exported(path: Path, config: ModelConfig, device: str | None) -> Program:
     with path.open("rb") as file:  # Given a name, PyTorch would insist on the suffix.
         program = torch.export.load(file)
-    if device not in (None, "cpu"):
+    # An archive's weights load onto the GPU that they were saved from, if they were.
+    if device is not None and (device != "cpu" or torch.cuda.is_initialized()):
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(program, device)
+        torch.cuda.empty_cache()
     names = program.module_call_graph[0].signature.forward_arg_names or []
     # An argument that was not a tensor has been fixed in the graph, but must still be passed.
     given = [

@@ -85,7 +85,7 @@ class _Download:
     gpu: "Gpu"
     computed: Any
     done: Any
-    then: Callable[[], object]
+    copy_out: Callable[[], object]
 
     @property
     def is_computed(self) -> bool:
@@ -97,7 +97,7 @@ class _Download:
 
     def wait(self) -> None:
         self.gpu.wait_for(self.done)
-        self.then()
+        self.copy_out()
 
 
 class Gpu(Device):
@@ -117,7 +117,7 @@ class Gpu(Device):
         self._slab: Arena | None = None
         self._slab_bytes = configured_bytes(SLAB_VARIABLE, 512) if uses_ipc else 0
         #: Buffers that a stream is still using, each with the event after which it is not.
-        self._busy: deque[tuple[Any, object]] = deque()
+        self._buffers_in_use: deque[tuple[Any, object]] = deque()
         self._moved: Counter[str] = Counter()
         self._lock = threading.RLock()
 
@@ -161,6 +161,7 @@ class Gpu(Device):
 
     def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> _Download:
         deliver_host_views = super().deliver
+        # Outputs in main memory are copied now, before the model can overwrite them.
         deliver_host_views(tasks, results)
         leaving: dict[str, list[tuple[Result, _DeviceView]]] = {}
         sources: list[Any] = []
@@ -174,6 +175,7 @@ class Gpu(Device):
                         else:
                             leaving.setdefault(name, []).append((result, view))
             computed, done = self._download(leaving, sources)
+        # The GPU's outputs are now views of a pinned buffer, to be copied out once it is filled.
         return _Download(self, computed, done, lambda: deliver_host_views(tasks, results))
 
     def deliver_now(self, task: Task, result: Result) -> Result:
@@ -209,14 +211,15 @@ class Gpu(Device):
                 statistics.add(*self._moved.popitem())
 
     def wait_for(self, event_or_stream: Any) -> None:
+        """Then lets go of the buffers whose copies have ended. A CUDA error goes to `on_fault`."""
         try:
             event_or_stream.synchronize()
         except cuda.Error as error:
             self.on_fault(error)
             raise
         with self._lock:
-            while self._busy and self.cuda.has_passed(self._busy[0][0]):
-                self._busy.popleft()
+            while self._buffers_in_use and self.cuda.has_passed(self._buffers_in_use[0][0]):
+                self._buffers_in_use.popleft()
 
     def fetch(self, pointer: int, target: memoryview) -> None:
         """Copies to main memory and waits, for the odd tensor that is needed there at once."""
@@ -234,17 +237,17 @@ class Gpu(Device):
         with cuda_.on(compute):
             array = cuda_.empty(shape, numpy_dtype(tensors[0].datatype))
             target = array.data.ptr
-            for bring, run in itertools.groupby(pieces, self._way_up):
-                for view in bring(list(run)):
+            for upload, run in itertools.groupby(pieces, self._uploader_for):
+                for view in upload(list(run)):
                     cuda_.copy(target, view.pointer, view.size, compute)
                     self._hold(cuda_.record(compute), view)
                     target += view.size
         return array
 
-    def _way_up(self, data: object) -> Callable[[list[Any]], list[_DeviceView]]:
+    def _uploader_for(self, data: object) -> Callable[[list[Any]], list[_DeviceView]]:
         """The function that brings a run of data like this onto the GPU."""
         if isinstance(data, _DeviceView):
-            return list
+            return list  # Such pieces are on the GPU already.
         return self._from_slabs if _is_in_slab(data) else self._from_host
 
     def _from_host(self, pieces: list[Any]) -> list[_DeviceView]:
@@ -336,7 +339,7 @@ class Gpu(Device):
 
     def _hold(self, event: Any, buffers: object) -> None:
         with self._lock:
-            self._busy.append((event, buffers))
+            self._buffers_in_use.append((event, buffers))
 
     def _count(self, name: str, size: int) -> None:
         with self._lock:

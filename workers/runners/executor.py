@@ -69,14 +69,16 @@ class Executor:
         except Exception as raised:
             with self._gpu_watchdog:
                 self._device.check()
-            is_starved = self._device.is_out_of_memory(raised)
+            is_out_of_memory = self._device.is_out_of_memory(raised)
             requests = sum(task.count for task in tasks)
-            is_final = self._config.stateful or isinstance(raised, Retry)
-            if is_final or (requests == 1 and (is_retry or not is_starved)):
-                return Flight(tasks, self._failures(tasks, raised), now_s)
-        if is_starved:  # Only now, since the exception held on to the model's arrays.
-            log.warning("%d requests ran out of GPU memory; trying again", requests)
+            may_rerun = not (self._config.stateful or isinstance(raised, Retry))
+            reruns = may_rerun and (requests > 1 or (is_out_of_memory and not is_retry))
+            failures = [] if reruns else self._failures(tasks, raised)
+        if is_out_of_memory:  # Outside the `except`, whose traceback keeps the model's arrays.
+            log.warning("%d requests ran out of GPU memory", requests)
             self._device.release_caches()
+        if failures:
+            return Flight(tasks, failures, now_s)
         if requests == 1:
             return self.launch(tasks, now_s, is_retry=True)
         tasks, middle = [member for task in tasks for member in task.members()], requests // 2

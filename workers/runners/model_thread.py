@@ -155,5 +155,8 @@ class ModelThread:
             self._explain(raised, [stream])  # It is logged. The stream has had its outcome.
 
     def _explain(self, raised: BaseException, batch: list[ResponseStream]) -> BatchlineError:
+        device = self._backend.device
+        if isinstance(raised, Exception) and device.is_out_of_memory(raised):
+            device.release_caches()  # Or one library's idle memory would fail the next step too.
         tasks = (stream.task for stream in batch)
         return explain(self._backend, self._backend.as_exception(raised), tasks)

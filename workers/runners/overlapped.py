@@ -22,24 +22,29 @@ class OverlappedRunner(Runner):
     ) -> None:
         self._backend, self._executor, self._now = backend, executor, now
         self._flight: Flight | None = None
-        self._landed_s = -math.inf
+        self._last_end_s = -math.inf
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
+        """Queue this batch on the GPU, and then wait for the previous one. A batch that may not
+        overlap is waited for too.
+        """
         overlaps = self._may_overlap(batch)
         flight = self._executor.launch(batch, now_s)
-        landed = self._land()
+        previous = self._await_batch()
         self._flight = flight
-        return landed if overlaps else landed + self._land()
+        return previous if overlaps else previous + self._await_batch()
 
     def collect(self, now_s: float) -> Sequence[Progress]:
         if (flight := self._flight) is None:
             return ()
         is_slow = now_s > flight.started_s + _LONGEST_POLL_S
-        return self._land() if is_slow or not flight.transfer or flight.transfer.is_done else ()
+        return (
+            self._await_batch() if is_slow or not flight.transfer or flight.transfer.is_done else ()
+        )
 
     def make_way_for(self, batch: list[Task]) -> Sequence[Progress]:
         # A model that waits for the GPU itself would keep the last batch's answers waiting too.
-        return self._land() if not self._may_overlap(batch) or self._is_gpu_free() else ()
+        return self._await_batch() if not self._may_overlap(batch) or self._is_gpu_free() else ()
 
     def can_start(self, *, is_full: bool) -> bool:
         """A batch that the GPU could not start yet is left to grow."""
@@ -60,12 +65,13 @@ class OverlappedRunner(Runner):
         config = self._backend.config
         if config.stateful or config.max_attempts == 1 or self._backend.calls_models:
             return False
-        return not any(task.alone or task.parts for task in batch)
+        # The next batch may be the first to call a model, and that one may wait for this answer.
+        return not any(task.alone or task.parts or task.request.callers for task in batch)
 
-    def _land(self) -> list[Progress]:
+    def _await_batch(self) -> list[Progress]:
         if (flight := self._flight) is None:
             return []
         self._flight = None
         results = self._executor.finish(flight)
-        started_s, self._landed_s = max(flight.started_s, self._landed_s), self._now()
+        started_s, self._last_end_s = max(flight.started_s, self._last_end_s), self._now()
         return [Progress(flight.tasks, results, started_s, unstarted=flight.unstarted)]

@@ -231,7 +231,7 @@ class InstanceScheduler:
             return WakeAt(self._refill_due_s)
         due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
         if type(due) is RunBatch:
-            self.series.before(due.items, now_s)
+            self.series.note_start(due.items, now_s)
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:

@@ -13,7 +13,8 @@ class BatchSeries:
     Sending answers costs more than such a batch does. They wait only for as many rows as could
     have been in their own batch, had the shapes been equal.
 
-    Each batch is passed to `before`. Once it has run, the series must `extend` or `end`.
+    The scheduler calls `note_start` as it hands out a batch, and `extend` or `end` as one finishes,
+    which on a GPU may be the batch before. The loop calls `end` before it sleeps.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -27,7 +28,7 @@ class BatchSeries:
         """Whether the answers so far should wait for the next batch, if that is due at once."""
         return self._rows > 0
 
-    def before(self, batch: Sequence[Task], now_s: float) -> None:
+    def note_start(self, batch: Sequence[Task], now_s: float) -> None:
         if batch[0].alone:  # It may kill the process, and must take no other answers with it.
             self._rows, self._ends_s = 0, 0.0
         elif not self.is_under_way:

@@ -71,7 +71,7 @@ def to_capsule(array: Array, **options: Any) -> Any:
 def to_gpu_capsule(array: Any, stream: object, **options: Any) -> Any:
     import cupy
 
-    with array.device:  # A thread that the model has started is on GPU 0.
+    with array.device:  # CuPy has a current stream for each GPU, and a model may use several.
         if stream is None:  # Nobody knows on which stream the array will be used.
             cupy.cuda.get_current_stream().synchronize()
         return array.__dlpack__(stream=stream, **options)
