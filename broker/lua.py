@@ -10,6 +10,9 @@ from typing import TypeAlias
 Argument: TypeAlias = str | bytes | int | float
 Command: TypeAlias = tuple[Argument, ...]
 
+#: The reply of a script that works in turns, if more is due already.
+CALL_AGAIN = 0
+
 _FOLDER = Path(__file__).parent / "scripts"
 _INCLUDE = re.compile(r"^ *-- include: (.*)$", re.MULTILINE)
 

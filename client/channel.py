@@ -146,6 +146,7 @@ class Channel:
             self._refusals.add(statistics.failure_counter(counted or 0, reason))
 
     async def expire_jobs(self) -> bool:
+        await self.config.refresh_if_due()
         return await expire_overdue(self.broker, self.keys, self.retention)
 
     async def close(self, error: BatchlineError) -> None:

@@ -73,6 +73,10 @@ class ConfigWatch:
         if time.monotonic() > self._due_s:
             self._start_fetch()
 
+    async def refresh_if_due(self) -> None:
+        if time.monotonic() > self._due_s:
+            await self.refresh()
+
     async def refresh(self) -> None:
         if error := await asyncio.shield(self._start_fetch()):
             raise copy.copy(error)

@@ -56,7 +56,6 @@ class JobBoard:
                         f"{self.describe(request_id)} has a reply_to; read it with client.consume"
                     )
                 return job
-            await self.know_config()
             await self.channel.expire_jobs()
 
     async def wait(self, request_id: str, responses: range) -> JobState:
@@ -73,14 +72,10 @@ class JobBoard:
         job.responses[:] = await self.channel.payloads.with_outputs(job.responses, waits=True)
         return job
 
-    async def know_config(self) -> None:
-        if self.channel.normalizer is None:
-            await self.channel.config.refresh()
-
     async def retention(self) -> str:
         """For a script that may end jobs or sets."""
-        await self.know_config()
-        self.channel.config.keep_fresh()
+        config = self.channel.config
+        await (config.refresh_if_due() if config.normalizer else config.refresh())
         return self.channel.retention
 
     def describe(self, request_id: str) -> str:

@@ -23,7 +23,7 @@ from .job_board import JobBoard, next_page_size
 from .job_options import JobOptions
 from .readers import AsyncReader, flatten
 from .response import Response
-from .retrying import Resubmission, as_readable
+from .retrying import Resubmission, resubmission
 from .set_hold import SetHold
 from .submit import store_in_order
 
@@ -136,7 +136,7 @@ class AsyncJobSet:
     async def retry_failed(self) -> int:
         """Run each failed job again, waiting whenever the queue is full. Returns how many.
 
-        A job whose inputs are no longer kept stays failed, and a warning says how many did.
+        A job whose inputs are gone, or no longer fit, stays failed. A warning counts them.
         """
         failed = (await self.progress()).failed
         channel, retried, lacking = self._channel, 0, 0
@@ -146,8 +146,8 @@ class AsyncJobSet:
         try:
             async for job_keys in self._failed_keys():
                 async for jobs in read_failed(channel.broker, channel.keys, job_keys):
-                    jobs = [await as_readable(channel, job) for job in jobs]
-                    if again := [Resubmission(channel, job) for job in jobs if job.request]:
+                    made = [await resubmission(channel, job) for job in jobs if job.request]
+                    if again := [each for each in made if isinstance(each, Resubmission)]:
                         await hold.take()  # Not before, or the set would end again for nothing.
                         if error := await store_in_order(again):
                             raise error
@@ -156,7 +156,7 @@ class AsyncJobSet:
         finally:
             await hold.release()
         if lacking:
-            problem = "%s: %d of its %d failed jobs cannot be retried, as their inputs are not kept"
+            problem = "%s: %d of its %d failed jobs cannot be retried, for want of usable inputs"
             log.warning(problem, self._describe(), lacking, failed)
         return retried
 

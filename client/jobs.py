@@ -19,9 +19,7 @@ from .job_board import JobBoard, next_page_size
 from .payloads import StoreOutage
 from .readers import AsyncReader, flatten
 from .response import Response, carries_response
-from .retrying import Resubmission, as_readable
-
-__all__ = ["AsyncJob", "JobBoard", "JobDetails", "JobStatus"]
+from .retrying import resubmit
 
 _LAST_LOOK_S = 2.0
 
@@ -89,9 +87,8 @@ class AsyncJob:
         board, channel = self._board, self._board.channel
         if (await board.look(self.id)).finished:
             return False
-        await board.know_config()
         key, message = job_key(self.id), f"{board.describe(self.id)} was cancelled"
-        return await cancel_job(channel.broker, channel.keys, key, message, channel.retention)
+        return await cancel_job(channel.broker, channel.keys, key, message, await board.retention())
 
     async def info(self) -> JobInfo:
         """Its status, times, attempts and error."""
@@ -130,9 +127,7 @@ class AsyncJob:
                     "or past failed_max_bytes, or failed on a worker of release 0.1.0; "
                     "delete it and submit it again"
                 )
-            again = Resubmission(channel, await as_readable(channel, failed))
-            again.check_repeat(await again.send())
-            if again.is_stored:
+            if await resubmit(channel, failed):
                 return
         raise InvalidRequest(f"{what} has the status {state!r}; only a failed job can be retried")
 

@@ -112,7 +112,7 @@ class Payloads:
 
     async def with_bytes(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Raises `Unavailable`."""
-        if isinstance(outcome := await self._fetch(tensors), BatchlineError):
+        if isinstance(outcome := await self.fetch(tensors), BatchlineError):
             raise outcome
         return outcome
 
@@ -124,9 +124,9 @@ class Payloads:
             outputs = wire.stored_outputs(response)
         except ValueError as error:
             return wire.with_outputs(response, Unavailable(f"an output {error}"))
-        return wire.with_outputs(response, await self._fetch(outputs)) if outputs else response
+        return wire.with_outputs(response, await self.fetch(outputs)) if outputs else response
 
-    async def _fetch(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | BatchlineError:
+    async def fetch(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | BatchlineError:
         """Returns an error that will last, and raises one that may pass."""
         if not (urls := {reference.store for _, reference in references(tensors)}):
             return tensors

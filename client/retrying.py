@@ -7,22 +7,12 @@ import dataclasses
 from ..broker.queue.failed_jobs import FailedJob, read_failed
 from ..broker.queue.routing import Admission
 from ..core import wire
-from ..core.errors import BatchlineError
+from ..core.errors import BatchlineError, InvalidRequest
 from ..core.messages import Request
 from ..core.stored import has_references
 from .channel import Channel
 from .job_options import NOT_FAILED, JobOptions
 from .requests import digest
-
-
-async def as_readable(channel: Channel, job: FailedJob) -> FailedJob:
-    """With bytes in place of its references, unless the model's consumers still take those."""
-    if job.request is None or channel.payloads.store is not None:
-        return job
-    if not has_references((request := wire.decode_request(job.request)).inputs):
-        return job
-    request.inputs, request.result_store = await channel.payloads.with_bytes(request.inputs), None
-    return dataclasses.replace(job, request=wire.encode_request(request))
 
 
 class Resubmission:
@@ -48,8 +38,35 @@ class Resubmission:
         self._channel.store(self.admission, future)
         return future
 
-    def check_repeat(self, stored_digest: str) -> None:
-        self.is_stored = stored_digest != NOT_FAILED
+    def take_verdict(self, verdict: str) -> None:
+        self.is_stored = verdict != NOT_FAILED
+
+
+async def resubmission(channel: Channel, job: FailedJob) -> Resubmission | BatchlineError:
+    """Returns an error that will last, such as a lost object, and raises one that may pass.
+
+    Bytes take the place of the job's references, unless the model's consumers still take those.
+    """
+    assert job.request is not None
+    if channel.payloads.store is None:
+        request = wire.decode_request(job.request)
+        if has_references(request.inputs):
+            if isinstance(inputs := await channel.payloads.fetch(request.inputs), BatchlineError):
+                return inputs
+            request.inputs, request.result_store = inputs, None
+            job = dataclasses.replace(job, request=wire.encode_request(request))
+    try:
+        return Resubmission(channel, job)
+    except InvalidRequest as error:
+        return error
+
+
+async def resubmit(channel: Channel, job: FailedJob) -> bool:
+    """False if someone else has retried or deleted the job."""
+    if isinstance(again := await resubmission(channel, job), BatchlineError):
+        raise again
+    again.take_verdict(await again.send())
+    return again.is_stored
 
 
 async def rerun(channel: Channel, request: Request, payload: bytes) -> bool:
@@ -62,7 +79,4 @@ async def rerun(channel: Channel, request: Request, payload: bytes) -> bool:
     [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [request.key])]
     if not found or found[0].digest != digest(request.inputs):
         return False
-    job = await as_readable(channel, dataclasses.replace(found[0], request=payload))
-    again = Resubmission(channel, job)
-    again.check_repeat(await again.send())
-    return again.is_stored
+    return await resubmit(channel, dataclasses.replace(found[0], request=payload))

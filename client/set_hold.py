@@ -32,13 +32,16 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
         """Makes the set if it is new. Raises `Taken` if it is another tenant's."""
         await self.take(self._options.extras(self._tenant))
 
-    async def take(self, about: Mapping[str, object] | None = None) -> None:
-        """Without `about`, the set stays as it is. Does nothing if the hold has been taken."""
+    async def take(self, set_fields: Mapping[str, object] | None = None) -> None:
+        """Hold the set open until `release`. A second call does nothing.
+
+        With `set_fields`, such as its tenant and its callback, make or update the set first.
+        """
         if (name := self._options.job_set) is None or self._renewing is not None:
             return
         if self._channel.normalizer is None:  # Only a coordinator would ever delete the set.
             await self._channel.producer.note_unregistered()
-        if not await self._hold(name, HOLD_S, about):
+        if not await self._hold(name, HOLD_S, set_fields):
             raise taken(FOREIGN_SET, self._channel.model, "", name)
         self._renewing = asyncio.create_task(self._renew(name))
 
@@ -61,7 +64,7 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
                 await self._hold(name, lasts_s)
 
     async def _hold(
-        self, name: str, lasts_s: float, about: Mapping[str, object] | None = None
+        self, name: str, lasts_s: float, set_fields: Mapping[str, object] | None = None
     ) -> bool:
         channel = self._channel
         return await hold_set(
@@ -71,5 +74,5 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
             channel.retention,
             holder=self._holder,
             lasts_s=lasts_s,
-            about=about,
+            set_fields=set_fields,
         )

@@ -48,7 +48,8 @@ class Storable(Protocol):
     def send(self) -> "asyncio.Future[str]":
         """Gives the digest that Redis has for the job's id, or why it refuses the job."""
 
-    def check_repeat(self, stored_digest: str) -> None: ...
+    def take_verdict(self, verdict: str) -> None:
+        """Act on what `send` gave. Raises `InvalidRequest` if that is a conflict."""
 
 
 class Submission:
@@ -83,12 +84,12 @@ class Submission:
         self._channel.store(self.admission, future, self.parcels)
         return future
 
-    def check_repeat(self, stored_digest: str) -> None:
+    def take_verdict(self, verdict: str) -> None:
         """Raises `InvalidRequest` if the job that Redis has under this id has other inputs."""
-        if stored_digest == self._digest:
+        if verdict == self._digest:
             return
-        if stored_digest in (FOREIGN_JOB, FOREIGN_SET, OTHER_SET):
-            raise taken(stored_digest, self._channel.model, self.id, self._options.job_set)
+        if verdict in (FOREIGN_JOB, FOREIGN_SET, OTHER_SET):
+            raise taken(verdict, self._channel.model, self.id, self._options.job_set)
         normalizer = self._channel.normalizer
         config = normalizer.config if normalizer else None
         # From the payload, since the caller of `submit_many` may have reused its arrays.
@@ -97,7 +98,7 @@ class Submission:
         untyped = build_request(self._channel.model, None, "", "", self._inputs, {})[0].inputs
         widened = {n: t for n, t in untyped.items() if n in sent and t.datatype != sent[n].datatype}
         forms = (sent, sent | widened) if widened else (sent,)
-        if all(stored_digest != digest(each) for form in forms for each in spellings(form, config)):
+        if all(verdict != digest(each) for form in forms for each in spellings(form, config)):
             raise InvalidRequest(
                 f"model {self._channel.model!r}: the job {brief(self.id)} exists with other inputs"
             )
@@ -129,7 +130,7 @@ async def submit(
     channel.config.when_known(send, partial(settle, stored), must_exist=False)
     stored_digest = await stored
     assert submission is not None
-    submission.check_repeat(stored_digest)
+    submission.take_verdict(stored_digest)
     return submission.id
 
 
@@ -240,7 +241,7 @@ async def store_in_order(
         refused = []
         for job, future in zip(jobs, sent, strict=True):
             try:
-                job.check_repeat(future.result())
+                job.take_verdict(future.result())
             except (Overloaded, StoreOutage):
                 refused.append(job)
             except Exception as error:

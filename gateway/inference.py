@@ -14,7 +14,7 @@ from ..client.aio import AsyncClient
 from ..client.channel import Pending
 from ..client.coalescer import settle
 from ..client.internals import final_result, job_board, take_results
-from ..client.jobs import JobBoard
+from ..client.job_board import JobBoard
 from ..client.streams import AsyncStream
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported

@@ -61,8 +61,12 @@ class ModelLoader:
             implied = {step for step in view.steps(name) if step in orders and orders[step].implied}
             others = view.models.keys() - implied - {name}
             names += implied.difference(*(view.steps(other) for other in others))
+        # Shielded, so that a caller that hangs up leaves no uploaded files in Redis.
+        await asyncio.shield(self._unload(names, orders.get(name)))
+
+    async def _unload(self, names: list[str], before: Order | None) -> None:
         await self._carry_out({name: Order(False) for name in names})
-        await self._forget_upload(orders.get(name))
+        await self._forget_upload(before)
 
     async def _load(
         self, name: str, config: str | None, upload: Upload | None, before: dict[str, Order]

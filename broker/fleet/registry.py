@@ -57,6 +57,15 @@ def unregister_others(broker: RedisClient, kept: Iterable[str]) -> None:
     unregister(broker, set(names).difference(kept))
 
 
+def registered_config(broker: RedisClient, model: str) -> ModelConfig | None:
+    """None too if a later release has registered it in a form of its own."""
+    record = broker.call("HGET", broker.registry_keys.models, model)
+    try:
+        return decode_record(record) if record else None
+    except Unsupported:
+        return None
+
+
 def registered_versions(broker: RedisClient, model: str) -> tuple[int, ...]:
     record = broker.call("HGET", broker.registry_keys.models, model)
     return tuple(json.loads(record)["versions"]) if record else ()

@@ -63,7 +63,9 @@ class AdmitLog:
                     self._remember(name, number)
 
     def rewind(self, reply: int, now_s: float) -> int:
-        """The script has admitted nothing. Returns the last call that can still be answered."""
+        """The script has admitted nothing, since Redis has lost something. `reply` is the last call
+        that it remembers, or `_INBOX_GONE`. Returns the last call that can still be answered.
+        """
         self._has_inbox = False
         if reply != _INBOX_GONE:
             if now_s < self._expires_s:  # Or else the number has only expired.

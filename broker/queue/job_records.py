@@ -87,4 +87,5 @@ async def cancel_job(
 async def expire_overdue(broker: AsyncRedisClient, keys: ModelKeys, retention: str) -> bool:
     """Ends some of the overdue jobs. Returns whether there is more to do."""
     arguments = (f"model {keys.model!r}", retention)
-    return bool(await broker.run(lua.EXPIRE, keys.anchor, arguments, is_idempotent=True) == 0)
+    reply = await broker.run(lua.EXPIRE, keys.anchor, arguments, is_idempotent=True)
+    return bool(reply == lua.CALL_AGAIN)

@@ -13,8 +13,10 @@ from ..keys import ModelKeys
 from .routing import Admission
 
 
-def suits(admissions: Sequence[Admission]) -> bool:
-    """Whether all are large, or some would overtake. Only the script can place a sequence's."""
+def can_append_ahead(admissions: Sequence[Admission]) -> bool:
+    """All must be large, since a small one would be appended later and lose its place. None may be
+    of a sequence, since only the script can choose its queue.
+    """
     return bool(admissions) and all(
         len(item.payload) >= LARGE_BYTES and "in_sequence" not in item.extras for item in admissions
     )

@@ -42,7 +42,8 @@ class PayloadKeeper:
         store, broker = open_store(self.own.url), self._broker
         try:
             # A folder that should hold objects is away, and an empty one would fail their jobs.
-            if store.folder and not any(has_objects(broker, m) for m in Catalog(broker).read()):
+            models = Catalog(broker).read().keys() | unregistered_models(broker)
+            if store.folder and not any(has_objects(broker, model) for model in models):
                 store.folder.mkdir(parents=True, exist_ok=True)
             store.write(_PROBE, b"")
             store.delete(_PROBE)

@@ -98,7 +98,7 @@ class QueueProducer:
             script = lua.ADMIT_ANYWAY if anyway or again else lua.ADMIT
             may_append = script is lua.ADMIT and self._can_append is not False
             try:
-                if may_append and large_requests.suits(admissions):
+                if may_append and large_requests.can_append_ahead(admissions):
                     return await self._admit_large(admissions, arguments, waits)
                 return await run(script, self.keys.anchor, arguments, waits)
             except redis.RedisError as error:

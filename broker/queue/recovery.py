@@ -11,14 +11,15 @@ from ...core.config import ModelConfig
 from .. import lua
 from ..callbacks.undelivered import has_undelivered
 from ..connection.client import RedisClient, as_dict
-from ..fleet.membership import new_id, read_fleet
-from ..fleet.registry import registered_versions, unregistered_models
+from ..fleet.membership import Fleet, new_id, read_fleet
+from ..fleet.registry import registered_config, registered_versions, unregistered_models
 from ..keys import GROUP, ModelKeys
 from .backlog import list_queues, read_backlog
 from .delivery import TAKEN
 from .object_ledger import has_objects
 from .postponing import RESUME, postponed_queue
 from .retention import retention_of
+from .routing import successor
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +52,16 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
             _resume(broker, keys)
         elif queue.endswith(TAKEN):  # It is made again when it is needed.
             broker.run(lua.RETIRE, (queue,))
-        elif (owner is not None and owner not in alive) or (
-            version is not None
-            and all(about["version"] != version for about in fleet.instances_of(model).values())
-            and version not in registered_versions(broker, model)
-        ):
-            _retire(broker, keys, queue)
+        elif owner is not None:
+            if owner not in alive:
+                _retire(broker, keys, queue)
+        elif version is not None and _is_unserved(broker, fleet, model, version):
+            if registered_versions(broker, model):
+                _retire(broker, keys, queue)
+            else:  # The model is unloaded, and its jobs wait for the next load.
+                broker.run(lua.RETIRE, (queue,))
+        elif keys.plain(queue) not in (keys.queue(version), keys.retry):
+            _move_if_unread(broker, keys, queue)
 
 
 def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
@@ -96,10 +101,10 @@ def _expire(broker: RedisClient, retentions: Mapping[str, str]) -> set[str]:
     while waiting:
         model = waiting.popleft()
         arguments = (f"model {model!r}", retentions[model], "info")
-        left = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
-        if left is None:
+        reply = broker.run(lua.EXPIRE, broker.model_keys(model).anchor, arguments)
+        if reply is None:
             unfinished.discard(model)
-        elif left == 0 and time.monotonic() < due_s:
+        elif reply == lua.CALL_AGAIN and time.monotonic() < due_s:
             waiting.append(model)
     return unfinished
 
@@ -124,6 +129,21 @@ def _resume(broker: RedisClient, keys: ModelKeys) -> None:
     while time.monotonic() < due_s:
         if (next_ms := broker.run(RESUME, keys.anchor)) is None or next_ms > 0:
             return
+
+
+def _is_unserved(broker: RedisClient, fleet: Fleet, model: str, version: int) -> bool:
+    is_run = any(about["version"] == version for about in fleet.instances_of(model).values())
+    return not is_run and version not in registered_versions(broker, model)
+
+
+def _move_if_unread(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
+    """For the queues that only some configurations have. Their requests lose no attempt."""
+    config = broker.call("XLEN", queue) and registered_config(broker, keys.model)
+    if config and (target := successor(keys, config, queue)):
+        due_s = time.monotonic() + _TURN_S
+        broker.run(lua.OPEN, (queue,))
+        while broker.run(lua.MOVE, (queue, target), ("unread",)) and time.monotonic() < due_s:
+            pass
 
 
 def _retire(broker: RedisClient, keys: ModelKeys, queue: str) -> None:

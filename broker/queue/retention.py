@@ -16,7 +16,9 @@ _DEFAULT_SET_TTL_S = 12 * 3600.0
 
 
 def retention_of(config: ModelConfig | None) -> str:
-    """The argument of each script that may end a job. With no `config`, it has the defaults."""
+    """The argument of each script that may end a job. With no `config`, it has the defaults,
+    and says so.
+    """
     result_s, set_s = DEFAULT_RESULT_TTL_S, _DEFAULT_SET_TTL_S
     failed_s, failed_bytes = DEFAULT_FAILED_TTL_S, DEFAULT_FAILED_MAX_BYTES
     if config is not None:
@@ -28,4 +30,4 @@ def retention_of(config: ModelConfig | None) -> str:
         if "failed_ttl_seconds" not in given:
             failed_s = max(failed_s, result_s)
     result_ms, set_ms, failed_ms = (math.ceil(1000 * s) for s in (result_s, set_s, failed_s))
-    return f"{result_ms} {set_ms} {failed_ms} {failed_bytes}"
+    return f"{result_ms} {set_ms} {failed_ms} {failed_bytes}" + ("" if config else " assumed")

@@ -48,6 +48,18 @@ def queues_to_read(
     return [each for queue in found for each in _with_twin(keys, queue)]
 
 
+def successor(keys: ModelKeys, config: ModelConfig, queue: str) -> str | None:
+    """If this configuration has nobody read a shared queue, the one that its requests move to.
+
+    That is so once a reload has dropped its priority level, its delays or its sequences.
+    """
+    version = None if config.is_ensemble else keys.pinned_version(queue)
+    if version not in (None, *config.versions):
+        return None
+    is_read = any(each.key == queue for each in queues_to_read(keys, config, "", version))
+    return None if is_read else keys.queue(version)
+
+
 def _with_twin(keys: ModelKeys, queue: RankedQueue) -> list[RankedQueue]:
     if queue.kind is not QueueKind.SHARED:  # No request of a sequence refers to a store.
         return [queue]

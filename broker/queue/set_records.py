@@ -98,12 +98,12 @@ async def hold_set(
     *,
     holder: str,
     lasts_s: float,
-    about: Mapping[str, object] | None = None,
+    set_fields: Mapping[str, object] | None = None,
 ) -> bool:
-    """Keep a set from ending for so long. With `about`, make it if need be; and return False if
-    it is another tenant's.
+    """Keep a set from ending for so long. With `set_fields`, make it if need be; and return
+    False if it is another tenant's.
     """
-    packed = b"" if about is None else wire.pack(about)
+    packed = b"" if set_fields is None else wire.pack(set_fields)
     arguments = (retention, name, holder, round(lasts_s * 1000), packed)
     return bool(await broker.run(_HOLD, keys.anchor, arguments, is_idempotent=True))
 

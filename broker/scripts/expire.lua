@@ -66,10 +66,11 @@ local function limit_callbacks()
 end
 
 heed_maxmemory(read_maxmemory)
+record_limit()
 local has_more = false
 local chores = {
-  end_overdue_jobs, catch_up_with_all, unfile_expired_jobs, release_oldest, tend_sets, end_lasting,
-  limit_callbacks}
+  end_overdue_jobs, catch_up_with_all, unfile_expired_jobs, evict_failures, tend_sets,
+  restore_index_expiry, limit_callbacks}
 for _, chore in ipairs(chores) do
   has_more = chore() or has_more
   save_changes()

@@ -7,12 +7,12 @@
 use_retention(ARGV[1])
 local name, holder, lasts_ms = ARGV[2], ARGV[3], tonumber(ARGV[4])  -- 0 ms lets go.
 -- A MessagePack map of the tenant, callback and keep_ms of a submitter; or '' to leave the set as it is.
-local about = ARGV[5] ~= '' and cmsgpack.unpack(ARGV[5])
+local set_fields = ARGV[5] ~= '' and cmsgpack.unpack(ARGV[5])
 
-if about and is_foreign(name, about.tenant) then
+if set_fields and is_foreign(name, set_fields.tenant) then
   return 0
-elseif about then
-  open_set(name, about.tenant, about.callback, about.keep_ms)
+elseif set_fields then
+  open_set(name, set_fields.tenant, set_fields.callback, set_fields.keep_ms)
 end
 local holds = set_key(name) .. ':holds'
 if lasts_ms == 0 then

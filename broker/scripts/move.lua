@@ -7,12 +7,22 @@
 --   or  a consumer: some of its entries move, marked as retried. It is deleted once it has none,
 --       here, because deleting a consumer discards whatever it has been given in the meantime.
 --   or  'lane:<tenant>', then the entries to move into that tenant's lane
+--   or  'unread': some of the entries that no consumer has read move, with no mark
 -- Returns how many entries were looked at.
 -- include: shared lanes
 
 local source, target, consumer = KEYS[1], on_side_of(KEYS[1], KEYS[2]), ARGV[1]
 local entries, tenant = {unpack(ARGV, 2)}, string.match(consumer, '^lane:(.*)')
-consumer = tenant and '' or consumer
+if consumer == 'unread' then
+  local reply = redis.call(
+    'XREADGROUP', 'GROUP', GROUP, 'recovery', 'COUNT', 128, 'STREAMS', source, '>')
+  for i, found in ipairs(reply and reply[1][2] or {}) do
+    entries[i] = found[1]
+  end
+  consumer = ''
+elseif tenant then
+  consumer = ''
+end
 
 if consumer ~= '' and consumer ~= 'again' then
   for i, pending in ipairs(redis.pcall('XPENDING', source, GROUP, '-', '+', 128, consumer)) do

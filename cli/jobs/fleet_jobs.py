@@ -76,7 +76,7 @@ class FleetJobs:
         chosen = await self.job_set(model, job_set)
         failed = (await chosen.progress()).failed
         lacking = failed - (retried := await chosen.retry_failed())
-        problem = f"{lacking:,} failed jobs were not retried, as their inputs are no longer kept"
+        problem = f"{lacking:,} failed jobs were not retried, as their inputs are no longer usable"
         return retried, [problem] if lacking > 0 else []
 
     async def delete(self, model: str, ids: Sequence[str], job_set: str | None) -> Changes:

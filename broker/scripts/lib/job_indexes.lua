@@ -12,7 +12,7 @@ local EXPIRIES, KEPT = TAG .. ':expiries', TAG .. ':kept'
 -- What the kept jobs take, as `total`; the `limit` that held when the latest of them failed; and
 -- their `share` of Redis's maxmemory, which is 0 if it has none.
 local KEPT_BYTES = KEPT .. ':bytes'
--- The indexes that do not expire by themselves for now: see `make_lasting`.
+-- The indexes that do not expire by themselves for now: see `suspend_index_expiry`.
 local LASTING = TAG .. ':lasting'
 -- Job sets' names, scored by the millisecond at which each next needs tending.
 local SETS = TAG .. ':sets'
@@ -110,7 +110,7 @@ local function expire_with_last_job(states)
 end
 
 -- Nobody can foretell when a job set will expire, so while there is any, the indexes do not.
-local function make_lasting(states)
+local function suspend_index_expiry(states)
   for index in pairs(states) do
     if redis.call('EXISTS', index) == 1 then
       redis.call('PERSIST', index)
@@ -124,8 +124,8 @@ local function make_lasting(states)
   end
 end
 
--- Undoes some of that once the last job set has gone. Returns whether there is more to undo.
-local function end_lasting()
+-- Once the model has no job sets, lets some of its indexes expire again. Returns whether more remain.
+local function restore_index_expiry()
   local indexes = redis.call('EXISTS', SETS) == 0 and redis.call('ZRANGE', LASTING, 0, 255) or {}
   local states = {}
   for _, index in ipairs(indexes) do
@@ -186,7 +186,7 @@ local function save_indexes()
   end
   changes, expiring = {}, {}
   if next(finished) and redis.call('EXISTS', SETS) == 1 then
-    make_lasting(finished)
+    suspend_index_expiry(finished)
   elseif next(finished) then
     expire_with_last_job(finished)
   end

@@ -97,7 +97,8 @@ local function settle_set(name)
 end
 
 -- For a set that is due: a hold has lapsed, or its results have expired. Deletes some of those,
--- except for failed jobs that are kept. The set is `spent` when only such are left.
+-- except for failed jobs that are kept. The set's field `swept` is the last position that has been
+-- visited, and `spent` is set once all have been.
 -- Returns how much of MOST_EXPIRED it has used.
 local function tend_set(name)
   local set = set_key(name)

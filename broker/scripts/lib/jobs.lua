@@ -2,11 +2,12 @@
 -- `save_changes` last.
 -- include: job_sets
 
--- A job may have been aborted, may have expired after that, and may even have been submitted anew.
--- `origin` is a request's first entry, followed by '!' if the admit script made a record for it.
-local function is_superseded(state, entry, origin)
-  if entry or string.sub(origin, -1) == '!' then
-    return is_finished(state) or (entry or '') .. '!' ~= origin
+-- Whether a queued request no longer belongs to its job, which has ended, has expired, or has been
+-- submitted anew. `state` and `entry` are from the job's record. `job_origin` is the request's
+-- first entry, followed by '!' if the admit script made a record for it.
+local function is_superseded(state, entry, job_origin)
+  if entry or string.sub(job_origin, -1) == '!' then
+    return is_finished(state) or (entry or '') .. '!' ~= job_origin
   end
   return is_finished(state)
 end
@@ -16,7 +17,8 @@ local ALL_FIELDS = {'state', 'entry', 'submitted', 'more', 'tenant', 'set', 'cal
 local fields_read = PLAIN_FIELDS
 
 -- A job's record as far as its changes of state need it, or nil if its key holds something else.
--- Most jobs have no fields beyond `more`, so those are not sought until this call meets one that has.
+-- The field `more` marks a record that has a tenant, a set, a callback or attempts. Most have none,
+-- so those four are not sought until this call meets such a record.
 local function read_job(key)
   local record = job_key(key)
   local f = redis.pcall('HMGET', record, unpack(fields_read))
@@ -210,7 +212,7 @@ local function save_changes()
   save_indexes()
   if has_kept_more then
     has_kept_more = false
-    release_oldest()
+    evict_failures()
     save_indexes()
   end
   for name in pairs(changed_sets) do

@@ -6,15 +6,25 @@ local MAX_KEPT_REQUEST_BYTES = 4 * 2 ^ 20
 -- About what Redis needs for a job's other fields and its tickets.
 local RECORD_BYTES = 1024
 local SHARE_OF_MAXMEMORY = 1 / 4
-local MOST_RELEASES = 256
+local MOST_EVICTIONS = 256
 
-local result_ttl_ms, set_ttl_ms, failed_ttl_ms, failed_max_bytes
+local result_ttl_ms, set_ttl_ms, failed_ttl_ms, failed_max_bytes, is_assumed
 local has_kept_more = false
 
 -- A script that may end jobs calls this first, with the argument that retention.py makes.
 local function use_retention(text)
   result_ttl_ms, set_ttl_ms, failed_ttl_ms, failed_max_bytes =
     string.match(text, '(%d+) (%d+) (%d+) (%d+)')
+  is_assumed = string.find(text, 'assumed') ~= nil
+end
+
+-- Records the limit on the bytes of kept jobs, while there are any. The default of a caller that
+-- does not know the model's configuration never replaces a limit that is recorded.
+local function record_limit()
+  local total, limit = unpack(redis.call('HMGET', KEPT_BYTES, 'total', 'limit'))
+  if total and limit ~= failed_max_bytes and not (limit and is_assumed) then
+    redis.call('HSET', KEPT_BYTES, 'limit', failed_max_bytes)
+  end
 end
 
 local function kept_ticket(ticket, bytes)
@@ -70,7 +80,7 @@ local function keep_failure(key, ticket, set, request, traceback, response_bytes
   end
   redis.call('ZADD', KEPT, whole(now_ms() + failed_ttl_ms), kept_ticket(ticket, whole(bytes)))
   redis.call('HINCRBY', KEPT_BYTES, 'total', whole(bytes))
-  redis.call('HSET', KEPT_BYTES, 'limit', failed_max_bytes)
+  record_limit()
   has_kept_more = true
   return true
 end
@@ -89,7 +99,7 @@ local function keep_late_request(job, request)
 end
 
 -- A kept job loses its inputs, and lasts only as long as one that has succeeded would.
-local function release(member)
+local function drop_kept_inputs(member)
   local ticket = string.match(member, '^(.*):')
   local key, submitted, tenant, set = read_ticket(ticket)
   local job = job_key(key)
@@ -124,14 +134,15 @@ local function keeps_too_much()
   return total and tonumber(total) > math.min(limit, share)
 end
 
--- Releases some of the oldest kept jobs. Returns whether more must go.
-local function release_oldest()
-  for _ = 1, MOST_RELEASES do
+-- Drops the inputs of the oldest kept failures, while they are past their time or over the limit of
+-- bytes. Returns whether more may have to go.
+local function evict_failures()
+  for _ = 1, MOST_EVICTIONS do
     local member, due_ms = unpack(redis.call('ZRANGE', KEPT, 0, 0, 'WITHSCORES'))
     if not member or tonumber(due_ms) >= now_ms() and not keeps_too_much() then
       return false
     end
-    release(member)
+    drop_kept_inputs(member)
   end
   return true
 end

@@ -72,7 +72,7 @@ async def store_many(
 
 def _outcome(submission: Submission, answer: "asyncio.Future[str]") -> JobOutcome:
     try:
-        submission.check_repeat(answer.result())
+        submission.take_verdict(answer.result())
     except BatchlineError as error:
         is_in_doubt = isinstance(error, Unavailable) and not isinstance(error, StoreOutage)
         return JobOutcome(None if is_in_doubt else False, error)
