@@ -217,6 +217,10 @@ class Coordinator:
         before, self._applied = self._applied, registry
         if registry.models != before.models:
             self._open_intakes(registry.models)
+            # A model that has been unloaded stays as it was, for the steps that are under way.
+            router, models = self._scheduler.router, registry.models
+            stateful = {name for name, config in models.items() if config.stateful}
+            router.queue_models = router.queue_models.difference(models) | stateful
         instances = registry.fleet.instances()
         self._scheduler.set_alive(instances)
         unable = (member for member in registry.fleet.members if not member.reads_stored)

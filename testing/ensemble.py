@@ -45,8 +45,9 @@ class LocalEnsemble(LocalModel):
         self._lock, self._closed = threading.RLock(), False
         self._running: dict[int, _RunningStep] = {}
         #: Each request's ticket is the list of its unread responses.
-        self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler(has_links=False)
+        self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler()
         self._roots: set[Root[deque[Result]]] = set()
+        self._scheduler.router.queue_models = {model for model, _ in steps}
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         if self._closed:

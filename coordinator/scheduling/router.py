@@ -49,8 +49,6 @@ class RoutedStep(Struct, eq=False):
     tenant: str = ""
     weight: float = 1
     turn: float = 0.0
-    #: The step goes through its model's queue in Redis, and not over a link.
-    by_queue: bool = False
 
 
 class _StepQueue(deque[RoutedStep]):
@@ -94,6 +92,8 @@ class Router:
         self._peers: dict[str, _Peer] = {}
         #: Instances only, and no queue peers.
         self._peers_by_model: dict[str, list[_Peer]] = {}
+        #: The models whose steps go through their queues in Redis, and not over links.
+        self.queue_models: set[str] = set()
         self._alive: Collection[str] = ()
         self._next_id = 1
         #: The steps of several members that wait.
@@ -140,7 +140,7 @@ class Router:
     def oversized(self) -> tuple[RoutedStep, int] | None:
         """A waiting step that some instance could not take, and how many members would do."""
         for step in self._cohorts:
-            rows = 0 if step.by_queue else step.rows
+            rows = 0 if step.model in self.queue_models else step.rows
             for peer in self._peers_by_model.get(step.model, ()):
                 rows = min(rows, peer.batch_rows if peer.takes_cohorts else 0)
             if rows < step.rows or step.suspect_id:  # A suspect runs alone.
@@ -274,7 +274,7 @@ class Router:
         return assigned
 
     def _choose(self, step: RoutedStep) -> _Peer | None:
-        if step.by_queue:
+        if step.model in self.queue_models:
             return self._queue_peer(step.model)
         able = [
             peer
@@ -292,8 +292,8 @@ class Router:
         """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
         steps: list[RoutedStep] = []
-        by_queue = queue[0].by_queue  # A reload can change this between one step and the next.
-        while queue and peer.charged_rows < limit and (step := queue[0]).by_queue == by_queue:
+        while queue and peer.charged_rows < limit:
+            step = queue[0]
             if (step.suspect_id and peer.suspect) or peer.name in step.callers:
                 break
             if step.count > 1:

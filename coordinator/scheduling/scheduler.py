@@ -53,9 +53,7 @@ class EnsembleActions(Struct, Generic[T]):
 class EnsembleScheduler(Generic[T]):
     """Owns the requests in flight. Tell it of events, then carry out what `decide` returns."""
 
-    def __init__(self, *, has_links: bool = True) -> None:
-        """Without links, every step goes to its model's queue peer, as stateful ones do."""
-        self._has_links = has_links
+    def __init__(self) -> None:
         self.router = Router()
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
@@ -296,7 +294,6 @@ class EnsembleScheduler(Generic[T]):
             run, step.model, step.version, request, rows, self._now_s, level and rank(level)
         )
         routed.callers, routed.count = request.callers, count
-        routed.by_queue = config.stateful or not self._has_links
         if request.tenant:
             routed.tenant = request.tenant
             routed.weight = run.context.root.config.tenants.share(request.tenant).weight

@@ -4,7 +4,7 @@ from batchline.broker.queue.backlog import read_backlog
 from batchline.coordinator.demand import Demand
 from batchline.coordinator.scheduling.router import RoutedStep
 from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
-from support import eventually
+from support import PATIENCE_S, eventually
 from support.gateway import Http
 from support.models import config_of, ensemble, step
 from support.probe import probe
@@ -29,6 +29,17 @@ def test_a_step_that_is_no_longer_stateful_stays_out_of_redis(site):
     before = ever_queued()
     assert [site.client.infer("e", X)["Y"].item() for _ in range(10)] == [2] * 10
     assert ever_queued() == before
+
+
+def test_a_step_that_waits_goes_on_once_its_model_is_stateful(site):
+    site.write(m=probe(), e=ensemble(step("m", "X", "Y")))
+    site.worker().ready().stop()
+    site.coordinator().ready()
+    job = site.client.submit("e", X, sequence_id=1, sequence_start=True, sequence_end=True)
+    eventually(lambda: job.status() == "running")
+    site.write(m=probe(sequence_batching={}))
+    site.worker().ready()
+    assert job.result(PATIENCE_S)["Y"].item() == 2
 
 
 def test_the_demand_for_a_model_is_withdrawn_after_its_last_ensemble_has_gone(site):

@@ -9,9 +9,9 @@ def routing(*peers, credit=4):
     return router
 
 
-def add(router, owners, version=None, rows=1, rank=0, by_queue=False):
+def add(router, owners, version=None, rows=1, rank=0):
     for owner in owners:
-        router.add(RoutedStep(owner, "m", version, None, rows, 0.0, rank, by_queue=by_queue))
+        router.add(RoutedStep(owner, "m", version, None, rows, 0.0, rank))
 
 
 def finish(router, peer, step_id):
@@ -35,10 +35,15 @@ def test_steps_go_out_a_batch_at_a_time_until_the_credit_is_spent():
 
 def test_steps_go_by_the_queue_only_while_their_model_is_stateful():
     router = routing("p", credit=2)
-    add(router, "ab", by_queue=True)
-    add(router, "cde")
-    assert (owners(router.assign()), router.waiting("m", 0)) == ({"queue:m": "ab", "p": "cd"}, 1)
+    add(router, "abc")
+    assert owners(router.assign()) == {"p": "ab"}
+    router.queue_models = {"m"}
+    add(router, "d")
+    assert owners(router.assign()) == {"queue:m": "cd"}
+    router.queue_models = set()
+    add(router, "e")
     router.set_alive(())
+    assert router.assign() == {}
     assert router.unserved() == {"m"}
 
 
