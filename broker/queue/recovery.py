@@ -42,7 +42,7 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
     ]
     # Read second: a consumer is registered before it reads, so one seen above is listed or gone.
     fleet = read_fleet(broker)
-    alive = fleet.consumers()
+    alive, instances = fleet.consumers(), fleet.instances()
     for model, keys, queue, consumers in queues:
         for consumer in consumers - alive:
             if moved := _take_back(broker, keys, queue, consumer):
@@ -60,7 +60,7 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
                 _retire(broker, keys, queue)
             else:  # The model is unloaded, and its jobs wait for the next load.
                 broker.run(lua.RETIRE, (queue,))
-        elif keys.plain(queue) not in (keys.queue(version), keys.retry):
+        elif consumers.isdisjoint(instances):  # An instance reads its queues for life.
             _move_if_unread(broker, keys, queue)
 
 
@@ -138,6 +138,8 @@ def _is_unserved(broker: RedisClient, fleet: Fleet, model: str, version: int) ->
 
 def _move_if_unread(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
     """For the queues that only some configurations have. Their requests lose no attempt."""
+    if keys.plain(queue) in (keys.queue(keys.pinned_version(queue)), keys.retry):
+        return
     config = broker.call("XLEN", queue) and registered_config(broker, keys.model)
     if config and (target := successor(keys, config, queue)):
         due_s = time.monotonic() + _TURN_S

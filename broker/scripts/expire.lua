@@ -66,7 +66,6 @@ local function limit_callbacks()
 end
 
 heed_maxmemory(read_maxmemory)
-record_limit()
 local has_more = false
 local chores = {
   end_overdue_jobs, catch_up_with_all, unfile_expired_jobs, evict_failures, tend_sets,

@@ -10,7 +10,7 @@ from batchline.broker.queue.recovery import expire_jobs, expire_unregistered, re
 from support import PATIENCE_S, eventually
 from support.models import config_of
 from support.payloads import large, store_flags
-from support.probe import RAISE, probe
+from support.probe import RAISE, block, probe
 
 ONE = {"X": [[1]]}
 ONE_ATTEMPT = {"batchline": {"max_attempts": 1}}
@@ -43,6 +43,17 @@ def test_a_queue_that_is_still_read_is_left_alone(site):
     keys = site.keys("m")
     queues = keys.queue(None, 1), keys.queue(None, 3), keys.queue(1, 3)
     assert list(map(site.redis.xlen, queues)) == [1, 1, 1]
+
+
+def test_a_queue_that_a_live_instance_reads_is_left_alone(site, gate):
+    site.write(m=probe(max_batch_size=1, **LEVELS))
+    site.worker().ready()
+    block(site.client, gate, "m")
+    site.client.submit_many("m", [(None, ONE)] * 5, priority=3)
+    register(site.broker, [config_of()], replace=True)
+    recover(site.broker, ["m"])
+    assert site.redis.xlen(site.keys("m").queue(None, 3)) == 5
+    gate.open()
 
 
 def test_a_job_for_one_version_waits_out_an_unload(site):
@@ -88,11 +99,11 @@ def test_the_default_limit_does_not_replace_that_of_an_unloaded_model(site):
     assert recorded_limit(site) == 2**31
 
 
-def test_a_lower_limit_applies_to_what_is_kept_already(site):
+def test_a_lower_limit_that_has_served_no_job_evicts_nothing(site):
+    """A worker also goes by a configuration that is still loading, and may fail to."""
     job = keep_a_failure(site, 2**20)
-    assert job.details().inputs is not None
     expire_jobs(site.broker, [config_of(batchline={"failed_max_bytes": 0})])
-    assert job.details().inputs is None
+    assert job.details().inputs is not None
 
 
 def queue_in_a_store(site, count):

@@ -79,13 +79,13 @@ STARTS_ONNX = """
 import sys, onnxruntime
 from unittest import mock
 from batchline.core.errors import ConfigError
-from batchline.workers.backends.onnx_cuda import BoundSession, session_settings
+from batchline.workers.backends.onnx_cuda import require_cuda, session_settings
 from batchline.workers.devices.gpu import Gpu
 
 gpu, onnxruntime.cuda_version, onnxruntime.preload_dlls = Gpu(0, False), sys.argv[1], mock.Mock()
 try:
     session_settings(gpu)
-    BoundSession(mock.Mock(get_providers=lambda: ["CPUExecutionProvider"]), gpu)
+    require_cuda(mock.Mock(get_providers=lambda: ["CPUExecutionProvider"]))
 except ConfigError as error:
     print(error)
 """

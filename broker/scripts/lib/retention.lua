@@ -18,15 +18,6 @@ local function use_retention(text)
   is_assumed = string.find(text, 'assumed') ~= nil
 end
 
--- Records the limit on the bytes of kept jobs, while there are any. The default of a caller that
--- does not know the model's configuration never replaces a limit that is recorded.
-local function record_limit()
-  local total, limit = unpack(redis.call('HMGET', KEPT_BYTES, 'total', 'limit'))
-  if total and limit ~= failed_max_bytes and not (limit and is_assumed) then
-    redis.call('HSET', KEPT_BYTES, 'limit', failed_max_bytes)
-  end
-end
-
 local function kept_ticket(ticket, bytes)
   return ticket .. ':' .. bytes
 end
@@ -80,7 +71,10 @@ local function keep_failure(key, ticket, set, request, traceback, response_bytes
   end
   redis.call('ZADD', KEPT, whole(now_ms() + failed_ttl_ms), kept_ticket(ticket, whole(bytes)))
   redis.call('HINCRBY', KEPT_BYTES, 'total', whole(bytes))
-  record_limit()
+  -- The default of a caller that does not know the model's configuration must evict nothing.
+  if not (is_assumed and redis.call('HEXISTS', KEPT_BYTES, 'limit') == 1) then
+    redis.call('HSET', KEPT_BYTES, 'limit', failed_max_bytes)
+  end
   has_kept_more = true
   return true
 end
