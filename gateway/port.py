@@ -39,8 +39,6 @@ class Port:
         self._connect, self.loop = connect, asyncio.get_running_loop()
         self._connections: set[PortConnection] = set()
         self._unflushed: list[PortConnection] = []
-        #: How much HTTP/2 connections have read since the last flush.
-        self.read_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._is_draining, self._emptied = False, asyncio.Event()
 
@@ -77,7 +75,7 @@ class Port:
             await self._emptied.wait()
 
     def _flush(self) -> None:
-        connections, self._unflushed, self.read_bytes = self._unflushed, [], 0
+        connections, self._unflushed = self._unflushed, []
         for connection in connections:
             try:
                 connection.flush()

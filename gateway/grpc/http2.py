@@ -193,11 +193,6 @@ class Http2Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, size: int) -> None:
         start = 0
         self._read_bytes += size
-        self._port.read_bytes += size
-        # Events wait for `flush`, since it is quicker to read many connections first and then to
-        # handle their requests in a row. But all that wait may come of no more than one feed.
-        may_wait = self._port.read_bytes <= _FEED_BYTES and self._phase is _Phase.OPEN
-        self._flush_soon()
         while start < size and not self._is_closing:
             end = min(start + _FEED_BYTES, size)
             try:
@@ -205,14 +200,17 @@ class Http2Connection(asyncio.BufferedProtocol):
             except (ngh2.NGH2Error, ValueError):
                 self._abort()
                 return
-            if not may_wait:
-                self._handle_events()
+            self._handle_events()
             start = end
-        if self._read_while_full is not None and not self._is_closing:
+        if self._is_closing:
+            return
+        if self._read_while_full is not None:
             # Reading goes on for a while, for the sake of cancellations. But replies would pile up.
             self._read_while_full += size
             if self._read_while_full > WINDOW_BYTES:
                 self._transport.pause_reading()
+        elif self._engine.want_write:
+            self._flush_soon()
 
     def pause_writing(self) -> None:
         self._read_while_full = 0

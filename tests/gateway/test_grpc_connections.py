@@ -183,18 +183,3 @@ def test_a_stop_in_the_turn_of_a_first_read_answers_its_call(loop, wire):
     wire.feed(b"")
     wire.hear()
     assert wire.replies[stream_id].code == Code.OK
-
-
-def test_a_port_leaves_only_one_feed_of_its_input_unhandled(loop, wire):
-    async def read(count):
-        for _ in range(count):
-            wire.call("/never", framed(b""))
-            wire.arrive(wire.client.data_to_send())
-        return len(wire.calls.waiting)
-
-    wire.settle()
-    assert loop.run_until_complete(read(2)) == 0
-    wire.settle()
-    assert len(wire.calls.waiting) == 2
-    wire.port.read_bytes = http2._FEED_BYTES  # As if other connections had been read in this turn.
-    assert loop.run_until_complete(read(1)) == 3
