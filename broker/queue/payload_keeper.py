@@ -42,8 +42,7 @@ class PayloadKeeper:
         store, broker = open_store(self.own.url), self._broker
         try:
             # A folder that should hold objects is away, and an empty one would fail their jobs.
-            models = Catalog(broker).read().keys() | unregistered_models(broker)
-            if store.folder and not any(has_objects(broker, model) for model in models):
+            if store.folder and not _any_model_has_objects(broker):
                 store.folder.mkdir(parents=True, exist_ok=True)
             store.write(_PROBE, b"")
             store.delete(_PROBE)
@@ -105,3 +104,8 @@ class PayloadKeeper:
         """Any producer can write a record, so one that names something else is just dropped."""
         if is_object_id(name) and url in self._stores:
             open_store(url).delete(f"{model}/{name}")
+
+
+def _any_model_has_objects(broker: RedisClient) -> bool:
+    models = Catalog(broker).read().keys() | unregistered_models(broker)
+    return any(has_objects(broker, model) for model in models)

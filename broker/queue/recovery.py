@@ -11,7 +11,7 @@ from ...core.config import ModelConfig
 from .. import lua
 from ..callbacks.undelivered import has_undelivered
 from ..connection.client import RedisClient, as_dict
-from ..fleet.membership import Fleet, new_id, read_fleet
+from ..fleet.membership import new_id, read_fleet
 from ..fleet.registry import registered_config, registered_versions, unregistered_models
 from ..keys import GROUP, ModelKeys
 from .backlog import list_queues, read_backlog
@@ -55,8 +55,12 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
         elif owner is not None:
             if owner not in alive:
                 _retire(broker, keys, queue)
-        elif version is not None and _is_unserved(broker, fleet, model, version):
-            if registered_versions(broker, model):
+        elif (
+            version is not None
+            and all(about["version"] != version for about in fleet.instances_of(model).values())
+            and version not in (registered := registered_versions(broker, model))
+        ):
+            if registered:
                 _retire(broker, keys, queue)
             else:  # The model is unloaded, and its jobs wait for the next load.
                 broker.run(lua.RETIRE, (queue,))
@@ -129,11 +133,6 @@ def _resume(broker: RedisClient, keys: ModelKeys) -> None:
     while time.monotonic() < due_s:
         if (next_ms := broker.run(RESUME, keys.anchor)) is None or next_ms > 0:
             return
-
-
-def _is_unserved(broker: RedisClient, fleet: Fleet, model: str, version: int) -> bool:
-    is_run = any(about["version"] == version for about in fleet.instances_of(model).values())
-    return not is_run and version not in registered_versions(broker, model)
 
 
 def _move_if_unread(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
