@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 import batchline
+from batchline.broker.fleet.membership import read_fleet
 from batchline.core import wire
 from support import eventually, says
 from support.models import DOUBLE, ensemble, model, native, step, write_repository
@@ -124,6 +126,30 @@ def test_sigterm_finishes_the_batch_in_hand_and_leaves_the_rest_queued(site, gat
     gate.open()
     assert worker.wait() == 0
     assert (running.status(), queued.status()) == ("succeeded", "queued")
+
+
+def test_an_instance_that_restarts_during_a_drain_takes_no_new_requests(site, gate):
+    site.write(slow=probe(), m=probe())
+    worker = site.worker().ready()
+    first = info(site.client.infer("m", {"X": [[1]]}), PID)
+    site.client.submit("slow", {"X": [[1]]}, parameters=gate.parameters)
+    gate.entered()
+    worker.signal_all(signal.SIGTERM)
+    eventually(lambda: "draining" in worker.output)
+    before = set(read_fleet(site.broker).instances())
+    os.kill(first, signal.SIGKILL)
+
+    def has_restarted():
+        [member] = read_fleet(site.broker).members
+        return any(i["ready"] for name, i in member.instances.items() if name not in before)
+
+    eventually(has_restarted)
+    time.sleep(0.5)
+    queued = site.client.submit("m", {"X": [[2]]})
+    time.sleep(0.3)
+    gate.open()
+    assert worker.wait() == 0
+    assert queued.status() == "queued"
 
 
 def test_a_model_that_outlasts_the_drain_runs_again_elsewhere(site, gate):

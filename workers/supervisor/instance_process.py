@@ -80,6 +80,7 @@ class InstanceProcess:
         #: The id of the current process, or of the next one while there is none.
         self.id = new_id("instance")
         self.ready = False
+        self._was_sent_close = False
         #: The process has answered all the requests that it held when it was sent `close`.
         self.closed = False
         self.calls_models = False
@@ -112,6 +113,12 @@ class InstanceProcess:
         if self.process is not None:
             self.process.control.send(kind, body)
 
+    def close_intake(self) -> None:
+        """Have a process that is ready take no new requests. Each is told once."""
+        if self.ready and not self._was_sent_close:
+            self._was_sent_close = True
+            self.send("close")
+
     def check(self) -> Ending | None:
         """Take in the process's news. If it has ended, returns what happened."""
         if self.process is None:
@@ -137,4 +144,5 @@ class InstanceProcess:
         if self.process is not None:
             self.process.end()
         self.process = None
+        self._was_sent_close = self.closed = False
         self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None

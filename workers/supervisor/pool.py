@@ -49,6 +49,10 @@ class InstancePool:
             else:
                 self._remove(instance)
 
+    def close_intake(self) -> None:
+        for instance in self.instances:
+            instance.close_intake()
+
     def clear(self) -> None:
         for instance in list(self.instances):
             self._remove(instance)

@@ -138,11 +138,9 @@ class Supervisor:
         )
         self._state = DRAINING
         self._loaded.abandon()
-        closing = {instance: instance.id for instance in self._pool.instances if instance.ready}
-        for instance in closing:
-            instance.send("close")
+        self._pool.close_intake()
         self._publish()
-        self.wait(lambda: all(i.closed or i.id != was for i, was in closing.items()), due_s)
+        self.wait(lambda: all(i.closed for i in self._pool.instances if i.ready), due_s)
 
     def drain(self, due_s: float) -> None:
         """Let the instances answer what they hold and unload, those that call others first."""
@@ -164,6 +162,8 @@ class Supervisor:
 
     def _step(self, timeout_s: float) -> dict[InstanceProcess, str]:
         failures = self._pool.step(timeout_s)
+        if self._state == DRAINING:  # An instance may have restarted.
+            self._pool.close_intake()
         self.chore()
         self._publish()
         self._pool.introduce(self._fleet.endpoints())
