@@ -66,6 +66,20 @@ def test_a_repointed_link_changes_the_model_at_the_next_load_and_no_sooner(site,
     assert list(site.scratch.iterdir()) == []
 
 
+def test_reloads_of_a_linked_model_do_not_pile_up_folders(site):
+    write(site.repository, 0)
+    link = site.repository / "m"
+    link.symlink_to(link.rename(site.directory / "release"))
+    worker = start(site)
+    for number in (10, 100, 1000):  # Python's cached bytecode tells sources apart by their size.
+        write(site.repository, number)
+        assert load(site) is None
+        eventually(lambda: len(read_fleet(site.broker).instances()) == 1, "the old one to leave")
+        assert answer(site)[:2] == [number, number]
+    assert len(list(site.scratch.glob("batchline-*/m"))) == 2
+    assert worker.stop() == 0
+
+
 def test_a_repository_that_is_away_fails_loads_and_stops_nothing(site):
     write(site.repository, 0)
     worker = start(site)

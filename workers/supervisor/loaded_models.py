@@ -1,10 +1,7 @@
 """The models that a worker has loaded, and the change from one set of them to the next."""
 
-import contextlib
 import functools
 import logging
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +15,7 @@ from ...core.errors import ConfigError
 from ...repository.derived import stamp_files
 from ...repository.loading import Repository
 from .instance_process import InstanceProcess
+from .pinned_folders import PinnedFolders
 from .placement import place_instances
 from .pool import InstancePool
 from .settings import WorkerSettings
@@ -59,7 +57,7 @@ class LoadedModels:
         self.faults: dict[str, str] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
-        self._pinned = contextlib.ExitStack()
+        self._pins = PinnedFolders()
 
     @property
     def staged_instances(self) -> list[InstanceProcess]:
@@ -78,6 +76,7 @@ class LoadedModels:
         """
         for warning in repository.warnings:
             log.warning("%s", warning)
+        self._pins.remove_all_but(self.folders_in_use)
         known = self._configs() | repository.models
         selected = set(_with_steps(self._selection or known, known))
         configs = [config for name, config in repository.models.items() if name not in but]
@@ -92,7 +91,7 @@ class LoadedModels:
                 continue
             try:
                 repository.check_files([config] if is_run else [])
-                specs = list(self._place(self._pin(folder, config), config)) if is_run else []
+                specs = list(self._place(self._pins.pin(folder, config), config)) if is_run else []
                 changed.append((config, stamp, specs))
             except ConfigError as error:
                 if not tolerant:
@@ -171,32 +170,10 @@ class LoadedModels:
                 register(self._broker, configs, replace=False)
 
     def close(self) -> None:
-        self._pinned.close()
+        self._pins.remove_all_but(())
 
     def _configs(self) -> dict[str, ModelConfig]:
         return {name: model.config for name, model in self.models.items()}
-
-    def _pin(self, folder: Path, config: ModelConfig) -> Path:
-        """A folder for the model's instances, whose files stay put if a link is repointed.
-
-        Links cannot just be resolved, since a model may rely on the names in NAME/VERSION, and on
-        the folders beside its own.
-        """
-        has_linked_version = any((folder / str(v)).is_symlink() for v in config.versions)
-        if not (has_linked_version or folder.is_symlink()):
-            return folder
-        parent = self._pinned.enter_context(tempfile.TemporaryDirectory(prefix="batchline-"))
-        for neighbour in folder.parent.iterdir():
-            if neighbour != folder:
-                Path(parent, neighbour.name).symlink_to(neighbour)
-        pinned = Path(parent, config.name)
-        if has_linked_version:
-            pinned.mkdir()
-            for entry in folder.iterdir():
-                (pinned / entry.name).symlink_to(os.path.realpath(entry))
-        else:
-            pinned.symlink_to(folder.resolve())
-        return pinned
 
     def _insist(self, action: Callable[[], None]) -> None:
         self._broker.insist(action, self._give_up)
