@@ -41,6 +41,9 @@ class Order:
         """
         return cls(True, json.dumps({"upgrade_to_load_files": name}))
 
+    def says_same_as(self, other: "Order") -> bool:
+        return (self.load, self.config) == (other.load, other.config)
+
     @property
     def upload(self) -> str | None:
         """Names the `Upload` that takes the place of the model's folder and configuration."""

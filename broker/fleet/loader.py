@@ -17,6 +17,8 @@ T = TypeVar("T")
 #: Begins the name of a load's parameter that holds a file.
 FILE_PREFIX = "file:"
 _POLL_S = 0.05
+#: How many polls a failed load waits for a later one, which failed with it, to step aside.
+_WITHDRAWAL_POLLS = 40
 
 
 class FleetAccess(Protocol):
@@ -75,9 +77,15 @@ class ModelLoader:
         if upload is not None:
             stored = await self._fleet.run(lambda broker: store_upload(broker, upload))
             order = Order.of_upload(stored)
-        view, errors = await self._carry_out({name: order})
+        try:
+            view, errors = await self._carry_out({name: order})
+        except Unavailable:
+            standing = (await self._fleet.run(read_orders)).get(name)
+            if standing and not standing.load:  # The unload knows only of our upload.
+                await self._forget_upload(before.get(name))
+            raise
         if errors or name not in view.models:
-            await self._fleet.run(lambda b: withdraw_order(b, name, order, before.get(name)))
+            await self._withdraw(name, order, before.get(name))
             await self._forget_upload(order)
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
@@ -86,6 +94,17 @@ class ModelLoader:
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
         steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
+
+    async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
+        """Put `before` back. A later load that says the same has failed too, and puts `order` back
+        first.
+        """
+        for _ in range(_WITHDRAWAL_POLLS):
+            await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before))
+            standing = (await self._fleet.run(read_orders)).get(name)
+            if standing is None or standing == before or not standing.says_same_as(order):
+                return
+            await asyncio.sleep(_POLL_S)
 
     async def _forget_upload(self, order: Order | None) -> None:
         if order is not None and (upload := order.upload):
@@ -110,7 +129,7 @@ class ModelLoader:
             standing = await self._fleet.run(read_orders)
             for name, ours in orders.items():
                 later = standing.get(name, Order(False))
-                if not ours.implied and (later.load, later.config) != (ours.load, ours.config):
+                if not (ours.implied or later.says_same_as(ours)):
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
             view = await self._fleet.current()
             outcomes = [

@@ -9,6 +9,7 @@ import pytest
 import tritonclient.grpc
 
 import batchline
+from batchline.broker.fleet.control import read_orders
 from support import eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, write_model
@@ -201,6 +202,25 @@ def test_an_unload_does_not_wait_for_a_load_and_is_not_undone_by_it(fleet, http,
         says(reloading.result().error, "meanwhile")
     eventually(lambda: instances(fleet, "slow") == [[], []])
     assert not is_ready(http, "slow")
+
+
+def test_loads_that_fail_together_leave_no_order_for_later_workers(fleet, http, tmp_path):
+    gate = tmp_path / "gate"
+    fails = native(
+        f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)\n1 / 0", "load(self)"
+    )
+    write_model(fleet.repository, "doomed", model(), fails + "\n    predict = print")
+    standing = {None}
+    with ThreadPoolExecutor(4) as pool:
+        loads = []
+        for _ in range(4):
+            loads.append(pool.submit(order, http, "load", "doomed"))
+            eventually(lambda: read_orders(fleet.broker).get("doomed") not in standing)
+            standing.add(read_orders(fleet.broker)["doomed"])
+        gate.touch()
+        for load in loads:
+            says(load.result().error, "ZeroDivisionError")
+    assert "doomed" not in read_orders(fleet.broker)
 
 
 def test_a_reload_sees_through_a_link_and_misses_a_folder_that_has_gone(fleet, http, tmp_path):

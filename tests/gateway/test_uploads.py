@@ -2,6 +2,7 @@
 
 import base64
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tritonclient.grpc
@@ -11,7 +12,7 @@ import batchline
 from batchline.broker.fleet.control import read_orders
 from batchline.core.errors import ConfigError
 from batchline.repository.loading import load_repository
-from support import says
+from support import eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, triton
 
@@ -84,6 +85,18 @@ def test_files_make_a_model_for_every_worker_that_allows_them(served):
     http.post("/v2/repository/models/sent/unload")
     assert served.redis.hlen(uploads) == 0
     assert http.post("/v2/repository/models/manager/load").status == 200
+
+
+def test_an_unload_that_overtakes_a_reload_leaves_the_files_of_neither(served, tmp_path):
+    http, uploads = Http(served.role), served.broker.registry_keys.uploads
+    hangs = f"import time; open({str(tmp_path / 'loading')!r}, 'w'); time.sleep(600)"
+    assert load(http, "overtaken", adding(1)).status == 200
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(load, http, "overtaken", {"file:1/model.py": hangs.encode()})
+        eventually((tmp_path / "loading").exists)
+        assert http.post("/v2/repository/models/overtaken/unload").status == 200
+        says(reloading.result().error, "meanwhile")
+    assert served.redis.hlen(uploads) == 0
 
 
 @pytest.mark.parametrize("path", ["../x", "1/../../x", "{}/x", "", "1//x", "1/model.py/x", "a\0"])
