@@ -72,5 +72,6 @@ class CallbackClaims:
 async def known_models(broker: AsyncRedisClient) -> set[str]:
     """Those that are registered, and those that are not but still have jobs or callbacks."""
     keys = broker.registry_keys
-    found = await broker.call(("HKEYS", keys.models), ("SMEMBERS", keys.unregistered))
-    return {name.decode() for names in found for name in names}
+    # A coordinator's ACL rules grant HGETALL, but not HKEYS.
+    records, others = await broker.call(("HGETALL", keys.models), ("SMEMBERS", keys.unregistered))
+    return {name.decode() for name in (*records[::2], *others)}

@@ -21,7 +21,7 @@ from batchline.broker.queue.recovery import expire_jobs, expire_unregistered
 from batchline.core.callback_urls import AllowedHosts
 from batchline.core.errors import InvalidRequest
 from batchline.monitoring.scraper import Scraper
-from batchline.workers.callbacks import deliverer, posting, retries
+from batchline.workers.callbacks import deliverer, posting, retries, service
 from batchline.workers.callbacks.service import CallbackSettings, serving_callbacks
 from batchline.workers.callbacks.signing import Signer
 from support import eventually, says
@@ -385,3 +385,24 @@ def test_a_full_redis_still_delivers(deploy, own_redis):
         hooks.site.redis.config_set("maxmemory", 1)
         hooks.deliver()
         eventually(lambda: not hooks.stored(), "nothing to be left")
+
+
+def test_what_redis_keeps_refusing_is_logged_once(deploy, own_redis, monkeypatch, caplog):
+    monkeypatch.setattr(deliverer, "_SURVEY_S", 0.01)
+    monkeypatch.setattr(service, "_SEARCH_S", 0.01)
+    site = deploy(own_redis())
+    site.redis.execute_command("ACL", "SETUSER", "default", "-smembers")
+
+    def warnings():
+        return [
+            record.getMessage() for record in caplog.records if "smembers" in record.getMessage()
+        ]
+
+    with contextlib.ExitStack() as stack:
+        Callbacks(site, stack).deliver()
+        eventually(lambda: len(warnings()) >= 2, "both warnings")
+        site.redis.acl_log_reset()
+        eventually(lambda: sum(e["count"] for e in site.redis.acl_log()) > 10, "more refusals")
+    endings, models = sorted(warnings())
+    says(endings, "cannot find endings")
+    says(models, "cannot list the models")

@@ -116,3 +116,17 @@ def test_all_of_it_works_on_a_cluster_under_the_documented_rules(deploy, tmp_pat
         assert events(receiver, 4).keys() == {"alone", "together"}
         eventually(lambda: not jobs("callbacks"))
         assert [entry for node in cluster.nodes for entry in node.connection.acl_log()] == []
+
+
+def test_a_coordinator_delivers_under_the_documented_rules(deploy, own_redis, receiver):
+    site = deploy(server := own_redis())
+    rules = documented_rules("coordinator", site.namespace)
+    site.redis.execute_command("ACL", "SETUSER", "coordinator", "on", ">s3cret", *rules)
+    url = site.url.replace("://", "://coordinator:s3cret@")
+    flags = callback_flags(site.directory, SECRET)
+    site.client.submit("idle", X, request_id="dropped", callback=receiver.url).cancel()
+    site.start("coordinator", "--redis", url, *flags, forked=True).ready()
+    record = CallbackKeys(site.namespace, "idle").callbacks("waiting")
+    eventually(lambda: site.redis.acl_log() or not site.redis.exists(record), "its delivery")
+    assert server.connection.acl_log() == []
+    assert events(receiver, 1).keys() == {"dropped"}

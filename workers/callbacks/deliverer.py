@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import random
 import ssl
 import time
@@ -22,8 +21,7 @@ from ...core.errors import BatchlineError, InvalidRequest
 from .posting import ATTEMPT_TIMEOUT_S, post
 from .retries import ReceiverAnswer, judge
 from .signing import Signer
-
-log = logging.getLogger(__name__)
+from .warner import Warner
 
 #: After this long, a callback whose attempt has not been recorded goes to another deliverer.
 _CLAIM_S = ATTEMPT_TIMEOUT_S + 5.0
@@ -32,7 +30,7 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
 #: A failed attempt keeps its place for this long, so that a receiver that refuses at once is not
 #: hammered with its whole backlog.
 _FAILURE_PAUSE_S = 1.0
-_SURVEY_S, _WARNING_GAP_S = 1.0, 60.0
+_SURVEY_S = 1.0
 
 
 class Deliverer:
@@ -41,14 +39,18 @@ class Deliverer:
     def __init__(self, broker: AsyncRedisClient, hosts: AllowedHosts, signer: Signer) -> None:
         self._broker, self._hosts, self._signer = broker, hosts, signer
         self._tls = ssl.create_default_context()
+        self._warner = Warner()
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Returns once the attempts that are under way at `stopping` have been recorded."""
         outlets: dict[str, _Outlet] = {}
         async with asyncio.TaskGroup() as tasks:
             while not stopping.is_set():
-                with contextlib.suppress(BatchlineError):  # The role reports an outage itself.
+                try:
                     models = await known_models(self._broker)
+                except BatchlineError as error:
+                    self._warner.warn(f"cannot list the models that may have callbacks: {error}")
+                else:
                     for model in outlets.keys() - models:
                         outlets.pop(model).stop()
                     for model in models - outlets.keys():
@@ -84,7 +86,7 @@ class _Outlet:
         self._busy: Counter[str] = Counter()
         self._unrecorded: list[Settlement] = []
         self._news, self._stopping = asyncio.Event(), asyncio.Event()
-        self._quiet_until_s = 0.0
+        self._warner = Warner()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -134,9 +136,7 @@ class _Outlet:
             self._news.set()
 
     def _warn(self, text: str) -> None:
-        if time.monotonic() >= self._quiet_until_s:
-            self._quiet_until_s = time.monotonic() + _WARNING_GAP_S
-            log.warning("callbacks of model %r %s", self._model, text)
+        self._warner.warn(f"callbacks of model {self._model!r} {text}")
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

@@ -13,11 +13,13 @@ from ...broker.callbacks.hosts import ANNOUNCEMENT_S, announce_hosts
 from ...broker.connection.address import Address
 from ...broker.connection.async_client import AsyncRedisClient
 from ...broker.connection.client import RedisClient, RedisError
+from ...broker.connection.topology import is_outage
 from ...broker.fleet.registry import Catalog
 from ...broker.queue.recovery import expire_jobs, expire_unregistered
 from ...core.callback_urls import AllowedHosts
 from .deliverer import Deliverer
 from .signing import Signer
+from .warner import Warner
 
 #: How long a role that is ending waits for attempts. The rest are made again by another.
 _LAST_ATTEMPTS_S = 1.0
@@ -57,12 +59,15 @@ def _find_endings(broker: RedisClient, catalog: Catalog) -> None:
 @contextlib.contextmanager
 def _repeating(name: str, chore: Callable[[], None], period_s: float) -> Iterator[None]:
     """Each chore has its own thread, since a Redis or a network file system can hang."""
-    ended = threading.Event()
+    ended, warner = threading.Event(), Warner()
 
     def repeat() -> None:
         while not ended.wait(period_s):
-            with contextlib.suppress(RedisError):  # The role reports an outage itself.
+            try:
                 chore()
+            except RedisError as error:
+                if not is_outage(error):  # The role reports an outage itself.
+                    warner.warn(f"cannot {name} for callbacks: {error}")
 
     threading.Thread(target=repeat, name=name, daemon=True).start()
     try:
