@@ -59,11 +59,14 @@ class ModelCache:
             if whole and (size := sum(f.size for f in lacking if not _copy_of(home, f).exists())):
                 log.info("fetching %s: %.1f MB", self._store.url_of(name), size / 1e6)
             with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-                list(pool.map(functools.partial(self._download, name, give_up), lacking))
+                copies = list(pool.map(functools.partial(self._download, name, give_up), lacking))
             for path in ("", *listing.folders):
                 (folder / path).mkdir(parents=True, exist_ok=True)
-            for found in lacking:
-                (folder / found.name).hardlink_to(_copy_of(home, found))
+            for found, copy in zip(lacking, copies, strict=True):
+                if copy:
+                    (folder / found.name).hardlink_to(copy)
+                else:
+                    (folder / found.name).mkdir()
             if not (folder / _LISTING_FILE).exists():
                 (folder.parent / _LISTING_FILE).write_text(listing.digest)
                 (folder.parent / _LISTING_FILE).rename(folder / _LISTING_FILE)
@@ -91,12 +94,15 @@ class ModelCache:
                         if copy.stat().st_nlink == 1:
                             copy.unlink()
 
-    def _download(self, name: str, give_up: Callable[[], bool], found: ObjectInfo) -> None:
+    def _download(self, name: str, give_up: Callable[[], bool], found: ObjectInfo) -> Path | None:
+        """Returns the object's copy, or None if the object marks an empty folder."""
         if (copy := _copy_of(self.directory / name, found)).exists():
-            return
+            return copy
+        _stop_if(give_up)
+        if not found.size and self._store.is_folder_mark(f"{name}/{found.name}"):
+            return None
         (unfinished := copy.with_suffix(".part")).unlink(missing_ok=True)
         with unfinished.open("wb") as file:
-            _stop_if(give_up)
             for chunk in self._store.chunks(f"{name}/{found.name}", etag=found.etag):
                 _stop_if(give_up)
                 file.write(chunk)
@@ -106,7 +112,7 @@ class ModelCache:
             os.fsync(file.fileno())
         # Snapshots share it, so no model may write to it. A bucket does not say what is a program.
         unfinished.chmod(0o555)
-        unfinished.rename(copy)
+        return unfinished.rename(copy)
 
 
 def _copy_of(home: Path, found: ObjectInfo) -> Path:

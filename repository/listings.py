@@ -39,7 +39,10 @@ class ModelListing:
         return sorted(map(int, filter(is_version, self.folders)))
 
     def files(self, *, whole: bool) -> list[ObjectInfo]:
-        """All, or those of the outline. Raises `ValueError` unless each can be a file in here."""
+        """All, or those of the outline. Raises `ValueError` unless each can be a file in here.
+
+        An empty one may still mark a folder with nothing in it, which only its store can tell.
+        """
         folders = self.folders
         for name, size, _ in self.objects:
             if not all(map(_is_plain, name.split("/"))):

@@ -162,6 +162,13 @@ class Store:
                 for found in page:
                     yield ObjectInfo(found["path"][skipped:], found["size"], found["e_tag"] or "")
 
+    def is_folder_mark(self, name: str) -> bool:
+        """Whether a listed object's key ends in a slash, as consoles mark a folder.
+
+        obstore lists it without the slash. Only such an object is listed under its own name.
+        """
+        return any(found.name == name for found in self.list(name))
+
     def _check_folder(self) -> None:
         """obstore lists a folder that is gone as empty, and would make it anew."""
         if self.folder and not self.folder.is_dir():

@@ -1,7 +1,10 @@
 """Repositories in a bucket: what is fetched, when it shows, and what the commands make of it."""
 
 import contextlib
+import hashlib
 import json
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +15,7 @@ from batchline.repository.cache import ModelCache
 from batchline.repository.listings import model_listings
 from batchline.repository.mirror import RepositoryMirror
 from batchline.storage.store import ObjectInfo, Store
-from support import eventually, says
+from support import eventually, lacking, says
 from support.commands import call_cli
 from support.gateway import Http
 from support.models import ensemble, i32, model, native, step, write_repository
@@ -167,6 +170,29 @@ def test_the_marks_that_consoles_make_for_folders_are_folders():
     [listing] = model_listings("", [ObjectInfo(*item, "e") for item in names.items()]).values()
     assert listing.versions == [1, 2]
     assert [found.name for found in listing.files(whole=True)] == ["2/data/empty", "config.yaml"]
+
+
+def mark_folder(s3, store, name):
+    """As a console does. obstore would take the slash off the key."""
+    key = store.url_of(name).removeprefix("s3://")
+    keys = f"{s3.env['AWS_ACCESS_KEY_ID']}:{s3.env['AWS_SECRET_ACCESS_KEY']}"
+    signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", keys]
+    empty = ["-H", f"x-amz-content-sha256: {hashlib.sha256().hexdigest()}"]
+    empty += ["-H", "Content-Length: 0"]
+    url = f"{s3.env['AWS_ENDPOINT_URL']}/{key}/"
+    curl = shutil.which("curl") or lacking("curl is not installed")
+    subprocess.run([curl, "-fsS", "--noproxy", "*", "-X", "PUT", *signing, *empty, url], check=True)
+
+
+def test_a_mark_with_nothing_below_it_becomes_an_empty_folder(open_mirror, bucket, s3):
+    marked = ["a/warmup", "a/1/model.savedmodel/assets"]
+    for name in marked:
+        mark_folder(s3, bucket, name)
+    bucket.write("a/1/empty", b"")
+    mirror = open_mirror()
+    assert mirror.fetch(["a"], None) == {}
+    assert [list((mirror.roots[0] / name).iterdir()) for name in marked] == [[], []]
+    assert (mirror.roots[0] / "a/1/empty").read_bytes() == b""
 
 
 def test_one_models_folder_is_not_a_repository(bucket, cache):
