@@ -53,7 +53,13 @@ def test_a_models_own_yaml_is_left_to_it(tmp_path, name, text):
 
 @pytest.mark.parametrize(
     ("text", "key"),
-    [("max_batch_size: 9\nbeam: 5", "'max_batch_size'"), ("max_batch: 9", "'max_batch'")],
+    [
+        ("max_batch_size: 9\nbeam: 5", "'max_batch_size'"),
+        ("max_batch: 9", "'max_batch'"),
+        ("openai: {model: small}\nbeam: 5", "'openai'"),
+        ("tenants: [north, south]\nbeam: 5", "'tenants'"),
+        ("tenant: north\nbeam: 5", "'tenant'"),
+    ],
 )
 def test_a_yaml_that_might_be_ours_is_not_passed_over_in_silence(tmp_path, text, key):
     repository = load_repository(write(tmp_path, {"config.yaml": text}))
@@ -70,6 +76,7 @@ def test_a_yaml_that_might_be_ours_is_not_passed_over_in_silence(tmp_path, text,
         ("instance_group: [{count: 2}]\ntimeout: 5", "unknown field 'timeout'"),
         ("batchline:\nbeam: 5", "unknown field 'beam'"),
         ("max_attempts: 2", "unknown field 'max_attempts'"),
+        ("max_batch_size: 9\ntenants: {north: {weight: 2}}", "unknown field 'tenants'"),
         ("max_batch_size:\xa08\nbatchline: {}", "no-break space.*config.yaml:1"),
         ("max_batch_size:8", "must be a mapping"),
         ("instance_group: [{count: 2}\n", "config.yaml:2"),
