@@ -106,6 +106,13 @@ def test_a_classifier_gives_what_its_parameters_ask_for(
     np.testing.assert_allclose(answer(tmp_path), expect(probabilities).astype("f4"), atol=1e-6)
 
 
+def test_two_score_columns_give_the_likelier_class_whatever_the_threshold(tmp_path):
+    version = write(tmp_path, {"is_classifier": True, "threshold": 0.99})
+    p = lightgbm(version / "model.txt", 2, objective="multiclass", num_class=2)
+    assert 0.5 < p[:, 1].max() < 0.99
+    np.testing.assert_array_equal(answer(tmp_path), p.argmax(axis=1, keepdims=True))
+
+
 def test_a_model_that_does_not_batch_may_give_one_value_for_each_row(tmp_path):
     inputs = [tensor("input__0", [-1, 4], "FP32")]
     version = write(tmp_path, {}, width=-1, input=inputs, max_batch_size=0)

@@ -44,6 +44,7 @@ class Forest:
         scores = treelite.gtil.predict(self._model, rows, nthread=self._threads)
         _, targets, classes = scores.shape
         if self._picks_class:
+            # As in Triton, the threshold applies to a lone score, and never to two classes' scores.
             scores = scores.argmax(axis=2) if classes > 1 else scores > self._threshold
         elif self._adds_class_zero and targets == classes == 1:
             scores = np.concatenate([1 - scores, scores], axis=2)
