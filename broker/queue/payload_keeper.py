@@ -1,5 +1,6 @@
 """A role's care of payload stores: telling producers of them, and deleting what is not needed."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -11,7 +12,7 @@ from ...core.config import ModelConfig
 from ...core.errors import ConfigError
 from ...core.stored import PayloadStore, is_object_id
 from ...storage.payloads import open_store
-from ...storage.store import StoreAway, StoreError
+from ...storage.store import ObjectMissing, Store, StoreAway, StoreDenied, StoreError
 from ...storage.transfers import Transfers
 from ..connection.client import RedisClient
 from ..fleet.membership import Fleet
@@ -46,6 +47,7 @@ class PayloadKeeper:
                 store.folder.mkdir(parents=True, exist_ok=True)
             store.write(_PROBE, b"")
             store.delete(_PROBE)
+            _warn_if_missing_is_denied(store)
         except StoreAway as error:
             self._transfers.complain(error)
         except (StoreError, OSError) as error:
@@ -104,6 +106,19 @@ class PayloadKeeper:
         """Any producer can write a record, so one that names something else is just dropped."""
         if is_object_id(name) and url in self._stores:
             open_store(url).delete(f"{model}/{name}")
+
+
+def _warn_if_missing_is_denied(store: Store) -> None:
+    """Reads the deleted probe. S3 says that a key is missing only to those who may list."""
+    try:
+        with contextlib.suppress(ObjectMissing):
+            store.read(_PROBE)
+    except StoreDenied:
+        log.warning(
+            "%s denies reading an object that is not there, so a job whose object is missing "
+            "will wait instead of failing; on S3, allow s3:ListBucket as well as s3:GetObject",
+            store.url,
+        )
 
 
 def _any_model_has_objects(broker: RedisClient) -> bool:
