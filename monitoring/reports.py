@@ -27,7 +27,10 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
 
     successes, hits = counts["successes"], counts["cache_hits"]
     phases_ns = {p: counts[f"{p}_ns"] + counts[f"shared_{p}_ns"] for p in PHASES}
-    total_ns = counts["request_ns"] or counts["queue_ns"] + sum(phases_ns.values())
+    # Ensembles and decoupled models count `request_ns` with each success. Before the first, the
+    # costs of their unfinished or failed streams must not stand in for it, or the total would fall.
+    costs_ns = counts["queue_ns"] + sum(phases_ns.values()) if successes else 0
+    total_ns = counts["request_ns"] or costs_ns
     sizes = by_size(counts, "batches")
     return {
         "name": name,
