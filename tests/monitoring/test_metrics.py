@@ -94,3 +94,15 @@ def test_with_no_worker_alive_the_backlog_shows_even_for_a_model_that_is_only_a_
         True,
     ]
     assert gauge("ready_instances") == [1, 0, 0, 0, 0]
+
+
+def test_a_cache_hit_is_in_no_histogram_of_rows(site):
+    site.write(m=model(response_cache={"enable": True}))
+    worker = site.worker().ready()
+    for _ in range(3):
+        site.client.infer("m", {"X": [[1]] * 4})
+    eventually(lambda: scrape(worker)["nv_inference_request_success", "m", "1"] == 3)
+    found = scrape(worker)
+    assert found["nv_cache_num_hits_per_model", "m", "1"] == 2
+    sizes = [found[f"batchline_input_batch_size_{part}", "m", "1"] for part in ("count", "sum")]
+    assert sizes == [1, 4]

@@ -181,7 +181,7 @@ class Outbox:
         statistics = self._statistics
         for _, result, task in sent:
             if task is None:
-                statistics.add_result(result, 0)
+                statistics.add_result(result)
                 continue
             rows = task.parts.cut_rows if task.parts else task.rows // task.count
             statistics.add_result(result, rows)
