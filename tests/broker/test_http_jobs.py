@@ -1,10 +1,10 @@
-"""The HTTP routes of jobs on Redis Cluster, and when Redis is lost in the middle of a call."""
+"""The HTTP routes of jobs on Redis Cluster, and when a call is cut short."""
 
 import re
 
-from support import ROOT
+from support import ROOT, eventually
 from support.gateway import Http
-from support.payloads import large, objects_in, store_flags
+from support.payloads import away, large, objects_in, store_flags
 from support.probe import RAISE, probe
 from support.proxy import Proxy
 from support.topologies import Cluster
@@ -59,3 +59,33 @@ def test_a_call_that_loses_redis_says_which_jobs_are_in_doubt(servers, deploy_on
     assert (reply.status, reply.json["code"], reply.json["stored"]) == (503, "UNAVAILABLE", 256)
     stored = [job["stored"] for job in reply.json["jobs"]]
     assert stored == [True] * 256 + [None] * 256 + [False] * 88
+
+
+def test_a_set_stays_open_for_a_caller_that_meets_an_outage_or_hangs_up(site, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    site.serve(*store_flags(store), m=probe())
+    url = f"{site.url}&outage_timeout=0.1"
+    hasty, patient = site.start("gateway", "--redis", url, forked=True), site.gateway()
+    hasty, patient = Http(hasty.ready()), Http(patient.ready())
+
+    def body(name):
+        return {"job_set": name, "jobs": [{"id": name, "X": large()[0].tolist()}]}
+
+    def holders(name):
+        keys = site.redis.keys(f"{{{site.namespace}*:set:{name}:holds")
+        return {holder for key in keys for holder in site.redis.zrange(key, 0, -1)}
+
+    for name in ("outage", "left"):
+        first = {"job_set": name, "jobs": [{"id": f"{name}-first", "X": 1}]}
+        assert patient.post(f"{M}/submit_many", first).status == 202
+        assert patient.get(f"{M}/job_sets/{name}?wait=30").json["ended"]
+    with away(store):
+        assert hasty.post(f"{M}/submit_many", body("outage")).status == 503
+        with patient.begin("POST", f"{M}/submit_many?hold=600", body("left")):
+            eventually(lambda: site.redis.zcard(site.keys("m").objects) == 2, "the second write")
+            assert holders("left")
+        eventually(lambda: holders("left") <= {b"http"}, "the call to end")
+        ended = [hasty.get(f"{M}/job_sets/{name}").json["ended"] for name in ("outage", "left")]
+        assert ended == [False, False]
+    assert patient.post(f"{M}/submit_many", body("outage")).status == 202
+    assert patient.get(f"{M}/job_sets/outage?wait=30").json["ended"]

@@ -43,31 +43,38 @@ async def store_many(
     hold_s: float,
 ) -> list[JobOutcome]:
     """Their set cannot end meanwhile, nor for `hold_s` afterwards."""
+    repeat_hold_s = max(hold_s, _REPEAT_HOLD_S)
     async with SetHold(channel, options, tenant):
-        outcomes: list[JobOutcome] = []
-        for start in range(0, len(submissions), _WINDOW_JOBS):
-            window = submissions[start : start + _WINDOW_JOBS]
-            answers = [submission.send() for submission in window]
-            await asyncio.gather(*answers, return_exceptions=True)
-            outcomes += map(_outcome, window, answers)
-            if any(isinstance(each.error, Unavailable) for each in outcomes[start:]):
-                unsent = JobOutcome(
-                    False, Unavailable("it was not sent, since an earlier job met an outage")
-                )
-                return outcomes + [unsent] * (len(submissions) - len(outcomes))
-        if any(isinstance(each.error, Overloaded) for each in outcomes):
-            hold_s = max(hold_s, _REPEAT_HOLD_S)
-        if name := options.job_set:
+        # This hold comes first, so that it stands if Redis is lost or the caller hangs up.
+        await _hold(channel, options, repeat_hold_s)
+        outcomes = await _store(submissions)
+        if all(each.is_stored is not None for each in outcomes):  # Or else Redis is away.
+            must_repeat = any(isinstance(each.error, Overloaded | Unavailable) for each in outcomes)
             with contextlib.suppress(Unavailable):  # The caller must still learn what was stored.
-                await hold_set(
-                    channel.broker,
-                    channel.keys,
-                    name,
-                    channel.retention,
-                    holder=_HOLDER,
-                    lasts_s=hold_s,
-                )
+                await _hold(channel, options, repeat_hold_s if must_repeat else hold_s)
         return outcomes
+
+
+async def _hold(channel: Channel, options: JobOptions, lasts_s: float) -> None:
+    if name := options.job_set:
+        await hold_set(
+            channel.broker, channel.keys, name, channel.retention, holder=_HOLDER, lasts_s=lasts_s
+        )
+
+
+async def _store(submissions: Sequence[Submission]) -> list[JobOutcome]:
+    outcomes: list[JobOutcome] = []
+    for start in range(0, len(submissions), _WINDOW_JOBS):
+        window = submissions[start : start + _WINDOW_JOBS]
+        answers = [submission.send() for submission in window]
+        await asyncio.gather(*answers, return_exceptions=True)
+        outcomes += map(_outcome, window, answers)
+        if any(isinstance(each.error, Unavailable) for each in outcomes[start:]):
+            unsent = JobOutcome(
+                False, Unavailable("it was not sent, since an earlier job met an outage")
+            )
+            return outcomes + [unsent] * (len(submissions) - len(outcomes))
+    return outcomes
 
 
 def _outcome(submission: Submission, answer: "asyncio.Future[str]") -> JobOutcome:
