@@ -87,6 +87,12 @@ def test_a_flat_job_is_read_back_flat_unless_the_reader_asks_otherwise(http, cli
     assert http.get(f"{M}/jobs/from-python?wait=30&flat=true").json["Y"] == 6
 
 
+def test_a_job_that_asked_for_binary_outputs_can_be_read_as_json(http):
+    http.post(f"{M}/jobs", body_of([1, 2], id="bytes", parameters={"binary_data_output": True}))
+    assert struct.pack("<2i", 2, 4) in http.get(f"{M}/jobs/bytes?wait=30").body
+    assert http.get(f"{M}/jobs/bytes?binary_data_output=false").output() == [2, 4]
+
+
 def test_tensors_that_are_called_inputs_and_status_confuse_nothing(http):
     jobs = "/v2/models/text/jobs"
     http.post(jobs, {"id": "a", "inputs": "late"})

@@ -62,7 +62,7 @@ class JobRoutes:
 
     async def _get(self, exchange: Exchange) -> Reply:
         query = Query(exchange.target, "wait", "binary_data_output", "flat")
-        flat, binary = query.boolean("flat"), query.boolean("binary_data_output") or None
+        flat, binary = query.boolean("flat"), query.boolean("binary_data_output")
         named, state = await self._find(exchange, query)
         call = named.call
         if flat and binary:
