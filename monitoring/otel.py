@@ -27,7 +27,6 @@ def start_exporting(broker: RedisClient) -> None:
     if not is_configured():
         return
     try:
-        from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         processor = BatchSpanProcessor(_exporter(), max_queue_size=16384)
@@ -35,7 +34,7 @@ def start_exporting(broker: RedisClient) -> None:
         raise ConfigError(
             "OTEL_EXPORTER_OTLP_ENDPOINT is set, so install Batchline with its `otel` extra"
         ) from None
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "batchline")})
+    resource = _resource()
     atexit.register(processor.shutdown)
 
     def export() -> None:
@@ -72,6 +71,14 @@ def sampler() -> Callable[[], str | None] | None:
 def _setting(name: str) -> str:
     prefix = "OTEL_EXPORTER_OTLP_"
     return os.environ.get(f"{prefix}TRACES_{name}") or os.environ.get(prefix + name, "")
+
+
+def _resource() -> Any:
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+    # What `create` is given overrides the environment, so a default must look there first.
+    name = OTELResourceDetector().detect().attributes.get("service.name")
+    return Resource.create({"service.name": name or "batchline"})
 
 
 def _exporter() -> Any:

@@ -7,6 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from batchline.core.tracing import Parent
+from batchline.monitoring import otel
 from support import eventually
 from support.gateway import Http, body_of
 from support.models import ensemble, step
@@ -23,11 +24,12 @@ def collector():
             body = self.rfile.read(int(self.headers["Content-Length"]))
             for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
                 server.spans += [span for scope in resource.scope_spans for span in scope.spans]
+                server.resources.append(resource.resource)
             self.send_response(200)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans = []
+        server.spans, server.resources = [], []
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -78,6 +80,24 @@ def test_an_ensemble_has_a_child_span_for_each_step_under_the_callers(site, coll
     assert [span.name for span in spans] == ["s", "count", "m", "m"]
     assert spans[0].parent_span_id.hex() == parent.span_id
     assert len(collector.spans) == 8
+    about = {(a.key, a.value.string_value) for r in collector.resources for a in r.attributes}
+    assert ("service.name", "batchline") in about
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({"OTEL_RESOURCE_ATTRIBUTES": "team=a"}, "batchline"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "team=a,service.name=x"}, "x"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "team=a,service.name=x", "OTEL_SERVICE_NAME": "y"}, "y"),
+    ],
+)
+def test_the_service_is_named_by_either_variable(monkeypatch, variables, name):
+    monkeypatch.delenv("OTEL_SERVICE_NAME", raising=False)
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    attributes = otel._resource().attributes
+    assert (attributes["service.name"], attributes["team"]) == (name, "a")
 
 
 @pytest.mark.parametrize(
