@@ -86,7 +86,7 @@ class BatchRun:
             await self._renew()
 
     async def _renew(self) -> None:
-        ends_turn = self._turn.is_over and self._queued.is_unused
+        ends_turn = self._turn.is_overdue or (self._turn.is_over and self._queued.is_unused)
         standing = await self._batches.renew(self._batch, ends_turn=ends_turn)
         if not self._ending.done():
             if standing.status == "cancelling":

@@ -40,6 +40,8 @@ class BatchTurn:
         self._began_s = math.inf
         #: The batch is to go behind the others, once its calls have ended.
         self.is_over = False
+        #: The batch is to go behind them now: a call that its model has postponed may take hours.
+        self.is_overdue = False
 
     def rows(self, share: int, call_rows: int, standing: Standing, now_s: float) -> int:
         """How many the batch may have under way. `call_rows` is the most that one call has."""
@@ -48,4 +50,5 @@ class BatchTurn:
         is_awaited = has_turn and standing.sharers > at_once
         self._began_s = min(self._began_s, now_s) if is_awaited else math.inf
         self.is_over = now_s - self._began_s >= TURN_S
+        self.is_overdue = now_s - self._began_s >= 2 * TURN_S
         return max(1, share // at_once) if has_turn and not self.is_over else 0

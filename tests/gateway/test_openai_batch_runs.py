@@ -1,0 +1,103 @@
+"""Batches on a real worker, run in the test's own process so that their clocks can be quick."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+import batchline
+from batchline.broker.openai.batches import BatchRecords
+from batchline.broker.openai.files import FileRecords
+from batchline.client.internals import redis_of
+from batchline.gateway.inference import Inference
+from batchline.gateway.openai import batch_run, batch_share
+from batchline.gateway.openai.endpoints import OpenAiModels
+from batchline.gateway.registry_cache import RegistryCache
+from batchline.gateway.shared_memory import Regions
+from support import PATIENCE_S
+from support.models import native
+from support.openai_api import embedder, jsonl
+
+#: The text "retry N" asks to be tried again after N seconds.
+RETRIES = native("""
+    [text] = inputs["TEXT"].reshape(-1)
+    if text.startswith(b"retry "):
+        raise batchline.Retry(float(text[6:]))
+    return {"EMBEDDING": np.ones((1, 3), np.float32)}
+    """)
+MODELS = {
+    "single": (embedder(max_batch_size=4)[0], RETRIES),
+    "leaving": (embedder(max_batch_size=4)[0], RETRIES),
+    "wide": embedder(max_batch_size=32, dynamic_batching={}),
+}
+FLAGS = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in MODELS)]
+
+
+class Runs:
+    """The part of a gateway that runs batches."""
+
+    def __init__(self, served, client):
+        broker = redis_of(client)
+        self.files, self.batches = FileRecords(broker), BatchRecords(broker)
+        self.client, self.registry = client, RegistryCache(served.broker, broker)
+        inference = Inference(client, self.registry, Regions())
+        models = OpenAiModels(self.registry)
+        self._services = batch_run.BatchServices(
+            self.batches, self.files, client, inference, self.registry, models, 2**20
+        )
+        self.tasks = {}
+
+    async def start(self, model, inputs):
+        content = jsonl({"model": model, "input": each} for each in inputs)
+        async with self.files.upload("", len(content)) as upload:
+            await upload.write(content)
+        file = await self.files.publish(upload, "f", "batch", 3600)
+        about = {"endpoint": "/v1/embeddings", "completion_window": "1h", "metadata": "null"}
+        await self.batches.create("", file.id, **about, window_s=3600, output_ttl_s=3600)
+        batch = await self.batches.claim()
+        self.tasks[batch.id] = asyncio.create_task(batch_run.BatchRun(self._services, batch).run())
+        return batch
+
+    async def ended(self, batch):
+        await asyncio.shield(self.tasks[batch.id])
+        return await self.batches.get(batch.id)
+
+    async def progress_when(self, model, batch, condition):
+        while True:
+            with contextlib.suppress(batchline.NotFound):
+                if condition(progress := await self.client.job_set(model, batch.id).progress()):
+                    return progress
+            await asyncio.sleep(0.01)
+
+    async def lines(self, file_id):
+        chunks = [chunk async for chunk in self.files.read(await self.files.get(file_id))]
+        return list(map(json.loads, b"".join(chunks).splitlines()))
+
+
+@pytest.fixture
+def with_runs(served, monkeypatch):
+    monkeypatch.setattr(batch_run, "_RENEWAL_S", 0.02)
+
+    async def run(test):
+        async with batchline.AsyncClient(served.url) as client:
+            runs = Runs(served, client)
+            try:
+                await asyncio.wait_for(test(runs), PATIENCE_S)
+            finally:
+                for batch_id in runs.tasks:
+                    await runs.batches.cancel(batch_id)
+                await asyncio.gather(*runs.tasks.values())
+
+    return lambda test: asyncio.run(run(test))
+
+
+def test_a_postponed_line_does_not_keep_its_batchs_turn(with_runs, monkeypatch):
+    monkeypatch.setattr(batch_share, "TURN_S", 0.1)
+
+    async def test(runs):
+        stuck = await runs.start("single", ["retry 600"])
+        await runs.progress_when("single", stuck, lambda progress: progress.total)
+        assert (await runs.ended(await runs.start("single", ["a"]))).completed == 1
+
+    with_runs(test)
