@@ -9,7 +9,6 @@ from .. import lua
 from ..connection.async_client import AsyncRedisClient
 from .events import event_body, event_data
 from .keys import CallbackKeys
-from .undelivered import STATUSES
 
 #: How many attempts one deliverer has under way for one model: in all, with one host and port, and
 #: with one endpoint, which is a URL without its query.
@@ -42,8 +41,9 @@ class CallbackClaims:
     def __init__(self, broker: AsyncRedisClient, model: str) -> None:
         self._broker, self._keys = broker, CallbackKeys(broker.address.namespace, model)
 
-    async def has_any(self) -> bool:
-        [count] = await self._broker.call(("EXISTS", *map(self._keys.callbacks, STATUSES)))
+    async def has_waiting(self) -> bool:
+        """Callbacks that were given up do not count, since they cannot be claimed."""
+        [count] = await self._broker.call(("EXISTS", self._keys.callbacks("waiting")))
         return bool(count)
 
     async def claim(

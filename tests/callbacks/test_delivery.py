@@ -406,3 +406,23 @@ def test_what_redis_keeps_refusing_is_logged_once(deploy, own_redis, monkeypatch
     endings, models = sorted(warnings())
     says(endings, "cannot find endings")
     says(models, "cannot list the models")
+
+
+def test_nothing_is_claimed_while_all_that_is_left_was_given_up(hooks):
+    def begin_attempts(broker):
+        outlet = deliverer._Outlet("m", Counted(broker, "m"), None)
+        return outlet._begin_attempts()
+
+    class Counted(CallbackClaims):
+        calls = 0
+
+        async def claim(self, *arguments):
+            Counted.calls += 1
+            return await super().claim(*arguments)
+
+    hooks.queue("http://127.0.0.1/never-sent")
+    [taken] = hooks.ask(lambda broker: CallbackClaims(broker, "m").claim(1, {}, 60))
+    assert (hooks.ask(begin_attempts), Counted.calls) == (False, 1)  # Its claim may yet lapse.
+    given_up = Settlement(taken.id, taken.attempt, "gone")
+    hooks.ask(lambda broker: CallbackClaims(broker, "m").settle([given_up]))
+    assert (hooks.ask(begin_attempts), Counted.calls) == (False, 1)

@@ -113,7 +113,7 @@ class _Outlet:
             del self._unrecorded[: len(settlements)]
 
     async def _begin_attempts(self) -> bool:
-        if not await self._claims.has_any():
+        if not await self._claims.has_waiting():
             return False
         room = MAX_ATTEMPTS_AT_ONCE - len(self._attempts)
         claimed = await self._claims.claim(room, self._busy, _CLAIM_S)
