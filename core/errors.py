@@ -8,6 +8,8 @@ from .names import brief
 LONGEST_RETRY_AFTER_S = 24 * 3600
 #: Only these words tell a queue timeout from a deadline. Every release has them, as has expire.lua.
 QUEUE_TIMEOUT_PASSED = "the queue timeout passed"
+#: Only these words tell a request that `Retry` has left no attempts from any other `Unavailable`.
+ATTEMPTS_SPENT = ", and max_attempts is "
 
 
 class BatchlineError(Exception):

@@ -5,7 +5,7 @@ import random
 
 from ...core import wire
 from ...core.config import ModelConfig
-from ...core.errors import Postponed, Unavailable
+from ...core.errors import ATTEMPTS_SPENT, Postponed, Unavailable
 from ...core.messages import Result
 from .. import lua
 from ..keys import ModelKeys, entry_at
@@ -40,9 +40,7 @@ def refusal(config: ModelConfig, delivery: QueueDelivery, result: Result) -> Una
     if result.index:
         return retry.after_responses()
     if (attempts := delivery.postponed + 1) >= retry.max_attempts:
-        return retry.as_final(
-            f"that was attempt {attempts}, and max_attempts is {retry.max_attempts}"
-        )
+        return retry.as_final(f"that was attempt {attempts}{ATTEMPTS_SPENT}{retry.max_attempts}")
     return None
 
 

@@ -16,6 +16,7 @@ from ...client.requests import digest
 from ...client.set_hold import SetHold
 from ...client.submit import submit
 from ...core.errors import (
+    ATTEMPTS_SPENT,
     BatchlineError,
     Cancelled,
     DeadlineExceeded,
@@ -66,7 +67,7 @@ class BatchJobs:
             except (InvalidRequest, Unsupported) as error:
                 return error
             outcome = await self._outcome(job_id, call)
-            if not isinstance(outcome, Unavailable | DeadlineExceeded | Overloaded):
+            if not _may_run_again(outcome):
                 break
         return outcome
 
@@ -79,7 +80,7 @@ class BatchJobs:
                 break
             if isinstance(outcome := await self._outcome(job_id, call), Cancelled):
                 break
-            if not isinstance(outcome, Unavailable | DeadlineExceeded | Overloaded):
+            if not _may_run_again(outcome):
                 return outcome
         return None
 
@@ -105,6 +106,12 @@ class BatchJobs:
         if not (results and results[-1].final):
             results.append(Result({}))
         return [call.answer(result) for result in results]
+
+
+def _may_run_again(outcome: JobOutcome) -> bool:
+    if isinstance(outcome, Unavailable):
+        return ATTEMPTS_SPENT not in str(outcome)
+    return isinstance(outcome, DeadlineExceeded | Overloaded)
 
 
 def _job_ids(name: str, call: Call) -> Iterator[str]:

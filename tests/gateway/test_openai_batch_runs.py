@@ -101,3 +101,25 @@ def test_a_postponed_line_does_not_keep_its_batchs_turn(with_runs, monkeypatch):
         assert (await runs.ended(await runs.start("single", ["a"]))).completed == 1
 
     with_runs(test)
+
+
+def test_a_line_that_has_had_its_max_attempts_is_not_submitted_again(with_runs):
+    async def test(runs):
+        batch = await runs.ended(await runs.start("single", ["retry 0"]))
+        [line] = await runs.lines(batch.error_file_id)
+        assert "max_attempts is 3" in line["response"]["body"]["error"]["message"]
+        assert (await runs.client.job_set("single", batch.id).progress()).total == 1
+
+    with_runs(test)
+
+
+def test_a_stopped_batch_keeps_the_error_of_a_line_that_has_had_its_max_attempts(with_runs):
+    async def test(runs):
+        batch = await runs.start("single", ["retry 600", "retry 0"])
+        await runs.progress_when("single", batch, lambda progress: progress.failed)
+        await runs.batches.cancel(batch.id)
+        waiting, spent = await runs.lines((await runs.ended(batch)).error_file_id)
+        assert (waiting["error"]["code"], spent["error"]) == ("batch_cancelled", None)
+        assert spent["response"]["status_code"] == 503
+
+    with_runs(test)
