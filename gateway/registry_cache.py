@@ -49,14 +49,14 @@ class RegistryCache:
         """Does no IO, unless the last view lacks the model."""
         return self.view.find(name, version) or (await self.current()).model(name, version)
 
-    async def run(self, action: Callable[[RedisClient], T]) -> T:
-        """Use Redis on a thread. Raises `Unavailable`."""
-        loop = asyncio.get_running_loop()
-        return await self._in_time(loop.run_in_executor(self._threads, action, self._broker))
+    async def run(self, action: Callable[[RedisClient], T], *, is_long: bool = False) -> T:
+        """Use Redis on a thread. Raises `Unavailable`, and does so soon unless it `is_long`."""
+        reply = asyncio.get_running_loop().run_in_executor(self._threads, action, self._broker)
+        return await self._in_time(reply, is_long=is_long)
 
-    async def _in_time(self, reply: Awaitable[T]) -> T:
+    async def _in_time(self, reply: Awaitable[T], *, is_long: bool = False) -> T:
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(None if is_long else _PATIENCE_S):
                 return await reply
         except (RedisError, TimeoutError) as error:
             raise Unavailable(describe_fault(self._broker.address, error)) from None

@@ -27,7 +27,8 @@ class FleetAccess(Protocol):
     async def current(self) -> FleetView:
         """The registry as it is after this call was made."""
 
-    async def run(self, action: Callable[[RedisClient], T]) -> T: ...
+    async def run(self, action: Callable[[RedisClient], T], *, is_long: bool = False) -> T:
+        """An action that `is_long` has no limit on its time as a whole."""
 
 
 def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
@@ -75,7 +76,9 @@ class ModelLoader:
     ) -> None:
         order = Order(True, config)
         if upload is not None:
-            stored = await self._fleet.run(lambda broker: store_upload(broker, upload))
+            stored = await self._fleet.run(
+                lambda broker: store_upload(broker, upload), is_long=True
+            )
             order = Order.of_upload(stored)
         try:
             view, errors = await self._carry_out({name: order})

@@ -73,8 +73,9 @@ class AdminRoutes:
     async def _load(self, exchange: Exchange) -> Reply:
         parameters: dict[str, Any] = member(_object(exchange), "parameters", {})
         for name in [name for name in parameters if name.startswith(FILE_PREFIX)]:
-            try:
-                parameters[name] = base64.b64decode(parameters[name], validate=True)
+            try:  # Triton's C++ client, like the `base64` command, breaks its text into lines.
+                text = "".join(str.splitlines(parameters[name]))
+                parameters[name] = base64.b64decode(text, validate=True)
             except (TypeError, ValueError):
                 raise InvalidRequest(f"the parameter {brief(name)} must be base64") from None
         await self._admin.load(exchange.target.model, parameters)

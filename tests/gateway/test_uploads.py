@@ -1,7 +1,9 @@
 """Loads that carry files, and loads that a model asks for."""
 
+import asyncio
 import base64
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,8 +11,12 @@ import tritonclient.grpc
 import tritonclient.http
 
 import batchline
+from batchline.broker.fleet import loader
 from batchline.broker.fleet.control import read_orders
+from batchline.broker.fleet.uploads import store_upload
+from batchline.client.internals import redis_of
 from batchline.core.errors import ConfigError
+from batchline.gateway import registry_cache
 from batchline.repository.loading import load_repository
 from support import eventually, says
 from support.gateway import Http, body_of
@@ -85,6 +91,34 @@ def test_files_make_a_model_for_every_worker_that_allows_them(served):
     http.post("/v2/repository/models/sent/unload")
     assert served.redis.hlen(uploads) == 0
     assert http.post("/v2/repository/models/manager/load").status == 200
+
+
+def test_a_files_base64_may_be_broken_into_lines(served):
+    http = Http(served.role)
+    wrapped = {path: base64.encodebytes(data).decode() for path, data in adding(4).items()}
+    body = {"parameters": wrapped | {"config": CONFIG}}
+    assert http.post("/v2/repository/models/wrapped/load", body).status == 200
+    assert http.infer("wrapped", body_of([1])).output() == [5]
+    http.post("/v2/repository/models/wrapped/unload")
+
+
+def test_files_may_take_longer_to_store_than_a_health_check_may(served, monkeypatch):
+    def store_slowly(broker, upload):
+        time.sleep(1.1)
+        return store_upload(broker, upload)
+
+    async def load_and_unload():
+        async with batchline.AsyncClient(served.url) as client:
+            models = loader.ModelLoader(
+                registry_cache.RegistryCache(served.broker, redis_of(client))
+            )
+            await models.load("heavy", CONFIG, loader.files_among(adding(5)))
+            assert (await client.infer("heavy", {"X": [[1]]}))["Y"].item() == 6
+            await models.unload("heavy", dependents=False)
+
+    monkeypatch.setattr(registry_cache, "_PATIENCE_S", 1)
+    monkeypatch.setattr(loader, "store_upload", store_slowly)
+    asyncio.run(load_and_unload())
 
 
 def test_an_unload_that_overtakes_a_reload_leaves_the_files_of_neither(served, tmp_path):

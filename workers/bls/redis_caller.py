@@ -198,7 +198,7 @@ class _BlockingAccess:
     async def current(self) -> FleetView:
         return await self.run(lambda b: FleetView(self._catalog.read(), read_live_fleet(b)))
 
-    async def run(self, action: Callable[[RedisClient], T]) -> T:
+    async def run(self, action: Callable[[RedisClient], T], *, is_long: bool = False) -> T:
         try:
             return action(self._broker)
         except RedisError as error:
