@@ -21,6 +21,7 @@ from ..broker.queue.routing import Admission
 from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.cohorts import MAX_MEMBERS, divide_tensors
+from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Result
 from ..core.names import brief
@@ -138,10 +139,14 @@ class Channel:
         """Let a stream's sender go on: its reader has taken this many responses."""
         self._acks.add((key, count))
 
-    def count_refusal(self, version: int | None, reason: str) -> None:
-        """Put a request that was never admitted into the model's statistics."""
-        if self.normalizer is not None:
-            versions = self.normalizer.config.versions
+    def count_refusal(
+        self, version: int | None, reason: str, config: ModelConfig | None = None
+    ) -> None:
+        """Put a request that was never admitted into the model's statistics. A caller that has the
+        model's `config` passes it, since the channel may have yet to read it.
+        """
+        if config := config or (self.normalizer.config if self.normalizer else None):
+            versions = config.versions
             counted = version if version in versions else versions[-1]
             self._refusals.add(statistics.failure_counter(counted or 0, reason))
 

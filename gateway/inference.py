@@ -78,7 +78,8 @@ class Inference:
 
     def count_refusal(self, call: Call) -> None:
         """Put a call that is never sent among its model's failures."""
-        self._channel_of(call.config.name).count_refusal(call.options.get("version"), OTHER)
+        channel = self._channel_of(call.config.name)
+        channel.count_refusal(call.options.get("version"), OTHER, call.config)
 
     def board(self, call: Call) -> JobBoard:
         return job_board(self._client, call.config.name)
@@ -106,8 +107,13 @@ class Inference:
                 ending = BatchlineError(OWN_FAULT)
             receiver(ending)
 
+        try:
+            fields = call.fields()
+        except InvalidRequest:
+            self.count_refusal(call)
+            raise
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
-        return self._channel_of(call.config.name).start(inputs, call.fields(), on_result)
+        return self._channel_of(call.config.name).start(inputs, fields, on_result)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""
@@ -124,7 +130,8 @@ class Inference:
 
         An error after which the model goes on is yielded. One that ends the request is raised.
         """
-        fields = call.fields() | {"survives_errors": True}
+        with self.counting_refusals(call):
+            fields = call.fields() | {"survives_errors": True}
         async with AsyncStream(
             self._channel_of(call.config.name), call.inputs, fields
         ) as responses:

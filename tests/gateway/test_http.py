@@ -27,6 +27,7 @@ SHOUT = native(
 MODELS = {
     "m": probe(),
     "count": counter("generator"),
+    "never_called_well": probe(),
     "shout": (
         model([tensor("text_input", [1], "STRING")], [tensor("text_output", [1], "STRING")]),
         SHOUT,
@@ -40,6 +41,18 @@ MODELS = {
 @pytest.fixture
 def http(served):
     return Http(served.role)
+
+
+def test_refusals_are_counted_though_no_request_has_yet_been_sent(http):
+    path, bad_option = "/v2/models/never_called_well", {"triton_x": 1}
+    assert http.post(f"{path}/infer", b"{").status == 400
+    assert http.post(f"{path}/infer", body_of([1], parameters=bad_option)).status == 400
+    assert http.post(f"{path}/generate_stream", {"X": [1]} | bad_option).status == 400
+
+    def failures():
+        return http.get(f"{path}/stats").json["model_stats"][0]["inference_stats"]["fail"]["count"]
+
+    eventually(lambda: failures() == 3)
 
 
 def binary(header, data=b""):
