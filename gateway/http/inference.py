@@ -80,18 +80,20 @@ class InferenceRoutes:
         return tensor_reply([generate_codec.encode(answer)])
 
     async def _generate_stream(self, exchange: Exchange) -> None:
-        """An error that comes first sets the status. A later one is an event."""
+        """An error that ends the request before any response sets the status. Others are events."""
         call = await self._read_generate(exchange)
         try:
             async with contextlib.aclosing(self._inference.stream(call)) as answers:
                 async for answer in answers:
                     if isinstance(answer, BatchlineError):
-                        await _send_error(exchange, answer)
+                        await exchange.send_event(_error_event(answer))
                     elif not answer.is_bare_end:
                         await exchange.send_event(event(generate_codec.encode(answer)))
             exchange.open_events()
         except BatchlineError as error:
-            await _send_error(exchange, error)
+            if not exchange.is_streaming:
+                raise
+            await exchange.send_event(_error_event(error))
 
     async def _read_generate(self, exchange: Exchange) -> Call:
         call = await self._open_call(exchange)
@@ -118,8 +120,5 @@ class InferenceRoutes:
         return found[0]
 
 
-async def _send_error(exchange: Exchange, error: BatchlineError) -> None:
-    """Raises the error if no event has gone out, so that it can set the status."""
-    if not exchange.is_streaming:
-        raise error
-    await exchange.send_event(event(dump({"error": statuses.message(error)})))
+def _error_event(error: BatchlineError) -> bytes:
+    return event(dump({"error": statuses.message(error)}))
