@@ -156,6 +156,9 @@ class Call(Struct):
         parameters = {**result.parameters} if result.parameters else {}
         if config.is_ensemble:  # Triton's ensembles always give these parameters.
             parameters = _NO_SEQUENCE | parameters
+            sent = self.caller.is_confined and self.options.get("sequence_id")
+            if sent and parameters["sequence_id"] == self.caller.own_sequence(sent):
+                parameters["sequence_id"] = sent
         if (version := result.version) is None:
             version = self.options.get("version", config.versions[-1])
         answer = Answer(self.id, config.name, f"{version}", outputs, parameters, result.final)

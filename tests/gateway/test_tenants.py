@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2_grpc
 from batchline.core import wire
 from support import PATIENCE_S, eventually, says
 from support.gateway import Http, body_of
-from support.models import model, native, tensor
+from support.models import ensemble, model, native, step, tensor
 from support.probe import block, probe
 
 TOKENS = "operator: t-operator\ntenants:\n  acme: t-acme\n  globex: t-globex\n"
@@ -32,6 +32,7 @@ MODELS = {
     "m": probe(),
     "mirror": (model(batchline={"tenants": {"globex": {"weight": 2}}}), native(MIRROR)),
     "sum": (model(sequence_batching={"oldest": {"max_candidate_sequences": 8}}), native(SUM)),
+    "via_sum": ensemble(step("sum", "X", "Y")),
     "narrow": (
         model(
             [tensor("X", [1])],
@@ -211,6 +212,12 @@ def test_tenants_that_use_one_sequence_id_have_a_sequence_each(http, sequence_id
     add(OPERATOR, 100, sequence_start=True)
     sums = [add(who, 1, sequence_end=True).output() for who in (ACME, GLOBEX, OPERATOR)]
     assert sums == [[2], [11], [101]]
+
+
+@pytest.mark.parametrize("sequence_id", [8, "talk"])
+def test_an_ensemble_echoes_the_sequence_id_that_a_tenant_sent(http, sequence_id):
+    place = {"sequence_id": sequence_id, "sequence_start": True, "sequence_end": True}
+    assert http.infer("via_sum", body_of([1], parameters=place), ACME).json["parameters"] == place
 
 
 def test_a_model_whose_sequence_ids_are_too_narrow_to_share_says_so(http):
