@@ -33,7 +33,7 @@ class SimpleRpc(UnaryRpc):
     async def _answer(self, request: Any) -> None:
         if isinstance(request, pb.LogSettingsRequest | pb.TraceSettingRequest) and request.settings:
             self.caller.require_operator()
-        self.send([(await self._run(request)).SerializeToString()], is_last=True)
+        self.send([(await self._run(request)).SerializeToString()], ends_call=True)
 
 
 class AdminMethods:

@@ -60,7 +60,7 @@ class _Phase(enum.Enum):
 class StreamHandler(Protocol):
     """What a connection tells the handler of one of its streams. None of these may raise."""
 
-    def receive(self, data: bytes, is_last: bool) -> None: ...
+    def receive(self, data: bytes, ends_stream: bool) -> None: ...
 
     def drained(self) -> None:
         """All that was sent has been written. Called once for each `notify_when_drained`."""
@@ -71,7 +71,7 @@ class StreamHandler(Protocol):
     def wind_down(self) -> None:
         """The gateway is stopping."""
 
-    def on_close(self) -> None:
+    def end(self) -> None:
         """The stream has ended, whether by its answer, by a reset or with its connection."""
 
 
@@ -240,7 +240,7 @@ class Http2Connection(asyncio.BufferedProtocol):
                     stream.wind_down()
             elif kind is ngh2.StreamClosed:
                 if stream := streams.pop(event.stream_id, None):
-                    stream.on_close()
+                    stream.end()
             elif kind is not ngh2.WindowUpdated:
                 self._handle_rare(event)
 
@@ -337,4 +337,4 @@ class Http2Connection(asyncio.BufferedProtocol):
     def _drop_streams(self) -> None:
         self._is_closing = True
         while self._streams:
-            self._streams.popitem()[1].on_close()
+            self._streams.popitem()[1].end()

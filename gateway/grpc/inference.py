@@ -105,7 +105,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
         self._pending = None
         try:
             if isinstance(ending, Answer):
-                self.send(codec.encode(ending), is_last=True)
+                self.send(codec.encode(ending), ends_call=True)
             elif self.due_s is not None and _is_past_deadline(ending):
                 self.finish(Code.DEADLINE_EXCEEDED, statuses.message(ending))
             else:

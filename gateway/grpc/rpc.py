@@ -102,8 +102,8 @@ class Rpc:
 
     # For a kind of call to use
 
-    def send(self, parts: list[bytes], *, is_last: bool = False) -> None:
-        """Send one message. After the last, the call ends well."""
+    def send(self, parts: list[bytes], *, ends_call: bool = False) -> None:
+        """Send one message. With `ends_call`, the status OK follows it."""
         if self.is_over:
             return
         http2 = self.connection.http2
@@ -111,9 +111,9 @@ class Rpc:
             self.fail(_backlog("answers that its client has not read"))
             return
         headers, self._has_answered = None if self._has_answered else _HEADERS, True
-        http2.send(self._stream_id, headers, framed(parts), _OK if is_last else None)
-        if is_last:
-            self.on_close()
+        http2.send(self._stream_id, headers, framed(parts), _OK if ends_call else None)
+        if ends_call:
+            self.end()
 
     def finish(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
         if self.is_over:
@@ -124,7 +124,7 @@ class Rpc:
         else:
             start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
             http2.send_only_headers(self._stream_id, [*start, *status])
-        self.on_close()
+        self.end()
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, RpcError):
@@ -172,14 +172,14 @@ class Rpc:
 
     # For the connection
 
-    def receive(self, data: bytes, is_last: bool) -> None:
-        self._has_been_quiet, self._is_end_unreported = False, is_last
+    def receive(self, data: bytes, ends_stream: bool) -> None:
+        self._has_been_quiet, self._is_end_unreported = False, ends_stream
         if self.is_over:
             return
         # A large message comes in many small frames, so it is counted only as it grows by half.
         if (
             self._reader.feed(data)
-            or is_last
+            or ends_stream
             or len(self._reader.unread) > 1.5 * self._counted_bytes
         ):
             self._read()
@@ -204,7 +204,8 @@ class Rpc:
         else:
             self.finish(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
 
-    def on_close(self) -> None:
+    def end(self) -> None:
+        """Stop all work on the call, because it has its status or its stream has closed."""
         if self.is_over:
             return
         self.is_over = True

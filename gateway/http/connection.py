@@ -11,7 +11,7 @@ from ...processes.open_files import MAX_SILENCE_S
 from ..port import MAX_CONNECTIONS, Port
 from .exchange import Exchange, Target
 from .heads import HttpRefusal
-from .reader import RequestReader
+from .reader import BodyTooLarge, RequestReader
 from .replies import CONTINUE, STATUS_LINES, error_reply
 from .routes import RouteTable
 
@@ -41,7 +41,7 @@ class HttpConnection(asyncio.Protocol):
         "_target",
         "_transport",
         "_unsent",
-        "is_last",
+        "closes_after_reply",
         "patience_s",
     )
 
@@ -55,7 +55,7 @@ class HttpConnection(asyncio.Protocol):
         self._room: asyncio.Event | None = None
         #: Not None while an upload's route waits for more of its body. It is set once some comes.
         self._arrival: asyncio.Event | None = None
-        self.is_last = self._is_closing = self._is_paused = False
+        self.closes_after_reply = self._is_closing = self._is_paused = False
         #: How much longer the client has for its next move.
         self.patience_s = HEAD_S
 
@@ -124,7 +124,7 @@ class HttpConnection(asyncio.Protocol):
         if self._exchange:
             self._exchange.work = None  # The two refer to each other.
         self._exchange, self.patience_s = None, IDLE_S
-        if self.is_last:
+        if self.closes_after_reply:
             self._finish()
         elif self._reader.unread:  # In a later turn, so that a long pipeline holds nobody up.
             self._port.loop.call_soon(self._resume)
@@ -134,7 +134,7 @@ class HttpConnection(asyncio.Protocol):
 
     def wind_down(self) -> None:
         """Take no request but the one that has begun, or is likely to be on its way."""
-        self.is_last = True
+        self.closes_after_reply = True
         if self._exchange or self._target or self._reader.unread:
             return
         is_new, was_just_used = self.patience_s <= HEAD_S, self.patience_s >= IDLE_S - LAST_CALL_S
@@ -184,22 +184,22 @@ class HttpConnection(asyncio.Protocol):
                     self.write([CONTINUE])
                 self._target, self.patience_s = target, BODY_PAUSE_S
                 if target.is_upload:  # Its answer may come before its end, so nothing can follow.
-                    self.is_last = True
+                    self.closes_after_reply = True
                     self._start(target, [])
                 return
         except HttpRefusal as refusal:
             self._refuse(refusal)
             return
-        except OverflowError:  # The route answers, so that the refusal is counted for its model.
+        except BodyTooLarge:
             assert target is not None
-            body, self.is_last = None, True
+            body, self.closes_after_reply = None, True
         self._target = None
         self._start(target, body)
 
     def _start(self, target: Target, body: list[bytes] | None) -> None:
         self.patience_s = math.inf
         if not target.head.keeps_alive:
-            self.is_last = True
+            self.closes_after_reply = True
         self._exchange = exchange = Exchange(self, target, body)
         exchange.start()
 

@@ -11,6 +11,7 @@ from ...core.errors import InvalidRequest
 from ..callers import Caller
 from .bodies import BodyForm, compress, preferred_coding, would_shrink
 from .heads import Head
+from .reader import BodyTooLarge
 from .replies import EVENT_STREAM, STATUS_LINES, Reply, header_lines
 
 #: A coroutine that answers a request. It gives None if it has sent events, or has set `work`.
@@ -57,8 +58,7 @@ class Target(Struct, frozen=True, gc=False):
 class Outlet(Protocol):
     """An exchange's side of its connection."""
 
-    #: The connection is closed after this exchange.
-    is_last: bool
+    closes_after_reply: bool
 
     def write(self, parts: Sequence[bytes]) -> None: ...
     async def await_room(self) -> None: ...
@@ -106,7 +106,7 @@ class Exchange(Struct, eq=False):
         piece, self._body = self.take_body()[0], []
         try:
             return piece or await self._outlet.read_upload()
-        except OverflowError:
+        except BodyTooLarge:
             assert isinstance(self.target.form, BodyForm)
             raise self.target.form.too_large("the request has") from None
 
@@ -145,7 +145,7 @@ class Exchange(Struct, eq=False):
             return
         self.is_streaming, framing = True, b"Transfer-Encoding: chunked\r\n"
         if self.target.head.is_http_10:  # HTTP/1.0 has no chunks, so closing marks the end.
-            self._outlet.is_last, framing = True, b""
+            self._outlet.closes_after_reply, framing = True, b""
         ending = self.target.cors + self._connection_header()
         self._outlet.write([STATUS_LINES[200], headers, framing, ending, b"\r\n"])
 
@@ -169,7 +169,7 @@ class Exchange(Struct, eq=False):
             self._run(outcome)
 
     def _connection_header(self) -> bytes:
-        if self._outlet.is_last:
+        if self._outlet.closes_after_reply:
             return b"Connection: close\r\n"
         return b"Connection: keep-alive\r\n" if self.target.head.is_http_10 else b""
 
@@ -189,7 +189,7 @@ class Exchange(Struct, eq=False):
             self.send(reply)
             return
         if error:  # With its last chunk missing, the stream cannot be taken for a whole one.
-            self._outlet.is_last = True
+            self._outlet.closes_after_reply = True
         elif not self.target.head.is_http_10:
             self._outlet.write([b"0\r\n\r\n"])
         self._outlet.end_exchange()

@@ -13,6 +13,10 @@ _CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 _SMALL_PIECE_BYTES = 4096
 
 
+class BodyTooLarge(Exception):
+    """The route words the refusal, so that it is counted for its model."""
+
+
 class _Body:
     """Collects a body's pieces. It is apart from the reader, which a parser must not refer to:
     with that cycle, the body of a client that has hung up would stay in memory.
@@ -80,7 +84,7 @@ class RequestReader:
     def take_body(self, size: int | None, most_bytes: int) -> list[bytes] | None:
         """The body's pieces, once all have come. With no `size`, it comes in chunks.
 
-        Raises `OverflowError` as soon as the body is known to have more than `most_bytes`.
+        Raises `BodyTooLarge` as soon as the body is known to have more than `most_bytes`.
         """
         data, start, body = self._data, self._at, self._body
         if size is None:
@@ -90,7 +94,7 @@ class RequestReader:
             body.on_body(data[start:end])
             body.is_whole = end <= len(data)
         if (size or body.size) > most_bytes:
-            raise OverflowError
+            raise BodyTooLarge
         self._data, self._at = (data, end) if end < len(data) else (b"", 0)
         if not body.is_whole:
             return None

@@ -35,13 +35,17 @@ class Route(NamedTuple):
     handler: Handler
     #: Binary tensors may follow the body's JSON.
     may_be_binary: bool = False
-    #: Probes carry no token, and so may not make the gateway hold a body.
     needs_token: bool = True
     #: A tenant's token is refused.
     is_for_operator: bool = False
     #: The body is no JSON, and so has only the limit of a whole request. The handler starts before
     #: all of it has come, and calls `Exchange.read_upload`.
     is_upload: bool = False
+
+    @property
+    def reads_body(self) -> bool:
+        """A probe, which has no token, or a refusal may not make the gateway hold a body."""
+        return self.needs_token and bool(self.path)
 
 
 class RouteTable:
@@ -78,7 +82,7 @@ class RouteTable:
         except HttpRefusal as refusal:
             route = _answering(error_form(refusal))
         form: BodyForm | InvalidRequest = _UNUSED
-        if route.path and route.needs_token:
+        if route.reads_body:
             try:
                 form = body_form(head.headers, self._limits, route.may_be_binary, route.is_upload)
             except InvalidRequest as error:

@@ -18,7 +18,7 @@ LIMIT = 2**23
 
 class Echo(UnaryRpc):
     def on_request(self, message):
-        self.send([bytes(message)], is_last=True)
+        self.send([bytes(message)], ends_call=True)
 
 
 class EchoEach(Rpc):
