@@ -22,14 +22,14 @@ from .translation import Translation
 
 #: Answers gather for this long, so that a file is not made of single lines.
 _RECORD_PAUSE_S = 0.05
-#: The lines that are begun but not recorded may take this much, counting their own bytes and an
-#: allowance for the answer to each of their rows.
+#: No line is begun while those that are begun but not recorded take this much, counting their own
+#: bytes and an allowance for the answer to each of their rows.
 _AHEAD_BYTES, _ROW_BYTES = 8 * 2**20, 8 * 2**10
 _MOST_LINES_AHEAD = _AHEAD_BYTES // _ROW_BYTES
 
 
 class Allowance:
-    """Counts what is in use, for one taker, who waits while that is at the limit or over it."""
+    """Counts what is in use, for one taker. With a limit of 0, nothing can be taken."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._used, self._changed = limit, 0, asyncio.Event()
@@ -39,9 +39,15 @@ class Allowance:
         return not self._used
 
     async def take(self, amount: int) -> None:
+        """Waits until the amount fits. One that is over the limit waits until it is alone."""
+        while not self._limit or (self._used and self._used + amount > self._limit):
+            await self._change()
+        self._used += amount
+
+    async def overdraw(self, amount: int) -> None:
+        """Waits only until some of the amount fits."""
         while self._used >= self._limit:
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change()
         self._used += amount
 
     def give_back(self, amount: int) -> None:
@@ -51,6 +57,10 @@ class Allowance:
     def set_limit(self, limit: int) -> None:
         self._limit = limit
         self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
 
 class _BegunLine(NamedTuple):
@@ -104,7 +114,8 @@ class LinePipeline:
             outcome = error
         calls = outcome.calls if isinstance(outcome, Translation) else []
         ahead_bytes = len(line.text) + _ROW_BYTES * max(1, sum(map(rows_of, calls)))
-        await self._ahead.take(ahead_bytes)
+        # Long lines overdraw, or the model would be idle while each is recorded.
+        await self._ahead.overdraw(ahead_bytes)
         runs = [await self._start(f"{line_id}-{at}", call) for at, call in enumerate(calls)]
         output = self._tasks.create_task(self._answer(line_id, request["custom_id"], outcome, runs))
         self._begun.append(_BegunLine(output, ahead_bytes))

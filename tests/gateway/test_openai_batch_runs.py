@@ -12,6 +12,7 @@ from batchline.broker.openai.files import FileRecords
 from batchline.client.internals import redis_of
 from batchline.gateway.inference import Inference
 from batchline.gateway.openai import batch_run, batch_share
+from batchline.gateway.openai.batch_pipeline import Allowance
 from batchline.gateway.openai.endpoints import OpenAiModels
 from batchline.gateway.registry_cache import RegistryCache
 from batchline.gateway.shared_memory import Regions
@@ -123,3 +124,28 @@ def test_a_stopped_batch_keeps_the_error_of_a_line_that_has_had_its_max_attempts
         assert spent["response"]["status_code"] == 503
 
     with_runs(test)
+
+
+def test_lines_of_many_texts_keep_to_the_share(with_runs, gate):
+    async def test(runs):
+        batch = await runs.start("wide", [[f"gate {gate.parameters['gate']}"] * 20] * 5)
+        await runs.progress_when("wide", batch, lambda progress: progress.total >= 3)
+        await runs.batches.cancel(batch.id)
+        await runs.ended(batch)
+        assert (await runs.client.job_set("wide", batch.id).progress()).total == 3
+
+    with_runs(test)
+
+
+@pytest.mark.parametrize(
+    ("limit", "amounts", "taken"),
+    [(64, [32, 32, 1], 2), (2, [8, 1], 1), (2, [1, 8], 1), (0, [1], 0)],
+)
+def test_an_allowance_gives_what_fits_or_one_amount_alone(limit, amounts, taken):
+    async def count():
+        allowance = Allowance(limit)
+        takers = [asyncio.create_task(allowance.take(amount)) for amount in amounts]
+        await asyncio.sleep(0)
+        return sum(taker.done() for taker in takers)
+
+    assert asyncio.run(count()) == taken
