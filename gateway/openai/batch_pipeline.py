@@ -72,7 +72,7 @@ class LinePipeline:
     """One pass over the lines that a batch's files lack.
 
     `translate` makes a line's calls of its body. It gives None if the batch has been stopped and
-    its model is gone. `queued` counts the rows that are with the model.
+    its model is unknown. `queued` counts the rows that are with the model.
     """
 
     def __init__(

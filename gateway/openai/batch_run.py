@@ -17,6 +17,7 @@ from ...client.internals import job_board
 from ...core.errors import NotFound, Overloaded, Unavailable
 from ...core.openai_task import EMBEDDINGS
 from ..callers import Caller
+from ..calls import Call
 from ..http.json_values import dump
 from ..inference import Inference
 from ..registry_cache import RegistryCache
@@ -54,6 +55,8 @@ class BatchRun:
         #: `cancelled` or `expired`, once the batch is to stop.
         self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._queued, self._turn = Allowance(0), BatchTurn()
+        #: An empty call of the model as this run last saw it, which outlasts an unloading.
+        self._blank: Call | None = None
 
     async def run(self) -> None:
         """Raises a group with `LeaseLost`, or with Redis's `Unavailable` or `Overloaded`."""
@@ -134,29 +137,40 @@ class BatchRun:
         if latest is None or latest.runner != self._batch.runner:
             raise LeaseLost
         ending = self._ending.result()
-        await pipeline(latest, self._queued, ending, translate=self._translate).run(self._lines())
+        await pipeline(latest, self._queued, ending, translate=self._translate_as_last_seen).run(
+            self._lines()
+        )
         return ending
 
     def _jobs(self) -> BatchJobs:
         return BatchJobs(job_board(self._services.client, self._batch.model), self._batch)
 
-    async def _translate(self, body: Json) -> Translation | None:
-        """None if the model is not loaded."""
-        batch, services = self._batch, self._services
+    async def _translate_or_wait(self, body: Json) -> Translation:
+        """A line waits for a model that has been unloaded, as the jobs before it do."""
+        while (blank := await self._open()) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_MODEL_PAUSE_S)
+        return self._translate(blank, body)
+
+    async def _translate_as_last_seen(self, body: Json) -> Translation | None:
+        """None if the model has not been loaded at any time in this run."""
+        blank = self._blank or await self._open()
+        return None if blank is None else self._translate(blank, body)
+
+    async def _open(self) -> Call | None:
+        """An empty call. None if the model is not loaded."""
+        batch, inference = self._batch, self._services.inference
         try:
-            blank = await services.inference.open(batch.model, "", None, Caller(batch.tenant))
+            self._blank = await inference.open(batch.model, "", None, Caller(batch.tenant))
         except NotFound:
             return None
+        return self._blank
+
+    def _translate(self, blank: Call, body: Json) -> Translation:
         del body["model"]
         if body.get("stream") is True:
             raise BadParameter("stream", "a line of a batch cannot stream", "unsupported_parameter")
-        return services.models.translate(batch.endpoint, blank, body)
-
-    async def _translate_or_wait(self, body: Json) -> Translation:
-        """A line waits for a model that has been unloaded, as the jobs before it do."""
-        while (translation := await self._translate(body)) is None:  # noqa: ASYNC110
-            await asyncio.sleep(_MODEL_PAUSE_S)
-        return translation
+        own = replace(blank, options=blank.options.copy())  # A translation adds to the options.
+        return self._services.models.translate(self._batch.endpoint, own, body)
 
     async def _lines(self, most_bytes: float = math.inf) -> AsyncIterator[InputLine]:
         """Raises `NotFound` if the file is gone."""

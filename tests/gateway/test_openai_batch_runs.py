@@ -7,6 +7,7 @@ import json
 import pytest
 
 import batchline
+from batchline.broker.fleet.loader import ModelLoader
 from batchline.broker.openai.batches import BatchRecords
 from batchline.broker.openai.files import FileRecords
 from batchline.client.internals import redis_of
@@ -149,3 +150,17 @@ def test_an_allowance_gives_what_fits_or_one_amount_alone(limit, amounts, taken)
         return sum(taker.done() for taker in takers)
 
     assert asyncio.run(count()) == taken
+
+
+def test_a_stopped_batch_keeps_the_answers_of_a_model_that_has_been_unloaded(with_runs):
+    async def test(runs):
+        batch = await runs.start("leaving", ["retry 600", "a", "b"])
+        await runs.progress_when("leaving", batch, lambda progress: progress.succeeded == 2)
+        await ModelLoader(runs.registry).unload("leaving", dependents=False)
+        while "leaving" in (await runs.registry.current()).models:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await runs.batches.cancel(batch.id)
+        batch = await runs.ended(batch)
+        assert (batch.status, batch.completed, batch.failed) == ("cancelled", 2, 1)
+
+    with_runs(test)
