@@ -84,8 +84,10 @@ class Statistics:
         self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._batches: list[tuple[int, int, int, tuple[float, float, float]]] = []
-        #: Each result's cost, with how many requests had it.
+        #: Each result's cost, with how many requests had it. Those that end a request with an
+        #: error are kept apart, since failures have no times.
         self._results: list[tuple[Cost, int]] = []
+        self._failures: list[tuple[Cost, int]] = []
         #: Requests, by their rows, and by the number of bits in their microseconds of waiting.
         self._successes: defaultdict[int | None, int] = defaultdict(int)
         self._waits: defaultdict[int, int] = defaultdict(int)
@@ -125,10 +127,11 @@ class Statistics:
 
         Results are only collected here. Summing them once in `flush` costs far less.
         """
-        self._results.append((result.cost, result.count))
         if result.error is not None and result.final:
+            self._failures.append((result.cost, result.count))
             self._counts[f"failures:{_REASONS.get(type(result.error), BACKEND)}"] += result.count
         else:
+            self._results.append((result.cost, result.count))
             if result.final:
                 self._successes[rows] += result.count
             if not result.index:
@@ -173,7 +176,7 @@ class Statistics:
     def flush(self) -> None:
         """Not repeated on a fault, which could count things twice."""
         self.before_flush()
-        was_busy = len(self._results) > 1
+        was_busy = len(self._results) + len(self._failures) > 1
         self._sum_batches()
         self._sum_results()
         if counts := {name: count for name, count in self._counts.items() if count > 0}:
@@ -209,9 +212,21 @@ class Statistics:
             counts[f"batches:{rows}"] = len(batches)
             for phase, each_s in zip(PHASES, zip(*batches, strict=True), strict=True):
                 counts[f"batch_{phase}_ns:{rows}"] = round(sum(each_s) * 1e9)
-        for phase, seconds in zip(PHASES, shared_s, strict=True):
+        for at, (phase, seconds) in enumerate(zip(PHASES, shared_s, strict=True)):
+            if seconds and self._failures:
+                seconds *= 1 - self._failed_part(at)
             counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
         self._batches.clear()
+        self._failures.clear()
+
+    def _failed_part(self, at: int) -> float:
+        """The part, from 0 to 1, of the batches' time in `PHASES[at]` that failures have cost.
+
+        A result does not say which batch it ran in, so all since the last write are taken together.
+        """
+        field = _TIMES.index(f"{PHASES[at]}_ns")
+        failed_s = sum(cost[field] * count for cost, count in self._failures)
+        return min(1.0, failed_s / sum(phases_s[at] for *_, phases_s in self._batches))
 
     def _sum_results(self) -> None:
         counts = self._counts
