@@ -9,6 +9,7 @@ import pytest
 import batchline
 from batchline.broker.telemetry.statistics import read_statistics
 from batchline.core.window import DEFAULT_WINDOW
+from batchline.monitoring.reports import model_statistics
 from support import eventually
 from support.models import ensemble, model, step
 from support.stepping import StepLog, stepper
@@ -147,6 +148,10 @@ def test_a_steps_time_is_shared_and_each_step_counts_as_a_batch(served, client, 
     steps_s = sum(found[f"batch_compute_ns:{n}"] for n in set(sizes)) / 1e9
     assert sum(costs) == pytest.approx(steps_s, rel=1e-3)
     assert steps_s >= SLOW["sleep"] * len(sizes)
+    # Each stream has one row, and counts the whole of every step that it was in.
+    computed = model_statistics("counted", 1, found)["inference_stats"]["compute_infer"]
+    whole_ns = sum(n * found[f"batch_compute_ns:{n}"] for n in set(sizes))
+    assert computed["ns"] == pytest.approx(whole_ns, rel=1e-3)
 
 
 def test_a_step_that_hangs_ends_its_instance_and_a_drain_lets_streams_finish(site, log, gate):

@@ -29,8 +29,8 @@ class ModelThread:
         self._stepping: dict[ResponseStream, None] = {}
         #: For the loop to take: streams whose batch no longer occupies the model.
         self.launched: deque[ResponseStream] = deque()
-        #: For the loop to take, if the model batches streams: each step's rows and seconds.
-        self.step_times: deque[tuple[int, float]] = deque()
+        #: For the loop to take, if the model batches streams: a step's rows, streams and seconds.
+        self.step_times: deque[tuple[int, int, float]] = deque()
         self._stopped = False
 
     def can_start(self) -> bool:
@@ -115,7 +115,7 @@ class ModelThread:
         for stream in streams:
             stream.unbilled_s += seconds * stream.task.rows / rows
         if self._backend.batches_streams:
-            self.step_times.append((rows, seconds))
+            self.step_times.append((rows, len(streams), seconds))
         self._release_ended(streams)
         self._streams.send_held(streams)
 

@@ -130,10 +130,9 @@ class StreamingRunner(Runner):
 
     def _count_calls(self) -> None:
         while self.model_thread.step_times:
-            rows, seconds = self.model_thread.step_times.popleft()
+            rows, streams, seconds = self.model_thread.step_times.popleft()
             if self._statistics:
-                self._statistics.add_runs(rows, 1)
-                self._statistics.add(f"batch_compute_ns:{rows}", round(seconds * 1e9))
+                self._statistics.add_batch(rows, rows, streams, (0.0, seconds, 0.0))
 
     def _take_launched(self) -> list[StepOrigin]:
         """The ensembles' steps that now stream, or wait for readers, and so need no credit."""
