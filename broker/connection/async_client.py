@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import time
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import redis
 from ...core.errors import Overloaded, Unavailable
 from ..keys import RegistryKeys
 from ..lua import Argument, Command, Script
-from .address import Address
+from .address import Address, Node
 from .client import RETRY_PAUSE_S, T, describe_fault
 from .pools import AsyncConnectionPool
 from .resp import REPLY_TIMEOUT_S, BlockingConnection
@@ -39,6 +40,8 @@ class AsyncRedisClient:
         self._closed = self._reached = False
         #: For each hash tag that is out of reach: since when, and when it was last tried.
         self._outages: dict[str, tuple[float, float]] = {}
+        #: For each hash tag, how many calls have failed and are being repeated.
+        self._repeating: Counter[str] = Counter()
 
     def expect_outages(self, timeout_s: float) -> None:
         """For a process that has reached this Redis by other means, and can wait this long."""
@@ -86,21 +89,27 @@ class AsyncRedisClient:
         An action that is safe to repeat gives one of its keys as `retry_key`.
         """
         again = False
-        while last or not self._closed:
-            try:
-                outcome = await action(again)
-            except redis.OutOfMemoryError:
-                raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
-            except (redis.RedisError, OSError) as error:
-                may_wait = retry_key and self._reached and is_outage(error)
-                if not (may_wait and self._waits_for(retry_key)):
-                    raise Unavailable(describe_fault(self.address, error)) from None
-            else:
-                if self._outages:
-                    self._outages.pop(_tag(retry_key), None)
-                return outcome
-            again = True
-            await asyncio.sleep(RETRY_PAUSE_S)
+        try:
+            while last or not self._closed:
+                try:
+                    outcome = await action(again)
+                except redis.OutOfMemoryError:
+                    raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
+                except (redis.RedisError, OSError) as error:
+                    may_wait = retry_key and self._reached and is_outage(error)
+                    if not (may_wait and self._waits_for(retry_key)):
+                        raise Unavailable(describe_fault(self.address, error)) from None
+                else:
+                    if self._outages:
+                        self._outages.pop(_tag(retry_key), None)
+                    return outcome
+                if not again:
+                    again = True
+                    self._repeating[_tag(retry_key)] += 1
+                await asyncio.sleep(RETRY_PAUSE_S)
+        finally:
+            if again:
+                self._repeating -= Counter([_tag(retry_key)])
         raise Unavailable("the client was closed")
 
     def _waits_for(self, key: str) -> bool:
@@ -111,6 +120,15 @@ class AsyncRedisClient:
             since_s = now_s
         self._outages[_tag(key)] = since_s, now_s
         return now_s - since_s < timeout_s
+
+    def _forget_outages(self, node: Node) -> None:
+        """A server has answered, so the outages that calls to it have left behind are over.
+
+        An outage that a call still waits for stays: a server can answer reads and refuse writes.
+        """
+        for tag in self._outages.keys() - self._repeating.keys():
+            if self._topology.known([(tag + "}",)]) == node:
+                del self._outages[tag]
 
     async def exchange_script(
         self,
@@ -137,6 +155,8 @@ class AsyncRedisClient:
                     raise
             await asyncio.sleep(pause_s)
         self._reached = True
+        if self._outages:
+            self._forget_outages(node)
         return replies
 
     async def refuses(self, key: str, size: int) -> bool:
