@@ -26,6 +26,7 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
         return {"count": count, "ns": ns}
 
     successes, hits = counts["successes"], counts["cache_hits"]
+    # A request's own share of its batch, and the other requests' shares, which it sat through.
     phases_ns = {p: counts[f"{p}_ns"] + counts[f"shared_{p}_ns"] for p in PHASES}
     # Ensembles and decoupled models count `request_ns` with each success. Before the first, the
     # costs of their unfinished or failed streams must not stand in for it, or the total would fall.

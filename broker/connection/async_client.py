@@ -97,7 +97,7 @@ class AsyncRedisClient:
                     raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
                 except (redis.RedisError, OSError) as error:
                     may_wait = retry_key and self._reached and is_outage(error)
-                    if not (may_wait and self._waits_for(retry_key)):
+                    if not (may_wait and self._note_outage(retry_key) > 0):
                         raise Unavailable(describe_fault(self.address, error)) from None
                 else:
                     if self._outages:
@@ -112,14 +112,17 @@ class AsyncRedisClient:
                 self._repeating -= Counter([_tag(retry_key)])
         raise Unavailable("the client was closed")
 
-    def _waits_for(self, key: str) -> bool:
-        """Calls to one slot share one `outage_timeout`, or each in line would wait all of it."""
+    def _note_outage(self, key: str) -> float:
+        """Record that the key is out of reach now, and return the seconds left to wait for it.
+
+        Calls to one slot share one `outage_timeout`, or each in line would wait all of it.
+        """
         now_s, timeout_s = time.monotonic(), self.address.outage_timeout_s
         since_s, tried_s = self._outages.get(_tag(key), (now_s, now_s))
         if now_s - tried_s > timeout_s + REPLY_TIMEOUT_S:  # That was another outage.
             since_s = now_s
         self._outages[_tag(key)] = since_s, now_s
-        return now_s - since_s < timeout_s
+        return timeout_s - (now_s - since_s)
 
     def _forget_outages(self, node: Node) -> None:
         """A server has answered, so the outages that calls to it have left behind are over.

@@ -29,14 +29,15 @@ _LEAST_POLL_S = 0.1
 _ANSWER_TIMEOUT_S = 2.0
 _MAX_DETOURS = 100
 _MIGRATION_PAUSE_S = 0.02
+#: A cluster's replies to a command that it has not run, because the slot has moved or is moving.
+_DETOURS = (exceptions.MovedError, exceptions.AskError, exceptions.TryAgainError)
 _OUTAGES = (
     OSError,
     exceptions.ConnectionError,  # LOADING is one.
     exceptions.TimeoutError,
     exceptions.ReadOnlyError,
     exceptions.ClusterDownError,
-    exceptions.AskError,
-    exceptions.TryAgainError,
+    *_DETOURS,
 )
 
 
@@ -103,8 +104,9 @@ class Topology:
             self._by_slot[error.slot_id] = Node(error.host or node.host, error.port)
         if is_outage(error):
             self._doubted.set()
-        # Scripts need all of a slot's keys in one place, so ASK too means waiting for the move.
-        if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        # After MOVED the command goes to the slot's new owner. Scripts need all of a slot's keys in
+        # one place, so ASK, like TRYAGAIN, means waiting for the move to end.
+        if isinstance(error, _DETOURS):
             return min(detours, 1) * _MIGRATION_PAUSE_S if detours < _MAX_DETOURS else None
         return None
 

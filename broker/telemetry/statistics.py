@@ -114,7 +114,9 @@ class Statistics:
         self._has_news = True
 
     def add_runs(self, rows: int, count: int) -> None:
-        """Batches with no phases: those of a decoupled model, and each request of an ensemble."""
+        """Like `add_batch`, for `count` batches that are not timed: those that start a decoupled
+        model's streams, and an ensemble's requests, each of which counts as a batch.
+        """
         self.add(f"batches:{rows}", count)
 
     def add_durations(self, arrivals_s: Sequence[float]) -> None:
@@ -201,7 +203,12 @@ class Statistics:
             self._broker.run(_COUNT_TENANTS, (self._key,), arguments)
 
     def _sum_batches(self) -> None:
-        """A request's cost is its share of a batch, but it sits through all of it."""
+        """Count the batches by their rows, and the time that their requests shared.
+
+        A request sits through all of its batch, but its cost, which `<phase>_ns` sums, is only its
+        share. `shared_<phase>_ns` sums the rest: the time that it spent on the others' shares.
+        The two together are the requests' whole time in that phase.
+        """
         counts, by_rows, shared_s = self._counts, defaultdict(list), [0.0, 0.0, 0.0]
         for rows, padded_rows, requests, phases_s in self._batches:
             by_rows[rows].append(phases_s)
@@ -209,13 +216,13 @@ class Statistics:
             for at, seconds in enumerate(phases_s if requests > 1 else ()):
                 shared_s[at] += seconds * (requests - 1)
         for rows, batches in by_rows.items():
-            counts[f"batches:{rows}"] = len(batches)
+            counts[f"batches:{rows}"] += len(batches)
             for phase, each_s in zip(PHASES, zip(*batches, strict=True), strict=True):
-                counts[f"batch_{phase}_ns:{rows}"] = round(sum(each_s) * 1e9)
+                counts[f"batch_{phase}_ns:{rows}"] += round(sum(each_s) * 1e9)
         for at, (phase, seconds) in enumerate(zip(PHASES, shared_s, strict=True)):
             if seconds and self._failures:
                 seconds *= 1 - self._failed_part(at)
-            counts[f"shared_{phase}_ns"] = round(seconds * 1e9)
+            counts[f"shared_{phase}_ns"] += round(seconds * 1e9)
         self._batches.clear()
         self._failures.clear()
 
