@@ -148,9 +148,9 @@ def answered(line_id: str, custom_id: str, status: int, body: Json) -> OutputLin
     return OutputLine(_line(line_id, custom_id, response, None), status != 200, tokens)
 
 
-def unanswered(line_id: str, custom_id: str, ending: str) -> OutputLine:
-    """`ending` is `cancelled` or `expired`."""
-    error = {"code": f"batch_{ending}", "message": _NOT_RUN[ending]}
+def unanswered(line_id: str, custom_id: str, stop_reason: str) -> OutputLine:
+    """`stop_reason` is `cancelled` or `expired`."""
+    error = {"code": f"batch_{stop_reason}", "message": _NOT_RUN[stop_reason]}
     return OutputLine(_line(line_id, custom_id, None, error), True)
 
 

@@ -80,14 +80,14 @@ class LinePipeline:
         batches: BatchRecords,
         batch: StoredBatch,
         queued: Allowance,
-        ending: str = "",
+        stop_reason: str = "",
         *,
         jobs: BatchJobs,
         translate: Callable[[Json], Awaitable[Translation | None]],
     ) -> None:
-        """With an `ending`, `cancelled` or `expired`, nothing is submitted."""
+        """With a `stop_reason`, `cancelled` or `expired`, nothing is submitted."""
         self._batches, self._batch, self._jobs = batches, batch, jobs
-        self._translate, self._queued, self._ending = translate, queued, ending
+        self._translate, self._queued, self._stop_reason = translate, queued, stop_reason
         self._recorded = batch.completed + batch.failed
         self._begun: deque[_BegunLine] = deque()
         self._has_begun, self._ahead = asyncio.Event(), Allowance(_AHEAD_BYTES)
@@ -100,7 +100,7 @@ class LinePipeline:
             self._tasks.create_task(self._record_all())
             async for line in lines:
                 if position >= first:
-                    may_have_jobs = not self._ending or position < first + _MOST_LINES_AHEAD
+                    may_have_jobs = not self._stop_reason or position < first + _MOST_LINES_AHEAD
                     await self._begin(line, may_have_jobs=may_have_jobs)
                 position += 1
 
@@ -122,7 +122,7 @@ class LinePipeline:
         self._has_begun.set()
 
     async def _start(self, name: str, call: Call) -> "asyncio.Task[JobOutcome | None]":
-        if self._ending:
+        if self._stop_reason:
             return self._tasks.create_task(self._jobs.recover(name, call))
         await self._queued.take(rows := rows_of(call))
         run = self._tasks.create_task(self._jobs.run(name, call))
@@ -138,7 +138,7 @@ class LinePipeline:
     ) -> OutputLine:
         outcomes = [await run for run in runs]
         if translation is None or None in outcomes:
-            return unanswered(line_id, custom_id, self._ending)
+            return unanswered(line_id, custom_id, self._stop_reason)
         try:
             return answered(line_id, custom_id, 200, _response(translation, outcomes))
         except BatchlineError as error:

@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -53,7 +52,7 @@ class BatchRun:
     def __init__(self, services: BatchServices, batch: StoredBatch) -> None:
         self._services, self._batches, self._batch = services, services.batches, batch
         #: `cancelled` or `expired`, once the batch is to stop.
-        self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._stop_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._queued, self._turn = Allowance(0), BatchTurn()
         #: An empty call of the model as this run last saw it, which outlasts an unloading.
         self._blank: Call | None = None
@@ -91,11 +90,11 @@ class BatchRun:
     async def _renew(self) -> None:
         ends_turn = self._turn.is_overdue or (self._turn.is_over and self._queued.is_unused)
         standing = await self._batches.renew(self._batch, ends_turn=ends_turn)
-        if not self._ending.done():
+        if not self._stop_reason.done():
             if standing.status == "cancelling":
-                self._ending.set_result("cancelled")
+                self._stop_reason.set_result("cancelled")
             elif standing.remaining_s <= 0:
-                self._ending.set_result("expired")
+                self._stop_reason.set_result("expired")
         view = self._services.registry.view
         if config := view.models.get(self._batch.model):
             task = self._services.models.task_of(config)
@@ -122,25 +121,34 @@ class BatchRun:
 
     async def _answer_all(self) -> str:
         """Returns the status with which the batch ends."""
-        jobs = self._jobs()
-        pipeline = partial(LinePipeline, self._batches, jobs=jobs)
-        if not self._ending.done():
-            async with jobs.held_open(), asyncio.TaskGroup() as group:
-                first = pipeline(self._batch, self._queued, translate=self._translate_or_wait)
-                work = group.create_task(first.run(self._lines()))
-                self._ending.add_done_callback(lambda _: work.cancel())
-            if not work.cancelled():
-                return "completed"
+        if not self._stop_reason.done() and await self._run_lines():
+            return "completed"
+        stop_reason = self._stop_reason.result()
+        await self._record_rest(stop_reason)
+        return stop_reason
 
+    async def _run_lines(self) -> bool:
+        """Returns whether every line was recorded before the batch was stopped."""
+        jobs = self._jobs()
+        pipeline = LinePipeline(
+            self._batches, self._batch, self._queued, jobs=jobs, translate=self._translate_or_wait
+        )
+        async with jobs.held_open(), asyncio.TaskGroup() as group:
+            work = group.create_task(pipeline.run(self._lines()))
+            self._stop_reason.add_done_callback(lambda _: work.cancel())
+        return not work.cancelled()
+
+    async def _record_rest(self, stop_reason: str) -> None:
+        """Cancels a stopped batch's jobs, and records each line that is left, answered or not."""
+        jobs, translate = self._jobs(), self._translate_as_last_seen
         await jobs.cancel()
         latest = await self._batches.get(self._batch.id)
         if latest is None or latest.runner != self._batch.runner:
             raise LeaseLost
-        ending = self._ending.result()
-        await pipeline(latest, self._queued, ending, translate=self._translate_as_last_seen).run(
-            self._lines()
+        pipeline = LinePipeline(
+            self._batches, latest, self._queued, stop_reason, jobs=jobs, translate=translate
         )
-        return ending
+        await pipeline.run(self._lines())
 
     def _jobs(self) -> BatchJobs:
         return BatchJobs(job_board(self._services.client, self._batch.model), self._batch)
