@@ -64,7 +64,7 @@ class Allowance:
 
 
 class _BegunLine(NamedTuple):
-    output: "asyncio.Task[OutputLine]"
+    output: "asyncio.Future[OutputLine]"
     ahead_bytes: int
 
 
@@ -107,19 +107,37 @@ class LinePipeline:
     async def _begin(self, line: InputLine, *, may_have_jobs: bool) -> None:
         request = load_object(line.text)
         line_id = f"batch_req_{self._batch.id.removeprefix('batch_')}_{line.number}"
-        outcome: Translation | BatchlineError | None
+        custom_id = request["custom_id"]
         try:
-            outcome = await self._translate(request["body"]) if may_have_jobs else None
+            translation = await self._translate(request["body"]) if may_have_jobs else None
         except (InvalidRequest, ModelError) as error:
-            outcome = error
-        calls = outcome.calls if isinstance(outcome, Translation) else []
-        ahead_bytes = len(line.text) + _ROW_BYTES * max(1, sum(map(rows_of, calls)))
+            await self._add_ready(line, answered(line_id, custom_id, *describe_error(error)))
+            return
+        if translation is None:
+            await self._add_ready(line, unanswered(line_id, custom_id, self._stop_reason))
+            return
+        calls = translation.calls
+        ahead_bytes = await self._make_room(line, sum(map(rows_of, calls)))
+        runs = [await self._start(f"{line_id}-{at}", call) for at, call in enumerate(calls)]
+        output = self._tasks.create_task(self._answer(line_id, custom_id, translation, runs))
+        self._add(_BegunLine(output, ahead_bytes))
+
+    async def _add_ready(self, line: InputLine, output: OutputLine) -> None:
+        """For a line that has no calls."""
+        ready: asyncio.Future[OutputLine] = asyncio.get_running_loop().create_future()
+        ready.set_result(output)
+        self._add(_BegunLine(ready, await self._make_room(line, rows=1)))
+
+    def _add(self, line: _BegunLine) -> None:
+        self._begun.append(line)
+        self._has_begun.set()
+
+    async def _make_room(self, line: InputLine, rows: int) -> int:
+        """Returns the bytes that the line takes until it is recorded."""
+        ahead_bytes = len(line.text) + _ROW_BYTES * rows
         # Long lines overdraw, or the model would be idle while each is recorded.
         await self._ahead.overdraw(ahead_bytes)
-        runs = [await self._start(f"{line_id}-{at}", call) for at, call in enumerate(calls)]
-        output = self._tasks.create_task(self._answer(line_id, request["custom_id"], outcome, runs))
-        self._begun.append(_BegunLine(output, ahead_bytes))
-        self._has_begun.set()
+        return ahead_bytes
 
     async def _start(self, name: str, call: Call) -> "asyncio.Task[JobOutcome | None]":
         if self._stop_reason:
@@ -133,11 +151,11 @@ class LinePipeline:
         self,
         line_id: str,
         custom_id: str,
-        translation: Translation | BatchlineError | None,
+        translation: Translation,
         runs: list["asyncio.Task[JobOutcome | None]"],
     ) -> OutputLine:
-        outcomes = [await run for run in runs]
-        if translation is None or None in outcomes:
+        outcomes = [outcome for run in runs if (outcome := await run) is not None]
+        if len(outcomes) < len(runs):
             return unanswered(line_id, custom_id, self._stop_reason)
         try:
             return answered(line_id, custom_id, 200, _response(translation, outcomes))
@@ -167,13 +185,11 @@ class LinePipeline:
             self._ahead.give_back(freed)
 
 
-def _response(translation: Translation | BatchlineError, outcomes: list[JobOutcome | None]) -> Json:
+def _response(translation: Translation, outcomes: list[JobOutcome]) -> Json:
     """Raises the line's first error."""
-    if isinstance(translation, BatchlineError):
-        raise translation
     for index, outcome in enumerate(outcomes):
         if isinstance(outcome, BatchlineError):
             raise outcome
-        for answer in outcome or ():
+        for answer in outcome:
             translation.take(index, answer)
     return translation.response()
