@@ -61,9 +61,9 @@ class JobForm(Struct):
     def as_asked(self, flat: bool | None, binary: bool | None) -> "JobForm":
         """With what a reader says in place of what the submitter said. None changes nothing."""
         encoding = self.encoding if binary is None else Encoding(default=binary)
-        return JobForm(
-            self.outputs, encoding, not binary and self.is_flat if flat is None else flat
-        )
+        if flat is None:
+            flat = self.is_flat and not binary
+        return JobForm(self.outputs, encoding, flat)
 
     def encode(self, call: Call, result: Result, status: str | None = None) -> list[bytes]:
         """The JSON, and then the bytes of each binary output."""

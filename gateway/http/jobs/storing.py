@@ -21,7 +21,7 @@ _REPEAT_HOLD_S = 60.0
 _HOLDER = "http"
 
 
-class JobOutcome(NamedTuple):
+class SubmitOutcome(NamedTuple):
     #: None if Redis was lost before it answered.
     is_stored: bool | None
     error: BatchlineError | None = None
@@ -41,7 +41,7 @@ async def store_many(
     options: JobOptions,
     tenant: str | None,
     hold_s: float,
-) -> list[JobOutcome]:
+) -> list[SubmitOutcome]:
     """Their set cannot end meanwhile, nor for `hold_s` afterwards."""
     repeat_hold_s = max(hold_s, _REPEAT_HOLD_S)
     async with SetHold(channel, options, tenant):
@@ -62,25 +62,25 @@ async def _hold(channel: Channel, options: JobOptions, lasts_s: float) -> None:
         )
 
 
-async def _store(submissions: Sequence[Submission]) -> list[JobOutcome]:
-    outcomes: list[JobOutcome] = []
+async def _store(submissions: Sequence[Submission]) -> list[SubmitOutcome]:
+    outcomes: list[SubmitOutcome] = []
     for start in range(0, len(submissions), _WINDOW_JOBS):
         window = submissions[start : start + _WINDOW_JOBS]
         answers = [submission.send() for submission in window]
         await asyncio.gather(*answers, return_exceptions=True)
         outcomes += map(_outcome, window, answers)
         if any(isinstance(each.error, Unavailable) for each in outcomes[start:]):
-            unsent = JobOutcome(
+            unsent = SubmitOutcome(
                 False, Unavailable("it was not sent, since an earlier job met an outage")
             )
             return outcomes + [unsent] * (len(submissions) - len(outcomes))
     return outcomes
 
 
-def _outcome(submission: Submission, answer: "asyncio.Future[str]") -> JobOutcome:
+def _outcome(submission: Submission, answer: "asyncio.Future[str]") -> SubmitOutcome:
     try:
         submission.take_verdict(answer.result())
     except BatchlineError as error:
         is_in_doubt = isinstance(error, Unavailable) and not isinstance(error, StoreOutage)
-        return JobOutcome(None if is_in_doubt else False, error)
-    return JobOutcome(True)
+        return SubmitOutcome(None if is_in_doubt else False, error)
+    return SubmitOutcome(True)
