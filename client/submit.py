@@ -5,7 +5,7 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ..broker.callbacks.hosts import check_callback
 from ..broker.keys import job_key
@@ -33,15 +33,6 @@ _WINDOW_JOBS = 256
 _WINDOW_BYTES = 16 * 2**20
 _FULL_PAUSE_S = 0.05
 _ITEMS_A_TURN = 64
-
-
-class OwnItem(NamedTuple):
-    """An item with request fields and a note of its own, for Batchline's gateway."""
-
-    id: str | None
-    inputs: Inputs
-    fields: dict[str, Any]
-    note: str | None = None
 
 
 class Storable(Protocol):
@@ -138,7 +129,7 @@ async def submit_all(
     channel: Channel,
     options: JobOptions,
     fields: dict[str, Any],
-    items: Iterable[Item | OwnItem] | AsyncIterable[Item | OwnItem],
+    items: Iterable[Item] | AsyncIterable[Item],
 ) -> list[str]:
     """Returns the jobs' ids. The items before a bad one are stored before its error is raised."""
     bulk = Bulk(channel, options, fields)
@@ -178,17 +169,14 @@ class Bulk:
         await _check(self._channel, self._options)
         await self._hold.open()
 
-    def prepare(self, item: Item | OwnItem) -> Submission:
+    def prepare(self, item: Item) -> Submission:
         model, position = self._channel.model, len(self.ids)
-        options, fields = self._options, self._fields
-        if isinstance(item, OwnItem):
-            options, fields = dataclasses.replace(options, note=item.note), fields | item.fields
-        elif not isinstance(item, tuple | list) or len(item) != 2:
+        if not isinstance(item, tuple | list) or len(item) != 2:
             raise InvalidRequest(f"item {position} must be a pair: a request id, and the inputs")
-        request_id, inputs = item[0], item[1]
+        request_id, inputs = item
         try:
-            fields = _with_id(fields | request_options(model, {"request_id": request_id}))
-            submission = Submission(self._channel, options, inputs, fields)
+            fields = _with_id(self._fields | request_options(model, {"request_id": request_id}))
+            submission = Submission(self._channel, self._options, inputs, fields)
         except BatchlineError as error:
             raise error.within(f"item {position} ({brief(request_id)})") from None
         self.ids.append(submission.id)
