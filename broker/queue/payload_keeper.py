@@ -11,6 +11,7 @@ import redis
 from ...core.config import ModelConfig
 from ...core.errors import ConfigError
 from ...core.stored import PayloadStore, is_object_id
+from ...storage.folders import make_folder
 from ...storage.payloads import open_store
 from ...storage.store import ObjectMissing, Store, StoreAway, StoreDenied, StoreError
 from ...storage.transfers import Transfers
@@ -44,7 +45,9 @@ class PayloadKeeper:
         try:
             # A folder that should hold objects is away, and an empty one would fail their jobs.
             if store.folder and not _any_model_has_objects(broker):
-                store.folder.mkdir(parents=True, exist_ok=True)
+                # The store's own folder follows the umask, since its parent may be as open as /tmp.
+                store.folder.parent.mkdir(parents=True, exist_ok=True)
+                make_folder(store.folder)
             store.write(_PROBE, b"")
             store.delete(_PROBE)
             _warn_if_missing_is_denied(store)
