@@ -86,7 +86,7 @@ class RepositoryMirror:
     def fetch(
         self,
         names: Sequence[str] | None,
-        runs: Sequence[str] | None,
+        to_run: Sequence[str] | None,
         *,
         overrides: Mapping[str, str] | None = None,
         in_use: Collection[Path] = (),
@@ -94,8 +94,9 @@ class RepositoryMirror:
     ) -> dict[str, str]:
         """Brings the named models and their steps up to date, or else all. Raises `ConfigError`.
 
-        Those of them that are in `runs` or are their steps come whole, or all do if it is None. The
-        others come as outlines. The folders `in_use` stay in the cache. One thread may call this.
+        Those of them that are in `to_run` or are their steps come whole, or all do if it is None.
+        The others come as outlines. The folders `in_use` stay in the cache. One thread may call
+        this.
 
         Returns the fault of each model that stays as it was.
         """
@@ -104,20 +105,22 @@ class RepositoryMirror:
         first = {bucket: bucket.look() for bucket in self._buckets}
         due_s = time.monotonic() + _SETTLE_S
         fetching = _Fetching(first, self.roots, overrides or {}, give_up)
-        folders = fetching.fetch(names, runs)
-        homes, faults = fetching.homes, fetching.faults
-        moved = [name for name, folder in folders.items() if homes[name].links.get(name) != folder]
-        if moved:
+        folders = fetching.fetch(names, to_run)
+        bucket_of, faults = fetching.bucket_of, fetching.faults
+        changed = [
+            name for name, folder in folders.items() if bucket_of[name].links.get(name) != folder
+        ]
+        if changed:
             time.sleep(max(0, due_s - time.monotonic()))
-            second = {bucket: bucket.look() for bucket in {homes[name] for name in moved}}
-            for name in moved:
-                if second[homes[name]].get(name) != first[homes[name]][name]:
+            second = {bucket: bucket.look() for bucket in {bucket_of[name] for name in changed}}
+            for name in changed:
+                if second[bucket_of[name]].get(name) != first[bucket_of[name]][name]:
                     faults[name] = still_changing(name)
-        for name, cause in fetching.held_back(folders, moved).items():
+        for name, cause in fetching.held_back(folders, changed).items():
             faults[name] = f"model {name!r}: it changes together with {cause!r}, which did not come"
         resolved = {folder.resolve() for folder in in_use}
         for bucket, listings in first.items():
-            ready = {n: f for n, f in folders.items() if homes[n] is bucket and n not in faults}
+            ready = {n: f for n, f in folders.items() if bucket_of[n] is bucket and n not in faults}
             bucket.relink(listings, ready, resolved)
         return faults
 
@@ -163,22 +166,23 @@ class _Fetching:
         give_up: Callable[[], bool],
     ) -> None:
         self._listings, self._overrides, self._give_up = listings, overrides, give_up
-        self.homes = {name: bucket for bucket, names in listings.items() for name in names}
+        self.bucket_of = {name: bucket for bucket, names in listings.items() for name in names}
         local = [root for root in roots if all(root != bucket.root for bucket in listings)]
         self._local = {name: root / name for root in local for name in index(root)}
         self._steps: dict[str, list[str]] = {}
         self.faults: dict[str, str] = {}
 
-    def fetch(self, names: Sequence[str] | None, runs: Sequence[str] | None) -> dict[str, Path]:
-        read = self.homes.keys() if names is None else self._with_steps(names)
-        whole = read if runs is None else self._with_steps(runs)
-        folders = self._hold([name for name in read if name in whole], whole=True)
-        return folders | self._hold([name for name in read if name not in whole], whole=False)
+    def fetch(self, names: Sequence[str] | None, to_run: Sequence[str] | None) -> dict[str, Path]:
+        read = self.bucket_of.keys() if names is None else self._with_steps(names)
+        whole = read if to_run is None else self._with_steps(to_run)
+        folders = self._download([name for name in read if name in whole], whole=True)
+        return folders | self._download([name for name in read if name not in whole], whole=False)
 
-    def held_back(self, fetched: Iterable[str], moved: Sequence[str]) -> dict[str, str]:
-        """An ensemble and its steps may fit only if they change together.
+    def held_back(self, fetched: Iterable[str], changed: Sequence[str]) -> dict[str, str]:
+        """Maps each changed model that has to wait to the faulty model that it waits for.
 
-        Of the models that came, those that share an ensemble with one that did not, and its name.
+        An ensemble and its steps may fit only if they change together, so a fault in one of them
+        holds back the rest.
         """
         waiting: dict[str, str] = {}
         if self.faults:
@@ -186,7 +190,7 @@ class _Fetching:
                 parts = self._with_steps([name])
                 if causes := sorted(parts & self.faults.keys()):
                     # What has never been fetched replaces nothing, and may serve by itself.
-                    known = (n for n in moved if n in parts and n in self.homes[n].links)
+                    known = (n for n in changed if n in parts and n in self.bucket_of[n].links)
                     waiting |= dict.fromkeys(known, causes[0])
         return {name: cause for name, cause in waiting.items() if name not in self.faults}
 
@@ -195,7 +199,7 @@ class _Fetching:
         level = set(names)
         while level:
             unread = level - self._steps.keys()
-            outlines = self._hold(unread, whole=False)
+            outlines = self._download(unread, whole=False)
             for name in unread:
                 folder = outlines.get(name) or self._local.get(name)
                 override = self._overrides.get(name)
@@ -204,9 +208,11 @@ class _Fetching:
             level = {step for name in level for step in self._steps[name]} - found
         return found
 
-    def _hold(self, names: Iterable[str], *, whole: bool) -> dict[str, Path]:
-        def hold(name: str) -> Path | None:
-            bucket = self.homes[name]
+    def _download(self, names: Iterable[str], *, whole: bool) -> dict[str, Path]:
+        """The snapshot of each model that came. One that did not come is added to `faults`."""
+
+        def download(name: str) -> Path | None:
+            bucket = self.bucket_of[name]
             try:
                 listing = self._listings[bucket][name]
                 return bucket.cache.hold(name, listing, self._give_up, whole=whole)
@@ -216,10 +222,10 @@ class _Fetching:
                 self.faults[name] = f"{bucket.store.url_of(name)} cannot be fetched: {error}"
             return None
 
-        wanted = [name for name in names if name in self.homes and name not in self.faults]
+        wanted = [name for name in names if name in self.bucket_of and name not in self.faults]
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            held = zip(wanted, pool.map(hold, wanted), strict=True)
-            return {name: folder for name, folder in held if folder}
+            folders = zip(wanted, pool.map(download, wanted), strict=True)
+            return {name: folder for name, folder in folders if folder}
 
 
 def _steps_of(folder: Path | None, override: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads one model's folder, and collects all that is wrong with it."""
 
+import ast
 import contextlib
 import json
 from dataclasses import dataclass, field
@@ -171,7 +172,7 @@ def _fill_ensemble(document: Document, root: Path) -> None:
 
 def _fill_model(folder: ModelFolder) -> None:
     document = folder.document
-    names_devices = bool(document["instance_group"])
+    has_instance_group = bool(document["instance_group"])
     defaults.fill_instances(document)
     try:
         choose_backend(document, folder.directory / str(folder.versions[-1]))
@@ -184,10 +185,14 @@ def _fill_model(folder: ModelFolder) -> None:
             cause = f"{files.YAML} has too few of Batchline's fields"
         raise ValueError(f"{cause}, so {error}") from None
 
-    is_tritons = built_in(document["backend"]) in LIBRARIES
+    may_default_to_gpu = False
     if runs_python(document):
-        is_tritons = _read_source(folder)
-    elif is_tritons:
+        source = sources.parse(folder.model_file)
+        is_triton_python_model = source is not None and sources.defines_tritons_class(source)
+        _fill_from_source(folder, source, is_triton_python_model=is_triton_python_model)
+        may_default_to_gpu = is_triton_python_model
+    elif built_in(document["backend"]) in LIBRARIES:
+        may_default_to_gpu = True
         folder.incomplete = document["backend"] in SELF_DESCRIBING and is_partial(document)
         if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
             document["derived"] = {"never_batches": True}
@@ -195,7 +200,7 @@ def _fill_model(folder: ModelFolder) -> None:
             folder.fault(
                 "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
             )
-    if not (is_tritons or names_devices):
+    if not (may_default_to_gpu or has_instance_group):
         # On a GPU, a `batchline.Model` would get CuPy arrays that it never asked for.
         document["instance_group"][0]["kind"] = "KIND_CPU"
     assign_gpus(document, folder)
@@ -204,20 +209,22 @@ def _fill_model(folder: ModelFolder) -> None:
         folder.lacks_files = True
 
 
-def _read_source(folder: ModelFolder) -> bool:
-    """Returns whether the model is a `TritonPythonModel`."""
+def _fill_from_source(
+    folder: ModelFolder, source: ast.Module | None, *, is_triton_python_model: bool
+) -> None:
+    """Sets whether a Python model streams and completes its configuration, and checks that it can
+    have an output.
+    """
     document = folder.document
-    if (tree := sources.parse(folder.model_file)) is None:
-        # Then only a gap in the configuration suggests that the model fills it.
+    if source is None:
+        # With no readable source, only a gap in the configuration suggests that the model fills it.
         folder.incomplete = is_partial(document)
-        return False
+        return
     if sources.serves_stream(folder.model_file, folder.directory):
         document["model_transaction_policy"] = {"decoupled": True}
-    folder.incomplete = sources.may_complete_config(tree)
-    is_tritons = sources.defines_tritons_class(tree)
-    if not (folder.incomplete or document["output"] or is_tritons):
+    folder.incomplete = sources.may_complete_config(source)
+    if not (folder.incomplete or document["output"] or is_triton_python_model):
         folder.fault("output", "the configuration declares no output, and model.py adds none")
-    return is_tritons
 
 
 def _finish(folder: ModelFolder) -> None:
