@@ -40,29 +40,20 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
-        path, options = spec.model_file, self._options()
+        options = self._options()
         self._run: Callable[[list[str], dict[str, Array]], list[Array]]
         if spec.gpu is None:
             self._session = _open(spec, options, providers=["CPUExecutionProvider"])
             self._run = self._session.run
         else:
             self._open_on_gpu(options)
-        specs, nodes = self.config.model_inputs, self._session.get_inputs()
-        made, flat = targets(self.config, "batch_input"), targets(self.config, "batch_output")
-        for node in nodes:
-            if not (node.name in specs or node.name in made or _is_optional(node)):
-                raise ConfigError(f"{path.name} needs input {node.name!r}, which is not configured")
-        initializers = self._session.get_overridable_initializers()
-        _check_against_graph("input", specs, nodes + initializers)
-        for node in nodes:
-            if node.name in specs and specs[node.name].batched:
-                check_rows(_GRAPH, node.name, _describe("input", node), self.config.max_batch_size)
-        outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
-        _check_against_graph("output", outputs, self._session.get_outputs())
+        self._check_graph()
+        specs = self.config.model_inputs
+        nodes = self._session.get_inputs() + self._session.get_overridable_initializers()
         #: The graph's scalar inputs that are configured as Triton spells a scalar, with dims of 1.
         self._scalars = {
             node.name
-            for node in nodes + initializers
+            for node in nodes
             if not node.shape and node.name in specs and set(specs[node.name].model_dims) == {1}
         }
         if self._scalars:
@@ -81,6 +72,26 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
         return self.split_outputs(self.with_scalars_shaped(outputs), tasks)
+
+    def _check_graph(self) -> None:
+        """`signature.check_graph` is for a graph that needs all of its inputs, and ONNX's may not.
+
+        An optional input or an initializer may be left out, and any input may be configured as
+        optional. A tensor that is not configured may have a type that no datatype can carry, so
+        only configured ones are described. A ragged input's first dimension is checked too.
+        """
+        specs, nodes = self.config.model_inputs, self._session.get_inputs()
+        made, flat = targets(self.config, "batch_input"), targets(self.config, "batch_output")
+        for node in nodes:
+            if not (node.name in specs or node.name in made or _is_optional(node)):
+                filename = self.spec.model_file.name
+                raise ConfigError(f"{filename} needs input {node.name!r}, which is not configured")
+        _check_against_graph("input", specs, nodes + self._session.get_overridable_initializers())
+        for node in nodes:
+            if node.name in specs and specs[node.name].batched:
+                check_rows(_GRAPH, node.name, _describe("input", node), self.config.max_batch_size)
+        outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
+        _check_against_graph("output", outputs, self._session.get_outputs())
 
     def _open_on_gpu(self, options: Any) -> None:
         self._session = _open(self.spec, options, **session_settings(self.device))

@@ -67,12 +67,13 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             TritonTensor._copy_large = self.device.copy_to_arena
         try:
             responses = self._model.execute(inputs.copy())
-            by_tasks = False
+            loop_may_answer = False
             if inspect.iscoroutine(responses):
                 responses = run_on(self._loop, responses)
-                by_tasks = _has_gaps(responses) and bool(asyncio.all_tasks(self._loop.get_loop()))
-            if by_tasks or any(map(_SENDER, inputs)):
-                return self._with_sent(inputs, responses, by_tasks)
+                if _has_gaps(responses):
+                    loop_may_answer = bool(asyncio.all_tasks(self._loop.get_loop()))
+            if loop_may_answer or any(map(_SENDER, inputs)):
+                return self._fill_from_senders(inputs, responses, loop_may_answer)
             return responses
         except EXITS as raised:
             raise self.as_exception(raised) from None
@@ -87,14 +88,20 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         results, end = [], 0
         for task in tasks:
             responses, end = outputs[end : end + task.count], end + task.count
-            results += [Result({})] if task.filler else self._responses.results(responses, task)
+            results += [Result({})] if task.filler else self._responses.for_task(responses, task)
         return results
 
-    def _with_sent(self, requests: list[InferenceRequest], returned: Any, by_tasks: bool) -> Any:
-        """A model that is not decoupled may still answer through senders, from a thread or task."""
+    def _fill_from_senders(
+        self, requests: list[InferenceRequest], returned: Any, loop_may_answer: bool
+    ) -> Any:
+        """What `execute` returned, with each gap filled by the response that its sender gets.
+
+        A model that is not decoupled may still answer through senders, from a thread or an asyncio
+        task. `loop_may_answer` says that asyncio tasks are pending, so the event loop has to run.
+        """
         tasks = [member for task in self._runtime.batch for member in task.members()]
-        # A task may take its sender later. If it drops the request instead, that is an answer too.
-        sender_of = InferenceRequest.get_response_sender if by_tasks else _SENDER
+        # An asyncio task may take its sender later, or drop the request, which is an answer too.
+        sender_of = InferenceRequest.get_response_sender if loop_may_answer else _SENDER
         replies = [SingleReply.of(sender_of(request)) for request in requests]
         if returned is None:
             returned = [None] * len(tasks)
@@ -108,7 +115,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 for response, reply, task in zip(returned, replies, tasks, strict=True)
             ]
 
-        return run_on(self._loop, asyncio.to_thread(collect)) if by_tasks else collect()
+        return run_on(self._loop, asyncio.to_thread(collect)) if loop_may_answer else collect()
 
     def _note_call(self) -> None:
         self.calls_models = True

@@ -9,6 +9,7 @@ import numpy as np
 
 from ....core import errors
 from ....core.messages import Result, failure
+from ....core.names import brief, suggest
 from ....core.outputs import output_problem, reshape_output
 from ....core.shapes import Shape
 from ....core.tensor import LARGE_BYTES, Tensor
@@ -25,22 +26,24 @@ class ResponseConverter:
     def __init__(self, backend: Backend[Any, Any]) -> None:
         self._backend = backend
         self._shape_to_send = functools.lru_cache(maxsize=1024)(self._check_output)
+        #: Cached, because wording the warning involves a search for a similar name.
+        self._warn_undeclared = functools.lru_cache(maxsize=1024)(self._warn_of_name)
 
-    def results(self, responses: Sequence[object], task: Task) -> list[Result]:
+    def for_task(self, responses: Sequence[object], task: Task) -> list[Result]:
         """The results of the task's members, who have one of these responses each."""
         if task.count == 1:
-            return self._results(responses, task)
+            return self._join_or_separate(responses, task)
         runs = itertools.groupby(responses, _layout)
-        return [result for _, alike in runs for result in self._results(list(alike), task)]
+        return [result for _, alike in runs for result in self._join_or_separate(list(alike), task)]
 
-    def _results(self, alike: Sequence[object], task: Task) -> list[Result]:
+    def _join_or_separate(self, alike: Sequence[object], task: Task) -> list[Result]:
         """One result for all of these responses, or if any has a fault, one for each."""
         try:
             return [self.result(alike, task)]
         except errors.ModelError as error:
             if len(alike) == 1:
                 return [failure(error)]
-        return [result for response in alike for result in self._results([response], task)]
+        return [result for response in alike for result in self._join_or_separate([response], task)]
 
     def result(self, alike: Sequence[Any], task: Task) -> Result:
         """The one result of responses that have the same layout. Raises `ModelError`."""
@@ -79,8 +82,11 @@ class ResponseConverter:
             result.parameters = self._backend.response_parameters(response._parameters)
         return result
 
-    def _warn_undeclared(self, name: str) -> None:
-        self._shape_to_send(name, "", ())  # Only the first look at a name gives the warning.
+    def _warn_of_name(self, name: str) -> None:
+        config = self._backend.config
+        self._backend.warn_once(
+            name, f"output {brief(name)} is not configured; {suggest(str(name), config.outputs)}"
+        )
 
     def _check_output(self, name: str, datatype: str, shape: Shape) -> Shape | None:
         """The shape that the configuration gives the output instead, if any. An output that is
