@@ -1,7 +1,6 @@
 """The client, for threads: an `AsyncClient` on an event loop of its own."""
 
 import contextlib
-import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from typing import TypeVar, Unpack
@@ -9,6 +8,7 @@ from typing import TypeVar, Unpack
 from ..broker.queue.job_listing import JobInfo, JobStatus
 from ..broker.queue.set_records import SetProgress
 from ..core.errors import Unavailable
+from ..core.messages import Result
 from ..core.window import DEFAULT_WINDOW
 from .aio import AsyncClient
 from .consume import BaseDelivery, Subscription
@@ -30,11 +30,12 @@ class Stream(Iterator[Response], contextlib.AbstractContextManager["Stream"]):
     """One request's responses, for `with` and `for`. Leaving before the end cancels the request."""
 
     def __init__(self, stream: AsyncStream, loop: LoopThread) -> None:
-        self._stream, self._loop = stream, loop
-        self._taken: deque[Response] = deque()
-        self._cancel = weakref.finalize(self, loop.soon, stream._cancel)
+        #: Kept, since an `AsyncStream` that is dropped cancels its request.
+        self._stream = stream
+        self._reader, self._loop = stream._reader, loop
+        self._taken: deque[Result] = deque()
         try:
-            loop.run(stream.__aenter__())
+            loop.run(self._reader.open())
         except BaseException:  # A KeyboardInterrupt can come once the request has been sent.
             self.close()
             raise
@@ -43,14 +44,14 @@ class Stream(Iterator[Response], contextlib.AbstractContextManager["Stream"]):
         self.close()
 
     def close(self) -> None:
-        self._cancel()
+        self._loop.soon(self._reader.cancel)
 
     def __next__(self) -> Response:
         if not self._taken:  # Many at once, because each call crosses between threads.
-            self._taken += self._loop.run(self._stream._take(DEFAULT_WINDOW // 4))
+            self._taken += self._loop.run(self._reader.take(DEFAULT_WINDOW // 4))
         if not self._taken:
             raise StopIteration
-        return self._taken.popleft()
+        return Response(self._reader.request_id, self._taken.popleft())
 
 
 class Delivery(BaseDelivery):

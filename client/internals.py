@@ -5,7 +5,6 @@ from ..core.messages import Result
 from .aio import AsyncClient
 from .job_board import JobBoard
 from .response import Response
-from .streams import AsyncStream
 
 
 def job_board(client: AsyncClient, model: str) -> JobBoard:
@@ -26,22 +25,3 @@ def expect_outages(client: AsyncClient, timeout_s: float) -> None:
 def result_of(response: Response) -> Result:
     """The response as it travelled, with its tensors as bytes."""
     return response._result
-
-
-def final_result(stream: AsyncStream) -> Result | None:
-    """What ended the stream, even if that was a bare mark which iterating leaves out."""
-    return stream._final
-
-
-def has_ended(stream: AsyncStream) -> bool:
-    return stream._final is not None
-
-
-def cancel_stream(stream: AsyncStream) -> None:
-    """`aclose` for a caller that is on the client's loop, but in no coroutine."""
-    stream._cancel()
-
-
-async def take_results(stream: AsyncStream, most: int) -> list[Result]:
-    """At least one, or none at the stream's end."""
-    return await stream._take_results(most)

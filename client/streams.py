@@ -1,6 +1,7 @@
 """The responses to one request, read as they come."""
 
 import asyncio
+import contextlib
 import copy
 from collections import deque
 from collections.abc import AsyncIterator
@@ -22,77 +23,89 @@ class AsyncStream(AsyncIterator[Response]):
     """
 
     def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:
+        self._reader = StreamReader(channel, inputs, fields)
+
+    async def __aenter__(self) -> Self:
+        await self._reader.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._reader.cancel()
+
+    async def aclose(self) -> None:
+        self._reader.cancel()
+
+    async def __anext__(self) -> Response:
+        if not (results := await self._reader.take(1)):
+            raise StopAsyncIteration
+        return Response(self._reader.request_id, results[0])
+
+    def __del__(self) -> None:
+        """The channel keeps the reader alive, so this is what notices a `break` with no `with`."""
+        self._reader.cancel_from_any_thread()
+
+
+class StreamReader:
+    """Owns a streaming request, and tells its sender how far its responses have been read."""
+
+    def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:
         self._channel, self._inputs = channel, inputs
         self._fields: dict[str, Any] = fields | {"window": DEFAULT_WINDOW}
+        self.request_id: str = fields.get("id", "")
         self._pending: Pending | None = None
         #: The responses that have come and are not yet read. The sender's window bounds them.
         self._results: deque[Result] = deque()
         #: What ended the stream, which may be a bare mark or an error.
-        self._final: Result | None = None
+        self.final: Result | None = None
         self._changed = asyncio.Event()
         self._heartbeat: asyncio.TimerHandle | None = None
         self._taken = self._unacknowledged = self._unacknowledged_bytes = 0
 
-    async def __aenter__(self) -> Self:
-        if self._pending or self._final:
-            return self
-        channel, changed = self._channel, self._changed
+    async def open(self) -> None:
+        """Send the request, unless that has been done."""
+        if self._pending or self.final:
+            return
+        channel, changed, self._loop = self._channel, self._changed, asyncio.get_running_loop()
         self._pending = pending = channel.start(self._inputs, self._fields, self._receive)
         self._inputs = {}
-        self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
+        self._heartbeat = self._loop.call_later(READER_HEARTBEAT_S, self._beat)
         if not pending.is_sent:  # The request stands in line. This wakes us once it has left.
             channel.config.when_known(changed.set, lambda _: changed.set(), must_exist=False)
             try:
                 await changed.wait()
             except BaseException:
-                self._cancel()
+                self.cancel()
                 raise
-        error = self._final.error if self._final and not pending.is_sent else None
+        error = self.final.error if self.final and not pending.is_sent else None
         if error is not None and not isinstance(error, Cancelled):
             raise copy.copy(error)
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self._cancel()
+    def has_ended(self) -> bool:
+        return self.final is not None
 
-    async def aclose(self) -> None:
-        self._cancel()
-
-    async def __anext__(self) -> Response:
-        if not (results := await self._take_results(1)):
-            raise StopAsyncIteration
-        return Response(self._fields.get("id", ""), results[0])
-
-    def _receive(self, result: Result) -> None:
-        if not result.final or carries_response(result):
-            self._results.append(result)
-        self._changed.set()
-        if result.final:
-            self._final, self._pending = result, None  # It refers back to this stream.
-            if self._heartbeat is not None:
-                self._heartbeat.cancel()
-
-    def _cancel(self) -> None:
-        if self._final is None:
+    def cancel(self) -> None:
+        if self.final is None:
             if self._pending is not None:
                 self._pending.cancel()
             self._results.clear()
             self._receive(failure(Cancelled(f"model {self._channel.model!r}: the stream was left")))
 
-    async def _take(self, most: int) -> list[Response]:
-        """At least one response, or none at the end."""
-        request_id = self._fields.get("id", "")
-        return [Response(request_id, result) for result in await self._take_results(most)]
+    def cancel_from_any_thread(self) -> None:
+        if self._pending is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                self._loop.call_soon_threadsafe(self.cancel)
 
-    async def _take_results(self, most: int) -> list[Result]:
-        """Some may be errors, if the request has `survives_errors`. A final error is raised."""
+    async def take(self, most: int) -> list[Result]:
+        """At least one result, or none at the end. A final error is raised. Others are among the
+        results, if the request has `survives_errors`.
+        """
         if self._pending is None:
-            await self.__aenter__()
-        while not (self._results or self._final):
+            await self.open()
+        while not (self._results or self.final):
             self._changed.clear()
             await self._changed.wait()
-        if not self._results and self._final and self._final.error is not None:
-            raise copy.copy(self._final.error)  # A traceback that we kept would keep our callers.
+        if not self._results and self.final and self.final.error is not None:
+            raise copy.copy(self.final.error)  # A traceback that we kept would keep our callers.
         results: list[Result] = []
         while self._results and len(results) < most:
             results.append(result := self._results.popleft())
@@ -104,9 +117,18 @@ class AsyncStream(AsyncIterator[Response]):
             self._unacknowledged >= DEFAULT_WINDOW / 4
             or self._unacknowledged_bytes >= WINDOW_BYTES / 4
         )
-        if due and self._final is None:
+        if due and self.final is None:
             self._acknowledge()
         return results
+
+    def _receive(self, result: Result) -> None:
+        if not result.final or carries_response(result):
+            self._results.append(result)
+        self._changed.set()
+        if result.final:
+            self.final, self._pending = result, None  # It refers back to this reader.
+            if self._heartbeat is not None:
+                self._heartbeat.cancel()
 
     def _acknowledge(self) -> None:
         self._unacknowledged = self._unacknowledged_bytes = 0
@@ -115,4 +137,4 @@ class AsyncStream(AsyncIterator[Response]):
 
     def _beat(self) -> None:
         self._acknowledge()
-        self._heartbeat = asyncio.get_running_loop().call_later(READER_HEARTBEAT_S, self._beat)
+        self._heartbeat = self._loop.call_later(READER_HEARTBEAT_S, self._beat)

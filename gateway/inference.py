@@ -13,9 +13,9 @@ from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
 from ..client.channel import Pending
 from ..client.coalescer import settle
-from ..client.internals import final_result, job_board, take_results
+from ..client.internals import job_board
 from ..client.job_board import JobBoard
-from ..client.streams import AsyncStream
+from ..client.streams import StreamReader
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
@@ -132,15 +132,16 @@ class Inference:
         """
         with self.counting_refusals(call):
             fields = call.fields() | {"survives_errors": True}
-        async with AsyncStream(
-            self._channel_of(call.config.name), call.inputs, fields
-        ) as responses:
-            call.inputs, last = {}, Result({}, final=False)
-            while results := await take_results(responses, 1):
+        reader = StreamReader(self._channel_of(call.config.name), call.inputs, fields)
+        call.inputs, last = {}, Result({}, final=False)
+        try:
+            while results := await reader.take(1):
                 last = results[0]
                 yield last.error or call.answer(last)
+        finally:
+            reader.cancel()
         if not last.final:
-            final = final_result(responses)
+            final = reader.final
             assert final is not None
             ending = call.answer(final)
             ending.is_bare_end = call.config.decoupled and not final.explicit

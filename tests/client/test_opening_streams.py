@@ -58,7 +58,7 @@ def test_a_stream_that_has_failed_holds_no_cycle_that_would_keep_its_inputs(site
         stream = client.stream("no-such-model", X)
         with contextlib.suppress(batchline.NotFound):
             await anext(stream)
-        watched = weakref.ref(stream)
+        watched = weakref.ref(stream._reader)
         del stream
         await asyncio.sleep(0)
         assert watched() is None

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ...broker.connection.client import RedisClient, RedisError, describe_fault
@@ -17,16 +16,9 @@ from ...broker.fleet.view import FleetView
 from ...broker.telemetry.model_metrics import Meter, Reporter
 from ...client.aio import AsyncClient
 from ...client.channel import Channel
-from ...client.internals import (
-    cancel_stream,
-    expect_outages,
-    has_ended,
-    job_board,
-    result_of,
-    take_results,
-)
+from ...client.internals import expect_outages, job_board, result_of
 from ...client.loop import LoopThread
-from ...client.streams import AsyncStream
+from ...client.streams import StreamReader
 from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable, Unsupported
 from ...core.messages import Result
 from ...core.window import DEFAULT_WINDOW
@@ -91,7 +83,7 @@ class RedisModelCaller(ModelCaller):
 
     def stream(self, call: ModelCall) -> Replies:
         opened, channel, fields, connected = self._prepare(call, streams=True)
-        return _StreamReplies(opened, AsyncStream(channel, call.inputs, fields), connected)
+        return _StreamReplies(opened, StreamReader(channel, call.inputs, fields), connected)
 
     def is_ready(self, model: str, version: int | None) -> bool:
         return self._read_view().can_be_called(model, version)
@@ -208,22 +200,21 @@ class _BlockingAccess:
 class _StreamReplies:
     """A decoupled call's stream, which lives on the client's loop, read from another thread."""
 
-    def __init__(self, call: OpenCall, stream: AsyncStream, connected: _CallClient) -> None:
-        self._call, self._stream, self._loop = call, stream, connected.loop
-        self._cancel = partial(cancel_stream, stream)
+    def __init__(self, call: OpenCall, reader: StreamReader, connected: _CallClient) -> None:
+        self._call, self._reader, self._loop = call, reader, connected.loop
         self._opened = connected.loop.start(self._open(connected.calls))
 
     def take(self) -> list[Result]:
         self._opened.result()
         try:
-            return self._loop.run(take_results(self._stream, DEFAULT_WINDOW // 4)) or [Result({})]
+            return self._loop.run(self._reader.take(DEFAULT_WINDOW // 4)) or [Result({})]
         except Cancelled as cancelled:
             raise self._call.error or cancelled from None
 
     def cancel(self) -> None:
         # The call is cancelled only once it is sent, or there would be nothing to withdraw.
-        self._opened.add_done_callback(lambda _: self._loop.soon(self._cancel))
+        self._opened.add_done_callback(lambda _: self._loop.soon(self._reader.cancel))
 
     async def _open(self, calls: OpenCalls) -> None:
-        await self._stream.__aenter__()
-        calls.watch(self._call, partial(has_ended, self._stream), self._cancel)
+        await self._reader.open()
+        calls.watch(self._call, self._reader.has_ended, self._reader.cancel)
