@@ -48,13 +48,17 @@ class SlotBatcher(Generic[T]):
         if not self._ready:
             return None
         oldest = min(self._ready.values(), key=lambda item: item.arrived_s)
-        slots = {slot for slot, item in self._ready.items() if item.batch_key == oldest.batch_key}
+        slots = {oldest.slot} if oldest.alone else self._slots_like(oldest)
         due_s = oldest.arrived_s + self._delay_s
-        if len(slots) < self._enough and now_s < due_s and not hurry:
+        if len(slots) < self._enough and now_s < due_s and not (hurry or oldest.alone):
             return WakeAt(due_s)
         return RunBatch(
             [self._ready.pop(s) if s in slots else oldest.null() for s in range(max(slots) + 1)]
         )
+
+    def _slots_like(self, like: T) -> set[int]:
+        ready = self._ready.items()
+        return {slot for slot, item in ready if item.batch_key == like.batch_key and not item.alone}
 
     def ran(self, rows: int, duration_s: float, now_s: float, length: int = 0) -> None:
         """Nothing here depends on how long a batch takes."""
