@@ -96,7 +96,7 @@ class EnsembleOutbox:
         """A response of this ensemble, to a caller or to another ensemble."""
         self.statistics.add_result(result, rows)
         if result.final and result.error is None:
-            self.statistics.add_runs(rows, result.count)
+            self.statistics.add_untimed_batches(rows, result.count)
             self.statistics.add_durations([arrived_s] * result.count)
 
     def _requeue(self, root: Root[Ticket], result: Result) -> bool:

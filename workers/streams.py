@@ -13,6 +13,7 @@ from ..core import wire
 from ..core.errors import BatchlineError
 from ..core.messages import Result, as_cost, failure
 from ..core.window import DEFAULT_WINDOW, Window
+from .scheduling.sequences import hidden_outputs
 from .scheduling.task import Task
 from .watchdog import NO_WATCHDOG, Watchdog
 
@@ -81,8 +82,14 @@ class ResponseStream:
         self.heard_s = self._since_s = time.monotonic()
         #: Whether the stream goes on only through the model's steps. Then no `send` waits.
         self.takes_steps = False
-        #: For `Places`: see `UnderWay`.
-        self.is_suspect, self.stalled_since_s = task.alone, math.inf
+        #: Whether only the model's own threads can go on with the stream.
+        self.is_left_to_threads = False
+        #: Whether the stream may have made a step fail, and so takes its steps alone.
+        self.is_suspect = task.alone
+        #: When the window shut, or infinity while it is open; and when it last opened again.
+        self.stalled_since_s, self.resumed_s = math.inf, 0.0
+        #: The outputs that the reader does not get, and so cannot count.
+        self.hidden = hidden_outputs(task)
         #: During a step, what the model has sent in it.
         self.held: list[Result] | None = None
         #: The stream's share of the steps since its last response.
@@ -96,8 +103,10 @@ class ResponseStream:
 
     @property
     def silent_s(self) -> float:
-        """How long the model has worked since its last response."""
-        return 0.0 if self.waiting else time.monotonic() - self._since_s
+        """How long the model has been free to send its next response."""
+        if self.waiting or not self.window.is_open:
+            return 0.0
+        return time.monotonic() - max(self._since_s, self.resumed_s)
 
     def send(self, result: Result) -> None:
         """Waits while the reader is behind. After the final response, it does nothing."""
@@ -108,7 +117,7 @@ class ResponseStream:
                     self.held.append(result)
                 return
             self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._since_s)
-            streams.send(self, result, may_wait=not self.takes_steps)
+            streams.emit_or_spool(self, result, prefers_spool=self.takes_steps)
         streams.watchdog.restart()
         self._since_s = time.monotonic()
 
@@ -121,7 +130,7 @@ class ResponseStream:
 
 
 class OpenStreams:
-    """All of an instance's open streams. `wake` rouses its loop, which owns all but `send`."""
+    """All of an instance's open streams. `wake` rouses its loop, which owns all but sending."""
 
     def __init__(
         self, version: int, wake: Callable[[], None], watchdog: Watchdog = NO_WATCHDOG
@@ -150,15 +159,17 @@ class OpenStreams:
             self.open[name] = stream
         return stream
 
-    def send(self, stream: ResponseStream, result: Result, *, may_wait: bool) -> None:
-        """Call with `lock` held."""
+    def emit_or_spool(self, stream: ResponseStream, result: Result, *, prefers_spool: bool) -> None:
+        """Call with `lock` held. Waits for the reader if that harms no other stream, or if the
+        spool is full.
+        """
         if (sender := threading.current_thread()) is not stream.sender:
             stream.sender = sender
             stream.senders.add(sender)
         while not stream.closed:
             if not stream.spool.size and (stream.window.is_open or not result.outputs):
                 self._emit(stream, result)
-            elif not result.outputs or self._must_not_wait(stream, may_wait):
+            elif not result.outputs or self._must_not_wait(stream, prefers_spool):
                 stream.spool.push(wire.encode_response(stream.task.request, result))
             else:
                 if not stream.waiting:
@@ -177,13 +188,13 @@ class OpenStreams:
             for stream in streams:
                 held, stream.held = stream.held or (), None
                 for result in held:
-                    self.send(stream, stream.bill(result), may_wait=False)
+                    self.emit_or_spool(stream, stream.bill(result), prefers_spool=True)
 
-    def _must_not_wait(self, stream: ResponseStream, may_wait: bool) -> bool:
+    def _must_not_wait(self, stream: ResponseStream, prefers_spool: bool) -> bool:
         """Whether waiting could hold up other work, which may be what the reader is waiting for."""
         if stream.spool.size >= _MAX_SPOOL_BYTES:
             return False
-        if not may_wait or (self._contended and stream in self.executing):
+        if prefers_spool or (self._contended and stream in self.executing):
             return True
         # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
         if stream not in self.executing and any(s.sender is None for s in self.executing):
@@ -209,8 +220,8 @@ class OpenStreams:
         with self.changed:
             stream.heard_s = time.monotonic()
             stream.window.acknowledge(count)
-            if stream.window.is_open:
-                stream.stalled_since_s = math.inf
+            if stream.window.is_open and stream.stalled_since_s < math.inf:
+                stream.stalled_since_s, stream.resumed_s = math.inf, stream.heard_s
             while stream.spool and stream.window.is_open:
                 self._emit(stream, wire.decode_response(stream.spool.pop())[2])
             self.changed.notify_all()
@@ -238,7 +249,10 @@ class OpenStreams:
     def _emit(self, stream: ResponseStream, result: Result) -> None:
         result.index, result.version = stream.count, self._version
         stream.count += 1
-        stream.window.add(result.size)
+        size = result.size
+        for name in stream.hidden:
+            size -= len(result.outputs[name].data) if name in result.outputs else 0
+        stream.window.add(size)
         if not stream.window.is_open:
             stream.stalled_since_s = min(stream.stalled_since_s, time.monotonic())
         if not self._outbox:

@@ -113,7 +113,7 @@ class Statistics:
         self._batches.append((rows, padded_rows, requests, phases_s))
         self._has_news = True
 
-    def add_runs(self, rows: int, count: int) -> None:
+    def add_untimed_batches(self, rows: int, count: int) -> None:
         """Like `add_batch`, for `count` batches that are not timed: those that start a decoupled
         model's streams, and an ensemble's requests, each of which counts as a batch.
         """

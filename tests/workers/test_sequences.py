@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -52,10 +53,13 @@ STATE = {"input_name": "BEFORE", "output_name": "AFTER", "data_type": "INT32", "
 EMPTY = {"initial_state": [{"data_type": "INT32", "dims": [0], "zero_data": True}]}
 JITTER = native('time.sleep(np.random.random() / 200); return {"Y": inputs["X"]}')
 
+IN_PAIRS = {"oldest": {"max_queue_delay_microseconds": 600_000_000}}
+DECOUPLED = {"model_transaction_policy": {"decoupled": True}}
+
 MODELS = {
     "direct": folding(2, direct={}),
     "oldest": folding(oldest={"max_candidate_sequences": 8}),
-    "pairs": folding(2, oldest={"max_queue_delay_microseconds": 600_000_000}),
+    "pairs": folding(2, **IN_PAIRS),
     "brief": folding(1, max_sequence_idle_microseconds=200_000),
     "full": (
         model(
@@ -91,6 +95,20 @@ MODELS = {
             "stream(self, inputs, request)",
         ),
     ),
+    "heavy_state": (
+        model(max_batch_size=0, sequence_batching=LONG | {"state": [STATE | EMPTY]}),
+        native(
+            'for n in range(100): yield {"Y": [n], "AFTER": np.zeros(2**18, np.int32)}',
+            "stream(self, inputs, request)",
+        ),
+    ),
+    **{
+        f"streaming_pairs_{kind}": (
+            model(max_batch_size=2, sequence_batching=LONG | IN_PAIRS, **DECOUPLED),
+            triton(f"{definition} execute(self, requests): 1 / 0"),
+        )
+        for kind, definition in {"plain": "def", "async": "async def"}.items()
+    },
     "steer": (
         model(max_batch_size=0),
         native(
@@ -255,6 +273,32 @@ def test_a_stateful_batch_that_raises_is_not_bisected_and_its_sequences_are_lost
             job.result()
     with pytest.raises(batchline.Unavailable, match="was lost"):
         total(client, "pairs", 1, 6)
+
+
+@pytest.mark.parametrize("name", ["streaming_pairs_plain", "streaming_pairs_async"])
+def test_so_are_the_sequences_of_a_decoupled_batch_that_raises(client, name):
+    streams = [client.stream(name, {"X": [[1]]}, **place(number, True)) for number in (1, 2)]
+    for stream in streams:
+        with pytest.raises(batchline.Unavailable, match="raised ZeroDivisionError"):
+            next(stream)
+    with pytest.raises(batchline.Unavailable, match="was lost"):
+        next(client.stream(name, {"X": [[1]]}, **place(1)))
+
+
+def test_a_request_that_passes_its_deadline_as_it_runs_loses_its_sequence(client, gate):
+    sequence = next(IDS)
+    total(client, "oldest", 1, sequence, True)
+    with pytest.raises(batchline.DeadlineExceeded):
+        total(client, "oldest", 2, sequence, parameters=gate.parameters, timeout=0.3)
+    time.sleep(0.2)
+    gate.open()
+    with pytest.raises(batchline.Unavailable, match="start it again"):
+        total(client, "oldest", 2, sequence)
+
+
+def test_implicit_state_does_not_fill_a_streams_window(client):
+    stream = client.stream("heavy_state", {"X": [1]}, timeout=20, **place(1, True, True))
+    assert values(stream) == list(range(100))
 
 
 @pytest.mark.parametrize("name", ["oldest", "via_oldest"])

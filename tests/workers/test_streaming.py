@@ -82,6 +82,15 @@ MODELS = {
     ),
     "fork": (model(outputs=["Y", "Z"], max_batch_size=0), FORK),
     "forgetful": (model(**DECOUPLED), triton("def execute(self, requests): pass")),
+    "cyclic": (
+        model(**DECOUPLED),
+        triton("""
+        def execute(self, requests):
+            cycle = [requests[0].get_response_sender()]
+            cycle.append(cycle)
+        """),
+    ),
+    "impatient": counter("thread", batchline={"execution_timeout_seconds": 1}),
     **{name: (model(**DECOUPLED), triton(SHARING + body)) for name, body in SHARED.items()},
     **{f"{name}_twice": flow(step(name, "X", "t"), step(name, "t", "Y")) for name in SHARED},
     "narrow": model(
@@ -253,9 +262,38 @@ def test_an_error_without_the_final_flag_ends_a_clients_stream_and_a_job(client)
             next(responses)
 
 
-def test_a_request_that_the_model_drops_is_ended(client):
+@pytest.mark.parametrize("name", ["forgetful", "cyclic"])
+def test_a_request_that_the_model_drops_is_ended(client, name):
     with pytest.raises(batchline.ModelError, match="without sending the final flag"):
-        list(client.stream("forgetful", {"X": [1]}))
+        list(client.stream(name, {"X": [1]}, timeout=20))
+
+
+def test_a_thread_may_be_silent_only_for_the_execution_timeout(client, gate):
+    stream = client.stream("impatient", {"X": [1, 5]}, parameters=gate.parameters, timeout=20)
+    assert values([next(stream)]) == [1]
+    with pytest.raises(batchline.ModelError, match="execution_timeout_seconds of 1"):
+        next(stream)
+
+
+def test_a_thread_that_waits_for_its_reader_is_not_silent(client):
+    with client.stream("impatient", {"X": [0, 2 * DEFAULT_WINDOW]}) as stream:
+        time.sleep(1.5)
+        assert values(stream) == list(range(2 * DEFAULT_WINDOW))
+
+
+def test_a_stream_that_is_dropped_cancels_its_request(served, tmp_path):
+    def stream_of(client, closed):
+        return client.stream("generator", {"X": [2000, 10**6]}, parameters={"closed": str(closed)})
+
+    async def main():
+        async with batchline.AsyncClient(served.url) as client:
+            async for _ in stream_of(client, tmp_path / "async"):
+                break
+            await asyncio.to_thread(eventually, (tmp_path / "async").exists)
+
+    asyncio.run(main())
+    next(stream_of(served.client, tmp_path / "blocking"))
+    eventually((tmp_path / "blocking").exists)
 
 
 def test_stream_works_on_any_model_and_infer_only_on_one_that_answers_once(client):

@@ -325,7 +325,10 @@ class InstanceLoop:
         if sequences := scheduler.sequences:
             for name in sequences.idle(now_s):
                 self._outbox.end_commit()  # It may be what makes the sequence this instance's.
-                sequences.leave(name, now_s, ends=self._queue.release_sequence(name))
+                if self._queue.release_sequence(name):
+                    sequences.drop(name)
+                else:  # One of its requests is on the way.
+                    sequences.rest(name, now_s)
         wake_s = min(statistics.tend(now_s), scheduler.wake_s(now_s), self._runner.wake_s(now_s))
         if self._outbox.orderer:
             wake_s = min(wake_s, now_s + RECHECK_S)

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from ...broker.telemetry.statistics import Statistics
 from ...core.cohorts import MAX_SERIES, SERIES_S, join_results
-from ...core.errors import Retry, Unavailable
+from ...core.errors import Retry
 from ...core.messages import Result, as_cost, failure
 from ..backends.base import Backend, explain
 from ..devices.base import Transfer
+from ..scheduling.sequences import loss_of_sequences
 from ..scheduling.task import Task, divided_like
 from ..watchdog import NO_WATCHDOG, Watchdog
 from .padding import Padder
@@ -146,12 +147,7 @@ class Executor:
 
     def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
         error = explain(self._backend, raised, tasks)
-        if self._config.stateful and sum(not task.filler for task in tasks) > 1:
-            # A second run could apply a step twice, and nobody knows how far this one got.
-            error = Unavailable(
-                f"{self._config}: a request in this batch raised {type(raised).__name__}, "
-                "so the sequence's state is lost; start it again"
-            )
+        error = loss_of_sequences(tasks, raised) or error
         return [failure(error) for _ in tasks]
 
 

@@ -1,5 +1,6 @@
 """Runs a decoupled model on one thread, while the loop sends its responses from another."""
 
+import gc
 import logging
 import math
 import os
@@ -12,7 +13,7 @@ from typing import Any
 from ...broker.queue.delivery import QueueDelivery
 from ...broker.queue.notices import READER_SILENCE_S
 from ...broker.telemetry.statistics import Statistics
-from ...core.errors import Cancelled
+from ...core.errors import Cancelled, ModelError
 from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..scheduling.places import Places
@@ -24,6 +25,9 @@ from .base import Progress, Runner
 from .model_thread import ModelThread
 
 log = logging.getLogger(__name__)
+
+#: After how long a stream's silence garbage is collected, and how often at most.
+_COLLECT_AFTER_S, _COLLECT_EVERY_S = 2.0, 10.0
 
 
 class StreamingRunner(Runner):
@@ -52,7 +56,7 @@ class StreamingRunner(Runner):
         self._runs: dict[str, list[QueueDelivery]] = {}
         #: The streams that nobody reads along, each with how many responses are being sent.
         self._unpaced: dict[Hashable, int] = {}
-        self._reap_due_s = 0.0
+        self._reap_due_s = self._collect_due_s = 0.0
 
     def host(self, loop: Callable[[], None]) -> None:
         """The model keeps the thread that loaded it, so the loop moves to another."""
@@ -72,7 +76,7 @@ class StreamingRunner(Runner):
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
         if self._statistics and not self._counts_calls:
             fillers = sum(task.filler for task in batch)
-            self._statistics.add_runs(sum(task.rows for task in batch) - fillers, 1)
+            self._statistics.add_untimed_batches(sum(task.rows for task in batch) - fillers, 1)
             self._statistics.add("padding_rows", fillers)
         for task in batch:
             if isinstance(task.origin, QueueDelivery):
@@ -147,7 +151,7 @@ class StreamingRunner(Runner):
         return steps
 
     def _reap(self, now_s: float) -> None:
-        """End the streams that are cancelled, past their deadlines, or without their readers."""
+        """End the streams that are cancelled, past their deadlines, without readers, or hung."""
         timed = False
         if self.places is not None:
             self.places.note_time(time.monotonic())
@@ -158,7 +162,19 @@ class StreamingRunner(Runner):
             elif _is_abandoned(stream):
                 gone = Cancelled(f"{self._config}: the stream's reader has gone")
                 self._streams.abort(stream, gone)
+            elif stream.is_left_to_threads and not stream.closed:
+                self._check_silence(stream, now_s)
         self._reap_due_s = now_s + (SWEEP_S if timed else 10 * SWEEP_S)
+
+    def _check_silence(self, stream: ResponseStream, now_s: float) -> None:
+        """The model's thread may hang, or may have dropped the stream's sender into a cycle."""
+        silent_s, limit_s = stream.silent_s, self._config.execution_timeout_s
+        if limit_s and silent_s > limit_s:
+            problem = f"it ran past its execution_timeout_seconds of {limit_s:g}"
+            self._streams.abort(stream, ModelError(f"{self._config}: {problem}"))
+        elif silent_s > _COLLECT_AFTER_S and now_s >= self._collect_due_s:
+            gc.collect()
+            self._collect_due_s = now_s + _COLLECT_EVERY_S
 
 
 def _is_abandoned(stream: ResponseStream) -> bool:

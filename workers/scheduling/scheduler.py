@@ -101,6 +101,7 @@ class InstanceScheduler:
         self._current: dict[str | None, QueueDelivery] = {}
         self._merges = config.batching.merges or places is not None
         self._streams = config.decoupled or places is not None
+        self._answers_sequences_once = sequencing is not None and not self._streams
         self._may_overlap = not _must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
@@ -251,6 +252,9 @@ class InstanceScheduler:
         for task, result in zip(tasks, results, strict=True):
             if task.cache_key and self.reason_to_stop(task, now_s):
                 task.cache_key = None  # The model may have seen that, and stopped half-way.
+            if self._answers_sequences_once and (reason := self.reason_to_stop(task, now_s)):
+                # The caller cannot know that the request was applied, so the sequence must end.
+                result.outputs, result.error = {}, reason
             self._settle(task, result, now_s)
         if results and not self._streams:
             self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
@@ -447,8 +451,11 @@ class InstanceScheduler:
     def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
         if self.sequences is not None and result.final and self._is_current(origin):
             del self._current[origin.sequence]
-            ends = origin.request.sequence_end or breaks_sequence(result)
-            if self.sequences.leave(origin.sequence or "", now_s, ends=ends):
+            name = origin.sequence or ""
+            if origin.request.sequence_end or breaks_sequence(result):
+                self.sequences.drop(name)
+            elif name in self.sequences:
+                self.sequences.rest(name, now_s)
                 origin.next_owner = NextOwner.THIS_CONSUMER
         result.count = (task or origin).count
         if isinstance(origin, QueueCohort):

@@ -2,13 +2,14 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.config import ModelConfig
 from ...core.convert import to_tensor
 from ...core.datatypes import BYTES
-from ...core.errors import BatchlineError, InvalidRequest
+from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import Request, Result
 from ...core.scheduling import Control
 from ...core.tensor import Tensor
@@ -53,7 +54,7 @@ class Sequences:
         """Give a task its slot and its hidden inputs. `is_ours` is whether Redis agrees on that."""
         request, sequence = task.request, self._held.get(name)
         if not request.sequence_start and (sequence is None or not is_ours):
-            self._drop(name)
+            self.drop(name)
             raise self._not_started(request, was_lost or is_ours)
         tensors = sequence.tensors if sequence and not request.sequence_start else {}
         add_sequence_inputs(task, self._initial | tensors)
@@ -65,23 +66,19 @@ class Sequences:
 
     def keep_state(self, name: str, task: Task, result: Result) -> None:
         """Move the implicit state out of a response, and into its sequence."""
-        wanted = task.request.outputs or self._config.outputs
         for state in self._settings.states:
             if (tensor := result.outputs.get(state.output)) is not None:
                 if sequence := self._held.get(name):
                     sequence.tensors[state.input] = tensor
-                if state.output not in wanted:
+                if _is_hidden(state.output, task):
                     del result.outputs[state.output]
 
-    def leave(self, name: str, now_s: float, *, ends: bool) -> bool:
-        """A request has had its final response. Returns whether its sequence is still held."""
-        if ends:
-            self._drop(name)
-        elif sequence := self._held.get(name):
+    def rest(self, name: str, now_s: float) -> None:
+        """Start the time for which a sequence may be idle."""
+        if sequence := self._held.get(name):
             sequence.idle_until_s = now_s + self._settings.idle_s
-        return name in self._held
 
-    def _drop(self, name: str) -> None:
+    def drop(self, name: str) -> None:
         if sequence := self._held.pop(name, None):
             heapq.heappush(self._free, sequence.slot)
 
@@ -98,6 +95,29 @@ class Sequences:
             f"{self._config}: sequence {request.sequence_id!r} has not started, has ended or was "
             "idle for too long; its first request needs the START flag, sequence_start=True"
         )
+
+
+def hidden_outputs(task: Task) -> list[str]:
+    """The implicit state that the task's caller does not get."""
+    states = task.config.sequencing.states if task.config.sequencing else ()
+    return [state.output for state in states if _is_hidden(state.output, task)]
+
+
+def _is_hidden(output: str, task: Task) -> bool:
+    return output not in (task.request.outputs or task.config.outputs)
+
+
+def loss_of_sequences(tasks: Sequence[Task], raised: BaseException) -> Unavailable | None:
+    """If a batch that raised had several sequences in it, the error for each of its requests.
+
+    Nobody knows how far it got with each, and a second run could apply a request twice.
+    """
+    if sum(task.config.stateful and not task.filler for task in tasks) < 2:
+        return None
+    return Unavailable(
+        f"{tasks[0].config}: a request in this batch raised {type(raised).__name__}, "
+        "so the sequence's state is lost; start it again"
+    )
 
 
 def add_sequence_inputs(task: Task, state: dict[str, Tensor]) -> None:

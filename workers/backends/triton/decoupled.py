@@ -10,6 +10,7 @@ from typing import Any
 
 from ....core import errors
 from ....core.messages import Result, failure
+from ...scheduling.sequences import loss_of_sequences
 from ...streams import ResponseStream
 from ..base import EXITS, as_model_error, explain
 from .backend import TritonBackend
@@ -69,6 +70,7 @@ class DecoupledBackend(TritonBackend):
             if not tasks and isinstance(raised, asyncio.CancelledError):  # The model is unloading.
                 return
             error = explain(self, self.as_exception(raised), tasks)
+            error = loss_of_sequences(tasks, raised) or error
         # As with a plain `execute`, a request that the model has not touched starts afresh.
         is_final = self.config.stateful or isinstance(error, errors.Postponed)
         may_repeat = len(streams) > 1 and not is_final
@@ -120,7 +122,12 @@ class DecoupledBackend(TritonBackend):
         if returned is not None:
             raise self.fault("it is decoupled, so execute must send its responses and return None")
         for request, stream in zip(requests, streams, strict=True):
-            weakref.finalize(request._sender, self._end_dropped, stream)
+            self._leave_to_threads(request._sender, stream)
+
+    def _leave_to_threads(self, sender: object, stream: ResponseStream) -> None:
+        """No call of ours is under way for the stream, but the model may still hold its sender."""
+        stream.is_left_to_threads = True
+        weakref.finalize(sender, self._end_dropped, stream)
 
     def _end_dropped(self, stream: ResponseStream) -> None:
         """Once the model lets go of a sender, nothing else could ever end its request."""

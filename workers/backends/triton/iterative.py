@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import weakref
 from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
@@ -65,7 +64,7 @@ class IterativeBackend(DecoupledBackend):
         """A thread of the model's may still hold the sender, and go on with the stream."""
         sender = self._senders.pop(stream)
         if not stream.has_ended:
-            weakref.finalize(sender, self._end_dropped, stream)
+            self._leave_to_threads(sender, stream)
 
     def _execute(self, requests: list[InferenceRequest], streams: list[ResponseStream]) -> Any:
         """A response or None for each request."""
