@@ -48,8 +48,9 @@ class Prefetcher:
         self._reader = QueueReader(self._broker, self._keys, self._consumer, weights)
         self._takes_turns = takes_turns(config)
         self._tenants_wait.set()  # They may have come while nobody was there to be told.
+        self._has_ranks = len({queue.rank for queue in queues}) > 1
         #: Whether the queues differ in how much may be taken from them.
-        self._ranked = len({(queue.rank, queue.kind) for queue in queues}) > 1
+        self._is_uneven = self._has_ranks or len({queue.kind for queue in queues}) > 1
         #: As much is wanted from any queue as from the one here that differs only by its key.
         self._one_of_each_kind = list({queue._replace(key=""): queue for queue in queues}.values())
         self._asked: dict[str, int] = {}
@@ -65,7 +66,7 @@ class Prefetcher:
         is_listening = self._reader.read_socket is not None
         asks_all = is_listening and len(self._asked) == len(self._keys)
         # A blocking read knows no ranks and no tenants, so a script takes what is waiting already.
-        if self._ranked or (not is_listening and self._has_tenants()):
+        if self._has_ranks or (not is_listening and self._has_tenants()):
             if self.top_up():
                 return 0.0
         elif asks_all and (patience_s := self._reader.due_s - time.monotonic()) > 0:
@@ -83,7 +84,7 @@ class Prefetcher:
 
     def ask_ahead(self) -> None:
         """`listen` now, unless that would mean waiting for a script's reply."""
-        if not (self._ranked or self._has_tenants()):
+        if not (self._has_ranks or self._has_tenants()):
             self.listen()
 
     def collect(self) -> None:
@@ -106,7 +107,7 @@ class Prefetcher:
         if not (allowances := self._allowances()):
             return False
         least = min(allowances.values())
-        if self._ranked:
+        if self._is_uneven:
             entries = self._reader.take_in_order(allowances)
         else:
             entries = self._reader.take(list(allowances), least)
@@ -151,7 +152,7 @@ class Prefetcher:
         return self._take_in(entries)
 
     def _allowances(self) -> dict[str, int]:
-        if not self._ranked:
+        if not self._is_uneven:
             counts = list(map(self._wanted, self._one_of_each_kind))
             if (least := min(counts)) > 0:
                 return dict.fromkeys(self._keys, least)
