@@ -35,7 +35,7 @@ from .entries import SHARED, EntryMaker, SharingPolicy
 from .follower import Follower
 from .job_line import JobLine
 from .lending import Lender
-from .pacing import Pacer
+from .pacing import LONGEST_PAUSE_S, Pacer
 from .payloads import Payloads
 from .pending import NOT_KEPT, TIMER_SLACK_S, Pending, PendingRequests, Receiver
 from .requests import Inputs, build_request
@@ -194,9 +194,12 @@ class Channel:
             pending.size += len(tensor[2])
         if pending.size < LARGE_BYTES and config.takes_cohorts:
             self._admissions.add(pending, pending.size)
-            self._pacer.note_request(layout.rows)
         else:
             self._queue_encoded(pending, self._entries.entry(config, [pending], layout.rows))
+        if pending.size < LARGE_BYTES and not _has_brief_queue_timeout(pending):
+            self._pacer.note_request(layout.rows)
+        else:
+            self._pacer.hurry()
         pending.is_sent = True
 
     def _send_plainly(self, pending: Pending) -> None:
@@ -215,13 +218,13 @@ class Channel:
             rows = normalizer.check(request, request.inputs).rows if normalizer else 1
             pending.admission = Admission.of(self.keys, config, request, rows)
             self._queue_encoded(pending, pending.admission)
+            self._pacer.hurry()
         except InvalidRequest as error:
             self._requests.fail(pending.key, error)
 
     def _queue_encoded(self, pending: Pending, admission: Admission) -> None:
         self._requests.limit_wait(pending, admission)
         self._admissions.add(_Entrant(admission), max(pending.size, len(admission.payload)))
-        self._pacer.hurry()
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
         """Entries for these requests, apart from any that have ended while they stood in line."""
@@ -362,3 +365,9 @@ class Channel:
             self.config.keep_fresh()
             if self._admit_log.needs_audit(time.monotonic()):
                 self._admissions.poke()
+
+
+def _has_brief_queue_timeout(pending: Pending) -> bool:
+    """Whether the pacer's pause could take much of the time for which the request may wait."""
+    timeout_s = pending.admission and pending.admission.queue_timeout_s
+    return timeout_s is not None and timeout_s < 10 * LONGEST_PAUSE_S

@@ -1,15 +1,15 @@
-"""Spaces a busy channel's calls to Redis, so that requests which trickle in still form cohorts."""
+"""Spaces a busy channel's calls to Redis, so that requests which trickle in still go together."""
 
 import asyncio
 from collections.abc import Sized
 
 from .coalescer import settle
 
-#: With fewer requests pending, no cohort is to be had that would repay a pause.
+#: With fewer requests pending, too few would gather to repay a pause.
 _BUSY_REQUESTS = 8
 #: A pause ends once this share of the pending requests is waiting for the next call.
 _ENOUGH_SHARE = 0.4
-_LONGEST_PAUSE_S = 0.004
+LONGEST_PAUSE_S = 0.004
 
 
 class Pacer:
@@ -30,7 +30,7 @@ class Pacer:
         self._requests, self._rows, self._is_urgent = 0, 0, leaves_some
 
     def note_request(self, rows: int) -> None:
-        """A request that could join a cohort is waiting for the next call."""
+        """A request that can wait for company is waiting for the next call."""
         self._requests += 1
         self._rows += rows
         if self._pause is not None:
@@ -53,7 +53,7 @@ class Pacer:
             return
         loop = asyncio.get_running_loop()
         self._pause = pause = loop.create_future()
-        timer = loop.call_later(_LONGEST_PAUSE_S, settle, pause, None)
+        timer = loop.call_later(LONGEST_PAUSE_S, settle, pause, None)
         try:
             await pause
         finally:
