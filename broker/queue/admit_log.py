@@ -5,6 +5,7 @@ that reply again. A number lower than the sender has seen means that the calls a
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from ...core.errors import Unavailable
@@ -29,7 +30,7 @@ class AdmitLog:
         self._has_inbox = self._opening = False
         self._audited_s = self._expires_s = self._next_expires_s = -math.inf
         #: The call that had each sequence's latest request.
-        self._sequences: dict[str, int] = {}
+        self._sequences: OrderedDict[str, int] = OrderedDict()
         #: The sequences that lack a request, or may. The next request of each says so.
         self._broken: set[str] = set()
 
@@ -70,7 +71,7 @@ class AdmitLog:
         if reply != _INBOX_GONE:
             if now_s < self._expires_s:  # Or else the number has only expired.
                 self._broken.update(name for name, at in self._sequences.items() if at > reply)
-            self._sequences = {name: min(at, reply) for name, at in self._sequences.items()}
+            self._sequences.update({name: min(at, reply) for name, at in self._sequences.items()})
             self._confirmed = reply
         return max(reply, 0)
 
@@ -89,11 +90,10 @@ class AdmitLog:
                 admission.extras["lost"] = None if admission.extras["starts"] else "1"
 
     def _remember(self, name: str, number: int) -> None:
-        self._sequences.pop(name, None)
         self._sequences[name] = number
+        self._sequences.move_to_end(name)
         if len(self._sequences) > _REMEMBERED_SEQUENCES:
-            oldest = next(iter(self._sequences))
-            del self._sequences[oldest]
+            oldest, _ = self._sequences.popitem(last=False)
             self._broken.discard(oldest)
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 
 import redis
@@ -91,7 +91,7 @@ class Notices:
     ) -> None:
         self._wake, self._tenants_wait = wake, tenants_wait
         #: The latest tokens, oldest first. A notice can come before its request does.
-        self.cancelled: dict[str, None] = {}
+        self.cancelled: OrderedDict[str, None] = OrderedDict()
         #: For the owner to take: a token that was cancelled, with None; or a key, with how many
         #: responses its reader has taken.
         self.news: deque[tuple[str, int | None]] = deque(maxlen=_REMEMBERED_CANCELLATIONS)
@@ -106,7 +106,7 @@ class Notices:
                 self.cancelled[word] = None
                 self.news.append((word, None))
                 if len(self.cancelled) > _REMEMBERED_CANCELLATIONS:
-                    del self.cancelled[next(iter(self.cancelled))]
+                    self.cancelled.popitem(last=False)
             elif kind == b"ack":
                 key, _, count = word.partition("=")
                 self.news.append((key, int(count)))
