@@ -123,7 +123,7 @@ def _consumers(broker: RedisClient, queue: str) -> set[str]:
 
 def _take_back(broker: RedisClient, keys: ModelKeys, queue: str, consumer: str) -> int:
     total = 0
-    while moved := broker.run(lua.MOVE, (queue, keys.retry), (consumer,)):
+    while moved := broker.run(lua.MOVE, (queue, keys.retry), ("held", consumer)):
         total += moved
     return total
 

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -80,7 +80,7 @@ class QueueSession:
         #: Requests that have yet to be moved into their sequences, with their routes.
         self._unjoined: deque[tuple[QueueDelivery, tuple[str, str]]] = deque()
         #: The latest requests of sequences that were answered here. Redis may forget that.
-        self._answered_in_sequence: dict[str, None] = {}
+        self._answered_in_sequence: OrderedDict[str, None] = OrderedDict()
         #: Any thread sets this when tenants' requests may be waiting in Redis.
         self.tenants_wait = threading.Event()
         #: Whether any request so far has let its outputs go to a payload store. Until one has, no
@@ -255,8 +255,8 @@ class QueueSession:
         keys = delivery.queue, queue
         if (shared := delivery.shared) is None:
             lane = queue != self.keys.retry and routing.lane(self.config, delivery.request)
-            how = "again" if as_retry else f"lane:{lane}" if lane else ""
-            self._run(lua.MOVE, keys, (how, delivery.entry))
+            move = ("retry", delivery.entry) if as_retry else ("entry", delivery.entry, lane or "")
+            self._run(lua.MOVE, keys, move)
         elif payloads := self._standalone(delivery):
             origin = entry_at(delivery.enqueued_s)
             about = shared.size, delivery.admitted_bytes, delivery.first
@@ -334,7 +334,7 @@ class QueueSession:
                 return
             if _place(first) in self._relisted:
                 # Redis may have lost the commit of some members. Then the entry is still pending.
-                self._run(lua.MOVE, (first.queue, self.keys.retry), ("again", first.entry))
+                self._run(lua.MOVE, (first.queue, self.keys.retry), ("retry", first.entry))
         self.held.difference_update(map(_place, deliveries))
         if self._relisted:
             self._relisted &= self.held
@@ -386,7 +386,7 @@ class QueueSession:
     def _remember_answer(self, delivery: QueueDelivery) -> None:
         self._answered_in_sequence[delivery.token] = None
         if len(self._answered_in_sequence) > _REMEMBERED_ANSWERS:
-            del self._answered_in_sequence[next(iter(self._answered_in_sequence))]
+            self._answered_in_sequence.popitem(last=False)
 
     def _stop(self, delivery: QueueDelivery, verdict: bytes | int) -> Result:
         if verdict == b"over":

@@ -46,7 +46,7 @@ class Queue:
         return session
 
     def take_back(self, name):
-        self.broker.run(lua.MOVE, (self.keys.intake, self.keys.retry), (name,))
+        self.broker.run(lua.MOVE, (self.keys.intake, self.keys.retry), ("held", name))
 
     def answers(self):
         """Each key that has been answered, with its output, as often as it has been."""

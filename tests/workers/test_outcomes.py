@@ -44,7 +44,7 @@ def test_a_stream_that_comes_back_to_its_consumer_is_not_ended_by_its_first_run(
     job = served.client.submit(name, {"X": [[5]]}, parameters=gate.parameters)
     gate.entered()
     [(entry, _)] = redis.xrange(keys.intake)
-    served.broker.run(lua.MOVE, (keys.intake, keys.retry), ("again", entry))
+    served.broker.run(lua.MOVE, (keys.intake, keys.retry), ("retry", entry))
     eventually(lambda: redis.xpending(keys.retry, "consumers")["pending"], "the second delivery")
     time.sleep(0.1)
     gate.open()
