@@ -88,26 +88,52 @@ def opening(config: ModelConfig, consumer: str) -> lua.Command:
 def arguments(own_queue: str, call: list[Encoded]) -> lua.Command:
     """Those that follow the `opening`."""
     headers, payloads = [], []
-    for encoded in call:
-        result, deliveries = encoded.result, encoded.origin.deliveries
-        first, shared = deliveries[0], deliveries[0].shared
+    for run in _alike_runs(call):
+        encoded, entries, before = run[0], [], len(payloads)
+        for each in run:
+            payloads += each.payloads
+            entries += [  # All as text, since Lua's MessagePack has no binary type.
+                (
+                    d.entry.decode(),
+                    d.admitted_bytes,
+                    d.request.key,
+                    d.request.reply,
+                    d.job_origin,
+                    _handover(d, each.result, own_queue) if d.sequence else "",
+                )
+                for d in each.origin.deliveries
+            ]
+        result, first = encoded.result, encoded.origin.deliveries[0]
         common = (
             first.queue,
             _state(result),
             result.index,
-            len(encoded.payloads),
-            _handover(first, result, own_queue) if first.sequence else "",
+            len(payloads) - before,
             first.request.id if result.index else "",
-            (shared.key, first.first, result.count, shared.size) if shared else (),
+            (shared.key, first.first, result.count, shared.size)
+            if (shared := first.shared)
+            else (),
             result.error.traceback if result.error and _fails_job(encoded) else "",
         )
-        entries = [  # All as text, since Lua's MessagePack has no binary type.
-            (d.entry.decode(), d.admitted_bytes, d.request.key, d.request.reply, d.job_origin)
-            for d in deliveries
-        ]
         headers.append((*common, *zip(*entries, strict=True)))
-        payloads += encoded.payloads
     return (wire.pack(headers), *payloads)
+
+
+def _alike_runs(call: list[Encoded]) -> list[list[Encoded]]:
+    """Those that can have one header, and so be acknowledged together: successes that follow each
+    other, and that each settle whole entries of one queue with their only responses.
+    """
+    runs: list[list[Encoded]] = []
+    open_queue = None
+    for encoded in call:
+        result, first = encoded.result, encoded.origin.deliveries[0]
+        is_plain = result.final and not (result.error or result.index or first.shared)
+        if is_plain and first.queue == open_queue:
+            runs[-1].append(encoded)
+        else:
+            runs.append([encoded])
+            open_queue = first.queue if is_plain else None
+    return runs
 
 
 def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:
@@ -200,4 +226,6 @@ def _handover(delivery: QueueDelivery, result: Result, own_queue: str) -> str:
         owner = NextOwner.NOBODY
     elif breaks_sequence(result):
         owner = NextOwner.LOST
+    elif delivery.sequence_is_ours and owner is NextOwner.THIS_CONSUMER:
+        owner = NextOwner.UNCHANGED
     return f"{delivery.sequence} {own_queue if owner is NextOwner.THIS_CONSUMER else owner.value}"

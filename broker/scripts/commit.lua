@@ -3,12 +3,13 @@
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
 -- ARGV  the retention, sequence TTL in ms, the consumer, a MessagePack array of headers, and then
---       each response. A header is for a cohort's final responses, or for a run of a stream's:
+--       each response. A header is for alike final responses, or for a run of a stream's:
 --         queue; state ('running' unless final); the first index; how many responses there are;
---         '' or '<sequence> <its next owner>'; unless the index is 0, the request's id;
+--         unless the index is 0, the request's id;
 --         for a shared entry, its key, the first member answered, how many are, and its size;
 --         '' or the traceback of a job's failure;
---         arrays of the entries, their bytes admitted, keys, replies ('' for none) and origins.
+--         arrays of the entries, their bytes admitted, keys, replies ('' for none), origins,
+--         and '' or '<sequence> <its next owner>'.
 -- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
 -- if the delivery is no longer the caller's, or for a job that had ended already, its state.
 -- include: shared sequences cohorts
@@ -118,7 +119,7 @@ end
 -- Publishes a run of a stream's responses, of which the first is ARGV[at].
 local function go_on(at, header)
   local queue, _, index, responses = unpack(header, 1, 4)
-  local entries, _, keys, replies, origins = unpack(header, 9)
+  local entries, _, keys, replies, origins = unpack(header, 8)
   local entry, key, reply, origin = entries[1], keys[1], replies[1], origins[1]
   local count = count_published(queue, entry, key)
   for i = 0, responses - 1 do
@@ -136,10 +137,10 @@ local function go_on(at, header)
   end
 end
 
--- Publishes a cohort's final responses, of which the first is ARGV[at].
+-- Publishes a header's final responses, of which the first is ARGV[at].
 local function conclude(at, header)
-  local queue, state, index, _, sequence, id, share, traceback = unpack(header, 1, 8)
-  local entries, sizes, keys, replies, origins = unpack(header, 9)
+  local queue, state, index, _, id, share, traceback = unpack(header, 1, 7)
+  local entries, sizes, keys, replies, origins, sequences = unpack(header, 8)
   local shared_key, first, answered, total = unpack(share)
   local is_owned, ends_entry, taken = true, true, {}
   if index > 0 then
@@ -172,7 +173,7 @@ local function conclude(at, header)
       local why = publish(keys[i], replies[i], origins[i], state, index, ARGV[place])
       note_refusal(place, why)
       if ends_entry then
-        finish(entry, sizes[i], sequence)
+        finish(entry, sizes[i], sequences[i])
         if not (why and jobs.has_successor(keys[i], origins[i])) then
           forget_progress(keys[i])
         end

@@ -17,27 +17,34 @@ local function doubt(name, owned_us)
   end
 end
 
-local function dispatch_sequence(fields)
-  local sequence = TAG .. ':sequence:' .. fields.sequence
-  local owner = redis.call('HGET', sequence, 'owner')
+-- The owners that this call has found among the model's queues.
+local live_owners = {}
+
+local function is_live(owner)
+  live_owners[owner] = live_owners[owner] or redis.call('SISMEMBER', QUEUES, owner) == 1
+  return live_owners[owner]
+end
+
+local function dispatch_sequence(fields, owner)
   local queue = owner
-  if not owner or redis.call('SISMEMBER', QUEUES, owner) == 0 then
+  if not (owner and is_live(owner)) then
     -- A start waits for an instance with a free slot. Anything else needs no slot.
     queue = fields.starts or TAG .. ':queue:retry'
     fields.lost = owner and '1' or fields.lost
     redis.call('SADD', QUEUES, queue)
   end
-  redis.call('HSET', sequence, 'busy', 1)
-  redis.call('PERSIST', sequence)
   return append_entry(queue, fields)
 end
 
 local function enter_sequence(fields)
   local sequence = TAG .. ':sequence:' .. fields.sequence
-  if redis.call('HEXISTS', sequence, 'busy') == 1 then
+  local owner, busy = unpack(redis.call('HMGET', sequence, 'owner', 'busy'))
+  if busy then
     return append_entry(sequence .. ':parked', fields)
   end
-  return dispatch_sequence(fields)
+  redis.call('HSET', sequence, 'busy', '1')
+  redis.call('PERSIST', sequence)
+  return dispatch_sequence(fields, owner)
 end
 
 -- `owner` is a queue, or 'lost', or 'none', or 'same' to leave it as it is.
@@ -49,7 +56,7 @@ local function advance_sequence(name, owner, ttl_ms)
     redis.call('HSET', sequence, 'owner', owner)
   end
   local parked = sequence .. ':parked'
-  local first = redis.call('XRANGE', parked, '-', '+', 'COUNT', 1)[1]
+  local first = redis.call('XRANGE', parked, '-', '+', 'COUNT', '1')[1]
   if not first then
     redis.call('HDEL', sequence, 'busy')
     redis.call('PEXPIRE', sequence, ttl_ms)
@@ -57,7 +64,7 @@ local function advance_sequence(name, owner, ttl_ms)
   end
   local fields = as_map(first[2])
   fields.origin = fields.origin or first[1]
-  dispatch_sequence(fields)
+  dispatch_sequence(fields, redis.call('HGET', sequence, 'owner'))
   redis.call('XDEL', parked, first[1])
   if redis.call('XLEN', parked) == 0 then
     redis.call('DEL', parked)
