@@ -64,12 +64,17 @@ local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
 local requests, bytes = tonumber(held[1]) or 0, tonumber(held[2]) or 0
 local verdicts, used, full = {}, {}, false
 
+-- By level and as 'rows': how much waited before this call, and how much this call has added.
+local waited, added = {}, {}
+
+local function waiting(name)
+  waited[name] = waited[name] or count_waiting(name)
+  return waited[name] + (added[name] or 0)
+end
+
 local function exceeds_policy(item)
-  if item.max_size > 0 and count_waiting(whole(item.level)) >= item.max_size then
-    return true
-  end
-  local rows = item.max_rows > 0 and count_waiting('rows')
-  return rows and rows + item.rows > item.max_rows
+  return item.max_size > 0 and waiting(whole(item.level)) >= item.max_size
+    or item.max_rows > 0 and waiting('rows') + item.rows > item.max_rows
 end
 
 local jobs, lanes  -- Each is defined for the first request that needs it.
@@ -131,9 +136,9 @@ local function admit(i)
     redis.call('HINCRBY', LOAD, 'sharing', whole(item.members - 1))
   end
   if item.level then
-    redis.call('HSET', LOAD, 'request:' .. item.key, whole(item.level) .. ' ' .. whole(item.rows))
-    redis.call('HINCRBY', LOAD, 'waiting:' .. whole(item.level), 1)
-    redis.call('HINCRBY', LOAD, 'waiting:rows', item.rows)
+    local level = whole(item.level)
+    redis.call('HSET', LOAD, 'request:' .. item.key, level .. ' ' .. whole(item.rows))
+    added[level], added.rows = (added[level] or 0) + 1, (added.rows or 0) + item.rows
   end
   if item.limited then
     count_for_tenant(item)
@@ -152,6 +157,9 @@ end
 
 for i = FIRST_REQUEST, #ARGV, 3 do
   verdicts[#verdicts + 1] = admit(i)
+end
+for name, count in pairs(added) do
+  redis.call('HINCRBY', LOAD, 'waiting:' .. name, whole(count))
 end
 if jobs then
   jobs.save()
