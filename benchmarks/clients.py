@@ -1,6 +1,7 @@
 """Each server's own asyncio client, behind one kind of call."""
 
 import contextlib
+import secrets
 from collections.abc import AsyncIterator, Callable
 from multiprocessing.shared_memory import SharedMemory
 
@@ -86,6 +87,29 @@ async def sorting(server: Server) -> AsyncIterator[Call]:
     """To the twin of Triton's `embed` that sorts its batch by length, and runs it in fours."""
     async with over_grpc(server) as call:
         yield lambda _model, x, number: call("embed_sorted", x, number)
+
+
+@contextlib.asynccontextmanager
+async def in_sequences(server: Server) -> AsyncIterator[Call]:
+    """gRPC, with each call going on with a sequence that has no request under way."""
+    async with (
+        triton.InferenceServerClient(server.grpc) as client,
+        contextlib.AsyncExitStack() as cleanup,
+    ):
+        resting: list[int] = []
+
+        async def call(model: str, x: np.ndarray, _number: None) -> np.ndarray:
+            inputs = [triton.InferInput("X", x.shape, "FP32").set_data_from_numpy(x)]
+            starts = not resting
+            sequence = 1 + secrets.randbits(62) if starts else resting.pop()
+            if starts:
+                ending = {"sequence_id": sequence, "sequence_end": True}
+                cleanup.push_async_callback(client.infer, model, inputs, **ending)
+            result = await client.infer(model, inputs, sequence_id=sequence, sequence_start=starts)
+            resting.append(sequence)
+            return result.as_numpy("Y")
+
+        yield call
 
 
 @contextlib.asynccontextmanager

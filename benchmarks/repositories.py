@@ -25,6 +25,10 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
         _write(root / "calling", vectors + batching, "call_tiny.py")
     if "varied" in wanted:
         _write(root / "varied", _tensors("-1", "-1") + batching, "add_one.py")
+    if "sequence" in wanted:
+        oldest = f"max_candidate_sequences: 64 max_queue_delay_microseconds: {delay_us}"
+        sequences = f"sequence_batching {{ oldest {{ {oldest} }} }}\n"
+        _write(root / "sequence", vectors + sequences, "add_one.py")
     if "unbatched" in wanted:
         _write(root / "unbatched", vectors, "add_one.py")
     if "busy" in wanted:

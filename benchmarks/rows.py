@@ -96,6 +96,7 @@ ROWS = [
     Row("unbatched-grpc", "unbatched", 64, None, *_GRPC),
     Row("busy-grpc", "busy", 16, None, *_GRPC),
     Row("varied-grpc", "varied", 32, None, *_GRPC),
+    Row("sequence-grpc", "sequence", 32, None, *_both(partial(clients.load, clients.in_sequences))),
     Row("calling-grpc", "calling", 32, None, *_GRPC),
     Row("chain-grpc", "chain", 64, 1.2, *_GRPC),
     Row("chain-http-json", "chain", 64, 1.2, *_both(wrk.as_json), _MOSEC_BY_WRK),

@@ -161,6 +161,7 @@ WORKLOADS = {
     "unbatched": adding("unbatched", 1),
     "busy": adding("busy", 1),
     "varied": Workload("varied", _of_any_length),
+    "sequence": adding("sequence", 1),
     "calling": adding("calling", 1),
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
