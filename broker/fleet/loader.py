@@ -1,6 +1,7 @@
 """Has the fleet load and unload models, for a gateway or for a model, and waits until it has."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -17,8 +18,8 @@ T = TypeVar("T")
 #: Begins the name of a load's parameter that holds a file.
 FILE_PREFIX = "file:"
 _POLL_S = 0.05
-#: How many polls a failed load waits for a later one, which failed with it, to step aside.
-_WITHDRAWAL_POLLS = 40
+#: How long a failed load waits for later ones to step aside. Their callers may have died.
+_WITHDRAWAL_S = 60.0
 
 
 class FleetAccess(Protocol):
@@ -99,13 +100,17 @@ class ModelLoader:
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
     async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
-        """Put `before` back. A later load that says the same has failed too, and puts `order` back
-        first.
+        """Put `before` back. If a later load that says the same stands, this waits until that one
+        has succeeded, or has failed and put `order` back.
         """
-        for _ in range(_WITHDRAWAL_POLLS):
+        due_s = time.monotonic() + _WITHDRAWAL_S
+        while time.monotonic() < due_s:
             await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before))
             standing = (await self._fleet.run(read_orders)).get(name)
             if standing is None or standing == before or not standing.says_same_as(order):
+                return
+            view = await self._fleet.current()
+            if name in view.models and _errors_once_done(view, {name: standing}) == []:
                 return
             await asyncio.sleep(_POLL_S)
 
@@ -134,18 +139,24 @@ class ModelLoader:
                 later = standing.get(name, Order(False))
                 if not (ours.implied or later.says_same_as(ours)):
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
-            view = await self._fleet.current()
-            outcomes = [
-                (worker.outcomes.get(name, OrderOutcome()), standing[name].revision)
-                for worker in view.workers
-                if worker.outcomes is not None
-                for name in orders.keys() & standing.keys()
-            ]
-            if all(done.revision == revision for done, revision in outcomes):
-                # A view reads the models before the members, so `view` may lack the change.
-                errors = [done.error for done, _ in outcomes if done.error]
+            awaited = {name: standing[name] for name in orders.keys() & standing.keys()}
+            if (errors := _errors_once_done(await self._fleet.current(), awaited)) is not None:
+                # A view reads the models before the members, so that one may lack the change.
                 return await self._fleet.current(), errors
             await asyncio.sleep(_POLL_S)
+
+
+def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[str] | None:
+    """The workers' errors with these orders. None while any worker has yet to carry one out."""
+    outcomes = [
+        (worker.outcomes.get(name, OrderOutcome()), order.revision)
+        for worker in view.workers
+        if worker.outcomes is not None
+        for name, order in orders.items()
+    ]
+    if any(done.revision != revision for done, revision in outcomes):
+        return None
+    return [done.error for done, _ in outcomes if done.error]
 
 
 def _checked_upload(view: FleetView, config: str | None, files: dict[str, bytes]) -> Upload:
