@@ -104,7 +104,7 @@ class ResponseStream:
     @property
     def silent_s(self) -> float:
         """How long the model has been free to send its next response."""
-        if self.waiting or not self.window.is_open:
+        if self.waiting or not (self.closed or self.window.is_open):
             return 0.0
         return time.monotonic() - max(self._since_s, self.resumed_s)
 
@@ -119,7 +119,7 @@ class ResponseStream:
             self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._since_s)
             streams.emit_or_spool(self, result, prefers_spool=self.takes_steps)
         streams.watchdog.restart()
-        self._since_s = time.monotonic()
+        self._since_s = streams.last_sent_s = time.monotonic()
 
     def bill(self, result: Result, compute_s: float = 0.0) -> Result:
         """Give a response all the cost that no earlier one has had."""
@@ -142,6 +142,8 @@ class OpenStreams:
         self._outbox: list[tuple[Task, Result]] = []
         #: The batch whose `execute` has not returned.
         self.executing: Sequence[ResponseStream] = ()
+        #: When the model last sent a response, for any stream.
+        self.last_sent_s = 0.0
         self._contended = False
         #: The thread that calls `execute`, which is the one that has loaded the model.
         self._executor = threading.current_thread()

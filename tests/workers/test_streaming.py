@@ -35,6 +35,13 @@ def responses(self, request):
         yield sender.send(pb.InferenceResponse([pb.Tensor("Y", x[:1])]))
     sender.send(flags=1)
 """
+ONE_BY_ONE = """
+def initialize(self, args):
+    self.engine = __import__("concurrent.futures").futures.ThreadPoolExecutor(1)
+
+def execute(self, requests):
+    self.engine.submit(lambda: [time.sleep(0.02) for _ in self.responses(requests[0])])
+"""
 SHARED = {
     "engine": """
 def initialize(self, args):
@@ -89,6 +96,10 @@ MODELS = {
             cycle = [requests[0].get_response_sender()]
             cycle.append(cycle)
         """),
+    ),
+    "one_by_one": (
+        model(**DECOUPLED, batchline={"execution_timeout_seconds": 1}),
+        triton(SHARING + ONE_BY_ONE),
     ),
     "impatient": counter("thread", batchline={"execution_timeout_seconds": 1}),
     **{name: (model(**DECOUPLED), triton(SHARING + body)) for name, body in SHARED.items()},
@@ -273,6 +284,11 @@ def test_a_thread_may_be_silent_only_for_the_execution_timeout(client, gate):
     assert values([next(stream)]) == [1]
     with pytest.raises(batchline.ModelError, match="execution_timeout_seconds of 1"):
         next(stream)
+
+
+def test_a_request_that_waits_in_the_models_own_queue_is_not_timed(client):
+    streams = [client.stream("one_by_one", {"X": [7, count]}) for count in (80, 1)]
+    assert list(map(values, streams)) == [[7] * 80, [7]]
 
 
 def test_a_thread_that_waits_for_its_reader_is_not_silent(client):

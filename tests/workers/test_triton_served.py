@@ -87,6 +87,28 @@ def test_one_bad_request_fails_alone_in_a_decoupled_coroutines_batch(site):
     assert worker.stop() == 0
 
 
+def test_a_coroutine_that_hangs_is_timed_though_a_large_stream_of_its_batch_has_ended(site):
+    source = triton("""
+        async def execute(self, requests):
+            large = pb.InferenceResponse([pb.Tensor("Y", np.zeros((1, 2**20), np.int32))])
+            senders = [request.get_response_sender() for request in requests]
+            senders[0].send(large, flags=1)
+            await __import__("asyncio").Event().wait()
+    """)
+    fields = {
+        "max_batch_size": 2,
+        "dynamic_batching": {"max_queue_delay_microseconds": 600_000_000},
+        "model_transaction_policy": {"decoupled": True},
+        "batchline": {"execution_timeout_seconds": 0.5},
+    }
+    site.write(m=(model(**fields), source))
+    site.worker().ready()
+    ended, hung = (site.client.stream("m", {"X": [[4]]}, timeout=20) for _ in range(2))
+    with pytest.raises(batchline.ModelError, match="execution_timeout_seconds"):
+        next(hung)
+    assert len(list(ended)) == 1
+
+
 def test_a_decoupled_coroutine_may_be_silent_only_for_the_execution_timeout(site):
     source = triton("""
         async def execute(self, requests):

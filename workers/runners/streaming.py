@@ -169,7 +169,9 @@ class StreamingRunner(Runner):
     def _check_silence(self, stream: ResponseStream, now_s: float) -> None:
         """The model's thread may hang, or may have dropped the stream's sender into a cycle."""
         silent_s, limit_s = stream.silent_s, self._config.execution_timeout_s
-        if limit_s and silent_s > limit_s:
+        quiet_s = time.monotonic() - self._streams.last_sent_s
+        # A stream with no response yet may only be waiting in the model's own queue.
+        if limit_s and silent_s > limit_s and (stream.count or quiet_s > limit_s):
             problem = f"it ran past its execution_timeout_seconds of {limit_s:g}"
             self._streams.abort(stream, ModelError(f"{self._config}: {problem}"))
         elif silent_s > _COLLECT_AFTER_S and now_s >= self._collect_due_s:
