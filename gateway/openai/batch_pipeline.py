@@ -20,6 +20,8 @@ from .errors import describe_error
 from .fields import Json
 from .translation import Translation
 
+#: After this long, a call goes even if it fits only in part: a postponed line may be in its way.
+_PATIENCE_S = 10.0
 #: Answers gather for this long, so that a file is not made of single lines.
 _RECORD_PAUSE_S = 0.05
 #: No line is begun while those that are begun but not recorded take this much, counting their own
@@ -142,7 +144,12 @@ class LinePipeline:
     async def _start(self, name: str, call: Call) -> "asyncio.Task[JobOutcome | None]":
         if self._stop_reason:
             return self._tasks.create_task(self._jobs.recover(name, call))
-        await self._queued.take(rows := rows_of(call))
+        rows = rows_of(call)
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                await self._queued.take(rows)
+        except TimeoutError:
+            await self._queued.overdraw(rows)
         run = self._tasks.create_task(self._jobs.run(name, call))
         run.add_done_callback(lambda _: self._queued.give_back(rows))
         return run

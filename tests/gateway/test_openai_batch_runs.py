@@ -12,7 +12,7 @@ from batchline.broker.openai.batches import BatchRecords
 from batchline.broker.openai.files import FileRecords
 from batchline.client.internals import redis_of
 from batchline.gateway.inference import Inference
-from batchline.gateway.openai import batch_run, batch_share
+from batchline.gateway.openai import batch_pipeline, batch_run, batch_share
 from batchline.gateway.openai.batch_pipeline import Allowance
 from batchline.gateway.openai.endpoints import OpenAiModels
 from batchline.gateway.registry_cache import RegistryCache
@@ -101,6 +101,16 @@ def test_a_postponed_line_does_not_keep_its_batchs_turn(with_runs, monkeypatch):
         stuck = await runs.start("single", ["retry 600"])
         await runs.progress_when("single", stuck, lambda progress: progress.total)
         assert (await runs.ended(await runs.start("single", ["a"]))).completed == 1
+
+    with_runs(test)
+
+
+def test_a_postponed_line_does_not_hold_up_a_call_that_fits_in_part(with_runs, monkeypatch):
+    monkeypatch.setattr(batch_pipeline, "_PATIENCE_S", 0.1)
+
+    async def test(runs):
+        batch = await runs.start("single", ["retry 600", ["a"] * 4])
+        await runs.progress_when("single", batch, lambda progress: progress.total == 2)
 
     with_runs(test)
 
