@@ -16,12 +16,16 @@ def output_problem(config: ModelConfig, name: str, datatype: str, shape: Shape) 
     """How an output, as the model returned it, disagrees with the configuration."""
     spec = config.model_outputs.get(name)
     if spec is None:
-        return f"output {brief(name)} is not configured; {suggest(str(name), config.outputs)}"
+        return undeclared_output(config, name)
     if datatype != spec.datatype:
         return f"output {name!r} is {datatype} but is configured as {spec.datatype}"
     if not fits(spec.full_model_dims, shape):
         return _wrong_shape(spec, shape)
     return None
+
+
+def undeclared_output(config: ModelConfig, name: str) -> str:
+    return f"output {brief(name)} is not configured; {suggest(str(name), config.outputs)}"
 
 
 def reshape_output(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Tensor:

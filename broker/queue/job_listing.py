@@ -67,11 +67,10 @@ async def read_tickets(
     """In the order of submission. Some may be for jobs that have just expired."""
     scope = (status or "", tenant or "", job_set or "")
     arguments = (retention, *scope, "" if after_us is None else after_us, limit, int(newest_first))
-    while (
-        members := await broker.run(_LIST_JOBS, keys.anchor, arguments, is_idempotent=True)
-    ) == 0:
-        pass
-    return list(map(JobTicket.decode, members))
+    while True:
+        reply = await broker.run(_LIST_JOBS, keys.anchor, arguments, is_idempotent=True)
+        if reply != lua.CALL_AGAIN:
+            return list(map(JobTicket.decode, reply))
 
 
 async def read_listed(

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...core import wire
 from ...core.messages import REPLY_JOB
@@ -59,8 +60,9 @@ async def read_set(
 ) -> SetState | None:
     """With up to `limit` of the jobs that finished after this position."""
     arguments = (retention, name, after, limit)
-    while (reply := await broker.run(_READ, keys.anchor, arguments, is_idempotent=True)) == 0:
-        pass
+    reply: Any = lua.CALL_AGAIN
+    while reply == lua.CALL_AGAIN:
+        reply = await broker.run(_READ, keys.anchor, arguments, is_idempotent=True)
     if reply is None:
         return None
     tenant, ended, (queued, running, succeeded, failed, cancelled), flat = reply

@@ -116,10 +116,6 @@ class StreamingContext(Context):
         super().discard()
         self._drop_values()
 
-    def held_values(self) -> int:
-        queued = sum(len(edge.values) for edges in self._edges.values() for edge in edges)
-        return queued + sum(len(run.buffer or ()) for stage in self._stages for run in stage.runs)
-
     def _reader(self, reads: Sequence[Read]) -> _Reader:
         reader = _Reader([_Edge(repeats=read.repeats) for read in reads])
         for read, edge in zip(reads, reader.edges, strict=True):

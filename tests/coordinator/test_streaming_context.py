@@ -119,8 +119,6 @@ def test_iterations_stay_paired_and_ordered_and_there_is_one_final_response(
         (n, r is last) for n, r in enumerate(responses)
     ]
     assert (last.error is not None) == ("failed" in truth)
-    assert (context.held_values(), scheduler.in_flight, scheduler.decide(0.0).responses) == (
-        0,
-        0,
-        [],
-    )
+    assert not any(edge.values for edges in context._edges.values() for edge in edges)
+    assert not any(run.buffer for stage in context._stages for run in stage.runs)
+    assert (scheduler.in_flight, scheduler.decide(0.0).responses) == (0, [])

@@ -29,7 +29,7 @@ from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
 from .places import Places
 from .sequences import Sequences
-from .series import BatchSeries
+from .series import BatchSeries, must_await_commits
 from .shedding import Shedder
 from .slot_batcher import SlotBatcher
 from .task import Origin, Task
@@ -102,7 +102,7 @@ class InstanceScheduler:
         self._merges = config.batching.merges or places is not None
         self._streams = config.decoupled or places is not None
         self._answers_sequences_once = sequencing is not None and not self._streams
-        self._may_overlap = not _must_await_commits(config)
+        self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
         self.series = BatchSeries(config)
@@ -471,11 +471,3 @@ def _shares_entry(task: Task) -> bool:
 
 def _is_overdue(task: Task, now_s: float) -> bool:
     return task.start_by_s is not None and now_s >= task.start_by_s
-
-
-def _must_await_commits(config: ModelConfig) -> bool:
-    """Whether a batch may not start while the one before it is being committed."""
-    return (
-        config.queueing.preserves_order  # An answer's turn depends on what Redis has pending.
-        or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
-    )

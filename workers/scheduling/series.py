@@ -54,13 +54,20 @@ def _can_wait(task: Task) -> bool:
     )
 
 
+def must_await_commits(config: ModelConfig) -> bool:
+    """Whether a batch may not start until the one before it has been committed."""
+    return (
+        config.queueing.preserves_order  # An answer's turn depends on what Redis has pending.
+        or config.max_attempts == 1  # A crash must not cost the batch before its only attempt.
+    )
+
+
 def _allows_series(config: ModelConfig) -> bool:
     return not (
-        config.max_attempts == 1  # A crash must not cost earlier batches their only attempt.
-        or config.stateful  # Nor must it lose the answer of a step that has been applied.
+        must_await_commits(config)
+        or config.stateful  # A crash must not lose the answer of a step that has been applied.
         or config.batching.preferred_rows  # Its batches are small by choice.
         # These go by what Redis has before each batch.
         or config.queueing.levels
-        or config.queueing.preserves_order
         or config.batching.adaptive
     )

@@ -9,8 +9,7 @@ import numpy as np
 
 from ....core import errors
 from ....core.messages import Result, failure
-from ....core.names import brief, suggest
-from ....core.outputs import output_problem, reshape_output
+from ....core.outputs import output_problem, reshape_output, undeclared_output
 from ....core.shapes import Shape
 from ....core.tensor import LARGE_BYTES, Tensor
 from ...scheduling.task import Task
@@ -83,10 +82,7 @@ class ResponseConverter:
         return result
 
     def _warn_of_name(self, name: str) -> None:
-        config = self._backend.config
-        self._backend.warn_once(
-            name, f"output {brief(name)} is not configured; {suggest(str(name), config.outputs)}"
-        )
+        self._backend.warn_once(name, undeclared_output(self._backend.config, name))
 
     def _check_output(self, name: str, datatype: str, shape: Shape) -> Shape | None:
         """The shape that the configuration gives the output instead, if any. An output that is
