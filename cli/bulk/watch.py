@@ -35,11 +35,12 @@ class Watch:
 
     def __init__(self, address: Address, model: str, version: int | None) -> None:
         self._address, self._model, self._version = address, model, version
-        self._catalog = Catalog(RedisClient(address))
+        self._broker = RedisClient(address)
+        self._catalog = Catalog(self._broker)
         models = self._read()
         self.description = describe(models, model, version)
         self.config = models[model]
-        #: How many checks have found Redis there and the model unchanged.
+        #: How many checks have found Redis taking writes and the model unchanged.
         self.good_checks = 0
 
     async def keep(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
@@ -48,7 +49,7 @@ class Watch:
         while True:
             await asyncio.sleep(CHECK_INTERVAL_S)
             try:
-                models = await asyncio.to_thread(self._read)
+                models = await asyncio.to_thread(self._read, tries_write=True)
                 description = describe(models, self._model, self._version)
             except (Unavailable, NotFound) as error:
                 if failing_since_s is None:
@@ -64,8 +65,12 @@ class Watch:
                 say("carrying on")
             self.good_checks += 1
 
-    def _read(self) -> dict[str, ModelConfig]:
+    def _read(self, *, tries_write: bool = False) -> dict[str, ModelConfig]:
         try:
+            if tries_write:
+                # A Redis can answer reads and refuse writes. This key never exists, so deleting it
+                # changes nothing, and it lies on the server that has the model's queue.
+                self._broker.call("DEL", self._broker.model_keys(self._model).sender("probe"))
             return self._catalog.read()
         except RedisError as error:
             raise Unavailable(describe_fault(self._address, error)) from None
