@@ -125,8 +125,13 @@ async def _send_all(
     options |= {"tenant": job.tenant}
     async with AsyncClient(job.address.url) as client:
         sender = Sender(client, watch, options, report.say_once)
+
+        async def send_and_confirm() -> None:
+            await RowWindow(sender, writer, report, job.concurrency).run(waiting)
+            await watch.confirm(job.patience_s, report.say_once)
+
         tasks = [
-            asyncio.create_task(RowWindow(sender, writer, report, job.concurrency).run(waiting)),
+            asyncio.create_task(send_and_confirm()),
             asyncio.create_task(watch.keep(job.patience_s, report.say)),
             asyncio.create_task(_stop_at_signal()),
         ]

@@ -75,6 +75,7 @@ class Sender:
         """Sends the rows as one request. If that fails, its halves are tried, down to one row.
 
         `on_growth` is given a stream's size so far, in bytes, after each of its responses.
+        Raises `Stopped` if another version of the model answers.
         """
         try:
             responses = await self._insist(self._stack(rows), on_growth)
@@ -116,11 +117,14 @@ class Sender:
 
     async def _send(self, inputs: Arrays, on_growth: Callable[[int], None]) -> _Responses:
         if not self._config.decoupled:
-            return [await self._client.infer(self._config.name, inputs, **self._options)]
+            response = await self._client.infer(self._config.name, inputs, **self._options)
+            self._watch.check_version(response)
+            return [response]
         responses: _Responses = []
         size = 0
         async with self._client.stream(self._config.name, inputs, **self._options) as stream:
             async for response in stream:
+                self._watch.check_version(response)
                 responses.append(response)
                 on_growth(size := size + size_of(response))
         return responses

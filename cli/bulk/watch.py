@@ -8,6 +8,8 @@ from typing import NoReturn
 from ...broker.connection.address import Address
 from ...broker.connection.client import RedisClient, RedisError, describe_fault
 from ...broker.fleet.registry import Catalog
+from ...client.internals import result_of
+from ...client.response import Response
 from ...core.config import ModelConfig
 from ...core.errors import NotFound, Unavailable
 from ...core.names import suggest
@@ -45,25 +47,44 @@ class Watch:
 
     async def keep(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
         """Raises `Stopped` once the model has changed, or it or Redis has been gone too long."""
-        failing_since_s = None
         while True:
             await asyncio.sleep(CHECK_INTERVAL_S)
+            await self.confirm(patience_s, say, tries_write=True)
+            self.good_checks += 1
+
+    async def confirm(
+        self, patience_s: float, say: Callable[[str], None], *, tries_write: bool = False
+    ) -> None:
+        """Returns once the registry has shown the model unchanged. Raises `Stopped`."""
+        failing_since_s = None
+        while True:
             try:
-                models = await asyncio.to_thread(self._read, tries_write=True)
+                models = await asyncio.to_thread(self._read, tries_write=tries_write)
                 description = describe(models, self._model, self._version)
+                break
             except (Unavailable, NotFound) as error:
                 if failing_since_s is None:
                     failing_since_s = time.monotonic()
                     say(f"waiting for up to {patience_s:g} s: {error}")
                 if time.monotonic() - failing_since_s >= patience_s:
                     raise Stopped(error) from None
-                continue
-            if description != self.description:
-                raise Stopped(f"{self.config} has a new version or configuration")
-            if failing_since_s is not None:
-                failing_since_s = None
-                say("carrying on")
-            self.good_checks += 1
+            await asyncio.sleep(CHECK_INTERVAL_S)
+        if description != self.description:
+            raise Stopped(f"{self.config} has a new version or configuration")
+        if failing_since_s is not None:
+            say("carrying on")
+
+    def check_version(self, response: Response) -> None:
+        """Raises `Stopped` if another version has answered than the one that the run began with.
+
+        Requests do not name that version, since naming one would put them in another queue.
+        """
+        expected = self.config.resolve_version(self._version)
+        if (answered := result_of(response).version) not in (None, expected):
+            raise Stopped(
+                f"{self.config} answered with version {answered}, "
+                f"but the run began with version {expected}"
+            )
 
     def _read(self, *, tries_write: bool = False) -> dict[str, ModelConfig]:
         try:
