@@ -85,7 +85,7 @@ def run(
 
     FILE is a path or a URL: Parquet (a file, a folder or a glob), CSV, TSV, JSON Lines, a JSON
     array or lines of text, gzipped or not, .xlsx, .npy, .npz, or a folder of files. If the run is
-    stopped or killed, the same command carries on where it left off.
+    stopped or killed, the same command without --overwrite carries on where it left off.
 
     \b
         batchline run embed sentences.txt -o vectors.npz

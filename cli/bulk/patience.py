@@ -48,7 +48,7 @@ class Patience:
 
 
 def stop_at(number: int, _frame: object = None) -> NoReturn:
-    raise Stopped("run it again to carry on", SIGNALLED + number)
+    raise Stopped("run it again, without --overwrite, to carry on", SIGNALLED + number)
 
 
 @contextlib.contextmanager

@@ -81,6 +81,8 @@ def test_a_stopped_run_carries_on_where_it_was(served, file, number, status, nam
     held.role.signal_all(number)
     assert held.role.wait() == status
     assert "Traceback" not in held.role.output
+    if number != signal.SIGKILL:
+        says(held.role.output, "without --overwrite")
     held.release()
     done = run_file(served, "m", file, out=name)
     assert (done.status, results(done.out)) == (0, EXPECTED)
