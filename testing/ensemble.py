@@ -90,8 +90,14 @@ class LocalEnsemble(LocalModel):
 
     def _advance(self) -> None:
         """Turn until a response has been made, or the steps have nothing more to give for now."""
-        while not self._turn() and self._read_steps():
-            pass
+        try:
+            while not self._turn() and self._read_steps():
+                pass
+        except BaseException:
+            # A stand-in's exception goes to the test, which then reads no more of these requests.
+            self._cancel(*self._roots)
+            self._running.clear()
+            raise
 
     def _turn(self) -> bool:
         """Carry out what the scheduler decides. Returns whether that included a response."""
@@ -105,7 +111,8 @@ class LocalEnsemble(LocalModel):
                 self._running[step_id].window.acknowledge(counts[step_id])
         for step in actions.cancels:
             self._scheduler.router.free(step.peer, step.id, finished=True)
-            self._running.pop(step.id).replies.cancel()
+            if running := self._running.pop(step.id, None):  # None if opening the step raised.
+                running.replies.cancel()
         for root, result in actions.responses:
             root.ticket.append(result)
             if result.final:

@@ -95,3 +95,16 @@ def test_a_when_skips_its_step(root):
     with testing.load(root / "gated") as gated:
         ran, skipped = gated.infer_batch([{"X": [[1]], "GO": [[go]]} for go in (True, False)])
     assert (list(ran), list(skipped)) == (["Y"], [])
+
+
+@pytest.mark.parametrize("kind", [KeyError, pytest.fail.Exception])
+def test_a_stand_in_that_raises_something_else_spoils_no_later_call(root, kind):
+    def picky(inputs):
+        if inputs["X"].item() < 0:
+            raise kind("below zero")
+        return {"Y": inputs["X"] * 2}
+
+    with testing.load(root / "nested", models={"double": picky}) as nested:
+        with pytest.raises(kind, match="below zero"):
+            nested.infer_batch([{"X": [[-1]]}] * 2)
+        assert nested.infer({"X": [[3]]})["Y"].tolist() == [[24]]
