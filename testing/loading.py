@@ -1,7 +1,7 @@
 """Reads a model's folder, or an ensemble's with those of its steps, and loads what they hold."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..coordinator.scheduling.plan import Ensemble
@@ -49,7 +49,7 @@ def _load_ensemble(path: Path, version: int | None, peers: Peers) -> LocalEnsemb
     steps: dict[tuple[str, int | None], LocalModel] = {}
     loaded: dict[tuple[str, int], LocalModel] = {}
     with contextlib.ExitStack() as undo:
-        for step in _leaf_steps(ensemble.config, configs):
+        for step in _leaf_steps(ensemble.config, configs, peers.names):
             name, config = step.model, configs[step.model]
             if name in peers.names:
                 model = steps[name, step.version] = peers.get(name)
@@ -63,10 +63,19 @@ def _load_ensemble(path: Path, version: int | None, peers: Peers) -> LocalEnsemb
     return LocalEnsemble(ensemble, version, steps, list(loaded.values()))
 
 
-def _leaf_steps(ensemble: ModelConfig, configs: Mapping[str, ModelConfig]) -> Iterator[Step]:
+def _leaf_steps(
+    ensemble: ModelConfig, configs: Mapping[str, ModelConfig], stand_ins: Collection[str] = ()
+) -> Iterator[Step]:
+    """Raises `ConfigError` if one of `stand_ins` names a nested ensemble."""
     for step in ensemble.steps:
         model = configs[step.model]
-        yield from _leaf_steps(model, configs) if model.is_ensemble else [step]
+        if model.is_ensemble and step.model in stand_ins:
+            leaves = ", ".join(sorted({leaf.model for leaf in _leaf_steps(model, configs)}))
+            raise ConfigError(
+                f"{ensemble}: `models` cannot stand in for {step.model!r}, which is an ensemble; "
+                f"stand in for the models of its steps: {leaves}"
+            )
+        yield from _leaf_steps(model, configs, stand_ins) if model.is_ensemble else [step]
 
 
 def _complete(root: Path, folders: list[ModelFolder]) -> None:

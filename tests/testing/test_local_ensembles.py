@@ -108,3 +108,9 @@ def test_a_stand_in_that_raises_something_else_spoils_no_later_call(root, kind):
         with pytest.raises(kind, match="below zero"):
             nested.infer_batch([{"X": [[-1]]}] * 2)
         assert nested.infer({"X": [[3]]})["Y"].tolist() == [[24]]
+
+
+def test_a_stand_in_for_a_nested_ensemble_is_refused(root):
+    with pytest.raises(testing.ConfigError) as refusal:
+        testing.load(root / "nested", models={"chain": lambda inputs: {"Y": [[7]]}})
+    says(refusal.value, "'chain'", "is an ensemble", "double, probe")
