@@ -1,5 +1,6 @@
 """`batchline jobs watch`."""
 
+import asyncio
 import contextlib
 import dataclasses
 import datetime
@@ -83,12 +84,18 @@ async def watch_set(job_set: AsyncJobSet, *, interval_s: float, as_json: bool) -
     meter, progress = RateMeter(), await job_set.progress()
     with _display(as_json=as_json) as show:
         show(meter.read(progress, time.monotonic()))
+        is_away = False
         while not progress.ended:
             try:
                 progress = await _next_progress(job_set, interval_s)
             except Unavailable as error:
-                click.echo(f"{error}; still watching", err=True)
+                if not is_away:
+                    click.echo(f"{error}; still watching", err=True)
+                is_away = True
+                # Once `outage_timeout` has passed, calls fail without waiting.
+                await asyncio.sleep(interval_s)
             else:
+                is_away = False
                 show(meter.read(progress, time.monotonic()))
     if progress.failed and not as_json:
         flags = f"{job_set.model} --job-set {job_set.name} --status failed"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import numpy as np
 import pytest
@@ -181,3 +182,19 @@ def test_undelivered_callbacks_are_listed_and_resent(served, client, jobs):
         assert jobs("resend", "picky", "--all").stdout == "resent 1\n"
         eventually(lambda: jobs("callbacks").stderr == "no undelivered callbacks\n")
         assert deliverer.stop() == 0
+
+
+def test_watch_tells_of_an_outage_once_and_carries_on_after_it(deploy, own_redis):
+    site = deploy(server := own_redis())
+    site.client.submit("m", {"X": [[1]]}, job_set="s")
+    url = f"{site.url}&outage_timeout=0.01"
+    watcher = site.start("jobs", "watch", "m", "s", "--interval", 0.05, "--redis", url, forked=True)
+    eventually(lambda: "0/1 finished" in watcher.output, "the first reading")
+    site.redis.save()
+    server.stop()
+    eventually(lambda: "still watching" in watcher.output, "the outage to be noticed")
+    time.sleep(0.5)  # The outage lasts for several readings.
+    assert server.start()
+    site.client.job_set("m", "s").cancel()
+    assert watcher.wait() == 0
+    assert watcher.output.count("still watching") == 1
