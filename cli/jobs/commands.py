@@ -87,8 +87,8 @@ async def list_jobs(
     """List the jobs of MODEL, or of every model, in the order of their submission."""
     table = display.Listing(display.JOB_COLUMNS, "jobs", as_json=as_json, limit=limit)
     await table.show(
-        [display.job_report(name, job) for job in page]
-        async for name, page in fleet.job_pages(model, **wanted)
+        [display.job_report(name, job) for name, job in page]
+        async for page in fleet.merged_job_pages(model, **wanted)
     )
 
 

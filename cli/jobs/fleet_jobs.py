@@ -1,6 +1,7 @@
 """Finds and changes the jobs and the callbacks that a command names."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,13 +38,35 @@ class FleetJobs:
         await self._redis.close()
 
     async def job_pages(
-        self, model: str | None, **wanted: Any
+        self, model: str, *, must_exist: bool = True, **wanted: Any
     ) -> AsyncIterator[tuple[str, list[JobInfo]]]:
         def read(name: str, cursor: str | None) -> Awaitable[tuple[list[JobInfo], str | None]]:
             return list_page(internals.job_board(self._client, name), cursor=cursor, **wanted)
 
-        async for page in self._pages(model, read):
+        async for page in self._pages(model, read, must_exist=must_exist):
             yield page
+
+    async def merged_job_pages(
+        self, model: str | None, *, newest_first: bool, **wanted: Any
+    ) -> AsyncIterator[list[tuple[str, JobInfo]]]:
+        """The jobs of this model or of all, each with its model's name, in order of submission."""
+        names = sorted(await known_models(self._redis)) if model is None else [model]
+        wanted |= {"newest_first": newest_first, "must_exist": model is not None}
+        pages = {name: self.job_pages(name, **wanted) for name in names}
+        unread = {name: deque[JobInfo]() for name in names}
+        first = max if newest_first else min
+        while unread:
+            for name, jobs in list(unread.items()):
+                while not jobs and (page := await anext(pages[name], None)):
+                    jobs.extend(page[1])
+                if not jobs:
+                    del unread[name]
+            merged = []
+            # Once a model's page is used up, its next page may have the job that comes next.
+            while unread and all(unread.values()):
+                name = first(unread, key=lambda each: _submitted_s(unread[each][0]))
+                merged.append((name, unread[name].popleft()))
+            yield merged
 
     async def callback_pages(
         self, model: str | None, **wanted: Any
@@ -128,6 +151,8 @@ class FleetJobs:
         self,
         model: str | None,
         read: Callable[[str, str | None], Awaitable[tuple[list[Any], str | None]]],
+        *,
+        must_exist: bool = True,
     ) -> AsyncIterator[tuple[str, list[Any]]]:
         has_any = False
         for name in sorted(await known_models(self._redis)) if model is None else [model]:
@@ -138,12 +163,16 @@ class FleetJobs:
                 yield name, page
                 if cursor is None:
                     break
-        if model is not None and not has_any:
+        if must_exist and model is not None and not has_any:
             await self._check_known(model)
 
     async def _check_known(self, model: str) -> None:
         if model not in (known := await known_models(self._redis)):
             raise NotFound(f"there is no model {brief(model)}; {suggest(model, known)}")
+
+
+def _submitted_s(job: JobInfo) -> float:
+    return job.submitted.timestamp() if job.submitted else 0.0
 
 
 async def _retry_when_there_is_room(job: AsyncJob) -> None:

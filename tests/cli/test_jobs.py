@@ -198,3 +198,18 @@ def test_watch_tells_of_an_outage_once_and_carries_on_after_it(deploy, own_redis
     site.client.job_set("m", "s").cancel()
     assert watcher.wait() == 0
     assert watcher.output.count("still watching") == 1
+
+
+def test_the_jobs_of_all_models_are_listed_in_the_order_of_their_submission(site):
+    submitted = []
+    for turn, (name, count) in enumerate([("b", 1), ("a", 120), ("b", 110), ("c", 1), ("a", 1)]):
+        ids = [f"{turn}-{n}" for n in range(count)]
+        site.client.submit_many(name, [(each, {"X": [[1]]}) for each in ids])
+        submitted += [(name, each) for each in ids]
+
+    def listed(*flags):
+        result = call_cli("jobs", "list", "--json", *flags, "--redis", site.url, cwd=site.directory)
+        return [(job["model"], job["id"]) for job in rows(result)]
+
+    assert listed() == submitted
+    assert listed("--newest-first", "--limit", 150) == submitted[::-1][:150]
