@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import heapq
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ import click
 from ..broker.connection.address import Address
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.payload_stores import StoreRoster
-from ..broker.fleet.registry import Catalog
+from ..broker.fleet.registry import Catalog, unregistered_models
 from ..broker.keys import job_key
 from ..broker.queue.dead_letters import (
     DeadLetter,
@@ -56,11 +57,12 @@ def dead_letters(context: click.Context, address: Address | None, as_json: bool)
 def list_letters(model: str | None, address: Address | None, as_json: bool) -> None:
     """List those of MODEL, or of every model, oldest first."""
     broker = _connect(address)
-    for name in [model] if model else sorted(Catalog(broker).read()):
-        for letter in _letters(broker, name, ()):
-            summary = _summary(letter, letter.request())
-            line = "{model}  {id}  {time}  {request_id!r}  {error!r}".format(**summary)
-            click.echo(json.dumps(summary) if as_json else line)
+    group = click.get_current_context().parent
+    as_json = as_json or bool(group and group.params.get("as_json"))
+    for letter in _letters(broker, model, ()) if model else _of_every_model(broker):
+        summary = _summary(letter, letter.request())
+        line = "{model}  {id}  {time}  {request_id!r}  {error!r}".format(**summary)
+        click.echo(json.dumps(summary) if as_json else line)
 
 
 @dead_letters.command()
@@ -163,6 +165,11 @@ def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[De
     if not has_any and model not in (models := Catalog(broker).read()):
         raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
     return (_find(broker, model, wanted) for wanted in ids) if ids else _all(broker, model)
+
+
+def _of_every_model(broker: RedisClient) -> Iterator[DeadLetter]:
+    names = sorted(Catalog(broker).read().keys() | unregistered_models(broker))
+    yield from heapq.merge(*(_all(broker, name) for name in names), key=lambda one: one.time_s)
 
 
 def _all(broker: RedisClient, model: str) -> Iterator[DeadLetter]:

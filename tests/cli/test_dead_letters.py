@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.fleet.registry import register, unregister
 from batchline.broker.keys import job_key
 from support import PATIENCE_S, eventually, says
 from support.commands import call_cli
-from support.models import ensemble, model, native, step
+from support.models import ensemble, load, model, native, step
 from support.probe import CRASH, block, probe
 
 FRAGILE = native(
@@ -84,3 +85,22 @@ def test_a_job_is_replayed_in_its_place_and_stays_there_if_it_is_refused(site, g
     info = job.info()
     assert (info.status, info.job_set, info.tenant, info.attempts) == ("queued", "s", "a", 1)
     assert not site.redis.hexists(site.keys("m").job(job_key("j")), "deadline")
+
+
+def list_buried(site, *words):
+    """After burying a letter of `b` and a later one of `a`."""
+    for entry, name in (("1-0", "b"), ("2-0", "a")):
+        site.redis.xadd(site.keys(name).dead, {"request": b"junk", "error": "bad"}, id=entry)
+    result = call_cli("dead-letters", *words, "--redis", site.url, cwd=site.directory)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_the_letters_of_all_models_are_listed_oldest_first_even_after_an_unload(site):
+    register(site.broker, load(a=model(), b=model(), c=model()).values(), replace=True)
+    unregister(site.broker, ["b", "c"])
+    assert [line.split()[0] for line in list_buried(site, "list")] == ["b", "a"]
+
+
+def test_json_may_be_asked_for_before_the_word_list(site):
+    assert [json.loads(line)["id"] for line in list_buried(site, "--json", "list", "a")] == ["2-0"]
