@@ -96,13 +96,13 @@ def run(
     bucket went away, and 1 if the run could not be done.
     """
     from ..storage.store import StoreError
-    from .bulk.job import BulkRun, run_job
+    from .bulk.job import BulkRun, run_bulk
     from .bulk.rows import SIGNALLED, CannotRun
     from .bulk.sources import ReadOptions
 
     reading = ReadOptions(kind, encoding, _DECIMAL_MARKS.get(decimal or ""), not no_header, sheet)
     try:
-        status = run_job(BulkRun(address or Address.find(None), reading=reading, **settings))
+        status = run_bulk(BulkRun(address or Address.find(None), reading=reading, **settings))
     except (CannotRun, StoreError, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:

@@ -50,11 +50,11 @@ class BulkRun:
     overwrite: bool
 
 
-def run_job(job: BulkRun) -> int:
+def run_bulk(run: BulkRun) -> int:
     """Returns the exit status."""
     report = ProgressReport()
     try:
-        return _run(job, report)
+        return _carry_out(run, report)
     except Stopped as error:
         report.say(f"stopped: {error}")
         return error.status
@@ -62,43 +62,43 @@ def run_job(job: BulkRun) -> int:
         raise CannotRun(f"{error}, so {INPUT_CHANGED}") from None
 
 
-def _run(job: BulkRun, report: ProgressReport) -> int:
-    patience, kind = Patience(job.patience_s, report.say), output_format(job.out)
-    origin = find_origin(job.file, patience)
-    destination = _destination(job.out, origin, kind, patience)
-    watch = Watch(job.address, job.model, job.version)
+def _carry_out(run: BulkRun, report: ProgressReport) -> int:
+    patience, kind = Patience(run.patience_s, report.say), output_format(run.out)
+    origin = find_origin(run.file, patience)
+    destination = _destination(run.out, origin, kind, patience)
+    watch = Watch(run.address, run.model, run.version)
     config = watch.config
-    _check_model(config, job)
-    columns = Columns(config, job.inputs, job.keep)
-    source = open_source(origin, columns, job.reading)
-    outputs = {n: spec for n, spec in config.outputs.items() if n in job.outputs or not job.outputs}
+    _check_model(config, run)
+    columns = Columns(config, run.inputs, run.keep)
+    source = open_source(origin, columns, run.reading)
+    outputs = {n: spec for n, spec in config.outputs.items() if n in run.outputs or not run.outputs}
     names_files = isinstance(source, Folder)
     contents = Contents(source, names_files, outputs, config.decoupled, report.say_once)
-    _check_names(config, contents, kind, job.out)
+    _check_names(config, contents, kind, run.out)
     for note in source.notes:
         report.say(f"{origin}: {note}")
-    if (job.priority or 0) > (levels := config.queueing.levels):
+    if (run.priority or 0) > (levels := config.queueing.levels):
         report.say(f"--priority has no effect, since {config} has {levels} priority_levels")
     content = origin.digest()
     identity: Identity = {
         "the input": content,
         "the model": watch.description,
-        "the flags": _decisive_flags(job, columns),
+        "the flags": _decisive_flags(run, columns),
     }
 
     def check_input() -> None:
         if origin.digest() != content:
             raise CannotRun(f"{origin} changed during the run; give --overwrite to start again")
 
-    with open_output(destination, identity, kind, contents, overwrite=job.overwrite) as writer:
+    with open_output(destination, identity, kind, contents, overwrite=run.overwrite) as writer:
         if isinstance(writer, Tally):
             return _conclude(report, destination, writer, before=writer.rows)
         if before := writer.tally.rows:
             report.say(f"{destination} has {before:,} rows from an earlier run")
-        waiting = parcels(source, source.records_from(before), before, job.rows_per_request)
+        waiting = parcels(source, source.records_from(before), before, run.rows_per_request)
         try:
             with report.bar(writer.tally, source.count):
-                asyncio.run(_send_all(job, watch, waiting, writer, report))
+                asyncio.run(_send_all(run, watch, waiting, writer, report))
         except Stopped as error:
             patience.run_out()
             with contextlib.suppress(Stopped):  # The store may be what has stopped the run.
@@ -109,30 +109,30 @@ def _run(job: BulkRun, report: ProgressReport) -> int:
         return _conclude(report, destination, writer.tally, before)
 
 
-def _decisive_flags(job: BulkRun, columns: Columns) -> list[object]:
+def _decisive_flags(run: BulkRun, columns: Columns) -> list[object]:
     """Without --keep and --sheet this is what 0.1.0 recorded, so that its runs carry on."""
-    reading = asdict(job.reading)
+    reading = asdict(run.reading)
     sheet = reading.pop("sheet")
     later = [list(columns.kept.items()), sheet] if columns.kept or sheet else []
-    return [columns.asked, sorted(job.outputs), reading, *later]
+    return [columns.asked, sorted(run.outputs), reading, *later]
 
 
 async def _send_all(
-    job: BulkRun, watch: Watch, waiting: Iterator[RowParcel], writer: Writer, report: ProgressReport
+    run: BulkRun, watch: Watch, waiting: Iterator[RowParcel], writer: Writer, report: ProgressReport
 ) -> None:
     """Raises `Stopped`."""
-    options = {"outputs": job.outputs or None, "version": job.version, "priority": job.priority}
-    options |= {"tenant": job.tenant}
-    async with AsyncClient(job.address.url) as client:
+    options = {"outputs": run.outputs or None, "version": run.version, "priority": run.priority}
+    options |= {"tenant": run.tenant}
+    async with AsyncClient(run.address.url) as client:
         sender = Sender(client, watch, options, report.say_once)
 
         async def send_and_confirm() -> None:
-            await RowWindow(sender, writer, report, job.concurrency).run(waiting)
-            await watch.confirm(job.patience_s, report.say_once)
+            await RowWindow(sender, writer, report, run.concurrency).run(waiting)
+            await watch.confirm(run.patience_s, report.say_once)
 
         tasks = [
             asyncio.create_task(send_and_confirm()),
-            asyncio.create_task(watch.keep(job.patience_s, report.say)),
+            asyncio.create_task(watch.keep(run.patience_s, report.say)),
             asyncio.create_task(_stop_at_signal()),
         ]
         done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -185,16 +185,16 @@ def _check_names(config: ModelConfig, contents: Contents, kind: OutputFormat, ou
                 )
 
 
-def _check_model(config: ModelConfig, job: BulkRun) -> None:
+def _check_model(config: ModelConfig, run: BulkRun) -> None:
     if config.stateful:
         raise CannotRun(f"{config} is stateful, and a file's rows are not a sequence")
-    for name in job.outputs:
+    for name in run.outputs:
         if name not in config.outputs:
             hint = suggest(name, config.outputs)
             raise CannotRun(f"--output: {config} has no output {brief(name)}; {hint}")
     shares = not config.decoupled and all(spec.batched for spec in config.inputs.values())
     most = max(1, config.max_batch_size) if shares else 1
-    if job.rows_per_request > most:
+    if run.rows_per_request > most:
         raise CannotRun(f"--rows-per-request can be at most {most} for {config}")
 
 

@@ -13,8 +13,10 @@ from .npz_output import tally_in_comment
 from .rows import WAY_OUT, CannotRun, Contents, Identity, Journal, Row, Tally
 from .spool import Spool
 
-#: In a record: the output's stamp, rows and failed rows. True while the output is being put there.
+#: In a record: the output's stamp, rows and failed rows, or else `_PUBLISHING`.
 _RESULT = "result"
+#: A record's result while the output is being put in its place.
+_PUBLISHING = True
 
 
 class RunOutput:
@@ -53,12 +55,12 @@ class RunOutput:
             check_input()
             if destination.grows:
                 return
-            self._note(True)
+            self._record_result(_PUBLISHING)
             destination.publish(file)
-        self._note([destination.stamp(), self.tally.rows, self.tally.failed])
+        self._record_result([destination.stamp(), self.tally.rows, self.tally.failed])
         destination.remove_journal()
 
-    def _note(self, result: object) -> None:
+    def _record_result(self, result: object) -> None:
         self._destination.write_record(json.dumps(self._record | {_RESULT: result}))
 
 
@@ -89,7 +91,7 @@ def open_output(
         else:
             record = _earlier_record(destination, text, digests)
             # A kill just before or after the output was put there leaves only that to do again.
-            if stamp and not destination.grows and record.get(_RESULT) is not True:
+            if stamp and not destination.grows and record.get(_RESULT) is not _PUBLISHING:
                 tally = _finished(destination, record, stamp, "".join(digests.values()))
                 destination.remove_journal()
                 yield tally

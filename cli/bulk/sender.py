@@ -106,13 +106,18 @@ class Sender:
                 await asyncio.sleep(_FULL_PAUSE_S)
             except DeadlineExceeded:
                 # A queue timeout is no fault of a row that waited behind our other rows.
-                if (attempts := attempts + alone) == _MAX_ATTEMPTS:
+                if alone:
+                    attempts += 1
+                if attempts == _MAX_ATTEMPTS:
                     raise
                 await asyncio.sleep(_FULL_PAUSE_S)
             except (Unavailable, NotFound):
                 checks = self._watch.good_checks
                 await asyncio.sleep(2 * CHECK_INTERVAL_S)
-                if (attempts := attempts + (self._watch.good_checks > checks)) == _MAX_ATTEMPTS:
+                # A failure counts against the row only if Redis and the model were well meanwhile.
+                if self._watch.good_checks > checks:
+                    attempts += 1
+                if attempts == _MAX_ATTEMPTS:
                     raise
 
     async def _send(self, inputs: Arrays, on_growth: Callable[[int], None]) -> _Responses:
