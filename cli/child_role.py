@@ -27,14 +27,16 @@ class ChildRole:
         self,
         role: str,
         flags: Mapping[str, object],
-        lease_s: float,
+        max_stopped_s: float,
         *,
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        self._role, self._lease_s = role, lease_s
+        self._role = role
+        #: A process that a signal has stopped for longer than this is killed and replaced.
+        self._max_stopped_s = max_stopped_s
         self._env, self._pass_fds = {**_NO_BLAS, **(env or {})}, pass_fds
-        self._stopped_s: float | None = None
+        self._stopped_since_s: float | None = None
         #: By name, such as `http_port`. A restart takes them as they then are.
         self.flags = dict(flags)
         self._backoff = Backoff()
@@ -51,9 +53,9 @@ class ChildRole:
 
     def tend(self) -> float:
         """Restart the role if it has died. Returns how long it can be left alone."""
-        self._stopped_s = stopped_since(self._process, self._stopped_s)
-        if self._stopped_s and time.monotonic() - self._stopped_s > self._lease_s:
-            self._stopped_s = None
+        since_s = self._stopped_since_s = stopped_since(self._process, self._stopped_since_s)
+        if since_s and time.monotonic() - since_s > self._max_stopped_s:
+            self._stopped_since_s = None
             kill(self._process)
         if (status := self._process.poll()) is not None and not self._dead:
             log.error("the %s %s; restarting it", self._role, describe_exit(status))

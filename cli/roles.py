@@ -404,17 +404,17 @@ def _worker_settings(flags: Mapping[str, Any]) -> WorkerSettings:
         for name in sorted(set(flags["initial"]) - {"*"}):
             log.warning("--load-model %r has no effect, because * loads every model", name)
     return WorkerSettings(
-        open_mirror(flags["roots"], flags["repository_cache"]),
-        flags.get("names", ()),
-        flags["initial"] if flags["mode"] == "explicit" else None,
-        flags["lease_s"],
-        flags["drain_timeout_s"],
-        flags["cpu_fallback"],
-        flags["cuda_ipc"],
-        flags["exit_on_error"],
-        flags["poll_s"] or None if flags["mode"] == "poll" else None,
-        flags["allow_load_files"],
-        PayloadStore(absolute(store), flags["payload_threshold"]) if store else None,
+        mirror=open_mirror(flags["roots"], flags["repository_cache"]),
+        names=flags.get("names", ()),
+        initial=flags["initial"] if flags["mode"] == "explicit" else None,
+        lease_s=flags["lease_s"],
+        drain_timeout_s=flags["drain_timeout_s"],
+        cpu_fallback=flags["cpu_fallback"],
+        cuda_ipc=flags["cuda_ipc"],
+        exit_on_error=flags["exit_on_error"],
+        poll_s=flags["poll_s"] or None if flags["mode"] == "poll" else None,
+        allows_load_files=flags["allow_load_files"],
+        payload_store=PayloadStore(absolute(store), flags["payload_threshold"]) if store else None,
     )
 
 
