@@ -201,7 +201,10 @@ _OPTIONS = {
     "priority": (_is_count, "an integer of 0 or more"),
     "parameters": (lambda value: isinstance(value, dict), "a mapping"),
     "timeout": (is_duration, "a number of seconds above 0 and below 1e9"),
-    "sequence_id": (lambda value: is_text(value) or _is_count(value), "a string or an integer"),
+    "sequence_id": (
+        lambda value: is_text(value) or _is_count(value),
+        "a string or an integer of 0 or more",
+    ),
     "sequence_start": (lambda value: type(value) is bool, "a boolean"),
     "sequence_end": (lambda value: type(value) is bool, "a boolean"),
     "queue_timeout": (is_duration, "a number of seconds above 0 and below 1e9"),

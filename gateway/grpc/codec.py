@@ -34,6 +34,8 @@ _CONTENTS = {
     BYTES: "bytes_contents",
 }
 _OUTPUT_PARAMETERS = ("classification", *PLACEMENT)
+#: Triton's C++ client sends these unsigned numbers as `int64_param`, so a large one is negative.
+_UNSIGNED = frozenset({"sequence_id", "timeout"})
 _WANTS_EMPTY_FINAL, _IS_FINAL = "triton_enable_empty_final_response", "triton_final_response"
 
 # Protobuf's wire types, and the keys of fields: a field's number times 8, plus its wire type.
@@ -213,6 +215,9 @@ def _varint_at(message: memoryview, position: int) -> tuple[int, int]:
 def _outline(serialized: bytes) -> Outline:
     request = pb.ModelInferRequest.FromString(serialized)
     parameters = _plain_values(request.parameters, request.parameters)
+    for name in _UNSIGNED & parameters.keys():
+        if type(number := parameters[name]) is int:
+            parameters[name] = number % 2**64
     wants_empty_final = bool(parameters.pop(_WANTS_EMPTY_FINAL, False))
     inputs = [
         _InputOutline(

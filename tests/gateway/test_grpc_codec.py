@@ -134,3 +134,11 @@ def test_protobuf_reads_a_response_as_it_was_meant(request_id, outputs, paramete
     expected = parameters | {"triton_final_response": final}
     found = codec.plain_parameters(response.parameters)
     assert {k: repr(v) for k, v in found.items()} == {k: repr(v) for k, v in expected.items()}
+
+
+def test_unsigned_numbers_that_came_as_negative_int64_are_unsigned_again():
+    sent = {"sequence_id": -5, "timeout": -1, "own": -2}
+    request = pb.ModelInferRequest(parameters={k: {"int64_param": v} for k, v in sent.items()})
+    call = Call(CONFIG, {})
+    codec.decode(call, codec.parse(memoryview(request.SerializeToString())))
+    assert call.fields() == {"sequence_id": 2**64 - 5, "parameters": {"own": -2}}
