@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 _place = attrgetter("queue", "entry")
 _ATTEMPT, _DIVIDE = lua.Script("attempt"), lua.Script("divide")
+_FIND_MOVED = lua.Script("find_moved")
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 _REMEMBERED_ANSWERS = 16384
 _SEQUENCE_RETRY_S = 0.002
@@ -88,6 +89,8 @@ class QueueSession:
         self.has_met_result_store = False
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
         self._resume_s = math.inf
+        #: Up to this entry, the retry queue has only models' calls.
+        self._last_call_seen = b"0-0"
 
     def configure(self, config: ModelConfig) -> None:
         self.config = config
@@ -283,8 +286,15 @@ class QueueSession:
         return self._pending(queue, "-", "+", count)
 
     def has_retries(self) -> bool:
+        """Whether any request that was taken back is unanswered. Models' calls do not count."""
         retry = self.keys.retry
-        return bool(self._call("XLEN", retry) or self._call("XLEN", self.keys.stored(retry)))
+        if self._call("XLEN", self.keys.stored(retry)):
+            return True
+        if not self._call("XLEN", retry):
+            self._last_call_seen = b"0-0"
+            return False
+        may_have, self._last_call_seen = self._run(_FIND_MOVED, (retry,), (self._last_call_seen,))
+        return bool(may_have)
 
     def has_backlog(self) -> bool:
         return bool(self._insist(lambda: read_backlog(self.broker, self.config.name)).waiting)

@@ -15,9 +15,10 @@ from support.models import (
     request_of,
     step,
     tensor,
+    triton,
     write_model,
 )
-from support.probe import CALL, RAISE, info, probe
+from support.probe import CALL, RAISE, block, info, probe
 
 CACHED = {"response_cache": {"enable": True}}
 
@@ -81,6 +82,35 @@ def test_preserve_ordering_holds_across_workers(site, gate, calls, preserve):
     deliveries = client.consume("m", "out", group="g")
     order = [next(deliveries).request_id for _ in range(4)]
     assert order == (["slow", *"abc"] if preserve else [*"abc", "slow"])
+
+
+def test_a_call_from_another_model_holds_back_no_ordered_response(site, gate):
+    calling = triton("""
+        def execute(self, requests):
+            [request] = requests
+            options = {"inputs": request.inputs(), "parameters": json.loads(request.parameters())}
+            call = pb.InferenceRequest(model_name="m", requested_output_names=["Y"], **options)
+            return [pb.InferenceResponse(call.exec().output_tensors())]
+    """)
+    ordered = {"dynamic_batching": {"preserve_ordering": True}, "instance_group": [{"count": 2}]}
+    site.write(m=probe(max_batch_size=1, **ordered), caller=(model(), calling))
+    site.worker().ready()
+    held = block(site.client, gate, "caller")
+    assert site.client.infer("m", {"X": [[1]]}, timeout=10)["Y"].item() == 2
+    gate.open()
+    assert held.result()["Y"].item() == 0
+
+
+def test_a_miss_runs_before_a_long_backlog_of_cache_hits_has_been_read(site, gate):
+    site.write(m=probe(dynamic_batching={}, **CACHED))
+    first = site.worker().ready()
+    site.client.infer("m", {"X": [[1]]})
+    assert first.stop() == 0
+    site.client.submit("m", {"X": [[2]]}, parameters=gate.parameters)
+    site.client.submit_many("m", ((str(number), {"X": [[1]]}) for number in range(300)))
+    site.worker()
+    gate.entered()
+    assert site.redis.xlen(site.keys("m").intake) > 100
 
 
 def test_the_cache_is_shared_by_workers_steps_and_direct_requests_and_counts(site):

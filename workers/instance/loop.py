@@ -34,7 +34,8 @@ from .tracer import Tracer
 
 log = logging.getLogger(__name__)
 
-_MAX_HELD_REFUSALS = 64
+#: How many answers that needed no model may gather while a batch is being filled.
+_MAX_HELD_ANSWERS = 64
 _LONGEST_SLEEP_S = 5.0
 #: How long to stay on for tensors that are still to be read. Their readers may be draining too.
 _READERS_S = 5.0
@@ -206,8 +207,10 @@ class InstanceLoop:
                 return None
             if actions := scheduler.take_actions():
                 self._outbox.add(actions)
-                if len(self._outbox) >= _MAX_HELD_REFUSALS:
-                    self._send()
+            if len(self._outbox.outcomes) >= _MAX_HELD_ANSWERS:
+                self._send()
+                if not actions:  # They came from the cache, and more could come without end.
+                    break
             if scheduler.series.is_under_way or not self._queue.prefetcher.top_up():
                 break
             self._accept_deliveries()
