@@ -119,7 +119,8 @@ def data_size(datatype: Any, shape: Any) -> int:
     return 0
 
 
-#: `data_size`, for a string and integers that a decoder has typed. A cache takes True for 1.
+#: `data_size`, cached. Pass only sizes that a decoder has typed as integers: `True == 1`, so the
+#: shape `(True,)` would find the entry for `(1,)`, and skip the check.
 typed_data_size: Callable[[str, Shape], int] = lru_cache(maxsize=1024)(data_size)
 
 

@@ -7,12 +7,14 @@ from batchline.core.messages import Result
 from batchline.workers.scheduling.places import STALL_S, Places, plan_steps
 from batchline.workers.scheduling.task import Task
 from batchline.workers.streams import OpenStreams
-from support.models import request_of
+from support.models import config_of, request_of
+
+CONFIG = config_of()
 
 
 def task(rows=1, tenant="", **fields):
     return Task(
-        None, None, request_of({}, tenant=tenant), {}, (), rows, **{"pulled": True} | fields
+        CONFIG, None, request_of({}, tenant=tenant), {}, (), rows, **{"pulled": True} | fields
     )
 
 

@@ -53,6 +53,37 @@ class Driver:
         return {origin.token: result.error and type(result.error) for origin, result, _ in outcomes}
 
 
+def test_what_a_model_returns_after_a_members_deadline_is_not_a_success():
+    driver = Driver(config_of(dynamic_batching={}))
+    requests = [request_of({"X": [[n]]}, key=f"k{n}", timeout=s) for n, s in enumerate([9, 1, 9])]
+    deliveries = [QueueDelivery(each, "queue", b"", 0, False, 0.0, each.key) for each in requests]
+    driver.scheduler.enqueue(driver.scheduler.accept_deliveries(deliveries, 0.0))
+    [cohort] = driver.scheduler.schedule(0.0).items
+    driver.scheduler.finish([cohort], [Result({"Y": cohort.inputs["X"]}, count=3)], 1.5)
+    first, late, last = (result for _, result, _ in driver.actions().outcomes)
+    assert (type(late.error), late.outputs) == (DeadlineExceeded, {})
+    assert [to_array(result.outputs["Y"]).item() for result in (first, last)] == [0, 2]
+
+
+def test_a_request_that_runs_again_after_a_crash_has_no_queue_timeout():
+    policy = {"default_queue_policy": {"default_timeout_microseconds": 500_000}}
+    driver = Driver(config_of(dynamic_batching=policy))
+    retried = QueueDelivery(request_of({"X": [[1]]}, key="k"), "queue", b"", 0, True, 0.0, "k")
+    driver.scheduler.enqueue(driver.scheduler.accept_deliveries([retried], 2.0))
+    driver.scheduler.sweep(2.0)
+    driver.echo(2.0)
+    assert driver.errors() == {"k": None}
+
+
+def test_with_priority_levels_no_more_than_a_batch_of_models_calls_is_wanted():
+    levels = {"priority_levels": 2, "default_priority_level": 2}
+    driver = Driver(config_of(max_batch_size=4, dynamic_batching=levels))
+    for number in range(4):
+        assert driver.scheduler.wanted(SHARED) > 0
+        driver.deliver(f"k{number}", callers=("another",))
+    assert driver.scheduler.wanted(SHARED) == 0
+
+
 def overlaps(config=DELAYED, arrived_s=0.9, duration_s=0.002, is_retry=False):
     """Whether a batch is committed while the next runs, after one that has ended at 1 s."""
     driver = Driver(config)

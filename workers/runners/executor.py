@@ -60,10 +60,10 @@ class Executor:
         """The results of the tasks' members, in order."""
         return self.finish(self.launch(tasks, now_s))
 
-    def launch(self, tasks: list[Task], now_s: float, *, is_retry: bool = False) -> Flight:
+    def launch(self, tasks: list[Task], now_s: float, *, has_freed_memory: bool = False) -> Flight:
         """A batch that raises is run again in halves, if it can be."""
         if tasks[0].count > 1 and not self._config.batching.merges:
-            return self._run_series(tasks[0], now_s)
+            return self._run_members_in_turn(tasks[0], now_s)
         try:
             with self._gpu_watchdog:
                 return self._launch(tasks, now_s)
@@ -73,7 +73,7 @@ class Executor:
             is_out_of_memory = self._device.is_out_of_memory(raised)
             requests = sum(task.count for task in tasks)
             may_rerun = not (self._config.stateful or isinstance(raised, Retry))
-            reruns = may_rerun and (requests > 1 or (is_out_of_memory and not is_retry))
+            reruns = may_rerun and (requests > 1 or (is_out_of_memory and not has_freed_memory))
             failures = [] if reruns else self._failures(tasks, raised)
         if is_out_of_memory:  # Outside the `except`, whose traceback keeps the model's arrays.
             log.warning("%d requests ran out of GPU memory", requests)
@@ -81,7 +81,7 @@ class Executor:
         if failures:
             return Flight(tasks, failures, now_s)
         if requests == 1:
-            return self.launch(tasks, now_s, is_retry=True)
+            return self.launch(tasks, now_s, has_freed_memory=True)
         tasks, middle = [member for task in tasks for member in task.members()], requests // 2
         results = self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
         return Flight(tasks, results, now_s)
@@ -111,7 +111,7 @@ class Executor:
             result.version = version
         return results
 
-    def _run_series(self, cohort: Task, now_s: float) -> Flight:
+    def _run_members_in_turn(self, cohort: Task, now_s: float) -> Flight:
         """For a model with no batching, each member is a batch of its own."""
         results: list[Result] = []
         began_s = time.perf_counter()

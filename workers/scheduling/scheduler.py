@@ -2,7 +2,9 @@
 
 import enum
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, TypeAlias, TypeGuard
 
 from msgspec import Struct, field
@@ -22,7 +24,7 @@ from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, queue_timeout
 from ...core.messages import Request, Result, failure
 from ...core.normalize import Normalizer
-from ...core.outputs import empty_outputs
+from ...core.outputs import empty_outputs, with_bytes
 from ...core.scheduling import level_of, rank
 from ...core.tensor import Tensor
 from ...transport.steps import LinkSession, StepOrigin, StepRequest
@@ -45,6 +47,7 @@ _LONG_BATCH_S = 0.05
 _HELD_STEPS = 8
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
+_ANY_RANK = sys.maxsize
 
 #: A response and whom it is for, with its task unless the request was answered on arrival.
 Outcome: TypeAlias = tuple[Origin, Result, Task | None]
@@ -101,7 +104,6 @@ class InstanceScheduler:
         self._current: dict[str | None, QueueDelivery] = {}
         self._merges = config.batching.merges or places is not None
         self._streams = config.decoupled or places is not None
-        self._answers_sequences_once = sequencing is not None and not self._streams
         self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
@@ -142,7 +144,8 @@ class InstanceScheduler:
         if self.draining and queue.kind is not QueueKind.OWN:
             return 0
         if (sequences := self.sequences) is None:
-            return self.batcher.wanted(queue.rank)
+            # What comes from a queue of no rank, such as the retries, may turn out to have any.
+            return self.batcher.wanted(queue.rank or _ANY_RANK)
         # Only a start needs a slot. The rest is always read, or an end could stay hidden.
         free = sequences.free_slots
         return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
@@ -250,12 +253,11 @@ class InstanceScheduler:
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
         """Take a batch's results, or responses of streams."""
         for task, result in zip(tasks, results, strict=True):
-            if task.cache_key and self.reason_to_stop(task, now_s):
-                task.cache_key = None  # The model may have seen that, and stopped half-way.
-            if self._answers_sequences_once and (reason := self.reason_to_stop(task, now_s)):
-                # The caller cannot know that the request was applied, so the sequence must end.
-                result.outputs, result.error = {}, reason
-            self._settle(task, result, now_s)
+            may_have_stopped = (task.deadline_s or self._cancelled) and not self._streams
+            if may_have_stopped and self.reason_to_stop(task, now_s):
+                self._settle_stopped(task, result, now_s)
+            else:
+                self._settle(task, result, now_s)
         if results and not self._streams:
             self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
 
@@ -405,8 +407,8 @@ class InstanceScheduler:
         return sequences is None or not start.sequence or sequences.has_room_for(start.sequence)
 
     def _apply_policy(self, task: Task, level: int) -> None:
-        if isinstance(task.origin, QueueDelivery) and task.origin.postponed:
-            return  # The request has started once, so its queue timeout is over.
+        if task.alone or (isinstance(task.origin, QueueDelivery) and task.origin.postponed):
+            return  # The request has started once, or may have, so its queue timeout is over.
         if isinstance(task.origin, QueueDelivery) and task.origin.is_late:
             task.rank = rank(level, late=True)
         elif timeout_s := self._config.queueing.policy(level).timeout_s(task.request.queue_timeout):
@@ -434,6 +436,20 @@ class InstanceScheduler:
         else:
             task.rank, task.start_by_s = rank(level_of(task.rank), late=True), None
             self.batcher.add(task)
+
+    def _settle_stopped(self, task: Task, result: Result, now_s: float) -> None:
+        """The model may have seen that a member was cancelled or late, and stopped half-way. So
+        that member gets the reason, which also keeps it out of caches and ends its sequence.
+        """
+        parts = list(self._with_reasons([task], now_s))
+        results = [result]
+        if len(parts) > 1:
+            cuts = [0, *accumulate(part.count for part, _ in parts)]
+            results = cohorts.divide_result(with_bytes(self._config, result), cuts)
+        for (part, reason), own in zip(parts, results, strict=True):
+            if reason is not None:
+                own.outputs, own.error = {}, reason
+            self._settle(part, own, now_s)
 
     def _settle(self, task: Task, result: Result, now_s: float) -> None:
         if (origin := task.origin) is None:
