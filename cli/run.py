@@ -96,7 +96,7 @@ def run(
     bucket went away, and 1 if the run could not be done.
     """
     from ..storage.store import StoreError
-    from .bulk.job import BulkRun, run_bulk
+    from .bulk.command import BulkRun, run_bulk
     from .bulk.rows import SIGNALLED, CannotRun
     from .bulk.sources import ReadOptions
 

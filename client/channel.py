@@ -369,5 +369,5 @@ class Channel:
 
 def _has_brief_queue_timeout(pending: Pending) -> bool:
     """Whether the pacer's pause could take much of the time for which the request may wait."""
-    timeout_s = pending.admission and pending.admission.queue_timeout_s
+    timeout_s = pending.admission.queue_timeout_s if pending.admission else None
     return timeout_s is not None and timeout_s < 10 * LONGEST_PAUSE_S

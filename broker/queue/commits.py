@@ -87,36 +87,36 @@ def opening(config: ModelConfig, consumer: str) -> lua.Command:
 
 def arguments(own_queue: str, call: list[Encoded]) -> lua.Command:
     """Those that follow the `opening`."""
-    headers, payloads = [], []
-    for run in _alike_runs(call):
-        encoded, entries, before = run[0], [], len(payloads)
-        for each in run:
-            payloads += each.payloads
-            entries += [  # All as text, since Lua's MessagePack has no binary type.
-                (
-                    d.entry.decode(),
-                    d.admitted_bytes,
-                    d.request.key,
-                    d.request.reply,
-                    d.job_origin,
-                    _handover(d, each.result, own_queue) if d.sequence else "",
-                )
-                for d in each.origin.deliveries
-            ]
-        result, first = encoded.result, encoded.origin.deliveries[0]
-        common = (
-            first.queue,
-            _state(result),
-            result.index,
-            len(payloads) - before,
-            first.request.id if result.index else "",
-            (shared.key, first.first, result.count, shared.size)
-            if (shared := first.shared)
-            else (),
-            result.error.traceback if result.error and _fails_job(encoded) else "",
+    headers = [_header(run, own_queue) for run in _alike_runs(call)]
+    return (wire.pack(headers), *[payload for encoded in call for payload in encoded.payloads])
+
+
+def _header(run: list[Encoded], own_queue: str) -> tuple[object, ...]:
+    encoded = run[0]
+    result, first = encoded.result, encoded.origin.deliveries[0]
+    entries = [  # All as text, since Lua's MessagePack has no binary type.
+        (
+            d.entry.decode(),
+            d.admitted_bytes,
+            d.request.key,
+            d.request.reply,
+            d.job_origin,
+            _handover(d, each.result, own_queue) if d.sequence else "",
         )
-        headers.append((*common, *zip(*entries, strict=True)))
-    return (wire.pack(headers), *payloads)
+        for each in run
+        for d in each.origin.deliveries
+    ]
+    shared = first.shared
+    return (
+        first.queue,
+        _state(result),
+        result.index,
+        len(entries) if result.final else len(encoded.payloads),
+        first.request.id if result.index else "",
+        (shared.key, first.first, result.count, shared.size) if shared else (),
+        result.error.traceback if result.error and _fails_job(encoded) else "",
+        *zip(*entries, strict=True),
+    )
 
 
 def _alike_runs(call: list[Encoded]) -> list[list[Encoded]]:

@@ -19,7 +19,7 @@ from batchline.repository.text_files import encoding_of
 _INSTANCE = "batchline.workers.instance.main"
 _IMPORTED = [
     *(f"batchline.cli.{name}" for name in ("main", "serve", "worker", "coordinator", "gateway")),
-    "batchline.cli.bulk.job",
+    "batchline.cli.bulk.command",
     "batchline.workers.backends.python",
     "encodings.idna",
     _INSTANCE,
