@@ -107,7 +107,9 @@ class ModelLoader:
         while time.monotonic() < due_s:
             await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before))
             standing = (await self._fleet.run(read_orders)).get(name)
-            if standing is None or standing == before or not standing.says_same_as(order):
+            if standing is None or standing == before or standing.given_s < order.given_s:
+                return
+            if not standing.says_same_as(order):
                 return
             view = await self._fleet.current()
             if name in view.models and _errors_once_done(view, {name: standing}) == []:

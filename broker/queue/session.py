@@ -42,6 +42,7 @@ T = TypeVar("T")
 _place = attrgetter("queue", "entry")
 _ATTEMPT, _DIVIDE = lua.Script("attempt"), lua.Script("divide")
 _FIND_MOVED = lua.Script("find_moved")
+_NOT_BEGUN = (b"0-0", b"0-0")
 _KEPT_GARBAGE_BYTES = 64 * 2**10
 _REMEMBERED_ANSWERS = 16384
 _SEQUENCE_RETRY_S = 0.002
@@ -89,8 +90,8 @@ class QueueSession:
         self.has_met_result_store = False
         #: When a postponed request is next due, as far as is known here, on the monotonic clock.
         self._resume_s = math.inf
-        #: Up to this entry, the retry queue has only models' calls.
-        self._last_call_seen = b"0-0"
+        #: How far scripts/find_moved.lua has got.
+        self._retry_search: Sequence[bytes] = _NOT_BEGUN
 
     def configure(self, config: ModelConfig) -> None:
         self.config = config
@@ -285,15 +286,19 @@ class QueueSession:
         """The oldest entries that any consumer holds."""
         return self._pending(queue, "-", "+", count)
 
+    def has_retries_or_calls(self) -> bool:
+        retry = self.keys.retry
+        return bool(self._call("XLEN", retry) or self._call("XLEN", self.keys.stored(retry)))
+
     def has_retries(self) -> bool:
-        """Whether any request that was taken back is unanswered. Models' calls do not count."""
+        """Whether any request that was taken back is unanswered."""
         retry = self.keys.retry
         if self._call("XLEN", self.keys.stored(retry)):
             return True
         if not self._call("XLEN", retry):
-            self._last_call_seen = b"0-0"
+            self._retry_search = _NOT_BEGUN
             return False
-        may_have, self._last_call_seen = self._run(_FIND_MOVED, (retry,), (self._last_call_seen,))
+        may_have, *self._retry_search = self._run(_FIND_MOVED, (retry,), self._retry_search)
         return bool(may_have)
 
     def has_backlog(self) -> bool:

@@ -2,19 +2,23 @@
 -- Looks through some of the retry queue for an entry that was moved there. The others are calls
 -- from models, which enter it directly.
 --
--- ARGV  the entry after which to look
--- Returns 1 if it has found one or has more to look at, or else 0; and the last call that it passed.
+-- ARGV  the last call that has been passed, and the last moved entry that has been found; or '0-0'
+-- Returns 1 if there is such an entry or more to look at, or else 0; and the next call's ARGV.
 -- include: shared
 
-local passed, MOST_ENTRIES = ARGV[1], 64
+local retries, passed, moved = KEYS[1], ARGV[1], ARGV[2]
+local MOST_ENTRIES = 64
 
+if is_pending(retries, moved) then  -- Unlike XRANGE, this does not copy the request.
+  return {1, passed, moved}
+end
 for _ = 1, MOST_ENTRIES do
-  local found = redis.call('XRANGE', KEYS[1], '(' .. passed, '+', 'COUNT', 1)[1]
+  local found = redis.call('XRANGE', retries, '(' .. passed, '+', 'COUNT', 1)[1]
   if not found then
-    return {0, passed}
+    return {0, passed, moved}
   elseif as_map(found[2]).origin then
-    break
+    return {1, passed, found[1]}
   end
   passed = found[1]
 end
-return {1, passed}
+return {1, passed, moved}

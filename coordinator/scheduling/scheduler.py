@@ -389,7 +389,8 @@ def _step_key(root: Root[Any], step: PlannedStep) -> tuple[str, int]:
 
 def _has_timed_out(step: RoutedStep, now_s: float) -> bool:
     queueing = step.run.planned.config.queueing
-    if not queueing.has_policies or is_late(step.rank):
+    # A suspect may have started already, and then its wait is over.
+    if not queueing.has_policies or is_late(step.rank) or step.suspect_id:
         return False
     timeout_s = queueing.policy(level_of(step.rank)).timeout_s(step.request.queue_timeout)
     return timeout_s is not None and now_s >= step.ready_s + timeout_s

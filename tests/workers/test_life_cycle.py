@@ -1,5 +1,9 @@
 """Warm-up, the order of responses, and the response cache."""
 
+import os
+import signal
+import time
+
 import pytest
 
 import batchline
@@ -82,6 +86,22 @@ def test_preserve_ordering_holds_across_workers(site, gate, calls, preserve):
     deliveries = client.consume("m", "out", group="g")
     order = [next(deliveries).request_id for _ in range(4)]
     assert order == (["slow", *"abc"] if preserve else [*"abc", "slow"])
+
+
+def test_a_request_that_runs_again_after_a_crash_keeps_its_place_in_the_order(site, gate, calls):
+    ordered = {"dynamic_batching": {"preserve_ordering": True}, "instance_group": [{"count": 2}]}
+    site.write(m=probe(max_batch_size=1, **ordered))
+    site.worker().ready()
+    client = site.client
+    client.submit("m", {"X": [[0]]}, request_id="first", reply_to="out", parameters=gate.parameters)
+    os.kill(gate.entered(), signal.SIGKILL)
+    gate.entered()
+    client.submit("m", {"X": [[1]]}, request_id="next", reply_to="out", parameters=calls.parameters)
+    eventually(calls.ids)
+    time.sleep(0.1)
+    gate.open()
+    deliveries = client.consume("m", "out", group="g")
+    assert [next(deliveries).request_id for _ in range(2)] == ["first", "next"]
 
 
 def test_a_call_from_another_model_holds_back_no_ordered_response(site, gate):

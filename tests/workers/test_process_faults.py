@@ -18,6 +18,17 @@ WHOLE_BATCH = {
 }
 
 
+def test_a_step_runs_again_after_a_crash_though_its_queue_timeout_has_passed(site, gate):
+    policy = {"default_queue_policy": {"default_timeout_microseconds": 1_000_000}}
+    site.serve(m=probe(dynamic_batching=policy), e=ensemble(step("m", "X", "Y")))
+    job = site.client.submit("e", {"X": [[4]]}, parameters=gate.parameters)
+    process = gate.entered()
+    time.sleep(1)
+    os.kill(process, signal.SIGKILL)
+    gate.open()
+    assert job.result()["Y"].item() == 8
+
+
 @pytest.mark.parametrize("name", ["m", "e"])
 def test_one_bad_request_among_31_good_ones_fails_alone(site, name):
     # With one attempt, a neighbour that was charged for the shared death would fail.

@@ -12,6 +12,7 @@ from batchline.core.messages import Cost, Result, failure
 from batchline.core.tensor import to_array
 from batchline.transport.steps import LinkSession, StepRequest
 from batchline.workers.scheduling.batcher import RunBatch, WakeAt
+from batchline.workers.scheduling.places import Places
 from batchline.workers.scheduling.scheduler import InstanceActions, InstanceScheduler, Move
 from support.models import config_of, request_of
 
@@ -75,13 +76,21 @@ def test_a_request_that_runs_again_after_a_crash_has_no_queue_timeout():
     assert driver.errors() == {"k": None}
 
 
-def test_with_priority_levels_no_more_than_a_batch_of_models_calls_is_wanted():
+def test_a_waiting_batch_of_a_low_priority_does_not_keep_retries_from_being_read():
     levels = {"priority_levels": 2, "default_priority_level": 2}
     driver = Driver(config_of(max_batch_size=4, dynamic_batching=levels))
-    for number in range(4):
-        assert driver.scheduler.wanted(SHARED) > 0
-        driver.deliver(f"k{number}", callers=("another",))
-    assert driver.scheduler.wanted(SHARED) == 0
+    driver.deliver("low", [[1]] * 4)
+    assert driver.scheduler.wanted(SHARED) > 0
+
+
+def test_an_answer_that_a_stepping_model_gives_after_the_deadline_is_not_a_success():
+    config = config_of(dynamic_batching={})
+    driver = Driver(config)
+    driver.scheduler = InstanceScheduler(config, 1, {}, set(), lambda _: None, Places(4, []))
+    driver.deliver("k", timeout=1)
+    batch = driver.scheduler.schedule(0.0).items
+    driver.scheduler.finish(batch, [Result({"Y": batch[0].inputs["X"]})], 1.5)
+    assert driver.errors() == {"k": DeadlineExceeded}
 
 
 def overlaps(config=DELAYED, arrived_s=0.9, duration_s=0.002, is_retry=False):

@@ -26,8 +26,9 @@ class Orderer:
         return len(self._held)
 
     def is_backed_up(self, batch_rows: int) -> bool:
-        """Whether to read no more. Retries must be read even so, since all else waits for them."""
-        return len(self) >= LOOKAHEAD_BATCHES * batch_rows and not self._queue.has_retries()
+        """Whether to read no more. Retries and calls are read even so: all may wait for them."""
+        is_full = len(self) >= LOOKAHEAD_BATCHES * batch_rows
+        return is_full and not self._queue.has_retries_or_calls()
 
     def release(self, outcomes: list[QueuedOutcome]) -> list[QueuedOutcome]:
         """Take these in, and return all that may be committed now, in order. Each is for

@@ -2,7 +2,6 @@
 
 import enum
 import math
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias, TypeGuard
@@ -47,7 +46,6 @@ _LONG_BATCH_S = 0.05
 _HELD_STEPS = 8
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
-_ANY_RANK = sys.maxsize
 
 #: A response and whom it is for, with its task unless the request was answered on arrival.
 Outcome: TypeAlias = tuple[Origin, Result, Task | None]
@@ -144,8 +142,9 @@ class InstanceScheduler:
         if self.draining and queue.kind is not QueueKind.OWN:
             return 0
         if (sequences := self.sequences) is None:
-            # What comes from a queue of no rank, such as the retries, may turn out to have any.
-            return self.batcher.wanted(queue.rank or _ANY_RANK)
+            # With priority levels, nothing held counts against the retry queue, whose rank is 0:
+            # a low priority that is kept waiting must not stop retries and calls from being read.
+            return self.batcher.wanted(queue.rank)
         # Only a start needs a slot. The rest is always read, or an end could stay hidden.
         free = sequences.free_slots
         return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
@@ -253,7 +252,7 @@ class InstanceScheduler:
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
         """Take a batch's results, or responses of streams."""
         for task, result in zip(tasks, results, strict=True):
-            may_have_stopped = (task.deadline_s or self._cancelled) and not self._streams
+            may_have_stopped = (task.deadline_s or self._cancelled) and not self._config.decoupled
             if may_have_stopped and self.reason_to_stop(task, now_s):
                 self._settle_stopped(task, result, now_s)
             else:
