@@ -1,10 +1,12 @@
 """`batchline worker`."""
 
+import contextlib
 import time
 
 import click
 
 from ..broker.connection.address import Address
+from ..broker.connection.client import RedisClient
 from ..monitoring.otel import start_exporting
 from ..monitoring.port import open_metrics_port
 from ..processes.signals import Signals
@@ -12,7 +14,6 @@ from ..workers.callbacks.service import CallbackSettings, serving_callbacks
 from ..workers.supervisor.fetching import open_initial
 from ..workers.supervisor.service import Supervisor
 from ..workers.supervisor.settings import WorkerSettings
-from .options import connect
 
 
 def run_worker(
@@ -24,14 +25,19 @@ def run_worker(
 ) -> None:
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
-    repository = open_initial(settings, give_up=lambda: signals.stopping)
-    broker = connect(address)
-    start_exporting(broker)
-    with (
-        serving_callbacks(broker, callbacks),
-        Supervisor(broker, settings, signals) as supervisor,
-        open_metrics_port(broker, host, port, lambda: supervisor.is_serving) as listening,
-    ):
+    broker, supervisor = RedisClient(address), None
+
+    def is_ready() -> bool:
+        return supervisor is not None and supervisor.is_serving
+
+    with contextlib.ExitStack() as stack:
+        # First, so that the worker is live while it downloads models and completes configurations.
+        listening = stack.enter_context(open_metrics_port(broker, host, port, is_ready))
+        repository = open_initial(settings, give_up=lambda: signals.stopping)
+        broker.check_server()
+        start_exporting(broker)
+        stack.enter_context(serving_callbacks(broker, callbacks))
+        supervisor = stack.enter_context(Supervisor(broker, settings, signals))
         supervisor.load(repository)
         if not signals.stopping:
             click.echo("\n".join([f"ready {address}", *listening]))

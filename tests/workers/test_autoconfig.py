@@ -1,3 +1,5 @@
+import contextlib
+import http.client
 import json
 import shutil
 import sys
@@ -23,6 +25,7 @@ from support.models import (
     write_model,
     write_repository,
 )
+from support.processes import WAIT_AT_GATE, free_port
 
 BARE = {"backend": "python"}
 X_AND_Y = """
@@ -213,6 +216,28 @@ def test_a_document_becomes_tritons_protobuf():
     message = from_document(config.document)
     assert (message.name, list(message.input[0].dims)) == ("m", [-1])
     assert list(message.dynamic_batching.priority_queue_policy) == [2]
+
+
+def test_a_worker_is_live_while_a_model_completes_its_configuration(site, gate):
+    source = triton(f"""
+        @staticmethod
+        def auto_complete_config(config):
+            import pathlib
+            parameters = {gate.parameters!r}
+            exec({WAIT_AT_GATE!r})
+            return config
+
+        def execute(self, requests): ...
+    """)
+    site.write(m=(model(), source))
+    worker = site.worker("--metrics-port", port := free_port())
+    gate.entered()
+    for probe, status in (("live", 200), ("ready", 400)):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", f"/v2/health/{probe}")
+            assert connection.getresponse().status == status
+    gate.open()
+    worker.ready()
 
 
 def test_a_worker_replaces_only_the_configurations_of_what_it_runs(site):
