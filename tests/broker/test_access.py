@@ -16,6 +16,7 @@ from batchline.broker.connection.client import RedisClient, RedisError
 from batchline.broker.connection.embedded import find_server
 from support import PATIENCE_S, eventually, lacking, says, traffic
 from support.access import documented_rules
+from support.commands import call_cli
 from support.models import calling, model, native
 from support.probe import CRASH, probe
 from support.processes import free_port, run_cli
@@ -86,6 +87,9 @@ def test_the_documented_rules_are_enough_and_no_password_is_shown(servers, deplo
     fetch(http, "/v2/repository/index", {})
     fetch(http, "/v2/repository/models/cached/unload", {})
     fetch(gateway.listens("metrics"), "/metrics")
+
+    shown = call_cli("jobs", "show", "twice", "j", "--redis", urls["worker"], cwd=site.directory)
+    says(shown.stdout, "succeeded")
 
     titles = [" ".join(process.cmdline()) for role in roles for process in role.family()]
     assert server.place in titles[0]
