@@ -1,5 +1,8 @@
 """What only a server shows of a Triton-style model: its imports, metrics and streamed batches."""
 
+import contextlib
+import time
+
 import pytest
 
 import batchline
@@ -85,6 +88,44 @@ def test_one_bad_request_fails_alone_in_a_decoupled_coroutines_batch(site):
     with pytest.raises(batchline.ModelError, match="SystemExit"):
         list(bad.stream())
     assert worker.stop() == 0
+
+
+def test_a_task_that_outlives_its_first_request_does_not_keep_that_ones_deadline(site):
+    source = triton("""
+        async def execute(self, requests):
+            import asyncio
+            if not hasattr(self, "line"):
+                self.line = asyncio.Queue()
+                self.task = asyncio.create_task(self.serve())
+            self.line.put_nowait(requests[0])
+
+        async def serve(self):
+            while request := await self.line.get():
+                call = pb.InferenceRequest("", 0, request.inputs(), ["Y"], "double")
+                request.get_response_sender().send(await call.async_exec(), flags=1)
+    """)
+    site.write(m=(model(model_transaction_policy={"decoupled": True}), source), double=model())
+    site.worker().ready()
+    with contextlib.suppress(batchline.DeadlineExceeded):
+        list(site.client.stream("m", {"X": [[1]]}, timeout=0.7))
+    time.sleep(0.75)
+    assert [response["Y"].item() for response in site.client.stream("m", {"X": [[2]]})] == [4]
+
+
+def test_a_response_is_what_its_memory_held_when_it_was_sent(site):
+    source = triton("""
+        def execute(self, requests):
+            buffer = np.zeros((1, 1), np.int32)
+            for request in requests:
+                buffer[:] = request.inputs()[0].as_numpy()
+                response = pb.InferenceResponse([pb.Tensor.from_dlpack("Y", buffer)])
+                request.get_response_sender().send(response, flags=1)
+    """)
+    in_pairs = {"max_batch_size": 2, "dynamic_batching": {"max_queue_delay_microseconds": 10**9}}
+    site.write(m=(model(**in_pairs), source))
+    site.worker().ready()
+    jobs = [site.client.submit("m", {"X": [[x]]}) for x in (3, 4)]
+    assert [job.result()["Y"].item() for job in jobs] == [3, 4]
 
 
 def test_a_coroutine_that_hangs_is_timed_though_a_large_stream_of_its_batch_has_ended(site):

@@ -51,7 +51,7 @@ class InferenceRequest:
     """A request that was passed to `execute`, or one that the model makes for another model."""
 
     __slots__ = (
-        *("_cohort", "_inputs", "_is_rescheduled", "_model"),
+        *("_callee", "_cohort", "_inputs", "_is_rescheduled"),
         *("_position", "_request", "_sender"),
     )
 
@@ -94,7 +94,9 @@ class InferenceRequest:
             self._request = Request("", "", {}, **request_options(model_name, options))
         except InvalidRequest as error:
             raise TritonModelException(str(error)) from None
-        self._model: str | None = model_name
+        #: None in a request that was passed to `execute`.
+        self._callee: str | None = model_name
+        #: That of the request itself, or in a call, that of the request whose trace it has.
         self._cohort, self._position = trace._task if trace else None, 0
         self._sender: ResponseSender | None = None
         self.set_flags(flags)
@@ -106,7 +108,7 @@ class InferenceRequest:
         for position in range(count):
             request = new(cls)
             request._cohort, request._position, request._request = task, position, shared
-            request._model = request._sender = None
+            request._callee = request._sender = None
             request._inputs = {}
             requests.append(request)
         for name, wire_tensor in task.inputs.items():
@@ -128,7 +130,7 @@ class InferenceRequest:
         return self._request.member(self._position).id
 
     def requested_output_names(self) -> list[str]:
-        passed_in = self._cohort if self._model is None else None
+        passed_in = self._cohort if self._callee is None else None
         return list((passed_in or self._request).outputs)
 
     def parameters(self) -> str:
@@ -168,7 +170,7 @@ class InferenceRequest:
             )
 
     def get_response_sender(self) -> ResponseSender:
-        if self._task is None or self._model is not None:
+        if self._task is None or self._callee is not None:
             raise TritonModelException("only a request that was passed to execute has a sender")
         if self._sender is None:
             self._sender = SingleSender(self._task)
@@ -220,7 +222,7 @@ class InferenceRequest:
             return ResponseIterator(error, self._runtime)
 
     def _call(self) -> ModelCall:
-        if self._model is None:
+        if self._callee is None:
             raise TritonModelException(
                 "this request was passed to execute; make a new InferenceRequest to call a model"
             )
@@ -229,7 +231,7 @@ class InferenceRequest:
             try:
                 inputs[name] = tensor._to_wire()
             except ValueError as error:
-                raise InvalidRequest(f"model {self._model!r}: input {name!r} {error}") from None
+                raise InvalidRequest(f"model {self._callee!r}: input {name!r} {error}") from None
         fields = {name: getattr(self._request, name) for name in _FIELDS}
         owner = self._task or (tasks[0] if len(tasks) == 1 else None)
         if owner and owner.span:
@@ -237,7 +239,7 @@ class InferenceRequest:
         if owner and owner.request.tenant:
             fields["tenant"] = owner.request.tenant
         blocks = functools.partial(self._runtime.blocks, self._runtime.batch)
-        return ModelCall(self._model, inputs, fields, tasks, blocks)
+        return ModelCall(self._callee, inputs, fields, tasks, blocks)
 
 
 _FIELDS = (

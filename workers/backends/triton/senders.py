@@ -10,6 +10,7 @@ from ...scheduling.task import Task
 from ...streams import ResponseStream
 from .errors import TritonError, TritonModelException
 from .responses import InferenceResponse
+from .tensors import TritonTensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -66,7 +67,7 @@ class SingleReply:
     def take(self, response: InferenceResponse | None, _final: bool) -> None:
         if response is None:
             self.fail("it sent the final flag without a response")
-        elif not self.put(response):
+        elif not self.put(_as_it_is_now(response)):
             raise TritonModelException("only a decoupled model can send a second response")
 
     def put(self, response: InferenceResponse) -> bool:
@@ -87,3 +88,11 @@ class SingleReply:
             if (looks := looks + 1) % _COLLECT_AFTER == 0:
                 gc.collect()
         return self._responses[0]
+
+
+def _as_it_is_now(response: InferenceResponse) -> InferenceResponse:
+    """It is converted only after `execute`, and by then the model may have refilled its memory."""
+    if type(response) is not InferenceResponse:
+        return response
+    tensors = [t._detached() if type(t) is TritonTensor else t for t in response._tensors]
+    return InferenceResponse(tensors, response._error, response._parameters)

@@ -96,6 +96,12 @@ class TritonTensor:
         self._leave_arena()
         return super().__getstate__()
 
+    def _detached(self) -> Self:
+        """With a copy of any main memory that the model may share, as it does through DLPack."""
+        if type(self._array) is np.ndarray:
+            return self._around(self._name, self._array.copy())
+        return self
+
     def _leave_arena(self) -> None:
         """Threads that do this together all end up with the same array."""
         with _MOVING:
