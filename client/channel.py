@@ -22,7 +22,7 @@ from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.cohorts import MAX_MEMBERS, divide_tensors
 from ..core.config import ModelConfig
-from ..core.errors import BatchlineError, InvalidRequest, Unavailable, Unsupported
+from ..core.errors import BatchlineError, InvalidRequest, Overloaded, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Result
 from ..core.names import brief
 from ..core.normalize import Normalizer
@@ -206,7 +206,7 @@ class Channel:
         """A reference could not be read, by a consumer or here, or a consumer could not read the
         entry that the request shared. To Redis, this is another request.
         """
-        self._consumers.doubt()
+        self._consumers.assume_plain()
         request, pending.request = pending.request, NOT_KEPT
         self._requests.rename(pending, next(self._request_keys))
         request.key, pending.lent = pending.key, None
@@ -227,7 +227,10 @@ class Channel:
         self._admissions.add(_Entrant(admission), max(pending.size, len(admission.payload)))
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
-        """Entries for these requests, apart from any that have ended while they stood in line."""
+        """Entries for these requests, apart from any that have ended while they stood in line.
+
+        Their model takes cohorts, and so has no queue policy to apply.
+        """
         config = self.normalizer.config if self.normalizer else None
         ready = [pending for pending in ready if pending.request is not NOT_KEPT]
         entrants = []
@@ -261,6 +264,8 @@ class Channel:
                 await self.producer.note_unregistered()  # Here, since the callers may have left.
         except Exception as error:
             for entrant in entrants:
+                if isinstance(error, Overloaded):  # Redis is full.
+                    self._count_rejected(entrant.admission)
                 self._refuse(entrant, error)
             return
         for entrant, verdict in zip(entrants, verdicts, strict=True):
@@ -298,10 +303,13 @@ class Channel:
                 f"model {self.model!r}: the request has {len(admission.payload)} bytes, which is "
                 "over Redis's proto-max-bulk-len; split the request, or raise that setting"
             )
-        # A job is not counted: in bulk, it waits and is sent again.
+        self._count_rejected(admission)
+        return routing.refusal(self.model, verdict)
+
+    def _count_rejected(self, admission: Admission) -> None:
+        """A job is not counted: in bulk, it waits and is sent again."""
         for _ in self._pending.keys() & (admission.members or [admission.key]):
             self.count_refusal(admission.version, statistics.REJECTED)
-        return routing.refusal(self.model, verdict)
 
     def _refuse(self, entrant: _Entrant, error: Exception) -> None:
         if entrant.stored is None:
@@ -330,14 +338,14 @@ class Channel:
                     if each.admission and each.admission.key == keys[0]:
                         self._send_plainly(each)
         if payloads:
-            self._sharing.hear(result, time.monotonic())
-            self._lender.hear(result)
+            self._sharing.note_response(result, time.monotonic())
+            self._lender.note_response(result)
             self._pacer.reconsider()
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
         if (waiting := next(filter(None, map(self._pending.get, keys)), None)) is None:
             return
-        if waiting.lent and not self._lender.settle(result):
+        if waiting.lent and not self._lender.try_copy_outputs(result):
             for unanswered in filter(None, map(self._pending.get, keys)):
                 self._send_plainly(unanswered)
             return
@@ -347,18 +355,18 @@ class Channel:
             if pending := self._pending.get(key):
                 self._requests.forget(pending)
                 own_error = error and copy.copy(error)
-                pending.hear(Result(outputs, own_error, result.parameters, cost, version))
+                pending.deliver(Result(outputs, own_error, result.parameters, cost, version))
 
     def _deliver_one(self, pending: Pending, result: Result) -> None:
         admission = pending.admission
         if admission and not (admission.members or admission.is_next(result)):
             self._requests.fail(pending.key, lost(self.model))
-        elif pending.lent and not self._lender.settle(result):
+        elif pending.lent and not self._lender.try_copy_outputs(result):
             self._send_plainly(pending)
         else:
             if result.final:
                 self._requests.forget(pending)
-            pending.hear(result)
+            pending.deliver(result)
 
     def _audit(self) -> None:
         if self._pending:

@@ -19,7 +19,7 @@ Arguments = TypeVarTuple("Arguments")
 _MAX_AGE_S = 2.0
 
 
-class _Turn(NamedTuple):
+class _WaitingCall(NamedTuple):
     send: Callable[..., None]
     refuse: Callable[..., None]
     arguments: tuple[object, ...]
@@ -30,26 +30,26 @@ class ConfigWatch:
     """Owns one model's configuration as a client knows it, and keeps `payloads` as current.
 
     `is_awaited` says whether any request waits for the model. If so, and the model is unloaded
-    with nobody left to finish its queue, `on_desertion` is called.
+    with nobody left to finish its queue, `on_unloaded` is called.
     """
 
     def __init__(
         self,
         producer: QueueProducer,
         is_awaited: Callable[[], bool],
-        on_desertion: Callable[[BatchlineError], None],
+        on_unloaded: Callable[[BatchlineError], None],
         payloads: Payloads,
     ) -> None:
         self._producer, self._model = producer, producer.keys.model
-        self._is_awaited, self._on_desertion = is_awaited, on_desertion
+        self._is_awaited, self._on_unloaded = is_awaited, on_unloaded
         self._payloads = payloads
         #: None while the model is not known to be registered.
         self.normalizer: Normalizer | None = None
-        self._due_s = self._stale_s = 0.0
-        self._deserted_since_s: float | None = None
+        self._refresh_after_s = self._unusable_after_s = 0.0
+        self._unserved_since_s: float | None = None
         self._fetch: asyncio.Task[BatchlineError | None] | None = None
-        self._line: deque[_Turn] = deque()
-        self._usher: asyncio.Task[None] | None = None
+        self._line: deque[_WaitingCall] = deque()
+        self._line_task: asyncio.Task[None] | None = None
 
     def when_known(
         self,
@@ -65,16 +65,16 @@ class ConfigWatch:
         What it raises then goes to `refuse`.
         """
         if self._line or not self._try(send, arguments):
-            self._line.append(_Turn(send, refuse, arguments, must_exist))
+            self._line.append(_WaitingCall(send, refuse, arguments, must_exist))
             if len(self._line) == 1:
-                self._usher = asyncio.create_task(self._serve_line())
+                self._line_task = asyncio.create_task(self._serve_line())
 
     def keep_fresh(self) -> None:
-        if time.monotonic() > self._due_s:
+        if time.monotonic() > self._refresh_after_s:
             self._start_fetch()
 
     async def refresh_if_due(self) -> None:
-        if time.monotonic() > self._due_s:
+        if time.monotonic() > self._refresh_after_s:
             await self.refresh()
 
     async def refresh(self) -> None:
@@ -82,16 +82,16 @@ class ConfigWatch:
             raise copy.copy(error)
 
     async def close(self) -> None:
-        for task in (self._usher, self._fetch):
+        for task in (self._line_task, self._fetch):
             if task is not None:
                 await task
 
     def _try(self, send: Callable[..., None], arguments: tuple[object, ...]) -> bool:
         if self.normalizer is None:
             return False
-        if (now_s := time.monotonic()) > self._due_s:
+        if (now_s := time.monotonic()) > self._refresh_after_s:
             self._start_fetch()
-            if now_s > self._stale_s:
+            if now_s > self._unusable_after_s:
                 return False  # The channel has been idle, and the model may have gone meanwhile.
         try:
             send(*arguments)
@@ -122,24 +122,24 @@ class ConfigWatch:
         """Returns any error, because there may be nobody to raise it to."""
         try:
             config = await self._producer.config()
-            await self._note_desertion(config is None)
+            await self._check_for_unload(config is None)
             if config is not None:
                 await self._payloads.refresh()
         except BatchlineError as error:
             return error
-        self._due_s = time.monotonic() + _MAX_AGE_S
-        self._stale_s = self._due_s + _MAX_AGE_S
+        self._refresh_after_s = time.monotonic() + _MAX_AGE_S
+        self._unusable_after_s = self._refresh_after_s + _MAX_AGE_S
         if config is None:
             self.normalizer = None
         elif self.normalizer is None or self.normalizer.config != config:
             self.normalizer = Normalizer(config)
         return None
 
-    async def _note_desertion(self, is_unregistered: bool) -> None:
+    async def _check_for_unload(self, is_unregistered: bool) -> None:
         if not (is_unregistered and self._is_awaited()) or await self._producer.is_being_served():
-            self._deserted_since_s = None
-        elif self._deserted_since_s is None:
-            self._deserted_since_s = time.monotonic()
-        elif time.monotonic() - self._deserted_since_s > RESTORATION_S:
+            self._unserved_since_s = None
+        elif self._unserved_since_s is None:
+            self._unserved_since_s = time.monotonic()
+        elif time.monotonic() - self._unserved_since_s > RESTORATION_S:
             unloaded = f"model {self._model!r} was unloaded before it could answer"
-            self._on_desertion(NotFound(unloaded))
+            self._on_unloaded(NotFound(unloaded))

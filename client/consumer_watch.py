@@ -15,26 +15,27 @@ _PAUSE_S = 30.0
 
 
 class ConsumerWatch:
-    """Owns what all of a model's consumers have said of themselves. It asks only when asked."""
+    """Owns what a model's consumers have said of themselves, and refreshes it while in use."""
 
     def __init__(self, producer: QueueProducer) -> None:
         self._producer = producer
-        self._read_references = self._read_cohorts = False
+        self._take_references = self._take_cohorts = False
         self._due_s = 0.0
         self._check: asyncio.Task[None] | None = None
 
-    def read_references(self) -> bool:
+    def all_take_references(self) -> bool:
         """Whether each can open this process's memory."""
         self._keep_fresh()
-        return self._read_references
+        return self._take_references
 
-    def read_cohorts(self) -> bool:
+    def all_take_cohorts(self) -> bool:
         """Whether each knows entries that several requests share."""
         self._keep_fresh()
-        return self._read_cohorts
+        return self._take_cohorts
 
-    def doubt(self) -> None:
-        self._read_references = self._read_cohorts = False
+    def assume_plain(self) -> None:
+        """For a while, since a consumer has turned out unable to read something else."""
+        self._take_references = self._take_cohorts = False
         self._due_s = time.monotonic() + _PAUSE_S
 
     async def close(self) -> None:
@@ -44,7 +45,7 @@ class ConsumerWatch:
     def _keep_fresh(self) -> None:
         if (now_s := time.monotonic()) > self._due_s and (not self._check or self._check.done()):
             if now_s > self._due_s + _MAX_AGE_S:  # Others may have joined since the last look.
-                self._read_references = self._read_cohorts = False
+                self._take_references = self._take_cohorts = False
             self._due_s = now_s + _CHECK_S
             self._check = asyncio.create_task(self._ask(self._due_s))
 
@@ -52,6 +53,6 @@ class ConsumerWatch:
         abilities, ours = Abilities(), ""
         with contextlib.suppress(BatchlineError, ConfigError):
             abilities, ours = await self._producer.abilities(), memory_domain()
-        if self._due_s == due_s:  # Or else a doubt has come up meanwhile.
-            self._read_cohorts = abilities.cohorts
-            self._read_references = bool(ours) and abilities.memory == ours
+        if self._due_s == due_s:  # Or else `assume_plain` has been called meanwhile.
+            self._take_cohorts = abilities.cohorts
+            self._take_references = bool(ours) and abilities.memory == ours

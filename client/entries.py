@@ -33,7 +33,7 @@ class SharingPolicy:
         self._until_s = -math.inf
         self._compute_s = 0.0
 
-    def hear(self, result: Result, now_s: float) -> None:
+    def note_response(self, result: Result, now_s: float) -> None:
         if result.error is None:
             self._compute_s = result.cost.compute_seconds
             is_light = self._compute_s < cohorts.LIGHT_S
@@ -58,7 +58,9 @@ class EntryMaker:
     def groups(self, config: ModelConfig | None, ready: list[Pending]) -> list[list[Pending]]:
         """The requests in groups that can each have one entry: alike, and at most a batch."""
         may_share = len(ready) > 1 and self._sharing.pays(time.monotonic())
-        if not (may_share and config and config.takes_cohorts and self._consumers.read_cohorts()):
+        if not (
+            may_share and config and config.takes_cohorts and self._consumers.all_take_cohorts()
+        ):
             return [[pending] for pending in ready]
         signatures = [cohorts.signature(pending.request, pending.layout) for pending in ready]
         groups: list[list[Pending]] = []
@@ -78,7 +80,9 @@ class EntryMaker:
         # A lent request may have to be sent again, and a stateful step must not be applied twice.
         may_lend = config is not None and not config.stateful
         pays = may_lend and self._lender.is_worthwhile(first.size * count, count)
-        lent = self._lender.lend(request) if pays and self._consumers.read_references() else None
+        lent = (
+            self._lender.lend(request) if pays and self._consumers.all_take_references() else None
+        )
         admission = Admission.of(self._keys, config, lent.as_queued() if lent else request, rows)
         if count == 1:  # Its inputs may be views of arrays that the caller goes on using.
             first.request = lent.request if lent else NOT_KEPT
@@ -97,7 +101,7 @@ class EntryMaker:
         return cohorts.MAX_MEMBERS
 
     def _most_by_size(self, input_bytes: int) -> int:
-        if not self._consumers.read_references():
+        if not self._consumers.all_take_references():
             return LARGE_BYTES // (1 + input_bytes)
         return _LENT_COHORT_BYTES // (1 + max(input_bytes, self._lender.output_bytes))
 

@@ -69,7 +69,7 @@ class Lender:
             inputs[name] = with_data(inputs[name], bytes(inputs[name].data))
         return LentRequest(replace(request, inputs=inputs), receipt)
 
-    def settle(self, result: Result) -> bool:
+    def try_copy_outputs(self, result: Result) -> bool:
         """Copy in the outputs that a lent request's consumer has lent in turn. False if either
         side could not read the other's memory.
         """
@@ -86,7 +86,7 @@ class Lender:
             return False
         return True
 
-    def hear(self, result: Result) -> None:
+    def note_response(self, result: Result) -> None:
         """Call with the last of the responses that came together, once they are delivered."""
         if result.error is None:
             size = 0

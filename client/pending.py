@@ -55,7 +55,7 @@ class Pending(Struct, eq=False):
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""
         self.owner.abandon(self)
 
-    def hear(self, result: Result) -> None:
+    def deliver(self, result: Result) -> None:
         """A receiver's fault is reported as that of any callback is, and stops no other's."""
         try:
             self.receiver(result)
@@ -110,7 +110,7 @@ class PendingRequests:
         if (pending := self.by_key.get(key)) is not None:
             self.abandon(pending)
             # A copy, because callers must not share a traceback.
-            pending.hear(failure(cast(BatchlineError, copy.copy(error))))
+            pending.deliver(failure(cast(BatchlineError, copy.copy(error))))
 
     def fail_sent(self, error: BatchlineError) -> None:
         for key in [key for key, pending in self.by_key.items() if pending.is_sent]:
@@ -155,7 +155,9 @@ class PendingRequests:
         timed_out = queue_timeout(f"model {self._model!r}")
         try:
             verdicts = await self._producer.withdraw(items)
-        except BatchlineError as error:  # The requests run, expire at a consumer, or are gone.
+        except BatchlineError as error:
+            # A second call could not tell a request that has started from one that this call has
+            # withdrawn, for which no answer would ever come.
             for admission, _, _ in items:
                 self.fail(admission.key, error)
             return

@@ -63,6 +63,8 @@ def _plain(value: object) -> object:
         return value
     if isinstance(value, dict | Mapping):
         return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, np.bool_):
+        return bool(value)
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return tuple(value) if isinstance(value, Iterable) else value

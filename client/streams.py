@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
 from ..broker.queue.notices import READER_HEARTBEAT_S
@@ -49,7 +49,8 @@ class StreamReader:
     """Owns a streaming request, and tells its sender how far its responses have been read."""
 
     def __init__(self, channel: Channel, inputs: Inputs, fields: dict[str, Any]) -> None:
-        self._channel, self._inputs = channel, inputs
+        self._channel = channel
+        self._inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
         self._fields: dict[str, Any] = fields | {"window": DEFAULT_WINDOW}
         self.request_id: str = fields.get("id", "")
         self._pending: Pending | None = None

@@ -281,12 +281,18 @@ def test_at_maxmemory_new_work_is_refused_and_all_else_drains(served, client, ga
     stream = client.stream("count", {"X": [0, 600]}, **gated)
     next(stream)
     until_queued(served, "probe", 3)
+
+    def rejected():
+        return int(served.redis.hget(served.keys("double").statistics, "v1:failures:REJECTED") or 0)
+
+    before = rejected()
     served.redis.config_set("maxmemory", 1)
     served.redis.config_resetstat()
     try:
         for call in (client.infer, client.submit):
             with pytest.raises(Overloaded, match="maxmemory"):
                 call("double", ONE)
+        eventually(lambda: rejected() == before + 1, "the refusal to be counted")
         assert cancelled.cancel()
         gate.open()
         assert values(stream) == list(range(1, 600))

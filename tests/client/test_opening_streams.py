@@ -5,12 +5,15 @@ import contextlib
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 import batchline
 from batchline.broker.fleet.registry import register
 from batchline.broker.queue.producer import QueueProducer
 from batchline.client.loop import LoopThread
+from batchline.core import wire
+from batchline.core.tensor import to_array
 from support import eventually
 from support.models import config_of
 
@@ -68,6 +71,20 @@ def test_a_stream_that_has_failed_holds_no_cycle_that_would_keep_its_inputs(site
         run(site, scenario)
     finally:
         gc.enable()
+
+
+def test_a_stream_has_the_inputs_and_options_that_it_was_made_with(site, queued):
+    async def scenario(client):
+        inputs = {"X": [[1]]}
+        stream = client.stream("m", inputs, parameters={"first": np.int64(0) == 0})
+        inputs["X"] = [[2]]
+        async with stream:
+            await settle(client)
+            [(_, fields)] = site.redis.xrange(site.keys("m").intake)
+        request = wire.decode_request(fields[b"request"])
+        assert (to_array(request.inputs["X"]).item(), request.parameters) == (1, {"first": True})
+
+    run(site, scenario)
 
 
 def test_two_readers_of_a_stream_that_is_opening_send_one_request(site, queued):

@@ -22,7 +22,7 @@ def is_paused_after(events, *, pending=100, leaves_some=False):
         return not pause.done()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pacing, "_LONGEST_PAUSE_S", 3600)
+        patch.setattr(pacing, "LONGEST_PAUSE_S", 3600)
         return asyncio.run(run())
 
 

@@ -179,5 +179,5 @@ def test_a_model_with_one_attempt_shares_nothing(together):
 @pytest.mark.parametrize(("compute_s", "size"), [(0, 16), (0.00005, 16), (0.00045, 4)])
 def test_a_client_puts_no_more_in_an_entry_than_a_series_has_time_for(compute_s, size):
     policy = SharingPolicy()
-    policy.hear(Result({}, cost=Cost(compute_s)), 0)
+    policy.note_response(Result({}, cost=Cost(compute_s)), 0)
     assert policy.series_size() == size
