@@ -68,6 +68,8 @@ class ResponseStream:
         self.count = 0
         #: The model has sent its last response, or is no longer listened to.
         self.closed = False
+        #: The request was cancelled or late when the stream closed.
+        self.was_stopped = False
         #: The latest response was an error.
         self.has_just_failed = False
         #: Whether the model has taken its sender. Until then the request is safe to start again.
@@ -120,6 +122,9 @@ class ResponseStream:
             streams.emit_or_spool(self, result, prefers_spool=self.takes_steps)
         streams.watchdog.restart()
         self._since_s = streams.last_sent_s = time.monotonic()
+
+    def close(self) -> None:
+        self.was_stopped, self.closed = self.task.cancelled, True
 
     def bill(self, result: Result, compute_s: float = 0.0) -> Result:
         """Give a response all the cost that no earlier one has had."""
@@ -180,7 +185,8 @@ class OpenStreams:
                 with self.watchdog.paused():
                     self.changed.wait(_RECHECK_S)
                 continue
-            stream.closed = result.final
+            if result.final:
+                stream.close()
             break
         stream.waiting = False
 
@@ -231,7 +237,7 @@ class OpenStreams:
     def abort(self, stream: ResponseStream, error: BatchlineError) -> None:
         with self.changed:
             if not stream.closed or stream.spool:
-                stream.closed = True
+                stream.close()
                 stream.spool.clear()
                 self._emit(stream, stream.bill(failure(error)))
                 self.changed.notify_all()

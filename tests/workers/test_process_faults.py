@@ -19,9 +19,10 @@ WHOLE_BATCH = {
 
 
 def test_a_step_runs_again_after_a_crash_though_its_queue_timeout_has_passed(site, gate):
-    policy = {"default_queue_policy": {"default_timeout_microseconds": 1_000_000}}
+    policy = {"default_queue_policy": {"allow_timeout_override": True}}
     site.serve(m=probe(dynamic_batching=policy), e=ensemble(step("m", "X", "Y")))
-    job = site.client.submit("e", {"X": [[4]]}, parameters=gate.parameters)
+    site.client.infer("e", {"X": [[1]]})  # The instance and the coordinator have met.
+    job = site.client.submit("e", {"X": [[4]]}, parameters=gate.parameters, queue_timeout=1)
     process = gate.entered()
     time.sleep(1)
     os.kill(process, signal.SIGKILL)

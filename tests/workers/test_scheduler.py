@@ -83,8 +83,9 @@ def test_a_waiting_batch_of_a_low_priority_does_not_keep_retries_from_being_read
     assert driver.scheduler.wanted(SHARED) > 0
 
 
-def test_an_answer_that_a_stepping_model_gives_after_the_deadline_is_not_a_success():
-    config = config_of(dynamic_batching={})
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_an_answer_that_a_stepping_model_gives_after_the_deadline_is_not_a_success(decoupled):
+    config = config_of(dynamic_batching={}, model_transaction_policy={"decoupled": decoupled})
     driver = Driver(config)
     driver.scheduler = InstanceScheduler(config, 1, {}, set(), lambda _: None, Places(4, []))
     driver.deliver("k", timeout=1)

@@ -1,6 +1,5 @@
 """What only a server shows of a Triton-style model: its imports, metrics and streamed batches."""
 
-import contextlib
 import time
 
 import pytest
@@ -106,9 +105,9 @@ def test_a_task_that_outlives_its_first_request_does_not_keep_that_ones_deadline
     """)
     site.write(m=(model(model_transaction_policy={"decoupled": True}), source), double=model())
     site.worker().ready()
-    with contextlib.suppress(batchline.DeadlineExceeded):
-        list(site.client.stream("m", {"X": [[1]]}, timeout=0.7))
-    time.sleep(0.75)
+    due_s = time.monotonic() + 2.1
+    list(site.client.stream("m", {"X": [[1]]}, timeout=2))
+    time.sleep(max(0, due_s - time.monotonic()))
     assert [response["Y"].item() for response in site.client.stream("m", {"X": [[2]]})] == [4]
 
 

@@ -252,7 +252,7 @@ class InstanceScheduler:
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
         """Take a batch's results, or responses of streams."""
         for task, result in zip(tasks, results, strict=True):
-            may_have_stopped = (task.deadline_s or self._cancelled) and not self._config.decoupled
+            may_have_stopped = result.final and (task.deadline_s or self._cancelled)
             if may_have_stopped and self.reason_to_stop(task, now_s):
                 self._settle_stopped(task, result, now_s)
             else:
@@ -447,7 +447,7 @@ class InstanceScheduler:
             results = cohorts.divide_result(with_bytes(self._config, result), cuts)
         for (part, reason), own in zip(parts, results, strict=True):
             if reason is not None:
-                own.outputs, own.error = {}, reason
+                own.outputs, own.error, own.explicit = {}, reason, False
             self._settle(part, own, now_s)
 
     def _settle(self, task: Task, result: Result, now_s: float) -> None:

@@ -76,16 +76,12 @@ class Runtime:
             return tuple(
                 [each for task in self.batch if not task.filler for each in task.members()]
             )
-        if not all(map(_is_over, own := self._own.get())):
-            return tuple([s.task for s in own if not s.closed or s.task.cancelled])
+        own = self._own.get()
+        # An asyncio task may outlive the batch that made it, and then name another request.
+        if own and (traced is None or not all(stream.closed for stream in own)):
+            return tuple([s.task for s in own if not s.closed or s.was_stopped])
         # A thread of the model's own could be working for any request, unless it says for which.
-        # So could an asyncio task that has outlived the requests during which it was made.
         if traced is not None:
             return (traced,)
         streams = [stream for ref in self._streams.valuerefs() if (stream := ref())]
         return tuple([stream.task for stream in streams if not stream.closed])
-
-
-def _is_over(stream: ResponseStream) -> bool:
-    """Whether the stream has ended, and its `execute` has returned or raised."""
-    return stream.closed and (stream.is_left_to_threads or stream.has_just_failed)
