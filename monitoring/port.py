@@ -4,7 +4,6 @@ import contextlib
 import logging
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -12,13 +11,13 @@ from typing import Any
 from ..broker.connection.client import RedisClient, RedisError, describe_fault
 from ..core.errors import ConfigError
 from ..processes.open_files import MAX_SILENCE_S
+from ..processes.warner import Warner
 from .scraper import CONTENT_TYPE, Scraper
 
 log = logging.getLogger(__name__)
 
 #: Each connection takes a thread and an open file, and the role needs files for its own work.
 _MAX_SILENT = 64
-_WARNING_INTERVAL_S = 60.0
 
 
 @contextlib.contextmanager
@@ -63,7 +62,7 @@ class _MetricsServer(ThreadingHTTPServer):
         self.answer = answer
         #: The connections that have sent no request yet, oldest first.
         self.silent: dict[socket.socket, None] = {}
-        self._warning_due_s = 0.0
+        self._warner = Warner(log)
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self.silent[request] = None
@@ -71,9 +70,7 @@ class _MetricsServer(ThreadingHTTPServer):
             self.silent.pop(oldest, None)
             with contextlib.suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
-            if time.monotonic() >= self._warning_due_s:
-                self._warning_due_s = time.monotonic() + _WARNING_INTERVAL_S
-                log.warning("closing the metrics port's idle connections beyond %d", _MAX_SILENT)
+            self._warner.warn(f"closing the metrics port's idle connections beyond {_MAX_SILENT}")
         super().process_request(request, client_address)
 
     def close_request(self, request: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from ..processes.warner import Warner
 from .store import StoreError
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Transfers:
         self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._complaint_due_s = 0.0
+        self._warner = Warner(log, _COMPLAINT_S)
 
     def start(self, action: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
@@ -55,9 +56,7 @@ class Transfers:
 
     def complain(self, error: StoreError) -> None:
         """Logs now and then, however many transfers wait."""
-        if (now_s := time.monotonic()) >= self._complaint_due_s:
-            self._complaint_due_s = now_s + _COMPLAINT_S
-            log.warning("%s; waiting for the payload store", error)
+        self._warner.warn(f"{error}; waiting for the payload store")
 
     def _serve(self) -> None:
         while True:

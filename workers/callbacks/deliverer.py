@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 import ssl
 import time
@@ -18,10 +19,12 @@ from ...broker.callbacks.claims import (
 from ...broker.connection.async_client import AsyncRedisClient
 from ...core.callback_urls import AllowedHosts, CallbackUrl
 from ...core.errors import BatchlineError, InvalidRequest
+from ...processes.warner import Warner
 from .posting import ATTEMPT_TIMEOUT_S, post
 from .retries import ReceiverAnswer, judge
 from .signing import Signer
-from .warner import Warner
+
+log = logging.getLogger(__name__)
 
 #: After this long, a callback whose attempt has not been recorded goes to another deliverer.
 _CLAIM_S = ATTEMPT_TIMEOUT_S + 5.0
@@ -39,7 +42,7 @@ class Deliverer:
     def __init__(self, broker: AsyncRedisClient, hosts: AllowedHosts, signer: Signer) -> None:
         self._broker, self._hosts, self._signer = broker, hosts, signer
         self._tls = ssl.create_default_context()
-        self._warner = Warner()
+        self._warner = Warner(log)
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Returns once the attempts that are under way at `stopping` have been recorded."""
@@ -86,7 +89,7 @@ class _Outlet:
         self._busy: Counter[str] = Counter()
         self._unrecorded: list[Settlement] = []
         self._news, self._stopping = asyncio.Event(), asyncio.Event()
-        self._warner = Warner()
+        self._warner = Warner(log)
 
     def stop(self) -> None:
         self._stopping.set()

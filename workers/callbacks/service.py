@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +18,11 @@ from ...broker.connection.topology import is_outage
 from ...broker.fleet.registry import Catalog
 from ...broker.queue.recovery import expire_jobs, expire_unregistered
 from ...core.callback_urls import AllowedHosts
+from ...processes.warner import Warner
 from .deliverer import Deliverer
 from .signing import Signer
-from .warner import Warner
+
+log = logging.getLogger(__name__)
 
 #: How long a role that is ending waits for attempts. The rest are made again by another.
 _LAST_ATTEMPTS_S = 1.0
@@ -59,7 +62,7 @@ def _find_endings(broker: RedisClient, catalog: Catalog) -> None:
 @contextlib.contextmanager
 def _repeating(name: str, chore: Callable[[], None], period_s: float) -> Iterator[None]:
     """Each chore has its own thread, since a Redis or a network file system can hang."""
-    ended, warner = threading.Event(), Warner()
+    ended, warner = threading.Event(), Warner(log)
 
     def repeat() -> None:
         while not ended.wait(period_s):
