@@ -194,9 +194,12 @@ class Channel:
             pending.size += len(tensor[2])
         if pending.size < LARGE_BYTES and config.takes_cohorts:
             self._admissions.add(pending, pending.size)
+            can_wait = True
         else:
-            self._queue_encoded(pending, self._entries.entry(config, [pending], layout.rows))
-        if pending.size < LARGE_BYTES and not _has_brief_queue_timeout(pending):
+            admission = self._entries.entry(config, [pending], layout.rows)
+            self._queue_encoded(pending, admission)
+            can_wait = pending.size < LARGE_BYTES and not _has_brief_queue_timeout(admission)
+        if can_wait:
             self._pacer.note_request(layout.rows)
         else:
             self._pacer.hurry()
@@ -375,7 +378,7 @@ class Channel:
                 self._admissions.poke()
 
 
-def _has_brief_queue_timeout(pending: Pending) -> bool:
+def _has_brief_queue_timeout(admission: Admission) -> bool:
     """Whether the pacer's pause could take much of the time for which the request may wait."""
-    timeout_s = pending.admission.queue_timeout_s if pending.admission else None
+    timeout_s = admission.queue_timeout_s
     return timeout_s is not None and timeout_s < 10 * LONGEST_PAUSE_S
