@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from ...core.config import ModelConfig
@@ -14,6 +14,7 @@ from ...core.messages import Parameters, Result, check_parameters
 from ...core.outputs import OutputError
 from ...core.tensor import TensorLost
 from ..devices.base import Device
+from ..scheduling.sequences import loss_of_sequences
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from ..streams import ResponseStream
@@ -130,10 +131,10 @@ def as_model_error(config: ModelConfig, raised: Exception) -> BatchlineError:
     return error
 
 
-def explain(backend: Backend[Any, Any], raised: Exception, tasks: Iterable[Task]) -> BatchlineError:
+def explain(backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]) -> BatchlineError:
     """What the caller sees. What was not meant for the caller is logged with its traceback."""
     if not isinstance(raised, InvalidRequest | OutputError | Retry | TensorLost):
         ids = " ".join(filter(None, (task.request.id for task in tasks)))
         log.error("a request failed", exc_info=raised, extra={"request_id": ids})
         backend.device.check()
-    return as_model_error(backend.config, raised)
+    return loss_of_sequences(tasks, raised) or as_model_error(backend.config, raised)

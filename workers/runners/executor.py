@@ -13,7 +13,6 @@ from ...core.errors import Retry
 from ...core.messages import Result, as_cost, failure
 from ..backends.base import Backend, explain
 from ..devices.base import Transfer
-from ..scheduling.sequences import loss_of_sequences
 from ..scheduling.task import Task, divided_like
 from ..watchdog import NO_WATCHDOG, Watchdog
 from .padding import Padder
@@ -147,7 +146,6 @@ class Executor:
 
     def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
         error = explain(self._backend, raised, tasks)
-        error = loss_of_sequences(tasks, raised) or error
         return [failure(error) for _ in tasks]
 
 

@@ -9,7 +9,6 @@ from ...core.errors import BatchlineError, InvalidRequest, ModelError, Postponed
 from ...core.messages import failure
 from ..backends.base import EXITS, Backend, explain
 from ..scheduling.places import plan_steps
-from ..scheduling.sequences import loss_of_sequences
 from ..streams import MAX_RUNNABLE, OpenStreams, ResponseStream
 
 #: How many streams may be open, counting those that wait for their readers.
@@ -160,5 +159,4 @@ class ModelThread:
         if isinstance(raised, Exception) and device.is_out_of_memory(raised):
             device.release_caches()  # Or one library's idle memory would fail the next step too.
         tasks = [stream.task for stream in batch]
-        error = explain(self._backend, self._backend.as_exception(raised), tasks)
-        return loss_of_sequences(tasks, raised) or error
+        return explain(self._backend, self._backend.as_exception(raised), tasks)

@@ -107,7 +107,7 @@ def _is_hidden(output: str, task: Task) -> bool:
     return output not in (task.request.outputs or task.config.outputs)
 
 
-def loss_of_sequences(tasks: Sequence[Task], raised: BaseException) -> Unavailable | None:
+def loss_of_sequences(tasks: Sequence[Task], raised: Exception) -> Unavailable | None:
     """If a batch that raised had several sequences in it, the error for each of its requests.
 
     Nobody knows how far it got with each, and a second run could apply a request twice.

@@ -10,7 +10,6 @@ from typing import Any
 
 from ....core import errors
 from ....core.messages import Result, failure
-from ...scheduling.sequences import loss_of_sequences
 from ...streams import ResponseStream
 from ..base import EXITS, as_model_error, explain
 from .backend import TritonBackend
@@ -70,7 +69,6 @@ class DecoupledBackend(TritonBackend):
             if not tasks and isinstance(raised, asyncio.CancelledError):  # The model is unloading.
                 return
             error = explain(self, self.as_exception(raised), tasks)
-            error = loss_of_sequences(tasks, raised) or error
         # As with a plain `execute`, a request that the model has not touched starts afresh.
         is_final = self.config.stateful or isinstance(error, errors.Postponed)
         may_repeat = len(streams) > 1 and not is_final
