@@ -6,8 +6,9 @@
 local STATES = {'queued', 'running', 'succeeded', 'failed', 'cancelled'}
 local UNFINISHED, FINISHED = {'running', 'queued'}, {'succeeded', 'failed', 'cancelled'}
 -- Finished jobs' tickets, scored by the millisecond at which they expire. A member of EXPIRIES has
--- several, with spaces between them. A failed job that is kept with its inputs is in KEPT, and a
--- job that goes with its job set is in neither.
+-- several, with spaces between them. A failed job's is a member by itself, so that a retry, which
+-- uses the ticket again, can take it out. A failed job that is kept with its inputs is in KEPT, and
+-- a job that goes with its job set is in neither.
 local EXPIRIES, KEPT = TAG .. ':expiries', TAG .. ':kept'
 -- What the kept jobs take, as `total`; the `limit` that held when the latest of them failed; and
 -- their `share` of Redis's maxmemory, which is 0 if it has none.

@@ -101,7 +101,9 @@ local function file_ending(job, record, state, finished, response, request, trac
   elseif not is_kept then
     redis.call('PEXPIRE', record, result_ttl_ms)
     expires_ms = expires_ms or now_ms() + result_ttl_ms
-    if ticket then
+    if ticket and state == 'failed' then
+      redis.call('ZADD', EXPIRIES, whole(expires_ms), ticket)
+    elseif ticket then
       append(expiring, expires_ms, ticket)
     end
   end
@@ -193,6 +195,8 @@ local function delete_job(key)
     unfile(ticket, STATES)
     if kept then
       stop_keeping(kept_ticket(ticket, kept))
+    else
+      redis.call('ZREM', EXPIRIES, ticket)
     end
   end
   redis.call('DEL', job_key(key))

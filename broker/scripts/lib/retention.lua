@@ -106,7 +106,7 @@ local function drop_kept_inputs(member)
   if not set then
     local expires_ms = math.floor(finished / 1000) + result_ttl_ms
     redis.call('PEXPIRE', job, whole(expires_ms - now_ms()), 'LT')
-    append(expiring, expires_ms, ticket)
+    redis.call('ZADD', EXPIRIES, whole(expires_ms), ticket)
     -- The ticket is there already, but adding it renews the expiry of its indexes.
     append(changes_for(tenant).added, 'failed', submitted, ticket)
   elseif tonumber(finished) <= (tonumber(redis.call('HGET', set_key(set), 'swept')) or 0) then
