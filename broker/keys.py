@@ -106,7 +106,7 @@ class RegistryKeys:
         self.models = f"{{{namespace}}}:models"
         #: A hash of each live role's record, and a sorted set of when its lease lapses.
         self.members, self.leases = f"{{{namespace}}}:members", f"{{{namespace}}}:leases"
-        #: A set of the models that have jobs but no configuration.
+        #: A set of the models that have jobs or dead letters but no configuration.
         self.unregistered = f"{{{namespace}}}:unregistered"
         #: A stream of one entry, which each change replaces. Roles block on it.
         self.changes = f"{{{namespace}}}:changes"

@@ -72,7 +72,7 @@ def registered_versions(broker: RedisClient, model: str) -> tuple[int, ...]:
 
 
 def unregistered_models(broker: RedisClient) -> set[str]:
-    """The models that have jobs but no configuration."""
+    """The models that have jobs or dead letters but no configuration."""
     return set(map(bytes.decode, broker.call("SMEMBERS", broker.registry_keys.unregistered)))
 
 

@@ -39,6 +39,10 @@ def read_dead_letter(
     return None
 
 
+def has_dead_letters(broker: RedisClient, model: str) -> bool:
+    return bool(broker.call("XLEN", broker.model_keys(model).dead))
+
+
 def delete_dead_letter(broker: RedisClient, letter: DeadLetter) -> None:
     broker.call("XDEL", broker.model_keys(letter.model).dead, letter.id)
 

@@ -15,6 +15,7 @@ from ..fleet.membership import new_id, read_fleet
 from ..fleet.registry import registered_config, registered_versions, unregistered_models
 from ..keys import GROUP, ModelKeys
 from .backlog import list_queues, read_backlog
+from .dead_letters import has_dead_letters
 from .delivery import TAKEN
 from .object_ledger import has_objects
 from .postponing import RESUME, postponed_queue
@@ -74,7 +75,10 @@ def expire_jobs(broker: RedisClient, configs: Iterable[ModelConfig]) -> None:
 
 
 def expire_unregistered(broker: RedisClient) -> None:
-    """Recover and expire the jobs of models that have no configuration, such as misspelt ones."""
+    """Recover and expire the jobs of models that have no configuration, such as misspelt ones.
+
+    Such a model is forgotten once it has nothing left to tend, or for a person to look at.
+    """
     key, unknown = broker.registry_keys.unregistered, []
     for model in unregistered_models(broker):
         if broker.call("HEXISTS", broker.registry_keys.models, model):
@@ -83,14 +87,14 @@ def expire_unregistered(broker: RedisClient) -> None:
             unknown.append(model)
     if unknown:
         recover(broker, unknown)
-    with_sets = _expire(broker, dict.fromkeys(unknown, retention_of(None)))
+    unfinished = _expire(broker, dict.fromkeys(unknown, retention_of(None)))
     for model in unknown:
-        if model in with_sets or broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
+        if model in unfinished or broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
             continue
         backlog = read_backlog(broker, model)
         if backlog.waiting or backlog.held:
             continue
-        if not (has_undelivered(broker, model) or has_objects(broker, model)):
+        if not any(has(broker, model) for has in (has_undelivered, has_objects, has_dead_letters)):
             broker.call("SREM", key, model)
             broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
 
@@ -98,7 +102,7 @@ def expire_unregistered(broker: RedisClient) -> None:
 def _expire(broker: RedisClient, retentions: Mapping[str, str]) -> set[str]:
     """The models take turns, a few jobs at a time. Each has one turn at least.
 
-    Returns those that need later turns, as a job set does until it has expired.
+    Returns those that need later turns, as a job set or a kept failure does until it has expired.
     """
     waiting, due_s = deque(retentions), time.monotonic() + _TURN_S
     unfinished = set(retentions)

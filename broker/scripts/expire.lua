@@ -4,7 +4,7 @@
 --
 -- ARGV  the model, as messages name it; the retention; and 'info' if the caller may use INFO
 -- Returns 0 if more is due already; or else 1 while the model has job sets, which only this
--- script can delete; or nil.
+-- script can delete, or failed jobs that are kept; or nil.
 -- include: shared catch_up callback_limit
 
 local model = ARGV[1]
@@ -74,4 +74,4 @@ for _, chore in ipairs(chores) do
   has_more = chore() or has_more
   save_changes()
 end
-return has_more and 0 or redis.call('EXISTS', SETS) == 1 and 1 or nil
+return has_more and 0 or redis.call('EXISTS', SETS, KEPT) > 0 and 1 or nil

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import batchline
-from batchline.broker.fleet.registry import register, unregister
+from batchline.broker import lua
+from batchline.broker.fleet.registry import register, unregister, unregistered_models
 from batchline.broker.keys import job_key
+from batchline.broker.queue.recovery import expire_unregistered
+from batchline.broker.queue.retention import retention_of
 from support import PATIENCE_S, eventually, says
 from support.commands import call_cli
 from support.models import ensemble, load, model, native, step
@@ -87,6 +90,28 @@ def test_a_job_is_replayed_in_its_place_and_stays_there_if_it_is_refused(site, g
     assert not site.redis.hexists(site.keys("m").job(job_key("j")), "deadline")
 
 
+@pytest.mark.parametrize("kept_bytes", [1, 2000], ids=["never kept", "pushed out"])
+def test_a_replayed_job_is_listed_past_the_expiry_of_its_failure(site, kept_bytes):
+    limits = {"max_attempts": 1, "failed_max_bytes": kept_bytes}
+    site.write(m=(model(batchline=limits, dynamic_batching={}), FRAGILE))
+    worker, jobs = site.worker().ready(), []
+    for name in "ab":
+        jobs.append(site.client.submit("m", {"X": [[-1]]}, request_id=name))
+        eventually(lambda: jobs[-1].status() == "failed")
+    expiries = f"{{{site.namespace}:m:0}}:expiries"
+    failures = site.redis.zrange(expiries, 0, -1)
+    assert failures
+
+    worker.stop()  # So that the two run as one batch, and share their next expiry.
+    (site.repository / "m/1/fixed").touch()
+    call_cli("dead-letters", "replay", "m", "--all", "--redis", site.url, cwd=site.directory)
+    site.worker().ready()
+    eventually(lambda: {job.status() for job in jobs} == {"succeeded"})
+    site.redis.zadd(expiries, dict.fromkeys(failures, 0), xx=True)
+    site.broker.run(lua.EXPIRE, site.keys("m").anchor, ("m", retention_of(None)))
+    assert [job.id for job in site.client.jobs("m")] == ["a", "b"]
+
+
 def list_buried(site, *words):
     """After burying a letter of `b` and a later one of `a`."""
     for entry, name in (("1-0", "b"), ("2-0", "a")):
@@ -100,6 +125,19 @@ def test_the_letters_of_all_models_are_listed_oldest_first_even_after_an_unload(
     register(site.broker, load(a=model(), b=model(), c=model()).values(), replace=True)
     unregister(site.broker, ["b", "c"])
     assert [line.split()[0] for line in list_buried(site, "list")] == ["b", "a"]
+
+
+def test_an_unloaded_model_is_remembered_until_its_last_letter_goes(site):
+    register(site.broker, load(a=model(), b=model()).values(), replace=True)
+    list_buried(site)
+    unregister(site.broker, ["b"])
+    site.redis.delete(site.broker.registry_keys.just_unloaded("b"))
+    expire_unregistered(site.broker)
+    listed = call_cli("dead-letters", "--redis", site.url, cwd=site.directory).stdout
+    assert [line.split()[0] for line in listed.splitlines()] == ["b", "a"]
+    site.redis.xdel(site.keys("b").dead, "1-0")
+    expire_unregistered(site.broker)
+    assert not unregistered_models(site.broker)
 
 
 def test_json_may_be_asked_for_before_the_word_list(site):
