@@ -8,6 +8,7 @@ import pytest
 import batchline
 from batchline import SetProgress
 from batchline.broker import lua
+from batchline.broker.callbacks.undelivered import count_undelivered
 from batchline.broker.keys import job_key
 from batchline.broker.queue.recovery import expire_unregistered
 from batchline.broker.queue.retention import MAX_KEPT_REQUEST_BYTES, retention_of
@@ -96,6 +97,39 @@ def test_a_sets_results_stay_while_it_runs_and_its_failures_long_after(client, g
     client.submit_many("brief", items, job_set="night")
     assert job_set.wait(PATIENCE_S) == SetProgress(0, 0, 1, 1, 0, ended=True)
     assert bad.info().attempts == 2
+
+
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_a_name_that_is_used_again_has_none_of_the_expired_sets_options(site, is_retried):
+    """No role runs, so no callback is sent."""
+    tag, job_set = f"{{{site.namespace}:absent:0}}", site.client.job_set("absent", "s")
+
+    def callbacks_once_ended():
+        job_set.wait(PATIENCE_S)
+        return count_undelivered(site.broker, "absent")["waiting"]
+
+    def submit(**options):
+        site.client.submit("absent", ONE, job_set="s", timeout=0.01, **options)
+
+    submit(callback="http://127.0.0.1/first")
+    site.redis.hset(f"{tag}:set:s", "keep", 10**9)  # As an OpenAI batch's set has it.
+    assert callbacks_once_ended() == 1
+    submit()
+    assert callbacks_once_ended() == 2
+
+    site.redis.zadd(f"{tag}:sets", {"s": 0})
+    expire_unregistered(site.broker)
+    if is_retried:
+        assert job_set.retry_failed() == 2
+    assert callbacks_once_ended() == 2 + is_retried
+    submit()
+    assert callbacks_once_ended() == 2 + is_retried
+    assert not site.redis.hexists(f"{tag}:set:s", "keep")
+
+    submit(callback="http://127.0.0.1/second")
+    assert callbacks_once_ended() == 3 + is_retried
+    submit()
+    assert callbacks_once_ended() == 4 + is_retried
 
 
 def test_by_default_a_sets_results_are_there_in_the_morning(served, client):

@@ -15,11 +15,13 @@ local function is_foreign(name, tenant)
   return owner and owner ~= (tenant or '')
 end
 
--- Makes the set if it is new. One whose results have expired counts from the start again.
+-- Makes the set if it is new. One whose results have expired loses its counts and its options.
 local function open_set(name, tenant, callback, keep_ms)
   local set = set_key(name)
   redis.call('HSET', set, 'tenant', tenant or '')
-  redis.call('HDEL', set, unpack(EXPIRED_COUNTS))
+  if redis.call('HDEL', set, 'expired') == 1 then
+    redis.call('HDEL', set, 'callback', 'keep', unpack(EXPIRED_COUNTS))
+  end
   if callback then
     redis.call('HSET', set, 'callback', callback)
   end
@@ -98,7 +100,7 @@ end
 
 -- For a set that is due: a hold has lapsed, or its results have expired. Deletes some of those,
 -- except for failed jobs that are kept. The set's field `swept` is the last position that has been
--- visited, and `spent` is set once all have been.
+-- visited, and `spent` is set once all have been. Unlike `spent`, `expired` outlasts a retry.
 -- Returns how much of MOST_EXPIRED it has used.
 local function tend_set(name)
   local set = set_key(name)
@@ -125,9 +127,7 @@ local function tend_set(name)
       break
     end
   end
-  if found[1] then
-    redis.call('HSET', set, 'swept', whole(swept))
-  end
+  redis.call('HSET', set, 'swept', whole(swept or 0), 'expired', 1)
   if used < MOST_EXPIRED then
     redis.call('HSET', set, 'spent', 1)
     redis.call('ZADD', SETS, '+inf', name)
