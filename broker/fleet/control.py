@@ -51,19 +51,26 @@ class Order:
         return found[1] if found else None
 
 
-def give_orders(broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True) -> None:
+def give_orders(
+    broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True
+) -> dict[str, Order]:
+    """Returns the orders that these have replaced."""
     records = [part for name, o in orders.items() for part in (name, json.dumps(asdict(o)))]
     keys = (broker.registry_keys.orders, broker.registry_keys.changes)
-    broker.run(lua.REGISTER, keys, (int(replace), *records))
+    return _decode(broker.run(lua.REGISTER, keys, (int(replace), *records)))
 
 
 def read_orders(broker: RedisClient) -> dict[str, Order]:
-    records = as_dict(broker.call("HGETALL", broker.registry_keys.orders))
-    return {name.decode(): msgspec.convert(json.loads(r), Order) for name, r in records.items()}
+    return _decode(broker.call("HGETALL", broker.registry_keys.orders))
 
 
-def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> None:
-    """Put `before` back in the place of `order`, unless a later one has come."""
+def withdraw_order(broker: RedisClient, name: str, order: Order, before: Order | None) -> bool:
+    """Put `before` back in the place of `order`. False if a later one has come."""
     record = json.dumps(asdict(before)) if before else ""
     keys = (broker.registry_keys.orders, broker.registry_keys.changes)
-    broker.run(_WITHDRAW, keys, (name, order.revision, record))
+    return bool(broker.run(_WITHDRAW, keys, (name, order.revision, record)))
+
+
+def _decode(flat: list[bytes]) -> dict[str, Order]:
+    records = as_dict(flat)
+    return {name.decode(): msgspec.convert(json.loads(r), Order) for name, r in records.items()}

@@ -42,7 +42,11 @@ def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 class ModelLoader:
-    """Gives workers their orders. Its methods raise `BatchlineError`."""
+    """Gives workers their orders. Its methods raise `BatchlineError`.
+
+    Only the call that has replaced an order can put it back. So that call deletes the order's
+    upload, or else, if it does put the order back, its own.
+    """
 
     def __init__(self, fleet: FleetAccess) -> None:
         self._fleet = fleet
@@ -66,14 +70,10 @@ class ModelLoader:
             others = view.models.keys() - implied - {name}
             names += implied.difference(*(view.steps(other) for other in others))
         # Shielded, so that a caller that hangs up leaves no uploaded files in Redis.
-        await asyncio.shield(self._unload(names, orders.get(name)))
-
-    async def _unload(self, names: list[str], before: Order | None) -> None:
-        await self._carry_out({name: Order(False) for name in names})
-        await self._forget_upload(before)
+        await asyncio.shield(self._carry_out({name: Order(False) for name in names}))
 
     async def _load(
-        self, name: str, config: str | None, upload: Upload | None, before: dict[str, Order]
+        self, name: str, config: str | None, upload: Upload | None, earlier: dict[str, Order]
     ) -> None:
         order = Order(True, config)
         if upload is not None:
@@ -81,43 +81,46 @@ class ModelLoader:
                 lambda broker: store_upload(broker, upload), is_long=True
             )
             order = Order.of_upload(stored)
+        before = (await self._give({name: order})).get(name)
         try:
-            view, errors = await self._carry_out({name: order})
+            view, errors = await self._await_outcomes({name: order})
         except Unavailable:
-            standing = (await self._fleet.run(read_orders)).get(name)
-            if standing and not standing.load:  # The unload knows only of our upload.
-                await self._forget_upload(before.get(name))
+            await self._forget_upload(before)
             raise
         if errors or name not in view.models:
-            await self._withdraw(name, order, before.get(name))
-            await self._forget_upload(order)
+            is_withdrawn = await self._withdraw(name, order, before)
+            await self._forget_upload(order if is_withdrawn else before)
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
-        await self._forget_upload(before.get(name))
+        await self._forget_upload(before)
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
-        steps = [s for s in view.steps(name) if not (s in before and before[s].load)]
+        steps = [s for s in view.steps(name) if not (s in earlier and earlier[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
-    async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
-        """Put `before` back. If a later load that says the same stands, this waits until that one
-        has succeeded, or has failed and put `order` back.
+    async def _withdraw(self, name: str, order: Order, before: Order | None) -> bool:
+        """Put `before` back, and return whether that was done. If a later load that says the same
+        stands, this waits until that one has succeeded, or has failed and put `order` back.
         """
         due_s = time.monotonic() + _WITHDRAWAL_S
         while time.monotonic() < due_s:
-            await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before))
+            if await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before)):
+                return True
             standing = (await self._fleet.run(read_orders)).get(name)
             if standing is None or standing == before or standing.given_s < order.given_s:
-                return
+                break
             if not standing.says_same_as(order):
-                return
+                break
             view = await self._fleet.current()
             if name in view.models and _errors_once_done(view, {name: standing}) == []:
-                return
+                break
             await asyncio.sleep(_POLL_S)
+        return False
 
     async def _forget_upload(self, order: Order | None) -> None:
-        if order is not None and (upload := order.upload):
+        """Unless the order stands again, as it may if Redis has gone back in time."""
+        upload = order.upload if order else None
+        if upload and order not in (await self._fleet.run(read_orders)).values():
             await self._fleet.run(lambda broker: delete_upload(broker, upload))
 
     async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
@@ -131,9 +134,17 @@ class ModelLoader:
             raise NotFound(f"there is no model {brief(name)}")
         return view, await self._fleet.run(read_orders)
 
-    async def _carry_out(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
-        """Give orders, and wait for the live workers' outcomes. Returns their errors."""
-        await self._fleet.run(lambda broker: give_orders(broker, orders))
+    async def _carry_out(self, orders: dict[str, Order]) -> None:
+        """For orders that are never withdrawn."""
+        for before in (await self._give(orders)).values():
+            await self._forget_upload(before)
+        await self._await_outcomes(orders)
+
+    async def _give(self, orders: dict[str, Order]) -> dict[str, Order]:
+        return await self._fleet.run(lambda broker: give_orders(broker, orders))
+
+    async def _await_outcomes(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
+        """Wait until the live workers have carried these out. Returns their errors."""
         while True:
             # A later order that says the same is as good as ours.
             standing = await self._fleet.run(read_orders)

@@ -1,5 +1,7 @@
 #!lua flags=allow-oom
 -- Takes back an order that has failed, unless another has replaced it meanwhile.
+--
+-- Returns 1 if it has taken the order back.
 
 local wanted, changes = KEYS[1], KEYS[2]
 local model, revision, replacement = ARGV[1], ARGV[2], ARGV[3]  -- The replacement may be ''.
@@ -12,4 +14,5 @@ if standing and cjson.decode(standing).revision == revision then
     redis.call('HSET', wanted, model, replacement)
   end
   redis.call('XADD', changes, 'MAXLEN', 1, '*', 'changed', 1)
+  return 1
 end

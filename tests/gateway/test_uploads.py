@@ -12,7 +12,7 @@ import tritonclient.http
 
 import batchline
 from batchline.broker.fleet import loader
-from batchline.broker.fleet.control import read_orders
+from batchline.broker.fleet.control import give_orders, read_orders
 from batchline.broker.fleet.uploads import store_upload
 from batchline.client.internals import redis_of
 from batchline.core.errors import ConfigError
@@ -21,6 +21,7 @@ from batchline.repository.loading import load_repository
 from support import eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, triton
+from support.processes import WAIT_AT_GATE
 
 EXPLICIT = ["--model-control-mode", "explicit"]
 FLAGS = ["--gateway=1", *EXPLICIT, "--allow-load-files=true", "--load-model", "manager"]
@@ -102,23 +103,23 @@ def test_a_files_base64_may_be_broken_into_lines(served):
     http.post("/v2/repository/models/wrapped/unload")
 
 
+async def load_and_unload(served, name):
+    """With a loader in this process, where a test can patch it."""
+    async with batchline.AsyncClient(served.url) as client:
+        models = loader.ModelLoader(registry_cache.RegistryCache(served.broker, redis_of(client)))
+        await models.load(name, CONFIG, loader.files_among(adding(5)))
+        assert (await client.infer(name, {"X": [[1]]}))["Y"].item() == 6
+        await models.unload(name, dependents=False)
+
+
 def test_files_may_take_longer_to_store_than_a_health_check_may(served, monkeypatch):
     def store_slowly(broker, upload):
         time.sleep(1.1)
         return store_upload(broker, upload)
 
-    async def load_and_unload():
-        async with batchline.AsyncClient(served.url) as client:
-            models = loader.ModelLoader(
-                registry_cache.RegistryCache(served.broker, redis_of(client))
-            )
-            await models.load("heavy", CONFIG, loader.files_among(adding(5)))
-            assert (await client.infer("heavy", {"X": [[1]]}))["Y"].item() == 6
-            await models.unload("heavy", dependents=False)
-
     monkeypatch.setattr(registry_cache, "_PATIENCE_S", 1)
     monkeypatch.setattr(loader, "store_upload", store_slowly)
-    asyncio.run(load_and_unload())
+    asyncio.run(load_and_unload(served, "heavy"))
 
 
 def test_an_unload_that_overtakes_a_reload_leaves_the_files_of_neither(served, tmp_path):
@@ -131,6 +132,54 @@ def test_an_unload_that_overtakes_a_reload_leaves_the_files_of_neither(served, t
         assert http.post("/v2/repository/models/overtaken/unload").status == 200
         says(reloading.result().error, "meanwhile")
     assert served.redis.hlen(uploads) == 0
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_load_that_overtakes_a_reload_leaves_only_the_standing_files(served, gate, is_sound):
+    http, uploads = Http(served.role), served.broker.registry_keys.uploads
+    waits = f"import os, pathlib, time\nparameters = {gate.parameters!r}\n{WAIT_AT_GATE}\n".encode()
+    slow = {path: waits + code for path, code in adding(2).items()}
+    last = adding(3) if is_sound else {"file:1/model.py": b"import no_such_module"}
+    assert load(http, "raced", adding(1)).status == 200
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(load, http, "raced", slow)
+        gate.entered()
+        overtaking = pool.submit(load, Http(served.role), "raced", last)
+        says(reloading.result().error, "meanwhile")
+        gate.open()
+        assert overtaking.result().status == (200 if is_sound else 400)
+    left, standing = served.redis.hkeys(uploads), read_orders(served.broker)["raced"]
+    http.post("/v2/repository/models/raced/unload")
+    assert left == [standing.upload.encode()]
+
+
+def test_a_load_that_ends_while_another_stores_its_files_leaves_none_behind(served, monkeypatch):
+    http, uploads = Http(served.role), served.broker.registry_keys.uploads
+    before = served.redis.hkeys(uploads)
+
+    def store_after_another_load(broker, upload):
+        assert load(http, "passed", adding(1)).status == 200
+        return store_upload(broker, upload)
+
+    monkeypatch.setattr(loader, "store_upload", store_after_another_load)
+    asyncio.run(load_and_unload(served, "passed"))
+    assert served.redis.hkeys(uploads) == before
+
+
+def test_an_order_that_redis_goes_back_to_keeps_its_files(served, monkeypatch):
+    def give_and_lose(broker, orders):
+        give_orders(broker, replaced := give_orders(broker, orders))
+        return replaced
+
+    http = Http(served.role)
+    assert load(http, "undone", adding(1)).status == 200
+    monkeypatch.setattr(loader, "give_orders", give_and_lose)
+    with pytest.raises(batchline.Unavailable):
+        asyncio.run(load_and_unload(served, "undone"))
+    uploads, standing = served.broker.registry_keys.uploads, read_orders(served.broker)["undone"]
+    assert served.redis.hexists(uploads, standing.upload)
+    http.post("/v2/repository/models/undone/unload")
+    served.redis.delete(uploads)  # A real loss would have taken the later files too.
 
 
 @pytest.mark.parametrize("path", ["../x", "1/../../x", "{}/x", "", "1//x", "1/model.py/x", "a\0"])
