@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from ...broker.callbacks.claims import known_models
 from ...broker.callbacks.undelivered import UndeliveredCallback, list_undelivered, resend_callbacks
@@ -17,6 +18,8 @@ from ...client.jobs import AsyncJob, JobDetails
 from ...client.listing import list_page
 from ...core.errors import InvalidRequest, NotFound, Overloaded
 from ...core.names import brief, suggest
+
+T = TypeVar("T")
 
 _FULL_QUEUE_PAUSE_S = 0.2
 
@@ -37,28 +40,18 @@ class FleetJobs:
         await self._client.close()
         await self._redis.close()
 
-    async def job_pages(
-        self, model: str, *, must_exist: bool = True, **wanted: Any
-    ) -> AsyncIterator[tuple[str, list[JobInfo]]]:
-        def read(name: str, cursor: str | None) -> Awaitable[tuple[list[JobInfo], str | None]]:
-            return list_page(internals.job_board(self._client, name), cursor=cursor, **wanted)
-
-        async for page in self._pages(model, read, must_exist=must_exist):
-            yield page
-
     async def merged_job_pages(
         self, model: str | None, *, newest_first: bool, **wanted: Any
     ) -> AsyncIterator[list[tuple[str, JobInfo]]]:
         """The jobs of this model or of all, each with its model's name, in order of submission."""
-        names = sorted(await known_models(self._redis)) if model is None else [model]
-        wanted |= {"newest_first": newest_first, "must_exist": model is not None}
-        pages = {name: self.job_pages(name, **wanted) for name in names}
+        names, has_any = await self._models(model), False
+        pages = {name: self._job_pages(name, newest_first=newest_first, **wanted) for name in names}
         unread = {name: deque[JobInfo]() for name in names}
         first = max if newest_first else min
         while unread:
             for name, jobs in list(unread.items()):
-                while not jobs and (page := await anext(pages[name], None)):
-                    jobs.extend(page[1])
+                while not jobs and (page := await anext(pages[name], None)) is not None:
+                    jobs.extend(page)
                 if not jobs:
                     del unread[name]
             merged = []
@@ -66,15 +59,21 @@ class FleetJobs:
             while unread and all(unread.values()):
                 name = first(unread, key=lambda each: _submitted_s(unread[each][0]))
                 merged.append((name, unread[name].popleft()))
+            has_any |= bool(merged)
             yield merged
+        if model is not None and not has_any:
+            await self._check_known(model)
 
     async def callback_pages(
         self, model: str | None, **wanted: Any
     ) -> AsyncIterator[tuple[str, list[UndeliveredCallback]]]:
-        async for page in self._pages(
-            model, lambda name, cursor: list_undelivered(self._redis, name, cursor=cursor, **wanted)
-        ):
-            yield page
+        has_any = False
+        for name in await self._models(model):
+            async for page in _pages(partial(list_undelivered, self._redis, name, **wanted)):
+                has_any |= bool(page)
+                yield name, page
+        if model is not None and not has_any:
+            await self._check_known(model)
 
     async def details(self, model: str, job_id: str) -> JobDetails:
         try:
@@ -141,34 +140,33 @@ class FleetJobs:
         for job_id in dict.fromkeys(ids):
             await attempt(job_id)
         for status in () if ids else statuses:
-            async for _, page in self.job_pages(model, status=status, job_set=job_set):
+            async for page in self._job_pages(model, status=status, job_set=job_set):
                 await asyncio.gather(*(attempt(job.id) for job in page))
-        if problems and not count:
+        if not count:
             await self._check_known(model)
         return count, problems
 
-    async def _pages(
-        self,
-        model: str | None,
-        read: Callable[[str, str | None], Awaitable[tuple[list[Any], str | None]]],
-        *,
-        must_exist: bool = True,
-    ) -> AsyncIterator[tuple[str, list[Any]]]:
-        has_any = False
-        for name in sorted(await known_models(self._redis)) if model is None else [model]:
-            cursor = None
-            while True:
-                page, cursor = await read(name, cursor)
-                has_any |= bool(page)
-                yield name, page
-                if cursor is None:
-                    break
-        if must_exist and model is not None and not has_any:
-            await self._check_known(model)
+    def _job_pages(self, model: str, **wanted: Any) -> AsyncIterator[list[JobInfo]]:
+        return _pages(partial(list_page, internals.job_board(self._client, model), **wanted))
+
+    async def _models(self, model: str | None) -> list[str]:
+        return sorted(await known_models(self._redis)) if model is None else [model]
 
     async def _check_known(self, model: str) -> None:
         if model not in (known := await known_models(self._redis)):
             raise NotFound(f"there is no model {brief(model)}; {suggest(model, known)}")
+
+
+async def _pages(
+    read: Callable[..., Awaitable[tuple[list[T], str | None]]],
+) -> AsyncIterator[list[T]]:
+    """`read` takes a `cursor`, and gives a page and the next cursor."""
+    cursor = None
+    while True:
+        page, cursor = await read(cursor=cursor)
+        yield page
+        if cursor is None:
+            return
 
 
 def _submitted_s(job: JobInfo) -> float:

@@ -7,6 +7,8 @@ import time
 import numpy as np
 import pytest
 
+from batchline.broker.fleet.registry import unregistered_models
+from batchline.broker.queue.recovery import expire_unregistered
 from batchline.broker.queue.set_records import SetProgress
 from batchline.cli.jobs.watch import RateMeter
 from support import PATIENCE_S, eventually, says
@@ -213,3 +215,28 @@ def test_the_jobs_of_all_models_are_listed_in_the_order_of_their_submission(site
 
     assert listed() == submitted
     assert listed("--newest-first", "--limit", 150) == submitted[::-1][:150]
+
+
+def test_an_absent_model_is_remembered_until_its_last_failed_job_goes(site):
+    def run(*arguments):
+        return call_cli("jobs", *arguments, "--json", "--redis", site.url, cwd=site.directory)
+
+    job = site.client.submit("absent", {"X": [[1]]}, request_id="late", timeout=0.01)
+    eventually(lambda: expire_unregistered(site.broker) or job.status() == "failed")
+    expire_unregistered(site.broker)
+    assert [row["id"] for row in rows(run("list"))] == ["late"]
+    job.delete()
+    expire_unregistered(site.broker)
+    assert not unregistered_models(site.broker)
+
+
+def test_delete_finds_the_cancelled_jobs_of_a_model_that_is_forgotten(site):
+    def delete():
+        arguments = ("delete", "absent", "--all", "--redis", site.url)
+        return call_cli("jobs", *arguments, cwd=site.directory)
+
+    site.client.submit("absent", {"X": [[1]]}).cancel()
+    expire_unregistered(site.broker)
+    assert not unregistered_models(site.broker)
+    assert delete().stdout == "deleted 1\n"
+    says(delete().stderr, "no model 'absent'")
