@@ -6,7 +6,7 @@ import json
 import logging
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
@@ -16,7 +16,7 @@ import redis
 from ...core.config import ModelConfig
 from ...core.stored import PayloadStore
 from .. import lua
-from ..connection.client import RETRY_PAUSE_S, RedisClient
+from ..connection.client import RETRY_PAUSE_S, RedisClient, as_dict
 from .registry import await_change
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,9 @@ class Fleet:
 
     members: tuple[Member, ...] = ()
 
+    def only(self, ids: Container[str]) -> "Fleet":
+        return Fleet(tuple(member for member in self.members if member.id in ids))
+
     def consumers(self) -> set[str]:
         """The names that may hold work: a coordinator's is its id, and so is an instance's."""
         return {member.id for member in self.members} | self.instances()
@@ -129,9 +132,15 @@ def read_fleet(broker: RedisClient) -> Fleet:
 def read_live_fleet(broker: RedisClient) -> Fleet:
     """Only the members whose leases hold, even if nobody is left to remove the others."""
     broker.refresh_clock()
-    members = read_fleet(broker).members
-    live = broker.call("ZRANGEBYSCORE", broker.registry_keys.leases, broker.now() * 1000, "+inf")
-    return Fleet(tuple(member for member in members if member.id.encode() in live))
+    fleet = read_fleet(broker)
+    leases = broker.call("ZRANGE", broker.registry_keys.leases, 0, -1, "WITHSCORES")
+    return fleet.only(live_ids(leases, broker.now()))
+
+
+def live_ids(leases: list[bytes], now_s: float) -> frozenset[str]:
+    """The members whose leases hold, from all of the leases with their scores."""
+    due_ms = as_dict(leases)
+    return frozenset(name.decode() for name in due_ms if float(due_ms[name]) >= now_s * 1000)
 
 
 def end_all_leases(broker: RedisClient) -> None:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ..connection.async_client import AsyncRedisClient
-from ..connection.client import RedisClient, as_dict
-from .membership import Fleet, read_fleet
+from ..connection.client import RedisClient
+from .membership import live_ids, read_fleet
 from .registry import Catalog
 from .view import FleetView
 
@@ -25,12 +25,10 @@ async def read_revision(broker: AsyncRedisClient) -> Revision:
         ("ZRANGE", keys.leases, 0, -1, "WITHSCORES"),
         ("TIME",),
     )
-    now_ms = int(seconds) * 1000 + int(microseconds) / 1000
-    live = (name.decode() for name, due_ms in as_dict(leases).items() if float(due_ms) >= now_ms)
-    return Revision(changes[0][0] if changes else b"0-0", frozenset(live))
+    now_s = int(seconds) + int(microseconds) / 1e6
+    return Revision(changes[0][0] if changes else b"0-0", live_ids(leases, now_s))
 
 
 def read_view(broker: RedisClient, catalog: Catalog, revision: Revision) -> FleetView:
     """The registry as of this revision, or with later changes."""
-    models, members = catalog.read(), read_fleet(broker).members
-    return FleetView(models, Fleet(tuple(each for each in members if each.id in revision.live)))
+    return FleetView(catalog.read(), read_fleet(broker).only(revision.live))
