@@ -58,7 +58,10 @@ def stamp_files(directory: Path) -> int:
 
     def describe(file: Path) -> str:
         status = file.stat()
-        return str((file, file.resolve(), status.st_ino, status.st_mtime_ns, status.st_size))
+        # Unlike the file's date, its inode's cannot be set back. But each new hard link moves it,
+        # and the snapshots of a bucket share their files by such links.
+        changed_ns = status.st_ctime_ns if status.st_nlink == 1 else status.st_mtime_ns
+        return str((file, file.resolve(), status.st_ino, changed_ns, status.st_size))
 
     return hash(tuple(describe_files(directory.resolve(), describe)))
 

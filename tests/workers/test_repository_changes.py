@@ -71,13 +71,32 @@ def test_reloads_of_a_linked_model_do_not_pile_up_folders(site):
     link = site.repository / "m"
     link.symlink_to(link.rename(site.directory / "release"))
     worker = start(site)
-    for number in (10, 100, 1000):  # Python's cached bytecode tells sources apart by their size.
+    for number in (1, 2, 3):
         write(site.repository, number)
         assert load(site) is None
         eventually(lambda: len(read_fleet(site.broker).instances()) == 1, "the old one to leave")
         assert answer(site)[:2] == [number, number]
     assert len(list(site.scratch.glob("batchline-*/m"))) == 2
     assert worker.stop() == 0
+
+
+@pytest.mark.parametrize("changed", ["1/model.py", "1/more/values.py", "values.py"])
+def test_a_reload_runs_code_that_has_changed_in_neither_size_nor_date(site, monkeypatch, changed):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    write(site.repository, 0)
+    main, file = site.repository / "m/1/model.py", site.repository / "m" / changed
+    if file != main:
+        module = changed.removeprefix("1/").removesuffix(".py").replace("/", ".")
+        main.write_text(f"{SOURCE}\nfrom {module} import NUMBER\n")
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("NUMBER = 0\n")
+    os.utime(file, (0, 0))
+    start(site)
+    assert answer(site)[0] == 0
+    file.write_text(file.read_text().replace("NUMBER = 0", "NUMBER = 7"))
+    os.utime(file, (0, 0))
+    assert load(site) is None
+    eventually(lambda: answer(site)[0] == 7, "the new code")
 
 
 def test_a_repository_that_is_away_fails_loads_and_stops_nothing(site):

@@ -9,6 +9,7 @@ from types import ModuleType
 from ...core.errors import ConfigError
 from ...repository.backends import is_python_based
 from ..spec import InstanceSpec
+from .bytecode import check_bytecode_in
 
 
 def import_model(spec: InstanceSpec) -> ModuleType:
@@ -22,6 +23,7 @@ def _import_backend(file: Path) -> ModuleType:
 
     A package of its folder's name would hide the library that it runs, such as `vllm`.
     """
+    check_bytecode_in(file.parent)
     sys.path.append(str(file.parent))
     found = importlib.machinery.PathFinder.find_spec(file.stem, [str(file.parent)])
     if found is None or found.loader is None:
@@ -39,6 +41,7 @@ def _import_version(file: Path, model_directory: Path) -> ModuleType:
     """
     if file.suffix != ".py" or "." in file.stem:
         raise ConfigError(f"{file} cannot be imported; it needs a name such as model.py")
+    check_bytecode_in(model_directory)
     # A spawned child finds the package by its name, so the folder above it is on the path too.
     sys.path += map(str, dict.fromkeys([file.parent, file.parent.parent, model_directory]))
     # Found by its place and not by its name, which anything earlier on the path could have too.
