@@ -60,8 +60,9 @@ def test_models_with_conflicting_packages_serve_in_one_ensemble(site, tmp_path):
     assert not list(site.scratch.glob("*/*/pyvenv.cfg"))
 
 
-def test_a_model_whose_environment_has_too_old_a_package_says_what_to_install(tmp_path):
-    metadata = {"redis-4.0.dist-info/METADATA": "Name: redis\nVersion: 4.0"}
+@pytest.mark.parametrize("version", ["4.0", "99.0"])
+def test_an_environment_with_too_old_or_new_a_package_says_what_to_install(tmp_path, version):
+    metadata = {f"redis-{version}.dist-info/METADATA": f"Name: redis\nVersion: {version}"}
     config = within(make_environment(tmp_path / "old", **metadata))
     with pytest.raises(ConfigError, match=r"EXECUTION_ENV_PATH: .* pip install 'redis[<>=]"):
         open_repository(write_model(tmp_path / "models", "m", config, SOURCE))

@@ -6,6 +6,7 @@ environment lacks it and can import the worker's copy. Nothing else of the worke
 
 import importlib.metadata
 import importlib.util
+import operator
 import re
 import shlex
 import sysconfig
@@ -19,6 +20,7 @@ from ...core.errors import ConfigError
 _OLDEST_PYTHON = (3, 11)
 #: What an instance imports. Other roles need more.
 _PACKAGES = ("hiredis", "ml-dtypes", "msgpack", "msgspec", "numpy", "pyzmq", "redis")
+_COMPARE = {">=": operator.ge, "==": operator.eq, "<=": operator.le, "<": operator.lt}
 _FOLDERS = (
     "broker",
     "client",
@@ -55,12 +57,12 @@ def packages_to_lend(interpreter: Interpreter, environment: str) -> list[str]:
         specifier = _specifier(name)
         if name not in present and _can_lend(name, is_alike):
             lent.append(name)
-        elif name not in present or _is_too_old(present[name], specifier):
+        elif name not in present or not _fits(present[name], specifier):
             wanted.append(name + specifier)
     if wanted:
         raise ConfigError(
-            f"{environment}, with {python}, lacks packages that an instance needs, or has them "
-            f"too old. In that environment, run: pip install {shlex.join(wanted)}"
+            f"{environment}, with {python}, lacks packages that an instance needs, or has the "
+            f"wrong versions. In that environment, run: pip install {shlex.join(wanted)}"
         )
     return lent
 
@@ -101,9 +103,9 @@ def _specifier(name: str) -> str:
     return ""
 
 
-def _is_too_old(version: str, specifier: str) -> bool:
-    least = re.search(r"[>=]=([\d.]+)", specifier)
-    return least is not None and _numbers(version) < _numbers(least[1])
+def _fits(version: str, specifier: str) -> bool:
+    bounds = re.findall(r"([<>=]=?)([\d.]+)", specifier)
+    return all(_COMPARE[sign](_numbers(version), _numbers(bound)) for sign, bound in bounds)
 
 
 def _numbers(version: str) -> list[int]:
