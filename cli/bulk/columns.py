@@ -12,6 +12,8 @@ from .rows import CannotRun
 
 #: For each input that the file has, the positions of its columns.
 Positions: TypeAlias = dict[str, list[int]]
+#: The same, with each column's title.
+Titles: TypeAlias = dict[str, list[str]]
 
 
 class NoSuchColumn(ValueError):
@@ -72,6 +74,15 @@ class Columns:
         except ValueError as error:
             raise ValueError(f"--keep: {error}") from None
 
+    def check_same(self, found: Titles, first: Titles, place: str) -> None:
+        """A range must cover the columns that it did at `place`. Raises `ValueError`."""
+        for name, wanted in self.asked.items():
+            if list(map(folded, found[name])) != list(map(folded, first[name])):
+                raise ValueError(
+                    f"{wanted} covers other columns than in {place}, or in another order; "
+                    f"name each column, as in --input {name}=a,b,c"
+                )
+
     def only_input(self) -> str:
         """The input that takes a row with no named columns. Raises `ValueError`."""
         required = [name for name, spec in self.specs.items() if not spec.optional]
@@ -121,7 +132,7 @@ def _select(wanted: str, header: Sequence[str]) -> list[int]:
 
 def find_column(name: str, header: Sequence[str]) -> int:
     found = [at for at, title in enumerate(header) if title == name]
-    found = found or [at for at, title in enumerate(header) if _folded(title) == _folded(name)]
+    found = found or [at for at, title in enumerate(header) if folded(title) == folded(name)]
     if not found:
         titles = [title.strip()[:40] for title in header[:50] if title.strip()]
         raise NoSuchColumn(f"there is no column {name!r}; {suggest(name, titles)}")
@@ -130,5 +141,5 @@ def find_column(name: str, header: Sequence[str]) -> int:
     return found[0]
 
 
-def _folded(title: str) -> str:
+def folded(title: str) -> str:
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", title).casefold())

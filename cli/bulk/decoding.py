@@ -42,7 +42,7 @@ class TextFile:
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise CannotRun(f"{self.path}: line {number} is longer than a request may be")
                 # Files that were joined have a mark at each seam, and DOS ends one with Ctrl-Z.
-                yield number, "" if line == "\x1a" else line.lstrip("\ufeff")
+                yield number, line.lstrip("\ufeff").removesuffix("\x1a")
 
     def filled_lines(self) -> Iterator[Record]:
         for number, line in self.lines():

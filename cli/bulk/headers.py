@@ -1,37 +1,43 @@
 """Finds a table's header among its first rows."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...core.datatypes import BYTES
-from .columns import Columns, NoSuchColumn, Positions
+from ...core.shapes import ANY
+from .columns import Columns, NoSuchColumn
 from .numbers import is_number
+from .table_layout import TableHeader, is_only_numbers, reach
 
 SAMPLE_ROWS = 50
-
-
-class TableHeader(NamedTuple):
-    #: 0 if the table has no header.
-    line: int
-    delimiter: str
-    titles: list[str]
-    positions: Positions
-
-    def numeric_columns(self, columns: Columns) -> list[int]:
-        return [
-            at
-            for name, positions in self.positions.items()
-            if columns.specs[name].datatype != BYTES
-            for at in positions
-        ]
-
 
 #: For each delimiter, the first rows as it splits them, each with its line.
 _Samples = dict[str, list[tuple[int, list[str]]]]
 
 
-def find_header(samples: _Samples, columns: Columns) -> TableHeader:
+class _Candidate(NamedTuple):
+    """A row that names the columns wanted."""
+
+    header: TableHeader
+    #: Whether most rows below have as many cells.
+    fits: bool
+    #: Whether its filled cells go further than those of any row above.
+    is_widest: bool
+
+    def is_title_of(self, other: "_Candidate") -> bool:
+        """A title may have the very word that names a column."""
+        mine, theirs = self.header, other.header
+        if not other.fits or _filled(theirs.titles) < max(_filled(mine.titles), 2):
+            return False
+        if other.is_widest and not self.fits:
+            return True
+        # Below pandas' header, whose first cell is empty, a row starts with its number.
+        is_row = mine.positions == theirs.positions and is_number(theirs.titles[0])
+        return _filled(mine.titles) == 1 and not is_row
+
+
+def find_header(samples: _Samples, columns: Columns, unit: str = "line") -> TableHeader:
     """The first row that names the columns wanted, under whichever delimiter makes it do so."""
-    found: list[tuple[TableHeader, bool]] = []
+    found: list[_Candidate] = []
     for delimiter, rows in samples.items():
         for index, (line, titles) in enumerate(rows):
             try:
@@ -40,11 +46,13 @@ def find_header(samples: _Samples, columns: Columns) -> TableHeader:
                 continue
             except ValueError as error:
                 if not found:
-                    raise ValueError(f"line {line}: {error}") from None
+                    raise ValueError(f"{unit} {line}: {error}") from None
                 continue
             if not _is_data(header, [cells for _, cells in rows], index):
                 below = [len(cells) for _, cells in rows[index + 1 :]]
-                found.append((header, 2 * below.count(len(titles)) > len(below)))
+                fits = 2 * below.count(len(titles)) > len(below)
+                is_widest = all(reach(cells) < reach(titles) for _, cells in rows[:index])
+                found.append(_Candidate(header, fits, is_widest))
     if not found:
         # To explain what is missing, take the row that looks most like a header.
         line, titles = _widest(samples)[1]
@@ -52,14 +60,24 @@ def find_header(samples: _Samples, columns: Columns) -> TableHeader:
             columns.match(titles)
         except ValueError as error:
             raise ValueError(
-                f"line {line}: {error}; if it has no header, see --no-header"
+                f"{unit} {line}: {error}; if it has no header, see --no-header"
             ) from None
-    found.sort(key=lambda item: (item[0].line, -len(item[0].titles)))
-    first = found[0][0]
-    if _filled(first.titles) > 1:
-        return first
-    # A title may be the very word that names a column.
-    return next((header for header, fits in found if fits and _filled(header.titles) > 1), first)
+    first, *others = sorted(found, key=lambda each: (each.header.line, -len(each.header.titles)))
+    header = next(filter(first.is_title_of, others), first).header
+    return header._replace(doubts=list(_doubts(header, others, unit)))
+
+
+def _doubts(header: TableHeader, others: list[_Candidate], unit: str) -> Iterator[str]:
+    if is_only_numbers(header.titles):
+        yield "its header is only numbers, so a row that repeats it is read as data"
+    for other, _, _ in others:
+        differs = other.positions != header.positions or _filled(header.titles) == 1
+        if differs and other.line > header.line and _filled(other.titles) > 1:
+            yield (
+                f"the header is {unit} {header.line}, though {unit} {other.line} also names the "
+                f"columns; if {unit} {header.line} is a title, delete it"
+            )
+            return
 
 
 def _is_data(header: TableHeader, rows: list[list[str]], index: int) -> bool:
@@ -77,7 +95,9 @@ def number_columns(samples: _Samples, columns: Columns) -> TableHeader:
     titles = [str(number) for number in range(1, len(cells) + 1)]
     if any(columns.asked.values()):
         return TableHeader(0, delimiter, titles, columns.match(titles))
-    return TableHeader(0, delimiter, titles, {columns.only_input(): list(range(len(titles)))})
+    name = columns.only_input()
+    is_ragged = ANY in columns.specs[name].dims
+    return TableHeader(0, delimiter, titles, {name: list(range(len(titles)))}, is_ragged)
 
 
 def _widest(samples: _Samples) -> tuple[str, tuple[int, list[str]]]:

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from ...core.names import suggest
 from ...repository.text_files import MAX_LINE_CHARACTERS, open_text
-from .columns import Columns, find_column, member_of
+from .columns import Columns, Positions, Titles, find_column, folded, member_of
 from .decoding import TextFile
 from .numbers import Notation
 from .rows import Arrays, Record, Source
@@ -32,7 +32,9 @@ class JsonLines(Source):
     def __init__(self, text: TextFile, columns: Columns, notation: Notation) -> None:
         self._text, self._columns, self.notes = text, columns, text.notes
         self._convert = functools.partial(from_json, notation=notation)
-        self._match = functools.lru_cache(maxsize=64)(columns.match)
+        self._match = functools.lru_cache(maxsize=64)(self._positions)
+        #: The first object that feeds the inputs: its place, and its members that `--input` names.
+        self._first: tuple[str, Titles] | None = None
         self._find = functools.lru_cache(maxsize=256)(_position_if_any)
         self.kept_names = list(columns.kept)
         self._check_inputs()
@@ -54,7 +56,11 @@ class JsonLines(Source):
         problem = None
         for place, line, _ in itertools.islice(self.records(), _SAMPLE_ROWS):
             try:
-                self._values(line)
+                if type(value := _parse(line)) is dict:
+                    header = list(self._with_nested(value))
+                    self._first = place, self._titles(header, self._columns.match(header))
+                else:
+                    self._columns.only_input()
                 return
             except ValueError as error:
                 problem = problem or f"{place}: {error}"
@@ -79,9 +85,24 @@ class JsonLines(Source):
         members = self._with_nested(value)
         values = list(members.values())
         return {
-            name: [values[at] for at in positions]
+            name: [values[at] if at < len(values) else None for at in positions]
             for name, positions in self._match(tuple(members)).items()
         }
+
+    def _positions(self, members: tuple[str, ...]) -> Positions:
+        """Writers such as Spark leave a null out. Its position is then past the last member."""
+        if self._first is None:
+            return self._columns.match(members)
+        place, first = self._first
+        present = set(map(folded, members))
+        wanted = dict.fromkeys(itertools.chain(*first.values()))
+        header = [*members, *(title for title in wanted if folded(title) not in present)]
+        positions = self._columns.match(header)
+        self._columns.check_same(self._titles(header, positions), first, place)
+        return positions
+
+    def _titles(self, header: list[str], positions: Positions) -> Titles:
+        return {name: [header[at] for at in positions[name]] for name in self._columns.asked}
 
     def _members_if_any(self, line: str) -> dict[str, Any]:
         try:

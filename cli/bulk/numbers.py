@@ -12,6 +12,8 @@ from ...core.names import brief
 _SPELLINGS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"})
 _SPELLINGS |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
+#: A point or a comma may be decimal, and a plain space may stand between two numbers.
+_ONLY_FOR_THOUSANDS = re.compile("[\xa0\u202f\u2019']")
 _OTHER_MARK = {".": ",", ",": "."}
 _WAY_OUT = "give --decimal point or --decimal comma"
 #: A decimal mark with this many votes needs no more.
@@ -37,7 +39,7 @@ class Notation:
     """How one file writes its numbers."""
 
     decimal: str = "."
-    #: Whether thousands may be set apart, which is safe only if the decimal mark is certain.
+    #: Whether any mark may set thousands apart, which is safe only if the decimal one is certain.
     groups: bool = False
 
     def parse(self, text: str, *, whole: bool) -> int | float:
@@ -55,10 +57,13 @@ class Notation:
 
     def _plain(self, text: str) -> str | None:
         """The number as Python writes it."""
-        text = text.strip() if text.isascii() else text.translate(_SPELLINGS).strip()
+        written = text = text.strip()
+        if not text.isascii():
+            text = text.translate(_SPELLINGS).strip()
         simple, grouped = _PATTERNS[self.decimal]
         if not simple.fullmatch(text):
-            if not (self.groups and (match := grouped.fullmatch(text))):
+            match = grouped.fullmatch(text)
+            if not match or not (self.groups or _ONLY_FOR_THOUSANDS.search(written)):
                 return None
             text = text.replace(match[1], "")
         return text.replace(",", ".")

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ...repository.text_files import Readable
 from .arrow_values import ArrowBlock, as_python
-from .columns import Columns, NoSuchColumn, find_column, is_index, member_of
+from .columns import Columns, NoSuchColumn, Titles, find_column, is_index, member_of
 from .json_rows import MAX_DEPTH
 from .numbers import Notation
 from .parquet_limits import batch_rows
@@ -63,6 +63,9 @@ class _Part(NamedTuple):
     kept: list[_Column]
     #: Why it cannot feed the inputs, if so.
     unfit: str | None
+
+    def titles(self) -> Titles:
+        return {name: [column.title for column in group] for name, group in self.inputs.items()}
 
 
 class ParquetFiles(Source):
@@ -126,9 +129,14 @@ class ParquetFiles(Source):
 
     def _check_columns(self, columns: Columns) -> None:
         """A kept column may be missing from some files, as from those written before it came."""
+        first = self._parts[0]
         for part in self._parts:
             if part.unfit:
                 raise ValueError(part.unfit)
+            try:
+                columns.check_same(part.titles(), first.titles(), first.name)
+            except ValueError as error:
+                raise ValueError(f"{part.name}: {error}") from None
         for at, title in enumerate(columns.kept.values()):
             lacking = [part for part in self._parts if part.kept[at].absence]
             if len(lacking) == len(self._parts):

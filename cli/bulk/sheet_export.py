@@ -36,7 +36,7 @@ def export(wanted: str) -> None:
             pickle.dump((name, visible), sys.stdout.buffer)
             _export_rows(sheet, sheet.start[1], _lost_cells(name))
             return
-    sys.exit("it is empty")
+    sys.exit(f"sheet {names[0]!r} is empty" if wanted else "it is empty")
 
 
 def _export_rows(sheet: Any, first_column: int, lost: dict[int, dict[int, Any]]) -> None:

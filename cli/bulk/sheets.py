@@ -23,11 +23,12 @@ from ...core.names import brief
 from ...repository.text_files import Readable
 from .columns import Columns
 from .compression import check_expansion
-from .headers import SAMPLE_ROWS, TableHeader, find_header, number_columns
+from .headers import SAMPLE_ROWS, find_header, number_columns
 from .kept import as_text
 from .numbers import Notation, infer_notation
 from .origins import by_descriptor
 from .rows import Arrays, Record, Source, need
+from .table_layout import TableHeader
 from .values import from_cell, from_json, row_inputs
 
 MAX_SHEET_BYTES = 2 * 2**30
@@ -64,17 +65,11 @@ class Sheet(Source):
         self._convert = functools.partial(_from_sheet, notation=notation)
 
     def records(self) -> Iterator[Record]:
-        header = self._header
-        # Tables that were pasted together repeat their header.
-        repeat = header.titles if header.line and len(header.titles) > 1 else None
-        for number, cells in itertools.islice(self._pickles(), 1, None):
-            if number > header.line and cells != repeat:
-                yield Record(f"row {number}", cells)
+        rows = itertools.islice(self._pickles(), 1, None)
+        return self._header.records(rows, self._columns, "row")
 
     def inputs(self, content: list[Any]) -> Arrays:
-        positions = self._header.positions
-        values = {name: [content[at] for at in group] for name, group in positions.items()}
-        return row_inputs(self._specs, values, self._convert)
+        return row_inputs(self._specs, self._header.values(content, self._columns), self._convert)
 
     def kept(self, content: list[Any]) -> list[Any]:
         cells = (content[at] for at in self._kept)
@@ -85,7 +80,7 @@ class Sheet(Source):
         positions = self._header.positions
         texts = (at for n in positions if self._specs[n].datatype == BYTES for at in positions[n])
         unseen = {*self._kept, *texts}
-        for place, cells, _ in self.records() if unseen else ():
+        for place, cells, _ in self.records():  # All, so a fault shows before any row is sent.
             for at in [at for at in unseen if _may_be_rounded(cells[at])]:
                 unseen.remove(at)
                 self.notes.append(
@@ -124,13 +119,16 @@ class Sheet(Source):
         top = itertools.islice(self._pickles(), 1, 1 + SAMPLE_ROWS)
         if not (sample := [(number, list(map(_as_shown, cells))) for number, cells in top]):
             return f"sheet {name!r} is empty"
-        find = find_header if self._has_header else number_columns
         try:
-            self._header = find({"": sample}, self._columns)
+            if self._has_header:
+                self._header = find_header({"": sample}, self._columns, "row")
+            else:
+                self._header = number_columns({"": sample}, self._columns)
         except ValueError as error:
-            return f"sheet {name!r}, {re.sub('^line', 'row', str(error))}"
+            return f"sheet {name!r}, {error}"
         if self._header.line > sample[0][0]:
             self.notes.append(f"the header is row {self._header.line}; what is above is skipped")
+        self.notes += self._header.doubts
         return None
 
     def _pickles(self) -> Iterator[Any]:

@@ -189,7 +189,10 @@ class Lines(Source):
 
     def __init__(self, text: TextFile, columns: Columns, decimal: str | None) -> None:
         self._text, self._specs, self.notes = text, columns.specs, text.notes
-        self._name = columns.only_input()
+        try:
+            self._name = columns.only_input()
+        except ValueError as error:
+            raise ValueError(f"{error}; if it is a table, give --format tsv") from None
         notation = Notation(decimal or ".", groups=True)
         if not decimal and self._specs[self._name].datatype != BYTES:
             cells = (record[:2] for record in self.records())

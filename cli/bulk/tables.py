@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from .decoding import TextFile
 from .headers import SAMPLE_ROWS, find_header, number_columns
 from .numbers import Notation, infer_notation
 from .rows import Arrays, Record, Source
+from .table_layout import reach
 from .values import from_cell, row_inputs
 
 _DELIMITERS = ",;\t|"
@@ -29,7 +31,7 @@ class Table(Source):
     ) -> None:
         """`usual` is the delimiter that the file's name promises."""
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
-        self._text, self._specs, self.notes = text, columns.specs, text.notes
+        self._text, self._columns, self.notes = text, columns, text.notes
         samples = {
             delimiter: list(itertools.islice(self._readable(delimiter), SAMPLE_ROWS))
             for delimiter in dict.fromkeys(usual + _DELIMITERS)
@@ -42,40 +44,37 @@ class Table(Source):
             self.notes.append(f"the header is line {self._header.line}; what is above is skipped")
         if self._header.delimiter != usual and len(self._header.titles) > 1:
             self.notes.append(f"its cells are split at {self._header.delimiter!r}, not {usual!r}")
+        self.notes += self._header.doubts
+        self._is_tsv = self._header.delimiter == "\t"
         if has_header and len(self._header.titles) == 1:
             self._header = self._header._replace(delimiter=_NO_DELIMITER)
         # Text keeps the spaces at its start, unless the header too has one after each delimiter.
-        top = next(line for number, line in text.lines() if number >= self._header.line)
-        self._spaced = top.count(f"{self._header.delimiter} ") >= len(self._header.titles) - 1 > 0
+        top = next(line for n, line in text.lines() if n >= self._header.line and line.strip())
+        spaces = re.sub('"[^"]*"', '""', top).count(f"{self._header.delimiter} ")
+        self._spaced = spaces >= reach(self._header.titles) - 1 > 0
 
+        # This reads every row, so a fault of the whole table shows before any is sent.
+        cells = self._numbers([] if decimal else self._header.numeric_columns(columns))
+        notation = infer_notation(cells, self.notes, trust_points=self._header.delimiter != ";")
         if decimal:
             notation = Notation(decimal, groups=True)
-        else:
-            trust_points = self._header.delimiter != ";"
-            cells = self._numbers(self._header.numeric_columns(columns))
-            notation = infer_notation(cells, self.notes, trust_points=trust_points)
         self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
-        header = self._header
-        # Files that were joined repeat their header.
-        repeat = header.titles if header.line and len(header.titles) > 1 else None
-        for line, cells in _split(self._text.lines(), header.delimiter, spaced=self._spaced):
-            if line > header.line and cells != repeat:
-                yield Record(f"line {line}", cells)
+        header, lines = self._header, self._text.lines()
+        width = len(header.titles)
+        rows = _split(lines, header.delimiter, width, spaced=self._spaced, is_tsv=self._is_tsv)
+        return header.records(rows, self._columns, "line")
 
     def inputs(self, content: list[str]) -> Arrays:
         width = len(self._header.titles)
-        if any(cell.strip() for cell in content[width:]):
+        if not self._header.is_ragged and any(cell.strip() for cell in content[width:]):
             raise ValueError(
                 f"it has {len(content)} cells but the table has {width} columns; "
                 f"put a cell that holds {self._header.delimiter!r} in quotes"
             )
-        values = {
-            name: [content[at] if at < len(content) else None for at in positions]
-            for name, positions in self._header.positions.items()
-        }
-        return row_inputs(self._specs, values, self._convert)
+        values = self._header.values(content, self._columns)
+        return row_inputs(self._columns.specs, values, self._convert)
 
     def kept(self, content: list[str]) -> list[Any]:
         return [content[at] if at < len(content) else None for at in self._kept]
@@ -83,20 +82,24 @@ class Table(Source):
     def _readable(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         # Bounded, since with the wrong delimiter no row may be readable.
         lines = itertools.islice(self._text.lines(), 20 * SAMPLE_ROWS)
-        for line, cells in _split(lines, delimiter, spaced=True):
+        for line, cells in _split(lines, delimiter, 0, spaced=True, is_tsv=delimiter == "\t"):
             if isinstance(cells, list):
                 yield line, cells
 
     def _numbers(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
-        for place, cells, _ in self.records() if wanted else ():
-            if isinstance(cells, list):
-                yield from ((place, cells[at]) for at in wanted if at < len(cells))
+        for place, cells, _ in self.records():
+            if wanted and isinstance(cells, list):
+                positions = range(len(cells)) if self._header.is_ragged else wanted
+                yield from ((place, cells[at]) for at in positions if at < len(cells))
 
 
 def _split(
-    lines: Iterable[tuple[int, str]], delimiter: str, *, spaced: bool
+    lines: Iterable[tuple[int, str]], delimiter: str, width: int, *, spaced: bool, is_tsv: bool
 ) -> Iterator[tuple[int, list[str] | ValueError]]:
-    """Each row that is not empty, and its first line. A stray quote costs only that line."""
+    """Each row that is not empty, and its first line. A stray quote costs only that line.
+
+    `width` is the table's number of columns, or 0 if that is not known yet.
+    """
     remaining = iter(lines)
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
@@ -111,8 +114,9 @@ def _split(
             for cells in csv.reader(
                 next_lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
             ):
-                if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
-                    yield from ((n, line.removesuffix("\n").split("\t")) for n, line in taken)
+                if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, cells, width):
+                    filled = ((n, line) for n, line in taken if line.strip())
+                    yield from ((n, line.removesuffix("\n").split("\t")) for n, line in filled)
                 elif any(map(str.strip, cells)):
                     yield taken[0][0], cells
                 taken.clear()
@@ -121,12 +125,14 @@ def _split(
             (number, line), *others = taken
             again.extendleft(reversed(others))
             taken.clear()
-            if delimiter == "\t" and len(line) < _MAX_CELL_CHARACTERS:  # Most TSV has no quoting.
-                yield number, line.removesuffix("\n").split("\t")
+            if is_tsv and len(line) < _MAX_CELL_CHARACTERS:  # Most TSV has no quoting.
+                yield number, line.removesuffix("\n").split(delimiter)
             else:
                 yield number, ValueError(f"a quote is stray or not closed ({error})")
 
 
-def _are_rows(lines: list[tuple[int, str]], width: int) -> bool:
+def _are_rows(lines: list[tuple[int, str]], joined: list[str], width: int) -> bool:
     """Whether the lines that two quotes seem to join in a TSV are each a whole row, or empty."""
-    return width > 1 and all(line.count("\t") == width - 1 for _, line in lines if line.strip())
+    found = {line.count("\t") + 1 for _, line in lines if line.strip()}
+    breaks_a_row = found == {width} and reach(joined) != width
+    return found != {1} and (breaks_a_row or found == {len(joined)})

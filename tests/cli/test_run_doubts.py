@@ -99,6 +99,20 @@ def test_a_flag_with_nothing_to_act_on_is_named(read, name, content, config, fla
     says(read(name, content, config, **flags)[1], f"{flag} has no effect")
 
 
+@pytest.mark.parametrize(
+    ("content", "config", "inputs", "words"),
+    [
+        ("X, May\nid,x\n1,a\n", WORDS, [], ["the header is line 1", "line 2 also"]),
+        ("X,May,\nid,x,n\n1,a,b\n", WORDS, [], ["the header is line 1", "line 2 also"]),
+        ("0,1\n0,1\n", NUMBERS, ["X=1"], ["only numbers", "data"]),
+        ("X\nx;id\na;1;\n", WORDS, [], ["the header is line 1", "line 2 also"]),
+    ],
+    ids=range(4),
+)
+def test_a_header_that_is_in_doubt_is_named(read, content, config, inputs, words):
+    says(read("t.csv", content, config, inputs)[1], *words)
+
+
 def test_a_delimiter_unlike_the_formats_is_named(read):
     assert read("t.dat", "id,X\n1,2\n", format="tsv") == (
         [2],

@@ -197,6 +197,20 @@ def test_a_sheet_is_chosen_by_name_or_columns_and_its_rows_are_numbered_as_shown
     assert (good, bad[:6]) == ([[1]], "row 5:")
 
 
+def test_a_sheet_may_repeat_a_header_that_has_years(source):
+    header = ["name", 2020, 2021]
+    content = workbook(Data=[header, ["a", 1, 2], header, ["b", 3, 4]])
+    assert inputs_of(source("t.xlsx", content, VECTORS, ["X=2020..2021"])) == [[[1, 2]], [[3, 4]]]
+
+
+def test_a_range_of_columns_must_mean_the_same_in_every_part(source):
+    files = {f"t/{names}.pq": parquet({n: [1] for n in names}) for names in ("abcd", "acbd")}
+    with pytest.raises(CannotRun) as caught:
+        source("t", files, VECTORS, ["X=a..d"])
+    says(caught, "acbd.pq", "a..d", "abcd.pq", "name each column")
+    assert inputs_of(source("t", files, VECTORS, ["X=a,b,c,d"])) == [[[1, 1, 1, 1]]] * 2
+
+
 @pytest.mark.parametrize("image", ["a.jpg", "_DSC0001.JPG"])
 def test_images_beside_a_parquet_file_are_each_a_row(source, image):
     opened = source("t", {f"t/{image}": "pixels", "t/metadata.parquet": ONE}, WORDS)
@@ -290,6 +304,8 @@ REFUSED = {
     "a cell in the far corner": ("t.xlsx", lambda: stray_cell("XFD1048576"), {}, "2 GiB"),
     "a cell that is just too far": ("t.xlsx", lambda: stray_cell("CL1000000"), {}, "2 GiB"),
     "no such sheet": ("t.xlsx", workbook(Data=CELLS), {"sheet": "Dat"}, "are 'Data'"),
+    "an empty sheet": ("t.xlsx", workbook(Data=CELLS, B=[]), {"sheet": "B"}, "sheet 'B' is empty"),
+    "a table named .txt": ("t.txt", "id\tbody\n", {"inputs": ["TEXT=body"]}, "--format tsv"),
     "a deep array": ("t.json", "[" * 100_000, {}, "100 levels"),
     "a deep line": ("t.jsonl", "[" * 101 + "]" * 101, {}, "100 levels"),
     "a deep struct": ("t.parquet", deep_struct, {}, "deep"),

@@ -1,6 +1,7 @@
 """What `batchline run` makes of a file, with no server."""
 
 import io
+import json
 import tracemalloc
 
 import numpy as np
@@ -54,11 +55,16 @@ SAME_AS_CLEAN = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
     "ctrl-z": CLEAN + "\x1a",
+    "ctrl-z on the last line": CLEAN.rstrip() + "\x1a",
     "a title": "Prices, as of May\n\n" + CLEAN,
     "a padded title": "Prices,,\n,,\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
     "another case": CLEAN.replace("TEXT,PRICE", " Text , price"),
     "a joined file": 'id,TEXT,PRICE\n1,café,1.5\n\ufeffid,TEXT,PRICE\n2,"a, b",-1234.25\n',
+    "a joined file in another case": CLEAN.replace("\n2,", "\nID,Text, price,\n2,"),
+    "a joined file with an uneven header": CLEAN.replace("\n2,", "\nid,TEXT,PRICE\n2,").replace(
+        ",PRICE", ", PRICE"
+    ),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "spaces after commas": 'id, TEXT, PRICE\n1, café, 1.5\n2, "a, b", -1234.25\n',
     "semicolons": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;-1234,25\n",
@@ -85,6 +91,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, how):
         ("a,1\nb,2\n", ["no column 'TEXT'", "--no-header"]),
         ("TEXT,price,Price\na,1,2\n", ["line 1", "columns 2 and 3", "'PRICE'"]),
         ("\n\n", ["is empty"]),
+        ("TEXT,PRICE\na,1\nprice,text\n2,3\n", ["line 3", "another order", "line 1"]),
         (b"PK\3\4 and so on", ["workbook"]),
     ],
 )
@@ -128,6 +135,21 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
         ("t.csv", 'text\nwell, yes\n"a, b"\ntext\n[1]\n', [b"well, yes", b"a, b", b"text", b"[1]"]),
         ("t.csv", "Reviews, May\nid,text\n1, a\n", [b" a"]),
         ("t.csv", "Text\n\nid,text\n1,a\n2,b\n", [b"a", b"b"]),
+        ("t.csv", "Text,May\nid,text,n\n1,a,x\n2,b,y\n", [b"a", b"b"]),
+        ("t.csv", "kind,TEXT,\na,text,x\nb,c,y\n", [b"text", b"c"]),
+        ("t.csv", "TEXT,\ntext,\nTEXT,\nb,\n", [b"text", b"b"]),
+        ("t.csv", "Text, May\nid;text\n1;a\n2;b\n", [b"a", b"b"]),
+        ("t.csv", ",text\n0,text\n1,b\n", [b"text", b"b"]),
+        ("t.csv", ",kind,text\na,text,b\nc,image,d\n", [b"b", b"d"]),
+        ("t.csv", "kind,TEXT\na,b,\nc,text,\nd,e,\n", [b"b", b"text", b"e"]),
+        ("t.csv", "TEXT,tags\na,image|text\nb,red|blue\n", [b"a", b"b"]),
+        ("t.csv", ",,Text\nid,text,2020\n1,a,5\n", [b"a"]),
+        ("t.csv", '"id, old",text\n1, a\n', [b" a"]),
+        ("t.tsv", 'text\n"Hi" she said\na\tb\n', [b'"Hi" she said', b"a\tb"]),
+        ("t.tsv", 'text\tsize\n"open\t1\nb\t5"\n', [b'"open', b"b"]),
+        ("t.tsv", 'text\tid\n"open\t1\n\n\t\na 5"\t2\n', [b'"open', b'a 5"']),
+        ("t.tsv", 'id\ttext\n1\t"a\nb"\t\n', [b"a\nb"]),
+        ("t.tsv", 'id\ttext\tn\n1\t"a\nb"\t2\n', [b"a\nb"]),
         ("t.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a\tb"\n', [b'"Hi" she said', b"a\tb"]),
         ("t.tsv", 'id\ttext\n1\t"open\n2\ta 5"\n', [b'"open', b'a 5"']),
         ("t.txt", "\ufeff a\r\n\r\nb,\u2028c\r\n", [b" a", "b,\u2028c".encode()]),
@@ -137,6 +159,40 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
 )
 def test_text_arrives_as_it_was_written(read, name, content, texts):
     assert read(name, content, WORDS) == [{"TEXT": [text]} for text in texts]
+
+
+def test_a_row_of_numbers_is_not_taken_for_a_repeated_header(read):
+    rows = read("t.csv", "0,1\n1,0\n0,1\n1,1\n", VECTORS, ["X=0..1"])
+    assert rows == [{"X": [1, 0]}, {"X": [0, 1]}, {"X": [1, 1]}]
+
+
+def test_a_lone_column_of_numbers_may_repeat_its_header(read):
+    assert read("t.csv", "PRICE\n1\nPRICE\n2\n", PRICES) == [{"PRICE": [1]}, {"PRICE": [2]}]
+
+
+@pytest.mark.parametrize(
+    ("datatype", "dims", "content", "expected"),
+    [
+        ("FP32", [-1], "1\n2\n3,4,5\n", [[1], [2], [3, 4, 5]]),
+        ("FP32", [-1], "1;2\n3;4\n5;6;7,5\n", [[1, 2], [3, 4], [5, 6, 7.5]]),
+        ("FP32", [2], "1,2,\n3,4,\n", [[1, 2], [3, 4]]),
+        ("BYTES", [1], "a,\nb,\n", [[b"a"], [b"b"]]),
+        ("BYTES", [2], "a,b\nc,\n", [[b"a", b"b"], [b"c", b""]]),
+        ("BYTES", [-1], "a,,c\nd,,\ne\n", [[b"a", b"", b"c"], [b"d"], [b"e"]]),
+        ("BYTES", [-1, 2], "a,b,c,\nd,e,,\n", [[[b"a", b"b"], [b"c", b""]], [[b"d", b"e"]]]),
+    ],
+    ids=range(7),
+)
+def test_a_row_is_as_long_as_its_filled_cells(read, datatype, dims, content, expected):
+    config = config_of(inputs=[tensor("X", dims, datatype)])
+    assert read("t.csv", content, config, has_header=False) == [{"X": x} for x in expected]
+
+
+@pytest.mark.parametrize("cell", ["1\xa0234", "1\u202f234", "1'234", "1\u2019234"])
+def test_a_mark_that_can_only_set_thousands_apart_needs_no_decimals_beside_it(read, cell):
+    whole, list_of_two = read("t.csv", f"X\n{cell}\n101 202\n", VECTORS)
+    assert whole == {"X": [1234]}
+    says(list_of_two, "line 3", "not a number")
 
 
 def test_another_encoding_can_be_given(read):
@@ -207,6 +263,24 @@ def test_a_bad_line_of_json_fails_alone(read):
     assert rows[1] == {"TEXT": [b"a"]}
     says(rows[2], "line 3", "takes text")
     says(rows[3], "line 4", "no column 'TEXT'")
+
+
+def test_a_member_that_an_object_leaves_out_is_like_a_null(read):
+    config = config_of(inputs=[TEXT, PRICE | {"optional": True}])
+    content = '{"text": "a", "to": {"pay": 1}}\n{"text": "b"}\n{"text": "c", "to": null}\n'
+    rows = read("t.jsonl", content, config, ["PRICE=to.pay"])
+    assert rows == [{"TEXT": [b"a"], "PRICE": [1]}, {"TEXT": [b"b"]}, {"TEXT": [b"c"]}]
+    rows = read("t.jsonl", '{"a": 1, "b": 2}\n{"A": 3}\n{"b": 4}\n', VECTORS, ["X=a,b"])
+    assert rows[:2] == [{"X": [1, 2]}, {"X": [3]}]
+    says(rows[2], "line 3", "lacks one of its values")
+
+
+@pytest.mark.parametrize("names", ["acbd", "acd", "abcxd"])
+def test_a_range_of_members_must_mean_the_same_in_every_object(read, names):
+    lines = (json.dumps(dict.fromkeys(keys, 1)) for keys in ("abcd", names, "xABCD"))
+    first, other, alike = read("t.jsonl", "\n".join(lines), VECTORS, ["X=a..d"])
+    assert first == alike == {"X": [1, 1, 1, 1]}
+    says(other, "line 2", "a..d", "line 1", "name each column")
 
 
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
