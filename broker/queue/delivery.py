@@ -27,6 +27,8 @@ class RankedQueue(NamedTuple):
     kind: QueueKind = QueueKind.SHARED
     #: Whether it is a twin, which has the requests that refer to a payload store.
     is_stored: bool = False
+    #: Whether answers that are held to preserve order may be waiting for its requests.
+    unblocks_order: bool = False
 
 
 class NextOwner(enum.Enum):

@@ -34,7 +34,7 @@ def queues_to_read(
     if config.sequencing:
         found += [starts, RankedQueue(keys.own_queue(consumer), kind=QueueKind.OWN)]
     if is_default:
-        found.append(RankedQueue(keys.retry))
+        found.append(RankedQueue(keys.retry, unblocks_order=config.queueing.preserves_order))
     if config.is_ensemble and config.stateful:
         found.append(starts)
     found += [RankedQueue(keys.queue(pin)) for pin in pins]

@@ -286,10 +286,6 @@ class QueueSession:
         """The oldest entries that any consumer holds."""
         return self._pending(queue, "-", "+", count)
 
-    def has_retries_or_calls(self) -> bool:
-        retry = self.keys.retry
-        return bool(self._call("XLEN", retry) or self._call("XLEN", self.keys.stored(retry)))
-
     def has_retries(self) -> bool:
         """Whether any request that was taken back is unanswered."""
         retry = self.keys.retry

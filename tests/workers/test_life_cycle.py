@@ -9,6 +9,7 @@ import pytest
 import batchline
 from batchline.broker.queue import cache
 from batchline.core.messages import Result
+from batchline.workers.scheduling.batcher import LOOKAHEAD_BATCHES
 from support import eventually, says
 from support.models import (
     config_of,
@@ -70,6 +71,19 @@ def test_a_warmup_that_fails_fails_the_load(site, data, words):
     says(worker.output, "model 'm' version 1 failed to load", "model_warmup 'cold'", *words)
 
 
+ORDERED = probe(
+    max_batch_size=1, dynamic_batching={"preserve_ordering": True}, instance_group=[{"count": 2}]
+)
+CALLING = triton("""
+    def execute(self, requests):
+        [request] = requests
+        parameters = json.loads(request.parameters() or "{}")
+        options = {"inputs": request.inputs(), "parameters": parameters}
+        call = pb.InferenceRequest(model_name="m", requested_output_names=["Y"], **options)
+        return [pb.InferenceResponse(call.exec().output_tensors())]
+""")
+
+
 @pytest.mark.parametrize("preserve", [True, False])
 def test_preserve_ordering_holds_across_workers(site, gate, calls, preserve):
     site.write(m=probe(max_batch_size=1, dynamic_batching={"preserve_ordering": preserve}))
@@ -89,8 +103,7 @@ def test_preserve_ordering_holds_across_workers(site, gate, calls, preserve):
 
 
 def test_a_request_that_runs_again_after_a_crash_keeps_its_place_in_the_order(site, gate, calls):
-    ordered = {"dynamic_batching": {"preserve_ordering": True}, "instance_group": [{"count": 2}]}
-    site.write(m=probe(max_batch_size=1, **ordered))
+    site.write(m=ORDERED)
     site.worker().ready()
     client = site.client
     client.submit("m", {"X": [[0]]}, request_id="first", reply_to="out", parameters=gate.parameters)
@@ -104,16 +117,29 @@ def test_a_request_that_runs_again_after_a_crash_keeps_its_place_in_the_order(si
     assert [next(deliveries).request_id for _ in range(2)] == ["first", "next"]
 
 
+@pytest.mark.parametrize("is_retry", [False, True])
+def test_few_answers_are_held_behind_a_slow_request(site, gate, calls, is_retry):
+    site.write(m=ORDERED, caller=(model(), CALLING))
+    site.worker().ready()
+    client = site.client
+    client.submit("m", {"X": [[0]]}, parameters=gate.parameters)
+    process = gate.entered()
+    if is_retry:
+        os.kill(process, signal.SIGKILL)
+        gate.entered()
+    requests = ((str(number), {"X": [[1]]}) for number in range(40))
+    jobs = client.submit_many("m", requests, parameters=calls.parameters)
+    eventually(lambda: len(calls.ids()) >= LOOKAHEAD_BATCHES)
+    if not is_retry:  # A call shares the retries' queue, and would keep its place behind one.
+        assert client.infer("caller", {"X": [[3]]}, timeout=10)["Y"].item() == 6
+    time.sleep(0.3)
+    assert len(calls.ids()) <= 2 * LOOKAHEAD_BATCHES
+    gate.open()
+    assert [job.result()["Y"].item() for job in jobs] == [2] * 40
+
+
 def test_a_call_from_another_model_holds_back_no_ordered_response(site, gate):
-    calling = triton("""
-        def execute(self, requests):
-            [request] = requests
-            options = {"inputs": request.inputs(), "parameters": json.loads(request.parameters())}
-            call = pb.InferenceRequest(model_name="m", requested_output_names=["Y"], **options)
-            return [pb.InferenceResponse(call.exec().output_tensors())]
-    """)
-    ordered = {"dynamic_batching": {"preserve_ordering": True}, "instance_group": [{"count": 2}]}
-    site.write(m=probe(max_batch_size=1, **ordered), caller=(model(), calling))
+    site.write(m=ORDERED, caller=(model(), CALLING))
     site.worker().ready()
     held = block(site.client, gate, "caller")
     assert site.client.infer("m", {"X": [[1]]}, timeout=10)["Y"].item() == 2

@@ -219,8 +219,9 @@ class InstanceLoop:
 
     def _wanted(self, queue: RankedQueue) -> int:
         scheduler, orderer = self._scheduler, self._outbox.orderer
-        is_backed_up = orderer and orderer.is_backed_up(scheduler.batcher.batch_rows)
-        if is_backed_up or self._outbox.writer.is_backed_up or not self._runner.wants_requests():
+        if orderer and not orderer.has_room_for(queue, scheduler.batcher.batch_rows):
+            return 0
+        if self._outbox.writer.is_backed_up or not self._runner.wants_requests():
             return 0
         wanted = scheduler.wanted(queue)
         return max(0, wanted - self._fetcher.room_taken(queue)) if self._fetcher.groups else wanted

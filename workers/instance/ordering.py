@@ -3,7 +3,7 @@
 import itertools
 from typing import TypeAlias
 
-from ...broker.queue.delivery import QueueOrigin
+from ...broker.queue.delivery import QueueOrigin, RankedQueue
 from ...broker.queue.session import QueueSession
 from ...core.messages import Result
 from ..scheduling.batcher import LOOKAHEAD_BATCHES
@@ -25,10 +25,9 @@ class Orderer:
     def __len__(self) -> int:
         return len(self._held)
 
-    def is_backed_up(self, batch_rows: int) -> bool:
-        """Whether to read no more. Retries and calls are read even so: all may wait for them."""
-        is_full = len(self) >= LOOKAHEAD_BATCHES * batch_rows
-        return is_full and not self._queue.has_retries_or_calls()
+    def has_room_for(self, queue: RankedQueue, batch_rows: int) -> bool:
+        """Retries and other models' calls are always read, since all may wait for them."""
+        return queue.unblocks_order or len(self) < LOOKAHEAD_BATCHES * batch_rows
 
     def release(self, outcomes: list[QueuedOutcome]) -> list[QueuedOutcome]:
         """Take these in, and return all that may be committed now, in order. Each is for
