@@ -233,17 +233,30 @@ class Batcher(Generic[T]):
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:
             return []
-        if group.rows <= limit and not (settings.preferred_rows or settings.pads):
-            return group.items
         if settings.pads and any(item.length != first.length for item in group.items):
-            if not enough:
-                return []
-            # The parts of a split request are never padded, or they could not be joined.
-            whole = [item for item in group.items if not item.is_split]
-            return [first] if first.is_split else choose_by_length(whole, limit, self._run_cost)
+            return self._of_similar_length(group.items) if enough else []
+        if group.rows <= limit and not settings.preferred_rows:
+            return group.items
+        fitting, preferred = self._count_fitting(group.items)
+        # A request that has waited out a delay takes along all that fit, preferred or not.
+        if preferred and not (overdue and settings.max_delay_s):
+            return group.split_off_first(preferred)
+        return group.split_off_first(fitting) if enough else []
 
+    def _of_similar_length(self, items: list[T]) -> list[T]:
+        """The parts of a split request are never padded, or they could not be joined."""
+        if items[0].is_split:
+            return items[:1]
+        whole = [item for item in items if not item.is_split]
+        return choose_by_length(whole, self.batch_rows, self._run_cost)
+
+    def _count_fitting(self, items: list[T]) -> tuple[int, int]:
+        """How many of the first requests fit in a batch, and the most of those that make a
+        preferred size, or 0.
+        """
+        settings, limit = self._settings, self.batch_rows
         count = rows = preferred_count = 0
-        for item in group.items:
+        for item in items:
             each = item.rows // item.count
             fitting = min(item.count, (limit - rows) // each)
             if not fitting and settings.splits and rows < limit:
@@ -254,10 +267,7 @@ class Batcher(Generic[T]):
             count, rows = count + fitting, min(limit, rows + fitting * each)
             if fitting < item.count:
                 break  # Skipping a misfit would let small requests starve a large one.
-        # A request that has waited out a delay takes along all that fit, preferred or not.
-        if preferred_count and not (overdue and settings.max_delay_s):
-            return group.split_off_first(preferred_count)
-        return group.split_off_first(count) if enough else []
+        return count, preferred_count
 
     def _take(self, group: _Group[T], chosen: list[T]) -> list[T]:
         batch, finished = chosen, chosen

@@ -213,20 +213,15 @@ class InstanceScheduler:
                 return task.parts.settled
             return _is_overdue(task, now_s) or self._is_hopeless(task, now_s)
 
-        for task, error in self._with_reasons(self.batcher.remove(should_go), now_s):
-            overdue = _is_overdue(task, now_s)
-            delays = self._config.queueing.policy(level_of(task.rank)).delays
-            if overdue and delays and error is None:
+        for task, reason in self._with_reasons(self.batcher.remove(should_go), now_s):
+            is_overdue = _is_overdue(task, now_s)
+            if is_overdue and not self._config.queueing.policy(level_of(task.rank)).delays:
+                # This outranks a cancellation, which may be the client's own queue timeout.
+                self._settle(task, failure(queue_timeout(str(self._config))), now_s)
+            elif is_overdue and reason is None:
                 self._delay(task)
-                continue
-            if overdue and not delays:  # A cancellation may be the client's own queue timeout.
-                error = queue_timeout(str(self._config))
-            elif task.deadline_s is not None and not isinstance(error, Cancelled):
-                self._shedder.missed(now_s)
-                if not task.pulled:
-                    self._refill_due_s = now_s + _REFILL_S
-            late = f"{self._config}: it is overloaded, and could not have met the deadline"
-            self._settle(task, failure(error or DeadlineExceeded(late)), now_s)
+            else:
+                self._drop(task, reason, now_s)
 
     def schedule(self, now_s: float) -> RunBatch[Task] | WakeAt | None:
         """The batch that is due, or when one will be."""
@@ -428,6 +423,15 @@ class InstanceScheduler:
             return False
         sent_s = task.deadline_s - task.request.timeout  # For a step, when its ensemble's was.
         return self._shedder.is_hopeless(sent_s, task.deadline_s, task.reserve_s, now_s)
+
+    def _drop(self, task: Task, reason: BatchlineError | None, now_s: float) -> None:
+        """Fail a task that has not run. With no `reason`, it could not have ended in time."""
+        if task.deadline_s is not None and not isinstance(reason, Cancelled):
+            self._shedder.missed(now_s)
+            if not task.pulled:
+                self._refill_due_s = now_s + _REFILL_S
+        hopeless = f"{self._config}: it is overloaded, and could not have met the deadline"
+        self._settle(task, failure(reason or DeadlineExceeded(hopeless)), now_s)
 
     def _delay(self, task: Task) -> None:
         if isinstance(task.origin, QueueDelivery):
