@@ -33,6 +33,7 @@ class HttpConnection(asyncio.Protocol):
         "_arrival",
         "_exchange",
         "_is_closing",
+        "_is_new",
         "_is_paused",
         "_port",
         "_reader",
@@ -56,6 +57,8 @@ class HttpConnection(asyncio.Protocol):
         #: Not None while an upload's route waits for more of its body. It is set once some comes.
         self._arrival: asyncio.Event | None = None
         self.closes_after_reply = self._is_closing = self._is_paused = False
+        #: No request has been answered yet.
+        self._is_new = True
         #: How much longer the client has for its next move.
         self.patience_s = HEAD_S
 
@@ -123,7 +126,7 @@ class HttpConnection(asyncio.Protocol):
     def end_exchange(self) -> None:
         if self._exchange:
             self._exchange.work = None  # The two refer to each other.
-        self._exchange, self.patience_s = None, IDLE_S
+        self._exchange, self._is_new, self.patience_s = None, False, IDLE_S
         if self.closes_after_reply:
             self._finish()
         elif self._reader.unread:  # In a later turn, so that a long pipeline holds nobody up.
@@ -137,8 +140,9 @@ class HttpConnection(asyncio.Protocol):
         self.closes_after_reply = True
         if self._exchange or self._target or self._reader.unread:
             return
-        is_new, was_just_used = self.patience_s <= HEAD_S, self.patience_s >= IDLE_S - LAST_CALL_S
-        if is_new or was_just_used:  # Clients do not send a POST again if its connection closes.
+        idle_s = IDLE_S - self.patience_s
+        # Clients do not send a POST again if its connection closes.
+        if self._is_new or idle_s <= LAST_CALL_S:
             self.patience_s = LAST_CALL_S
         else:
             self._close()

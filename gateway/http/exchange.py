@@ -94,7 +94,7 @@ class Exchange(Struct, eq=False):
 
     def take_body(self) -> tuple[bytes, bytes]:
         """The JSON, and any binary data after it. Raises `InvalidRequest`."""
-        form, body, self._body = self.target.form, self._body, None
+        form, body, self._body = self.target.form, self._body, []
         if isinstance(form, InvalidRequest):
             raise copy.copy(form)  # Requests must not share a traceback.
         if not isinstance(body, list):
@@ -103,7 +103,7 @@ class Exchange(Struct, eq=False):
 
     async def read_upload(self) -> bytes:
         """The next piece of the body, or none at its end. Raises `InvalidRequest`."""
-        piece, self._body = self.take_body()[0], []
+        piece = self.take_body()[0]
         try:
             return piece or await self._outlet.read_upload()
         except BodyTooLarge:
@@ -179,9 +179,7 @@ class Exchange(Struct, eq=False):
 
     def _conclude(self, task: "asyncio.Task[Reply | None]") -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        if (
-            self.work is not task
-        ):  # The client has hung up, or the coroutine has started other work.
+        if self.work is not task:  # The client has hung up, or the coroutine began other work.
             return
         reply = self.target.error_reply(error) if error else task.result()
         if not self.is_streaming:
