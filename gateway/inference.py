@@ -125,9 +125,12 @@ class Inference:
             pending.cancel()
             raise
 
-    async def stream(self, call: Call) -> AsyncGenerator[Answer | BatchlineError, None]:
+    async def stream(
+        self, call: Call, *, merges_end: bool = False
+    ) -> AsyncGenerator[Answer | BatchlineError, None]:
         """The last answer is final, and may be empty. Closing this cancels the request.
 
+        With `merges_end`, a bare end that has come already makes the answer before it final.
         An error after which the model goes on is yielded. One that ends the request is raised.
         """
         with self.counting_refusals(call):
@@ -137,6 +140,8 @@ class Inference:
         try:
             while results := await reader.take(1):
                 last = results[0]
+                if merges_end and last.error is None and reader.has_only_bare_end_left():
+                    last.final = True
                 yield last.error or call.answer(last)
         finally:
             reader.cancel()

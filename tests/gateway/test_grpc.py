@@ -13,7 +13,7 @@ from support import PATIENCE_S, eventually, says
 from support.gateway import FLAGS  # noqa: F401
 from support.models import ensemble, model, native, step, tensor, triton
 from support.probe import block, probe
-from support.streams import counter
+from support.streams import FLAGGING, counter
 
 CODES = grpc.StatusCode
 SILENT = """
@@ -21,6 +21,10 @@ def execute(self, requests):
     requests[0].get_response_sender().send(pb.InferenceResponse([]), flags=1)
 """
 MODELS = {
+    "flagging": FLAGGING,
+    "flagged": ensemble(step("flagging", "X", "Y")),
+    "flagged_twice": ensemble(step("flagged", "X", "Y")),
+    "flagged_doubled": ensemble(step("flagging", "X", "N"), step("m", "N", "Y")),
     "m": probe(),
     "count": counter("thread"),
     "doubled": ensemble(step("count", "X", "N"), step("m", "N", "Y"), max_batch_size=0),
@@ -57,6 +61,28 @@ def refusal(call, request, **options):
 
 def y_of(response):
     return InferResult(response).as_numpy("Y").ravel().tolist()
+
+
+def flags_and_sizes(stub, request):
+    messages = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE_S)
+    responses = [message.infer_response for message in messages]
+    return [(r.parameters["triton_final_response"].bool_param, len(r.outputs)) for r in responses]
+
+
+@pytest.mark.parametrize("name", ["flagging", "flagged", "flagged_twice", "flagged_doubled"])
+def test_a_last_response_says_that_it_is_final_if_no_empty_one_is_to_follow(stub, name):
+    assert flags_and_sizes(stub, request_of(name, [1])) == [(False, 1), (True, 1)]
+
+
+@pytest.mark.parametrize("name", ["flagging", "flagged", "flagged_twice"])
+def test_an_empty_final_response_that_a_model_sends_is_passed_on(stub, name):
+    assert flags_and_sizes(stub, request_of(name, [0])) == [(False, 1), (True, 0)]
+
+
+def test_an_ensembles_final_flag_comes_alone_to_a_client_that_asks_for_that(stub):
+    request = request_of("flagged", [1])
+    request.parameters["triton_enable_empty_final_response"].bool_param = True
+    assert flags_and_sizes(stub, request) == [(False, 1), (False, 1), (True, 0)]
 
 
 def test_bad_requests_are_told_their_fault(stub):

@@ -12,7 +12,7 @@ from support import eventually, says
 from support.gateway import Http, body_of, next_event
 from support.models import ensemble, model, native, step, tensor
 from support.probe import RAISE, block, probe
-from support.streams import UNLUCKY, counter
+from support.streams import FLAGGING, UNLUCKY, counter
 
 LIMIT = 2**20
 FLAGS = ["--gateway=1", "--max-json-bytes", LIMIT, "--max-request-bytes", 200 * LIMIT]
@@ -27,6 +27,8 @@ SHOUT = native(
 MODELS = {
     "m": probe(),
     "count": counter("generator"),
+    "flagging": FLAGGING,
+    "flagged": ensemble(step("flagging", "X", "Y")),
     "never_called_well": probe(),
     "shout": (
         model([tensor("text_input", [1], "STRING")], [tensor("text_output", [1], "STRING")]),
@@ -242,6 +244,12 @@ def test_generate_takes_a_decoupled_model_only_if_it_answers_once(http):
         reply = http.post("/v2/models/count/generate", {"X": [5, how_many]})
         assert reply.status == 400
         says(reply.error, "generate_stream")
+
+
+@pytest.mark.parametrize("name", ["flagging", "flagged"])
+def test_generate_does_not_count_an_empty_final_response_as_a_second(http, name):
+    assert http.post(f"/v2/models/{name}/generate", {"X": [0]}).json["Y"] == 0
+    assert http.post(f"/v2/models/{name}/generate", {"X": [1]}).status == 400
 
 
 def test_generate_stream_sends_events_and_then_any_error(http):

@@ -60,3 +60,16 @@ def counter(style, **fields):
 
 def values(responses, name="Y"):
     return [int(response[name].flat[0]) for response in responses]
+
+
+#: Sends X as Y, and then a response with the final flag, which has Y too unless X is 0.
+FLAGGING = (
+    model(model_transaction_policy={"decoupled": True}),
+    triton("""
+        def execute(self, requests):
+            sender, [x] = requests[0].get_response_sender(), requests[0].inputs()
+            outputs = [pb.Tensor("Y", x.as_numpy())]
+            sender.send(pb.InferenceResponse(outputs))
+            sender.send(pb.InferenceResponse(outputs if x.as_numpy().item() else []), flags=1)
+    """),
+)
