@@ -10,6 +10,7 @@ import tritonclient.grpc
 
 import batchline
 from batchline.broker.fleet.control import read_orders
+from batchline.broker.fleet.membership import read_fleet
 from support import eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, write_model
@@ -155,6 +156,36 @@ def test_a_load_that_fails_says_why_and_leaves_what_works(fleet, http):
     says(order(http, "load", "late").error, "ZeroDivisionError")
     assert http.infer("late", body_of([2])).output() == [4]
     assert http.get("/v2/health/ready").status == 200
+
+
+def test_the_index_says_why_a_load_failed_until_the_next_unload(fleet, http):
+    def reason():
+        revision = read_orders(fleet.broker)["broken"].revision
+        workers = (m for m in read_fleet(fleet.broker).members if m.takes_orders)
+        if any(worker.outcomes["broken"].revision != revision for worker in workers):
+            return None
+        index = http.post("/v2/repository/index").json
+        return next(entry["reason"] for entry in index if entry["name"] == "broken")
+
+    order(http, "unload", "broken")
+    assert order(http, "load", "broken").status == 400
+    says(eventually(reason), "no_such_module")
+    assert order(http, "unload", "broken").status == 200
+    assert reason() == "unloaded"
+
+
+def test_a_restart_loads_what_its_flags_name_and_keeps_the_other_orders(site):
+    flags = [*FLAGS, "--load-model=m"]
+    server = site.serve(*flags, first=model(), m=model(), other=model())
+    http = Http(server)
+    config = http.get("/v2/models/first/config").json | {"max_batch_size": 2}
+    order(http, "load", "first", config=json.dumps(config))
+    order(http, "unload", "m")
+    order(http, "load", "other")
+    assert server.stop() == 0
+    http = Http(site.serve(*flags))
+    assert (is_ready(http, "m"), is_ready(http, "other")) == (True, True)
+    assert http.get("/v2/models/first/config").json["max_batch_size"] == 2
 
 
 def test_a_load_may_bring_its_own_configuration(fleet, http):

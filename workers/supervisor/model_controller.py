@@ -42,6 +42,8 @@ class ModelController:
         self.standing: dict[str, Order] = {}
         #: What `Member.outcomes` publishes.
         self.outcomes: dict[str, OrderOutcome] = {}
+        #: By model, the last unload that was carried out.
+        self._unloads: dict[str, Order] = {}
         self._loading: _Loading | None = None
         self._reader = ThreadPoolExecutor(1, "repository")
 
@@ -111,14 +113,21 @@ class ModelController:
 
     def _begin(self, name: str, order: Order) -> None:
         if not order.load:
-            log.info("unloading %r", name)
-            self._loaded.unload(name)
-        elif not (order.implied and name in self._loaded.models):
+            self._unload(name, order)
+        elif order.implied and name in self._loaded.models:
+            self._report(name, order)
+        else:
             reading = self._reader.submit(self._read, name, self.standing)
             reading.add_done_callback(lambda _: self._signals.wake())
             self._loading = _Loading(name, order, reading)
-            return
-        self._report(name, order)
+
+    def _unload(self, name: str, order: Order) -> None:
+        """A load that fails puts back the unload before it. The load's error stays in the index."""
+        log.info("unloading %r", name)
+        self._loaded.unload(name)
+        is_put_back = self._unloads.get(name) == order
+        self._unloads[name] = order
+        self._report(name, order, self.outcomes[name].error if is_put_back else None)
 
     def _read(self, name: str, standing: Mapping[str, Order]) -> Repository | None:
         """On the reader's thread. None for a model that only other workers' repositories have."""
