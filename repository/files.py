@@ -85,7 +85,7 @@ def parse_override(text: str) -> Document:
         raise ValueError(f"the given configuration is not JSON: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"the given configuration must be a JSON object, not {brief(values)}")
-    return schema.spelled_out(values)
+    return schema.spelled_out(schema.tidied(values))
 
 
 def read_labels(directory: Path, filename: str, findings: Findings) -> list[str]:

@@ -1,5 +1,6 @@
 """Converts between Triton's `ModelConfig` protobuf, plain YAML values and documents."""
 
+import contextlib
 from typing import Any
 
 from google.protobuf import descriptor_pool, json_format, message_factory
@@ -43,6 +44,15 @@ def spelled_out(values: Document) -> Document:
     """A whole document, from JSON that may leave out defaults. Raises `ValueError`."""
     document = to_document(from_document(values))
     return document | {"batchline": values["batchline"]} if "batchline" in values else document
+
+
+def tidied(values: Document, section: Any = ModelConfigProto.DESCRIPTOR) -> Document:
+    """JSON as protobuf takes it, from JSON that spells enums and lists as freely as YAML may.
+
+    Faults are left for protobuf to report.
+    """
+    fields = {name: field for field in section.fields for name in (field.name, field.json_name)}
+    return {n: _tidied_field(fields[n], v) if n in fields else v for n, v in values.items()}
 
 
 def override(message: Any, values: object, path: str = "") -> None:
@@ -101,6 +111,30 @@ def _map_item(field: Any) -> Any:
     return None
 
 
+def _is_one_item(field: Any, value: Any) -> bool:
+    """Whether the value can stand for a list of one, as it can in a `config.pbtxt`."""
+    return isinstance(value, dict if field.message_type else str | int | float)
+
+
+def _tidied_field(field: Any, value: Any) -> Any:
+    if (item_field := _map_item(field)) and isinstance(value, dict):
+        return {key: _tidied_item(item_field, item) for key, item in value.items()}
+    if _is_repeated(field) and _is_one_item(field, value):
+        value = [value]
+    if isinstance(value, list):
+        return [_tidied_item(field, item) for item in value]
+    return _tidied_item(field, value)
+
+
+def _tidied_item(field: Any, value: Any) -> Any:
+    if field.enum_type and isinstance(value, str):
+        with contextlib.suppress(FieldError):
+            return _enum_number(field.enum_type, value, field.name)
+    if field.message_type and isinstance(value, dict):
+        return tidied(value, field.message_type)
+    return value
+
+
 def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
     target = getattr(message, field.name)
     if item_field := _map_item(field):
@@ -114,6 +148,9 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
             else:
                 target[key] = _scalar(item_field, item, f"{path}.{key}")
     elif _is_repeated(field):
+        # Over an earlier list, one item could be meant to merge as well as to replace.
+        if _is_one_item(field, value) and not target:
+            value = [value]
         if not isinstance(value, list):
             raise FieldError(path, f"{path} must be a list, not {brief(value)}")
         del target[:]
@@ -159,12 +196,12 @@ def _scalar(field: Any, value: Any, path: str) -> Any:
 
 
 def _enum_number(enum: Any, value: object, path: str) -> int:
-    """`FP32` will do for `TYPE_FP32`, `CPU` for `KIND_CPU`, and `BYTES` for `TYPE_STRING`."""
+    """`fp32` will do for `TYPE_FP32`, `CPU` for `KIND_CPU`, and `BYTES` for `TYPE_STRING`."""
     numbers: dict[str, int] = {choice.name: choice.number for choice in enum.values}
     if "TYPE_STRING" in numbers:
         numbers["TYPE_BYTES"] = numbers["TYPE_STRING"]
     short = {n.removeprefix("TYPE_").removeprefix("KIND_"): v for n, v in numbers.items()}
-    name = str(value)
+    name = str(value).upper()
     if (number := (numbers | short).get(name)) is None:
         raise FieldError(path, f"{path} cannot be {brief(value)}; {suggest(name, short)}")
     return number

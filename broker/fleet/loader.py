@@ -1,6 +1,7 @@
 """Has the fleet load and unload models, for a gateway or for a model, and waits until it has."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 #: Begins the name of a load's parameter that holds a file.
 FILE_PREFIX = "file:"
+#: A `./` that is a whole part of a path.
+_SAME_FOLDER = re.compile(r"(?<![^/])\./")
 _POLL_S = 0.05
 #: How long a failed load waits for later ones to step aside. Their callers may have died.
 _WITHDRAWAL_S = 60.0
@@ -34,11 +37,16 @@ class FleetAccess(Protocol):
 
 def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
     """The files in a load's parameters, by path."""
-    files = {name: data for name, data in parameters.items() if name.startswith(FILE_PREFIX)}
-    for name, data in files.items():
+    files: dict[str, bytes] = {}
+    for name, data in parameters.items():
+        if not name.startswith(FILE_PREFIX):
+            continue
         if not isinstance(data, bytes):
             raise InvalidRequest(f"the parameter {brief(name)} must hold a file's bytes")
-    return {name.removeprefix(FILE_PREFIX): data for name, data in files.items()}
+        if (path := _SAME_FOLDER.sub("", name.removeprefix(FILE_PREFIX))) in files:
+            raise InvalidRequest(f"the file {brief(path)} is given twice")
+        files[path] = data
+    return files
 
 
 class ModelLoader:

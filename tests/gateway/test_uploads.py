@@ -103,6 +103,16 @@ def test_a_files_base64_may_be_broken_into_lines(served):
     http.post("/v2/repository/models/wrapped/unload")
 
 
+def test_a_files_path_may_have_dots_for_the_folder_that_it_is_in(served):
+    http, code = Http(served.role), adding(6)["file:1/model.py"]
+    assert load(http, "dotted", {"file:./1/./model.py": code}).status == 200
+    assert http.infer("dotted", body_of([1])).output() == [7]
+    says(load(http, "dotted", adding(1) | {"file:./1/model.py": code}).error, "twice")
+    for path in ("./../x", ".//x", "1/."):
+        says(load(http, "dotted", {f"file:{path}": code}).error, "plain path")
+    http.post("/v2/repository/models/dotted/unload")
+
+
 async def load_and_unload(served, name):
     """With a loader in this process, where a test can patch it."""
     async with batchline.AsyncClient(served.url) as client:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from batchline.core.errors import ConfigError
@@ -76,6 +78,41 @@ def test_the_document_is_tritons_json_with_defaults_spelled_out(tmp_path):
 def test_both_formats_mean_the_same_however_they_were_saved(tmp_path, files, encoding, newline):
     clean = read(tmp_path / "clean", pbtxt=PBTXT)
     assert read(tmp_path / "saved", encoding, newline, **files).document == clean.document
+
+
+LOOSE = {
+    "backend": "python",
+    "max_batch_size": 4,
+    "input": {"name": "X", "data_type": "bytes", "dims": 1, "reshape": {"shape": []}},
+    "output": [{"name": "Y", "data_type": "Type_FP32", "dims": [-1, 2]}],
+    "dynamic_batching": {"preferred_batch_size": 2, "max_queue_delay_microseconds": 1500},
+    "parameters": {"flavour": {"string_value": "3"}},
+    "instance_group": {"count": 2, "kind": "kind_cpu"},
+}
+
+
+def test_yaml_may_have_an_enum_in_any_case_and_one_item_for_a_list(tmp_path):
+    clean = read(tmp_path / "clean", pbtxt=PBTXT)
+    assert read(tmp_path / "loose", yaml=json.dumps(LOOSE)).document == clean.document
+    with pytest.raises(ConfigError, match="instance_group must be a list"):  # Merge, or replace?
+        read(tmp_path / "clean", yaml="instance_group: {count: 3}")
+
+
+@pytest.mark.parametrize("spelling", ["instance_group", "instanceGroup"])
+def test_a_given_configuration_may_be_as_loose_as_yaml(tmp_path, spelling):
+    def given(values):
+        text = json.dumps(values).replace("instance_group", spelling)
+        return load_repository(tmp_path, ["m"], {"m": text}).models["m"].document
+
+    clean = read(tmp_path, pbtxt=PBTXT).document
+    assert given(LOOSE) == clean
+    policies = {"priority_queue_policy": {"1": {"timeout_action": "delay"}}}
+    levels = {"priority_levels": 1, "default_priority_level": 1}
+    batching = given(LOOSE | {"dynamic_batching": levels | policies})["dynamic_batching"]
+    assert batching["priority_queue_policy"]["1"]["timeout_action"] == "DELAY"
+    for wrong in ({"kind": "kind_tpu"}, "KIND_CPU", [[{}]], {"kinds": "CPU"}):
+        with pytest.raises(ConfigError):
+            given(LOOSE | {"instance_group": wrong})
 
 
 def test_a_value_in_another_encoding_is_not_misread(tmp_path):
