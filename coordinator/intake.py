@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
+from ..broker.fleet.view import is_whole
 from ..broker.queue.cohorts import apart, together
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue
 from ..broker.queue.notices import READER_SILENCE_S, Notices
@@ -134,7 +135,8 @@ class EnsembleIntake:
         try:
             self.ensemble = Ensemble(config, models) if config and config.is_ensemble else None
         except ConfigError as error:
-            log.error("the registered models disagree: %s", error)
+            if is_whole(queue.config.name, models):  # An unloaded step is no fault.
+                log.error("the registered models disagree: %s", error)
             self.ensemble = str(error)
         # The requests that were set aside line up anew, since they may need other models now.
         queue.arrived[:0] = self._withdraw_set_aside()

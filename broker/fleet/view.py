@@ -17,7 +17,7 @@ class FleetView:
         self.registered, self.fleet = registered, fleet
         #: The models that are loaded. An ensemble is not, while one of its steps is not.
         self.models = {
-            name: registered[name] for name in sorted(registered) if _is_whole(name, registered)
+            name: registered[name] for name in sorted(registered) if is_whole(name, registered)
         }
         serving = [member for member in fleet.members if member.state == SERVING]
         self.workers: list[Member] = [member for member in serving if not member.endpoint]
@@ -136,7 +136,8 @@ class IndexEntry:
     obstacle: str | None
 
 
-def _is_whole(name: str, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()) -> bool:
+def is_whole(name: str, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()) -> bool:
+    """Whether the model is registered, and so are its steps at any depth."""
     if name not in models or name in path:
         return False
-    return all(_is_whole(step.model, models, (*path, name)) for step in models[name].steps)
+    return all(is_whole(step.model, models, (*path, name)) for step in models[name].steps)

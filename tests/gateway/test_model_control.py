@@ -113,6 +113,15 @@ def test_an_ensemble_brings_its_steps_and_takes_them_away_only_if_asked(http):
     assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, False)
 
 
+def test_an_ensemble_whose_step_is_unloaded_is_no_error_in_the_log(site):
+    server = site.serve(*FLAGS, "--load-model=whole", **MODELS)
+    http = Http(server)
+    order(http, "unload", "part")
+    order(http, "load", "part")
+    eventually(lambda: http.infer("whole", body_of([4])).status == 200)
+    assert "disagree" not in server.output
+
+
 def test_a_version_is_added_under_load_and_no_request_fails(fleet, http):
     order(http, "load", "growing")
     old, done = instances(fleet, "growing"), threading.Event()
