@@ -84,10 +84,9 @@ class StreamReader:
     def has_ended(self) -> bool:
         return self.final is not None
 
-    def has_only_bare_end_left(self) -> bool:
-        """Whether every response has been taken, and all that followed was the mark of the end."""
-        final = self.final
-        return final is not None and not (self._results or final.error or final.explicit)
+    def end_if_next(self) -> Result | None:
+        """What ended the stream, if it has come and every response before it has been taken."""
+        return None if self._results else self.final
 
     def cancel(self) -> None:
         if self.final is None:

@@ -122,6 +122,8 @@ class Result(Struct, array_like=True):
     explicit: bool = False
     #: How many members of a cohort this answers. The cost is that of each.
     count: int = 1
+    #: This ends an ensemble whose last news was a step's `explicit` response.
+    step_explicit: bool = False
 
     @property
     def size(self) -> int:

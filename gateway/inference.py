@@ -126,12 +126,14 @@ class Inference:
             raise
 
     async def stream(
-        self, call: Call, *, merges_end: bool = False
+        self, call: Call, *, shows_end: bool = False
     ) -> AsyncGenerator[Answer | BatchlineError, None]:
         """The last answer is final, and may be empty. Closing this cancels the request.
 
-        With `merges_end`, a bare end that has come already makes the answer before it final.
         An error after which the model goes on is yielded. One that ends the request is raised.
+
+        An ensemble always ends with a bare mark. With `shows_end`, it ends as it would in Triton:
+        with its last answer if the two came together, or with a step's empty final response.
         """
         with self.counting_refusals(call):
             fields = call.fields() | {"survives_errors": True}
@@ -140,8 +142,8 @@ class Inference:
         try:
             while results := await reader.take(1):
                 last = results[0]
-                if merges_end and last.error is None and reader.has_only_bare_end_left():
-                    last.final = True
+                if shows_end and (end := reader.end_if_next()):
+                    last.final |= not (last.error or end.error or end.step_explicit)
                 yield last.error or call.answer(last)
         finally:
             reader.cancel()
@@ -149,7 +151,8 @@ class Inference:
             final = reader.final
             assert final is not None
             ending = call.answer(final)
-            ending.is_bare_end = call.config.decoupled and not final.explicit
+            is_sent = final.explicit or (shows_end and final.step_explicit)
+            ending.is_bare_end = call.config.decoupled and not is_sent
             yield ending
 
     def _empty_call(

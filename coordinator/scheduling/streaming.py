@@ -94,7 +94,7 @@ class StreamingContext(Context):
         self._output = self._reader(self._plan.outputs)
         self._window = Window(self._request.window or DEFAULT_WINDOW)
         self._count = 0
-        #: The latest result was an empty final response, which Triton passes on as the ensemble's.
+        #: The latest result of a step was an empty final response.
         self._ends_explicitly = False
         for name in self._config.inputs:
             for edge in self._edges[name]:
@@ -106,7 +106,7 @@ class StreamingContext(Context):
         self._costs[0] = add_costs(self._costs[0], result.cost)
         if run.buffer is not None and not self.over:
             run.buffer.append(result)
-            self._ends_explicitly = result.explicit
+            self._ends_explicitly = result.explicit or result.step_explicit
 
     def acknowledge(self, count: int) -> None:
         self._window.acknowledge(count)
@@ -251,7 +251,7 @@ class StreamingContext(Context):
         return emitted
 
     def _end(self, error: BatchlineError | None) -> None:
-        self._send(Result({}, error, explicit=self._ends_explicitly and not error), final=True)
+        self._send(Result({}, error, step_explicit=self._ends_explicitly), final=True)
         self._drop_values()
 
     def _drop_values(self) -> None:

@@ -38,6 +38,7 @@ class _Response(_Envelope):
     cost: Cost = NO_COST
     parameters: Parameters | None = None
     explicit: bool = False
+    step_explicit: bool = False
     error: tuple[str, str] | None = None
     keys: tuple[str, ...] = ()
 
@@ -68,6 +69,8 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
         fields["parameters"] = result.parameters
     if result.explicit:
         fields["explicit"] = True
+    if result.step_explicit:
+        fields["step_explicit"] = True
     if result.error is not None:
         fields["error"] = error_fields(result.error)
     if requests[0].result_store and has_references(result.outputs):
@@ -114,6 +117,7 @@ def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
         (),
         response.explicit,
         len(response.keys) or 1,
+        response.step_explicit,
     )
     return response.keys or (response.key,), response.id, result
 

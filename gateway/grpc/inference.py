@@ -196,9 +196,8 @@ class ModelStreamInfer(_InferRpc):
 
     async def _relay(self, call: Call, wants_empty_final: bool) -> None:
         """Send a decoupled model's responses, no faster than the client reads them."""
-        # An ensemble's end is a response of its own, which Triton would join to the last one.
-        merges_end = call.config.is_ensemble and not wants_empty_final
-        stream = self._inference.stream(call, merges_end=merges_end)
+        shows_end = call.config.is_ensemble and not wants_empty_final
+        stream = self._inference.stream(call, shows_end=shows_end)
         try:
             async with contextlib.aclosing(stream) as answers:
                 async for answer in answers:

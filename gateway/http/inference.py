@@ -108,8 +108,7 @@ class InferenceRoutes:
             async for answer in answers:
                 if isinstance(answer, BatchlineError):
                     raise answer
-                is_empty_end = answer.final and not answer.outputs
-                if not (answer.is_bare_end or (found and is_empty_end)):
+                if not answer.is_bare_end:
                     found.append(answer)
                 if len(found) > 1:
                     break

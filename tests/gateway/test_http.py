@@ -246,10 +246,10 @@ def test_generate_takes_a_decoupled_model_only_if_it_answers_once(http):
         says(reply.error, "generate_stream")
 
 
-@pytest.mark.parametrize("name", ["flagging", "flagged"])
-def test_generate_does_not_count_an_empty_final_response_as_a_second(http, name):
-    assert http.post(f"/v2/models/{name}/generate", {"X": [0]}).json["Y"] == 0
-    assert http.post(f"/v2/models/{name}/generate", {"X": [1]}).status == 400
+def test_a_steps_empty_final_response_is_none_of_its_ensembles_for_generate(http):
+    assert http.post("/v2/models/flagged/generate", {"X": [0]}).json["Y"] == 0
+    [only] = http.post("/v2/models/flagged/generate_stream", {"X": [0]}).events
+    assert only["data"]["Y"] == 0
 
 
 def test_generate_stream_sends_events_and_then_any_error(http):
