@@ -53,15 +53,18 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def stamp_files(directory: Path) -> int:
-    """Differs once a file has changed, or a link on the way to one leads elsewhere."""
+def stamp_files(directory: Path, *, trusts_dates: bool) -> int:
+    """Differs once a file has changed, or a link on the way to one leads elsewhere.
+
+    Unless it `trusts_dates`, it also notices a file whose date was set back, and so any `chmod`.
+    """
 
     def describe(file: Path) -> str:
         status = file.stat()
-        # Unlike the file's date, its inode's cannot be set back. But each new hard link moves it,
-        # and the snapshots of a bucket share their files by such links.
-        changed_ns = status.st_ctime_ns if status.st_nlink == 1 else status.st_mtime_ns
-        return str((file, file.resolve(), status.st_ino, changed_ns, status.st_size))
+        # Each new hard link moves an inode's time, and a bucket's snapshots share files by those.
+        inode_ns = 0 if trusts_dates or status.st_nlink > 1 else status.st_ctime_ns
+        times_ns = status.st_mtime_ns, inode_ns
+        return str((file, file.resolve(), status.st_ino, times_ns, status.st_size))
 
     return hash(tuple(describe_files(directory.resolve(), describe)))
 

@@ -68,8 +68,11 @@ def index(roots: Roots) -> dict[str, list[int]]:
 
 
 def stamp_models(roots: Roots) -> dict[str, int]:
-    """For each model, a number that changes with its files."""
-    return {name: stamp_files(folder) for name, folder in _model_directories(roots).items()}
+    """For each model, a number that changes with its files. It is for polling, which would load a
+    model without end if that number also changed when the model set a file's mode.
+    """
+    folders = _model_directories(roots)
+    return {name: stamp_files(folder, trusts_dates=True) for name, folder in folders.items()}
 
 
 def read_model_folders(

@@ -4,12 +4,14 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from click.testing import CliRunner
 
 import batchline
 from batchline.cli.main import main
+from batchline.repository.loading import stamp_models
 from support import eventually, says
 from support.models import ensemble, model, native, step, write_model
 
@@ -96,3 +98,13 @@ def test_a_step_that_no_longer_fits_waits_for_its_ensemble(served):
             return answer(served, "e") == 2
 
     eventually(follows)
+
+
+def test_a_change_of_mode_is_no_change_for_a_poll(tmp_path):
+    write_model(tmp_path, "m", model(), adding(1))
+    before = stamp_models([tmp_path])
+    time.sleep(0.02)  # An inode's time moves in the kernel's ticks.
+    (tmp_path / "m/1/model.py").chmod(0o755)
+    assert stamp_models([tmp_path]) == before
+    write_model(tmp_path, "m", model(), adding(10))
+    assert stamp_models([tmp_path]) != before

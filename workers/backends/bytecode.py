@@ -35,6 +35,8 @@ def check_bytecode_in(folder: Path) -> None:
 
 
 def _finder_for(entry: str) -> PathEntryFinder:
-    if _folders.isdisjoint([Path(entry), *Path(entry).parents]):
-        raise ImportError("this is no model's folder, so Python's next hook takes it")
+    """Installed packages keep Python's own check, or a read-only one would compile each time."""
+    path = Path(entry)
+    if _folders.isdisjoint([path, *path.parents]) or "site-packages" in path.parts:
+        raise ImportError("this is no model's own code, so Python's next hook takes it")
     return _new_finder(entry)

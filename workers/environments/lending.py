@@ -20,6 +20,7 @@ from ...core.errors import ConfigError
 _OLDEST_PYTHON = (3, 11)
 #: What an instance imports. Other roles need more.
 _PACKAGES = ("hiredis", "ml-dtypes", "msgpack", "msgspec", "numpy", "pyzmq", "redis")
+#: The bounds that are checked.
 _COMPARE = {">=": operator.ge, "==": operator.eq, "<=": operator.le, "<": operator.lt}
 _FOLDERS = (
     "broker",
@@ -104,7 +105,7 @@ def _specifier(name: str) -> str:
 
 
 def _fits(version: str, specifier: str) -> bool:
-    bounds = re.findall(r"([<>=]=?)([\d.]+)", specifier)
+    bounds = re.findall(rf"({'|'.join(_COMPARE)})([\d.]+)", specifier)
     return all(_COMPARE[sign](_numbers(version), _numbers(bound)) for sign, bound in bounds)
 
 

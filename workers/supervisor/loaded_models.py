@@ -86,7 +86,7 @@ class LoadedModels:
         changed, faults = [], dict(repository.faults)
         for config in configs:
             folder, old = repository.directories[config.name], self.models.get(config.name)
-            stamp, is_run = stamp_files(folder), config in runs
+            stamp, is_run = stamp_files(folder, trusts_dates=False), config in runs
             if old and (old.config, old.stamp) == (config, stamp) and (old.instances or not is_run):
                 continue
             try:
