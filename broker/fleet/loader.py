@@ -21,7 +21,7 @@ FILE_PREFIX = "file:"
 #: A `./` that is a whole part of a path.
 _SAME_FOLDER = re.compile(r"(?<![^/])\./")
 _POLL_S = 0.05
-#: How long a failed load waits for later ones to step aside. Their callers may have died.
+#: How long a load waits for a later one that has failed to step aside. Its caller may have died.
 _WITHDRAWAL_S = 60.0
 
 
@@ -53,7 +53,7 @@ class ModelLoader:
     """Gives workers their orders. Its methods raise `BatchlineError`.
 
     Only the call that has replaced an order can put it back. So that call deletes the order's
-    upload, or else, if it does put the order back, its own.
+    upload, once its own order or a later one has succeeded. A load that fails deletes its own.
     """
 
     def __init__(self, fleet: FleetAccess) -> None:
@@ -90,14 +90,10 @@ class ModelLoader:
             )
             order = Order.of_upload(stored)
         before = (await self._give({name: order})).get(name)
-        try:
-            view, errors = await self._await_outcomes({name: order})
-        except Unavailable:
-            await self._forget_upload(before)
-            raise
+        view, errors = await self._await_outcomes({name: order}, before)
         if errors or name not in view.models:
-            is_withdrawn = await self._withdraw(name, order, before)
-            await self._forget_upload(order if is_withdrawn else before)
+            await self._withdraw(name, order, before)
+            await self._forget_upload(order)
             if errors:
                 raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
@@ -106,24 +102,28 @@ class ModelLoader:
         steps = [s for s in view.steps(name) if not (s in earlier and earlier[s].load)]
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
-    async def _withdraw(self, name: str, order: Order, before: Order | None) -> bool:
-        """Put `before` back, and return whether that was done. If a later load that says the same
-        stands, this waits until that one has succeeded, or has failed and put `order` back.
+    async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
+        """Put `before` back, unless a later call succeeds."""
+        while not await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before)):
+            if not await self._comes_back(name, order, before):
+                return
+
+    async def _comes_back(self, name: str, order: Order, before: Order | None) -> bool:
+        """Wait for the calls that have overtaken `order`, and return whether they have all failed
+        and put it back. If one succeeds, nobody needs the upload of `before` any more.
         """
         due_s = time.monotonic() + _WITHDRAWAL_S
-        while time.monotonic() < due_s:
-            if await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before)):
-                return True
-            standing = (await self._fleet.run(read_orders)).get(name)
-            if standing is None or standing == before or standing.given_s < order.given_s:
-                break
-            if not standing.says_same_as(order):
-                break
-            view = await self._fleet.current()
-            if name in view.models and _errors_once_done(view, {name: standing}) == []:
-                break
+        while (standing := (await self._fleet.run(read_orders)).get(name)) != order:
+            if standing is None or standing == before or time.monotonic() > due_s:
+                return False
+            errors = _errors_once_done(await self._fleet.current(), {name: standing})
+            if not standing.load or (errors == [] and name in (await self._fleet.current()).models):
+                await self._forget_upload(before)
+                return False
+            if errors is None:
+                due_s = time.monotonic() + _WITHDRAWAL_S
             await asyncio.sleep(_POLL_S)
-        return False
+        return True
 
     async def _forget_upload(self, order: Order | None) -> None:
         """Unless the order stands again, as it may if Redis has gone back in time."""
@@ -151,15 +151,23 @@ class ModelLoader:
     async def _give(self, orders: dict[str, Order]) -> dict[str, Order]:
         return await self._fleet.run(lambda broker: give_orders(broker, orders))
 
-    async def _await_outcomes(self, orders: dict[str, Order]) -> tuple[FleetView, list[str]]:
-        """Wait until the live workers have carried these out. Returns their errors."""
+    async def _await_outcomes(
+        self, orders: dict[str, Order], before: Order | None = None
+    ) -> tuple[FleetView, list[str]]:
+        """Wait until the live workers have carried these out. Returns their errors.
+
+        `before` is the order that a load has replaced.
+        """
         while True:
             # A later order that says the same is as good as ours.
             standing = await self._fleet.run(read_orders)
             for name, ours in orders.items():
                 later = standing.get(name, Order(False))
-                if not (ours.implied or later.says_same_as(ours)):
+                if ours.implied or later.says_same_as(ours):
+                    continue
+                if not (ours.load and await self._comes_back(name, ours, before)):
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
+                standing[name] = ours
             awaited = {name: standing[name] for name in orders.keys() & standing.keys()}
             if (errors := _errors_once_done(await self._fleet.current(), awaited)) is not None:
                 # A view reads the models before the members, so that one may lack the change.

@@ -154,10 +154,16 @@ def test_a_load_that_overtakes_a_reload_leaves_only_the_standing_files(served, g
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(load, http, "raced", slow)
         gate.entered()
+        overtaken = read_orders(served.broker)["raced"]
         overtaking = pool.submit(load, Http(served.role), "raced", last)
-        says(reloading.result().error, "meanwhile")
+        eventually(lambda: read_orders(served.broker)["raced"] != overtaken)
         gate.open()
         assert overtaking.result().status == (200 if is_sound else 400)
+        if is_sound:
+            says(reloading.result().error, "meanwhile")
+        else:
+            assert reloading.result().status == 200
+    assert http.infer("raced", body_of([1])).output() == [4 if is_sound else 3]
     left, standing = served.redis.hkeys(uploads), read_orders(served.broker)["raced"]
     http.post("/v2/repository/models/raced/unload")
     assert left == [standing.upload.encode()]
