@@ -59,7 +59,9 @@ def queue_families(readings: Mapping[str, ModelReading]) -> list[Family]:
             ("demand", "Unfinished work, with what ensembles hold back for it", demands[model]),
             ("ready_instances", "Or for an ensemble, coordinators", reading.instances),
         ):
-            found.add(f"batchline_{name}", "gauge", text, {"model": model}, value)
+            # A pool's scaler takes an absent demand as its cue to start a worker that registers.
+            if name != "demand" or value or reading.config is not None:
+                found.add(f"batchline_{name}", "gauge", text, {"model": model}, value)
     return list(found.values())
 
 

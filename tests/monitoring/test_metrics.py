@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import batchline
+from batchline.broker.fleet.registry import unregister
 from support import eventually
 from support.gateway import Http
 from support.models import ensemble, model, step
@@ -94,6 +95,16 @@ def test_with_no_worker_alive_the_backlog_shows_even_for_a_model_that_is_only_a_
         True,
     ]
     assert gauge("ready_instances") == [1, 0, 0, 0, 0]
+
+
+def test_an_idle_model_that_is_not_registered_has_no_demand_so_that_its_pool_wakes(site):
+    site.write(idle=model(), gone=model())
+    assert site.worker().ready().stop() == 0
+    site.redis.xadd(site.keys("gone").dead, {"x": "y"})
+    unregister(site.broker, ["gone"])
+    found = scrape(site.coordinator().ready())
+    assert ("batchline_unfinished_requests", "gone") in found
+    assert [("batchline_demand", name) in found for name in ("idle", "gone")] == [True, False]
 
 
 def test_a_cache_hit_is_in_no_histogram_of_rows(site):
