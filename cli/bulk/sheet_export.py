@@ -15,6 +15,8 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.parsers import expat
 
+#: About as many as fit in this process's memory, where calamine counts them.
+_MAX_CELLS = 60_000_000
 #: A float may not hold all the digits of such a number.
 _LONG_INTEGER = re.compile(r"-?[0-9]{16,19}")
 
@@ -40,16 +42,24 @@ def export(wanted: str) -> None:
 
 
 def _export_rows(sheet: Any, first_column: int, lost: dict[int, dict[int, Any]]) -> None:
+    # To calamine, a sheet lacks the outer rows and columns that have only formulas.
+    edges = {first_column, first_column + sheet.width - 1}.union(*lost.values())
+    left, width = min(edges), max(edges) - min(edges) + 1
+    if width * max([sheet.height, *lost]) > _MAX_CELLS and width > sheet.width:
+        raise MemoryError
+
     def dump(number: int, cells: list[Any]) -> None:
         exact = lost.pop(number, {})
-        cells = [exact.get(at, _whole_if_so(cell)) for at, cell in enumerate(cells, first_column)]
+        cells = [""] * (first_column - left) + cells
+        cells += [""] * (width - len(cells))
+        cells = [exact.get(at, _whole_if_so(cell)) for at, cell in enumerate(cells, left)]
         if any(type(cell) is not str or cell.strip() for cell in cells):
             pickle.dump((number, cells), sys.stdout.buffer)
 
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        dump(number, cells + [""] * (sheet.width - len(cells)))
-    for number in sorted(lost):  # To calamine, a sheet ends above rows that have only formulas.
-        dump(number, [""] * sheet.width)
+        dump(number, cells)
+    for number in sorted(lost):
+        dump(number, [])
 
 
 class _LostCells:

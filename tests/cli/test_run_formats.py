@@ -261,6 +261,12 @@ def test_an_error_or_an_unsaved_formula_in_a_sheet_fails_only_a_row_that_needs_i
     assert list(opened.kept_from(0)) == [[1], ["#REF!"], [None], [None]]
 
 
+@pytest.mark.parametrize("row", [[1, 2, "=1+2"], ["=1+2", 1, 2]])
+def test_an_outer_column_of_unsaved_formulas_is_not_lost(source, row):
+    [found] = inputs_of(source("t.xlsx", workbook(Data=[row]), VECTORS, has_header=False))
+    says(found, "row 1", "'=1+2'", "no saved value")
+
+
 def test_a_long_id_in_a_sheet_keeps_the_digits_that_were_stored_and_is_named(source):
     plain = zipfile.ZipFile(io.BytesIO(workbook(Data=[["text", "id"], ["a", 424242]])))
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
@@ -277,9 +283,9 @@ def zip_bomb():
     return file.getvalue()
 
 
-def stray_cell(place):
+def stray_cell(place, value="x"):
     book = openpyxl.Workbook()
-    book.active["A1"], book.active[place] = "text", "x"
+    book.active["A1"], book.active[place] = "text", value
     book.save(file := io.BytesIO())
     return file.getvalue()
 
@@ -303,6 +309,7 @@ REFUSED = {
     "a zip bomb": ("t.xlsx", zip_bomb, {}, "200 times"),
     "a cell in the far corner": ("t.xlsx", lambda: stray_cell("XFD1048576"), {}, "2 GiB"),
     "a cell that is just too far": ("t.xlsx", lambda: stray_cell("CL1000000"), {}, "2 GiB"),
+    "a formula that is too far": ("t.xlsx", lambda: stray_cell("XFD5000", "=1"), {}, "2 GiB"),
     "no such sheet": ("t.xlsx", workbook(Data=CELLS), {"sheet": "Dat"}, "are 'Data'"),
     "an empty sheet": ("t.xlsx", workbook(Data=CELLS, B=[]), {"sheet": "B"}, "sheet 'B' is empty"),
     "a table named .txt": ("t.txt", "id\tbody\n", {"inputs": ["TEXT=body"]}, "--format tsv"),
