@@ -28,10 +28,11 @@ class _Candidate(NamedTuple):
         mine, theirs = self.header, other.header
         if not other.fits or _filled(theirs.titles) < max(_filled(mine.titles), 2):
             return False
-        if other.is_widest and not self.fits:
+        # A row starts with its number below pandas' header, and below R's, which is a cell short.
+        is_numbered = is_number(theirs.titles[0])
+        if other.is_widest and not self.fits and not is_numbered:
             return True
-        # Below pandas' header, whose first cell is empty, a row starts with its number.
-        is_row = mine.positions == theirs.positions and is_number(theirs.titles[0])
+        is_row = mine.positions == theirs.positions and is_numbered
         return _filled(mine.titles) == 1 and not is_row
 
 
@@ -62,9 +63,20 @@ def find_header(samples: _Samples, columns: Columns, unit: str = "line") -> Tabl
             raise ValueError(
                 f"{unit} {line}: {error}; if it has no header, see --no-header"
             ) from None
+        raise ValueError(
+            f"{unit} {line} looks like data; if it is the header, delete what is above"
+        )
     first, *others = sorted(found, key=lambda each: (each.header.line, -len(each.header.titles)))
     header = next(filter(first.is_title_of, others), first).header
-    return header._replace(doubts=list(_doubts(header, others, unit)))
+    return header._replace(
+        doubts=list(_doubts(header, others, unit)),
+        is_as_in_first_release=header is _choice_of_first_release(first, others),
+    )
+
+
+def _choice_of_first_release(first: _Candidate, others: list[_Candidate]) -> TableHeader:
+    wider = (other.header for other in others if other.fits and _filled(other.header.titles) > 1)
+    return first.header if _filled(first.header.titles) > 1 else next(wider, first.header)
 
 
 def _doubts(header: TableHeader, others: list[_Candidate], unit: str) -> Iterator[str]:

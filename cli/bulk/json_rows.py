@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -33,8 +34,11 @@ class JsonLines(Source):
         self._text, self._columns, self.notes = text, columns, text.notes
         self._convert = functools.partial(from_json, notation=notation)
         self._match = functools.lru_cache(maxsize=64)(self._positions)
-        #: The first object that feeds the inputs: its place, and its members that `--input` names.
-        self._first: tuple[str, Titles] | None = None
+        self._left_out = functools.lru_cache(maxsize=64)(self._members_left_out)
+        #: The object that others must be like: its place, and its members that `--input` names.
+        self._reference: tuple[str, Titles] = "", {}
+        #: The names, at any depth, in the sampled objects that have all of those members.
+        self._known: set[str] = set()
         self._find = functools.lru_cache(maxsize=256)(_position_if_any)
         self.kept_names = list(columns.kept)
         self._check_inputs()
@@ -53,18 +57,22 @@ class JsonLines(Source):
         return [None if at is None else values[at] for at in positions]
 
     def _check_inputs(self) -> None:
-        problem = None
+        """Also chooses the reference."""
+        problem, found = None, []
+        match = functools.cache(self._columns.match)
         for place, line, _ in itertools.islice(self.records(), _SAMPLE_ROWS):
             try:
-                if type(value := _parse(line)) is dict:
-                    header = list(self._with_nested(value))
-                    self._first = place, self._titles(header, self._columns.match(header))
-                else:
+                if type(value := _parse(line)) is not dict:
                     self._columns.only_input()
-                return
+                    return
+                header = tuple(self._with_nested(value))
+                found.append((place, self._titles(header, match(header))))
+                self._known.update(_names_in(value))
             except ValueError as error:
                 problem = problem or f"{place}: {error}"
-        if problem:  # Then it is the file or the mapping that is wrong, and not some rows.
+        if found:
+            self._reference = _most_complete(found)
+        elif problem:  # Then it is the file or the mapping that is wrong, and not some rows.
             raise ValueError(problem)
 
     def _check_kept(self) -> None:
@@ -83,25 +91,34 @@ class JsonLines(Source):
         if type(value := _parse(line)) is not dict:
             return {self._columns.only_input(): [value]}
         members = self._with_nested(value)
+        # Writers such as Spark leave a null out, but a new name may be that member misspelt.
+        if (nulls := self._left_out(tuple(members))) and not self._has_new_name(members):
+            members |= dict.fromkeys(nulls)
         values = list(members.values())
         return {
-            name: [values[at] if at < len(values) else None for at in positions]
+            name: [values[at] for at in positions]
             for name, positions in self._match(tuple(members)).items()
         }
 
-    def _positions(self, members: tuple[str, ...]) -> Positions:
-        """Writers such as Spark leave a null out. Its position is then past the last member."""
-        if self._first is None:
-            return self._columns.match(members)
-        place, first = self._first
+    def _members_left_out(self, members: tuple[str, ...]) -> list[str]:
         present = set(map(folded, members))
-        wanted = dict.fromkeys(itertools.chain(*first.values()))
-        header = [*members, *(title for title in wanted if folded(title) not in present)]
-        positions = self._columns.match(header)
-        self._columns.check_same(self._titles(header, positions), first, place)
+        return [title for title in self._wanted() if folded(title) not in present]
+
+    def _has_new_name(self, members: dict[str, Any]) -> bool:
+        new = set(_names_in(members)) - self._known
+        return bool(new and set(map(folded, new)) - set(map(folded, self._wanted())))
+
+    def _wanted(self) -> Iterator[str]:
+        return itertools.chain(*self._reference[1].values())
+
+    def _positions(self, members: tuple[str, ...]) -> Positions:
+        positions = self._columns.match(members)
+        place, titles = self._reference
+        if titles:
+            self._columns.check_same(self._titles(members, positions), titles, place)
         return positions
 
-    def _titles(self, header: list[str], positions: Positions) -> Titles:
+    def _titles(self, header: tuple[str, ...], positions: Positions) -> Titles:
         return {name: [header[at] for at in positions[name]] for name in self._columns.asked}
 
     def _members_if_any(self, line: str) -> dict[str, Any]:
@@ -161,6 +178,22 @@ def _is_by_column(value: Any) -> bool:
         return False
     labels = {tuple(member) for member in value.values()}
     return len(labels) == 1 and labels != {("base64",)}
+
+
+def _most_complete(objects: list[tuple[str, Titles]]) -> tuple[str, Titles]:
+    """A narrow object may leave a null out, but one unlike all others may have a stray member."""
+    names = [tuple(map(folded, itertools.chain(*titles.values()))) for _, titles in objects]
+    counts = Counter(names)
+    best = max(counts, key=lambda each: (counts[each] > 1, len(each), counts[each]))
+    return objects[names.index(best)]
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if type(value) is dict:
+        yield from value
+    for child in _children(value):
+        if type(child) in (list, dict):
+            yield from _names_in(child)
 
 
 def _position_if_any(column: str, header: tuple[str, ...]) -> int | None:

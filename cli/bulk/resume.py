@@ -13,6 +13,8 @@ from .npz_output import tally_in_comment
 from .rows import WAY_OUT, CannotRun, Contents, Identity, Journal, Row, Tally
 from .spool import Spool
 
+#: In a record, unless release 0.1.0 wrote it: what tells this start from any other.
+_STARTED = "started"
 #: In a record: the output's stamp, rows and failed rows, or else `_PUBLISHING`.
 _RESULT = "result"
 #: A record's result while the output is being put in its place.
@@ -86,7 +88,7 @@ def open_output(
             # The old rows go first, so that a kill cannot leave them under the new run's name.
             destination.remove_output()
             destination.remove_journal()
-            record: dict[str, Any] = digests | {"started": secrets.token_hex(8)}
+            record: dict[str, Any] = digests | {_STARTED: secrets.token_hex(8)}
             destination.write_record(json.dumps(record))
         else:
             record = _earlier_record(destination, text, digests)
@@ -96,6 +98,12 @@ def open_output(
                 destination.remove_journal()
                 yield tally
                 return
+            if _STARTED not in record and not contents.source.has_rows_of_first_release():
+                raise CannotRun(
+                    f"{destination} was begun by release 0.1.0, which counted this table's rows "
+                    "differently, because of a title, a repeated header or stray quotes; "
+                    f"finish it with that release, or {WAY_OUT}"
+                )
         yield RunOutput(destination, record, kind, contents)
 
 

@@ -74,6 +74,10 @@ class Source(ABC):
     def count(self) -> int:
         return sum(1 for _ in self.records())
 
+    def has_rows_of_first_release(self) -> bool:
+        """Whether release 0.1.0 found the same rows, so that a run which it began can carry on."""
+        return True
+
     def records_from(self, first: int) -> Iterator[Record]:
         return itertools.islice(self.records(), first, None)
 

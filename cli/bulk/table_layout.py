@@ -20,6 +20,8 @@ class TableHeader(NamedTuple):
     is_ragged: bool = False
     #: What the user should check about it.
     doubts: Sequence[str] = ()
+    #: Whether release 0.1.0 took the same row for the header.
+    is_as_in_first_release: bool = True
 
     def numeric_columns(self, columns: Columns) -> list[int]:
         return [
@@ -61,7 +63,8 @@ class TableHeader(NamedTuple):
                 if sorted(found) == sorted(names):
                     raise ValueError(
                         f"{unit} {number} has the header of {unit} {self.line} in another order; "
-                        "run the tables one by one, or give them the same order"
+                        "run the tables one by one, or give them the same order; "
+                        f"if it is data, add one more title at the end of {unit} {self.line}"
                     )
             yield Record(f"{unit} {number}", cells)
 

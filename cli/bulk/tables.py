@@ -17,6 +17,8 @@ from .table_layout import reach
 from .values import from_cell, row_inputs
 
 _DELIMITERS = ",;\t|"
+#: A first line that tells Excel the delimiter.
+_SEP_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\s]*', re.IGNORECASE)
 #: For a table of one column, where a comma can only be part of the value.
 _NO_DELIMITER = "\x1f"
 #: This is also how much of the file a quote that is never closed can pull into memory.
@@ -32,9 +34,12 @@ class Table(Source):
         """`usual` is the delimiter that the file's name promises."""
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
         self._text, self._columns, self.notes = text, columns, text.notes
+        # Above a header, the line for Excel is skipped as any title is.
+        sep = None if has_header else _SEP_LINE.fullmatch(next(text.lines(), (0, ""))[1])
+        self._lines_to_skip = 1 if sep else 0
         samples = {
             delimiter: list(itertools.islice(self._readable(delimiter), SAMPLE_ROWS))
-            for delimiter in dict.fromkeys(usual + _DELIMITERS)
+            for delimiter in dict.fromkeys(sep[1] if sep else usual + _DELIMITERS)
         }
         if not any(samples.values()):
             raise ValueError("it is empty")
@@ -49,7 +54,7 @@ class Table(Source):
         if has_header and len(self._header.titles) == 1:
             self._header = self._header._replace(delimiter=_NO_DELIMITER)
         # Text keeps the spaces at its start, unless the header too has one after each delimiter.
-        top = next(line for n, line in text.lines() if n >= self._header.line and line.strip())
+        top = next(line for n, line in self._lines() if n >= self._header.line and line.strip())
         spaces = re.sub('"[^"]*"', '""', top).count(f"{self._header.delimiter} ")
         self._spaced = spaces >= reach(self._header.titles) - 1 > 0
 
@@ -61,7 +66,7 @@ class Table(Source):
         self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
-        header, lines = self._header, self._text.lines()
+        header, lines = self._header, self._lines()
         width = len(header.titles)
         rows = _split(lines, header.delimiter, width, spaced=self._spaced, is_tsv=self._is_tsv)
         return header.records(rows, self._columns, "line")
@@ -79,9 +84,22 @@ class Table(Source):
     def kept(self, content: list[str]) -> list[Any]:
         return [content[at] if at < len(content) else None for at in self._kept]
 
+    def has_rows_of_first_release(self) -> bool:
+        header, lines = self._header, self._text.lines
+        top = next(line for number, line in lines() if number >= header.line)
+        spaced = top.count(f"{header.delimiter} ") >= len(header.titles) - 1 > 0
+        repeat = header.titles if header.line and len(header.titles) > 1 else None
+        rows = _split(lines(), header.delimiter, 0, spaced=spaced, is_tsv=self._is_tsv)
+        then = (f"line {n}" for n, cells in rows if n > header.line and cells != repeat)
+        pairs = itertools.zip_longest(then, (record.place for record in self.records()))
+        return header.is_as_in_first_release and all(old == new for old, new in pairs)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        return itertools.islice(self._text.lines(), self._lines_to_skip, None)
+
     def _readable(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         # Bounded, since with the wrong delimiter no row may be readable.
-        lines = itertools.islice(self._text.lines(), 20 * SAMPLE_ROWS)
+        lines = itertools.islice(self._lines(), 20 * SAMPLE_ROWS)
         for line, cells in _split(lines, delimiter, 0, spaced=True, is_tsv=delimiter == "\t"):
             if isinstance(cells, list):
                 yield line, cells
@@ -98,7 +116,8 @@ def _split(
 ) -> Iterator[tuple[int, list[str] | ValueError]]:
     """Each row that is not empty, and its first line. A stray quote costs only that line.
 
-    `width` is the table's number of columns, or 0 if that is not known yet.
+    `width` is the table's number of columns, or 0 if that is not known yet. With 0, the rows must
+    stay those of release 0.1.0, which kept an empty line between two stray quotes in a TSV.
     """
     remaining = iter(lines)
     again: deque[tuple[int, str]] = deque()
@@ -115,8 +134,8 @@ def _split(
                 next_lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
             ):
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, cells, width):
-                    filled = ((n, line) for n, line in taken if line.strip())
-                    yield from ((n, line.removesuffix("\n").split("\t")) for n, line in filled)
+                    rows = ((n, line) for n, line in taken if line.strip() or not width)
+                    yield from ((n, line.removesuffix("\n").split("\t")) for n, line in rows)
                 elif any(map(str.strip, cells)):
                     yield taken[0][0], cells
                 taken.clear()

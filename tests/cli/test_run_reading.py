@@ -166,6 +166,35 @@ def test_a_row_of_numbers_is_not_taken_for_a_repeated_header(read):
     assert rows == [{"X": [1, 0]}, {"X": [0, 1]}, {"X": [1, 1]}]
 
 
+def test_a_numbered_row_below_a_header_that_is_one_cell_short_is_not_the_header(read):
+    first, second = read("t.tsv", "text\ttype\n1\thello\ttext\n2\tb\ttext\n", WORDS)
+    says(first, "line 2", "3 cells", "2 columns")
+    says(second, "line 3", "3 cells", "2 columns")
+
+
+def test_a_row_that_is_the_header_in_another_order_can_be_read_as_the_refusal_says(read):
+    rows = "image,hello\ntext,type\n"
+    with pytest.raises(CannotRun) as caught:
+        read("t.csv", f"type,text\n{rows}", WORDS)
+    says(caught, "if it is data, add one more title at the end of line 1")
+    assert read("t.csv", f"type,text,more\n{rows}", WORDS) == [
+        {"TEXT": [b"hello"]},
+        {"TEXT": [b"type"]},
+    ]
+
+
+@pytest.mark.parametrize("top", ["sep=;\n", "\ufeffsep=;\r\n", '"sep=;"\n', "SEP=;;\n"])
+def test_excels_line_that_names_the_delimiter_is_not_a_row(read, top):
+    rows = read("t.csv", f"{top}1,5;2\n3,5\n", VECTORS, has_header=False)
+    assert rows == [{"X": [1.5, 2]}, {"X": [3.5]}]
+
+
+def test_a_header_that_looks_like_data_is_refused_with_its_line(read):
+    with pytest.raises(CannotRun) as caught:
+        read("t.csv", "Report\ntext,\na,\ntext,\n", WORDS)
+    says(caught, "line 2", "delete what is above")
+
+
 def test_a_lone_column_of_numbers_may_repeat_its_header(read):
     assert read("t.csv", "PRICE\n1\nPRICE\n2\n", PRICES) == [{"PRICE": [1]}, {"PRICE": [2]}]
 
@@ -281,6 +310,26 @@ def test_a_range_of_members_must_mean_the_same_in_every_object(read, names):
     first, other, alike = read("t.jsonl", "\n".join(lines), VECTORS, ["X=a..d"])
     assert first == alike == {"X": [1, 1, 1, 1]}
     says(other, "line 2", "a..d", "line 1", "name each column")
+
+
+@pytest.mark.parametrize("objects", [["az", "abz"], ["az", "az", "az", "abz", "abz"]])
+def test_a_range_of_members_is_that_of_the_complete_objects(read, objects):
+    lines = (json.dumps(dict.fromkeys(keys, 1)) for keys in objects)
+    short, *_, complete = read("t.jsonl", "\n".join(lines), VECTORS, ["X=a..z"])
+    assert complete == {"X": [1, 1, 1]}
+    says(short, "line 1", "a..z", f"line {objects.index('abz') + 1}")
+
+
+def test_a_member_that_may_be_misspelt_is_not_taken_for_a_null(read):
+    rows = read("t.jsonl", '{"a": 1, "b": 2}\n{"a": 1, "B2": 2}\n', VECTORS, ["X=a,b"])
+    says(rows[1], "line 2", "no column 'b'", "B2")
+
+
+@pytest.mark.parametrize("member", ['"too": {"pay": 2}', '"to": {"pya": 2}', '"to": {"Pay": 2}'])
+def test_an_optional_input_that_may_be_misspelt_is_not_dropped(read, member):
+    config = config_of(inputs=[TEXT, PRICE | {"optional": True}])
+    content = f'{{"text": "a", "to": {{"pay": 1}}}}\n{{"text": "b", {member}}}\n'
+    says(read("t.jsonl", content, config, ["PRICE=to.pay"])[1], "line 2", "no column 'to.pay'")
 
 
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
