@@ -116,7 +116,7 @@ class Result(Struct, array_like=True):
     version: int | None = None
     index: int = 0
     final: bool = True
-    #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
+    #: The outputs that were asked for and left out: by an ensemble's `when`, or by a stream.
     skipped: tuple[str, ...] = ()
     #: The model sent a response with its final flag, though perhaps one with no outputs.
     explicit: bool = False

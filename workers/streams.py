@@ -123,6 +123,12 @@ class ResponseStream:
         streams.watchdog.restart()
         self._since_s = streams.last_sent_s = time.monotonic()
 
+    def left_out_of(self, result: Result) -> tuple[str, ...]:
+        """The outputs that were asked for, and that a response with other outputs lacks."""
+        if not 0 < len(result.outputs) < len(self.task.outputs):
+            return ()
+        return tuple(name for name in self.task.outputs if name not in result.outputs)
+
     def close(self) -> None:
         self.was_stopped, self.closed = self.task.cancelled, True
 

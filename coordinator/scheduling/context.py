@@ -20,8 +20,8 @@ from .plan import Ensemble, PlannedStep, Read
 class Gap(enum.Enum):
     """Why there is no tensor."""
 
-    ABSENT = "an optional input that the caller left out"
-    SKIPPED = "its step did not run, because of a `when`"
+    ABSENT = "an optional input that the caller left out, or an output that a stream's step did"
+    SKIPPED = "its step did not run, because of a `when`, or in a stream, gave nothing"
 
 
 class Steering(NamedTuple):

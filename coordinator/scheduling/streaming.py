@@ -184,7 +184,8 @@ class StreamingContext(Context):
 
     def _has_room(self, stage: _Stage, result: Result) -> bool:
         most = 1 if self._config.max_inflight else _QUEUED_VALUES
-        return not (result.outputs or result.skipped) or all(
+        adds_nothing = result.error or (stage.step.config.decoupled and _is_empty(result))
+        return bool(adds_nothing) or all(
             len(edge.values) < most and edge.size < WINDOW_BYTES for edge in self._outgoing(stage)
         )
 
@@ -225,9 +226,9 @@ class StreamingContext(Context):
                 stage.runs.pop().buffer = None
             return
         for name, tensor in stage.step.writes.items():
-            if name in result.outputs or name in result.skipped:
+            if (value := result.outputs.get(name) or _gap(stage.step, result, name)) is not None:
                 for edge in self._edges[tensor]:
-                    edge.put(result.outputs.get(name, SKIPPED), steering)
+                    edge.put(value, steering)
         run.taken += 1
         if result.final:
             stage.runs.popleft()
@@ -265,6 +266,20 @@ class StreamingContext(Context):
         self._count += 1
         self._window.add(result.size)
         self._respond(result)
+
+
+def _gap(step: PlannedStep, result: Result, name: str) -> Gap | None:
+    """What keeps the place of an output that a result lacks, so that later values pair up rightly.
+
+    None if a decoupled step does not say that it left the output out, and so may send it later.
+    """
+    if step.config.decoupled and name not in result.skipped:
+        return None
+    return SKIPPED if step.config.is_ensemble or not result.outputs else ABSENT
+
+
+def _is_empty(result: Result) -> bool:
+    return not (result.outputs or result.skipped)
 
 
 def _size(value: Value) -> int:

@@ -37,6 +37,7 @@ class _Response(_Envelope):
     outputs: dict[str, Tensor] = msgspec.field(default_factory=dict)
     cost: Cost = NO_COST
     parameters: Parameters | None = None
+    skipped: tuple[str, ...] = ()
     explicit: bool = False
     step_explicit: bool = False
     error: tuple[str, str] | None = None
@@ -67,6 +68,8 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
     }
     if result.parameters:
         fields["parameters"] = result.parameters
+    if result.skipped:
+        fields["skipped"] = result.skipped
     if result.explicit:
         fields["explicit"] = True
     if result.step_explicit:
@@ -114,7 +117,7 @@ def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
         response.version,
         response.index,
         response.final,
-        (),
+        response.skipped,
         response.explicit,
         len(response.keys) or 1,
         response.step_explicit,

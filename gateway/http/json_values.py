@@ -177,7 +177,8 @@ def tensor_to_json(name: str, tensor: Tensor) -> list[Any]:
             return [element.decode() for element in array]
         except UnicodeDecodeError:
             raise InvalidRequest(
-                f"output {name!r} is not UTF-8, so JSON cannot hold it; ask for it as binary data"
+                f"output {name!r} is not UTF-8, so JSON cannot hold it; "
+                "ask for it as binary data, from /infer or over gRPC"
             ) from None
     if tensor.datatype == BF16:
         array = array.astype(np.float32)
