@@ -116,7 +116,7 @@ class Result(Struct, array_like=True):
     version: int | None = None
     index: int = 0
     final: bool = True
-    #: The outputs that were asked for and left out: by an ensemble's `when`, or by a stream.
+    #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
     skipped: tuple[str, ...] = ()
     #: The model sent a response with its final flag, though perhaps one with no outputs.
     explicit: bool = False
@@ -124,6 +124,8 @@ class Result(Struct, array_like=True):
     count: int = 1
     #: This ends an ensemble whose last news was a step's `explicit` response.
     step_explicit: bool = False
+    #: This response of a stream lacks outputs, and no later one will make up for them.
+    left_out: bool = False
 
     @property
     def size(self) -> int:

@@ -123,11 +123,10 @@ class ResponseStream:
         streams.watchdog.restart()
         self._since_s = streams.last_sent_s = time.monotonic()
 
-    def left_out_of(self, result: Result) -> tuple[str, ...]:
-        """The outputs that were asked for, and that a response with other outputs lacks."""
-        if not 0 < len(result.outputs) < len(self.task.outputs):
-            return ()
-        return tuple(name for name in self.task.outputs if name not in result.outputs)
+    def is_partial(self, result: Result) -> bool:
+        """Whether a response has some of the outputs that its reader asked for, but not all."""
+        sent = len(result.outputs.keys() - self.hidden if self.hidden else result.outputs)
+        return 0 < sent < len(self.task.outputs) - len(self.hidden)
 
     def close(self) -> None:
         self.was_stopped, self.closed = self.task.cancelled, True

@@ -102,7 +102,7 @@ def open_output(
                 raise CannotRun(
                     f"{destination} was begun by release 0.1.0, which counted this table's rows "
                     "differently, because of a title, a repeated header or stray quotes; "
-                    f"finish it with that release, or {WAY_OUT}"
+                    f"run it with that release, or {WAY_OUT}"
                 )
         yield RunOutput(destination, record, kind, contents)
 

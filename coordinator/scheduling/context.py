@@ -20,8 +20,8 @@ from .plan import Ensemble, PlannedStep, Read
 class Gap(enum.Enum):
     """Why there is no tensor."""
 
-    ABSENT = "an optional input that the caller left out, or an output that a stream's step did"
-    SKIPPED = "its step did not run, because of a `when`, or in a stream, gave nothing"
+    ABSENT = "it was left out, by the caller or by a step of a stream"
+    SKIPPED = "its step did not run, because of a `when`"
 
 
 class Steering(NamedTuple):
@@ -169,7 +169,9 @@ class Context:
         config, request = self._config, self._request
         result = Result({}, version=config.resolve_version(request.version))
         for read, value in zip(self._plan.outputs, values, strict=True):
-            if isinstance(value, Gap):
+            if value is ABSENT:
+                result.left_out = True
+            elif isinstance(value, Gap):
                 result.skipped += (read.name,)
             else:
                 result.outputs[read.name] = reshape_output(

@@ -92,6 +92,13 @@ class StreamingContext(Context):
         self._edges: defaultdict[str, list[_Edge]] = defaultdict(list)
         self._stages = [_Stage(step, self._reader(step.reads)) for step in self._plan.awaited]
         self._output = self._reader(self._plan.outputs)
+        #: The tensors without which some step cannot run.
+        self._required = {
+            read.tensor
+            for step in self._plan.awaited
+            for read in step.reads
+            if read.is_condition or not step.config.inputs[read.name].optional
+        }
         self._window = Window(self._request.window or DEFAULT_WINDOW)
         self._count = 0
         #: The latest result of a step was an empty final response.
@@ -184,10 +191,24 @@ class StreamingContext(Context):
 
     def _has_room(self, stage: _Stage, result: Result) -> bool:
         most = 1 if self._config.max_inflight else _QUEUED_VALUES
-        adds_nothing = result.error or (stage.step.config.decoupled and _is_empty(result))
-        return bool(adds_nothing) or all(
+        return not self._values(stage.step, result) or all(
             len(edge.values) < most and edge.size < WINDOW_BYTES for edge in self._outgoing(stage)
         )
+
+    def _values(self, step: PlannedStep, result: Result) -> Mapping[str, Value]:
+        """What a result adds to the queues, by output.
+
+        A gap keeps the place of an output that was left out, so that later values pair up rightly.
+        But if a step could not run without that output, it waits for a later response to bring it.
+        """
+        if len(result.outputs) >= len(step.writes):
+            return result.outputs
+        left_out = step.writes.keys() - result.outputs.keys() - set(result.skipped)
+        is_whole = result.left_out if step.config.decoupled else result.outputs
+        if not is_whole or any(step.writes[name] in self._required for name in left_out):
+            left_out = set()
+        gaps = dict.fromkeys(left_out, ABSENT) | dict.fromkeys(result.skipped, SKIPPED)
+        return {**gaps, **result.outputs}
 
     def _outgoing(self, stage: _Stage) -> list[_Edge]:
         return [edge for tensor in stage.step.writes.values() for edge in self._edges[tensor]]
@@ -225,10 +246,11 @@ class StreamingContext(Context):
             while stage.runs:
                 stage.runs.pop().buffer = None
             return
+        values = self._values(stage.step, result)
         for name, tensor in stage.step.writes.items():
-            if (value := result.outputs.get(name) or _gap(stage.step, result, name)) is not None:
+            if name in values:
                 for edge in self._edges[tensor]:
-                    edge.put(value, steering)
+                    edge.put(values[name], steering)
         run.taken += 1
         if result.final:
             stage.runs.popleft()
@@ -266,20 +288,6 @@ class StreamingContext(Context):
         self._count += 1
         self._window.add(result.size)
         self._respond(result)
-
-
-def _gap(step: PlannedStep, result: Result, name: str) -> Gap | None:
-    """What keeps the place of an output that a result lacks, so that later values pair up rightly.
-
-    None if a decoupled step does not say that it left the output out, and so may send it later.
-    """
-    if step.config.decoupled and name not in result.skipped:
-        return None
-    return SKIPPED if step.config.is_ensemble or not result.outputs else ABSENT
-
-
-def _is_empty(result: Result) -> bool:
-    return not (result.outputs or result.skipped)
 
 
 def _size(value: Value) -> int:

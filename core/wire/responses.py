@@ -37,9 +37,9 @@ class _Response(_Envelope):
     outputs: dict[str, Tensor] = msgspec.field(default_factory=dict)
     cost: Cost = NO_COST
     parameters: Parameters | None = None
-    skipped: tuple[str, ...] = ()
     explicit: bool = False
     step_explicit: bool = False
+    left_out: bool = False
     error: tuple[str, str] | None = None
     keys: tuple[str, ...] = ()
 
@@ -68,8 +68,8 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
     }
     if result.parameters:
         fields["parameters"] = result.parameters
-    if result.skipped:
-        fields["skipped"] = result.skipped
+    if result.left_out:
+        fields["left_out"] = True
     if result.explicit:
         fields["explicit"] = True
     if result.step_explicit:
@@ -117,10 +117,11 @@ def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
         response.version,
         response.index,
         response.final,
-        response.skipped,
+        (),
         response.explicit,
         len(response.keys) or 1,
         response.step_explicit,
+        response.left_out,
     )
     return response.keys or (response.key,), response.id, result
 

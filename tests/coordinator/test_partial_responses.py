@@ -2,8 +2,6 @@
 
 import pytest
 
-import batchline
-from support import says
 from support.models import ensemble, model, native, step, tensor, triton
 
 # It sends the position of each letter of `plan`: as TOKEN for "t", as WHY for "w", or both for "b".
@@ -17,13 +15,11 @@ GENERATOR = triton("""
             sender.send(pb.InferenceResponse(tensors))
         sender.send(flags=1)
 """)
-# Y is 100 + X, or 200 + X if it has WHY. It has no outputs for an X of 1.
-DECODER = triton("""
+DECODER = native('return {"Y": inputs["X"] + 100 * len(inputs)}')
+THIRD = triton("""
     def execute(self, requests):
-        [request] = requests
-        x = pb.get_input_tensor_by_name(request, "X").as_numpy()
-        y = pb.Tensor("Y", x + 100 * len(request.inputs()))
-        return [pb.InferenceResponse([] if x.item() == 1 else [y])]
+        x = requests[0].inputs()[0].as_numpy()
+        return [pb.InferenceResponse([pb.Tensor("Y", x)] if x.item() == 2 else [])]
 """)
 STEPPING = """
 for stream in streams:
@@ -35,11 +31,21 @@ for stream in streams:
 STREAMING = model(outputs=["TOKEN", "WHY"], model_transaction_policy={"decoupled": True})
 BOTH = {"TOKEN": "TOKEN", "WHY": "WHY"}
 GENERATE = step("generator", "X", BOTH)
+ADD = step("add", {"X": "TOKEN", "Z": "WHY"}, "Y")
 MODELS = {
     "generator": (STREAMING, GENERATOR),
     "stateful": (STREAMING | {"sequence_batching": {"oldest": {}}}, GENERATOR),
     "stepping": (STREAMING, native(STEPPING, "step(self, streams)")),
     "decoder": (model(["X", tensor("WHY", optional=True)]), DECODER),
+    "third": (model(), THIRD),
+    "add": (model(["X", "Z"]), native('return {"Y": inputs["X"] + inputs["Z"]}')),
+    "joined": ensemble(GENERATE, ADD),
+    "nested_joined": ensemble(step("bare", "X", BOTH), ADD),
+    "filtered": ensemble(
+        step("generator", "X", {"TOKEN": "TOKEN"}),
+        step("third", "TOKEN", "L"),
+        step("add", {"X": "L", "Z": "X"}, "Y"),
+    ),
     "bare": ensemble(GENERATE, outputs=["TOKEN", "WHY"]),
     **{
         f"of_{name}": ensemble(step(name, "X", BOTH), outputs=["TOKEN", "WHY"])
@@ -70,18 +76,15 @@ def test_an_output_that_never_comes_holds_up_no_other(client):
     assert list(stream(client, "bare", "t" * 300)) == [{"TOKEN": at} for at in range(300)]
 
 
-def test_a_later_step_runs_without_an_optional_input_and_may_give_nothing(client):
-    assert list(stream(client, "decoded", "ttbt")) == [
-        {"Y": 100, "TOKEN": 0},
-        {"TOKEN": 1},
-        {"Y": 202, "TOKEN": 2},
-        {"Y": 103, "TOKEN": 3},
-    ]
+def test_a_later_step_runs_without_an_optional_input(client):
+    expected = [{"Y": 100, "TOKEN": 0}, {"Y": 101, "TOKEN": 1}, {"Y": 202, "TOKEN": 2}]
+    assert list(stream(client, "decoded", "ttb")) == expected
 
 
-def test_a_later_step_that_lacks_a_required_input_fails_after_the_earlier_responses(client):
-    responses = stream(client, "decoded", "twt")
-    assert next(responses) == {"Y": 100, "TOKEN": 0}
-    with pytest.raises(batchline.InvalidRequest) as caught:
-        next(responses)
-    says(caught, "step 2 ('decoder')", "'X' is missing")
+@pytest.mark.parametrize("name", ["joined", "nested_joined"])
+def test_a_later_step_waits_for_a_required_input(client, name):
+    assert list(stream(client, name, "twtw")) == [{"Y": 1}, {"Y": 5}]
+
+
+def test_a_step_that_gives_nothing_filters_the_stream(client):
+    assert list(stream(client, "filtered", "tttt")) == [{"Y": 2}]

@@ -33,7 +33,7 @@ def test_a_faulty_response_is_still_refused(fields):
 
 def test_a_steps_result_may_have_a_longer_error_and_more_fields():
     error = ["OVERLOADED", "full", "Overloaded", "new"]
-    result = [{}, error, None, [0.0] * 5, 1, 0, True, [], False, 1, False, "new"]
+    result = [{}, error, None, [0.0] * 5, 1, 0, True, [], False, 1, False, False, "new"]
     frame = msgpack.packb([1, ["results", [[7, result]], "new"]])
     [(step, result)] = messages.decoder()(frame).results
     assert (step, type(result.error), str(result.error)) == (7, Overloaded, "full")

@@ -37,6 +37,7 @@ def check_bytecode_in(folder: Path) -> None:
 def _finder_for(entry: str) -> PathEntryFinder:
     """Installed packages keep Python's own check, or a read-only one would compile each time."""
     path = Path(entry)
-    if _folders.isdisjoint([path, *path.parents]) or "site-packages" in path.parts:
+    below = (path.relative_to(folder) for folder in _folders if path.is_relative_to(folder))
+    if not any("site-packages" not in rest.parts for rest in below):
         raise ImportError("this is no model's own code, so Python's next hook takes it")
     return _new_finder(entry)

@@ -72,7 +72,7 @@ class SteppingBackend(NativeBackend):
                 result = Result({}, None, self.response_parameters(own.response_parameters))
             else:
                 result = self._next_response(sent, own, stream.task)
-                result.skipped = stream.left_out_of(result)
+                result.left_out = stream.is_partial(result)
         except OutputError as error:
             result = failure(as_model_error(self.config, error))
         stream.send(result)

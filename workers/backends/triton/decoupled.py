@@ -145,5 +145,5 @@ class DecoupledBackend(TritonBackend):
         final |= isinstance(result.error, errors.Postponed)
         result.final = final or not (result.error is None or stream.task.request.survives_errors)
         result.explicit = final and response is not None and not result.outputs
-        result.skipped = stream.left_out_of(result)
+        result.left_out = stream.is_partial(result)
         stream.send(self.device.deliver_now(stream.task, result))
