@@ -272,3 +272,38 @@ def test_dlpack_with_pytorch(torch, running, datatype):
 def test_a_metric_refuses_what_prometheus_would(pb, misuse, words):
     with pytest.raises(pb.TritonModelException, match=words):
         misuse(pb.MetricFamily)
+
+
+def test_the_requested_output_names_read_as_a_set_and_as_a_list(running):
+    seen = []
+
+    def execute(pb, requests):
+        seen.append(requests[0].requested_output_names())
+        return [pb.InferenceResponse([pb.Tensor(name, i32([[1]])) for name in seen[0]])]
+
+    running(execute, outputs=["Y", "Z"]).infer(X, outputs=["Y"])
+    [names] = seen
+    assert [names == other for other in ({"Y"}, ["Y"], {"Z"}, ["Z"])] == [True, True, False, False]
+    assert (names != {"Y"}, names != ["Z"]) == (False, True)
+    assert (names & {"Y", "Z"}, {"Y", "Z"} - names, names | {"Z"}) == ({"Y"}, {"Z"}, {"Y", "Z"})
+    assert {"Y"} <= names < {"Y", "Z"}
+    assert names.intersection(["Y", "Z"]) == {"Y"}
+    assert (names[0], json.dumps(names)) == ("Y", '["Y"]')
+
+
+@pytest.mark.parametrize(
+    ("dims", "reshape", "returned", "sent"),
+    [([1], [], (), (1,)), ([2, 3], [6], (1, 3, 2), (1, 2, 3)), ([2, 3], [6], (1, 5), None)],
+)
+def test_an_output_of_the_right_size_is_reshaped_whatever_its_shape(
+    running, dims, reshape, returned, sent
+):
+    def execute(pb, requests):
+        return [pb.InferenceResponse([pb.Tensor("Y", np.ones(returned, np.int32))])]
+
+    m = running(execute, outputs=[tensor("Y", dims, reshape={"shape": reshape})])
+    if sent:
+        assert m.infer(X)["Y"].shape == sent
+    else:
+        with pytest.raises(batchline.ModelError, match=r"has shape \[1, 5\]"):
+            m.infer(X)

@@ -18,6 +18,7 @@ from ....core.messages import Request, Result, failure
 from ...bls.caller import ModelCall
 from ...scheduling.task import Task
 from .errors import TritonModelException
+from .output_names import OutputNames
 from .responses import InferenceResponse, ResponseIterator, as_parameters
 from .runtime import Runtime
 from .senders import ResponseSender, SingleSender, StreamSender
@@ -129,9 +130,9 @@ class InferenceRequest:
     def request_id(self) -> str:
         return self._request.member(self._position).id
 
-    def requested_output_names(self) -> list[str]:
+    def requested_output_names(self) -> OutputNames:
         passed_in = self._cohort if self._callee is None else None
-        return list((passed_in or self._request).outputs)
+        return OutputNames((passed_in or self._request).outputs)
 
     def parameters(self) -> str:
         return json.dumps(self._request.member(self._position).parameters)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from ....core import errors
 from ....core.messages import Result, failure
-from ....core.outputs import output_problem, reshape_output, undeclared_output
-from ....core.shapes import Shape
+from ....core.outputs import OutputError, output_problem, reshape_output, undeclared_output
+from ....core.shapes import ANY, Shape
 from ....core.tensor import LARGE_BYTES, Tensor
 from ...scheduling.task import Task
 from ..base import Backend, as_model_error
@@ -93,7 +94,12 @@ class ResponseConverter:
             self._backend.warn_once(name, problem)
         if (spec := self._backend.config.model_outputs.get(name)) is None:
             return None
-        final = reshape_output(self._backend.config, spec, Tensor(datatype, shape, b"")).shape
+        try:
+            final = reshape_output(self._backend.config, spec, Tensor(datatype, shape, b"")).shape
+        except OutputError:  # Triton reshapes it anyway, which is sound if it has the right size.
+            final = (*shape[: spec.batched], *spec.dims)
+            if ANY in spec.dims or math.prod(final) != math.prod(shape):
+                raise
         return None if final == shape else final
 
 
