@@ -89,14 +89,15 @@ def expire_unregistered(broker: RedisClient) -> None:
         recover(broker, unknown)
     unfinished = _expire(broker, dict.fromkeys(unknown, retention_of(None)))
     for model in unknown:
-        if model in unfinished or broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
+        if broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
             continue
         backlog = read_backlog(broker, model)
         if backlog.waiting or backlog.held:
             continue
-        if not any(has(broker, model) for has in (has_undelivered, has_objects, has_dead_letters)):
+        broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
+        checks = has_undelivered, has_objects, has_dead_letters
+        if model not in unfinished and not any(has(broker, model) for has in checks):
             broker.call("SREM", key, model)
-            broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
 
 
 def _expire(broker: RedisClient, retentions: Mapping[str, str]) -> set[str]:
