@@ -61,6 +61,8 @@ class Plan:
     #: How often each tensor is read, by steps and as an output. It is freed after that.
     read_counts: dict[str, int]
     outputs: tuple[Read, ...]
+    #: The tensors without which some step cannot run.
+    required: frozenset[str]
 
 
 class Ensemble:
@@ -131,7 +133,13 @@ class Ensemble:
                 readers.setdefault(tensor, []).append(planned)
         specs = (self.config.outputs[name] for name in outputs)
         reads = tuple(self._read(s.name, s.name, s.model_dims, s.batched) for s in specs)
-        return Plan(awaited, readers, dict(read_counts), reads)
+        required = frozenset(
+            read.tensor
+            for step in awaited
+            for read in step.reads
+            if read.is_condition or not step.config.inputs[read.name].optional
+        )
+        return Plan(awaited, readers, dict(read_counts), reads, required)
 
     def _plan_step(
         self, step: Step, read_counts: Mapping[str, int], gpu_readers: dict[str, tuple[str, ...]]

@@ -92,13 +92,6 @@ class StreamingContext(Context):
         self._edges: defaultdict[str, list[_Edge]] = defaultdict(list)
         self._stages = [_Stage(step, self._reader(step.reads)) for step in self._plan.awaited]
         self._output = self._reader(self._plan.outputs)
-        #: The tensors without which some step cannot run.
-        self._required = {
-            read.tensor
-            for step in self._plan.awaited
-            for read in step.reads
-            if read.is_condition or not step.config.inputs[read.name].optional
-        }
         self._window = Window(self._request.window or DEFAULT_WINDOW)
         self._count = 0
         #: The latest result of a step was an empty final response.
@@ -204,8 +197,8 @@ class StreamingContext(Context):
         if len(result.outputs) >= len(step.writes):
             return result.outputs
         left_out = step.writes.keys() - result.outputs.keys() - set(result.skipped)
-        is_whole = result.left_out if step.config.decoupled else result.outputs
-        if not is_whole or any(step.writes[name] in self._required for name in left_out):
+        keeps_places = result.left_out if step.config.decoupled else result.outputs
+        if not keeps_places or any(step.writes[name] in self._plan.required for name in left_out):
             left_out = set()
         gaps = dict.fromkeys(left_out, ABSENT) | dict.fromkeys(result.skipped, SKIPPED)
         return {**gaps, **result.outputs}
