@@ -56,11 +56,10 @@ def queue_families(readings: Mapping[str, ModelReading]) -> list[Family]:
         for name, text, value in (
             ("unfinished_requests", "Requests and steps that wait or run", reading.unfinished),
             ("oldest_request_age_seconds", "Of those in Redis", reading.backlog.oldest_s),
-            ("demand", "Unfinished work, with what ensembles hold back for it", demands[model]),
+            ("demand", "Unfinished work, with what ensembles hold back for it", demands.get(model)),
             ("ready_instances", "Or for an ensemble, coordinators", reading.instances),
         ):
-            # A pool's scaler takes an absent demand as its cue to start a worker that registers.
-            if name != "demand" or value or reading.config is not None:
+            if value is not None:
                 found.add(f"batchline_{name}", "gauge", text, {"model": model}, value)
     return list(found.values())
 

@@ -51,13 +51,15 @@ def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
 
     Coordinators take in only a few of an ensemble's requests at a time. The rest count for the
     steps that are holding it up. Its other steps get at least 1, so that they all start together.
+
+    An idle model that is not registered is left out, which is a scaler's cue to start its worker.
     """
     demands = {name: reading.unfinished for name, reading in readings.items()}
     for name, reading in readings.items():
         for step in set(_steps(name, readings)) if reading.unfinished else ():
             held_back = reading.backlog.waiting if readings[step].backlog.waiting else 0
             demands[step] = max(1, demands[step] + held_back)
-    return demands
+    return {name: n for name, n in demands.items() if n or readings[name].config is not None}
 
 
 def _steps(
