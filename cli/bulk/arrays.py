@@ -31,10 +31,12 @@ class _Stored:
     def __init__(self, path: Readable, member: str | None, field: str | None = None) -> None:
         self._path, self._member, self._field = path, member, field
         with self._open() as file:
-            old = npy.read_magic(file) == (1, 0)
-            header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+            version, _ = npy.read_magic(file)
+            read = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
+            self.shape, self._by_column, self._dtype = read(file)
             self._start = file.tell()
-        self.shape, self._by_column, self._dtype = header
+        if version == 3 and self._dtype.names:  # It is version 2 in UTF-8, in place of Latin-1.
+            self._dtype.names = tuple(name.encode("latin-1").decode() for name in self._dtype.names)
         self.dtype = self._dtype[field].base if field else self._dtype
 
     def check(self) -> None:

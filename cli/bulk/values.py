@@ -1,10 +1,12 @@
 """Turns one row's value for an input into an array. Faults are raised as `ValueError`."""
 
+import ast
 import base64
 import contextlib
 import decimal
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from .numbers import Notation
 from .rows import Arrays
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+#: Text as Python prints it in a list, and the gap that numpy leaves in place of a comma.
+_PRINTED_TEXT = re.compile(r"""((['"])(?:\\.|(?!\2)[^\\\n])*+\2?)(\s+(?=['"]))?""")
 
 
 def row_inputs(
@@ -62,6 +66,8 @@ def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
         if cell.startswith("[") and any(size != 1 for size in spec.dims):
             with contextlib.suppress(ValueError):
                 return from_json(json.loads(cell), spec, notation)
+            if _is_printed_list(cell):
+                return from_json(_printed_list(cell), spec, notation)
         return _encoded(cell) if cell or not spec.optional else None
     if not (cell := cell.strip()):
         return None
@@ -109,6 +115,24 @@ def from_array(value: Any, spec: TensorSpec, notation: Notation) -> object:
     if not kept.all():
         raise ValueError(f"holds {array[~kept].flat[0]}, which does not fit {spec.datatype}")
     return converted
+
+
+def _is_printed_list(cell: str) -> bool:
+    """Whether it is texts as pandas saves them: `['a', 'b']`, or from an array, `['a' 'b']`."""
+    rest, texts = _PRINTED_TEXT.subn("", cell)
+    return texts > 0 and re.fullmatch(r"(?:[][,.\s]|None|nan)*+(?<=])", rest) is not None
+
+
+def _printed_list(cell: str) -> object:
+    def as_json(text: re.Match[str]) -> str:
+        return json.dumps(ast.literal_eval(text[1])) + ("," if text[3] else "")
+
+    try:
+        return json.loads(_PRINTED_TEXT.sub(as_json, cell))
+    except (ValueError, SyntaxError):
+        raise ValueError(
+            f"holds {brief(cell)}, which looks like a list with items missing; save it as JSON"
+        ) from None
 
 
 def _encoded(text: str) -> bytes:

@@ -269,6 +269,16 @@ def test_an_input_can_have_many_elements_and_rows_of_unequal_length(read, name, 
         ("INT32", [-1], "[" * 5000 + "]" * 5000, "nests too deeply"),
         ("BYTES", [-1], '["a", "b"]', [b"a", b"b"]),
         ("BYTES", [-1], "[sic]", [b"[sic]"]),
+        ("BYTES", [-1], "['tis] true", [b"['tis] true"]),
+        ("BYTES", [-1], '["Hello" plays]', [b'["Hello" plays]']),
+        ("BYTES", [-1], "[...]", [b"[...]"]),
+        ("BYTES", [-1], str(["a, b", "it's", "é\n\\"]), [b"a, b", b"it's", "é\n\\".encode()]),
+        ("BYTES", [-1], str(np.array(["a b", "it's"])), [b"a b", b"it's"]),
+        ("BYTES", [2, 1], str([["a"], ["b"]]), [[b"a"], [b"b"]]),
+        ("BYTES", [1], "['a', 'b']", [b"['a', 'b']"]),
+        ("BYTES", [-1], str(np.array(["a"] * 2000)), "looks like a list"),
+        ("BYTES", [-1], str(["a", None]), "looks like a list"),
+        ("BYTES", [-1], r"['\x']", "looks like a list"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -350,6 +360,12 @@ GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
 )
 def test_arrays_are_read_however_they_were_saved(read, name, content, inputs):
     assert read(name, content, VECTORS, inputs) == [{"X": [0, 1, 2]}, {"X": [3, 4, 5]}]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_an_arrays_fields_may_be_named_in_any_script(read):
+    content = saved(np.save, np.rec.fromarrays(GRID.T, names="é,цена,値"))
+    assert read("t.npy", content, VECTORS, ["X=値,цена,é"]) == [{"X": [2, 1, 0]}, {"X": [5, 4, 3]}]
 
 
 def test_an_arrays_value_that_would_change_fails_its_row(read):
