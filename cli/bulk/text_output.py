@@ -19,6 +19,17 @@ _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
 #: Digits that are lost if they are read as a number, of which a spreadsheet keeps 15.
 _FRAGILE_DIGITS = re.compile(r'"(0[0-9]+|[0-9]{16,})"|[0-9]{16,}')
+#: Read with semicolons, a row's quotes count for nothing, and such a formula begins a cell.
+_INNER_FORMULA = re.compile(r"[;\r\n][=+\-@]")
+#: What a spreadsheet may do to a cell. Any mark that stopped it would be data to other readers.
+_HAZARDS = {
+    "lose digits if a spreadsheet takes them for numbers; import it as text": (
+        _FRAGILE_DIGITS.fullmatch
+    ),
+    "hold a formula if a spreadsheet splits at semicolons; import it with commas": (
+        _INNER_FORMULA.search
+    ),
+}
 
 
 class JsonLinesWriter:
@@ -69,24 +80,25 @@ class CsvWriter:
         else:
             raise _altered(f"the header of {name}")
         self._kept = kept_by_name(contents.source, self.tally.rows)
-        self._unwarned = dict(enumerate(titles[:-1]))
+        self._titles = titles
+        self._unwarned = [list(_HAZARDS) for _ in titles]
 
     def write(self, row: Row) -> None:
         values = [*[row.file] * self._contents.names_files, *next(self._kept).values()]
         cells = [str(row.number), *map(_cell, values)]
         cells += [self._output_cell(name, row) for name in self._contents.outputs]
-        self._warn_of_digits(cells)
-        self._file.write(f"{','.join(cells)},{_cell(row.error)}\r\n".encode())
+        cells.append(_cell(row.error))
+        self._warn_of_hazards(cells)
+        self._file.write(f"{','.join(cells)}\r\n".encode())
         self.tally.count(row.error is not None)
 
-    def _warn_of_digits(self, cells: list[str]) -> None:
-        """Any mark that stopped a spreadsheet from changing them would be data to other readers."""
-        for at, cell in enumerate(cells):
-            if at in self._unwarned and _FRAGILE_DIGITS.fullmatch(cell):
-                self._contents.warn(
-                    f"column {self._unwarned.pop(at)!r} has values such as {cell[:40]}, which lose "
-                    "digits if a spreadsheet takes them for numbers; import it as text"
-                )
+    def _warn_of_hazards(self, cells: list[str]) -> None:
+        """Once for each column and hazard."""
+        for title, cell, hazards in zip(self._titles, cells, self._unwarned, strict=True):
+            for hazard in [each for each in hazards if _HAZARDS[each](cell)]:
+                hazards.remove(hazard)
+                shown = repr(cell[:40])[1:-1]
+                self._contents.warn(f"column {title!r} has values such as {shown}, which {hazard}")
 
     def _count_rows(self, records: Iterator[bytes], name: str) -> None:
         for record in records:

@@ -149,6 +149,15 @@ def test_text_in_a_csv_cannot_become_a_formula(served, tmp_path):
     assert [row["Y"] for row in rows] == [row["'-k"] for row in rows] == expected
 
 
+@pytest.mark.parametrize("text", ["a;=1+1;", "a\n@b"])
+def test_a_formula_that_another_delimiter_would_set_free_is_named(served, tmp_path, text):
+    file = save(tmp_path / "in.json", json.dumps([{"X": text, "k": "a; b=1"}] * 2))
+    done = run_file(served, "echo", file, "--keep=k", out="out.csv")
+    assert [row["Y"] for row in read_rows(done.out)] == [text, text]
+    says(done.said, "column 'Y'", "formula", "semicolons")
+    assert done.said.count("hold a formula") == 1
+
+
 def test_a_csv_may_have_been_cut_anywhere(served, tmp_path):
     file = save(tmp_path / "in.jsonl", '"é\\r\\n1,\\""\n5\n"c"\n')
     out = run_file(served, "echo", file, out="out.csv").out
