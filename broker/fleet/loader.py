@@ -105,12 +105,12 @@ class ModelLoader:
     async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
         """Put `before` back, unless a later call succeeds."""
         while not await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before)):
-            if not await self._comes_back(name, order, before):
+            if not await self._await_reinstatement(name, order, before):
                 return
 
-    async def _comes_back(self, name: str, order: Order, before: Order | None) -> bool:
+    async def _await_reinstatement(self, name: str, order: Order, before: Order | None) -> bool:
         """Wait for the calls that have overtaken `order`, and return whether they have all failed
-        and put it back. If one succeeds, nobody needs the upload of `before` any more.
+        and put it back. If one succeeds, this deletes the upload of `before`, which nobody needs.
         """
         due_s = time.monotonic() + _WITHDRAWAL_S
         while (standing := (await self._fleet.run(read_orders)).get(name)) != order:
@@ -165,7 +165,7 @@ class ModelLoader:
                 later = standing.get(name, Order(False))
                 if ours.implied or later.says_same_as(ours):
                     continue
-                if not (ours.load and await self._comes_back(name, ours, before)):
+                if not (ours.load and await self._await_reinstatement(name, ours, before)):
                     raise Unavailable(f"another call has loaded or unloaded {name!r} meanwhile")
                 standing[name] = ours
             awaited = {name: standing[name] for name in orders.keys() & standing.keys()}
