@@ -7,6 +7,8 @@ from ..core.errors import InvalidRequest
 
 #: Each coding's `wbits`, by which zlib knows it.
 CODINGS = {"gzip": 31, "deflate": 15}
+#: With these, zlib goes by the data's own header. Triton does too, so clients may swap the names.
+_EITHER_CODING = 47
 #: How much zlib is given at a time, and how much it may make of that at a time.
 _STEP_BYTES, _PIECE_BYTES = 2**16, 2**20
 
@@ -21,7 +23,7 @@ def expand(body: bytes | memoryview, coding: str, most_bytes: int) -> list[bytes
 
 
 def _expansion(body: bytes | memoryview, coding: str) -> Iterator[bytes]:
-    expander = zlib.decompressobj(CODINGS[coding])
+    expander = zlib.decompressobj(_EITHER_CODING)
     try:
         for start in range(0, len(body), _STEP_BYTES):
             rest = body[start : start + _STEP_BYTES]

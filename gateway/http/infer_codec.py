@@ -3,7 +3,7 @@
 import contextlib
 import math
 import struct
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct, field
 
@@ -26,6 +26,8 @@ from .json_values import (
 
 #: How much of a job's inputs its details have as JSON.
 _SHOWN_BYTES = 2**20
+#: PHP and R write an empty map as `[]`, which Triton takes here.
+_TensorParameters: TypeAlias = dict[str, Any] | tuple[()] | None
 
 
 class Encoding(Struct, gc=False):
@@ -40,13 +42,13 @@ class _JsonInput(Struct, gc=False):
     #: `Call.add_input` checks these two further.
     shape: tuple[Annotated[int, Meta(le=2**63 - 1)], ...]
     datatype: str
-    parameters: dict[str, Any] | None = None
+    parameters: _TensorParameters = None
     data: list[Any] | None = None
 
 
 class _JsonOutput(Struct, gc=False):
     name: str
-    parameters: dict[str, Any] | None = None
+    parameters: _TensorParameters = None
 
 
 class _JsonRequest(Struct, gc=False):
@@ -151,9 +153,9 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
             call.add_shared_input(name, datatype, shape, item.parameters)
             return position
     if size is None:
-        if item.data is None:
+        if item.data is None and 0 not in shape:  # Go writes an empty slice as null.
             raise call.invalid(f"input {brief(name)} has neither data nor binary_data_size")
-        call.add_input(name, datatype, shape, item.data, _json_tensor)
+        call.add_input(name, datatype, shape, item.data or [], _json_tensor)
         return position
     if item.data is not None:
         raise call.invalid(f"input {brief(name)} has both data and binary_data_size")
