@@ -30,7 +30,7 @@ from ..core.messages import REPLY_STREAM, Request
 from ..core.names import brief, is_safe_name, suggest
 from ..core.tensor import to_array
 from ..storage.store import StoreError
-from .options import client_redis_flag, connect, flag
+from .options import client_redis_flag, connect_in_group, flag
 from .output import plain, save_tensors
 
 _ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
@@ -45,7 +45,6 @@ _as_json = flag("--json", "as_json", is_flag=True, help="Print a line of JSON fo
 @click.pass_context
 def dead_letters(context: click.Context, address: Address | None, as_json: bool) -> None:
     """List, show and replay the requests that killed their model, or could not be read."""
-    context.obj = address
     if context.invoked_subcommand is None:
         context.invoke(list_letters, as_json=as_json)
 
@@ -56,7 +55,7 @@ def dead_letters(context: click.Context, address: Address | None, as_json: bool)
 @_as_json
 def list_letters(model: str | None, address: Address | None, as_json: bool) -> None:
     """List those of MODEL, or of every model, oldest first."""
-    broker = _connect(address)
+    broker = connect_in_group(address)
     group = click.get_current_context().parent
     as_json = as_json or bool(group and group.params.get("as_json"))
     for letter in _letters(broker, model, ()) if model else _of_every_model(broker):
@@ -72,7 +71,7 @@ def list_letters(model: str | None, address: Address | None, as_json: bool) -> N
 @flag("--save", type=click.Path(dir_okay=False), help="Also write the inputs to this .npz file.")
 def show(model: str, letter_id: str, address: Address | None, save: str | None) -> None:
     """Print one as JSON, with its options and the start of each input."""
-    [letter] = _letters(broker := _connect(address), model, [letter_id])
+    [letter] = _letters(broker := connect_in_group(address), model, [letter_id])
     report = _summary(letter, request := letter.request())
     if request is None:
         report["payload"] = repr(letter.payload[:200])
@@ -101,7 +100,7 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
     """Submit them again as jobs, and print each job's id. A failed job runs under its own id."""
     if takes_all == bool(letter_ids):
         raise click.UsageError("give the ids of dead letters, or --all")
-    broker = _connect(address)
+    broker = connect_in_group(address)
 
     async def replay_each() -> int:
         status = 0
@@ -145,10 +144,6 @@ async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) 
         **_options(request),
     )
     return job_id
-
-
-def _connect(address: Address | None) -> RedisClient:
-    return connect(address or click.get_current_context().obj)
 
 
 def _fetch_inputs(broker: RedisClient, request: Request) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from ..broker.connection.address import URL_VARIABLES, Address
 from ..broker.connection.client import RedisClient
@@ -58,6 +59,14 @@ def connect(address: Address | None) -> RedisClient:
     broker = RedisClient(address or Address.find(None))
     broker.check_server()
     return broker
+
+
+def connect_in_group(address: Address | None) -> RedisClient:
+    """`connect`, for a subcommand. Its group's `--redis` comes before a variable."""
+    context = click.get_current_context()
+    if context.parent and context.get_parameter_source("address") != ParameterSource.COMMANDLINE:
+        address = context.parent.params["address"]
+    return connect(address)
 
 
 def redis_flag(text: str, *, required: bool = False, or_url: bool = True) -> Callable[[F], F]:

@@ -12,7 +12,7 @@ from ...broker.callbacks import undelivered
 from ...broker.connection.address import Address
 from ...broker.queue.job_listing import JobStatus
 from ..cancel import run_cancel
-from ..options import client_redis_flag, connect, flag, interval_flag, together
+from ..options import client_redis_flag, connect_in_group, flag, interval_flag, together
 from ..output import save_tensors
 from . import display
 from .fleet_jobs import FleetJobs
@@ -58,7 +58,7 @@ def _connected(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             async with contextlib.aclosing(FleetJobs(broker)) as fleet:
                 await command(fleet, **flags)
 
-        with contextlib.closing(connect(address or click.get_current_context().obj)) as broker:
+        with contextlib.closing(connect_in_group(address)) as broker:
             asyncio.run(main())
 
     return run
@@ -66,10 +66,8 @@ def _connected(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
 @click.group()
 @client_redis_flag
-@click.pass_context
-def jobs(context: click.Context, address: Address | None) -> None:
+def jobs(address: Address | None) -> None:
     """List, show, follow, retry, cancel and delete jobs, and see to their callbacks."""
-    context.obj = address
 
 
 @jobs.command("list")

@@ -240,3 +240,14 @@ def test_delete_finds_the_cancelled_jobs_of_a_model_that_is_forgotten(site):
     assert not unregistered_models(site.broker)
     assert delete().stdout == "deleted 1\n"
     says(delete().stderr, "no model 'absent'")
+
+
+@pytest.mark.parametrize("group", ["jobs", "dead-letters"])
+def test_a_redis_on_the_command_line_is_preferred_to_the_variable(served, group):
+    other = f"{served.url}-other"  # A namespace with no models.
+    for words in (
+        [group, "--redis", served.url, "list", "picky"],
+        [group, "--redis", other, "list", "picky", "--redis", served.url],
+    ):
+        result = call_cli(*words, cwd=served.directory, env={"BATCHLINE_REDIS": other})
+        assert result.returncode == 0, result.stderr
