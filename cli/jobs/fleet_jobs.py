@@ -63,6 +63,8 @@ class FleetJobs:
             yield merged
         if model is not None and not has_any:
             await self._check_known(model)
+            if wanted.get("job_set"):
+                await self.job_set(model, wanted["job_set"])
 
     async def callback_pages(
         self, model: str | None, **wanted: Any

@@ -127,6 +127,7 @@ def test_cancel_and_delete_free_an_id_for_corrected_inputs(client, jobs, gate):
         ("callbacks piky", 1, "did you mean 'picky'"),
         ("show picky absent", 1, "never submitted"),
         ("watch picky absent", 1, "never submitted"),
+        ("list picky --job-set absent --status failed", 1, "never submitted"),
         ("delete picky --job-set absent", 1, "never submitted"),
         ("resend picky absent", 1, "no undelivered callback 'absent'"),
         ("retry picky", 2, "--all"),
