@@ -156,7 +156,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
 
     def __init__(self, url: str | None = None) -> None:
         self._client = AsyncClient(url)
-        self._loop = LoopThread()
+        self._loop = LoopThread(on_drop=self._client.close)
 
     def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Response:
         """Send a request and wait for its response."""

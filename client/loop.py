@@ -6,25 +6,32 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ..core.errors import Unavailable
 
 T = TypeVar("T")
+Cleanup: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 
 class LoopThread:
-    """Owns the loop and its thread. Any other thread may run coroutines on it."""
+    """Owns the loop and its thread. Any other thread may run coroutines on it.
 
-    def __init__(self) -> None:
+    With `on_drop`, it closes with that cleanup once nothing refers to it any more.
+    """
+
+    _on_drop: Cleanup | None = None
+
+    def __init__(self, on_drop: Cleanup | None = None) -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A finalizer may call `soon` at any moment.
         self._closed = False
         self._thread = threading.Thread(
-            target=self._loop.run_forever, name="batchline-client", daemon=True
+            target=_serve, args=[self._loop], name="batchline-client", daemon=True
         )
         self._thread.start()
+        self._on_drop = on_drop
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self.start(coroutine)
@@ -38,8 +45,7 @@ class LoopThread:
             coroutine.close()
             raise RuntimeError("a Client does not survive a fork; make one in each process")
         with self._lock:
-            # A caller on the loop's own thread is a finalizer, and waiting would never end.
-            if self._closed or sys.is_finalizing() or threading.current_thread() is self._thread:
+            if self._closed or not self._can_wait():
                 coroutine.close()
                 raise Unavailable("the client was closed")
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -49,19 +55,38 @@ class LoopThread:
             if not self._closed:
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def close(self, cleanup: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        async def finish() -> None:
-            await cleanup()
-            if callers := asyncio.all_tasks() - {asyncio.current_task()}:
-                await asyncio.wait(callers)  # Each caller has been given an error to raise.
+    def close(self, cleanup: Cleanup) -> None:
+        if (closing := self._begin_closing(cleanup)) and self._can_wait():
+            self._thread.join()
+            closing.result()
 
-        if os.getpid() != self._pid:
-            return
+    def __del__(self) -> None:
+        if self._on_drop is not None:
+            self._begin_closing(self._on_drop)
+
+    def _can_wait(self) -> bool:
+        """Not in a finalizer that runs on the loop's own thread, or once the exit has frozen it."""
+        return not sys.is_finalizing() and threading.current_thread() is not self._thread
+
+    def _begin_closing(self, cleanup: Cleanup) -> Future[None] | None:
+        if sys.is_finalizing() or os.getpid() != self._pid:
+            return None
         with self._lock:
             if self._closed:
-                return
+                return None
             self._closed = True
-        asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        loop = self._loop
+        closing = asyncio.run_coroutine_threadsafe(_finish(cleanup), loop)
+        closing.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
+        return closing
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
+
+
+async def _finish(cleanup: Cleanup) -> None:
+    await cleanup()
+    if callers := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(callers)  # Each caller has been given an error to raise.
