@@ -1,8 +1,11 @@
 """Generators that also work in a `with`, so that all of a client's iterators are used alike."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
 from typing import TypeVar
+
+from ..core.errors import Cancelled
 
 T = TypeVar("T")
 
@@ -23,10 +26,16 @@ class Reader(Iterator[T], AbstractContextManager["Reader[T]"]):
 
 class AsyncReader(AsyncIterator[T], AbstractAsyncContextManager["AsyncReader[T]"]):
     def __init__(self, items: AsyncGenerator[T, None]) -> None:
-        self._items = items
+        self._items, self._is_cut_short = items, False
 
     async def __anext__(self) -> T:
-        return await anext(self._items)
+        if self._is_cut_short:  # The generator has ended, which would pass for having read all.
+            raise Cancelled("this reader ended when a wait for it was cancelled; open another")
+        try:
+            return await anext(self._items)
+        except asyncio.CancelledError:
+            self._is_cut_short = True
+            raise
 
     async def aclose(self) -> None:
         await self._items.aclose()

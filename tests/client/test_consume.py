@@ -103,3 +103,18 @@ def test_names_cannot_reach_other_keys(client):
         client.submit("m", {"X": [[1]]}, reply_to="a}:queue")
     with pytest.raises(batchline.InvalidRequest, match="cannot name a group"):
         client.consume("m", "out", group="")
+
+
+def test_a_reader_whose_wait_was_cancelled_does_not_pass_for_finished(served, gate):
+    async def main():
+        async with batchline.AsyncClient(served.url) as client:
+            job = await client.submit("m", {"X": [[1]]}, job_set="cut", parameters=gate.parameters)
+            results = client.job_set("m", "cut").results()
+            for reader in (results, job.stream(), client.consume("m", "cut", group="g")):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(anext(reader), 0.01)
+                with pytest.raises(batchline.Cancelled, match="open another"):
+                    await anext(reader)
+
+    asyncio.run(main())
+    gate.open()
