@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from ..core.cohorts import MAX_MEMBERS, divide_tensors
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Result
-from ..core.names import brief
+from ..core.names import brief, suggest
 from ..core.normalize import Normalizer
 from ..core.tensor import LARGE_BYTES
 from ..storage.payloads import Parcel
@@ -42,6 +43,8 @@ from .requests import Inputs, build_request
 from .response import Response
 
 __all__ = ["Channel", "Pending"]
+
+log = logging.getLogger(__name__)
 
 #: How much one call of the admit script carries. Consumers see none of it until all is stored, so
 #: large requests go a few at a time; but more, if each call waits for a disk or a replica.
@@ -69,7 +72,7 @@ class Channel:
         #: The keys that are of no use once the channel is closed.
         self.own_keys = (inbox, self.keys.sender(self._name))
         self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
-        self.is_closed = False
+        self.is_closed = self._has_warned = False
         self._request_keys = map(f"{self._name}.{{}}".format, itertools.count())
         self._requests = PendingRequests(self.producer, partial(self.count_refusal, None))
         self._pending = self._requests.by_key
@@ -264,7 +267,7 @@ class Channel:
         try:
             verdicts, shortfall = await self._call_admit(admissions)
             if self.normalizer is None and any(admission.is_job for admission in admissions):
-                await self.producer.note_unregistered()  # Here, since the callers may have left.
+                await self._note_unregistered()  # Here, since the callers may have left.
         except Exception as error:
             for entrant in entrants:
                 if isinstance(error, Overloaded):  # Redis is full.
@@ -285,19 +288,26 @@ class Channel:
         if (normalizer := self.normalizer) and self._sharing.pays(time.monotonic()):
             await self._pacer.pause(normalizer.config.max_batch_size or MAX_MEMBERS)
 
+    async def _note_unregistered(self) -> None:
+        await self.producer.note_unregistered()
+        if not self._has_warned:
+            self._has_warned = True
+            hint = suggest(self.model, await self.producer.model_names())
+            log.warning("there is no model %r yet, so its jobs will wait; %s", self.model, hint)
+
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
-        log = self._admit_log
+        calls = self._admit_log
         while True:
-            arguments = log.begin(admissions, time.monotonic(), waiting=bool(self._pending))
+            arguments = calls.begin(admissions, time.monotonic(), waiting=bool(self._pending))
             try:
                 reply, shortfall = await self.producer.admit(admissions, arguments)
             except Unavailable:
-                log.give_up(admissions)
+                calls.give_up(admissions)
                 raise
             if type(reply) is list:
-                log.confirm(admissions, reply)
+                calls.confirm(admissions, reply)
                 return reply, shortfall
-            self._requests.lose_calls_after(log.rewind(reply, time.monotonic()))
+            self._requests.lose_calls_after(calls.rewind(reply, time.monotonic()))
 
     def _refusal(self, admission: Admission, verdict: int) -> BatchlineError:
         if verdict == OVERSIZED:

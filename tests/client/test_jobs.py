@@ -159,3 +159,12 @@ def test_a_cancelled_job_that_has_expired_does_not_come_back(served, gate):
     served.client.infer("brief", {"X": [[1]]})
     with pytest.raises(batchline.NotFound):
         job.status()
+
+
+def test_jobs_for_an_unknown_model_are_warned_of_once(served, caplog):
+    with batchline.Client(served.url) as client:
+        for name in ("brief", "breif", "breif"):
+            client.submit(name, {"X": [[1]]}).cancel()
+    [warning] = caplog.messages
+    assert "no model 'breif'" in warning
+    assert "did you mean 'brief'" in warning
