@@ -41,6 +41,7 @@ def load(
         return peer._local if isinstance(peer, LoadedModel) else LocalFunction(name, peer)
 
     folder = Path(os.path.abspath(directory))  # noqa: PTH100 (a link's own name is the model's)
+    version = request_options(folder.name, {"version": version}).get("version")
     return LoadedModel(load_local(folder, version, Peers(given, get)))
 
 

@@ -79,6 +79,8 @@ class LocalFunction(LocalModel):
 
     def _results(self, request: Request) -> Iterator[Result]:
         returned = self._function({name: to_array(t) for name, t in request.inputs.items()})
+        if not isinstance(returned, Iterable):
+            raise TypeError(f"the function for {self._name!r} must return a dict, or yield dicts")
         if isinstance(returned, Mapping):
             yield self._result(request, returned, final=True)
         else:

@@ -114,3 +114,16 @@ def test_a_stand_in_for_a_nested_ensemble_is_refused(root):
     with pytest.raises(testing.ConfigError) as refusal:
         testing.load(root / "nested", models={"chain": lambda inputs: {"Y": [[7]]}})
     says(refusal.value, "'chain'", "is an ensemble", "double, probe")
+
+
+def test_a_stand_in_that_returns_no_outputs_is_named(root):
+    with (
+        testing.load(root / "chain", models={"double": lambda inputs: None}) as chain,
+        pytest.raises(TypeError, match="'double' must return a dict"),
+    ):
+        chain.infer({"X": [[1]]})
+
+
+def test_a_version_that_is_not_a_number_is_refused_as_a_client_would(root):
+    with pytest.raises(batchline.InvalidRequest, match="version number, not '1'"):
+        testing.load(root / "probe", version="1")
