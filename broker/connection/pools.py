@@ -89,6 +89,7 @@ class AsyncConnectionPool:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def exchange(self, node: Node, commands: Sequence[Command]) -> list[Any]:
+        self._check_loop()
         connection = self._take(node) or await self._connect(node)
         try:
             replies = await connection.exchange(commands)
@@ -111,10 +112,18 @@ class AsyncConnectionPool:
                 self._loop.call_soon_threadsafe(abort)
 
     async def close(self) -> None:
+        self._check_loop()
         self._idle.clear()
         for connection in list(self._all):
             self._discard(connection)
         await asyncio.sleep(0)  # The sockets are closed on the loop's next turn.
+
+    def _check_loop(self) -> None:
+        if self._loop not in (None, asyncio.get_running_loop()):
+            raise RuntimeError(
+                "an AsyncClient works only on the event loop that first used it; "
+                "make one in each asyncio.run, or use a Client"
+            )
 
     def _take(self, node: Node) -> AsyncConnection | None:
         while idle := self._idle[node]:

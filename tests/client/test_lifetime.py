@@ -1,9 +1,12 @@
-"""How a blocking client ends when nobody closes it in good time."""
+"""How a client ends when nobody closes it in good time."""
 
+import asyncio
 import gc
 import subprocess
 import sys
 import threading
+
+import pytest
 
 import batchline
 from support import PATIENCE_S, eventually
@@ -58,3 +61,13 @@ def test_a_forked_child_can_drop_the_client_and_leave_the_parents_working(served
         assert client.infer("m", {"X": [[2]]})["Y"].item() == 4
     """
     run_script(served.url, code)
+
+
+def test_an_async_client_names_the_mistake_of_using_it_on_another_loop(served):
+    client, inputs = batchline.AsyncClient(served.url), {"X": [[1]]}
+    with asyncio.Runner() as first:
+        first.run(client.submit("m", inputs))
+        for call in (client.infer, client.submit):
+            with pytest.raises(RuntimeError, match="only on the event loop that first used it"):
+                asyncio.run(asyncio.wait_for(call("m", inputs), PATIENCE_S))
+        first.run(client.close())
