@@ -123,8 +123,11 @@ def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> No
         if step.condition:
             readers.append((step.condition, _End(f"the condition of {step}", "BOOL", (1,), (1,))))
 
-    for name in ensemble.outputs.keys() & ensemble.inputs.keys():
-        raise ValueError(f"output {name!r} has the name of an input, so no step can produce it")
+    if (echoes := ensemble.outputs.keys() & ensemble.inputs.keys()) and _streams(ensemble, models):
+        raise ValueError(
+            f"output {min(echoes)!r} has the name of an input, and its one value would end the "
+            "stream after one response"
+        )
     for tensor, reader in readers:
         source = sources.get(tensor)
         if source is None:
@@ -137,6 +140,13 @@ def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> No
         # Between a model that batches and one that does not, either reading may be the right one.
         if not (fits(source.dims, reader.dims) or fits(source.full_dims, reader.full_dims)):
             raise ValueError(f"tensor {tensor!r} differs in shape: {source}, but {reader}")
+
+
+def _streams(config: ModelConfig, models: Mapping[str, ModelConfig]) -> bool:
+    """An ensemble is decoupled only through its steps, whatever it declares."""
+    if not config.is_ensemble:
+        return config.decoupled
+    return any(_streams(models[s.model], models) for s in config.steps if s.model in models)
 
 
 def _inner_end(kind: str, spec: TensorSpec) -> _End:

@@ -82,6 +82,7 @@ class Backpressure:
         self._ensemble, self._router, self._queueing = ensemble, router, ensemble.config.queueing
         #: The different sets of models that single outputs need.
         self._branches = {ensemble.needs([name]) for name in ensemble.config.outputs}
+        self._branches.discard(frozenset())  # An output that is only an input needs none.
         self._reads_on = len(self._branches) > 1 and not ensemble.config.stateful
         self._lines: dict[tuple[int, frozenset[str]], _Line] = {}
         self._has_tenants = False

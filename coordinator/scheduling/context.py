@@ -207,6 +207,8 @@ class UnaryContext(Context):
             for name in self._config.inputs:
                 if name in self._reads_left:
                     self._write(name, inputs.get(name, ABSENT))
+            if not plan.awaited:  # Only inputs were asked for.
+                self._respond(self._response(*self._read(plan.outputs)))
         except BatchlineError as error:
             self._fail(error)
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.config import ModelConfig, Step
+from ...core.errors import InvalidRequest
 from ...core.graph import check_ensemble, needed_steps
 from ...core.normalize import Normalizer
 from ...core.shapes import Shape, across_batching
-from ...core.tensor import Tensor
+from ...core.stored import references
+from ...core.tensor import Tensor, with_data
 
 
 class Read(NamedTuple):
@@ -82,6 +84,8 @@ class Ensemble:
         has_policies = any(models[leaf].queueing.has_policies for leaf in self.leaves)
         #: Whether requests may travel together. A queue policy counts and times each by itself.
         self.takes_cohorts = config.takes_cohorts and not has_policies
+        #: The outputs that no step writes, because they have the name of an input.
+        self.echoes = config.outputs.keys() & config.inputs.keys()
         #: Those of the leaves that no `when` can make a request skip.
         self.unconditional = self._unconditional_leaves()
 
@@ -95,6 +99,18 @@ class Ensemble:
         """The leaves that have a part in these outputs, or with none, in any output."""
         names = self._needs.keys() & outputs or self._needs
         return frozenset().union(*(self._needs[name] for name in names))
+
+    def with_echoes_copied(
+        self, inputs: Mapping[str, Tensor], outputs: Iterable[str]
+    ) -> dict[str, Tensor]:
+        """A response must not refer to where its request's bytes lie, since those go with it."""
+        echoed = {name: inputs[name] for name in self.echoes.intersection(inputs, outputs)}
+        for name, _ in references(echoed):
+            raise InvalidRequest(
+                f"{self.config}: input {name!r} is in a payload store, so it cannot be returned "
+                "as an output; ask only for the others"
+            )
+        return {**inputs, **{name: with_data(t, bytes(t.data)) for name, t in echoed.items()}}
 
     def _models_for(self, output: str) -> frozenset[str]:
         models: set[str] = set()

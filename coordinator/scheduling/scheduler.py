@@ -235,6 +235,9 @@ class EnsembleScheduler(Generic[T]):
         try:
             version = config.resolve_version(request.version)
             fit = ensemble.normalize(request)
+            inputs = fit.inputs
+            if ensemble.echoes:
+                inputs = ensemble.with_echoes_copied(inputs, fit.outputs)
         except BatchlineError as error:
             self._pass_up(root, parent, failure(error))
             return None
@@ -254,7 +257,7 @@ class EnsembleScheduler(Generic[T]):
         if parent is not None or config.decoupled:
             root.nested_or_streaming = root.nested_or_streaming or set()
             root.nested_or_streaming.add(context)
-        context.start(fit.inputs)
+        context.start(inputs)
         self._dirty[context] = None
         return context
 

@@ -11,6 +11,7 @@ from batchline.coordinator.scheduling.plan import Ensemble
 from batchline.coordinator.scheduling.root import Root
 from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
 from batchline.core.messages import Cost, Result, failure
+from batchline.core.stored import StoredData
 from batchline.core.tensor import Tensor, to_array
 from support.models import ensemble, load, model, request_of, step, tensor
 
@@ -188,3 +189,12 @@ def test_a_result_that_comes_with_a_cancellation_is_let_go_without_the_collector
         assert held() is None
     finally:
         gc.enable()
+
+
+def test_a_response_never_refers_to_the_stored_input_that_goes_with_its_job():
+    models = load(e=ensemble(step("double", "X", "Y"), outputs=["Y", "X"]), **MODELS)
+    graph = Ensemble(models["e"], models)
+    inputs = {"X": Tensor("INT32", (1, 256), StoredData("/store", "e", "0" * 32, 1024, 0))}
+    assert graph.with_echoes_copied(inputs, ("Y",)) == inputs
+    with pytest.raises(InvalidRequest, match="'X' is in a payload store"):
+        graph.with_echoes_copied(inputs, ("Y", "X"))

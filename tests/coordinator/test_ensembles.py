@@ -46,6 +46,12 @@ MODELS = {
         inputs=["X", tensor("ON", [1], "BOOL")],
         batchline={"when": {"double": "ON"}},
     ),
+    "echoing": ensemble(
+        step("add", {"X": "X", "Z": "Z"}, "Y"),
+        inputs=["X", tensor("Z", optional=True)],
+        outputs=["Y", "X", "Z"],
+    ),
+    "over_echoing": ensemble(step("echoing", "X", {"X": "a"}), step("double", "a", "Y")),
     "starved": ensemble(step("mute", "X", "a"), step("double", "a", "Y")),
     "unwritten": ensemble(step("mute_triton", "X", "Y")),
 }
@@ -60,6 +66,7 @@ MODELS = {
         ("pinned", {"X": [[7]]}, [[712]]),
         ("optional", {"X": [[1]]}, [[1]]),
         ("optional", {"X": [[1]], "Z": [[5]]}, [[6]]),
+        ("over_echoing", {"X": [[3]]}, [[6]]),
         ("switched", {"X": [[1]], "ON": [[True]]}, [[3]]),
         ("switched", {"X": [[1]], "ON": [[False]]}, [[1]]),
         ("whole", {"X": [[1], [2], [3]]}, [[4], [12], [24]]),
@@ -67,6 +74,19 @@ MODELS = {
 )
 def test_graphs_compute_what_they_say(client, name, inputs, expected):
     assert client.infer(name, inputs)["Y"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "expected"),
+    [
+        ({"X": 1, "Z": 5}, [], {"Y": 6, "X": 1, "Z": 5}),
+        ({"X": 1}, [], {"Y": 1, "X": 1}),
+        ({"X": 1, "Z": 5}, ["Z"], {"Z": 5}),
+    ],
+)
+def test_an_output_with_the_name_of_an_input_is_that_input(client, inputs, outputs, expected):
+    response = client.infer("echoing", {n: [[v]] for n, v in inputs.items()}, outputs=outputs)
+    assert {name: array.item() for name, array in response.items()} == expected
 
 
 def test_a_thousand_concurrent_requests_are_kept_apart(client):

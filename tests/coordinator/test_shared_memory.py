@@ -104,6 +104,7 @@ MODELS = {
         step("double", "a", "c"),
         step("sum", {"X": "b", "Z": "c"}, "Y"),
     ),
+    "echoing": ensemble(step("add", "X", "Y"), outputs=["Y", "X"]),
     "meddled": ensemble(step("meddler", "X", "a"), step("double", "a", "Y")),
     "nested": ensemble(step("chain", "X", "a"), step("chain", "a", "Y")),
     "shaping": ensemble(step("add", "X", "a"), step("shaped", "a", "b"), step("add", "b", "Y")),
@@ -131,6 +132,13 @@ def test_large_tensors_are_shared_and_small_ones_are_not(served, client):
         for x in (sample(0), sample(0, length=10)):
             assert np.array_equal(client.infer("chain", {"X": x})["Y"], 2 * x + 2)
     assert moved == {"step_bytes:shared": 2 * BYTES, "step_bytes:inline": 2 * 40}
+
+
+def test_a_large_input_that_is_also_an_output_comes_back_as_it_went(client):
+    inputs = {"X": sample(0)}
+    for response in (client.infer("echoing", inputs), client.submit("echoing", inputs).result()):
+        assert np.array_equal(response["X"], inputs["X"])
+        assert np.array_equal(response["Y"], inputs["X"] + 1)
 
 
 @pytest.mark.parametrize(

@@ -69,3 +69,13 @@ def test_pruning_keeps_a_step_whose_unrequested_output_feeds_a_requested_one(out
     steps = step("same", "X", "MID"), step("same", "MID", "Y"), step("same", "X", "SIDE")
     config = load(e=ensemble(*steps, outputs=["MID", "Y", "SIDE"]), **MODELS)["e"]
     assert sorted(s.number for s in needed_steps(config, outputs)) == numbers
+
+
+@pytest.mark.parametrize("source", ["stream", "inner"])
+def test_an_ensemble_that_streams_cannot_return_an_input(source):
+    models = {
+        "stream": model(model_transaction_policy={"decoupled": True}),
+        "inner": ensemble(step("stream", "X", "Y")),
+    }
+    with pytest.raises(ConfigError, match="output 'X' has the name of an input"):
+        load(e=ensemble(step(source, "X", "Y"), outputs=["Y", "X"]), **models)
