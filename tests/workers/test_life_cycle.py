@@ -49,6 +49,17 @@ def test_warmup_runs_between_load_and_the_first_request_and_is_in_no_statistics(
     says(worker.output, "ran 1 requests in 1 batches")
 
 
+def test_warmup_samples_that_triton_loads_with_do_not_fail_the_load(site):
+    unsized = sample("unsized", rows=0)
+    unsized["inputs"]["X"]["dims"] = [1, 2]
+    extra = sample("extra")
+    extra["inputs"]["OLD"] = extra["inputs"]["X"].copy()
+    source = native('print("warmed with", *inputs); return {"Y": inputs["X"]}')
+    site.write(m=(model(model_warmup=[unsized, extra]), source))
+    output = site.worker().ready().output
+    says(output, "'unsized'", "has no batch_size", "'extra'", "no input 'OLD'", "warmed with X\n")
+
+
 def test_decoupled_and_stateful_models_warm_up_too(site):
     stream = native(
         'for _ in range(300): yield {"Y": inputs["X"]}\nprint("streamed")',

@@ -239,7 +239,8 @@ def test_a_warm_up_calls_what_is_ready_and_does_not_wait_for_the_rest(served, tm
         print("the warm-up got", show(make("twice").exec()))
         return [make("late").exec()]
     """
-    sample = {"name": "s", "inputs": {"X": {"data_type": "INT32", "dims": [1], "zero_data": True}}}
+    zero = {"data_type": "INT32", "dims": [1], "zero_data": True}
+    sample = {"name": "s", "batch_size": 1, "inputs": {"X": zero}}
     models = {
         "early": caller(body, model_warmup=[sample]),
         "late": caller(body, model_warmup=[sample]),

@@ -1,8 +1,8 @@
 """`model_warmup`: the batches that an instance runs before it takes work."""
 
+import logging
 import math
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.config import Document, ModelConfig
 from ...core.datatypes import BYTES, ITEM_SIZES, from_config_name, numpy_dtype
-from ...core.errors import ConfigError, InvalidRequest
+from ...core.errors import BatchlineError, ConfigError
 from ...core.messages import Request, Result
 from ...core.normalize import Normalizer
 from ...core.tensor import Tensor, checked_tensor, from_array, zeros
@@ -22,16 +22,41 @@ from ..scheduling.task import Task
 from ..streams import OpenStreams
 from .initial_state import read_initial_state
 
+log = logging.getLogger(__name__)
+
 
 def warm_up(backend: Backend[Any, Any]) -> None:
     """Raises `ConfigError` if a sample fails. None of this counts in statistics."""
-    for name, tasks in _batches(backend.config, backend.spec.model_directory):
-        if backend.config.decoupled or backend.batches_streams:
+    for sample in backend.config.document["model_warmup"]:
+        try:
+            _run_sample(backend, sample)
+        except (ValueError, OSError, BatchlineError) as error:
+            problem = f"model_warmup {sample['name']!r}: {error}"
+            if sample["batch_size"]:
+                raise ConfigError(problem) from None
+            # Triton skips such a sample, so its author may never have seen it fail.
+            log.warning("%s; the sample has no batch_size, so the load goes on", problem)
+
+
+def _run_sample(backend: Backend[Any, Any], sample: Document) -> None:
+    """Its batch, as often as its `count` says. A row is a request."""
+    config, directory = backend.config, backend.spec.model_directory
+    tensors = {}
+    for name, data in sample["inputs"].items():
+        if name in config.model_inputs:
+            tensors[name] = _tensor(config, directory, name, data)
+        else:
+            log.warning("model_warmup %r: there is no input %r to fill", sample["name"], name)
+    if (rows := sample["batch_size"] or 1) > config.batching.max_rows:
+        raise ValueError(f"batch_size is {rows} but a batch has {config.batching.max_rows} at most")
+    for _ in range(sample["count"] or 1):
+        tasks = [_task(config, directory, tensors, row) for row in range(rows)]
+        if config.decoupled or backend.batches_streams:
             results = _stream(backend, tasks)
         else:
             results = Executor(backend).run(tasks, 0.0)
         if error := next((result.error for result in results if result.error), None):
-            raise ConfigError(f"{name}: {error}")
+            raise error
 
 
 def _stream(backend: Backend[Any, Any], tasks: list[Task]) -> list[Result]:
@@ -57,27 +82,8 @@ def _stream(backend: Backend[Any, Any], tasks: list[Task]) -> list[Result]:
     return finals
 
 
-def _batches(config: ModelConfig, directory: Path) -> Iterator[tuple[str, list[Task]]]:
-    """Each sample's name and batch, as often as its `count` says. A row is a request."""
-    for sample in config.document["model_warmup"]:
-        name = f"model_warmup {sample['name']!r}"
-        try:
-            tensors = {n: _tensor(config, directory, n, d) for n, d in sample["inputs"].items()}
-            rows = sample["batch_size"] or 1
-            if rows > config.batching.max_rows:
-                raise ValueError(
-                    f"batch_size is {rows} but a batch has {config.batching.max_rows} at most"
-                )
-            for _ in range(sample["count"] or 1):
-                yield name, [_task(config, directory, tensors, row) for row in range(rows)]
-        except (ValueError, OSError, InvalidRequest) as error:
-            raise ConfigError(f"{name}: {error}") from None
-
-
 def _task(config: ModelConfig, directory: Path, tensors: dict[str, Tensor], row: int) -> Task:
-    hidden = {
-        n: t for n, t in tensors.items() if n in config.model_inputs and n not in config.inputs
-    }
+    hidden = {n: t for n, t in tensors.items() if n not in config.inputs}
     request = Request("", "", {n: t for n, t in tensors.items() if n not in hidden})
     if config.sequencing:
         request.sequence_id, request.sequence_start, request.sequence_end = row + 1, True, True
@@ -93,8 +99,7 @@ def _tensor(config: ModelConfig, directory: Path, name: str, sample: Document) -
     datatype, dims = from_config_name(sample["data_type"]), tuple(sample["dims"])
     if datatype not in ITEM_SIZES or min(dims, default=0) < 0:
         raise ValueError(f"input {name!r} needs a data_type, and dims with no -1")
-    spec = config.model_inputs.get(name)
-    shape = (1, *dims) if spec and spec.batched else dims
+    shape = (1, *dims) if config.model_inputs[name].batched else dims
     if file := sample.get("input_data_file"):
         data = (directory / "warmup" / file).read_bytes()
         if datatype != BYTES:  # As in Triton, a file may be longer than is needed.
