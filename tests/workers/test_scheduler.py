@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from batchline import Cancelled, DeadlineExceeded, InvalidRequest
 from batchline.broker.queue.delivery import NextOwner, QueueDelivery, QueueKind, RankedQueue
 from batchline.core.messages import Cost, Result, failure
+from batchline.core.scheduling import rank
 from batchline.core.tensor import to_array
 from batchline.transport.steps import LinkSession, StepRequest
 from batchline.workers.scheduling.batcher import RunBatch, WakeAt
@@ -64,6 +65,21 @@ def test_what_a_model_returns_after_a_members_deadline_is_not_a_success():
     first, late, last = (result for _, result, _ in driver.actions().outcomes)
     assert (type(late.error), late.outputs) == (DeadlineExceeded, {})
     assert [to_array(result.outputs["Y"]).item() for result in (first, last)] == [0, 2]
+
+
+def test_with_priority_levels_an_instance_takes_one_batch_of_calls_for_each_that_it_runs():
+    levels = {"priority_levels": 2, "default_priority_level": 2}
+    driver = Driver(config_of(max_batch_size=2, dynamic_batching=levels))
+    driver.deliver("call 1", callers=("caller",))
+    assert driver.scheduler.wanted(SHARED) > 0
+    driver.deliver("call 2", callers=("caller",))
+    assert driver.scheduler.wanted(SHARED) == 0
+    assert driver.scheduler.wanted(RankedQueue("", rank(1))) > 0
+
+    driver.deliver("urgent", [[1], [2]], priority=1)
+    driver.echo(0.0)
+    assert driver.errors() == {"urgent": None}
+    assert driver.scheduler.wanted(SHARED) > 0  # Calls that are overtaken hold no retry back.
 
 
 def test_a_request_that_runs_again_after_a_crash_has_no_queue_timeout():

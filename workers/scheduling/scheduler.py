@@ -117,6 +117,8 @@ class InstanceScheduler:
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self.batch_s = 2 * SLOW_BATCH_S
         self._refill_due_s = self._last_end_s = 0.0
+        #: With priority levels, the rows of the models' calls that came since a batch last began.
+        self._new_call_rows = 0
 
     @property
     def has_work(self) -> bool:
@@ -142,8 +144,11 @@ class InstanceScheduler:
         if self.draining and queue.kind is not QueueKind.OWN:
             return 0
         if (sequences := self.sequences) is None:
-            # With priority levels, nothing held counts against the retry queue, whose rank is 0:
+            # With priority levels, only new calls count against the retry queue, whose rank is 0:
             # a low priority that is kept waiting must not stop retries and calls from being read.
+            has_enough_calls = self._new_call_rows >= self._config.batching.max_rows
+            if has_enough_calls and not queue.rank and self.batcher:
+                return 0
             return self.batcher.wanted(queue.rank)
         # Only a start needs a slot. The rest is always read, or an end could stay hidden.
         free = sequences.free_slots
@@ -180,6 +185,8 @@ class InstanceScheduler:
             alone = first.runs_alone
             if task := self._accept(origin, request, first.enqueued_s, due_s, alone, now_s):
                 task.has_readers_nearby = request.receipt is not None
+                if task.rank and request.callers:
+                    self._new_call_rows += task.rows
                 tasks.append(task)
         return tasks
 
@@ -230,6 +237,7 @@ class InstanceScheduler:
         due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
         if type(due) is RunBatch:
             self.series.note_start(due.items, now_s)
+            self._new_call_rows = 0
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
