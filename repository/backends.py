@@ -124,6 +124,8 @@ def choose_backend(document: Document, version_folder: Path) -> None:
         raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
         _find_other_backend(document, backend)
+    if runs_python(document):  # As in Triton, its platform is only a label.
+        usual = ""
     if usual and implied != backend:
         raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
 

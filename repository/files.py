@@ -21,6 +21,8 @@ from .text_files import DAMAGED, WINDOWS_1252, encoding_of, open_text
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
 _MISNAMED = "config.yml"
+#: A character as JSON escapes it, in two halves. An escaped backslash begins no such thing.
+_ESCAPED_PAIR = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -65,7 +67,7 @@ def parse_texts(texts: Mapping[Path, str]) -> Document:
     for path, text in texts.items():
         with _blaming(path, parsable := _parsable(text)):
             if path.name == PBTXT:
-                text_format.Parse(parsable, message)
+                text_format.Parse(_with_pairs_joined(parsable), message)
             else:
                 values = yaml.load(parsable, _YamlLoader) or {}
                 if isinstance(values, dict):
@@ -126,6 +128,11 @@ def _read_text(path: Path, findings: Findings, *, has_comments: bool = True) -> 
 def _parsable(text: str) -> str:
     """Bytes that did not decode are harmless in a comment, but the parsers refuse their mark."""
     return text.replace(DAMAGED, _REPLACEMENT)
+
+
+def _with_pairs_joined(text: str) -> str:
+    """Triton's parser reads such a pair as one character, while Python's refuses it."""
+    return _ESCAPED_PAIR.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], text)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from .gpus import assign_gpus
 from .openai import prepare_for_openai
 from .parameters import check_parameters
 from .rules import check_document, check_tensors, is_partial
-from .settings import check_combination, check_settings
+from .settings import check_combination, check_settings, drop_what_cannot_apply
 from .support import check_support
 from .versions import misnamed_folders, served_versions, version_folders
 
@@ -89,14 +89,14 @@ class ModelFolder(Findings):
     def complete(self, said: Document) -> None:
         """Take from the model's own idea of its configuration the parts that Triton would."""
         document = self.document
-        try:
-            said = schema.spelled_out(said)
-        except ValueError as error:
-            self.fault("", f"the completed configuration is not valid: {error}")
-            return
         taken = ["max_batch_size", "input", "output", "model_transaction_policy"]
         if document.keys().isdisjoint(_SCHEDULERS):
             taken += _SCHEDULERS
+        try:
+            said = schema.spelled_out({name: said[name] for name in taken if name in said})
+        except ValueError as error:
+            self.fault("", f"the completed configuration is not valid: {error}")
+            return
         document |= {name: said[name] for name in taken if name in said}
         _finish(self)
 
@@ -231,6 +231,7 @@ def _finish(folder: ModelFolder) -> None:
     """The checks that need the whole configuration."""
     document, folder.incomplete = folder.document, False
     defaults.fill_scheduling(document)
+    drop_what_cannot_apply(document, folder)
     _read_labels(folder)
     known = len(folder.faults)
     check_tensors(document, folder)

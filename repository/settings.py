@@ -67,6 +67,28 @@ def check_settings(document: Document, findings: Findings) -> None:
                 check_tenants(value)
 
 
+def drop_what_cannot_apply(document: Document, findings: Findings) -> None:
+    """Queue settings with which Triton loads a model. They go from the document, so that every
+    process that reads it agrees.
+    """
+    if (section := document.get("dynamic_batching")) is None:
+        return
+    if section["priority_queue_policy"] and not section["priority_levels"]:
+        section["priority_queue_policy"] = {}
+        findings.warn(
+            "dynamic_batching.priority_queue_policy",
+            "priority_queue_policy is ignored without priority_levels",
+        )
+    if section["preserve_ordering"] and document.get("model_transaction_policy", {}).get(
+        "decoupled"
+    ):
+        section["preserve_ordering"] = False
+        findings.warn(
+            "dynamic_batching.preserve_ordering",
+            "preserve_ordering is ignored; each stream keeps only its own order",
+        )
+
+
 def check_combination(config: ModelConfig, findings: Findings) -> None:
     """The fields, against each other and against the model's tensors."""
     ours = config.document.get("batchline", {})
@@ -126,9 +148,10 @@ def _check_queueing(config: ModelConfig) -> None:
             raise ValueError(
                 f"priority_queue_policy has level {level}, but priority_levels is {levels}"
             )
-    delays = any(p.delays for p in (queueing.default_policy, *queueing.policies.values()))
-    if queueing.preserves_order and (levels > 1 or delays or config.decoupled):
-        raise ValueError("preserve_ordering rules out priority_levels, DELAY and decoupled")
+    policies = (queueing.default_policy, *queueing.policies.values())
+    delays = any(p.delays and (p.default_timeout_s or p.allows_override) for p in policies)
+    if queueing.preserves_order and (levels > 1 or delays):
+        raise ValueError("preserve_ordering rules out priority_levels, and DELAY with a timeout")
     if queueing.max_rows and config.stateful:
         raise ValueError("batchline.max_enqueued_batches would leave gaps in a sequence")
 

@@ -37,6 +37,12 @@ dynamic_batching: {preferred_batch_size: [2], max_queue_delay_microseconds: 1500
 parameters: {flavour: 3}
 instance_group: [{count: 2, kind: CPU}]
 """
+LEVELS = {"priority_levels": 2, "default_priority_level": 1}
+ORDERED = {"preserve_ordering": True}
+
+
+def delaying(**policy):
+    return {"default_queue_policy": {"timeout_action": "DELAY", **policy}}
 
 
 def read(root, encoding="utf-8", newline="\n", **files):
@@ -120,6 +126,12 @@ def test_a_value_in_another_encoding_is_not_misread(tmp_path):
         read(tmp_path, "latin-1", pbtxt=PBTXT.replace('"3"', '"caf\x81"'))
 
 
+@pytest.mark.parametrize("text", ["hi \N{GRINNING FACE}\N{ROCKET} \xe9", r"\ud83d\ude00"])
+def test_a_string_may_be_escaped_as_json_writes_it(tmp_path, text):
+    config = read(tmp_path, pbtxt=PBTXT.replace('"3"', json.dumps(text)))
+    assert config.document["parameters"]["flavour"] == {"string_value": text}
+
+
 def test_yaml_beside_pbtxt_overrides_field_by_field(tmp_path):
     override = """
         dynamic_batching: {max_queue_delay_microseconds: 0}
@@ -195,7 +207,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"backend": "dali"}, ["'dali' is not supported"]),
         ({"inputs": [], "backend": "pytorch"}, ["declares no input"]),
         ({"outputs": []}, ["declares no output"]),
-        ({"backend": "python", "platform": "onnxruntime_onnx"}, ["is for backend 'onnxruntime'"]),
+        ({"backend": "pytorch", "platform": "onnxruntime_onnx"}, ["is for backend 'onnxruntime'"]),
         ({"runtime": "model.py"}, ["does not support runtime"]),
         ({"inputs": ["X", "X"]}, ["input 'X' is declared 2 times"]),
         ({"inputs": [tensor(False)]}, ["input[0].name", "quotes"]),
@@ -207,6 +219,10 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"outputs": [tensor("Y", [2, -1], reshape={"shape": [-1, 2]})]}, ["cannot be reshaped"]),
         ({"dynamic_batching": {"preferred_batch_size": [9]}}, ["preferred_batch_size 9"]),
         ({"dynamic_batching": {"priority_levels": 2}}, ["default_priority_level 0"]),
+        ({"dynamic_batching": LEVELS | {"priority_queue_policy": {3: {}}}}, ["has level 3"]),
+        ({"dynamic_batching": LEVELS | ORDERED}, ["preserve_ordering rules out"]),
+        ({"dynamic_batching": ORDERED | delaying(default_timeout_microseconds=1)}, ["DELAY"]),
+        ({"dynamic_batching": ORDERED | delaying(allow_timeout_override=True)}, ["DELAY"]),
         ({"dynamic_batching": {}, "sequence_batching": {}}, ["rule each other out"]),
         ({"version_policy": {"all": {}, "latest": {}}}, ["rule each other out"]),
         ({"parameters": {"p": [1]}}, ["parameters.p", "must be text"]),
@@ -273,6 +289,29 @@ def test_what_has_no_effect_gets_a_warning(tmp_path):
         "model 'm': optimization is ignored in this release",
         "ensemble 'e': step 2 ('m') leads to no output, so it never runs",
     ]
+
+
+def test_queue_settings_that_cannot_apply_do_not_keep_a_model_from_loading(tmp_path):
+    models = {
+        "flat": model(
+            dynamic_batching={"priority_queue_policy": {0: {"max_queue_size": 1}, 1: {}}}
+        ),
+        "patient": model(dynamic_batching=ORDERED | delaying()),
+        "stream": model(dynamic_batching=ORDERED, model_transaction_policy={"decoupled": True}),
+    }
+    repository = load_repository(write_repository(tmp_path, models))
+    assert repository.warnings == [
+        "model 'flat': priority_queue_policy is ignored without priority_levels",
+        "model 'stream': preserve_ordering is ignored; each stream keeps only its own order",
+    ]
+    flat, patient, stream = (repository.models[name].queueing for name in models)
+    assert not flat.has_policies
+    assert (patient.preserves_order, stream.preserves_order) == (True, False)
+
+
+def test_a_python_model_may_name_the_platform_of_what_it_wraps():
+    document = load(m=model(platform="pytorch_libtorch"))["m"].document
+    assert (document["backend"], document["default_model_filename"]) == ("python", "model.py")
 
 
 def test_the_backend_follows_from_the_models_file(tmp_path):

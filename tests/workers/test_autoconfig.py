@@ -70,6 +70,12 @@ def test_an_inherited_method_is_found_and_our_own_fields_survive(tmp_path):
     assert (list(config.inputs), config.pad) == (["X"], {"X": 0})
 
 
+def test_what_is_not_taken_from_a_completed_configuration_need_not_be_valid(tmp_path):
+    edits = "config.as_dict()['mine'] = 1", "config.as_dict()['parameters']['size'] = 'large'"
+    write_model(tmp_path, "m", BARE, completing(X_AND_Y, *edits, "return config"))
+    assert open_repository(tmp_path).models["m"] == config_of()
+
+
 def test_a_model_that_completes_nothing_is_not_run(tmp_path):
     write_model(tmp_path, "m", model(), "# auto_complete_config\n1 / 0\n" + triton("pass"))
     assert list(open_repository(tmp_path).models) == ["m"]
