@@ -198,7 +198,8 @@ class UnaryContext(Context):
     def start(self, inputs: Mapping[str, Tensor]) -> None:
         plan = self._plan
         self._awaited, self._reads_left = plan.awaited.copy(), plan.read_counts.copy()
-        self._unfinished = len(plan.awaited)
+        # Writing the inputs counts as a step, since the response may need any of them.
+        self._unfinished = len(plan.awaited) + 1
         self._steered: dict[str, Steering] = {}
         self._has_gaps = len(inputs) < len(self._config.inputs)
         #: What something has yet to read.
@@ -207,8 +208,7 @@ class UnaryContext(Context):
             for name in self._config.inputs:
                 if name in self._reads_left:
                     self._write(name, inputs.get(name, ABSENT))
-            if not plan.awaited:  # Only inputs were asked for.
-                self._respond(self._response(*self._read(plan.outputs)))
+            self._finished_one()
         except BatchlineError as error:
             self._fail(error)
 
@@ -228,6 +228,9 @@ class UnaryContext(Context):
                     self._write(tensor, result.outputs[name])
                 elif name in result.skipped:
                     self._skip(tensor)
+                elif result.left_out and run.planned.nested:  # It returns an optional input.
+                    self._has_gaps = True
+                    self._write(tensor, ABSENT)
                 else:
                     raise InvalidRequest(
                         f"{self._config}: deadlock: {run.planned.declared} did not return its "

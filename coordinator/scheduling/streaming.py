@@ -197,7 +197,7 @@ class StreamingContext(Context):
         if len(result.outputs) >= len(step.writes):
             return result.outputs
         left_out = step.writes.keys() - result.outputs.keys() - set(result.skipped)
-        keeps_places = result.left_out if step.config.decoupled else result.outputs
+        keeps_places = result.left_out if step.config.decoupled or step.nested else result.outputs
         if not keeps_places or any(step.writes[name] in self._plan.required for name in left_out):
             left_out = set()
         gaps = dict.fromkeys(left_out, ABSENT) | dict.fromkeys(result.skipped, SKIPPED)

@@ -1,6 +1,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -198,3 +199,15 @@ def test_a_response_never_refers_to_the_stored_input_that_goes_with_its_job():
     assert graph.with_echoes_copied(inputs, ("Y",)) == inputs
     with pytest.raises(InvalidRequest, match="'X' is in a payload store"):
         graph.with_echoes_copied(inputs, ("Y", "X"))
+
+
+def test_an_input_is_returned_though_every_step_was_skipped_before_its_turn():
+    config = ensemble(
+        step("double", "X", "Y"),
+        inputs=["X", tensor("ON", [1], "BOOL"), "Z"],
+        outputs=["Y", "Z"],
+        batchline={"when": {"double": "ON"}},
+    )
+    context, ready = begin(config, {"X": [[1]], "ON": np.array([[False]]), "Z": [[5]]})
+    assert (ready, context.result.skipped) == ([], ("Y",))
+    assert (lists(context.result.outputs), context.tensors) == ({"Z": [[5]]}, {})

@@ -52,6 +52,20 @@ MODELS = {
         outputs=["Y", "X", "Z"],
     ),
     "over_echoing": ensemble(step("echoing", "X", {"X": "a"}), step("double", "a", "Y")),
+    "optional_over_echoing": ensemble(
+        step("echoing", {"X": "X", "Z": "Z"}, {"Z": "z"}),
+        step("add", {"X": "X", "Z": "z"}, "Y"),
+        inputs=["X", tensor("Z", optional=True)],
+    ),
+    "once": (
+        model(model_transaction_policy={"decoupled": True}),
+        native('yield {"Y": inputs["X"]}', "stream(self, inputs, request)"),
+    ),
+    "stream_over_echoing": ensemble(
+        step("once", "X", "a"),
+        step("echoing", "a", {"Z": "z"}),
+        step("add", {"X": "a", "Z": "z"}, "Y"),
+    ),
     "starved": ensemble(step("mute", "X", "a"), step("double", "a", "Y")),
     "unwritten": ensemble(step("mute_triton", "X", "Y")),
 }
@@ -67,6 +81,8 @@ MODELS = {
         ("optional", {"X": [[1]]}, [[1]]),
         ("optional", {"X": [[1]], "Z": [[5]]}, [[6]]),
         ("over_echoing", {"X": [[3]]}, [[6]]),
+        ("optional_over_echoing", {"X": [[1]]}, [[1]]),
+        ("optional_over_echoing", {"X": [[1]], "Z": [[5]]}, [[6]]),
         ("switched", {"X": [[1]], "ON": [[True]]}, [[3]]),
         ("switched", {"X": [[1]], "ON": [[False]]}, [[1]]),
         ("whole", {"X": [[1], [2], [3]]}, [[4], [12], [24]]),
@@ -87,6 +103,11 @@ def test_graphs_compute_what_they_say(client, name, inputs, expected):
 def test_an_output_with_the_name_of_an_input_is_that_input(client, inputs, outputs, expected):
     response = client.infer("echoing", {n: [[v]] for n, v in inputs.items()}, outputs=outputs)
     assert {name: array.item() for name, array in response.items()} == expected
+
+
+def test_a_stream_goes_on_without_an_input_that_a_nested_ensemble_would_have_returned(client):
+    responses = client.stream("stream_over_echoing", {"X": [[3]]})
+    assert [response["Y"].item() for response in responses] == [3]
 
 
 def test_a_thousand_concurrent_requests_are_kept_apart(client):
