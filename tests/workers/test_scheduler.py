@@ -82,6 +82,16 @@ def test_with_priority_levels_an_instance_takes_one_batch_of_calls_for_each_that
     assert driver.scheduler.wanted(SHARED) > 0  # Calls that are overtaken hold no retry back.
 
 
+def test_with_priority_levels_calls_are_still_read_while_no_batch_of_them_is_due():
+    levels = {"priority_levels": 2, "default_priority_level": 2}
+    waiting = levels | {"max_queue_delay_microseconds": 1_000_000}
+    driver = Driver(config_of(max_batch_size=2, dynamic_batching=waiting))
+    driver.deliver("short", [[1]], callers=("caller",))
+    driver.deliver("long", [[1, 2]], callers=("caller",))
+    assert driver.echo(0.0) == WakeAt(1.0)
+    assert driver.scheduler.wanted(SHARED) > 0
+
+
 def test_a_request_that_runs_again_after_a_crash_has_no_queue_timeout():
     policy = {"default_queue_policy": {"default_timeout_microseconds": 500_000}}
     driver = Driver(config_of(dynamic_batching=policy))

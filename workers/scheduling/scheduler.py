@@ -117,7 +117,8 @@ class InstanceScheduler:
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self.batch_s = 2 * SLOW_BATCH_S
         self._refill_due_s = self._last_end_s = 0.0
-        #: With priority levels, the rows of the models' calls that came since a batch last began.
+        #: With priority levels, the rows of the models' calls that came since the batcher last
+        #: began a batch, or chose to wait for more.
         self._new_call_rows = 0
 
     @property
@@ -237,6 +238,7 @@ class InstanceScheduler:
         due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
         if type(due) is RunBatch:
             self.series.note_start(due.items, now_s)
+        if due is not None:
             self._new_call_rows = 0
         return due
 
