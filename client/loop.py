@@ -4,9 +4,12 @@ import asyncio
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from ..core.errors import Unavailable
 
@@ -20,8 +23,6 @@ class LoopThread:
     With `on_drop`, it closes with that cleanup once nothing refers to it any more.
     """
 
-    _on_drop: Cleanup | None = None
-
     def __init__(self, on_drop: Cleanup | None = None) -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
@@ -31,7 +32,15 @@ class LoopThread:
             target=_serve, args=[self._loop], name="batchline-client", daemon=True
         )
         self._thread.start()
-        self._on_drop = on_drop
+        self._on_drop = None
+        if on_drop is not None:
+            # The collector does not track an array, so this one outlasts the finalizers of a cycle
+            # that we are in. They may still use the loop, which a `__del__` here could have closed.
+            self._lifeline = np.empty(0)
+            self._on_drop = weakref.finalize(
+                self._lifeline, _begin_closing, self._loop, self._pid, on_drop
+            )
+            self._on_drop.atexit = False
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self.start(coroutine)
@@ -56,29 +65,31 @@ class LoopThread:
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
     def close(self, cleanup: Cleanup) -> None:
-        if (closing := self._begin_closing(cleanup)) and self._can_wait():
+        if os.getpid() != self._pid or sys.is_finalizing():  # The lock may be held for good.
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        if self._on_drop is not None:
+            self._on_drop.detach()
+        if (closing := _begin_closing(self._loop, self._pid, cleanup)) and self._can_wait():
             self._thread.join()
             closing.result()
-
-    def __del__(self) -> None:
-        if self._on_drop is not None:
-            self._begin_closing(self._on_drop)
 
     def _can_wait(self) -> bool:
         """Not in a finalizer that runs on the loop's own thread, or once the exit has frozen it."""
         return not sys.is_finalizing() and threading.current_thread() is not self._thread
 
-    def _begin_closing(self, cleanup: Cleanup) -> Future[None] | None:
-        if sys.is_finalizing() or os.getpid() != self._pid:
-            return None
-        with self._lock:
-            if self._closed:
-                return None
-            self._closed = True
-        loop = self._loop
-        closing = asyncio.run_coroutine_threadsafe(_finish(cleanup), loop)
-        closing.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
-        return closing
+
+def _begin_closing(
+    loop: asyncio.AbstractEventLoop, pid: int, cleanup: Cleanup
+) -> Future[None] | None:
+    if os.getpid() != pid:  # A forked child has no thread for the loop.
+        return None
+    closing = asyncio.run_coroutine_threadsafe(_finish(cleanup), loop)
+    closing.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
+    return closing
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

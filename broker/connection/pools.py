@@ -112,7 +112,8 @@ class AsyncConnectionPool:
                 self._loop.call_soon_threadsafe(abort)
 
     async def close(self) -> None:
-        self._check_loop()
+        if self._all:
+            self._check_loop()
         self._idle.clear()
         for connection in list(self._all):
             self._discard(connection)

@@ -50,6 +50,21 @@ def test_closing_from_a_finalizer_does_not_hold_up_the_exit(served):
     run_script(served.url, code)
 
 
+def test_a_finalizer_can_use_a_client_that_is_collected_with_it(served):
+    code = """
+        class Service:
+            def __del__(self):
+                answers.append(self.client.infer("m", {"X": [[1]]})["Y"].item())
+
+        answers, service = [], Service()
+        service.client, service.cycle = client, service
+        del client, service
+        gc.collect()
+        assert answers == [2]
+    """
+    run_script(served.url, code)
+
+
 def test_a_forked_child_can_drop_the_client_and_leave_the_parents_working(served):
     code = """
         client.infer("m", {"X": [[1]]})
@@ -71,3 +86,4 @@ def test_an_async_client_names_the_mistake_of_using_it_on_another_loop(served):
             with pytest.raises(RuntimeError, match="only on the event loop that first used it"):
                 asyncio.run(asyncio.wait_for(call("m", inputs), PATIENCE_S))
         first.run(client.close())
+    asyncio.run(client.close())  # With nothing left to close, any loop will do.
