@@ -1,6 +1,7 @@
 """A client's dealings with one model: the way in, the inbox, and the requests between the two."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import logging
@@ -292,8 +293,10 @@ class Channel:
         await self.producer.note_unregistered()
         if not self._has_warned:
             self._has_warned = True
-            hint = suggest(self.model, await self.producer.model_names())
-            log.warning("there is no model %r yet, so its jobs will wait; %s", self.model, hint)
+            warning = f"there is no model {self.model!r} yet, so its jobs will wait"
+            with contextlib.suppress(BatchlineError):  # The jobs are stored, and must not fail.
+                warning += f"; {suggest(self.model, await self.producer.model_names())}"
+            log.warning("%s", warning)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         calls = self._admit_log

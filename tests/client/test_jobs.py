@@ -168,3 +168,11 @@ def test_jobs_for_an_unknown_model_are_warned_of_once(served, caplog):
     [warning] = caplog.messages
     assert "no model 'breif'" in warning
     assert "did you mean 'brief'" in warning
+
+
+def test_a_job_is_accepted_though_the_warning_cannot_list_the_models(own_redis, caplog):
+    server = own_redis()
+    server.connection.execute_command("ACL", "SETUSER", "default", "-hkeys")
+    with batchline.Client(server.url) as client:
+        assert client.submit("absent", {"X": [[1]]}).status() == "queued"
+    assert caplog.messages == ["there is no model 'absent' yet, so its jobs will wait"]
