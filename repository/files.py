@@ -21,8 +21,12 @@ from .text_files import DAMAGED, WINDOWS_1252, encoding_of, open_text
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
 _MISNAMED = "config.yml"
-#: A character as JSON escapes it, in two halves. An escaped backslash begins no such thing.
-_ESCAPED_PAIR = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
+#: A character beyond ASCII as JSON escapes it, in two halves or whole. An escaped backslash begins
+#: no such thing.
+_JSON_ESCAPE = re.compile(
+    r"\\\\|(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+    r"|\\u(?i:(?!00[0-7]|d[89a-f])[0-9a-f]{4}))"
+)
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -67,7 +71,7 @@ def parse_texts(texts: Mapping[Path, str]) -> Document:
     for path, text in texts.items():
         with _blaming(path, parsable := _parsable(text)):
             if path.name == PBTXT:
-                text_format.Parse(_with_pairs_joined(parsable), message)
+                text_format.Parse(_unescaped(parsable), message)
             else:
                 values = yaml.load(parsable, _YamlLoader) or {}
                 if isinstance(values, dict):
@@ -130,9 +134,9 @@ def _parsable(text: str) -> str:
     return text.replace(DAMAGED, _REPLACEMENT)
 
 
-def _with_pairs_joined(text: str) -> str:
-    """Triton's parser reads such a pair as one character, while Python's refuses it."""
-    return _ESCAPED_PAIR.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], text)
+def _unescaped(text: str) -> str:
+    """Triton's parser reads these escapes. Python's refuses a pair, and an old one others too."""
+    return _JSON_ESCAPE.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], text)
 
 
 @contextlib.contextmanager
