@@ -40,7 +40,7 @@ def as_array(value: Any, datatype: str | None) -> Array:
             raise ValueError(f"cannot be read as an array: {error}") from None
     # Objects, because numpy's own guess turns [1, "a"] into text and [1, 2**63] into floats.
     try:
-        elements = np.array(value, dtype=object)
+        elements = np.array(_buffers_as_bytes(value) if datatype == BYTES else value, dtype=object)
         kinds = set(map(type, elements.flat))
         if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
             raise ValueError
@@ -58,6 +58,13 @@ def as_array(value: Any, datatype: str | None) -> Array:
             f"holds {brief(odd)}, but {datatype} takes {'integers' if whole else 'numbers'}"
         )
     return _integers(elements, datatype) if whole else _floats(elements, datatype)
+
+
+def _buffers_as_bytes(value: object) -> object:
+    """numpy would take a `bytearray` or a `memoryview` for a row of numbers."""
+    if isinstance(value, list | tuple):
+        return [_buffers_as_bytes(item) for item in value]
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
 
 
 def _widest(elements: Array, kinds: set[type]) -> str:

@@ -106,3 +106,9 @@ def test_an_array_is_never_cast():
 def test_parts_that_disagree_are_refused(parts, problem):
     with pytest.raises(ValueError, match=problem):
         checked_tensor(*parts)
+
+
+def test_a_bytearray_is_one_element_of_bytes():
+    tensor = to_tensor([[bytearray(b"ab")], [memoryview(b"cde")], ["f"]], "BYTES")
+    assert to_array(tensor).tolist() == [[b"ab"], [b"cde"], [b"f"]]
+    assert to_array(to_tensor([bytearray(b"ab")], "BYTES")).tolist() == [b"ab"]
