@@ -1,7 +1,7 @@
 """Checks that an ensemble's steps form a graph that can run, and finds the steps it needs."""
 
 import graphlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .config import ModelConfig, Step, TensorSpec
@@ -52,6 +52,23 @@ def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:
         for number in sorted(needed)
     }
     return [needed[number] for number in graphlib.TopologicalSorter(feeders).static_order()]
+
+
+def streams_cut_short(
+    ensemble: ModelConfig, models: Mapping[str, ModelConfig]
+) -> Iterator[tuple[Step | None, str, str]]:
+    """Each place where a stream is joined with a tensor that has one value, and so loses the rest.
+
+    It is a step, or None for the response, followed by the names of the two tensors.
+    """
+    streamed: set[str] = set()
+    for step in [*needed_steps(ensemble, ensemble.outputs), None]:
+        joined = set(step.input_map.values() if step else ensemble.outputs)
+        streams, singles = joined & streamed, joined - streamed
+        if streams and singles:
+            yield step, min(streams), min(singles)
+        if step and (not singles or _streams(models[step.model], models)):
+            streamed.update(step.output_map.values())
 
 
 def _writers(ensemble: ModelConfig) -> dict[str, Step]:

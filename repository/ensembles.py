@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..core.graph import check_ensemble, needed_steps
+from ..core.graph import check_ensemble, needed_steps, streams_cut_short
 from ..core.names import suggest
 from .model_folder import ModelFolder
 
@@ -63,6 +63,12 @@ def _check_graph(
             folder.warn(field, f"the response_cache of {step} serves only its direct requests")
         if step not in needed:
             folder.warn(field, f"{step} leads to no output, so it never runs")
+    for joiner, stream, single in streams_cut_short(ensemble, models):
+        folder.warn(
+            step_field(joiner.number) if joiner else "output",
+            f"{joiner or 'the response'} joins the stream {stream!r} with {single!r}, which has "
+            f"one value, so the rest of the stream is dropped; stream {single!r} with it",
+        )
 
 
 def _caches(config: ModelConfig) -> bool:

@@ -291,6 +291,22 @@ def test_what_has_no_effect_gets_a_warning(tmp_path):
     ]
 
 
+def test_a_stream_that_a_join_would_cut_short_gets_a_warning(tmp_path):
+    count = step("count", "X", "a"), step("m", "a", "b")
+    models = {
+        "m": model(),
+        "sum": model(["X", "Z"]),
+        "count": model(model_transaction_policy={"decoupled": True}),
+        "inner": ensemble(step("count", "X", "Y")),
+        "whole": ensemble(*count, step("sum", {"X": "a", "Z": "b"}, "Y")),
+        "cut": ensemble(*count, step("sum", {"X": "X", "Z": "b"}, "c"), step("m", "c", "Y")),
+        "mixed": ensemble(step("inner", "X", "Y"), step("m", "X", "Z"), outputs=["Y", "Z"]),
+    }
+    cut, mixed = load_repository(write_repository(tmp_path, models)).warnings
+    says(cut, "'cut'", "step 3 ('sum') joins the stream 'b' with 'X'", "dropped")
+    says(mixed, "'mixed'", "the response joins the stream 'Y' with 'Z'")
+
+
 def test_queue_settings_that_cannot_apply_do_not_keep_a_model_from_loading(tmp_path):
     models = {
         "flat": model(
