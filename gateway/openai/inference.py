@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from ...client.channel import Pending
-from ...core.errors import BatchlineError
+from ...core.errors import BatchlineError, Overloaded
 from ..calls import Answer, Call
 from ..http.exchange import Answering, Exchange
 from ..http.json_values import dump, load_object
@@ -20,6 +23,8 @@ from .fields import TEXT, Json, required
 from .translation import Translation
 
 #: How many calls of one request are under way at once, so that a long list fills no queue.
+#: They may fill a short one even so. A call that finds it full therefore waits for another of the
+#: same request to end, and the request is refused only if it has no other under way.
 _CALLS_AT_ONCE = 16
 
 
@@ -93,19 +98,31 @@ class OpenAiInferenceRoutes:
         self, completion: Completion, receive: Callable[[int, Answer], Awaitable[None]]
     ) -> None:
         """Run the calls side by side. The first error ends them all, and is raised."""
-        waiting = enumerate(completion.calls)
+        waiting = deque(enumerate(completion.calls))
+        runners = min(len(waiting), _CALLS_AT_ONCE)
 
         async def run_calls() -> None:
-            for index, call in waiting:
-                async with contextlib.aclosing(self._inference.stream(call)) as answers:
-                    async for answer in answers:
-                        if isinstance(answer, BatchlineError):
-                            raise answer
-                        await receive(index, answer)
+            nonlocal runners
+            while waiting:
+                index, call = waiting.popleft()
+                answers, has_begun = self._inference.stream(replace(call)), False
+                try:
+                    async with contextlib.aclosing(answers):
+                        async for answer in answers:
+                            if isinstance(answer, BatchlineError):
+                                raise answer
+                            has_begun = True
+                            await receive(index, answer)
+                except Overloaded:
+                    if has_begun or runners == 1:
+                        raise
+                    waiting.appendleft((index, call))
+                    break
+            runners -= 1
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in completion.calls[:_CALLS_AT_ONCE]:
+                for _ in range(runners):
                     group.create_task(run_calls())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -121,12 +138,13 @@ class _Gathering:
 
     def __init__(self, inference: Inference, translation: Translation, exchange: Exchange) -> None:
         self._inference, self._translation, self._exchange = inference, translation, exchange
-        self._waiting = enumerate(translation.calls)
+        self._waiting = deque(range(len(translation.calls)))
         self._pending: dict[int, Pending] = {}
 
     def start(self) -> None:
         try:
-            self._start_more()
+            while self._waiting and len(self._pending) < _CALLS_AT_ONCE:
+                self._start_next()
         except Exception as error:
             self._end(openai_error_reply(error))
 
@@ -134,19 +152,22 @@ class _Gathering:
         while self._pending:
             self._pending.popitem()[1].cancel()
 
-    def _start_more(self) -> None:
-        for index, call in self._waiting:
-            self._pending[index] = self._inference.start(call, partial(self._receive, index))
-            if len(self._pending) == _CALLS_AT_ONCE:
-                return
+    def _start_next(self) -> None:
+        index = self._waiting.popleft()
+        call = replace(self._translation.calls[index])  # Starting a call takes its inputs away.
+        self._pending[index] = self._inference.start(call, partial(self._receive, index))
 
     def _receive(self, index: int, ending: Ending) -> None:
         del self._pending[index]
         try:
             if isinstance(ending, BatchlineError):
-                raise ending
+                if not (isinstance(ending, Overloaded) and self._pending):
+                    raise ending
+                self._waiting.appendleft(index)
+                return
             self._translation.take(index, ending)
-            self._start_more()
+            if self._waiting:
+                self._start_next()
             if self._pending:
                 return
             reply = tensor_reply([dump(self._translation.response())])

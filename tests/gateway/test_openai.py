@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 TOKEN = "a-token-of-the-operator"
 FLAGS = ["--gateway=1", "--token-file=models/double/token", "--max-json-bytes=200000"]
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+ONE_TEXT = {"single": {"TEXT": ["a"]}, "shout": {"text_input": [["a"]]}}
 HELLO = [{"role": "user", "content": "hi there"}]
 
 #: Has the tensors of Triton's vLLM backend, and tells what it was given. It cuts a letter in two.
@@ -49,9 +50,18 @@ counts = [[len(t.split())] for t in inputs["TEXT"][:, 0]]
 return {"EMBEDDING": np.ones((len(counts), 2), "f"), "num_input_tokens": np.array(counts, "i")}
 """
 EMBEDS = {"openai": {"task": "embeddings", "input": "TEXT", "output": "EMBEDDING"}}
+SMALL_TENANT = {"Batchline-Tenant": "small"}
+
+
+def with_small_tenant(config, *files):
+    """The model, at which that tenant may have only one request waiting."""
+    section = config.get("batchline", {}) | {"tenants": {"small": {"max_queue_size": 1}}}
+    return config | {"batchline": section}, *files
+
+
 MODELS = {
     "embed": embedder(max_batch_size=4),
-    "single": embedder("FP16", max_batch_size=0),
+    "single": with_small_tenant(*embedder("FP16", max_batch_size=0)),
     "pipeline": ensemble(
         step("embed", {"TEXT": "TEXT"}, {"EMBEDDING": "EMBEDDING"}),
         inputs=[text("TEXT")],
@@ -68,7 +78,7 @@ MODELS = {
         ),
         native(COUNTING),
     ),
-    "shout": SHOUT,
+    "shout": with_small_tenant(*SHOUT),
     "vllm": (
         model(
             [
@@ -179,6 +189,34 @@ def test_a_completion_has_a_choice_for_each_prompt(api):
     choices = [(each.index, each.text, each.finish_reason) for each in response.choices]
     assert choices[-2:] == [(18, "A B", "length"), (19, "D", "stop")]
     assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (40, 30)
+
+
+def test_a_list_is_not_refused_for_a_queue_that_only_its_own_parts_fill(api):
+    texts = [f"T{number}" for number in range(40)]
+    response = api.embeddings.create(model="single", input=texts, extra_headers=SMALL_TENANT)
+    assert [each.embedding for each in response.data] == list(map(vector_of, texts))
+    asked = {"model": "shout", "prompt": texts, "extra_headers": SMALL_TENANT}
+    assert [each.text for each in api.completions.create(**asked).choices] == texts
+    chunks = [each.choices[0] for each in api.completions.create(**asked, stream=True)]
+    assert sorted((c.index, c.text) for c in chunks if c.text) == list(enumerate(texts))
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "member", "blocker"),
+    [
+        ("/v1/embeddings", "single", "input", "gate "),
+        ("/v1/completions", "shout", "prompt", "forever="),
+    ],
+)
+def test_a_list_is_refused_for_a_queue_that_others_fill(served, gate, path, name, member, blocker):
+    http, headers = Http(served.role), AUTHORIZED | SMALL_TENANT
+    body = {"model": name, member: blocker + gate.parameters["gate"]}
+    with http.begin("POST", path, body, AUTHORIZED):
+        eventually(Path(f"{gate.parameters['gate']}.entered").exists)
+        job = served.client.submit(name, ONE_TEXT[name], tenant="small")
+        reply = http.post(path, body | {member: ["a"] * 40}, headers)
+        job.cancel()
+    assert (reply.status, reply.error["code"]) == (503, "overloaded")
 
 
 def test_a_streamed_completion_comes_in_pieces(api):
