@@ -36,10 +36,14 @@ class Access:
         caller = OPERATOR
         if self.needs_token:
             scheme, _, given = (authorization or "").partition(" ")
-            holder = self._callers.get(self._digest(given.strip()))
-            if holder is None or scheme.lower() != "bearer":
+            if scheme.lower() != "bearer" or not given:
                 raise Unauthenticated(
                     "this gateway needs the header 'Authorization: Bearer <token>', with its token"
+                )
+            if (holder := self._callers.get(self._digest(given.strip()))) is None:
+                raise Unauthenticated(
+                    "this gateway does not know the token in 'Authorization'; "
+                    "it has only those that it was given when it started"
                 )
             caller = holder
         return caller.naming(tenant) if tenant else caller

@@ -351,6 +351,13 @@ def test_hanging_up_withdraws_the_rest_of_a_list(served, api, gate):
     eventually(lambda: waiting() < 16, "the queue to shrink")
 
 
+def test_a_wrong_token_is_told_from_a_missing_one(served):
+    with client_of(served.role, "wrong") as stranger:
+        says(refusal(stranger.models.list, openai.AuthenticationError), "does not know the token")
+    for headers in ({}, {"Authorization": TOKEN}, {"Authorization": "Bearer"}):
+        says(Http(served.role).get("/v1/models", headers).error["message"], "needs the header")
+
+
 def test_the_gateways_own_refusals_have_openais_shape(served, api):
     with client_of(served.role, "wrong") as stranger:
         assert refusal(stranger.models.list, openai.AuthenticationError).code == "invalid_api_key"
