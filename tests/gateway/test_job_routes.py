@@ -25,7 +25,7 @@ def http(served):
             (word, "did you mean 'deadline'")
             for word in ("dedline", "Deadline", "deadline_seconds")
         ),
-        *((word, "takes deadline") for word in ("timeout", "outputs", "priorty", "wait")),
+        *((word, "takes deadline") for word in ("timeout", "outputs", "priorty", "wait", "hold")),
     ],
 )
 def test_a_submission_with_a_wrong_option_is_refused_by_name_and_not_stored(http, word, hint):
@@ -45,6 +45,7 @@ def test_a_submission_with_a_wrong_option_is_refused_by_name_and_not_stored(http
         ("GET", "", "binary_data_output"),
         ("GET", "/events", "start"),
         ("GET", "/events", "binary_data_output"),
+        ("GET", "/events", "after"),
         ("DELETE", "", "wait"),
     ],
 )
@@ -53,6 +54,22 @@ def test_the_other_routes_refuse_what_they_would_drop(http, method, path, word):
     reply = http.send(method, f"{JOBS}/j{path}?{word}=1")
     assert reply.status == 400
     says(reply.error, word)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "query"),
+    [
+        ("POST", "job_sets/s/cancel", "status=queued"),
+        ("POST", "job_sets/s/retry", "limit=1"),
+        ("GET", "job_sets/s/events", "cursor=1"),
+        ("GET", "jobs", "after=1"),
+    ],
+)
+def test_an_option_of_another_route_is_not_dropped(http, method, path, query):
+    http.post(f"{JOBS}?job_set=s", body_of([1]))
+    reply = http.send(method, f"/v2/models/m/{path}?{query}")
+    assert reply.status == 400
+    says(reply.error, "has no option", query.partition("=")[0])
 
 
 def test_unrelated_words_are_ignored(http):

@@ -17,6 +17,8 @@ _KNOWN_OPTIONS = (
     *sorted(Options.__optional_keys__),
     *("reply_to", "job_set", "callback", "start"),
 )
+#: The other routes' options. These are common words, so only the word itself counts as meant.
+_OTHER_OPTIONS = ("after", "cursor", "flat", "hold", "limit", "newest_first", "status")
 #: Other words for an option, which count as slips on the routes that take it.
 _SYNONYMS = {"state": "status", "set": "job_set", "next_cursor": "cursor", "offset": "cursor"}
 _MAX_DIGITS = 16
@@ -87,6 +89,8 @@ def _is_number(text: str) -> bool:
 
 def _option_meant_by(word: str, taken: tuple[str, ...]) -> str | None:
     """The known option that this is, but for a slip, swapped letters or a unit after it."""
+    if word in _OTHER_OPTIONS:
+        return word
     if (synonym := _SYNONYMS.get(word)) in taken:
         return synonym
     meant = difflib.get_close_matches(word, {*_KNOWN_OPTIONS, *taken}, n=1, cutoff=0.85)
