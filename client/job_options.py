@@ -57,8 +57,8 @@ def job_options(
 def taken(reason: str, model: str, request_id: str, job_set: str | None) -> Taken:
     job = f"the job {brief(request_id)}"
     problem = {
-        FOREIGN_JOB: f"{job} belongs to another tenant; use another request_id",
+        FOREIGN_JOB: f"{job} belongs to another tenant; use another id",
         FOREIGN_SET: f"the job set {job_set!r} belongs to another tenant; use another name",
-        OTHER_SET: f"{job} exists outside the job set {job_set!r}; use another request_id",
+        OTHER_SET: f"{job} exists outside the job set {job_set!r}; use another id",
     }[reason]
     return Taken(f"model {model!r}: {problem}")

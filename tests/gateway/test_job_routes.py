@@ -25,7 +25,7 @@ def http(served):
             (word, "did you mean 'deadline'")
             for word in ("dedline", "Deadline", "deadline_seconds")
         ),
-        *((word, "takes deadline") for word in ("timeout", "outputs", "priorty", "wait", "hold")),
+        *((word, "takes deadline") for word in ("timeout", "outputs", "priorty", "wait")),
     ],
 )
 def test_a_submission_with_a_wrong_option_is_refused_by_name_and_not_stored(http, word, hint):
@@ -45,7 +45,6 @@ def test_a_submission_with_a_wrong_option_is_refused_by_name_and_not_stored(http
         ("GET", "", "binary_data_output"),
         ("GET", "/events", "start"),
         ("GET", "/events", "binary_data_output"),
-        ("GET", "/events", "after"),
         ("DELETE", "", "wait"),
     ],
 )
@@ -74,6 +73,7 @@ def test_an_option_of_another_route_is_not_dropped(http, method, path, query):
 
 def test_unrelated_words_are_ignored(http):
     query = "_=1&utm_source=a&api-version=2&token=b&state=c&session=d&timestamp=3&want=e&id=f"
+    query += "&status=g&limit=4&after=5&cursor=6"  # Release 0.1.0 ignored these on its routes.
     assert http.post(f"{JOBS}?deadline=60&{query}", body_of([2], id="fine")).status == 202
     assert http.get(f"{JOBS}/fine?wait=30&binary_data_output=false&{query}").output() == [4]
     assert http.get(f"{JOBS}/fine/events?{query}").events[-1]["event"] == "end"

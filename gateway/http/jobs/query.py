@@ -28,16 +28,17 @@ class Query:
     """Refuses a word that is meant as an option but would be dropped. Proxies may add others.
 
     Every route takes `tenant`, in place of the header. The methods raise `InvalidRequest`.
+    A route that release 0.1.0 had is `lenient`: it goes on ignoring the later routes' options.
     """
 
-    def __init__(self, target: Target, *taken: str) -> None:
+    def __init__(self, target: Target, *taken: str, lenient: bool = False) -> None:
         self._headers = target.head.headers
         self._values: dict[str, str] = {}
         for word, value in parse_qsl(target.head.query, keep_blank_values=True):
             if word in taken or word == "tenant":
                 if self._values.setdefault(word, value) != value:
                     raise InvalidRequest(f"?{word}= is given twice, but takes one value")
-            elif meant := _option_meant_by(word.lower(), taken):
+            elif meant := _option_meant_by(word.lower(), taken, lenient):
                 hint = f"did you mean {meant!r}?"
                 if meant not in (*taken, "tenant"):
                     hint = f"it takes {', '.join(taken) or 'none'}"
@@ -87,9 +88,9 @@ def _is_number(text: str) -> bool:
     return text.isascii() and text.isdecimal() and len(text) <= _MAX_DIGITS
 
 
-def _option_meant_by(word: str, taken: tuple[str, ...]) -> str | None:
+def _option_meant_by(word: str, taken: tuple[str, ...], lenient: bool) -> str | None:
     """The known option that this is, but for a slip, swapped letters or a unit after it."""
-    if word in _OTHER_OPTIONS:
+    if word in _OTHER_OPTIONS and not lenient:
         return word
     if (synonym := _SYNONYMS.get(word)) in taken:
         return synonym

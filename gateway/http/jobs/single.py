@@ -61,7 +61,7 @@ class JobRoutes:
         ]
 
     async def _get(self, exchange: Exchange) -> Reply:
-        query = Query(exchange.target, "wait", "binary_data_output", "flat")
+        query = Query(exchange.target, "wait", "binary_data_output", "flat", lenient=True)
         flat, binary = query.boolean("flat"), query.boolean("binary_data_output")
         named, state = await self._find(exchange, query)
         call = named.call
@@ -90,7 +90,7 @@ class JobRoutes:
         return json_reply(report)
 
     async def _events(self, exchange: Exchange) -> None:
-        query = Query(exchange.target, "flat")
+        query = Query(exchange.target, "flat", lenient=True)
         last = query.last_event_id()
         named, state = await self._find(exchange, query)
         if state.error is None:  # Or else the error is the only event.
@@ -116,7 +116,7 @@ class JobRoutes:
 
     async def _cancel(self, exchange: Exchange) -> Reply:
         """A job that has finished stays as it is, which the status shows."""
-        named, _ = await self._find(exchange, Query(exchange.target))
+        named, _ = await self._find(exchange, Query(exchange.target, lenient=True))
         await named.job.cancel()
         return json_reply(status_report(named.call, (await named.look()).state))
 

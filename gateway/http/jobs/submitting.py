@@ -45,7 +45,7 @@ class SubmitRoutes:
         ]
 
     async def _submit(self, exchange: Exchange) -> Reply:
-        query = Query(exchange.target, "deadline", *_JOB_OPTIONS)
+        query = Query(exchange.target, "deadline", *_JOB_OPTIONS, lenient=True)
         call = await self._open(exchange, query)
         with self._inference.counting_refusals(call):
             text, binary = exchange.take_body()
