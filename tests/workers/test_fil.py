@@ -152,3 +152,13 @@ def test_a_forest_that_takes_zero_for_missing_is_refused(tmp_path):
     with pytest.raises(testing.ConfigError) as caught:
         answer(tmp_path)
     says(caught, "trained with zero_as_missing")
+
+
+def test_a_lightgbm_file_that_lacks_its_last_trees_is_refused(tmp_path):
+    path = write(tmp_path, {}) / "model.txt"
+    lightgbm(path, 1)
+    text = path.read_text()
+    path.write_text(text[: text.index("Tree=1")])
+    with pytest.raises(testing.ConfigError) as caught:
+        answer(tmp_path)
+    says(caught, "model.txt is cut short")

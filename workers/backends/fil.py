@@ -101,7 +101,7 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
     try:
         if model_type == "lightgbm":
             model = treelite.frontend.load_lightgbm_model(path)
-            _refuse_zero_as_missing(path)
+            _check_lightgbm(path)
             return model
         if model_type == "treelite_checkpoint":
             return treelite.Model.deserialize(path)
@@ -120,13 +120,17 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
         ) from None
 
 
-def _refuse_zero_as_missing(path: Path) -> None:
-    """Treelite loads such a LightGBM model, but forgets which way its missing values go."""
+def _check_lightgbm(path: Path) -> None:
+    """Refuses the files that Treelite loads without complaint, only to answer wrongly."""
     with path.open("rb") as file:
-        lines = (line.partition(b"=")[2] for line in file if line.startswith(b"decision_type="))
-        # A numerical split that takes zero for missing is 4, or 6 if it sends those to the left.
-        if any({b"4", b"6"}.intersection(line.split()) for line in lines):
-            raise ConfigError(
-                f"{path} was trained with zero_as_missing, which Treelite ignores, so its answers "
-                "would be wrong; call LightGBM from a Python model"
-            )
+        for line in file:
+            if line.startswith((b"end of trees", b"feature importances:")):  # Older files' ending.
+                return
+            key, _, values = line.partition(b"=")
+            # A numerical split that takes zero for missing is 4, or 6 if it sends those left.
+            if key == b"decision_type" and {b"4", b"6"}.intersection(values.split()):
+                raise ConfigError(
+                    f"{path} was trained with zero_as_missing, which Treelite ignores, so its "
+                    "answers would be wrong; call LightGBM from a Python model"
+                )
+    raise ConfigError(f"{path} is cut short: it has no line 'end of trees'")
