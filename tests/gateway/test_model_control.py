@@ -244,6 +244,18 @@ def test_an_unload_does_not_wait_for_a_load_and_is_not_undone_by_it(fleet, http,
     assert not is_ready(http, "slow")
 
 
+def test_an_unload_ends_a_load_that_hangs_over_its_configuration(fleet, http, tmp_path):
+    hangs = f"open({str(tmp_path / 'asked')!r}, 'w'); __import__('time').sleep(600)"
+    source = f"{hangs}\nclass TritonPythonModel:\n    def auto_complete_config(config): pass"
+    write_model(fleet.repository, "mute", model(), source)
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(order, http, "load", "mute")
+        eventually((tmp_path / "asked").exists)
+        assert order(http, "unload", "mute").status == 200
+        says(loading.result().error, "meanwhile")
+    assert order(http, "load", "m").status == 200
+
+
 def test_loads_that_fail_together_leave_no_order_for_later_workers(fleet, http, tmp_path):
     gate = tmp_path / "gate"
     fails = native(

@@ -1,6 +1,7 @@
 """Carries out the fleet's orders to load and unload models, oldest first."""
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class _Loading:
     order: Order
     #: None once the repository has been read, and the model's instances are loading.
     reading: Future[Repository | None] | None
+    #: Ends the reading, which would otherwise keep the reader's thread from every later load.
+    dropped: threading.Event
 
 
 class ModelController:
@@ -97,6 +100,7 @@ class ModelController:
             if self._loading is None or order.load or order.given_s < self._loading.order.given_s:
                 continue
             if name == self._loading.name:
+                self._loading.dropped.set()
                 self._loaded.abandon()
                 self._loading = None
             elif name not in self._loaded.staged:
@@ -117,9 +121,10 @@ class ModelController:
         elif order.implied and name in self._loaded.models:
             self._report(name, order)
         else:
-            reading = self._reader.submit(self._read, name, self.standing)
+            dropped = threading.Event()
+            reading = self._reader.submit(self._read, name, self.standing, dropped)
             reading.add_done_callback(lambda _: self._signals.wake())
-            self._loading = _Loading(name, order, reading)
+            self._loading = _Loading(name, order, reading, dropped)
 
     def _unload(self, name: str, order: Order) -> None:
         """A load that fails puts back the unload before it. The load's error stays in the index."""
@@ -129,7 +134,9 @@ class ModelController:
         self._unloads[name] = order
         self._report(name, order, self.outcomes[name].error if is_put_back else None)
 
-    def _read(self, name: str, standing: Mapping[str, Order]) -> Repository | None:
+    def _read(
+        self, name: str, standing: Mapping[str, Order], dropped: threading.Event
+    ) -> Repository | None:
         """On the reader's thread. None for a model that only other workers' repositories have."""
         sent = {n: order.upload for n, order in standing.items() if order.upload}
         self._uploads.remove_all_but(sent.values(), self._loaded.folders_in_use)
@@ -141,7 +148,11 @@ class ModelController:
             except (ConfigError, OSError):
                 if model == name:
                     raise
-        give_up, in_use = lambda: self._signals.stopping, self._loaded.folders_in_use
+
+        def give_up() -> bool:
+            return self._signals.stopping or dropped.is_set()
+
+        in_use = self._loaded.folders_in_use
         if faults := fetch_settled(
             self._settings, [name], overrides=overrides, in_use=in_use, give_up=give_up
         ):
