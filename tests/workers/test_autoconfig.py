@@ -13,6 +13,7 @@ from batchline.core.errors import ConfigError
 from batchline.repository.loading import index
 from batchline.repository.schema import from_document
 from batchline.workers.backends.triton.pb_utils import ModelConfig
+from batchline.workers.supervisor import instance_process
 from batchline.workers.supervisor.autoconfig import open_repository
 from support import says
 from support.models import (
@@ -106,6 +107,14 @@ def test_a_model_that_never_answers_can_be_given_up(tmp_path):
     write_model(tmp_path, "m", BARE, completing(f"open({str(started)!r}, 'w'); time.sleep(600)"))
     with pytest.raises(ConfigError, match="it was stopped"):
         open_repository(tmp_path, give_up=started.exists)
+
+
+def test_a_model_that_is_long_in_loading_is_named_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(instance_process, "_SLOW_LOAD_S", 0)
+    write_model(tmp_path, "m", BARE, completing(X_AND_Y, "return config"))
+    open_repository(tmp_path)
+    [message] = caplog.messages
+    says(message, "model 'm' version 1 is still loading")
 
 
 X = {"name": "X", "data_type": "TYPE_INT32", "dims": [-1]}

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import logging
+import math
 import socket
 import tempfile
 import threading
+import time
 from typing import Any, NamedTuple
 
 from ...broker.fleet.membership import new_id
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _INSTANCE_MAIN = "batchline.workers.instance.main"
 _ENVIRONMENT_MAIN = "batchline.workers.environments.main"
+#: A load may take any time, but after this long the log names the model.
+_SLOW_LOAD_S = 60.0
 #: Several threads start probes at once, and the cache alone could make a folder for each.
 _making_folder = threading.Lock()
 
@@ -50,6 +54,7 @@ class ModelProcess:
             self.control = ControlChannel(ours.detach())
         #: The body of each kind of message that has come up the channel.
         self.reports: dict[str, Any] = {}
+        self._spec, self._slow_from_s = spec, time.monotonic() + _SLOW_LOAD_S
         self.control.send("start", (spec.to_fields(), arguments))
 
     def poll(self) -> int | None:
@@ -58,6 +63,9 @@ class ModelProcess:
         while message := self.control.receive():
             kind, body = message
             self.reports[kind] = body
+        if not self.reports and time.monotonic() >= self._slow_from_s:
+            log.warning("%s is still loading, in process %d", self._spec, self.child.pid)
+            self._slow_from_s = math.inf
         return status
 
     def end(self) -> None:
