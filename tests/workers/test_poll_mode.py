@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from click.testing import CliRunner
 
 import batchline
@@ -79,6 +80,20 @@ def test_a_model_follows_its_files_and_a_broken_one_leaves_the_old_one_serving(s
         eventually(lambda: answer(served, "m") == 1)
     shutil.rmtree(folder)
     eventually(lambda: answer(served, "m") is None)
+
+
+@pytest.mark.parametrize("method", ["initialize", "auto_complete_config"])
+def test_a_load_that_hangs_is_named_by_what_waits_for_it_and_ends_at_an_edit(served, method):
+    hanging, stuck, later = served.directory / method, f"stuck_{method}", f"after_{method}"
+    hangs = f"open({str(hanging)!r}, 'w'); __import__('time').sleep(600)"
+    source = f"{hangs}\nclass TritonPythonModel:\n    def {method}(*_): pass"
+    write_model(served.repository, stuck, model(), source)
+    eventually(hanging.exists)
+    write_model(served.repository, later, model(), adding(2))
+    eventually(lambda: f"waits for {stuck!r} to load" in fault(served, later))
+    write_model(served.repository, stuck, model(), adding(1))
+    eventually(lambda: (answer(served, stuck), answer(served, later)) == (1, 2))
+    eventually(lambda: not fault(served, later))
 
 
 def test_a_step_that_no_longer_fits_waits_for_its_ensemble(served):

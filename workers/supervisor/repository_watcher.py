@@ -1,9 +1,11 @@
 """Poll mode: keeps a worker's loaded models in step with its repositories."""
 
+import contextlib
 import dataclasses
 import logging
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -26,14 +28,23 @@ _SETTLE_S = 1.0
 
 class _Look(NamedTuple):
     stamps: dict[str, int]
-    #: None if no settled file has changed, or if models of the last look are still loading.
-    changed: Repository | None = None
+    #: The models to read. Empty if no settled file has changed, or if a round is under way.
+    changed: Set[str] = frozenset()
+    #: The models whose files have not settled.
+    moving: Set[str] = frozenset()
+
+
+class _Reading(NamedTuple):
+    look: _Look
+    repository: Future[Repository]
+    dropped: threading.Event
 
 
 class RepositoryWatcher:
-    """Owns the stamps of the files as they were last read, and the look that is under way.
+    """Owns the stamps of the files as they were last read, and the work that is under way.
 
     Changes are taken in rounds: read what has changed, load it, then unload what has gone.
+    Looks go on during a round, so that a model that hangs cannot keep out the edit that mends it.
     """
 
     def __init__(
@@ -46,8 +57,12 @@ class RepositoryWatcher:
         self._settings, self._loaded, self._signals = settings, loaded, signals
         self._stamps, self._poll_s = stamps, settings.poll_s or 0.0
         # A network file system can hang, and reading can run a model's code.
-        self._reader = ThreadPoolExecutor(1, "repository")
+        self._reader = ThreadPoolExecutor(2, "repository")
         self._look: Future[_Look] | None = None
+        self._last_seen = stamps
+        self._reading: _Reading | None = None
+        #: Why each of these models has changes that must wait for the next round.
+        self.held_up: dict[str, str] = {}
         self._due_s = time.monotonic() + self._poll_s
         self._complaint = ""
         #: Why each of these models could not be fetched from its bucket at the last look.
@@ -62,37 +77,68 @@ class RepositoryWatcher:
         """Do what can be done without waiting. `failures` are the instances that did not load."""
         loaded = self._loaded
         loaded.reject_failed(failures)
+        if self._reading is not None and self._reading.repository.done():
+            reading, self._reading = self._reading, None
+            with self._complaining():
+                self._stage(reading.look, reading.repository.result())
         if self._look is not None and self._look.done():
             look, self._look, self._due_s = self._look, None, time.monotonic() + self._poll_s
-            self._take_in(look)
-        if all(instance.ready for instance in loaded.staged_instances):
+            with self._complaining():
+                self._take_in(look.result())
+        if self._reading is None and all(instance.ready for instance in loaded.staged_instances):
             self._end_round()
         if self._look is None and self.patience_s <= 0:
-            self._look = self._reader.submit(self._read_changes, is_loading=bool(loaded.staged))
+            is_loading = bool(self._reading or loaded.staged)
+            self._look = self._reader.submit(self._find_changes, is_loading=is_loading)
             self._look.add_done_callback(lambda _: self._signals.wake())
 
-    def _take_in(self, look: Future[_Look]) -> None:
-        loaded = self._loaded
+    @contextlib.contextmanager
+    def _complaining(self) -> Iterator[None]:
         try:
-            stamps, changed = look.result()
-            if changed is not None:
-                loaded.stage(changed, tolerant=True)
-                self._stamps = stamps
-                loaded.forget_faults(loaded.faults.keys() - stamps.keys())
-            else:  # A load that hangs must not keep out the edit that mends it.
-                stale = [n for n in loaded.staged if stamps.get(n) != self._stamps.get(n)]
-                loaded.reject({name: still_changing(name) for name in stale})
-            self._complaint = ""
+            yield
         except (ConfigError, OSError) as error:
             if str(error) != self._complaint:
                 log.warning("%s; the loaded models go on serving", error)
             self._complaint = str(error)
 
-    def _end_round(self) -> None:
+    def _take_in(self, look: _Look) -> None:
+        loaded, earlier, self._last_seen = self._loaded, self._last_seen, look.stamps
+        if look.changed:
+            dropped = threading.Event()
+            self._reading = _Reading(look, self._reader.submit(self._read, look, dropped), dropped)
+            self._reading.repository.add_done_callback(lambda _: self._signals.wake())
+            return
+        self._complaint = ""
+        if self._reading is not None:
+            loading = self._reading.look.changed
+            newer = _differing(look.stamps, self._reading.look.stamps)
+            # Files that go on changing may be a download of the model's own, which must end.
+            if newer.intersection(loading) - _differing(look.stamps, earlier):
+                self._reading.dropped.set()
+                self._reading = None
+        else:
+            newer = _differing(look.stamps, self._stamps)
+            loaded.reject({name: still_changing(name) for name in newer & loaded.staged.keys()})
+            loading = {i.spec.config.name for i in loaded.staged_instances if not i.ready}
+        self.held_up = {
+            name: f"model {name!r}: it waits for {_listed(loading)} to load"
+            for name in newer.union(loaded.staged).difference(loading)
+        }
+
+    def _stage(self, look: _Look, repository: Repository) -> None:
         loaded = self._loaded
+        repository = with_fetch_faults(repository, self._settings, self._unfetched)
+        faults = repository.faults | {name: still_changing(name) for name in look.moving}
+        loaded.stage(dataclasses.replace(repository, faults=faults), tolerant=True)
+        self._stamps = look.stamps | dict.fromkeys(look.moving, 0)  # The next round reads those.
+        loaded.forget_faults(loaded.faults.keys() - self._stamps.keys())
+        self._complaint = ""
+
+    def _end_round(self) -> None:
+        loaded, self.held_up = self._loaded, {}
         if names := list(loaded.staged):
             loaded.commit()
-            log.info("loaded %s", ", ".join(map(repr, names)))
+            log.info("loaded %s", _listed(names))
         for name in loaded.models.keys() - self._stamps.keys():
             log.info("unloading %r", name)
             loaded.unload(name)
@@ -109,30 +155,36 @@ class RepositoryWatcher:
             log.warning("%s; the loaded models go on serving", fault)
         self._unfetched = faults
 
-    def _read_changes(self, *, is_loading: bool) -> _Look:
+    def _find_changes(self, *, is_loading: bool) -> _Look:
         """On the reader's thread."""
-        settings, loaded = self._settings, self._loaded
+        roots, loaded = self._settings.roots, self._loaded
         self._fetch()
-        first = stamp_models(settings.roots)
+        first = stamp_models(roots)
         if is_loading or first == self._stamps:
             return _Look(first)
         time.sleep(_SETTLE_S)
-        second = stamp_models(settings.roots)
-        moving = {name for name in second if second[name] != first.get(name)}
-        names = first.keys() | second.keys() | self._stamps.keys()
-        changed = {name for name in names if second.get(name) != self._stamps.get(name)} - moving
-        if not changed:
-            return _Look(second)
-        changed |= loaded.faults.keys()  # What they lacked may have come.
-        changed |= {name for name in loaded.models if changed & loaded.parts_of(name)}
-        repository = open_repository(
-            settings.roots,
-            sorted(changed & second.keys()),
-            needed=settings.names or None,
+        second = stamp_models(roots)
+        moving = _differing(first, second) & second.keys()
+        changed = _differing(second, self._stamps) - moving
+        if changed:
+            changed |= loaded.faults.keys()  # What they lacked may have come.
+            changed |= {name for name in loaded.models if changed & loaded.parts_of(name)}
+        return _Look(second, changed, moving)
+
+    def _read(self, look: _Look, dropped: threading.Event) -> Repository:
+        """On the reader's thread."""
+        return open_repository(
+            self._settings.roots,
+            sorted(look.stamps.keys() & look.changed),
+            needed=self._settings.names or None,
             tolerant=True,
-            give_up=lambda: self._signals.stopping,
+            give_up=lambda: self._signals.stopping or dropped.is_set(),
         )
-        repository = with_fetch_faults(repository, settings, self._unfetched)
-        faults = repository.faults | {name: still_changing(name) for name in moving}
-        stamps = second | dict.fromkeys(moving, 0)  # So that the next look reads them.
-        return _Look(stamps, dataclasses.replace(repository, faults=faults))
+
+
+def _differing(ones: Mapping[str, int], others: Mapping[str, int]) -> set[str]:
+    return {name for name, _ in ones.items() ^ others.items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, sorted(names)))

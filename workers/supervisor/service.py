@@ -185,7 +185,7 @@ class Supervisor:
             reads_cohorts=True,
             payload_store=self._payloads.own,
             reads_stored=has_obstore(),
-            faults=self._loaded.faults,
+            faults=self._loaded.faults | (self._watcher.held_up if self._watcher else {}),
             takes_uploads=self._settings.allows_load_files,
         )
 
