@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import click
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 
@@ -32,7 +32,8 @@ _COLUMNS = {
 
 
 def run_status(broker: RedisClient, watch: bool, as_json: bool, interval_s: float) -> None:
-    console = Console(markup=False, emoji=False, width=None if Console().is_terminal else 200)
+    width = None if Console().is_terminal else 200
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     readings = (_patient_reports if watch else _reports)(broker, interval_s)
     reports = islice(readings, None if watch else 1)
     with contextlib.suppress(KeyboardInterrupt):
@@ -117,14 +118,11 @@ def _remark(model: Report) -> str | None:
     return remark
 
 
-def _table(report: Report) -> Table | str:
+def _table(report: Report) -> Group | str:
     if "error" in report:
         return str(report["error"])
     title = "workers: {workers}, coordinators: {coordinators}".format(**report)
-    reasons = "\n".join(dict.fromkeys(filter(None, map(_remark, report["models"]))))
-    table = Table(
-        box=None, title=title, caption=reasons, title_justify="left", caption_justify="left"
-    )
+    table = Table(box=None, title=title, title_justify="left")
     table.add_column("Model", overflow="fold")
     table.add_column("Ready")
     for heading, _ in _COLUMNS.values():
@@ -135,4 +133,4 @@ def _table(report: Report) -> Table | str:
         )
         ready, style = ("yes", None) if model["ready"] else ("no", "red")
         table.add_row(model["name"], ready, *cells, style=style)
-    return table
+    return Group(table, *dict.fromkeys(filter(None, map(_remark, report["models"]))))

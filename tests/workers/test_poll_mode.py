@@ -66,7 +66,7 @@ def test_a_model_follows_its_files_and_a_broken_one_leaves_the_old_one_serving(s
         eventually(lambda: "2/model.py is missing" in fault(served, "m"))
         (folder / "2" / "model.py").write_text("import no_such_module")
         eventually(lambda: "no_such_module" in fault(served, "m"))
-        says(status(served), "m serves as it was")
+        says(status(served), "m serves as it was", f'  File "{folder / "2" / "model.py"}", line 1')
         assert answer(served, "m") == 1
         hanging = served.directory / "hanging"
         (folder / "2" / "model.py").write_text(
