@@ -11,7 +11,7 @@ from ..core.errors import ConfigError
 from ..core.names import brief, is_safe_name, suggest
 from .derived import stamp_files, with_derived
 from .ensembles import check_ensembles, with_steps
-from .files import has_configuration
+from .files import PBTXT, YAML, has_configuration
 from .findings import Finding
 from .model_folder import ModelFolder, read_model_folder
 from .versions import version_folders
@@ -73,6 +73,19 @@ def stamp_models(roots: Roots) -> dict[str, int]:
     """
     folders = _model_directories(roots)
     return {name: stamp_files(folder, trusts_dates=True) for name, folder in folders.items()}
+
+
+def stamp_sources(roots: Roots) -> dict[str, int]:
+    """As `stamp_models`, but of only the configuration and the Python files in a version's folder.
+
+    People edit those, whereas a model may write other files itself, such as a log or a download.
+    """
+
+    def stamp(folder: Path) -> int:
+        sources = [folder / PBTXT, folder / YAML, *sorted(folder.glob("*/*.py"))]
+        return hash(tuple(stamp_files(file, trusts_dates=True) for file in sources))
+
+    return {name: stamp(folder) for name, folder in _model_directories(roots).items()}
 
 
 def read_model_folders(

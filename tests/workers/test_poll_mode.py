@@ -96,6 +96,54 @@ def test_a_load_that_hangs_is_named_by_what_waits_for_it_and_ends_at_an_edit(ser
     eventually(lambda: not fault(served, later))
 
 
+def completing_at(gate, first=""):
+    """A model that completes its configuration once the file `gate` exists, and logs each try."""
+    return f"""import pathlib, time
+class TritonPythonModel:
+    def auto_complete_config(config):
+        {first}
+        print("asked", file=open({f"{gate}.tries"!r}, "a"), flush=True)
+        while not pathlib.Path({str(gate)!r}).exists():
+            time.sleep(0.02)
+        return config
+"""
+
+
+def outlast_some_looks(served, name):
+    """Each look must see a new model, and say that it waits."""
+    for later in (f"{name}_{number}" for number in range(4)):
+        write_model(served.repository, later, model(), adding(1))
+        eventually(lambda later=later: f"it waits for {name!r} to load" in fault(served, later))
+
+
+def test_a_model_that_writes_into_its_folder_may_complete_its_configuration(served, tmp_path):
+    note = "pathlib.Path(__file__).with_name('log').write_text('began')"
+    gate, tries = tmp_path / "gate", tmp_path / "gate.tries"
+    write_model(served.repository, "writer", model(), completing_at(gate, note))
+    try:
+        eventually(tries.exists)
+        outlast_some_looks(served, "writer")
+        assert tries.read_text() == "asked\n"
+    finally:
+        shutil.rmtree(served.repository / "writer")
+
+
+def test_a_slow_model_is_not_begun_again_for_another_which_is_not_blamed(served, tmp_path):
+    write_model(served.repository, "broken", model(), "import no_such_module")
+    eventually(lambda: "no_such_module" in fault(served, "broken"))
+    gate, tries = tmp_path / "gate", tmp_path / "gate.tries"
+    write_model(served.repository, "slow", model(), completing_at(gate))
+    try:
+        eventually(tries.exists)
+        write_model(served.repository, "broken", model(), adding(3))
+        outlast_some_looks(served, "slow")
+        assert tries.read_text() == "asked\n"
+        gate.touch()
+        eventually(lambda: answer(served, "broken") == 3)
+    finally:
+        shutil.rmtree(served.repository / "slow")
+
+
 def test_a_step_that_no_longer_fits_waits_for_its_ensemble(served):
     write_model(served.repository, "e", ensemble(step("part", "X", "Y")))
     eventually(lambda: "unknown model" in fault(served, "e"))

@@ -3,7 +3,6 @@
 That runs a model's code or loads its graph, so each is asked in a process of its own.
 """
 
-import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +32,7 @@ def open_repository(
     needed: Sequence[str] | None = None,
     tolerant: bool = False,
     give_up: Callable[[], bool] = lambda: False,
+    unanswered: set[str] | None = None,
 ) -> Repository:
     """The named models with their steps, or else all models. Raises `ConfigError`.
 
@@ -41,11 +41,19 @@ def open_repository(
     With `needed`, any other model that cannot be completed on this machine is left out with a
     warning, as are the ensembles above it. With `tolerant`, so is any that has a fault. Once
     `give_up` is true, models that have not answered yet count as faulty. Any thread may call this.
+
+    Those models' names are kept in `unanswered`. To give up on only one, take its name out.
     """
+    awaited = set() if unanswered is None else unanswered
+
+    def complete_one(folder: ModelFolder) -> None:
+        _complete(folder, lambda: give_up() or folder.name not in awaited)
+        awaited.discard(folder.name)
 
     def complete(folders: list[ModelFolder]) -> None:
+        awaited.update(folder.name for folder in folders)
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            list(pool.map(functools.partial(_complete, give_up=give_up), folders))
+            list(pool.map(complete_one, folders))
 
     return load_repository(
         roots,

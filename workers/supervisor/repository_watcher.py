@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
-from ...repository.loading import Repository, stamp_models
+from ...repository.loading import Repository, stamp_models, stamp_sources
 from ...repository.mirror import still_changing
 from .autoconfig import open_repository
 from .fetching import with_fetch_faults
@@ -28,6 +27,8 @@ _SETTLE_S = 1.0
 
 class _Look(NamedTuple):
     stamps: dict[str, int]
+    #: What `stamp_sources` gave.
+    sources: dict[str, int]
     #: The models to read. Empty if no settled file has changed, or if a round is under way.
     changed: Set[str] = frozenset()
     #: The models whose files have not settled.
@@ -37,7 +38,10 @@ class _Look(NamedTuple):
 class _Reading(NamedTuple):
     look: _Look
     repository: Future[Repository]
-    dropped: threading.Event
+    #: The models that are still completing their configurations. To take one out stops it.
+    unanswered: set[str]
+    #: The models whose sources have changed since the look, and so are left for the next round.
+    edited: set[str]
 
 
 class RepositoryWatcher:
@@ -59,7 +63,6 @@ class RepositoryWatcher:
         # A network file system can hang, and reading can run a model's code.
         self._reader = ThreadPoolExecutor(2, "repository")
         self._look: Future[_Look] | None = None
-        self._last_seen = stamps
         self._reading: _Reading | None = None
         #: Why each of these models has changes that must wait for the next round.
         self.held_up: dict[str, str] = {}
@@ -77,14 +80,16 @@ class RepositoryWatcher:
         """Do what can be done without waiting. `failures` are the instances that did not load."""
         loaded = self._loaded
         loaded.reject_failed(failures)
-        if self._reading is not None and self._reading.repository.done():
-            reading, self._reading = self._reading, None
-            with self._complaining():
-                self._stage(reading.look, reading.repository.result())
         if self._look is not None and self._look.done():
             look, self._look, self._due_s = self._look, None, time.monotonic() + self._poll_s
             with self._complaining():
                 self._take_in(look.result())
+        # Not during a look, whose fetch may delete a snapshot that no instance used when it began.
+        if self._look is None and self._reading is not None and self._reading.repository.done():
+            reading, self._reading = self._reading, None
+            self._due_s = time.monotonic() + self._poll_s
+            with self._complaining():
+                self._stage(reading)
         if self._reading is None and all(instance.ready for instance in loaded.staged_instances):
             self._end_round()
         if self._look is None and self.patience_s <= 0:
@@ -102,35 +107,34 @@ class RepositoryWatcher:
             self._complaint = str(error)
 
     def _take_in(self, look: _Look) -> None:
-        loaded, earlier, self._last_seen = self._loaded, self._last_seen, look.stamps
         if look.changed:
-            dropped = threading.Event()
-            self._reading = _Reading(look, self._reader.submit(self._read, look, dropped), dropped)
-            self._reading.repository.add_done_callback(lambda _: self._signals.wake())
+            unanswered: set[str] = set()
+            repository = self._reader.submit(self._read, look, unanswered)
+            repository.add_done_callback(lambda _: self._signals.wake())
+            self._reading = _Reading(look, repository, unanswered, edited=set())
             return
-        self._complaint = ""
-        if self._reading is not None:
-            loading = self._reading.look.changed
-            newer = _differing(look.stamps, self._reading.look.stamps)
-            # Files that go on changing may be a download of the model's own, which must end.
-            if newer.intersection(loading) - _differing(look.stamps, earlier):
-                self._reading.dropped.set()
-                self._reading = None
+        loaded, newer = self._loaded, _differing(look.stamps, self._stamps)
+        if (reading := self._reading) is not None:
+            reading.edited.update(_differing(look.sources, reading.look.sources))
+            reading.unanswered.difference_update(reading.edited)
+            loading = reading.unanswered.copy()
         else:
-            newer = _differing(look.stamps, self._stamps)
+            self._complaint = ""
             loaded.reject({name: still_changing(name) for name in newer & loaded.staged.keys()})
             loading = {i.spec.config.name for i in loaded.staged_instances if not i.ready}
         self.held_up = {
             name: f"model {name!r}: it waits for {_listed(loading)} to load"
             for name in newer.union(loaded.staged).difference(loading)
+            if loading
         }
 
-    def _stage(self, look: _Look, repository: Repository) -> None:
-        loaded = self._loaded
-        repository = with_fetch_faults(repository, self._settings, self._unfetched)
-        faults = repository.faults | {name: still_changing(name) for name in look.moving}
+    def _stage(self, reading: _Reading) -> None:
+        loaded, look = self._loaded, reading.look
+        repository = with_fetch_faults(reading.repository.result(), self._settings, self._unfetched)
+        moving = reading.edited.intersection(repository.models | repository.faults) | look.moving
+        faults = repository.faults | {name: still_changing(name) for name in moving}
         loaded.stage(dataclasses.replace(repository, faults=faults), tolerant=True)
-        self._stamps = look.stamps | dict.fromkeys(look.moving, 0)  # The next round reads those.
+        self._stamps = look.stamps | dict.fromkeys(moving, 0)  # The next round reads those.
         loaded.forget_faults(loaded.faults.keys() - self._stamps.keys())
         self._complaint = ""
 
@@ -161,7 +165,7 @@ class RepositoryWatcher:
         self._fetch()
         first = stamp_models(roots)
         if is_loading or first == self._stamps:
-            return _Look(first)
+            return _Look(first, stamp_sources(roots))
         time.sleep(_SETTLE_S)
         second = stamp_models(roots)
         moving = _differing(first, second) & second.keys()
@@ -169,16 +173,17 @@ class RepositoryWatcher:
         if changed:
             changed |= loaded.faults.keys()  # What they lacked may have come.
             changed |= {name for name in loaded.models if changed & loaded.parts_of(name)}
-        return _Look(second, changed, moving)
+        return _Look(second, stamp_sources(roots), changed, moving)
 
-    def _read(self, look: _Look, dropped: threading.Event) -> Repository:
+    def _read(self, look: _Look, unanswered: set[str]) -> Repository:
         """On the reader's thread."""
         return open_repository(
             self._settings.roots,
             sorted(look.stamps.keys() & look.changed),
             needed=self._settings.names or None,
             tolerant=True,
-            give_up=lambda: self._signals.stopping or dropped.is_set(),
+            give_up=lambda: self._signals.stopping,
+            unanswered=unanswered,
         )
 
 
