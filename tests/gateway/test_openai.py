@@ -12,6 +12,7 @@ from support import eventually, require, says
 from support.gateway import Http
 from support.models import DOUBLE, ensemble, model, native, step, tensor, triton
 from support.openai_api import SHOUT, client_of, embedder, switch, text, vector_of
+from support.processes import WAIT_AT_GATE
 
 # OpenAI's client marks `/v1/completions` so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 TOKEN = "a-token-of-the-operator"
 FLAGS = ["--gateway=1", "--token-file=models/double/token", "--max-json-bytes=200000"]
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
-ONE_TEXT = {"single": {"TEXT": ["a"]}, "shout": {"text_input": [["a"]]}}
+ONE_TEXT = {"single": {"TEXT": ["a"]}, "gated": {"text_input": [["a"]]}}
 HELLO = [{"role": "user", "content": "hi there"}]
 
 #: Has the tensors of Triton's vLLM backend, and tells what it was given. It cuts a letter in two.
@@ -79,6 +80,14 @@ MODELS = {
         native(COUNTING),
     ),
     "shout": with_small_tenant(*SHOUT),
+    # It does not stream, so one request at its gate keeps all others waiting.
+    "gated": with_small_tenant(
+        model([text("text_input")], [text("text_output")]),
+        native(
+            'parameters = {"gate": inputs["text_input"].item().decode().removeprefix("gate ")}\n'
+            f'{WAIT_AT_GATE}\nreturn {{"text_output": inputs["text_input"]}}'
+        ),
+    ),
     "vllm": (
         model(
             [
@@ -202,17 +211,14 @@ def test_a_list_is_not_refused_for_a_queue_that_only_its_own_parts_fill(api):
 
 
 @pytest.mark.parametrize(
-    ("path", "name", "member", "blocker"),
-    [
-        ("/v1/embeddings", "single", "input", "gate "),
-        ("/v1/completions", "shout", "prompt", "forever="),
-    ],
+    ("path", "name", "member"),
+    [("/v1/embeddings", "single", "input"), ("/v1/completions", "gated", "prompt")],
 )
-def test_a_list_is_refused_for_a_queue_that_others_fill(served, gate, path, name, member, blocker):
+def test_a_list_is_refused_for_a_queue_that_others_fill(served, gate, path, name, member):
     http, headers = Http(served.role), AUTHORIZED | SMALL_TENANT
-    body = {"model": name, member: blocker + gate.parameters["gate"]}
+    body = {"model": name, member: "gate " + gate.parameters["gate"]}
     with http.begin("POST", path, body, AUTHORIZED):
-        eventually(Path(f"{gate.parameters['gate']}.entered").exists)
+        gate.entered()
         job = served.client.submit(name, ONE_TEXT[name], tenant="small")
         reply = http.post(path, body | {member: ["a"] * 40}, headers)
         job.cancel()
