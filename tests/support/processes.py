@@ -138,8 +138,10 @@ def _is_nursery(process):
 
 
 def is_gone(process):
+    """A process shows as a zombie once its main thread ends. Any other keeps its sockets open."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or (is_zombie and process.num_threads() <= 1)
     except psutil.NoSuchProcess:
         return True
 
