@@ -30,7 +30,7 @@ class Repository:
     warnings: list[str]
     #: Why each other model was left out, if faults were tolerated.
     faults: dict[str, str] = field(default_factory=dict)
-    #: Only in poll mode: what `stamp_models` gave just before the reading.
+    #: Only at a start in poll mode: each model's stamp from just before it was read.
     stamps: dict[str, int] = field(default_factory=dict)
 
     def select(self, names: Iterable[str]) -> list[ModelConfig]:
@@ -46,7 +46,9 @@ class Repository:
         return list(selected.values())
 
     def check_files(self, configs: Iterable[ModelConfig]) -> None:
-        """Apart from loading, because a machine needs the files only of the models that it runs."""
+        """Raises `ConfigError` if a model's file is missing. `load_repository` does not check that,
+        because a machine needs the files only of the models that it runs.
+        """
         faults = []
         for config in configs:
             for version in config.versions:
@@ -68,8 +70,9 @@ def index(roots: Roots) -> dict[str, list[int]]:
 
 
 def stamp_models(roots: Roots) -> dict[str, int]:
-    """For each model, a number that changes with its files. It is for polling, which would load a
-    model without end if that number also changed when the model set a file's mode.
+    """Each model's stamp: a number that changes with its files.
+
+    A `chmod` leaves it alone, or poll mode would endlessly reload a model that sets a file's mode.
     """
     folders = _model_directories(roots)
     return {name: stamp_files(folder, trusts_dates=True) for name, folder in folders.items()}
@@ -122,9 +125,15 @@ def load_repository(
     complete: Callable[[list[ModelFolder]], None] | None = None,
     tolerant: bool = False,
 ) -> Repository:
-    """`complete` asks the models whose configurations depend on it. Without it, none is asked.
+    """Read and check the named models with their steps, or else all models. Raises `ConfigError`.
 
-    `complete` finishes each folder or gives it a fault. See `open_repository` for the rest.
+    - `overrides` has configurations in Triton's JSON form, which replace those models' files.
+    - `uploads` has folders that replace those models' folders.
+    - `needed` names the models that this machine runs. Any other whose files or libraries are
+      absent here is left out with a warning, as are the ensembles above it.
+    - `complete` is given the models that complete their own configurations, and finishes each or
+      gives it a fault. Without it, they are taken as their files have them.
+    - With `tolerant`, a faulty model and the ensembles above it go into `Repository.faults`.
     """
     roots = [root.resolve() for root in _each(roots)]
     folders = read_model_folders(roots, names, overrides, uploads)
@@ -165,7 +174,9 @@ def describe_roots(roots: Roots) -> str:
 def _leave_out_what_is_not_here(
     folders: dict[str, ModelFolder], needed: Sequence[str]
 ) -> list[str]:
-    """Other machines have those models' files and libraries, and will register them."""
+    """Remove from `folders` the unneeded models that lack files or libraries, and the ensembles
+    above them. Other machines will register those. Returns a warning for each.
+    """
     kept = with_steps(folders, needed)
     reasons = {
         name: folder.faults[-1].message.strip().splitlines()[-1]

@@ -1,11 +1,11 @@
 """Reads a repository, and asks the models that complete their own configurations.
 
-That runs a model's code or loads its graph, so each is asked in a process of its own.
+That runs a model's code or loads its graph, so each is asked in a process of its own: a probe.
 """
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,38 +32,49 @@ def open_repository(
     needed: Sequence[str] | None = None,
     tolerant: bool = False,
     give_up: Callable[[], bool] = lambda: False,
-    unanswered: set[str] | None = None,
 ) -> Repository:
-    """The named models with their steps, or else all models. Raises `ConfigError`.
-
-    `overrides` has configurations in Triton's JSON form, which replace those models' files,
-    and `uploads` has folders that replace theirs.
-    With `needed`, any other model that cannot be completed on this machine is left out with a
-    warning, as are the ensembles above it. With `tolerant`, so is any that has a fault. Once
-    `give_up` is true, models that have not answered yet count as faulty. Any thread may call this.
-
-    Those models' names are kept in `unanswered`. To give up on only one, take its name out.
-    """
-    awaited = set() if unanswered is None else unanswered
-
-    def complete_one(folder: ModelFolder) -> None:
-        _complete(folder, lambda: give_up() or folder.name not in awaited)
-        awaited.discard(folder.name)
-
-    def complete(folders: list[ModelFolder]) -> None:
-        awaited.update(folder.name for folder in folders)
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            list(pool.map(complete_one, folders))
-
+    """`load_repository`, with probes to complete configurations. Any thread may call this."""
     return load_repository(
         roots,
         names,
         overrides,
         uploads=uploads,
         needed=needed,
-        complete=complete,
+        complete=ConfigProbes(give_up).run,
         tolerant=tolerant,
     )
+
+
+class ConfigProbes:
+    """Owns the probes of one reading of a repository.
+
+    While one thread is in `run`, another may read `pending` and call `cancel`. A model whose probe
+    is cancelled gets a fault, and so does each pending one once `give_up` is true.
+    """
+
+    def __init__(self, give_up: Callable[[], bool]) -> None:
+        self._give_up = give_up
+        self._unfinished: set[str] = set()
+        #: Every name that `cancel` was given, whether or not that model has a probe.
+        self.cancelled: frozenset[str] = frozenset()
+
+    @property
+    def pending(self) -> set[str]:
+        """The models whose answers `run` still waits for."""
+        return self._unfinished.copy() - self.cancelled
+
+    def cancel(self, names: Iterable[str]) -> None:
+        self.cancelled = self.cancelled.union(names)
+
+    def run(self, folders: list[ModelFolder]) -> None:
+        """Complete each folder's configuration, or give the folder a fault."""
+        self._unfinished.update(folder.name for folder in folders)
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+            list(pool.map(self._run_one, folders))
+
+    def _run_one(self, folder: ModelFolder) -> None:
+        _complete(folder, lambda: self._give_up() or folder.name in self.cancelled)
+        self._unfinished.discard(folder.name)
 
 
 def _complete(folder: ModelFolder, give_up: Callable[[], bool]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,11 @@ class LoadedModels:
         return [instance for model in self.staged.values() for instance in model.instances]
 
     @property
+    def still_loading(self) -> set[str]:
+        """The staged models that have an instance which is not ready."""
+        return {i.spec.config.name for i in self.staged_instances if not i.ready}
+
+    @property
     def folders_in_use(self) -> set[Path]:
         """Those of retiring instances too. Any thread may read this."""
         return {instance.spec.model_directory for instance in list(self._pool.instances)}
@@ -117,7 +122,7 @@ class LoadedModels:
             if rejected := self.staged.pop(name, None):
                 self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
             staged = {other: model.config for other, model in self.staged.items()}
-            below = self.parts_of(name)
+            below = set(_with_steps([name], self._configs()))
             is_serving = self.models.keys() >= below
             for other, config in staged.items():
                 if name in _with_steps([other], self._configs() | staged):
@@ -133,9 +138,11 @@ class LoadedModels:
     def forget_faults(self, names: Container[str]) -> None:
         self.faults = {name: fault for name, fault in self.faults.items() if name not in names}
 
-    def parts_of(self, name: str) -> set[str]:
-        """The model, and as it is loaded, its steps at any depth. Any thread may call this."""
-        return set(_with_steps([name], self._configs()))
+    def with_ensembles(self, names: Set[str]) -> set[str]:
+        """These models, and the loaded ensembles above them at any depth."""
+        loaded = self._configs()
+        above = (name for name in loaded if not names.isdisjoint(_with_steps([name], loaded)))
+        return {*names, *above}
 
     def commit(self) -> None:
         """Register the staged models, whose instances are ready, and retire what they replace."""

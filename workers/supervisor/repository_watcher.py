@@ -1,18 +1,28 @@
-"""Poll mode: keeps a worker's loaded models in step with its repositories."""
+"""Poll mode: keeps a worker's loaded models in step with its repositories.
+
+Changes are taken in rounds, one round at a time:
+
+1. A scan finds the models whose files have changed and then settled.
+2. Their configurations are read, which may mean probing the models.
+3. Their new instances are staged. A model that fails is rejected, and its old instances serve on.
+4. Once every staged instance is ready they are committed, and removed models are unloaded.
+
+Scans go on during a round, so that an edit can end a load that hangs.
+"""
 
 import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ...core.errors import ConfigError
 from ...processes.signals import Signals
-from ...repository.loading import Repository, stamp_models, stamp_sources
+from ...repository.loading import Repository, load_repository, stamp_models, stamp_sources
 from ...repository.mirror import still_changing
-from .autoconfig import open_repository
+from .autoconfig import ConfigProbes
 from .fetching import with_fetch_faults
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
@@ -20,36 +30,37 @@ from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 #: A model is read only if its files have not changed for this long. Less would not do: Python
 #: takes its cached bytecode for any source of the same size that was saved in the same second.
 _SETTLE_S = 1.0
+#: A stamp that no files have, so the next scan finds the model changed.
+_STALE = 0
 
 
-class _Look(NamedTuple):
+class _Scan(NamedTuple):
+    #: By model, a stamp of all its files.
     stamps: dict[str, int]
-    #: What `stamp_sources` gave.
-    sources: dict[str, int]
-    #: The models to read. Empty if no settled file has changed, or if a round is under way.
-    changed: Set[str] = frozenset()
-    #: The models whose files have not settled.
-    moving: Set[str] = frozenset()
+    #: By model, a stamp of only the files that people edit.
+    source_stamps: dict[str, int]
+    #: The models that were added, changed or removed, and then stayed so for `_SETTLE_S`.
+    #: Always empty during a round.
+    settled: Set[str] = frozenset()
+    #: The models whose files changed within that time.
+    unsettled: Set[str] = frozenset()
 
 
 class _Reading(NamedTuple):
-    look: _Look
+    """A round whose configurations are being read, with the scan that began it."""
+
+    scan: _Scan
+    probes: ConfigProbes
     repository: Future[Repository]
-    #: The models that are still completing their configurations. To take one out stops it.
-    unanswered: set[str]
-    #: The models whose sources have changed since the look, and so are left for the next round.
-    edited: set[str]
 
 
 class RepositoryWatcher:
-    """Owns the stamps of the files as they were last read, and the work that is under way.
-
-    Changes are taken in rounds: read what has changed, load it, then unload what has gone.
-    Looks go on during a round, so that a model that hangs cannot keep out the edit that mends it.
-    """
+    """Owns the stamps of the files as they were last read, and the scan and reading under way."""
 
     def __init__(
         self,
@@ -60,86 +71,88 @@ class RepositoryWatcher:
     ) -> None:
         self._settings, self._loaded, self._signals = settings, loaded, signals
         self._stamps, self._poll_s = stamps, settings.poll_s or 0.0
-        # A network file system can hang, and reading can run a model's code.
-        self._reader = ThreadPoolExecutor(2, "repository")
-        self._look: Future[_Look] | None = None
+        # One thread scans and one reads: a file system can hang, and so can a model's probe.
+        self._threads = ThreadPoolExecutor(2, "repository")
+        self._scan: Future[_Scan] | None = None
         self._reading: _Reading | None = None
-        #: Why each of these models has changes that must wait for the next round.
-        self.held_up: dict[str, str] = {}
-        self._due_s = time.monotonic() + self._poll_s
-        self._complaint = ""
-        #: Why each of these models could not be fetched from its bucket at the last look.
-        self._unfetched: dict[str, str] = {}
+        self._next_scan_s = time.monotonic() + self._poll_s
+        #: For `batchline status`: by model, which other models' loads its change waits for.
+        self.waiting: dict[str, str] = {}
+        self._last_warning = ""
+        #: By model, why the last scan could not fetch it from its bucket.
+        self._fetch_faults: dict[str, str] = {}
 
     @property
     def patience_s(self) -> float:
-        """How long `advance` can be left alone. The end of a look wakes the supervisor."""
-        return self._poll_s if self._look else self._due_s - time.monotonic()
+        """How long `advance` can be left alone. The end of a scan wakes the supervisor."""
+        return self._poll_s if self._scan else self._next_scan_s - time.monotonic()
 
     def advance(self, failures: Mapping[InstanceProcess, str]) -> None:
         """Do what can be done without waiting. `failures` are the instances that did not load."""
         loaded = self._loaded
         loaded.reject_failed(failures)
-        if self._look is not None and self._look.done():
-            look, self._look, self._due_s = self._look, None, time.monotonic() + self._poll_s
-            with self._complaining():
-                self._take_in(look.result())
-        # Not during a look, whose fetch may delete a snapshot that no instance used when it began.
-        if self._look is None and self._reading is not None and self._reading.repository.done():
+        if self._scan and self._scan.done():
+            scan, self._scan = self._scan, None
+            self._next_scan_s = time.monotonic() + self._poll_s
+            with self._warning_on_failure():
+                self._handle_scan(scan.result())
+        # Never stage during a scan: its fetch may delete any snapshot that was unused at its start.
+        if self._reading and self._reading.repository.done() and not self._scan:
             reading, self._reading = self._reading, None
-            self._due_s = time.monotonic() + self._poll_s
-            with self._complaining():
+            self._next_scan_s = time.monotonic() + self._poll_s
+            with self._warning_on_failure():
                 self._stage(reading)
-        if self._reading is None and all(instance.ready for instance in loaded.staged_instances):
+        if not self._reading and not loaded.still_loading:
             self._end_round()
-        if self._look is None and self.patience_s <= 0:
-            is_loading = bool(self._reading or loaded.staged)
-            self._look = self._reader.submit(self._find_changes, is_loading=is_loading)
-            self._look.add_done_callback(lambda _: self._signals.wake())
+        if not self._scan and self.patience_s <= 0:
+            in_round = bool(self._reading or loaded.staged)
+            self._scan = self._in_thread(lambda: self._scan_files(in_round=in_round))
 
-    @contextlib.contextmanager
-    def _complaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (ConfigError, OSError) as error:
-            if str(error) != self._complaint:
-                log.warning("%s; the loaded models go on serving", error)
-            self._complaint = str(error)
-
-    def _take_in(self, look: _Look) -> None:
-        if look.changed:
-            unanswered: set[str] = set()
-            repository = self._reader.submit(self._read, look, unanswered)
-            repository.add_done_callback(lambda _: self._signals.wake())
-            self._reading = _Reading(look, repository, unanswered, edited=set())
+    def _handle_scan(self, scan: _Scan) -> None:
+        """Begin a round, or else drop from the current round the models that were edited again."""
+        if scan.settled:
+            self._begin_round(scan)
             return
-        loaded, newer = self._loaded, _differing(look.stamps, self._stamps)
-        if (reading := self._reading) is not None:
-            reading.edited.update(_differing(look.sources, reading.look.sources))
-            reading.unanswered.difference_update(reading.edited)
-            loading = reading.unanswered.copy()
+        loaded, changed = self._loaded, _differing(scan.stamps, self._stamps)
+        if reading := self._reading:
+            reading.probes.cancel(_differing(scan.source_stamps, reading.scan.source_stamps))
+            self.waiting = _reasons_to_wait(changed, reading.probes.pending)
         else:
-            self._complaint = ""
-            loaded.reject({name: still_changing(name) for name in newer & loaded.staged.keys()})
-            loading = {i.spec.config.name for i in loaded.staged_instances if not i.ready}
-        self.held_up = {
-            name: f"model {name!r}: it waits for {_listed(loading)} to load"
-            for name in newer.union(loaded.staged).difference(loading)
-            if loading
-        }
+            self._last_warning = ""
+            loaded.reject({name: still_changing(name) for name in changed & loaded.staged.keys()})
+            self.waiting = _reasons_to_wait(changed | loaded.staged.keys(), loaded.still_loading)
+
+    def _begin_round(self, scan: _Scan) -> None:
+        settings, loaded = self._settings, self._loaded
+        # A faulty model is tried again at every change, which may have brought what it lacked.
+        affected = loaded.with_ensembles(scan.settled | loaded.faults.keys())
+        names = sorted(affected & scan.stamps.keys())
+        probes = ConfigProbes(give_up=lambda: self._signals.stopping)
+        repository = self._in_thread(
+            lambda: load_repository(
+                settings.roots,
+                names,
+                needed=settings.names or None,
+                complete=probes.run,
+                tolerant=True,
+            )
+        )
+        self._reading = _Reading(scan, probes, repository)
 
     def _stage(self, reading: _Reading) -> None:
-        loaded, look = self._loaded, reading.look
-        repository = with_fetch_faults(reading.repository.result(), self._settings, self._unfetched)
-        moving = reading.edited.intersection(repository.models | repository.faults) | look.moving
-        faults = repository.faults | {name: still_changing(name) for name in moving}
-        loaded.stage(dataclasses.replace(repository, faults=faults), tolerant=True)
-        self._stamps = look.stamps | dict.fromkeys(moving, 0)  # The next round reads those.
+        """Stage what was read. Models whose files are still changing wait for the next round."""
+        loaded, read = self._loaded, reading.repository.result()
+        edited = reading.probes.cancelled & (read.models.keys() | read.faults.keys())
+        postponed = edited | reading.scan.unsettled
+        faults = with_fetch_faults(read, self._settings, self._fetch_faults).faults
+        faults |= {name: still_changing(name) for name in postponed}
+        loaded.stage(dataclasses.replace(read, faults=faults), tolerant=True)
+        self._stamps = reading.scan.stamps | dict.fromkeys(postponed, _STALE)
         loaded.forget_faults(loaded.faults.keys() - self._stamps.keys())
-        self._complaint = ""
+        self._last_warning = ""
 
     def _end_round(self) -> None:
-        loaded, self.held_up = self._loaded, {}
+        loaded, self.waiting = self._loaded, {}
         if names := list(loaded.staged):
             loaded.commit()
             log.info("loaded %s", _listed(names))
@@ -147,48 +160,58 @@ class RepositoryWatcher:
             log.info("unloading %r", name)
             loaded.unload(name)
 
+    def _scan_files(self, *, in_round: bool) -> _Scan:
+        """Runs in a thread. Unless a round is under way, it waits to see if changes settle."""
+        roots = self._settings.roots
+        self._fetch()
+        before = stamp_models(roots)
+        if in_round or before == self._stamps:
+            return _Scan(before, stamp_sources(roots))
+        time.sleep(_SETTLE_S)
+        after = stamp_models(roots)
+        unsettled = _differing(before, after) & after.keys()
+        settled = _differing(after, self._stamps) - unsettled
+        return _Scan(after, stamp_sources(roots), settled, unsettled)
+
     def _fetch(self) -> None:
-        """On the reader's thread. What cannot be fetched now is tried again at the next look."""
+        """Update the buckets' local folders. A model that fails is tried again at the next scan."""
         faults = self._settings.mirror.fetch(
-            None,
-            self._settings.names or None,
+            names=None,
+            to_run=self._settings.names or None,
             in_use=self._loaded.folders_in_use,
             give_up=lambda: self._signals.stopping,
         )
-        for _, fault in sorted(faults.items() - self._unfetched.items()):
+        for _, fault in sorted(faults.items() - self._fetch_faults.items()):
             log.warning("%s; the loaded models go on serving", fault)
-        self._unfetched = faults
+        self._fetch_faults = faults
 
-    def _find_changes(self, *, is_loading: bool) -> _Look:
-        """On the reader's thread."""
-        roots, loaded = self._settings.roots, self._loaded
-        self._fetch()
-        first = stamp_models(roots)
-        if is_loading or first == self._stamps:
-            return _Look(first, stamp_sources(roots))
-        time.sleep(_SETTLE_S)
-        second = stamp_models(roots)
-        moving = _differing(first, second) & second.keys()
-        changed = _differing(second, self._stamps) - moving
-        if changed:
-            changed |= loaded.faults.keys()  # What they lacked may have come.
-            changed |= {name for name in loaded.models if changed & loaded.parts_of(name)}
-        return _Look(second, stamp_sources(roots), changed, moving)
+    def _in_thread(self, work: Callable[[], T]) -> Future[T]:
+        future = self._threads.submit(work)
+        future.add_done_callback(lambda _: self._signals.wake())
+        return future
 
-    def _read(self, look: _Look, unanswered: set[str]) -> Repository:
-        """On the reader's thread."""
-        return open_repository(
-            self._settings.roots,
-            sorted(look.stamps.keys() & look.changed),
-            needed=self._settings.names or None,
-            tolerant=True,
-            give_up=lambda: self._signals.stopping,
-            unanswered=unanswered,
-        )
+    @contextlib.contextmanager
+    def _warning_on_failure(self) -> Iterator[None]:
+        """Log that the repository cannot be read, unless the last warning said the same."""
+        try:
+            yield
+        except (ConfigError, OSError) as error:
+            if str(error) != self._last_warning:
+                log.warning("%s; the loaded models go on serving", error)
+            self._last_warning = str(error)
 
 
 def _differing(ones: Mapping[str, int], others: Mapping[str, int]) -> set[str]:
+    """The models whose stamps differ, or that only one side has."""
     return {name for name, _ in ones.items() ^ others.items()}
+
+
+def _reasons_to_wait(changed: Set[str], loading: Set[str]) -> dict[str, str]:
+    """For each changed model that is not itself loading, a line that names those that are."""
+    if not loading:
+        return {}
+    slow = _listed(loading)
+    return {name: f"model {name!r}: it waits for {slow} to load" for name in changed - loading}
 
 
 def _listed(names: Iterable[str]) -> str:

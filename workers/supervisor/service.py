@@ -90,7 +90,7 @@ class Supervisor:
         settings = self._settings
         self._loaded.stage(repository, tolerant=not settings.exit_on_error)
         self._publish()  # An instance must be listed before it reads.
-        while not all(instance.ready for instance in self._loaded.staged_instances):
+        while self._loaded.still_loading:
             if (failures := self._step(timeout_s=1.0)) and settings.exit_on_error:
                 raise ConfigError("\n".join(dict.fromkeys(failures.values())))
             self._loaded.reject_failed(failures)
@@ -185,7 +185,7 @@ class Supervisor:
             reads_cohorts=True,
             payload_store=self._payloads.own,
             reads_stored=has_obstore(),
-            faults=self._loaded.faults | (self._watcher.held_up if self._watcher else {}),
+            faults=self._loaded.faults | (self._watcher.waiting if self._watcher else {}),
             takes_uploads=self._settings.allows_load_files,
         )
 
