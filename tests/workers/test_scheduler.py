@@ -256,6 +256,20 @@ def test_a_sequence_keeps_its_slot_until_it_ends_even_in_a_drain():
     assert (driver.errors(), scheduler.has_work) == ({"last": None}, False)
 
 
+def test_sequences_expire_in_the_order_of_their_last_answers_and_never_with_a_request_here():
+    batching = {"oldest": {"max_candidate_sequences": 4}, "max_sequence_idle_microseconds": 10**7}
+    driver = Driver(config_of(sequence_batching=batching))
+    sequences = driver.scheduler.sequences
+    for now_s, number, start in [(0.0, 1, True), (1.0, 2, True), (2.0, 3, True), (3.0, 1, False)]:
+        driver.deliver(f"k{now_s}", now_s=now_s, sequence_id=number, sequence_start=start)
+        driver.echo(now_s)
+    assert (driver.scheduler.wake_s(3.0), sequences.expired(12.5)) == (11.0, ["2", "3"])
+
+    driver.deliver("waiting", now_s=4.0, sequence_id=2)
+    sequences.rest("3", 5.0)
+    assert (driver.scheduler.wake_s(5.0), sequences.expired(99.0)) == (13.0, ["1", "3"])
+
+
 def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
     driver = Driver(config_of(max_batch_size=2, sequence_batching={}))
     stopped = driver.deliver("stopped", sequence_id=1, sequence_start=True)

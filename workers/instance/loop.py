@@ -22,7 +22,8 @@ from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..runners.base import Progress, Runner
 from ..scheduling.batcher import RunBatch, WakeAt
-from ..scheduling.scheduler import SLOW_BATCH_S, SWEEP_S, InstanceScheduler
+from ..scheduling.pace import SLOW_BATCH_S
+from ..scheduling.scheduler import SWEEP_S, InstanceScheduler
 from ..scheduling.task import Task
 from ..spec import ControlChannel
 from .fetcher import Fetcher
@@ -238,7 +239,7 @@ class InstanceLoop:
             self._run(due.items)
             if not scheduler.series.is_under_way:
                 # After a slow batch, look for an order to drain before taking more.
-                return 0.0 if scheduler.is_slow or scheduler.batcher else math.inf
+                return 0.0 if scheduler.pace.is_slow or scheduler.batcher else math.inf
         return due.time_s if type(due) is WakeAt else math.inf
 
     def _run(self, batch: list[Task]) -> None:
@@ -247,11 +248,11 @@ class InstanceLoop:
         if self._fetcher.is_in_use and not self._backend.calls_models:
             self._fetch_ahead()
         # A read left open would hoard work, and could take the very call that this batch awaits.
-        if self._scheduler.is_slow or self._backend.calls_models:
+        if self._scheduler.pace.is_slow or self._backend.calls_models:
             self._queue.prefetcher.withdraw()
             self._accept_deliveries()
             if self._runner.blocks_loop:
-                self._statistics.flush_before_a_wait(self._scheduler.batch_s)
+                self._statistics.flush_before_a_wait(self._scheduler.pace.batch_s)
         started_s = self._now()
         if stopped := self._record_start(batch):
             batch = self._scheduler.without(batch, stopped, started_s)
@@ -327,7 +328,7 @@ class InstanceLoop:
         self._loans.collect()
         self._memory.tidy()
         if sequences := scheduler.sequences:
-            for name in sequences.idle(now_s):
+            for name in sequences.expired(now_s):
                 self._outbox.end_commit()  # It may be what makes the sequence this instance's.
                 if self._queue.release_sequence(name):
                     sequences.drop(name)

@@ -4,20 +4,12 @@ import enum
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 
 from ...broker.queue.cohorts import apart, replies, together
-from ...broker.queue.delivery import (
-    NextOwner,
-    QueueCohort,
-    QueueDelivery,
-    QueueKind,
-    QueueOrigin,
-    RankedQueue,
-    breaks_sequence,
-)
+from ...broker.queue.delivery import QueueCohort, QueueDelivery, QueueKind, QueueOrigin, RankedQueue
 from ...core import cohorts
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, queue_timeout
@@ -28,6 +20,7 @@ from ...core.scheduling import level_of, rank
 from ...core.tensor import Tensor
 from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
+from .pace import Pace
 from .places import Places
 from .sequences import Sequences
 from .series import BatchSeries, must_await_commits
@@ -37,8 +30,6 @@ from .task import Origin, Task
 
 #: How often deadlines are looked at while something waits.
 SWEEP_S = 0.02
-#: Work that is held while a batch this long runs would be better off with another instance.
-SLOW_BATCH_S = 0.005
 #: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
 _LONG_BATCH_S = 0.05
 #: How many steps a quick model with no batching may hold, so that it never waits for its next.
@@ -98,25 +89,20 @@ class InstanceScheduler:
             if sequencing and sequencing.direct
             else Batcher(config.batching)
         )
-        #: For each sequence that has a request here, the latest delivery of one.
-        self._current: dict[str | None, QueueDelivery] = {}
         self._merges = config.batching.merges or places is not None
         self._streams = config.decoupled or places is not None
         self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
-        self.series = BatchSeries(config)
-        #: What one call of the model has lately taken.
-        self._call_s = 0.0
+        self.series, self.pace = BatchSeries(config), Pace()
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
         self.hurry = False
         #: Nothing more is taken, apart from the requests of the sequences that are held.
         self.draining = False
-        #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
-        self.batch_s = 2 * SLOW_BATCH_S
-        self._refill_due_s = self._last_end_s = 0.0
+        #: Until when a batch waits for steps in place of those that were too late.
+        self._refill_due_s = 0.0
         #: With priority levels, the rows of the models' calls that came since the batcher last
         #: began a batch, or chose to wait for more.
         self._new_call_rows = 0
@@ -126,19 +112,11 @@ class InstanceScheduler:
         return bool(self.batcher or self.sequences)
 
     @property
-    def is_slow(self) -> bool:
-        return self.batch_s > SLOW_BATCH_S
-
-    @property
     def batch_rows(self) -> int:
         """What one batch costs in credit, or one series."""
         if self._merges:
             return self._config.batching.max_rows
-        return _HELD_STEPS // 2 if self._runs_members and self._is_light else 1
-
-    @property
-    def _is_light(self) -> bool:
-        return self._call_s < cohorts.LIGHT_S and not self.is_slow
+        return _HELD_STEPS // 2 if self._runs_members and self.pace.is_light else 1
 
     def wanted(self, queue: RankedQueue) -> int:
         """How many more requests to read from this queue."""
@@ -166,20 +144,20 @@ class InstanceScheduler:
             return self.batch_rows
         if config.batching.merges:  # A second batch fills while the first runs.
             return 2 * self.batch_rows
-        return 1 if self.is_slow or config.max_attempts == 1 else _HELD_STEPS
+        return 1 if self.pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
 
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
-        tasks = []
+        tasks, sequences = [], self.sequences
         for origin, request in self._as_cohorts(deliveries):
             first = origin.deliveries[0]
             if request.version is not None and request.version != self._version:
                 self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
                 continue
-            if first.shared and self._runs_members and self.is_slow:
+            if first.shared and self._runs_members and self.pace.is_slow:
                 self._actions.moves.append((first, Move.SLOW))
                 continue
-            if request.sequence_start and not self._has_slot_for(first):
+            if request.sequence_start and sequences and not sequences.has_slot_for(first):
                 self._actions.moves.append((first, Move.NO_SLOT))
                 continue
             due_s = cohorts.deadline_s(request.members) if request.members else first.deadline_s
@@ -280,14 +258,14 @@ class InstanceScheduler:
         first = batch[0]
         if not (self._may_overlap and first.pulled) or first.alone:
             return False
-        return first.arrived_s < self._last_end_s and max(duration_s, self.batch_s) < _LONG_BATCH_S
+        had_to_wait = first.arrived_s < self.pace.ended_s
+        return had_to_wait and max(duration_s, self.pace.batch_s) < _LONG_BATCH_S
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
-        self.batch_s = max(duration_s, self.batch_s * 0.9)
-        self._last_end_s = now_s
+        self.pace.note_batch(duration_s, now_s)
         self._shedder.ran(duration_s)
-        if self._runs_members and self.is_slow:
+        if self._runs_members and self.pace.is_slow:
             self._give_back_shared_entries()
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
@@ -323,8 +301,8 @@ class InstanceScheduler:
     def _note_batch(self, tasks: Sequence[Task], request_s: float, now_s: float) -> None:
         """`request_s` is one request's share of the computing."""
         requests = sum([task.count for task in tasks]) if self._merges else 1
-        self._call_s += 0.2 * (request_s * requests - self._call_s)
-        if self.batcher and self._is_light:
+        self.pace.note_call(request_s * requests)
+        if self.batcher and self.pace.is_light:
             self.series.extend(tasks, self.batch_rows, now_s)
         else:
             self.series.end()
@@ -353,9 +331,9 @@ class InstanceScheduler:
         now_s: float,
     ) -> Task | None:
         """None if the request has been answered at once."""
-        config, count = self._config, request.count
-        if self.sequences is not None and isinstance(origin, QueueDelivery):
-            self._make_current(origin, now_s)
+        config, count, sequences = self._config, request.count, self.sequences
+        if sequences is not None and isinstance(origin, QueueDelivery):
+            self._fail_stale(sequences.make_current(origin), now_s)
         try:
             fit = self._normalize(request)
             if fit.rows == 0:
@@ -379,11 +357,8 @@ class InstanceScheduler:
                 rank=rank(fit.level),
                 count=count,
             )
-            if self.sequences is not None and isinstance(origin, QueueDelivery):
-                is_ours, was_lost = origin.sequence_is_ours, origin.lost or origin.retried
-                self.sequences.enter(
-                    origin.sequence or "", task, is_ours=is_ours, was_lost=was_lost
-                )
+            if sequences is not None and isinstance(origin, QueueDelivery):
+                sequences.enter(origin, task)
         except BatchlineError as error:
             self._answer(origin, failure(error), None, now_s)
             return None
@@ -393,22 +368,11 @@ class InstanceScheduler:
             self.needs_sweep = True
         return task
 
-    def _make_current(self, delivery: QueueDelivery, now_s: float) -> None:
-        """Redis releases one request of a sequence at a time. So an earlier one that is still here
-        has been taken back, and must neither run nor have a say in what becomes of the sequence.
-        """
-        stale, self._current[delivery.sequence] = self._current.get(delivery.sequence), delivery
+    def _fail_stale(self, stale: QueueDelivery | None, now_s: float) -> None:
+        """Fail a waiting request of a sequence, which a later request has overtaken."""
         for task in self.batcher.remove(lambda task: task.origin is stale) if stale else ():
             lost = self._config.sequence_lost(task.request.sequence_id)
             self._settle(task, failure(lost), now_s)
-
-    def _is_current(self, origin: Origin) -> TypeGuard[QueueDelivery]:
-        return isinstance(origin, QueueDelivery) and self._current.get(origin.sequence) is origin
-
-    def _has_slot_for(self, start: QueueDelivery) -> bool:
-        """A start that was taken back from a dead instance is read even with no slot free."""
-        sequences = self.sequences
-        return sequences is None or not start.sequence or sequences.has_room_for(start.sequence)
 
     def _apply_policy(self, task: Task, level: int) -> None:
         if task.alone or (isinstance(task.origin, QueueDelivery) and task.origin.postponed):
@@ -473,19 +437,13 @@ class InstanceScheduler:
             if joined is None:
                 return
             result = joined
-        elif self.sequences is not None and self._is_current(origin):
-            self.sequences.keep_state(origin.sequence or "", task, result)
+        elif self.sequences is not None:
+            self.sequences.keep_state(task, result)
         self._answer(origin, result, task, now_s)
 
     def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
-        if self.sequences is not None and result.final and self._is_current(origin):
-            del self._current[origin.sequence]
-            name = origin.sequence or ""
-            if origin.request.sequence_end or breaks_sequence(result):
-                self.sequences.drop(name)
-            elif name in self.sequences:
-                self.sequences.rest(name, now_s)
-                origin.next_owner = NextOwner.THIS_CONSUMER
+        if self.sequences is not None and result.final:
+            self.sequences.conclude(origin, result, now_s)
         result.count = (task or origin).count
         if isinstance(origin, QueueCohort):
             parts = replies(origin, result, origin.enqueued_s)

@@ -2,10 +2,13 @@
 
 import heapq
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import takewhile
+from typing import Any, TypeGuard
 
+from ...broker.queue.delivery import NextOwner, QueueDelivery, breaks_sequence
 from ...core.config import ModelConfig
 from ...core.convert import to_tensor
 from ...core.datatypes import BYTES
@@ -13,7 +16,7 @@ from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import Request, Result
 from ...core.scheduling import Control
 from ...core.tensor import Tensor
-from .task import Task, control_flag
+from .task import Origin, Task, control_flag
 
 
 @dataclass(slots=True)
@@ -22,13 +25,14 @@ class _Sequence:
     #: `request.state`, and the implicit state by its input's name.
     state: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: When the sequence expires. Infinite while it has a request here.
-    idle_until_s: float = math.inf
 
 
 class Sequences:
     """Owns the slots, and the state of the sequence in each. `initial` is the implicit state that
     a sequence starts with, by input.
+
+    A request goes through `make_current` and `enter`, and its result through `keep_state` and
+    `conclude`.
     """
 
     def __init__(self, config: ModelConfig, initial: dict[str, Tensor]) -> None:
@@ -36,6 +40,10 @@ class Sequences:
         self._config, self._settings, self._initial = config, config.sequencing, initial
         self._held: dict[str, _Sequence] = {}
         self._free = list(range(self._settings.slots))
+        #: For each sequence that has a request here, the latest delivery of one.
+        self._current: dict[str | None, QueueDelivery] = {}
+        #: When each of the other sequences expires, the earliest first.
+        self._expiries_s: OrderedDict[str, float] = OrderedDict()
 
     def __contains__(self, name: object) -> bool:
         return name in self._held
@@ -47,46 +55,76 @@ class Sequences:
     def free_slots(self) -> int:
         return len(self._free)
 
-    def has_room_for(self, name: str) -> bool:
-        return bool(self._free) or name in self._held
+    def has_slot_for(self, start: QueueDelivery) -> bool:
+        """A start that was taken back from a dead instance is read even with no slot free."""
+        return bool(self._free) or not start.sequence or start.sequence in self._held
 
-    def enter(self, name: str, task: Task, *, is_ours: bool, was_lost: bool) -> None:
-        """Give a task its slot and its hidden inputs. `is_ours` is whether Redis agrees on that."""
+    def make_current(self, delivery: QueueDelivery) -> QueueDelivery | None:
+        """Returns the request of the same sequence that is still here, if there is one.
+
+        Redis releases one request of a sequence at a time. So that one has been taken back, and
+        must neither run nor have a say in what becomes of the sequence.
+        """
+        stale, self._current[delivery.sequence] = self._current.get(delivery.sequence), delivery
+        return stale
+
+    def enter(self, delivery: QueueDelivery, task: Task) -> None:
+        """Give a task its slot and its hidden inputs."""
+        name, is_ours = delivery.sequence or "", delivery.sequence_is_ours
         request, sequence = task.request, self._held.get(name)
         if not request.sequence_start and (sequence is None or not is_ours):
             self.drop(name)
-            raise self._not_started(request, was_lost or is_ours)
+            raise self._not_started(request, delivery.lost or delivery.retried or is_ours)
         tensors = sequence.tensors if sequence and not request.sequence_start else {}
         add_sequence_inputs(task, self._initial | tensors)
         if sequence is None or request.sequence_start:
             slot = sequence.slot if sequence else heapq.heappop(self._free)
             sequence = self._held[name] = _Sequence(slot)
-        sequence.idle_until_s = math.inf
+        self._expiries_s.pop(name, None)
         task.slot, task.state = sequence.slot, sequence.state
 
-    def keep_state(self, name: str, task: Task, result: Result) -> None:
+    def keep_state(self, task: Task, result: Result) -> None:
         """Move the implicit state out of a response, and into its sequence."""
+        if not self._is_current(origin := task.origin):
+            return
         for state in self._settings.states:
             if (tensor := result.outputs.get(state.output)) is not None:
-                if sequence := self._held.get(name):
+                if sequence := self._held.get(origin.sequence or ""):
                     sequence.tensors[state.input] = tensor
                 if _is_hidden(state.output, task):
                     del result.outputs[state.output]
 
+    def conclude(self, origin: Origin, final: Result, now_s: float) -> None:
+        """End the request's sequence, or else claim its next request for this instance."""
+        if not self._is_current(origin):
+            return
+        del self._current[origin.sequence]
+        name = origin.sequence or ""
+        if origin.request.sequence_end or breaks_sequence(final):
+            self.drop(name)
+        elif name in self._held:
+            self.rest(name, now_s)
+            origin.next_owner = NextOwner.THIS_CONSUMER
+
     def rest(self, name: str, now_s: float) -> None:
         """Start the time for which a sequence may be idle."""
-        if sequence := self._held.get(name):
-            sequence.idle_until_s = now_s + self._settings.idle_s
+        if name in self._held:
+            self._expiries_s[name] = now_s + self._settings.idle_s
+            self._expiries_s.move_to_end(name)
 
     def drop(self, name: str) -> None:
+        self._expiries_s.pop(name, None)
         if sequence := self._held.pop(name, None):
             heapq.heappush(self._free, sequence.slot)
 
     def next_expiry_s(self) -> float:
-        return min((sequence.idle_until_s for sequence in self._held.values()), default=math.inf)
+        return next(iter(self._expiries_s.values()), math.inf)
 
-    def idle(self, now_s: float) -> list[str]:
-        return [name for name, sequence in self._held.items() if sequence.idle_until_s <= now_s]
+    def expired(self, now_s: float) -> list[str]:
+        return list(takewhile(lambda name: self._expiries_s[name] <= now_s, self._expiries_s))
+
+    def _is_current(self, origin: Origin | None) -> TypeGuard[QueueDelivery]:
+        return isinstance(origin, QueueDelivery) and self._current.get(origin.sequence) is origin
 
     def _not_started(self, request: Request, was_lost: bool) -> BatchlineError:
         if was_lost:

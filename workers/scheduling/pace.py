@@ -1,0 +1,32 @@
+"""How long an instance's model has lately taken, which decides how much work it holds."""
+
+from ...core.cohorts import LIGHT_S
+
+#: Work that is held while a batch this long runs would be better off with another instance.
+SLOW_BATCH_S = 0.005
+
+
+class Pace:
+    """Owns the running estimates of a batch's duration, and of one call of the model."""
+
+    def __init__(self) -> None:
+        #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
+        self.batch_s = 2 * SLOW_BATCH_S
+        #: When the latest batch ended.
+        self.ended_s = 0.0
+        self._call_s = 0.0
+
+    @property
+    def is_slow(self) -> bool:
+        return self.batch_s > SLOW_BATCH_S
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a call is so quick that several may run in a series."""
+        return self._call_s < LIGHT_S and not self.is_slow
+
+    def note_batch(self, duration_s: float, now_s: float) -> None:
+        self.batch_s, self.ended_s = max(duration_s, self.batch_s * 0.9), now_s
+
+    def note_call(self, duration_s: float) -> None:
+        self._call_s += 0.2 * (duration_s - self._call_s)
