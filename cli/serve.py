@@ -35,6 +35,9 @@ def run_serve(
     gateway_flags: Mapping[str, object] | None,
     callbacks: CallbackSettings | None,
 ) -> None:
+    """This process is the worker's supervisor. It starts Redis unless `address` names one, then
+    the gateway unless `gateway_flags` is None, the coordinator, and the models' instances.
+    """
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
     repository = open_initial(settings, give_up=lambda: signals.stopping)
@@ -60,27 +63,19 @@ def run_serve(
         # Before the gateway starts: whoever hears from it that we are ready will read the file.
         url_file = stack.enter_context(contextlib.closing(_UrlFile(address.url)))
 
-        shared = {
-            "redis": address.url,
-            "host": host,
-            "lease": settings.lease_s,
-            "drain_timeout": settings.drain_timeout_s,
-        }
-        # An empty value hides a variable that is meant for another of this command's roles.
-        unset = dict.fromkeys(("metrics_port", "callback_host", "callback_secret_file"), "")
-        children, coordinator_flags = {}, {"step_port": 0, **unset}
-        for role, flags in {"gateway": gateway_flags, "coordinator": coordinator_flags}.items():
-            if flags is not None:
-                children[role] = ChildRole(role, {**shared, **flags}, settings.lease_s)
-                stack.callback(children[role].close)
-        if embedded:  # In the drain too: an init system may have signalled Redis along with us.
+        children: dict[str, ChildRole] = {}
+        for role, flags in _child_flags(address, host, settings, gateway_flags).items():
+            children[role] = ChildRole(role, flags, settings.lease_s)
+            stack.callback(children[role].close)
+        if embedded:
+            # Redis is restarted even during the drain: an init system may signal it along with us.
             supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
         supervisor.load(repository)
         if embedded:
             unregister(broker, supervisor.left_out)
         announced = _await_children(children, supervisor, signals)
         if not signals.stopping:
-            url_file.former = None
+            url_file.forget_former()
             click.echo("\n".join([f"ready {address}", *announced]))
 
         while not signals.stopping:
@@ -88,10 +83,29 @@ def run_serve(
         _drain(children, supervisor, time.monotonic() + settings.drain_timeout_s)
 
 
+def _child_flags(
+    address: Address,
+    host: str,
+    settings: WorkerSettings,
+    gateway_flags: Mapping[str, object] | None,
+) -> dict[str, dict[str, object]]:
+    """The flags of each role that runs as a child, in the order in which they start and drain."""
+    shared = {
+        "redis": address.url,
+        "host": host,
+        "lease": settings.lease_s,
+        "drain_timeout": settings.drain_timeout_s,
+    }
+    # The coordinator inherits our environment, where these are meant for the gateway or the worker.
+    unset = dict.fromkeys(("metrics_port", "callback_host", "callback_secret_file"), "")
+    roles = {"gateway": gateway_flags, "coordinator": {"step_port": 0, **unset}}
+    return {role: {**shared, **flags} for role, flags in roles.items() if flags is not None}
+
+
 def _await_children(
     children: Mapping[str, ChildRole], supervisor: Supervisor, signals: Signals
 ) -> list[str]:
-    """Returns where the gateway listens, as lines such as `http 127.0.0.1:8000`."""
+    """Waits until each is ready. Returns where they listen, as in `http 127.0.0.1:8000`."""
     announced = []
     for child in children.values():
         while not signals.stopping and (lines := child.announcement()) is None:
@@ -105,7 +119,7 @@ def _await_children(
 
 
 def _drain(children: Mapping[str, ChildRole], supervisor: Supervisor, due_s: float) -> None:
-    """From the outside in, since each role's requests need the next role in order to finish."""
+    """The gateway, the coordinator, then the instances: each needs the next to finish its work."""
     for role, child in children.items():
         if role == "coordinator":  # The instances' own requests may call an ensemble.
             supervisor.close_intake(due_s)
@@ -119,28 +133,32 @@ class _UrlFile:
 
     def __init__(self, url: str) -> None:
         self._path, self._url = URL_FILE.resolve(), url
-        #: What the file held, which `close` puts back unless this is cleared. A start that fails
-        #: must not hide another `serve` that runs in this folder.
-        self.former: str | None = None
+        #: What the file held, which `close` puts back. A start that fails must not hide another
+        #: `serve` that runs in this folder.
+        self._former: str | None = None
         with contextlib.suppress(OSError, ValueError):
-            self.former = self._path.read_text()
+            self._former = self._path.read_text()
         try:
             self._write(url)
         except OSError as error:
             log.warning("clients will need the URL, as %s cannot be written: %s", self._path, error)
 
+    def forget_former(self) -> None:
+        """The start has succeeded, so `close` is to remove the file."""
+        self._former = None
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             if self._path.read_text() != self._url:  # Another `serve` has started here since.
                 return
-            if self.former is None:
+            if self._former is None:
                 self._path.unlink()
                 self._path.parent.rmdir()
             else:
-                self._write(self.former)
+                self._write(self._former)
 
     def _write(self, url: str) -> None:
-        """A client never sees a part of the URL, and no other user sees any."""
+        """Replaces the file at once, with one that only this user can read."""
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
             file.write(url)
