@@ -14,7 +14,7 @@ import batchline
 from batchline.cli.main import main
 from batchline.repository.loading import stamp_models
 from support import eventually, says
-from support.models import ensemble, model, native, step, write_model
+from support.models import ensemble, model, native, step, write_model, write_repository
 
 FLAGS = ["--model-control-mode", "poll", "--repository-poll-secs", "0.2"]
 MODELS = {}  # A repository that is polled may start empty.
@@ -161,6 +161,25 @@ def test_a_step_that_no_longer_fits_waits_for_its_ensemble(served):
             return answer(served, "e") == 2
 
     eventually(follows)
+
+
+def test_ensembles_that_swap_places_over_a_broken_step_leave_the_old_ones_serving(site):
+    """While the new ones are dropped one by one, the new `a` and the old `c` contain each other."""
+
+    def over(name):
+        return ensemble(step(name, "X", "Y"))
+
+    working, broken = (model(), adding(1)), (model(), "import no_such_module")
+    old, new, link = (site.directory / name for name in ("old", "new", "link"))
+    write_repository(old, {"a": over("m"), "c": over("a"), "m": working})
+    write_repository(new, {"a": over("c"), "b": over("m"), "c": over("m"), "m": broken})
+    site.repository.symlink_to(old)
+    worker = site.worker(*FLAGS).ready()
+    link.symlink_to(new)
+    link.replace(site.repository)
+    eventually(lambda: "did not load" in fault(site, "a"))
+    assert answer(site, "m") == 1
+    assert worker.stop() == 0
 
 
 def test_a_change_of_mode_is_no_change_for_a_poll(tmp_path):

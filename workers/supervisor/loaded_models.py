@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,7 +83,7 @@ class LoadedModels:
             log.warning("%s", warning)
         self._pins.remove_all_but(self.folders_in_use)
         known = self._configs() | repository.models
-        selected = set(_with_steps(self._selection or known, known))
+        selected = _with_steps(self._selection or known, known)
         configs = [config for name, config in repository.models.items() if name not in but]
         runs = [c for c in configs if c.name in selected and not c.is_ensemble]
         if not tolerant:
@@ -122,7 +122,7 @@ class LoadedModels:
             if rejected := self.staged.pop(name, None):
                 self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
             staged = {other: model.config for other, model in self.staged.items()}
-            below = set(_with_steps([name], self._configs()))
+            below = _with_steps([name], self._configs())
             is_serving = self.models.keys() >= below
             for other, config in staged.items():
                 if name in _with_steps([other], self._configs() | staged):
@@ -186,8 +186,12 @@ class LoadedModels:
         self._broker.insist(action, self._give_up)
 
 
-def _with_steps(names: Iterable[str], known: dict[str, ModelConfig]) -> Iterator[str]:
-    for name in names:
-        yield name
-        if name in known:
-            yield from _with_steps([step.model for step in known[name].steps], known)
+def _with_steps(names: Iterable[str], configs: Mapping[str, ModelConfig]) -> set[str]:
+    """These models and their steps at any depth. Old and new ensembles together may form a loop."""
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += [step.model for step in configs[name].steps] if name in configs else []
+    return found
