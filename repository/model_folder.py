@@ -77,7 +77,7 @@ class ModelFolder(Findings):
     def sets(self, name: str) -> bool:
         """Whether a top-level field is written out. The document cannot tell 0 from absent."""
         if self.override:
-            return name in json.loads(self.override)
+            return not {name, schema.json_name(name)}.isdisjoint(json.loads(self.override))
         place = files.locate(self.texts, name)
         return bool(place and place.line)
 

@@ -46,6 +46,11 @@ def spelled_out(values: Document) -> Document:
     return document | {"batchline": values["batchline"]} if "batchline" in values else document
 
 
+def json_name(field: str) -> str:
+    """The other name that JSON may give a top-level field, such as `maxBatchSize`."""
+    return str(ModelConfigProto.DESCRIPTOR.fields_by_name[field].json_name)
+
+
 def tidied(values: Document, section: Any = ModelConfigProto.DESCRIPTOR) -> Document:
     """JSON as protobuf takes it, from JSON that spells enums and lists as freely as YAML may.
 

@@ -22,6 +22,7 @@ UNBATCHED, BATCHED = (0, (-1, 3), False), (4, (3,), True)
             UNBATCHED,
         ),
         ({}, '{"max_batch_size": 0}', UNBATCHED),
+        ({}, '{"maxBatchSize": 0}', UNBATCHED),
         ({"config.pbtxt": "max_batch_size: 0"}, '{"name": "m"}', BATCHED),
         ({"config.pbtxt": '# max_batch_size: 0\nname: "m"'}, None, BATCHED),
         ({}, None, BATCHED),
