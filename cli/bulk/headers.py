@@ -6,15 +6,15 @@ from typing import NamedTuple
 from ...core.shapes import ANY
 from .columns import Columns, NoSuchColumn
 from .numbers import is_number
-from .table_layout import TableHeader, is_only_numbers, reach
+from .table_layout import TableHeader, count_filled, is_only_numbers, reach
 
 SAMPLE_ROWS = 50
 
 #: For each delimiter, the first rows as it splits them, each with its line.
-_Samples = dict[str, list[tuple[int, list[str]]]]
+Samples = dict[str, list[tuple[int, list[str]]]]
 
 
-class _Candidate(NamedTuple):
+class HeaderCandidate(NamedTuple):
     """A row that names the columns wanted."""
 
     header: TableHeader
@@ -23,22 +23,44 @@ class _Candidate(NamedTuple):
     #: Whether its filled cells go further than those of any row above.
     is_widest: bool
 
-    def is_title_of(self, other: "_Candidate") -> bool:
-        """A title may have the very word that names a column."""
+    def is_title_of(self, other: "HeaderCandidate") -> bool:
+        """Whether this row is a title with a column's name in it, and `other` the header."""
         mine, theirs = self.header, other.header
-        if not other.fits or _filled(theirs.titles) < max(_filled(mine.titles), 2):
+        if not other.fits or count_filled(theirs.titles) < max(count_filled(mine.titles), 2):
             return False
         # A row starts with its number below pandas' header, and below R's, which is a cell short.
         is_numbered = is_number(theirs.titles[0])
         if other.is_widest and not self.fits and not is_numbered:
             return True
         is_row = mine.positions == theirs.positions and is_numbered
-        return _filled(mine.titles) == 1 and not is_row
+        return count_filled(mine.titles) == 1 and not is_row
 
 
-def find_header(samples: _Samples, columns: Columns, unit: str = "line") -> TableHeader:
+def find_header(samples: Samples, columns: Columns, unit: str = "line") -> TableHeader:
     """The first row that names the columns wanted, under whichever delimiter makes it do so."""
-    found: list[_Candidate] = []
+    found = header_candidates(samples, columns, unit)
+    if not found:
+        # To explain what is missing, take the row that looks most like a header.
+        line, titles = _widest(samples)[1]
+        try:
+            columns.match(titles)
+        except ValueError as error:
+            raise ValueError(
+                f"{unit} {line}: {error}; if it has no header, see --no-header"
+            ) from None
+        raise ValueError(
+            f"{unit} {line} looks like data; if it is the header, delete what is above"
+        )
+    first, *others = found
+    header = next(filter(first.is_title_of, others), first).header
+    return header._replace(doubts=list(_doubts(header, others, unit)))
+
+
+def header_candidates(
+    samples: Samples, columns: Columns, unit: str = "line"
+) -> list[HeaderCandidate]:
+    """From the top down. Of one line's candidates, the one with the most cells comes first."""
+    found: list[HeaderCandidate] = []
     for delimiter, rows in samples.items():
         for index, (line, titles) in enumerate(rows):
             try:
@@ -53,38 +75,16 @@ def find_header(samples: _Samples, columns: Columns, unit: str = "line") -> Tabl
                 below = [len(cells) for _, cells in rows[index + 1 :]]
                 fits = 2 * below.count(len(titles)) > len(below)
                 is_widest = all(reach(cells) < reach(titles) for _, cells in rows[:index])
-                found.append(_Candidate(header, fits, is_widest))
-    if not found:
-        # To explain what is missing, take the row that looks most like a header.
-        line, titles = _widest(samples)[1]
-        try:
-            columns.match(titles)
-        except ValueError as error:
-            raise ValueError(
-                f"{unit} {line}: {error}; if it has no header, see --no-header"
-            ) from None
-        raise ValueError(
-            f"{unit} {line} looks like data; if it is the header, delete what is above"
-        )
-    first, *others = sorted(found, key=lambda each: (each.header.line, -len(each.header.titles)))
-    header = next(filter(first.is_title_of, others), first).header
-    return header._replace(
-        doubts=list(_doubts(header, others, unit)),
-        is_as_in_first_release=header is _choice_of_first_release(first, others),
-    )
+                found.append(HeaderCandidate(header, fits, is_widest))
+    return sorted(found, key=lambda each: (each.header.line, -len(each.header.titles)))
 
 
-def _choice_of_first_release(first: _Candidate, others: list[_Candidate]) -> TableHeader:
-    wider = (other.header for other in others if other.fits and _filled(other.header.titles) > 1)
-    return first.header if _filled(first.header.titles) > 1 else next(wider, first.header)
-
-
-def _doubts(header: TableHeader, others: list[_Candidate], unit: str) -> Iterator[str]:
+def _doubts(header: TableHeader, others: list[HeaderCandidate], unit: str) -> Iterator[str]:
     if is_only_numbers(header.titles):
         yield "its header is only numbers, so a row that repeats it is read as data"
     for other, _, _ in others:
-        differs = other.positions != header.positions or _filled(header.titles) == 1
-        if differs and other.line > header.line and _filled(other.titles) > 1:
+        differs = other.positions != header.positions or count_filled(header.titles) == 1
+        if differs and other.line > header.line and count_filled(other.titles) > 1:
             yield (
                 f"the header is {unit} {header.line}, though {unit} {other.line} also names the "
                 f"columns; if {unit} {header.line} is a title, delete it"
@@ -94,15 +94,16 @@ def _doubts(header: TableHeader, others: list[_Candidate], unit: str) -> Iterato
 
 def _is_data(header: TableHeader, rows: list[list[str]], index: int) -> bool:
     """Whether a supposed header is only a row that happens to hold the name wanted."""
-    (at, *more), *others = header.positions.values()
-    alike = sum(_filled(cells) >= _filled(header.titles) for cells in rows[:index])
-    if more or others or not alike or len(header.titles) == 1:
+    at, *more = (at for positions in header.positions.values() for at in positions)
+    is_below_a_row = any(count_filled(row) >= count_filled(header.titles) for row in rows[:index])
+    if more or not is_below_a_row or len(header.titles) == 1:
         return False
     recurs = sum(cells[at : at + 1] == [header.titles[at]] for cells in rows) > 1
     return recurs or any(map(is_number, header.titles))
 
 
-def number_columns(samples: _Samples, columns: Columns) -> TableHeader:
+def number_columns(samples: Samples, columns: Columns) -> TableHeader:
+    """The header of a table that has none: its columns are 1, 2 and so on."""
     delimiter, (_, cells) = _widest(samples)
     titles = [str(number) for number in range(1, len(cells) + 1)]
     if any(columns.asked.values()):
@@ -112,7 +113,7 @@ def number_columns(samples: _Samples, columns: Columns) -> TableHeader:
     return TableHeader(0, delimiter, titles, {name: list(range(len(titles)))}, is_ragged)
 
 
-def _widest(samples: _Samples) -> tuple[str, tuple[int, list[str]]]:
+def _widest(samples: Samples) -> tuple[str, tuple[int, list[str]]]:
     """The delimiter that splits the most rows alike, and the first of those rows."""
 
     def judge(delimiter: str) -> tuple[tuple[int, bool], int]:
@@ -124,7 +125,3 @@ def _widest(samples: _Samples) -> tuple[str, tuple[int, list[str]]]:
     delimiter = max(filter(samples.get, samples), key=lambda delimiter: judge(delimiter)[0])
     width = judge(delimiter)[1]
     return delimiter, next(row for row in samples[delimiter] if len(row[1]) == width)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())

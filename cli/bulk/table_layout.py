@@ -20,8 +20,6 @@ class TableHeader(NamedTuple):
     is_ragged: bool = False
     #: What the user should check about it.
     doubts: Sequence[str] = ()
-    #: Whether release 0.1.0 took the same row for the header.
-    is_as_in_first_release: bool = True
 
     def numeric_columns(self, columns: Columns) -> list[int]:
         return [
@@ -47,17 +45,22 @@ class TableHeader(NamedTuple):
     def records(
         self, rows: Iterable[tuple[int, Any]], columns: Columns, unit: str
     ) -> Iterator[Record]:
-        """The rows below it, but for its repeats, which joined files have. Raises `ValueError`."""
+        """The rows below the header, without the repeats of it that joined files have.
+
+        `unit` is "line" or "row". Raises `ValueError` at a repeat that has another order.
+        """
         names = _names(self.titles)
-        known, probe = set(names), len(names) - 1
+        known, last = set(names), len(names) - 1
         # A row of data may equal a header that is only numbers, or spell a lone title of text.
         is_distinct = len(names) > 1 or self.numeric_columns(columns)
         may_repeat = is_distinct and not is_only_numbers(self.titles)
+        # A lone title with empty cells beside it still counts as a repeat where the match is exact.
         padded = self.titles if len(self.titles) > 1 and not is_distinct and self.line else None
         for number, cells in rows:
             if number <= self.line or cells == padded:
                 continue
-            if may_repeat and type(cells) is list and known >= {*_names(cells[probe : probe + 1])}:
+            # One cell is looked at first, which rules out most rows cheaply.
+            if may_repeat and type(cells) is list and known >= {*_names(cells[last : last + 1])}:
                 if (found := _names(cells)) == names:
                     continue
                 if sorted(found) == sorted(names):
@@ -74,10 +77,14 @@ def reach(cells: Sequence[Any]) -> int:
     return max((at for at, cell in enumerate(cells, 1) if str(cell).strip()), default=0)
 
 
+def count_filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
 def _names(cells: Sequence[Any]) -> list[str]:
     return [str(cell).strip().casefold() for cell in cells[: reach(cells)]]
 
 
 def is_only_numbers(titles: list[str]) -> bool:
-    """As pandas names an array's columns, and as `number_columns` does."""
+    """Whether the titles are like 0,1,2, as pandas and `number_columns` name columns."""
     return all(map(is_number, _names(titles)))
