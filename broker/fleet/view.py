@@ -66,8 +66,7 @@ class FleetView:
         """Whether another model's call would be run now. Unlike new requests, calls are also run
         by members that are starting or draining.
         """
-        config = self.registered.get(name)
-        if config is None or version not in (None, *config.versions):
+        if (config := self.find(name, version)) is None:
             return False
         if config.is_ensemble:
             steps = (self.can_be_called(step.model, step.version) for step in config.steps)
@@ -75,14 +74,19 @@ class FleetView:
         return any(self._instances(config, version).values())
 
     def needed_instances(
-        self, name: str, version: int | None, outputs: Iterable[str]
+        self, name: str, version: int | None, outputs: Iterable[str], path: tuple[str, ...] = ()
     ) -> Iterator[tuple[ModelConfig, set[str]]]:
-        """Each model that must run to make these outputs, with the ids of its instances."""
-        if (config := self.registered.get(name)) is None:
+        """Each model that must run to make these outputs, with the ids of its instances.
+
+        `path` has the ensembles above. Workers whose repositories differ can register a loop.
+        """
+        if (config := self.registered.get(name)) is None or name in path:
             return
         if config.is_ensemble:
             for step in needed_steps(config, tuple(outputs) or config.outputs):
-                yield from self.needed_instances(step.model, step.version, step.output_map)
+                yield from self.needed_instances(
+                    step.model, step.version, step.output_map, (*path, name)
+                )
         elif instances := self._instances(config, version):
             yield config, set(instances)
 

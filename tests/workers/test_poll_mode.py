@@ -11,8 +11,10 @@ import pytest
 from click.testing import CliRunner
 
 import batchline
+from batchline.broker.fleet.membership import Fleet, Member
+from batchline.broker.fleet.view import FleetView
 from batchline.cli.main import main
-from batchline.repository.loading import stamp_models
+from batchline.repository.loading import load_repository, stamp_models
 from support import eventually, says
 from support.models import ensemble, model, native, step, write_model, write_repository
 
@@ -180,6 +182,17 @@ def test_ensembles_that_swap_places_over_a_broken_step_leave_the_old_ones_servin
     eventually(lambda: "did not load" in fault(site, "a"))
     assert answer(site, "m") == 1
     assert worker.stop() == 0
+
+
+def test_a_loop_that_workers_with_different_copies_have_registered_cannot_be_called(tmp_path):
+    registered = {}
+    for outer, inner in ("ab", "ba"):
+        models = {outer: ensemble(step(inner, "X", "Y")), inner: model()}
+        copy = load_repository(write_repository(tmp_path / outer, models))
+        registered[outer] = copy.models[outer]
+    view = FleetView(registered, Fleet((Member("coordinator", endpoint={"host": "unused"}),)))
+    assert not view.can_be_called("a", None)
+    assert not list(view.needed_instances("a", None, ["Y"]))
 
 
 def test_a_change_of_mode_is_no_change_for_a_poll(tmp_path):
