@@ -76,7 +76,7 @@ def parse_texts(texts: Mapping[Path, str]) -> Document:
                 values = yaml.load(parsable, _YamlLoader) or {}
                 if isinstance(values, dict):
                     ours = values.pop("batchline", None)
-                schema.override(message, values)
+                schema.merge_yaml(message, values)
     document = schema.to_document(message)
     if any(DAMAGED in text for text in texts.values()) and _REPLACEMENT in repr(document):
         raise ValueError("a value in the configuration is not UTF-8; save the file as UTF-8")
@@ -91,7 +91,7 @@ def parse_override(text: str) -> Document:
         raise ValueError(f"the given configuration is not JSON: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"the given configuration must be a JSON object, not {brief(values)}")
-    return schema.spelled_out(schema.tidied(values))
+    return schema.with_defaults(schema.normalize_json(values))
 
 
 def read_labels(directory: Path, filename: str, findings: Findings) -> list[str]:

@@ -93,7 +93,7 @@ class ModelFolder(Findings):
         if document.keys().isdisjoint(_SCHEDULERS):
             taken += _SCHEDULERS
         try:
-            said = schema.spelled_out({name: said[name] for name in taken if name in said})
+            said = schema.with_defaults({name: said[name] for name in taken if name in said})
         except ValueError as error:
             self.fault("", f"the completed configuration is not valid: {error}")
             return
@@ -177,7 +177,7 @@ def _fill_model(folder: ModelFolder) -> None:
     try:
         choose_backend(document, folder.directory / str(folder.versions[-1]))
     except ValueError as error:
-        folder.lacks_files = True  # The model's, or those of the package that has its backend.
+        folder.lacks_files = True  # The model's file is absent, or its backend's package is.
         if folder.override or folder.texts:
             raise
         cause = f"there is neither {files.PBTXT} nor {files.YAML}"

@@ -1,4 +1,10 @@
-"""Converts between Triton's `ModelConfig` protobuf, plain YAML values and documents."""
+"""Converts between Triton's `ModelConfig` protobuf, documents, and the JSON and YAML of users.
+
+Both may spell an enum freely (`_enum_number`) and give one item for a list (`_is_one_item`), but
+they are read apart. JSON goes on to protobuf's parser, which takes camel case and enums' numbers,
+and reads null as absent. YAML merges into what `config.pbtxt` has set, a null switches a section
+on, and each fault carries its field's path, so that its line can be found.
+"""
 
 import contextlib
 from typing import Any
@@ -40,45 +46,6 @@ def from_document(document: Document) -> Any:
         raise ValueError(str(error).partition("\n")[0]) from None
 
 
-def spelled_out(values: Document) -> Document:
-    """A whole document, from JSON that may leave out defaults. Raises `ValueError`."""
-    document = to_document(from_document(values))
-    return document | {"batchline": values["batchline"]} if "batchline" in values else document
-
-
-def json_name(field: str) -> str:
-    """The other name that JSON may give a top-level field, such as `maxBatchSize`."""
-    return str(ModelConfigProto.DESCRIPTOR.fields_by_name[field].json_name)
-
-
-def tidied(values: Document, section: Any = ModelConfigProto.DESCRIPTOR) -> Document:
-    """JSON as protobuf takes it, from JSON that spells enums and lists as freely as YAML may.
-
-    Faults are left for protobuf to report.
-    """
-    fields = {name: field for field in section.fields for name in (field.name, field.json_name)}
-    return {n: _tidied_field(fields[n], v) if n in fields else v for n, v in values.items()}
-
-
-def override(message: Any, values: object, path: str = "") -> None:
-    """Set what YAML gave. Sections and maps merge key by key; a list replaces the whole list."""
-    if not isinstance(values, dict):
-        raise FieldError(path, f"{path or 'the file'} must be a mapping, not {brief(values)}")
-    fields = message.DESCRIPTOR.fields_by_name
-    for name, value in values.items():
-        here = f"{path}.{name}" if path else str(name)
-        if name not in fields:
-            known = [*fields] if path else [*fields, "batchline"]
-            meant = "dims" if name == "shape" else str(name)  # KServe's word is not `reshape`.
-            raise FieldError(here, f"unknown field {here!r}; {suggest(meant, known)}")
-        # Protobuf would drop the other silently. Only a version policy is meant to be replaced.
-        group = fields[name].containing_oneof
-        other = group and message.WhichOneof(group.name)
-        if other and other != name and (other in values or path != "version_policy"):
-            raise FieldError(here, f"{here} and {other} rule each other out")
-        _set_field(message, fields[name], value, here)
-
-
 def to_document(message: Any) -> Document:
     """Triton's JSON form. Unlike protobuf's own, it has defaults and 64-bit numbers as numbers."""
     document: Document = {}
@@ -104,40 +71,66 @@ def _plain(field: Any, value: Any) -> Any:
     return to_document(value) if field.message_type else value
 
 
-def _is_repeated(field: Any) -> bool:
-    """Older protobufs lack `is_repeated`, and newer ones deprecate `label`."""
-    return isinstance(field.default_value, list)
+def with_defaults(values: Document) -> Document:
+    """A whole document, from JSON that may leave out defaults. Raises `ValueError`."""
+    document = to_document(from_document(values))
+    return document | {"batchline": values["batchline"]} if "batchline" in values else document
 
 
-def _map_item(field: Any) -> Any:
-    """The field of a map's values, or None if this is not a map."""
-    if field.message_type and field.message_type.GetOptions().map_entry:
-        return field.message_type.fields_by_name["value"]
-    return None
+def json_name(field: str) -> str:
+    """The other name that JSON may give a top-level field, such as `maxBatchSize`."""
+    return str(ModelConfigProto.DESCRIPTOR.fields_by_name[field].json_name)
 
 
-def _is_one_item(field: Any, value: Any) -> bool:
-    """Whether the value can stand for a list of one, as it can in a `config.pbtxt`."""
-    return isinstance(value, dict if field.message_type else str | int | float)
+def normalize_json(values: Document, section: Any = ModelConfigProto.DESCRIPTOR) -> Document:
+    """Rewrite freely spelt enums, and single items given for lists, as protobuf's parser wants.
+
+    Faults are left for protobuf to report.
+    """
+    fields = {name: field for field in section.fields for name in (field.name, field.json_name)}
+    return {n: _normalize_field(fields[n], v) if n in fields else v for n, v in values.items()}
 
 
-def _tidied_field(field: Any, value: Any) -> Any:
+def _normalize_field(field: Any, value: Any) -> Any:
     if (item_field := _map_item(field)) and isinstance(value, dict):
-        return {key: _tidied_item(item_field, item) for key, item in value.items()}
+        return {key: _normalize_item(item_field, item) for key, item in value.items()}
     if _is_repeated(field) and _is_one_item(field, value):
         value = [value]
     if isinstance(value, list):
-        return [_tidied_item(field, item) for item in value]
-    return _tidied_item(field, value)
+        return [_normalize_item(field, item) for item in value]
+    return _normalize_item(field, value)
 
 
-def _tidied_item(field: Any, value: Any) -> Any:
+def _normalize_item(field: Any, value: Any) -> Any:
     if field.enum_type and isinstance(value, str):
         with contextlib.suppress(FieldError):
             return _enum_number(field.enum_type, value, field.name)
     if field.message_type and isinstance(value, dict):
-        return tidied(value, field.message_type)
+        return normalize_json(value, field.message_type)
     return value
+
+
+def merge_yaml(message: Any, values: object, path: str = "") -> None:
+    """Set what YAML gave in the message. Raises `FieldError`.
+
+    Sections and maps merge key by key; a list replaces the whole list.
+    """
+    if not isinstance(values, dict):
+        raise FieldError(path, f"{path or 'the file'} must be a mapping, not {brief(values)}")
+    fields = message.DESCRIPTOR.fields_by_name
+    for name, value in values.items():
+        here = f"{path}.{name}" if path else str(name)
+        if name not in fields:
+            known = [*fields] if path else [*fields, "batchline"]
+            meant = "dims" if name == "shape" else str(name)  # Or `reshape` would be suggested.
+            raise FieldError(here, f"unknown field {here!r}; {suggest(meant, known)}")
+        # Setting one field of a oneof silently clears the other. That is wanted only when YAML
+        # replaces the version policy of a config.pbtxt.
+        group = fields[name].containing_oneof
+        other = group and message.WhichOneof(group.name)
+        if other and other != name and (other in values or path != "version_policy"):
+            raise FieldError(here, f"{here} and {other} rule each other out")
+        _set_field(message, fields[name], value, here)
 
 
 def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
@@ -161,7 +154,7 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
         del target[:]
         for index, item in enumerate(value):
             if field.message_type:
-                override(target.add(), item, f"{path}[{index}]")
+                merge_yaml(target.add(), item, f"{path}[{index}]")
             else:
                 target.append(_scalar(field, item, f"{path}[{index}]"))
     elif field.message_type:
@@ -174,7 +167,7 @@ def _set_section(section: Any, value: Any, path: str) -> None:
     section.SetInParent()  # A bare `dynamic_batching:` switches it on.
     if section.DESCRIPTOR.name == "ModelParameter" and not isinstance(value, dict):
         value = {"string_value": value}
-    override(section, {} if value is None else value, path)
+    merge_yaml(section, {} if value is None else value, path)
 
 
 def _scalar(field: Any, value: Any, path: str) -> Any:
@@ -210,3 +203,20 @@ def _enum_number(enum: Any, value: object, path: str) -> int:
     if (number := (numbers | short).get(name)) is None:
         raise FieldError(path, f"{path} cannot be {brief(value)}; {suggest(name, short)}")
     return number
+
+
+def _is_one_item(field: Any, value: Any) -> bool:
+    """Whether the value can stand for a list of one, as it can in a `config.pbtxt`."""
+    return isinstance(value, dict if field.message_type else str | int | float)
+
+
+def _is_repeated(field: Any) -> bool:
+    """Older protobufs lack `is_repeated`, and newer ones deprecate `label`."""
+    return isinstance(field.default_value, list)
+
+
+def _map_item(field: Any) -> Any:
+    """The field of a map's values, or None if this is not a map."""
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return field.message_type.fields_by_name["value"]
+    return None
