@@ -36,8 +36,8 @@ class Order:
 
     @classmethod
     def of_upload(cls, name: str) -> Self:
-        """The name goes where the configuration would. A worker that knows nothing of uploads
-        refuses that, and so loads no other files in their place.
+        """An order to load the upload of this name, which it holds in `config`. A worker that
+        knows nothing of uploads refuses that configuration, and so does not load the wrong files.
         """
         return cls(True, json.dumps({"upgrade_to_load_files": name}))
 

@@ -21,7 +21,7 @@ FILE_PREFIX = "file:"
 #: A `./` that is a whole part of a path.
 _SAME_FOLDER = re.compile(r"(?<![^/])\./")
 _POLL_S = 0.05
-#: How long a load waits for a later one that has failed to step aside. Its caller may have died.
+#: How long a load waits for a later, failed one to be withdrawn. That one's caller may have died.
 _WITHDRAWAL_S = 60.0
 
 
@@ -52,8 +52,11 @@ def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
 class ModelLoader:
     """Gives workers their orders. Its methods raise `BatchlineError`.
 
-    Only the call that has replaced an order can put it back. So that call deletes the order's
-    upload, once its own order or a later one has succeeded. A load that fails deletes its own.
+    Each model has one standing order. A load replaces it, and waits for every worker's outcome.
+    If the load fails, it withdraws its order, which puts back the one that it replaced.
+
+    So the replaced order's upload must stay until the load, or a later one, has succeeded, and is
+    deleted then. A load that fails deletes its own upload.
     """
 
     def __init__(self, fleet: FleetAccess) -> None:
@@ -103,7 +106,7 @@ class ModelLoader:
         await self._carry_out({step: Order(True, implied=True) for step in steps})
 
     async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
-        """Put `before` back, unless a later call succeeds."""
+        """Put `before` back in the place of the failed `order`, unless a later call succeeds."""
         while not await self._fleet.run(lambda broker: withdraw_order(broker, name, order, before)):
             if not await self._await_reinstatement(name, order, before):
                 return
@@ -126,12 +129,13 @@ class ModelLoader:
         return True
 
     async def _forget_upload(self, order: Order | None) -> None:
-        """Unless the order stands again, as it may if Redis has gone back in time."""
+        """Delete the order's upload, unless the order stands again, as it may after a failover."""
         upload = order.upload if order else None
         if upload and order not in (await self._fleet.run(read_orders)).values():
             await self._fleet.run(lambda broker: delete_upload(broker, upload))
 
     async def _prepare(self, name: str) -> tuple[FleetView, dict[str, Order]]:
+        """Check that the call is allowed. Returns the fleet and its standing orders."""
         view = await self._fleet.current()
         if not any(worker.takes_orders for worker in view.workers):
             raise Unavailable(
@@ -143,7 +147,7 @@ class ModelLoader:
         return view, await self._fleet.run(read_orders)
 
     async def _carry_out(self, orders: dict[str, Order]) -> None:
-        """For orders that are never withdrawn."""
+        """Give orders that are never withdrawn, and wait until workers have carried them out."""
         for before in (await self._give(orders)).values():
             await self._forget_upload(before)
         await self._await_outcomes(orders)
@@ -170,7 +174,7 @@ class ModelLoader:
                 standing[name] = ours
             awaited = {name: standing[name] for name in orders.keys() & standing.keys()}
             if (errors := _errors_once_done(await self._fleet.current(), awaited)) is not None:
-                # A view reads the models before the members, so that one may lack the change.
+                # Read again: a view reads models before outcomes, so its models may be older.
                 return await self._fleet.current(), errors
             await asyncio.sleep(_POLL_S)
 

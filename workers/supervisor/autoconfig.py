@@ -88,11 +88,14 @@ def _complete(folder: ModelFolder, give_up: Callable[[], bool]) -> None:
         folder.complete(_ask(spec, give_up))
     except (ConfigError, OSError) as error:
         folder.fault("", f"its configuration could not be completed: {error}")
-        folder.lacks_files = True  # Most likely the libraries that it imports.
+        folder.lacks_files = True  # The likeliest cause is a library that is not installed here.
 
 
 def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
-    """The probe dies with the thread that starts it, so that thread also waits for it."""
+    """Run a probe, and return the configuration that it reports. Raises `ConfigError`.
+
+    A probe dies with the thread that starts it, so that thread also waits for it.
+    """
     probe = ModelProcess("batchline.workers.instance.probe", spec.config.name, spec)
     try:
         while not give_up():

@@ -26,7 +26,7 @@ def open_initial(settings: WorkerSettings, give_up: Callable[[], bool]) -> Repos
     if faults and settings.exit_on_error:
         raise ConfigError("\n".join(faults.values()))
     try:
-        repository = _read_initial(settings, give_up)
+        repository = _read_initial(settings, names, give_up)
     except ConfigError as error:
         raise ConfigError(settings.mirror.with_urls(str(error))) from None
     return with_fetch_faults(repository, settings, faults)
@@ -57,21 +57,31 @@ def fetch_settled(
 def with_fetch_faults(
     repository: Repository, settings: WorkerSettings, faults: Mapping[str, str]
 ) -> Repository:
-    """A model that was never fetched reads as an empty folder, which is not its real fault."""
-    told = {n: faults.get(n) or settings.mirror.with_urls(f) for n, f in repository.faults.items()}
-    return dataclasses.replace(repository, faults=told)
+    """The repository, with its faults in terms of the buckets that its models came from.
+
+    A model that was never fetched reads as an empty folder, so its entry in `faults`, which says
+    why the fetch failed, replaces what reading it found.
+    """
+    reworded = {
+        name: faults.get(name) or settings.mirror.with_urls(fault)
+        for name, fault in repository.faults.items()
+    }
+    return dataclasses.replace(repository, faults=reworded)
 
 
-def _read_initial(settings: WorkerSettings, give_up: Callable[[], bool]) -> Repository:
+def _read_initial(
+    settings: WorkerSettings, names: Sequence[str] | None, give_up: Callable[[], bool]
+) -> Repository:
+    """Read the models that `--load-model` names, or all of them if `names` is None."""
     roots, tolerant = settings.roots, not settings.exit_on_error
     read = functools.partial(open_repository, roots, tolerant=tolerant, give_up=give_up)
-    if settings.initial is not None and "*" not in settings.initial:
-        absent = set(settings.initial).difference(index(roots)) if tolerant else set()
-        repository = read([name for name in settings.initial if name not in absent])
+    if names is not None:
+        absent = set(names).difference(index(roots)) if tolerant else set()
+        repository = read([name for name in names if name not in absent])
         repository.faults.update({name: f"there is no model {name!r} to load" for name in absent})
         return repository
     stamps = stamp_models(roots) if settings.poll_s else {}
-    # A repository that is polled may be empty for now.
+    # A polled repository may start empty, which is an error only if no names are given.
     repository = read(list(stamps) if settings.poll_s else None, needed=settings.names or None)
     if not tolerant:
         repository.check_files(repository.select(settings.names or repository.models))

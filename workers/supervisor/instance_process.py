@@ -22,7 +22,7 @@ _INSTANCE_MAIN = "batchline.workers.instance.main"
 _ENVIRONMENT_MAIN = "batchline.workers.environments.main"
 #: A load may take any time, but after this long the log names the model.
 _SLOW_LOAD_S = 60.0
-#: Several threads start probes at once, and the cache alone could make a folder for each.
+#: Guards `_environments_folder`: `functools.cache` would let two threads each make a folder.
 _making_folder = threading.Lock()
 
 
@@ -91,6 +91,7 @@ class InstanceProcess:
         self._was_sent_close = False
         #: The process has answered all the requests that it held when it was sent `close`.
         self.closed = False
+        #: Whether the model has called other models, as its process reports once it is `closed`.
         self.calls_models = False
         #: When a retiring instance is killed, never to be restarted. None unless it is retiring.
         self.leave_by_s: float | None = None
@@ -100,12 +101,12 @@ class InstanceProcess:
         self._file_stamp: tuple[int, int] | None = None
 
     def start(self, url: str) -> None:
-        self._check_file()
+        self._warn_if_file_changed()
         label = f"{self.spec.config.name}/{self.spec.version}"
         self.process = ModelProcess(_INSTANCE_MAIN, label, self.spec, self.id, url)
 
-    def _check_file(self) -> None:
-        """A file that was replaced where it lay is the one change that a restart cannot avoid."""
+    def _warn_if_file_changed(self) -> None:
+        """Warn if the model's file was overwritten, since a restart then loads the new one."""
         with contextlib.suppress(OSError):  # The process will say what is missing.
             status = self.spec.model_file.stat()
             stamp = status.st_mtime_ns, status.st_size

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Container, Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from ...core.config import ModelConfig
 from ...core.errors import ConfigError
 from ...repository.derived import stamp_files
 from ...repository.loading import Repository
+from ..spec import InstanceSpec
 from .instance_process import InstanceProcess
 from .pinned_folders import PinnedFolders
 from .placement import place_instances
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Model:
     config: ModelConfig
+    #: What `stamp_files` gave for the model's folder when the model was staged.
     stamp: int
     #: Empty for an ensemble, or for a model that only other workers run.
     instances: list[InstanceProcess]
@@ -34,8 +36,9 @@ class _Model:
 class LoadedModels:
     """Owns which instances belong to which model, and the models' records in the registry.
 
-    New instances load beside the old ones, which leave only after `commit`. So a model that
-    cannot load never replaces one that works, and a reload fails no request.
+    A change is `stage`, a wait for the new instances, and then `commit`. The old instances leave
+    only after that, so a reload fails no request. A model that cannot load is dropped by `reject`
+    or `abandon`, and so never replaces one that works.
     """
 
     def __init__(
@@ -50,8 +53,9 @@ class LoadedModels:
         self._place = functools.partial(
             place_instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
         )
-        #: Replaced whole, since the thread that follows the registry reads it.
+        #: The committed models. Replaced whole, since another thread reads it.
         self.models: dict[str, _Model] = {}
+        #: The new or changed models that await `commit`.
         self.staged: dict[str, _Model] = {}
         #: Why each of these models was rejected. Replaced whole.
         self.faults: dict[str, str] = {}
@@ -70,33 +74,34 @@ class LoadedModels:
 
     @property
     def folders_in_use(self) -> set[Path]:
-        """Those of retiring instances too. Any thread may read this."""
+        """The model folders of all instances, even retiring ones. Any thread may read this."""
         return {instance.spec.model_directory for instance in list(self._pool.instances)}
 
     def stage(
-        self, repository: Repository, but: Container[str] = (), *, tolerant: bool = False
+        self, repository: Repository, skip: Container[str] = (), *, tolerant: bool = False
     ) -> None:
-        """Start instances of the models that are new or changed. Raises `ConfigError`, unless it
-        is `tolerant`: then it rejects the models that are at fault.
+        """Start instances of the models that are new or changed.
+
+        A faulty model raises `ConfigError`, and nothing is staged. With `tolerant`, that model is
+        rejected instead.
         """
         for warning in repository.warnings:
             log.warning("%s", warning)
         self._pins.remove_all_but(self.folders_in_use)
         known = self._configs() | repository.models
         selected = _with_steps(self._selection or known, known)
-        configs = [config for name, config in repository.models.items() if name not in but]
-        runs = [c for c in configs if c.name in selected and not c.is_ensemble]
+        configs = [config for name, config in repository.models.items() if name not in skip]
+        to_run = [c for c in configs if c.name in selected and not c.is_ensemble]
         if not tolerant:
-            repository.check_files(runs)
+            repository.check_files(to_run)  # Names every missing file, and not just the first.
         changed, faults = [], dict(repository.faults)
         for config in configs:
-            folder, old = repository.directories[config.name], self.models.get(config.name)
-            stamp, is_run = stamp_files(folder, trusts_dates=False), config in runs
-            if old and (old.config, old.stamp) == (config, stamp) and (old.instances or not is_run):
+            stamp = stamp_files(repository.directories[config.name], trusts_dates=False)
+            runs_here = config in to_run
+            if self._is_up_to_date(config, stamp, runs_here=runs_here):
                 continue
             try:
-                repository.check_files([config] if is_run else [])
-                specs = list(self._place(self._pins.pin(folder, config), config)) if is_run else []
+                specs = self._instance_specs(repository, config) if runs_here else []
                 changed.append((config, stamp, specs))
             except ConfigError as error:
                 if not tolerant:
@@ -109,10 +114,9 @@ class LoadedModels:
         self.reject(faults)
 
     def reject(self, faults: Mapping[str, str]) -> None:
-        """Drop these models' staged versions, so that any loaded ones go on serving.
+        """Record these faults, and drop those models and their dependents from `staged`.
 
-        An ensemble and its steps may fit only if they change together. So the staged ensembles
-        above these are dropped too, and the staged steps of one whose old version still serves.
+        Whatever is loaded under the same names goes on serving.
         """
         waiting = dict(faults)
         while waiting:
@@ -122,13 +126,8 @@ class LoadedModels:
             if rejected := self.staged.pop(name, None):
                 self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
             staged = {other: model.config for other, model in self.staged.items()}
-            below = _with_steps([name], self._configs())
-            is_serving = self.models.keys() >= below
-            for other, config in staged.items():
-                if name in _with_steps([other], self._configs() | staged):
-                    waiting.setdefault(other, f"{config}: it needs {name!r}, which did not load")
-                elif other in below and is_serving:
-                    waiting.setdefault(other, f"{config}: it waits for its ensemble {name!r}")
+            for other, reason in _rejected_with(name, self._configs(), staged):
+                waiting.setdefault(other, reason)
 
     def reject_failed(self, failures: Mapping[InstanceProcess, str]) -> None:
         """Reject the staged models of which an instance did not load."""
@@ -159,6 +158,7 @@ class LoadedModels:
             self._pool.retire(model.instances, "drain", self._drain_timeout_s)
 
     def abandon(self) -> None:
+        """Drop every staged model, and record no fault."""
         self._pool.retire(self.staged_instances, "drain", self._drain_timeout_s)
         self.staged = {}
 
@@ -170,20 +170,50 @@ class LoadedModels:
             self._insist(lambda: unregister(self._broker, [name]))
         self._pool.retire(gone.instances if gone else (), "finish", self._drain_timeout_s)
 
-    def restore(self, but: Container[str]) -> None:
+    def restore(self, skip: Container[str]) -> None:
         """Register again the models that Redis has lost. Any thread may call this."""
         with self._registering:
-            if configs := [m.config for name, m in self.models.items() if name not in but]:
+            if configs := [m.config for name, m in self.models.items() if name not in skip]:
                 register(self._broker, configs, replace=False)
 
     def close(self) -> None:
         self._pins.remove_all_but(())
+
+    def _is_up_to_date(self, config: ModelConfig, stamp: int, *, runs_here: bool) -> bool:
+        old = self.models.get(config.name)
+        if old is None or (old.config, old.stamp) != (config, stamp):
+            return False
+        # An unchanged model needs instances once it has become a step of a selected ensemble.
+        return bool(old.instances) or not runs_here
+
+    def _instance_specs(self, repository: Repository, config: ModelConfig) -> list[InstanceSpec]:
+        """Raises `ConfigError` if this machine lacks the model's files or its GPUs."""
+        repository.check_files([config])
+        folder = self._pins.pin(repository.directories[config.name], config)
+        return list(self._place(folder, config))
 
     def _configs(self) -> dict[str, ModelConfig]:
         return {name: model.config for name, model in self.models.items()}
 
     def _insist(self, action: Callable[[], None]) -> None:
         self._broker.insist(action, self._give_up)
+
+
+def _rejected_with(
+    name: str, loaded: dict[str, ModelConfig], staged: dict[str, ModelConfig]
+) -> Iterator[tuple[str, str]]:
+    """The staged models that must be rejected once `name` is, each with the reason.
+
+    An ensemble and its steps may fit only if they change together. So these are the ensembles
+    above `name`, and its steps if it is an ensemble that still serves in its old form.
+    """
+    old_parts = _with_steps([name], loaded)
+    still_serves = loaded.keys() >= old_parts
+    for other, config in staged.items():
+        if name in _with_steps([other], loaded | staged):
+            yield other, f"{config}: it needs {name!r}, which did not load"
+        elif still_serves and other in old_parts:
+            yield other, f"{config}: it waits for its ensemble {name!r}"
 
 
 def _with_steps(names: Iterable[str], configs: Mapping[str, ModelConfig]) -> set[str]:

@@ -1,4 +1,9 @@
-"""Carries out the fleet's orders to load and unload models, oldest first."""
+"""Explicit mode: carries out the fleet's orders to load and unload models, oldest first.
+
+A load reads the model and its steps in a thread, stages them, and commits them once all of their
+instances are ready. If anything fails, all that was staged is dropped, and the error becomes the
+order's outcome. `ModelLoader`, which gave the order, waits for every worker's outcome.
+"""
 
 import logging
 import threading
@@ -28,8 +33,8 @@ class _Loading:
     order: Order
     #: None once the repository has been read, and the model's instances are loading.
     reading: Future[Repository | None] | None
-    #: Ends the reading, which would otherwise keep the reader's thread from every later load.
-    dropped: threading.Event
+    #: Set to end the reading, which would otherwise block the thread that later loads need.
+    cancelled: threading.Event
 
 
 class ModelController:
@@ -41,9 +46,9 @@ class ModelController:
         self._broker, self._loaded, self._signals = broker, loaded, signals
         self._settings, self._roots = settings, settings.roots
         self._uploads = UploadedFolders(broker, settings.allows_load_files)
-        #: Replaced whole by the thread that follows the registry.
+        #: By model, its latest order. Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
-        #: What `Member.outcomes` publishes.
+        #: By model, how the last order that was carried out ended. The lease publishes these.
         self.outcomes: dict[str, OrderOutcome] = {}
         #: By model, the last unload that was carried out.
         self._unloads: dict[str, Order] = {}
@@ -55,10 +60,14 @@ class ModelController:
         return self._loading is None and not self._due()
 
     def unloaded(self, since_s: float = 0.0) -> set[str]:
+        """The models whose standing order is an unload that was given after this time."""
         return {n for n, o in self.standing.items() if not o.load and o.given_s > since_s}
 
     def announce(self, asked: Iterable[str], loaded: Iterable[str]) -> None:
-        """Have the fleet load what this worker was started with."""
+        """Order the fleet to load the models that this worker has loaded at its start.
+
+        Those that were not `asked` for by name came as steps, so their orders are implied.
+        """
         standing, asked = read_orders(self._broker), set(asked)
         new = [name for name in loaded if not (name in standing and standing[name].load)]
         give_orders(self._broker, {name: Order(True, implied=name not in asked) for name in new})
@@ -76,17 +85,10 @@ class ModelController:
     def advance(self, failures: Mapping[InstanceProcess, str]) -> None:
         """Do what can be done without waiting. `failures` are the instances that did not load."""
         while True:
-            self._unload_meanwhile()
-            if self._loading is not None:
-                try:
-                    if not self._go_on(self._loading, failures):
-                        return
-                    self._report(self._loading.name, self._loading.order)
-                except (ConfigError, OSError) as error:  # The repository may go at any moment.
-                    log.error("%s", fault := self._settings.mirror.with_urls(str(error)))
-                    self._loaded.abandon()
-                    self._report(self._loading.name, self._loading.order, fault)
-                self._loading = None
+            self._unload_during_load()
+            if self._loading is not None and not self._advance_load(self._loading, failures):
+                return
+            self._loading = None
             if not (due := self._due()):
                 return
             self._begin(*next(iter(due.items())))
@@ -94,17 +96,20 @@ class ModelController:
     def close(self) -> None:
         self._uploads.remove_all_but((), ())
 
-    def _unload_meanwhile(self) -> None:
-        """A load can take minutes, or hang. An unload need not wait for it, and can end it."""
+    def _unload_during_load(self) -> None:
+        """Carry out the unloads that were ordered after the load under way, which may hang.
+
+        An unload of that very model ends the load. One of a staged step has to wait its turn.
+        """
         for name, order in self._due().items():
             if self._loading is None or order.load or order.given_s < self._loading.order.given_s:
                 continue
             if name == self._loading.name:
-                self._loading.dropped.set()
+                self._loading.cancelled.set()
                 self._loaded.abandon()
                 self._loading = None
             elif name not in self._loaded.staged:
-                self._begin(name, order)
+                self._unload(name, order)
 
     def _due(self) -> dict[str, Order]:
         """The orders that have not been carried out, oldest first."""
@@ -121,36 +126,70 @@ class ModelController:
         elif order.implied and name in self._loaded.models:
             self._report(name, order)
         else:
-            dropped = threading.Event()
-            reading = self._reader.submit(self._read, name, self.standing, dropped)
+            cancelled = threading.Event()
+            reading = self._reader.submit(self._read, name, self.standing, cancelled)
             reading.add_done_callback(lambda _: self._signals.wake())
-            self._loading = _Loading(name, order, reading, dropped)
+            self._loading = _Loading(name, order, reading, cancelled)
+
+    def _advance_load(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
+        """Returns whether the load is over, in which case its outcome has been reported."""
+        fault = None
+        try:
+            if not self._stage_and_commit(loading, failures):
+                return False
+        except (ConfigError, OSError) as error:  # The repository may go at any moment.
+            fault = self._settings.mirror.with_urls(str(error))
+            log.error("%s", fault)
+            self._loaded.abandon()
+        self._report(loading.name, loading.order, fault)
+        return True
+
+    def _stage_and_commit(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
+        """Returns False while the reading or an instance is not ready. Raises `ConfigError`."""
+        if loading.reading is not None:
+            if not loading.reading.done():
+                return False
+            repository, loading.reading = loading.reading.result(), None
+            if repository is None:
+                return True
+            self._loaded.stage(repository, skip=self.unloaded(since_s=loading.order.given_s))
+        if reports := [failures[i] for i in self._loaded.staged_instances if i in failures]:
+            raise ConfigError(reports[0])
+        if self._loaded.still_loading:
+            return False
+        self._loaded.commit()
+        log.info("loaded %r", loading.name)
+        return True
 
     def _unload(self, name: str, order: Order) -> None:
-        """A load that fails puts back the unload before it. The load's error stays in the index."""
         log.info("unloading %r", name)
         self._loaded.unload(name)
+        # When a load fails, its caller puts back the order before it, so an unload can come twice.
+        # The outcome then keeps that load's error, which the repository index shows.
         is_put_back = self._unloads.get(name) == order
         self._unloads[name] = order
         self._report(name, order, self.outcomes[name].error if is_put_back else None)
 
     def _read(
-        self, name: str, standing: Mapping[str, Order], dropped: threading.Event
+        self, name: str, standing: Mapping[str, Order], cancelled: threading.Event
     ) -> Repository | None:
-        """On the reader's thread. None for a model that only other workers' repositories have."""
+        """Fetch and read a model and its steps, with the orders' configurations and uploads.
+
+        Runs in the reader's thread. Returns None for a model that only other workers have.
+        """
         sent = {n: order.upload for n, order in standing.items() if order.upload}
         self._uploads.remove_all_but(sent.values(), self._loaded.folders_in_use)
         overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
         uploads = {}
         for model, upload in sent.items():
-            try:  # Any of them may be a step.
+            try:  # Every upload is fetched, since any of them may be a step of this model.
                 uploads[model], overrides[model] = self._uploads.fetch(model, upload)
             except (ConfigError, OSError):
                 if model == name:
                     raise
 
         def give_up() -> bool:
-            return self._signals.stopping or dropped.is_set()
+            return self._signals.stopping or cancelled.is_set()
 
         in_use = self._loaded.folders_in_use
         if faults := fetch_settled(
@@ -160,24 +199,6 @@ class ModelController:
         if not (name in sent or name in self._loaded.models or name in index(self._roots)):
             return None
         return open_repository(self._roots, [name], overrides, uploads=uploads, give_up=give_up)
-
-    def _go_on(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
-        """Returns whether the load is over. Raises `ConfigError`."""
-        if loading.reading is not None:
-            if not loading.reading.done():
-                return False
-            repository, loading.reading = loading.reading.result(), None
-            if repository is None:
-                return True
-            self._loaded.stage(repository, but=self.unloaded(since_s=loading.order.given_s))
-        staged = self._loaded.staged_instances
-        if reports := [failures[instance] for instance in staged if instance in failures]:
-            raise ConfigError(reports[0])
-        if not all(instance.ready for instance in staged):
-            return False
-        self._loaded.commit()
-        log.info("loaded %r", loading.name)
-        return True
 
     def _report(self, name: str, order: Order, error: str | None = None) -> None:
         self.outcomes = self.outcomes | {name: OrderOutcome(order.revision, error)}

@@ -58,7 +58,11 @@ class InstancePool:
             self._remove(instance)
 
     def step(self, timeout_s: float) -> dict[InstanceProcess, str]:
-        """Wait for news, for this long at most. Returns the failures to load."""
+        """Start the processes that are due, wait this long at most for news, and take it in.
+
+        Returns a report for each instance that failed to load. Unless such an instance is retired,
+        it is started again after a pause, as is one that dies.
+        """
         failures = {}
         for instance in self.instances:
             if instance.process is None and not instance.backoff.remaining_s:

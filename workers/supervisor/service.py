@@ -1,6 +1,14 @@
 """A worker: keeps one process running for each instance, and holds the lease for them all.
 
 It runs no model code, so it stays responsive whatever a model does.
+
+Every load takes the same way. `load_repository` reads the folders, `LoadedModels.stage` adds
+instances to the `InstancePool`, which starts their processes, and once those are ready,
+`LoadedModels.commit` registers the models. Three callers drive that:
+
+- At the start, `Supervisor.load` does, with what `open_initial` has read.
+- In poll mode, a `RepositoryWatcher` does.
+- In explicit mode, a `ModelController` does.
 """
 
 import functools
@@ -89,7 +97,7 @@ class Supervisor:
         """Start every instance and register the models. Returns early if told to stop."""
         settings = self._settings
         self._loaded.stage(repository, tolerant=not settings.exit_on_error)
-        self._publish()  # An instance must be listed before it reads.
+        self._publish()  # List the instances first, or other roles would take their work back.
         while self._loaded.still_loading:
             if (failures := self._step(timeout_s=1.0)) and settings.exit_on_error:
                 raise ConfigError("\n".join(dict.fromkeys(failures.values())))
@@ -104,6 +112,7 @@ class Supervisor:
                 lambda: self._signals.stopping,
             )
         self._loaded.commit()
+        # Catch up with the fleet's standing orders before serving.
         while controller and not controller.is_idle and not self._signals.stopping:
             self.tend(0.05)
         if settings.poll_s:
@@ -119,9 +128,9 @@ class Supervisor:
         if self._watcher is not None and self._state != DRAINING:
             timeout_s = min(timeout_s, self._watcher.patience_s)
         failures = self._step(min(timeout_s, _LONGEST_WAIT_S))
-        staged = self._loaded.staged_instances
-        for report in (report for instance, report in failures.items() if instance not in staged):
-            log.error("%s", report)
+        for instance, report in failures.items():
+            if instance not in self._loaded.staged_instances:  # `advance` logs the staged ones.
+                log.error("%s", report)
         if (manager := self._controller or self._watcher) and self._state != DRAINING:
             manager.advance(failures)
             self._publish()
@@ -154,15 +163,16 @@ class Supervisor:
             log.warning("%s has not drained; its requests will run again", instance.spec)
 
     def _warn_of_unused_flags(self) -> None:
-        """Whether these flags apply shows only once the repository has been read."""
+        """Warn of `--model` and `--cuda-ipc`, whose effect is known only once models are loaded."""
         for name in sorted(set(self._settings.names) - self._index.keys()):
             log.warning("--model %r has no effect until the repository has such a model", name)
         if self._settings.cuda_ipc and all(i.spec.gpu is None for i in self._pool.instances):
             log.warning("--cuda-ipc has no effect while no instance runs on a GPU")
 
     def _step(self, timeout_s: float) -> dict[InstanceProcess, str]:
+        """Wait for the pool's news, and publish it. Returns the instances that failed to load."""
         failures = self._pool.step(timeout_s)
-        if self._state == DRAINING:  # An instance may have restarted.
+        if self._state == DRAINING:  # A restarted instance has yet to close its intake.
             self._pool.close_intake()
         self.chore()
         self._publish()
@@ -190,14 +200,14 @@ class Supervisor:
         )
 
     def _follow_index(self) -> None:
-        """On a thread of its own, since a network file system can hang."""
+        """Keep the list of models on disk fresh. Runs in a thread, since a file system can hang."""
         away = False
         while True:
             time.sleep(_INDEX_MAX_AGE_S)
             try:
                 self._index, away = self._settings.mirror.index(), False
             except (ConfigError, OSError) as error:
-                if not away and self._watcher is None:  # A watcher says so itself.
+                if not away and self._watcher is None:  # A watcher logs the same warning.
                     log.warning("%s; the loaded models go on serving", error)
                 away = True
             self._signals.wake()
@@ -207,7 +217,7 @@ class Supervisor:
         if self._controller is not None:
             self._controller.refresh()
         self._signals.wake()
-        self._loaded.restore(but=self._controller.unloaded() if self._controller else ())
+        self._loaded.restore(skip=self._controller.unloaded() if self._controller else ())
 
     def _on_renewal(self) -> None:
         configs = {i.spec.config.name: i.spec.config for i in list(self._pool.instances)}
