@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 from ...core.datatypes import BYTES
 from ..output import plain
@@ -17,19 +17,31 @@ _FAILED_LINE = re.compile(rb'\{"row": \d+(, "file": "([^"\\]|\\.)*+")?, "error":
 #: What a spreadsheet takes for a formula, in its full-width forms too.
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
-#: Digits that are lost if they are read as a number, of which a spreadsheet keeps 15.
-_FRAGILE_DIGITS = re.compile(r'"(0[0-9]+|[0-9]{16,})"|[0-9]{16,}')
-#: Read with semicolons, a row's quotes count for nothing, and such a formula begins a cell.
-_INNER_FORMULA = re.compile(r"[;\r\n][=+\-@]")
-#: What a spreadsheet may do to a cell. Any mark that stopped it would be data to other readers.
-_HAZARDS = {
-    "lose digits if a spreadsheet takes them for numbers; import it as text": (
-        _FRAGILE_DIGITS.fullmatch
+
+
+class _Hazard(NamedTuple):
+    """Harm that a spreadsheet may do to a cell. It is only warned of, since any mark that prevented
+    it would be data to other readers.
+    """
+
+    found_in: Callable[[str], object]
+    warning: str
+
+
+_HAZARDS = (
+    # Leading zeros, or more than the 15 digits that a spreadsheet keeps.
+    _Hazard(
+        re.compile(r'"(0[0-9]+|[0-9]{16,})"|[0-9]{16,}').fullmatch,
+        "column {title!r} has values such as {value}, which lose digits if a spreadsheet takes "
+        "them for numbers; import it as text",
     ),
-    "hold a formula if a spreadsheet splits at semicolons; import it with commas": (
-        _INNER_FORMULA.search
+    # Split at semicolons, a row's quotes count for nothing, and such a formula begins a cell.
+    _Hazard(
+        re.compile(r"[;\r\n][=+\-@]").search,
+        "column {title!r} has values such as {value}, which hold a formula if a spreadsheet "
+        "splits at semicolons; import it with commas",
     ),
-}
+)
 
 
 class JsonLinesWriter:
@@ -81,6 +93,7 @@ class CsvWriter:
             raise _altered(f"the header of {name}")
         self._kept = kept_by_name(contents.source, self.tally.rows)
         self._titles = titles
+        #: For each column, the hazards that it has not been warned of yet.
         self._unwarned = [list(_HAZARDS) for _ in titles]
 
     def write(self, row: Row) -> None:
@@ -93,12 +106,11 @@ class CsvWriter:
         self.tally.count(row.error is not None)
 
     def _warn_of_hazards(self, cells: list[str]) -> None:
-        """Once for each column and hazard."""
         for title, cell, hazards in zip(self._titles, cells, self._unwarned, strict=True):
-            for hazard in [each for each in hazards if _HAZARDS[each](cell)]:
+            for hazard in [each for each in hazards if each.found_in(cell)]:
                 hazards.remove(hazard)
                 shown = repr(cell[:40])[1:-1]
-                self._contents.warn(f"column {title!r} has values such as {shown}, which {hazard}")
+                self._contents.warn(hazard.warning.format(title=title, value=shown))
 
     def _count_rows(self, records: Iterator[bytes], name: str) -> None:
         for record in records:
