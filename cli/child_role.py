@@ -37,7 +37,7 @@ class ChildRole:
         self._max_stopped_s = max_stopped_s
         self._env, self._pass_fds = {**_NO_BLAS, **(env or {})}, pass_fds
         self._stopped_since_s: float | None = None
-        #: By name, such as `http_port`. A restart takes them as they then are.
+        #: The role's flags by name, such as `http_port`. A change takes effect at a restart.
         self.flags = dict(flags)
         self._backoff = Backoff()
         self._dead = False

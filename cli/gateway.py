@@ -67,7 +67,7 @@ def run_gateway(address: Address, settings: Settings, flags: Mapping[str, Any]) 
         _serve(broker, settings, _Share.inherited(inherited), signals, "ready")
         return
 
-    settings.access.tls_context()  # Its fault is told once, and not by each process.
+    settings.access.tls_context()  # So a bad certificate is told once, not by each process.
     addresses = {
         protocol: (flags[f"{protocol}_address"] or flags["host"], flags[f"{protocol}_port"])
         for protocol in PROTOCOLS
@@ -109,7 +109,7 @@ def _serve(
 
 
 def _tend(children: Sequence[ChildRole], signals: Signals, announcement: str) -> None:
-    """Restarts those that die, until it is time to stop. Their new connections wait meanwhile."""
+    """Prints `announcement` once all are ready, then restarts any that dies until a signal."""
     for child in children:
         while not signals.stopping and child.announcement() is None:
             _pause(signals, 0.01)
@@ -129,6 +129,6 @@ def _drain(children: Sequence[ChildRole], signals: Signals, due_s: float) -> Non
 
 
 def _pause(signals: Signals, seconds: float) -> None:
-    """A signal, or a child's exit, cuts it short."""
+    """Sleeps for this long, or until a signal comes or a child exits."""
     select.select([signals], [], [], seconds)
     signals.clear()

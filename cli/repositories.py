@@ -30,7 +30,7 @@ REPOSITORY = _FolderOrUrl(exists=True, file_okay=False, path_type=Path)
 
 
 def open_mirror(places: Sequence[Path | str], cache: Path | None) -> RepositoryMirror:
-    """It lasts as long as the command."""
+    """A mirror of these repositories, which is closed when the command ends."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     places = [place.absolute() if isinstance(place, Path) else place for place in places]
     mirror = RepositoryMirror(places, cache or usual / "batchline" / "repositories")

@@ -63,12 +63,14 @@ def run_bulk(run: BulkRun) -> int:
 
 
 def _carry_out(run: BulkRun, report: ProgressReport) -> int:
+    """Opens the input and the output, sends the rows that the output lacks, and finishes it."""
     patience, kind = Patience(run.patience_s, report.say), output_format(run.out)
     origin = find_origin(run.file, patience)
     destination = _destination(run.out, origin, kind, patience)
     watch = Watch(run.address, run.model, run.version)
     config = watch.config
     _check_model(config, run)
+
     columns = Columns(config, run.inputs, run.keep)
     source = open_source(origin, columns, run.reading)
     outputs = {n: spec for n, spec in config.outputs.items() if n in run.outputs or not run.outputs}
@@ -79,19 +81,20 @@ def _carry_out(run: BulkRun, report: ProgressReport) -> int:
         report.say(f"{origin}: {note}")
     if (run.priority or 0) > (levels := config.queueing.levels):
         report.say(f"--priority has no effect, since {config} has {levels} priority_levels")
-    content = origin.digest()
+
+    input_digest = origin.digest()
     identity: Identity = {
-        "the input": content,
+        "the input": input_digest,
         "the model": watch.description,
-        "the flags": _decisive_flags(run, columns),
+        "the flags": _flags_in_identity(run, columns),
     }
 
     def check_input() -> None:
-        if origin.digest() != content:
+        if origin.digest() != input_digest:
             raise CannotRun(f"{origin} changed during the run; give --overwrite to start again")
 
     with open_output(destination, identity, kind, contents, overwrite=run.overwrite) as writer:
-        if isinstance(writer, Tally):
+        if isinstance(writer, Tally):  # An earlier run has finished the output.
             return _conclude(report, destination, writer, before=writer.rows)
         if before := writer.tally.rows:
             report.say(f"{destination} has {before:,} rows from an earlier run")
@@ -109,8 +112,11 @@ def _carry_out(run: BulkRun, report: ProgressReport) -> int:
         return _conclude(report, destination, writer.tally, before)
 
 
-def _decisive_flags(run: BulkRun, columns: Columns) -> list[object]:
-    """Without --keep and --sheet this is what 0.1.0 recorded, so that its runs carry on."""
+def _flags_in_identity(run: BulkRun, columns: Columns) -> list[object]:
+    """The flags that affect results.
+
+    Without --keep and --sheet this is what release 0.1.0 recorded, so that its runs carry on.
+    """
     reading = asdict(run.reading)
     sheet = reading.pop("sheet")
     later = [list(columns.kept.items()), sheet] if columns.kept or sheet else []
@@ -120,7 +126,7 @@ def _decisive_flags(run: BulkRun, columns: Columns) -> list[object]:
 async def _send_all(
     run: BulkRun, watch: Watch, waiting: Iterator[RowParcel], writer: Writer, report: ProgressReport
 ) -> None:
-    """Raises `Stopped`."""
+    """Raises `Stopped` at a signal, or if the model changes, or it or Redis is gone too long."""
     options = {"outputs": run.outputs or None, "version": run.version, "priority": run.priority}
     options |= {"tenant": run.tenant}
     async with AsyncClient(run.address.url) as client:
@@ -132,7 +138,7 @@ async def _send_all(
 
         tasks = [
             asyncio.create_task(send_and_confirm()),
-            asyncio.create_task(watch.keep(run.patience_s, report.say)),
+            asyncio.create_task(watch.keep_checking(run.patience_s, report.say)),
             asyncio.create_task(_stop_at_signal()),
         ]
         done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -45,10 +45,10 @@ class Destination(Protocol):
     def has_journal(self) -> bool: ...
 
     def open_journal(self) -> BinaryIO:
-        """With the rows of earlier runs. The claim closes it."""
+        """Opens the journal, with any rows of earlier runs. It closes when the claim ends."""
 
     def save(self, *, now: bool = False) -> None:
-        """The journal ends with a whole row. Has that outlive a kill, now or soon."""
+        """Saves the journal, now or soon, so that it outlives a kill. Call it only between rows."""
 
     def open_draft(self) -> contextlib.AbstractContextManager[BinaryIO]: ...
 
@@ -60,6 +60,8 @@ class Destination(Protocol):
 
 
 class LocalDestination:
+    """An output on disk. Its journal is `OUT.partial`, unless the output itself grows."""
+
     def __init__(self, path: Path, *, grows: bool) -> None:
         if not path.parent.is_dir():
             raise CannotRun(f"-o {path}: there is no folder {path.parent}")
@@ -214,7 +216,8 @@ class BucketDestination:
         self._insist(lambda: self._store.delete(self._name))
 
     def remove_journal(self) -> None:
-        for name in reversed(self._piece_names()):  # What a kill leaves is still a whole start.
+        # The last piece first, so that a kill leaves a shorter journal and not one with a gap.
+        for name in reversed(self._piece_names()):
             self._insist(functools.partial(self._store.delete, name))
 
     def _piece_at(self, offset: int) -> str:

@@ -1,4 +1,8 @@
-"""Decides whether an output is new, unfinished, finished or somebody else's, and finishes it."""
+"""Decides whether an output is new, unfinished, finished or somebody else's, and finishes it.
+
+An output's record is the hidden file `.OUT.run`, which has digests of its run's identity. Its
+journal takes the rows as they are answered, and so tells a later run how many to skip.
+"""
 
 import contextlib
 import hashlib
@@ -13,9 +17,9 @@ from .npz_output import tally_in_comment
 from .rows import WAY_OUT, CannotRun, Contents, Identity, Journal, Row, Tally
 from .spool import Spool
 
-#: In a record, unless release 0.1.0 wrote it: what tells this start from any other.
+#: A record's key for a random token, which differs at each fresh start. Release 0.1.0 wrote none.
 _STARTED = "started"
-#: In a record: the output's stamp, rows and failed rows, or else `_PUBLISHING`.
+#: A record's key for the finished output's stamp, rows and failed rows, or else `_PUBLISHING`.
 _RESULT = "result"
 #: A record's result while the output is being put in its place.
 _PUBLISHING = True
@@ -92,9 +96,9 @@ def open_output(
             destination.write_record(json.dumps(record))
         else:
             record = _earlier_record(destination, text, digests)
-            # A kill just before or after the output was put there leaves only that to do again.
+            # After a kill during `publish` the journal is whole, so the output is published again.
             if stamp and not destination.grows and record.get(_RESULT) is not _PUBLISHING:
-                tally = _finished(destination, record, stamp, "".join(digests.values()))
+                tally = _finished(destination, record, stamp, digests)
                 destination.remove_journal()
                 yield tally
                 return
@@ -110,6 +114,7 @@ def open_output(
 def _earlier_record(
     destination: Destination, text: str | None, digests: dict[str, str]
 ) -> dict[str, Any]:
+    """Parses the record. Raises `CannotRun` unless it has these digests."""
     try:
         record = dict(json.loads(text or ""))
     except (ValueError, TypeError):
@@ -122,7 +127,11 @@ def _earlier_record(
     return record
 
 
-def _finished(destination: Destination, record: dict[str, Any], stamp: str, run: str) -> Tally:
+def _finished(
+    destination: Destination, record: dict[str, Any], stamp: str, digests: dict[str, str]
+) -> Tally:
+    """The tally of an output that this run finished. Raises `CannotRun` for any other output."""
+    run = "".join(digests.values())  # As release 0.1.0 named it in a .npz.
     match record.get(_RESULT), destination:
         case [recorded, int(rows), int(failed)], _ if recorded == stamp:
             return Tally(rows, failed)

@@ -61,11 +61,11 @@ class Source(ABC):
 
     @abstractmethod
     def records(self) -> Iterator[Record]:
-        """From the start, each time."""
+        """Every row, from the start of the file at each call."""
 
     @abstractmethod
     def inputs(self, content: Any) -> Arrays:
-        """With no batch dimension. Raises `ValueError`."""
+        """A record's content as input arrays, with no batch dimension. Raises `ValueError`."""
 
     def kept(self, content: Any) -> list[Any]:
         """A value or None for each of `kept_names`."""
@@ -125,7 +125,7 @@ class Journal(Protocol):
 
 class Writer(Journal, Protocol):
     def flush(self) -> None:
-        """Has the rows so far outlive a kill."""
+        """Saves the rows so far, now or soon, so that a kill does not lose them."""
 
 
 @dataclass(frozen=True, slots=True)

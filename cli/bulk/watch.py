@@ -45,7 +45,7 @@ class Watch:
         #: How many checks have found Redis taking writes and the model unchanged.
         self.good_checks = 0
 
-    async def keep(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
+    async def keep_checking(self, patience_s: float, say: Callable[[str], None]) -> NoReturn:
         """Raises `Stopped` once the model has changed, or it or Redis has been gone too long."""
         while True:
             await asyncio.sleep(CHECK_INTERVAL_S)

@@ -28,8 +28,10 @@ Changes = tuple[int, list[str]]
 
 
 class FleetJobs:
-    """A model that has been removed may still have jobs. So only when nothing is found does it
-    matter whether the model is known, and then a misspelt name is the likely cause.
+    """Owns the connections through which a command reads and changes a fleet's jobs.
+
+    A model that has been removed may still have jobs. So a model's name is checked only when
+    nothing is found, and then a misspelling is the likely cause.
     """
 
     def __init__(self, broker: RedisClient) -> None:
@@ -94,7 +96,7 @@ class FleetJobs:
         return job_set
 
     async def retry(self, model: str, ids: Sequence[str], job_set: str | None) -> Changes:
-        """With neither ids nor a set, all that have failed."""
+        """Retries these jobs, or the set's failed ones, or with neither, all that have failed."""
         if job_set is None:
             return await self._change(model, ids, None, ["failed"], _retry_when_there_is_room)
         chosen = await self.job_set(model, job_set)
@@ -109,7 +111,7 @@ class FleetJobs:
         return await self._change(model, ids, job_set, ["failed", "cancelled"], AsyncJob.delete)
 
     async def resend(self, model: str, ids: Sequence[str]) -> Changes:
-        """With no ids, all."""
+        """Resends these callbacks, or with no ids, all of the model's undelivered ones."""
         if not ids:
             count = 0
             async for _, page in self.callback_pages(model):
