@@ -29,6 +29,7 @@ _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 #: The least that Redis lets `proto-max-bulk-len` be, and how long it gets to object to a size.
 _LEAST_BULK_BYTES, _OBJECTION_S = 2**20, 0.5
+_SILENCE = "it did not answer"
 
 
 def new_connection(library: Any, address: Address, node: Node, timeout_s: float | None) -> Any:
@@ -66,9 +67,11 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
 
 
 def may_be_oversized(error: redis.RedisError, size: int) -> bool:
-    """Whether to ask `refuses`. Redis hangs up on such an argument, often before we read why."""
-    hung_up = isinstance(error, redis.ConnectionError) or "Protocol error" in str(error)
-    return hung_up and size > _LEAST_BULK_BYTES
+    """Whether to ask `refuses`. Redis hangs up on such an argument, often before we read why.
+    Redis 8.8 may instead fall silent.
+    """
+    is_unanswered = isinstance(error, redis.ConnectionError | redis.TimeoutError)
+    return (is_unanswered or "Protocol error" in str(error)) and size > _LEAST_BULK_BYTES
 
 
 def _new_reader() -> Any:
@@ -133,7 +136,7 @@ class AsyncConnection(asyncio.Protocol):
         if (left_s := self._due_s - self._loop.time()) > 0:
             self._timer = self._loop.call_later(left_s, self._check_time)
         else:
-            self._fail(TimeoutError())
+            self._fail(redis.TimeoutError(_SILENCE))
 
     def _fail(self, error: Exception) -> None:
         self.is_open = False
@@ -150,9 +153,10 @@ class BlockingConnection:
     """
 
     def __init__(
-        self, address: Address, locate: Callable[[], Node], timeout_s: float = REPLY_TIMEOUT_S
+        self, address: Address, locate: Callable[[], Node], timeout_s: float | None = None
     ) -> None:
-        self._address, self._locate, self._timeout_s = address, locate, timeout_s
+        self._address, self._locate = address, locate
+        self._timeout_s = timeout_s or REPLY_TIMEOUT_S
         #: The server that it last went to, and redis-py's connection to that server.
         self.node = address.nodes[0]
         self._connection: Any = None
@@ -239,5 +243,5 @@ class BlockingConnection:
     def _broken(self, error: BaseException) -> BaseException:
         self.disconnect()
         if isinstance(error, TimeoutError):
-            return redis.TimeoutError("it did not answer")
+            return redis.TimeoutError(_SILENCE)
         return redis.ConnectionError(str(error)) if isinstance(error, OSError) else error

@@ -1,15 +1,20 @@
 """A request that is over the server's `proto-max-bulk-len`."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.connection import resp
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import Oversized, RedisClient
 from batchline.broker.fleet.registry import register
 from batchline.core import wire
 from support import says
 from support.models import config_of
+from support.proxy import Proxy
 
 MIB = 2**20
 
@@ -49,3 +54,33 @@ def test_infer_is_refused_too_and_the_limit_can_be_raised_without_a_restart(site
         site.client.infer("m", sized(3 * MIB))
     site.redis.config_set("proto-max-bulk-len", "4mb")
     assert site.client.submit("m", sized(3 * MIB)).status() == "queued"
+
+
+class SilentProxy(Proxy):
+    """Redis 8.8 objects only to a size that comes in the first read of its command. To any other it
+    says nothing, and stays connected.
+    """
+
+    def _forward(self, client, server, last):
+        with contextlib.suppress(OSError):
+            while data := client.recv(2**20):
+                last[0] = data
+                with contextlib.suppress(OSError):
+                    server.sendall(data)
+
+    def _answer(self, client, server, last):
+        with contextlib.suppress(OSError):
+            while data := server.recv(2**20):
+                if b"Protocol error" not in data or last[0].startswith(b"*1\r\n"):
+                    client.sendall(data)
+
+
+def test_a_server_that_falls_silent_is_asked_whether_the_size_was_the_cause(site, monkeypatch):
+    monkeypatch.setattr(resp, "REPLY_TIMEOUT_S", 3.0)
+    with SilentProxy(site.broker.address.nodes[0].port) as proxy:
+        url = f"{proxy.url}?namespace={site.broker.address.namespace}"
+        with batchline.Client(url) as client, pytest.raises(batchline.InvalidRequest) as caught:
+            client.submit("m", sized(3 * MIB))
+        says(caught, "proto-max-bulk-len")
+        with contextlib.closing(RedisClient(Address.parse(url))) as role, pytest.raises(Oversized):
+            role.call("SET", "key", bytes(3 * MIB))
