@@ -68,6 +68,8 @@ def test_a_finalizer_can_use_a_client_that_is_collected_with_it(served):
 def test_a_forked_child_can_drop_the_client_and_leave_the_parents_working(served):
     code = """
         client.infer("m", {"X": [[1]]})
+        import warnings
+        warnings.filterwarnings("ignore", ".* is multi-threaded")  # From Python 3.12 on.
         if not os.fork():
             del client
             gc.collect()
