@@ -5,9 +5,8 @@ Faults are raised as `ValueError`; the caller knows the model, the tensor and wh
 """
 
 import math
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .datatypes import BYTES, ITEM_SIZES, datatype_of, numpy_dtype
+from .elements import count_elements, element_offsets, pack_elements, unpack_elements
 from .errors import Unavailable
 from .names import brief
 from .shapes import Shape
@@ -24,8 +24,7 @@ Array: TypeAlias = NDArray[Any]
 #: From this size on, a copy costs more than keeping track of where the bytes are.
 LARGE_BYTES = 2**16
 
-_LENGTH = struct.Struct("<I")
-_MAX_RANK = 32
+MAX_RANK = 32
 _MAX_EXTENT = 2**48  # A dimension of zero makes any shape empty, but numpy still has limits.
 
 
@@ -94,7 +93,7 @@ def checked_tensor(datatype: Any, shape: Any, data: Any) -> Tensor:
     if type(data) is not bytes:
         raise ValueError(f"needs binary data, not {type(data).__name__}")
     if datatype == BYTES:
-        if (found := sum(1 for _ in _spans(data))) != (count := size // ITEM_SIZES[BYTES]):
+        if (found := count_elements(data)) != (count := size // ITEM_SIZES[BYTES]):
             raise ValueError(f"has {found} elements but its shape {list(shape)} needs {count}")
     elif len(data) != size:
         raise ValueError(f"has {len(data)} bytes but {datatype} {list(shape)} needs {size}")
@@ -105,8 +104,8 @@ def data_size(datatype: Any, shape: Any) -> int:
     """How many bytes such a tensor has, or for BYTES, the least. Checks both arguments."""
     if type(datatype) is not str or datatype not in ITEM_SIZES:
         raise ValueError(f"has the unknown datatype {brief(datatype)}")
-    if type(shape) is not tuple or len(shape) > _MAX_RANK:
-        raise ValueError(f"needs a shape that is an array of at most {_MAX_RANK} sizes")
+    if type(shape) is not tuple or len(shape) > MAX_RANK:
+        raise ValueError(f"needs a shape that is an array of at most {MAX_RANK} sizes")
     extent = 1
     for size in shape:
         if type(size) is not int or size < 0:
@@ -133,7 +132,7 @@ def checked_datatype(array: Array) -> str:
 def from_array(array: Array) -> Tensor:
     datatype = datatype_of(array.dtype) or checked_datatype(array)
     if datatype == BYTES:
-        return Tensor(BYTES, array.shape, _pack_elements(array.flat))
+        return Tensor(BYTES, array.shape, pack_elements(array.flat))
     if array.dtype.byteorder == ">":
         array = array.astype(numpy_dtype(datatype))
     return as_tensor((datatype, array.shape, array.tobytes()))
@@ -150,17 +149,23 @@ def view_of(array: Array) -> Tensor:
 def to_array(tensor: Tensor) -> Array:
     """A fresh, aligned and writable array."""
     datatype, shape, data = tensor
-    return _as_array(datatype, shape, bytearray(data) if type(data) is bytes else _copy([data]))
+    if datatype == BYTES:
+        return _object_array([data], shape)
+    buffer = bytearray(data) if type(data) is bytes else _copy([data])
+    return np.ndarray(shape, numpy_dtype(datatype), buffer)
 
 
 def join(tensors: list[Tensor], *, flatten: bool = False) -> Array:
     """The tensors' rows in one fresh array. With `flatten`, their elements, whatever the shapes."""
+    datatype, shape = tensors[0].datatype, joined_shape(tensors, flatten=flatten)
     pieces = [tensor.data for tensor in tensors]
+    if datatype == BYTES:
+        return _object_array(pieces, shape)
     try:
         buffer: bytearray | memoryview = bytearray().join(pieces)
     except TypeError:  # A piece is a `Resident`. Looking first would slow down every other batch.
         buffer = _copy(pieces)
-    return _as_array(tensors[0].datatype, joined_shape(tensors, flatten=flatten), buffer)
+    return np.ndarray(shape, numpy_dtype(datatype), buffer)
 
 
 def joined_shape(tensors: list[Tensor], *, flatten: bool) -> Shape:
@@ -192,8 +197,7 @@ def row_offsets(tensor: Tensor) -> Sequence[int]:
         return [0] * (rows + 1)
     if tensor.datatype != BYTES:
         return range(0, size + 1, size // rows)
-    ends = [0, *(end for _, end in _spans(tensor.data))]
-    return ends[:: math.prod(tensor.shape[1:])]
+    return element_offsets(tensor.data, every=math.prod(tensor.shape[1:]))
 
 
 def _copy(pieces: list[bytes]) -> memoryview:
@@ -202,33 +206,11 @@ def _copy(pieces: list[bytes]) -> memoryview:
     return buffer
 
 
-def _as_array(datatype: str, shape: Shape, buffer: bytearray | memoryview) -> Array:
-    if datatype != BYTES:
-        return np.ndarray(shape, numpy_dtype(datatype), buffer)
-    view = memoryview(buffer)
-    elements = (bytes(view[start:end]) for start, end in _spans(buffer))
+def _object_array(pieces: list[bytes], shape: Shape) -> Array:
+    elements: list[bytes] = []
+    for piece in pieces:
+        if type(piece) is bytes:
+            elements += unpack_elements(piece)
+        else:
+            elements += map(bytes, unpack_elements(_copy([piece])))
     return np.fromiter(elements, object, math.prod(shape)).reshape(shape)
-
-
-def _pack_elements(elements: Iterable[object]) -> bytes:
-    parts: list[bytes | bytearray] = []
-    for element in elements:
-        if isinstance(element, str):
-            try:
-                element = element.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(f"holds text that UTF-8 cannot encode: {error}") from None
-        elif not isinstance(element, bytes | bytearray):
-            raise ValueError(f"holds {brief(element)}, but BYTES elements are bytes or str")
-        parts += _LENGTH.pack(len(element)), element
-    return b"".join(parts)
-
-
-def _spans(data: bytes | bytearray | memoryview) -> Iterator[tuple[int, int]]:
-    """Where each element of a BYTES tensor starts and ends."""
-    end = 0
-    while end < len(data):
-        start = end + _LENGTH.size
-        if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
-            raise ValueError("ends in the middle of a BYTES element")
-        yield start, end

@@ -15,9 +15,10 @@ from msgspec import Struct
 from tritonclient.grpc import service_pb2 as pb
 
 from ...core.datatypes import BYTES, numpy_dtype
+from ...core.elements import pack_elements
 from ...core.names import brief
 from ...core.shapes import Shape
-from ...core.tensor import Tensor, checked_tensor, from_array
+from ...core.tensor import Tensor, checked_tensor
 from ..calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from ..shared_memory import PLACEMENT, REGION
 from ..statuses import TooLarge
@@ -263,7 +264,7 @@ def _tensor_bytes(contents: Any, datatype: str) -> bytes:
     """From an `InferTensorContents` in which only this datatype's field has elements."""
     elements = getattr(contents, _CONTENTS[datatype])
     if datatype == BYTES:
-        return from_array(np.fromiter(elements, object, len(elements))).data
+        return pack_elements(elements)
     dtype = numpy_dtype(datatype)
     if dtype.kind == "f":  # Protobuf packs these as a tensor does, after the field's start.
         contents.DiscardUnknownFields()

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ....core.datatypes import BF16, BYTES, ITEM_SIZES, datatype_of, from_config_name, numpy_dtype
-from ....core.tensor import LARGE_BYTES, Array, Tensor, _spans, from_array
+from ....core.elements import unpack_elements
+from ....core.tensor import LARGE_BYTES, Array, Tensor, from_array
 from ...devices.base import ArenaArray, Device
 from . import dlpack
 from .errors import TritonModelException
@@ -156,11 +157,12 @@ def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
-    data = bytes(encoded_tensor)
-    return np.array([data[start:end] for start, end in _spans(data)], object)
+    return np.array(unpack_elements(bytes(encoded_tensor)), object)
 
 
 def _stringified(array: Array) -> Array:
     """Triton writes out whatever is not bytes as its text."""
+    if set(map(type, array.flat)) <= {bytes, str}:
+        return array
     elements = (e if isinstance(e, bytes) else str(e) for e in array.flat)
     return np.fromiter(elements, object, array.size).reshape(array.shape)
