@@ -11,6 +11,7 @@ from .tensor import Array, Tensor, from_array
 
 #: DLPack's numbers for CUDA's own memory, and for its managed memory.
 GPU_MEMORY = (2, 13)
+UNEVEN_ROWS = "is a list whose rows differ in length or nest too deeply"
 
 
 def is_typed(value: object) -> bool:
@@ -45,7 +46,7 @@ def as_array(value: Any, datatype: str | None) -> Array:
         if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
             raise ValueError
     except (ValueError, RuntimeError):
-        raise ValueError("is a list whose rows differ in length or nest too deeply") from None
+        raise ValueError(UNEVEN_ROWS) from None
     datatype = datatype or _widest(elements, kinds)
     if datatype == BYTES:
         return elements

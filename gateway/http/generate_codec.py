@@ -6,10 +6,10 @@ from typing import Any
 from ...core.config import TensorSpec
 from ...core.names import brief
 from ...core.shapes import ANY, Shape, fits
-from ...core.tensor import from_array
 from ..calls import MAX_ITEMS, SEQUENCE_PARAMETERS, Answer, Call
 from ..statuses import TooLarge
-from .json_values import array_from_json, dump, load_object, member, plain, tensor_to_json
+from .json_tensors import data_from_json, flatten, tensor_to_json
+from .json_values import dump, load_object, member, plain
 
 
 def decode(call: Call, body: bytes) -> None:
@@ -68,14 +68,12 @@ def encode(answer: Answer, status: str | None = None) -> bytes:
 
 def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
     try:
-        array = array_from_json(value if type(value) is list else [value], spec.datatype)
-        data = from_array(array).data
-        if array.ndim == 1:
-            shape = _spread(array.size, spec.full_dims)
-        elif spec.batched and fits(spec.dims, array.shape):
-            shape = (1, *array.shape)
-        else:
-            shape = array.shape
+        shape, elements = flatten(value if type(value) is list else [value])
+        data = data_from_json(elements, spec.datatype)
+        if len(shape) == 1:
+            shape = _spread(len(elements), spec.full_dims)
+        elif spec.batched and fits(spec.dims, shape):
+            shape = (1, *shape)
     except ValueError as error:
         raise call.invalid(f"input {spec.name!r} {error}") from None
     call.add_input(spec.name, spec.datatype, shape, data)

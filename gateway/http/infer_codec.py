@@ -11,18 +11,11 @@ from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ...core.shapes import ANY, Shape
-from ...core.tensor import Tensor, as_tensor, from_array, typed_data_size
+from ...core.tensor import Tensor, as_tensor, typed_data_size
 from ..calls import Answer, Call
 from ..shared_memory import REGION
-from .json_values import (
-    ObjectReader,
-    array_from_json,
-    dump,
-    member,
-    pack_flat,
-    plain,
-    tensor_to_json,
-)
+from .json_tensors import data_from_json, flatten, tensor_to_json
+from .json_values import ObjectReader, dump, member, plain
 
 #: How much of a job's inputs its details have as JSON.
 _SHOWN_BYTES = 2**20
@@ -168,14 +161,12 @@ def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) ->
     return position + size
 
 
-def _json_tensor(datatype: str, shape: Shape, elements: list[Any]) -> Tensor:
+def _json_tensor(datatype: str, shape: Shape, nested: list[Any]) -> Tensor:
     needed = typed_data_size(datatype, shape) // ITEM_SIZES[datatype]
-    count, data = len(elements), pack_flat(elements, datatype)
-    if data is None:
-        array = array_from_json(elements, datatype)
-        count, data = array.size, from_array(array).data
-    if count != needed:
-        raise ValueError(f"has {count} elements but its shape {list(shape)} needs {needed}")
+    _, elements = flatten(nested)
+    data = data_from_json(elements, datatype)
+    if len(elements) != needed:
+        raise ValueError(f"has {len(elements)} elements but its shape {list(shape)} needs {needed}")
     return as_tensor((datatype, shape, data))
 
 

@@ -8,7 +8,7 @@ from ...core.errors import ModelError
 from ...core.openai_task import EMBEDDINGS, OpenAiTask
 from ...core.tensor import Tensor, from_array, to_array
 from ..calls import Answer, Call
-from ..http.json_values import tensor_to_json
+from ..http.json_tensors import tensor_to_json
 from .errors import BadParameter
 from .fields import Json, one_of, optional, refuse_rest, texts
 from .translation import Translation, column, token_count
