@@ -6,8 +6,9 @@ import numpy as np
 
 from ..core.config import ModelConfig
 from ..core.datatypes import BYTES
+from ..core.elements import pack_elements
 from ..core.errors import InvalidRequest
-from ..core.tensor import Tensor, from_array, to_array
+from ..core.tensor import Array, Tensor, to_array
 
 
 def classify(config: ModelConfig, name: str, tensor: Tensor, count: int) -> Tensor:
@@ -19,16 +20,24 @@ def classify(config: ModelConfig, name: str, tensor: Tensor, count: int) -> Tens
     rows = tensor.shape[0] if batched else 1
     width = math.prod(tensor.shape[1:] if batched else tensor.shape)
     scores = to_array(tensor).reshape(rows, width)
-    if whole := scores.dtype.kind in "biu":
+    if scores.dtype.kind in "biu":
         keys, pattern = ~scores, "d"  # Unlike negation, this reverses the order of any integer.
     else:
-        keys, pattern = -scores.astype(np.float64), "f"
-    best = np.argsort(keys, axis=1, kind="stable")[:, :count]
-    labels = config.labels.get(name, ())
+        scores = scores.astype(np.float64)
+        keys, pattern = -scores, "f"
+    labels, count = config.labels.get(name, ()), min(count, width)
 
-    classes = np.empty(best.shape, object)
-    for (row, place), index in np.ndenumerate(best):
-        score = int(scores[row, index]) if whole else float(scores[row, index])
-        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
-        classes[row, place] = f"{score:{pattern}}:{index}{label}"
-    return from_array(classes if batched else classes[0])
+    classes = []
+    for row in range(rows if count else 0):
+        for index in _smallest(keys[row], count):
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+            classes.append(f"{scores.item(row, index):{pattern}}:{index}{label}")
+    return Tensor(BYTES, (rows, count) if batched else (count,), pack_elements(classes))
+
+
+def _smallest(keys: Array, count: int) -> list[int]:
+    """Where the smallest keys are, with ties in order and NaN last. Only those are sorted."""
+    limit = np.partition(keys, count - 1)[count - 1]
+    [candidates] = (~(keys > limit)).nonzero()  # `<=` would find none if the limit is NaN.
+    best: list[int] = candidates[keys[candidates].argsort(kind="stable")[:count]].tolist()
+    return best

@@ -159,6 +159,27 @@ def test_millions_of_arrays_are_refused_unparsed_but_brackets_in_text_do_not_cou
     assert inputs["X"][2] == text_bytes(text.encode())
 
 
+@pytest.mark.parametrize(
+    ("datatype", "data", "words"),
+    [
+        ("INT32", [[1, 2], [3]], "rows differ in length"),
+        ("INT32", [[1], 2], "rows differ in length"),
+        ("INT32", [1, [2]], "rows differ in length"),
+        ("INT32", [[1], {"a": 2}], "rows differ in length"),
+        ("INT32", json.loads("[" * 33 + "1" + "]" * 33), "nest too deeply"),
+        ("INT32", [[1], [2.5]], "holds 2.5, but INT32 takes integers"),
+        ("INT32", [[1], [2**31]], "holds 2147483648, outside INT32"),
+        ("FP32", [["NaN"], ["one"]], "holds 'one', but FP32 takes numbers"),
+        ("FP32", [[1], [1e39]], "too large for FP32"),
+        ("BYTES", [["a"], [1]], "holds 1, but BYTES elements are bytes or str"),
+    ],
+)
+def test_nested_data_that_is_no_tensor_is_refused_by_its_cause(datatype, data, words):
+    item = {"name": "X", "datatype": datatype, "shape": [2, 1], "data": data}
+    with pytest.raises(InvalidRequest, match=f"input 'X' .*{words}"):
+        decode_body(Call(CONFIGS[0], {}), json.dumps({"inputs": [item]}).encode(), None)
+
+
 def test_the_numbers_that_python_writes_and_json_lacks_are_taken():
     item = {"name": "X", "datatype": "FP16", "shape": [1, 2, 1], "data": [np.inf, np.nan]}
     expected = np.array([np.inf, np.nan], np.float16).tobytes()
@@ -178,6 +199,28 @@ def test_the_numbers_that_python_writes_and_json_lacks_are_taken():
 def test_classes_are_best_first_with_ties_in_order(scores, expected):
     [row] = to_array(classify(CONFIGS[0], "Y", from_array(scores), 2))
     assert [text.decode() for text in row] == expected
+
+
+@given(
+    st.sampled_from(["?", "u1", "i1", "<f2"]).flatmap(
+        lambda dtype: arrays(dtype, st.tuples(st.integers(0, 3), st.integers(0, 8)))
+    ),
+    st.integers(1, 10),
+)
+def test_classes_are_the_first_of_a_whole_sort(scores, count):
+    def worst_last(row):
+        return sorted(
+            range(len(row)), key=lambda at: (1, 0) if np.isnan(row[at]) else (0, -row[at])
+        )
+
+    classes = to_array(classify(CONFIGS[0], "Y", from_array(scores), count))
+    assert classes.shape == (len(scores), min(count, scores.shape[1]))
+    for row, texts in zip(scores.tolist(), classes, strict=True):
+        found = [text.decode().split(":") for text in texts]
+        assert [int(index) for _, index in found] == worst_last(row)[:count]
+        np.testing.assert_allclose(
+            [float(score) for score, _ in found], [row[int(at)] for _, at in found], atol=1e-6
+        )
 
 
 def test_any_label_stays_plain_text_in_metrics():
