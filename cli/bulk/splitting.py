@@ -64,7 +64,8 @@ def split_rows(
                 yield number, text.removesuffix("\n").split(delimiter)  # Most TSV has no quoting.
             else:
                 extent = f"; the row seems to end on line {number + count - 1}" if count > 1 else ""
-                yield number, ValueError(f"a quote is stray or not closed ({error}){extent}")
+                reason = str(error).replace(f"'{delimiter}'", "the cell's end")
+                yield number, ValueError(f"a quote is stray or not closed ({reason}){extent}")
 
 
 def _lines_to_closing_quote(lines: Iterable[str], delimiter: str) -> list[str] | None:

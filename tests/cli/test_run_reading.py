@@ -163,6 +163,12 @@ def test_a_cell_of_several_lines_with_a_stray_quote_fails_as_one_row(read, name,
     says(broken, "line 3:", "quote", f"line {3 + cell.count(chr(10))}")
 
 
+@pytest.mark.parametrize("content", ['TEXT\n"Hi" she said\n', 'TEXT;id\n"Hi" she said;1\n'])
+def test_text_after_a_closing_quote_is_told_in_words_whatever_the_delimiter(read, content):
+    [broken] = read("t.csv", content, WORDS)
+    says(broken, "line 2:", "the cell's end expected after '\"'")
+
+
 def test_a_row_with_a_stray_quote_takes_in_its_other_cells_of_several_lines(read):
     broken, good = read("t.csv", 'TEXT,n\n"a 5" disk\nend","more\nend"\nb,1\n', WORDS)
     says(broken, "line 2:", "quote", "line 4")
