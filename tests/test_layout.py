@@ -13,6 +13,15 @@ def classes(path):
     return [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
 
 
+def functions(path):
+    """The names of a file's functions, and of its methods as `Class.method`."""
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.ClassDef):
+            yield from (f"{node.name}.{getattr(member, 'name', '')}" for member in node.body)
+        elif isinstance(node, ast.FunctionDef):
+            yield node.name
+
+
 def test_no_two_classes_share_a_name():
     files = [path for f in FOLDERS for path in f.rglob("*.py") if "starter" not in path.parts]
     names = Counter(node.name for path in files for node in classes(path))
@@ -20,16 +29,11 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_each_stage_of_a_request_starts_in_a_file_that_its_row_names():
+def test_each_stage_of_a_way_starts_in_a_file_that_its_row_names():
     rows = re.findall(r"^\| \d+ \|.*", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert rows
     for row in rows:
-        methods = {
-            f"{node.name}.{getattr(member, 'name', '')}"
-            for link in re.findall(r"\]\(\.\./(\S+\.py)\)", row)
-            for node in classes(ROOT / link)
-            for member in node.body
-        }
-        starts = re.findall(r"`(\w+\.\w+)`", row.split("|")[-2])
+        links = re.findall(r"\]\(\.\./(\S+\.py)\)", row)
+        starts = re.findall(r"`([\w.]+)`", row.split("|")[-2])
         assert starts, row
-        assert methods >= set(starts), row
+        assert {name for link in links for name in functions(ROOT / link)} >= set(starts), row
