@@ -105,6 +105,8 @@ ROWS = [
     Row("image-grpc", "image", 8, 0.8, *_GRPC),
     Row("filter-grpc", "filter", 8, None, *_GRPC),
     Row("tiny-grpc-few", "tiny", 8, None, *_GRPC),
+    Row("tiny-grpc-h2load-few", "tiny", 8, None, *_both(h2load.on_one_connection)),
+    Row("tiny-http-few", "tiny", 8, None, *_both(wrk.as_json), _MOSEC_BY_WRK),
     Row("tiny-grpc-alone", "tiny", 1, 0.7, *_GRPC),
     Row("tiny-http-alone", "tiny", 1, 0.7, *_both(wrk.as_json), _MOSEC_BY_WRK),
 ]
