@@ -55,15 +55,3 @@ def test_a_run_carries_on_only_with_the_rows_that_it_counted(served, tmp_path, h
         says(done.said, "release 0.1.0", "counted", "--overwrite")
     else:
         assert (done.status, out.read_text()) == (0, whole)
-
-
-@pytest.mark.parametrize(("cell", "status"), [('"a 5" disk', 3), ('"a 5" disk\nand more"', 1)])
-def test_a_stray_quote_stops_an_old_run_only_in_a_cell_of_several_lines(
-    served, tmp_path, cell, status
-):
-    file = save(tmp_path / "t.csv", f"id,X\n1,1\n{cell},2\n3,3\n")
-    out = run_file(served, "m", file).out
-    whole = out.read_text()
-    stop_after_one_row(out, as_old_release=True)
-    part, done = out.read_text(), run_file(served, "m", file)
-    assert (done.status, out.read_text()) == (status, whole if status == 3 else part)

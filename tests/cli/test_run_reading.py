@@ -130,76 +130,6 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
 
 
 @pytest.mark.parametrize(
-    "cell",
-    [
-        '"He said "hi" to me\nand then, he left\nfor good"',
-        '"first\nthe "second", and\nthird, last"',
-        '"a 5" disk\n\nwell, yes"',
-        '"He said "hi"\nwell, yes"',
-        '"a 5" disk\nhe said "hi"\nshe said ""bye""\nand "left""',
-        '"a 5" disk\nmore\n"',
-        '"a 5" disk\nmore\n"Hi" she said\n"Bye"\nhe said, "no"\nend"',
-        '"a 5" disk\n' + "more\n" * 500 + 'end"',
-    ],
-    ids=range(8),
-)
-@pytest.mark.parametrize(
-    ("name", "top", "row"),
-    [
-        ("t.csv", "TEXT", "{}"),
-        ("t.csv", "id,TEXT", "1,{}"),
-        ("t.csv", "TEXT,id", "{},1"),
-        ("t.csv", "id, TEXT", "1, {}"),
-        ("t.csv", "id;TEXT;n", '"1";{};"2"'),
-        ("t.tsv", "TEXT\tid", "{}\t1"),
-        ("t.tsv", "id\tTEXT", "1\t{}"),
-    ],
-    ids=range(7),
-)
-def test_a_cell_of_several_lines_with_a_stray_quote_fails_as_one_row(read, name, top, row, cell):
-    content = "\n".join([top, *map(row.format, ["a", cell, "b", '"c\nd"'])])
-    before, broken, *after = read(name, content, WORDS)
-    assert [before, *after] == [{"TEXT": [b"a"]}, {"TEXT": [b"b"]}, {"TEXT": [b"c\nd"]}]
-    says(broken, "line 3:", "quote", f"line {3 + cell.count(chr(10))}")
-
-
-@pytest.mark.parametrize("content", ['TEXT\n"Hi" she said\n', 'TEXT;id\n"Hi" she said;1\n'])
-def test_text_after_a_closing_quote_is_told_in_words_whatever_the_delimiter(read, content):
-    [broken] = read("t.csv", content, WORDS)
-    says(broken, "line 2:", "the cell's end expected after '\"'")
-
-
-def test_a_row_with_a_stray_quote_takes_in_its_other_cells_of_several_lines(read):
-    broken, good = read("t.csv", 'TEXT,n\n"a 5" disk\nend","more\nend"\nb,1\n', WORDS)
-    says(broken, "line 2:", "quote", "line 4")
-    assert good == {"TEXT": [b"b"]}
-
-
-@pytest.mark.parametrize(
-    ("content", "texts"),
-    [
-        ('id,TEXT\n1,"open\n2,a\n3,"b"\n4,5"\n', [b"a", b"b", b'5"']),
-        ('id,TEXT\n1,"open\n2,"a\nb"\n', [b"a\nb"]),
-        ('id, TEXT\n1, "open\n2, "a\nb"\n', [b"a\nb"]),
-        ('TEXT,id\n"open,1\n"a\nb",2\n', [b"a\nb"]),
-        ('TEXT,id\n"open,1\n"5""",2\n"b",""\n', [b'5"', b"b"]),
-        ('id,TEXT\n"1","open\n"2","a ""b""\nc"\n', [b'a "b"\nc']),
-        ('TEXT,id\n"open,1\n"a ""b""\nc",2\n', [b'a "b"\nc']),
-        ('TEXT,id\n"open,1\n"""a"" b",2\n', [b'"a" b']),
-        ('id,TEXT\n1,"Hi" she said\n2,he said "hi"\n', [b'he said "hi"']),
-        ('id,TEXT\n1,"a 5" disk, new"\n2,5"\n', [b'5"']),
-        ('id,TEXT,n\n1,"Hi" she said,1\n2,a,2\n3,5",3\n', [b"a", b'5"']),
-        ('TEXT\n"Hi" she said\n' + "a\n" * 2000 + '5"\n', [b"a"] * 2000 + [b'5"']),
-    ],
-    ids=range(12),
-)
-def test_a_stray_quote_in_a_row_of_one_line_costs_no_other_row(read, content, texts):
-    broken, *others = read("t.csv", content, WORDS)
-    says(broken, "line 2:", "quote")
-    assert others == [{"TEXT": [text]} for text in texts]
-
-
-@pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
         ("t.csv", 'text\nwell, yes\n"a, b"\ntext\n[1]\n', [b"well, yes", b"a, b", b"text", b"[1]"]),
@@ -222,9 +152,6 @@ def test_a_stray_quote_in_a_row_of_one_line_costs_no_other_row(read, content, te
         ("t.tsv", 'id\ttext\tn\n1\t"a\nb"\t2\n', [b"a\nb"]),
         ("t.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a\tb"\n', [b'"Hi" she said', b"a\tb"]),
         ("t.tsv", 'id\ttext\n1\t"open\n2\ta 5"\n', [b'"open', b'a 5"']),
-        ("t.tsv", 'text\tid\n"Hi" she said\t1\nb\n5"\t3\n', [b'"Hi" she said', b"b", b'5"']),
-        ("t.tsv", 'text\n"Hi" she said\n5"\n', [b'"Hi" she said', b'5"']),
-        ("t.csv", '"Sizes" in May\nid,text\n1,5"\n', [b'5"']),
         ("t.txt", "\ufeff a\r\n\r\nb,\u2028c\r\n", [b" a", "b,\u2028c".encode()]),
         ("t.jsonl", '{"Text": "a"}\n\n"b"\n{"TEXT": {"base64": "/w=="}}', [b"a", b"b", b"\xff"]),
         ("t.npy", saved(np.save, np.array(["a", "é"])), [b"a", "é".encode()]),

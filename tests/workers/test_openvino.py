@@ -41,10 +41,11 @@ def write(ov, root, configuration, shape=(-1, 3), finish=lambda ops, y: y, name=
     return root / name
 
 
-def own_answer(ov, folder, x, **properties):
+def own_answer(ov, folder, x):
+    """In FP32, which is not OpenVINO's default on a CPU that has BF16."""
     network = ov.Core().read_model(folder / "1" / "model.xml")
     network.reshape(list(x.shape))
-    return ov.Core().compile_model(network, "CPU", properties)(x)[0]
+    return ov.Core().compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
 
 
 def test_a_model_with_no_configuration_is_served(ov, site):
@@ -72,7 +73,7 @@ def test_a_model_that_was_saved_for_one_row_takes_a_batch_in_another_datatype(
         x = X.astype("f8")
         answers = [each["y"] for each in loaded.infer_batch([{"x": x[:1]}, {"x": x[1:]}])]
     assert [(len(answer), answer.dtype) for answer in answers] == [(1, "f8"), (2, "f8")]
-    expected = own_answer(ov, folder, X, INFERENCE_PRECISION_HINT="f32")
+    expected = own_answer(ov, folder, X)
     np.testing.assert_allclose(np.concatenate(answers), expected, rtol=1e-5)
 
 
