@@ -9,6 +9,7 @@ from .table_layout import TableHeader, reach
 
 #: This is also how much of the file a quote that is never closed can pull into memory.
 MAX_CELL_CHARACTERS = 2**24
+_READ_ON = "if its cell has more lines, they are taken for rows"
 
 #: A line's number and its text.
 Line: TypeAlias = tuple[int, str]
@@ -50,7 +51,8 @@ def split_rows(
             if is_tsv and len(text) < MAX_CELL_CHARACTERS:  # Most TSV has no quoting.
                 yield number, text.removesuffix("\n").split(delimiter)
             else:
-                yield number, ValueError(f"a quote is stray or not closed ({error})")
+                reason = str(error).replace(f"'{delimiter}'", "the cell's end")
+                yield number, ValueError(f"a quote is stray or not closed ({reason}); {_READ_ON}")
 
 
 def _are_tsv_rows(lines: list[Line], joined: list[str], width: int | None) -> bool:

@@ -129,6 +129,15 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
     assert rows[6:] == [{"TEXT": [b"e"], "PRICE": [6]}]
 
 
+@pytest.mark.parametrize("stray", ['"Hi" she said', '"a 5" disk"', '"open'])
+@pytest.mark.parametrize(("top", "row"), [("TEXT", "{}"), ("id,TEXT", "1,{}"), ("TEXT;n", "{};1")])
+def test_a_stray_quote_costs_one_line_and_says_how_the_next_are_read(read, top, row, stray):
+    texts = [*["fine"] * 900, 'a 5" disk', 'a screen of 15"']
+    broken, *others = read("t.csv", "\n".join([top, *map(row.format, [stray, *texts])]), WORDS)
+    says(broken, "line 2:", "quote", "the cell's end expected", "more lines", "taken for rows")
+    assert others == [{"TEXT": [text.encode()]} for text in texts]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
