@@ -117,11 +117,11 @@ class AsyncRedisClient:
 
         Calls to one slot share one `outage_timeout`, or each in line would wait all of it.
         """
-        now_s, timeout_s = time.monotonic(), self.address.outage_timeout_s
-        since_s, tried_s = self._outages.get(_tag(key), (now_s, now_s))
-        if now_s - tried_s > timeout_s + REPLY_TIMEOUT_S:  # That was another outage.
-            since_s = now_s
-        self._outages[_tag(key)] = since_s, now_s
+        tag, now_s, timeout_s = _tag(key), time.monotonic(), self.address.outage_timeout_s
+        since_s, tried_s = self._outages.get(tag, (now_s, now_s))
+        if tag not in self._repeating and now_s - tried_s > timeout_s + REPLY_TIMEOUT_S:
+            since_s = now_s  # That was another outage.
+        self._outages[tag] = since_s, now_s
         return timeout_s - (now_s - since_s)
 
     def _forget_outages(self, node: Node) -> None:

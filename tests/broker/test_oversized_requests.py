@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import signal
 
 import numpy as np
 import pytest
 
 import batchline
-from batchline.broker.connection import resp
+from batchline.broker.connection import async_client, resp
 from batchline.broker.connection.address import Address
 from batchline.broker.connection.client import Oversized, RedisClient
 from batchline.broker.fleet.registry import register
 from batchline.core import wire
-from support import says
+from support import PATIENCE_S, says
 from support.models import config_of
 from support.proxy import Proxy
 
@@ -84,3 +85,24 @@ def test_a_server_that_falls_silent_is_asked_whether_the_size_was_the_cause(site
         says(caught, "proto-max-bulk-len")
         with contextlib.closing(RedisClient(Address.parse(url))) as role, pytest.raises(Oversized):
             role.call("SET", "key", bytes(3 * MIB))
+
+
+def test_a_frozen_server_is_given_up_on_though_asking_it_outlasts_the_outage_timeout(
+    deploy, own_redis, monkeypatch
+):
+    site = deploy(server := own_redis())
+    register(site.broker, [config_of()], replace=True)
+    for module in (resp, async_client):
+        monkeypatch.setattr(module, "REPLY_TIMEOUT_S", 2.0)
+
+    async def submit_to_frozen():
+        async with batchline.AsyncClient(f"{site.url}&outage_timeout=0.1") as client:
+            await client.submit("m", sized(4))
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                await asyncio.wait_for(client.submit("m", sized(3 * MIB)), PATIENCE_S)
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+
+    with pytest.raises(batchline.Unavailable, match="did not answer"):
+        asyncio.run(submit_to_frozen())
