@@ -102,7 +102,7 @@ def test_a_cached_response_of_an_ensemble_names_the_version_that_was_asked_for(s
     eventually(lambda: read_statistics(site.broker, "e")[2]["cache_hits"] == 3, "the hits")
 
 
-@pytest.mark.timeout(240)  # Redis 8.8 lets each of the three wait out a reply's timeout.
+@pytest.mark.timeout(330)  # Redis 8.8 lets each of the three wait out two replies' timeouts.
 def test_a_response_that_redis_will_not_take_fails_alone(deploy, own_redis):
     site = deploy(own_redis("--proto-max-bulk-len", "1mb"))
     wide = 'np.zeros((1, inputs["X"].item()), np.int32)'
@@ -116,7 +116,7 @@ def test_a_response_that_redis_will_not_take_fails_alone(deploy, own_redis):
     )
     for name in "mes":
         with pytest.raises(batchline.ModelError) as caught:
-            list(site.client.stream(name, {"X": [[2**19]]}, timeout=2 * PATIENCE_S))
+            list(site.client.stream(name, {"X": [[2**19]]}, timeout=3 * PATIENCE_S))
         says(caught, f"'{name}'", "bytes", "proto-max-bulk-len")
         assert list(site.client.stream(name, {"X": [[3]]}))[-1]["Y"].shape == (1, 3)
     eventually(lambda: counts(site, "m")["failures:BACKEND"] == 1, "the failure to be counted")
