@@ -1,7 +1,7 @@
 """Checks that an ensemble's steps form a graph that can run, and finds the steps it needs."""
 
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .config import ModelConfig, Step, TensorSpec
@@ -35,6 +35,17 @@ def check_ensemble(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> 
         _check_order(ensemble)
     except ValueError as error:
         raise ConfigError(f"{ensemble}: {error}") from None
+
+
+def reachable(names: Iterable[str], steps_of: Callable[[str], Iterable[str]]) -> set[str]:
+    """These models and their steps at any depth, even if the ensembles form a loop."""
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += steps_of(name)
+    return found
 
 
 def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:

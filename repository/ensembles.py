@@ -5,20 +5,15 @@ from collections.abc import Iterable, Mapping
 
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
-from ..core.graph import check_ensemble, needed_steps, streams_cut_short
+from ..core.graph import check_ensemble, needed_steps, reachable, streams_cut_short
 from ..core.names import suggest
 from .model_folder import ModelFolder
 
 
 def with_steps(folders: Mapping[str, ModelFolder], names: Iterable[str]) -> set[str]:
     """These models and their steps at any depth, as far as they exist."""
-    found: set[str] = set()
-    waiting = list(names)
-    while waiting:
-        if (name := waiting.pop()) in folders and name not in found:
-            found.add(name)
-            waiting += folders[name].steps
-    return found
+    found = reachable(names, lambda name: folders[name].steps if name in folders else ())
+    return {name for name in found if name in folders}
 
 
 def step_field(number: int) -> str:

@@ -12,6 +12,7 @@ from ...broker.fleet.registry import register, unregister
 from ...broker.telemetry.statistics import reset_statistics_of_new
 from ...core.config import ModelConfig
 from ...core.errors import ConfigError
+from ...core.graph import reachable
 from ...repository.derived import stamp_files
 from ...repository.loading import Repository
 from ..spec import InstanceSpec
@@ -218,10 +219,4 @@ def _rejected_with(
 
 def _with_steps(names: Iterable[str], configs: Mapping[str, ModelConfig]) -> set[str]:
     """These models and their steps at any depth. Old and new ensembles together may form a loop."""
-    found: set[str] = set()
-    waiting = list(names)
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
-            waiting += [step.model for step in configs[name].steps] if name in configs else []
-    return found
+    return reachable(names, lambda n: [s.model for s in configs[n].steps] if n in configs else ())
