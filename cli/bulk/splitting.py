@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from .table_layout import TableHeader, reach
+from .table_layout import reach
 
 #: This is also how much of the file a quote that is never closed can pull into memory.
 MAX_CELL_CHARACTERS = 2**24
@@ -16,13 +16,12 @@ Line: TypeAlias = tuple[int, str]
 
 
 def split_rows(
-    lines: Iterable[Line], delimiter: str, header: TableHeader | None, *, spaced: bool, is_tsv: bool
+    lines: Iterable[Line], delimiter: str, width: int | None, *, spaced: bool, is_tsv: bool
 ) -> Iterator[tuple[int, list[str] | ValueError]]:
     """Each row that is not empty, with its first line's number. A stray quote costs only that line.
 
-    `header` is None while it is being looked for. `spaced` drops the spaces after each delimiter.
+    `width` is the number of columns, if that is known. `spaced` drops spaces after each delimiter.
     """
-    width = len(header.titles) if header else None
     unread = iter(lines)
     put_back: deque[Line] = deque()
     taken: list[Line] = []  # For the row that is being read.

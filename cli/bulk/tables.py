@@ -61,7 +61,8 @@ class Table(Source):
 
     def records(self) -> Iterator[Record]:
         header, lines = self._header, self._lines()
-        rows = split_rows(lines, header.delimiter, header, spaced=self._spaced, is_tsv=self._is_tsv)
+        width = len(header.titles)
+        rows = split_rows(lines, header.delimiter, width, spaced=self._spaced, is_tsv=self._is_tsv)
         return header.records(rows, self._columns, "line")
 
     def inputs(self, content: list[str]) -> Arrays:
