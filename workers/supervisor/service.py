@@ -128,8 +128,9 @@ class Supervisor:
         if self._watcher is not None and self._state != DRAINING:
             timeout_s = min(timeout_s, self._watcher.patience_s)
         failures = self._step(min(timeout_s, _LONGEST_WAIT_S))
+        staged = self._loaded.staged_instances
         for instance, report in failures.items():
-            if instance not in self._loaded.staged_instances:  # `advance` logs the staged ones.
+            if instance not in staged:  # `advance` logs the staged ones.
                 log.error("%s", report)
         if (manager := self._controller or self._watcher) and self._state != DRAINING:
             manager.advance(failures)
