@@ -94,6 +94,8 @@ ROWS = [
     Row("tiny-http-requests", "tiny", 64, 1, *_both(wrk.like_requests)),
     Row("tiny-http-distinct", "tiny", 64, 1, *_both(wrk.distinct)),
     Row("unbatched-grpc", "unbatched", 64, None, *_GRPC),
+    Row("full-grpc", "full", 32, None, *_GRPC),
+    Row("full-chain-grpc", "full-chain", 32, None, *_GRPC),
     Row("busy-grpc", "busy", 16, None, *_GRPC),
     Row("varied-grpc", "varied", 32, None, *_GRPC),
     Row("sequence-grpc", "sequence", 32, None, *_both(partial(clients.load, clients.in_sequences))),

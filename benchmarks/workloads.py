@@ -87,12 +87,13 @@ async def output_of(*command: str) -> str:
     return await asyncio.to_thread(subprocess.check_output, command, text=True)
 
 
-def adding(model: str, added: int) -> Workload:
-    return Workload(model, functools.cache(lambda seed: [(x, x + added) for x in _vectors(seed)]))
+def adding(model: str, added: int, rows: int = 1) -> Workload:
+    pairs = functools.cache(lambda seed: [(x, x + added) for x in _vectors(seed, rows)])
+    return Workload(model, pairs)
 
 
-def _vectors(seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).integers(0, 10**6, (64, 1, 16)).astype(np.float32)
+def _vectors(seed: int, rows: int = 1) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 10**6, (64, rows, 16)).astype(np.float32)
 
 
 @functools.cache
@@ -159,6 +160,8 @@ def _texts(seed: int) -> Pairs:
 WORKLOADS = {
     "tiny": adding("tiny", 1),
     "unbatched": adding("unbatched", 1),
+    "full": adding("tiny", 1, rows=32),
+    "full-chain": adding("chain", 3, rows=32),
     "busy": adding("busy", 1),
     "varied": Workload("varied", _of_any_length),
     "sequence": adding("sequence", 1),

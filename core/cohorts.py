@@ -24,8 +24,7 @@ MAX_MEMBERS = 64
 #: Beside more computing than this, what it costs a request to travel alone is next to nothing.
 LIGHT_S = 0.0005
 #: A light model runs small batches one after another, and they are answered together. Such a
-#: series has at most so many of a cohort's members or of batches' rows, and begins no batch after
-#: so long.
+#: series begins no batch once it has so many requests, or has taken so long.
 MAX_SERIES, SERIES_S = 16, 0.002
 
 

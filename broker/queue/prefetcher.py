@@ -61,8 +61,10 @@ class Prefetcher:
         """What to wait on before `collect`, if a read is under way."""
         return self._reader.read_socket
 
-    def listen(self) -> float:
-        """Ask for what there is room for. Returns how long the caller may sleep."""
+    def listen(self, times: int = 1) -> float:
+        """Ask for what there is room for, or so many `times` that. Returns how long the caller may
+        sleep.
+        """
         is_listening = self._reader.read_socket is not None
         asks_all = is_listening and len(self._asked) == len(self._keys)
         # A blocking read knows no ranks and no tenants, so a script takes what is waiting already.
@@ -78,14 +80,14 @@ class Prefetcher:
             return 0.0
         if self._reader.read_socket is None:
             self._asked = allowances
-        if self._take_in(self._reader.listen(list(allowances), min(allowances.values()))):
+        if self._take_in(self._reader.listen(list(allowances), times * min(allowances.values()))):
             return 0.0
         return self._reader.patience_s()
 
-    def ask_ahead(self) -> None:
+    def ask_ahead(self, times: int) -> None:
         """`listen` now, unless that would mean waiting for a script's reply."""
         if not (self._has_ranks or self._has_tenants()):
-            self.listen()
+            self.listen(times)
 
     def collect(self) -> None:
         entries = self._reader.collect()

@@ -148,6 +148,41 @@ def test_a_bad_batch_of_a_series_fails_alone(served, together, inbox, name, k):
     assert to_array(take_dead_letter(served, name).inputs["X"]).tolist() == [[CRASH] * 3]
 
 
+def full(*numbers):
+    """Inputs that each fill a batch."""
+    return [[[number]] * 8 for number in numbers]
+
+
+def in_series_of_four(together, inbox, name, xs):
+    """The responses, once the model has been quick and busy enough for that."""
+
+    def ask():
+        inbox.commits.clear()
+        found = together.ask(name, xs)
+        return 4 in inbox.commits and found
+
+    return eventually(ask, "one commit for four batches")
+
+
+def test_full_batches_of_a_busy_model_share_a_commit(together, inbox):
+    found = in_series_of_four(together, inbox, "batching", full(*range(12)))
+    assert [each["Y"].tolist() for each in found] == full(*range(0, 24, 2))
+    assert [info(each, CALL) - info(found[0], CALL) for each in found] == list(range(12))
+
+
+def test_so_do_requests_that_share_no_entry_for_a_model_with_no_batching(together, inbox):
+    found = in_series_of_four(together, inbox, "alone", unequal(*range(12)))
+    assert [each["Y"].tolist() for each in found] == unequal(*range(0, 24, 2))
+
+
+@pytest.mark.parametrize(("name", "k"), [("batching", 2), ("batching_chain", 4)])
+def test_a_bad_one_among_full_batches_fails_alone(served, together, inbox, name, k):
+    in_series_of_four(together, inbox, "batching", full(*range(12)))
+    found = together.ask(name, full(1, 2, 3, RAISE, 5, CRASH, 7, 8))
+    assert values(found) == [k, 2 * k, 3 * k, ModelError, 5 * k, ModelError, 7 * k, 8 * k]
+    assert to_array(take_dead_letter(served, name).inputs["X"]).tolist() == [[CRASH]] * 8
+
+
 def test_answers_wait_for_one_slow_batch_at_most(together, inbox, gate):
     in_one_commit(together, inbox, "sleepy_batching", unequal(1, 2))
     options = {1: {"parameters": {"sleep": 0.01}}, 2: {"parameters": gate.parameters}}

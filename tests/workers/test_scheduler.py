@@ -146,24 +146,31 @@ def test_only_a_short_batch_that_has_waited_and_has_attempts_to_spare_overlaps(c
 
 
 BATCHING = config_of(max_batch_size=4, dynamic_batching={})
+ROOMY = config_of(max_batch_size=32, dynamic_batching={})
 
 
-def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, retry=None, **fields):
-    """For each of six batches of unequal shapes: whether earlier answers are held as it begins."""
-    driver, held = Driver(config), []
+def warmed(config=BATCHING, compute_s=1e-4, rows=1, **fields):
+    driver = Driver(config)
     for _ in range(10):
-        driver.deliver("warm-up")
+        driver.deliver("warm-up", [[1]] * rows, **fields)
         driver.scheduler.measure(driver.echo(0.0, compute_s).items, compute_s, 0.0)
+    return driver
+
+
+def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, members=1, retry=None, **fields):
+    """For each of six batches of unequal shapes: whether earlier answers are held as it begins."""
+    driver, held = warmed(config, compute_s), []
     for at in range(6):
         request = request_of({"X": [[1] * (at + 1)] * rows}, key=str(at), **fields)
         delivery = QueueDelivery(request, "queue", b"", 0, False, 1 + at / 100, str(at))
-        [task] = driver.scheduler.accept_deliveries([delivery], 2.0)
+        [task] = driver.scheduler.accept_deliveries([delivery] * members, 2.0)
         task.alone = at == retry
         driver.scheduler.enqueue([task])
     for at in range(6):
         batch = driver.scheduler.schedule(2 + at * gap_s).items
         held.append(int(driver.scheduler.series.is_under_way))
-        driver.scheduler.finish(batch, [Result({}, cost=Cost(compute_s))], 2 + (at + 1) * gap_s)
+        result = Result({}, cost=Cost(compute_s / members))
+        driver.scheduler.finish(batch, [result], 2 + (at + 1) * gap_s)
     assert not driver.scheduler.series.is_under_way
     return held
 
@@ -171,13 +178,14 @@ def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, retry=None, **fie
 @pytest.mark.parametrize(
     ("change", "held"),
     [
-        ({}, [0, 1, 1, 1, 0, 1]),
-        ({"rows": 2}, [0, 1, 0, 1, 0, 1]),
+        ({}, [0, 1, 1, 1, 1, 1]),
+        ({"rows": 4}, [0, 1, 1, 1, 0, 1]),  # Four batches' rows.
+        ({"config": ROOMY, "members": 8}, [0, 1, 0, 1, 0, 1]),  # Sixteen requests.
         ({"gap_s": 0.0008}, [0, 1, 1, 0, 1, 1]),
-        ({"retry": 5}, [0, 0, 1, 1, 1, 0]),  # A retry goes first.
+        ({"retry": 5}, [0, 0, 1, 1, 1, 1]),  # A retry goes first.
     ],
 )
-def test_a_series_ends_with_a_batchs_rows_or_its_time_and_leaves_out_retries(change, held):
+def test_a_series_ends_with_its_requests_rows_or_time_and_leaves_out_retries(change, held):
     assert holds(**change) == held
 
 
@@ -197,6 +205,35 @@ def test_a_series_ends_with_a_batchs_rows_or_its_time_and_leaves_out_retries(cha
 )
 def test_some_answers_never_wait_for_another_batch(change):
     assert not any(holds(**change))
+
+
+@pytest.mark.parametrize(
+    ("change", "batches"),
+    [
+        ({}, 4),
+        ({"config": ROOMY, "rows": 4}, 4),
+        ({"config": ROOMY, "rows": 3}, 1),
+        ({"compute_s": 0.001}, 1),
+        ({"timeout": 60}, 1),
+        ({"tenant": "t"}, 1),
+        ({"config": config_of(dynamic_batching={"preserve_ordering": True})}, 1),
+        (
+            {"config": config_of(dynamic_batching={"default_queue_policy": {"max_queue_size": 9}})},
+            1,
+        ),
+        ({"config": config_of(dynamic_batching={}, batchline={"pad": {"X": 0}})}, 1),
+    ],
+)
+def test_a_light_model_takes_several_batches_at_once_if_each_has_few_requests(change, batches):
+    scheduler, rows = warmed(**change).scheduler, change.get("config", BATCHING).max_batch_size
+    assert (scheduler.series_batches, scheduler.credit_rows()) == (batches, 2 * batches * rows)
+
+
+def test_after_a_slow_batch_a_model_takes_one_batch_at_a_time_again():
+    driver = warmed()
+    driver.deliver("slow")
+    driver.scheduler.measure(driver.echo(0.0).items, 0.01, 0.0)
+    assert (driver.scheduler.series_batches, driver.scheduler.credit_rows()) == (1, 8)
 
 
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():

@@ -112,10 +112,15 @@ class InstanceScheduler:
         return bool(self.batcher or self.sequences)
 
     @property
+    def series_batches(self) -> int:
+        """How many batches to take at once."""
+        return self.series.batches if self.pace.is_light else 1
+
+    @property
     def batch_rows(self) -> int:
         """What one batch costs in credit, or one series."""
         if self._merges:
-            return self._config.batching.max_rows
+            return self._config.batching.max_rows * self.series_batches
         return _HELD_STEPS // 2 if self._runs_members and self.pace.is_light else 1
 
     def wanted(self, queue: RankedQueue) -> int:
@@ -142,7 +147,7 @@ class InstanceScheduler:
             return max(1, self.batcher.free_rows)
         if config.decoupled:
             return self.batch_rows
-        if config.batching.merges:  # A second batch fills while the first runs.
+        if config.batching.merges:  # A second batch or series fills while the first runs.
             return 2 * self.batch_rows
         return 1 if self.pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
 
@@ -302,6 +307,7 @@ class InstanceScheduler:
         """`request_s` is one request's share of the computing."""
         requests = sum([task.count for task in tasks]) if self._merges else 1
         self.pace.note_call(request_s * requests)
+        self.series.plan(tasks)
         if self.batcher and self.pace.is_light:
             self.series.extend(tasks, self.batch_rows, now_s)
         else:
