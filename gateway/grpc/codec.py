@@ -270,7 +270,7 @@ def _tensor_bytes(contents: Any, datatype: str) -> bytes:
         contents.DiscardUnknownFields()
         packed: bytes = contents.SerializeToString()
         return packed[-len(elements) * dtype.itemsize :]
-    wide = np.fromiter(elements, np.int64 if dtype.kind == "i" else np.uint64, len(elements))
+    wide = np.asarray(elements, np.int64 if dtype.kind == "i" else np.uint64)
     narrow = wide.astype(dtype)
     if (is_changed := narrow != wide).any():
         bounds = np.iinfo(dtype)
