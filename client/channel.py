@@ -1,10 +1,8 @@
 """A client's dealings with one model: the way in, the inbox, and the requests between the two."""
 
 import asyncio
-import contextlib
 import copy
 import itertools
-import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -26,7 +24,7 @@ from ..core.cohorts import MAX_MEMBERS, divide_tensors
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded, Unavailable, Unsupported
 from ..core.messages import REPLY_INBOX, Result
-from ..core.names import brief, suggest
+from ..core.names import brief
 from ..core.normalize import Normalizer
 from ..core.tensor import LARGE_BYTES
 from ..storage.payloads import Parcel
@@ -44,8 +42,6 @@ from .requests import Inputs, build_request
 from .response import Response
 
 __all__ = ["Channel", "Pending"]
-
-log = logging.getLogger(__name__)
 
 #: How much one call of the admit script carries. Consumers see none of it until all is stored, so
 #: large requests go a few at a time; but more, if each call waits for a disk or a replica.
@@ -73,7 +69,7 @@ class Channel:
         #: The keys that are of no use once the channel is closed.
         self.own_keys = (inbox, self.keys.sender(self._name))
         self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
-        self.is_closed = self._has_warned = False
+        self.is_closed = False
         self._request_keys = map(f"{self._name}.{{}}".format, itertools.count())
         self._requests = PendingRequests(self.producer, partial(self.count_refusal, None))
         self._pending = self._requests.by_key
@@ -268,7 +264,8 @@ class Channel:
         try:
             verdicts, shortfall = await self._call_admit(admissions)
             if self.normalizer is None and any(admission.is_job for admission in admissions):
-                await self._note_unregistered()  # Here, since the callers may have left.
+                await self.producer.note_unregistered()  # Here, since the callers may have left.
+                await self.config.warn_if_unregistered("so its jobs will wait")
         except Exception as error:
             for entrant in entrants:
                 if isinstance(error, Overloaded):  # Redis is full.
@@ -288,15 +285,6 @@ class Channel:
                 self._requests.take_back(admission, key, reason)
         if (normalizer := self.normalizer) and self._sharing.pays(time.monotonic()):
             await self._pacer.pause(normalizer.config.max_batch_size or MAX_MEMBERS)
-
-    async def _note_unregistered(self) -> None:
-        await self.producer.note_unregistered()
-        if not self._has_warned:
-            self._has_warned = True
-            warning = f"there is no model {self.model!r} yet, so its jobs will wait"
-            with contextlib.suppress(BatchlineError):  # The jobs are stored, and must not fail.
-                warning += f"; {suggest(self.model, await self.producer.model_names())}"
-            log.warning("%s", warning)
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
         calls = self._admit_log

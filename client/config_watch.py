@@ -1,7 +1,9 @@
 """Keeps a model's configuration current, and holds requests in line while it is being read."""
 
 import asyncio
+import contextlib
 import copy
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +15,8 @@ from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.names import suggest
 from ..core.normalize import Normalizer
 from .payloads import Payloads
+
+log = logging.getLogger(__name__)
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -50,6 +54,7 @@ class ConfigWatch:
         self._fetch: asyncio.Task[BatchlineError | None] | None = None
         self._line: deque[_WaitingCall] = deque()
         self._line_task: asyncio.Task[None] | None = None
+        self._has_warned = False
 
     def when_known(
         self,
@@ -80,6 +85,15 @@ class ConfigWatch:
     async def refresh(self) -> None:
         if error := await asyncio.shield(self._start_fetch()):
             raise copy.copy(error)
+
+    async def warn_if_unregistered(self, remark: str) -> None:
+        """Once, for what is allowed before a model is there, since the name may be misspelt."""
+        if self.normalizer is None and not self._has_warned:
+            self._has_warned = True
+            warning = f"there is no model {self._model!r} yet, {remark}"
+            with contextlib.suppress(BatchlineError):  # A hint must not fail the caller's work.
+                warning += f"; {suggest(self._model, await self._producer.model_names())}"
+            log.warning("%s", warning)
 
     async def close(self) -> None:
         for task in (self._line_task, self._fetch):

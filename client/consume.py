@@ -138,6 +138,8 @@ class Subscription:
             # After an outage, a claim can return this consumer's own unrenewed entries.
             self._fetched += (entry for entry in entries if entry[0] not in self._held)
             self._held.update((entry, len(fields[1])) for entry, fields in entries)
+            if not self._fetched:
+                await self._channel.config.warn_if_unregistered("so its consumers will wait")
             if self._fetched or time.monotonic() >= due_s:
                 return bool(self._fetched)
 

@@ -72,6 +72,8 @@ async def job_pages(board: JobBoard, wanted: JobFilter) -> AsyncGenerator[list[J
     cursor = None
     while True:
         jobs, cursor = await list_page(board, wanted.status, wanted.job_set, wanted.tenant, cursor)
+        if not jobs:
+            await board.channel.config.warn_if_unregistered("and no job was found")
         yield jobs
         if cursor is None:
             return

@@ -170,6 +170,24 @@ def test_jobs_for_an_unknown_model_are_warned_of_once(served, caplog):
     assert "did you mean 'brief'" in warning
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda client, name: client.jobs(name, job_set="none"),
+        lambda client, name: client.consume(name, "replies", group="g", idle_timeout=0.3),
+    ],
+)
+def test_reading_nothing_from_a_misspelt_model_warns_once(served, caplog, read):
+    with batchline.Client(served.url) as client:
+        for name in ("brief", "breif", "breif"):
+            assert list(read(client, name)) == []
+        for name in ("brief", "breif"):
+            client.delete_group(name, "replies", "g")
+    [warning] = caplog.messages
+    assert "no model 'breif'" in warning
+    assert "did you mean 'brief'" in warning
+
+
 def test_a_job_is_accepted_though_the_warning_cannot_list_the_models(own_redis, caplog):
     server = own_redis()
     server.connection.execute_command("ACL", "SETUSER", "default", "-hkeys")
