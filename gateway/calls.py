@@ -107,7 +107,6 @@ class Call(Struct):
             self.extents = self.extents or {}
             self.extents[name] = self._extent("output", name, parameters)
         self.outputs[name] = classes
-        self.options["outputs"] = tuple(self.outputs)
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
         """Take out the parameters that the protocol defines. The model gets the rest."""
@@ -134,6 +133,8 @@ class Call(Struct):
         options, tenant = self.options, self.caller.tenant
         if tenant:
             options = options | {"tenant": tenant}
+        if self.outputs:
+            options = options | {"outputs": tuple(self.outputs)}
         try:
             fields = checked_options(options) if options else {}
         except ValueError as error:
