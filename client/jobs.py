@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import cast
@@ -159,11 +160,11 @@ class AsyncJob:
             if not job.responses:  # The job ended before `start`, but how it ended still matters.
                 job = await self._board.look(self.id, range(job.count - 1, job.count))
             results = [wire.decode_response(payload)[2] for payload in job.responses]
-            yield [
-                Response(self.id, r) for r in results if r.index >= start and carries_response(r)
-            ]
-            if results[-1].error is not None:
-                raise results[-1].error
+            # Any response is an error if its outputs are gone from the payload store.
+            sound = list(itertools.takewhile(lambda result: result.error is None, results))
+            yield [Response(self.id, r) for r in sound if r.index >= start and carries_response(r)]
+            if error := next((result.error for result in results if result.error), None):
+                raise error
             if results[-1].final:
                 return
             start += len(results)

@@ -87,7 +87,8 @@ class ResultWriter(Generic[T]):
         return origin, self._failed(result, error) if error else result, extra
 
     def _failed(self, result: Result, error: BatchlineError) -> Result:
-        return replace(result, outputs={}, error=error.within(str(self._queue.config)))
+        """It ends a stream, whose later responses Redis then refuses."""
+        return replace(result, outputs={}, error=error.within(str(self._queue.config)), final=True)
 
     def _start_writing(self, answer: Answer[T]) -> _HeldAnswer[T]:
         origin, result, extra = answer

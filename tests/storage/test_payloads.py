@@ -12,8 +12,8 @@ import batchline
 from batchline.broker.keys import job_key
 from batchline.core import wire
 from batchline.core.messages import Request
-from batchline.core.stored import StoredData
-from batchline.core.tensor import Tensor
+from batchline.core.stored import PayloadStore, StoredData
+from batchline.core.tensor import Tensor, from_array
 from batchline.storage import payloads
 from batchline.storage.store import Store
 from support import PATIENCE_S, eventually, says
@@ -184,6 +184,32 @@ def test_a_result_whose_object_is_gone_says_which(client, added):
     stored.unlink()
     with pytest.raises(batchline.Unavailable, match=f"{stored} is missing"):
         outcome(job)
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_a_stream_ends_at_the_response_whose_object_is_gone(client, added, lost):
+    job = client.submit("stream", {"X": large(10)})
+    assert len(list(job.stream())) == 4
+    for path in added("stream"):
+        if path.read_bytes() == large(10 + lost).tobytes():
+            path.unlink()
+    read = []
+    with pytest.raises(batchline.Unavailable, match="is missing"):
+        read.extend(response.index for response in job.stream())
+    assert read == list(range(lost))
+
+
+@pytest.mark.parametrize("name", ["stream", "streamed"])
+def test_a_stream_fails_if_a_response_cannot_be_stored(served, client, name):
+    key = job_key(job_id := os.urandom(4).hex())
+    request = Request(key, "job", {"X": from_array(large())}, job_id)
+    request.result_store = PayloadStore("file:///elsewhere", THRESHOLD)
+    served.redis.xadd(served.keys(name).intake, {"request": wire.encode_request(request)})
+    eventually(lambda: served.redis.exists(served.keys(name).job(key)))
+    job = client.job(name, job_id)
+    with pytest.raises(batchline.BatchlineError, match="is not a payload store"):
+        list(job.stream())
+    assert job.status() == "failed"
 
 
 def test_work_waits_for_a_store_that_is_away_but_can_be_ended(served, client, folder, gate):
