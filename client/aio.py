@@ -60,11 +60,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
         POST when the `job_set` ends, or with no set, when the job does.
         """
         board, fields = self._board(model), request_options(model, options)
-        reply = job_options(reply_to).reply
-        job_id = await submit(
-            board.channel, reply, inputs, fields, job_set=job_set, callback=callback
-        )
-        return AsyncJob(board, job_id)
+        about = job_options(reply_to, job_set, callback)
+        return AsyncJob(board, await submit(board.channel, about, inputs, fields))
 
     async def submit_many(
         self,

@@ -15,9 +15,9 @@ from ..broker.connection.async_client import AsyncRedisClient
 from ..broker.queue import routing
 from ..broker.queue.admit_log import AdmitLog, lost
 from ..broker.queue.job_records import expire_overdue
-from ..broker.queue.producer import OVERSIZED, QueueProducer
+from ..broker.queue.producer import QueueProducer
 from ..broker.queue.retention import retention_of
-from ..broker.queue.routing import Admission
+from ..broker.queue.routing import Admission, Verdict
 from ..broker.telemetry import statistics
 from ..core import wire
 from ..core.cohorts import MAX_MEMBERS, divide_tensors
@@ -41,8 +41,6 @@ from .pending import NOT_KEPT, TIMER_SLACK_S, Pending, PendingRequests, Receiver
 from .requests import Inputs, build_request
 from .response import Response
 
-__all__ = ["Channel", "Pending"]
-
 #: How much one call of the admit script carries. Consumers see none of it until all is stored, so
 #: large requests go a few at a time; but more, if each call waits for a disk or a replica.
 _CALL_BYTES, _DURABLE_CALL_BYTES = 2 * 2**20, 16 * 2**20
@@ -52,7 +50,7 @@ class _Entrant(Struct):
     """An entry that is ready for the admit script."""
 
     admission: Admission
-    #: For a job, the future of the digest that Redis has stored for it.
+    #: For a job, the future of the digest that Redis has for its id, or of why it is refused.
     stored: asyncio.Future[str] | None = None
 
 
@@ -71,16 +69,19 @@ class Channel:
         self._admit_log = AdmitLog(self._name, broker.address.outage_timeout_s)
         self.is_closed = False
         self._request_keys = map(f"{self._name}.{{}}".format, itertools.count())
-        self._requests = PendingRequests(self.producer, partial(self.count_refusal, None))
-        self._pending = self._requests.by_key
+        self._pending = PendingRequests(self.producer, partial(self.count_refusal, None))
+        self._by_key = self._pending.by_key
         self.payloads = Payloads(broker, self.keys)
         self._jobs = JobLine(self.payloads, self._admit_job)
-        self.config = ConfigWatch(
-            self.producer, self._requests.has_sent_any, self._requests.fail_sent, self.payloads
+        self.config_watch = ConfigWatch(
+            self.producer,
+            self._pending.has_accepted_any,
+            self._pending.fail_accepted,
+            self.payloads,
         )
         self._consumers = ConsumerWatch(self.producer)
-        self._sharing, self._pacer = SharingPolicy(), Pacer(self._pending)
-        self._lender = Lender(self._pending)
+        self._sharing, self._pacer = SharingPolicy(), Pacer(self._by_key)
+        self._lender = Lender(self._by_key)
         self._entries = EntryMaker(self.keys, self._consumers, self._sharing, self._lender)
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
             self._admit, _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES
@@ -91,21 +92,26 @@ class Channel:
             broker,
             inbox,
             trim=True,
-            needed=self._requests.has_sent_any,
+            needed=self._pending.has_accepted_any,
             on_values=self._deliver,
-            on_outage=self._requests.fail_sent,
+            on_outage=self._pending.fail_accepted,
             on_turn=self._audit,
-            on_loss=lambda: self._requests.lose_calls_after(0),
+            on_loss=lambda: self._pending.lose_calls_after(0),
         )
 
     @property
     def normalizer(self) -> Normalizer | None:
         """None while the model is not known to be registered."""
-        return self.config.normalizer
+        return self.config_watch.normalizer
+
+    @property
+    def config(self) -> ModelConfig | None:
+        normalizer = self.config_watch.normalizer
+        return normalizer.config if normalizer else None
 
     @property
     def retention(self) -> str:
-        return retention_of(self.normalizer.config if self.normalizer else None)
+        return retention_of(self.config)
 
     async def infer(self, inputs: Inputs, fields: dict[str, Any]) -> Response:
         future = asyncio.get_running_loop().create_future()
@@ -119,11 +125,13 @@ class Channel:
 
     def start(self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver) -> Pending:
         """Check a request and send it. `receiver` is first called after this has returned."""
-        pending = self._requests.add(next(self._request_keys), receiver, fields.get("timeout"))
+        pending = self._pending.add(next(self._request_keys), receiver, fields.get("timeout"))
         try:
-            self.config.when_known(self._check_and_queue, self._turn_away, pending, inputs, fields)
+            self.config_watch.when_known(
+                self._check_and_queue, self._turn_away, pending, inputs, fields
+            )
         except BaseException:
-            self._requests.forget(pending)
+            self._pending.forget(pending)
             raise
         return pending
 
@@ -145,13 +153,13 @@ class Channel:
         """Put a request that was never admitted into the model's statistics. A caller that has the
         model's `config` passes it, since the channel may have yet to read it.
         """
-        if config := config or (self.normalizer.config if self.normalizer else None):
+        if config := config or self.config:
             versions = config.versions
             counted = version if version in versions else versions[-1]
             self._refusals.add(statistics.failure_counter(counted or 0, reason))
 
     async def expire_jobs(self) -> bool:
-        await self.config.refresh_if_due()
+        await self.config_watch.refresh_if_due()
         return await expire_overdue(self.broker, self.keys, self.retention)
 
     async def close(self, error: BatchlineError) -> None:
@@ -159,13 +167,13 @@ class Channel:
         self.payloads.close()
         await self._jobs.flush()
         await self._admissions.flush()
-        for key in list(self._pending):
-            self._requests.fail(key, error)
+        for key in list(self._by_key):
+            self._pending.fail(key, error)
         await self._inbox.close()
-        await self.config.close()
+        await self.config_watch.close()
         await self._consumers.close()
         self._lender.close()
-        for calls in (self._admissions, self._requests.withdrawals, self._acks, self._refusals):
+        for calls in (self._admissions, self._pending.withdrawals, self._acks, self._refusals):
             await calls.flush()
 
     # The way in
@@ -178,9 +186,9 @@ class Channel:
         """Line a request up for the next call to Redis. One that could share an entry waits as it
         is, until its company is known. Any other is encoded now.
         """
-        if pending.key not in self._pending:  # The request has ended while it stood in line.
+        if pending.key not in self._by_key:  # The request has ended while it stood in line.
             return
-        normalizer = self.config.normalizer
+        normalizer = self.config_watch.normalizer
         assert normalizer is not None
         config = normalizer.config
         request, layout = build_request(
@@ -203,7 +211,7 @@ class Channel:
             self._pacer.note_request(layout.rows)
         else:
             self._pacer.hurry()
-        pending.is_sent = True
+        pending.is_accepted = True
 
     def _send_plainly(self, pending: Pending) -> None:
         """A reference could not be read, by a consumer or here, or a consumer could not read the
@@ -211,22 +219,21 @@ class Channel:
         """
         self._consumers.assume_plain()
         request, pending.request = pending.request, NOT_KEPT
-        self._requests.rename(pending, next(self._request_keys))
+        self._pending.rename(pending, next(self._request_keys))
         request.key, pending.lent = pending.key, None
         if request.timeout:
             request.timeout = max(TIMER_SLACK_S, pending.due_s - asyncio.get_running_loop().time())
         normalizer = self.normalizer
         try:
-            config = normalizer.config if normalizer else None
             rows = normalizer.check(request, request.inputs).rows if normalizer else 1
-            pending.admission = Admission.of(self.keys, config, request, rows)
+            pending.admission = Admission.of(self.keys, self.config, request, rows)
             self._queue_encoded(pending, pending.admission)
             self._pacer.hurry()
         except InvalidRequest as error:
-            self._requests.fail(pending.key, error)
+            self._pending.fail(pending.key, error)
 
     def _queue_encoded(self, pending: Pending, admission: Admission) -> None:
-        self._requests.limit_wait(pending, admission)
+        self._pending.limit_wait(pending, admission)
         self._admissions.add(_Entrant(admission), max(pending.size, len(admission.payload)))
 
     def _encode(self, ready: list[Pending]) -> list[_Entrant]:
@@ -234,7 +241,7 @@ class Channel:
 
         Their model takes cohorts, and so has no queue policy to apply.
         """
-        config = self.normalizer.config if self.normalizer else None
+        config = self.config
         ready = [pending for pending in ready if pending.request is not NOT_KEPT]
         entrants = []
         for group in self._entries.groups(config, ready):
@@ -242,7 +249,7 @@ class Channel:
                 entrants.append(_Entrant(self._entries.entry(config, group)))
             except InvalidRequest as error:
                 for pending in group:
-                    self._requests.fail(pending.key, error)
+                    self._pending.fail(pending.key, error)
         return entrants
 
     def _turn_away(
@@ -250,11 +257,11 @@ class Channel:
     ) -> None:
         if isinstance(error, InvalidRequest | Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
-        self._requests.fail(pending.key, error)
+        self._pending.fail(pending.key, error)
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
         self._pacer.begin_call(leaves_some=self._admissions.has_more)
-        if self._pending:
+        if self._by_key:
             self._inbox.ensure_running()
         entrants: list[_Entrant] = []
         for kind, run in itertools.groupby(cast(list[Any], ready), type):
@@ -263,9 +270,10 @@ class Channel:
         admissions = [entrant.admission for entrant in entrants]
         try:
             verdicts, shortfall = await self._call_admit(admissions)
-            if self.normalizer is None and any(admission.is_job for admission in admissions):
-                await self.producer.note_unregistered()  # Here, since the callers may have left.
-                await self.config.warn_if_unregistered("so its jobs will wait")
+            if self.config is None and any(admission.is_job for admission in admissions):
+                # Not in `submit`, whose caller may be cancelled once the job is stored.
+                await self.producer.note_unregistered()
+                await self.config_watch.warn_if_unregistered("so its jobs will wait")
         except Exception as error:
             for entrant in entrants:
                 if isinstance(error, Overloaded):  # Redis is full.
@@ -277,19 +285,17 @@ class Channel:
             if type(verdict) is int:
                 self._refuse(entrant, self._refusal(admission, verdict))
             elif stored is not None:
-                digest = (
-                    verdict[0].decode() if type(verdict) is list else admission.extras["digest"]
-                )
-                settle(stored, self._unsafe(admission, shortfall) if shortfall else digest)
+                word = verdict[0].decode() if type(verdict) is list else admission.extras["digest"]
+                settle(stored, self._unsafe(admission, shortfall) if shortfall else word)
             for key, reason in admission.abandoned:
-                self._requests.take_back(admission, key, reason)
-        if (normalizer := self.normalizer) and self._sharing.pays(time.monotonic()):
-            await self._pacer.pause(normalizer.config.max_batch_size or MAX_MEMBERS)
+                self._pending.take_back(admission, key, reason)
+        if (config := self.config) and self._sharing.pays(time.monotonic()):
+            await self._pacer.pause(config.max_batch_size or MAX_MEMBERS)
 
-    async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Any], str]:
+    async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Verdict], str]:
         calls = self._admit_log
         while True:
-            arguments = calls.begin(admissions, time.monotonic(), waiting=bool(self._pending))
+            arguments = calls.begin(admissions, time.monotonic(), waiting=bool(self._by_key))
             try:
                 reply, shortfall = await self.producer.admit(admissions, arguments)
             except Unavailable:
@@ -298,10 +304,10 @@ class Channel:
             if type(reply) is list:
                 calls.confirm(admissions, reply)
                 return reply, shortfall
-            self._requests.lose_calls_after(calls.rewind(reply, time.monotonic()))
+            self._pending.lose_calls_after(calls.rewind(reply, time.monotonic()))
 
     def _refusal(self, admission: Admission, verdict: int) -> BatchlineError:
-        if verdict == OVERSIZED:
+        if verdict == routing.OVERSIZED:
             self.count_refusal(admission.version, statistics.OTHER)
             return InvalidRequest(
                 f"model {self.model!r}: the request has {len(admission.payload)} bytes, which is "
@@ -312,13 +318,13 @@ class Channel:
 
     def _count_rejected(self, admission: Admission) -> None:
         """A job is not counted: in bulk, it waits and is sent again."""
-        for _ in self._pending.keys() & (admission.members or [admission.key]):
+        for _ in self._by_key.keys() & (admission.members or [admission.key]):
             self.count_refusal(admission.version, statistics.REJECTED)
 
     def _refuse(self, entrant: _Entrant, error: Exception) -> None:
         if entrant.stored is None:
             for key in entrant.admission.members or [entrant.admission.key]:
-                self._requests.fail(key, error)
+                self._pending.fail(key, error)
         else:
             settle(entrant.stored, error)
 
@@ -335,10 +341,10 @@ class Channel:
             keys, _, result = wire.decode_responses(payload)
             if len(keys) > 1:
                 self._deliver_to_members(keys, result)
-            elif pending := self._pending.get(keys[0]):
+            elif pending := self._by_key.get(keys[0]):
                 self._deliver_one(pending, result)
             elif keys[0].endswith(SHARED):  # A consumer has taken the entry for one request.
-                for each in list(self._pending.values()):
+                for each in list(self._by_key.values()):
                     if each.admission and each.admission.key == keys[0]:
                         self._send_plainly(each)
         if payloads:
@@ -347,34 +353,34 @@ class Channel:
             self._pacer.reconsider()
 
     def _deliver_to_members(self, keys: Sequence[str], result: Result) -> None:
-        if (waiting := next(filter(None, map(self._pending.get, keys)), None)) is None:
+        if (waiting := next(filter(None, map(self._by_key.get, keys)), None)) is None:
             return
         if waiting.lent and not self._lender.try_copy_outputs(result):
-            for unanswered in filter(None, map(self._pending.get, keys)):
+            for unanswered in filter(None, map(self._by_key.get, keys)):
                 self._send_plainly(unanswered)
             return
         error, cost, version = result.error, result.cost, result.version
         parts = divide_tensors(result.outputs, range(len(keys) + 1))
         for key, outputs in zip(keys, parts, strict=True):
-            if pending := self._pending.get(key):
-                self._requests.forget(pending)
+            if pending := self._by_key.get(key):
+                self._pending.forget(pending)
                 own_error = error and copy.copy(error)
                 pending.deliver(Result(outputs, own_error, result.parameters, cost, version))
 
     def _deliver_one(self, pending: Pending, result: Result) -> None:
         admission = pending.admission
         if admission and not (admission.members or admission.is_next(result)):
-            self._requests.fail(pending.key, lost(self.model))
+            self._pending.fail(pending.key, lost(self.model))
         elif pending.lent and not self._lender.try_copy_outputs(result):
             self._send_plainly(pending)
         else:
             if result.final:
-                self._requests.forget(pending)
+                self._pending.forget(pending)
             pending.deliver(result)
 
     def _audit(self) -> None:
-        if self._pending:
-            self.config.keep_fresh()
+        if self._by_key:
+            self.config_watch.keep_fresh()
             if self._admit_log.needs_audit(time.monotonic()):
                 self._admissions.poke()
 

@@ -8,10 +8,10 @@ from collections import deque
 
 from ..broker.queue.reply_streams import GroupMember, StreamEntry
 from ..core import wire
-from ..core.errors import BatchlineError, InvalidRequest
-from ..core.names import NAME_RULE, brief, is_safe_name
+from ..core.errors import BatchlineError
 from .channel import Channel
 from .coalescer import Coalescer, settle
+from .requests import checked_name
 from .response import Response
 
 #: A consumer that has been silent for this long has its deliveries taken over.
@@ -21,12 +21,6 @@ _RENEWAL_S = 0.5
 _POLL_S = 0.1
 _MAX_PREFETCH = 64
 _MAX_PREFETCH_BYTES = 4 * 2**20
-
-
-def checked_name(what: str, name: object) -> str:
-    if not isinstance(name, str) or not is_safe_name(name):
-        raise InvalidRequest(f"{brief(name)} cannot name a {what}; {NAME_RULE}")
-    return name
 
 
 def group_member(channel: Channel, name: str, group: str) -> GroupMember:
@@ -128,7 +122,7 @@ class Subscription:
             entries = []
             if time.monotonic() - self._tended_s >= _POLL_S:
                 self._tended_s = time.monotonic()
-                await self._channel.expire_jobs()  # With no worker alive, nobody else may.
+                await self._channel.expire_jobs()  # With no worker alive, only a client ends them.
                 entries = await self._member.claim(self._count)
             if entries:
                 self._tended_s = -math.inf  # There may be more to take over.
@@ -139,7 +133,7 @@ class Subscription:
             self._fetched += (entry for entry in entries if entry[0] not in self._held)
             self._held.update((entry, len(fields[1])) for entry, fields in entries)
             if not self._fetched:
-                await self._channel.config.warn_if_unregistered("so its consumers will wait")
+                await self._channel.config_watch.warn_if_unregistered("so its consumers will wait")
             if self._fetched or time.monotonic() >= due_s:
                 return bool(self._fetched)
 

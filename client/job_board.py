@@ -74,8 +74,8 @@ class JobBoard:
 
     async def retention(self) -> str:
         """For a script that may end jobs or sets."""
-        config = self.channel.config
-        await (config.refresh_if_due() if config.normalizer else config.refresh())
+        watch = self.channel.config_watch
+        await (watch.refresh_if_due() if watch.normalizer else watch.refresh())
         return self.channel.retention
 
     def describe(self, request_id: str) -> str:

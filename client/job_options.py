@@ -7,7 +7,7 @@ from typing import Any
 from ..core.errors import InvalidRequest
 from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief
-from .consume import checked_name
+from .requests import checked_name
 
 #: What scripts/admit.lua says in place of a digest.
 FOREIGN_JOB, FOREIGN_SET, OTHER_SET = "foreign job", "foreign set", "other set"
@@ -45,13 +45,12 @@ def job_options(
     reply_to: str | None = None,
     job_set: str | None = None,
     callback: str | None = None,
-    note: str | None = None,
     keep_s: float | None = None,
 ) -> JobOptions:
     """From a caller's arguments. The callback is checked when the job is submitted."""
     reply = REPLY_JOB if reply_to is None else REPLY_STREAM + checked_name("stream", reply_to)
     job_set = None if job_set is None else checked_name("job set", job_set)
-    return JobOptions(reply, job_set, callback, note, keep_s)
+    return JobOptions(reply, job_set, callback, keep_s=keep_s)
 
 
 def taken(reason: str, model: str, request_id: str, job_set: str | None) -> Taken:

@@ -18,10 +18,10 @@ from ..broker.queue.set_records import (
 from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.names import brief
-from .consume import checked_name
 from .job_board import JobBoard, next_page_size
 from .job_options import JobOptions
 from .readers import AsyncReader, flatten
+from .requests import checked_name
 from .response import Response
 from .retrying import Resubmission, resubmission
 from .set_hold import SetHold
@@ -140,7 +140,7 @@ class AsyncJobSet:
         """
         failed = (await self.progress()).failed
         channel, retried, lacking = self._channel, 0, 0
-        await channel.config.refresh()
+        await channel.config_watch.refresh()
         await channel.producer.check_durability()
         hold = SetHold(channel, JobOptions(job_set=self.name))
         try:

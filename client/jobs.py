@@ -117,7 +117,7 @@ class AsyncJob:
         Raises `InvalidRequest` if it has not failed, or its inputs are no longer kept.
         """
         channel, what = self._board.channel, self._board.describe(self.id)
-        await channel.config.refresh()
+        await channel.config_watch.refresh()
         await channel.producer.check_durability()
         while (state := await self.status()) == "failed":
             if (failed := await self._failed()) is None:

@@ -7,8 +7,8 @@ from typing import get_args
 from ..broker.queue.job_listing import JobInfo, JobStatus, read_listed, read_tickets
 from ..core.errors import InvalidRequest
 from ..core.names import brief, suggest
-from .consume import checked_name
 from .job_board import JobBoard
+from .requests import checked_name
 
 PAGE_JOBS, MAX_PAGE_JOBS = 100, 1000
 
@@ -35,16 +35,13 @@ class JobFilter:
 
 async def list_page(
     board: JobBoard,
-    status: str | None = None,
-    job_set: str | None = None,
-    tenant: str | None = None,
+    wanted: JobFilter,
     cursor: str | None = None,
     limit: int = PAGE_JOBS,
     *,
     newest_first: bool = False,
 ) -> tuple[list[JobInfo], str | None]:
     """Some jobs, and the cursor of the next page. A page that has one may still be short."""
-    JobFilter(status, job_set, tenant)
     if not 1 <= limit <= MAX_PAGE_JOBS:
         raise InvalidRequest(f"a page's limit must be from 1 to {MAX_PAGE_JOBS}, not {limit}")
     if cursor is not None and not (
@@ -56,24 +53,25 @@ async def list_page(
         broker,
         keys,
         await board.retention(),
-        status=status,
-        tenant=tenant,
-        job_set=job_set,
+        status=wanted.status,
+        tenant=wanted.tenant,
+        job_set=wanted.job_set,
         after_us=None if cursor is None else int(cursor),
         limit=limit + 1,  # The one more tells whether there is a next page.
         newest_first=newest_first,
     )
     listed = await read_listed(broker, keys, tickets[:limit])
-    jobs = [job for job in listed if status in (None, job.status)]  # Some may have moved on.
+    # A job may have changed its status between the two reads.
+    jobs = [job for job in listed if wanted.status in (None, job.status)]
     return jobs, f"{tickets[limit - 1].submitted_us:0{_CURSOR_DIGITS}}" if tickets[limit:] else None
 
 
 async def job_pages(board: JobBoard, wanted: JobFilter) -> AsyncGenerator[list[JobInfo], None]:
     cursor = None
     while True:
-        jobs, cursor = await list_page(board, wanted.status, wanted.job_set, wanted.tenant, cursor)
+        jobs, cursor = await list_page(board, wanted, cursor)
         if not jobs:
-            await board.channel.config.warn_if_unregistered("and no job was found")
+            await board.channel.config_watch.warn_if_unregistered("and no job was found")
         yield jobs
         if cursor is None:
             return

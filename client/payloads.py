@@ -62,7 +62,7 @@ class Payloads:
                     raise ConfigError(str(foreign_store(offered.url)))
                 open_store(offered.url)
         except (BatchlineError, ConfigError) as error:
-            if not (isinstance(error, ConfigError) or "permissions" in str(error)):
+            if not (isinstance(error, ConfigError) or "no permissions" in str(error).lower()):
                 raise
             if str(error) != self._complaint:
                 log.warning("the payload store is not used: %s", error)

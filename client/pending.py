@@ -41,7 +41,7 @@ class Pending(Struct, eq=False):
     due_s: float = math.inf
     timers: Sequence[asyncio.TimerHandle] = ()
     #: The request has been checked, and is on its way to Redis or beyond.
-    is_sent: bool = False
+    is_accepted: bool = False
     #: Set if its entry refers to blocks of the channel's arena.
     lent: LentRequest | None = None
     #: Its entry, which it may share.
@@ -95,8 +95,8 @@ class PendingRequests:
             timer = asyncio.get_running_loop().call_later(wait_s, self._time_out, admission)
             pending.timers = (*pending.timers, timer)
 
-    def has_sent_any(self) -> bool:
-        return any(pending.is_sent for pending in self.by_key.values())
+    def has_accepted_any(self) -> bool:
+        return any(pending.is_accepted for pending in self.by_key.values())
 
     def forget(self, pending: Pending) -> None:
         del self.by_key[pending.key]
@@ -112,8 +112,8 @@ class PendingRequests:
             # A copy, because callers must not share a traceback.
             pending.deliver(failure(cast(BatchlineError, copy.copy(error))))
 
-    def fail_sent(self, error: BatchlineError) -> None:
-        for key in [key for key, pending in self.by_key.items() if pending.is_sent]:
+    def fail_accepted(self, error: BatchlineError) -> None:
+        for key in [key for key, pending in self.by_key.items() if pending.is_accepted]:
             self.fail(key, error)
 
     def lose_calls_after(self, last_call: int) -> None:
@@ -128,7 +128,7 @@ class PendingRequests:
         is_late = asyncio.get_running_loop().time() >= pending.due_s - TIMER_SLACK_S
         reason = statistics.REJECTED if is_late else statistics.CANCELED
         if (admission := pending.admission) is None:
-            if pending.is_sent:
+            if pending.is_accepted:
                 self._count_unqueued(reason)
         elif admission.entry is None:
             admission.abandoned += ((pending.key, reason),)

@@ -13,7 +13,7 @@ from ..core.config import ModelConfig
 from ..core.convert import is_typed, to_tensor
 from ..core.errors import InvalidRequest
 from ..core.messages import Parameters, Request, checked_options
-from ..core.names import brief, suggest
+from ..core.names import NAME_RULE, brief, is_safe_name, suggest
 from ..core.normalize import Layout, Normalizer
 from ..core.tensor import LARGE_BYTES, Tensor, view_of
 
@@ -42,6 +42,12 @@ class SharedOptions(TypedDict, total=False):
 
 class Options(SharedOptions, total=False):
     request_id: str | None
+
+
+def checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not is_safe_name(name):
+        raise InvalidRequest(f"{brief(name)} cannot name a {what}; {NAME_RULE}")
+    return name
 
 
 def request_options(model: str, options: Mapping[str, object]) -> dict[str, Any]:

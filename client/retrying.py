@@ -25,8 +25,7 @@ class Resubmission:
         if normalizer is not None:
             with contextlib.suppress(BatchlineError):  # The job will fail again, and say why.
                 rows = normalizer(request).rows
-        config = normalizer.config if normalizer else None
-        self.admission = Admission.of(channel.keys, config, request, rows)
+        self.admission = Admission.of(channel.keys, channel.config, request, rows)
         self.admission.make_job(request, job.digest or "", job.note)
         options = JobOptions(job_set=job.job_set, callback=job.callback)
         self.admission.extras |= options.extras(request.tenant) | {"retry": job.entry}
@@ -74,7 +73,7 @@ async def rerun(channel: Channel, request: Request, payload: bytes) -> bool:
 
     False unless the job of that key has failed, and with that request's inputs.
     """
-    await channel.config.refresh()
+    await channel.config_watch.refresh()
     await channel.producer.check_durability()
     [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [request.key])]
     if not found or found[0].digest != digest(request.inputs):

@@ -39,7 +39,7 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
         """
         if (name := self._options.job_set) is None or self._renewing is not None:
             return
-        if self._channel.normalizer is None:  # Only a coordinator would ever delete the set.
+        if self._channel.config is None:  # Only a coordinator would ever delete the set.
             await self._channel.producer.note_unregistered()
         if not await self._hold(name, HOLD_S, set_fields):
             raise taken(FOREIGN_SET, self._channel.model, "", name)

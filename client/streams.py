@@ -11,7 +11,8 @@ from ..broker.queue.notices import READER_HEARTBEAT_S
 from ..core.errors import Cancelled
 from ..core.messages import Result, failure
 from ..core.window import DEFAULT_WINDOW, WINDOW_BYTES
-from .channel import Channel, Pending
+from .channel import Channel
+from .pending import Pending
 from .requests import Inputs
 from .response import Response, carries_response
 
@@ -70,14 +71,14 @@ class StreamReader:
         self._pending = pending = channel.start(self._inputs, self._fields, self._receive)
         self._inputs = {}
         self._heartbeat = self._loop.call_later(READER_HEARTBEAT_S, self._beat)
-        if not pending.is_sent:  # The request stands in line. This wakes us once it has left.
-            channel.config.when_known(changed.set, lambda _: changed.set(), must_exist=False)
+        if not pending.is_accepted:  # The request stands in line. This wakes us once it has left.
+            channel.config_watch.when_known(changed.set, lambda _: changed.set(), must_exist=False)
             try:
                 await changed.wait()
             except BaseException:
                 self.cancel()
                 raise
-        error = self.final.error if self.final and not pending.is_sent else None
+        error = self.final.error if self.final and not pending.is_accepted else None
         if error is not None and not isinstance(error, Cancelled):
             raise copy.copy(error)
 
@@ -131,7 +132,8 @@ class StreamReader:
             self._results.append(result)
         self._changed.set()
         if result.final:
-            self.final, self._pending = result, None  # It refers back to this reader.
+            # `_pending` has this method as its receiver, so keeping it would make a cycle.
+            self.final, self._pending = result, None
             if self._heartbeat is not None:
                 self._heartbeat.cancel()
 

@@ -1,7 +1,6 @@
 """Stores jobs."""
 
 import asyncio
-import dataclasses
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from ..core.names import brief
 from ..storage.payloads import reunited
 from .channel import Channel
 from .coalescer import Coalescer, settle
-from .job_options import FOREIGN_JOB, FOREIGN_SET, OTHER_SET, JobOptions, job_options, taken
+from .job_options import FOREIGN_JOB, FOREIGN_SET, OTHER_SET, JobOptions, taken
 from .payloads import StoreOutage
 from .requests import Inputs, build_request, digest, request_options, spellings
 from .set_hold import SetHold
@@ -81,8 +80,7 @@ class Submission:
             return
         if verdict in (FOREIGN_JOB, FOREIGN_SET, OTHER_SET):
             raise taken(verdict, self._channel.model, self.id, self._options.job_set)
-        normalizer = self._channel.normalizer
-        config = normalizer.config if normalizer else None
+        config = self._channel.config
         # From the payload, since the caller of `submit_many` may have reused its arrays.
         sent = reunited(wire.decode_request(self.admission.payload).inputs, self.parcels)
         # The first submission may have come before the model's datatypes were known.
@@ -96,17 +94,9 @@ class Submission:
 
 
 async def submit(
-    channel: Channel,
-    reply: str,
-    inputs: Inputs,
-    fields: dict[str, Any],
-    note: str | None = None,
-    *,
-    job_set: str | None = None,
-    callback: str | None = None,
+    channel: Channel, options: JobOptions, inputs: Inputs, fields: dict[str, Any]
 ) -> str:
     """Returns the job's id once it is stored."""
-    options = dataclasses.replace(job_options(None, job_set, callback, note), reply=reply)
     fields = _with_id(fields)
     await _check(channel, options)
     stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -118,10 +108,10 @@ async def submit(
             submission = Submission(channel, options, inputs, fields)
             channel.store(submission.admission, stored, submission.parcels)
 
-    channel.config.when_known(send, partial(settle, stored), must_exist=False)
-    stored_digest = await stored
+    channel.config_watch.when_known(send, partial(settle, stored), must_exist=False)
+    verdict = await stored
     assert submission is not None
-    submission.take_verdict(stored_digest)
+    submission.take_verdict(verdict)
     return submission.id
 
 
@@ -165,7 +155,7 @@ class Bulk:
         self.ids: list[str] = []
 
     async def open(self) -> None:
-        await self._channel.config.refresh()
+        await self._channel.config_watch.refresh()
         await _check(self._channel, self._options)
         await self._hold.open()
 
@@ -209,7 +199,7 @@ class Bulk:
 
     async def _store(self, submissions: list[Submission]) -> None:
         # The payload store may be offered, or withdrawn, during a long submission.
-        self._channel.config.keep_fresh()
+        self._channel.config_watch.keep_fresh()
         error = await store_in_order(submissions, lambda: self._is_closed)
         self._error = self._error or error
 

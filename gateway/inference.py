@@ -11,10 +11,10 @@ from msgspec import Struct
 from ..broker.queue.cancelling import has_had_work
 from ..broker.telemetry.statistics import OTHER
 from ..client.aio import AsyncClient
-from ..client.channel import Pending
 from ..client.coalescer import settle
 from ..client.internals import job_board
 from ..client.job_board import JobBoard
+from ..client.pending import Pending
 from ..client.streams import StreamReader
 from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported

@@ -25,9 +25,6 @@ from .backlog import Backlog
 from .notices import ack_text
 from .routing import Admission
 
-#: The admit script's verdict on a request that is over the server's `proto-max-bulk-len`.
-OVERSIZED = -2
-
 
 class QueueProducer:
     """One client's writes to one model's queues. It learns what their server allows."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
@@ -19,8 +19,13 @@ from .delivery import QueueKind, RankedQueue
 #: What one model may have unfinished before new requests are refused.
 MAX_QUEUED_REQUESTS = 1_000_000
 MAX_QUEUED_BYTES = 2**30
-#: The admit script's verdict on a request whose tenant has reached its limit.
-_TENANT_IS_FULL = -3
+
+#: What scripts/admit.lua says of a request. Bytes are the id of its new entry, and a number is a
+#: refusal. A list has one word: for a job, the digest of the one that has its id, or why it is
+#: refused; for a step that is in doubt, the time to send it again with.
+Verdict: TypeAlias = bytes | int | list[bytes]
+#: The refusals of a request over the server's `proto-max-bulk-len`, and over its tenant's limit.
+OVERSIZED, _TENANT_IS_FULL = -2, -3
 
 
 def queues_to_read(

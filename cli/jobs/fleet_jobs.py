@@ -15,7 +15,7 @@ from ...client import internals
 from ...client.aio import AsyncClient
 from ...client.job_sets import AsyncJobSet
 from ...client.jobs import AsyncJob, JobDetails
-from ...client.listing import list_page
+from ...client.listing import JobFilter, list_page
 from ...core.errors import InvalidRequest, NotFound, Overloaded
 from ...core.names import brief, suggest
 
@@ -47,7 +47,7 @@ class FleetJobs:
     ) -> AsyncIterator[list[tuple[str, JobInfo]]]:
         """The jobs of this model or of all, each with its model's name, in order of submission."""
         names, has_any = await self._models(model), False
-        pages = {name: self._job_pages(name, newest_first=newest_first, **wanted) for name in names}
+        pages = {name: self._job_pages(name, JobFilter(**wanted), newest_first) for name in names}
         unread = {name: deque[JobInfo]() for name in names}
         first = max if newest_first else min
         while unread:
@@ -144,14 +144,17 @@ class FleetJobs:
         for job_id in dict.fromkeys(ids):
             await attempt(job_id)
         for status in () if ids else statuses:
-            async for page in self._job_pages(model, status=status, job_set=job_set):
+            async for page in self._job_pages(model, JobFilter(status, job_set)):
                 await asyncio.gather(*(attempt(job.id) for job in page))
         if not count:
             await self._check_known(model)
         return count, problems
 
-    def _job_pages(self, model: str, **wanted: Any) -> AsyncIterator[list[JobInfo]]:
-        return _pages(partial(list_page, internals.job_board(self._client, model), **wanted))
+    def _job_pages(
+        self, model: str, wanted: JobFilter, newest_first: bool = False
+    ) -> AsyncIterator[list[JobInfo]]:
+        board = internals.job_board(self._client, model)
+        return _pages(partial(list_page, board, wanted, newest_first=newest_first))
 
     async def _models(self, model: str | None) -> list[str]:
         return sorted(await known_models(self._redis)) if model is None else [model]

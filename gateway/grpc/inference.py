@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from ...client.channel import Pending
+from ...client.pending import Pending
 from ...core.errors import QUEUE_TIMEOUT_PASSED, BatchlineError, DeadlineExceeded, Unavailable
 from .. import statuses
 from ..calls import Answer, Call

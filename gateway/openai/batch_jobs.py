@@ -26,7 +26,7 @@ from ...core.errors import (
     Unavailable,
     Unsupported,
 )
-from ...core.messages import REPLY_JOB, Result
+from ...core.messages import Result
 from ..calls import Answer, Call
 
 #: A job's answers, or its error.
@@ -91,7 +91,7 @@ class BatchJobs:
         channel = self._board.channel
         while True:
             try:
-                await submit(channel, REPLY_JOB, call.inputs, fields, job_set=self._batch.id)
+                await submit(channel, job_options(job_set=self._batch.id), call.inputs, fields)
                 await self._board.wait(job_id, range(0))
                 return
             except (Overloaded, NotFound):  # The queue is full, or Redis has lost the job.

@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...client.channel import Pending
+from ...client.pending import Pending
 from ...core.errors import BatchlineError, Overloaded
 from ..calls import Answer, Call
 from ..http.exchange import Answering, Exchange

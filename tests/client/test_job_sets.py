@@ -11,7 +11,7 @@ import pytest
 import batchline
 from batchline import SetProgress
 from batchline.client.internals import job_board
-from batchline.client.listing import list_page
+from batchline.client.listing import JobFilter, list_page
 from support import PATIENCE_S, eventually, says
 from support.models import ensemble, model, native, step
 from support.probe import RAISE, block, probe
@@ -222,13 +222,13 @@ def test_a_job_that_changes_state_between_pages_is_listed_once(served, gate, nam
     async def pages():
         async with batchline.AsyncClient(served.url) as client:
             board = job_board(client, "slow")
-            first, cursor = await list_page(board, job_set=name, limit=3)
+            first, cursor = await list_page(board, JobFilter(job_set=name), limit=3)
             gate.open()
             await client.job_set("slow", name).wait(PATIENCE_S)
-            second, end = await list_page(board, job_set=name, cursor=cursor, limit=3)
-            newest, _ = await list_page(board, job_set=name, limit=2, newest_first=True)
+            second, end = await list_page(board, JobFilter(job_set=name), cursor=cursor, limit=3)
+            newest, _ = await list_page(board, JobFilter(job_set=name), limit=2, newest_first=True)
             with pytest.raises(batchline.InvalidRequest, match="cursor"):
-                await list_page(board, cursor="-inf")
+                await list_page(board, JobFilter(), cursor="-inf")
             return first, second, end, newest
 
     first, second, end, newest = asyncio.run(pages())

@@ -124,7 +124,7 @@ def test_blocks_are_freed_after_a_long_silence(together, inbox, gate, tmp_path, 
     gate.open()
     first.result(PATIENCE_S)
     slow.entered()
-    [pending] = together.client._boards["double"].channel._pending.values()
+    [pending] = together.client._boards["double"].channel._by_key.values()
     generations = pending.lent.receipt.check()._generations
     eventually(lambda: np.count_nonzero(generations) == 2, "only the second's input and receipt")
     slow.open()

@@ -4,7 +4,7 @@ import dataclasses
 
 from ....broker.callbacks.undelivered import list_undelivered, resend_callbacks
 from ....client.job_board import JobBoard
-from ....client.listing import PAGE_JOBS, list_page
+from ....client.listing import PAGE_JOBS, JobFilter, list_page
 from ....core.errors import NotFound
 from ....core.names import brief
 from ...inference import Inference
@@ -30,11 +30,10 @@ class ListingRoutes:
 
     async def _jobs(self, exchange: Exchange) -> Reply:
         query = Query(exchange.target, "status", "job_set", "cursor", "limit", "newest_first")
+        board, tenant = await self._board(exchange, query), query.caller.tenant or None
         jobs, cursor = await list_page(
-            await self._board(exchange, query),
-            query.text("status") or None,
-            query.text("job_set") or None,
-            query.caller.tenant or None,
+            board,
+            JobFilter(query.text("status") or None, query.text("job_set") or None, tenant),
             query.text("cursor") or None,
             query.integer("limit", PAGE_JOBS),
             newest_first=bool(query.boolean("newest_first")),

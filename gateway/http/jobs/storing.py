@@ -29,7 +29,7 @@ class SubmitOutcome(NamedTuple):
 
 async def prepare_channel(channel: Channel, options: JobOptions) -> None:
     """What must be known before a `Submission` is made. Raises `BatchlineError`."""
-    await channel.config.refresh()
+    await channel.config_watch.refresh()
     await channel.producer.check_durability()
     if options.callback is not None:
         await check_callback(channel.broker, options.callback)

@@ -57,15 +57,8 @@ class SubmitRoutes:
                 options = _options(query, _take_options(call, members))
                 form = JobForm.decode(call, members, binary)
         fields, name = _fields(call, exchange), call.config.name
-        job_id = await submit(
-            self._inference.board(call).channel,
-            options.reply,
-            call.inputs,
-            fields,
-            form.note,
-            job_set=options.job_set,
-            callback=options.callback,
-        )
+        options = dataclasses.replace(options, note=form.note)
+        job_id = await submit(self._inference.board(call).channel, options, call.inputs, fields)
         location = f"/v2/models/{name}/jobs/{quote(job_id, safe='')}"
         return json_reply({"id": job_id, "model_name": name}, 202, {"Location": location})
 
