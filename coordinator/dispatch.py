@@ -5,8 +5,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 
-from msgspec.structs import astuple
-
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.payload_stores import StoreRoster
 from ..broker.queue.notices import announce_cancellations
@@ -79,10 +77,11 @@ class StepDispatcher:
                 case Launched(steps):
                     for step_id in steps:
                         scheduler.router.free(peer, step_id, finished=False)
-                case Offer():
-                    if scheduler.router.offer(peer, *astuple(message)):
+                case Offer(model, version, is_default, batch_rows, credit_rows, takes_cohorts):
+                    terms = is_default, batch_rows, credit_rows, takes_cohorts
+                    if scheduler.router.offer(peer, model, version, *terms):
                         has_newcomer = True
-                        log.info("%s takes steps for %s/%d", peer, message.model, message.version)
+                        log.info("%s takes steps for %s/%d", peer, model, version)
                 case Welcome() | Goodbye():  # The hub reports a new connection as a `Welcome`.
                     scheduler.peer_left(peer)
         return has_newcomer
@@ -137,8 +136,8 @@ class StepDispatcher:
         for step in steps:
             root = step.run.context.root
             # Even an empty tuple lets large outputs stay in the arena. None asks for bytes.
-            kept: tuple[str, ...] | None = () if neighbour and root.may_share else None
-            if gpu and root.may_share:
+            kept: tuple[str, ...] | None = () if neighbour and root.may_use_arena else None
+            if gpu and root.may_use_arena:
                 kept = kept_on_gpu(step.run.planned, gpu, scheduler.router.peers, reaches)
             requests.append(
                 StepRequest(

@@ -42,10 +42,10 @@ class EnsembleIntake:
         queue: QueueSession,
         scheduler: EnsembleScheduler[Ticket],
         wake: Callable[[], None],
-        share: Callable[[Tensor], Tensor],
+        copy_to_arena: Callable[[Tensor], Tensor],
         loans: OutputLoans,
     ) -> None:
-        self.queue, self._scheduler, self._share = queue, scheduler, share
+        self.queue, self._scheduler, self._copy_to_arena = queue, scheduler, copy_to_arena
         self._notices = Notices(queue.broker, queue.keys, wake, queue.tenants_wait)
         self.outbox = EnsembleOutbox(queue, scheduler, loans, wake)
         #: The roots in flight, as they began. A request that was taken from this coordinator can
@@ -53,8 +53,9 @@ class EnsembleIntake:
         self._roots: dict[Ticket, Root[Ticket]] = {}
         #: The latest root of each request whose reader acknowledges its responses, by its token.
         self._streams: dict[str, Root[Ticket]] = {}
-        #: The graph; or why it cannot run; or None if the name is no longer an ensemble's.
-        self.ensemble: Ensemble | str | None = None
+        #: The graph, or else why it cannot run. With neither, the name is no longer an ensemble's.
+        self.ensemble: Ensemble | None = None
+        self._fault: str | None = None
         self.closed = self._is_cut_off = False
         self._backpressure: Backpressure | None = None
         #: How many requests wait in `_backpressure`.
@@ -64,13 +65,13 @@ class EnsembleIntake:
     def admit(self) -> None:
         """Hand the scheduler the requests that may begin, and answer those that need no steps."""
         queue, ensemble, deliveries = self.queue, self.ensemble, self.queue.take()
-        if ensemble is None or self._is_cut_off:
+        if not (ensemble or self._fault) or self._is_cut_off:
             for delivery in deliveries:
                 queue.forward(delivery, queue.keys.retry)
             return
-        if isinstance(ensemble, str):
+        if ensemble is None:
             self.outbox.send_at_once(
-                [(delivery, failure(Unavailable(ensemble))) for delivery in deliveries]
+                [(delivery, failure(Unavailable(self._fault))) for delivery in deliveries]
             )
             return
         assert self._backpressure is not None
@@ -132,17 +133,17 @@ class EnsembleIntake:
     def update(self, models: Mapping[str, ModelConfig]) -> None:
         """Follow the registry. Requests in flight keep the graph that they began with."""
         queue, config = self.queue, models.get(self.queue.config.name)
+        # The requests that were set aside line up anew, since they may need other models now.
+        queue.arrived[:0] = self._withdraw_set_aside()
+        self.ensemble = self._fault = self._backpressure = None
         try:
-            self.ensemble = Ensemble(config, models) if config and config.is_ensemble else None
+            if config and config.is_ensemble:
+                self.ensemble = Ensemble(config, models)
+                self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         except ConfigError as error:
             if is_whole(queue.config.name, models):  # An unloaded step is no fault.
                 log.error("the registered models disagree: %s", error)
-            self.ensemble = str(error)
-        # The requests that were set aside line up anew, since they may need other models now.
-        queue.arrived[:0] = self._withdraw_set_aside()
-        self._backpressure = None
-        if isinstance(self.ensemble, Ensemble):
-            self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
+            self._fault = str(error)
         if config is None or not config.is_ensemble:
             queue.prefetcher.withdraw()
         elif config != queue.config:
@@ -154,7 +155,7 @@ class EnsembleIntake:
     def set_out_of_reach(self, models: Collection[str]) -> None:
         """Leave the requests to other coordinators while any step is among these."""
         ensemble = self.ensemble
-        self._is_cut_off = isinstance(ensemble, Ensemble) and not ensemble.leaves.isdisjoint(models)
+        self._is_cut_off = ensemble is not None and not ensemble.leaves.isdisjoint(models)
         if self._is_cut_off:
             self.queue.prefetcher.withdraw()
             self.queue.arrived[:0] = self._withdraw_set_aside()
@@ -180,7 +181,7 @@ class EnsembleIntake:
         self._withdraw_set_aside()
 
     def _is_open(self) -> bool:
-        return not (self.closed or self._is_cut_off or self.ensemble is None)
+        return not (self.closed or self._is_cut_off) and bool(self.ensemble or self._fault)
 
     def _wanted(self, queue: RankedQueue) -> int:
         if not self._is_open():
@@ -217,7 +218,7 @@ class EnsembleIntake:
 
     def _begin(self, ticket: Ticket, request: Request, now_s: float) -> None:
         ensemble, delivery = self.ensemble, ticket.delivery
-        assert isinstance(ensemble, Ensemble)
+        assert ensemble is not None
         begun = _with_run_keys(request, f"{self.queue.name}-{next(_numbers)}")
         begun.is_last_attempt = delivery.is_last_attempt
         deadline_s = cohorts.deadline_s(request.members) if request.members else delivery.deadline_s
@@ -234,11 +235,13 @@ class EnsembleIntake:
             self._streams[delivery.token] = root
         # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
         # could not have a second run.
-        root.may_share = not (delivery.retried or root.config.stateful or begun.trace_tensors)
+        root.may_use_arena = not (delivery.retried or root.config.stateful or begun.trace_tensors)
         if request.receipt:  # Its caller sends it again if a lent output is lost.
             root.may_lend = not (root.config.stateful or root.config.decoupled or ticket.cache_key)
-        if delivery.admitted_bytes >= LARGE_BYTES and root.may_share and not begun.untyped:
-            begun.inputs = {name: self._share(tensor) for name, tensor in begun.inputs.items()}
+        if delivery.admitted_bytes >= LARGE_BYTES and root.may_use_arena and not begun.untyped:
+            begun.inputs = {
+                name: self._copy_to_arena(tensor) for name, tensor in begun.inputs.items()
+            }
         self._scheduler.admit(root, ensemble, begun, now_s)
         if self._notices.cancelled:
             self._drop_cancelled(root)

@@ -107,7 +107,7 @@ class EnsembleOutbox:
             if ended := self._queue.postpone([(_origin(root), result)]):
                 self.send_at_once(list(ended))
             return True
-        is_lost = isinstance(result.error, TensorLost) and root.may_share and not result.index
+        is_lost = isinstance(result.error, TensorLost) and root.may_use_arena and not result.index
         if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
             for delivery in _origin(root).deliveries:

@@ -27,7 +27,6 @@ from .demand import Demand
 from .dispatch import StepDispatcher
 from .intake import EnsembleIntake
 from .scheduling.absences import Absences
-from .scheduling.plan import Ensemble
 from .scheduling.scheduler import EnsembleActions, EnsembleScheduler
 from .ticket import RootResult, Ticket
 
@@ -238,11 +237,12 @@ class Coordinator:
                 intake = EnsembleIntake(
                     queue, self._scheduler, self._signals.wake, self._hub.share, self._loans
                 )
-                self._intakes[name], intake.closed = intake, self._signals.stopping
+                intake.closed = self._signals.stopping
+                self._intakes[name] = intake
         leaves: set[str] = set()
         for intake in self._intakes.values():
             intake.update(models)
-            if isinstance(intake.ensemble, Ensemble):
+            if intake.ensemble is not None:
                 leaves |= intake.ensemble.leaves
         self._leaves = [models[name] for name in leaves]
 

@@ -14,7 +14,14 @@ from ...core.wire import NEEDS_BYTES
 from .. import lua
 from ..connection.client import Oversized, RedisClient
 from ..connection.resp import BlockingConnection
-from . import commits
+from .commit_calls import (
+    Encoded,
+    arguments,
+    as_failure,
+    leading_arguments,
+    one_per_response,
+    split_into_calls,
+)
 from .delivery import QueueDelivery, Reply
 
 
@@ -22,7 +29,7 @@ class Commit(Struct):
     """Responses that are on their way to Redis. They may take several calls of the script."""
 
     #: The call whose reply is still to be read, and its connection, unless it could not be sent.
-    call: list[commits.Encoded] = field(default_factory=list)
+    call: list[Encoded] = field(default_factory=list)
     connection: BlockingConnection | None = None
     #: The deliveries that can take no more responses.
     over: set[QueueDelivery] = field(default_factory=set)
@@ -45,7 +52,7 @@ class Committer:
         consumer: str,
         config: ModelConfig,
         give_up: Callable[[], bool],
-        on_settled: Callable[[commits.Encoded], None],
+        on_settled: Callable[[Encoded], None],
     ) -> None:
         self._broker, self._consumer = broker, consumer
         self._give_up, self._on_settled = give_up, on_settled
@@ -56,11 +63,11 @@ class Committer:
         self.configure(config)
 
     def configure(self, config: ModelConfig) -> None:
-        self._config, self._opening = config, commits.opening(config, self._consumer)
+        self._config, self._leading = config, leading_arguments(config, self._consumer)
 
     def begin(self, replies: Iterable[Reply]) -> Commit:
         commit = Commit()
-        for call in commits.calls(self._config, replies):
+        for call in split_into_calls(self._config, replies):
             if commit.call:
                 self._settle(commit)
             commit.call = call
@@ -80,10 +87,10 @@ class Committer:
         """
         if commit.call:
             self._settle(commit, is_in_doubt)
-        for given, error in commit.overruled:
-            if given.final and given.count:
-                given.count -= 1
-                self.overruled.append(Result({}, error, cost=given.cost))
+        for original, error in commit.overruled:
+            if original.final and original.count:
+                original.count -= 1
+                self.overruled.append(Result({}, error, cost=original.cost))
         return commit.over
 
     def _settle(self, commit: Commit, is_in_doubt: bool = False) -> None:
@@ -98,20 +105,20 @@ class Committer:
         elif is_in_doubt:
             self._insist(call)
         if refusals:
-            sent = [(d, encoded.given) for encoded in call for d in encoded.addressees()]
+            sent = [(d, encoded.original) for encoded in call for d in encoded.addressees()]
             for at, reason in refusals:
-                delivery, given = sent[at]
+                delivery, original = sent[at]
                 commit.over.add(delivery)
                 if reason != b"taken":
                     kind = Cancelled if reason == b"cancelled" else DeadlineExceeded
-                    commit.overruled.append((given, kind()))
+                    commit.overruled.append((original, kind()))
         for encoded in call:
-            if (error := encoded.result.error) is not None and error is not encoded.given.error:
+            if (error := encoded.result.error) is not None and error is not encoded.original.error:
                 commit.over.update(encoded.origin.deliveries)
-                commit.overruled += [(encoded.given, error)] * encoded.result.count
+                commit.overruled += [(encoded.original, error)] * encoded.result.count
             self._on_settled(encoded)
 
-    def _insist(self, call: list[commits.Encoded]) -> Any:
+    def _insist(self, call: list[Encoded]) -> Any:
         """The script's reply. Responses that Redis will not take become errors in `call`."""
         while True:
             run = partial(self._broker.run, lua.COMMIT, self._anchor, self._arguments(call))
@@ -120,13 +127,13 @@ class Committer:
             except Oversized as refusal:
                 error = ModelError(f"{self._config}: the response has {refusal}")
                 before = len(call)
-                call[:] = [lone for encoded in call for lone in commits.apart(encoded)]
+                call[:] = [lone for encoded in call for lone in one_per_response(encoded)]
                 if len(call) > before:  # Each member's response may fit by itself.
                     continue
                 at = max(range(len(call)), key=lambda at: len(call[at].payloads[0]))
                 if call[at].result.count > 1:  # Its callers ask again, each for itself.
                     error = ModelError(f"{error}, and {NEEDS_BYTES} in place of its references")
-                call[at] = commits.as_failure(call[at], error)
+                call[at] = as_failure(call[at], error)
 
-    def _arguments(self, call: list[commits.Encoded]) -> lua.Command:
-        return self._opening + commits.arguments(self._own_queue, call)
+    def _arguments(self, call: list[Encoded]) -> lua.Command:
+        return self._leading + arguments(self._own_queue, call)

@@ -43,6 +43,7 @@ def read_delivery(
             delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
     if request.reply.startswith(_JOB_REPLIES):
         text = origin.decode(errors="replace")
+        # A "!" marks an entry that came through the admit script, and so has a record already.
         delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
     if members := request.members:
         delivery.shared = SharedEntry(request.key, len(members), len(members))

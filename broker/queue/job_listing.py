@@ -124,7 +124,8 @@ def _info(record: dict[str, bytes]) -> JobInfo:
         # A record has no count until there has been more than a first start.
         int(record.get("attempts", bool(started_us))),
         _moment(submitted_us),
-        _moment(started_us and max(started_us, submitted_us)),  # Only this one is rounded down.
+        # A start's time is rounded down, so it can seem to precede the submission.
+        _moment(started_us and max(started_us, submitted_us)),
         _moment(int(record.get("finished", 0))),
         wire.decode_response(response)[2].error if response else None,
     )

@@ -87,7 +87,7 @@ class Notices:
         broker: RedisClient,
         keys: ModelKeys,
         wake: Callable[[], None],
-        tenants_wait: threading.Event | None = None,
+        tenants_wait: threading.Event,
     ) -> None:
         self._wake, self._tenants_wait = wake, tenants_wait
         #: The latest tokens, oldest first. A notice can come before its request does.
@@ -99,7 +99,7 @@ class Notices:
 
     def _note(self, fields: list[bytes]) -> None:
         kind, text = fields
-        if kind == b"turns" and self._tenants_wait is not None:
+        if kind == b"turns":
             self._tenants_wait.set()
         for word in text.decode().split():
             if kind == b"cancel":

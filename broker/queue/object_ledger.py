@@ -48,11 +48,15 @@ async def note_objects_async(
 
 
 def find_unneeded(
-    broker: RedisClient, keys: ModelKeys, most: int, deleted: Sequence[str]
+    broker: RedisClient, keys: ModelKeys, most: int
 ) -> tuple[int, list[tuple[str, str]]]:
     """How many objects were due for a look, and the id and the store of each that is to go."""
-    looked_at, doomed = broker.run(_SWEEP, keys.anchor, (most, *deleted))
+    looked_at, doomed = broker.run(_SWEEP, keys.anchor, (most,))
     return looked_at, [(name.decode(), store.decode()) for name, store in doomed]
+
+
+def forget_objects(broker: RedisClient, keys: ModelKeys, deleted: Sequence[str]) -> None:
+    broker.run(_SWEEP, keys.anchor, (0, *deleted))
 
 
 def has_objects(broker: RedisClient, model: str) -> bool:

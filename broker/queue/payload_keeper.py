@@ -19,7 +19,7 @@ from ..connection.client import RedisClient
 from ..fleet.membership import Fleet
 from ..fleet.payload_stores import StoreRoster, publish_offer, register_store, registered_stores
 from ..fleet.registry import Catalog, unregistered_models
-from .object_ledger import find_unneeded, has_objects
+from .object_ledger import find_unneeded, forget_objects, has_objects
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class PayloadKeeper:
     def _sweep_page(self, model: str) -> bool:
         """Returns whether to go on with another page at once."""
         keys = self._broker.model_keys(model)
-        looked_at, doomed = find_unneeded(self._broker, keys, _PAGE, ())
+        looked_at, doomed = find_unneeded(self._broker, keys, _PAGE)
         deletions = {
             name: self._transfers.start(functools.partial(self._delete, url, model, name))
             for name, url in doomed
@@ -102,7 +102,7 @@ class PayloadKeeper:
             except StoreError as error:
                 self._transfers.complain(error)
         if deleted:
-            find_unneeded(self._broker, keys, 0, deleted)
+            forget_objects(self._broker, keys, deleted)
         return looked_at == _PAGE and len(deleted) == len(doomed)
 
     def _delete(self, url: str, model: str, name: str) -> None:

@@ -26,8 +26,9 @@ from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
 from ..fleet.registry import registered_versions
 from ..keys import GROUP, entry_at
-from . import commits, postponing, routing
+from . import postponing, routing
 from .backlog import read_backlog
+from .commit_calls import Encoded
 from .committer import Commit, Committer
 from .delivery import QueueDelivery, RankedQueue, Reply
 from .entries import read_delivery, standalone_payloads
@@ -75,7 +76,8 @@ class QueueSession:
         self._own_queue = self.keys.own_queue(name)
         #: The queue and the id of each entry that has been read, and is not yet settled.
         self.held: set[tuple[str, bytes]] = set()
-        #: Those that were held across a reconnection, after which Redis lists all that is ours.
+        #: Held entries that Redis listed as pending again after a reconnection. It may have lost
+        #: their commits.
         self._relisted: set[tuple[str, bytes]] = set()
         self._relistings = 0
         self.arrived: list[QueueDelivery] = []
@@ -387,7 +389,7 @@ class QueueSession:
             self.prefetcher.expect_more()
         return True
 
-    def _note_settled(self, response: commits.Encoded) -> None:
+    def _note_settled(self, response: Encoded) -> None:
         deliveries = response.origin.deliveries
         if response.result.final:
             self._let_go(deliveries)

@@ -43,7 +43,7 @@ class Root(Struct, Generic[T], eq=False):
     #: When each step finished, if the root has a deadline.
     step_ends: list[tuple[PlannedStep, float]] = field(default_factory=list)
     #: Whether the tensors may stay where they were made.
-    may_share: bool = True
+    may_use_arena: bool = True
     #: Whether the one response may have references too, since its caller can read them.
     may_lend: bool = False
     #: These contexts, until they end, are copied if the root divides and discarded if it fails.

@@ -89,7 +89,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
 
     _pending: Pending | None = None
 
-    on_request = _InferRpc._begin_request
+    on_request = _InferRpc._begin_request  # An alias, to save a call for each request.
 
     def on_over(self) -> None:
         if self._pending:
@@ -107,7 +107,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
             if isinstance(ending, Answer):
                 self.send(codec.encode(ending), ends_call=True)
             elif self.due_s is not None and _is_past_deadline(ending):
-                self.finish(Code.DEADLINE_EXCEEDED, statuses.message(ending))
+                self.send_status(Code.DEADLINE_EXCEEDED, statuses.message(ending))
             else:
                 self.fail(ending)
         except Exception as error:
@@ -135,7 +135,7 @@ class ModelStreamInfer(_InferRpc):
         stream_id: int,
     ) -> None:
         super().__init__(inference, forwarding, connection, stream_id)
-        self._has_all_requests = self._is_stopping = self._is_held = False
+        self._has_all_requests = self._is_stopping = self._is_paused = False
         #: The client wants the first error to end the call, as its status.
         self._ends_at_error = False
         #: The requests that have been read and are not finished.
@@ -224,17 +224,17 @@ class ModelStreamInfer(_InferRpc):
     def _regulate(self) -> None:
         """End the call if nothing is left to do. Else decide whether to read more of it."""
         if self._has_all_requests and not self._unfinished:
-            self.finish()
+            self.send_status()
         elif self._is_stopping and not self._unfinished:
             self.fail(
                 Unavailable("the gateway is stopping; send what has had no answer on a new stream")
             )
-        must_hold = (
+        must_pause = (
             self._is_stopping or self._unfinished >= MAX_OPEN_REQUESTS or not self.has_room()
         )
-        if must_hold != self._is_held:
-            self._is_held = must_hold
-            if must_hold:
+        if must_pause != self._is_paused:
+            self._is_paused = must_pause
+            if must_pause:
                 self.pause()
             else:  # Later, so that reading never starts from inside the handling of a message.
                 self.connection.loop.call_soon(self.resume)

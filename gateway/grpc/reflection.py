@@ -30,7 +30,7 @@ class Reflection(Rpc):
             self.pause()
 
     def on_last_message(self) -> None:
-        self.finish()
+        self.send_status()
 
     def drained(self) -> None:
         self.resume()

@@ -34,7 +34,7 @@ _ROOM_BYTES = 2**18
 #: A compressed message that is larger is expanded on a thread, so that other calls go on.
 _INLINE_BYTES = 2**12
 #: A timeout as long as this is a client's way to say that it has none.
-_EVER_S = 1e8
+_NO_TIMEOUT_S = 1e8
 
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _HEADERS = ((b":status", b"200"), _CONTENT_TYPE)
@@ -75,7 +75,7 @@ class Rpc:
     def open(self, metadata: Metadata) -> None:
         try:
             timeout = metadata.get(b"grpc-timeout")
-            if timeout and (left_s := parse_timeout(timeout)) < _EVER_S:
+            if timeout and (left_s := parse_timeout(timeout)) < _NO_TIMEOUT_S:
                 self.due_s = self.connection.loop.time() + left_s
             if (coding := metadata.get(b"grpc-encoding", b"identity")) != b"identity":
                 self._coding = coding.decode("latin-1")
@@ -115,7 +115,7 @@ class Rpc:
         if ends_call:
             self.end()
 
-    def finish(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
+    def send_status(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
         if self.is_over:
             return
         http2, status = self.connection.http2, status_headers(code, details)
@@ -128,19 +128,19 @@ class Rpc:
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, RpcError):
-            self.finish(error.code, str(error))
+            self.send_status(error.code, str(error))
         elif isinstance(error, BatchlineError):
-            self.finish(Code[statuses.grpc_status(error)], statuses.message(error))
+            self.send_status(Code[statuses.grpc_status(error)], statuses.message(error))
         elif isinstance(error, DecodeError):
-            self.finish(Code.INTERNAL, f"the request is not a valid message: {error}")
+            self.send_status(Code.INTERNAL, f"the request is not a valid message: {error}")
         else:
             log.error("a gRPC call failed", exc_info=error)
-            self.finish(Code.INTERNAL, statuses.OWN_FAULT)
+            self.send_status(Code.INTERNAL, statuses.OWN_FAULT)
 
     def watch_deadline(self) -> None:
         if self.due_s is not None:
             late = Code.DEADLINE_EXCEEDED, "Deadline Exceeded"
-            self._timer = self.connection.loop.call_at(self.due_s, self.finish, *late)
+            self._timer = self.connection.loop.call_at(self.due_s, self.send_status, *late)
 
     def has_room(self) -> bool:
         """Whether the client keeps up with reading. If not, `drained` is called once it has."""
@@ -202,7 +202,7 @@ class Rpc:
         elif self.is_over:
             http2.reset(stream_id)
         else:
-            self.finish(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
+            self.send_status(Code.CANCELLED, f"no more of the request came for {STALL_S:g} s")
 
     def end(self) -> None:
         """Stop all work on the call, because it has its status or its stream has closed."""

@@ -100,7 +100,7 @@ class GrpcService:
             rpc.open(metadata)
             return rpc
         rpc = Rpc(connection, stream_id)
-        rpc.finish(*refusal)
+        rpc.send_status(*refusal)
         return rpc
 
     def _caller(self, path: bytes, metadata: dict[bytes, bytes]) -> Caller | InvalidRequest:

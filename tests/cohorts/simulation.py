@@ -10,7 +10,7 @@ from unittest import mock
 
 from batchline import Cancelled
 from batchline.broker.keys import entry_at
-from batchline.broker.queue import commits
+from batchline.broker.queue import commit_calls
 from batchline.broker.queue.cohorts import replies, together
 from batchline.broker.queue.entries import read_delivery
 from batchline.client.entries import shared_request
@@ -232,7 +232,7 @@ class Simulation:
             instance.scheduler.needs_sweep = True
 
     def _publish(self, config, each):
-        for encoded in itertools.chain.from_iterable(commits.calls(config, each)):
+        for encoded in itertools.chain.from_iterable(commit_calls.split_into_calls(config, each)):
             self.seen["cohorts answered whole"] += encoded.result.count > 1
             for keys, _, result in map(wire.decode_responses, encoded.payloads):
                 parts = cohorts.divide_result(result, range(len(keys) + 1))

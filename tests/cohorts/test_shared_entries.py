@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from batchline.broker import lua
 from batchline.broker.keys import GROUP
-from batchline.broker.queue import commits, routing
+from batchline.broker.queue import commit_calls, routing
 from batchline.broker.queue.backlog import read_backlog
 from batchline.broker.queue.delivery import RankedQueue
 from batchline.broker.queue.entries import read_delivery, standalone_payloads
@@ -163,7 +163,7 @@ def test_members_whose_commit_redis_has_lost_are_answered_again(queue):
 
 
 def test_a_response_that_is_too_large_only_as_a_whole_is_published_by_member(queue, monkeypatch):
-    monkeypatch.setattr(commits, "_MAX_CALL_BYTES", 50)
+    monkeypatch.setattr(commit_calls, "_MAX_CALL_BYTES", 50)
     session = queue.consumer("a")
     echo(session, read(session))
     assert queue.redis.xlen(queue.keys.inbox("inbox:i")) > 1
@@ -171,7 +171,7 @@ def test_a_response_that_is_too_large_only_as_a_whole_is_published_by_member(que
 
 
 def test_a_response_that_refers_to_its_output_is_not_divided(queue, monkeypatch):
-    monkeypatch.setattr(commits, "_MAX_CALL_BYTES", 50)
+    monkeypatch.setattr(commit_calls, "_MAX_CALL_BYTES", 50)
     session = queue.consumer("a")
     [delivery] = read(session)
     session.commit([(delivery, Result(referring({"Y": Memory().keep(WIDE)})))])

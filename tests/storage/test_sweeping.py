@@ -103,7 +103,7 @@ def test_an_input_outlasts_an_ending_that_a_failover_undoes(site):
     def is_doomed_once(state):
         site.redis.hset(keys.job("key"), "state", state)
         site.redis.zadd(keys.objects, {reference.id: 1})
-        return bool(object_ledger.find_unneeded(site.broker, keys, 1, ())[1])
+        return bool(object_ledger.find_unneeded(site.broker, keys, 1)[1])
 
     states = "succeeded", "running", "succeeded", "succeeded"
     assert list(map(is_doomed_once, states)) == [False, False, False, True]

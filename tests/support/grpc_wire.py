@@ -31,7 +31,7 @@ class EchoEach(Rpc):
         self.resume()
 
     def on_last_message(self):
-        self.finish()
+        self.send_status()
 
 
 class Never(UnaryRpc):

@@ -35,19 +35,20 @@ class Encoded(Struct):
     result: Result
     payloads: list[bytes]
     #: The result as it was given, before it was divided or an error took its place.
-    given: Result
+    original: Result
 
     def addressees(self) -> list[QueueDelivery]:
         """The delivery of each payload."""
         return self.origin.deliveries * (1 if self.result.final else len(self.payloads))
 
 
-def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
-    """A response that is too large becomes an error."""
+def split_into_calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
+    """Encodes the responses. One that is too large becomes an error."""
     call: list[Encoded] = []
     items = size = 0
-    for origin, results in _runs(replies):
-        for part in (_ending if results[0].final else _going_on)(config, origin, results):
+    for origin, results in _group_by_stream(replies):
+        encode = _encode_final if results[0].final else _encode_partial
+        for part in encode(config, origin, results):
             call.append(part)
             items, size = items + len(part.payloads), size + sum(map(len, part.payloads))
             if _fails_job(part):
@@ -60,34 +61,36 @@ def calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encode
         yield call
 
 
-def apart(encoded: Encoded) -> list[Encoded]:
-    """One for each response. A cohort's stays whole if it only refers to an output."""
-    origin, result, given = encoded.origin, encoded.result, encoded.given
+def one_per_response(encoded: Encoded) -> list[Encoded]:
+    """A cohort's result stays whole if it only refers to an output."""
+    origin, result, original = encoded.origin, encoded.result, encoded.original
     if not result.final:
         indexed = enumerate(encoded.payloads, result.index)
-        return [Encoded(origin, replace(result, index=at), [each], given) for at, each in indexed]
+        return [
+            Encoded(origin, replace(result, index=at), [each], original) for at, each in indexed
+        ]
     data: list[object] = [tensor.data for tensor in result.outputs.values()]
     if result.count == 1 or wire.Lent in map(type, data):
         return [encoded]
     results = enumerate(divide_result(result, range(result.count + 1)))
-    return [_encode(origin.part(at, at + 1), own, given) for at, own in results]
+    return [_encode(origin.part(at, at + 1), own, original) for at, own in results]
 
 
 def as_failure(encoded: Encoded, error: BatchlineError) -> Encoded:
     """The final response that takes the place of one that cannot be published."""
     result = Result({}, error, index=encoded.result.index, count=encoded.result.count)
-    return _encode(encoded.origin, result, encoded.given)
+    return _encode(encoded.origin, result, encoded.original)
 
 
-def opening(config: ModelConfig, consumer: str) -> lua.Command:
+def leading_arguments(config: ModelConfig, consumer: str) -> lua.Command:
     """The arguments with which each of a consumer's calls begins."""
     idle_s = config.sequencing.idle_s if config.sequencing else 0
     return retention_of(config), math.ceil((idle_s + _SEQUENCE_MEMORY_S) * 1000), consumer
 
 
 def arguments(own_queue: str, call: list[Encoded]) -> lua.Command:
-    """Those that follow the `opening`."""
-    headers = [_header(run, own_queue) for run in _alike_runs(call)]
+    """Those that follow the `leading_arguments`."""
+    headers = [_header(run, own_queue) for run in _group_by_header(call)]
     return (wire.pack(headers), *[payload for encoded in call for payload in encoded.payloads])
 
 
@@ -119,7 +122,7 @@ def _header(run: list[Encoded], own_queue: str) -> tuple[object, ...]:
     )
 
 
-def _alike_runs(call: list[Encoded]) -> list[list[Encoded]]:
+def _group_by_header(call: list[Encoded]) -> list[list[Encoded]]:
     """Those that can have one header, and so be acknowledged together: successes that follow each
     other, and that each settle whole entries of one queue with their only responses.
     """
@@ -136,12 +139,12 @@ def _alike_runs(call: list[Encoded]) -> list[list[Encoded]]:
     return runs
 
 
-def _encode(origin: QueueOrigin, result: Result, given: Result) -> Encoded:
+def _encode(origin: QueueOrigin, result: Result, original: Result) -> Encoded:
     requests = [delivery.request for delivery in origin.deliveries]
-    return Encoded(origin, result, wire.encode_responses(requests, result), given)
+    return Encoded(origin, result, wire.encode_responses(requests, result), original)
 
 
-def _runs(replies: Iterable[Reply]) -> list[tuple[QueueOrigin, list[Result]]]:
+def _group_by_stream(replies: Iterable[Reply]) -> list[tuple[QueueOrigin, list[Result]]]:
     """Each final result by itself, and a stream's other results in runs of consecutive ones."""
     runs: list[tuple[QueueOrigin, list[Result]]] = []
     latest: dict[QueueOrigin, list[Result]] = {}
@@ -156,13 +159,13 @@ def _runs(replies: Iterable[Reply]) -> list[tuple[QueueOrigin, list[Result]]]:
     return runs
 
 
-def _ending(config: ModelConfig, origin: QueueOrigin, results: list[Result]) -> list[Encoded]:
+def _encode_final(config: ModelConfig, origin: QueueOrigin, results: list[Result]) -> list[Encoded]:
     [result] = results
     result.count = origin.count
     encoded = _encode(origin, result, result)
     if sum(map(len, encoded.payloads)) <= _MAX_CALL_BYTES and not _fails_job(encoded):
         return [encoded]
-    return [_within_limit(config, part) for part in apart(encoded)]
+    return [_within_limit(config, part) for part in one_per_response(encoded)]
 
 
 def _fails_job(encoded: Encoded) -> bool:
@@ -171,7 +174,7 @@ def _fails_job(encoded: Encoded) -> bool:
     return any(delivery.job_origin for delivery in encoded.origin.deliveries)
 
 
-def _going_on(config: ModelConfig, delivery: QueueOrigin, run: list[Result]) -> list[Encoded]:
+def _encode_partial(config: ModelConfig, delivery: QueueOrigin, run: list[Result]) -> list[Encoded]:
     """A run of a stream's responses, which is never a cohort."""
     assert isinstance(delivery, QueueDelivery)
     requests = (delivery.request,)
