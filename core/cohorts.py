@@ -26,6 +26,8 @@ LIGHT_S = 0.0005
 #: A light model runs small batches one after another, and they are answered together. Such a
 #: series begins no batch once it has so many requests, or has taken so long.
 MAX_SERIES, SERIES_S = 16, 0.002
+#: An instance counts as busy for so long after a batch that had to wait for the one before it.
+BUSY_S = 0.05
 
 
 class _Carrier(Protocol):

@@ -47,7 +47,7 @@ class Offer(_Message):
     version: int
     #: Whether this instance takes the steps that name no version.
     is_default: bool
-    #: How many rows to send it at a time: a batch, or a light model's series.
+    #: How many rows to send it at a time: a batch, or if it has no batching, a series.
     batch_rows: int
     #: How many rows the instance may be sent and not yet have answered. 0 while it drains.
     credit_rows: int

@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 
+from ...core.cohorts import BUSY_S
 from ...core.config import ModelConfig
 from ..connection.client import RedisClient
 from .delivery import RankedQueue
 from .reader import Entry, QueueReader
 from .routing import takes_turns
+
+_BLOCK_S = 5.0
 
 
 class Prefetcher:
@@ -61,9 +64,10 @@ class Prefetcher:
         """What to wait on before `collect`, if a read is under way."""
         return self._reader.read_socket
 
-    def listen(self, times: int = 1) -> float:
-        """Ask for what there is room for, or so many `times` that. Returns how long the caller may
-        sleep.
+    def listen(self, depth: int = 1) -> float:
+        """Ask for what there is room for. Returns how long the caller may sleep.
+
+        A `depth` multiplies that room. Such a read ends soon, so that an idle consumer has none.
         """
         is_listening = self._reader.read_socket is not None
         asks_all = is_listening and len(self._asked) == len(self._keys)
@@ -80,14 +84,15 @@ class Prefetcher:
             return 0.0
         if self._reader.read_socket is None:
             self._asked = allowances
-        if self._take_in(self._reader.listen(list(allowances), times * min(allowances.values()))):
+        count, block_s = depth * min(allowances.values()), BUSY_S if depth > 1 else _BLOCK_S
+        if self._take_in(self._reader.listen(list(allowances), count, block_s)):
             return 0.0
         return self._reader.patience_s()
 
-    def ask_ahead(self, times: int) -> None:
+    def ask_ahead(self, depth: int) -> None:
         """`listen` now, unless that would mean waiting for a script's reply."""
         if not (self._has_ranks or self._has_tenants()):
-            self.listen(times)
+            self.listen(depth)
 
     def collect(self) -> None:
         entries = self._reader.collect()

@@ -24,7 +24,6 @@ REPLAYED = b"replayed"
 _TURNS, _OPEN_TURNS = lua.Script("turns"), lua.Script("open_turns")
 #: What scripts/turns.lua says if it must be called again.
 _CUT_SHORT = 2
-_BLOCK_MS = 5000
 #: After this long, either the answer is there or the connection has died without a word.
 _SILENCE_S = 15.0
 
@@ -58,12 +57,12 @@ class QueueReader:
         """How long the loop may sleep before it calls `listen` again."""
         return max(0.0, self.due_s - time.monotonic())
 
-    def listen(self, queues: Sequence[str], count: int) -> list[Entry]:
+    def listen(self, queues: Sequence[str], count: int, block_s: float) -> list[Entry]:
         """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
         if self.read_socket is not None:
             # If it was never answered, collecting ends in a time-out.
             return [] if self.patience_s() else self.collect()
-        return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", _BLOCK_MS))
+        return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", round(block_s * 1000)))
 
     def take(self, queues: Sequence[str], count: int) -> list[Entry]:
         """Up to `count` of the entries that each queue has now."""

@@ -17,7 +17,7 @@ from batchline.broker.queue.routing import Admission, admit_arguments
 from batchline.broker.queue.session import QueueSession
 from batchline.core import wire
 from batchline.core.messages import Result
-from support import eventually
+from support import PATIENCE_S, eventually
 from support.models import config_of, request_of
 from support.processes import free_port
 
@@ -161,7 +161,7 @@ def test_entries_from_a_reply_that_was_lost_are_picked_up_once(queue):
 def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
     queue = Queue(own_redis())
     busy, _ = queue.take("busy")
-    busy.reader.listen(busy.queues, 1)
+    busy.reader.listen(busy.queues, 1, PATIENCE_S)
     assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
     queue.admit("a")
     assert [d.request.key for d in queue.take("idle")[1]] == ["a"]

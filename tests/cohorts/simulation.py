@@ -18,7 +18,6 @@ from batchline.coordinator.scheduling.plan import Ensemble
 from batchline.coordinator.scheduling.root import Root
 from batchline.coordinator.scheduling.scheduler import EnsembleScheduler
 from batchline.core import cohorts, wire
-from batchline.core.messages import Request
 from batchline.core.tensor import to_array
 from batchline.transport import messages
 from batchline.transport.steps import LinkSession, StepOrigin, StepRequest
@@ -67,11 +66,9 @@ class Simulation:
         new = Instance(name, self._backends[model], takes_cohorts, self._stopped)
         self.instances[name] = new
         self.scheduler.set_alive(self.instances)
-        if self._chance.random() < 0.8:
-            batch = [Task(new.config, None, Request("", "", {}), {}, (), 1)]
-            new.scheduler.series.plan(batch)
+        if not new.config.batching.merges and self._chance.random() < 0.8:
             for _ in range(10):  # It has been quick for a while.
-                new.scheduler.measure(batch, 0.0, self.now_s)
+                new.scheduler.measure([Task(new.config, None, None, {}, (), 1)], 0.0, self.now_s)
         self._offer(new)
 
     def replace_instance(self, instance):
@@ -115,8 +112,6 @@ class Simulation:
             for step in steps:
                 assert step.count == 1 or (instance.takes_cohorts and not step.suspect_id)
                 self.seen["cohorts as steps"] += step.count > 1
-                is_long = step.count > 1 and step.rows > instance.config.batching.max_rows
-                self.seen["steps of several batches"] += is_long and instance.config.batching.merges
             sent = [
                 StepRequest(
                     s.id, s.suspect_id, s.ready_s, s.run.context.root.deadline_s, 0, None, s.request
@@ -149,7 +144,7 @@ class Simulation:
             with mock.patch.object(executor, "SERIES_S", self._chance.choice([0, math.inf])):
                 flight = instance.executor.launch(due.items, now_s)
             results = instance.executor.finish(flight)
-            for result in results:  # The real time would vary the run.
+            for result in results if is_series else ():  # The real time would vary the run.
                 result.cost = result.cost._replace(compute_seconds=0.0)
             scheduler.finish(flight.tasks, results, now_s)
             if flight.unstarted:
@@ -157,8 +152,8 @@ class Simulation:
                 self.seen["series cut short"] += 1
             if is_series:
                 self.seen["series answered whole"] += any(each.count > 1 for each in results)
-            scheduler.measure(flight.tasks, self._chance.choice([0] * 9 + [0.006]), now_s)
-            self._offer(instance)
+                scheduler.measure(flight.tasks, self._chance.choice([0] * 9 + [0.006]), now_s)
+                self._offer(instance)
         actions = scheduler.take_actions() or InstanceActions()
         for delivery, _ in actions.moves:
             self.seen["given back"] += delivery.count

@@ -289,5 +289,5 @@ def test_each_request_gets_what_it_would_get_alone(simulate):
             error.add_note(f"with seed {seed}")
             raise
         seen += simulation.seen
-    assert len(seen) == 12
+    assert len(seen) == 11
     assert min(seen.values()) >= 30, seen

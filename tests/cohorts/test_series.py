@@ -1,5 +1,6 @@
 """A light model runs a cohort's members, or small batches, in a row, and answers them together."""
 
+import itertools
 import time
 
 import pytest
@@ -170,17 +171,30 @@ def test_full_batches_of_a_busy_model_share_a_commit(together, inbox):
     assert [info(each, CALL) - info(found[0], CALL) for each in found] == list(range(12))
 
 
-def test_so_do_requests_that_share_no_entry_for_a_model_with_no_batching(together, inbox):
-    found = in_series_of_four(together, inbox, "alone", unequal(*range(12)))
-    assert [each["Y"].tolist() for each in found] == unequal(*range(0, 24, 2))
-
-
 @pytest.mark.parametrize(("name", "k"), [("batching", 2), ("batching_chain", 4)])
 def test_a_bad_one_among_full_batches_fails_alone(served, together, inbox, name, k):
     in_series_of_four(together, inbox, "batching", full(*range(12)))
     found = together.ask(name, full(1, 2, 3, RAISE, 5, CRASH, 7, 8))
     assert values(found) == [k, 2 * k, 3 * k, ModelError, 5 * k, ModelError, 7 * k, 8 * k]
     assert to_array(take_dead_letter(served, name).inputs["X"]).tolist() == [[CRASH]] * 8
+
+
+def test_batches_that_were_taken_with_a_slow_one_go_back_and_run_once(served, together):
+    name, retry = "sleepy_batching", served.keys("sleepy_batching").retry
+
+    # Nothing goes back if the slow batch is the last of its four.
+    slow, places = {"parameters": {"sleep": 0.06}}, itertools.cycle([40, 41, 43])
+
+    def last_given_back():
+        return served.redis.xinfo_stream(retry)["last-generated-id"]
+
+    def gives_back():
+        before = last_given_back()
+        found = together.ask(name, full(*range(48)), {next(places): slow})
+        assert values(found) == list(range(48))
+        return last_given_back() != before
+
+    eventually(gives_back, "batches to go back to the queue")
 
 
 def test_answers_wait_for_one_slow_batch_at_most(together, inbox, gate):

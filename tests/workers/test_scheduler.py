@@ -149,17 +149,27 @@ BATCHING = config_of(max_batch_size=4, dynamic_batching={})
 ROOMY = config_of(max_batch_size=32, dynamic_batching={})
 
 
-def warmed(config=BATCHING, compute_s=1e-4, rows=1, **fields):
+def warmed(config=BATCHING, compute_s=1e-4, rows=1, is_busy=True, **fields):
+    """After some batches that have ended at 1 s, and have had to wait if the model `is_busy`."""
     driver = Driver(config)
     for _ in range(10):
-        driver.deliver("warm-up", [[1]] * rows, **fields)
-        driver.scheduler.measure(driver.echo(0.0, compute_s).items, compute_s, 0.0)
+        driver.deliver("warm-up", [[1]] * rows, now_s=0.0 if is_busy else 1.0, **fields)
+        driver.scheduler.measure(driver.echo(1.0, compute_s).items, compute_s, 1.0)
     return driver
 
 
-def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, members=1, retry=None, **fields):
+def holds(
+    config=BATCHING,
+    compute_s=1e-4,
+    gap_s=1e-4,
+    rows=1,
+    members=1,
+    retry=None,
+    is_busy=False,
+    **fields,
+):
     """For each of six batches of unequal shapes: whether earlier answers are held as it begins."""
-    driver, held = warmed(config, compute_s), []
+    driver, held = warmed(config, compute_s, is_busy=is_busy), []
     for at in range(6):
         request = request_of({"X": [[1] * (at + 1)] * rows}, key=str(at), **fields)
         delivery = QueueDelivery(request, "queue", b"", 0, False, 1 + at / 100, str(at))
@@ -178,11 +188,12 @@ def holds(config=BATCHING, compute_s=1e-4, gap_s=1e-4, rows=1, members=1, retry=
 @pytest.mark.parametrize(
     ("change", "held"),
     [
-        ({}, [0, 1, 1, 1, 1, 1]),
-        ({"rows": 4}, [0, 1, 1, 1, 0, 1]),  # Four batches' rows.
+        ({}, [0, 1, 1, 1, 0, 1]),
+        ({"rows": 2}, [0, 1, 0, 1, 0, 1]),
+        ({"rows": 4, "is_busy": True}, [0, 1, 1, 1, 0, 1]),  # Four batches' rows.
         ({"config": ROOMY, "members": 8}, [0, 1, 0, 1, 0, 1]),  # Sixteen requests.
         ({"gap_s": 0.0008}, [0, 1, 1, 0, 1, 1]),
-        ({"retry": 5}, [0, 0, 1, 1, 1, 1]),  # A retry goes first.
+        ({"retry": 5}, [0, 0, 1, 1, 1, 0]),  # A retry goes first.
     ],
 )
 def test_a_series_ends_with_its_requests_rows_or_time_and_leaves_out_retries(change, held):
@@ -207,33 +218,50 @@ def test_some_answers_never_wait_for_another_batch(change):
     assert not any(holds(**change))
 
 
+POLICY = {"default_queue_policy": {"max_queue_size": 9}}
+
+
 @pytest.mark.parametrize(
     ("change", "batches"),
     [
         ({}, 4),
         ({"config": ROOMY, "rows": 4}, 4),
         ({"config": ROOMY, "rows": 3}, 1),
+        ({"is_busy": False}, 1),
         ({"compute_s": 0.001}, 1),
         ({"timeout": 60}, 1),
         ({"tenant": "t"}, 1),
+        ({"config": SPLITTING}, 1),
         ({"config": config_of(dynamic_batching={"preserve_ordering": True})}, 1),
-        (
-            {"config": config_of(dynamic_batching={"default_queue_policy": {"max_queue_size": 9}})},
-            1,
-        ),
+        ({"config": config_of(dynamic_batching=POLICY)}, 1),
         ({"config": config_of(dynamic_batching={}, batchline={"pad": {"X": 0}})}, 1),
     ],
 )
-def test_a_light_model_takes_several_batches_at_once_if_each_has_few_requests(change, batches):
+def test_a_light_and_busy_model_takes_several_batches_if_each_has_few_requests(change, batches):
     scheduler, rows = warmed(**change).scheduler, change.get("config", BATCHING).max_batch_size
-    assert (scheduler.series_batches, scheduler.credit_rows()) == (batches, 2 * batches * rows)
+    assert scheduler.depth.batches == batches
+    assert (scheduler.batch_rows, scheduler.credit_rows()) == (rows, 2 * batches * rows)
 
 
-def test_after_a_slow_batch_a_model_takes_one_batch_at_a_time_again():
+def test_a_model_with_no_batching_reads_one_entry_at_a_time():
+    assert warmed(config_of()).scheduler.depth.batches == 1
+
+
+def test_an_idle_instance_takes_one_batch_at_a_time_again():
+    scheduler = warmed().scheduler
+    assert (scheduler.tend(1.04), scheduler.credit_rows()) == (1.05, 32)
+    assert (scheduler.tend(1.05), scheduler.credit_rows()) == (math.inf, 8)
+
+
+@pytest.mark.parametrize(("duration_s", "given_back"), [(0.01, []), (0.06, ["b", "c"])])
+def test_what_was_taken_for_a_light_model_goes_back_after_a_long_batch(duration_s, given_back):
     driver = warmed()
-    driver.deliver("slow")
-    driver.scheduler.measure(driver.echo(0.0).items, 0.01, 0.0)
-    assert (driver.scheduler.series_batches, driver.scheduler.credit_rows()) == (1, 8)
+    for key in "abc":
+        driver.deliver(key, [[1]] * 4)
+    driver.scheduler.measure(driver.echo(1.0, duration_s).items, duration_s, 1.0 + duration_s)
+    moves = [(delivery.token, why) for delivery, why in driver.actions().moves]
+    assert moves == [(key, Move.SLOW) for key in given_back]
+    assert (bool(driver.scheduler.batcher), driver.scheduler.credit_rows()) == (not given_back, 8)
 
 
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
@@ -251,12 +279,12 @@ def test_what_is_late_or_cancelled_leaves_before_it_runs():
     driver = Driver(DELAYED)
     for key, timeout in (("late", 0.2), ("patient", 9), ("unwanted", None)):
         driver.deliver(key, timeout=timeout)
-    assert driver.scheduler.wake_s(0.0) < 0.2
+    assert driver.scheduler.tend(0.0) < 0.2
     driver.cancelled.add("unwanted")
     driver.scheduler.sweep(0.2)
     assert driver.errors() == {"late": DeadlineExceeded, "unwanted": Cancelled}
     assert [task.request.key for task in driver.echo(1.0).items] == ["patient"]
-    assert driver.scheduler.wake_s(1.0) == math.inf
+    assert driver.scheduler.tend(1.0) == math.inf
 
 
 def test_the_steps_of_a_link_that_has_ended_are_dropped():
@@ -300,11 +328,11 @@ def test_sequences_expire_in_the_order_of_their_last_answers_and_never_with_a_re
     for now_s, number, start in [(0.0, 1, True), (1.0, 2, True), (2.0, 3, True), (3.0, 1, False)]:
         driver.deliver(f"k{now_s}", now_s=now_s, sequence_id=number, sequence_start=start)
         driver.echo(now_s)
-    assert (driver.scheduler.wake_s(3.0), sequences.expired(12.5)) == (11.0, ["2", "3"])
+    assert (driver.scheduler.tend(3.0), sequences.expired(12.5)) == (11.0, ["2", "3"])
 
     driver.deliver("waiting", now_s=4.0, sequence_id=2)
     sequences.rest("3", 5.0)
-    assert (driver.scheduler.wake_s(5.0), sequences.expired(99.0)) == (13.0, ["1", "3"])
+    assert (driver.scheduler.tend(5.0), sequences.expired(99.0)) == (13.0, ["1", "3"])
 
 
 def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():

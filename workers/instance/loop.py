@@ -176,7 +176,7 @@ class InstanceLoop:
     def _accept_fetched(self) -> None:
         ready, ended = self._fetcher.release()
         for task, error in ended:
-            self._scheduler.finish([task], [failure(error)], self._now())
+            self._scheduler.fail(task, error, self._now())
         if ready:
             self._scheduler.needs_sweep = True  # Their deadlines have been out of its sight.
             self._enqueue(ready)
@@ -306,7 +306,7 @@ class InstanceLoop:
             self._read_control()
         # A read that is under way would be missed by a batch in hand, and by the tuner's count.
         if not (self._scheduler.batcher or self._config.batching.adaptive):
-            self._queue.prefetcher.ask_ahead(self._scheduler.series_batches)
+            self._queue.prefetcher.ask_ahead(self._scheduler.depth.batches)
         return True
 
     # Send
@@ -334,7 +334,7 @@ class InstanceLoop:
                     sequences.drop(name)
                 else:  # One of its requests is on the way.
                     sequences.rest(name, now_s)
-        wake_s = min(statistics.tend(now_s), scheduler.wake_s(now_s), self._runner.wake_s(now_s))
+        wake_s = min(statistics.tend(now_s), scheduler.tend(now_s), self._runner.wake_s(now_s))
         if self._outbox.orderer:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._fetcher.groups:

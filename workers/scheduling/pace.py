@@ -13,7 +13,7 @@ class Pace:
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self.batch_s = 2 * SLOW_BATCH_S
         #: When the latest batch ended.
-        self.ended_s = 0.0
+        self._ended_s = 0.0
         self._call_s = 0.0
 
     @property
@@ -25,8 +25,12 @@ class Pace:
         """Whether a call is so quick that several may run in a series."""
         return self._call_s < LIGHT_S and not self.is_slow
 
+    def had_to_wait(self, arrived_s: float) -> bool:
+        """Whether a batch had come before the one ahead of it ended. Ask before `note_batch`."""
+        return arrived_s < self._ended_s
+
     def note_batch(self, duration_s: float, now_s: float) -> None:
-        self.batch_s, self.ended_s = max(duration_s, self.batch_s * 0.9), now_s
+        self.batch_s, self._ended_s = max(duration_s, self.batch_s * 0.9), now_s
 
     def note_call(self, duration_s: float) -> None:
         self._call_s += 0.2 * (duration_s - self._call_s)

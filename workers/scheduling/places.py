@@ -94,9 +94,6 @@ class Places:
             free_rows, on_trial = free_rows - task.rows, on_trial or task.alone
         return RunBatch(self.remove(joining.__contains__)) if joining else None
 
-    def ran(self, rows: int, duration_s: float, now_s: float, length: int = 0) -> None:
-        """Nothing here depends on how long a step takes."""
-
 
 def plan_steps(streams: Iterable[S], max_rows: int, key: Callable[[S], Hashable]) -> list[list[S]]:
     """Steps that advance each stream once. Only streams with equal keys share one."""

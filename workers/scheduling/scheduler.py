@@ -1,7 +1,6 @@
 """All of an instance's deciding: which requests it takes, which run next, and what each gets."""
 
 import enum
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -22,6 +21,7 @@ from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
 from .pace import Pace
 from .places import Places
+from .prefetch import PrefetchDepth
 from .sequences import Sequences
 from .series import BatchSeries, must_await_commits
 from .shedding import Shedder
@@ -47,7 +47,7 @@ class Move(enum.Enum):
 
     OTHER_VERSION = "it names a version that this instance does not run"
     NO_SLOT = "it starts a sequence, and every slot here is taken"
-    SLOW = "it shares an entry, and other instances would start it sooner than this one"
+    SLOW = "it was taken for a light model, and other instances would now start it sooner"
     LATE = "its queue timeout has passed, under a policy that delays it"
 
 
@@ -94,7 +94,7 @@ class InstanceScheduler:
         self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
-        self.series, self.pace = BatchSeries(config), Pace()
+        self.series, self.depth, self.pace = BatchSeries(config), PrefetchDepth(config), Pace()
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
@@ -112,15 +112,10 @@ class InstanceScheduler:
         return bool(self.batcher or self.sequences)
 
     @property
-    def series_batches(self) -> int:
-        """How many batches to take at once."""
-        return self.series.batches if self.pace.is_light else 1
-
-    @property
     def batch_rows(self) -> int:
-        """What one batch costs in credit, or one series."""
+        """How many rows of steps to be sent at a time: a batch, or with no batching, a series."""
         if self._merges:
-            return self._config.batching.max_rows * self.series_batches
+            return self._config.batching.max_rows
         return _HELD_STEPS // 2 if self._runs_members and self.pace.is_light else 1
 
     def wanted(self, queue: RankedQueue) -> int:
@@ -147,8 +142,8 @@ class InstanceScheduler:
             return max(1, self.batcher.free_rows)
         if config.decoupled:
             return self.batch_rows
-        if config.batching.merges:  # A second batch or series fills while the first runs.
-            return 2 * self.batch_rows
+        if config.batching.merges:  # As much again arrives while the first half runs.
+            return 2 * self.depth.batches * self.batch_rows
         return 1 if self.pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
 
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
@@ -248,6 +243,10 @@ class InstanceScheduler:
         if results and not self._streams:
             self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
 
+    def fail(self, task: Task, error: BatchlineError, now_s: float) -> None:
+        """End a task that has not been enqueued."""
+        self._settle_stopped(task, failure(error), now_s)
+
     def put_back(self, unstarted: Task) -> None:
         """Take the members of a cohort for which its series had no time."""
         assert isinstance(self.batcher, Batcher)
@@ -263,18 +262,24 @@ class InstanceScheduler:
         first = batch[0]
         if not (self._may_overlap and first.pulled) or first.alone:
             return False
-        had_to_wait = first.arrived_s < self.pace.ended_s
-        return had_to_wait and max(duration_s, self.pace.batch_s) < _LONG_BATCH_S
+        return (
+            self.pace.had_to_wait(first.arrived_s)
+            and max(duration_s, self.pace.batch_s) < _LONG_BATCH_S
+        )
 
     def measure(self, batch: Sequence[Task], duration_s: float, now_s: float) -> None:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
         self.pace.note_batch(duration_s, now_s)
         self._shedder.ran(duration_s)
         if self._runs_members and self.pace.is_slow:
-            self._give_back_shared_entries()
+            self._give_back(_shares_entry)
+        if self.depth.was_deep and duration_s >= _LONG_BATCH_S:
+            self.depth.was_deep = False
+            self._give_back(_can_go_back)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
-        if self._config.batching.adaptive or self._config.batching.pads:
+        batching = self._config.batching
+        if (batching.adaptive or batching.pads) and isinstance(self.batcher, Batcher):
             rows, length = sum(task.rows for task in batch), max(task.length for task in batch)
             self.batcher.ran(rows, duration_s, now_s, length)
 
@@ -285,9 +290,13 @@ class InstanceScheduler:
         self._actions = InstanceActions()
         return actions
 
-    def wake_s(self, now_s: float) -> float:
-        """When a deadline or an idle sequence next needs a look."""
-        wake_s = now_s + SWEEP_S if self.needs_sweep and self.batcher else math.inf
+    def tend(self, now_s: float) -> float:
+        """Returns when a deadline, an idle sequence or the prefetch depth next needs a look."""
+        if now_s >= self.depth.expires_s:
+            self.depth.reset()
+        wake_s = self.depth.expires_s
+        if self.needs_sweep and self.batcher:
+            wake_s = min(wake_s, now_s + SWEEP_S)
         return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
 
     def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
@@ -307,17 +316,21 @@ class InstanceScheduler:
         """`request_s` is one request's share of the computing."""
         requests = sum([task.count for task in tasks]) if self._merges else 1
         self.pace.note_call(request_s * requests)
-        self.series.plan(tasks)
-        if self.batcher and self.pace.is_light:
-            self.series.extend(tasks, self.batch_rows, now_s)
+        if is_light := self.pace.is_light:
+            had_to_wait = self.pace.had_to_wait(tasks[0].arrived_s)
+            self.depth.note_light_batch(tasks, now_s, had_to_wait=had_to_wait)
+        else:
+            self.depth.reset()
+        if is_light and self.batcher:
+            self.series.extend(tasks, self.depth.batches * self.batch_rows, now_s)
         else:
             self.series.end()
 
-    def _give_back_shared_entries(self) -> None:
-        """They were sent to a light model, and other instances would now start them sooner."""
-        for task in self.batcher.remove(_shares_entry):
-            assert isinstance(task.origin, QueueDelivery)
-            self._actions.moves.append((task.origin, Move.SLOW))
+    def _give_back(self, should_go: Callable[[Task], bool]) -> None:
+        """These were taken for a light model, and other instances would now start them sooner."""
+        for task in self.batcher.remove(should_go):
+            assert isinstance(task.origin, QueueDelivery | QueueCohort)
+            self._actions.moves += [(each, Move.SLOW) for each in task.origin.deliveries]
 
     def _as_cohorts(self, deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
         # A cohort's jobs would all be marked as started with its first member. So if members run
@@ -460,6 +473,11 @@ class InstanceScheduler:
 
 def _shares_entry(task: Task) -> bool:
     return isinstance(task.origin, QueueDelivery) and task.origin.shared is not None
+
+
+def _can_go_back(task: Task) -> bool:
+    """A retry stays, since it would lose its place at the front."""
+    return task.pulled and not task.alone
 
 
 def _is_overdue(task: Task, now_s: float) -> bool:

@@ -59,6 +59,3 @@ class SlotBatcher(Generic[T]):
     def _slots_like(self, like: T) -> set[int]:
         ready = self._ready.items()
         return {slot for slot, item in ready if item.batch_key == like.batch_key and not item.alone}
-
-    def ran(self, rows: int, duration_s: float, now_s: float, length: int = 0) -> None:
-        """Nothing here depends on how long a batch takes."""

@@ -1,0 +1,52 @@
+"""Decides how many batches an instance takes at once."""
+
+import math
+from collections.abc import Sequence
+
+from ...core.cohorts import BUSY_S, MAX_SERIES
+from ...core.config import ModelConfig
+from .series import allows_series, can_wait
+from .task import Task
+
+_DEEP_BATCHES = 4
+#: A batch that has room for more requests than this shares its costs well enough by itself.
+_FEW_REQUESTS = MAX_SERIES // 2
+
+
+class PrefetchDepth:
+    """One batch, or enough for a series while a light model is busy with batches of few requests.
+
+    Other instances cannot have what this one has taken, so the depth lasts only as long as its use.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        batching = config.batching
+        self._batch_rows = batching.max_rows
+        self._may_deepen = (
+            batching.merges
+            and allows_series(config)
+            and not batching.pads  # It holds as many already, to sort them by length.
+            and not batching.splits  # One request may be any number of batches.
+            and not config.queueing.has_policies  # Queue limits assume that one batch is held.
+        )
+        self.batches = 1
+        #: When to `reset`, unless another batch has had to wait by then.
+        self.expires_s = math.inf
+        #: The instance may hold more than a slow model should, until it has given that back.
+        self.was_deep = False
+
+    def note_light_batch(self, ended: Sequence[Task], now_s: float, *, had_to_wait: bool) -> None:
+        if not (self._may_deepen and self._has_few(ended) and all(map(can_wait, ended))):
+            self.reset()
+        elif had_to_wait:
+            self.batches, self.expires_s, self.was_deep = _DEEP_BATCHES, now_s + BUSY_S, True
+
+    def reset(self) -> None:
+        self.batches, self.expires_s = 1, math.inf
+
+    def _has_few(self, batch: Sequence[Task]) -> bool:
+        """Whether few requests like these would fill a batch."""
+        requests = rows = 0
+        for task in batch:
+            requests, rows = requests + task.count, rows + task.rows
+        return requests * self._batch_rows // rows <= _FEW_REQUESTS
