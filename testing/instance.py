@@ -60,7 +60,7 @@ class LocalInstance(LocalModel):
         self._scheduler = InstanceScheduler(
             config, version, initial_state, self._cancelled, self._check_stop, self._runner.places
         )
-        self._scheduler.hurry = True  # No queue delay is waited out.
+        self._scheduler.skips_queue_delay = True
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         if self._closed:

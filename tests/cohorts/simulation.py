@@ -196,7 +196,7 @@ class Simulation:
         self.coordinate()
 
     def _offer(self, instance):
-        terms = instance.scheduler.batch_rows, instance.scheduler.credit_rows()
+        terms = instance.scheduler.capacity.batch_rows, instance.scheduler.capacity.credit_rows()
         self.scheduler.router.offer(
             instance.name, instance.config.name, 1, True, *terms, instance.takes_cohorts
         )

@@ -71,15 +71,17 @@ def test_with_priority_levels_an_instance_takes_one_batch_of_calls_for_each_that
     levels = {"priority_levels": 2, "default_priority_level": 2}
     driver = Driver(config_of(max_batch_size=2, dynamic_batching=levels))
     driver.deliver("call 1", callers=("caller",))
-    assert driver.scheduler.wanted(SHARED) > 0
+    assert driver.scheduler.capacity.wanted(SHARED) > 0
     driver.deliver("call 2", callers=("caller",))
-    assert driver.scheduler.wanted(SHARED) == 0
-    assert driver.scheduler.wanted(RankedQueue("", rank(1))) > 0
+    assert driver.scheduler.capacity.wanted(SHARED) == 0
+    assert driver.scheduler.capacity.wanted(RankedQueue("", rank(1))) > 0
 
     driver.deliver("urgent", [[1], [2]], priority=1)
     driver.echo(0.0)
     assert driver.errors() == {"urgent": None}
-    assert driver.scheduler.wanted(SHARED) > 0  # Calls that are overtaken hold no retry back.
+    assert (
+        driver.scheduler.capacity.wanted(SHARED) > 0
+    )  # Calls that are overtaken hold no retry back.
 
 
 def test_with_priority_levels_calls_are_still_read_while_no_batch_of_them_is_due():
@@ -89,7 +91,7 @@ def test_with_priority_levels_calls_are_still_read_while_no_batch_of_them_is_due
     driver.deliver("short", [[1]], callers=("caller",))
     driver.deliver("long", [[1, 2]], callers=("caller",))
     assert driver.echo(0.0) == WakeAt(1.0)
-    assert driver.scheduler.wanted(SHARED) > 0
+    assert driver.scheduler.capacity.wanted(SHARED) > 0
 
 
 def test_a_request_that_runs_again_after_a_crash_has_no_queue_timeout():
@@ -106,7 +108,7 @@ def test_a_waiting_batch_of_a_low_priority_does_not_keep_retries_from_being_read
     levels = {"priority_levels": 2, "default_priority_level": 2}
     driver = Driver(config_of(max_batch_size=4, dynamic_batching=levels))
     driver.deliver("low", [[1]] * 4)
-    assert driver.scheduler.wanted(SHARED) > 0
+    assert driver.scheduler.capacity.wanted(SHARED) > 0
 
 
 @pytest.mark.parametrize("decoupled", [False, True])
@@ -239,18 +241,21 @@ POLICY = {"default_queue_policy": {"max_queue_size": 9}}
 )
 def test_a_light_and_busy_model_takes_several_batches_if_each_has_few_requests(change, batches):
     scheduler, rows = warmed(**change).scheduler, change.get("config", BATCHING).max_batch_size
-    assert scheduler.depth.batches == batches
-    assert (scheduler.batch_rows, scheduler.credit_rows()) == (rows, 2 * batches * rows)
+    assert scheduler.capacity.depth.batches == batches
+    assert (scheduler.capacity.batch_rows, scheduler.capacity.credit_rows()) == (
+        rows,
+        2 * batches * rows,
+    )
 
 
 def test_a_model_with_no_batching_reads_one_entry_at_a_time():
-    assert warmed(config_of()).scheduler.depth.batches == 1
+    assert warmed(config_of()).scheduler.capacity.depth.batches == 1
 
 
 def test_an_idle_instance_takes_one_batch_at_a_time_again():
     scheduler = warmed().scheduler
-    assert (scheduler.tend(1.04), scheduler.credit_rows()) == (1.05, 32)
-    assert (scheduler.tend(1.05), scheduler.credit_rows()) == (math.inf, 8)
+    assert (scheduler.tend(1.04), scheduler.capacity.credit_rows()) == (1.05, 32)
+    assert (scheduler.tend(1.05), scheduler.capacity.credit_rows()) == (math.inf, 8)
 
 
 @pytest.mark.parametrize(("duration_s", "given_back"), [(0.01, []), (0.06, ["b", "c"])])
@@ -261,7 +266,10 @@ def test_what_was_taken_for_a_light_model_goes_back_after_a_long_batch(duration_
     driver.scheduler.measure(driver.echo(1.0, duration_s).items, duration_s, 1.0 + duration_s)
     moves = [(delivery.token, why) for delivery, why in driver.actions().moves]
     assert moves == [(key, Move.SLOW) for key in given_back]
-    assert (bool(driver.scheduler.batcher), driver.scheduler.credit_rows()) == (not given_back, 8)
+    assert (bool(driver.scheduler.batcher), driver.scheduler.capacity.credit_rows()) == (
+        not given_back,
+        8,
+    )
 
 
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
@@ -313,9 +321,13 @@ def test_a_sequence_keeps_its_slot_until_it_ends_even_in_a_drain():
     second = driver.deliver("second", sequence_id=2, sequence_start=True)
     driver.echo(0.0)
     assert driver.actions().moves == [(second, Move.NO_SLOT)]
-    assert (first.next_owner, scheduler.wanted(STARTS)) == (NextOwner.THIS_CONSUMER, 0)
-    scheduler.draining = True
-    assert (scheduler.wanted(SHARED), scheduler.wanted(OWN), scheduler.has_work) == (0, 2, True)
+    assert (first.next_owner, scheduler.capacity.wanted(STARTS)) == (NextOwner.THIS_CONSUMER, 0)
+    scheduler.capacity.draining = True
+    assert (
+        scheduler.capacity.wanted(SHARED),
+        scheduler.capacity.wanted(OWN),
+        scheduler.has_work,
+    ) == (0, 2, True)
     driver.deliver("last", sequence_id=1, sequence_end=True)
     driver.echo(0.0)
     assert (driver.errors(), scheduler.has_work) == ({"last": None}, False)
@@ -350,14 +362,14 @@ def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, cred
     driver = Driver(
         config_of(max_batch_size=0, inputs=[{"name": "X", "data_type": "INT32", "dims": [1, 1]}])
     )
-    assert driver.scheduler.credit_rows() == 1
+    assert driver.scheduler.capacity.credit_rows() == 1
     for _ in range(20):
         driver.deliver("k")
         driver.scheduler.measure(driver.echo(0.0, duration_s).items, duration_s, 0.0)
-    assert driver.scheduler.credit_rows() == credit
-    assert driver.scheduler.batch_rows == (4 if duration_s < 0.0005 else 1)
-    driver.scheduler.draining = True
-    assert driver.scheduler.credit_rows() == 0
+    assert driver.scheduler.capacity.credit_rows() == credit
+    assert driver.scheduler.capacity.batch_rows == (4 if duration_s < 0.0005 else 1)
+    driver.scheduler.capacity.draining = True
+    assert driver.scheduler.capacity.credit_rows() == 0
 
 
 @given(st.lists(st.sampled_from(["run", "cancel"]) | st.integers(1, 11), max_size=40))

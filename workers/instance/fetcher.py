@@ -37,7 +37,7 @@ class Fetcher:
         self._transfers, self._stores = Transfers(), StoreRoster(broker)
         self.groups: list[list[_Fetch]] = []
         #: Tasks have been released since the owner last cleared this, so more are likely to come.
-        self.is_in_use = False
+        self.has_released = False
 
     def room_taken(self, queue: RankedQueue) -> int:
         """How many fewer requests to read from this queue, for the tasks that are here. While the
@@ -82,7 +82,7 @@ class Fetcher:
                 ready += [_completed(each.task, each.inputs.result()) for each in waiting]
             else:
                 self.groups.append(waiting)
-        self.is_in_use |= bool(ready)
+        self.has_released |= bool(ready)
         return ready, ended
 
     def _fetch(self, task: Task, unwanted: threading.Event) -> dict[str, Tensor]:

@@ -68,7 +68,8 @@ class InstanceLoop:
         self._scheduler = scheduler = InstanceScheduler(
             config, spec.version, initial_state, notices.cancelled, self._check_stop, runner.places
         )
-        rows = scheduler.batch_rows
+        self._capacity = scheduler.capacity
+        rows = self._capacity.batch_rows
         offer = Offer(config.name, spec.version, spec.is_default, rows, 0, config.takes_cohorts)
         self._links = Links(name, offer, self._memory)
         self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
@@ -83,7 +84,7 @@ class InstanceLoop:
     def run(self) -> None:
         """Until told to drain, and all that was taken is answered."""
         wake_s = 0.0
-        while not self._scheduler.draining or self._has_work():
+        while not self._capacity.draining or self._has_work():
             wake_s = self._turn(wake_s)
         self._statistics.flush()
         self._queue.prefetcher.close()
@@ -105,7 +106,7 @@ class InstanceLoop:
     def _receive(self, wake_s: float) -> None:
         """Sleep until there is news, or until `wake_s` at the latest, and take the news in."""
         queue = self._queue
-        self._links.set_credit(self._scheduler.credit_rows(), self._scheduler.batch_rows)
+        self._links.set_credit(self._capacity.credit_rows(), self._capacity.batch_rows)
         if (timeout_s := wake_s - self._now()) > 0:
             timeout_s = min(timeout_s, queue.listen(), _LONGEST_SLEEP_S)
         read, commit = queue.prefetcher.socket(), self._outbox.commit_socket()
@@ -133,7 +134,7 @@ class InstanceLoop:
         if self._fetcher.groups:
             self._accept_fetched()
 
-    def _receive_all_that_waits(self) -> None:
+    def _receive_without_waiting(self) -> None:
         self._queue.prefetcher.expect_more()
         self._receive(0.0)
         self._queue.prefetcher.top_up()
@@ -165,7 +166,7 @@ class InstanceLoop:
                 self._note_cancellation()  # The steps of any that has left are void.
             else:
                 self._shutdown.obey(kind)
-        self._scheduler.draining |= self._control.ended
+        self._capacity.draining |= self._control.ended
 
     def _enqueue(self, tasks: list[Task]) -> None:
         """Requests and steps alike go on to the batcher, unless the response cache has answers.
@@ -181,9 +182,9 @@ class InstanceLoop:
             self._scheduler.needs_sweep = True  # Their deadlines have been out of its sight.
             self._enqueue(ready)
 
-    def _fetch_ahead(self) -> None:
+    def _take_next_batch_early(self) -> None:
         """Take the next batch now, so that its inputs arrive while this one runs."""
-        self._fetcher.is_in_use = False
+        self._fetcher.has_released = False
         for coordinator in self._links.sockets:
             self._read_link(coordinator)
         self._queue.prefetcher.expect_more()
@@ -220,11 +221,11 @@ class InstanceLoop:
 
     def _wanted(self, queue: RankedQueue) -> int:
         scheduler, orderer = self._scheduler, self._outbox.orderer
-        if orderer and not orderer.has_room_for(queue, scheduler.batcher.batch_rows):
+        if orderer is not None and not orderer.has_room_for(queue, scheduler.batcher.batch_rows):
             return 0
         if self._outbox.writer.is_backed_up or not self._runner.wants_requests():
             return 0
-        wanted = scheduler.wanted(queue)
+        wanted = self._capacity.wanted(queue)
         return max(0, wanted - self._fetcher.room_taken(queue)) if self._fetcher.groups else wanted
 
     def _check_stop(self, task: Task) -> BatchlineError | None:
@@ -245,8 +246,8 @@ class InstanceLoop:
     def _run(self, batch: list[Task]) -> None:
         if self._runner.is_busy():
             self._finish(self._runner.make_way_for(batch))
-        if self._fetcher.is_in_use and not self._backend.calls_models:
-            self._fetch_ahead()
+        if self._fetcher.has_released and not self._backend.calls_models:
+            self._take_next_batch_early()
         # A read left open would hoard work, and could take the very call that this batch awaits.
         if self._scheduler.pace.is_slow or self._backend.calls_models:
             self._queue.prefetcher.withdraw()
@@ -288,7 +289,7 @@ class InstanceLoop:
             if progress.started_s is not None:
                 ended_s = self._now()
                 if self._config.batching.adaptive:  # The tuner goes by how much came meanwhile.
-                    self._receive_all_that_waits()
+                    self._receive_without_waiting()
                 self._scheduler.measure(progress.tasks, ended_s - progress.started_s, ended_s)
 
     def _ask_for_next_batch(self, ended: Progress) -> bool:
@@ -306,7 +307,7 @@ class InstanceLoop:
             self._read_control()
         # A read that is under way would be missed by a batch in hand, and by the tuner's count.
         if not (self._scheduler.batcher or self._config.batching.adaptive):
-            self._queue.prefetcher.ask_ahead(self._scheduler.depth.batches)
+            self._queue.prefetcher.ask_ahead(self._capacity.depth.batches)
         return True
 
     # Send
@@ -316,7 +317,7 @@ class InstanceLoop:
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
         outbox, is_held = self._outbox, self._scheduler.series.is_under_way
-        if not is_held and (outbox.outcomes or outbox.orderer or outbox.writer):
+        if not is_held and (outbox.outcomes or outbox.is_keeping_order or len(outbox.writer)):
             over = outbox.send(waits=waits)
             if over or not outbox.writer.is_backed_up:  # Or else streams wait for the store.
                 self._runner.note_sent(over)
@@ -335,7 +336,7 @@ class InstanceLoop:
                 else:  # One of its requests is on the way.
                     sequences.rest(name, now_s)
         wake_s = min(statistics.tend(now_s), scheduler.tend(now_s), self._runner.wake_s(now_s))
-        if self._outbox.orderer:
+        if self._outbox.is_keeping_order:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._fetcher.groups:
             wake_s = min(wake_s, now_s + SWEEP_S)
@@ -348,7 +349,7 @@ class InstanceLoop:
         """Close the links, and wait a while for those who have yet to read this process's memory:
         steps its GPU's, and callers its arena. Or their requests would have to run again.
         """
-        self._links.set_credit(0, self._scheduler.batch_rows)
+        self._links.set_credit(0, self._capacity.batch_rows)
         due_s = self._now() + _READERS_S
         while self._links.lends_gpu_memory() and self._now() < due_s:
             Poller(self._links.sockets.values()).wait(SWEEP_S)
@@ -360,4 +361,4 @@ class InstanceLoop:
 
     def _has_work(self) -> bool:
         is_held = self._queue.arrived or self._scheduler.has_work or self._runner.is_busy()
-        return bool(is_held or self._outbox or self._fetcher.groups)
+        return bool(is_held or not self._outbox.is_empty or self._fetcher.groups)

@@ -52,9 +52,14 @@ class Outbox:
         self._uncounted: list[QueuedOutcome] = []
         statistics.before_flush = self.end_commit
 
-    def __len__(self) -> int:
-        held = len(self.outcomes) + len(self._uncounted) + len(self.writer)
-        return held + (len(self.orderer) if self.orderer else 0)
+    @property
+    def is_empty(self) -> bool:
+        return not (self.outcomes or self._uncounted or len(self.writer) or self.is_keeping_order)
+
+    @property
+    def is_keeping_order(self) -> bool:
+        """Whether any answer waits for an earlier request's."""
+        return self.orderer is not None and len(self.orderer) > 0
 
     def answer_from_cache(self, tasks: list[Task]) -> list[Task]:
         """Returns the tasks that the response cache has no answer for."""

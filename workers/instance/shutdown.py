@@ -40,7 +40,7 @@ class Shutdown:
     def advance(self, *, is_idle: bool) -> None:
         """Go on to the next stage if this one is over."""
         if self._owed is not None and self._owed.isdisjoint(self._queue.held):
-            self._owed, self._scheduler.hurry = None, False
+            self._owed, self._scheduler.skips_queue_delay = None, False
             self._control.send("closed", self._backend.calls_models)
         if self._finishing and is_idle and not self._queue.has_backlog():
             self._drain()
@@ -49,8 +49,8 @@ class Shutdown:
         """Leave new requests to others, but go on serving steps and other models' calls."""
         if self._backend.spec.is_default and not self._backend.config.stateful:
             self._queue.read_only_retries()
-        self._owed, self._scheduler.hurry = set(self._queue.held), True
+        self._owed, self._scheduler.skips_queue_delay = set(self._queue.held), True
 
     def _drain(self) -> None:
-        self._scheduler.draining, self._finishing = True, False
+        self._scheduler.capacity.draining, self._finishing = True, False
         self._queue.prefetcher.withdraw()

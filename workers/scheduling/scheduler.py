@@ -1,4 +1,4 @@
-"""All of an instance's deciding: which requests it takes, which run next, and what each gets."""
+"""An instance's deciding: which of its requests run next, and what each gets."""
 
 import enum
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct, field
 
 from ...broker.queue.cohorts import apart, replies, together
-from ...broker.queue.delivery import QueueCohort, QueueDelivery, QueueKind, QueueOrigin, RankedQueue
+from ...broker.queue.delivery import QueueCohort, QueueDelivery, QueueOrigin
 from ...core import cohorts
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, Cancelled, DeadlineExceeded, queue_timeout
@@ -19,9 +19,9 @@ from ...core.scheduling import level_of, rank
 from ...core.tensor import Tensor
 from ...transport.steps import LinkSession, StepOrigin, StepRequest
 from .batcher import Batcher, RunBatch, WakeAt
+from .capacity import Capacity
 from .pace import Pace
 from .places import Places
-from .prefetch import PrefetchDepth
 from .sequences import Sequences
 from .series import BatchSeries, must_await_commits
 from .shedding import Shedder
@@ -32,9 +32,6 @@ from .task import Origin, Task
 SWEEP_S = 0.02
 #: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
 _LONG_BATCH_S = 0.05
-#: How many steps a quick model with no batching may hold, so that it never waits for its next.
-#: Steps cannot be given back, so a series of them has no more than half of these.
-_HELD_STEPS = 8
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
 
@@ -94,57 +91,19 @@ class InstanceScheduler:
         self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
         self._runs_members = config.takes_cohorts and not self._merges
-        self.series, self.depth, self.pace = BatchSeries(config), PrefetchDepth(config), Pace()
+        self.series, self.pace = BatchSeries(config), Pace()
+        self.capacity = Capacity(config, self.batcher, self.sequences, self.pace)
+        self._depth = self.capacity.depth
         #: Whether anything that waits could expire or has been cancelled.
         self.needs_sweep = False
         #: No batch waits to grow, because the instance is stopping.
-        self.hurry = False
-        #: Nothing more is taken, apart from the requests of the sequences that are held.
-        self.draining = False
+        self.skips_queue_delay = False
         #: Until when a batch waits for steps in place of those that were too late.
         self._refill_due_s = 0.0
-        #: With priority levels, the rows of the models' calls that came since the batcher last
-        #: began a batch, or chose to wait for more.
-        self._new_call_rows = 0
 
     @property
     def has_work(self) -> bool:
         return bool(self.batcher or self.sequences)
-
-    @property
-    def batch_rows(self) -> int:
-        """How many rows of steps to be sent at a time: a batch, or with no batching, a series."""
-        if self._merges:
-            return self._config.batching.max_rows
-        return _HELD_STEPS // 2 if self._runs_members and self.pace.is_light else 1
-
-    def wanted(self, queue: RankedQueue) -> int:
-        """How many more requests to read from this queue."""
-        if self.draining and queue.kind is not QueueKind.OWN:
-            return 0
-        if (sequences := self.sequences) is None:
-            # With priority levels, only new calls count against the retry queue, whose rank is 0:
-            # a low priority that is kept waiting must not stop retries and calls from being read.
-            has_enough_calls = self._new_call_rows >= self._config.batching.max_rows
-            if has_enough_calls and not queue.rank and self.batcher:
-                return 0
-            return self.batcher.wanted(queue.rank)
-        # Only a start needs a slot. The rest is always read, or an end could stay hidden.
-        free = sequences.free_slots
-        return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
-
-    def credit_rows(self) -> int:
-        """How many rows of steps each coordinator may have here."""
-        config = self._config
-        if self.draining or config.stateful:  # Stateful steps come through Redis, in order.
-            return 0
-        if isinstance(self.batcher, Places):  # One always, or the queue would win every free place.
-            return max(1, self.batcher.free_rows)
-        if config.decoupled:
-            return self.batch_rows
-        if config.batching.merges:  # As much again arrives while the first half runs.
-            return 2 * self.depth.batches * self.batch_rows
-        return 1 if self.pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
 
     def accept_deliveries(self, deliveries: list[QueueDelivery], now_s: float) -> list[Task]:
         """Check requests from Redis. Returns those that need the model."""
@@ -165,7 +124,7 @@ class InstanceScheduler:
             if task := self._accept(origin, request, first.enqueued_s, due_s, alone, now_s):
                 task.has_readers_nearby = request.receipt is not None
                 if task.rank and request.callers:
-                    self._new_call_rows += task.rows
+                    self.capacity.new_call_rows += task.rows
                 tasks.append(task)
         return tasks
 
@@ -213,11 +172,11 @@ class InstanceScheduler:
         """The batch that is due, or when one will be."""
         if now_s < self._refill_due_s and not self.batcher.is_full():
             return WakeAt(self._refill_due_s)
-        due = self.batcher.poll(now_s, hurry=self.hurry or self.draining)
+        due = self.batcher.poll(now_s, hurry=self.skips_queue_delay or self.capacity.draining)
         if type(due) is RunBatch:
             self.series.note_start(due.items, now_s)
         if due is not None:
-            self._new_call_rows = 0
+            self.capacity.new_call_rows = 0
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
@@ -273,8 +232,8 @@ class InstanceScheduler:
         self._shedder.ran(duration_s)
         if self._runs_members and self.pace.is_slow:
             self._give_back(_shares_entry)
-        if self.depth.was_deep and duration_s >= _LONG_BATCH_S:
-            self.depth.was_deep = False
+        if self._depth.was_deep and duration_s >= _LONG_BATCH_S:
+            self._depth.was_deep = False
             self._give_back(_can_go_back)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
@@ -292,9 +251,9 @@ class InstanceScheduler:
 
     def tend(self, now_s: float) -> float:
         """Returns when a deadline, an idle sequence or the prefetch depth next needs a look."""
-        if now_s >= self.depth.expires_s:
-            self.depth.reset()
-        wake_s = self.depth.expires_s
+        if now_s >= self._depth.expires_s:
+            self._depth.reset()
+        wake_s = self._depth.expires_s
         if self.needs_sweep and self.batcher:
             wake_s = min(wake_s, now_s + SWEEP_S)
         return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
@@ -318,11 +277,11 @@ class InstanceScheduler:
         self.pace.note_call(request_s * requests)
         if is_light := self.pace.is_light:
             had_to_wait = self.pace.had_to_wait(tasks[0].arrived_s)
-            self.depth.note_light_batch(tasks, now_s, had_to_wait=had_to_wait)
+            self._depth.note_light_batch(tasks, now_s, had_to_wait=had_to_wait)
         else:
-            self.depth.reset()
+            self._depth.reset()
         if is_light and self.batcher:
-            self.series.extend(tasks, self.depth.batches * self.batch_rows, now_s)
+            self.series.extend(tasks, self._depth.batches * self.capacity.batch_rows, now_s)
         else:
             self.series.end()
 

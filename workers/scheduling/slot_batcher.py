@@ -41,9 +41,6 @@ class SlotBatcher(Generic[T]):
             self._ready.pop(slot) for slot, item in list(self._ready.items()) if should_go(item)
         ]
 
-    def wanted(self, rank: int = 0) -> int:
-        return self.batch_rows
-
     def poll(self, now_s: float, *, hurry: bool = False) -> RunBatch[T] | WakeAt | None:
         if not self._ready:
             return None

@@ -1,0 +1,72 @@
+"""Decides how much work an instance takes: from its queues, and from coordinators."""
+
+from ...broker.queue.delivery import QueueKind, RankedQueue
+from ...core.config import ModelConfig
+from .batcher import Batcher
+from .pace import Pace
+from .places import Places
+from .prefetch import PrefetchDepth
+from .sequences import Sequences
+from .slot_batcher import SlotBatcher
+from .task import Task
+
+#: How many steps a quick model with no batching may hold, so that it never waits for its next.
+#: Steps cannot be given back, so a series of them has no more than half of these.
+_HELD_STEPS = 8
+
+
+class Capacity:
+    """Goes by what the instance's batcher and sequences hold, and by its model's pace."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        batcher: Batcher[Task] | SlotBatcher[Task] | Places,
+        sequences: Sequences | None,
+        pace: Pace,
+    ) -> None:
+        self._config, self._batcher, self._sequences, self._pace = config, batcher, sequences, pace
+        self._merges = config.batching.merges or isinstance(batcher, Places)
+        self.depth = PrefetchDepth(config)
+        #: Nothing more is taken, apart from the requests of the sequences that are held.
+        self.draining = False
+        #: With priority levels, the rows of the models' calls that came since the batcher last
+        #: began a batch, or chose to wait for more.
+        self.new_call_rows = 0
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows of steps to be sent at a time: a batch, or with no batching, a series."""
+        if self._merges:
+            return self._config.batching.max_rows
+        return _HELD_STEPS // 2 if self._config.takes_cohorts and self._pace.is_light else 1
+
+    def wanted(self, queue: RankedQueue) -> int:
+        """How many more requests to read from this queue."""
+        if self.draining and queue.kind is not QueueKind.OWN:
+            return 0
+        if (sequences := self._sequences) is None:
+            # With priority levels, only new calls count against the retry queue, whose rank is 0:
+            # a low priority that is kept waiting must not stop retries and calls from being read.
+            has_enough_calls = self.new_call_rows >= self._config.batching.max_rows
+            if has_enough_calls and not queue.rank and self._batcher:
+                return 0
+            assert not isinstance(self._batcher, SlotBatcher)
+            return self._batcher.wanted(queue.rank)
+        # Only a start needs a slot. The rest is always read, or an end could stay hidden.
+        free = sequences.free_slots
+        return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
+
+    def credit_rows(self) -> int:
+        """How many rows of steps each coordinator may have here."""
+        config = self._config
+        if self.draining or config.stateful:  # Stateful steps come through Redis, in order.
+            return 0
+        if isinstance(self._batcher, Places):
+            # One always, or the queue would win every free place.
+            return max(1, self._batcher.free_rows)
+        if config.decoupled:
+            return self.batch_rows
+        if config.batching.merges:  # As much again arrives while the first half runs.
+            return 2 * self.depth.batches * self.batch_rows
+        return 1 if self._pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
