@@ -10,6 +10,7 @@ from ..broker.fleet.view import IndexEntry
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig, TensorSpec
 from ..core.errors import InvalidRequest, Unavailable
+from ..core.names import brief
 from ..monitoring.reports import Report, model_statistics
 from .calls import parse_version
 from .registry_cache import RegistryCache
@@ -29,6 +30,7 @@ _EXTENSIONS = (
     "sequence",
     "statistics",
 )
+_SWITCH_VALUES = {"true": True, "1": True, "false": False, "0": False}
 #: Read at once: a look-up that fails for lack of open files is remembered as "not installed".
 _VERSION = next((d.version for d in importlib.metadata.distributions(name="batchline")), "unknown")
 
@@ -107,7 +109,10 @@ class Admin:
         await self._control().load(name, config, files_among(parameters))
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
-        await self._control().unload(name, dependents=bool(parameters.get("unload_dependents")))
+        given = parameters.get("unload_dependents") or False
+        if (dependents := _SWITCH_VALUES.get(str(given).lower())) is None:
+            raise InvalidRequest(f"unload_dependents must be true or false, not {brief(given)}")
+        await self._control().unload(name, dependents=dependents)
 
     def _control(self) -> ModelLoader:
         if not self._allows_control:

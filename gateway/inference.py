@@ -89,6 +89,8 @@ class Inference:
 
         Otherwise `receiver` is called once, in a later turn of the loop, unless the request is
         cancelled first. It must not raise.
+
+        The call loses its inputs. To send it again later, pass a copy.
         """
         if call.config.decoupled:
             self.count_refusal(call)
@@ -129,6 +131,7 @@ class Inference:
         self, call: Call, *, shows_end: bool = False
     ) -> AsyncGenerator[Answer | BatchlineError, None]:
         """The last answer is final, and may be empty. Closing this cancels the request.
+        As with `start`, the call loses its inputs.
 
         An error after which the model goes on is yielded. One that ends the request is raised.
 

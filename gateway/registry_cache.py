@@ -82,5 +82,9 @@ class RegistryCache:
                 asyncio.run_coroutine_threadsafe(self.current(), loop).result()
             except (RedisError, Unavailable):
                 time.sleep(RETRY_PAUSE_S)
-            except (CancelledError, RuntimeError):
-                return  # The loop has ended.
+            except CancelledError:
+                return  # The loop is ending.
+            except RuntimeError:  # The loop has ended, or else a thread could not be started.
+                if not loop.is_running():
+                    return
+                time.sleep(RETRY_PAUSE_S)

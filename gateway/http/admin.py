@@ -27,8 +27,8 @@ class AdminRoutes:
     def routes(self) -> list[Route]:
         return [
             Route(_READ, "/v2", lambda _: json_reply(self._admin.server_metadata)),
-            Route(_READ, "/v2/health/live", lambda _: Reply(), needs_token=False),
-            Route(_READ, "/v2/health/ready", self._ready, needs_token=False),
+            Route(_READ, "/v2/health/live", lambda _: Reply(), needs_token=False, reads_body=False),
+            Route(_READ, "/v2/health/ready", self._ready, needs_token=False, reads_body=False),
             Route(_READ, f"(?:/v2/models|{MODEL})/stats", self._statistics),
             Route(_READ, MODEL, self._metadata),
             Route(_READ, f"{MODEL}/ready", self._model_ready),

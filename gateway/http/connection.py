@@ -192,6 +192,7 @@ class HttpConnection(asyncio.Protocol):
                     self._start(target, [])
                 return
         except HttpRefusal as refusal:
+            self._target = target  # Its API says in what shape to refuse.
             self._refuse(refusal)
             return
         except BodyTooLarge:

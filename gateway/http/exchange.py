@@ -32,6 +32,7 @@ class Target(Struct, frozen=True, gc=False):
 
     head: Head
     handler: Handler
+    traceparent: str | None
     #: What the path names: a model and a version, either of which may be empty, and another name.
     model: str
     version: str
@@ -136,10 +137,10 @@ class Exchange(Struct, eq=False):
         self._outlet.write([b"".join(parts)] if size <= _INLINE_BYTES else parts)
         self._outlet.end_exchange()
 
-    def open_events(self, headers: bytes = EVENT_STREAM) -> None:
-        """Begin a stream of server-sent events, which ends when the route's coroutine does.
+    def ensure_streaming(self, headers: bytes = EVENT_STREAM) -> None:
+        """Begin a body that is sent piece by piece, and ends when the route's coroutine does.
 
-        With other `headers`, it is any body that is sent piece by piece.
+        Unless `headers` say otherwise, its pieces are server-sent events.
         """
         if self.is_streaming:
             return
@@ -149,11 +150,11 @@ class Exchange(Struct, eq=False):
         ending = self.target.cors + self._connection_header()
         self._outlet.write([STATUS_LINES[200], headers, framing, ending, b"\r\n"])
 
-    async def send_event(self, event: bytes) -> None:
-        """Waits while the client is behind."""
-        self.open_events()
+    async def send_piece(self, piece: bytes) -> None:
+        """Waits while the client is behind. An empty piece would end the body."""
+        self.ensure_streaming()
         is_bare = self.target.head.is_http_10
-        self._outlet.write([event] if is_bare else [b"%x\r\n" % len(event), event, b"\r\n"])
+        self._outlet.write([piece] if is_bare else [b"%x\r\n" % len(piece), piece, b"\r\n"])
         await self._outlet.await_room()
 
     def _handle(self) -> None:

@@ -28,8 +28,9 @@ class InferenceRoutes:
 
     async def _open_call(self, exchange: Exchange) -> Call:
         target = exchange.target
-        traceparent = target.head.headers.get("traceparent")
-        return await self._inference.open(target.model, target.version, traceparent, target.caller)
+        return await self._inference.open(
+            target.model, target.version, target.traceparent, target.caller
+        )
 
     def _decode(self, call: Call, exchange: Exchange) -> infer_codec.Encoding:
         """Fill in the call from a body like that of `/infer`."""
@@ -47,8 +48,9 @@ class InferenceRoutes:
     def _infer(self, exchange: Exchange) -> Answering | None:
         """Creates no asyncio task, unless the model has to be looked for in Redis."""
         target = exchange.target
-        traceparent = target.head.headers.get("traceparent")
-        call = self._inference.open_now(target.model, target.version, traceparent, target.caller)
+        call = self._inference.open_now(
+            target.model, target.version, target.traceparent, target.caller
+        )
         if call is None:
             return self._open_and_start(exchange)
         self._start(call, exchange)
@@ -86,14 +88,14 @@ class InferenceRoutes:
             async with contextlib.aclosing(self._inference.stream(call)) as answers:
                 async for answer in answers:
                     if isinstance(answer, BatchlineError):
-                        await exchange.send_event(_error_event(answer))
+                        await exchange.send_piece(_error_event(answer))
                     elif not answer.is_bare_end:
-                        await exchange.send_event(event(generate_codec.encode(answer)))
-            exchange.open_events()
+                        await exchange.send_piece(event(generate_codec.encode(answer)))
+            exchange.ensure_streaming()
         except BatchlineError as error:
             if not exchange.is_streaming:
                 raise
-            await exchange.send_event(_error_event(error))
+            await exchange.send_piece(_error_event(error))
 
     async def _read_generate(self, exchange: Exchange) -> Call:
         call = await self._open_call(exchange)

@@ -36,16 +36,13 @@ class Route(NamedTuple):
     #: Binary tensors may follow the body's JSON.
     may_be_binary: bool = False
     needs_token: bool = True
+    #: False for a probe or a refusal, with which anyone could make the gateway hold a body.
+    reads_body: bool = True
     #: A tenant's token is refused.
     is_for_operator: bool = False
     #: The body is no JSON, and so has only the limit of a whole request. The handler starts before
     #: all of it has come, and calls `Exchange.read_upload`.
     is_upload: bool = False
-
-    @property
-    def reads_body(self) -> bool:
-        """A probe, which has no token, or a refusal may not make the gateway hold a body."""
-        return self.needs_token and bool(self.path)
 
 
 class RouteTable:
@@ -93,6 +90,7 @@ class RouteTable:
         return Target(
             head,
             route.handler,
+            head.headers.get("traceparent"),
             *names,
             self._forwarded(head),
             form,
@@ -144,5 +142,5 @@ class RouteTable:
 
 
 def _answering(reply: Reply) -> Route:
-    """A route with no path, which stands in for one that cannot be had."""
-    return Route("", "", lambda _: reply)
+    """A route that stands in for one that cannot be had."""
+    return Route("", "", lambda _: reply, reads_body=False)

@@ -32,9 +32,9 @@ from ..calls import Answer, Call
 #: A job's answers, or its error.
 JobOutcome: TypeAlias = list[Answer] | BatchlineError
 
-#: A job is run again if its stream was cut or its queue timeout passed, up to this often in all.
+#: A job is run again after an error that may pass, such as a cut stream, up to this often in all.
 _MAX_RUNS = 8
-_FULL_PAUSE_S = 0.2
+_PAUSE_S = 0.2
 #: The batch's files have the answers, so the jobs need only outlast a change of gateway.
 _KEEP_S = 300.0
 #: A job that no gateway cancels ends by itself, this long after its batch has expired.
@@ -69,6 +69,7 @@ class BatchJobs:
             outcome = await self._outcome(job_id, call)
             if not _may_run_again(outcome):
                 break
+            await asyncio.sleep(_PAUSE_S)
         return outcome
 
     async def recover(self, name: str, call: Call) -> JobOutcome | None:
@@ -95,7 +96,7 @@ class BatchJobs:
                 await self._board.wait(job_id, range(0))
                 return
             except (Overloaded, NotFound):  # The queue is full, or Redis has lost the job.
-                await asyncio.sleep(_FULL_PAUSE_S)
+                await asyncio.sleep(_PAUSE_S)
 
     async def _outcome(self, job_id: str, call: Call) -> JobOutcome:
         try:

@@ -111,7 +111,7 @@ class BatchRun:
         if not check.errors:
             try:
                 models = self._services.models
-                models.task(await models.find(check.model), self._batch.endpoint)
+                models.require_task(await models.find(check.model), self._batch.endpoint)
             except BadParameter as error:
                 return [batch_error(error, check.model_line) | {"param": "body.model"}]
             await self._batches.start(self._batch, check.model, check.total)

@@ -40,11 +40,15 @@ class BatchRunner:
     async def _look(self) -> None:
         while True:
             self._woken.clear()
-            with contextlib.suppress(BatchlineError):  # The health check reports Redis's absence.
+            try:
                 while batch := await self._services.batches.claim():
                     task = asyncio.create_task(self._run(batch))
                     self._runs[task] = batch
                     task.add_done_callback(self._runs.pop)
+            except BatchlineError:
+                pass  # The health check reports Redis's absence.
+            except Exception:
+                log.exception("a batch could not be claimed")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_S):
                     await self._woken.wait()

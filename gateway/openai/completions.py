@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from ...core.datatypes import BYTES
+from ...core.errors import ModelError
 from ...core.openai_task import GENERATE, OpenAiTask
 from ...core.tensor import to_array
 from ..calls import Answer, Call
@@ -30,8 +31,8 @@ class _Generated:
         # A token may end in the middle of a character.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def take(self, answer: Answer, output: str) -> str:
-        """Returns the new text."""
+    def new_text(self, answer: Answer, output: str) -> str:
+        """Also notes the answer's counts, and its reason to finish."""
         reason = answer.parameters.get("finish_reason") or _bytes(answer, "finish_reason")
         if reason and reason != b"None":  # vLLM's models say so until they finish.
             self.finish_reason = _as_text(reason)
@@ -79,8 +80,7 @@ class Completion(Translation):
         self._generated = [_Generated() for _ in prompts]
 
     def take(self, index: int, answer: Answer) -> None:
-        generated = self._generated[index]
-        generated.pieces.append(generated.take(answer, self._task.output.name))
+        self._generated[index].pieces.append(self._new_text(index, answer))
 
     def response(self) -> Json:
         choices = [
@@ -93,7 +93,7 @@ class Completion(Translation):
     def chunks(self, index: int, answer: Answer) -> Iterator[Json]:
         """In place of `take`, for a request that streams. The text is not kept."""
         generated = self._generated[index]
-        if text := generated.take(answer, self._task.output.name):
+        if text := self._new_text(index, answer):
             yield self._chunk([_choice(index, self._part(text), None)])
         if answer.final:
             yield self._chunk([_choice(index, self._part(""), generated.finish_reason)])
@@ -101,6 +101,16 @@ class Completion(Translation):
     def last_chunks(self) -> Iterator[Json]:
         if self._streams_usage and (usage := self._usage()):
             yield self._chunk([]) | {"usage": usage}
+
+    def _new_text(self, index: int, answer: Answer) -> str:
+        """Only a stream's response may lack the text, as one that only ends it does."""
+        name = self._task.output.name
+        if (tensor := answer.outputs.get(name)) is None:
+            if not self.config.decoupled:
+                raise ModelError(f"{self.config} gave no output {name!r}")
+        elif tensor.datatype != BYTES:
+            raise ModelError(f"{self.config}: output {name!r} is {tensor.datatype}, and not text")
+        return self._generated[index].new_text(answer, name)
 
     def _take_prompts(self, body: Json) -> list[str]:
         return texts(body, "prompt", MAX_PROMPTS)

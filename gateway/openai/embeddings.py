@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ...core.datatypes import BYTES
 from ...core.errors import ModelError
 from ...core.openai_task import EMBEDDINGS, OpenAiTask
 from ...core.tensor import Tensor, from_array, to_array
@@ -68,6 +69,8 @@ class Embeddings(Translation):
         spec = self._task.output
         if (tensor := answer.outputs.get(spec.name)) is None:
             raise ModelError(f"{self.config} gave no output {spec.name!r}")
+        if tensor.datatype == BYTES:
+            raise ModelError(f"{self.config}: output {spec.name!r} is BYTES, and not numbers")
         width = max(tensor.shape[spec.batched :], default=1)
         if not width or math.prod(tensor.shape) != rows * width:
             raise ModelError(

@@ -36,10 +36,10 @@ class OpenAiModels:
             config = await self._registry.model(name, None)
         except NotFound as error:
             raise UnknownModel(error) from None
-        self.task(config)
+        self.require_task(config)
         return config
 
-    def task(self, config: ModelConfig, endpoint: str | None = None) -> OpenAiTask:
+    def require_task(self, config: ModelConfig, endpoint: str | None = None) -> OpenAiTask:
         """Raises `BadParameter` unless the model is for this endpoint, or with None, for any."""
         if (task := self.task_of(config)) is None:
             raise UnknownModel(
@@ -51,7 +51,7 @@ class OpenAiModels:
         return task
 
     def translate(self, endpoint: str, blank: Call, body: Json) -> Translation:
-        return ENDPOINTS[endpoint](blank, self.task(blank.config, endpoint), body)
+        return ENDPOINTS[endpoint](blank, self.require_task(blank.config, endpoint), body)
 
     def task_of(self, config: ModelConfig) -> OpenAiTask | None:
         known = self._tasks.get(config.name)

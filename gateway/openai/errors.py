@@ -45,7 +45,6 @@ def describe_error(error: BaseException) -> tuple[int, dict[str, Any]]:
         status, message = 500, statuses.OWN_FAULT
     error.__traceback__ = error.__context__ = None  # Its frames hold the request's data.
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if status == 429 else kind
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

@@ -76,8 +76,8 @@ class FileRoutes:
 
     async def _download(self, exchange: Exchange) -> None:
         async for chunk in self._files.read(await self._named_file(exchange)):
-            exchange.open_events(_DOWNLOAD)
-            await exchange.send_event(chunk)
+            exchange.ensure_streaming(_DOWNLOAD)
+            await exchange.send_piece(chunk)
 
     async def _named_file(self, exchange: Exchange) -> StoredFile:
         return await find_file(self._files, exchange.target.caller, exchange.target.name)

@@ -39,8 +39,9 @@ class OpenAiInferenceRoutes:
         body = load_object(exchange.take_body()[0])
         model = required(body, "model", TEXT)
         target = exchange.target
-        traceparent = target.head.headers.get("traceparent")
-        if (blank := self._inference.open_now(model, "", traceparent, target.caller)) is None:
+        if (
+            blank := self._inference.open_now(model, "", target.traceparent, target.caller)
+        ) is None:
             return self._look_up_and_serve(endpoint, exchange, model, body)
         return self._start(endpoint, exchange, blank, body)
 
@@ -49,8 +50,7 @@ class OpenAiInferenceRoutes:
     ) -> Reply | None:
         await self._models.find(model)
         target = exchange.target
-        traceparent = target.head.headers.get("traceparent")
-        blank = await self._inference.open(model, "", traceparent, target.caller)
+        blank = await self._inference.open(model, "", target.traceparent, target.caller)
         answering = self._start(endpoint, exchange, blank, body)
         return await answering if answering else None
 
@@ -81,18 +81,18 @@ class OpenAiInferenceRoutes:
 
         async def send(index: int, answer: Answer) -> None:
             for chunk in completion.chunks(index, answer):
-                await exchange.send_event(event(dump(chunk)))
+                await exchange.send_piece(event(dump(chunk)))
 
         try:
             await self._generate(completion, send)
         except BatchlineError as error:
             if not exchange.is_streaming:
                 raise
-            await exchange.send_event(event(dump(describe_error(error)[1])))
+            await exchange.send_piece(event(dump(describe_error(error)[1])))
             return
         for chunk in completion.last_chunks():
-            await exchange.send_event(event(dump(chunk)))
-        await exchange.send_event(event(b"[DONE]"))
+            await exchange.send_piece(event(dump(chunk)))
+        await exchange.send_piece(event(b"[DONE]"))
 
     async def _generate(
         self, completion: Completion, receive: Callable[[int, Answer], Awaitable[None]]

@@ -32,7 +32,7 @@ class Translation(ABC):
         self.calls: list[Call] = []
 
     @abstractmethod
-    def take(self, index: int, answer: Answer) -> object:
+    def take(self, index: int, answer: Answer) -> None:
         """One answer to `calls[index]`. Raises `ModelError` if the API cannot present it."""
 
     @abstractmethod

@@ -4,12 +4,28 @@ import pytest
 
 import batchline
 from batchline.broker.keys import job_key
-from support import eventually, says
+from support import PATIENCE_S, eventually, says
 from support.gateway import FLAGS as FLAGS
 from support.gateway import Http, body_of
+from support.models import model, native, tensor
 from support.probe import RAISE, block, probe
 
-MODELS = {"m": probe()}
+_ONE = native('return {"Y": np.ones(1, np.int32)}')
+_STEP = """
+for stream in streams:
+    stream.send({"Y": [1]})
+    stream.response_parameters["finish_reason"] = "length"
+    stream.finish()
+"""
+MODELS = {
+    "m": probe(),
+    "optional": (model([tensor("X", optional=True)], max_batch_size=0), _ONE),
+    "clashing": (model(["job_set"], max_batch_size=0), _ONE),
+    "stepping": (
+        model(max_batch_size=0, model_transaction_policy={"decoupled": True}),
+        native(_STEP, "step(self, streams)"),
+    ),
+}
 JOBS = "/v2/models/m/jobs"
 
 
@@ -124,3 +140,20 @@ def test_the_outputs_of_a_job_with_a_reply_to_are_only_in_its_stream(client, htt
     assert http.get(f"{JOBS}/sent/events").status == 501
     with pytest.raises(batchline.Unsupported, match="has a reply_to"):
         job.result()
+
+
+def test_a_flat_job_may_have_only_an_id(http):
+    assert http.post("/v2/models/optional/jobs", {"id": "bare"}).status == 202
+    assert http.get(f"/v2/models/optional/jobs/bare?wait={PATIENCE_S}").json["Y"] == 1
+
+
+def test_beside_tensors_an_option_is_not_taken_for_the_input_of_its_name(served, http):
+    inputs = [{"name": "job_set", "datatype": "INT32", "shape": [1], "data": [1]}]
+    http.post("/v2/models/clashing/jobs", {"id": "a", "job_set": "s", "inputs": inputs})
+    assert served.client.job("clashing", "a").info().job_set == "s"
+
+
+def test_a_last_response_with_only_parameters_is_counted(served, http):
+    job = served.client.submit("stepping", {"X": [1]})
+    count = len(list(job.stream()))
+    assert (count, http.get(f"/v2/models/stepping/jobs/{job.id}").json["responses"]) == (2, 2)

@@ -109,6 +109,10 @@ def test_an_ensemble_brings_its_steps_and_takes_them_away_only_if_asked(http):
     order(http, "unload", "whole")
     assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, True)
     order(http, "load", "whole")
+    says(order(http, "unload", "whole", unload_dependents="no").error, "true or false", "'no'")
+    order(http, "unload", "whole", unload_dependents="false")
+    assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, True)
+    order(http, "load", "whole")
     order(http, "unload", "whole", unload_dependents=True)
     assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, False)
 

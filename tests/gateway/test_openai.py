@@ -51,6 +51,15 @@ counts = [[len(t.split())] for t in inputs["TEXT"][:, 0]]
 return {"EMBEDDING": np.ones((len(counts), 2), "f"), "num_input_tokens": np.array(counts, "i")}
 """
 EMBEDS = {"openai": {"task": "embeddings", "input": "TEXT", "output": "EMBEDDING"}}
+#: Answers "none" with no output, and any other text with the wrong datatype.
+WRONG = triton("""
+    def execute(self, requests):
+        [text] = requests[0].inputs()
+        wrong = pb.Tensor("text_output", np.array([[7]], np.int32))
+        if text.name() == "TEXT":
+            wrong = pb.Tensor("EMBEDDING", np.array([[b"too long"]], object))
+        return [pb.InferenceResponse([] if text.as_numpy().item() == b"none" else [wrong])]
+""")
 SMALL_TENANT = {"Batchline-Tenant": "small"}
 
 
@@ -121,6 +130,8 @@ MODELS = {
         ),
         native(TELL_PARAMETERS),
     ),
+    "wrong_text": (model([text("text_input")], [text("text_output")]), WRONG),
+    "wrong_vector": (embedder()[0], WRONG),
     "double": (model(), DOUBLE, (1,), {"token": TOKEN}),
 }
 
@@ -191,6 +202,19 @@ def test_one_text_that_fails_gives_the_models_error(api):
     error = refusal(api.embeddings.create, openai.InternalServerError, model="embed", input=texts)
     assert (error.type, error.code) == ("server_error", "model_error")
     says(error, "no vector for that")
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(("prompt", "words"), [("none", "no output"), ("seven", "is INT32")])
+def test_a_completion_with_no_text_is_the_models_error(api, streams, prompt, words):
+    asked = {"model": "wrong_text", "prompt": prompt, "stream": streams}
+    error = refusal(api.completions.create, openai.InternalServerError, **asked)
+    says(error, "'wrong_text'", "'text_output'", words)
+
+
+def test_an_embedding_of_text_is_the_models_error(api):
+    asked = {"model": "wrong_vector", "input": "a"}
+    says(refusal(api.embeddings.create, openai.InternalServerError, **asked), "is BYTES")
 
 
 def test_a_completion_has_a_choice_for_each_prompt(api):

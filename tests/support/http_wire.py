@@ -37,11 +37,11 @@ async def fail_by_future(exchange):
 
 async def events(exchange):
     for number in range(int(exchange.target.head.query)):
-        await exchange.send_event(event(b"%d" % number))
+        await exchange.send_piece(event(b"%d" % number))
 
 
 async def broken_events(exchange):
-    await exchange.send_event(event(b"0"))
+    await exchange.send_piece(event(b"0"))
     raise KeyError("a bug")
 
 
@@ -59,7 +59,7 @@ ROUTES = [
     Route("POST", "/later", echo_later, may_be_binary=True),
     Route("GET", "/never", lambda _: None),
     Route("GET", "/hello", lambda _: Reply([b"hello"])),
-    Route("POST", "/probe", lambda _: Reply(), needs_token=False),
+    Route("POST", "/probe", lambda _: Reply(), needs_token=False, reads_body=False),
     Route("POST", "/failing", fail_by_future),
     Route("GET", "/events", events),
     Route("GET", "/broken", broken_events),

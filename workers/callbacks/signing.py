@@ -21,7 +21,7 @@ class Signer:
         self._path, self._secrets, self._fault = path, _read_secrets(path), ""
 
     def reload(self) -> None:
-        """A file that has gone, or is half written, leaves the secrets as they were."""
+        """A file that has gone, or has no valid secrets, leaves the secrets as they were."""
         try:
             self._secrets, self._fault = _read_secrets(self._path), ""
         except ConfigError as error:

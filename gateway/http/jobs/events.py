@@ -22,15 +22,15 @@ async def send_events(
 
     A gateway that stops ends the stream with no last event, and its reader resumes elsewhere.
     """
-    exchange.open_events()
+    exchange.ensure_streaming()
     ticker = asyncio.create_task(_keep_alive(exchange))
     try:
         async with waits.until(None), contextlib.aclosing(events):
             try:
                 async for each in events:
-                    await exchange.send_event(each)
+                    await exchange.send_piece(each)
             except BatchlineError as error:
-                await exchange.send_event(event(dump(subject | error_report(error)), kind="error"))
+                await exchange.send_piece(event(dump(subject | error_report(error)), kind="error"))
     finally:
         ticker.cancel()
 
@@ -38,4 +38,4 @@ async def send_events(
 async def _keep_alive(exchange: Exchange) -> None:
     while True:
         await asyncio.sleep(_KEEP_ALIVE_S)
-        await exchange.send_event(b":\n\n")
+        await exchange.send_piece(b":\n\n")

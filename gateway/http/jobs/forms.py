@@ -38,7 +38,7 @@ class JobForm(Struct):
     @classmethod
     def decode(cls, call: Call, members: dict[str, Any], binary: bytes = b"") -> Self:
         """Fill in the call from a body of either form."""
-        if binary or _has_tensors(call, members):
+        if binary or has_tensors(call, members):
             encoding = infer_codec.decode(call, members, binary)
             return cls(call.outputs, encoding)
         generate_codec.decode_members(call, members)
@@ -73,10 +73,13 @@ class JobForm(Struct):
         return infer_codec.encode(call.answer(result), self.encoding, status)
 
 
-def _has_tensors(call: Call, members: dict[str, Any]) -> bool:
+def has_tensors(call: Call, members: dict[str, Any]) -> bool:
     """A model may have an input called `inputs`, but a flat input never holds an object."""
     if "inputs" not in call.config.inputs:
-        return "inputs" in members or members.keys() <= {"id", "outputs"}
+        # A body that gives no input where one is needed is told that it lacks `inputs`.
+        required = [name for name, spec in call.config.inputs.items() if not spec.optional]
+        is_bare = members.keys() <= {"id", "outputs"} and not members.keys() >= set(required)
+        return "inputs" in members or is_bare
     inputs = members.get("inputs")
     return isinstance(inputs, list) and all(isinstance(item, dict) for item in inputs[:1])
 

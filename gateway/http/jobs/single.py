@@ -7,8 +7,8 @@ from ....broker.queue.job_records import JobState
 from ....client.internals import result_of
 from ....client.job_board import JobBoard
 from ....client.jobs import AsyncJob
+from ....client.response import carries_response
 from ....core import wire
-from ....core.errors import NotFound
 from ....core.messages import REPLY_JOB
 from ....core.tensor import from_array
 from ...calls import Call
@@ -37,9 +37,7 @@ class _NamedJob(NamedTuple):
         """Raises `NotFound` for another tenant's job, in the words for one that does not exist."""
         state = await self.board.look(self.job.id, responses)
         if not self.call.caller.may_see(state.tenant):
-            raise NotFound(
-                f"{self.board.describe(self.job.id)} was never submitted, or has expired"
-            )
+            raise self.board.not_found(self.job.id)
         return state
 
 
@@ -82,8 +80,8 @@ class JobRoutes:
             error = result.error
         report = status_report(call, state.state, error)
         if call.config.decoupled or state.count > 1:
-            ends_with_outputs = result is not None and bool(result.outputs)
-            report["responses"] = state.count - state.finished + ends_with_outputs
+            ends_with_response = result is not None and carries_response(result)
+            report["responses"] = state.count - state.finished + ends_with_response
         elif result is not None and error is None:
             form = JobForm.from_note(state.note).as_asked(flat, binary)
             return tensor_reply(form.encode(call, result, state.state))

@@ -21,7 +21,7 @@ from ..exchange import Exchange
 from ..json_values import expect, load_object
 from ..replies import Reply, compressible_json, json_reply
 from ..routes import MODEL, Route
-from .forms import JobForm, error_report
+from .forms import JobForm, error_report, has_tensors
 from .query import Query
 from .storing import prepare_channel, store_many
 
@@ -108,8 +108,9 @@ class SubmitRoutes:
 
     async def _open(self, exchange: Exchange, query: Query) -> Call:
         target = exchange.target
-        traceparent = target.head.headers.get("traceparent")
-        call = await self._inference.open(target.model, target.version, traceparent, query.caller)
+        call = await self._inference.open(
+            target.model, target.version, target.traceparent, query.caller
+        )
         if (deadline_s := query.seconds("deadline")) is not None:
             call.options["timeout"] = max(deadline_s, 1e-6)
         return call
@@ -131,7 +132,8 @@ def _take_jobs(members: dict[str, Any]) -> list[Any]:
 
 def _take_options(call: Call, members: dict[str, Any]) -> dict[str, Any]:
     """In a flat body, the name of an input is always that input."""
-    names = [name for name in _JOB_OPTIONS if name in members and name not in call.config.inputs]
+    inputs = () if has_tensors(call, members) else call.config.inputs
+    names = [name for name in _JOB_OPTIONS if name in members and name not in inputs]
     return {name: members.pop(name) for name in names}
 
 
