@@ -20,7 +20,7 @@ from .watchdog import NO_WATCHDOG, Watchdog
 #: How many streams an instance works on at once, apart from those that wait for their readers.
 MAX_RUNNABLE = 32
 _MAX_SPOOL_BYTES = 4 * 2**30
-#: How often a waiting sender looks whether another stream has come to depend on it.
+#: How often a waiting `send` looks whether another stream has come to depend on it.
 _RECHECK_S = 0.5
 
 
@@ -77,10 +77,10 @@ class ResponseStream:
         #: Whether the step's coordinator has been told that the step needs no more credit.
         self.announced = False
         #: The thread that last sent a response, and whether it waits for the reader now.
-        self.sender: threading.Thread | None = None
+        self.last_thread: threading.Thread | None = None
         self.waiting = False
         #: Every thread that has sent one.
-        self.senders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.heard_s = self._since_s = time.monotonic()
         #: Whether the stream goes on only through the model's steps. Then no `send` waits.
         self.takes_steps = False
@@ -156,10 +156,10 @@ class OpenStreams:
         self.last_sent_s = 0.0
         self._contended = False
         #: The thread that calls `execute`, which is the one that has loaded the model.
-        self._executor = threading.current_thread()
+        self._model_thread = threading.current_thread()
 
     @property
-    def stalled(self) -> bool:
+    def execute_awaits_reader(self) -> bool:
         """Whether `execute` may be waiting for a reader."""
         return any(stream.waiting for stream in self.executing)
 
@@ -175,9 +175,9 @@ class OpenStreams:
         """Call with `lock` held. Waits for the reader if that harms no other stream, or if the
         spool is full.
         """
-        if (sender := threading.current_thread()) is not stream.sender:
-            stream.sender = sender
-            stream.senders.add(sender)
+        if (thread := threading.current_thread()) is not stream.last_thread:
+            stream.last_thread = thread
+            stream.threads.add(thread)
         while not stream.closed:
             if not stream.spool.size and (stream.window.is_open or not result.outputs):
                 self._emit(stream, result)
@@ -210,7 +210,7 @@ class OpenStreams:
         if prefers_spool or (self._contended and stream in self.executing):
             return True
         # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
-        if stream not in self.executing and any(s.sender is None for s in self.executing):
+        if stream not in self.executing and any(s.last_thread is None for s in self.executing):
             return True
         return any(
             other.window.is_open and not other.closed and self._may_be_behind(other, stream)
@@ -223,9 +223,9 @@ class OpenStreams:
         A model does not say who serves what, so this goes by who last sent for `other`: nobody, a
         thread that has sent for `stream` too, or one that has ended or left `execute` since.
         """
-        if (last := other.sender) is None or last in stream.senders or not last.is_alive():
+        if (last := other.last_thread) is None or last in stream.threads or not last.is_alive():
             return True
-        return last is self._executor and other not in self.executing
+        return last is self._model_thread and other not in self.executing
 
     def acknowledge(self, name: Hashable, count: int) -> None:
         if (stream := self.open.get(name)) is None:

@@ -18,19 +18,19 @@ class Watchdog:
     """
 
     def __init__(self, timeout_s: float | None) -> None:
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._thread: int | None = None
         if timeout_s:
             signal.signal(TIMEOUT_SIGNAL, signal.SIG_DFL)
             faulthandler.register(TIMEOUT_SIGNAL, chain=True)
 
     def __enter__(self) -> None:
-        if self._timeout_s:
+        if self.timeout_s:
             self._thread = threading.get_ident()
-            signal.setitimer(signal.ITIMER_REAL, self._timeout_s)
+            signal.setitimer(signal.ITIMER_REAL, self.timeout_s)
 
     def __exit__(self, *_: object) -> None:
-        if self._timeout_s:
+        if self.timeout_s:
             self._thread = None
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -38,6 +38,10 @@ class Watchdog:
         """The model has sent a response. If this thread is the one being timed, it starts anew."""
         if self._thread == threading.get_ident():
             self.__enter__()
+
+    def expire(self) -> None:
+        """For a hang that was found outside a `with`."""
+        signal.raise_signal(TIMEOUT_SIGNAL)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

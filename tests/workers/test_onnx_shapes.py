@@ -55,6 +55,16 @@ def test_a_scalar_passes_through_a_model_that_batches(load, kind, name, sent, co
     assert [response["Y"].tolist() for response in responses] == [[[x]] for x in sent[:count]]
 
 
+@pytest.mark.parametrize("reshape", [{}, {"reshape": {"shape": []}}])
+def test_one_requests_scalar_is_not_applied_to_anothers_rows(load, reshape):
+    config = model([tensor("X", [2]), tensor("S", [1], **reshape)], [tensor("Y", [2])])
+    inputs = [value("X", ["n", 2]), value("S", [])]
+    graph = [node("Mul", ["X", "S"], ["Y"])], inputs, [value("Y", ["n", 2])]
+    with load(*graph, config | {"dynamic_batching": {}}) as m:
+        responses = m.infer_batch([{"X": [[1, 1]], "S": [[s]]} for s in (2, 3)])
+    assert [response["Y"].tolist() for response in responses] == [[[2, 2]], [[3, 3]]]
+
+
 @pytest.mark.parametrize(("shape", "named"), [(["n", 2], "output 'Y'"), (None, "input 'X'")])
 def test_a_tensor_of_unknown_rank_needs_its_dims_configured(load, shape, named):
     with pytest.raises(ConfigError, match=f"{named} has no shape in the graph"):

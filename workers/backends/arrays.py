@@ -58,12 +58,20 @@ class ArrayBackend(Backend[Gathered, Computed]):
         return [name for name in self.config.model_outputs if name in wanted]
 
     def with_scalars_bare(
-        self, inputs: dict[str, Array], scalars: Iterable[str]
+        self, inputs: dict[str, Array], scalars: Iterable[str], tasks: list[Task]
     ) -> dict[str, Array]:
-        """The inputs that a graph takes as `scalars` lose the dims of 1 that Triton gives them."""
+        """The inputs that a graph takes as `scalars` lose the dims of 1 that Triton gives them.
+
+        A graph could apply one request's scalar to another's rows. So such a batch raises, and its
+        requests run one at a time.
+        """
         for name in scalars:
-            if name in inputs and inputs[name].size == 1:
+            if name not in inputs:
+                continue
+            if inputs[name].size == 1:
                 inputs[name] = inputs[name].reshape(())
+            elif sum(task.count for task in tasks if not task.filler) > 1:
+                raise self.fault(f"input {name!r} is a scalar in the graph, so it cannot batch")
         return inputs
 
     def with_scalars_shaped(self, outputs: dict[str, Array]) -> dict[str, Array]:

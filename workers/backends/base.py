@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, ModelError, Postponed, Retry
-from ...core.messages import Parameters, Result, check_parameters
+from ...core.messages import Parameters, Result, check_parameters, failure
 from ...core.outputs import OutputError
 from ...core.tensor import TensorLost
 from ..devices.base import Device
@@ -82,8 +82,11 @@ class Backend(ABC, Generic[Gathered, Computed]):
     def release(self, stream: ResponseStream) -> None:
         """Called once for each stream that `begin` returned, after its last step."""
 
-    def wait_until_free(self) -> None:
-        """Called after `begin`. Returns once the model could start another decoupled batch."""
+    def wait_until_free(self, timeout_s: float | None) -> bool:
+        """Called after `begin`. Waits until the model could start another decoupled batch, and
+        returns False if its own code is still in the way after `timeout_s`.
+        """
+        return True
 
     def unload(self) -> None:
         """Called at a clean shutdown."""
@@ -138,3 +141,32 @@ def explain(backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]
         log.error("a request failed", exc_info=raised, extra={"request_id": ids})
         backend.device.check()
     return loss_of_sequences(tasks, raised) or as_model_error(backend.config, raised)
+
+
+def may_run_again(config: ModelConfig, error: Exception) -> bool:
+    """Whether the requests of a batch that raised may be tried apart, to find the one at fault.
+
+    A `Retry` is meant for all of a batch, and a sequence's state cannot be made afresh.
+    """
+    return not (config.stateful or isinstance(error, Retry))
+
+
+def shared_by(config: ModelConfig, count: int, error: BatchlineError) -> BatchlineError:
+    """The error for this many streams. A refusal may be about any one, so it blames no caller."""
+    if count > 1 and isinstance(error, InvalidRequest):
+        return ModelError(f"{config}: one of the requests that ran together was bad: {error}")
+    return error
+
+
+def fail_touched(
+    config: ModelConfig, batch: list[ResponseStream], error: BatchlineError
+) -> list[ResponseStream]:
+    """End the streams of an `execute` that has raised. Returns those that start afresh instead,
+    each alone: the model had not touched them, so no reader has seen anything of them.
+    """
+    may_repeat = len(batch) > 1 and may_run_again(config, error)
+    again = [stream for stream in batch if may_repeat and not stream.touched]
+    for stream in batch:
+        if stream not in again:
+            stream.send(failure(shared_by(config, len(batch), error)))
+    return again

@@ -54,7 +54,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         self._scalars = {
             node.name
             for node in nodes
-            if not node.shape and node.name in specs and set(specs[node.name].model_dims) == {1}
+            if not node.shape and node.name in specs and set(specs[node.name].model_dims) <= {1}
         }
         if self._scalars:
             self._scalars -= _unranked(_graph_file(spec))
@@ -64,7 +64,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
-        return self.with_scalars_bare(arrays, self._scalars), self.wanted_outputs(tasks)
+        return self.with_scalars_bare(arrays, self._scalars, tasks), self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs

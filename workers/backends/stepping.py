@@ -1,9 +1,11 @@
 """Runs a subclass of `batchline.Model` that defines `step`."""
 
 import functools
+import inspect
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from ...core.errors import ConfigError
 from ...core.messages import Result, failure
 from ...core.model import Model, ModelStream
 from ...core.outputs import OutputError
@@ -28,6 +30,11 @@ class SteppingBackend(NativeBackend):
     batches_streams = True
 
     def __init__(self, spec: InstanceSpec, model_class: type[Model]) -> None:
+        ways = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(is_deferred(model_class.step) for is_deferred in ways):
+            raise ConfigError(
+                f"{model_class.__name__}.step must be a plain method, with no async and no yield"
+            )
         super().__init__(spec, model_class)
         self._given: dict[ResponseStream, ModelStream] = {}
 

@@ -54,7 +54,7 @@ class TensorFlowBackend(ArrayBackend[_Batch, dict[str, Any]]):
             raise ConfigError(f"TensorFlow cannot load {spec.model_file}: {error}") from None
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars)
+        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars, tasks)
         return arrays, self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Progress(Struct):
     started_s: float | None = None
     #: The steps that now stream, and so leave room for their coordinators' next.
     launched: Sequence[StepOrigin] = ()
-    #: As in `Flight`.
+    #: The members of a series for which there was no time. They go back to the batcher.
     unstarted: Task | None = None
 
 

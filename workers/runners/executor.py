@@ -9,9 +9,8 @@ from msgspec import Struct
 
 from ...broker.telemetry.statistics import Statistics
 from ...core.cohorts import MAX_SERIES, SERIES_S, join_results
-from ...core.errors import Retry
 from ...core.messages import Result, as_cost, failure
-from ..backends.base import Backend, explain
+from ..backends.base import Backend, explain, may_run_again
 from ..devices.base import Transfer
 from ..scheduling.task import Task, divided_like
 from ..watchdog import NO_WATCHDOG, Watchdog
@@ -71,7 +70,7 @@ class Executor:
                 self._device.check()
             is_out_of_memory = self._device.is_out_of_memory(raised)
             requests = sum(task.count for task in tasks)
-            may_rerun = not (self._config.stateful or isinstance(raised, Retry))
+            may_rerun = may_run_again(self._config, raised)
             reruns = may_rerun and (requests > 1 or (is_out_of_memory and not has_freed_memory))
             failures = [] if reruns else self._failures(tasks, raised)
         if is_out_of_memory:  # Outside the `except`, whose traceback keeps the model's arrays.

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import BatchlineError, InvalidRequest, ModelError, Postponed
+from ...core.errors import BatchlineError, Postponed
 from ...core.messages import failure
-from ..backends.base import EXITS, Backend, explain
+from ..backends.base import EXITS, Backend, explain, fail_touched, may_run_again, shared_by
 from ..scheduling.places import plan_steps
 from ..streams import MAX_RUNNABLE, OpenStreams, ResponseStream
 
@@ -65,7 +65,7 @@ class ModelThread:
             if self._stopped:
                 break
             if batch := self._starting:
-                self._launch(batch)
+                self._begin(batch)
                 self.launched += batch
                 with self._streams.changed:
                     self._starting = self._starting[len(batch) :]
@@ -82,25 +82,28 @@ class ModelThread:
         ready = any(stream.closed or stream.window.is_open for stream in self._stepping)
         return ready or self._stopped or bool(self._starting)
 
-    def _launch(self, batch: list[ResponseStream]) -> None:
+    def _begin(self, batch: list[ResponseStream]) -> None:
         self._streams.executing = batch
         try:
             with self._streams.watchdog:
                 for stream in self._backend.begin(batch):
                     self._stepping[stream], stream.takes_steps = None, True
-            self._backend.wait_until_free()
+            self._wait_until_free()
             return
         except (Exception, *EXITS) as raised:
-            # A request that the model has not touched cannot be to blame, and can start afresh.
-            again = [stream for stream in batch if not stream.touched and len(batch) > 1]
             error = self._explain(raised, batch)
         finally:
             self._streams.executing = ()
-        for stream in batch:
-            if stream in again and self._may_try_apart(error):
-                self._launch([stream])
-            else:
-                stream.send(failure(error))
+        for stream in fail_touched(self._backend.config, batch, error):
+            self._begin([stream])
+
+    def _wait_until_free(self) -> None:
+        """A coroutine that blocks its event loop cannot be cancelled, so it ends the process."""
+        streams, limit_s = self._streams, self._streams.watchdog.timeout_s
+        while not self._backend.wait_until_free(limit_s):
+            awaits_reader = any(stream.waiting for stream in list(streams.open.values()))
+            if limit_s and not awaits_reader and time.monotonic() - streams.last_sent_s > limit_s:
+                streams.watchdog.expire()
 
     def _step(self, streams: list[ResponseStream]) -> None:
         for stream in streams:
@@ -123,23 +126,18 @@ class ModelThread:
         """After a step has raised, nobody knows how far it got with each stream. So each either
         ends or starts afresh, and the latter only if its reader has seen nothing of it.
         """
-        is_shared = len(streams) > 1
-        if is_shared and isinstance(error, InvalidRequest):  # It may be about any one of them.
-            error = ModelError(f"{self._backend.config}: a request in this step was bad: {error}")
+        config, is_shared = self._backend.config, len(streams) > 1
+        error = shared_by(config, len(streams), error)
         for stream in streams:
             if stream.has_ended:
                 continue
-            if is_shared and not stream.count and self._may_try_apart(error):
+            if is_shared and not stream.count and may_run_again(config, error):
                 stream.held, stream.is_suspect = [], True
                 self._backend.restart(stream)
                 continue
-            if is_shared and isinstance(error, Postponed):
+            if isinstance(error, Postponed) and (is_shared or not stream.count):
                 stream.held = []  # Only a request that has sent nothing can wait and run again.
             stream.send(failure(error))
-
-    def _may_try_apart(self, error: BatchlineError) -> bool:
-        """A `Retry` is meant for all of a batch, and a sequence's state cannot be made afresh."""
-        return not (self._backend.config.stateful or isinstance(error, Postponed))
 
     def _release_ended(self, streams: list[ResponseStream]) -> None:
         for stream in streams:

@@ -102,7 +102,11 @@ class StreamingRunner(Runner):
         return self.model_thread.can_start()
 
     def wants_requests(self) -> bool:
-        return self.model_thread.can_start() or self._streams.stalled or self._config.stateful
+        return (
+            self.model_thread.can_start()
+            or self._streams.execute_awaits_reader
+            or self._config.stateful
+        )
 
     def is_busy(self) -> bool:
         return bool(self._streams.open)
@@ -140,7 +144,7 @@ class StreamingRunner(Runner):
 
     def _take_launched(self) -> list[StepOrigin]:
         """The ensembles' steps that now stream, or wait for readers, and so need no credit."""
-        streams = list(self.model_thread.occupying()) if self._streams.stalled else []
+        streams = list(self.model_thread.occupying()) if self._streams.execute_awaits_reader else []
         while self.model_thread.launched:
             streams.append(self.model_thread.launched.popleft())
         steps = []

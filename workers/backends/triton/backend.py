@@ -40,8 +40,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         self.takes_gpu_inputs = not _forces_cpu_inputs(spec)
         if self.takes_gpu_inputs:
             runtime.to_array = self.device.array_in_place
-        self._responses = ResponseConverter(self)
-        self._loop = asyncio.Runner()
+        self._converter = ResponseConverter(self)
+        self._asyncio_runner = asyncio.Runner()
         self._model = model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
@@ -69,9 +69,9 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
             responses = self._model.execute(inputs.copy())
             loop_may_answer = False
             if inspect.iscoroutine(responses):
-                responses = run_on(self._loop, responses)
+                responses = run_on(self._asyncio_runner, responses)
                 if _has_gaps(responses):
-                    loop_may_answer = bool(asyncio.all_tasks(self._loop.get_loop()))
+                    loop_may_answer = bool(asyncio.all_tasks(self._asyncio_runner.get_loop()))
             if loop_may_answer or any(map(_SENDER, inputs)):
                 return self._fill_from_senders(inputs, responses, loop_may_answer)
             return responses
@@ -88,7 +88,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         results, end = [], 0
         for task in tasks:
             responses, end = outputs[end : end + task.count], end + task.count
-            results += [Result({})] if task.filler else self._responses.for_task(responses, task)
+            results += [Result({})] if task.filler else self._converter.for_task(responses, task)
         return results
 
     def _fill_from_senders(
@@ -115,7 +115,11 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 for response, reply, task in zip(returned, replies, tasks, strict=True)
             ]
 
-        return run_on(self._loop, asyncio.to_thread(collect)) if loop_may_answer else collect()
+        return (
+            run_on(self._asyncio_runner, asyncio.to_thread(collect))
+            if loop_may_answer
+            else collect()
+        )
 
     def _note_call(self) -> None:
         self.calls_models = True
@@ -123,7 +127,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
-        self._loop.close()
+        self._asyncio_runner.close()
 
 
 def _has_gaps(returned: object) -> bool:

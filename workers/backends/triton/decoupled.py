@@ -5,13 +5,13 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
 from ....core import errors
 from ....core.messages import Result, failure
 from ...streams import ResponseStream
-from ..base import EXITS, as_model_error, explain
+from ..base import EXITS, as_model_error, explain, fail_touched
 from .backend import TritonBackend
 from .event_loop import BackgroundLoop
 from .requests import InferenceRequest
@@ -25,12 +25,9 @@ class DecoupledBackend(TritonBackend):
 
     def begin(self, streams: list[ResponseStream]) -> list[ResponseStream]:
         requests = self._with_senders(streams)
-        with self._runtime.serving(streams):
-            self._runtime.batch = [stream.task for stream in streams]
-            try:
+        with self._runtime.serving(streams), _muting_on_error(requests):
+            with self._runtime.occupied_by(streams):
                 returned = self._model.execute(requests.copy())
-            finally:
-                self._runtime.batch = ()
             if inspect.iscoroutine(returned):
                 self._background = self._background or BackgroundLoop()
                 self._background.start(self._await(returned, requests, streams))
@@ -38,9 +35,8 @@ class DecoupledBackend(TritonBackend):
                 self._let_go(returned, requests, streams)
         return []
 
-    def wait_until_free(self) -> None:
-        if self._background is not None:
-            self._background.wait_until_free()
+    def wait_until_free(self, timeout_s: float | None) -> bool:
+        return self._background is None or self._background.wait_until_free(timeout_s)
 
     def unload(self) -> None:
         super().unload()
@@ -60,23 +56,17 @@ class DecoupledBackend(TritonBackend):
         streams: list[ResponseStream],
     ) -> None:
         try:
-            async with self._bounded(streams):
-                returned = await execution
-            self._let_go(returned, requests, streams)
+            with _muting_on_error(requests):
+                async with self._bounded(streams):
+                    returned = await execution
+                self._let_go(returned, requests, streams)
             return
         except (Exception, *EXITS) as raised:
             tasks = [stream.task for stream in streams if not stream.closed]
             if not tasks and isinstance(raised, asyncio.CancelledError):  # The model is unloading.
                 return
             error = explain(self, self.as_exception(raised), tasks)
-        # As with a plain `execute`, a request that the model has not touched starts afresh.
-        is_final = self.config.stateful or isinstance(error, errors.Postponed)
-        may_repeat = len(streams) > 1 and not is_final
-        again = [stream for stream in streams if may_repeat and not stream.touched]
-        for stream in streams:
-            if stream not in again:
-                stream.send(failure(error))
-        await asyncio.gather(*map(self._await_alone, again))
+        await asyncio.gather(*map(self._await_alone, fail_touched(self.config, streams, error)))
 
     @contextlib.asynccontextmanager
     async def _bounded(self, streams: list[ResponseStream]) -> AsyncIterator[None]:
@@ -86,13 +76,19 @@ class DecoupledBackend(TritonBackend):
             return
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
+        overrun = self.fault(f"it ran past its execution_timeout_seconds of {limit_s:g}")
 
         def look() -> None:
             nonlocal timer
             if (left_s := limit_s - min(stream.silent_s for stream in streams)) > 0:
                 timer = loop.call_later(left_s, look)
-            else:
-                timeout.reschedule(loop.time())
+                return
+            # The error goes first, since a `finally` of the model's may send the final flag.
+            error = explain(self, overrun, [s.task for s in streams if not s.closed])
+            for stream in streams:
+                if stream.touched:
+                    stream.send(failure(error))
+            timeout.reschedule(loop.time())
 
         timer = loop.call_later(limit_s, look)
         try:
@@ -101,11 +97,12 @@ class DecoupledBackend(TritonBackend):
         except TimeoutError:
             if not timeout.expired():
                 raise
-            raise self.fault(f"it ran past its execution_timeout_seconds of {limit_s:g}") from None
+            raise overrun from None
         finally:
             timer.cancel()
 
     async def _await_alone(self, stream: ResponseStream) -> None:
+        """On the background loop, where it holds up no other batch."""
         try:
             requests = self._with_senders([stream])
         except Exception as raised:
@@ -138,7 +135,7 @@ class DecoupledBackend(TritonBackend):
     def _send(self, stream: ResponseStream, response: object, final: bool) -> None:
         try:
             result = (
-                Result({}) if response is None else self._responses.result([response], stream.task)
+                Result({}) if response is None else self._converter.result([response], stream.task)
             )
         except errors.ModelError as error:
             result, final = failure(as_model_error(self.config, error)), True
@@ -147,3 +144,14 @@ class DecoupledBackend(TritonBackend):
         result.explicit = final and response is not None and not result.outputs
         result.left_out = stream.is_partial(result)
         stream.send(self.device.deliver_now(stream.task, result))
+
+
+@contextlib.contextmanager
+def _muting_on_error(requests: list[InferenceRequest]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for request in requests:
+            assert isinstance(request._sender, StreamSender)
+            request._sender.mute()
+        raise

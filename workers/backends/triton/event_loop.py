@@ -36,11 +36,17 @@ class BackgroundLoop:
         self._batches.add(future)
         future.add_done_callback(self._batches.discard)
 
-    def wait_until_free(self) -> None:
-        """Until the loop has begun every batch, is not blocked, and has room for another."""
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+    def wait_until_free(self, timeout_s: float | None) -> bool:
+        """Until the loop has begun every batch, is not blocked, and has room for another.
+
+        Returns False if it is still blocked after `timeout_s`.
+        """
+        turn = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)
+        if not wait([turn], timeout_s).done:
+            return False
         if len(batches := self._batches.copy()) >= _MAX_BATCHES:
             wait(batches, return_when=FIRST_COMPLETED)
+        return True
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set_result, None)

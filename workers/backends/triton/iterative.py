@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import weakref
 from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,8 @@ class IterativeBackend(DecoupledBackend):
     def __init__(self, spec: InstanceSpec, model_class: Any, pb_utils: ModuleType) -> None:
         super().__init__(spec, model_class, pb_utils)
         self._senders: dict[ResponseStream, StreamSender] = {}
+        #: The streams that a thread of the model's may go on with, after their last step.
+        self._left: weakref.WeakSet[ResponseStream] = weakref.WeakSet()
         self._numbers = itertools.count(1)
 
     def begin(self, streams: list[ResponseStream]) -> list[ResponseStream]:
@@ -64,18 +67,15 @@ class IterativeBackend(DecoupledBackend):
         """A thread of the model's may still hold the sender, and go on with the stream."""
         sender = self._senders.pop(stream)
         if not stream.has_ended:
+            self._left.add(stream)
             self._leave_to_threads(sender, stream)
 
     def _execute(self, requests: list[InferenceRequest], streams: list[ResponseStream]) -> Any:
         """A response or None for each request."""
-        with self._runtime.serving(streams):
-            self._runtime.batch = [stream.task for stream in streams]
-            try:
-                returned = self._model.execute(requests.copy())
-                if inspect.iscoroutine(returned):
-                    returned = run_on(self._loop, returned)
-            finally:
-                self._runtime.batch = ()
+        with self._runtime.serving(streams), self._runtime.occupied_by(streams):
+            returned = self._model.execute(requests.copy())
+            if inspect.iscoroutine(returned):
+                returned = run_on(self._asyncio_runner, returned)
         if returned is None:
             return [None] * len(requests)
         if self.config.decoupled:
@@ -89,7 +89,8 @@ class IterativeBackend(DecoupledBackend):
 
     def _unused_id(self, asked: int | str | None) -> int | str:
         """Models keep their state by this id, so two requests under way never have the same."""
-        used = {str(stream.task.request.sequence_id) for stream in self._senders}
+        under_way = [*self._senders, *(stream for stream in self._left if not stream.closed)]
+        used = {str(stream.task.request.sequence_id) for stream in under_way}
         candidates = itertools.chain([asked], self._numbers)
         return next(each for each in candidates if each and str(each) not in used)
 

@@ -52,6 +52,15 @@ class Runtime:
             self._own.reset(token)
 
     @contextlib.contextmanager
+    def occupied_by(self, streams: Sequence[ResponseStream]) -> Iterator[None]:
+        """Goes around an `execute` that keeps the instance from starting another."""
+        self.batch = [stream.task for stream in streams]
+        try:
+            yield
+        finally:
+            self.batch = ()
+
+    @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Goes around each wait for a call that blocks its thread."""
         self._blocked_loops.add(loop := asyncio._get_running_loop())

@@ -42,6 +42,10 @@ class StreamSender(ResponseSender):
         super().__init__(stream.task, pass_on)
         self._stream = stream
 
+    def mute(self) -> None:
+        """Its `execute` has raised. A thread that still has it must not add to a second run."""
+        self._pass_on = lambda _response, _final: None
+
 
 class SingleSender(ResponseSender):
     """The sender of a model that is not decoupled, and so has one response to give."""
