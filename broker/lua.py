@@ -62,15 +62,15 @@ def _read(name: str) -> str:
     return (_FOLDER / f"{name}.lua").read_text()
 
 
-ABORT = Script("abort")
+# A script that only one module runs may be named there instead.
 ADMIT = Script("admit")
 #: For what a full Redis must still take: parts of work that has begun, and repeated calls.
 ADMIT_ANYWAY = Script("admit", flags="allow-oom")
 BACKLOG = Script("backlog")
 BURY = Script("bury")
 CACHE = Script("cache")
-CANCEL = Script("cancel")
-CLAIM = Script("claim")
+CANCEL_JOB = Script("cancel_job")
+CLAIM_DUTY = Script("claim_duty")
 COMMIT = Script("commit")
 COUNT = Script("count")
 DEMAND = Script("demand")
@@ -88,3 +88,4 @@ RETIRE = Script("retire")
 SPEND = Script("spend")
 START = Script("start")
 TAKE = Script("take")
+WITHDRAW = Script("withdraw")

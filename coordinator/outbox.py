@@ -97,7 +97,7 @@ class EnsembleOutbox:
         self.statistics.add_result(result, rows)
         if result.final and result.error is None:
             self.statistics.add_untimed_batches(rows, result.count)
-            self.statistics.add_durations([arrived_s] * result.count)
+            self.statistics.add_duration(arrived_s, result.count)
 
     def _requeue(self, root: Root[Ticket], result: Result) -> bool:
         """A `Retry` or a lost tensor costs a second run, unless that would splice a stream.

@@ -286,5 +286,5 @@ class Coordinator:
         expire_jobs(self._broker, models.values())
         expire_unregistered(self._broker)
         self._abilities.publish(fleet, ensembles.values())
-        unserved = [name for name, config in models.items() if not fleet.serving(config)]
+        unserved = [name for name, config in models.items() if not fleet.readers_of(config)]
         self._payloads.tend(fleet, ensembles.values(), models, swept={*ensembles, *unserved})

@@ -1,7 +1,7 @@
 """Each model's state across the fleet, as Redis has it now."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..broker.connection.client import RedisClient
@@ -10,6 +10,7 @@ from ..broker.fleet.registry import unregistered_models
 from ..broker.queue.backlog import Backlog, read_backlog
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
+from ..core.graph import reachable
 from ..core.names import is_safe_name
 
 
@@ -54,19 +55,14 @@ def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
 
     An idle model that is not registered is left out, which is a scaler's cue to start its worker.
     """
+
+    def steps_of(name: str) -> list[str]:
+        config = readings[name].config
+        return [step.model for step in config.steps if step.model in readings] if config else []
+
     demands = {name: reading.unfinished for name, reading in readings.items()}
     for name, reading in readings.items():
-        for step in set(_steps(name, readings)) if reading.unfinished else ():
+        for step in reachable(steps_of(name), steps_of) if reading.unfinished else ():
             held_back = reading.backlog.waiting if readings[step].backlog.waiting else 0
             demands[step] = max(1, demands[step] + held_back)
     return {name: n for name, n in demands.items() if n or readings[name].config is not None}
-
-
-def _steps(
-    name: str, readings: Mapping[str, ModelReading], path: tuple[str, ...] = ()
-) -> Iterator[str]:
-    config = readings[name].config
-    for step in config.steps if config else ():
-        if step.model in readings and step.model not in path:
-            yield step.model
-            yield from _steps(step.model, readings, (*path, name))

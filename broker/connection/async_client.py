@@ -37,7 +37,7 @@ class AsyncRedisClient:
         self._pool = AsyncConnectionPool(address)
         self._topology = Topology(address, self._pool.cut)
         weakref.finalize(self, self._topology.close)
-        self._closed = self._reached = False
+        self._refuses_calls = self._reached = False
         #: For each hash tag that is out of reach: since when, and when it was last tried.
         self._outages: dict[str, tuple[float, float]] = {}
         #: For each hash tag, how many calls have failed and are being repeated.
@@ -49,7 +49,7 @@ class AsyncRedisClient:
         self._reached = True
 
     def refuse_calls(self) -> None:
-        self._closed = True
+        self._refuses_calls = True
 
     async def close(self, garbage: Sequence[Sequence[str]] = ()) -> None:
         """Delete these keys if that can be done, and hang up. Each group has one hash tag."""
@@ -90,7 +90,7 @@ class AsyncRedisClient:
         """
         again = False
         try:
-            while last or not self._closed:
+            while last or not self._refuses_calls:
                 try:
                     outcome = await action(again)
                 except redis.OutOfMemoryError:

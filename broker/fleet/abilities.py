@@ -39,7 +39,7 @@ class AbilityBoard:
 
     def publish(self, fleet: Fleet, configs: Iterable[ModelConfig]) -> None:
         for config in configs:
-            consumers, now_s = fleet.serving(config), time.monotonic()
+            consumers, now_s = fleet.readers_of(config), time.monotonic()
             domains = {each.memory for each in consumers}
             abilities = Abilities(
                 bool(consumers) and all(each.reads_cohorts for each in consumers),

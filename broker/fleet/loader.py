@@ -181,6 +181,8 @@ class ModelLoader:
 
 def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[str] | None:
     """The workers' errors with these orders. None while any worker has yet to carry one out."""
+    if not any(worker.takes_orders for worker in view.workers):
+        return ["every worker has stopped meanwhile"]
     outcomes = [
         (worker.outcomes.get(name, OrderOutcome()), order.revision)
         for worker in view.workers

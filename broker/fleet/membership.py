@@ -99,8 +99,8 @@ class Fleet:
         serving = (member for member in self.members if member.state == SERVING)
         return {i["model"] for member in serving for i in member.instances.values() if i["ready"]}
 
-    def serving(self, config: ModelConfig) -> list[Member]:
-        """The members that read this model's queues."""
+    def readers_of(self, config: ModelConfig) -> list[Member]:
+        """The members that read this model's queues, those that start or drain included."""
         if config.is_ensemble:
             return [member for member in self.members if member.endpoint]
         return [

@@ -4,7 +4,7 @@ Only workers add to the registry's set of stores, so a reference to any other is
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ import redis
 
 from ...core.config import ModelConfig
 from ...core.errors import ConfigError, Unavailable
+from ...core.graph import reachable
 from ...core.names import brief
 from ...core.stored import PayloadStore, references
 from ...core.tensor import Tensor
@@ -42,10 +43,10 @@ def next_offer(
     known_to_queue: set[str],
 ) -> StoreOffer | None:
     """None while any process that could be handed a reference would not know what to do with it."""
-    workers = [member for leaf in _leaves(config, models) for member in fleet.serving(leaf)]
+    workers = [member for leaf in _leaves(config, models) for member in fleet.readers_of(leaf)]
     stores = [worker.payload_store for worker in workers] or [before.store if before else None]
     if config.is_ensemble:
-        coordinators = fleet.serving(config)
+        coordinators = fleet.readers_of(config)
         if not all(coordinator.reads_stored for coordinator in coordinators):
             return None
         readers = {coordinator.id for coordinator in coordinators}
@@ -135,14 +136,14 @@ class StoreRoster:
             raise Unavailable(str(error)) from None
 
 
-def _leaves(
-    config: ModelConfig, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()
-) -> Iterator[ModelConfig]:
-    if not config.is_ensemble:
-        yield config
-    for step in config.steps:
-        if step.model in models and step.model not in path:
-            yield from _leaves(models[step.model], models, (*path, step.model))
+def _leaves(config: ModelConfig, models: Mapping[str, ModelConfig]) -> list[ModelConfig]:
+    known = {**models, config.name: config}
+
+    def steps_of(name: str) -> list[str]:
+        return [step.model for step in known[name].steps if step.model in known]
+
+    found = (known[name] for name in reachable([config.name], steps_of))
+    return [each for each in found if not each.is_ensemble]
 
 
 def _names(consumers: list[Any]) -> set[str]:

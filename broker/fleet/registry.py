@@ -47,9 +47,8 @@ def unregister(broker: RedisClient, names: Collection[str]) -> None:
     """These models' jobs stay queued, and coordinators see to the deadlines."""
     if names:
         keys = broker.registry_keys
-        for name in names:
-            broker.call("SET", keys.just_unloaded(name), 1, "PX", _UNNOTICED_MS)
-        broker.run(_UNREGISTER, (keys.models, keys.changes, keys.unregistered), list(names))
+        used = keys.models, keys.changes, keys.unregistered, *map(keys.just_unloaded, names)
+        broker.run(_UNREGISTER, used, (_UNNOTICED_MS, *names))
 
 
 def unregister_others(broker: RedisClient, kept: Iterable[str]) -> None:

@@ -2,11 +2,13 @@
 
 import msgspec
 
+from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..keys import GROUP, entry_time_s
 
 #: An instance renews its record several times a second, so an older one is a dead instance's.
 _LIFE_S = 5
+_EXCHANGE = lua.Script("exchange_waits")
 
 
 class CallWait(msgspec.Struct, frozen=True):
@@ -21,10 +23,8 @@ class CallWait(msgspec.Struct, frozen=True):
 
 def exchange_waits(broker: RedisClient, instance: str, wait: CallWait) -> dict[str, CallWait]:
     """Publish one instance's wait, and return those of all instances."""
-    key = broker.registry_keys.waits
-    broker.call("HSET", key, instance, msgspec.json.encode(wait))
-    broker.call("EXPIRE", key, _LIFE_S)
-    records = as_dict(broker.call("HGETALL", key)).items()
+    arguments = instance, msgspec.json.encode(wait), _LIFE_S
+    records = as_dict(broker.run(_EXCHANGE, (broker.registry_keys.waits,), arguments)).items()
     waits = {name.decode(): msgspec.json.decode(text, type=CallWait) for name, text in records}
     for name in [name for name, other in waits.items() if other.seen_s < wait.seen_s - _LIFE_S]:
         end_wait(broker, name)

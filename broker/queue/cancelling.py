@@ -54,7 +54,7 @@ def _cancel(
     broker: RedisClient, keys: ModelKeys, key: str, request_id: str, retention: str
 ) -> bool:
     message = f"model {keys.model!r}: the job {brief(request_id)} was cancelled"
-    return bool(broker.run(lua.ABORT, keys.anchor, (key, message, retention)))
+    return bool(broker.run(lua.CANCEL_JOB, keys.anchor, (key, message, retention)))
 
 
 def _jobs_in(

@@ -81,7 +81,7 @@ async def cancel_job(
 ) -> bool:
     """False if the job had ended already."""
     arguments = (key, message, retention, secrets.token_hex(8))
-    return bool(await broker.run(lua.ABORT, keys.anchor, arguments, is_idempotent=True))
+    return bool(await broker.run(lua.CANCEL_JOB, keys.anchor, arguments, is_idempotent=True))
 
 
 async def expire_overdue(broker: AsyncRedisClient, keys: ModelKeys, retention: str) -> bool:

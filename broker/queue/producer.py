@@ -67,7 +67,7 @@ class QueueProducer:
             queue = "" if "in_sequence" in item.extras else item.queue
             arguments += item.key, queue, item.entry or b"", len(item.payload)
             arguments += int(only_if_waiting), failure_counter(item.version or 0, reason)
-        return await self._broker.run(lua.CANCEL, self.keys.anchor, arguments, last=True)
+        return await self._broker.run(lua.WITHDRAW, self.keys.anchor, arguments, last=True)
 
     async def acknowledge(self, counts: Iterable[tuple[str, int]]) -> None:
         """Tell consumers how many responses the reader of each request's stream has taken."""

@@ -27,9 +27,12 @@ if sharing > 0 then
 end
 
 -- With a queue policy, Redis also knows of the requests that are fetched but not started.
+local MAX_PRIORITY_LEVELS = 64  -- As in repository/settings.py.
 local counted = 0
-for level = 0, redis.call('HEXISTS', LOAD, 'waiting:rows') == 1 and 64 or -1 do
-  counted = counted + (tonumber(redis.call('HGET', LOAD, 'waiting:' .. level)) or 0)
+if redis.call('HEXISTS', LOAD, 'waiting:rows') == 1 then
+  for level = 0, MAX_PRIORITY_LEVELS do
+    counted = counted + (tonumber(redis.call('HGET', LOAD, 'waiting:' .. level)) or 0)
+  end
 end
 local waiting = math.max(entries - held, counted)
 held = math.max(0, entries - waiting)

@@ -8,7 +8,7 @@
 --         unless the index is 0, the request's id;
 --         for a shared entry, its key, the first member answered, how many are, and its size;
 --         '' or the traceback of a job's failure;
---         arrays of the entries, their bytes admitted, keys, replies ('' for none), origins,
+--         arrays of the entries, their bytes admitted, keys, replies ('' for none), job_origins,
 --         and '' or '<sequence> <its next owner>'.
 -- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
 -- if the delivery is no longer the caller's, or for a job that had ended already, its state.
@@ -77,10 +77,10 @@ local function finish(entry, size, sequence)
 end
 
 -- Returns why the response was not published, if it was refused.
-local function publish(key, reply, origin, state, index, payload)
+local function publish(key, reply, job_origin, state, index, payload)
   local inbox = inboxes[reply]
   if not inbox and string.sub(reply, 1, 6) ~= 'inbox:' then
-    return reply ~= '' and use_jobs().publish(key, reply, origin, state, index, payload)
+    return reply ~= '' and use_jobs().publish(key, reply, job_origin, state, index, payload)
   elseif not inbox then
     inbox = {}
     inboxes[reply] = inbox
@@ -119,15 +119,15 @@ end
 -- Publishes a run of a stream's responses, of which the first is ARGV[at].
 local function go_on(at, header)
   local queue, _, index, responses = unpack(header, 1, 4)
-  local entries, _, keys, replies, origins = unpack(header, 8)
-  local entry, key, reply, origin = entries[1], keys[1], replies[1], origins[1]
+  local entries, _, keys, replies, job_origins = unpack(header, 8)
+  local entry, key, reply, job_origin = entries[1], keys[1], replies[1], job_origins[1]
   local count = count_published(queue, entry, key)
   for i = 0, responses - 1 do
     -- An earlier response is a repeat. A later one would leave a gap, so its sender must stop.
     if not count or index + i > count then
       note_refusal(at + i, 'taken')
     elseif index + i == count then
-      local why = publish(key, reply, origin, 'running', count, ARGV[at + i])
+      local why = publish(key, reply, job_origin, 'running', count, ARGV[at + i])
       note_refusal(at + i, why)
       if not why then  -- A job that has ended may be running again, and the count is that run's.
         count = count + 1
@@ -140,7 +140,7 @@ end
 -- Publishes a header's final responses, of which the first is ARGV[at].
 local function conclude(at, header)
   local queue, state, index, _, id, share, traceback = unpack(header, 1, 7)
-  local entries, sizes, keys, replies, origins, sequences = unpack(header, 8)
+  local entries, sizes, keys, replies, job_origins, sequences = unpack(header, 8)
   local shared_key, first, answered, total = unpack(share)
   local is_owned, ends_entry, taken = true, true, {}
   if index > 0 then
@@ -155,7 +155,7 @@ local function conclude(at, header)
     is_owned = marks and string.find(marks, '0')
   end
   for i = 1, is_owned and state ~= 'succeeded' and #entries or 0 do
-    if string.sub(origins[i], -1) == '!' then
+    if string.sub(job_origins[i], -1) == '!' then
       use_jobs().note_failure(queue, entries[i], sizes[i], keys[i], state, traceback)
     end
   end
@@ -170,11 +170,11 @@ local function conclude(at, header)
     if not is_owned or taken[entry] then
       note_refusal(place, 'taken')
     else
-      local why = publish(keys[i], replies[i], origins[i], state, index, ARGV[place])
+      local why = publish(keys[i], replies[i], job_origins[i], state, index, ARGV[place])
       note_refusal(place, why)
       if ends_entry then
         finish(entry, sizes[i], sequences[i])
-        if not (why and jobs.has_successor(keys[i], origins[i])) then
+        if not (why and jobs.has_successor(keys[i], job_origins[i])) then
           forget_progress(keys[i])
         end
       end

@@ -4,7 +4,7 @@
 --
 -- ARGV  how often a retried request may start (-1 for no limit), then for each request:
 --       queue, entry, request key, its history ('new', 'retried', or 'replayed' if its consumer
---       found it pending on connecting), and for a job its origin (see jobs.lua)
+--       found it pending on connecting), and its job_origin if it is a job (see jobs.lua)
 -- Returns for each: 'run'; 'over' if it is finished or another's; 'exhausted'; or the number of
 -- responses that an earlier run published, which this one must not continue.
 -- include: shared jobs
@@ -44,14 +44,14 @@ local function count_start(job, queue, entry, history)
   end
 end
 
-local function judge(queue, entry, key, history, origin)
-  local is_job = origin ~= ''
+local function judge(queue, entry, key, history, job_origin)
+  local is_job = job_origin ~= ''
   local job, record
   if is_job then
     job, record = read_job(key)
   end
   if not is_held(queue, entry)
-    or is_job and (not job or is_superseded(job.state, job.entry, origin)) then
+    or is_job and (not job or is_superseded(job.state, job.entry, job_origin)) then
     return 'over'
   end
   if history ~= 'new' then

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from operator import mul
 
 import redis
@@ -74,7 +74,9 @@ def reset_statistics_of_new(broker: RedisClient, models: Iterable[str]) -> None:
 
 def claim_counters(broker: RedisClient, exporter: str, duration_ms: int) -> bool:
     """Take or keep the duty of serving the fleet's counters, unless another has it. 0 ends it."""
-    return bool(broker.run(lua.CLAIM, (broker.registry_keys.exporter,), (exporter, duration_ms)))
+    return bool(
+        broker.run(lua.CLAIM_DUTY, (broker.registry_keys.exporter,), (exporter, duration_ms))
+    )
 
 
 class Statistics:
@@ -119,9 +121,9 @@ class Statistics:
         """
         self.add(f"batches:{rows}", count)
 
-    def add_durations(self, arrivals_s: Sequence[float]) -> None:
+    def add_duration(self, arrived_s: float, requests: int) -> None:
         """For requests that end now, and whose time is not the sum of their costs."""
-        total_s = len(arrivals_s) * self._broker.now() - math.fsum(arrivals_s)
+        total_s = requests * (self._broker.now() - arrived_s)
         self.add("request_ns", max(0, round(total_s * 1e9)))
 
     def add_result(self, result: Result, rows: int | None = None) -> None:

@@ -251,7 +251,11 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
     try:
         fields = unpack(payload)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise _malformed(f"not MessagePack ({str(error) or type(error).__name__})") from None
+        fault = str(error) or type(error).__name__
+        if sender := _sender(payload):
+            words = f"the request cannot be read ({fault}); send data as bin, and keys as str"
+            raise MalformedRequest(InvalidRequest(words), sender) from None
+        raise _malformed(f"not MessagePack ({fault})") from None
     if type(fields) is not dict:
         raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
     key, reply, caller_id = fields.get("key", ""), fields.get("reply", ""), fields.get("id")
@@ -278,6 +282,21 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
         problem = InvalidRequest("the request nests too deeply")
     sender = Request(key, reply, {}, caller_id if type(caller_id) is str else "")
     raise MalformedRequest(problem, sender)
+
+
+class _Sender(msgspec.Struct):
+    key: str
+    reply: str
+    id: str | None = None
+
+
+def _sender(payload: bytes) -> Request | None:
+    """Whom to answer, if that much can be read while the other fields are skipped."""
+    with contextlib.suppress(ValueError, RecursionError):
+        found = msgspec.msgpack.decode(payload, type=_Sender)
+        if _is_name(found.key) and _is_reply(found.reply):
+            return Request(found.key, found.reply, {}, found.id or "")
+    return None
 
 
 def _check_inputs(inputs: Any) -> None:

@@ -53,7 +53,7 @@ class Queue:
     def withdraw(self, admissions):
         for each in admissions:
             arguments = each.key, each.queue, each.entry, len(each.payload), 0, "cancelled"
-            self.broker.run(lua.CANCEL, self.keys.anchor, arguments)
+            self.broker.run(lua.WITHDRAW, self.keys.anchor, arguments)
 
     def consumer(self, config=PLAIN, name="c"):
         session = QueueSession(self.broker, name, config, give_up=lambda: True)

@@ -138,3 +138,16 @@ def test_a_response_of_a_later_format_reaches_its_caller_as_an_error(rest):
     key, _, result = wire.decode_response(msgpack.packb({"v": 2, "key": "k"} | rest))
     assert (key, type(result.error)) == ("k", Unsupported)
     says(result.error, "format version 2")
+
+
+@pytest.mark.parametrize(("is_binary", "parameters"), [(False, {}), (True, {1: "a"})])
+def test_a_request_that_names_its_sender_is_answered_though_it_cannot_be_unpacked(
+    is_binary, parameters
+):
+    fields = {"v": 1, "key": "k", "reply": "inbox:i", "id": "mine", "parameters": parameters}
+    fields["inputs"] = {"X": ["INT32", [1], b"\x80\0\0\0"]}
+    with pytest.raises(wire.MalformedRequest) as caught:
+        wire.decode_request(msgpack.packb(fields, use_bin_type=is_binary))
+    sender = caught.value.sender
+    assert (sender.key, sender.reply, sender.id) == ("k", "inbox:i", "mine")
+    assert "send data as bin, and keys as str" in str(caught.value.error)

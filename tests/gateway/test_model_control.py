@@ -15,6 +15,7 @@ from support import eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, write_model
 from support.probe import VERSION, block, probe
+from support.processes import WAIT_AT_GATE
 
 EXPLICIT = ["--model-control-mode", "explicit"]
 FLAGS = ["--gateway=1", *EXPLICIT, "--load-model", "first"]
@@ -291,3 +292,25 @@ def test_a_reload_sees_through_a_link_and_misses_a_folder_that_has_gone(fleet, h
     shutil.rmtree(fleet.repository / "linked")
     assert order(http, "load", "linked").status == 400
     assert is_ready(http, "linked")
+
+
+def test_a_load_fails_and_is_withdrawn_if_every_worker_stops_before_it_is_done(site, gate):
+    site.write(m=probe())
+    worker = site.worker(*EXPLICIT, "--load-model=m", "--drain-timeout=1").ready()
+    http, before = Http(site.gateway().ready()), read_orders(site.broker)
+    site.write(
+        m=(model(), f"import os, pathlib, time\nparameters = {gate.parameters}{WAIT_AT_GATE}")
+    )
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(order, http, "load", "m")
+        gate.entered()
+        worker.stop()
+        says(loading.result().error, "failed to load 'm'", "every worker has stopped")
+    assert read_orders(site.broker) == before
+
+
+def test_a_model_can_be_unloaded_from_a_redis_that_is_full(deploy, own_redis):
+    site = deploy(own_redis())
+    http = Http(site.serve(*FLAGS, first=probe()))
+    site.redis.config_set("maxmemory", 1)
+    assert (order(http, "unload", "first").status, is_ready(http, "first")) == (200, False)

@@ -8,7 +8,7 @@ import pytest
 
 from batchline.broker.fleet.membership import Fleet, Member
 from batchline.broker.fleet.view import FleetView
-from batchline.broker.fleet.waits import CallWait, call_holders
+from batchline.broker.fleet.waits import CallWait, call_holders, exchange_waits
 from batchline.broker.keys import GROUP
 from batchline.workers.bls.caller import ModelCall
 from batchline.workers.bls.deadlocks import blockers, deadlock_to_break
@@ -175,3 +175,10 @@ def test_a_step_whose_place_is_unknown_counts_as_stuck_only_in_time(name, holder
     view = FleetView(models, Fleet((Member("worker", instances),)))
     found = blockers(view, ModelCall(name, {}, {}, ()), ["a"], set(holders), age_s)
     assert sorted("".join(sorted(instances)) for instances in found) == expected
+
+
+def test_waits_are_exchanged_in_a_redis_that_is_full(deploy, own_redis):
+    site, wait = deploy(own_redis()), CallWait(1.0, 2.0, [frozenset("b")])
+    site.redis.config_set("maxmemory", 1)
+    exchange_waits(site.broker, "a", wait)
+    assert exchange_waits(site.broker, "b", wait) == {"a": wait, "b": wait}

@@ -196,7 +196,7 @@ class Outbox:
                 statistics.add_response(result)
                 # A stream also waits for its turns and its reader.
                 if result.final and result.error is None:
-                    statistics.add_durations([task.arrived_s] * result.count)
+                    statistics.add_duration(task.arrived_s, result.count)
 
     def _count_compute(self, task: Task, result: Result) -> None:
         tenant, seconds = task.request.tenant, result.cost.compute_seconds * result.count

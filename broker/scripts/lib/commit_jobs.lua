@@ -6,16 +6,16 @@ local failed_requests, tracebacks = {}, {}
 
 -- Whether a job has been retried, or submitted anew, since this run of it was queued. What PROGRESS
 -- and LOAD have under its key is then the later run's.
-local function has_successor(key, origin)
-  local entry = string.sub(origin, -1) == '!' and redis.pcall('HGET', job_key(key), 'entry')
-  return type(entry) == 'string' and entry .. '!' ~= origin
+local function has_successor(key, job_origin)
+  local entry = string.sub(job_origin, -1) == '!' and redis.pcall('HGET', job_key(key), 'entry')
+  return type(entry) == 'string' and entry .. '!' ~= job_origin
 end
 
 -- Returns the job's state if the job has ended without this response.
-local function publish_to_job(key, reply, origin, state, index, payload)
+local function publish_to_job(key, reply, job_origin, state, index, payload)
   local job, request = read_job(key), failed_requests[key]
-  if not job or is_superseded(job.state, job.entry, origin) then
-    if request and job and job.state == 'failed' and (job.entry or '') .. '!' == origin then
+  if not job or is_superseded(job.state, job.entry, job_origin) then
+    if request and job and job.state == 'failed' and (job.entry or '') .. '!' == job_origin then
       keep_late_request(job, request)
     end
     return job and job.state == 'failed' and 'failed' or 'cancelled'

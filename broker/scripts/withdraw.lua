@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Withdraws requests that are not jobs.
 --
--- Returns for each: 1 if it was withdrawn.
+-- Returns for each: 0 if it was to go only while it waited, and it has started; or else 1.
 -- include: shared
 
 local verdicts = {}
