@@ -1,8 +1,9 @@
 """Where one ensemble's responses go out to Redis."""
 
 import contextlib
+import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ..broker.queue.cache import ResponseCache
 from ..broker.queue.cohorts import replies
@@ -37,6 +38,7 @@ class EnsembleOutbox:
     ) -> None:
         self._queue, self._scheduler, self._loans = queue, scheduler, loans
         self.writer: ResultWriter[Root[Ticket]] = ResultWriter(queue, wake)
+        self._cache_scope = ""
         self.configure()
 
     def configure(self) -> None:
@@ -44,6 +46,13 @@ class EnsembleOutbox:
         queue, version = self._queue, self._queue.config.resolve_version(None)
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, queue.config, version)
+
+    def note_instances(self, names: Collection[str]) -> None:
+        """The instances that run the steps. Any may have older files than the registry says, as in
+        a rolling upgrade, so a cached response lasts only until they change.
+        """
+        if names:  # With none left, the cache can still answer.
+            self._cache_scope = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()
 
     def look_up(
         self, deliveries: list[QueueDelivery]
@@ -55,7 +64,7 @@ class EnsembleOutbox:
         for delivery in deliveries:
             if delivery.request.version in (None, *config.versions):
                 with contextlib.suppress(TensorLost):  # The loss is reported by the first step.
-                    keys[delivery] = self._cache.digest(delivery.request)
+                    keys[delivery] = self._cache.digest(delivery.request, self._cache_scope)
         for delivery, hit in zip(keys, self._cache.look_up(list(keys.values())), strict=True):
             self.statistics.add("cache_hits" if hit else "cache_misses")
             if hit:  # All of an ensemble's versions run the same steps, and so share entries.

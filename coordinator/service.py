@@ -220,6 +220,10 @@ class Coordinator:
             router, models = self._scheduler.router, registry.models
             stateful = {name for name, config in models.items() if config.stateful}
             router.queue_models = router.queue_models.difference(models) | stateful
+        for intake in self._intakes.values():
+            if intake.ensemble is not None and intake.ensemble.config.caches_responses:
+                of_leaves = map(registry.fleet.instances_of, intake.ensemble.leaves)
+                intake.outbox.note_instances([name for names in of_leaves for name in names])
         instances = registry.fleet.instances()
         self._scheduler.set_alive(instances)
         unable = (member for member in registry.fleet.members if not member.reads_stored)

@@ -32,10 +32,12 @@ class ResponseCache:
         """None for a model that has no response cache."""
         return cls(broker, config, version) if config.caches_responses else None
 
-    def digest(self, request: Request) -> bytes:
-        """Of all that a model may answer by, except the request's id."""
+    def digest(self, request: Request, scope: str = "") -> bytes:
+        """Of all that a model may answer by, except the request's id. Scopes share no entries."""
         inputs, parameters = sorted(request.inputs.items()), sorted(request.parameters.items())
-        content = (self._salt, inputs, sorted(request.outputs), parameters)
+        content: list[object] = [self._salt + scope, inputs, sorted(request.outputs), parameters]
+        if any(sequence := (request.sequence_id, request.sequence_start, request.sequence_end)):
+            content.append(sequence)
         return hashlib.sha256(wire.pack(content)).digest()
 
     def look_up(self, digests: Sequence[bytes]) -> list[Result | None]:

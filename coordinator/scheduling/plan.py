@@ -22,10 +22,10 @@ class Read(NamedTuple):
     tensor: str
     #: Set if only one of writer and reader batches: the reader's dims, and whether it does.
     crossing: tuple[Shape, bool] | None
+    #: A decoupled step writes the tensor, or feeds the step that does.
+    is_streamed: bool
     #: The tensor is no input, but says whether the step runs.
     is_condition: bool = False
-    #: A condition that no stream feeds, so that its one value holds for every run of the step.
-    repeats: bool = False
 
     def adapt(self, tensor: Tensor) -> Tensor:
         if self.crossing is None:
@@ -166,7 +166,7 @@ class Ensemble:
             for name, tensor in step.input_map.items()
         )
         if step.condition:
-            reads += (Read("", step.condition, None, True, not self._is_streamed(step.condition)),)
+            reads += (Read("", step.condition, None, self._is_streamed(step.condition), True),)
         writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
         is_plain = not any(read.crossing or read.is_condition for read in reads)
         batched = (spec for spec in map(model.inputs.__getitem__, step.input_map) if spec.batched)
@@ -201,7 +201,9 @@ class Ensemble:
         }
 
     def _is_streamed(self, tensor: str) -> bool:
-        return any(self._models[s.model].decoupled for s in needed_steps(self.config, [tensor]))
+        steps = needed_steps(self.config, [tensor]) if self.config.decoupled else ()
+        return any(self._models[step.model].decoupled for step in steps)
 
     def _read(self, name: str, tensor: str, dims: Shape, batched: bool) -> Read:
-        return Read(name, tensor, None if self._batched[tensor] == batched else (dims, batched))
+        crossing = None if self._batched[tensor] == batched else (dims, batched)
+        return Read(name, tensor, crossing, self._is_streamed(tensor))

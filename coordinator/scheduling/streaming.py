@@ -33,7 +33,8 @@ class _Edge:
     closed: bool = False
     #: The reader will take no more values.
     dropped: bool = False
-    #: One value serves every run: a single condition, or an input that was left out.
+    #: One value serves every run: a single condition, an input that was left out, or the gap in
+    #: place of a stream that was skipped whole.
     repeats: bool = False
 
     def put(self, value: Value, steering: Steering | None) -> None:
@@ -86,6 +87,13 @@ class _Stage:
     done: bool = False
     error: BatchlineError | None = None
 
+    def is_whole_stream(self) -> bool:
+        """Whether the step's one run stands for all the values of a stream."""
+        reads = self.step.reads
+        edges = zip(reads, self.reader.edges, strict=True)
+        streams = self.step.config.decoupled or any(read.is_streamed for read in reads)
+        return streams and all(edge.repeats or not read.is_streamed for read, edge in edges)
+
 
 class StreamingContext(Context):
     def start(self, inputs: Mapping[str, Tensor]) -> None:
@@ -120,7 +128,7 @@ class StreamingContext(Context):
         self._drop_values()
 
     def _reader(self, reads: Sequence[Read]) -> _Reader:
-        reader = _Reader([_Edge(repeats=read.repeats) for read in reads])
+        reader = _Reader([_Edge(repeats=r.is_condition and not r.is_streamed) for r in reads])
         for read, edge in zip(reads, reader.edges, strict=True):
             self._edges[read.tensor].append(edge)
         return reader
@@ -219,6 +227,9 @@ class StreamingContext(Context):
             return
         if request is None:
             buffer.append(Result({}, skipped=stage.step.outputs))
+            if stage.is_whole_stream():  # One gap would end the streams that it is joined with.
+                for edge in self._outgoing(stage):
+                    edge.repeats = True
             return
         if stage.step.config.decoupled:
             request.window = 1 if self._config.max_inflight else DEFAULT_WINDOW

@@ -44,6 +44,16 @@ MODELS = {
         max_batch_size=0,
         batchline={"when": {"double": "ON"}},
     ),
+    "recount": counter("generator"),
+    "paired": ensemble(
+        step("count", "X", "Y"),
+        step("recount", "X", "n"),
+        step("double", "n", "TWICE"),
+        inputs=["X", tensor("ON", [1], "BOOL")],
+        outputs=["Y", "TWICE"],
+        max_batch_size=0,
+        batchline={"when": {"recount": "ON"}},
+    ),
     "outer": ensemble(step("branch", "X", {"TWICE": "t"}), step("add", {"X": "X", "Z": "t"}, "Y")),
     "filter": ensemble(
         step("count", "X", "n"), step("branch", "n", {"TWICE": "Y"}), max_batch_size=0
@@ -87,6 +97,13 @@ def test_a_single_condition_holds_for_a_whole_stream(opened):
         assert [
             r["Y"].item() for r in opened("switched").stream({"X": [0, 3], "ON": [on]})
         ] == expected
+
+
+def test_a_stream_that_is_skipped_does_not_cut_short_the_one_beside_it(opened):
+    for on, twice in ((True, [0, 2, 4]), (False, [])):
+        found = list(map(plain, opened("paired").stream({"X": [0, 3], "ON": [on]})))
+        assert [each["Y"] for each in found] == [0, 1, 2]
+        assert [each["TWICE"] for each in found if "TWICE" in each] == twice
 
 
 def test_a_stateful_step_may_be_skipped_only_in_the_middle_of_a_sequence(opened):

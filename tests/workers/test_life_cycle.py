@@ -1,5 +1,6 @@
 """Warm-up, the order of responses, and the response cache."""
 
+import itertools
 import os
 import signal
 import time
@@ -201,6 +202,39 @@ def test_a_cached_ensemble_runs_no_step_until_a_steps_file_changes(site, calls):
     write_model(site.repository, "m", model(), native('return {"Y": inputs["X"] * 3}'))
     site.serve()
     eventually(lambda: site.client.infer("e", {"X": [[1]]}, parameters=calls.parameters)["Y"] == 3)
+
+
+def test_an_old_workers_answers_leave_an_ensembles_cache_with_it(site):
+    site.write(m=probe(), e=ensemble(step("m", "X", "Y"), **CACHED))
+    old, numbers = site.worker().ready(), itertools.count(1)
+    site.write(m=(model(), native('return {"Y": inputs["X"] * 3}')))
+    site.worker().ready()
+    site.coordinator().ready()
+
+    def factor(number):
+        return site.client.infer("e", {"X": [[number]]})["Y"].item() // number
+
+    stale = next(number for number in numbers if factor(number) == 2)
+    old.stop()
+    eventually(lambda: factor(stale) == 3, "the new model's answer")
+
+
+def test_a_cached_answer_is_not_given_to_another_sequence_id(site):
+    site.serve(m=probe(), e=ensemble(step("m", "X", "Y"), **CACHED))
+    asked = ("alice", "bob", None)
+    answers = [site.client.infer("e", {"X": [[1]]}, sequence_id=each) for each in asked]
+    assert tuple(answer.parameters.get("sequence_id") for answer in answers) == asked
+
+
+def test_a_steps_answer_that_lacks_an_output_is_not_cached(site):
+    both = {"outputs": ["Y", "Z"]}
+    site.serve(
+        m=(model(**both, **CACHED), native('return {"Y": inputs["X"]}')),
+        e=ensemble(step("m", "X", {"Y": "Y", "Z": "Z"}), **both),
+    )
+    for name in "em":
+        with pytest.raises(batchline.BatchlineError, match="'Z'"):
+            site.client.infer(name, {"X": [[1]]})
 
 
 def test_the_cache_stays_in_bounds_by_dropping_what_was_least_recently_used(site, monkeypatch):

@@ -112,3 +112,36 @@ def test_a_configuration_that_does_not_fit_is_named(ov, tmp_path, configuration,
     with pytest.raises(testing.ConfigError) as caught:
         testing.load(write(ov, tmp_path, configuration))
     says(caught, *words)
+
+
+def write_graph(ov, root, configuration, inputs, y, sinks=()):
+    for name, node in (*inputs.items(), ("y", y)):
+        node.output(0).set_names({name})
+    write_model(root, "m", configuration | {"backend": "openvino"}, versions=())
+    (root / "m/1").mkdir()
+    result = importlib.import_module("openvino.opset13").result(y)
+    network = ov.Model(results=[result], sinks=list(sinks), parameters=list(inputs.values()))
+    ov.save_model(network, root / "m/1/model.xml", compress_to_fp16=False)
+    return root / "m"
+
+
+def test_each_request_has_its_own_scalar(ov, tmp_path):
+    ops = importlib.import_module("openvino.opset13")
+    x, k = ops.parameter([-1, 1], np.float32), ops.parameter([], np.float32)
+    tensors = [tensor(name, [1], "FP32") for name in "xky"]
+    configuration = model(tensors[:2], tensors[2:], dynamic_batching={})
+    folder = write_graph(ov, tmp_path, configuration, {"x": x, "k": k}, ops.multiply(x, k))
+    with testing.load(folder) as m:
+        responses = m.infer_batch([{"x": [[1.0]], "k": [[factor]]} for factor in (2.0, 3.0)])
+    assert [each["y"].tolist() for each in responses] == [[[2]], [[3]]]
+
+
+def test_a_graph_that_keeps_state_is_warned_of(ov, tmp_path, caplog):
+    ops = importlib.import_module("openvino.opset13")
+    x = ops.parameter([1], np.float32)
+    y = ops.add(ops.read_value(ops.constant(np.zeros(1, "f4")), "sum", np.float32, [1]), x)
+    configuration = config([1], [1], max_batch_size=0)
+    with testing.load(
+        write_graph(ov, tmp_path, configuration, {"x": x}, y, [ops.assign(y, "sum")])
+    ):
+        says(caplog.text, "its graph has state")

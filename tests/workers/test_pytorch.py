@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import batchline
 from batchline import testing
 from batchline.core.errors import ConfigError
 from batchline.repository.report import check_repository
@@ -329,3 +330,18 @@ def test_a_class_that_does_not_fit_fails_at_load(torch, tmp_path, fields, weight
         torch.save(weights, path.with_suffix(".pt"))
     with pytest.raises(ConfigError, match=message):
         testing.load(tmp_path / "m")
+
+
+def test_a_key_that_several_dicts_have_names_none_of_them(script):
+    root = script("x): return [{'Y': row} for row in x.unbind(0)]", max_batch_size=0)
+    with testing.load(root / "m") as m, pytest.raises(batchline.ModelError) as caught:
+        m.infer({"X": [1, 2]})
+    says(caught, "several outputs 'Y'", "'RESULT[0][Y]' or 'RESULT[1][Y]'")
+
+
+def test_strings_of_any_number_are_not_dealt_evenly_among_requests(script):
+    texts = [tensor("X", [1], "STRING")], [tensor("Y", [-1], "STRING")]
+    root = script("x: List[str]): return ' '.join(x).split(' ')", *texts, dynamic_batching={})
+    with testing.load(root / "m") as m:
+        responses = m.infer_batch([{"X": [["a"]]}, {"X": [["b c d"]]}])
+    assert [each["Y"].tolist() for each in responses] == [[[b"a"]], [[b"b", b"c", b"d"]]]

@@ -55,15 +55,19 @@ class OpenVinoBackend(ArrayBackend[_Batch, dict[str, Array]]):
         if self._pads:
             inputs = {name: _with_any_rows(tensor) for name, tensor in inputs.items()}
         check_graph(_GRAPH, config, inputs, outputs)
+        self._scalars = [name for name, tensor in inputs.items() if tensor.shape == ()]
         self._request = compiled.create_infer_request()
+        if self._request.query_state():
+            problem = "its graph has state, which passes from each batch to the next, whoever asks"
+            self.warn_once("", problem)
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.join_inputs(tasks)
+        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars, tasks)
         if not self._pads:
             return arrays, None
         rows = sum(task.rows for task in tasks)
         for name, spec in self.config.model_inputs.items():
-            if spec.batched and not spec.ragged:
+            if spec.batched and not spec.ragged and name not in self._scalars:
                 after = [(0, self.config.max_batch_size - rows)]
                 arrays[name] = np.pad(arrays[name], after + [(0, 0)] * (arrays[name].ndim - 1))
         return arrays, rows

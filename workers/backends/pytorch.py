@@ -11,12 +11,14 @@ from ...core.config import TensorSpec
 from ...core.datatypes import BF16, numpy_dtype
 from ...core.errors import ConfigError
 from ...core.messages import Result
+from ...core.shapes import ANY
 from ...core.tensor import Array
 from ...repository.backends import has_torch_runtime
 from ...repository.parameters import read_parameters
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
 from .arrays import ArrayBackend
+from .ragged import targets
 from .torch_names import Route, is_texts, leaves, match_names, names_at
 from .torch_programs import open_program
 from .torch_runtime import open_in_order
@@ -69,11 +71,20 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         except ValueError as error:
             raise self.fault(str(error)) from None
         values, rows = list(found.values()), sum([task.rows for task in tasks])
-        arrays = {
-            name: _from_torch(values[positions[name]], self.config.model_outputs[name], rows)
-            for name in {name for task in tasks for name in task.outputs}
-        }
+        arrays = {}
+        for name in self.wanted_outputs(tasks):
+            value, spec = values[positions[name]], self.config.model_outputs[name]
+            if is_texts(value) and len(value) != rows and self._cannot_be_dealt(spec, tasks):
+                # The batch is then run in halves.
+                raise self.fault(f"output {name!r} does not say whose each of its strings is")
+            arrays[name] = _from_torch(value, spec, rows)
         return self.split_outputs(arrays, tasks)
+
+    def _cannot_be_dealt(self, spec: TensorSpec, tasks: list[Task]) -> bool:
+        """Whether a flat list may have more strings for one of these requests than for another."""
+        goes_by_an_input = spec.name in (*self.config.trim, *targets(self.config, "batch_output"))
+        requests = sum(task.count for task in tasks if not task.filler)
+        return ANY in spec.model_dims and requests > 1 and not goes_by_an_input
 
     def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
         if has_torch_runtime(self.config.document):  # That runtime never looks at names.

@@ -26,6 +26,10 @@ def match_names(
     named = {name: position for position, names in enumerate(slots) for name in names}
     if all(name in named for name in declared):
         positions = {name: named[name] for name in declared}
+        for name in declared:
+            if len(alike := [names for names in slots if name in names]) > 1:
+                spelled = " or ".join(repr(max(names, key=len)) for names in alike[:2])
+                raise ValueError(f"the model has several {kind}s {name!r}; name one, as {spelled}")
     elif all(_suffix(name).isdecimal() for name in declared):
         positions = {name: int(_suffix(name)) for name in declared}
     elif in_order:

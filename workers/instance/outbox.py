@@ -100,7 +100,12 @@ class Outbox:
         if Postponed in [type(result.error) for _, result, _ in outcomes]:
             outcomes = self._postpone(outcomes)
         if self._cache is not None:  # First, so that a caller's next request finds the entry.
-            self._cache.store((t.cache_key, r) for _, r, t in outcomes if t and t.cache_key)
+            self._cache.store(
+                (task.cache_key, result)
+                for _, result, task in outcomes
+                # A step may lack an output, for which a direct request would fail.
+                if task and task.cache_key and result.outputs.keys() >= set(task.outputs)
+            )
         steps: list[_StepOutcome] = []
         queued: list[QueuedOutcome] = []
         for origin, result, task in outcomes:
