@@ -21,6 +21,7 @@ FILE_PREFIX = "file:"
 #: A `./` that is a whole part of a path.
 _SAME_FOLDER = re.compile(r"(?<![^/])\./")
 _POLL_S = 0.05
+_NO_WORKER = "every worker has stopped meanwhile"
 #: How long a load waits for a later, failed one to be withdrawn. That one's caller may have died.
 _WITHDRAWAL_S = 60.0
 
@@ -98,7 +99,8 @@ class ModelLoader:
             await self._withdraw(name, order, before)
             await self._forget_upload(order)
             if errors:
-                raise InvalidRequest(f"failed to load {name!r}: {errors[0]}")
+                kind = Unavailable if errors == [_NO_WORKER] else InvalidRequest
+                raise kind(f"failed to load {name!r}: {errors[0]}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
         await self._forget_upload(before)
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
@@ -182,7 +184,7 @@ class ModelLoader:
 def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[str] | None:
     """The workers' errors with these orders. None while any worker has yet to carry one out."""
     if not any(worker.takes_orders for worker in view.workers):
-        return ["every worker has stopped meanwhile"]
+        return [_NO_WORKER]
     outcomes = [
         (worker.outcomes.get(name, OrderOutcome()), order.revision)
         for worker in view.workers

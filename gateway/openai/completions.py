@@ -108,7 +108,7 @@ class Completion(Translation):
         if (tensor := answer.outputs.get(name)) is None:
             if not self.config.decoupled:
                 raise ModelError(f"{self.config} gave no output {name!r}")
-        elif tensor.datatype != BYTES:
+        elif tensor.datatype != BYTES and tensor.data:  # numpy takes an empty list for floats.
             raise ModelError(f"{self.config}: output {name!r} is {tensor.datatype}, and not text")
         return self._generated[index].new_text(answer, name)
 

@@ -272,6 +272,15 @@ def test_what_was_taken_for_a_light_model_goes_back_after_a_long_batch(duration_
     )
 
 
+@pytest.mark.parametrize("fields", [{"version": 1}, {"tenant": "t"}, {"callers": ("a caller",)}])
+def test_a_request_that_would_lose_its_place_does_not_go_back(fields):
+    driver = warmed()
+    driver.deliver("slow", [[1]] * 4)
+    driver.deliver("held", [[1]] * 4, **fields)
+    driver.scheduler.measure(driver.echo(1.0, 0.06).items, 0.06, 1.06)
+    assert (driver.actions().moves, bool(driver.scheduler.batcher)) == ([], True)
+
+
 def test_a_bad_request_is_refused_at_once_and_its_neighbours_wait_for_their_batch():
     driver = Driver(DELAYED)
     driver.deliver("good")

@@ -57,6 +57,10 @@ class ArrayBackend(Backend[Gathered, Computed]):
         wanted = {name for task in tasks for name in task.outputs}
         return [name for name in self.config.model_outputs if name in wanted]
 
+    def can_run_apart(self, tasks: list[Task]) -> bool:
+        """Whether the batch has several requests, and would be run in halves if it raised."""
+        return not self.config.stateful and sum(t.count for t in tasks if not t.filler) > 1
+
     def with_scalars_bare(
         self, inputs: dict[str, Array], scalars: Iterable[str], tasks: list[Task]
     ) -> dict[str, Array]:
@@ -70,7 +74,7 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 continue
             if inputs[name].size == 1:
                 inputs[name] = inputs[name].reshape(())
-            elif sum(task.count for task in tasks if not task.filler) > 1:
+            elif self.can_run_apart(tasks):
                 raise self.fault(f"input {name!r} is a scalar in the graph, so it cannot batch")
         return inputs
 

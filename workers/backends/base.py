@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from ...core.config import ModelConfig
@@ -82,11 +82,11 @@ class Backend(ABC, Generic[Gathered, Computed]):
     def release(self, stream: ResponseStream) -> None:
         """Called once for each stream that `begin` returned, after its last step."""
 
-    def wait_until_free(self, timeout_s: float | None) -> bool:
-        """Called after `begin`. Waits until the model could start another decoupled batch, and
-        returns False if its own code is still in the way after `timeout_s`.
+    def wait_until_free(self, timeout_s: float | None, on_blocked: Callable[[], None]) -> None:
+        """Called after `begin`. Returns once the model could start another decoupled batch.
+
+        `on_blocked` is called whenever the model's code has not let go for `timeout_s`.
         """
-        return True
 
     def unload(self) -> None:
         """Called at a clean shutdown."""
@@ -166,7 +166,8 @@ def fail_touched(
     """
     may_repeat = len(batch) > 1 and may_run_again(config, error)
     again = [stream for stream in batch if may_repeat and not stream.touched]
+    error = shared_by(config, sum(not stream.closed for stream in batch), error)
     for stream in batch:
         if stream not in again:
-            stream.send(failure(shared_by(config, len(batch), error)))
+            stream.send(failure(error))
     return again

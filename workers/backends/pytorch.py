@@ -83,8 +83,7 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
     def _cannot_be_dealt(self, spec: TensorSpec, tasks: list[Task]) -> bool:
         """Whether a flat list may have more strings for one of these requests than for another."""
         goes_by_an_input = spec.name in (*self.config.trim, *targets(self.config, "batch_output"))
-        requests = sum(task.count for task in tasks if not task.filler)
-        return ANY in spec.model_dims and requests > 1 and not goes_by_an_input
+        return ANY in spec.model_dims and not goes_by_an_input and self.can_run_apart(tasks)
 
     def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
         if has_torch_runtime(self.config.document):  # That runtime never looks at names.

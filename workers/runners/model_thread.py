@@ -88,7 +88,7 @@ class ModelThread:
             with self._streams.watchdog:
                 for stream in self._backend.begin(batch):
                     self._stepping[stream], stream.takes_steps = None, True
-            self._wait_until_free()
+            self._backend.wait_until_free(self._streams.watchdog.timeout_s, self._end_if_hung)
             return
         except (Exception, *EXITS) as raised:
             error = self._explain(raised, batch)
@@ -97,13 +97,12 @@ class ModelThread:
         for stream in fail_touched(self._backend.config, batch, error):
             self._begin([stream])
 
-    def _wait_until_free(self) -> None:
+    def _end_if_hung(self) -> None:
         """A coroutine that blocks its event loop cannot be cancelled, so it ends the process."""
         streams, limit_s = self._streams, self._streams.watchdog.timeout_s
-        while not self._backend.wait_until_free(limit_s):
-            awaits_reader = any(stream.waiting for stream in list(streams.open.values()))
-            if limit_s and not awaits_reader and time.monotonic() - streams.last_sent_s > limit_s:
-                streams.watchdog.expire()
+        awaits_reader = any(stream.waiting for stream in list(streams.open.values()))
+        if limit_s and not awaits_reader and time.monotonic() - streams.last_sent_s > limit_s:
+            streams.watchdog.expire()
 
     def _step(self, streams: list[ResponseStream]) -> None:
         for stream in streams:

@@ -32,7 +32,7 @@ class PrefetchDepth:
         self.batches = 1
         #: When to `reset`, unless another batch has had to wait by then.
         self.expires_s = math.inf
-        #: The instance may hold more than a slow model should, until it has given that back.
+        #: The instance may hold more than a slow model should, until that has run or gone back.
         self.was_deep = False
 
     def note_light_batch(self, ended: Sequence[Task], now_s: float, *, had_to_wait: bool) -> None:

@@ -253,6 +253,8 @@ class InstanceScheduler:
         """Returns when a deadline, an idle sequence or the prefetch depth next needs a look."""
         if now_s >= self._depth.expires_s:
             self._depth.reset()
+        if self._depth.was_deep and self._depth.batches == 1 and not self.batcher:
+            self._depth.was_deep = False
         wake_s = self._depth.expires_s
         if self.needs_sweep and self.batcher:
             wake_s = min(wake_s, now_s + SWEEP_S)
@@ -435,8 +437,12 @@ def _shares_entry(task: Task) -> bool:
 
 
 def _can_go_back(task: Task) -> bool:
-    """A retry stays, since it would lose its place at the front."""
-    return task.pulled and not task.alone
+    """Those stay that would lose their places: a retry, a call, a tenant's request, and one that
+    names a version, which cannot go to the front of a queue.
+    """
+    request = task.request
+    has_place = task.alone or request.callers or request.tenant or request.version is not None
+    return task.pulled and not has_place
 
 
 def _is_overdue(task: Task, now_s: float) -> bool:

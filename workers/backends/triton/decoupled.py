@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from ....core import errors
@@ -35,8 +35,9 @@ class DecoupledBackend(TritonBackend):
                 self._let_go(returned, requests, streams)
         return []
 
-    def wait_until_free(self, timeout_s: float | None) -> bool:
-        return self._background is None or self._background.wait_until_free(timeout_s)
+    def wait_until_free(self, timeout_s: float | None, on_blocked: Callable[[], None]) -> None:
+        if self._background is not None:
+            self._background.wait_until_free(timeout_s, on_blocked)
 
     def unload(self) -> None:
         super().unload()

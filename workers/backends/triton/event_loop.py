@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar
 
@@ -36,17 +36,18 @@ class BackgroundLoop:
         self._batches.add(future)
         future.add_done_callback(self._batches.discard)
 
-    def wait_until_free(self, timeout_s: float | None) -> bool:
+    def wait_until_free(self, timeout_s: float | None, on_blocked: Callable[[], None]) -> None:
         """Until the loop has begun every batch, is not blocked, and has room for another.
 
-        Returns False if it is still blocked after `timeout_s`.
+        `on_blocked` is called whenever the loop has made no turn for `timeout_s`.
         """
-        turn = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)
-        if not wait([turn], timeout_s).done:
-            return False
+        begun = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)
+        while not wait([begun], timeout_s).done:  # That takes several turns, and each may be slow.
+            self._loop.call_soon_threadsafe((turned := threading.Event()).set)
+            if not turned.wait(timeout_s):
+                on_blocked()
         if len(batches := self._batches.copy()) >= _MAX_BATCHES:
             wait(batches, return_when=FIRST_COMPLETED)
-        return True
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set_result, None)
