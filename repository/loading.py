@@ -75,7 +75,15 @@ def stamp_models(roots: Roots) -> dict[str, int]:
     A `chmod` leaves it alone, or poll mode would endlessly reload a model that sets a file's mode.
     """
     folders = _model_directories(roots)
-    return {name: stamp_files(folder, trusts_dates=True) for name, folder in folders.items()}
+    return {name: _stamp_model(folder) for name, folder in folders.items()}
+
+
+def _stamp_model(folder: Path) -> int:
+    """An ensemble's versions are empty folders, which no file shows."""
+    versions: list[int] = []
+    with contextlib.suppress(OSError):  # The folder may go at any moment.
+        versions = version_folders(folder)
+    return hash((stamp_files(folder, trusts_dates=True), *versions))
 
 
 def stamp_sources(roots: Roots) -> dict[str, int]:

@@ -21,7 +21,8 @@ _RETRY_CONFIG = {"max_retries": 3, "retry_timeout": timedelta(seconds=30)}
 
 #: obstore gives these answers no class of their own, for some or all operations.
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|specified bucket does not exist")
-_REFUSAL = re.compile(r"status code: 40[13]\b")
+_REFUSAL = re.compile(r"status code: 40[13]\b|ExpiredToken")
+_BAD_NAME = "object with invalid path"
 
 
 class StoreError(Exception):
@@ -205,6 +206,10 @@ class Store:
             return ObjectExists(f"{url} exists already")
         if _NO_BUCKET.search(str(error)):
             return StoreDenied(f"{url}: there is no such bucket")
+        if _BAD_NAME in str(error):
+            return StoreError(
+                f"{url} cannot be listed until this object is deleted: {_gist(error)}"
+            )
         if isinstance(error, refusals) or _REFUSAL.search(str(error)):
             return StoreDenied(
                 f"{url}: access is denied; check the credentials or permissions ({_gist(error)})"

@@ -11,7 +11,7 @@ import tritonclient.grpc
 import batchline
 from batchline.broker.fleet.control import read_orders
 from batchline.broker.fleet.membership import read_fleet
-from support import eventually, says
+from support import PATIENCE_S, eventually, says
 from support.gateway import Http, body_of
 from support.models import ensemble, model, native, step, write_model
 from support.probe import VERSION, block, probe
@@ -314,3 +314,24 @@ def test_a_model_can_be_unloaded_from_a_redis_that_is_full(deploy, own_redis):
     http = Http(site.serve(*FLAGS, first=probe()))
     site.redis.config_set("maxmemory", 1)
     assert (order(http, "unload", "first").status, is_ready(http, "first")) == (200, False)
+
+
+def test_a_worker_that_starts_answers_nothing_before_it_has_a_standing_configuration(site):
+    source = native('return {"Y": inputs["X"] * self.config["max_batch_size"]}')
+    server = site.serve(*FLAGS, first=(model(), source))
+    assert (
+        order(Http(server), "load", "first", config=json.dumps(model(max_batch_size=3))).status
+        == 200
+    )
+    server.stop()
+    jobs = site.client.submit_many("first", [(None, {"X": [[1]]})] * 5)
+    site.worker(*EXPLICIT, "--load-model=first")
+    assert [job.result(PATIENCE_S)["Y"].item() for job in jobs] == [3] * 5
+
+
+def test_a_load_that_fails_does_not_deploy_what_is_on_disk_now(site):
+    http = Http(site.serve(*FLAGS, first=probe(), m=probe()))
+    site.write(first=probe(versions=(1, 2)))
+    assert order(http, "load", "first", config="{").status == 400
+    assert order(http, "load", "m").status == 200  # A worker has seen to older orders by then.
+    assert http.get("/v2/models/first").json["versions"] == ["1"]

@@ -203,3 +203,10 @@ def test_a_change_of_mode_is_no_change_for_a_poll(tmp_path):
     assert stamp_models([tmp_path]) == before
     write_model(tmp_path, "m", model(), adding(10))
     assert stamp_models([tmp_path]) != before
+
+
+def test_an_ensembles_new_version_is_a_change_for_a_poll(tmp_path):
+    write_model(tmp_path, "e", ensemble(step("m", "X", "Y")))
+    before = stamp_models([tmp_path])
+    (tmp_path / "e" / "2").mkdir()
+    assert stamp_models([tmp_path]) != before

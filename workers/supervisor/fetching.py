@@ -29,7 +29,7 @@ def open_initial(settings: WorkerSettings, give_up: Callable[[], bool]) -> Repos
         repository = _read_initial(settings, names, give_up)
     except ConfigError as error:
         raise ConfigError(settings.mirror.with_urls(str(error))) from None
-    return with_fetch_faults(repository, settings, faults)
+    return with_faults_reworded(repository, settings, faults)
 
 
 def fetch_settled(
@@ -54,7 +54,7 @@ def fetch_settled(
         time.sleep(_SETTLE_PAUSE_S)
 
 
-def with_fetch_faults(
+def with_faults_reworded(
     repository: Repository, settings: WorkerSettings, faults: Mapping[str, str]
 ) -> Repository:
     """The repository, with its faults in terms of the buckets that its models came from.

@@ -39,7 +39,8 @@ class LoadedModels:
 
     A change is `stage`, a wait for the new instances, and then `commit`. The old instances leave
     only after that, so a reload fails no request. A model that cannot load is dropped by `reject`
-    or `abandon`, and so never replaces one that works.
+    or `abandon`, and so never replaces one that works. A staged instance takes requests as soon as
+    it is ready, beside the old ones.
     """
 
     def __init__(

@@ -50,8 +50,9 @@ class ModelController:
         self.standing: dict[str, Order] = {}
         #: By model, how the last order that was carried out ended. The lease publishes these.
         self.outcomes: dict[str, OrderOutcome] = {}
-        #: By model, the last unload that was carried out.
-        self._unloads: dict[str, Order] = {}
+        #: By model, the last order that succeeded. When a load fails, its caller puts back the
+        #: order before it, which is then this one again.
+        self._in_force: dict[str, Order] = {}
         self._loading: _Loading | None = None
         self._reader = ThreadPoolExecutor(1, "repository")
 
@@ -62,6 +63,11 @@ class ModelController:
     def unloaded(self, since_s: float = 0.0) -> set[str]:
         """The models whose standing order is an unload that was given after this time."""
         return {n for n, o in self.standing.items() if not o.load and o.given_s > since_s}
+
+    def overridden(self) -> set[str]:
+        """The models that stand loaded with another configuration or other files than their own."""
+        orders = read_orders(self._broker).items()
+        return {name for name, order in orders if order.load and (order.config or order.upload)}
 
     def announce(self, asked: Iterable[str], loaded: Iterable[str]) -> None:
         """Order the fleet to load the models that this worker has loaded at its start.
@@ -123,7 +129,8 @@ class ModelController:
     def _begin(self, name: str, order: Order) -> None:
         if not order.load:
             self._unload(name, order)
-        elif order.implied and name in self._loaded.models:
+        elif name in self._loaded.models and (order.implied or order == self._in_force.get(name)):
+            self._in_force[name] = order
             self._report(name, order)
         else:
             cancelled = threading.Event()
@@ -158,16 +165,16 @@ class ModelController:
         if self._loaded.still_loading:
             return False
         self._loaded.commit()
+        self._in_force[loading.name] = loading.order
         log.info("loaded %r", loading.name)
         return True
 
     def _unload(self, name: str, order: Order) -> None:
         log.info("unloading %r", name)
         self._loaded.unload(name)
-        # When a load fails, its caller puts back the order before it, so an unload can come twice.
-        # The outcome then keeps that load's error, which the repository index shows.
-        is_put_back = self._unloads.get(name) == order
-        self._unloads[name] = order
+        # If it was put back, the outcome keeps the failed load's error, which the index shows.
+        is_put_back = self._in_force.get(name) == order
+        self._in_force[name] = order
         self._report(name, order, self.outcomes[name].error if is_put_back else None)
 
     def _read(

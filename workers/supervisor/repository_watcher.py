@@ -23,7 +23,7 @@ from ...processes.signals import Signals
 from ...repository.loading import Repository, load_repository, stamp_models, stamp_sources
 from ...repository.mirror import still_changing
 from .autoconfig import ConfigProbes
-from .fetching import with_fetch_faults
+from .fetching import with_faults_reworded
 from .instance_process import InstanceProcess
 from .loaded_models import LoadedModels
 from .settings import WorkerSettings
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-#: A model is read only if its files have not changed for this long. Less would not do: Python
-#: takes its cached bytecode for any source of the same size that was saved in the same second.
+#: A model is read only if its files have not changed for this long, so that a copy in progress
+#: is not loaded.
 _SETTLE_S = 1.0
 #: A stamp that no files have, so the next scan finds the model changed.
 _STALE = 0
@@ -144,7 +144,7 @@ class RepositoryWatcher:
         loaded, read = self._loaded, reading.repository.result()
         edited = reading.probes.cancelled & (read.models.keys() | read.faults.keys())
         postponed = edited | reading.scan.unsettled
-        faults = with_fetch_faults(read, self._settings, self._fetch_faults).faults
+        faults = with_faults_reworded(read, self._settings, self._fetch_faults).faults
         faults |= {name: still_changing(name) for name in postponed}
         loaded.stage(dataclasses.replace(read, faults=faults), tolerant=True)
         self._stamps = reading.scan.stamps | dict.fromkeys(postponed, _STALE)

@@ -95,8 +95,10 @@ class Supervisor:
 
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
-        settings = self._settings
-        self._loaded.stage(repository, tolerant=not settings.exit_on_error)
+        settings, controller, overridden = self._settings, self._controller, set[str]()
+        if controller is not None:  # These are loaded below, as their orders have them.
+            overridden = self._broker.insist(controller.overridden, lambda: self._signals.stopping)
+        self._loaded.stage(repository, overridden, tolerant=not settings.exit_on_error)
         self._publish()  # List the instances first, or other roles would take their work back.
         while self._loaded.still_loading:
             if (failures := self._step(timeout_s=1.0)) and settings.exit_on_error:
@@ -104,7 +106,7 @@ class Supervisor:
             self._loaded.reject_failed(failures)
             if self._signals.stopping:
                 return
-        if (controller := self._controller) is not None:
+        if controller is not None:
             initial, loaded = settings.initial or (), list(self._loaded.staged)
             asked = loaded if "*" in initial else initial
             self._broker.insist(
