@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from ..broker.queue.cache import ResponseCache
 from ..broker.queue.cohorts import replies
@@ -38,6 +38,7 @@ class EnsembleOutbox:
     ) -> None:
         self._queue, self._scheduler, self._loans = queue, scheduler, loans
         self.writer: ResultWriter[Root[Ticket]] = ResultWriter(queue, wake)
+        self._instances: dict[str, list[str]] = {}
         self._cache_scope = ""
         self.configure()
 
@@ -47,12 +48,13 @@ class EnsembleOutbox:
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, queue.config, version)
 
-    def note_instances(self, names: Collection[str]) -> None:
+    def note_instances(self, by_model: Mapping[str, Collection[str]]) -> None:
         """The instances that run the steps. Any may have older files than the registry says, as in
         a rolling upgrade, so a cached response lasts only until they change.
         """
-        if names:  # With none left, the cache can still answer.
-            self._cache_scope = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()
+        # A model that has none left changes nothing, so that the cache can still answer for it.
+        self._instances |= {model: sorted(names) for model, names in by_model.items() if names}
+        self._cache_scope = hashlib.sha256(wire.pack(sorted(self._instances.items()))).hexdigest()
 
     def look_up(
         self, deliveries: list[QueueDelivery]

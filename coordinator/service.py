@@ -222,8 +222,8 @@ class Coordinator:
             router.queue_models = router.queue_models.difference(models) | stateful
         for intake in self._intakes.values():
             if intake.ensemble is not None and intake.ensemble.config.caches_responses:
-                of_leaves = map(registry.fleet.instances_of, intake.ensemble.leaves)
-                intake.outbox.note_instances([name for names in of_leaves for name in names])
+                fleet, leaves = registry.fleet, intake.ensemble.leaves
+                intake.outbox.note_instances({leaf: fleet.instances_of(leaf) for leaf in leaves})
         instances = registry.fleet.instances()
         self._scheduler.set_alive(instances)
         unable = (member for member in registry.fleet.members if not member.reads_stored)

@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc
 
 import batchline
-from batchline.broker.fleet.control import read_orders
+from batchline.broker.fleet.control import Order, give_orders, read_orders
 from batchline.broker.fleet.membership import read_fleet
 from support import PATIENCE_S, eventually, says
 from support.gateway import Http, body_of
@@ -335,3 +335,10 @@ def test_a_load_that_fails_does_not_deploy_what_is_on_disk_now(site):
     assert order(http, "load", "first", config="{").status == 400
     assert order(http, "load", "m").status == 200  # A worker has seen to older orders by then.
     assert http.get("/v2/models/first").json["versions"] == ["1"]
+
+
+def test_a_worker_that_cannot_carry_out_a_standing_configuration_serves_its_own(site):
+    site.write(first=probe())
+    give_orders(site.broker, {"first": Order(True, "{")})
+    site.worker(*EXPLICIT, "--load-model=first").ready()
+    assert site.client.infer("first", {"X": [[1]]})["Y"].item() == 2

@@ -11,6 +11,7 @@ import batchline
 from batchline import testing
 from batchline.core.errors import ConfigError
 from batchline.repository.report import check_repository
+from batchline.workers.backends.torch_names import match_names, names_at
 from support import lacking, says
 from support.backends import backend_of, run_batch
 from support.models import model, tensor, write_model
@@ -345,3 +346,9 @@ def test_strings_of_any_number_are_not_dealt_evenly_among_requests(script):
     with testing.load(root / "m") as m:
         responses = m.infer_batch([{"X": [["a"]]}, {"X": [["b c d"]]}])
     assert [each["Y"].tolist() for each in responses] == [[[b"a"]], [[b"b", b"c", b"d"]]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_key_of_the_result_wins_over_the_same_key_further_in(order):
+    slots = [names_at("RESULT", route) for route in [("logits",), ("aux", "logits")][::order]]
+    assert match_names("output", ["logits"], [], slots) == {"logits": 0 if order == 1 else 1}

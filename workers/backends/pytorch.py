@@ -75,8 +75,9 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
         for name in self.wanted_outputs(tasks):
             value, spec = values[positions[name]], self.config.model_outputs[name]
             if is_texts(value) and len(value) != rows and self._cannot_be_dealt(spec, tasks):
-                # The batch is then run in halves.
-                raise self.fault(f"output {name!r} does not say whose each of its strings is")
+                problem = f"output {name!r} does not say whose each of its strings is"
+                self.warn_once(name, f"{problem}, so batches run again in halves; fix its dims")
+                raise self.fault(problem)
             arrays[name] = _from_torch(value, spec, rows)
         return self.split_outputs(arrays, tasks)
 

@@ -25,11 +25,7 @@ def match_names(
     """
     named = {name: position for position, names in enumerate(slots) for name in names}
     if all(name in named for name in declared):
-        positions = {name: named[name] for name in declared}
-        for name in declared:
-            if len(alike := [names for names in slots if name in names]) > 1:
-                spelled = " or ".join(repr(max(names, key=len)) for names in alike[:2])
-                raise ValueError(f"the model has several {kind}s {name!r}; name one, as {spelled}")
+        positions = {name: _outermost(kind, name, slots) for name in declared}
     elif all(_suffix(name).isdecimal() for name in declared):
         positions = {name: int(_suffix(name)) for name in declared}
     elif in_order:
@@ -51,6 +47,17 @@ def match_names(
         if (other := taken.setdefault(position, name)) != name:
             raise ValueError(f"{kind}s {other!r} and {name!r} are both at position {position}")
     return positions
+
+
+def _outermost(kind: str, name: str, slots: Sequence[Collection[str]]) -> int:
+    """The position of the least nested value with this name. Raises `ValueError` at a tie."""
+    spelled = {at: max(names, key=len) for at, names in enumerate(slots) if name in names}
+    least = min(path.count("[") for path in spelled.values())
+    first, *others = [at for at, path in spelled.items() if path.count("[") == least]
+    if others:
+        choices = f"{spelled[first]!r} or {spelled[others[0]]!r}"
+        raise ValueError(f"the model has several {kind}s {name!r}; name one, as {choices}")
+    return first
 
 
 def leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:

@@ -67,7 +67,7 @@ class ModelController:
     def overridden(self) -> set[str]:
         """The models that stand loaded with another configuration or other files than their own."""
         orders = read_orders(self._broker).items()
-        return {name for name, order in orders if order.load and (order.config or order.upload)}
+        return {name for name, order in orders if order.load and order.config}
 
     def announce(self, asked: Iterable[str], loaded: Iterable[str]) -> None:
         """Order the fleet to load the models that this worker has loaded at its start.
@@ -129,7 +129,7 @@ class ModelController:
     def _begin(self, name: str, order: Order) -> None:
         if not order.load:
             self._unload(name, order)
-        elif name in self._loaded.models and (order.implied or order == self._in_force.get(name)):
+        elif self._is_loaded_as(name, order):
             self._in_force[name] = order
             self._report(name, order)
         else:
@@ -137,6 +137,13 @@ class ModelController:
             reading = self._reader.submit(self._read, name, self.standing, cancelled)
             reading.add_done_callback(lambda _: self._signals.wake())
             self._loading = _Loading(name, order, reading, cancelled)
+
+    def _is_loaded_as(self, name: str, order: Order) -> bool:
+        """A step that came with its ensemble is as an implied order wants it, unless overridden."""
+        if name not in self._loaded.models:
+            return False
+        last = self._in_force.get(name)
+        return order == last or (order.implied and not (last and last.config))
 
     def _advance_load(self, loading: _Loading, failures: Mapping[InstanceProcess, str]) -> bool:
         """Returns whether the load is over, in which case its outcome has been reported."""

@@ -11,11 +11,12 @@ instances to the `InstancePool`, which starts their processes, and once those ar
 - In explicit mode, a `ModelController` does.
 """
 
+import dataclasses
 import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Self
 
 from ...broker.connection.client import RedisClient
@@ -96,17 +97,36 @@ class Supervisor:
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
         settings, controller, overridden = self._settings, self._controller, set[str]()
-        if controller is not None:  # These are loaded below, as their orders have them.
+        if controller is not None:  # These must first be tried as their standing orders have them.
             overridden = self._broker.insist(controller.overridden, lambda: self._signals.stopping)
-        self._loaded.stage(repository, overridden, tolerant=not settings.exit_on_error)
+        if not self._load_and_catch_up(repository, skip=overridden):
+            return
+        missing = overridden.intersection(repository.models).difference(self._loaded.models)
+        if missing and not self._signals.stopping:  # Their orders have failed, or were withdrawn.
+            own = {name: repository.models[name] for name in missing}
+            rest = dataclasses.replace(repository, models=own, faults={}, warnings=[])
+            if not self._load_and_catch_up(rest):
+                return
+        if settings.poll_s:
+            self._watcher = RepositoryWatcher(
+                settings, self._loaded, self._signals, repository.stamps
+            )
+        self._warn_of_unused_flags()
+        self._state = SERVING
+        self._publish()
+
+    def _load_and_catch_up(self, repository: Repository, skip: Container[str] = ()) -> bool:
+        """Returns False if told to stop before the models were registered."""
+        settings = self._settings
+        self._loaded.stage(repository, skip, tolerant=not settings.exit_on_error)
         self._publish()  # List the instances first, or other roles would take their work back.
         while self._loaded.still_loading:
             if (failures := self._step(timeout_s=1.0)) and settings.exit_on_error:
                 raise ConfigError("\n".join(dict.fromkeys(failures.values())))
             self._loaded.reject_failed(failures)
             if self._signals.stopping:
-                return
-        if controller is not None:
+                return False
+        if (controller := self._controller) is not None:
             initial, loaded = settings.initial or (), list(self._loaded.staged)
             asked = loaded if "*" in initial else initial
             self._broker.insist(
@@ -117,13 +137,7 @@ class Supervisor:
         # Catch up with the fleet's standing orders before serving.
         while controller and not controller.is_idle and not self._signals.stopping:
             self.tend(0.05)
-        if settings.poll_s:
-            self._watcher = RepositoryWatcher(
-                settings, self._loaded, self._signals, repository.stamps
-            )
-        self._warn_of_unused_flags()
-        self._state = SERVING
-        self._publish()
+        return True
 
     def tend(self, timeout_s: float = _LONGEST_WAIT_S) -> None:
         """Wait for news, for this long at most, restart what has died, and follow changes."""
