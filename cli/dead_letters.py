@@ -15,6 +15,7 @@ from ..broker.connection.client import RedisClient
 from ..broker.fleet.payload_stores import StoreRoster
 from ..broker.fleet.registry import Catalog, unregistered_models
 from ..broker.keys import job_key
+from ..broker.queue.cancelling import has_job
 from ..broker.queue.dead_letters import (
     DeadLetter,
     delete_dead_letter,
@@ -91,6 +92,10 @@ def show(model: str, letter_id: str, address: Address | None, save: str | None) 
     click.echo(json.dumps(report, indent=2))
 
 
+class _InputsLost(Unavailable):
+    """A letter's inputs are gone from the payload store."""
+
+
 @dead_letters.command()
 @click.argument("model")
 @click.argument("letter_ids", metavar="[ID]...", nargs=-1)
@@ -108,10 +113,10 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
             for letter in _letters(broker, model, letter_ids):
                 try:
                     job_id = await _replay(broker, client, letter)
-                except InvalidRequest as problem:
+                except (InvalidRequest, NotFound, _InputsLost) as problem:
                     if not takes_all:
                         raise
-                    click.echo(problem, err=True)
+                    click.echo(f"{letter.id}: {problem}", err=True)
                     status |= letter.request() is not None
                     continue
                 delete_dead_letter(broker, letter)
@@ -125,7 +130,7 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
 async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) -> str:
     """Returns the job's id. If the job is refused, whatever had that id stays as it was."""
     if (request := letter.request()) is None:
-        raise InvalidRequest(f"{letter.id} is not a request, so it cannot be replayed")
+        raise InvalidRequest("it is not a request, so it cannot be replayed")
     request.timeout = None  # The timeout was the first caller's patience.
     payload = wire.encode_request(request)
     _fetch_inputs(broker, request)
@@ -135,6 +140,10 @@ async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) 
     if request.key == job_key(job_id) and await rerun(channel, request, payload):
         return job_id
     forget_foreign_job(broker, letter.model, job_id)
+    if has_job(broker, letter.model, job_id):
+        job = client.job(letter.model, job_id)
+        if await job.status() == "cancelled":  # Submitting it would count as a repeat.
+            raise InvalidRequest(f"the job {brief(job_id)} has been cancelled; delete it first")
     is_for_stream = request.reply.startswith(REPLY_STREAM)
     await client.submit(
         letter.model,
@@ -152,6 +161,8 @@ def _fetch_inputs(broker: RedisClient, request: Request) -> None:
         request.inputs = StoreRoster(broker).fetch(request.inputs, give_up=lambda: True)
     except StoreError as error:
         raise Unavailable(str(error)) from None
+    except Unavailable as error:
+        raise _InputsLost(str(error)) from None
 
 
 def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[DeadLetter]:

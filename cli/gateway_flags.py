@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 #: Holds the bearer tokens. They have no flag, since every user of a machine sees its command lines.
 TOKEN_VARIABLE = "BATCHLINE_TOKEN"
 
-_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+#: Not resolved, since Kubernetes and certbot replace a secret by changing a link.
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _check_pattern(_context: object, _parameter: object, pattern: str | None) -> str | None:
@@ -125,9 +126,9 @@ def check_gateway_flags(flags: Mapping[str, Any]) -> None:
 
 def gateway_flag_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The gateway's share of a command's flags, named as `ChildRole` passes them to a child."""
-    return {name: flags[name] for name in GATEWAY_FLAG_NAMES} | {
-        "model_control_mode": flags["mode"]
-    }
+    values = {name: flags[name] for name in GATEWAY_FLAG_NAMES}
+    files = {name: value.absolute() for name, value in values.items() if isinstance(value, Path)}
+    return values | files | {"model_control_mode": flags["mode"]}
 
 
 def gateway_settings(flags: Mapping[str, Any]) -> "Settings":

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from collections.abc import Mapping
 
+import click
 import numpy as np
 
 from ..core.datatypes import BF16, BYTES
@@ -45,11 +46,18 @@ def _element(value: object) -> object:
 
 def save_tensors(path: str, tensors: Mapping[str, Tensor]) -> None:
     """As a file that `numpy.load` reads without pickle."""
+    arrays = {}
+    for name, tensor in tensors.items():
+        array = to_array(tensor)
+        arrays[name] = array.astype(_STORED_AS.get(tensor.datatype, array.dtype), copy=False)
+        if tensor.datatype == BYTES and any(each.endswith(b"\0") for each in array.flat):
+            arrays[f"{name}.lengths"] = np.vectorize(len)(array)
+            advice = f"numpy drops the NULs that end {name!r}; {name}.lengths has the true lengths"
+            click.echo(f"warning: {advice}", err=True)
     try:
         with zipfile.ZipFile(path, "w") as archive:
-            for name, tensor in tensors.items():
-                array = to_array(tensor)
+            for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, array.astype(_STORED_AS.get(tensor.datatype, array.dtype)))
+                    np.save(file, array)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error}") from None

@@ -20,6 +20,7 @@ LEASE_MS = 5000
 _CREATE, _CANCEL, _CLAIM = map(lua.Script, ("create_batch", "cancel_batch", "claim_batch"))
 _RENEW, _START = map(lua.Script, ("renew_batch", "start_batch"))
 _RECORD, _FINISH = map(lua.Script, ("record_batch", "finish_batch"))
+_RECORD_ANYWAY = lua.Script("record_batch", flags="allow-oom")
 
 
 class StoredBatch(Struct, frozen=True):
@@ -142,14 +143,18 @@ class BatchRecords(IndexedRecords[StoredBatch]):
         outputs: Sequence[bytes],
         errors: Sequence[bytes],
         tokens: Sequence[tuple[int, int]] = (),
+        *,
+        is_stopping: bool = False,
     ) -> None:
         """Append whole lines to the two files, which have `recorded` lines between them so far.
 
-        `tokens` has the input's and the output's of each line that reports them.
+        `tokens` has the input's and the output's of each line that reports them. A batch that
+        `is_stopping` writes even to a full Redis, since its files cannot be deleted until it ends.
         """
         lines = (len(outputs), b"".join(outputs), len(errors), b"".join(errors))
         usage = (len(tokens), sum(pair[0] for pair in tokens), sum(pair[1] for pair in tokens))
-        await self._run_fenced(_RECORD, batch, recorded, MAX_TTL_S, *lines, *usage)
+        script = _RECORD_ANYWAY if is_stopping else _RECORD
+        await self._run_fenced(script, batch, recorded, MAX_TTL_S, *lines, *usage)
 
     async def finish(self, batch: StoredBatch, status: str, errors: bytes = b"") -> None:
         """A batch that is being cancelled ends as cancelled, whatever the status."""

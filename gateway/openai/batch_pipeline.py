@@ -187,7 +187,14 @@ class LinePipeline:
             outputs = [line.text for line in lines if not line.has_failed]
             errors = [line.text for line in lines if line.has_failed]
             tokens = [line.tokens for line in lines if line.tokens]
-            await self._batches.record(self._batch, self._recorded, outputs, errors, tokens)
+            await self._batches.record(
+                self._batch,
+                self._recorded,
+                outputs,
+                errors,
+                tokens,
+                is_stopping=bool(self._stop_reason),
+            )
             self._recorded += len(lines)
             self._ahead.give_back(freed)
 

@@ -9,9 +9,12 @@ from batchline.broker.fleet.registry import register, unregister, unregistered_m
 from batchline.broker.keys import job_key
 from batchline.broker.queue.recovery import expire_unregistered
 from batchline.broker.queue.retention import retention_of
+from batchline.cli.output import save_tensors
+from batchline.core import wire
+from batchline.core.tensor import from_array
 from support import PATIENCE_S, eventually, says
 from support.commands import call_cli
-from support.models import ensemble, load, model, native, step
+from support.models import ensemble, load, model, native, request_of, step
 from support.probe import CRASH, block, probe
 
 FRAGILE = native(
@@ -142,3 +145,33 @@ def test_an_unloaded_model_is_remembered_until_its_last_letter_goes(site):
 
 def test_json_may_be_asked_for_before_the_word_list(site):
     assert [json.loads(line)["id"] for line in list_buried(site, "--json", "list", "a")] == ["2-0"]
+
+
+def test_replaying_all_passes_over_what_cannot_run_and_keeps_its_letter(site, tmp_path):
+    server = site.serve(m=(model(batchline={"max_attempts": 1}), FRAGILE))
+    jobs = [site.client.submit("m", {"X": [[-n]]}, request_id=f"j{n}") for n in (1, 2)]
+    for job in jobs:
+        with pytest.raises(batchline.ModelError):
+            job.result(PATIENCE_S)
+    (site.repository / "m/1/fixed").touch()
+    dead, stale = site.keys("m").dead, request_of({"X": [[1]]}, version=7)
+    letters = site.redis.xrange(dead)
+    site.redis.delete(dead)
+    site.redis.xadd(dead, letters[0][1] | {b"request": wire.encode_request(stale)})
+    for _, fields in letters:
+        site.redis.xadd(dead, fields)
+    server.stop()
+    jobs[0].retry()
+    jobs[0].cancel()
+    site.worker().ready()
+    result = call_cli("dead-letters", "replay", "m", "--all", "--redis", site.url, cwd=tmp_path)
+    says(result.stderr, "version 7", "'j1' has been cancelled")
+    assert (result.returncode, site.redis.xlen(dead)) == (1, 2)
+    assert jobs[1].result(PATIENCE_S)["Y"].item() == -4
+
+
+def test_bytes_that_end_in_nuls_are_saved_with_their_lengths(tmp_path, capsys):
+    save_tensors(tmp_path / "x.npz", {"X": from_array(np.array([b"RIFF\0\0", b"a"], object))})
+    with np.load(tmp_path / "x.npz") as saved:
+        assert (saved["X"].tolist(), saved["X.lengths"].tolist()) == ([b"RIFF", b"a"], [6, 1])
+    says(capsys.readouterr().err, "NULs", "X.lengths")

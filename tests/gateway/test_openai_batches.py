@@ -413,3 +413,13 @@ def test_neither_a_repeat_nor_a_gateway_that_was_presumed_dead_records_a_line_tw
 
     with_records(site, test)
     assert -1 not in map(site.redis.ttl, site.redis.keys(f"{{{site.namespace}:openai}}*"))
+
+
+def test_a_batch_can_be_cancelled_while_redis_is_full(deploy, own_redis, gate):
+    site = deploy(own_redis())
+    with client_of(site.serve("--gateway=1", embed=embedder(max_batch_size=1))) as api:
+        batch = start_batch(api, embedding([held_at(gate), "a", "b"]))
+        gate.entered()
+        site.redis.config_set("maxmemory", 1)
+        api.batches.cancel(batch.id)
+        assert batch_when(api, batch).status == "cancelled"

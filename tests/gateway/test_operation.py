@@ -1,5 +1,6 @@
 """Gateways as processes: health, several at once, stopping, and who may call them."""
 
+import contextlib
 import queue
 import signal
 import ssl
@@ -145,6 +146,25 @@ def test_serve_restarts_its_gateway_on_the_same_ports_and_stops_with_nothing_in_
     assert server.stop() == 0
     says(server.output, "draining 0 requests")
     assert "not drained" not in server.output
+
+
+def test_a_gateway_restarts_with_a_secret_that_was_replaced_by_changing_a_link(site, tmp_path):
+    old, new, link = (tmp_path / name for name in ("old", "new", "token"))
+    old.write_text("former")
+    new.write_text("latter")
+    link.symlink_to(old)
+    server = site.serve(*FLAGS, f"--token-file={link}", **MODELS)
+    (tmp_path / "next").symlink_to(new)
+    (tmp_path / "next").replace(link)
+    old.unlink()
+    [gateway] = [p for p in server.family() if "gateway" in p.cmdline()]
+    gateway.kill()
+
+    def takes_the_new_token():
+        with contextlib.suppress(ConnectionError):
+            return Http(server).get("/v2", {"Authorization": "Bearer latter"}).status == 200
+
+    eventually(takes_the_new_token)
 
 
 def test_tls_and_a_token_guard_every_port(site, tmp_path):
