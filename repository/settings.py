@@ -114,6 +114,18 @@ def check_combination(config: ModelConfig, findings: Findings) -> None:
     ):
         with findings.about(field):
             check(config)
+    if config.pad and not config.trim:
+        _warn_of_untrimmed(config, findings)
+
+
+def _warn_of_untrimmed(config: ModelConfig, findings: Findings) -> None:
+    """An output's -1 may have nothing to do with an input's, so this is no fault."""
+    for name, spec in config.outputs.items():
+        if ANY in spec.dims:
+            findings.warn(
+                "batchline.pad",
+                f"output {name!r} is not in batchline.trim, so a response keeps any padding in it",
+            )
 
 
 def _check_allowed_sizes(config: ModelConfig) -> None:

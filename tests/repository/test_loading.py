@@ -325,6 +325,18 @@ def test_queue_settings_that_cannot_apply_do_not_keep_a_model_from_loading(tmp_p
     assert (patient.preserves_order, stream.preserves_order) == (True, False)
 
 
+def test_padding_that_nothing_trims_is_worth_a_warning(tmp_path):
+    inputs, pad = [tensor("X", [-1])], {"pad": {"X": 0}}
+    models = {
+        "kept": model(inputs, [tensor("Y", [-1])], batchline=pad),
+        "pooled": model(inputs, [tensor("Y", [4])], batchline=pad),
+        "trimmed": model(inputs, [tensor("Y", [-1])], batchline=pad | {"trim": {"Y": "X"}}),
+    }
+    assert load_repository(write_repository(tmp_path, models)).warnings == [
+        "model 'kept': output 'Y' is not in batchline.trim, so a response keeps any padding in it"
+    ]
+
+
 def test_a_python_model_may_name_the_platform_of_what_it_wraps():
     document = load(m=model(platform="pytorch_libtorch"))["m"].document
     assert (document["backend"], document["default_model_filename"]) == ("python", "model.py")
