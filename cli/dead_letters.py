@@ -1,6 +1,7 @@
 """`batchline dead-letters`."""
 
 import asyncio
+import contextlib
 import datetime
 import heapq
 import json
@@ -15,7 +16,6 @@ from ..broker.connection.client import RedisClient
 from ..broker.fleet.payload_stores import StoreRoster
 from ..broker.fleet.registry import Catalog, unregistered_models
 from ..broker.keys import job_key
-from ..broker.queue.cancelling import has_job
 from ..broker.queue.dead_letters import (
     DeadLetter,
     delete_dead_letter,
@@ -140,9 +140,9 @@ async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) 
     if request.key == job_key(job_id) and await rerun(channel, request, payload):
         return job_id
     forget_foreign_job(broker, letter.model, job_id)
-    if has_job(broker, letter.model, job_id):
-        job = client.job(letter.model, job_id)
-        if await job.status() == "cancelled":  # Submitting it would count as a repeat.
+    with contextlib.suppress(NotFound):
+        # Submitting a cancelled job's id would count as a repeat.
+        if await client.job(letter.model, job_id).status() == "cancelled":
             raise InvalidRequest(f"the job {brief(job_id)} has been cancelled; delete it first")
     is_for_stream = request.reply.startswith(REPLY_STREAM)
     await client.submit(

@@ -1,7 +1,6 @@
 """Where one ensemble's responses go out to Redis."""
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Callable, Collection, Mapping
 
@@ -38,8 +37,7 @@ class EnsembleOutbox:
     ) -> None:
         self._queue, self._scheduler, self._loans = queue, scheduler, loans
         self.writer: ResultWriter[Root[Ticket]] = ResultWriter(queue, wake)
-        self._instances: dict[str, list[str]] = {}
-        self._cache_scope = ""
+        self._instances: dict[str, Collection[str]] = {}
         self.configure()
 
     def configure(self) -> None:
@@ -47,14 +45,16 @@ class EnsembleOutbox:
         queue, version = self._queue, self._queue.config.resolve_version(None)
         self.statistics = Statistics(queue.broker, queue.keys, version)
         self._cache = ResponseCache.of(queue.broker, queue.config, version)
+        self.note_instances({})
 
     def note_instances(self, by_model: Mapping[str, Collection[str]]) -> None:
         """The instances that run the steps. Any may have older files than the registry says, as in
         a rolling upgrade, so a cached response lasts only until they change.
         """
         # A model that has none left changes nothing, so that the cache can still answer for it.
-        self._instances |= {model: sorted(names) for model, names in by_model.items() if names}
-        self._cache_scope = hashlib.sha256(wire.pack(sorted(self._instances.items()))).hexdigest()
+        self._instances |= {model: tuple(names) for model, names in by_model.items() if names}
+        if self._cache is not None:
+            self._cache.scope_to(self._instances)
 
     def look_up(
         self, deliveries: list[QueueDelivery]
@@ -66,7 +66,7 @@ class EnsembleOutbox:
         for delivery in deliveries:
             if delivery.request.version in (None, *config.versions):
                 with contextlib.suppress(TensorLost):  # The loss is reported by the first step.
-                    keys[delivery] = self._cache.digest(delivery.request, self._cache_scope)
+                    keys[delivery] = self._cache.digest(delivery.request)
         for delivery, hit in zip(keys, self._cache.look_up(list(keys.values())), strict=True):
             self.statistics.add("cache_hits" if hit else "cache_misses")
             if hit:  # All of an ensemble's versions run the same steps, and so share entries.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from ...core.errors import InvalidRequest, NotFound, Unavailable, Unsupported
+from ...core.errors import BatchlineError, InvalidRequest, NotFound, Unavailable, Unsupported
 from ...core.names import brief, is_safe_name
 from ..connection.client import RedisClient
 from .control import Order, give_orders, read_orders, withdraw_order
@@ -21,7 +21,6 @@ FILE_PREFIX = "file:"
 #: A `./` that is a whole part of a path.
 _SAME_FOLDER = re.compile(r"(?<![^/])\./")
 _POLL_S = 0.05
-_NO_WORKER = "every worker has stopped meanwhile"
 #: How long a load waits for a later, failed one to be withdrawn. That one's caller may have died.
 _WITHDRAWAL_S = 60.0
 
@@ -99,8 +98,7 @@ class ModelLoader:
             await self._withdraw(name, order, before)
             await self._forget_upload(order)
             if errors:
-                kind = Unavailable if errors == [_NO_WORKER] else InvalidRequest
-                raise kind(f"failed to load {name!r}: {errors[0]}")
+                raise errors[0].within(f"failed to load {name!r}")
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
         await self._forget_upload(before)
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
@@ -159,7 +157,7 @@ class ModelLoader:
 
     async def _await_outcomes(
         self, orders: dict[str, Order], before: Order | None = None
-    ) -> tuple[FleetView, list[str]]:
+    ) -> tuple[FleetView, list[BatchlineError]]:
         """Wait until the live workers have carried these out. Returns their errors.
 
         `before` is the order that a load has replaced.
@@ -181,10 +179,10 @@ class ModelLoader:
             await asyncio.sleep(_POLL_S)
 
 
-def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[str] | None:
+def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[BatchlineError] | None:
     """The workers' errors with these orders. None while any worker has yet to carry one out."""
     if not any(worker.takes_orders for worker in view.workers):
-        return [_NO_WORKER]
+        return [Unavailable("every worker has stopped meanwhile")]
     outcomes = [
         (worker.outcomes.get(name, OrderOutcome()), order.revision)
         for worker in view.workers
@@ -193,7 +191,7 @@ def _errors_once_done(view: FleetView, orders: Mapping[str, Order]) -> list[str]
     ]
     if any(done.revision != revision for done, revision in outcomes):
         return None
-    return [done.error for done, _ in outcomes if done.error]
+    return [InvalidRequest(done.error) for done, _ in outcomes if done.error]
 
 
 def _checked_upload(view: FleetView, config: str | None, files: dict[str, bytes]) -> Upload:

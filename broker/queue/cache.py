@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Self
 
 import redis
@@ -25,17 +25,23 @@ class ResponseCache:
 
     def __init__(self, broker: RedisClient, config: ModelConfig, version: int) -> None:
         self._broker, self._keys, self._version = broker, broker.model_keys(config.name), version
-        self._salt = f"{config.fingerprint} {version}"
+        self._salt, self._scope = f"{config.fingerprint} {version}", ""
 
     @classmethod
     def of(cls, broker: RedisClient, config: ModelConfig, version: int) -> Self | None:
         """None for a model that has no response cache."""
         return cls(broker, config, version) if config.caches_responses else None
 
-    def digest(self, request: Request, scope: str = "") -> bytes:
-        """Of all that a model may answer by, except the request's id. Scopes share no entries."""
+    def scope_to(self, instances: Mapping[str, Collection[str]]) -> None:
+        """From now on, share entries only with caches that were given these same instances."""
+        listing = sorted((model, sorted(names)) for model, names in instances.items())
+        self._scope = hashlib.sha256(wire.pack(listing)).hexdigest()
+
+    def digest(self, request: Request) -> bytes:
+        """Of all that a model may answer by, except the request's id."""
         inputs, parameters = sorted(request.inputs.items()), sorted(request.parameters.items())
-        content: list[object] = [self._salt + scope, inputs, sorted(request.outputs), parameters]
+        salt = self._salt + self._scope
+        content: list[object] = [salt, inputs, sorted(request.outputs), parameters]
         if any(sequence := (request.sequence_id, request.sequence_start, request.sequence_end)):
             content.append(sequence)
         return hashlib.sha256(wire.pack(content)).digest()

@@ -31,18 +31,31 @@ class PrefetchDepth:
         )
         self.batches = 1
         #: When to `reset`, unless another batch has had to wait by then.
-        self.expires_s = math.inf
+        self._expires_s = math.inf
         #: The instance may hold more than a slow model should, until that has run or gone back.
-        self.was_deep = False
+        self._has_surplus = False
 
     def note_light_batch(self, ended: Sequence[Task], now_s: float, *, had_to_wait: bool) -> None:
         if not (self._may_deepen and self._has_few(ended) and all(map(can_wait, ended))):
             self.reset()
         elif had_to_wait:
-            self.batches, self.expires_s, self.was_deep = _DEEP_BATCHES, now_s + BUSY_S, True
+            self.batches, self._expires_s, self._has_surplus = _DEEP_BATCHES, now_s + BUSY_S, True
 
     def reset(self) -> None:
-        self.batches, self.expires_s = 1, math.inf
+        self.batches, self._expires_s = 1, math.inf
+
+    def tend(self, now_s: float, *, holds_requests: bool) -> float:
+        """Ends a depth that has gone unused. Returns when to call this again."""
+        if now_s >= self._expires_s:
+            self.reset()
+        if self.batches == 1 and not holds_requests:
+            self._has_surplus = False
+        return self._expires_s
+
+    def take_surplus(self) -> bool:
+        """Whether requests that were taken at depth may still wait. The caller gives them back."""
+        had_surplus, self._has_surplus = self._has_surplus, False
+        return had_surplus
 
     def _has_few(self, batch: Sequence[Task]) -> bool:
         """Whether few requests like these would fill a batch."""

@@ -232,8 +232,7 @@ class InstanceScheduler:
         self._shedder.ran(duration_s)
         if self._runs_members and self.pace.is_slow:
             self._give_back(_shares_entry)
-        if self._depth.was_deep and duration_s >= _LONG_BATCH_S:
-            self._depth.was_deep = False
+        if duration_s >= _LONG_BATCH_S and self._depth.take_surplus():
             self._give_back(_can_go_back)
         if (deadline_s := batch[0].deadline_s) is not None and now_s > deadline_s:
             self._shedder.missed(now_s)
@@ -251,12 +250,9 @@ class InstanceScheduler:
 
     def tend(self, now_s: float) -> float:
         """Returns when a deadline, an idle sequence or the prefetch depth next needs a look."""
-        if now_s >= self._depth.expires_s:
-            self._depth.reset()
-        if self._depth.was_deep and self._depth.batches == 1 and not self.batcher:
-            self._depth.was_deep = False
-        wake_s = self._depth.expires_s
-        if self.needs_sweep and self.batcher:
+        holds_requests = bool(self.batcher)
+        wake_s = self._depth.tend(now_s, holds_requests=holds_requests)
+        if self.needs_sweep and holds_requests:
             wake_s = min(wake_s, now_s + SWEEP_S)
         return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
 

@@ -76,12 +76,16 @@ class JobForm(Struct):
 def has_tensors(call: Call, members: dict[str, Any]) -> bool:
     """A model may have an input called `inputs`, but a flat input never holds an object."""
     if "inputs" not in call.config.inputs:
-        # A body that gives no input where one is needed is told that it lacks `inputs`.
-        required = [name for name, spec in call.config.inputs.items() if not spec.optional]
-        is_bare = members.keys() <= {"id", "outputs"} and not members.keys() >= set(required)
-        return "inputs" in members or is_bare
+        return "inputs" in members or _lacks_inputs(call, members)
     inputs = members.get("inputs")
     return isinstance(inputs, list) and all(isinstance(item, dict) for item in inputs[:1])
+
+
+def _lacks_inputs(call: Call, members: dict[str, Any]) -> bool:
+    """Such a body is taken for one of tensors, so that its error says that it lacks `inputs`."""
+    return members.keys() <= {"id", "outputs"} and any(
+        not spec.optional and name not in members for name, spec in call.config.inputs.items()
+    )
 
 
 def status_report(call: Call, status: str, error: BatchlineError | None = None) -> Report:
