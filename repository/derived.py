@@ -42,15 +42,17 @@ def with_derived(
         config = models[name]
         parts = [json.dumps([config.document, config.versions])]
         parts += [fingerprint(step.model) for step in config.steps]
-        parts += describe_files(directories[name], _digest)
+        parts += describe_files(directories[name], functools.partial(_digest, directories[name]))
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:32]
 
     return {name: complete(name) for name in models}
 
 
-def _digest(path: Path) -> str:
+def _digest(directory: Path, path: Path) -> str:
+    """Of a file's name and content, and so the same wherever the model's folder lies."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return json.dumps([str(path.relative_to(directory)), content])
 
 
 def stamp_files(directory: Path, *, trusts_dates: bool) -> int:

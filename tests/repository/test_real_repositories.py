@@ -149,6 +149,14 @@ def test_the_caches_fingerprint_follows_links_and_survives_loops(tmp_path):
     assert loaded(root).fingerprint == prints[-1]
 
 
+def test_the_caches_fingerprint_has_the_names_of_files_but_not_their_repository(tmp_path):
+    alice, moved, bob = (
+        loaded(write(tmp_path / root, {"config.pbtxt": CACHED, name: "face"})).fingerprint
+        for root, name in [("a", "1/alice.npy"), ("b", "1/alice.npy"), ("c", "1/bob.npy")]
+    )
+    assert alice == moved != bob
+
+
 @pytest.mark.parametrize(
     ("text", "encoding", "warns"),
     [
