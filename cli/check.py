@@ -37,6 +37,9 @@ def run_graph(places: Sequence[Path | str]) -> None:
     """An ensemble is drawn whatever its faults, so long as its configuration can be read."""
     with _outlines(places) as mirror:
         folders = [f for f in read_model_folders(mirror.roots).values() if f.is_ensemble]
+    for folder in folders:
+        if folder.has_faulty_settings:
+            del folder.document["batchline"]
     try:
         ensembles = [ModelConfig(folder.document, folder.versions) for folder in folders]
     except ValueError as error:

@@ -117,28 +117,37 @@ def has_torch_runtime(document: Document) -> bool:
 def choose_backend(document: Document, version_folder: Path) -> None:
     """Fill in the backend, the platform and the model's file. Raises `ValueError`."""
     platform, filename = document["platform"], document["default_model_filename"]
-    implied, usual = PLATFORMS.get(platform, (platform, ""))
-    backend = document["backend"] or implied or _backend_of_file(filename, version_folder)
+    platforms_backend, platforms_file = PLATFORMS.get(platform, (platform, ""))
+    backend = document["backend"] or platforms_backend or _backend_of_file(filename, version_folder)
     ours = built_in(backend)
     if ours == "tensorflow" and _is_graphdef(platform, filename, version_folder):
         raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
         _find_other_backend(document, backend)
     if runs_python(document):  # As in Triton, its platform is only a label.
-        usual = ""
-    if usual and implied != backend:
-        raise ValueError(f"platform {platform!r} is for backend {implied!r}, not {backend!r}")
+        platforms_file = ""
+    elif platforms_file and platforms_backend != backend:
+        raise ValueError(
+            f"platform {platform!r} is for backend {platforms_backend!r}, not {backend!r}"
+        )
 
-    if ours == "fil" and not filename:
-        model_type = document["parameters"].get("model_type", {}).get("string_value", "")
-        filename = FOREST_FILES.get(model_type.lower(), "")
-    if ours and not filename:
-        names = [usual, *BUILT_IN[backend]] if usual else BUILT_IN[backend]
-        if backend == "pytorch" and document["runtime"] == PYTHON_RUNTIME:
-            names = ["model.py", "model.pt"]
-        filename = next((name for name in names if (version_folder / name).exists()), names[0])
     platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == ours), "")
-    document.update(backend=backend, platform=platform, default_model_filename=filename)
+    document.update(backend=backend, platform=platform)
+    if ours and not filename:
+        names = _usual_filenames(document, platforms_file)
+        present = (name for name in names if (version_folder / name).exists())
+        document["default_model_filename"] = next(present, names[0])
+
+
+def _usual_filenames(document: Document, platforms_file: str) -> list[str]:
+    """The names that a built-in backend's file may have, best first."""
+    backend = document["backend"]
+    if has_torch_runtime(document):
+        return ["model.py", "model.pt"]
+    model_type = document["parameters"].get("model_type", {}).get("string_value", "").lower()
+    if backend == "fil" and model_type in FOREST_FILES:
+        return [FOREST_FILES[model_type]]
+    return [name for name in (platforms_file, *BUILT_IN[backend]) if name]
 
 
 def _is_graphdef(platform: str, filename: str, version_folder: Path) -> bool:

@@ -168,7 +168,11 @@ class _YamlLoader(yaml.SafeLoader):
         for key, value in node.value:
             # A model gets its parameters as they are written: `no` and `1.10` are not YAML's here.
             if key.value == "parameters" and isinstance(value, yaml.MappingNode):
-                for _, item in value.value:
-                    if isinstance(item, yaml.ScalarNode):
-                        item.tag = self.DEFAULT_SCALAR_TAG
+                value.value = [(name, self._as_text(item)) for name, item in value.value]
         return super().construct_mapping(node, deep)
+
+    def _as_text(self, node: yaml.Node) -> yaml.Node:
+        """A scalar is copied, since an alias may use the same one elsewhere as a number."""
+        if not isinstance(node, yaml.ScalarNode):
+            return node
+        return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, node.value, node.start_mark, node.end_mark)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from ..core.config import ModelConfig
 from ..core.errors import ConfigError
 from ..core.names import brief, is_safe_name, suggest
+from .chat_templates import add_chat_templates
 from .derived import stamp_files, with_derived
 from .ensembles import check_ensembles, with_steps
 from .files import PBTXT, YAML, has_configuration
@@ -118,7 +119,7 @@ def read_model_folders(
     waiting = list(present if names is None else names)
     while waiting:
         if (name := waiting.pop()) in present and name not in folders:
-            folders[name] = read_model_folder(present[name], (overrides or {}).get(name))
+            folders[name] = read_model_folder(present[name], (overrides or {}).get(name), present)
             waiting += folders[name].steps
     return dict(sorted(folders.items()))
 
@@ -154,6 +155,7 @@ def load_repository(
 
     warnings = [] if needed is None else _leave_out_what_is_not_here(folders, needed)
     check_ensembles(folders)
+    add_chat_templates(folders)
     faults = {
         name: "\n".join(_describe(folder, fault) for fault in folder.faults)
         for name, folder in folders.items()

@@ -19,6 +19,7 @@ from .cache import ModelCache
 from .findings import Findings
 from .listings import ModelListing, model_listings
 from .loading import index
+from .model_folder import step_names
 
 #: A model's objects must be the same in two listings that are at least this far apart.
 _SETTLE_S = 1.0
@@ -173,8 +174,8 @@ class _Fetching:
         self.faults: dict[str, str] = {}
 
     def fetch(self, names: Sequence[str] | None, to_run: Sequence[str] | None) -> dict[str, Path]:
-        read = self.bucket_of.keys() if names is None else self._with_steps(names)
-        whole = read if to_run is None else self._with_steps(to_run)
+        read = self.bucket_of.keys() if names is None else self._outline_with_steps(names)
+        whole = read if to_run is None else self._outline_with_steps(to_run)
         folders = self._download([name for name in read if name in whole], whole=True)
         return folders | self._download([name for name in read if name not in whole], whole=False)
 
@@ -187,14 +188,15 @@ class _Fetching:
         waiting: dict[str, str] = {}
         if self.faults:
             for name in [*fetched, *self._local]:
-                parts = self._with_steps([name])
+                parts = self._outline_with_steps([name])
                 if causes := sorted(parts & self.faults.keys()):
                     # What has never been fetched replaces nothing, and may serve by itself.
                     known = (n for n in changed if n in parts and n in self.bucket_of[n].links)
                     waiting |= dict.fromkeys(known, causes[0])
         return {name: cause for name, cause in waiting.items() if name not in self.faults}
 
-    def _with_steps(self, names: Iterable[str]) -> set[str]:
+    def _outline_with_steps(self, names: Iterable[str]) -> set[str]:
+        """These models and their steps at any depth, whose outlines are downloaded on the way."""
         found: set[str] = set()
         level = set(names)
         while level:
@@ -237,7 +239,7 @@ def _steps_of(folder: Path | None, override: str | None) -> list[str]:
             document = files.parse_texts(files.read_texts(folder, Findings()) if folder else {})
     except (ValueError, OSError):
         return []
-    return [step["model_name"] for step in document.get("ensemble_scheduling", {}).get("step", ())]
+    return step_names(document)
 
 
 def still_changing(name: str) -> str:

@@ -3,11 +3,13 @@
 import ast
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.config import Document, ModelConfig
 from ..core.names import NAME_RULE, is_safe_name
+from ..core.openai_task import openai_task
 from . import defaults, files, schema, sources
 from .backends import (
     LIBRARIES,
@@ -19,7 +21,6 @@ from .backends import (
 )
 from .findings import Finding, Findings, Place
 from .gpus import assign_gpus
-from .openai import prepare_for_openai
 from .parameters import check_parameters
 from .rules import check_document, check_tensors, is_partial
 from .settings import check_combination, check_settings, drop_what_cannot_apply
@@ -58,8 +59,12 @@ class ModelFolder(Findings):
 
     @property
     def steps(self) -> list[str]:
-        steps = self.document.get("ensemble_scheduling", {}).get("step", ())
-        return [step["model_name"] for step in steps]
+        return step_names(self.document)
+
+    @property
+    def has_faulty_settings(self) -> bool:
+        """Whether the `batchline` section has a fault. `ModelConfig` takes it for sound."""
+        return any(str(fault.where).startswith("batchline") for fault in self.faults)
 
     @property
     def model_file(self) -> Path:
@@ -101,7 +106,14 @@ class ModelFolder(Findings):
         _finish(self)
 
 
-def read_model_folder(directory: Path, override: str | None = None) -> ModelFolder:
+def step_names(document: Document) -> list[str]:
+    return [step["model_name"] for step in document.get("ensemble_scheduling", {}).get("step", ())]
+
+
+def read_model_folder(
+    directory: Path, override: str | None = None, others: Mapping[str, Path] | None = None
+) -> ModelFolder:
+    """`others` has the folders of the models that an ensemble's steps may name."""
     folder = ModelFolder(directory=directory, override=override)
     if not is_safe_name(folder.name):
         folder.fault("", f"the name is not allowed; {NAME_RULE}")
@@ -111,11 +123,11 @@ def read_model_folder(directory: Path, override: str | None = None) -> ModelFold
             folder.document = files.parse_texts(folder.texts)
         else:
             folder.document = files.parse_override(override)
-        _examine(folder)
+        _examine(folder, others or {})
     return folder
 
 
-def _examine(folder: ModelFolder) -> None:
+def _examine(folder: ModelFolder, others: Mapping[str, Path]) -> None:
     document = folder.document
     if document["name"] not in ("", folder.name):
         folder.fault(
@@ -127,7 +139,7 @@ def _examine(folder: ModelFolder) -> None:
     _choose_versions(folder)
     if folder.is_ensemble or document["platform"] == "ensemble":
         with folder.about("platform"):
-            _fill_ensemble(document, folder.directory.parent)
+            _fill_ensemble(document, others)
     else:
         with folder.about("backend" if document["backend"] else "platform"):
             _fill_model(folder)
@@ -156,7 +168,7 @@ def _choose_versions(folder: ModelFolder) -> None:
             folder.warn("version_policy", f"version_policy asks for {absent}, which is not there")
 
 
-def _fill_ensemble(document: Document, root: Path) -> None:
+def _fill_ensemble(document: Document, others: Mapping[str, Path]) -> None:
     if "ensemble_scheduling" not in document:
         raise ValueError("the platform is 'ensemble' but there is no ensemble_scheduling")
     if backend := document["backend"]:
@@ -166,7 +178,8 @@ def _fill_ensemble(document: Document, root: Path) -> None:
     document["platform"] = "ensemble"
     for step in document["ensemble_scheduling"]["step"]:
         # A version that is left out reads as 0, so 0 pins only a model that has such a version.
-        if step["model_version"] == 0 and not (root / step["model_name"] / "0").is_dir():
+        directory = others.get(step["model_name"])
+        if step["model_version"] == 0 and not (directory and (directory / "0").is_dir()):
             step["model_version"] = -1
 
 
@@ -188,18 +201,12 @@ def _fill_model(folder: ModelFolder) -> None:
     may_default_to_gpu = False
     if runs_python(document):
         source = sources.parse(folder.model_file)
-        is_triton_python_model = source is not None and sources.defines_tritons_class(source)
+        is_triton_python_model = source is not None and sources.has_tritons_class(source)
         _fill_from_source(folder, source, is_triton_python_model=is_triton_python_model)
         may_default_to_gpu = is_triton_python_model
     elif built_in(document["backend"]) in LIBRARIES:
+        _fill_for_library(folder)
         may_default_to_gpu = True
-        folder.incomplete = document["backend"] in SELF_DESCRIBING and is_partial(document)
-        if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
-            document["derived"] = {"never_batches": True}
-        if document.get("model_transaction_policy", {}).get("decoupled"):
-            folder.fault(
-                "model_transaction_policy", f"backend {document['backend']!r} cannot be decoupled"
-            )
     if not (may_default_to_gpu or has_instance_group):
         # On a GPU, a `batchline.Model` would get CuPy arrays that it never asked for.
         document["instance_group"][0]["kind"] = "KIND_CPU"
@@ -207,6 +214,16 @@ def _fill_model(folder: ModelFolder) -> None:
     if folder.incomplete and not folder.model_file.exists() and not folder.lacks_files:
         folder.fault("", f"{folder.model_file} is missing")
         folder.lacks_files = True
+
+
+def _fill_for_library(folder: ModelFolder) -> None:
+    """Sets whether the model's file completes its configuration. Such a model cannot stream."""
+    document, backend = folder.document, folder.document["backend"]
+    folder.incomplete = backend in SELF_DESCRIBING and is_partial(document)
+    if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
+        document["derived"] = {"never_batches": True}
+    if document.get("model_transaction_policy", {}).get("decoupled"):
+        folder.fault("model_transaction_policy", f"backend {backend!r} cannot be decoupled")
 
 
 def _fill_from_source(
@@ -235,13 +252,14 @@ def _finish(folder: ModelFolder) -> None:
     _read_labels(folder)
     known = len(folder.faults)
     check_tensors(document, folder)
-    unsound = any(str(fault.where).startswith("batchline") for fault in folder.faults)
-    if unsound or len(folder.faults) > known:
+    if folder.has_faulty_settings or len(folder.faults) > known:
         return
-    with folder.about("sequence_batching.control_input"):
+    with folder.about("sequence_batching.control_input"):  # All that `ModelConfig` can refuse.
         folder.config = ModelConfig(document, folder.versions)
+    if folder.config:
         check_combination(folder.config, folder)
-        prepare_for_openai(folder.config, folder.directory, folder)
+        with folder.about("batchline.openai"):
+            openai_task(folder.config)
 
 
 def _read_labels(folder: ModelFolder) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from . import sources
 from .backends import LIBRARIES, built_in, is_python_based, runs_python
+from .chat_templates import add_chat_templates
 from .ensembles import check_ensembles, step_field, with_steps
 from .environments import PARAMETER, environment_path, environment_problem
 from .findings import Finding, Place
@@ -55,6 +56,7 @@ def check_repository(roots: Roots) -> list[Report]:
             with folder.about(""):
                 _check_files(folder)
     check_ensembles(folders)
+    add_chat_templates(folders)
     faulty = {name for name, folder in folders.items() if folder.faults}
     for folder in folders.values():
         for number, name in enumerate(folder.steps, start=1):

@@ -138,6 +138,8 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
     if item_field := _map_item(field):
         if not isinstance(value, dict):
             raise FieldError(path, f"{path} must be a mapping, not {brief(value)}")
+        if {name: type(item) for name, item in value.items()} == {"key": str, "value": dict}:
+            raise FieldError(path, f"{path} has the form of a config.pbtxt; write `<key>: <value>`")
         key_field = field.message_type.fields_by_name["key"]
         for key, item in value.items():
             key = _scalar(key_field, key, path)

@@ -34,7 +34,10 @@ OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "adaptive_batching": (lambda value: type(value) is bool, "true or false"),
     "allowed_batch_sizes": (_is_sizes, "a list of rising sizes"),
     "execution_timeout_seconds": (is_duration, "a number of seconds above 0"),
-    "failed_max_bytes": (lambda value: type(value) is int and value >= 0, "a number of bytes"),
+    "failed_max_bytes": (
+        lambda value: type(value) is int and 0 <= value < 2**63,
+        "a number of bytes",
+    ),
     "failed_ttl_seconds": (is_duration, "a number of seconds above 0"),
     "max_attempts": (_is_positive, "an integer of 1 or more"),
     "max_enqueued_batches": (_is_positive, "an integer of 1 or more"),

@@ -41,12 +41,12 @@ def serves_stream(model_file: Path, model_directory: Path) -> bool:
     names = _classes_in(model_file, (model_file.parent, model_directory), {})
     if _TRITONS_CLASS in names:
         return False
-    classes = [lineage for name, lineage in names.items() if "." not in name and lineage[1:]]
+    subclasses = [each for name, each in names.items() if "." not in name and len(each) > 1]
     # If no class is seen to lead to `batchline.Model`, one does so through an installed package.
-    models = [c for c in classes if _MODEL in c] or [c for c in classes if _UNSEEN in c]
+    models = [c for c in subclasses if _MODEL in c] or [c for c in subclasses if _UNSEEN in c]
     bases = {base for lineage in models for base in lineage[1:]}
-    ways = {_way_to_answer(lineage) for lineage in models if lineage[0] not in bases}
-    return ways - {None} == {"stream"}
+    most_derived = [lineage for lineage in models if lineage[0] not in bases]
+    return set(filter(None, map(_way_to_answer, most_derived))) == {"stream"}
 
 
 def _way_to_answer(lineage: _Lineage) -> str | None:
@@ -103,8 +103,18 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
             yield from _statements(child)
 
 
-def defines_tritons_class(tree: ast.Module) -> bool:
-    return any(isinstance(n, ast.ClassDef) and n.name == _TRITONS_CLASS for n in ast.walk(tree))
+def has_tritons_class(tree: ast.Module) -> bool:
+    return any(_name_bound_by(node) == _TRITONS_CLASS for node in ast.walk(tree))
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    """By a class statement, an import or an assignment."""
+    match node:
+        case ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+            return name
+        case ast.alias():
+            return node.asname or node.name
+    return None
 
 
 def may_complete_config(tree: ast.Module) -> bool:
@@ -118,9 +128,7 @@ def may_complete_config(tree: ast.Module) -> bool:
                     return True
             case ast.alias(name="*"):
                 imports_all = True
-            case ast.alias() if (node.asname or node.name) == _TRITONS_CLASS:
-                return True
-            case ast.Name(id=name, ctx=ast.Store()) if name == _TRITONS_CLASS:
+            case _ if _name_bound_by(node) == _TRITONS_CLASS:
                 return True
             case ast.FunctionDef(name=name) | ast.Name(id=name) | ast.Attribute(attr=name):
                 has_method |= name == _COMPLETER

@@ -11,7 +11,7 @@ from batchline.broker.telemetry.spans import read_trace
 from batchline.core.tracing import Parent
 from support import eventually, says
 from support.commands import call_cli
-from support.models import calling, ensemble, model, native, step, tensor
+from support.models import calling, ensemble, model, native, step, tensor, write_repository
 from support.probe import RAISE, block, probe
 from support.processes import run_cli
 from support.streams import UNLUCKY, counter
@@ -156,6 +156,14 @@ def test_a_callers_text_cannot_pass_for_a_line_of_the_log(site):
     says(server.output, f"(request {forged!r})")
     assert "\n2026-01-01" not in server.output
     assert "\x1b" not in server.output
+
+
+@pytest.mark.parametrize("section", [{"when": ["m"]}, {"when": None}, ["when"]])
+def test_check_draws_an_ensemble_whose_settings_are_faulty(tmp_path, section):
+    write_repository(
+        tmp_path, {"m": model(), "e": ensemble(step("m", "X", "Y"), batchline=section)}
+    )
+    says(call_cli("check", tmp_path, "--graph", cwd=tmp_path).stdout, 'e0_step1["m"]')
 
 
 def test_check_draws_ensembles_as_mermaid(site):

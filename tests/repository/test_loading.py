@@ -3,6 +3,7 @@ import json
 import pytest
 
 from batchline.core.errors import ConfigError
+from batchline.repository import gpus
 from batchline.repository.loading import load_repository
 from support import says
 from support.models import (
@@ -225,6 +226,8 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(tmp_path, files, word
         ({"dynamic_batching": ORDERED | delaying(allow_timeout_override=True)}, ["DELAY"]),
         ({"dynamic_batching": {}, "sequence_batching": {}}, ["rule each other out"]),
         ({"version_policy": {"all": {}, "latest": {}}}, ["rule each other out"]),
+        ({"parameters": {"key": "p", "value": {"string_value": "1"}}}, ["form of a config.pbtxt"]),
+        ({"batchline": {"failed_max_bytes": 2**64}}, ["a number of bytes"]),
         ({"parameters": {"p": [1]}}, ["parameters.p", "must be text"]),
         ({"batchline": {"allowed_batch_sizes": [4, 2]}}, ["rising sizes"]),
         ({"batchline": {"allowed_batch_sizes": [2, 4]}}, ["is 4", "split_large_requests"]),
@@ -269,6 +272,37 @@ def test_a_faulty_configuration_names_its_field(fields, words):
 def test_version_policy_counts_numerically(tmp_path, policy, served):
     write_model(tmp_path, "m", model(version_policy=policy), versions=(2, 9, 10, "011", "old"))
     assert load_repository(tmp_path).models["m"].versions == served
+
+
+def test_a_step_pins_version_0_of_a_model_in_another_repository(tmp_path):
+    ours = write_model(tmp_path / "ours", "e", ensemble(step("m", "X", "Y", model_version=0)))
+    every = model(version_policy={"all": {}})
+    theirs = write_model(tmp_path / "theirs", "m", every, versions=(0, 1))
+    assert load_repository([ours, theirs]).models["e"].steps[0].version == 0
+
+
+def test_a_number_that_a_parameter_shares_stays_a_number_elsewhere(tmp_path):
+    write_model(tmp_path, "m", model())
+    with (tmp_path / "m/config.yaml").open("a") as file:
+        file.write("parameters: {attempts: &n 7}\nbatchline: {max_attempts: *n}\n")
+    config = load_repository(tmp_path).models["m"]
+    assert config.max_attempts == 7
+    assert config.document["parameters"] == {"attempts": {"string_value": "7"}}
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ("class TritonPythonModel: ...", "KIND_GPU"),
+        ("from impl import TritonPythonModel", "KIND_GPU"),
+        ("import impl\nTritonPythonModel = impl.Model", "KIND_GPU"),
+        ("import batchline\nclass Model(batchline.Model): ...", "KIND_CPU"),
+    ],
+)
+def test_only_tritons_class_goes_to_a_gpu_unasked(tmp_path, monkeypatch, source, kind):
+    monkeypatch.setattr(gpus, "usable_gpus", lambda backend="": gpus.Gpus(2))
+    config = load_repository(write_model(tmp_path, "m", model(), source)).models["m"]
+    assert [group["kind"] for group in config.document["instance_group"]] == [kind]
 
 
 def test_every_faulty_model_is_reported_and_an_ensemble_is_not_blamed_for_its_step():

@@ -9,7 +9,7 @@ from batchline.core.errors import ConfigError
 from batchline.core.openai_task import openai_task
 from batchline.repository.loading import load_repository
 from support import says
-from support.models import config_of, ensemble, model, step, tensor, write_repository
+from support.models import config_of, ensemble, model, step, tensor, write_model, write_repository
 
 TEXT_IN, TEXT_OUT = (tensor(name, [1], "STRING") for name in ("text_input", "text_output"))
 VECTOR = tensor("V", [4], "FP32")
@@ -80,6 +80,20 @@ def test_an_ensemble_takes_the_template_that_lies_with_a_step(tmp_path):
     )
     assert prompt_of(repository.models["outer"]) == "yes"
     assert "derived" not in repository.models["inner"].document
+
+
+def test_an_ensembles_template_is_that_of_the_version_served_wherever_it_lies(tmp_path):
+    pinned = TALKER | {"version_policy": {"specific": {"versions": [1]}}}
+    theirs = write_model(tmp_path / "theirs", "m", pinned, versions=(1, 2))
+    for version in "12":
+        (theirs / "m" / version / "chat_template.jinja").write_text(f"version {version}")
+    maps = {"text_input": "text_input"}, {"text_output": "text_output"}
+    ensembles = {
+        name: ensemble(step(part, *maps), inputs=[TEXT_IN], outputs=[TEXT_OUT])
+        for name, part in [("inner", "m"), ("outer", "inner")]
+    }
+    models = load_repository([write_repository(tmp_path / "ours", ensembles), theirs]).models
+    assert [prompt_of(config) for config in models.values()] == ["version 1"] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,45 +1,53 @@
-"""Checks a model's `batchline.openai`, and puts its chat template in its configuration."""
+"""Finds the chat template of each model that generates text, and puts it in its configuration."""
 
+import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.config import Document, ModelConfig
+from ..core.config import Document
 from ..core.openai_task import GENERATE, openai_task
-from .findings import FileFault, Findings, Place
+from .findings import FileFault, Place
+from .model_folder import ModelFolder
 from .text_files import DAMAGED, encoding_of, open_text
-from .versions import version_folders
 
 _TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 #: Every role reads the registered configuration, of which the template becomes a part.
 _MAX_TEMPLATE_CHARACTERS = 2**18
 
 
-def prepare_for_openai(config: ModelConfig, directory: Path, findings: Findings) -> None:
+def add_chat_templates(folders: Mapping[str, ModelFolder]) -> None:
     """A template that cannot be used is only a warning, since the model serves all but chat."""
-    task = None
-    with findings.about("batchline.openai"):
-        task = openai_task(config)
-    if task is None or task.name != GENERATE:
-        return
-    try:
-        chat = next(filter(None, map(_read_chat, _folders(config, directory))), None)
-    except FileFault as fault:
-        problem = f"the chat template in {fault.place.file.name} cannot be used: {fault}"
-        findings.warn(fault.place, problem)
-        chat = {"fault": problem}
-    if chat:
-        config.document.setdefault("derived", {})["chat"] = chat
+    for folder in filter(_generates, folders.values()):
+        places = _places(folders, folder, None, set())
+        try:
+            chat = next(filter(None, map(_read_chat, places)), None)
+        except FileFault as fault:
+            problem = f"the chat template in {fault.place.file.name} cannot be used: {fault}"
+            folder.warn(fault.place, problem)
+            chat = {"fault": problem}
+        if chat:
+            folder.document.setdefault("derived", {})["chat"] = chat
 
 
-def _folders(config: ModelConfig, directory: Path) -> Iterator[Path]:
+def _generates(folder: ModelFolder) -> bool:
+    with contextlib.suppress(ValueError):  # The fault is among the folder's findings.
+        task = folder.config and openai_task(folder.config)
+        return task is not None and task.name == GENERATE
+    return False
+
+
+def _places(
+    folders: Mapping[str, ModelFolder], folder: ModelFolder, version: int | None, seen: set[str]
+) -> Iterator[Path]:
     """Where a template may lie, best first. An ensemble's is often with its tokenizer."""
-    yield from (directory / str(config.versions[-1]), directory)
-    for step in config.steps:
-        if (folder := directory.parent / step.model).is_dir():
-            versions = version_folders(folder) if step.version is None else [step.version]
-            yield from (folder / str(max(versions, default=1)), folder)
+    seen.add(folder.name)
+    yield folder.directory / str(folder.versions[-1] if version is None else version)
+    yield folder.directory
+    for step in folder.config.steps if folder.config else ():
+        if step.model in folders and step.model not in seen:
+            yield from _places(folders, folders[step.model], step.version, seen)
 
 
 def _read_chat(folder: Path) -> Document | None:
