@@ -1,6 +1,7 @@
 """Drives a coordinator's own scheduler, with the steps' models in the same process."""
 
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -46,7 +47,8 @@ class LocalEnsemble(LocalModel):
         self._running: dict[int, _RunningStep] = {}
         #: Each request's ticket is the list of its unread responses.
         self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler()
-        self._roots: set[Root[deque[Result]]] = set()
+        #: The requests that have yet to end, in the order of their arrival.
+        self._roots: dict[Root[deque[Result]], Request] = {}
         self._scheduler.router.queue_models = {model for model, _ in steps}
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
@@ -58,8 +60,7 @@ class LocalEnsemble(LocalModel):
                 request.version = self.version if request.version is None else request.version
                 deadline_s = request.timeout and now_s + request.timeout
                 root: Root[deque[Result]] = Root(deque(), self.config, deadline_s, 0.0)
-                self._roots.add(root)
-                self._scheduler.admit(root, self._ensemble, request, now_s)
+                self._roots[root] = request
                 poll, cancel = partial(self._poll, root), partial(self._cancel, root)
                 opened.append(LocalReplies(self.config.name, poll, cancel))
             self._advance()
@@ -96,11 +97,13 @@ class LocalEnsemble(LocalModel):
         except BaseException:
             # A stand-in's exception goes to the test, which then reads no more of these requests.
             self._cancel(*self._roots)
+            self._roots.clear()
             self._running.clear()
             raise
 
     def _turn(self) -> bool:
         """Carry out what the scheduler decides. Returns whether that included a response."""
+        self._admit(time.monotonic())
         self._scheduler.expire(time.monotonic())
         actions = self._scheduler.decide(time.monotonic())
         for steps in actions.steps.values():
@@ -116,8 +119,21 @@ class LocalEnsemble(LocalModel):
         for root, result in actions.responses:
             root.ticket.append(result)
             if result.final:
-                self._roots.discard(root)
+                del self._roots[root]
         return bool(actions.responses)
+
+    def _admit(self, now_s: float) -> None:
+        """Does Redis's part: a sequence's requests go one by one. A late one is let in to fail."""
+        busy: set[int | str] = set()
+        for root, request in list(self._roots.items()):
+            if request.sequence_id in busy and now_s < (root.deadline_s or math.inf):
+                if self.config.decoupled:
+                    continue  # The stream before it may never be read, so others must get past.
+                break  # A start that comes later may need the slot that this one frees.
+            if root.context is None and not root.is_retired:
+                self._scheduler.admit(root, self._ensemble, request, now_s)
+            if self.config.stateful and request.sequence_id:
+                busy.add(request.sequence_id)
 
     def _start(self, model: LocalModel, steps: list[RoutedStep]) -> None:
         for step, replies in zip(steps, model.open([s.request for s in steps]), strict=True):

@@ -15,6 +15,8 @@ RUNNING_SUM = native("""
     state["sum"] = state.get("sum", 0) + inputs["X"]
     return {"Y": state["sum"]}
 """)
+DIGITS = RUNNING_SUM.replace("0) +", "0) * 10 +")
+SEQUENCES = {"sequence_batching": {}}
 PROBED = {"Y": "Y", "INFO": "INFO"}
 MODELS = {
     "double": model(),
@@ -26,6 +28,16 @@ MODELS = {
     "nested": ensemble(step("chain", "X", "T"), step("double", "T", "Y")),
     "streams": ensemble(step("count", "X", "T"), step("double", "T", "Y")),
     "stateful": ensemble(step("double", "X", "T"), step("sum", "T", "Y"), max_batch_size=1),
+    "digits": (model(["X", tensor("T", optional=True)], max_batch_size=1, **SEQUENCES), DIGITS),
+    "detour": ensemble(
+        step("double", "X", "T"),
+        step("digits", {"X": "X", "T": "T"}, "Y"),
+        inputs=["X", tensor("GO", [1], "BOOL")],
+        max_batch_size=1,
+        batchline={"when": {"double": "GO"}},
+    ),
+    "counts_in_turn": (model(max_batch_size=2, **SEQUENCES, **DECOUPLED), COUNT),
+    "turns": ensemble(step("counts_in_turn", "X", "Y"), max_batch_size=1),
     "gated": ensemble(
         step("double", "X", "Y"),
         inputs=["X", tensor("GO", [1], "BOOL")],
@@ -89,6 +101,37 @@ def test_a_stateful_step_keeps_its_sequence(root):
     with testing.load(root / "stateful") as stateful:
         stateful.infer({"X": [[1]]}, sequence_id=5, sequence_start=True)
         assert stateful.infer({"X": [[2]]}, sequence_id=5, sequence_end=True)["Y"].item() == 6
+
+
+def turn(sequence, x, go=False, start=False, end=False):
+    options = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end}
+    return {"X": [[x]], "GO": [[go]]}, options
+
+
+def test_a_sequences_request_does_not_overtake_one_that_has_more_steps(root):
+    with testing.load(root / "detour") as detour:
+        responses = detour.infer_batch([turn(1, 1, start=True), turn(1, 2, go=True), turn(1, 3)])
+    assert [response["Y"].item() for response in responses] == [1, 12, 123]
+
+
+def test_a_sequence_gets_the_slot_of_one_that_ends_before_it(root):
+    turns = [turn(1, 1, start=True), turn(1, 2, end=True), turn(2, 3, start=True)]
+    with testing.load(root / "detour") as detour:
+        assert [response["Y"].item() for response in detour.infer_batch(turns)] == [1, 12, 3]
+
+
+def test_an_unread_stream_holds_up_only_its_own_sequence(root):
+    with (
+        testing.load(root / "turns") as turns,
+        turns.stream({"X": [[10**9]]}, sequence_id=1, sequence_start=True),
+    ):
+        left = turns.stream({"X": [[1]]}, sequence_id=1)
+        late = turns.stream({"X": [[1]]}, sequence_id=1, timeout=0.05)
+        other = turns.stream({"X": [[2]]}, sequence_id=2, sequence_start=True)
+        assert [response["Y"].item() for response in other] == [0, 1]
+        left.close()
+        with pytest.raises(batchline.DeadlineExceeded):
+            next(late)
 
 
 def test_a_when_skips_its_step(root):
