@@ -22,14 +22,13 @@ from .peers import Peers
 def load_local(path: Path, version: int | None, peers: Peers) -> LocalInstance | LocalEnsemble:
     if not path.is_dir():
         raise ConfigError(f"{path} is not a folder; give the one that holds the version folders")
-    folder = read_model_folder(path)
-    if folder.is_ensemble:
-        return _load_ensemble(path, version, peers)
-    if folder.incomplete and not folder.faults:
-        _complete(path.parent, [folder])
-    if folder.faults or folder.config is None:
-        raise ConfigError("\n".join(f"{folder}: {fault.message}" for fault in folder.faults))
-    return _load_instance(path, folder.config, version, peers)
+    # A single model's folder may lie anywhere, so only an ensemble's parent is a repository.
+    roots = [path.parent] if read_model_folder(path).is_ensemble else []
+    name = path.name
+    configs = load_repository(roots, [name], uploads={name: path}, complete=_complete).models
+    if configs[name].is_ensemble:
+        return _load_ensemble(path, configs, version, peers)
+    return _load_instance(path, configs[name], version, peers)
 
 
 def _load_instance(
@@ -41,9 +40,9 @@ def _load_instance(
     return LocalInstance(spec, peers)
 
 
-def _load_ensemble(path: Path, version: int | None, peers: Peers) -> LocalEnsemble:
-    root = path.parent
-    configs = load_repository(root, [path.name], complete=lambda f: _complete(root, f)).models
+def _load_ensemble(
+    path: Path, configs: dict[str, ModelConfig], version: int | None, peers: Peers
+) -> LocalEnsemble:
     ensemble = Ensemble(configs[path.name], configs)
     version = ensemble.config.resolve_version(version)
     steps: dict[tuple[str, int | None], LocalModel] = {}
@@ -56,7 +55,7 @@ def _load_ensemble(path: Path, version: int | None, peers: Peers) -> LocalEnsemb
                 model.config = model.config or config
                 continue
             if (key := (name, config.resolve_version(step.version))) not in loaded:
-                loaded[key] = _load_instance(root / name, config, step.version, peers)
+                loaded[key] = _load_instance(path.parent / name, config, step.version, peers)
                 undo.callback(loaded[key].close)
             steps[name, step.version] = loaded[key]
         undo.pop_all()
@@ -78,10 +77,14 @@ def _leaf_steps(
         yield from _leaf_steps(model, configs, stand_ins) if model.is_ensemble else [step]
 
 
-def _complete(root: Path, folders: list[ModelFolder]) -> None:
+def _complete(folders: list[ModelFolder]) -> None:
     for folder in folders:
-        config = ModelConfig(folder.document, folder.versions)
-        spec = _spec(root / folder.name, config, folder.versions[-1])
+        try:
+            config = ModelConfig(folder.document, folder.versions)
+        except ValueError as error:
+            folder.fault("sequence_batching.control_input", str(error))
+            continue
+        spec = _spec(folder.directory, config, folder.versions[-1])
         imports = Imports(spec)
         imports.activate()
         try:

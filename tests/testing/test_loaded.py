@@ -188,6 +188,34 @@ def test_what_cannot_be_loaded_says_why(loaded, tmp_path):
     assert "1.model" not in sys.modules
 
 
+def test_a_response_cache_is_refused_for_a_stateful_model_as_on_a_server(loaded):
+    with pytest.raises(testing.ConfigError, match="response_cache is not for"):
+        loaded(model(response_cache={"enable": True}, sequence_batching={}))
+
+
+def test_a_fault_names_its_file_and_line(loaded):
+    with pytest.raises(testing.ConfigError, match=r"max_batch_size.*config\.yaml:2"):
+        loaded(model(max_batch_size=-1))
+
+
+def test_a_bad_control_input_is_a_fault_of_a_model_that_completes_its_configuration(loaded):
+    control = {"name": "S", "control": [{"kind": "CONTROL_SEQUENCE_START"}]}
+    source = triton("""
+        @staticmethod
+        def auto_complete_config(config):
+            return config
+    """)
+    with pytest.raises(testing.ConfigError, match=r"model 'm'.*config\.yaml"):
+        loaded(model(sequence_batching={"control_input": [control]}), source)
+
+
+def test_a_model_loads_from_a_folder_that_is_no_repository(tmp_path):
+    write_model(tmp_path, "outer", model())
+    write_model(tmp_path / "outer", "inner", model())
+    with testing.load(tmp_path / "outer" / "inner") as m:
+        assert m.infer({"X": [[1]]})["Y"].item() == 2
+
+
 def test_models_with_equally_named_modules_share_a_process_and_leave_it_clean(loaded, monkeypatch):
     source = "import helper, sys, os\nsys.path.append(os.path.dirname(__file__) + '/lib')\n"
     source += native("""
