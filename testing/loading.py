@@ -15,7 +15,7 @@ from ..workers.supervisor.placement import place_instances
 from .ensemble import LocalEnsemble
 from .imports import Imports
 from .instance import LocalInstance
-from .local import LocalModel
+from .local import LocalFunction, LocalModel, LocalStandIn
 from .peers import Peers
 
 
@@ -51,8 +51,10 @@ def _load_ensemble(
         for step in _leaf_steps(ensemble.config, configs, peers.names):
             name, config = step.model, configs[step.model]
             if name in peers.names:
-                model = steps[name, step.version] = peers.get(name)
-                model.config = model.config or config
+                model = peers.get(name)
+                if isinstance(model, LocalFunction):
+                    model = LocalStandIn(config, model.function)
+                steps[name, step.version] = model
                 continue
             if (key := (name, config.resolve_version(step.version))) not in loaded:
                 loaded[key] = _load_instance(path.parent / name, config, step.version, peers)

@@ -8,11 +8,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from msgspec.structs import replace
+
 from ..core.config import ModelConfig
 from ..core.convert import to_tensor
-from ..core.errors import Cancelled
+from ..core.errors import Cancelled, ModelError
 from ..core.messages import Request, Result
-from ..core.tensor import Array, to_array
+from ..core.normalize import Normalizer
+from ..core.outputs import empty_outputs, output_problem, reshape_output
+from ..core.tensor import Array, Tensor, to_array
 
 T = TypeVar("T")
 Outputs: TypeAlias = Mapping[str, Any]
@@ -71,14 +75,14 @@ class LocalModel:
 class LocalFunction(LocalModel):
     """A function that returns outputs, or yields them as a decoupled model would."""
 
-    def __init__(self, name: str, function: Function, config: ModelConfig | None = None) -> None:
-        self._name, self._function, self.config = name, function, config
+    def __init__(self, name: str, function: Function) -> None:
+        self._name, self.function = name, function
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         return [LocalReplies(self._name, self._results(request).__next__) for request in requests]
 
     def _results(self, request: Request) -> Iterator[Result]:
-        returned = self._function({name: to_array(t) for name, t in request.inputs.items()})
+        returned = self.function({name: to_array(t) for name, t in request.inputs.items()})
         if not isinstance(returned, Iterable):
             raise TypeError(f"the function for {self._name!r} must return a dict, or yield dicts")
         if isinstance(returned, Mapping):
@@ -88,10 +92,46 @@ class LocalFunction(LocalModel):
             yield Result({})
 
     def _result(self, request: Request, outputs: Outputs, *, final: bool) -> Result:
-        datatypes = {n: s.datatype for n, s in self.config.outputs.items()} if self.config else {}
         names = outputs.keys() & (request.outputs or outputs)
-        tensors = {n: to_tensor(v, datatypes.get(n)) for n, v in outputs.items() if n in names}
+        tensors = {n: to_tensor(v, None) for n, v in outputs.items() if n in names}
         return Result(tensors, final=final)
+
+
+class LocalStandIn(LocalFunction):
+    """A function in place of a step's model, and held to that model's configuration."""
+
+    config: ModelConfig
+
+    def __init__(self, config: ModelConfig, function: Function) -> None:
+        super().__init__(config.name, function)
+        self.config, self._normalize = config, Normalizer(config)
+
+    def _results(self, request: Request) -> Iterator[Result]:
+        config, fit = self.config, self._normalize(request)
+        if fit.rows == 0:
+            yield Result({} if config.decoupled else empty_outputs(config, fit.outputs))
+            return
+        for result in super()._results(replace(request, inputs=fit.inputs)):
+            if not (result.final or config.decoupled):
+                raise TypeError(
+                    f"the function for {config.name!r} must return a dict, "
+                    "because that model is not decoupled"
+                )
+            yield result
+
+    def _result(self, request: Request, outputs: Outputs, *, final: bool) -> Result:
+        tensors = {name: self._output(name, value) for name, value in outputs.items()}
+        return Result({n: t for n, t in tensors.items() if n in request.outputs}, final=final)
+
+    def _output(self, name: str, value: object) -> Tensor:
+        config, spec = self.config, self.config.model_outputs.get(name)
+        try:
+            tensor = to_tensor(value, spec.datatype if spec else None)
+        except ValueError as error:
+            raise ModelError(f"{config}: output {name!r} {error}") from None
+        if problem := output_problem(config, name, tensor.datatype, tensor.shape):
+            raise ModelError(f"{config}: {problem}")
+        return reshape_output(config, config.model_outputs[name], tensor)
 
 
 def outside_event_loop(action: Callable[[], T]) -> Future[T]:

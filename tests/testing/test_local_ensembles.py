@@ -1,5 +1,6 @@
 """`batchline.testing` on an ensemble."""
 
+import numpy as np
 import pytest
 
 import batchline
@@ -17,6 +18,7 @@ RUNNING_SUM = native("""
 """)
 DIGITS = RUNNING_SUM.replace("0) +", "0) * 10 +")
 SEQUENCES = {"sequence_batching": {}}
+SQUARE = {"reshape": {"shape": [2, 2]}}
 PROBED = {"Y": "Y", "INFO": "INFO"}
 MODELS = {
     "double": model(),
@@ -38,6 +40,8 @@ MODELS = {
     ),
     "counts_in_turn": (model(max_batch_size=2, **SEQUENCES, **DECOUPLED), COUNT),
     "turns": ensemble(step("counts_in_turn", "X", "Y"), max_batch_size=1),
+    "square": model([tensor("X", [4], **SQUARE)], [tensor("Y", [4], **SQUARE)]),
+    "reshapes": ensemble(step("square", "X", "Y")),
     "gated": ensemble(
         step("double", "X", "Y"),
         inputs=["X", tensor("GO", [1], "BOOL")],
@@ -165,6 +169,52 @@ def test_a_stand_in_that_returns_no_outputs_is_named(root):
         pytest.raises(TypeError, match="'double' must return a dict"),
     ):
         chain.infer({"X": [[1]]})
+
+
+@pytest.mark.parametrize("returned", [list, iter])
+def test_only_a_decoupled_steps_stand_in_may_give_several_responses(root, returned):
+    def twice(inputs):
+        return returned([{"Y": [[1]]}, {"Y": [[2]]}])
+
+    with testing.load(root / "streams", models={"count": twice}) as streams:
+        assert [response["Y"].item() for response in streams.stream({"X": [[1]]})] == [2, 4]
+    with (
+        testing.load(root / "chain", models={"double": twice}) as chain,
+        pytest.raises(TypeError, match=r"'double' must return a dict.*not decoupled"),
+    ):
+        chain.infer({"X": [[1]]})
+
+
+@pytest.mark.parametrize(
+    ("outputs", "words"),
+    [
+        ({"Y": np.zeros((1, 7), np.int32)}, "has shape [1, 7]"),
+        ({"Y": np.zeros((1, 2, 2), np.int64)}, "is INT64 but is configured as INT32"),
+        ({"Y": [[[0.5] * 2] * 2]}, "INT32 takes integers"),
+        ({"Z": [[1]]}, "'Z' is not configured"),
+    ],
+)
+def test_a_stand_ins_outputs_are_checked_as_its_models_are(root, outputs, words):
+    with testing.load(root / "reshapes", models={"square": lambda inputs: outputs}) as reshapes:
+        [error] = reshapes.infer_batch([{"X": [[1, 2, 3, 4]]}])
+    assert isinstance(error, batchline.ModelError)
+    says(error, "step 1", words)
+
+
+def test_a_stand_ins_inputs_are_checked_and_reshaped_as_its_models_are(root):
+    def transpose(inputs):
+        return {"Y": inputs["X"].transpose(0, 2, 1)}
+
+    with testing.load(root / "reshapes", models={"square": transpose}) as reshapes:
+        assert reshapes.infer({"X": [[1, 2, 3, 4]]})["Y"].tolist() == [[1, 3, 2, 4]]
+        with pytest.raises(batchline.InvalidRequest, match=r"step 1.*has shape \[1, 3\]"):
+            reshapes.infer({"X": [[1, 2, 3]]})
+
+
+def test_a_stand_in_is_not_called_for_no_rows(root):
+    models = {"double": lambda inputs: {"Y": inputs["X"][:0]}, "probe": pytest.fail}
+    with testing.load(root / "chain", models=models) as chain:
+        assert len(chain.infer({"X": [[1]]})["Y"]) == 0
 
 
 def test_a_version_that_is_not_a_number_is_refused_as_a_client_would(root):
