@@ -28,7 +28,7 @@ from ..workers.scheduling.scheduler import InstanceScheduler, Move
 from ..workers.scheduling.task import Task
 from ..workers.spec import InstanceSpec
 from .imports import Imports
-from .local import POLL_S, LocalModel, LocalReplies, outside_event_loop
+from .local import POLL_S, LocalModel, LocalReplies, outside_event_loop, start_thread
 from .peers import LocalCaller, Peers
 
 
@@ -55,8 +55,7 @@ class LocalInstance(LocalModel):
         self._streams = config.decoupled or self._backend.batches_streams
         if self._streams:
             self._runner = StreamingRunner(self._backend, wake=lambda: None)
-            self._thread = threading.Thread(target=self._runner.model_thread.serve, daemon=True)
-            self._thread.start()
+            self._thread = start_thread(self._runner.model_thread.serve)
         self._scheduler = InstanceScheduler(
             config, version, initial_state, self._cancelled, self._check_stop, self._runner.places
         )

@@ -1,6 +1,7 @@
 """What answers requests inside a test's process: a model, an ensemble, or a function."""
 
 import asyncio
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -148,5 +149,12 @@ def outside_event_loop(action: Callable[[], T]) -> Future[T]:
     if asyncio._get_running_loop() is None:
         run()
     else:
-        threading.Thread(target=run, daemon=True).start()
+        start_thread(run)
     return future
+
+
+def start_thread(target: Callable[[], None]) -> threading.Thread:
+    """It inherits this thread's context variables, since a model may have set some as it loaded."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[target], daemon=True)
+    thread.start()
+    return thread

@@ -272,6 +272,17 @@ def test_a_coroutine_model_can_be_called_from_a_coroutine(loaded):
     assert asyncio.run(test()) == 3
 
 
+@pytest.mark.parametrize(("method", "verb"), [("stream", "yield"), ("predict", "return")])
+def test_a_context_variable_that_is_set_while_loading_holds_on_another_thread(loaded, method, verb):
+    source = native(f'{verb} {{"Y": [[N.get()]]}}', f"{method}(self, inputs, asked)")
+    source += '\nimport contextvars\nN = contextvars.ContextVar("n", default=0)\nN.set(7)\n'
+
+    async def test():
+        return values(loaded(model(), source).stream({"X": [[1]]}))
+
+    assert asyncio.run(test()) == [7]
+
+
 def test_an_onnx_model_is_loaded_with_no_configuration(tmp_path):
     graph = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
