@@ -107,17 +107,16 @@ class LocalInstance(LocalModel):
             time.sleep(POLL_S)
         with self._lock:
             while waiting:
-                together: dict[str, QueueDelivery] = {}
-                while waiting and (name := waiting[0].sequence or waiting[0].token) not in together:
-                    together[name] = waiting.popleft()
-                    together[name].sequence_is_ours = name in (scheduler.sequences or ())
-                tasks = scheduler.accept_deliveries(list(together.values()), time.monotonic())
-                scheduler.enqueue(tasks)
-                moves = self._turn()
-                if len(moves) == len(together):  # Nothing ran, so waiting cannot help the first.
-                    delivery, move = moves.pop(0)
+                together = _take_until_a_sequence_repeats(waiting)
+                for delivery in together:
+                    delivery.sequence_is_ours = delivery.sequence in (scheduler.sequences or ())
+                scheduler.enqueue(scheduler.accept_deliveries(together, time.monotonic()))
+                turned_away = self._turn()
+                nothing_ran = len(turned_away) == len(together)
+                if nothing_ran:  # No slot has come free, so waiting cannot help the first.
+                    delivery, move = turned_away.pop(0)
                     self._unread[delivery].append(failure(self._refusal(delivery, move)))
-                waiting.extendleft(delivery for delivery, _ in reversed(moves))
+                waiting.extendleft(delivery for delivery, _ in reversed(turned_away))
 
     def _is_occupied(self) -> bool:
         """Whether a decoupled model has yet to take its last batch in hand."""
@@ -185,6 +184,17 @@ class LocalInstance(LocalModel):
             return Overloaded(f"{self.config}: every slot holds a sequence; end one first")
         asked = delivery.request.version
         return NotFound(f"{self.config}: version {self.version} is loaded, not {asked}")
+
+
+def _take_until_a_sequence_repeats(waiting: deque[QueueDelivery]) -> list[QueueDelivery]:
+    taken: list[QueueDelivery] = []
+    sequences: set[str] = set()
+    while waiting and waiting[0].sequence not in sequences:
+        delivery = waiting.popleft()
+        taken.append(delivery)
+        if delivery.sequence:
+            sequences.add(delivery.sequence)
+    return taken
 
 
 def _each(result: Result, count: int) -> list[Result]:
