@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,18 +50,25 @@ class ArrowBlock:
 
 def as_python(array: Any) -> list[Any]:
     """Times become text, since Python's own stop at microseconds."""
-    if (kind := _times_as_text(array.type)) != array.type:
+    if (kind := _retyped(array.type, _time_as_text)) != array.type:
         array = array.cast(kind)
     values: list[Any] = array.to_pylist()
     return values
 
 
-def _times_as_text(kind: Any) -> Any:
-    """The same type, with strings for its times at any depth."""
-    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
-        return pa.string()
+def without_dictionaries(kind: Any) -> Any:
+    return _retyped(kind, lambda each: each.value_type if pa.types.is_dictionary(each) else each)
+
+
+def _time_as_text(kind: Any) -> Any:
+    return pa.string() if pa.types.is_timestamp(kind) or pa.types.is_time(kind) else kind
+
+
+def _retyped(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """The same type, with `change` applied at every depth."""
+    kind = change(kind)
     fields = [kind.field(at) for at in range(kind.num_fields)]
-    changed = [field.with_type(_times_as_text(field.type)) for field in fields]
+    changed = [field.with_type(_retyped(field.type, change)) for field in fields]
     if changed == fields:
         return kind
     if pa.types.is_map(kind):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...repository.text_files import Readable
-from .arrow_values import ArrowBlock, as_python
+from .arrow_values import ArrowBlock, as_python, without_dictionaries
 from .columns import Columns, NoSuchColumn, Titles, find_column, is_index, member_of
 from .json_rows import MAX_DEPTH
 from .numbers import Notation
@@ -151,7 +151,7 @@ class ParquetFiles(Source):
         """A kept value that the files' common type cannot hold must show before any row is sent."""
         for part in self._parts:
             for column, kind in zip(part.kept, self.kept_schema.types, strict=True):
-                if column.fields and column.type != kind:
+                if column.fields and without_dictionaries(column.type) != kind:
                     try:
                         for _, batch in _batches(part, [column], 0):
                             column.take_as(batch, kind)
@@ -216,9 +216,8 @@ def _kept_column(title: str, found: Sequence[_Column]) -> _Column:
 
 def _common_field(name: str, kinds: Sequence[Any]) -> Any:
     """Of a type that holds each of `kinds`. Raises `ValueError`."""
-    if len(distinct := list(dict.fromkeys(kinds))) > 1:
-        distinct = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in distinct]
-    schemas = [pa.schema([(name, kind)]) for kind in distinct]
+    # Each batch has a whole dictionary, and its indices may be too narrow for those of all files.
+    schemas = [pa.schema([(name, without_dictionaries(kind))]) for kind in dict.fromkeys(kinds)]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0)
     except pa.ArrowException as error:

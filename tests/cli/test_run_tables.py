@@ -214,6 +214,21 @@ def test_parquet_is_read_as_each_library_writes_it(served, tmp_path, writer):
     assert [[row["kind"], row["on"], row["Y"]] for row in read_rows(done.out)] == kept
 
 
+def test_kept_categories_may_be_more_than_one_files_indices_can_count(served, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    names = [f"city {n}" for n in range(200)]
+    for part, some in enumerate([names[:100], names[100:]]):
+        city = pa.DictionaryArray.from_arrays(np.arange(100, dtype=np.int8), some)
+        near = pa.ListArray.from_arrays(list(range(101)), city)
+        pq.write_table(
+            pa.table({"X": [1] * 100, "city": city, "near": near}), folder / f"{part}.pq"
+        )
+    done = run_file(served, "twice", folder, "--keep=city,near", out="out.parquet")
+    kept = pq.ParquetFile(done.out).read(["city", "near"])
+    assert kept.to_pydict() == {"city": names, "near": [[name] for name in names]}
+    assert kept["city"].type == kept["near"].type.value_type == pa.string()
+
+
 def test_kept_json_gets_a_type_that_loses_nothing(served, tmp_path):
     rows = [
         {"X": 1, "n": 2**60 + 1, "f": 1, "mixed": 2**60 + 1, "meta": {"a": 1, "error": 2}},
