@@ -4,6 +4,7 @@ import csv
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,10 +54,17 @@ class Table(Source):
         self._spaced = self._has_spaced_header()
 
         # This reads every row, so a fault of the whole table shows before any is sent.
-        cells = self._numbers([] if decimal else header.numeric_columns(columns))
-        notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
+        self._most_cells = self._usual_cells()
+        if self._most_cells > len(header.titles) and not header.is_ragged:
+            self.notes.append(
+                f"its rows have {self._most_cells} cells for {len(header.titles)} columns; "
+                "the empty ones at the end are dropped"
+            )
         if decimal:
             notation = Notation(decimal, groups=True)
+        else:
+            cells = self._numbers(header.numeric_columns(columns))
+            notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
         self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
@@ -67,7 +75,8 @@ class Table(Source):
 
     def inputs(self, content: list[str]) -> Arrays:
         width = len(self._header.titles)
-        if not self._header.is_ragged and any(cell.strip() for cell in content[width:]):
+        is_too_long = len(content) > self._most_cells or reach(content[width:])
+        if is_too_long and not self._header.is_ragged:
             raise ValueError(
                 f"it has {len(content)} cells but the table has {width} columns; "
                 f"put a cell that holds {self._header.delimiter!r} in quotes"
@@ -107,9 +116,22 @@ class Table(Source):
         spaces = re.sub('"[^"]*"', '""', top).count(f"{header.delimiter} ")
         return spaces >= reach(header.titles) - 1 > 0
 
+    def _usual_cells(self) -> int:
+        """The number of columns, unless it is more usual for a row to have empty cells past them.
+
+        In only a few rows, such a cell may be the last column's, pushed out by a bare delimiter.
+        """
+        width = len(self._header.titles)
+        counts = Counter(
+            len(cells) if len(cells) > width and not reach(cells[width:]) else width
+            for _, cells, _ in self.records()
+            if isinstance(cells, list)
+        )
+        return max(sorted(counts), key=counts.__getitem__, default=width)
+
     def _numbers(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
         """The cells in the `wanted` columns, each with its place."""
-        for place, cells, _ in self.records():
-            if wanted and isinstance(cells, list):
+        for place, cells, _ in self.records() if wanted else ():
+            if isinstance(cells, list):
                 positions = range(len(cells)) if self._header.is_ragged else wanted
                 yield from ((place, cells[at]) for at in positions if at < len(cells))

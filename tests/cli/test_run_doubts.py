@@ -113,6 +113,12 @@ def test_a_header_that_is_in_doubt_is_named(read, content, config, inputs, words
     says(read("t.csv", content, config, inputs)[1], *words)
 
 
+def test_rows_that_end_in_a_delimiter_which_the_header_lacks_are_read_with_a_note(read):
+    rows, notes = read("t.csv", "id,X\n1,2,\n3,4,\n5,6\n")
+    assert rows == [2, 4, 6]
+    says(notes, "3 cells", "2 columns")
+
+
 def test_a_delimiter_unlike_the_formats_is_named(read):
     assert read("t.dat", "id,X\n1,2\n", format="tsv") == (
         [2],

@@ -129,6 +129,19 @@ def test_bad_rows_fail_alone_with_their_line_numbers(read):
     assert rows[6:] == [{"TEXT": [b"e"], "PRICE": [6]}]
 
 
+@pytest.mark.parametrize(("top", "end"), [("", ""), (",", ","), ("", ",")])
+def test_a_bare_comma_in_text_fails_its_row_though_the_last_column_is_empty(read, top, end):
+    rows = f"1,good,{end}\n2,good, but broke,{end}\n3,bad,x{end}\n"
+    first, split, last = read("t.csv", f"id,text,note{top}\n{rows}", WORDS)
+    assert (first, last) == ({"TEXT": [b"good"]}, {"TEXT": [b"bad"]})
+    says(split, "line 3", "cells", "in quotes")
+
+
+def test_a_numbered_row_below_a_short_header_fails_though_its_last_value_is_missing(read):
+    rows = read("t.csv", '"a","b","c"\n"1",10,20,\n"2",11,21,31\n', VECTORS, ["X=a..b"])
+    says(rows[0], "line 2", "4 cells", "3 columns")
+
+
 @pytest.mark.parametrize("stray", ['"Hi" she said', '"a 5" disk"', '"open'])
 @pytest.mark.parametrize(("top", "row"), [("TEXT", "{}"), ("id,TEXT", "1,{}"), ("TEXT;n", "{};1")])
 def test_a_stray_quote_costs_one_line_and_says_how_the_next_are_read(read, top, row, stray):
