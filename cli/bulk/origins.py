@@ -90,11 +90,8 @@ class LocalOrigin(Origin):
             self.file = path
 
     def files(self) -> Iterator[tuple[str, Path]]:
-        if not self.pattern:
-            return ((name, self._root / name) for name in _walk(self._root))
-        names = glob.glob("/".join(self.pattern), root_dir=self._root, recursive=True)  # noqa: PTH207
-        found = [(name, self._root / name) for name in sorted(names, key=_in_order)]
-        return ((name, path) for name, path in found if _is_visible(name) and not path.is_dir())
+        names = _glob(self._root, self.pattern) if self.pattern else _walk(self._root)
+        return ((name, self._root / name) for name in names)
 
     def digest(self) -> str:
         """Of a file's content, or of the names, sizes and times of several."""
@@ -269,6 +266,22 @@ def _in_order(name: str) -> list[str]:
 
 def _is_visible(name: str) -> bool:
     return all(part and part[0] != "." and part.lower() not in _LITTER for part in name.split("/"))
+
+
+def _glob(root: Path, pattern: Sequence[str]) -> list[str]:
+    """The paths of the files that match, in order of name.
+
+    A link such as latest -> 2024 gives a file a second path. The one with no link is preferred.
+    """
+    names = glob.glob("/".join(pattern), root_dir=root, recursive=True)  # noqa: PTH207
+    resolved = functools.cache(Path.resolve)
+    chosen: dict[Path, str] = {}
+    for name in sorted(filter(_is_visible, names), key=_in_order):
+        path = root / name
+        real = resolved(path.parent) / path.name
+        if not path.is_dir() and (real not in chosen or real == resolved(root) / name):
+            chosen[real] = name
+    return sorted(chosen.values(), key=_in_order)
 
 
 def _walk(root: Path, prefix: str = "") -> Iterator[str]:

@@ -211,6 +211,15 @@ def test_a_range_of_columns_must_mean_the_same_in_every_part(source):
     assert inputs_of(source("t", files, VECTORS, ["X=a,b,c,d"])) == [[[1, 1, 1, 1]]] * 2
 
 
+@pytest.mark.parametrize("glob", ["t/**/*.pq", "t/*/*.pq"])
+def test_a_glob_reads_a_folder_once_however_many_links_lead_to_it(source, tmp_path, glob):
+    (tmp_path / "t").mkdir()
+    for link, target in {"latest": "year=1", "year=2": "../far", "z": "../far"}.items():
+        (tmp_path / "t" / link).symlink_to(target)
+    opened = source(glob, {"t/year=1/p.pq": ONE, "far/p.pq": TWO}, keep=["id,year"])
+    assert list(opened.kept_from(0)) == [["007", "1"], ["b", "2"]]
+
+
 @pytest.mark.parametrize("image", ["a.jpg", "_DSC0001.JPG"])
 def test_images_beside_a_parquet_file_are_each_a_row(source, image):
     opened = source("t", {f"t/{image}": "pixels", "t/metadata.parquet": ONE}, WORDS)
