@@ -50,6 +50,9 @@ class ArrowBlock:
 
 def as_python(array: Any) -> list[Any]:
     """Times become text, since Python's own stop at microseconds."""
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        rows = as_python(array.storage)
+        return [row and _tensors(np.array([row], object), array.type)[0].tolist() for row in rows]
     if (kind := _retyped(array.type, _time_as_text)) != array.type:
         array = array.cast(kind)
     values: list[Any] = array.to_pylist()
@@ -84,7 +87,7 @@ def _from_arrow(value: Any, spec: TensorSpec, notation: Notation) -> object:
 
 def _cells(array: Any) -> Any:
     """Something that gives each row's value by its index: one array, if the rows are alike."""
-    if isinstance(array, pa.ExtensionArray):
+    if isinstance(array, pa.ExtensionArray) and not isinstance(array, pa.FixedShapeTensorArray):
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
@@ -99,6 +102,9 @@ def _numbers(array: Any) -> Array | list[Any] | None:
         return None
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return _view(array)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        rows = _numbers(array.storage)
+        return _tensors(rows, kind) if isinstance(rows, np.ndarray) else None
     if pa.types.is_fixed_size_list(kind):
         offsets = np.arange(len(array) + 1) * kind.list_size
         flat = array.values.slice(array.offset * kind.list_size, offsets[-1])
@@ -113,6 +119,12 @@ def _numbers(array: Any) -> Array | list[Any] | None:
     if (np.diff(offsets) == offsets[1]).all():
         return items.reshape(len(array), offsets[1], *items.shape[1:])
     return [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def _tensors(rows: Array, kind: Any) -> Array:
+    """Each row is flat. The type has the shape as stored, and the order of dimensions as meant."""
+    order = kind.permutation or range(len(kind.shape))
+    return rows.reshape(len(rows), *kind.shape).transpose(0, *(at + 1 for at in order))
 
 
 def _view(array: Any) -> Array:

@@ -160,6 +160,20 @@ def test_parquets_types_are_converted_and_a_bad_value_fails_alone(source, column
         assert wanted in row if isinstance(wanted, str) else row == [wanted]
 
 
+@pytest.mark.parametrize("gap", [[], [None]], ids=["whole", "with a null"])
+@pytest.mark.parametrize("order", [None, [0, 2, 1], [2, 0, 1]], ids=str)
+def test_a_tensor_column_has_its_shape_and_its_order_of_dimensions(source, order, gap):
+    stored = np.arange(48).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 3, 4], permutation=order)
+    flat = pa.array(stored.reshape(2, -1).tolist() + gap, kind.storage_type)
+    column = pa.ExtensionArray.from_storage(kind, flat)
+    config = config_of(inputs=[tensor("X", [-1, -1, -1], "INT32")])
+    opened = source("t.parquet", parquet({"X": column}), config, keep=["X"])
+    expected = [[row.transpose(order or [0, 1, 2]).tolist()] for row in stored]
+    assert inputs_of(opened) == expected + ["index 2: input 'X' has no value"] * len(gap)
+    assert list(opened.kept_from(0)) == expected + [[None]] * len(gap)
+
+
 def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
     opened = source("t.parquet", parquet({"a": [1, 2], "b": [None, 3]}), VECTORS, ["X=a,b"])
     arrays = [opened.inputs(record.content)["X"] for record in opened.records()]
