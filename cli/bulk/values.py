@@ -39,6 +39,8 @@ def row_inputs(
             parts = [convert(item, spec) for item in items]
             if spec.optional and all(part is None for part in parts):
                 continue
+            if ANY in spec.dims and len(items) == 1:
+                _check_one_number(items[0], parts[0])
             if ANY in spec.dims:  # A short row leaves its last columns empty.
                 while len(parts) > 1 and parts[-1] is None:
                     parts.pop()
@@ -115,6 +117,15 @@ def from_array(value: Any, spec: TensorSpec, notation: Notation) -> object:
     if not kept.all():
         raise ValueError(f"holds {array[~kept].flat[0]}, which does not fit {spec.datatype}")
     return converted
+
+
+def _check_one_number(cell: object, value: object) -> None:
+    """Where one cell fills a dimension of any size, a space need not set thousands apart."""
+    if isinstance(cell, str) and type(value) in (int, float) and " " in cell.strip():
+        raise ValueError(
+            f"holds {brief(cell)}, which may be one number or several; "
+            "write it without spaces, or as a JSON list"
+        )
 
 
 def _is_printed_list(cell: str) -> bool:

@@ -246,6 +246,17 @@ def test_a_mark_that_can_only_set_thousands_apart_needs_no_decimals_beside_it(re
     says(list_of_two, "line 3", "not a number")
 
 
+@pytest.mark.parametrize("decimal", [None, "."])
+def test_a_space_is_not_taken_for_thousands_where_a_cell_may_hold_several_numbers(read, decimal):
+    rows = read("t.txt", "1 100.5\n101 202 303\n 0.5 \n", VECTORS, decimal=decimal)
+    says(rows[0], "line 1", "'1 100.5'", "one number or several", "JSON list")
+    says(rows[1], "line 2", "one number or several")
+    assert rows[2] == {"X": [0.5]}
+    assert read("t.txt", "1 100.5\n", PRICES, decimal=decimal) == [{"PRICE": [1100.5]}]
+    rows = read("t.csv", "a,b\n1 100.5,2\n", VECTORS, ["X=a,b"], decimal=decimal)
+    assert rows == [{"X": [1100.5, 2]}]
+
+
 def test_another_encoding_can_be_given(read):
     rows = read("t.txt", "猫\n".encode("shift_jis"), WORDS, encoding="shift_jis")
     assert rows == [{"TEXT": ["猫".encode()]}]
