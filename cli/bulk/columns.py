@@ -122,8 +122,11 @@ def _select(wanted: str, header: Sequence[str]) -> list[int]:
             raise
     positions: list[int] = []
     for part in wanted.split(","):
-        first, _, last = part.partition("..")
-        start, end = find_column(first, header), find_column(last or first, header)
+        ends = part.split("..", 1)
+        if not all(map(str.strip, ends)):  # It would match a column that has no title.
+            raise NoSuchColumn(f"{wanted!r} lacks a column's name beside a ',' or a '..'")
+        first, last = ends[0], ends[-1]
+        start, end = find_column(first, header), find_column(last, header)
         if end < start:
             raise ValueError(f"column {last!r} comes before {first!r}")
         positions += range(start, end + 1)

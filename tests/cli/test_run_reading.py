@@ -183,6 +183,13 @@ def test_text_arrives_as_it_was_written(read, name, content, texts):
     assert read(name, content, WORDS) == [{"TEXT": [text]} for text in texts]
 
 
+@pytest.mark.parametrize("wanted", ["a,b,", "a, ,b", "a..", "..b"])
+def test_a_list_or_a_range_of_columns_cannot_leave_a_name_out(read, wanted):
+    with pytest.raises(CannotRun) as caught:
+        read("t.csv", ",a,b\n0,10,20\n", VECTORS, [f"X={wanted}"])
+    says(caught, repr(wanted), "lacks a column's name")
+
+
 def test_a_row_of_numbers_is_not_taken_for_a_repeated_header(read):
     rows = read("t.csv", "0,1\n1,0\n0,1\n1,1\n", VECTORS, ["X=0..1"])
     assert rows == [{"X": [1, 0]}, {"X": [0, 1]}, {"X": [1, 1]}]
