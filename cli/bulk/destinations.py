@@ -56,7 +56,9 @@ class Destination(Protocol):
         """Makes the draft or the journal the output, all at once."""
 
     def remove_output(self) -> None: ...
-    def remove_journal(self) -> None: ...
+
+    def remove_journal(self) -> None:
+        """Unless it is the output itself."""
 
 
 class LocalDestination:
@@ -131,7 +133,8 @@ class LocalDestination:
         self.path.unlink(missing_ok=True)
 
     def remove_journal(self) -> None:
-        self._journal_path.unlink(missing_ok=True)
+        if not self.grows:
+            self._journal_path.unlink(missing_ok=True)
 
 
 class BucketDestination:

@@ -59,10 +59,9 @@ class RunOutput:
                 file = stack.enter_context(destination.open_draft())
                 self._assemble(file, self._journal, self._contents)
             check_input()
-            if destination.grows:
-                return
-            self._record_result(_PUBLISHING)
-            destination.publish(file)
+            if not destination.grows:
+                self._record_result(_PUBLISHING)
+                destination.publish(file)
         self._record_result([destination.stamp(), self.tally.rows, self.tally.failed])
         destination.remove_journal()
 
@@ -97,7 +96,9 @@ def open_output(
         else:
             record = _earlier_record(destination, text, digests)
             # After a kill during `publish` the journal is whole, so the output is published again.
-            if stamp and not destination.grows and record.get(_RESULT) is not _PUBLISHING:
+            result = record.get(_RESULT)
+            is_under_way = result is (None if destination.grows else _PUBLISHING)
+            if stamp and not is_under_way:
                 tally = _finished(destination, record, stamp, digests)
                 destination.remove_journal()
                 yield tally
