@@ -3,6 +3,8 @@
 They are made from buffers: `pyarrow.array` takes an object for each number, and imports pandas.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +34,11 @@ class OutputColumn:
     def pads_failures(self) -> bool:
         """Whether a failed row has a list of NaN or of nulls, and not a null."""
         return bool(self._levels) and self._levels[0] != ANY
+
+    @property
+    def filler_bytes(self) -> int:
+        """The most that the elements or the empty lists of a failed row take."""
+        return 8 * math.prod(itertools.takewhile(lambda size: size != ANY, self._levels))
 
     @property
     def type(self) -> Any:

@@ -50,8 +50,9 @@ def write_parquet(file: BinaryIO, spool: Spool, contents: Contents) -> None:
     fields = [("row", pa.int64()), *[("file", pa.string())] * contents.names_files, *kept_fields]
     fields += [*((name, column.type) for name, column in columns.items()), ("error", pa.string())]
     schema, first = pa.schema(fields), 0
+    filler_bytes = sum(column.filler_bytes for column in columns.values())
     with pq.ParquetWriter(file, schema, **_encodings(schema)) as writer:
-        for rows, batches in _groups(spool.rows(), kept):
+        for rows, batches in _groups(spool.rows(), kept, filler_bytes):
             arrays = [numbers_array(range(first, first + len(rows)))]
             if contents.names_files:
                 arrays.append(text_array([row.file for row in rows]))
@@ -100,7 +101,7 @@ def _kept(source: Source) -> tuple[Sequence[tuple[str, Any]], Iterator[_KeptBatc
 
 
 def _groups(
-    spooled: Iterator[SpooledRow], kept: Iterator[_KeptBatch] | None
+    spooled: Iterator[SpooledRow], kept: Iterator[_KeptBatch] | None, filler_bytes: int
 ) -> Iterator[tuple[list[SpooledRow], list[_KeptBatch]]]:
     """Each row group's rows, and the pieces of the kept columns that go with them."""
     rows: list[SpooledRow] = []
@@ -117,7 +118,8 @@ def _groups(
             kept_bytes = sum(array.nbytes for array in batch) // length
         rows.append(row)
         end += 1
-        if (size := size + row.size + kept_bytes + _ROW_BYTES) >= _GROUP_BYTES:
+        size += _ROW_BYTES + row.size + kept_bytes + (filler_bytes if row.error else 0)
+        if size >= _GROUP_BYTES:
             yield rows, [*pieces, [array[start:end] for array in batch]] if batch else []
             rows.clear()
             pieces, size, start = [], 0, end

@@ -48,6 +48,7 @@ MODELS = {
     ),
     "echo": (model([tensor("X", [1], "BYTES")], [tensor("Y", [1], "BYTES")]), ECHO),
     "twice": model(),
+    "wide": model(outputs=[tensor("Y", [4096], "FP32")]),
     "sparse": (
         model(max_batch_size=0),
         native('if inputs["X"].item(): yield {"Y": inputs["X"]}', "stream(self, inputs, request)"),
@@ -123,6 +124,15 @@ def test_a_vector_that_is_no_result_is_null_or_is_warned_of(served, tmp_path):
     failed = run_file(served, "sparse", save(tmp_path / "b.txt", "1\nbad"), out="b.parquet")
     says(failed.said, "failed row's Y", "where error is null")
     assert "NaN" not in lacking_one.said
+
+
+def test_the_filler_of_failed_rows_counts_towards_a_row_group(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_output, "_GROUP_BYTES", 2**16)
+    done = run_file(served, "wide", save(tmp_path / "in.txt", "x\n" * 40), out="out.parquet")
+    footer = pq.read_metadata(done.out)
+    rows = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]
+    assert sum(rows) == 40
+    assert max(rows) * 4096 * 4 <= 2**16
 
 
 def test_what_a_reader_would_mistake_in_a_csv_is_named_once(served, tmp_path):
