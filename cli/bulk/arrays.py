@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -26,29 +27,28 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 
 
 class _Stored:
-    """An array in a .npy file, or in one member of a .npz, or one field of such an array."""
+    """An array in a .npy file, or in one member of a .npz."""
 
-    def __init__(self, path: Readable, member: str | None, field: str | None = None) -> None:
-        self._path, self._member, self._field = path, member, field
+    def __init__(self, path: Readable, member: str | None) -> None:
+        self._path, self._member = path, member
         with self._open() as file:
             version, _ = npy.read_magic(file)
             read = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
-            self.shape, self._by_column, self._dtype = read(file)
+            self.shape, self._by_column, self.dtype = read(file)
             self._start = file.tell()
-        if version == 3 and self._dtype.names:  # It is version 2 in UTF-8, in place of Latin-1.
-            self._dtype.names = tuple(name.encode("latin-1").decode() for name in self._dtype.names)
-        self.dtype = self._dtype[field].base if field else self._dtype
+        if version == 3 and self.dtype.names:  # It is version 2 in UTF-8, in place of Latin-1.
+            self.dtype.names = tuple(name.encode("latin-1").decode() for name in self.dtype.names)
 
     def check(self) -> None:
         what = repr(self._member.removesuffix(".npy")) if self._member else "the array"
-        if self._dtype.hasobject:
+        if self.dtype.hasobject:
             raise ValueError(f"{what} holds pickled objects; save it as numbers or with dtype=str")
         if not self.shape:
             raise ValueError(f"{what} is a single value, with no rows")
 
     def rows(self) -> Iterator[Array]:
         count, row_shape = self.shape[0], self.shape[1:]
-        item_bytes, items = self._dtype.itemsize, math.prod(row_shape)
+        item_bytes, items = self.dtype.itemsize, math.prod(row_shape)
         step = max(1, _BLOCK_BYTES // max(1, item_bytes * items))
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(self._open())
@@ -68,10 +68,8 @@ class _Stored:
                     data = bytearray(file.read(rows * items * item_bytes))
                 if len(data) < rows * items * item_bytes:
                     raise CannotRun(f"{self._path} is cut short: it should have {count:,} rows")
-                block: Array = np.ndarray(
-                    (rows, *row_shape), self._dtype, data, order="F" if self._by_column else "C"
-                )
-                yield from block[self._field] if self._field else block
+                order: Literal["F", "C"] = "F" if self._by_column else "C"
+                yield from np.ndarray((rows, *row_shape), self.dtype, data, order=order)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -86,6 +84,17 @@ class _Stored:
             raise CannotRun(f"{self._path} is damaged: {error}") from None
 
 
+class _ArrayColumn(NamedTuple):
+    """An array, or one of its named fields."""
+
+    array: _Stored
+    field: str | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype[self.field].base if self.field else self.array.dtype
+
+
 class ArrayFile(Source):
     """A row is an index into the first dimension. Columns are a .npz's arrays, or named fields."""
 
@@ -95,40 +104,46 @@ class ArrayFile(Source):
         self._specs = columns.specs
         self._convert = functools.partial(from_array, notation=notation)
         named = _members(path) if archive else _fields(path)
-        names, stored = list(named), list(named.values())
+        names, found = list(named), list(named.values())
         # `numpy.savez` calls an array that was given no name arr_0.
         if names == [""] or (names == ["arr_0"] and not any(columns.asked.values())):
-            positions, self._kept = {columns.only_input(): [0]}, []
+            positions, kept = {columns.only_input(): [0]}, []
         else:
-            positions, self._kept = columns.match(names), columns.match_kept(names)
+            positions, kept = columns.match(names), columns.match_kept(names)
             self.kept_names = list(columns.kept)
-        self._used = {at: stored[at] for group in (*positions.values(), self._kept) for at in group}
-        self._positions = positions
-        for array in self._used.values():
+        self._inputs = {name: [found[at] for at in group] for name, group in positions.items()}
+        self._kept = [found[at] for at in kept]
+        #: Each array that is needed, once for all of its fields, with its name.
+        self._used = {
+            found[at].array: names[at] for at in itertools.chain(*positions.values(), kept)
+        }
+        for array in self._used:
             array.check()
-        if len({array.shape[0] for array in self._used.values()}) > 1:
-            sizes = (f"{names[at]!r} has {array.shape[0]}" for at, array in self._used.items())
+        if len({array.shape[0] for array in self._used}) > 1:
+            sizes = (f"{name!r} has {array.shape[0]}" for array, name in self._used.items())
             raise ValueError(f"the arrays must have equal numbers of rows, but {', '.join(sizes)}")
         self.notes = [
-            f"input {name!r} is converted from {dtype} to {datatype}"
-            for name, (at, *_) in positions.items()
+            f"input {name!r} is converted from {first.dtype} to {datatype}"
+            for name, (first, *_) in self._inputs.items()
             if (datatype := self._specs[name].datatype) != BYTES
-            and datatype != datatype_of(dtype := stored[at].dtype)
+            and datatype != datatype_of(first.dtype)
         ]
 
     def records(self) -> Iterator[Record]:
-        readers = [array.rows() for array in self._used.values()]
+        readers = [array.rows() for array in self._used]
         for index, values in enumerate(zip(*readers, strict=True)):
             yield Record(f"index {index}", values)
 
     def inputs(self, content: tuple[Any, ...]) -> Arrays:
-        found = dict(zip(self._used, content, strict=True))
-        values = {name: [found[at] for at in group] for name, group in self._positions.items()}
+        values = {name: self._values(group, content) for name, group in self._inputs.items()}
         return row_inputs(self._specs, values, self._convert)
 
     def kept(self, content: tuple[Any, ...]) -> list[Any]:
-        found = dict(zip(self._used, content, strict=True))
-        return [_as_python(np.asarray(found[at])) for at in self._kept]
+        return [_as_python(np.asarray(value)) for value in self._values(self._kept, content)]
+
+    def _values(self, columns: list[_ArrayColumn], content: tuple[Any, ...]) -> list[Any]:
+        rows = dict(zip(self._used, content, strict=True))
+        return [rows[array][field] if field else rows[array] for array, field in columns]
 
 
 def _as_python(array: Array) -> Any:
@@ -136,18 +151,18 @@ def _as_python(array: Array) -> Any:
     return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
 
 
-def _members(path: Readable) -> dict[str, _Stored]:
+def _members(path: Readable) -> dict[str, _ArrayColumn]:
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
     except _DAMAGE as error:
         raise ValueError(f"it is not a .npz: {error}") from None
-    return {member.removesuffix(".npy"): _Stored(path, member) for member in members}
+    return {name.removesuffix(".npy"): _ArrayColumn(_Stored(path, name)) for name in members}
 
 
-def _fields(path: Readable) -> dict[str, _Stored]:
+def _fields(path: Readable) -> dict[str, _ArrayColumn]:
     try:
         whole = _Stored(path, None)
     except ValueError as error:
         raise ValueError(f"it is not a .npy: {error}") from None
-    return {name: _Stored(path, None, name) for name in whole.dtype.names or ()} or {"": whole}
+    return {name: _ArrayColumn(whole, name) for name in whole.dtype.names or [""]}

@@ -7,8 +7,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from batchline.cli.bulk.arrays import ArrayFile
 from batchline.cli.bulk.columns import Columns
-from batchline.cli.bulk.origins import LocalOrigin
+from batchline.cli.bulk.numbers import Notation
+from batchline.cli.bulk.origins import LocalOrigin, _Ranges
 from batchline.cli.bulk.rows import CannotRun
 from batchline.cli.bulk.runner import parcels
 from batchline.cli.bulk.sources import ReadOptions, open_source
@@ -438,6 +440,28 @@ def test_a_file_that_cannot_serve_is_refused_with_the_cause(read, name, content,
     with pytest.raises(CannotRun) as caught:
         read(name, content, config)
     says(caught, name, word)
+
+
+def bytes_fetched(content, inputs=()):
+    """To read all rows of a .npy as from a bucket. Also returns those rows."""
+    sizes = []
+
+    def fetch(start, end):
+        sizes.append(end - start)
+        return content[start:end]
+
+    file = _Ranges("t.npy", len(content), fetch)
+    source = ArrayFile(file, Columns(VECTORS, inputs), Notation(), archive=False)
+    rows = [source.inputs(record.content)["X"] for record in source.records()]
+    return sum(sizes), rows
+
+
+def test_an_array_is_read_once_for_all_of_its_fields():
+    grid = np.arange(2000, dtype=np.float32).reshape(40, 50)
+    content = saved(np.save, np.rec.fromarrays(grid.T))
+    fetched, rows = bytes_fetched(content, ["X=f0..f49"])
+    assert np.array_equal(rows, grid)
+    assert fetched <= 3 * len(content)
 
 
 @pytest.mark.parametrize("order", "CF")
