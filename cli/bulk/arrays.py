@@ -9,6 +9,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
@@ -52,7 +53,8 @@ class _Stored:
         step = max(1, _BLOCK_BYTES // max(1, item_bytes * items))
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(self._open())
-            if self._by_column and self._member:  # Seeking in an archive reads it from the start.
+            # A seek reads an archive again from its start, and costs a request in a bucket.
+            if self._by_column and (self._member or not isinstance(self._path, Path)):
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(file, copy)
                 file = copy

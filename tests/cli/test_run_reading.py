@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from batchline.cli.bulk import arrays, origins
 from batchline.cli.bulk.arrays import ArrayFile
 from batchline.cli.bulk.columns import Columns
 from batchline.cli.bulk.numbers import Notation
@@ -462,6 +463,16 @@ def test_an_array_is_read_once_for_all_of_its_fields():
     fetched, rows = bytes_fetched(content, ["X=f0..f49"])
     assert np.array_equal(rows, grid)
     assert fetched <= 3 * len(content)
+
+
+def test_an_array_that_is_stored_by_column_is_not_fetched_for_each_block(monkeypatch):
+    monkeypatch.setattr(arrays, "_BLOCK_BYTES", 2**12)
+    monkeypatch.setattr(origins, "_READ_AHEAD_BYTES", 2**12)
+    grid = np.arange(20_000, dtype=np.float32).reshape(400, 50)
+    content = saved(np.save, np.asfortranarray(grid))
+    fetched, rows = bytes_fetched(content)
+    assert np.array_equal(rows, grid)
+    assert fetched < 2 * len(content)
 
 
 @pytest.mark.parametrize("order", "CF")
