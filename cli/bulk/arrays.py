@@ -46,6 +46,11 @@ class _Stored:
             raise ValueError(f"{what} holds pickled objects; save it as numbers or with dtype=str")
         if not self.shape:
             raise ValueError(f"{what} is a single value, with no rows")
+        if self._member is None:
+            with self._open() as file:
+                file.seek(self._start + math.prod(self.shape) * self.dtype.itemsize)
+                if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+                    raise ValueError("it holds more than one array; concatenate them and save that")
 
     def rows(self) -> Iterator[Array]:
         count, row_shape = self.shape[0], self.shape[1:]

@@ -423,6 +423,7 @@ def test_an_arrays_value_that_would_change_fails_its_row(read):
     [
         ("t.npy", saved(np.save, np.array([{}])), VECTORS, "pickled"),
         ("t.npy", saved(np.save, GRID)[:-1], VECTORS, "cut short"),
+        ("t.npy", saved(np.save, GRID) * 2, VECTORS, "more than one array"),
         ("t.npy", b"1,2,3\n4,5,6\n", VECTORS, "not a .npy"),
         ("t.npy", saved(np.save, GRID), SHOP, "takes TEXT, PRICE"),
         ("t.npz", saved(np.savez, GRID)[:-9], VECTORS, "not a .npz"),
@@ -435,7 +436,7 @@ def test_an_arrays_value_that_would_change_fails_its_row(read):
         ("t.xlsx", "PK", WORDS, "--format"),
         ("t.docx", "PK", WORDS, "--format"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_that_cannot_serve_is_refused_with_the_cause(read, name, content, config, word):
     with pytest.raises(CannotRun) as caught:
