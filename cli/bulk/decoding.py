@@ -1,5 +1,6 @@
 """A text file's lines."""
 
+import codecs
 from collections.abc import Iterator
 
 from ...repository.text_files import (
@@ -31,6 +32,14 @@ class TextFile:
             if head.startswith(start) and not encoding:
                 raise ValueError(f"it is {kind}, not text")
         self.path, self.encoding = path, encoding or encoding_of(path)
+        try:
+            with open_text(path, self.encoding) as text:
+                text.read(1)
+        except UnicodeError:  # Bytes that do not decode are only marked, so this is the cause.
+            name = codecs.lookup(self.encoding).name
+            raise ValueError(
+                f"it has no byte order mark; give --encoding {name}-le or {name}-be"
+            ) from None
         self.notes: list[str] = []
         if self.encoding == WINDOWS_1252 and not encoding:
             self.notes.append("it is not UTF-8, so it is read as Windows-1252; see --encoding")

@@ -267,6 +267,14 @@ def test_a_space_is_not_taken_for_thousands_where_a_cell_may_hold_several_number
     assert rows == [{"X": [1100.5, 2]}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_an_encoding_that_needs_a_byte_order_mark_is_refused_without_one(read, encoding):
+    assert read("t.txt", "a".encode(encoding), WORDS, encoding=encoding) == [{"TEXT": [b"a"]}]
+    with pytest.raises(CannotRun) as caught:
+        read("t.txt", "hello".encode(f"{encoding}-le"), WORDS, encoding=encoding)
+    says(caught, "no byte order mark", f"--encoding {encoding}-le")
+
+
 def test_another_encoding_can_be_given(read):
     rows = read("t.txt", "猫\n".encode("shift_jis"), WORDS, encoding="shift_jis")
     assert rows == [{"TEXT": ["猫".encode()]}]
