@@ -109,7 +109,7 @@ class Sheet(Source):
         """Returns the sheet's name, and those of all that are visible."""
         rows = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, rows.close)
-        _export(workbook, wanted, rows)
+        _export(workbook, wanted, rows, from_a=not self._has_header)
         self._exported = by_descriptor("the sheet", rows.fileno())
         name, visible = next(self._pickles())
         return name, visible
@@ -165,9 +165,9 @@ def _from_sheet(cell: Any, spec: TensorSpec, notation: Notation) -> object:
     return from_cell(cell if type(cell) is str else _as_shown(cell), spec, notation)
 
 
-def _export(workbook: IO[bytes], wanted: str, rows: IO[bytes]) -> None:
+def _export(workbook: IO[bytes], wanted: str, rows: IO[bytes], *, from_a: bool) -> None:
     os.lseek(workbook.fileno(), 0, os.SEEK_SET)
-    command = [sys.executable, "-P", str(_EXPORTER), str(MAX_SHEET_BYTES), wanted]
+    command = [sys.executable, "-P", str(_EXPORTER), str(MAX_SHEET_BYTES), wanted, str(from_a)]
     done = subprocess.run(command, stdin=workbook, stdout=rows, stderr=subprocess.PIPE, check=False)
     said = done.stderr.decode(errors="replace").strip()
     if done.returncode and re.search("memory allocation|MemoryError|limit exceeded", said):

@@ -211,6 +211,12 @@ def test_a_sheet_is_chosen_by_name_or_columns_and_its_rows_are_numbered_as_shown
     assert (good, bad[:6]) == ([[1]], "row 5:")
 
 
+def test_with_no_header_a_sheets_columns_are_numbered_from_a_as_in_its_csv(source):
+    sheet = workbook(Data=[[], [None, 1, 2, 3]])
+    for file in [("t.xlsx", sheet), ("t.csv", ",,,\n,1,2,3\n")]:
+        assert inputs_of(source(*file, VECTORS, ["X=2..3"], has_header=False)) == [[[1, 2]]]
+
+
 def test_a_sheet_may_repeat_a_header_that_has_years(source):
     header = ["name", 2020, 2021]
     content = workbook(Data=[header, ["a", 1, 2], header, ["b", 3, 4]])
