@@ -81,7 +81,7 @@ class Sheet(Source):
         texts = (at for n in positions if self._specs[n].datatype == BYTES for at in positions[n])
         unseen = {*self._kept, *texts}
         for place, cells, _ in self.records():  # All, so a fault shows before any row is sent.
-            for at in [at for at in unseen if _may_be_rounded(cells[at])]:
+            for at in [at for at in unseen if type(cells) is list and _may_be_rounded(cells[at])]:
                 unseen.remove(at)
                 self.notes.append(
                     f"{place}: {self._header.titles[at]!r} is a number of more than 15 digits, "
@@ -141,7 +141,8 @@ class Sheet(Source):
 
     def _texts(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
         for place, cells, _ in self.records() if wanted else ():
-            yield from ((place, cells[at]) for at in wanted if type(cells[at]) is str)
+            if type(cells) is list:
+                yield from ((place, cells[at]) for at in wanted if type(cells[at]) is str)
 
 
 def _as_shown(cell: Any) -> str:

@@ -1,7 +1,8 @@
 """Reads a table's rows by its header."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...core.datatypes import BYTES
@@ -45,31 +46,67 @@ class TableHeader(NamedTuple):
     def records(
         self, rows: Iterable[tuple[int, Any]], columns: Columns, unit: str
     ) -> Iterator[Record]:
-        """The rows below the header, without the repeats of it that joined files have.
+        """The rows below the header, without the repeats of it and its title in joined files.
 
         `unit` is "line" or "row". Raises `ValueError` at a repeat that has another order.
         """
+        is_repeat = self._repeat_test(columns, unit)
+        above: list[Any] = []
+        #: The latest rows, as many as are above the header, wait to see whether a repeat follows.
+        held: deque[Record] = deque()
+        for number, cells in rows:
+            if number < self.line:
+                above.append(cells)
+            elif number == self.line:
+                continue
+            elif type(cells) is list and is_repeat(number, cells):
+                yield from self._without_title(held, above)
+                held.clear()
+            else:
+                held.append(Record(f"{unit} {number}", cells))
+                if len(held) > len(above):
+                    yield held.popleft()
+        yield from held
+
+    def _repeat_test(self, columns: Columns, unit: str) -> Callable[[int, list[Any]], bool]:
         names = _names(self.titles)
         known, last = set(names), len(names) - 1
         # A row of data may equal a header that is only numbers, or spell a lone title of text.
         is_distinct = len(names) > 1 or self.numeric_columns(columns)
-        may_repeat = is_distinct and not is_only_numbers(self.titles)
-        # A lone title with empty cells beside it still counts as a repeat where the match is exact.
-        padded = self.titles if len(self.titles) > 1 and not is_distinct and self.line else None
-        for number, cells in rows:
-            if number <= self.line or cells == padded:
-                continue
+        if not is_distinct or is_only_numbers(self.titles):
+            # A lone title with empty cells beside it still counts where the match is exact.
+            is_padded = self.line > 0 and len(self.titles) > 1 and not is_distinct
+            return lambda _, cells: is_padded and cells == self.titles
+
+        def is_repeat(number: int, cells: list[Any]) -> bool:
             # One cell is looked at first, which rules out most rows cheaply.
-            if may_repeat and type(cells) is list and known >= {*_names(cells[last : last + 1])}:
-                if (found := _names(cells)) == names:
-                    continue
-                if sorted(found) == sorted(names):
-                    raise ValueError(
-                        f"{unit} {number} has the header of {unit} {self.line} in another order; "
-                        "run the tables one by one, or give them the same order; "
-                        f"if it is data, add one more title at the end of {unit} {self.line}"
-                    )
-            yield Record(f"{unit} {number}", cells)
+            if not known.issuperset(_names(cells[last : last + 1])):
+                return False
+            found = _names(cells)
+            if found != names and sorted(found) == sorted(names):
+                raise ValueError(
+                    f"{unit} {number} has the header of {unit} {self.line} in another order; "
+                    "run the tables one by one, or give them the same order; "
+                    f"if it is data, add one more title at the end of {unit} {self.line}"
+                )
+            return found == names
+
+        return is_repeat
+
+    def _without_title(self, records: Iterable[Record], above: list[Any]) -> Iterator[Record]:
+        """Of the rows just above a repeat of the header. `above` has those above the header."""
+        title = [_names(cells) for cells in above if type(cells) is list]
+        most_filled = min(max(map(count_filled, title), default=0), count_filled(self.titles) - 1)
+        for record in records:
+            if type(record.content) is not list:
+                yield record
+            elif (names := _names(record.content)) in title:
+                continue
+            elif count_filled(names) <= most_filled:
+                doubt = "it may be a title, as it is above a repeat of the header"
+                yield record._replace(content=ValueError(f"{doubt}; if not, delete that repeat"))
+            else:
+                yield record
 
 
 def reach(cells: Sequence[Any]) -> int:

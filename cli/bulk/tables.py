@@ -36,7 +36,7 @@ class Table(Source):
         self._text, self._columns, self.notes = text, columns, text.notes
         # Above a header, the line for Excel is skipped as any title is.
         sep = None if has_header else _SEP_LINE.fullmatch(next(text.lines(), (0, ""))[1])
-        self._lines_to_skip = 1 if sep else 0
+        self._sep_line = sep[0] if sep else None
         self._delimiters = sep[1] if sep else usual + _DELIMITERS
         if not any((samples := self._samples()).values()):
             raise ValueError("it is empty")
@@ -97,7 +97,7 @@ class Table(Source):
         return all(then == now for then, now in itertools.zip_longest(old_places, places))
 
     def _lines(self) -> Iterator[Line]:
-        return itertools.islice(self._text.lines(), self._lines_to_skip, None)
+        return (line for line in self._text.lines() if line[1] != self._sep_line)
 
     def _samples(self) -> Samples:
         samples = {}

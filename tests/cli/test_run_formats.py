@@ -217,6 +217,16 @@ def test_with_no_header_a_sheets_columns_are_numbered_from_a_as_in_its_csv(sourc
         assert inputs_of(source(*file, VECTORS, ["X=2..3"], has_header=False)) == [[[1, 2]]]
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_a_row_that_may_be_the_title_of_a_joined_table_fails(source, name):
+    lines = ["Report May", "X,id", "1", "2,a", "2025", "X,id", "3"]
+    is_csv = name == "t.csv"
+    content = "\n".join(lines) if is_csv else workbook(Data=[line.split(",") for line in lines])
+    one, two, title, three = inputs_of(source(name, content, VECTORS, keep=["id"]))
+    assert [one, two, three] == [[[1]], [[2]], [[3]]]
+    says(title, " 5: ", "may be a title")
+
+
 def test_a_sheet_may_repeat_a_header_that_has_years(source):
     header = ["name", 2020, 2021]
     content = workbook(Data=[header, ["a", 1, 2], header, ["b", 3, 4]])

@@ -68,6 +68,12 @@ SAME_AS_CLEAN = {
     "a joined file with an uneven header": CLEAN.replace("\n2,", "\nid,TEXT,PRICE\n2,").replace(
         ",PRICE", ", PRICE"
     ),
+    "joined files with a title": "Prices, May\nin euros\n\n"
+    + CLEAN.replace("\n2,", "\nPrices, May,\nin euros\n\nid,TEXT,PRICE\n2,"),
+    "joined files with a line for Excel": "sep=;\nTEXT;PRICE\ncafé;1,5\n"
+    "sep=;\nTEXT;PRICE\na, b;-1234,25\n",
+    "a title above only the first joined file": "Prices\n"
+    + CLEAN.replace("\n2,", "\nid,TEXT,PRICE\n2,"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "spaces after commas": 'id, TEXT, PRICE\n1, café, 1.5\n2, "a, b", -1234.25\n',
     "semicolons": "id;TEXT;PRICE\n1;café;1,5\n2;a, b;-1234,25\n",
@@ -219,6 +225,7 @@ def test_a_row_that_is_the_header_in_another_order_can_be_read_as_the_refusal_sa
 def test_excels_line_that_names_the_delimiter_is_not_a_row(read, top):
     rows = read("t.csv", f"{top}1,5;2\n3,5\n", VECTORS, has_header=False)
     assert rows == [{"X": [1.5, 2]}, {"X": [3.5]}]
+    assert read("t.csv", f"{top}1,5;2\n{top}3,5\n", VECTORS, has_header=False) == rows
 
 
 def test_a_header_that_looks_like_data_is_refused_with_its_line(read):
