@@ -10,7 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ...core.shapes import Shape
+from ...core.config import TensorSpec
+from ...core.datatypes import BF16, BYTES, numpy_dtype
+from ...core.shapes import ANY, Shape
 from ...core.tensor import Array
 from .kept import KeptColumn, survey_kept
 from .rows import Contents, Source, Tally
@@ -64,6 +66,8 @@ def write_npz(file: BinaryIO, spool: Spool, contents: Contents) -> None:
         for name in row.outputs:
             array = row.array(name)
             surveys.setdefault(name, _Survey(array.shape)).add(array)
+    for name, spec in contents.outputs.items():
+        surveys.setdefault(name, _declared(spec, is_stream=contents.decoupled))
 
     with zipfile.ZipFile(file, "w") as archive:
         _store(archive, "row", "i8", (count,), range(count))
@@ -78,6 +82,13 @@ def write_npz(file: BinaryIO, spool: Spool, contents: Contents) -> None:
             _store(archive, "error_row", "i8", (failed,), numbers)
             errors = (row.error for row in spool.rows() if row.error)
             _store(archive, "error", f"U{error_width}", (failed,), errors)
+
+
+def _declared(spec: TensorSpec, *, is_stream: bool) -> _Survey:
+    """For an output that no row has. Each size that may vary is 0."""
+    dims = (ANY, *spec.dims) if is_stream else spec.dims
+    dtype = {BYTES: "S1", BF16: "f4"}.get(spec.datatype) or numpy_dtype(spec.datatype)
+    return _Survey(tuple(0 if size == ANY else size for size in dims), {np.dtype(dtype)})
 
 
 def _store_kept(

@@ -102,7 +102,7 @@ def test_a_file_of_lines_may_have_been_cut_anywhere(served, tmp_path):
 
 def to_npz(spool, out):
     with out.open("wb") as file:
-        write_npz(file, spool, SimpleNamespace(source=SimpleNamespace(kept_names=[])))
+        write_npz(file, spool, SimpleNamespace(source=SimpleNamespace(kept_names=[]), outputs={}))
 
 
 def test_a_spool_may_have_been_cut_anywhere(tmp_path):

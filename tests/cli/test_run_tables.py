@@ -263,6 +263,15 @@ def test_kept_json_gets_a_type_that_loses_nothing(served, tmp_path):
     says(run_file(served, "double", file, "--keep=row=n").said, "column 'row' already")
 
 
+def test_a_npz_has_every_output_though_every_row_failed(served, tmp_path):
+    done = run_file(served, "shapes", save(tmp_path / "in.txt", "x\ny\n"), out="out.npz")
+    arrays = np.load(done.out)
+    assert set(arrays) == {"row", "error_row", "error", *SHAPES}
+    assert np.array_equal(arrays["VECTOR"], np.full((2, 3), np.nan), equal_nan=True)
+    assert (arrays["CLASS"].tolist(), arrays["LABEL"].tolist()) == ([[0]] * 2, [[b""]] * 2)
+    assert (arrays["BOXES"].shape, arrays["BOXES"].dtype) == ((2, 0, 2), np.int32)
+
+
 def test_no_rows_make_an_empty_table(served, tmp_path):
     done = run_file(served, "shapes", save(tmp_path / "in.json", "[]"), out="out.parquet")
     table = pq.ParquetFile(done.out).read()
