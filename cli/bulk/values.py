@@ -24,6 +24,10 @@ from .rows import Arrays
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 #: Text as Python prints it in a list, and the gap that numpy leaves in place of a comma.
 _PRINTED_TEXT = re.compile(r"""((['"])(?:\\.|(?!\2)[^\\\n])*+\2?)(\s+(?=['"]))?""")
+#: A number that would turn into infinity stays text, which fails as it does in a cell.
+parse_json = json.JSONDecoder(
+    parse_float=lambda text: text if math.isinf(number := float(text)) else number
+).decode
 
 
 def row_inputs(
@@ -78,7 +82,7 @@ def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
     if not cell.startswith("["):
         return notation.parse(cell, whole=spec.datatype == "BOOL" or "INT" in spec.datatype)
     try:
-        value = json.loads(cell)
+        value = parse_json(cell)
     except ValueError as error:
         raise ValueError(f"holds {brief(cell)}, which is not a JSON list: {error}") from None
     return from_json(value, spec, notation)
