@@ -23,7 +23,13 @@ from .rows import Arrays
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 #: Text as Python prints it in a list, and the gap that numpy leaves in place of a comma.
-_PRINTED_TEXT = re.compile(r"""((['"])(?:\\.|(?!\2)[^\\\n])*+\2?)(\s+(?=['"]))?""")
+_PRINTED_TEXT = re.compile(
+    r"""(?P<call>np\.(?:str|bytes)_\()?
+    (?P<literal>b?(?P<quote>['"])(?:\\.|(?!(?P=quote))[^\\\n])*+(?P=quote)?)
+    (?(call)\))
+    (?P<gap>\s+(?=b?['"]))?""",
+    re.VERBOSE,
+)
 #: A number that would turn into infinity stays text, which fails as it does in a cell.
 parse_json = json.JSONDecoder(
     parse_float=lambda text: text if math.isinf(number := float(text)) else number
@@ -140,7 +146,9 @@ def _is_printed_list(cell: str) -> bool:
 
 def _printed_list(cell: str) -> object:
     def as_json(text: re.Match[str]) -> str:
-        return json.dumps(ast.literal_eval(text[1])) + ("," if text[3] else "")
+        if type(value := ast.literal_eval(text["literal"])) is bytes:
+            value = {"base64": base64.b64encode(value).decode()}
+        return json.dumps(value) + ("," if text["gap"] else "")
 
     try:
         return json.loads(_PRINTED_TEXT.sub(as_json, cell))
