@@ -27,6 +27,7 @@ UNLIKE = {
     "a title of two cells": ("t.csv", "X,May\nid,X,n\n1,1,1\n2,2,2\n"),
     "stray quotes": ("t.tsv", 'id\tX\tn\n"a\t1\tb\nc\t2\t5"\nd\t3\te\n'),
     "an empty line between stray quotes": ("t.tsv", 'id\tX\n"a\t1\n\n5"\t2\n'),
+    "a repeated title": ("t.csv", "May\nid,X\n1,1\nMay\nid,X\n2,2\n"),
     "a line for Excel": ("t.csv", "sep=;\n1\n2\n", "--no-header"),
 }
 
