@@ -46,17 +46,18 @@ def write_parquet(file: BinaryIO, spool: Spool, contents: Contents) -> None:
             f"a failed row's {', '.join(padded)} is a list of NaN or of nulls, which may sort "
             "first in a search; use only the rows where error is null"
         )
-    kept_fields, kept = _kept(contents.source)
+    kept_fields, batches = _kept(contents.source)
+    kept = _KeptRows(batches)
     fields = [("row", pa.int64()), *[("file", pa.string())] * contents.names_files, *kept_fields]
     fields += [*((name, column.type) for name, column in columns.items()), ("error", pa.string())]
     schema, first = pa.schema(fields), 0
     filler_bytes = sum(column.filler_bytes for column in columns.values())
     with pq.ParquetWriter(file, schema, **_encodings(schema)) as writer:
-        for rows, batches in _groups(spool.rows(), kept, filler_bytes):
+        for rows in _groups(spool.rows(), kept.sizes, filler_bytes):
             arrays = [numbers_array(range(first, first + len(rows)))]
             if contents.names_files:
                 arrays.append(text_array([row.file for row in rows]))
-            arrays += map(pa.chunked_array, zip(*batches, strict=True))
+            arrays += kept.take(len(rows))
             arrays += [
                 c.array([row.outputs.get(name) for row in rows]) for name, c in columns.items()
             ]
@@ -100,28 +101,42 @@ def _kept(source: Source) -> tuple[Sequence[tuple[str, Any]], Iterator[_KeptBatc
     return list(zip(source.kept_names, types, strict=True)), batches()
 
 
+class _KeptRows:
+    """Cuts the kept columns' batches where the row groups end."""
+
+    def __init__(self, batches: Iterator[_KeptBatch] | None) -> None:
+        self._held: list[Any] = []
+        #: Each row's bytes. Batches are read only as far as this has gone.
+        self.sizes = itertools.repeat(0) if batches is None else self._read(batches)
+
+    def take(self, count: int) -> list[Any]:
+        """Each column's next rows, whose sizes must have been read."""
+        if not self._held:
+            return []
+        table = pa.Table.from_batches(self._held)
+        self._held = table.slice(count).to_batches()
+        return list(table.slice(0, count).columns)
+
+    def _read(self, batches: Iterator[_KeptBatch]) -> Iterator[int]:
+        for arrays in batches:
+            batch = pa.RecordBatch.from_arrays(arrays, names=[""] * len(arrays))
+            self._held.append(batch)
+            yield from itertools.repeat(batch.nbytes // len(batch), len(batch))
+        raise CannotRun(INPUT_CHANGED)
+
+
 def _groups(
-    spooled: Iterator[SpooledRow], kept: Iterator[_KeptBatch] | None, filler_bytes: int
-) -> Iterator[tuple[list[SpooledRow], list[_KeptBatch]]]:
-    """Each row group's rows, and the pieces of the kept columns that go with them."""
+    spooled: Iterator[SpooledRow], kept_sizes: Iterator[int], filler_bytes: int
+) -> Iterator[list[SpooledRow]]:
+    """Each row group's rows, in one list that is emptied for the next."""
     rows: list[SpooledRow] = []
-    pieces: list[_KeptBatch] = []
-    batch: _KeptBatch = []
-    size = start = end = length = kept_bytes = 0
+    size = 0
     for row in spooled:
-        if kept is not None and end == length:
-            if end > start:
-                pieces.append([array[start:] for array in batch])
-            if not (batch := next(kept, [])):
-                raise CannotRun(INPUT_CHANGED)
-            start, end, length = 0, 0, len(batch[0])
-            kept_bytes = sum(array.nbytes for array in batch) // length
         rows.append(row)
-        end += 1
-        size += _ROW_BYTES + row.size + kept_bytes + (filler_bytes if row.error else 0)
+        size += _ROW_BYTES + row.size + next(kept_sizes) + (filler_bytes if row.error else 0)
         if size >= _GROUP_BYTES:
-            yield rows, [*pieces, [array[start:end] for array in batch]] if batch else []
+            yield rows
             rows.clear()
-            pieces, size, start = [], 0, end
+            size = 0
     if rows:
-        yield rows, [*pieces, [array[start:end] for array in batch]] if batch else []
+        yield rows
