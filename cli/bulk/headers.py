@@ -1,5 +1,6 @@
 """Finds a table's header among its first rows."""
 
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -115,13 +116,14 @@ def number_columns(samples: Samples, columns: Columns) -> TableHeader:
 
 def _widest(samples: Samples) -> tuple[str, tuple[int, list[str]]]:
     """The delimiter that splits the most rows alike, and the first of those rows."""
+    widths = {mark: [len(cells) for _, cells in rows] for mark, rows in samples.items() if rows}
+    usual = {mark: max(statistics.multimode(found)) for mark, found in widths.items()}
 
-    def judge(delimiter: str) -> tuple[tuple[int, bool], int]:
-        widths = [len(cells) for _, cells in samples[delimiter]]
-        width = max(widths, key=lambda width: (widths.count(width), width), default=0)
+    def merit(delimiter: str) -> tuple[int, bool]:
+        if usual[delimiter] <= 1:
+            return 0, False
         # Semicolons and tabs are seldom there by chance, but commas may be decimal.
-        return (widths.count(width) * (width > 1), delimiter != "," and width > 1), width
+        return widths[delimiter].count(usual[delimiter]), delimiter != ","
 
-    delimiter = max(filter(samples.get, samples), key=lambda delimiter: judge(delimiter)[0])
-    width = judge(delimiter)[1]
-    return delimiter, next(row for row in samples[delimiter] if len(row[1]) == width)
+    best = max(widths, key=merit)
+    return best, next(row for row in samples[best] if len(row[1]) == usual[best])

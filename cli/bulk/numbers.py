@@ -110,9 +110,11 @@ def infer_notation(
     # A mark may be a stray unless it has more votes than there are numbers that it would turn
     # into thousands. A point needs only as many, since 12.5 beside 1,234 is everyday.
     needed = min(open_to_both[other] + (decimal == ","), _ENOUGH_VOTES)
+    has_enough_votes = votes[decimal] >= needed
+    shows_its_thousands = grouped[decimal] >= min(open_to_both[other], _ENOUGH_GROUPED)
     if votes[other]:
         notes.append(f"{clash} {first_vote[other]}; rows with {other!r} will fail")
-    elif votes[decimal] < needed and grouped[decimal] < min(open_to_both[other], _ENOUGH_GROUPED):
+    elif not (has_enough_votes or shows_its_thousands):
         raise ValueError(f"{clash} {first_open[other]}, unless that has thousands; {_WAY_OUT}")
     elif open_to_both[other]:
         notes.append(f"{first_open[other]}, in which {other!r} is taken to set thousands apart")

@@ -237,7 +237,9 @@ def _members(schema: Any, columns: Columns) -> Iterator[_Column]:
         kind, fields = pa.struct(schema), 0
         for at, step in enumerate(steps):
             if pa.types.is_struct(kind) and kind.get_field_index(step) >= 0:
-                kind, fields = kind.field(step).type, fields + (fields == at)
+                kind = kind.field(step).type
+                if fields == at:  # No list or map has come yet.
+                    fields += 1
             elif pa.types.is_map(kind):
                 kind = kind.item_type
             elif pa.types.is_nested(kind) and hasattr(kind, "value_type") and is_index(step):

@@ -9,6 +9,7 @@ from ...core.datatypes import BYTES
 from .columns import Columns, Positions
 from .numbers import is_number
 from .rows import Record
+from .values import fixed_elements
 
 
 class TableHeader(NamedTuple):
@@ -37,7 +38,7 @@ class TableHeader(NamedTuple):
             found = cells
             if not self.is_ragged:
                 found = [cells[at] if at < len(cells) else None for at in positions]
-            end, step = len(found), abs(math.prod(columns.specs[name].dims)) or 1
+            end, step = len(found), fixed_elements(columns.specs[name].dims) or 1
             while end > 1 and found[end - 1] in (None, ""):
                 end -= 1
             values[name] = found[: math.ceil(end / step) * step]

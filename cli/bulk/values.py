@@ -71,6 +71,11 @@ def block_input(columns: Sequence[Array], spec: TensorSpec, notation: Notation) 
     return block.reshape(len(block), *_shaped(block[0, ...], spec).shape)
 
 
+def fixed_elements(dims: Sequence[int]) -> int:
+    """How many elements a row has if each size that may vary is 1."""
+    return math.prod(size for size in dims if size != ANY)
+
+
 def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
     if cell is None:
         return None
@@ -185,7 +190,7 @@ def _shaped(array: Array, spec: TensorSpec) -> Array:
     """Flat values fill the dims in order. Others may only gain or lose leading sizes of one."""
     dims, shape = spec.dims, array.shape
     if len(shape) <= 1 and dims.count(ANY) <= 1:
-        fixed = abs(math.prod(dims))
+        fixed = fixed_elements(dims)
         if array.size == fixed or (ANY in dims and fixed and array.size % fixed == 0):
             return array.reshape(dims)
     while len(shape) > len(dims) and shape[0] == 1:
