@@ -128,7 +128,7 @@ class AsyncJob:
                     "or past failed_max_bytes, or failed on a worker of release 0.1.0; "
                     "delete it and submit it again"
                 )
-            if await resubmit(channel, failed):
+            if await resubmit(channel, self.id, failed):
                 return
         raise InvalidRequest(f"{what} has the status {state!r}; only a failed job can be retried")
 

@@ -9,6 +9,7 @@ from ..broker.queue.routing import Admission
 from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest
 from ..core.messages import Request
+from ..core.names import brief
 from ..core.stored import has_references
 from .channel import Channel
 from .job_options import NOT_FAILED, JobOptions
@@ -60,10 +61,10 @@ async def resubmission(channel: Channel, job: FailedJob) -> Resubmission | Batch
         return error
 
 
-async def resubmit(channel: Channel, job: FailedJob) -> bool:
+async def resubmit(channel: Channel, job_id: str, job: FailedJob) -> bool:
     """False if someone else has retried or deleted the job."""
     if isinstance(again := await resubmission(channel, job), BatchlineError):
-        raise again
+        raise InvalidRequest(f"the job {brief(job_id)} cannot be retried: {again}")
     again.take_verdict(await again.send())
     return again.is_stored
 
@@ -78,4 +79,4 @@ async def rerun(channel: Channel, request: Request, payload: bytes) -> bool:
     [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [request.key])]
     if not found or found[0].digest != digest(request.inputs):
         return False
-    return await resubmit(channel, dataclasses.replace(found[0], request=payload))
+    return await resubmit(channel, request.id, dataclasses.replace(found[0], request=payload))

@@ -19,8 +19,8 @@ from batchline.storage.store import Store
 from support import PATIENCE_S, eventually, says
 from support.gateway import Http
 from support.models import ensemble, i32, model, native, step, tensor
-from support.payloads import THRESHOLD, away, large, outcome, store_flags, swept_until
-from support.probe import ROWS, CallLog, block, info, probe
+from support.payloads import THRESHOLD, away, large, objects_in, outcome, store_flags, swept_until
+from support.probe import RAISE, ROWS, CallLog, block, info, probe
 from support.processes import run_cli
 
 _GROW = 'return {"Y": np.repeat(inputs["X"], 4096, axis=1)}'
@@ -351,6 +351,23 @@ def test_a_backlog_goes_to_a_bucket_while_no_worker_runs(site, s3):
         np.testing.assert_array_equal(outcome(job), large(n) * 2)
     eventually(lambda: not site.redis.exists(site.keys("brief").store_offer))
     swept_until(site, "brief", lambda: not list(Store(prefix).list()))
+
+
+def test_a_lost_object_does_not_keep_other_jobs_from_being_retried(site, tmp_path):
+    site.write(m=probe())
+    offer = site.keys("m").store_offer
+    first = site.worker(*store_flags(tmp_path / "store"), "--lease", 1).ready()
+    eventually(lambda: site.redis.exists(offer))
+    lost = site.client.submit("m", {"X": large(RAISE)}, request_id="lost")
+    small = site.client.submit("m", {"X": [[RAISE]]})
+    eventually(lambda: lost.status() == small.status() == "failed")
+    first.stop()
+    site.worker("--lease", 1)
+    eventually(lambda: not site.redis.exists(offer))
+    for path in objects_in(tmp_path / "store"):
+        path.unlink()
+    done = run_cli("jobs", "retry", "m", "--all", "--redis", site.url, cwd=site.directory)
+    says(done.stdout + done.stderr, "retried 1", "'lost' cannot be retried", "is missing")
 
 
 def test_a_worker_does_not_start_with_a_store_that_refuses_it(site, s3, monkeypatch):
