@@ -18,7 +18,7 @@ from .formats import OutputFormat, output_format
 from .origins import Origin, find_origin, path_or_url
 from .patience import STOP_SIGNALS, Patience, stop_at
 from .report import ProgressReport
-from .resume import open_output
+from .resume import RunOutput, claim_output
 from .rows import INPUT_CHANGED, CannotRun, Contents, Identity, Stopped, Tally, Writer
 from .runner import RowParcel, RowWindow, parcels
 from .sender import Sender
@@ -93,9 +93,10 @@ def _carry_out(run: BulkRun, report: ProgressReport) -> int:
         if origin.digest() != input_digest:
             raise CannotRun(f"{origin} changed during the run; give --overwrite to start again")
 
-    with open_output(destination, identity, kind, contents, overwrite=run.overwrite) as writer:
-        if isinstance(writer, Tally):  # An earlier run has finished the output.
-            return _conclude(report, destination, writer, before=writer.rows)
+    with claim_output(destination, identity, source, overwrite=run.overwrite) as claim:
+        if claim.finished:
+            return _conclude(report, destination, claim.finished, before=claim.finished.rows)
+        writer = RunOutput(destination, claim.record, kind, contents)
         if before := writer.tally.rows:
             report.say(f"{destination} has {before:,} rows from an earlier run")
         waiting = parcels(source, source.records_from(before), before, run.rows_per_request)

@@ -9,12 +9,12 @@ import hashlib
 import json
 import secrets
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from .destinations import Destination, LocalDestination
 from .formats import OutputFormat
 from .npz_output import tally_in_comment
-from .rows import WAY_OUT, CannotRun, Contents, Identity, Journal, Row, Tally
+from .rows import WAY_OUT, CannotRun, Contents, Identity, Journal, Row, Source, Tally
 from .spool import Spool
 
 #: A record's key for a random token, which differs at each fresh start. Release 0.1.0 wrote none.
@@ -69,16 +69,17 @@ class RunOutput:
         self._destination.write_record(json.dumps(self._record | {_RESULT: result}))
 
 
+class OutputClaim(NamedTuple):
+    record: dict[str, Any]
+    #: The output's tally if an earlier run finished it. If not, `RunOutput` carries on.
+    finished: Tally | None
+
+
 @contextlib.contextmanager
-def open_output(
-    destination: Destination,
-    identity: Identity,
-    kind: OutputFormat,
-    contents: Contents,
-    *,
-    overwrite: bool,
-) -> Iterator[RunOutput | Tally]:
-    """A writer that carries on where this same run stopped, or the tally of a finished output."""
+def claim_output(
+    destination: Destination, identity: Identity, source: Source, *, overwrite: bool
+) -> Iterator[OutputClaim]:
+    """Holds the output for this run. Raises `CannotRun` if it is another's."""
     digests = {
         what: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
         for what, value in identity.items()
@@ -87,6 +88,7 @@ def open_output(
         raise _foreign(destination)  # Before the claim, which would leave a record beside it.
     with destination.claim():
         text, stamp = destination.read_record(), destination.stamp()
+        finished = None
         if overwrite or not (stamp or destination.has_journal()):
             # The old rows go first, so that a kill cannot leave them under the new run's name.
             destination.remove_output()
@@ -99,17 +101,15 @@ def open_output(
             result = record.get(_RESULT)
             is_under_way = result is (None if destination.grows else _PUBLISHING)
             if stamp and not is_under_way:
-                tally = _finished(destination, record, stamp, digests)
+                finished = _finished(destination, record, stamp, digests)
                 destination.remove_journal()
-                yield tally
-                return
-            if _STARTED not in record and not contents.source.has_rows_of_first_release():
+            elif _STARTED not in record and not source.has_rows_of_first_release():
                 raise CannotRun(
                     f"{destination} was begun by release 0.1.0, which counted this table's rows "
                     "differently, because of a title, a repeated header or stray quotes; "
                     f"run it with that release, or {WAY_OUT}"
                 )
-        yield RunOutput(destination, record, kind, contents)
+        yield OutputClaim(record, finished)
 
 
 def _earlier_record(
