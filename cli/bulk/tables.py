@@ -75,8 +75,7 @@ class Table(Source):
 
     def inputs(self, content: list[str]) -> Arrays:
         width = len(self._header.titles)
-        is_too_long = len(content) > self._most_cells or reach(content[width:])
-        if is_too_long and not self._header.is_ragged:
+        if len(content) > width and self._is_too_long(content):
             raise ValueError(
                 f"it has {len(content)} cells but the table has {width} columns; "
                 f"put a cell that holds {self._header.delimiter!r} in quotes"
@@ -115,6 +114,14 @@ class Table(Source):
         top = next(line for n, line in self._lines() if n >= header.line and line.strip())
         spaces = re.sub('"[^"]*"', '""', top).count(f"{header.delimiter} ")
         return spaces >= reach(header.titles) - 1 > 0
+
+    def _is_too_long(self, cells: list[str]) -> bool:
+        """An empty cell past the last column can hardly be that column's if it feeds an input."""
+        header, width = self._header, len(self._header.titles)
+        if header.is_ragged:
+            return False
+        ends_in_input = any(width - 1 in group for group in header.positions.values())
+        return reach(cells) > width or (len(cells) > self._most_cells and not ends_in_input)
 
     def _usual_cells(self) -> int:
         """The number of columns, unless it is more usual for a row to have empty cells past them.

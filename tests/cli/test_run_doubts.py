@@ -119,6 +119,10 @@ def test_rows_that_end_in_a_delimiter_which_the_header_lacks_are_read_with_a_not
     says(notes, "3 cells", "2 columns")
 
 
+def test_a_stray_delimiter_after_an_input_is_harmless(read):
+    assert read("t.csv", "id,X\n1,2\n3,4,\n5,6\n")[0] == [2, 4, 6]
+
+
 def test_a_delimiter_unlike_the_formats_is_named(read):
     assert read("t.dat", "id,X\n1,2\n", format="tsv") == (
         [2],
