@@ -182,3 +182,11 @@ def test_waits_are_exchanged_in_a_redis_that_is_full(deploy, own_redis):
     site.redis.config_set("maxmemory", 1)
     exchange_waits(site.broker, "a", wait)
     assert exchange_waits(site.broker, "b", wait) == {"a": wait, "b": wait}
+
+
+def test_preserve_ordering_holds_no_call_behind_the_one_that_waits_for_it(site):
+    config, source = routing(BLOCKING, "call.exec()", count=3, decoupled=False)
+    site.serve(m=(config | {"dynamic_batching": {"preserve_ordering": True}}, source))
+    parameters = {"route": "m m", "sleep": 0}
+    response = site.client.infer("m", {"X": [[1]]}, parameters=parameters, timeout=30)
+    assert json.loads(response["Y"].item()) is None

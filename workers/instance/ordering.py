@@ -33,8 +33,13 @@ class Orderer:
         """Take these in, and return all that may be committed now, in order. Each is for
         one request, since a model that preserves order forms no cohorts.
         """
-        self._held |= {(d.queue, d.entry): each for each in outcomes for d in each[0].deliveries}
         released = []
+        for outcome in outcomes:
+            [delivery] = outcome[0].deliveries
+            if delivery.request.callers:  # An earlier call may be the very one that waits for it.
+                released.append(outcome)
+            else:
+                self._held[delivery.queue, delivery.entry] = outcome
         for queue in {queue for queue, _ in self._held}:
             # Entries are delivered in order, so all that came earlier are pending or answered.
             held = {entry for held_queue, entry in self._held if held_queue == queue}
