@@ -24,7 +24,15 @@ class Work(Protocol):
 class ModelRequest:
     """One of the requests in a batch."""
 
-    __slots__ = ("_array", "_cohort", "_position", "_request", "response_parameters", "rows")
+    __slots__ = (
+        "_array",
+        "_cohort",
+        "_parameters",
+        "_position",
+        "_request",
+        "response_parameters",
+        "rows",
+    )
 
     def __init__(
         self,
@@ -35,6 +43,7 @@ class ModelRequest:
     ) -> None:
         self._cohort, self._position, self._request = work, position, work.request
         self._array = array
+        self._parameters: Parameters | None = None
         #: This request's part of each input. The whole input if the model does not batch.
         self.rows = rows
         #: Strings, booleans and numbers put here reach the caller as `response.parameters`.
@@ -50,7 +59,10 @@ class ModelRequest:
 
     @property
     def parameters(self) -> Parameters:
-        return self._request.member(self._position).parameters
+        """A copy for this call of the model, since the request may run again or in parts."""
+        if self._parameters is None:
+            self._parameters = dict(self._request.member(self._position).parameters)
+        return self._parameters
 
     @property
     def inputs(self) -> dict[str, Array]:

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import batchline
+from batchline import testing
 from support import eventually
 from support.loading import loaded as loaded
-from support.models import ensemble, model, native, step, tensor, triton
+from support.models import ensemble, model, native, step, tensor, triton, write_model
 from support.probe import CALL, RAISE, ROWS, block, info, probe
 
 NEVER = {"max_queue_delay_microseconds": 600_000_000}
@@ -188,3 +189,14 @@ def test_an_ensembles_cost_and_statistics_are_summed_from_its_steps(served):
     key = served.keys("sleepy_twice").statistics
     stored_ns = eventually(lambda: int(served.redis.hget(key, "v1:compute_ns") or 0))
     assert stored_ns == pytest.approx(cost.compute_seconds_with_padding * 1e9)
+
+
+def test_what_a_model_does_to_parameters_does_not_reach_its_next_run(tmp_path):
+    source = native("""
+        scale = requests[0].parameters.pop("scale", 1)
+        assert not requests[0].parameters
+        return {"Y": inputs["X"] * scale}
+        """)
+    write_model(tmp_path, "m", model(max_batch_size=2, batchline=SPLIT), source)
+    with testing.load(tmp_path / "m") as m:
+        assert m.infer({"X": [[1]] * 4}, parameters={"scale": 10})["Y"].tolist() == [[10]] * 4
