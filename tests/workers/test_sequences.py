@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 
 import batchline
@@ -394,3 +395,20 @@ def test_a_draining_worker_finishes_its_sequences(site):
         [1, 2, 3]
     )[1:]
     assert worker.wait() == 0
+
+
+def test_state_comes_back_in_the_models_own_shape_and_may_start_from_a_longer_file(site):
+    initial = {"initial_state": [{"data_type": "INT32", "dims": [2, 2], "data_file": "first"}]}
+    config = model(
+        outputs=["Y", tensor("AFTER", [4], reshape={"shape": [2, 2]})],
+        sequence_batching=LONG | {"state": [STATE | {"dims": [2, 2]} | initial]},
+    )
+    source = 'return {"Y": [inputs["BEFORE"].shape], "AFTER": inputs["BEFORE"] + 1}'
+    folder = site.write(m=(config, native(source))) / "m" / "initial_state"
+    folder.mkdir()
+    np.arange(6, dtype=np.int32).tofile(folder / "first")
+    site.serve()
+    for n in (1, 2):
+        response = site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=n == 1)
+        assert response["Y"].tolist() == [[1, 2, 2]]
+        assert response["AFTER"].tolist() == [list(range(n, n + 4))]

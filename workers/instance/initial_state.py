@@ -1,9 +1,12 @@
 """The implicit state that a model's sequences start with."""
 
+import math
 from pathlib import Path
 
 from ...core.config import ModelConfig
+from ...core.datatypes import BYTES, ITEM_SIZES
 from ...core.errors import ConfigError
+from ...core.shapes import Shape
 from ...core.tensor import Tensor, checked_tensor, zeros
 
 
@@ -17,7 +20,15 @@ def read_initial_state(config: ModelConfig, directory: Path) -> dict[str, Tensor
             continue
         path = directory / "initial_state" / state.initial_file
         try:
-            tensors[state.input] = checked_tensor(state.datatype, shape, path.read_bytes())
+            tensors[state.input] = read_tensor_file(path, state.datatype, shape)
         except (OSError, ValueError) as error:
             raise ConfigError(f"the initial state {path}: {error}") from None
     return tensors
+
+
+def read_tensor_file(path: Path, datatype: str, shape: Shape) -> Tensor:
+    """As in Triton, a file of numbers may be longer than is needed."""
+    data = path.read_bytes()
+    if datatype != BYTES:
+        data = data[: math.prod(shape) * ITEM_SIZES[datatype]]
+    return checked_tensor(datatype, shape, data)

@@ -1,7 +1,6 @@
 """`model_warmup`: the batches that an instance runs before it takes work."""
 
 import logging
-import math
 import threading
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,14 @@ from ...core.datatypes import BYTES, ITEM_SIZES, from_config_name, numpy_dtype
 from ...core.errors import BatchlineError, ConfigError
 from ...core.messages import Request, Result
 from ...core.normalize import Normalizer
-from ...core.tensor import Tensor, checked_tensor, from_array, zeros
+from ...core.tensor import Tensor, from_array, zeros
 from ..backends.base import Backend
 from ..runners.executor import Executor
 from ..runners.model_thread import ModelThread
 from ..scheduling.sequences import add_sequence_inputs
 from ..scheduling.task import Task
 from ..streams import OpenStreams
-from .initial_state import read_initial_state
+from .initial_state import read_initial_state, read_tensor_file
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +100,8 @@ def _tensor(config: ModelConfig, directory: Path, name: str, sample: Document) -
         raise ValueError(f"input {name!r} needs a data_type, and dims with no -1")
     shape = (1, *dims) if config.model_inputs[name].batched else dims
     if file := sample.get("input_data_file"):
-        data = (directory / "warmup" / file).read_bytes()
-        if datatype != BYTES:  # As in Triton, a file may be longer than is needed.
-            data = data[: math.prod(shape) * ITEM_SIZES[datatype]]
         try:
-            return checked_tensor(datatype, shape, data)
+            return read_tensor_file(directory / "warmup" / file, datatype, shape)
         except ValueError as error:
             raise ValueError(f"the file {file!r} of input {name!r} {error}") from None
     if not sample.get("random_data") or datatype == BYTES:

@@ -15,6 +15,7 @@ from ...core.datatypes import BYTES
 from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import Request, Result
 from ...core.scheduling import Control
+from ...core.shapes import reshaped
 from ...core.tensor import Tensor
 from .task import Origin, Task, control_flag
 
@@ -90,7 +91,7 @@ class Sequences:
         for state in self._settings.states:
             if (tensor := result.outputs.get(state.output)) is not None:
                 if sequence := self._held.get(origin.sequence or ""):
-                    sequence.tensors[state.input] = tensor
+                    sequence.tensors[state.input] = _as_returned(task.config, state.output, tensor)
                 if _is_hidden(state.output, task):
                     del result.outputs[state.output]
 
@@ -139,6 +140,14 @@ def hidden_outputs(task: Task) -> list[str]:
     """The implicit state that the task's caller does not get."""
     states = task.config.sequencing.states if task.config.sequencing else ()
     return [state.output for state in states if _is_hidden(state.output, task)]
+
+
+def _as_returned(config: ModelConfig, output: str, tensor: Tensor) -> Tensor:
+    """Undoes the `reshape` of an output, which is for its callers only."""
+    spec = config.outputs.get(output)
+    if spec is None or spec.dims == spec.model_dims:
+        return tensor
+    return tensor.with_shape(reshaped(tensor.shape, spec.full_dims, spec.full_model_dims))
 
 
 def _is_hidden(output: str, task: Task) -> bool:
