@@ -422,3 +422,19 @@ def test_a_copy_that_was_taken_back_does_not_run_after_its_sequence_has_moved_on
     assert [task.origin for task in driver.echo(0.0).items] == [fresh]
     answered = {origin: result.error is None for origin, result, _ in driver.actions().outcomes}
     assert (answered, driver.echo(0.0)) == ({stale: False, fresh: True}, None)
+
+
+def test_the_rest_of_a_failed_split_request_is_no_sign_of_overload():
+    driver = Driver(SPLITTING)
+    scheduler = driver.scheduler
+    for now_s in range(1, 6):
+        driver.deliver(f"slow {now_s}", now_s=now_s - 1.0)
+        scheduler.measure(driver.echo(now_s).items, 1.0, now_s)
+    driver.actions()
+    driver.deliver("bad", [[1]] * 8, now_s=5.0, timeout=60)
+    scheduler.finish(scheduler.schedule(5.0).items, [failure(InvalidRequest("no"))], 5.0)
+    scheduler.sweep(5.0)
+    driver.deliver("quick", now_s=5.0, timeout=1)
+    scheduler.sweep(5.3)
+    driver.echo(5.3)
+    assert driver.errors() == {"bad": InvalidRequest, "quick": None}

@@ -79,13 +79,13 @@ class InstanceScheduler:
         self._actions = InstanceActions()
         sequencing = config.sequencing
         self.sequences = Sequences(config, initial_state) if sequencing else None
-        self.batcher: Batcher[Task] | SlotBatcher[Task] | Places = (
-            places
-            if places is not None
-            else SlotBatcher(config.batching, sequencing)
-            if sequencing and sequencing.direct
-            else Batcher(config.batching)
-        )
+        self.batcher: Batcher[Task] | SlotBatcher[Task] | Places
+        if places is not None:
+            self.batcher = places
+        elif sequencing and sequencing.direct:
+            self.batcher = SlotBatcher(config.batching, sequencing)
+        else:
+            self.batcher = Batcher(config.batching)
         self._merges = config.batching.merges or places is not None
         self._streams = config.decoupled or places is not None
         self._may_overlap = not must_await_commits(config)
@@ -159,6 +159,8 @@ class InstanceScheduler:
             return _is_overdue(task, now_s) or self._is_hopeless(task, now_s)
 
         for task, reason in self._with_reasons(self.batcher.remove(should_go), now_s):
+            if task.parts is not None and task.parts.settled:
+                continue  # The rest of a split request that has had its answer.
             is_overdue = _is_overdue(task, now_s)
             if is_overdue and not self._config.queueing.policy(level_of(task.rank)).delays:
                 # This outranks a cancellation, which may be the client's own queue timeout.
