@@ -226,6 +226,15 @@ def test_an_interim_answer_is_passed_over_and_an_endless_body_is_not_read(hooks)
     assert len(receiver.posts) == 1
 
 
+@pytest.mark.parametrize("head", [b"\nA: b\n\n", b"\r\n" + b"Content-Length: 0\r\n" * 2 + b"\r\n"])
+def test_a_success_counts_though_its_headers_are_faulty(hooks, head):
+    receiver = hooks.receiver(flood(b"HTTP/1.1 200 OK" + head))
+    hooks.queue(receiver.url)
+    hooks.deliver()
+    eventually(lambda: not hooks.stored(), "nothing to be left")
+    assert len(receiver.posts) == 1
+
+
 def test_a_receivers_certificate_is_checked(hooks, monkeypatch):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)

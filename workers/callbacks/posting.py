@@ -58,6 +58,7 @@ async def _read_answer(reader: asyncio.StreamReader) -> ReceiverAnswer | str:
         try:
             head.parser.feed_data(chunk)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            head.on_headers_complete()  # A status counts even above a header that is faulty.
             return head.answer or "the answer is not HTTP"
     return head.answer
 
