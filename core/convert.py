@@ -52,7 +52,7 @@ def as_array(value: Any, datatype: str | None) -> Array:
         return elements
     dtype = numpy_dtype(datatype)
     whole = dtype.kind in "biu"
-    allowed = (numbers.Integral if whole else numbers.Real, np.bool_)
+    allowed = (numbers.Integral if whole else numbers.Real, np.bool_, dtype.type)
     if not all(issubclass(kind, allowed) for kind in kinds):
         odd = next(element for element in elements.flat if not isinstance(element, allowed))
         raise ValueError(

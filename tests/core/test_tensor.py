@@ -48,6 +48,7 @@ def test_join_concatenates_rows_or_elements():
         ([-128, 127], "INT8", [-128, 127]),
         ([1, 0.5, float("inf")], "FP16", [1.0, 0.5, float("inf")]),
         ([1.5], "BF16", [1.5]),
+        ([ml_dtypes.bfloat16(1.5)], "BF16", [1.5]),
         ([True, 0], "BOOL", [True, False]),
         ([np.array([1, 2]), np.array([3, 4])], "INT32", [[1, 2], [3, 4]]),
         ([[], []], "FP32", [[], []]),
