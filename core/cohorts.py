@@ -54,7 +54,7 @@ def signature(request: Request, layout: Hashable = None) -> Hashable | None:
     # A cohort has one receipt at most, so only its caller can form one that has any.
     if request.members or request.receipt or travels_alone(request):
         return None
-    if layout is None and (layout := _layout(request.inputs, [request.outputs])) is None:
+    if layout is None and (layout := _layout(request.inputs, request.outputs)) is None:
         return None
     return layout, request.version, request.priority, request.queue_timeout, request.tenant
 
@@ -96,8 +96,9 @@ def join_results(results: Iterable[Result]) -> list[Result]:
     """The members' own results, with each run of like ones made into one."""
 
     def kind(result: Result) -> Hashable:
-        is_plain = result.error is None and not result.parameters
-        return (is_plain and _layout(result.outputs, [])) or id(result)
+        if result.error is None and not result.parameters and (layout := _layout(result.outputs)):
+            return layout
+        return id(result)
 
     runs = (list(run) for _, run in groupby(results, kind))
     return [
@@ -176,13 +177,14 @@ def deadline_s(members: Iterable[CohortMember]) -> float | None:
     return min([member.deadline_s for member in members if member.deadline_s], default=None)
 
 
-def _layout(tensors: Mapping[str, Tensor], more: list[Hashable]) -> Hashable | None:
+def _layout(tensors: Mapping[str, Tensor], *extra: Hashable) -> Hashable | None:
     """None if a tensor is large: copying it into a cohort would cost more than the cohort saves."""
+    layout = list(extra)
     for name, (datatype, shape, data) in tensors.items():
         if type(data) is not bytes or len(data) >= LARGE_BYTES:
             return None
-        more += name, datatype, shape
-    return tuple(more)
+        layout += name, datatype, shape
+    return tuple(layout)
 
 
 def _joined(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

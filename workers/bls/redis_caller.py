@@ -118,10 +118,9 @@ class RedisModelCaller(ModelCaller):
         knows_all = call.model in view.registered and view.fleet.instances().issuperset(callers)
         if self.loading or not knows_all:
             view = self._read_view()
-        # A refusal is made only from the newest view.
-        if self._refusal(view, call, callers, streams) and (
-            refusal := self._refusal(self._read_view(), call, callers, streams)
-        ):
+        if refusal := self._refusal(view, call, callers, streams):  # The view may be out of date.
+            refusal = self._refusal(self._read_view(), call, callers, streams)
+        if refusal:
             self.called_too_early |= self.loading and isinstance(refusal, Unavailable)
             raise refusal
         with self._lock:

@@ -87,9 +87,10 @@ class _Group(Struct, Generic[T], eq=False):
         for at, item in enumerate(self.items):
             if requests < item.count:
                 self.items[at : at + 1] = item.divide((0, requests, item.count))
-            if (requests := requests - item.count) <= 0:
-                break
-        return self.items[: at + 1]
+            if requests <= item.count:
+                return self.items[: at + 1]
+            requests -= item.count
+        return self.items[:]
 
     def add_to_totals(self, item: T) -> None:
         self.rows += item.rows

@@ -194,9 +194,9 @@ class Parts(Struct, eq=False):
         inputs = dict(self._inputs)
         for name, tensor in inputs.items():
             if self._config.inputs[name].batched:
-                offsets = self._offsets.get(name) or self._offsets.setdefault(
-                    name, row_offsets(tensor)
-                )
+                if name not in self._offsets:
+                    self._offsets[name] = row_offsets(tensor)
+                offsets = self._offsets[name]
                 data = tensor.data[offsets[start] : offsets[self.cut_rows]]
                 inputs[name] = Tensor(tensor.datatype, (rows, *tensor.shape[1:]), data)
         return inputs
