@@ -28,7 +28,9 @@ class ArrowBlock:
     ) -> None:
         """`arrays` has each input's columns."""
         self._specs, self._convert = specs, functools.partial(_from_arrow, notation=notation)
-        self._cells = {name: list(map(_cells, group)) for name, group in arrays.items()}
+        self._cells = {
+            name: [_cells(a, specs[name]) for a in group] for name, group in arrays.items()
+        }
         #: The inputs whose rows are all sound and alike. The others are converted row by row.
         self._whole: Arrays = {}
         for name, columns in list(self._cells.items()):
@@ -85,14 +87,20 @@ def _from_arrow(value: Any, spec: TensorSpec, notation: Notation) -> object:
     return from_json(value, spec, notation)
 
 
-def _cells(array: Any) -> Any:
+def _cells(array: Any, spec: TensorSpec) -> Any:
     """Something that gives each row's value by its index: one array, if the rows are alike."""
-    if isinstance(array, pa.ExtensionArray) and not isinstance(array, pa.FixedShapeTensorArray):
+    if isinstance(array, pa.ExtensionArray) and not _keeps_shape(array.type, spec):
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
     numbers = _numbers(array)
     return as_python(array) if numbers is None else numbers
+
+
+def _keeps_shape(kind: Any, spec: TensorSpec) -> bool:
+    """A tensor for an input of another rank fills its dims in order, as a flat list does."""
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    return is_tensor and (bool(kind.permutation) or len(kind.shape) == len(spec.dims))
 
 
 def _numbers(array: Any) -> Array | list[Any] | None:

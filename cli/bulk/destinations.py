@@ -56,9 +56,7 @@ class Destination(Protocol):
         """Makes the draft or the journal the output, all at once."""
 
     def remove_output(self) -> None: ...
-
-    def remove_journal(self) -> None:
-        """Unless it is the output itself."""
+    def remove_journal(self) -> None: ...
 
 
 class LocalDestination:
@@ -133,8 +131,7 @@ class LocalDestination:
         self.path.unlink(missing_ok=True)
 
     def remove_journal(self) -> None:
-        if not self.grows:
-            self._journal_path.unlink(missing_ok=True)
+        self._journal_path.unlink(missing_ok=True)
 
 
 class BucketDestination:

@@ -15,7 +15,7 @@ from .columns import Columns, Positions, Titles, find_column, folded, member_of
 from .decoding import TextFile
 from .numbers import Notation
 from .rows import Arrays, Record, Source
-from .values import from_json, parse_json, row_inputs
+from .values import from_json, row_inputs
 
 MAX_DEPTH = 100
 _TOO_DEEP = f"it nests too deeply: more than {MAX_DEPTH} levels"
@@ -205,7 +205,7 @@ def _position_if_any(column: str, header: tuple[str, ...]) -> int | None:
 
 def _parse(line: str) -> Any:
     try:
-        value = parse_json(line)
+        value = json.loads(line)
     except json.JSONDecodeError as error:
         hint = "; each row must be whole on one line" if error.pos == len(line) else ""
         raise ValueError(f"it is not JSON: {error.msg} at column {error.colno}{hint}") from None

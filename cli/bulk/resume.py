@@ -59,9 +59,10 @@ class RunOutput:
                 file = stack.enter_context(destination.open_draft())
                 self._assemble(file, self._journal, self._contents)
             check_input()
-            if not destination.grows:
-                self._record_result(_PUBLISHING)
-                destination.publish(file)
+            if destination.grows:
+                return
+            self._record_result(_PUBLISHING)
+            destination.publish(file)
         self._record_result([destination.stamp(), self.tally.rows, self.tally.failed])
         destination.remove_journal()
 
@@ -98,9 +99,7 @@ def claim_output(
         else:
             record = _earlier_record(destination, text, digests)
             # After a kill during `publish` the journal is whole, so the output is published again.
-            result = record.get(_RESULT)
-            is_under_way = result is (None if destination.grows else _PUBLISHING)
-            if stamp and not is_under_way:
+            if stamp and not destination.grows and record.get(_RESULT) is not _PUBLISHING:
                 finished = _finished(destination, record, stamp, digests)
                 destination.remove_journal()
             elif _STARTED not in record and not source.has_rows_of_first_release():

@@ -109,7 +109,8 @@ class Sheet(Source):
         """Returns the sheet's name, and those of all that are visible."""
         rows = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, rows.close)
-        _export(workbook, wanted, rows, from_a=not self._has_header)
+        names_columns = bool(self._columns.kept) or any(self._columns.asked.values())
+        _export(workbook, wanted, rows, from_a=names_columns and not self._has_header)
         self._exported = by_descriptor("the sheet", rows.fileno())
         name, visible = next(self._pickles())
         return name, visible

@@ -97,13 +97,12 @@ class TableHeader(NamedTuple):
     def _without_title(self, records: Iterable[Record], above: list[Any]) -> Iterator[Record]:
         """Of the rows just above a repeat of the header. `above` has those above the header."""
         title = [_names(cells) for cells in above if type(cells) is list]
-        most_filled = min(max(map(count_filled, title), default=0), count_filled(self.titles) - 1)
         for record in records:
             if type(record.content) is not list:
                 yield record
             elif (names := _names(record.content)) in title:
                 continue
-            elif count_filled(names) <= most_filled:
+            elif count_filled(names) == 1 < count_filled(self.titles):
                 doubt = "it may be a title, as it is above a repeat of the header"
                 yield record._replace(content=ValueError(f"{doubt}; if not, delete that repeat"))
             else:

@@ -4,7 +4,7 @@ import csv
 import functools
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,14 +53,15 @@ class Table(Source):
         self._header = header
         self._spaced = self._has_spaced_header()
 
-        # This reads every row, so a fault of the whole table shows before any is sent.
         self._most_cells = self._usual_cells()
         if self._most_cells > len(header.titles) and not header.is_ragged:
             self.notes.append(
                 f"its rows have {self._most_cells} cells for {len(header.titles)} columns; "
                 "the empty ones at the end are dropped"
             )
+        # Either way every row is read, so a fault of the whole table shows before any is sent.
         if decimal:
+            deque(self.records(), maxlen=0)
             notation = Notation(decimal, groups=True)
         else:
             cells = self._numbers(header.numeric_columns(columns))
@@ -131,14 +132,14 @@ class Table(Source):
         width = len(self._header.titles)
         counts = Counter(
             len(cells) if len(cells) > width and not reach(cells[width:]) else width
-            for _, cells, _ in self.records()
+            for _, cells, _ in itertools.islice(self.records(), SAMPLE_ROWS)
             if isinstance(cells, list)
         )
         return max(sorted(counts), key=counts.__getitem__, default=width)
 
     def _numbers(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
         """The cells in the `wanted` columns, each with its place."""
-        for place, cells, _ in self.records() if wanted else ():
-            if isinstance(cells, list):
+        for place, cells, _ in self.records():
+            if wanted and isinstance(cells, list):
                 positions = range(len(cells)) if self._header.is_ragged else wanted
                 yield from ((place, cells[at]) for at in positions if at < len(cells))

@@ -30,10 +30,6 @@ _PRINTED_TEXT = re.compile(
     (?P<gap>\s+(?=b?['"]))?""",
     re.VERBOSE,
 )
-#: A number that would turn into infinity stays text, which fails as it does in a cell.
-parse_json = json.JSONDecoder(
-    parse_float=lambda text: text if math.isinf(number := float(text)) else number
-).decode
 
 
 def row_inputs(
@@ -93,7 +89,7 @@ def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
     if not cell.startswith("["):
         return notation.parse(cell, whole=spec.datatype == "BOOL" or "INT" in spec.datatype)
     try:
-        value = parse_json(cell)
+        value = json.loads(cell)
     except ValueError as error:
         raise ValueError(f"holds {brief(cell)}, which is not a JSON list: {error}") from None
     return from_json(value, spec, notation)

@@ -174,6 +174,12 @@ def test_a_tensor_column_has_its_shape_and_its_order_of_dimensions(source, order
     assert list(opened.kept_from(0)) == expected + [[None]] * len(gap)
 
 
+def test_a_tensor_column_fills_an_input_that_is_flat(source):
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2])
+    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
+    assert inputs_of(source("t.parquet", parquet({"X": column}), VECTORS)) == [[[1, 2, 3, 4]]]
+
+
 def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
     opened = source("t.parquet", parquet({"a": [1, 2], "b": [None, 3]}), VECTORS, ["X=a,b"])
     arrays = [opened.inputs(record.content)["X"] for record in opened.records()]
@@ -215,6 +221,12 @@ def test_with_no_header_a_sheets_columns_are_numbered_from_a_as_in_its_csv(sourc
     sheet = workbook(Data=[[], [None, 1, 2, 3]])
     for file in [("t.xlsx", sheet), ("t.csv", ",,,\n,1,2,3\n")]:
         assert inputs_of(source(*file, VECTORS, ["X=2..3"], has_header=False)) == [[[1, 2]]]
+    assert inputs_of(source("t.xlsx", sheet, VECTORS, has_header=False)) == [[[1, 2, 3]]]
+
+
+def test_a_short_row_above_a_repeated_header_is_data(source):
+    content = "Report,May\nid,X,note\n1,1,a\n2,2,\nid,X,note\n3,3,c\n"
+    assert inputs_of(source("t.csv", content, VECTORS)) == [[[1]], [[2]], [[3]]]
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import says
-from support.bulk import leave_unfinished, run_file, save
+from support.bulk import run_file, save
 from support.models import model
 
 MODELS = {"m": model()}
@@ -33,7 +33,7 @@ UNLIKE = {
 
 
 def stop_after_one_row(out, *, as_old_release):
-    leave_unfinished(out, out.read_text().splitlines(keepends=True)[0])
+    save(out, out.read_text().splitlines(keepends=True)[0])
     if as_old_release:
         path = out.with_name(f".{out.name}.run")
         record = json.loads(path.read_text())

@@ -365,14 +365,6 @@ def test_a_bad_line_of_json_fails_alone(read):
     says(rows[3], "line 4", "no column 'TEXT'")
 
 
-def test_a_number_in_json_that_no_float_holds_fails_and_is_not_infinity(read):
-    lines = ['{"X": 1e999}', '"[-1e999]"', '{"X": Infinity, "other": 1e999}']
-    member, cell, meant = read("t.jsonl", "\n".join(lines), VECTORS)
-    says(member, "line 1", "'1e999'", "too large")
-    says(cell, "line 2", "'-1e999'", "too large")
-    assert meant == {"X": [np.inf]}
-
-
 def test_a_member_that_an_object_leaves_out_is_like_a_null(read):
     config = config_of(inputs=[TEXT, PRICE | {"optional": True}])
     content = '{"text": "a", "to": {"pay": 1}}\n{"text": "b"}\n{"text": "c", "to": null}\n'

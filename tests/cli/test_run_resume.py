@@ -12,7 +12,7 @@ from batchline.cli.bulk.npz_output import write_npz
 from batchline.cli.bulk.rows import Row
 from batchline.cli.bulk.spool import Spool
 from support import eventually, says
-from support.bulk import leave_unfinished, read_rows, run_file, save
+from support.bulk import read_rows, run_file, save
 from support.models import model, native, write_repository
 
 ROWS, HELD = 100, 40
@@ -95,7 +95,7 @@ def test_a_file_of_lines_may_have_been_cut_anywhere(served, tmp_path):
     out = run_file(served, "other", file).out
     whole = out.read_bytes()
     for size in range(len(whole)):
-        leave_unfinished(out, whole[:size] + b"\0" * (size % 3))
+        save(out, whole[:size] + b"\0" * (size % 3))
         assert run_file(served, "other", file).status == 3
         assert out.read_bytes() == whole
 
@@ -176,16 +176,6 @@ def test_a_foreign_file_is_left_alone(served, file, name, content, had_run):
     done = run_file(served, "other", file, out=name)
     assert (done.status, done.out.read_text()) == (1, content)
     says(done.said, name, "--overwrite")
-
-
-@pytest.mark.parametrize("name", OUTS)
-def test_another_runs_rows_moved_over_a_finished_output_are_left_alone(served, file, name):
-    out = run_file(served, "other", file, out=name).out
-    theirs = run_file(served, "other", save(file.parent / "b.txt", "7\n8\n"), out=f"b.{name}").out
-    content = theirs.replace(out).read_bytes()
-    done = run_file(served, "other", file, out=name)
-    assert (done.status, out.read_bytes()) == (1, content)
-    says(done.said, "this run did not write it", "--overwrite")
 
 
 def test_an_input_that_changes_under_the_run_is_noticed(served, file):

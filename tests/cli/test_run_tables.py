@@ -22,7 +22,7 @@ import pytest
 from batchline.cli.bulk import destinations, parquet_limits, parquet_output, patience
 from batchline.storage.store import Store, StoreAway
 from support import eventually, lacking, says
-from support.bulk import leave_unfinished, read_rows, run_file, save
+from support.bulk import read_rows, run_file, save
 from support.models import model, native, tensor
 from support.proxy import Proxy
 
@@ -173,7 +173,7 @@ def test_a_csv_may_have_been_cut_anywhere(served, tmp_path):
     out = run_file(served, "echo", file, out="out.csv").out
     whole = out.read_bytes()
     for size in [*range(40), *range(len(whole) - 12, len(whole) + 1)]:
-        leave_unfinished(out, whole[:size] + b"\0" * (size % 3))
+        save(out, whole[:size] + b"\0" * (size % 3))
         says(run_file(served, "echo", file, out="out.csv").said, "3 rows, of which 1 failed")
         assert out.read_bytes() == whole
 

@@ -49,15 +49,6 @@ def run_file(deployment, model, file, *flags, out="out.jsonl"):
     return Outcome(result.exit_code, result.stderr, out)
 
 
-def leave_unfinished(out, content):
-    """Makes a finished .jsonl or .csv what a kill would have left, if it had only this content."""
-    path = out.with_name(f".{out.name}.run")
-    record = json.loads(path.read_text())
-    record.pop("result", None)
-    save(path, json.dumps(record))
-    save(out, content)
-
-
 def save(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
