@@ -15,6 +15,7 @@ from ..core.errors import ConfigError
 from ..repository.loading import describe_roots, read_model_folders
 from ..repository.mirror import RepositoryMirror
 from ..repository.report import Remark, Report, Status, check_repository
+from ..repository.settings import sound_settings
 from .mermaid import flowchart
 
 _COLOURS = {Status.READY: "green", Status.WARNINGS: "yellow", Status.UNSUPPORTED: "red"}
@@ -38,8 +39,7 @@ def run_graph(places: Sequence[Path | str]) -> None:
     with _outlines(places) as mirror:
         folders = [f for f in read_model_folders(mirror.roots).values() if f.is_ensemble]
     for folder in folders:
-        if folder.has_faulty_settings:
-            del folder.document["batchline"]
+        folder.document["batchline"] = sound_settings(folder.document)
     try:
         ensembles = [ModelConfig(folder.document, folder.versions) for folder in folders]
     except ValueError as error:

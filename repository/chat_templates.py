@@ -27,6 +27,9 @@ def add_chat_templates(folders: Mapping[str, ModelFolder]) -> None:
             problem = f"the chat template in {fault.place.file.name} cannot be used: {fault}"
             folder.warn(fault.place, problem)
             chat = {"fault": problem}
+        except OSError as error:  # A folder cannot be entered.
+            folder.fault("", str(error))
+            continue
         if chat:
             folder.document.setdefault("derived", {})["chat"] = chat
 

@@ -62,11 +62,6 @@ class ModelFolder(Findings):
         return step_names(self.document)
 
     @property
-    def has_faulty_settings(self) -> bool:
-        """Whether the `batchline` section has a fault. `ModelConfig` takes it for sound."""
-        return any(str(fault.where).startswith("batchline") for fault in self.faults)
-
-    @property
     def model_file(self) -> Path:
         """The file of the newest version that is served."""
         return file_to_load(self.document, self.directory / str(self.versions[-1]))
@@ -252,7 +247,8 @@ def _finish(folder: ModelFolder) -> None:
     _read_labels(folder)
     known = len(folder.faults)
     check_tensors(document, folder)
-    if folder.has_faulty_settings or len(folder.faults) > known:
+    has_faulty_settings = any(str(fault.where).startswith("batchline") for fault in folder.faults)
+    if has_faulty_settings or len(folder.faults) > known:
         return
     with folder.about("sequence_batching.control_input"):  # All that `ModelConfig` can refuse.
         folder.config = ModelConfig(document, folder.versions)

@@ -70,6 +70,16 @@ def check_settings(document: Document, findings: Findings) -> None:
                 check_tenants(value)
 
 
+def sound_settings(document: Document) -> Document:
+    """The fields of the `batchline` section that have no fault of their own."""
+    section, sound = document.get("batchline"), {}
+    for name, value in section.items() if isinstance(section, dict) else ():
+        check_settings({"batchline": {name: value}}, findings := Findings())
+        if not findings.faults:
+            sound[name] = value
+    return sound
+
+
 def drop_what_cannot_apply(document: Document, findings: Findings) -> None:
     """Queue settings with which Triton loads a model. They go from the document, so that every
     process that reads it agrees.

@@ -125,7 +125,7 @@ class LocalEnsemble(LocalModel):
     def _admit(self, now_s: float) -> None:
         """Does Redis's part: a sequence's requests go one by one. A late one is let in to fail."""
         busy: set[int | str] = set()
-        for root, request in list(self._roots.items()):
+        for root, request in self._roots.items():
             if request.sequence_id in busy and now_s < (root.deadline_s or math.inf):
                 if self.config.decoupled:
                     continue  # The stream before it may never be read, so others must get past.

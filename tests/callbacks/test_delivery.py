@@ -207,6 +207,7 @@ def flood(opening):
         (drip, "no answer within"),
         (flood(b"HTTP/1.1 200 OK\r\nX: "), "headers are over 16384 bytes"),
         (flood(b"\x1b[2J"), "not HTTP"),
+        (flood(b"HTTP/1.1 2000 OK\r\n"), "not HTTP"),
         (lambda *_: None, "hung up"),
     ],
 )

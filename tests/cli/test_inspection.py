@@ -166,6 +166,13 @@ def test_check_draws_an_ensemble_whose_settings_are_faulty(tmp_path, section):
     says(call_cli("check", tmp_path, "--graph", cwd=tmp_path).stdout, 'e0_step1["m"]')
 
 
+def test_check_draws_a_condition_beside_a_faulty_setting(tmp_path):
+    section = {"when": {"m": "X"}, "result_ttl_seconds": -1}
+    gated = ensemble(step("m", "Z", "Y"), inputs=["X", "Z"], batchline=section)
+    write_repository(tmp_path, {"m": model(), "e": gated})
+    says(call_cli("check", tmp_path, "--graph", cwd=tmp_path).stdout, "e0_in0 -.-> e0_step1")
+
+
 def test_check_draws_ensembles_as_mermaid(site):
     judge = model(outputs=[tensor("Y", [1], "BOOL")])
     outer = ensemble(

@@ -412,3 +412,14 @@ def test_state_comes_back_in_the_models_own_shape_and_may_start_from_a_longer_fi
         response = site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=n == 1)
         assert response["Y"].tolist() == [[1, 2, 2]]
         assert response["AFTER"].tolist() == [list(range(n, n + 4))]
+
+
+def test_state_that_has_the_shape_of_its_reshaped_output_keeps_it(site):
+    config = model(
+        outputs=["Y", tensor("AFTER", [1], reshape={"shape": []})],
+        sequence_batching=LONG | {"state": [STATE | {"dims": [1]}]},
+    )
+    site.serve(m=(config, native('return {"Y": [inputs["BEFORE"].shape], "AFTER": [7]}')))
+    for n in (1, 2):
+        response = site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=n == 1)
+        assert response["Y"].tolist() == [[1, 1]]

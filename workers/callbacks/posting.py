@@ -58,7 +58,8 @@ async def _read_answer(reader: asyncio.StreamReader) -> ReceiverAnswer | str:
         try:
             head.parser.feed_data(chunk)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            head.on_headers_complete()  # A status counts even above a header that is faulty.
+            if head.has_status:  # It counts even above a header that is faulty.
+                head.on_headers_complete()
             return head.answer or "the answer is not HTTP"
     return head.answer
 
@@ -69,7 +70,11 @@ class _AnswerHead:
     def __init__(self) -> None:
         self.parser = httptools.HttpResponseParser(self)
         self.answer: ReceiverAnswer | None = None
+        self.has_status = False
         self._retry_after_s = 0
+
+    def on_status(self, _reason: bytes) -> None:
+        self.has_status = True
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() == b"retry-after" and value.strip().isdigit():

@@ -14,8 +14,8 @@ from ...core.convert import to_tensor
 from ...core.datatypes import BYTES
 from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import Request, Result
-from ...core.scheduling import Control
-from ...core.shapes import reshaped
+from ...core.scheduling import Control, State
+from ...core.shapes import fits, reshaped
 from ...core.tensor import Tensor
 from .task import Origin, Task, control_flag
 
@@ -91,7 +91,7 @@ class Sequences:
         for state in self._settings.states:
             if (tensor := result.outputs.get(state.output)) is not None:
                 if sequence := self._held.get(origin.sequence or ""):
-                    sequence.tensors[state.input] = _as_returned(task.config, state.output, tensor)
+                    sequence.tensors[state.input] = _as_input(task.config, state, tensor)
                 if _is_hidden(state.output, task):
                     del result.outputs[state.output]
 
@@ -142,10 +142,10 @@ def hidden_outputs(task: Task) -> list[str]:
     return [state.output for state in states if _is_hidden(state.output, task)]
 
 
-def _as_returned(config: ModelConfig, output: str, tensor: Tensor) -> Tensor:
-    """Undoes the `reshape` of an output, which is for its callers only."""
-    spec = config.outputs.get(output)
-    if spec is None or spec.dims == spec.model_dims:
+def _as_input(config: ModelConfig, state: State, tensor: Tensor) -> Tensor:
+    """Undoes the `reshape` of the state's output, unless the state has the callers' shape."""
+    spec = config.outputs.get(state.output)
+    if spec is None or spec.dims == spec.model_dims or fits(state.dims, spec.dims):
         return tensor
     return tensor.with_shape(reshaped(tensor.shape, spec.full_dims, spec.full_model_dims))
 
