@@ -16,8 +16,12 @@ groups:
           summary: "The {{ $labels.role }} at {{ $labels.instance }} cannot be scraped."
 
       # A model that sleeps is fine, and one that wakes has ten minutes to get a node and load.
+      # A request that times out leaves the demand, and is counted as rejected.
       - alert: BatchlineModelUnserved
-        expr: max by (model) (batchline_demand) > 0 and max by (model) (batchline_ready_instances) == 0
+        expr: |
+          (max by (model) (batchline_demand) > 0
+            or sum by (model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0)
+            and max by (model) (batchline_ready_instances) == 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -56,8 +60,9 @@ groups:
         annotations:
           summary: "The processes that run {{ $labels.model }} keep dying or losing their lease."
 
+      # The ports' series are joined first, or a count that rises as they change over is missed.
       - alert: BatchlineDeadLetters
-        expr: sum by (model) (increase(batchline_dead_letters_total[15m])) > 0
+        expr: increase((max by (model) (batchline_dead_letters_total))[15m:5s]) > 0
         labels: {severity: warning}
         annotations:
           summary: "See `batchline dead-letters list {{ $labels.model }}`."
@@ -90,7 +95,7 @@ groups:
           summary: "Callbacks of {{ $labels.model }} wait, and no role delivers them."
 
       - alert: BatchlineCallbacksGivenUp
-        expr: sum by (model) (increase(batchline_callbacks_given_up_total[15m])) > 0
+        expr: increase((max by (model) (batchline_callbacks_given_up_total))[15m:5s]) > 0
         labels: {severity: warning}
         annotations:
           summary: "See `batchline jobs callbacks {{ $labels.model }} --status failed`."

@@ -45,6 +45,40 @@ tests:
           - exp_labels: {severity: warning, model: bad}
             exp_annotations: {summary: A request for bad is over ten minutes old.}
 
+  - name: callers give up between two scrapes
+    interval: 1m
+    input_series:
+      - {series: 'batchline_demand{model="bad"}', values: 0x20}
+      - {series: 'batchline_ready_instances{model="bad"}', values: 0x20}
+      - {series: 'nv_inference_request_failure{model="bad", reason="REJECTED"}', values: 0+1x20}
+      - {series: 'batchline_ready_instances{model="once"}', values: 0x20}
+      - {series: 'nv_inference_request_failure{model="once", reason="REJECTED"}', values: 0 1x19}
+    alert_rule_test:
+      - alertname: BatchlineModelUnserved
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: bad}
+            exp_annotations: {summary: "bad has work, and nothing to run it."}
+
+  - name: a count rises as the counters move to another port
+    interval: 1m
+    input_series:
+      - {series: 'batchline_dead_letters_total{model="bad", instance="a"}', values: 0x10 stale}
+      - {series: 'batchline_dead_letters_total{model="bad", instance="b"}', values: _x12 1x9}
+      - {series: 'batchline_callbacks_given_up_total{model="bad", instance="a"}', values: 0x10 stale}
+      - {series: 'batchline_callbacks_given_up_total{model="bad", instance="b"}', values: _x12 1x9}
+    alert_rule_test:
+      - alertname: BatchlineDeadLetters
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: bad}
+            exp_annotations: {summary: See `batchline dead-letters list bad`.}
+      - alertname: BatchlineCallbacksGivenUp
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: bad}
+            exp_annotations: {summary: See `batchline jobs callbacks bad --status failed`.}
+
   - name: requests fail
     interval: 1m
     input_series:
