@@ -1,6 +1,7 @@
 """Serves the `embed` ensemble, embeds some sentences all at once, and searches them."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,19 +36,20 @@ async def search(url: str, query: str) -> None:
 
 def show_batches(url: str) -> None:
     """From the statistics that instances keep in Redis; see docs/wire-format.md."""
-    time.sleep(1)  # They are written half a second after a batch.
+    time.sleep(1)  # They are written a moment after each batch.
     print("\nBatch sizes that formed:")
     with redis.Redis.from_url(url, decode_responses=True) as connection:
         for model in ("tokenize", "minilm", "pool"):
-            counts = dict(connection.hscan_iter(f"{{batchline:{model}:0}}:statistics", "*batches*"))
-            sizes = [
-                int(name.rpartition(":")[2]) for name, n in counts.items() for _ in range(int(n))
-            ]
+            key, sizes = f"{{batchline:{model}:0}}:statistics", []
+            for name, count in connection.hgetall(key).items():
+                if "batches" in name:
+                    sizes += [int(name.rpartition(":")[2])] * int(count)
             print(f"  {model:9}", *sorted(sizes, reverse=True))
     print()
 
 
 def main() -> None:
+    os.environ.pop("BATCHLINE_REDIS", None)  # Or the demo's models would join that fleet.
     query = " ".join(sys.argv[1:]) or "a sleepy cat"
     download()
     command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve()), "--gateway=0"]

@@ -1,5 +1,6 @@
 """Serves the model, asks it a question with OpenAI's client, and prints the answer as it comes."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ def chat(address: str, question: str) -> None:
 
 
 def main() -> None:
+    os.environ.pop("BATCHLINE_REDIS", None)  # Or the demo's models would join that fleet.
     download()
     command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve())]
     command += [f"--{protocol}-port=0" for protocol in ("http", "grpc", "metrics")]

@@ -4,6 +4,7 @@ It says how much of an image's edges are vertical and how much horizontal. Any a
 --cuda-ipc, go to `batchline serve`.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,7 @@ def images() -> dict[str, np.ndarray]:
 
 
 def main() -> None:
+    os.environ.pop("BATCHLINE_REDIS", None)  # Or the demo's models would join that fleet.
     with tempfile.TemporaryDirectory() as scratch:
         models = write_repository(Path(scratch, "models"))
         command = [sys.executable, "-m", "batchline", "serve", models, "--gateway=0", *sys.argv[1:]]

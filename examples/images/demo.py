@@ -1,6 +1,7 @@
 """Serves the `classify` ensemble and labels the image files given, or else the sample photos."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ async def classify(url: str, paths: list[Path]) -> bool:
 
 
 def main() -> None:
+    os.environ.pop("BATCHLINE_REDIS", None)  # Or the demo's models would join that fleet.
     paths = [Path(argument) for argument in sys.argv[1:]] or PHOTOS
     download()
     command = [sys.executable, "-m", "batchline", "serve", str(MODELS.resolve()), "--gateway=0"]

@@ -8,6 +8,7 @@ Kill it at any point and start it again with the same URL, and it carries on.
 
 import io
 import itertools
+import os
 import runpy
 import subprocess
 import sys
@@ -63,6 +64,7 @@ def show(store: Store) -> None:
 
 
 def main() -> None:
+    os.environ.pop("BATCHLINE_REDIS", None)  # Or the demo's models would join that fleet.
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(sys.argv[1] if len(sys.argv) > 1 else scratch)
         upload(store)
