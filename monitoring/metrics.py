@@ -1,6 +1,5 @@
 """Turns a reading of the fleet into Prometheus families. docs/monitoring.md lists them."""
 
-import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -119,12 +118,12 @@ def _add_batches(
     batches, allowed = by_size(counts, "batches"), config.batching.allowed_rows
     padded: Counter[int] = Counter()
     for rows, count in batches.items():
-        padded[next(iter(allowed[bisect.bisect_left(allowed, rows) :]), rows)] += count
-    rows = sum(rows * count for rows, count in batches.items())
+        padded[next((size for size in allowed if size >= rows), rows)] += count
+    total_rows = sum(rows * count for rows, count in batches.items())
     for name, text, sizes, total in (
         ("input", "Rows in each request", by_size(counts, "requests_of"), counts["rows"]),
-        ("processed", "Rows in each batch, without padding", batches, rows),
-        ("padded", "Rows in each batch, with padding", padded, rows + counts["padding_rows"]),
+        ("processed", "Rows in each batch, without padding", batches, total_rows),
+        ("padded", "Rows in each batch, with padding", padded, total_rows + counts["padding_rows"]),
     ):
         found.add_histogram(f"batchline_{name}_batch_size", text, labels, sizes, _ROW_BOUNDS, total)
     found.add_histogram(

@@ -35,16 +35,13 @@ def take_readings(
     coordinators = sum(member.endpoint is not None for member in serving)
     ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
     faulty = {name for member in serving for name in member.faults if is_safe_name(name)}
-    return {
-        name: ModelReading(
-            config,
-            read_statistics(broker, name),
-            read_backlog(broker, name),
-            coordinators if config and config.is_ensemble else ready[name],
-        )
-        for name in sorted(models.keys() | unregistered_models(broker) | faulty)
-        for config in [models.get(name)]
-    }
+    readings = {}
+    for name in sorted(models.keys() | unregistered_models(broker) | faulty):
+        config = models.get(name)
+        counts, backlog = read_statistics(broker, name), read_backlog(broker, name)
+        instances = coordinators if config and config.is_ensemble else ready[name]
+        readings[name] = ModelReading(config, counts, backlog, instances)
+    return readings
 
 
 def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
@@ -62,7 +59,9 @@ def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
 
     demands = {name: reading.unfinished for name, reading in readings.items()}
     for name, reading in readings.items():
-        for step in reachable(steps_of(name), steps_of) if reading.unfinished else ():
+        if not reading.unfinished:
+            continue
+        for step in reachable(steps_of(name), steps_of):
             held_back = reading.backlog.waiting if readings[step].backlog.waiting else 0
             demands[step] = max(1, demands[step] + held_back)
     return {name: n for name, n in demands.items() if n or readings[name].config is not None}

@@ -1,6 +1,7 @@
 """Answers Prometheus. All figures are the fleet's, and come from Redis."""
 
 import contextlib
+import math
 import re
 import threading
 import time
@@ -56,7 +57,7 @@ class Scraper:
     def close(self) -> None:
         """Lets another port take over at once."""
         with self._lock, contextlib.suppress(RedisError):
-            self._scraped_s = -_NEGLECT_S
+            self._scraped_s = -math.inf  # As if long neglected, which ends the renewals.
             if self._renewer is not None:
                 self._claim(0)
 

@@ -18,7 +18,7 @@ import redis
 
 from .. import lua
 from ..connection.client import RedisClient, as_dict
-from ..fleet.membership import read_fleet
+from ..fleet.membership import read_live_fleet
 
 Kind: TypeAlias = Literal["counter", "gauge", "histogram"]
 Labels: TypeAlias = tuple[tuple[str, str], ...]
@@ -146,11 +146,15 @@ def read_families(broker: RedisClient, models: Iterable[str]) -> list[Family]:
     values: defaultdict[Series, float] = defaultdict(float)
     for model in sorted(models):
         own, samples = _read_model(broker, model)
-        fitting = {f.name for f in own if families.setdefault(f.name, f).kind == f.kind}
+        for family in own:
+            families.setdefault(family.name, family)
+        fitting = {family.name for family in own if families[family.name].kind == family.kind}
         for series, value in samples:
-            if series.family in fitting and series.family.startswith(GPU_PREFIX):
+            if series.family not in fitting:
+                continue
+            if series.family.startswith(GPU_PREFIX):
                 values[series] = max(values[series], value)
-            elif series.family in fitting:
+            else:
                 values[series] += value
     for (name, labels, suffix, bound), value in sorted(values.items()):
         le = {"le": "+Inf" if bound == math.inf else repr(bound)} if suffix == "_bucket" else {}
@@ -178,7 +182,7 @@ def _read_model(broker: RedisClient, model: str) -> tuple[list[Family], list[tup
         if kinds.get(series.family) == ("histogram" if series.suffix else "counter")
     ]
     if "gauge" in kinds.values():
-        for instance in read_fleet(broker).instances_of(model):
+        for instance in read_live_fleet(broker).instances_of(model):
             report = json.loads(broker.call("HGET", keys.gauges(instance), "gauges") or "{}")
             gauges = [(_series(text), value) for text, value in report.items()]
             samples += [g for g in gauges if kinds.get(g[0].family) == "gauge"]

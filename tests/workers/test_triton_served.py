@@ -70,6 +70,15 @@ def test_a_models_metrics_are_summed_over_its_instances_and_its_gauges_go_with_t
     ]
 
 
+def test_a_killed_workers_gauges_go_though_no_role_is_left_to_remove_it(site):
+    site.write(m=(model(), METERED))
+    worker = site.worker("--lease", 1).ready()
+    loaded = Family("loaded", "instances", "gauge", [("loaded", {}, 1)])
+    eventually(lambda: loaded in read_families(site.broker, ["m"]), "the gauge")
+    worker.kill()
+    eventually(lambda: loaded not in read_families(site.broker, ["m"]), "the gauge to go")
+
+
 def test_one_bad_request_fails_alone_in_a_decoupled_coroutines_batch(site):
     source = triton("""
         async def execute(self, requests):
