@@ -98,9 +98,11 @@ def _cells(array: Any, spec: TensorSpec) -> Any:
 
 
 def _keeps_shape(kind: Any, spec: TensorSpec) -> bool:
-    """A tensor for an input of another rank fills its dims in order, as a flat list does."""
-    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
-    return is_tensor and (bool(kind.permutation) or len(kind.shape) == len(spec.dims))
+    """A tensor whose dimensions are stored in order may fill a flat input, as a list does."""
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return False
+    order = kind.permutation or []
+    return order != sorted(order) or len(spec.dims) > 1
 
 
 def _numbers(array: Any) -> Array | list[Any] | None:

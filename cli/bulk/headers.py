@@ -103,10 +103,10 @@ def _is_data(header: TableHeader, rows: list[list[str]], index: int) -> bool:
     return recurs or any(map(is_number, header.titles))
 
 
-def number_columns(samples: Samples, columns: Columns) -> TableHeader:
-    """The header of a table that has none: its columns are 1, 2 and so on."""
+def number_columns(samples: Samples, columns: Columns, first: int = 1) -> TableHeader:
+    """The header of a table that has none: its columns are numbered from `first`."""
     delimiter, (_, cells) = _widest(samples)
-    titles = [str(number) for number in range(1, len(cells) + 1)]
+    titles = [str(number) for number in range(first, first + len(cells))]
     if any(columns.asked.values()):
         return TableHeader(0, delimiter, titles, columns.match(titles))
     name = columns.only_input()

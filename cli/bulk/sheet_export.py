@@ -21,10 +21,9 @@ _MAX_CELLS = 60_000_000
 _LONG_INTEGER = re.compile(r"-?[0-9]{16,19}")
 
 
-def export(wanted: str, *, from_a: bool) -> None:
-    """First the names of the sheet and of all visible ones; then each row with its number.
-
-    A row starts at the first column that is used, or with `from_a` at column A.
+def export(wanted: str) -> None:
+    """First the names of the sheet and of all visible ones, with the number of the first column
+    that is used. Then each row from that column on, with its number.
     """
     import python_calamine as calamine
 
@@ -38,19 +37,18 @@ def export(wanted: str, *, from_a: bool) -> None:
         sys.exit(f"it has no sheet {wanted!r}; its sheets are {', '.join(map(repr, visible))}")
     for name in names:
         if (sheet := workbook.get_sheet_by_name(name)).start is not None:
-            pickle.dump((name, visible), sys.stdout.buffer)
-            _export_rows(sheet, sheet.start[1], _lost_cells(name), from_a)
+            lost = _lost_cells(name)
+            # To calamine, a sheet lacks the outer rows and columns that have only formulas.
+            edges = {sheet.start[1], sheet.start[1] + sheet.width - 1}.union(*lost.values())
+            used = range(min(edges), max(edges) + 1)
+            pickle.dump((name, visible, used.start + 1), sys.stdout.buffer)
+            _export_rows(sheet, used, lost)
             return
     sys.exit(f"sheet {names[0]!r} is empty" if wanted else "it is empty")
 
 
-def _export_rows(
-    sheet: Any, first_column: int, lost: dict[int, dict[int, Any]], from_a: bool
-) -> None:
-    # To calamine, a sheet lacks the outer rows and columns that have only formulas.
-    edges = {first_column, first_column + sheet.width - 1}.union(*lost.values())
-    left = 0 if from_a else min(edges)
-    width = max(edges) - left + 1
+def _export_rows(sheet: Any, used_columns: range, lost: dict[int, dict[int, Any]]) -> None:
+    first_column, left, width = sheet.start[1], used_columns.start, len(used_columns)
     if width * max([sheet.height, *lost]) > _MAX_CELLS and width > sheet.width:
         raise MemoryError
 
@@ -141,4 +139,4 @@ if __name__ == "__main__":
     limits = {int(sys.argv[1]), hard_limit} - {resource.RLIM_INFINITY}
     resource.setrlimit(resource.RLIMIT_DATA, (min(limits), hard_limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    export(sys.argv[2], from_a=sys.argv[3] == "True")
+    export(sys.argv[2])

@@ -39,6 +39,8 @@ class Sheet(Source):
     """A table whose cells have types. Its rows wait in a temporary file."""
 
     _header: TableHeader
+    #: The number of the first column that is used. A is 1.
+    _first_column: int
 
     def __init__(
         self,
@@ -109,10 +111,9 @@ class Sheet(Source):
         """Returns the sheet's name, and those of all that are visible."""
         rows = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, rows.close)
-        names_columns = bool(self._columns.kept) or any(self._columns.asked.values())
-        _export(workbook, wanted, rows, from_a=names_columns and not self._has_header)
+        _export(workbook, wanted, rows)
         self._exported = by_descriptor("the sheet", rows.fileno())
-        name, visible = next(self._pickles())
+        name, visible, self._first_column = next(self._pickles())
         return name, visible
 
     def _look_for_header(self, name: str) -> str | None:
@@ -124,7 +125,7 @@ class Sheet(Source):
             if self._has_header:
                 self._header = find_header({"": sample}, self._columns, "row")
             else:
-                self._header = number_columns({"": sample}, self._columns)
+                self._header = number_columns({"": sample}, self._columns, self._first_column)
         except ValueError as error:
             return f"sheet {name!r}, {error}"
         if self._header.line > sample[0][0]:
@@ -167,9 +168,9 @@ def _from_sheet(cell: Any, spec: TensorSpec, notation: Notation) -> object:
     return from_cell(cell if type(cell) is str else _as_shown(cell), spec, notation)
 
 
-def _export(workbook: IO[bytes], wanted: str, rows: IO[bytes], *, from_a: bool) -> None:
+def _export(workbook: IO[bytes], wanted: str, rows: IO[bytes]) -> None:
     os.lseek(workbook.fileno(), 0, os.SEEK_SET)
-    command = [sys.executable, "-P", str(_EXPORTER), str(MAX_SHEET_BYTES), wanted, str(from_a)]
+    command = [sys.executable, "-P", str(_EXPORTER), str(MAX_SHEET_BYTES), wanted]
     done = subprocess.run(command, stdin=workbook, stdout=rows, stderr=subprocess.PIPE, check=False)
     said = done.stderr.decode(errors="replace").strip()
     if done.returncode and re.search("memory allocation|MemoryError|limit exceeded", said):

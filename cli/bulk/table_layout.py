@@ -102,7 +102,7 @@ class TableHeader(NamedTuple):
                 yield record
             elif (names := _names(record.content)) in title:
                 continue
-            elif count_filled(names) == 1 < count_filled(self.titles):
+            elif count_filled(names) == 1 < count_filled(self.titles) or _is_like(names, title):
                 doubt = "it may be a title, as it is above a repeat of the header"
                 yield record._replace(content=ValueError(f"{doubt}; if not, delete that repeat"))
             else:
@@ -116,6 +116,11 @@ def reach(cells: Sequence[Any]) -> int:
 
 def count_filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
+
+
+def _is_like(names: list[str], title: list[list[str]]) -> bool:
+    """Whether a row begins as a line of the title does and is as long, like "Report,June"."""
+    return any(len(names) == len(line) > 0 and names[0] == line[0] != "" for line in title)
 
 
 def _names(cells: Sequence[Any]) -> list[str]:

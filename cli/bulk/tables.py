@@ -53,20 +53,23 @@ class Table(Source):
         self._header = header
         self._spaced = self._has_spaced_header()
 
-        self._most_cells = self._usual_cells()
+        # Either way every row is read, so a fault of the whole table shows before any is sent.
+        row_lengths: Counter[int] = Counter()
+        if decimal:
+            deque(self._survey([], row_lengths), maxlen=0)
+            notation = Notation(decimal, groups=True)
+        else:
+            cells = self._survey(header.numeric_columns(columns), row_lengths)
+            notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
+        self._convert = functools.partial(from_cell, notation=notation)
+        #: The number of columns, unless most rows have empty cells past them. In only a few rows,
+        #: such a cell may be the last column's, pushed out by a delimiter that lacks quotes.
+        self._most_cells = max(sorted(row_lengths), key=row_lengths.__getitem__, default=0)
         if self._most_cells > len(header.titles) and not header.is_ragged:
             self.notes.append(
                 f"its rows have {self._most_cells} cells for {len(header.titles)} columns; "
                 "the empty ones at the end are dropped"
             )
-        # Either way every row is read, so a fault of the whole table shows before any is sent.
-        if decimal:
-            deque(self.records(), maxlen=0)
-            notation = Notation(decimal, groups=True)
-        else:
-            cells = self._numbers(header.numeric_columns(columns))
-            notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
-        self._convert = functools.partial(from_cell, notation=notation)
 
     def records(self) -> Iterator[Record]:
         header, lines = self._header, self._lines()
@@ -124,22 +127,16 @@ class Table(Source):
         ends_in_input = any(width - 1 in group for group in header.positions.values())
         return reach(cells) > width or (len(cells) > self._most_cells and not ends_in_input)
 
-    def _usual_cells(self) -> int:
-        """The number of columns, unless it is more usual for a row to have empty cells past them.
+    def _survey(self, wanted: list[int], row_lengths: Counter[int]) -> Iterator[tuple[str, str]]:
+        """The cells in the `wanted` columns, each with its place.
 
-        In only a few rows, such a cell may be the last column's, pushed out by a bare delimiter.
+        It also counts the rows by length: the table's width, or more if only empty cells follow.
         """
         width = len(self._header.titles)
-        counts = Counter(
-            len(cells) if len(cells) > width and not reach(cells[width:]) else width
-            for _, cells, _ in itertools.islice(self.records(), SAMPLE_ROWS)
-            if isinstance(cells, list)
-        )
-        return max(sorted(counts), key=counts.__getitem__, default=width)
-
-    def _numbers(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
-        """The cells in the `wanted` columns, each with its place."""
         for place, cells, _ in self.records():
-            if wanted and isinstance(cells, list):
+            if not isinstance(cells, list):
+                continue
+            row_lengths[len(cells) if len(cells) > width >= reach(cells) else width] += 1
+            if wanted:
                 positions = range(len(cells)) if self._header.is_ragged else wanted
                 yield from ((place, cells[at]) for at in positions if at < len(cells))

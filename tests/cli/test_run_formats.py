@@ -174,10 +174,18 @@ def test_a_tensor_column_has_its_shape_and_its_order_of_dimensions(source, order
     assert list(opened.kept_from(0)) == expected + [[None]] * len(gap)
 
 
-def test_a_tensor_column_fills_an_input_that_is_flat(source):
-    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2])
+@pytest.mark.parametrize("order", [None, [0, 1]], ids=str)
+def test_a_tensor_column_fills_an_input_that_is_flat(source, order):
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2], permutation=order)
     column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
     assert inputs_of(source("t.parquet", parquet({"X": column}), VECTORS)) == [[[1, 2, 3, 4]]]
+
+
+def test_a_tensor_column_keeps_its_shape_in_an_input_with_more_dimensions(source):
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2])
+    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
+    config = config_of(inputs=[tensor("X", [1, -1, -1], "INT32")])
+    assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == [[[[[1, 2], [3, 4]]]]]
 
 
 def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
@@ -222,6 +230,8 @@ def test_with_no_header_a_sheets_columns_are_numbered_from_a_as_in_its_csv(sourc
     for file in [("t.xlsx", sheet), ("t.csv", ",,,\n,1,2,3\n")]:
         assert inputs_of(source(*file, VECTORS, ["X=2..3"], has_header=False)) == [[[1, 2]]]
     assert inputs_of(source("t.xlsx", sheet, VECTORS, has_header=False)) == [[[1, 2, 3]]]
+    keeping = source("t.xlsx", sheet, VECTORS, keep=["2"], has_header=False)
+    assert (inputs_of(keeping), list(keeping.kept_from(0))) == ([[[1, 2, 3]]], [[1]])
 
 
 def test_a_short_row_above_a_repeated_header_is_data(source):
@@ -237,6 +247,13 @@ def test_a_row_that_may_be_the_title_of_a_joined_table_fails(source, name):
     one, two, title, three = inputs_of(source(name, content, VECTORS, keep=["id"]))
     assert [one, two, three] == [[[1]], [[2]], [[3]]]
     says(title, " 5: ", "may be a title")
+
+
+def test_a_row_that_begins_as_the_title_does_fails_above_a_repeated_header(source):
+    content = "Report,2024\nid,X,note\n1,1,a\nReport,2025\nid,X,note\n3,3,c\n"
+    one, title, three = inputs_of(source("t.csv", content, VECTORS))
+    assert [one, three] == [[[1]], [[3]]]
+    says(title, "line 4", "may be a title")
 
 
 def test_a_sheet_may_repeat_a_header_that_has_years(source):

@@ -146,6 +146,14 @@ def test_a_bare_comma_in_text_fails_its_row_though_the_last_column_is_empty(read
     says(split, "line 3", "cells", "in quotes")
 
 
+@pytest.mark.parametrize("flags", [{}, {"decimal": "."}])
+def test_all_rows_decide_whether_an_empty_cell_at_the_end_is_usual(read, flags):
+    joined = read("t.csv", "TEXT,note\n" + "a,x\n" * 200 + "b,y,\n" * 300, WORDS, **flags)
+    assert joined == [{"TEXT": [b"a"]}] * 200 + [{"TEXT": [b"b"]}] * 300
+    content = "TEXT,note\n" + "b,y,\n" * 200 + "a,x\n" * 300 + "hello, world,\n"
+    says(read("u.csv", content, WORDS, **flags)[-1], "line 502", "in quotes")
+
+
 def test_a_numbered_row_below_a_short_header_fails_though_its_last_value_is_missing(read):
     rows = read("t.csv", '"a","b","c"\n"1",10,20,\n"2",11,21,31\n', VECTORS, ["X=a..b"])
     says(rows[0], "line 2", "4 cells", "3 columns")
