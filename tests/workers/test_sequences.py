@@ -414,6 +414,17 @@ def test_state_comes_back_in_the_models_own_shape_and_may_start_from_a_longer_fi
         assert response["AFTER"].tolist() == [list(range(n, n + 4))]
 
 
+def test_state_whose_dims_fit_either_shape_of_its_output_has_the_models_own(site):
+    config = model(
+        outputs=["Y", tensor("AFTER", [1, -1], reshape={"shape": [-1, 1]})],
+        sequence_batching=LONG | {"state": [STATE | {"dims": [-1, 1]}]},
+    )
+    source = 'return {"Y": [inputs["BEFORE"].shape], "AFTER": [[[1], [2], [3]]]}'
+    site.serve(m=(config, native(source)))
+    site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=True)
+    assert site.client.infer("m", {"X": [[0]]}, sequence_id=1)["Y"].tolist() == [[1, 3, 1]]
+
+
 def test_state_that_has_the_shape_of_its_reshaped_output_keeps_it(site):
     config = model(
         outputs=["Y", tensor("AFTER", [1], reshape={"shape": []})],

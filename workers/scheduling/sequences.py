@@ -143,9 +143,9 @@ def hidden_outputs(task: Task) -> list[str]:
 
 
 def _as_input(config: ModelConfig, state: State, tensor: Tensor) -> Tensor:
-    """Undoes the `reshape` of the state's output, unless the state has the callers' shape."""
+    """Undoes the `reshape` of the state's output, if the state has the model's own shape."""
     spec = config.outputs.get(state.output)
-    if spec is None or spec.dims == spec.model_dims or fits(state.dims, spec.dims):
+    if spec is None or spec.dims == spec.model_dims or not fits(state.dims, spec.model_dims):
         return tensor
     return tensor.with_shape(reshaped(tensor.shape, spec.full_dims, spec.full_model_dims))
 
