@@ -33,6 +33,8 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
 def as_array(value: Any, datatype: str | None) -> Array:
     if type(value) is np.ndarray:
         return value
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ValueError("has masked values, which a tensor cannot mark; fill them with .filled()")
     if is_typed(value):
         try:
             is_bare = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")

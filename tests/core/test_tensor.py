@@ -76,12 +76,17 @@ def test_lists_take_the_declared_datatype(value, datatype, expected):
         (["a", 1], "BYTES", ["1", "bytes or str"]),
         (["\ud800"], "BYTES", ["UTF-8"]),
         (np.array([1j]), "FP32", ["complex128"]),
+        (np.ma.masked_less([1.0, -1.0], 0), "FP64", ["masked", "filled"]),
     ],
 )
 def test_a_value_that_would_change_is_refused(value, datatype, words):
     with pytest.raises(ValueError, match=r".") as caught:
         to_tensor(value, datatype)
     says(caught, *words)
+
+
+def test_a_masked_array_with_nothing_masked_is_an_array():
+    assert to_tensor(np.ma.masked_less([1.0], 0), "FP64") == to_tensor([1.0], "FP64")
 
 
 def test_an_array_is_never_cast():
