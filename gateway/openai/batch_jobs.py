@@ -99,10 +99,15 @@ class BatchJobs:
                 await asyncio.sleep(_PAUSE_S)
 
     async def _outcome(self, job_id: str, call: Call) -> JobOutcome:
+        job = AsyncJob(self._board, job_id)
         try:
-            async with AsyncJob(self._board, job_id).stream() as responses:
+            async with job.stream() as responses:
                 results = [result_of(response) async for response in responses]
         except BatchlineError as error:
+            try:
+                await job.status()  # Raises `Unavailable` if Redis is away, which is no outcome.
+            except NotFound:
+                return Unavailable(f"Redis has lost {self._board.describe(job_id)}")
             return error.with_traceback(None)
         if not (results and results[-1].final):
             results.append(Result({}))

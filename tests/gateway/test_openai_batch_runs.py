@@ -8,9 +8,11 @@ import pytest
 
 import batchline
 from batchline.broker.fleet.loader import ModelLoader
+from batchline.broker.keys import job_key
 from batchline.broker.openai.batches import BatchRecords
 from batchline.broker.openai.files import FileRecords
 from batchline.client.internals import redis_of
+from batchline.client.jobs import AsyncJob
 from batchline.gateway.inference import Inference
 from batchline.gateway.openai import batch_pipeline, batch_run, batch_share
 from batchline.gateway.openai.batch_pipeline import Allowance
@@ -122,6 +124,22 @@ def test_a_line_that_has_had_its_max_attempts_is_not_submitted_again(with_runs):
         assert "max_attempts is 3" in line["response"]["body"]["error"]["message"]
         assert (await runs.client.job_set("single", batch.id).progress()).total == 1
 
+    with_runs(test)
+
+
+def test_a_line_whose_job_redis_loses_just_as_it_ends_runs_again(served, with_runs, monkeypatch):
+    stream = AsyncJob.stream
+
+    def lose_and_stream(job):
+        monkeypatch.setattr(AsyncJob, "stream", stream)
+        served.redis.delete(served.keys("single").job(job_key(job.id)))
+        return stream(job)
+
+    async def test(runs):
+        batch = await runs.ended(await runs.start("single", ["a"]))
+        assert (batch.completed, batch.failed) == (1, 0)
+
+    monkeypatch.setattr(AsyncJob, "stream", lose_and_stream)
     with_runs(test)
 
 
