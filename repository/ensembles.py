@@ -32,13 +32,23 @@ def check_ensembles(folders: Mapping[str, ModelFolder]) -> None:
                 )
         if folder.is_ensemble and folder.config and models.keys() >= set(folder.steps):
             _check_graph(folder, folder.config, models)
-        if folder.config and _caches(folder.config):
-            parts = (models[name] for name in with_steps(folders, [folder.name]) & models.keys())
-            # An ensemble is decoupled only through its steps, whatever it declares.
-            if any(part.stateful or (part.decoupled and not part.is_ensemble) for part in parts):
-                folder.fault(
-                    "response_cache", "response_cache is not for decoupled or stateful models"
-                )
+        if folder.config and (_caches(folder.config) or folder.config.queueing.max_rows):
+            parts = [models[name] for name in with_steps(folders, [folder.name]) & models.keys()]
+            _check_against_parts(folder, folder.config, parts)
+
+
+def _check_against_parts(
+    folder: ModelFolder, config: ModelConfig, parts: list[ModelConfig]
+) -> None:
+    """`parts` are the model itself, and its steps at any depth."""
+    is_stateful = any(part.stateful for part in parts)
+    # An ensemble is decoupled only through its steps, whatever it declares.
+    is_decoupled = any(part.decoupled and not part.is_ensemble for part in parts)
+    if _caches(config) and (is_stateful or is_decoupled):
+        folder.fault("response_cache", "response_cache is not for decoupled or stateful models")
+    if config.is_ensemble and config.queueing.max_rows and is_stateful:
+        field = "batchline.max_enqueued_batches"
+        folder.warn(field, f"{field} can leave gaps in a sequence, since a step is stateful")
 
 
 def _check_graph(

@@ -325,6 +325,14 @@ def test_what_has_no_effect_gets_a_warning(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("settings", "count"), [({"sequence_batching": {}}, 1), ({}, 0)])
+def test_a_queue_limit_above_a_stateful_step_gets_a_warning(tmp_path, settings, count):
+    limited = ensemble(step("m", "X", "Y"), batchline={"max_enqueued_batches": 2})
+    root = write_repository(tmp_path, {"m": model(**settings), "e": limited})
+    warnings = load_repository(root).warnings
+    assert ["gaps in a sequence" in warning for warning in warnings] == [True] * count
+
+
 def test_a_stream_that_a_join_would_cut_short_gets_a_warning(tmp_path):
     count = step("count", "X", "a"), step("m", "a", "b")
     models = {
