@@ -11,7 +11,7 @@ from batchline.core.errors import ConfigError
 from batchline.workers.environments.lending import Interpreter, packages_to_lend
 from batchline.workers.environments.preparation import prepare
 from batchline.workers.supervisor.autoconfig import open_repository
-from support import says
+from support import PATIENCE_S, says
 from support.models import ensemble, model, step, triton, write_model
 
 SOURCE = "import importlib.util, multiprocessing, gadget\n" + triton("""
@@ -87,6 +87,18 @@ def test_an_environment_like_condas_is_activated(tmp_path):
     python, variables = prepare(folder.parent, tmp_path)
     assert (python, variables["GADGET_HOME"]) == (folder / "python", "here")
     assert variables["LD_LIBRARY_PATH"].startswith(str(folder.parent / "lib"))
+
+
+def test_a_large_configuration_holds_nobody_up_while_its_environment_is_prepared(tmp_path):
+    (folder := tmp_path / "env" / "bin").mkdir(parents=True)
+    (folder / "python").symlink_to(sys.executable)
+    began, ended = tmp_path / "began", tmp_path / "ended"
+    (folder / "activate").write_text(f"touch {began}; sleep {PATIENCE_S}; touch {ended}")
+    config = within(folder.parent)
+    config["parameters"]["more than a socket holds"] = {"string_value": "x" * 400_000}
+    with pytest.raises(ConfigError, match="it was stopped"):
+        open_repository(write_model(tmp_path / "models", "m", config, SOURCE), give_up=began.exists)
+    assert not ended.exists()
 
 
 def test_what_is_no_environment_is_named(tmp_path):

@@ -55,7 +55,11 @@ class ModelProcess:
         #: The body of each kind of message that has come up the channel.
         self.reports: dict[str, Any] = {}
         self._spec, self._slow_from_s = spec, time.monotonic() + _SLOW_LOAD_S
-        self.control.send("start", (spec.to_fields(), arguments))
+        # To send a large spec takes until the child reads, which is after it has unpacked its
+        # environment. Nothing else is sent before the child has answered.
+        start = ("start", (spec.to_fields(), arguments))
+        self._starting = threading.Thread(target=self.control.send, args=start, daemon=True)
+        self._starting.start()
 
     def poll(self) -> int | None:
         """Take in the process's reports. Returns its exit status, if it has ended."""
@@ -70,6 +74,7 @@ class ModelProcess:
 
     def end(self) -> None:
         end_group(self.child)
+        self._starting.join()
         self.control.close()
 
 
