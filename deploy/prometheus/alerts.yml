@@ -16,7 +16,7 @@ groups:
           summary: "The {{ $labels.role }} at {{ $labels.instance }} cannot be scraped."
 
       # A model that sleeps is fine, and one that wakes has ten minutes to get a node and load.
-      # A request that times out leaves the demand, and is counted as rejected.
+      # A request that times out drops out of the demand, and is counted as rejected.
       - alert: BatchlineModelUnserved
         expr: |
           (max by (model) (batchline_demand) > 0

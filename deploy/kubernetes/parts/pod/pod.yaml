@@ -21,7 +21,7 @@ spec:
             - {name: BATCHLINE_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379"}
             - {name: BATCHLINE_DRAIN_TIMEOUT, value: "60"}
             - {name: BATCHLINE_LOG_FORMAT, value: json}
-          # A worker is live while its models load, and a role that has started is while Redis is away.
+          # A worker is live while its models load, and any role stays live while Redis is away.
           startupProbe:
             httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 2
