@@ -84,7 +84,9 @@ class Channel:
         self._lender = Lender(self._by_key)
         self._entries = EntryMaker(self.keys, self._consumers, self._sharing, self._lender)
         self._admissions: Coalescer[_Entrant | Pending] = Coalescer(
-            self._admit, _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES
+            self._admit,
+            _DURABLE_CALL_BYTES if broker.address.durability else _CALL_BYTES,
+            before_call=self._gather,
         )
         self._acks: Coalescer[tuple[str, int]] = Coalescer(self.producer.acknowledge)
         self._refusals: Coalescer[str] = Coalescer(self.producer.count)
@@ -258,6 +260,11 @@ class Channel:
         if isinstance(error, InvalidRequest | Unsupported):
             self.count_refusal(fields.get("version"), statistics.OTHER)
         self._pending.fail(pending.key, error)
+
+    async def _gather(self) -> None:
+        config = self.config
+        if config and config.takes_cohorts and self._sharing.pays(time.monotonic()):
+            await self._pacer.gather(config.max_batch_size or MAX_MEMBERS)
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
         self._pacer.begin_call(leaves_some=self._admissions.has_more)

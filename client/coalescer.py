@@ -13,16 +13,20 @@ _MAX_ITEMS = 500
 
 
 class Coalescer(Generic[Item]):
-    """Passes items to `send` in order, as many at once as are ready. It never waits for more.
+    """Passes items to `send` in order, as many at once as are ready.
 
     One call is under way at a time, so the busier the callers are, the fuller the next one is.
-    `send` tells the callers of its outcome, and must not raise.
+    Items that are added while `before_call` runs join that call. `send` tells the callers of its
+    outcome, and neither function may raise.
     """
 
     def __init__(
-        self, send: Callable[[list[Item]], Awaitable[None]], full_bytes: float = math.inf
+        self,
+        send: Callable[[list[Item]], Awaitable[None]],
+        full_bytes: float = math.inf,
+        before_call: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._send, self._full_bytes = send, full_bytes
+        self._send, self._full_bytes, self._before_call = send, full_bytes, before_call
         #: The calls to come. Only the last still grows, and has `_bytes` so far.
         self._ready: deque[list[Item]] = deque()
         self._bytes = 0
@@ -57,6 +61,8 @@ class Coalescer(Generic[Item]):
         try:
             while self._ready or at_least_once:
                 at_least_once = False
+                if self._before_call:
+                    await self._before_call()
                 await self._send(self._ready.popleft() if self._ready else [])
         finally:
             self._task = None

@@ -1,6 +1,7 @@
 """Spaces a busy channel's calls to Redis, so that requests which trickle in still go together."""
 
 import asyncio
+import time
 from collections.abc import Sized
 
 from .coalescer import settle
@@ -13,21 +14,23 @@ LONGEST_PAUSE_S = 0.004
 
 
 class Pacer:
-    """Owns the pause after a call. `pending` has all of the channel's requests, sent or not.
+    """Owns the waits around a call. `pending` has all of the channel's requests, sent or not.
 
-    The pause lasts only while most of those have been sent, so the model has work meanwhile.
+    The pause after a call lasts only while most of those have been sent, so the model has work
+    meanwhile. The gathering before one lasts only while this process has requests to read.
     """
 
     def __init__(self, pending: Sized) -> None:
         self._pending = pending
         #: What waits for the next call, and how many rows would be a batch.
         self._requests = self._rows = self._batch_rows = 0
-        self._is_urgent = False
+        self._is_urgent = self._has_several_callers = False
         self._pause: asyncio.Future[None] | None = None
 
     def begin_call(self, *, leaves_some: bool) -> None:
         """`leaves_some` is whether more was waiting than this call could take."""
         self._requests, self._rows, self._is_urgent = 0, 0, leaves_some
+        self._has_several_callers = len(self._pending) > 1
 
     def note_request(self, rows: int) -> None:
         """A request that can wait for company is waiting for the next call."""
@@ -46,6 +49,21 @@ class Pacer:
         if self._pause is not None and self._has_enough():
             settle(self._pause, None)
             self._pause = None
+
+    async def gather(self, batch_rows: int) -> None:
+        """Let the event loop turn for as long as each turn brings another request.
+
+        Callers that were answered together ask again together, but each turn reads only some of
+        their sockets. A lone caller is spared the turn that would find nothing.
+        """
+        if not self._has_several_callers:
+            return
+        seen, until_s = 0, time.monotonic() + LONGEST_PAUSE_S
+        while seen < self._requests and self._rows < batch_rows and not self._is_urgent:
+            seen = self._requests
+            await asyncio.sleep(0)
+            if time.monotonic() >= until_s:
+                return
 
     async def pause(self, batch_rows: int) -> None:
         self._batch_rows = batch_rows
