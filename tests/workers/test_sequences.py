@@ -414,12 +414,16 @@ def test_state_comes_back_in_the_models_own_shape_and_may_start_from_a_longer_fi
         assert response["AFTER"].tolist() == [list(range(n, n + 4))]
 
 
-def test_state_whose_dims_fit_either_shape_of_its_output_has_the_models_own(site):
+@pytest.mark.parametrize(
+    ("dims", "own", "returned"),
+    [([1, -1], [-1, 1], [[1], [2], [3]]), ([-1, 1], [1, -1], [[1, 2, 3]])],
+)
+def test_state_has_the_shape_of_its_output_that_its_dims_allow(site, dims, own, returned):
     config = model(
-        outputs=["Y", tensor("AFTER", [1, -1], reshape={"shape": [-1, 1]})],
+        outputs=["Y", tensor("AFTER", dims, reshape={"shape": own})],
         sequence_batching=LONG | {"state": [STATE | {"dims": [-1, 1]}]},
     )
-    source = 'return {"Y": [inputs["BEFORE"].shape], "AFTER": [[[1], [2], [3]]]}'
+    source = f'return {{"Y": [inputs["BEFORE"].shape], "AFTER": [{returned}]}}'
     site.serve(m=(config, native(source)))
     site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=True)
     assert site.client.infer("m", {"X": [[0]]}, sequence_id=1)["Y"].tolist() == [[1, 3, 1]]

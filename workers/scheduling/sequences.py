@@ -143,11 +143,13 @@ def hidden_outputs(task: Task) -> list[str]:
 
 
 def _as_input(config: ModelConfig, state: State, tensor: Tensor) -> Tensor:
-    """Undoes the `reshape` of the state's output, if the state has the model's own shape."""
+    """Undoes the `reshape` of the state's output, if the model's own shape fits the state."""
     spec = config.outputs.get(state.output)
-    if spec is None or spec.dims == spec.model_dims or not fits(state.dims, spec.model_dims):
+    if spec is None or spec.dims == spec.model_dims:
         return tensor
-    return tensor.with_shape(reshaped(tensor.shape, spec.full_dims, spec.full_model_dims))
+    shape = reshaped(tensor.shape, spec.full_dims, spec.full_model_dims)
+    dims = shape[1:] if config.max_batch_size else shape
+    return tensor.with_shape(shape) if fits(state.dims, dims) else tensor
 
 
 def _is_hidden(output: str, task: Task) -> bool:
