@@ -27,14 +27,16 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
     """Raises `ValueError`. With no `datatype`, a list gets the widest one of its kind."""
     if type(value) is np.ndarray:
         return from_array(value)
-    return from_array(as_array(value, datatype))
+    array = as_array(value, datatype)
+    rows = value if isinstance(value, list | tuple) and array.ndim > 1 else [value]
+    if any(isinstance(row, np.ndarray) and np.ma.is_masked(row) for row in rows):
+        raise ValueError("has masked values, which a tensor cannot mark; fill them with .filled()")
+    return from_array(array)
 
 
 def as_array(value: Any, datatype: str | None) -> Array:
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise ValueError("has masked values, which a tensor cannot mark; fill them with .filled()")
     if is_typed(value):
         try:
             is_bare = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")

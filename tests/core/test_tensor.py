@@ -77,6 +77,7 @@ def test_lists_take_the_declared_datatype(value, datatype, expected):
         (["\ud800"], "BYTES", ["UTF-8"]),
         (np.array([1j]), "FP32", ["complex128"]),
         (np.ma.masked_less([1.0, -1.0], 0), "FP64", ["masked", "filled"]),
+        ([np.ma.masked_less([1.0, -1.0], 0)], "FP64", ["masked", "filled"]),
     ],
 )
 def test_a_value_that_would_change_is_refused(value, datatype, words):
