@@ -98,11 +98,14 @@ def _cells(array: Any, spec: TensorSpec) -> Any:
 
 
 def _keeps_shape(kind: Any, spec: TensorSpec) -> bool:
-    """A tensor whose dimensions are stored in order may fill a flat input, as a list does."""
+    """A tensor whose dimensions are stored in order may fill a flat input, as a list does, or one
+    whose dims differ from its shape only by ones.
+    """
     if not isinstance(kind, pa.FixedShapeTensorType):
         return False
     order = kind.permutation or []
-    return order != sorted(order) or len(spec.dims) > 1
+    own, wanted = ([size for size in shape if size != 1] for shape in (kind.shape, spec.dims))
+    return order != sorted(order) or (len(spec.dims) > 1 and own != wanted)
 
 
 def _numbers(array: Any) -> Array | list[Any] | None:

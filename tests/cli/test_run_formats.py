@@ -188,6 +188,15 @@ def test_a_tensor_column_keeps_its_shape_in_an_input_with_more_dimensions(source
     assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == [[[[[1, 2], [3, 4]]]]]
 
 
+@pytest.mark.parametrize(("shape", "dims"), [([2, 2], [2, 2, 1]), ([2, 2, 1], [2, 2])], ids=str)
+def test_a_tensor_column_may_gain_or_lose_a_channel_of_one(source, shape, dims):
+    kind = pa.fixed_shape_tensor(pa.int64(), shape)
+    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
+    config = config_of(inputs=[tensor("X", dims, "INT32")])
+    expected = np.reshape([1, 2, 3, 4], [1, 1, *dims]).tolist()
+    assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == expected
+
+
 def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
     opened = source("t.parquet", parquet({"a": [1, 2], "b": [None, 3]}), VECTORS, ["X=a,b"])
     arrays = [opened.inputs(record.content)["X"] for record in opened.records()]
