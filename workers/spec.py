@@ -1,6 +1,7 @@
 """What an instance is to run, and the channel over which its supervisor says so."""
 
 import contextlib
+import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -67,13 +68,20 @@ class ControlChannel:
         self._connection = Connection(descriptor)
         #: The other side has gone.
         self.ended = False
+        self._sender: threading.Thread | None = None
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def send(self, kind: str, body: object = None) -> None:
-        with contextlib.suppress(OSError):  # The other side's death is noticed elsewhere.
-            self._connection.send_bytes(pack((kind, body)))
+        self._write(pack((kind, body)))
+
+    def send_in_background(self, kind: str, body: object) -> None:
+        """Send nothing else until the other side has answered. Closing the channel waits until
+        the other side has read this, or has ended.
+        """
+        self._sender = threading.Thread(target=self._write, args=[pack((kind, body))], daemon=True)
+        self._sender.start()
 
     def receive(self, *, block: bool = False) -> tuple[str, Any] | None:
         try:
@@ -85,4 +93,10 @@ class ControlChannel:
         return None
 
     def close(self) -> None:
+        if self._sender:
+            self._sender.join()
         self._connection.close()
+
+    def _write(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # The other side's death is noticed elsewhere.
+            self._connection.send_bytes(message)

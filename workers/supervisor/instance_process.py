@@ -55,11 +55,8 @@ class ModelProcess:
         #: The body of each kind of message that has come up the channel.
         self.reports: dict[str, Any] = {}
         self._spec, self._slow_from_s = spec, time.monotonic() + _SLOW_LOAD_S
-        # To send a large spec takes until the child reads, which is after it has unpacked its
-        # environment. Nothing else is sent before the child has answered.
-        start = ("start", (spec.to_fields(), arguments))
-        self._starting = threading.Thread(target=self.control.send, args=start, daemon=True)
-        self._starting.start()
+        # A large spec waits for the child to read, which is after it has unpacked its environment.
+        self.control.send_in_background("start", (spec.to_fields(), arguments))
 
     def poll(self) -> int | None:
         """Take in the process's reports. Returns its exit status, if it has ended."""
@@ -74,7 +71,6 @@ class ModelProcess:
 
     def end(self) -> None:
         end_group(self.child)
-        self._starting.join()
         self.control.close()
 
 
