@@ -16,8 +16,8 @@ class Coalescer(Generic[Item]):
     """Passes items to `send` in order, as many at once as are ready.
 
     One call is under way at a time, so the busier the callers are, the fuller the next one is.
-    Items that are added while `before_call` runs join that call. `send` tells the callers of its
-    outcome, and neither function may raise.
+    Items that are added while `before_call` runs join that call, if it has room. `send` tells the
+    callers of its outcome, and neither function may raise.
     """
 
     def __init__(

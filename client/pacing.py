@@ -17,7 +17,7 @@ class Pacer:
     """Owns the waits around a call. `pending` has all of the channel's requests, sent or not.
 
     The pause after a call lasts only while most of those have been sent, so the model has work
-    meanwhile. The gathering before one lasts only while this process has requests to read.
+    meanwhile. The gathering before one lasts only while each turn of the loop adds a request.
     """
 
     def __init__(self, pending: Sized) -> None:
