@@ -1,11 +1,15 @@
 """`tests/gpu/run`, on a machine that lacks things."""
 
+import importlib.metadata
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support import ROOT, says
 
@@ -52,6 +56,30 @@ def test_it_names_every_missing_import_and_goes_on(run):
     says(summary, "the PyTorch tests must be left out: no libcuda", "1 x numpy standing in")
     says(summary, "numpy-9-py3-none-any.whl is left out", "x86_64.whl is left out")
     assert (status, summary.splitlines()[-1]) == (1, "Failed: imports")
+
+
+def installed_with(requirements, extras=("",)):
+    for wanted in map(Requirement, requirements):
+        if not wanted.marker or any(wanted.marker.evaluate({"extra": each}) for each in extras):
+            yield canonicalize_name(wanted.name)
+            for installed in importlib.metadata.distributions(name=wanted.name):
+                yield from installed_with(installed.requires or [], ("", *wanted.extras))
+
+
+def test_it_demands_only_what_is_fetched_for_it(monkeypatch):
+    monkeypatch.syspath_prepend(runner := ROOT / "tests/gpu/runner")
+    stage = runpy.run_path(str(runner / "imports.py"))
+    project = stage["PROJECT"]
+    wanted = project["project"]["dependencies"] + project["dependency-groups"]["test-gpu"]
+    fetched = set(installed_with(wanted))
+    providers = importlib.metadata.packages_distributions()
+    demanded = {name.partition(".")[0] for name in stage["imported_modules"]()}
+    lacking = [
+        name
+        for name in sorted(demanded - stage["OPTIONAL"].keys())
+        if fetched.isdisjoint(map(canonicalize_name, providers.get(name, [])))
+    ]
+    assert lacking == []
 
 
 def test_a_stage_that_hangs_is_stopped_within_the_limit(run):

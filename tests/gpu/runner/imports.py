@@ -22,6 +22,7 @@ _NOT_NEEDED = {"batchline", "support", "opentelemetry", "triton_python_backend_u
 _NOT_NEEDED |= {"c_python_backend_utils", *sys.stdlib_module_names}
 _NOT_NEEDED |= {"tokenizers", "transformers"}  # The examples' stages have paths of their own.
 _NOT_NEEDED |= {"openvino", "tensorflow", "treelite"}  # Their backends run only on the CPU.
+_NOT_NEEDED |= {"obstore", "pyarrow", "python_calamine"}  # No stage reads a bucket or a table.
 
 
 def imported_modules():
