@@ -27,7 +27,7 @@ import batchline
 from batchline.repository.gpus import usable_gpus
 
 MODELS = Path(__file__).parent / "models"
-ROWS, BATCH_S, WARM_UP_S = 32, 0.005, 0.3
+ROWS, WARM_UP_S = 32, 0.3
 
 
 class Setting(NamedTuple):
@@ -40,6 +40,7 @@ class Setting(NamedTuple):
     counter: str
     width: int = 1024
     tokens: int = 128
+    batch_s: float = 0.005
     intermediate_bytes: int = 2**24
 
     def small(self) -> "Setting":
@@ -156,7 +157,7 @@ async def compare_model(root: Path, setting: Setting, rounds: int, seconds: floa
     layers = 4
     for _ in range(3):  # The cost is not quite in proportion to the layers.
         batch_s = ROWS / bare_loop(setting, dense_model(setting, layers), seconds / 10)
-        layers = max(1, round(layers * BATCH_S / batch_s))
+        layers = max(1, round(layers * setting.batch_s / batch_s))
     model = dense_model(setting, layers)
     xs = np.random.default_rng(1).random((4 * ROWS, setting.width), np.float32)
     ys = np.array(model.predict({"X": setting.xp.asarray(xs)}, [])["Y"].tolist(), np.float32)
@@ -195,7 +196,7 @@ async def compare_ensemble(root: Path, setting: Setting, rounds: int, seconds: f
     write_model(root / "chain", None, 1, 1, ensemble_scheduling={"step": steps})
     xs = np.arange(8, dtype=np.float32)[:, None]
 
-    print(f"Two steps, with a tensor of {setting.intermediate_bytes >> 20} MB between them")
+    print(f"Two steps, with a tensor of {setting.intermediate_bytes >> 10:,} KB between them")
     near, far = setting.ways
     async with serving(root, setting.ways[near]) as one, serving(root, setting.ways[far]) as other:
         measured = []
@@ -221,6 +222,8 @@ def main() -> None:
     parser.add_argument("only", nargs="?", choices=comparisons)
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--small", action="store_true", help="the sizes of --cpu, with CuPy")
+    parser.add_argument("--batch-ms", type=float, default=5, help="how long the model computes")
+    parser.add_argument("--tensor-kb", type=int, help="the size of the tensor between the steps")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3.0)
     options = parser.parse_args()
@@ -229,6 +232,9 @@ def main() -> None:
         return
     setting = on_cpu() if options.cpu else on_gpu()
     setting = setting.small() if options.small else setting
+    setting = setting._replace(batch_s=options.batch_ms / 1000)
+    if options.tensor_kb:
+        setting = setting._replace(intermediate_bytes=options.tensor_kb * 2**10)
     for name, compare in comparisons.items():
         if options.only in (None, name):
             with tempfile.TemporaryDirectory() as root:
