@@ -75,7 +75,7 @@ worker_flags = together(
     flag(
         "--cuda-ipc",
         is_flag=True,
-        help="Keep tensors on the GPU between an ensemble's steps. Experimental.",
+        help="Keep tensors on the GPU between an ensemble's steps. Pays from about 1 MB.",
     ),
 )
 
