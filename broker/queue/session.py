@@ -24,6 +24,7 @@ from ...core.errors import (
 from ...core.messages import Request, Result, failure
 from .. import lua
 from ..connection.client import Oversized, RedisClient, as_dict
+from ..fleet.membership import read_fleet
 from ..fleet.registry import registered_versions
 from ..keys import GROUP, entry_at
 from . import postponing, routing
@@ -170,6 +171,10 @@ class QueueSession:
         ]
         if not recorded:
             return {}
+        # The instances of a stalled worker run on with no lease, and have their requests taken
+        # back again and again. None of those runs ends in a death, so none is an attempt.
+        if max_retries is not None and any(d.retried for d in recorded) and not self._has_lease():
+            max_retries = None
         arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
         for d in recorded:
             history = "retried" if d.retried else "replayed" if d.replayed else "new"
@@ -427,6 +432,9 @@ class QueueSession:
                     raise
 
         return [row[0] for row in self._insist(read) or ()]
+
+    def _has_lease(self) -> bool:
+        return self.name in self._insist(partial(read_fleet, self.broker)).consumers()
 
     def _run(
         self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]

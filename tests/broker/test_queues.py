@@ -106,6 +106,24 @@ def test_work_is_taken_from_a_consumer_without_a_lease_which_then_publishes_noth
     assert not queue.redis.exists(queue.keys.load)
 
 
+def test_only_a_consumer_with_a_lease_uses_up_a_requests_attempts(queue):
+    def start(name, *, has_lease):
+        """The consumer starts the request, and then has it taken back."""
+        lease = Lease(queue.broker, Member(name), 60, lambda fleet: None, lambda: None)
+        if has_lease:
+            lease.update(Member(name))
+        consumer, [delivery] = queue.take(name)
+        stopped = consumer.start([delivery], max_retries=2)
+        lease.end()
+        recover(queue.broker, ["m"])
+        return str(stopped[delivery].error) if stopped else "ran"
+
+    queue.admit("a")
+    assert [start("stalled", has_lease=False) for _ in range(5)] == ["ran"] * 5
+    assert [start(name, has_lease=True) for name in ("second", "third")] == ["ran"] * 2
+    assert "died on every attempt" in start("fourth", has_lease=True)
+
+
 def test_a_step_is_in_doubt_after_a_start_until_its_sender_has_made_sure(queue):
     def admit(*, starts=False, **extras):
         request = request_of({"X": [[1]]}, reply="inbox:i", sequence_id=1, sequence_start=starts)
