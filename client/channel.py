@@ -264,7 +264,7 @@ class Channel:
     async def _gather(self) -> None:
         config = self.config
         if config and config.takes_cohorts and self._sharing.pays(time.monotonic()):
-            await self._pacer.gather(config.max_batch_size or MAX_MEMBERS)
+            await self._pacer.gather(_batch_rows(config))
 
     async def _admit(self, ready: list[_Entrant | Pending]) -> None:
         self._pacer.begin_call(leaves_some=self._admissions.has_more)
@@ -297,7 +297,7 @@ class Channel:
             for key, reason in admission.abandoned:
                 self._pending.take_back(admission, key, reason)
         if (config := self.config) and self._sharing.pays(time.monotonic()):
-            await self._pacer.pause(config.max_batch_size or MAX_MEMBERS)
+            await self._pacer.pause(_batch_rows(config))
 
     async def _call_admit(self, admissions: list[Admission]) -> tuple[list[Verdict], str]:
         calls = self._admit_log
@@ -390,6 +390,11 @@ class Channel:
             self.config_watch.keep_fresh()
             if self._admit_log.needs_audit(time.monotonic()):
                 self._admissions.poke()
+
+
+def _batch_rows(config: ModelConfig) -> int:
+    """How many waiting rows end the pacer's waits."""
+    return config.max_batch_size or MAX_MEMBERS
 
 
 def _has_brief_queue_timeout(admission: Admission) -> bool:
