@@ -222,7 +222,7 @@ def main() -> None:
     parser.add_argument("only", nargs="?", choices=comparisons)
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--small", action="store_true", help="the sizes of --cpu, with CuPy")
-    parser.add_argument("--batch-ms", type=float, default=5, help="how long the model computes")
+    parser.add_argument("--batch-ms", type=float, help="how long the model computes")
     parser.add_argument("--tensor-kb", type=int, help="the size of the tensor between the steps")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3.0)
@@ -232,7 +232,8 @@ def main() -> None:
         return
     setting = on_cpu() if options.cpu else on_gpu()
     setting = setting.small() if options.small else setting
-    setting = setting._replace(batch_s=options.batch_ms / 1000)
+    if options.batch_ms is not None:
+        setting = setting._replace(batch_s=options.batch_ms / 1000)
     if options.tensor_kb:
         setting = setting._replace(intermediate_bytes=options.tensor_kb * 2**10)
     for name, compare in comparisons.items():
