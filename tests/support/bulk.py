@@ -1,6 +1,7 @@
 """Runs `batchline run`, in this process where that will do, since a new one takes half a second."""
 
 import csv
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,3 +53,9 @@ def run_file(deployment, model, file, *flags, out="out.jsonl"):
 def save(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def saved(how, *arrays, **named):
+    """The bytes that `how`, such as `np.save`, writes for these arrays."""
+    how(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
