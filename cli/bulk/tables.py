@@ -45,7 +45,8 @@ class Table(Source):
         if header.line > samples[header.delimiter][0][0]:
             self.notes.append(f"the header is line {header.line}; what is above is skipped")
         if header.delimiter != usual and len(header.titles) > 1:
-            self.notes.append(f"its cells are split at {header.delimiter!r}, not {usual!r}")
+            hint = "" if has_header or sep else "; if each line is one value, give --format lines"
+            self.notes.append(f"its cells are split at {header.delimiter!r}, not {usual!r}{hint}")
         self.notes += header.doubts
         self._is_tsv = header.delimiter == "\t"
         if has_header and len(header.titles) == 1:

@@ -131,6 +131,21 @@ def test_a_delimiter_unlike_the_formats_is_named(read):
 
 
 @pytest.mark.parametrize(
+    ("name", "mark"), [("t.csv", "|"), ("t.csv", ";"), ("t.csv", "\t"), ("t.tsv", ",")]
+)
+def test_a_delimiter_that_no_header_confirms_is_named_with_a_way_out(read, name, mark):
+    content = f"a{mark}b\nc{mark}d\n"
+    _, notes = read(name, content, WORDS, ["X=1"], has_header=False)
+    says(notes, f"split at {mark!r}", "--format lines")
+    assert read(name, content, WORDS, format="lines") == (content.encode().splitlines(), "")
+
+
+def test_a_line_for_excel_settles_the_delimiter_of_a_table_with_no_header(read):
+    assert read("t.csv", "sep=,\na|b,1\n", WORDS, ["X=1"], has_header=False) == ([b"a|b"], "")
+    assert "--format" not in read("t.csv", "sep=|\na|b\n", WORDS, ["X=1"], has_header=False)[1]
+
+
+@pytest.mark.parametrize(
     ("name", "content", "flags", "words"),
     [
         ("folder", "{}", {"format": "jsonl"}, "--format jsonl"),
