@@ -29,6 +29,7 @@ from .numbers import Notation, infer_notation
 from .origins import by_descriptor
 from .rows import Arrays, Record, Source, need
 from .table_layout import TableHeader
+from .totals import noting_totals
 from .values import from_cell, from_json, row_inputs
 
 MAX_SHEET_BYTES = 2 * 2**30
@@ -58,7 +59,8 @@ class Sheet(Source):
             _check_archive(workbook)
             self._choose(workbook, wanted)
         self.kept_names, self._kept = list(columns.kept), columns.match_kept(self._header.titles)
-        self._note_rounded_ids()
+        # Every row is read here, so a fault of the whole sheet shows before any is sent.
+        self._note_rounded_ids(noting_totals(self.records(), self.notes))
         if decimal:
             notation = Notation(decimal, groups=True)
         else:  # Nothing tells in which language a number was typed as text.
@@ -77,12 +79,12 @@ class Sheet(Source):
         cells = (content[at] for at in self._kept)
         return [str(c) if type(c) is ValueError else None if c == "" else c for c in cells]
 
-    def _note_rounded_ids(self) -> None:
+    def _note_rounded_ids(self, records: Iterator[Record]) -> None:
         """A spreadsheet keeps 15 digits of a number, so a longer id was changed as it was typed."""
         positions = self._header.positions
         texts = (at for n in positions if self._specs[n].datatype == BYTES for at in positions[n])
         unseen = {*self._kept, *texts}
-        for place, cells, _ in self.records():  # All, so a fault shows before any row is sent.
+        for place, cells, _ in records:
             for at in [at for at in unseen if type(cells) is list and _may_be_rounded(cells[at])]:
                 unseen.remove(at)
                 self.notes.append(

@@ -16,6 +16,7 @@ from .numbers import Notation, infer_notation
 from .rows import Arrays, Record, Source
 from .splitting import MAX_CELL_CHARACTERS, Line, split_rows
 from .table_layout import reach
+from .totals import noting_totals
 from .values import from_cell, row_inputs
 
 _DELIMITERS = ",;\t|"
@@ -134,7 +135,7 @@ class Table(Source):
         It also counts the rows by length: the table's width, or more if only empty cells follow.
         """
         width = len(self._header.titles)
-        for place, cells, _ in self.records():
+        for place, cells, _ in noting_totals(self.records(), self.notes):
             if not isinstance(cells, list):
                 continue
             row_lengths[len(cells) if len(cells) > width >= reach(cells) else width] += 1

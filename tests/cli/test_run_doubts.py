@@ -119,6 +119,23 @@ def test_rows_that_end_in_a_delimiter_which_the_header_lacks_are_read_with_a_not
     says(notes, "3 cells", "2 columns")
 
 
+@pytest.mark.parametrize(
+    "end",
+    ["Total,,3", ",Grand total:,3", " TOTALS (2 items),,3", "Summe,,3", "Sum,,3\n\nAs of May,,0"],
+)
+def test_a_row_of_totals_is_named_and_still_read(read, end):
+    rows, notes = read("t.csv", f"id,name,X\n1,a,1\n2,b,2\n{end}\n")
+    assert rows[:3] == [1, 2, 3]
+    says(notes, "line 4", "totals", "read as data")
+
+
+@pytest.mark.parametrize(
+    "content", ["X\nsum\ntotal\n", "X,n\nSummer,1\nTotally,2\n", "id,X,n\n1,Total,2\n"]
+)
+def test_text_is_not_taken_for_a_row_of_totals(read, content):
+    assert read("t.csv", content, WORDS)[1] == ""
+
+
 def test_a_stray_delimiter_after_an_input_is_harmless(read):
     assert read("t.csv", "id,X\n1,2\n3,4,\n5,6\n")[0] == [2, 4, 6]
 

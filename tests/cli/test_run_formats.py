@@ -243,6 +243,15 @@ def test_with_no_header_a_sheets_columns_are_numbered_from_a_as_in_its_csv(sourc
     assert (inputs_of(keeping), list(keeping.kept_from(0))) == ([[[1, 2, 3]]], [[1]])
 
 
+@pytest.mark.parametrize("total", [3, "=SUM(B2:B3)"])
+def test_a_sheets_row_of_totals_is_named_and_still_read(source, total):
+    sheet = workbook(Data=[["id", "X"], [1, 1], [2, 2], ["Total", total]])
+    opened = source("t.xlsx", sheet, VECTORS)
+    assert opened.count() == 3
+    [note] = opened.notes
+    says(note, "row 4", "'Total'", "read as data")
+
+
 def test_a_short_row_above_a_repeated_header_is_data(source):
     content = "Report,May\nid,X,note\n1,1,a\n2,2,\nid,X,note\n3,3,c\n"
     assert inputs_of(source("t.csv", content, VECTORS)) == [[[1]], [[2]], [[3]]]
