@@ -30,6 +30,7 @@ _PRINTED_TEXT = re.compile(
     (?P<gap>\s+(?=b?['"]))?""",
     re.VERBOSE,
 )
+_PRINTED_NULL = re.compile(r"None|<NA>|nan|np\.float64\(nan\)")
 
 
 def row_inputs(
@@ -142,7 +143,8 @@ def _check_one_number(cell: object, value: object) -> None:
 def _is_printed_list(cell: str) -> bool:
     """Whether it is texts as pandas saves them: `['a', 'b']`, or from an array, `['a' 'b']`."""
     rest, texts = _PRINTED_TEXT.subn("", cell)
-    return texts > 0 and re.fullmatch(r"(?:[][,.\s]|None|nan)*+(?<=])", rest) is not None
+    rest, nulls = _PRINTED_NULL.subn("", rest)
+    return texts + nulls > 0 and re.fullmatch(r"[][,.\s\d-]*]", rest) is not None
 
 
 def _printed_list(cell: str) -> object:
