@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from ...core.config import TensorSpec
 from ...core.datatypes import BYTES
+from ...core.shapes import fits
 from ...core.tensor import Array
 from .numbers import Notation
 from .rows import Arrays
@@ -89,7 +90,9 @@ def _from_arrow(value: Any, spec: TensorSpec, notation: Notation) -> object:
 
 def _cells(array: Any, spec: TensorSpec) -> Any:
     """Something that gives each row's value by its index: one array, if the rows are alike."""
-    if isinstance(array, pa.ExtensionArray) and not _keeps_shape(array.type, spec):
+    if isinstance(array, pa.FixedShapeTensorArray):
+        array = _fitted_tensors(array, spec.dims)
+    elif isinstance(array, pa.ExtensionArray):
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
@@ -97,15 +100,18 @@ def _cells(array: Any, spec: TensorSpec) -> Any:
     return as_python(array) if numbers is None else numbers
 
 
-def _keeps_shape(kind: Any, spec: TensorSpec) -> bool:
-    """A tensor whose dimensions are stored in order may fill a flat input, as a list does, or one
-    whose dims differ from its shape only by ones.
-    """
-    if not isinstance(kind, pa.FixedShapeTensorType):
-        return False
-    order = kind.permutation or []
-    own, wanted = ([size for size in shape if size != 1] for shape in (kind.shape, spec.dims))
-    return order != sorted(order) or (len(spec.dims) > 1 and own != wanted)
+def _fitted_tensors(array: Any, dims: Sequence[int]) -> Any:
+    """Tensors that are not permuted may fill a flat input, or gain or lose dimensions of 1."""
+    kind = array.type
+    if kind.permutation and kind.permutation != sorted(kind.permutation):
+        return array
+    if len(dims) <= 1:
+        return array.storage
+    sizes = [size for size in kind.shape if size != 1]
+    if not fits([size for size in dims if size != 1], sizes):
+        return array
+    fitted = pa.fixed_shape_tensor(kind.value_type, [1 if d == 1 else sizes.pop(0) for d in dims])
+    return pa.ExtensionArray.from_storage(fitted, array.storage)
 
 
 def _numbers(array: Any) -> Array | list[Any] | None:

@@ -197,6 +197,24 @@ def test_a_tensor_column_may_gain_or_lose_a_channel_of_one(source, shape, dims):
     assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == expected
 
 
+@pytest.mark.parametrize("gap", [[], [None]], ids=["whole", "with a null"])
+@pytest.mark.parametrize(
+    ("shape", "dims", "fitted"),
+    [
+        ([2, 3], [-1, 3, 1], [2, 3, 1]),
+        ([2, 3], [-1, -1, 1], [2, 3, 1]),
+        ([2, 3, 1], [-1, -1], [2, 3]),
+    ],
+    ids=str,
+)
+def test_a_channel_of_one_may_come_or_go_beside_sizes_that_vary(source, shape, dims, fitted, gap):
+    kind = pa.fixed_shape_tensor(pa.int64(), shape)
+    column = pa.ExtensionArray.from_storage(kind, pa.array([[*range(6)], *gap], kind.storage_type))
+    config = config_of(inputs=[tensor("X", dims, "INT32")])
+    found = inputs_of(source("t.parquet", parquet({"X": column}), config))
+    assert found[0] == [np.arange(6).reshape(fitted).tolist()]
+
+
 def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
     opened = source("t.parquet", parquet({"a": [1, 2], "b": [None, 3]}), VECTORS, ["X=a,b"])
     arrays = [opened.inputs(record.content)["X"] for record in opened.records()]
