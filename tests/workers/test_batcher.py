@@ -36,6 +36,10 @@ class Item:
             for a, b in itertools.pairwise(cuts)
         ]
 
+    @property
+    def padded_shapes(self):
+        return [(self.length,)]
+
     def take(self, rows):
         part = dataclasses.replace(self, rows=rows)
         self.rows, self.start = self.rows - rows, self.start + rows

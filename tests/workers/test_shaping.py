@@ -131,6 +131,30 @@ def test_a_large_request_fills_the_open_batch_and_is_rejoined_in_order(client, g
     assert (large.result()["INFO"][:, CALL] - first).tolist() == [0] * 3 + [1] * 8 + [2] * 8 + [3]
 
 
+@pytest.mark.parametrize("large_rows", [4, 6])
+@pytest.mark.parametrize("is_large_first", [False, True])
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [({"X": [3], "Z": [2]}, {"X": [3], "Z": [1]}), ({"Z": [3, 2]}, {"Z": [2, 3]})],
+    ids=["two inputs", "two dimensions"],
+)
+def test_no_part_of_a_split_request_is_padded(loaded, small, large, is_large_first, large_rows):
+    config = model(
+        [tensor(name, [-1] * len(shape)) for name, shape in large.items()],
+        [tensor("Y", [-1] * len(large["Z"]))],
+        max_batch_size=3,
+        dynamic_batching={},
+        batchline=SPLIT | {"pad": dict.fromkeys(large, 0)},
+    )
+    requests = [
+        {name: np.ones((rows, *shape), np.int32) for name, shape in shapes.items()}
+        for rows, shapes in [(1, small), (large_rows, large)][:: -1 if is_large_first else 1]
+    ]
+    responses = loaded(config, native('return {"Y": inputs["Z"]}')).infer_batch(requests)
+    assert [r for r in responses if isinstance(r, Exception)] == []
+    assert [r["Y"].tolist() for r in responses] == [inputs["Z"].tolist() for inputs in requests]
+
+
 def test_bytes_are_split_and_rejoined(loaded):
     config = model([tensor("X", [2], "BYTES")], [tensor("Y", [2], "BYTES")], 2, batchline=SPLIT)
     m = loaded(config, native('assert len(inputs["X"]) <= 2; return {"Y": inputs["X"]}'))

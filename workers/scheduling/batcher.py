@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from ...core.cohorts import cuts_between
 from ...core.scheduling import Batching
+from ...core.shapes import Shape
 from ...core.tenants import Turns
 from .adaptive import Tuner
 from .lengths import RunCost, choose_by_length
@@ -40,6 +41,8 @@ class Batchable(Protocol):
     def rank(self) -> int: ...
     @property
     def length(self) -> int: ...
+    @property
+    def padded_shapes(self) -> Sequence[Shape]: ...
     @property
     def alone(self) -> bool:
         """Whether the request must not share a batch."""
@@ -234,7 +237,7 @@ class Batcher(Generic[T]):
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
         if not enough and not settings.preferred_rows:
             return []
-        if settings.pads and any(item.length != first.length for item in group.items):
+        if settings.pads and self._are_unequal(group.items):
             return self._of_similar_length(group.items) if enough else []
         if group.rows <= limit and not settings.preferred_rows:
             return group.items
@@ -243,6 +246,16 @@ class Batcher(Generic[T]):
         if preferred and not (overdue and settings.max_delay_s):
             return group.split_off_first(preferred)
         return group.split_off_first(fitting) if enough else []
+
+    def _are_unequal(self, items: list[T]) -> bool:
+        """Requests of one length may still be padded in a shorter input, or in one dimension of
+        several. That matters only if one could be split.
+        """
+        first, splits = items[0], self._settings.splits
+        return any(
+            item.length != first.length or (splits and item.padded_shapes != first.padded_shapes)
+            for item in items
+        )
 
     def _of_similar_length(self, items: list[T]) -> list[T]:
         """The parts of a split request are never padded, or they could not be joined."""

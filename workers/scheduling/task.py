@@ -99,6 +99,11 @@ class Task(Struct, eq=False):
     def is_split(self) -> bool:
         return self.parts is not None
 
+    @property
+    def padded_shapes(self) -> list[Shape]:
+        """The shape of a row of each input that may be padded."""
+        return [self.inputs[name].shape[1:] for name in self.config.pad if name in self.inputs]
+
     def members(self) -> "Sequence[Task]":
         """A task for each request. They are the same ones each time."""
         if self.count == 1:
