@@ -127,14 +127,14 @@ def check_combination(config: ModelConfig, findings: Findings) -> None:
     ):
         with findings.about(field):
             check(config)
-    if config.pad and not config.trim:
+    if config.pad:
         _warn_of_untrimmed(config, findings)
 
 
 def _warn_of_untrimmed(config: ModelConfig, findings: Findings) -> None:
     """An output's -1 may have nothing to do with an input's, so this is no fault."""
     for name, spec in config.outputs.items():
-        if ANY in spec.dims:
+        if ANY in spec.dims and name not in config.trim:
             findings.warn(
                 "batchline.pad",
                 f"output {name!r} is not in batchline.trim, so a response keeps any padding in it",

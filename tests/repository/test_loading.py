@@ -371,11 +371,15 @@ def test_padding_that_nothing_trims_is_worth_a_warning(tmp_path):
     inputs, pad = [tensor("X", [-1])], {"pad": {"X": 0}}
     models = {
         "kept": model(inputs, [tensor("Y", [-1])], batchline=pad),
+        "partly": model(
+            inputs, [tensor("Y", [-1]), tensor("Z", [-1])], batchline=pad | {"trim": {"Z": "X"}}
+        ),
         "pooled": model(inputs, [tensor("Y", [4])], batchline=pad),
         "trimmed": model(inputs, [tensor("Y", [-1])], batchline=pad | {"trim": {"Y": "X"}}),
     }
     assert load_repository(write_repository(tmp_path, models)).warnings == [
-        "model 'kept': output 'Y' is not in batchline.trim, so a response keeps any padding in it"
+        f"model {n!r}: output 'Y' is not in batchline.trim, so a response keeps any padding in it"
+        for n in ("kept", "partly")
     ]
 
 
