@@ -12,6 +12,7 @@ from .tensor import Array, Tensor, from_array
 #: DLPack's numbers for CUDA's own memory, and for its managed memory.
 GPU_MEMORY = (2, 13)
 UNEVEN_ROWS = "is a list whose rows differ in length or nest too deeply"
+_MASKED = "has masked values, which a tensor cannot mark; fill them with .filled()"
 
 
 def is_typed(value: object) -> bool:
@@ -30,7 +31,7 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
     array = as_array(value, datatype)
     rows = value if isinstance(value, list | tuple) and array.ndim > 1 else [value]
     if any(isinstance(row, np.ndarray) and np.ma.is_masked(row) for row in rows):
-        raise ValueError("has masked values, which a tensor cannot mark; fill them with .filled()")
+        raise ValueError(_MASKED)
     return from_array(array)
 
 
@@ -47,10 +48,13 @@ def as_array(value: Any, datatype: str | None) -> Array:
     try:
         elements = np.array(_buffers_as_bytes(value) if datatype == BYTES else value, dtype=object)
         kinds = set(map(type, elements.flat))
-        if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
-            raise ValueError
+        if any(map(_is_array, kinds)):
+            _unwrap_scalars(elements)
+            kinds = set(map(type, elements.flat))
     except (ValueError, RuntimeError):
         raise ValueError(UNEVEN_ROWS) from None
+    if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
+        raise ValueError(_MASKED if type(np.ma.masked) in kinds else UNEVEN_ROWS)
     datatype = datatype or _widest(elements, kinds)
     if datatype == BYTES:
         return elements
@@ -63,6 +67,17 @@ def as_array(value: Any, datatype: str | None) -> Array:
             f"holds {brief(odd)}, but {datatype} takes {'integers' if whole else 'numbers'}"
         )
     return _integers(elements, datatype) if whole else _floats(elements, datatype)
+
+
+def _is_array(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(kind, np.generic)
+
+
+def _unwrap_scalars(elements: Array) -> None:
+    """Among objects, numpy leaves an array of no dimensions in place of its value."""
+    for index, element in np.ndenumerate(elements):
+        if _is_array(type(element)):
+            elements[index] = np.asanyarray(element)[()]
 
 
 def _buffers_as_bytes(value: object) -> object:

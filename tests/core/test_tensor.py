@@ -8,6 +8,11 @@ from batchline.core.tensor import Tensor, checked_tensor, from_array, join, to_a
 from support import says
 
 
+class OtherLibrarysScalar:
+    def __array__(self, dtype=None, copy=None):
+        return np.array(7, dtype)
+
+
 @pytest.mark.parametrize("datatype", sorted(ITEM_SIZES.keys() - {"BYTES"}))
 def test_every_numeric_datatype_survives_the_round_trip(datatype):
     array = np.array([[0, 1, 1], [1, 0, 100]]).astype(numpy_dtype(datatype))
@@ -51,6 +56,10 @@ def test_join_concatenates_rows_or_elements():
         ([ml_dtypes.bfloat16(1.5)], "BF16", [1.5]),
         ([True, 0], "BOOL", [True, False]),
         ([np.array([1, 2]), np.array([3, 4])], "INT32", [[1, 2], [3, 4]]),
+        ([np.array(1), 2], "INT8", [1, 2]),
+        ([[np.array(0.5)], [np.array(2)]], "FP32", [[0.5], [2.0]]),
+        ([np.array("a"), np.array(b"b\0", object)], "BYTES", [b"a", b"b\0"]),
+        ([OtherLibrarysScalar()], "INT32", [7]),
         ([[], []], "FP32", [[], []]),
         (7, "INT32", 7),
     ],
@@ -73,6 +82,10 @@ def test_lists_take_the_declared_datatype(value, datatype, expected):
         ([1e6], "FP16", ["too large", "FP16"]),
         ([10**400], "FP64", ["too large"]),
         ([[1], [2, 3]], "INT32", ["differ in length"]),
+        ([np.array(1), np.array([2])], "INT32", ["differ in length"]),
+        ([np.array(300)], "UINT8", ["300", "0 to 255"]),
+        ([np.array(1.5)], "INT32", ["1.5", "integers"]),
+        ([1.0, np.ma.array(2.0, mask=True)], "FP64", ["masked", "filled"]),
         (["a", 1], "BYTES", ["1", "bytes or str"]),
         (["\ud800"], "BYTES", ["UTF-8"]),
         (np.array([1j]), "FP32", ["complex128"]),
@@ -88,6 +101,11 @@ def test_a_value_that_would_change_is_refused(value, datatype, words):
 
 def test_a_masked_array_with_nothing_masked_is_an_array():
     assert to_tensor(np.ma.masked_less([1.0], 0), "FP64") == to_tensor([1.0], "FP64")
+
+
+@pytest.mark.parametrize("values", [[True, False], [1, 2], [1, 2**63], [1, 0.5], ["a"]])
+def test_arrays_of_no_dimensions_get_the_datatype_that_their_values_would(values):
+    assert to_tensor(list(map(np.array, values)), None) == to_tensor(values, None)
 
 
 def test_an_array_is_never_cast():
