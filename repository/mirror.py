@@ -26,6 +26,8 @@ _SETTLE_S = 1.0
 #: Each listing is a request that a cloud charges for.
 _INDEX_MAX_AGE_S = 15.0
 _MOST_AT_ONCE = 8
+#: Passes a check as a list of labels, as JSON, as a template and as Python.
+_PLACEHOLDER = "{}"
 
 
 class _Bucket:
@@ -137,13 +139,13 @@ class RepositoryMirror:
         return found
 
     def add_placeholders(self) -> None:
-        """An empty file for each one that an outline lacks. Only for a throwaway cache."""
+        """A stand-in for each file that an outline lacks. Only for a throwaway cache."""
         for bucket in self._buckets:
             for name, listing in bucket.listed[1].items():
                 with contextlib.suppress(OSError, ValueError):
                     for found in listing.files(whole=True):
                         if not (path := bucket.root / name / found.name).exists():
-                            path.touch()
+                            path.write_text(_PLACEHOLDER if found.size else "")
 
     def with_urls(self, message: str) -> str:
         """The message, with each path below a bucket's folder of links as its URL."""

@@ -18,7 +18,7 @@ from batchline.storage.store import ObjectInfo, Store
 from support import eventually, lacking, says
 from support.commands import call_cli
 from support.gateway import Http
-from support.models import ensemble, i32, model, native, step, write_repository
+from support.models import ensemble, i32, model, native, step, tensor, write_repository
 from support.proxy import Proxy
 
 WEIGHED = native('return {"Y": inputs["X"] * int((self.directory / "weights.bin").read_text())}')
@@ -216,6 +216,17 @@ def test_check_names_faults_by_their_urls_and_fetches_no_weights(bucket, open_mi
     says(call_cli("check", f"{bucket.url}/none", cwd=tmp_path).stderr, f"{bucket.url}/none has no")
     says(call_cli("check", "s3://absent/models", cwd=tmp_path).stderr, "no such bucket")
     says(call_cli("check", "ftp://models", cwd=tmp_path).stderr, "s3://bucket/prefix")
+
+
+def test_check_finds_no_fault_in_what_a_file_holds_unless_it_is_fetched(bucket, tmp_path):
+    labels = {"a": ("1/labels.csv", b"cat"), "b": ("many.txt", b"cat\n" * 2**21 + b"dog")}
+    for name, (filename, content) in (labels | {"apart": ("1/none.csv", b"")}).items():
+        config = model(outputs=[tensor("Y", label_filename=filename)])
+        bucket.write(f"{name}/config.yaml", json.dumps(config).encode())
+        bucket.write(f"{name}/{filename}", content)
+    reports = json.loads(call_cli("check", "--json", bucket.url, cwd=tmp_path).stdout)["models"]
+    warnings = [warning["message"] for report in reports for warning in report["warnings"]]
+    assert warnings == ["1/none.csv has no labels"]
 
 
 def answer(site, name):
