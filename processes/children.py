@@ -58,7 +58,10 @@ def spawn_module(
 
 
 def become_module(python: Path, module: str, *arguments: str, env: Mapping[str, str]) -> NoReturn:
-    """For a child of `spawn_module`: go on as this module, in another interpreter."""
+    """For a child of `spawn_module`: go on as this module, in another interpreter. That has none
+    of this one's handlers, so stop signals wait again.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, PARENT_STOP])
     command = [str(python), "-P", str(_LAUNCHER), str(os.getppid()), module, *arguments]
     os.execve(python, command, env)
 

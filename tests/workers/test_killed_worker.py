@@ -1,5 +1,9 @@
-"""What a model has started does not outlive a worker that had no chance to clean up."""
+"""What a model or its environment has started does not outlive a worker that is killed."""
 
+import contextlib
+import os
+
+import psutil
 import pytest
 
 from support import eventually
@@ -24,3 +28,21 @@ def test_a_models_subprocess_ends_with_a_worker_that_is_killed(site, killed):
     finally:
         if not is_gone(family[-1]):
             family[-1].kill()
+
+
+def test_the_unpacking_of_an_environment_ends_with_a_worker_that_is_killed(site, tmp_path):
+    os.mkfifo(archive := tmp_path / "env.tar")  # Nothing writes to it, so `tar` waits for good.
+    site.write(m=(model(parameters={"EXECUTION_ENV_PATH": str(archive)}), DOUBLE))
+    worker = site.worker()
+
+    def unpackers():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [process for process in worker.family() if process.name() == "tar"]
+
+    [tar] = eventually(unpackers, "tar to start")
+    try:
+        worker.process.kill()
+        eventually(lambda: is_gone(tar), "tar to end")
+    finally:
+        if not is_gone(tar):
+            tar.kill()

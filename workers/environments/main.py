@@ -9,11 +9,13 @@ from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...processes.children import become_module
+from ...processes.signals import leave_stopping_to_parent
 from ...repository.environments import PARAMETER
 from ..spec import ControlChannel
 from .preparation import prepare
 
 if __name__ == "__main__":
+    leave_stopping_to_parent()  # Or `tar` would start with SIGTERM blocked, and outlive the worker.
     path, scratch, module, descriptor, label = sys.argv[1:]
     try:
         python, variables = prepare(Path(path), Path(scratch))
