@@ -16,6 +16,7 @@ from .findings import Finding, Place
 from .gpus import shortage
 from .loading import Roots, read_model_folders
 from .model_folder import ModelFolder
+from .paths import path_problem
 
 
 class Status(StrEnum):
@@ -68,6 +69,8 @@ def check_repository(roots: Roots) -> list[Report]:
 def _check_files(folder: ModelFolder) -> None:
     """What an instance would find out as it loads."""
     backend = folder.document["backend"]
+    if problem := path_problem(folder.directory.parent.resolve() / folder.name):
+        folder.warn("", problem)
     if built_in(backend) in LIBRARIES:
         module, extra = LIBRARIES[backend]
         if importlib.util.find_spec(module) is None:

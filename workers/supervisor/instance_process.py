@@ -11,8 +11,10 @@ import time
 from typing import Any, NamedTuple
 
 from ...broker.fleet.membership import new_id
+from ...core.errors import ConfigError
 from ...processes.children import Backoff, describe_exit, end_group, spawn_module, stopped_since
 from ...repository.environments import environment_path
+from ...repository.paths import path_problem
 from ..spec import ControlChannel, InstanceSpec
 from ..watchdog import TIMEOUT_SIGNAL
 
@@ -36,7 +38,9 @@ class ModelProcess:
     """Owns a process that runs a model's code, its control channel, and what it has reported."""
 
     def __init__(self, module: str, label: str, spec: InstanceSpec, *arguments: str) -> None:
-        """`label` only tells the processes apart in `ps`."""
+        """`label` only tells the processes apart in `ps`. Raises `ConfigError` or `OSError`."""
+        if problem := path_problem(spec.model_directory):
+            raise ConfigError(problem)
         command = [module]
         if environment := environment_path(spec.config.document, spec.model_directory):
             with _making_folder:

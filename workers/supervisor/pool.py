@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from ...broker.fleet.membership import InstanceRecord
+from ...core.errors import ConfigError
 from ...processes.children import suspend_with
 from ...processes.signals import Signals
 from ...transport.sockets import Poller
@@ -68,7 +69,7 @@ class InstancePool:
             if instance.process is None and not instance.backoff.remaining_s:
                 try:
                     instance.start(self._url)
-                except OSError as error:  # The worker is out of files, processes or memory.
+                except (ConfigError, OSError) as error:  # Such as a lack of files or memory.
                     failures[instance] = f"{instance.spec} could not be started: {error}"
                     instance.backoff.died()
             timeout_s = min(timeout_s, self._patience_s(instance))
