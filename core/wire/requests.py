@@ -252,19 +252,16 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
         fields = unpack(payload)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         fault = str(error) or type(error).__name__
-        if sender := _sender(payload):
-            words = f"the request cannot be read ({fault}); send data as bin, and keys as str"
-            raise MalformedRequest(InvalidRequest(words), sender) from None
-        raise _malformed(f"not MessagePack ({fault})") from None
+        try:
+            found = msgspec.msgpack.decode(payload, type=_Sender)
+            sender = _sender(found.key, found.reply, found.id)
+        except (ValueError, RecursionError, MalformedRequest):
+            raise _malformed(f"not MessagePack ({fault})") from None
+        words = f"the request cannot be read ({fault}); send data as bin, and keys as str"
+        raise MalformedRequest(InvalidRequest(words), sender) from None
     if type(fields) is not dict:
         raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
-    key, reply, caller_id = fields.get("key", ""), fields.get("reply", ""), fields.get("id")
-    if not is_safe_name(key):
-        raise _malformed(f"without a usable key ({NAME_RULE})")
-    if not (type(reply) is str and _is_reply(reply)):
-        raise _malformed(
-            f"without a usable reply: 'job', 'inbox:<name>' or 'stream:<name>' ({NAME_RULE})"
-        )
+    sender = _sender(fields.get("key"), fields.get("reply"), fields.get("id"))
     problem: BatchlineError = InvalidRequest(str(refusal))
     try:
         if (version := fields.get("v")) != FORMAT_VERSION:
@@ -280,23 +277,26 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
         problem = InvalidRequest(str(error))
     except RecursionError:
         problem = InvalidRequest("the request nests too deeply")
-    sender = Request(key, reply, {}, caller_id if type(caller_id) is str else "")
     raise MalformedRequest(problem, sender)
 
 
 class _Sender(msgspec.Struct):
+    """Can be read from a request whose other fields cannot, since those are skipped."""
+
     key: str
     reply: str
     id: str | None = None
 
 
-def _sender(payload: bytes) -> Request | None:
-    """Whom to answer, if that much can be read while the other fields are skipped."""
-    with contextlib.suppress(ValueError, RecursionError):
-        found = msgspec.msgpack.decode(payload, type=_Sender)
-        if _is_name(found.key) and _is_reply(found.reply):
-            return Request(found.key, found.reply, {}, found.id or "")
-    return None
+def _sender(key: Any, reply: object, caller_id: object) -> Request:
+    """Whom to answer. Raises `MalformedRequest` if these fields do not tell."""
+    if not is_safe_name(key):
+        raise _malformed(f"without a usable key ({NAME_RULE})")
+    if not (type(reply) is str and _is_reply(reply)):
+        raise _malformed(
+            f"without a usable reply: 'job', 'inbox:<name>' or 'stream:<name>' ({NAME_RULE})"
+        )
+    return Request(key, reply, {}, caller_id if type(caller_id) is str else "")
 
 
 def _check_inputs(inputs: Any) -> None:
