@@ -108,7 +108,7 @@ def _fitted_tensors(array: Any, dims: Sequence[int]) -> Any:
     if len(dims) <= 1:
         return array.storage
     sizes = [size for size in kind.shape if size != 1]
-    if not fits([size for size in dims if size != 1], sizes):
+    if not fits(tuple(size for size in dims if size != 1), tuple(sizes)):
         return array
     fitted = pa.fixed_shape_tensor(kind.value_type, [1 if d == 1 else sizes.pop(0) for d in dims])
     return pa.ExtensionArray.from_storage(fitted, array.storage)
