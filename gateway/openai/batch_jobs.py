@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from ...broker.openai.batches import StoredBatch
-from ...client.internals import result_of
 from ...client.job_board import JobBoard
 from ...client.job_options import job_options
 from ...client.job_sets import AsyncJobSet
@@ -15,6 +14,7 @@ from ...client.jobs import AsyncJob
 from ...client.requests import digest
 from ...client.set_hold import SetHold
 from ...client.submit import submit
+from ...core import wire
 from ...core.errors import (
     ATTEMPTS_SPENT,
     BatchlineError,
@@ -26,7 +26,6 @@ from ...core.errors import (
     Unavailable,
     Unsupported,
 )
-from ...core.messages import Result
 from ..calls import Answer, Call
 
 #: A job's answers, or its error.
@@ -99,19 +98,17 @@ class BatchJobs:
                 await asyncio.sleep(_PAUSE_S)
 
     async def _outcome(self, job_id: str, call: Call) -> JobOutcome:
-        job = AsyncJob(self._board, job_id)
-        try:
-            async with job.stream() as responses:
-                results = [result_of(response) async for response in responses]
-        except BatchlineError as error:
-            try:
-                await job.status()  # Raises `Unavailable` if Redis is away, which is no outcome.
-            except NotFound:
-                return Unavailable(f"Redis has lost {self._board.describe(job_id)}")
-            return error.with_traceback(None)
-        if not (results and results[-1].final):
-            results.append(Result({}))
-        return [call.answer(result) for result in results]
+        """Only an error among the job's responses is its own. A fault in reading them is raised."""
+        with contextlib.suppress(NotFound):
+            job = await self._board.wait(job_id, range(1))
+            if job.count > 1:
+                job = await self._board.wait(job_id, range(job.count))
+            results = [wire.decode_response(response)[2] for response in job.responses]
+            if error := next((result.error for result in results if result.error), None):
+                return error
+            if results and results[-1].final:
+                return [call.answer(result) for result in results]
+        return Unavailable(f"Redis has lost {self._board.describe(job_id)}")
 
 
 def _may_run_again(outcome: JobOutcome) -> bool:

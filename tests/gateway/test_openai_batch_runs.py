@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -12,9 +13,9 @@ from batchline.broker.keys import job_key
 from batchline.broker.openai.batches import BatchRecords
 from batchline.broker.openai.files import FileRecords
 from batchline.client.internals import redis_of
-from batchline.client.jobs import AsyncJob
 from batchline.gateway.inference import Inference
 from batchline.gateway.openai import batch_pipeline, batch_run, batch_share
+from batchline.gateway.openai.batch_jobs import BatchJobs
 from batchline.gateway.openai.batch_pipeline import Allowance
 from batchline.gateway.openai.endpoints import OpenAiModels
 from batchline.gateway.registry_cache import RegistryCache
@@ -22,6 +23,7 @@ from batchline.gateway.shared_memory import Regions
 from support import PATIENCE_S
 from support.models import native
 from support.openai_api import embedder, jsonl
+from support.proxy import Proxy
 
 #: The text "retry N" asks to be tried again after N seconds.
 RETRIES = native("""
@@ -59,6 +61,9 @@ class Runs:
         file = await self.files.publish(upload, "f", "batch", 3600)
         about = {"endpoint": "/v1/embeddings", "completion_window": "1h", "metadata": "null"}
         await self.batches.create("", file.id, **about, window_s=3600, output_ttl_s=3600)
+        return await self.claim()
+
+    async def claim(self):
         batch = await self.batches.claim()
         self.tasks[batch.id] = asyncio.create_task(batch_run.BatchRun(self._services, batch).run())
         return batch
@@ -83,8 +88,8 @@ class Runs:
 def with_runs(served, monkeypatch):
     monkeypatch.setattr(batch_run, "_RENEWAL_S", 0.02)
 
-    async def run(test):
-        async with batchline.AsyncClient(served.url) as client:
+    async def run(test, url):
+        async with batchline.AsyncClient(url) as client:
             runs = Runs(served, client)
             try:
                 await asyncio.wait_for(test(runs), PATIENCE_S)
@@ -93,7 +98,7 @@ def with_runs(served, monkeypatch):
                     await runs.batches.cancel(batch_id)
                 await asyncio.gather(*runs.tasks.values())
 
-    return lambda test: asyncio.run(run(test))
+    return lambda test, url=served.url: asyncio.run(run(test, url))
 
 
 def test_a_postponed_line_does_not_keep_its_batchs_turn(with_runs, monkeypatch):
@@ -128,19 +133,38 @@ def test_a_line_that_has_had_its_max_attempts_is_not_submitted_again(with_runs):
 
 
 def test_a_line_whose_job_redis_loses_just_as_it_ends_runs_again(served, with_runs, monkeypatch):
-    stream = AsyncJob.stream
+    outcome = BatchJobs._outcome
 
-    def lose_and_stream(job):
-        monkeypatch.setattr(AsyncJob, "stream", stream)
-        served.redis.delete(served.keys("single").job(job_key(job.id)))
-        return stream(job)
+    def lose_and_read(jobs, job_id, call):
+        monkeypatch.setattr(BatchJobs, "_outcome", outcome)
+        served.redis.delete(served.keys("single").job(job_key(job_id)))
+        return outcome(jobs, job_id, call)
 
     async def test(runs):
         batch = await runs.ended(await runs.start("single", ["a"]))
         assert (batch.completed, batch.failed) == (1, 0)
 
-    monkeypatch.setattr(AsyncJob, "stream", lose_and_stream)
+    monkeypatch.setattr(BatchJobs, "_outcome", lose_and_read)
     with_runs(test)
+
+
+@pytest.mark.parametrize(("text", "counts"), [("a", (1, 0)), ("retry 0", (0, 1))])
+def test_an_outage_while_a_line_is_read_is_not_its_outcome(served, with_runs, text, counts):
+    async def test(runs):
+        redis_of(runs.client).expect_outages(0)  # One lost reply is an outage.
+        proxy.drop_reply_to("HMGET", "entry\r\n$1\r\n0\r\n")  # A job's first response.
+        batch = await runs.start("single", [text])
+        [fault] = await asyncio.gather(runs.tasks[batch.id], return_exceptions=True)
+        assert (await runs.client.job_set("single", batch.id).progress()).total == 1
+        assert fault.subgroup(batchline.Unavailable)
+        await runs.batches.release(batch)
+        batch = await runs.ended(await runs.claim())
+        assert (batch.completed, batch.failed) == counts
+        assert (await runs.client.job_set("single", batch.id).progress()).total == 1
+
+    place = urlsplit(served.url)
+    with Proxy(place.port) as proxy:
+        with_runs(test, f"{proxy.url}?{place.query}")
 
 
 def test_a_stopped_batch_keeps_the_error_of_a_line_that_has_had_its_max_attempts(with_runs):
