@@ -208,6 +208,8 @@ def flood(opening):
         (flood(b"HTTP/1.1 200 OK\r\nX: "), "headers are over 16384 bytes"),
         (flood(b"\x1b[2J"), "not HTTP"),
         (flood(b"HTTP/1.1 2000 OK\r\n"), "not HTTP"),
+        (flood(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 2000 OK\r\n"), "not HTTP"),
+        (flood(b"HTTP/1.1 410\r\nA b\r\n"), "answered 410"),
         (lambda *_: None, "hung up"),
     ],
 )
@@ -228,8 +230,9 @@ def test_an_interim_answer_is_passed_over_and_an_endless_body_is_not_read(hooks)
 
 
 @pytest.mark.parametrize("head", [b"\nA: b\n\n", b"\r\n" + b"Content-Length: 0\r\n" * 2 + b"\r\n"])
-def test_a_success_counts_though_its_headers_are_faulty(hooks, head):
-    receiver = hooks.receiver(flood(b"HTTP/1.1 200 OK" + head))
+@pytest.mark.parametrize("reason", [b" OK", b" ", b""])
+def test_a_success_counts_though_its_headers_are_faulty(hooks, reason, head):
+    receiver = hooks.receiver(flood(b"HTTP/1.1 200" + reason + head))
     hooks.queue(receiver.url)
     hooks.deliver()
     eventually(lambda: not hooks.stored(), "nothing to be left")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import ssl
 from collections.abc import Mapping
 
@@ -48,17 +49,18 @@ async def post(
 
 
 async def _read_answer(reader: asyncio.StreamReader) -> ReceiverAnswer | str:
-    head, room = _AnswerHead(), _MAX_HEAD_BYTES
+    head, received = _AnswerHead(), b""
     while head.answer is None:
-        if not room:
+        if not (room := _MAX_HEAD_BYTES - len(received)):
             return f"the answer's headers are over {_MAX_HEAD_BYTES} bytes"
         if not (chunk := await reader.read(room)):
             return "the receiver hung up without an answer"
-        room -= len(chunk)
+        received += chunk
         try:
             head.parser.feed_data(chunk)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            if head.has_status:  # It counts even above a header that is faulty.
+            # A status counts even above a faulty header, but the parser also keeps 200 of "2000".
+            if re.search(rb"HTTP/\d\.\d +%d\s" % head.parser.get_status_code(), received):
                 head.on_headers_complete()
             return head.answer or "the answer is not HTTP"
     return head.answer
@@ -70,11 +72,7 @@ class _AnswerHead:
     def __init__(self) -> None:
         self.parser = httptools.HttpResponseParser(self)
         self.answer: ReceiverAnswer | None = None
-        self.has_status = False
         self._retry_after_s = 0
-
-    def on_status(self, _reason: bytes) -> None:
-        self.has_status = True
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() == b"retry-after" and value.strip().isdigit():
