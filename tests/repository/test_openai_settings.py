@@ -1,12 +1,15 @@
 """`batchline.openai`, and how a chat template gets from a model's folder to a prompt."""
 
+import errno
 import json
+from pathlib import Path
 
 import pytest
 
 from batchline.core.chat_template import render_chat
 from batchline.core.errors import ConfigError
 from batchline.core.openai_task import openai_task
+from batchline.repository import chat_templates
 from batchline.repository.loading import load_repository
 from support import says
 from support.models import config_of, ensemble, model, step, tensor, write_model, write_repository
@@ -110,6 +113,37 @@ def test_a_template_that_cannot_be_used_warns_and_the_model_loads(tmp_path, name
     [warning] = repository.warnings
     says(warning, name, words)
     says(repository.models["m"].document["derived"]["chat"]["fault"], name, words)
+
+
+def deny(monkeypatch, owner, function, name):
+    """A file's mode would not do, since it does not bind root."""
+    allowed = getattr(owner, function)
+
+    def call(path, *more, **options):
+        if path.name == name:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return allowed(path, *more, **options)
+
+    monkeypatch.setattr(owner, function, call)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_template_that_cannot_be_read_warns_and_the_model_loads(tmp_path, monkeypatch, name):
+    deny(monkeypatch, chat_templates, "open_text", name)
+    repository = load_with(tmp_path, {f"m/{name}": "{}"})
+    [warning] = repository.warnings
+    says(warning, name, "Permission denied")
+    says(repository.models["m"].document["derived"]["chat"]["fault"], name, "Permission denied")
+
+
+def test_a_folder_that_cannot_be_searched_for_a_template_fails_only_its_model(
+    tmp_path, monkeypatch
+):
+    deny(monkeypatch, Path, "is_file", "tokenizer_config.json")
+    write_repository(tmp_path, {"m": TALKER, "other": model()})
+    repository = load_repository(tmp_path, tolerant=True)
+    assert list(repository.models) == ["other"]
+    says(repository.faults["m"], "m/1/tokenizer_config.json", "Permission denied")
 
 
 def test_a_template_has_what_hugging_faces_can_count_on():
