@@ -1,8 +1,13 @@
+# Where one Prometheus scrapes several fleets, their targets' label `namespace` tells them apart.
 groups:
   - name: batchline
     rules:
+      # A fleet whose targets have all gone is remembered for an hour.
       - alert: BatchlineDown
-        expr: absent(batchline_serves_counters)
+        expr: |
+          absent(batchline_serves_counters)
+            or (group by (namespace) (last_over_time(up{job="batchline", namespace!=""}[1h]))
+                unless on (namespace) batchline_serves_counters)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -17,18 +22,23 @@ groups:
 
       # A model that sleeps is fine, and one that wakes has ten minutes to get a node and load.
       # A request that times out drops out of the demand, and is counted as rejected.
+      # One rejection shows in the rate for five minutes, so rare callers add up to more.
       - alert: BatchlineModelUnserved
         expr: |
-          (max by (model) (batchline_demand) > 0
-            or sum by (model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0)
-            and max by (model) (batchline_ready_instances) == 0
+          (max by (namespace, model) (batchline_demand) > 0
+            or sum by (namespace, model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0
+            or (count_over_time((
+                  sum by (namespace, model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0
+                )[3h:1m]) > 6
+                and max by (namespace, model) (max_over_time(batchline_ready_instances[3h])) == 0))
+            and max by (namespace, model) (batchline_ready_instances) == 0
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has work, and nothing to run it."
 
       - alert: BatchlineBacklogOld
-        expr: max by (model) (batchline_oldest_request_age_seconds) > 600
+        expr: max by (namespace, model) (batchline_oldest_request_age_seconds) > 600
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -37,9 +47,9 @@ groups:
       # Bad requests and cancellations are the caller's doing, so they do not count.
       - alert: BatchlineModelFailing
         expr: |
-          sum by (model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
-            / (sum by (model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
-               + sum by (model) (rate(nv_inference_request_success[5m])))
+          sum by (namespace, model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
+            / (sum by (namespace, model) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
+               + sum by (namespace, model) (rate(nv_inference_request_success[5m])))
             > 0.05
         for: 5m
         labels: {severity: critical}
@@ -47,14 +57,14 @@ groups:
           summary: "{{ $labels.model }} fails {{ $value | humanizePercentage }} of its requests."
 
       - alert: BatchlineRejecting
-        expr: sum by (model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0
+        expr: sum by (namespace, model) (rate(nv_inference_request_failure{reason="REJECTED"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} turns requests away, since its queue is full or too slow."
 
       - alert: BatchlineRetrying
-        expr: sum by (model) (rate(batchline_retries_total[5m])) > 0
+        expr: sum by (namespace, model) (rate(batchline_retries_total[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -62,40 +72,41 @@ groups:
 
       # The ports' series are joined first, or a count that rises as they change over is missed.
       - alert: BatchlineDeadLetters
-        expr: increase((max by (model) (batchline_dead_letters_total))[15m:5s]) > 0
+        expr: increase((max by (namespace, model) (batchline_dead_letters_total))[15m:5s]) > 0
         labels: {severity: warning}
         annotations:
           summary: "See `batchline dead-letters list {{ $labels.model }}`."
 
       - alert: BatchlinePostponing
-        expr: sum by (model) (rate(batchline_postponed_total[5m])) > 0
+        expr: sum by (namespace, model) (rate(batchline_postponed_total[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} keeps raising Retry, so something that it needs is away."
 
-      # By then the delay between two attempts at one callback has grown to about 15 minutes.
+      # Two attempts at a callback are at most an hour apart.
+      # The count of those that wait is absent while the counters move to another port.
       - alert: BatchlineCallbacksFailing
         expr: |
-          sum by (model) (rate(batchline_callback_attempts_total{outcome="failed"}[20m])) > 0
-            and max by (model) (batchline_undelivered_callbacks{status="waiting"}) > 0
+          sum by (namespace, model) (rate(batchline_callback_attempts_total{outcome="failed"}[65m])) > 0
+            and max by (namespace, model) (last_over_time(batchline_undelivered_callbacks{status="waiting"}[3m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "See `batchline jobs callbacks {{ $labels.model }}`."
 
-      # Two attempts at a callback are at most an hour apart.
+      # The 65 minutes are those of BatchlineCallbacksFailing.
       - alert: BatchlineCallbacksUnsent
         expr: |
-          max by (model) (batchline_undelivered_callbacks{status="waiting"}) > 0
-            and sum by (model) (increase(batchline_callback_attempts_total[65m])) == 0
+          max by (namespace, model) (batchline_undelivered_callbacks{status="waiting"}) > 0
+            and sum by (namespace, model) (increase(batchline_callback_attempts_total[65m])) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Callbacks of {{ $labels.model }} wait, and no role delivers them."
 
       - alert: BatchlineCallbacksGivenUp
-        expr: increase((max by (model) (batchline_callbacks_given_up_total))[15m:5s]) > 0
+        expr: increase((max by (namespace, model) (batchline_callbacks_given_up_total))[15m:5s]) > 0
         labels: {severity: warning}
         annotations:
           summary: "See `batchline jobs callbacks {{ $labels.model }} --status failed`."

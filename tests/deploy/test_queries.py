@@ -97,7 +97,8 @@ def test_a_fleet_sleeps_and_wakes_and_every_query_tells_the_truth(site, promethe
     # Both steps wake, though only the ensemble has requests and `best` has never run.
     jobs = [cluster.client.submit("classify", SCORES)]
     cluster.wants(1, 1)
-    eventually(lambda: firing(prometheus) == {"BatchlineModelUnserved": STEPS}, "the alert")
+    unserved = {"BatchlineModelUnserved": [f"{step} ours" for step in STEPS]}
+    eventually(lambda: firing(prometheus) == unserved, "the alert")
 
     # A backlog asks for more of the step that holds it up.
     jobs += [cluster.client.submit("classify", SCORES) for _ in range(299)]
@@ -121,7 +122,8 @@ def test_a_fleet_sleeps_and_wakes_and_every_query_tells_the_truth(site, promethe
 
 
 def panel(title, index=0):
-    return PANELS[title][index].replace("$model", ".*").replace("$__rate_interval", "5m")
+    query = PANELS[title][index].replace("$namespace", "ours").replace("$model", ".*")
+    return query.replace("$__rate_interval", "5m")
 
 
 def firing(prometheus):
@@ -158,6 +160,13 @@ def check_dashboard(prometheus):
             assert sorted(found) == series, (title, found)
             assert all(map(is_sensible, found.values())), (title, found)
     assert prometheus.ask(panel("Bytes between steps"))["inline"] > 0
+
+
+def test_every_query_keeps_fleets_apart():
+    for name, query in ALERTS.items():
+        assert all("namespace" in labels for labels in re.findall(r"by \((.*?)\)", query)), name
+    for title, queries in PANELS.items():
+        assert all("$namespace" in each for each in SELECTOR.findall(" ".join(queries))), title
 
 
 def test_the_gpu_panels_name_gauges_that_workers_have():

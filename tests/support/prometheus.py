@@ -36,7 +36,7 @@ class Prometheus:
     def scrape(self, targets):
         """Takes pairs of a name and a `host:port`, as DNS would give them."""
         groups = [
-            {"targets": [place], "labels": {"__meta_dns_name": name}}
+            {"targets": [place], "labels": {"__meta_dns_name": name, "namespace": "ours"}}
             for name, place in targets
             if name in self._names
         ]
