@@ -173,9 +173,8 @@ class QueueSession:
             return {}
         # The instances of a stalled worker run on with no lease, and have their requests taken
         # back again and again. None of those runs ends in a death, so none is an attempt.
-        if max_retries is not None and any(d.retried for d in recorded) and not self._has_lease():
-            max_retries = None
-        arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries]
+        counts = max_retries is not None and any(d.retried for d in recorded) and self._has_lease()
+        arguments: list[lua.Argument] = [-1 if max_retries is None else max_retries, int(counts)]
         for d in recorded:
             history = "retried" if d.retried else "replayed" if d.replayed else "new"
             arguments += d.queue, d.entry, d.request.key, history, d.job_origin

@@ -2,15 +2,16 @@
 -- Records that requests are about to run. Only jobs, requests that may have run before, and those
 -- of a model with a queue policy need it.
 --
--- ARGV  how often a retried request may start (-1 for no limit), then for each request:
+-- ARGV  how often a retried request may start (-1 for no limit); whether this start counts towards
+--       that limit (1 or 0), which binds it either way; then for each request:
 --       queue, entry, request key, its history ('new', 'retried', or 'replayed' if its consumer
 --       found it pending on connecting), and its job_origin if it is a job (see jobs.lua)
 -- Returns for each: 'run'; 'over' if it is finished or another's; 'exhausted'; or the number of
 -- responses that an earlier run published, which this one must not continue.
 -- include: shared jobs
 
-local max_retries, requests = tonumber(ARGV[1]), ARGV
-local FIRST_REQUEST, REQUEST_FIELDS = 2, 5
+local max_retries, counts, requests = tonumber(ARGV[1]), ARGV[2] == '1', ARGV
+local FIRST_REQUEST, REQUEST_FIELDS = 3, 5
 
 local PROGRESS, NOW = TAG .. ':progress', whole(now_ms())
 local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
@@ -44,6 +45,14 @@ local function count_start(job, queue, entry, history)
   end
 end
 
+-- Which of a request's retries this start is, from 1.
+local function retry_number(key)
+  if counts then
+    return redis.call('HINCRBY', PROGRESS, 'attempts:' .. key, 1)
+  end
+  return (tonumber(redis.call('HGET', PROGRESS, 'attempts:' .. key)) or 0) + 1
+end
+
 local function judge(queue, entry, key, history, job_origin)
   local is_job = job_origin ~= ''
   local job, record
@@ -58,8 +67,7 @@ local function judge(queue, entry, key, history, job_origin)
     local published = redis.call('HGET', PROGRESS, 'published:' .. key)
     if published then
       return tonumber(published)
-    elseif history == 'retried' and max_retries >= 0
-      and redis.call('HINCRBY', PROGRESS, 'attempts:' .. key, 1) > max_retries then
+    elseif history == 'retried' and max_retries >= 0 and retry_number(key) > max_retries then
       return 'exhausted'
     end
   end

@@ -106,22 +106,32 @@ def test_work_is_taken_from_a_consumer_without_a_lease_which_then_publishes_noth
     assert not queue.redis.exists(queue.keys.load)
 
 
-def test_only_a_consumer_with_a_lease_uses_up_a_requests_attempts(queue):
-    def start(name, *, has_lease):
-        """The consumer starts the request, and then has it taken back."""
-        lease = Lease(queue.broker, Member(name), 60, lambda fleet: None, lambda: None)
-        if has_lease:
-            lease.update(Member(name))
-        consumer, [delivery] = queue.take(name)
-        stopped = consumer.start([delivery], max_retries=2)
-        lease.end()
-        recover(queue.broker, ["m"])
-        return str(stopped[delivery].error) if stopped else "ran"
+def start_and_lose(queue, name, *, has_lease, max_retries=2):
+    """A consumer starts the queue's one request, and then has it taken back."""
+    lease = Lease(queue.broker, Member(name), 60, lambda fleet: None, lambda: None)
+    if has_lease:
+        lease.update(Member(name))
+    consumer, [delivery] = queue.take(name)
+    stopped = consumer.start([delivery], max_retries)
+    lease.end()
+    recover(queue.broker, ["m"])
+    return str(stopped[delivery].error) if stopped else "ran"
 
+
+def test_only_a_consumer_with_a_lease_uses_up_a_requests_attempts(queue):
     queue.admit("a")
-    assert [start("stalled", has_lease=False) for _ in range(5)] == ["ran"] * 5
-    assert [start(name, has_lease=True) for name in ("second", "third")] == ["ran"] * 2
-    assert "died on every attempt" in start("fourth", has_lease=True)
+    assert [start_and_lose(queue, "stalled", has_lease=False) for _ in range(5)] == ["ran"] * 5
+    assert [start_and_lose(queue, name, has_lease=True) for name in "bc"] == ["ran"] * 2
+    assert "died on every attempt" in start_and_lose(queue, "d", has_lease=True)
+
+
+@pytest.mark.parametrize("max_retries", [0, 2])
+def test_a_consumer_with_no_lease_does_not_run_a_request_beyond_its_attempts(queue, max_retries):
+    queue.admit("a")
+    for number in range(1 + max_retries):
+        assert start_and_lose(queue, f"c{number}", has_lease=True, max_retries=max_retries) == "ran"
+    last = start_and_lose(queue, "stalled", has_lease=False, max_retries=max_retries)
+    assert "died on every attempt" in last
 
 
 def test_a_step_is_in_doubt_after_a_start_until_its_sender_has_made_sure(queue):
