@@ -93,6 +93,7 @@ ROWS = [
     Row("tiny-http-json", "tiny", 64, 1, *_both(wrk.as_json), _MOSEC_BY_WRK),
     Row("tiny-http-requests", "tiny", 64, 1, *_both(wrk.like_requests)),
     Row("tiny-http-distinct", "tiny", 64, 1, *_both(wrk.distinct)),
+    Row("tiny-http-proxied", "tiny", 64, None, *_both(wrk.through_a_proxy)),
     Row("unbatched-grpc", "unbatched", 64, None, *_GRPC),
     Row("full-grpc", "full", 32, None, *_GRPC),
     Row("full-chain-grpc", "full-chain", 32, None, *_GRPC),

@@ -59,6 +59,21 @@ function is_right(answer)
 end
 """
 
+#: What a proxy and a tracer add to each request. Spaces after the JSON make its length vary.
+_TAGGED = """
+local sent, form = 0, nil
+function request()
+  if not form then
+    wrk.headers["X-Forwarded-For"], wrk.headers["X-Forwarded-Proto"] = "192.0.2.1", "https"
+    wrk.headers["X-Request-Id"], wrk.headers["traceparent"] = "%032x", "00-%032x-%016x-00"
+    form = wrk.format():gsub("Length: %d+", "Length: @")
+  end
+  sent = sent + 1
+  local spaces = sent % 500
+  return form:format(sent, sent, sent):gsub("@", #wrk.body + spaces) .. string.rep(" ", spaces)
+end
+"""
+
 
 class Post(NamedTuple):
     path: str
@@ -96,6 +111,7 @@ async def _repeat(
     workload: Workload,
     callers: int,
     seconds: float,
+    more_script: str = "",
 ) -> Measurement:
     """One answer is checked by its values, and wrk holds all the others to its bytes."""
     x, expected = workload.pairs(0)[0]
@@ -118,12 +134,14 @@ async def _repeat(
         f'wrk.method, wrk.body = "POST", "{escaped(body)}"',
         *(f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()),
         f'function is_right(answer) return answer == "{escaped(answer)}" end',
+        more_script,
     ]
     return await run_script("\n".join(script), url, callers, seconds)
 
 
 bare, binary = partial(_repeat, _bare), partial(_repeat, _binary)
 as_json, like_requests = partial(_repeat, _json), partial(_repeat, _json_like_requests)
+through_a_proxy = partial(like_requests, more_script=_TAGGED)
 
 
 async def distinct(server: Server, workload: Workload, callers: int, seconds: float) -> Measurement:

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...core.errors import InvalidRequest
 from ..callers import Caller
@@ -32,13 +32,10 @@ class Target(Struct, frozen=True, gc=False):
 
     head: Head
     handler: Handler
-    traceparent: str | None
     #: What the path names: a model and a version, either of which may be empty, and another name.
     model: str
     version: str
     name: str
-    #: The headers that go to a model as parameters.
-    forwarded: dict[str, str]
     #: The body's layout, or what is wrong with the headers that describe it.
     form: BodyForm | InvalidRequest
     #: The largest body that is read.
@@ -49,6 +46,9 @@ class Target(Struct, frozen=True, gc=False):
     error_reply: ErrorForm
     #: Header lines that any answer has, for browsers.
     cors: bytes
+    traceparent: str | None = None
+    #: The headers that go to a model as parameters.
+    forwarded: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_raw(self) -> bool:

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from msgspec.structs import replace
+
 from ...core.errors import InvalidRequest
 from .. import statuses
 from ..access import TENANT_HEADER, Access
 from ..callers import OPERATOR, Caller
 from ..forwarding import Forwarding
 from .bodies import BodyForm, Limits, body_form
+from .common_heads import common_head, traceparent_of
 from .exchange import ErrorForm, Handler, Target
 from .heads import Head, HttpRefusal, parse_head
 from .origins import Origins
@@ -61,12 +64,24 @@ class RouteTable:
         self._origins, self._error_forms = Origins(origins), error_forms or {}
         self._routes = [(re.compile(route.path), route) for route in routes]
         self._access, self._limits, self._forwarding = access, limits, forwarding
-        # A client sends the same head again and again, or at least the same path.
+        # A client sends the same head again and again, or the same but for its tags and length,
+        # or at least the same path.
         self.target_of = functools.lru_cache(_REMEMBERED)(self._target_of)
+        self._common_target_of = functools.lru_cache(_REMEMBERED)(self._find_target)
         self._route_of = functools.lru_cache(_REMEMBERED)(self._find_route)
 
     def _target_of(self, text: bytes) -> Target:
         """Raises `HttpRefusal` if the head is so faulty that nothing after it can be read."""
+        common, body_size = common_head(text)
+        target = self._common_target_of(common)
+        return replace(
+            target,
+            head=target.head if body_size is None else replace(target.head, body_size=body_size),
+            traceparent=traceparent_of(text),
+            forwarded=self._forwarded(text),
+        )
+
+    def _find_target(self, text: bytes) -> Target:
         head = parse_head(text)
         route, names, error_form = self._route_of(head.method, head.path)
         caller = OPERATOR
@@ -90,9 +105,7 @@ class RouteTable:
         return Target(
             head,
             route.handler,
-            head.headers.get("traceparent"),
             *names,
-            self._forwarded(head),
             form,
             most_bytes,
             is_compressed,
@@ -115,11 +128,12 @@ class RouteTable:
             raise HttpRefusal(status, statuses.message(error), challenge) from None
         return caller
 
-    def _forwarded(self, head: Head) -> dict[str, str]:
+    def _forwarded(self, text: bytes) -> dict[str, str]:
         if self._forwarding is None:
             return {}
+        fields = parse_head(text).fields
         return self._forwarding.parameters(
-            (name.decode(), value.strip().decode(errors="replace")) for name, value in head.fields
+            (name.decode(), value.strip().decode(errors="replace")) for name, value in fields
         )
 
     def _find_route(self, method: str, path: str) -> tuple[Route, tuple[str, str, str], ErrorForm]:
