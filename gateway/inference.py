@@ -20,6 +20,7 @@ from ..core.config import ModelConfig
 from ..core.errors import BatchlineError, InvalidRequest, NotFound, Unsupported
 from ..core.messages import Result
 from ..core.names import is_safe_name
+from ..core.tracing import Parent
 from ..monitoring.otel import sampler
 from .callers import Caller
 from .calls import Answer, Call, parse_version
@@ -162,8 +163,12 @@ class Inference:
         self, config: ModelConfig, version: int | None, traceparent: str | None, caller: Caller
     ) -> Call:
         call = Call(config, {} if version is None else {"version": version}, self._regions, caller)
-        if traceparent := traceparent or (self._sample and self._sample()):
-            call.options["traceparent"] = traceparent[:100].encode(errors="replace").decode()
+        if self._sample:
+            traceparent = traceparent or self._sample()
+        elif not self._registry.has_seen_exporter:
+            return call  # Many callers ask for spans unawares, and a traced request travels alone.
+        if traceparent and (parent := Parent.parse(traceparent)):
+            call.options["traceparent"] = str(parent)
         return call
 
 

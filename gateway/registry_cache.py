@@ -13,6 +13,7 @@ from ..broker.fleet.membership import Fleet
 from ..broker.fleet.registry import Catalog, await_change
 from ..broker.fleet.revision import Revision, read_revision, read_view
 from ..broker.fleet.view import FleetView
+from ..broker.telemetry.spans import has_exporter
 from ..client.coalescer import Coalescer, settle
 from ..core.config import ModelConfig
 from ..core.errors import Unavailable
@@ -34,6 +35,8 @@ class RegistryCache:
         #: The fleet as of its last change, give or take a round trip.
         self.view = FleetView({}, Fleet())
         self._revision = Revision(b"", frozenset())
+        #: Some process of the fleet has been found to export spans.
+        self.has_seen_exporter = False
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -77,6 +80,7 @@ class RegistryCache:
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
             try:
+                self.has_seen_exporter = self.has_seen_exporter or has_exporter(self._broker)
                 # First, so that with a silent Redis no health check queues behind our own read.
                 await_change(self._broker, self._revision.change or b"0-0")
                 asyncio.run_coroutine_threadsafe(self.current(), loop).result()

@@ -37,6 +37,12 @@ def forget_tensors(broker: RedisClient, trace_id: str) -> None:
     broker.call("DEL", broker.registry_keys.spans(trace_id))
 
 
+def has_exporter(broker: RedisClient) -> bool:
+    """Whether any process takes spans, or has lately."""
+    key = broker.registry_keys.spans()
+    return bool(broker.call("EXISTS", key) and broker.call("XINFO", "GROUPS", key))
+
+
 def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
     """Each span goes to one of the processes that export, at most once."""
     key = broker.registry_keys.spans()

@@ -84,6 +84,25 @@ def test_an_ensemble_has_a_child_span_for_each_step_under_the_callers(site, coll
     assert ("service.name", "batchline") in about
 
 
+def test_a_gateway_heeds_a_traceparent_only_once_some_role_exports(site, collector):
+    def infer(request_id):
+        http.infer("m", body_of([1], id=request_id), {"traceparent": f"00-{TRACE}-{CALLER}-01"})
+
+    def exported():
+        return {attribute(span, "request_id") for span in collector.spans}
+
+    http = Http(site.serve("--gateway=1", m=probe()))
+    infer("early")
+    site.client.infer("m", {"X": [[1]]}, request_id="own", traceparent=f"00-{TRACE}-{CALLER}-01")
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+        "OTEL_BSP_SCHEDULE_DELAY": "50",
+    }
+    site.start("coordinator", "--redis", site.url, env=env).ready()
+    eventually(lambda: infer("late") or "late" in exported(), "a span of the gateway's caller")
+    assert exported() == {"own", "late"}
+
+
 @pytest.mark.parametrize(
     ("variables", "name"),
     [
