@@ -100,6 +100,8 @@ class Statistics:
         self._gap_s, self._next_s = _SHORTEST_GAP_S, -math.inf
         #: Whether anything has been counted since `tend` last looked, and when to write it.
         self._has_news, self._due_s = False, math.inf
+        #: The latest slow batch began with no lull before it.
+        self._runs_back_to_back = False
         self._totals: Counter[str] = Counter()
         #: Adds what belongs with the counts so far, so that no reader sees them half made.
         self.before_flush: Callable[[], object] = lambda: None
@@ -173,8 +175,9 @@ class Statistics:
 
     def flush_before_a_wait(self, expected_s: float) -> None:
         """The process may be about to stand still. What falls due meanwhile is written now."""
-        has_any = self._has_news or self._due_s < math.inf
-        if has_any and self._next_s <= self._broker.now() + max(expected_s, _SHORTEST_GAP_S):
+        has_any, now_s = self._has_news or self._due_s < math.inf, self._broker.now()
+        self._runs_back_to_back = has_any or now_s < self._next_s
+        if has_any and self._next_s <= now_s + max(expected_s, _SHORTEST_GAP_S):
             self.flush()
 
     def flush(self) -> None:
@@ -192,7 +195,8 @@ class Statistics:
         if self._compute_s:
             self._flush_tenants()
         now_s = self._broker.now()
-        is_steady = was_busy and abs(now_s - self._next_s) < _SHORTEST_GAP_S
+        is_on_time = abs(now_s - self._next_s) < _SHORTEST_GAP_S
+        is_steady = self._runs_back_to_back or (was_busy and is_on_time)
         self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S) if is_steady else _SHORTEST_GAP_S
         self._next_s, self._due_s, self._has_news = now_s + self._gap_s, math.inf, False
 
