@@ -74,7 +74,7 @@ def fleet_families(readings: Mapping[str, ModelReading]) -> list[Family]:
             waiting = reading.backlog.waiting if version == config.versions[-1] else 0
             _add_tritons(found, labels, counts, waiting)
             if not config.is_ensemble:
-                _add_batches(found, labels, config, counts)
+                _add_batches(found, labels, counts)
                 _add_bytes(found, labels, counts)
         if not config.is_ensemble:
             _add_settings(found, config)
@@ -112,13 +112,10 @@ def _add_tritons(
     found.add("nv_inference_pending_request_count", "gauge", "Requests that wait", labels, waiting)
 
 
-def _add_batches(
-    found: _Families, labels: dict[str, str], config: ModelConfig, counts: Counter[str]
-) -> None:
-    batches, allowed = by_size(counts, "batches"), config.batching.allowed_rows
-    padded: Counter[int] = Counter()
-    for rows, count in batches.items():
-        padded[next((size for size in allowed if size >= rows), rows)] += count
+def _add_batches(found: _Families, labels: dict[str, str], counts: Counter[str]) -> None:
+    batches = by_size(counts, "batches")
+    padded = Counter(batches) - Counter(by_size(counts, "padded_from"))
+    padded.update(by_size(counts, "padded_to"))
     total_rows = sum(rows * count for rows, count in batches.items())
     for name, text, sizes, total in (
         ("input", "Rows in each request", by_size(counts, "requests_of"), counts["rows"]),

@@ -123,6 +123,13 @@ class Statistics:
         """
         self.add(f"batches:{rows}", count)
 
+    def add_padding(self, rows: int, padded_rows: int) -> None:
+        """For one batch, which is counted under its `rows` besides."""
+        if padded_rows > rows:
+            self.add("padding_rows", padded_rows - rows)
+            self.add(f"padded_from:{rows}")
+            self.add(f"padded_to:{padded_rows}")
+
     def add_duration(self, arrived_s: float, requests: int) -> None:
         """For requests that end now, and whose time is not the sum of their costs."""
         total_s = requests * (self._broker.now() - arrived_s)
@@ -218,7 +225,7 @@ class Statistics:
         counts, by_rows, shared_s = self._counts, defaultdict(list), [0.0, 0.0, 0.0]
         for rows, padded_rows, requests, phases_s in self._batches:
             by_rows[rows].append(phases_s)
-            counts["padding_rows"] += padded_rows - rows
+            self.add_padding(rows, padded_rows)
             for at, seconds in enumerate(phases_s if requests > 1 else ()):
                 shared_s[at] += seconds * (requests - 1)
         for rows, batches in by_rows.items():

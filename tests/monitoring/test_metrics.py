@@ -117,3 +117,20 @@ def test_a_cache_hit_is_in_no_histogram_of_rows(site):
     assert found["nv_cache_num_hits_per_model", "m", "1"] == 2
     sizes = [found[f"batchline_input_batch_size_{part}", "m", "1"] for part in ("count", "sum")]
     assert sizes == [1, 4]
+
+
+def test_a_reload_with_other_allowed_sizes_leaves_past_batches_in_their_buckets(site):
+    def padding_to(*sizes):
+        return probe(dynamic_batching={}, batchline={"allowed_batch_sizes": list(sizes)})
+
+    def buckets():
+        found = scrape(server)
+        return [found["batchline_padded_batch_size_bucket", f"{n}.0", "m", "1"] for n in (2, 4, 8)]
+
+    flags = ("--gateway=1", "--model-control-mode=poll", "--repository-poll-secs=0.2")
+    server = site.serve(*flags, m=padding_to(2, 8))
+    site.client.infer("m", {"X": [[1]]})
+    eventually(lambda: buckets() == [1, 1, 1])
+    site.write(m=padding_to(4, 8))
+    eventually(lambda: scrape(server)["batchline_allowed_batch_size", "m", "4"], "the reload")
+    assert buckets() == [1, 1, 1]

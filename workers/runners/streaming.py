@@ -75,9 +75,10 @@ class StreamingRunner(Runner):
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
         if self._statistics and not self._counts_calls:
-            fillers = sum(task.filler for task in batch)
-            self._statistics.add_untimed_batches(sum(task.rows for task in batch) - fillers, 1)
-            self._statistics.add("padding_rows", fillers)
+            padded_rows = sum(task.rows for task in batch)
+            rows = padded_rows - sum(task.filler for task in batch)
+            self._statistics.add_untimed_batches(rows, 1)
+            self._statistics.add_padding(rows, padded_rows)
         for task in batch:
             if isinstance(task.origin, QueueDelivery):
                 self._runs.setdefault(task.origin.token, []).append(task.origin)
