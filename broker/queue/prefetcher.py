@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ...core.cohorts import BUSY_S
 from ...core.config import ModelConfig
@@ -57,8 +58,8 @@ class Prefetcher:
         #: As much is wanted from any queue as from the one here that differs only by its key.
         self._one_of_each_kind = list({queue._replace(key=""): queue for queue in queues}.values())
         self._asked: dict[str, int] = {}
-        #: Whether the queues may hold more than the last read brought.
-        self._behind = True
+        #: The queues that are known to hold no more than the last read brought.
+        self._emptied: Collection[str] = ()
 
     def socket(self) -> int | None:
         """What to wait on before `collect`, if a read is under way."""
@@ -89,19 +90,14 @@ class Prefetcher:
             return 0.0
         return self._reader.patience_s()
 
-    def ask_ahead(self, depth: int) -> None:
-        """`listen` now, unless that would mean waiting for a script's reply."""
-        if not (self._has_ranks or self._has_tenants()):
-            self.listen(depth)
-
     def collect(self) -> None:
         entries = self._reader.collect()
-        self._behind = len(entries) >= min(self._asked.values())
+        self._emptied = self._keys if len(entries) < min(self._asked.values()) else ()
         self._take_in(entries)
 
     def expect_more(self) -> None:
         """Requests may have been queued since the last read, so the next `top_up` should look."""
-        self._behind = True
+        self._emptied = ()
 
     def top_up(self) -> bool:
         """Take what is wanted and is there now, best ranks first. True if there was anything."""
@@ -109,16 +105,16 @@ class Prefetcher:
             return False
         if self._has_tenants():
             return self._take_turns({queue: self._wanted(queue) for queue in self._queues})
-        if not self._behind:
+        if len(self._emptied) == len(self._keys):
             return False
-        if not (allowances := self._allowances()):
+        if not (allowances := self._allowances()).keys() - self._emptied:
             return False
         least = min(allowances.values())
         if self._is_uneven:
             entries = self._reader.take_in_order(allowances)
         else:
             entries = self._reader.take(list(allowances), least)
-        self._behind = len(entries) >= least
+        self._emptied = self._keys if len(entries) < least else _emptied(allowances, entries)
         return self._take_in(entries)
 
     def holds_tenants_back(self) -> bool:
@@ -133,7 +129,7 @@ class Prefetcher:
 
     def withdraw(self) -> bool:
         """End the open read. True if Redis had delivered something already."""
-        self._behind = True
+        self._emptied = ()
         return self._take_in(self._reader.withdraw())
 
     def close(self) -> None:
@@ -155,7 +151,7 @@ class Prefetcher:
         entries, may_wait = self._reader.take_turns(allowances, passed_over)
         if may_wait:
             self._tenants_wait.set()
-        self._behind = bool(entries) or passed_over is not None
+        self._emptied = () if entries or passed_over is not None else self._keys
         return self._take_in(entries)
 
     def _allowances(self) -> dict[str, int]:
@@ -166,3 +162,13 @@ class Prefetcher:
             if max(counts) <= 0:
                 return {}
         return {queue.key: count for queue in self._queues if (count := self._wanted(queue)) > 0}
+
+
+def _emptied(allowances: Mapping[str, int], entries: list[Entry]) -> list[str]:
+    """The queues that gave fewer entries, with those before them, than they were allowed to."""
+    counts, taken, found = Counter(queue for queue, _, _ in entries), 0, []
+    for queue, allowance in allowances.items():
+        taken += counts[queue]
+        if taken < allowance:
+            found.append(queue)
+    return found

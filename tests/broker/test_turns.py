@@ -268,3 +268,24 @@ def test_only_so_many_tenants_get_a_counter_besides_those_that_are_listed(queue)
     by_tenant = {name.partition(":")[2]: ns for name, ns in counts.items() if ":" in name}
     assert len(by_tenant) == MAX_UNLISTED_TENANTS + 2
     assert (by_tenant["listed"], by_tenant[OTHER_TENANTS]) == (10**9, MAX_UNLISTED_TENANTS * 10**6)
+
+
+@pytest.mark.parametrize("urgent", [0, 3, 5])
+def test_a_level_that_a_read_has_emptied_is_not_read_again_for_the_same_batch(queue, urgent):
+    def wanted(source):
+        """As a batcher of four rows does, it counts what it has of this rank or better."""
+        return 4 - sum(rank_of[each.queue] <= source.rank for each in consumer.arrived)
+
+    queue.admit([""] * urgent, LEVELS, priority=1)
+    queue.admit([""] * 9, LEVELS)
+    consumer, sources = queue.consumer(LEVELS), queues_to_read(queue.keys, LEVELS, "c", 1)
+    rank_of = {source.key: source.rank for source in sources}
+    consumer.subscribe(sources, wanted)
+    consumer.tenants_wait.clear()
+    consumer.prefetcher.top_up()
+    assert len(consumer.arrived) == 4
+    assert queue.commands(consumer.prefetcher.top_up) == {}
+
+    consumer.arrived.pop()
+    assert consumer.prefetcher.top_up()
+    assert [each.request.priority for each in consumer.arrived].count(1) == min(urgent, 4)

@@ -307,7 +307,7 @@ class InstanceLoop:
             self._read_control()
         # A read that is under way would be missed by a batch in hand, and by the tuner's count.
         if not (self._scheduler.batcher or self._config.batching.adaptive):
-            self._queue.prefetcher.ask_ahead(self._capacity.depth.batches)
+            self._queue.prefetcher.listen(self._capacity.depth.batches)
         return True
 
     # Send
