@@ -59,7 +59,7 @@ class InstanceSpec:
 class ControlChannel:
     """Messages between a supervisor and one instance, each a kind and a body.
 
-    Down: `start`; `coordinators`; `close`, which leaves new requests to others; `drain`;
+    Down: `start`; `fleet`; `close`, which leaves new requests to others; `drain`;
     and `finish`, which is to drain once the queues are empty. Up: `ready`; `failed`; and `closed`,
     with whether the model calls others, once all that it held at `close` is answered.
     """

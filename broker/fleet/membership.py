@@ -6,6 +6,7 @@ import json
 import logging
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
@@ -111,6 +112,11 @@ class Fleet:
 
     def endpoints(self) -> dict[str, dict[str, str]]:
         return {member.id: member.endpoint for member in self.members if member.endpoint}
+
+    def instance_counts(self) -> Counter[tuple[str, int]]:
+        """By model and version, with those that start or drain."""
+        records = (about for member in self.members for about in member.instances.values())
+        return Counter((about["model"], about["version"]) for about in records)
 
     def instances_of(self, model: str) -> dict[str, InstanceRecord]:
         """The entries of `Member.instances` that run this model."""

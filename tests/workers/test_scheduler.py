@@ -366,6 +366,20 @@ def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
     assert driver.errors() == {"stopped": Cancelled}
 
 
+def test_one_of_several_instances_reads_starts_one_at_a_time_until_its_batch_is_full():
+    oldest = {"oldest": {"max_candidate_sequences": 9}}
+    driver = Driver(config_of(max_batch_size=2, sequence_batching=oldest))
+    capacity, wanted = driver.scheduler.capacity, []
+    for number in range(1, 5):
+        wanted.append(capacity.wanted(STARTS))
+        driver.deliver(f"k{number}", sequence_id=number, sequence_start=True)
+    assert wanted == [1, 1, 0, 0]
+    driver.echo(0.0)
+    assert (driver.scheduler.batcher.is_full(), capacity.wanted(STARTS)) == (True, 1)
+    capacity.is_one_of_several = False
+    assert capacity.wanted(STARTS) == 5
+
+
 @pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.002, 8), (0.1, 1)])
 def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, credit):
     driver = Driver(

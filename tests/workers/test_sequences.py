@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import batchline
+from batchline.broker.keys import GROUP
 from support import eventually
 from support.models import ensemble, i32, model, native, step, tensor, triton
 from support.probe import probe
@@ -438,3 +440,27 @@ def test_state_that_has_the_shape_of_its_reshaped_output_keeps_it(site):
     for n in (1, 2):
         response = site.client.infer("m", {"X": [[0]]}, sequence_id=1, sequence_start=n == 1)
         assert response["Y"].tolist() == [[1, 1]]
+
+
+def test_sequences_that_start_together_are_spread_over_the_instances(site, gate):
+    config, source = folding(1, oldest={"max_candidate_sequences": 64})
+    site.serve(m=(config | {"instance_group": [{"count": 2}]}, source))
+
+    async def start_together():
+        async with batchline.AsyncClient(site.url) as client:
+            options = {"sequence_start": True, "parameters": gate.parameters}
+            calls = [client.infer("m", {"X": [[1]]}, sequence_id=n, **options) for n in range(1, 9)]
+            return await asyncio.gather(*calls)
+
+    with ThreadPoolExecutor() as threads:
+        responses = threads.submit(asyncio.run, start_together())
+        try:
+            eventually(lambda: len(held_starts(site)) == 2, "both instances to hold a start")
+        finally:
+            gate.open()
+    assert len({response["Y"][0, 1] for response in responses.result()}) == 2
+
+
+def held_starts(site):
+    """The consumers that have read a start, and have yet to answer it."""
+    return site.redis.xpending(site.keys("m").starts(None), GROUP)["consumers"]

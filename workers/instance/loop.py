@@ -160,8 +160,9 @@ class InstanceLoop:
     def _read_control(self) -> None:
         while message := self._control.receive():
             kind, body = message
-            if kind == "coordinators":
-                self._links.follow(body)
+            if kind == "fleet":
+                coordinators, self._capacity.is_one_of_several = body
+                self._links.follow(coordinators)
                 self._poller = self._new_poller()
                 self._note_cancellation()  # The steps of any that has left are void.
             else:

@@ -33,6 +33,10 @@ class Capacity:
         #: With priority levels, the rows of the models' calls that came since the batcher last
         #: began a batch, or chose to wait for more.
         self.new_call_rows = 0
+        #: Whether a sequence's start has come since then.
+        self.has_new_start = False
+        #: Other instances run this version of the model, or may.
+        self.is_one_of_several = True
 
     @property
     def batch_rows(self) -> int:
@@ -55,7 +59,12 @@ class Capacity:
             return self._batcher.wanted(queue.rank)
         # Only a start needs a slot. The rest is always read, or an end could stay hidden.
         free = sequences.free_slots
-        return free if queue.kind is QueueKind.STARTS else free + len(sequences) + 1
+        if queue.kind is not QueueKind.STARTS:
+            return free + len(sequences) + 1
+        if not self.is_one_of_several:
+            return free
+        # A sequence stays where it starts, so each instance must get its turn at a burst of them.
+        return 0 if self.has_new_start and self._batcher.is_full() else min(free, 1)
 
     def credit_rows(self) -> int:
         """How many rows of steps each coordinator may have here."""

@@ -125,6 +125,7 @@ class InstanceScheduler:
                 task.has_readers_nearby = request.receipt is not None
                 if task.rank and request.callers:
                     self.capacity.new_call_rows += task.rows
+                self.capacity.has_new_start |= request.sequence_start
                 tasks.append(task)
         return tasks
 
@@ -178,7 +179,7 @@ class InstanceScheduler:
         if type(due) is RunBatch:
             self.series.note_start(due.items, now_s)
         if due is not None:
-            self.capacity.new_call_rows = 0
+            self.capacity.new_call_rows, self.capacity.has_new_start = 0, False
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:

@@ -4,10 +4,10 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Literal
 
-from ...broker.fleet.membership import InstanceRecord
+from ...broker.fleet.membership import Fleet, InstanceRecord
 from ...core.errors import ConfigError
 from ...processes.children import suspend_with
 from ...processes.signals import Signals
@@ -24,7 +24,7 @@ class InstancePool:
     def __init__(self, url: str, signals: Signals, lease_s: float) -> None:
         self._url, self._signals, self._lease_s = url, signals, lease_s
         self.instances: list[InstanceProcess] = []
-        #: By instance id, the coordinators that it was last sent.
+        #: By instance id, what it was last told of the fleet.
         self._told: dict[str, object] = {}
         signal.signal(signal.SIGTSTP, self._suspend)
 
@@ -90,13 +90,16 @@ class InstancePool:
                 self._give_up_on(instance)
         return failures
 
-    def introduce(self, coordinators: Mapping[str, object]) -> None:
-        """Have each instance connected to exactly these coordinators."""
-        ready = [instance for instance in self.instances if instance.ready]
-        for instance in ready:
-            if self._told.get(instance.id) != coordinators:
-                instance.send("coordinators", coordinators)
-        self._told = dict.fromkeys((instance.id for instance in ready), coordinators)
+    def introduce(self, fleet: Fleet) -> None:
+        """Tell each instance the coordinators to connect to, and whether others share its work."""
+        coordinators, counts = fleet.endpoints(), fleet.instance_counts()
+        told, self._told = self._told, {}
+        for instance in self.instances:
+            if instance.ready:
+                is_one_of_several = counts[instance.spec.config.name, instance.spec.version] > 1
+                self._told[instance.id] = news = coordinators, is_one_of_several
+                if told.get(instance.id) != news:
+                    instance.send("fleet", news)
 
     def describe(self) -> dict[str, InstanceRecord]:
         """A dead instance's id goes from this, and so every role learns to recover its work."""

@@ -193,7 +193,7 @@ class Supervisor:
             self._pool.close_intake()
         self.chore()
         self._publish()
-        self._pool.introduce(self._fleet.endpoints())
+        self._pool.introduce(self._fleet)
         return failures
 
     def _publish(self) -> None:
