@@ -380,7 +380,7 @@ def test_one_of_several_instances_reads_starts_one_at_a_time_until_its_batch_is_
     assert capacity.wanted(STARTS) == 5
 
 
-@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.002, 8), (0.1, 1)])
+@pytest.mark.parametrize(("duration_s", "credit"), [(0.0001, 8), (0.002, 8), (0.01, 2), (0.1, 1)])
 def test_only_a_quick_model_with_no_batcher_is_sent_steps_ahead(duration_s, credit):
     driver = Driver(
         config_of(max_batch_size=0, inputs=[{"name": "X", "data_type": "INT32", "dims": [1, 1]}])

@@ -78,4 +78,6 @@ class Capacity:
             return self.batch_rows
         if config.batching.merges:  # As much again arrives while the first half runs.
             return 2 * self.depth.batches * self.batch_rows
-        return 1 if self._pace.is_slow or config.max_attempts == 1 else _HELD_STEPS
+        if config.max_attempts == 1 or not self._pace.is_brief:
+            return 1
+        return 2 if self._pace.is_slow else _HELD_STEPS

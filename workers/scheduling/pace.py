@@ -1,9 +1,13 @@
 """How long an instance's model has lately taken, which decides how much work it holds."""
 
+import math
+
 from ...core.cohorts import LIGHT_S
 
 #: Work that is held while a batch this long runs would be better off with another instance.
 SLOW_BATCH_S = 0.005
+#: After a batch that is shorter than this, a round trip for the next is a loss worth avoiding.
+_BRIEF_BATCH_S = 0.025
 
 
 class Pace:
@@ -13,12 +17,17 @@ class Pace:
         #: A batch's duration, as a maximum that decays. Slow until shown otherwise.
         self.batch_s = 2 * SLOW_BATCH_S
         #: When the latest batch ended.
-        self._ended_s = 0.0
+        self._ended_s = -math.inf
         self._call_s = 0.0
 
     @property
     def is_slow(self) -> bool:
         return self.batch_s > SLOW_BATCH_S
+
+    @property
+    def is_brief(self) -> bool:
+        """False until a batch has shown it."""
+        return self.batch_s < _BRIEF_BATCH_S and self._ended_s > -math.inf
 
     @property
     def is_light(self) -> bool:
