@@ -147,6 +147,8 @@ class ModelConfig:
                 self.model_outputs.setdefault(state.output, replace(spec, name=state.output))
 
         self.max_attempts: int = ours.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
+        #: How many streams an instance works on at once. None leaves that to the kind of model.
+        self.max_streams: int | None = ours.get("max_streams")
         self.execution_timeout_s: float | None = ours.get("execution_timeout_seconds")
         self.result_ttl_s: float = ours.get("result_ttl_seconds", DEFAULT_RESULT_TTL_S)
         #: How long failed jobs are kept with their inputs, and how many bytes all of them may take.

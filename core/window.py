@@ -4,6 +4,8 @@ from collections import deque
 
 DEFAULT_WINDOW = 256
 WINDOW_BYTES = 4 * 2**20
+#: How many streams an instance may have open, counting those that wait for their readers.
+MAX_OPEN_STREAMS = 1024
 
 
 class Window:

@@ -14,7 +14,7 @@ _FIELDS = [*ModelConfigProto.DESCRIPTOR.fields_by_name, "batchline", *OUR_FIELDS
 _EVERYDAY = {
     *("name", "platform", "backend", "runtime", "input", "output", "parameters", "optimization"),
     *("max_batch_size", "batch_input", "batch_output", "max_attempts", "pad", "trim", "when"),
-    *("openai", "tenants"),
+    *("max_streams", "openai", "tenants"),
 }
 _MISSPELT, _SIMILAR = 0.85, 0.7
 

@@ -8,6 +8,7 @@ from ..core.convert import to_tensor
 from ..core.messages import is_duration
 from ..core.names import brief, suggest
 from ..core.shapes import ANY, fits
+from ..core.window import MAX_OPEN_STREAMS
 from .findings import Findings
 from .tenants import check_tenants
 
@@ -41,6 +42,10 @@ OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "failed_ttl_seconds": (is_duration, "a number of seconds above 0"),
     "max_attempts": (_is_positive, "an integer of 1 or more"),
     "max_enqueued_batches": (_is_positive, "an integer of 1 or more"),
+    "max_streams": (
+        lambda value: _is_positive(value) and value <= MAX_OPEN_STREAMS,
+        f"an integer from 1 to {MAX_OPEN_STREAMS}",
+    ),
     "openai": (lambda value: type(value) is dict, "a mapping"),
     "pad": (_is_map_of(int, float, bool, str), "a map from inputs to fill values"),
     "result_ttl_seconds": (is_duration, "a number of seconds above 0"),
@@ -112,6 +117,8 @@ def check_combination(config: ModelConfig, findings: Findings) -> None:
             findings.fault(field, f"{field} needs a max_batch_size above 0")
     if ours.get("when") and not config.is_ensemble:
         findings.fault("batchline.when", "batchline.when is only for ensembles")
+    if ours.get("max_streams") and config.is_ensemble:
+        findings.fault("batchline.max_streams", "set batchline.max_streams on the step's model")
     if "dynamic_batching" in config.document and not config.max_batch_size:
         findings.warn(
             "dynamic_batching", "dynamic_batching merges no requests while max_batch_size is 0"

@@ -17,8 +17,9 @@ from .scheduling.sequences import hidden_outputs
 from .scheduling.task import Task
 from .watchdog import NO_WATCHDOG, Watchdog
 
-#: How many streams an instance works on at once, apart from those that wait for their readers.
-MAX_RUNNABLE = 32
+#: The defaults of `max_streams`. Generators share one thread. A model that has its own threads or
+#: event loop may batch inside itself, as an LLM engine does, and is slow unless it has many.
+MAX_GENERATORS, MAX_SENDERS = 32, 256
 _MAX_SPOOL_BYTES = 4 * 2**30
 #: How often a waiting `send` looks whether another stream has come to depend on it.
 _RECHECK_S = 0.5

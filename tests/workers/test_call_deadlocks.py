@@ -12,7 +12,6 @@ from batchline.broker.fleet.waits import CallWait, call_holders, exchange_waits
 from batchline.broker.keys import GROUP
 from batchline.workers.bls.caller import ModelCall
 from batchline.workers.bls.deadlocks import blockers, deadlock_to_break
-from batchline.workers.streams import MAX_RUNNABLE
 from support import eventually, says
 from support.models import ensemble, load, model, step, tensor, triton
 
@@ -57,6 +56,7 @@ COROUTINE = """
         call = next_call(request)
         request.get_response_sender().send(report(call and {}), 1)
 """
+MAX_STREAMS = 32
 
 
 def routing(body, call, count=1, decoupled=True):
@@ -64,6 +64,7 @@ def routing(body, call, count=1, decoupled=True):
         outputs=[tensor("Y", [1], "BYTES")],
         instance_group=[{"count": count}],
         model_transaction_policy={"decoupled": decoupled},
+        batchline={"max_streams": MAX_STREAMS} if decoupled else {},
     )
     return config, triton(body.format(call)) + HELPERS
 
@@ -101,7 +102,7 @@ def run(client, folder, routes, sleep=0):
     [
         ["pair pair", "pair pair"],
         ["inline on_loop", "on_loop inline"],
-        ["inline awaiting"] + ["awaiting inline"] * MAX_RUNNABLE,
+        ["inline awaiting"] + ["awaiting inline"] * MAX_STREAMS,
     ],
     ids=["itself", "cycle", "all streams waiting"],
 )

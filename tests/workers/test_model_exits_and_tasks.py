@@ -9,7 +9,6 @@ import pytest
 
 import batchline
 from batchline.workers.backends.triton import event_loop
-from batchline.workers.streams import MAX_RUNNABLE
 from support import eventually, says
 from support.loading import loaded as loaded
 from support.models import model, native, triton
@@ -97,7 +96,7 @@ def test_a_coroutine_that_forgets_to_return_is_told_so(loaded):
 
 @pytest.mark.parametrize("reading", ["next(responses)", "await anext(responses)"])
 def test_coroutines_that_read_decoupled_calls_overlap(loaded, reading):
-    count = MAX_RUNNABLE  # More than asyncio's own pool has threads, on all but large machines.
+    count = 32  # More than asyncio's own pool has threads, on all but large machines.
     everyone = threading.Barrier(count, timeout=30)
 
     def slow(inputs):

@@ -7,12 +7,10 @@ from typing import Any
 
 from ...core.errors import BatchlineError, Postponed
 from ...core.messages import failure
+from ...core.window import MAX_OPEN_STREAMS
 from ..backends.base import EXITS, Backend, explain, fail_touched, may_run_again, shared_by
 from ..scheduling.places import plan_steps
-from ..streams import MAX_RUNNABLE, OpenStreams, ResponseStream
-
-#: How many streams may be open, counting those that wait for their readers.
-_MAX_OPEN = 1024
+from ..streams import OpenStreams, ResponseStream
 
 
 class ModelThread:
@@ -25,6 +23,7 @@ class ModelThread:
         self, backend: Backend[Any, Any], streams: OpenStreams, wake: Callable[[], None]
     ) -> None:
         self._backend, self._streams, self._wake = backend, streams, wake
+        self._max_streams = backend.config.max_streams or backend.default_max_streams
         self._starting: list[ResponseStream] = []
         self._stepping: dict[ResponseStream, None] = {}
         #: For the loop to take: streams whose batch no longer occupies the model.
@@ -35,12 +34,13 @@ class ModelThread:
 
     def can_start(self) -> bool:
         streams = self._streams.open.values()
-        if len(streams) >= _MAX_OPEN:
+        if len(streams) >= MAX_OPEN_STREAMS:
             return False
         if self._backend.batches_streams:  # All that come during one step join the next.
             return True
+        most = self._max_streams
         return not self._starting and (
-            len(streams) < MAX_RUNNABLE or sum(s.window.is_open for s in streams) < MAX_RUNNABLE
+            len(streams) < most or sum(s.window.is_open for s in streams) < most
         )
 
     def start(self, batch: list[ResponseStream]) -> None:
