@@ -14,6 +14,7 @@ from workloads import Call, Measurement, Workload, measure
 import batchline
 
 Connect = Callable[[Server], contextlib.AbstractAsyncContextManager[Call]]
+_STREAMING = ("stream", "engine")
 
 
 async def load(
@@ -45,7 +46,7 @@ def through(client: batchline.AsyncClient) -> Call:
             response = await client.infer(model, {source: x}, **_options(number, "timeout"))
             _check_id(response.id, number)
             return response[target]
-        if model != "stream":
+        if model not in _STREAMING:
             return (await client.infer(model, {source: x}))[target]
         async with client.stream(model, {source: x}) as responses:
             return np.stack([response[target] async for response in responses])
@@ -71,7 +72,7 @@ async def over_grpc(server: Server) -> AsyncIterator[Call]:
                 result = await client.infer(model, inputs, **_options(number, "client_timeout"))
                 _check_id(result.get_response().id, number)
                 return result.as_numpy(target)
-            if model != "stream":
+            if model not in _STREAMING:
                 return (await client.infer(model, inputs)).as_numpy(target)
 
             async def requests() -> AsyncIterator[dict]:

@@ -19,20 +19,29 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
     """Those wanted of the models that Batchline and Triton both load."""
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}\n"
     vectors = _tensors("16", "16")
-    if wanted & {"tiny", "calling"}:
+    oldest = f"max_candidate_sequences: 64 max_queue_delay_microseconds: {delay_us}"
+    sequences = f"sequence_batching {{ oldest {{ {oldest} }} }}\n"
+    decoupled = "model_transaction_policy { decoupled: true }\n"
+    if wanted & {"tiny", "calling", "sequence_chain"}:
         _write(root / "tiny", vectors + batching, "add_one.py")
     if "calling" in wanted:
         _write(root / "calling", vectors + batching, "call_tiny.py")
     if "varied" in wanted:
         _write(root / "varied", _tensors("-1", "-1") + batching, "add_one.py")
-    if "sequence" in wanted:
-        oldest = f"max_candidate_sequences: 64 max_queue_delay_microseconds: {delay_us}"
-        sequences = f"sequence_batching {{ oldest {{ {oldest} }} }}\n"
+    if wanted & {"sequence", "sequence_chain"}:
         _write(root / "sequence", vectors + sequences, "add_one.py")
+    if "sequence_chain" in wanted:
+        _write(root / "sequence_chain", vectors + _steps("tiny", "sequence", "tiny"))
     if "unbatched" in wanted:
         _write(root / "unbatched", vectors, "add_one.py")
     if "busy" in wanted:
-        _write(root / "busy", _tensors("16", "16", batch=4) + batching, "wait_and_add.py")
+        config = _tensors("16", "16", batch=4) + batching + _parameters(wait_ms=2)
+        _write(root / "busy", config, "wait_and_add.py")
+    slow = _tensors("16", "16", batch=1) + _parameters(wait_ms=8)
+    if "slow" in wanted:
+        _write(root / "slow", slow, "wait_and_add.py", instances=4)
+    if "slow_sequence" in wanted:
+        _write(root / "slow_sequence", slow + sequences, "wait_and_add.py", instances=4)
     if "chain" in wanted:
         for name in (links := ("link1", "link2", "link3")):
             _write(root / name, vectors + batching, "add_one.py")
@@ -48,8 +57,9 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
         _write(root / "mean", _tensors(_IMAGE, "3") + batching, "scale.py")
         _write(root / "image", _tensors(_IMAGE, "3") + _steps("double", "quarter", "mean"))
     if "stream" in wanted:
-        decoupled = "model_transaction_policy { decoupled: true }\n"
         _write(root / "stream", vectors + batching + decoupled, "count.py")
+    if "engine" in wanted:
+        _write(root / "engine", vectors + decoupled, "engine.py")
     return root
 
 
@@ -97,13 +107,14 @@ def write_tritons_embed(root: Path, delay_us: int) -> Path:
     return root
 
 
-def _write(directory: Path, config: str, source: str | None = None) -> None:
+def _write(directory: Path, config: str, source: str | None = None, instances: int = 1) -> None:
     (directory / "1").mkdir(parents=True)
     if source is None:
         config = f'platform: "ensemble"\n{config}'
     else:
         shutil.copy(_SOURCES / source, directory / "1" / "model.py")
-        config = f'backend: "python"\n{config}instance_group [ {{ count: 1 kind: KIND_CPU }} ]\n'
+        group = f"instance_group [ {{ count: {instances} kind: KIND_CPU }} ]"
+        config = f'backend: "python"\n{config}{group}\n'
     (directory / "config.pbtxt").write_text(config)
 
 

@@ -49,6 +49,7 @@ def _both(load: Load) -> tuple[Side, Side]:
 
 _OURS = Side(BATCHLINE, BATCHLINE, partial(clients.load, clients.over_redis))
 _GRPC = _GATEWAY, _TRITON = _both(partial(clients.load, clients.over_grpc))
+_IN_SEQUENCES = _both(partial(clients.load, clients.in_sequences))
 _MOSEC = Side(MOSEC, MOSEC, partial(clients.load, clients.over_bare_http))
 _MOSEC_BY_WRK = Side(MOSEC, MOSEC, wrk.bare)
 _OWN_CLIENTS = _OURS, _TRITON, _MOSEC
@@ -99,7 +100,11 @@ ROWS = [
     Row("full-chain-grpc", "full-chain", 32, None, *_GRPC),
     Row("busy-grpc", "busy", 16, None, *_GRPC),
     Row("varied-grpc", "varied", 32, None, *_GRPC),
-    Row("sequence-grpc", "sequence", 32, None, *_both(partial(clients.load, clients.in_sequences))),
+    Row("slow-grpc", "slow", 16, None, *_GRPC),
+    Row("engine-grpc", "engine", 128, None, *_GRPC),
+    Row("sequence-grpc", "sequence", 32, None, *_IN_SEQUENCES),
+    Row("sequence-chain-grpc", "sequence-chain", 32, None, *_IN_SEQUENCES),
+    Row("slow-sequence-grpc", "slow-sequence", 16, None, *_IN_SEQUENCES),
     Row("calling-grpc", "calling", 32, None, *_GRPC),
     Row("chain-grpc", "chain", 64, 1.2, *_GRPC),
     Row("chain-http-json", "chain", 64, 1.2, *_both(wrk.as_json), _MOSEC_BY_WRK),

@@ -19,8 +19,8 @@ from rows import ROWS, Row
 from turns import Outcome, Turn, take
 from workloads import WORKLOADS
 
-#: A batch of these takes up to a fifth of a second, so they get fewer turns, and longer ones.
-_SLOW = ("embed", "generate")
+#: A request of these takes up to half a second, so they get fewer turns, and longer ones.
+_SLOW = ("embed", "engine", "generate")
 _SLOW_SECONDS, _SLOW_SHARE_OF_ROUNDS, _SLOW_DELAY_US = 2.1, 1 / 3, 1000
 #: The programs that rows need, by a word in the rows' names.
 _PROGRAMS = {"http": "wrk", "h2load": "h2load"}

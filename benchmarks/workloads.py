@@ -129,8 +129,8 @@ def _doubled_images(seed: int) -> Pairs:
 
 
 @functools.cache
-def _counts(seed: int) -> Pairs:
-    return [(x, np.stack([x + number for number in range(100)])) for x in _vectors(seed)[:4]]
+def _counts(responses: int, seed: int) -> Pairs:
+    return [(x, np.stack([x + n for n in range(responses)])) for x in _vectors(seed)[:4]]
 
 
 @functools.cache
@@ -165,13 +165,17 @@ WORKLOADS = {
     "busy": adding("busy", 1),
     "varied": Workload("varied", _of_any_length),
     "sequence": adding("sequence", 1),
+    "sequence-chain": adding("sequence_chain", 3),
+    "slow": adding("slow", 1),
+    "slow-sequence": adding("slow_sequence", 1),
     "calling": adding("calling", 1),
     "chain": adding("chain", 3),
     "mixed": Workload("chain", _of_two_shapes, numbered=True),
     "wide": Workload("wide", _wide_vectors),
     "image": Workload("image", _images, tolerance=1e-5),
     "filter": Workload("double", _doubled_images),
-    "stream": Workload("stream", _counts, responses=100),
+    "stream": Workload("stream", functools.partial(_counts, 100), responses=100),
+    "engine": Workload("engine", functools.partial(_counts, 10), responses=10),
     "embed": Workload("embed", _texts, tolerance=1e-4),
     "generate": Workload("generate", lambda _: ()),  # generation.py has its prompts.
 }
