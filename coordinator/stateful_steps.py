@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..broker.connection.client import RedisClient
 from ..broker.keys import entry_time_us
-from ..broker.queue.step_sender import StepSender
+from ..broker.queue.step_sender import QueuedStep, StepSender
 from ..core.messages import Result
 from .scheduling.router import RoutedStep
 from .ticket import Ticket
@@ -32,18 +32,19 @@ class StatefulSteps:
         return f"{self._coordinator}.{step_id}"
 
     def send(self, steps: list[RoutedStep]) -> None:
-        for step in steps:
-            root = step.run.context.root
-            request = replace(step.request, key=self.key(step.id), version=step.version)
-            if root.deadline_s is not None:
-                request.timeout = max(1e-3, root.deadline_s - self._now())
-            ticket: Ticket = root.ticket
-            owned_us = ticket.owned_us or entry_time_us(ticket.delivery.entry)
-            config = step.run.planned.config
-            ticket.owned_us = self._sender.send(config, request, owned_us, ticket.is_still_ours)
+        self._sender.send(map(self._as_queued, steps))
 
     def acknowledge(self, counts: Mapping[int, int]) -> None:
         self._sender.acknowledge((self.key(step_id), count) for step_id, count in counts.items())
+
+    def _as_queued(self, step: RoutedStep) -> QueuedStep:
+        root = step.run.context.root
+        request = replace(step.request, key=self.key(step.id), version=step.version)
+        if root.deadline_s is not None:
+            request.timeout = max(1e-3, root.deadline_s - self._now())
+        ticket: Ticket = root.ticket
+        ticket.owned_us = ticket.owned_us or entry_time_us(ticket.delivery.entry)
+        return QueuedStep(step.run.planned.config, request, ticket)
 
     def _put(self, key: str, result: Result) -> None:
         self.results.append((int(key.rpartition(".")[2]), result))

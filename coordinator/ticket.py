@@ -22,7 +22,7 @@ class Ticket(Struct, eq=False):
     unanswered: int
     #: If the request is traced: its own span, its parent, and when this coordinator took it.
     span: tuple[Parent, Parent, float] | None = None
-    #: When Redis last showed that the request is this coordinator's, if it has been asked.
+    #: When the request was last known to be this coordinator's, once it has a stateful step.
     owned_us: int = 0
 
     @property

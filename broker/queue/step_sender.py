@@ -4,8 +4,8 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import redis
 
@@ -13,12 +13,50 @@ from ...core import wire
 from ...core.config import ModelConfig
 from ...core.errors import BatchlineError, InvalidRequest, Unavailable
 from ...core.messages import REPLY_INBOX, Request, Result, failure
+from ...core.tensor import LARGE_BYTES
 from .. import lua
 from ..connection.client import Oversized, RedisClient, describe_fault
 from . import routing
 from .admit_log import AdmitLog, lost
 from .notices import ack_text, follow
 from .routing import Admission
+
+#: The most steps in one call of the admit script.
+_CALL_STEPS = 64
+
+
+class EnsembleRequest(Protocol):
+    """The request that a step is for. scripts/lib/sequences.lua says why its owner matters."""
+
+    #: When it was last known to be this coordinator's.
+    owned_us: int
+
+    def is_still_ours(self) -> bool: ...
+
+
+class QueuedStep(NamedTuple):
+    config: ModelConfig
+    request: Request
+    origin: EnsembleRequest
+
+
+def split_steps(steps: Iterable[QueuedStep]) -> Iterator[list[QueuedStep]]:
+    """The steps in runs that can share a call of the admit script.
+
+    A run has one step of a sequence at most, since one that is in doubt is sent again, and must not
+    be overtaken. A large step is alone, since Redis may refuse the whole call for its size.
+    """
+    run: dict[int | str | None, QueuedStep] = {}
+    was_large = False
+    for step in steps:
+        request = step.request
+        is_large = sum(len(tensor.data) for tensor in request.inputs.values()) >= LARGE_BYTES
+        if run and (is_large or was_large or request.sequence_id in run or len(run) >= _CALL_STEPS):
+            yield list(run.values())
+            run = {}
+        run[request.sequence_id], was_large = step, is_large
+    if run:
+        yield list(run.values())
 
 
 class StepSender:
@@ -40,40 +78,59 @@ class StepSender:
         self._calling = threading.Lock()
         follow(broker, self._keys.inbox(self._reply), self._receive, trim=True, on_turn=self._audit)
 
-    def send(
-        self, config: ModelConfig, request: Request, owned_us: int, owns: Callable[[], bool]
-    ) -> int:
-        """Queue a step, if its ensemble's request is still this coordinator's.
-
-        `owned_us` is when that was last known, and the new time is returned. `owns` finds out,
-        where scripts/lib/sequences.lua is in doubt.
-        """
-        request.reply = self._reply
-        try:
-            admission = self._waiting[request.key] = Admission.of(self._keys, config, request, 1)
-            while True:
-                if "sequence" in admission.extras:
-                    admission.extras["owned_us"] = owned_us
-                [verdict] = self._admit([admission], self._broker.address.outage_timeout_s)
-                if type(verdict) is int:
-                    raise routing.refusal(config.name, verdict)
-                if type(verdict) is not list:
-                    break
-                if not owns():
-                    raise Unavailable(f"{config}: the request was taken from its coordinator")
-                owned_us = int(verdict[0])
-        except BatchlineError as error:
-            self._put(request.key, failure(error))
-        except Oversized as error:
-            self._put(request.key, failure(InvalidRequest(f"{config}: the request has {error}")))
-        except redis.RedisError as error:
-            fault = describe_fault(self._broker.address, error)
-            self._put(request.key, failure(Unavailable(f"{config}: {fault}")))
-        return owned_us
+    def send(self, steps: Iterable[QueuedStep]) -> None:
+        """Queue each step, in order, if its ensemble's request is still this coordinator's."""
+        for together in split_steps(steps):
+            unsent = {step.request.key: step for step in together}
+            try:
+                self._send_together(unsent)
+            except redis.RedisError as error:
+                for key, step in unsent.items():
+                    self._put(key, failure(self._fault(step.config, error)))
 
     def acknowledge(self, counts: Iterable[tuple[str, int]]) -> None:
         with contextlib.suppress(redis.RedisError):  # The next heartbeat repeats it.
             self._broker.run(lua.NOTIFY, self._keys.anchor, ("ack", ack_text(counts)))
+
+    def _send_together(self, unsent: dict[str, QueuedStep]) -> None:
+        """Takes each step out of `unsent` once it is queued or has failed."""
+        for key, (config, request, _) in list(unsent.items()):
+            request.reply = self._reply
+            try:
+                self._waiting[key] = Admission.of(self._keys, config, request, 1)
+            except BatchlineError as error:
+                del unsent[key]
+                self._put(key, failure(error))
+        while unsent:
+            for key, checked_us in self._offer(unsent).items():
+                config, _, origin = unsent[key]
+                if origin.is_still_ours():
+                    origin.owned_us = checked_us
+                else:
+                    del unsent[key]
+                    taken = f"{config}: the request was taken from its coordinator"
+                    self._put(key, failure(Unavailable(taken)))
+
+    def _offer(self, unsent: dict[str, QueuedStep]) -> dict[str, int]:
+        """Leaves only the steps that are in doubt, and returns when Redis has checked each."""
+        for key, step in unsent.items():
+            if "sequence" in (extras := self._waiting[key].extras):
+                extras["owned_us"] = step.origin.owned_us
+        offered, in_doubt = [self._waiting[key] for key in unsent], {}
+        verdicts = self._admit(offered, self._broker.address.outage_timeout_s)
+        for key, verdict in zip(list(unsent), verdicts, strict=True):
+            if type(verdict) is list:
+                in_doubt[key] = int(verdict[0])
+                continue
+            del unsent[key]
+            if type(verdict) is int:
+                self._put(key, failure(routing.refusal(self._keys.model, verdict)))
+        return in_doubt
+
+    def _fault(self, config: ModelConfig, error: redis.RedisError) -> BatchlineError:
+        if isinstance(error, Oversized):
+            return InvalidRequest(f"{config}: the request has {error}")
+        return Unavailable(f"{config}: {describe_fault(self._broker.address, error)}")
 
     def _admit(self, admissions: list[Admission], patience_s: float) -> list[Any]:
         """A full Redis must take these too, or the ensembles that it holds could not drain."""

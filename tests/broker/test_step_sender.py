@@ -1,0 +1,52 @@
+"""A coordinator queues the stateful steps that are ready in one call, and each has its own fate."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from batchline import Unavailable
+from batchline.broker.queue import step_sender
+from batchline.broker.queue.step_sender import QueuedStep, StepSender, split_steps
+from batchline.core import wire
+from batchline.core.tensor import LARGE_BYTES
+from support.models import config_of, request_of
+
+CONFIG = config_of(sequence_batching={})
+
+
+def step_of(key, sequence, *, size=1, owned_us=2**52, is_ours=True):
+    inputs = {"X": np.zeros((1, size), np.int32)}
+    request = request_of(inputs, key, sequence_id=sequence, sequence_start=True)
+    origin = SimpleNamespace(owned_us=owned_us, is_still_ours=lambda: is_ours)
+    return QueuedStep(CONFIG, request, origin)
+
+
+def runs_of(*steps):
+    return ["".join(step.request.key for step in run) for run in split_steps(steps)]
+
+
+def test_a_call_has_no_two_steps_of_a_sequence():
+    assert runs_of(*map(step_of, "abcde", [1, "1", 1, 2, 1])) == ["ab", "cd", "e"]
+
+
+def test_a_large_step_has_a_call_to_itself():
+    large = step_of("L", 9, size=LARGE_BYTES)
+    assert runs_of(step_of("a", 1), large, step_of("b", 2), step_of("c", 3)) == ["a", "L", "bc"]
+
+
+def test_steps_share_a_call_and_only_those_in_doubt_are_checked_and_sent_again(site, monkeypatch):
+    monkeypatch.setattr(step_sender, "follow", lambda *_, **__: None)  # Its thread never ends.
+    results = {}
+    sender = StepSender(site.broker, "m", "c", results.__setitem__)
+    steps = [
+        step_of("in-doubt", 1, owned_us=1),
+        step_of("taken", 2, owned_us=1, is_ours=False),
+        step_of("sure", 3, is_ours=False),
+        step_of("also-sure", 4),
+    ]
+    sender.send(steps)
+    entries = site.redis.xrange(site.keys("m").starts(None))
+    queued = [wire.decode_request(fields[b"request"]).key for _, fields in entries]
+    assert queued == ["sure", "also-sure", "in-doubt"]
+    assert {key: type(result.error) for key, result in results.items()} == {"taken": Unavailable}
+    assert steps[0].origin.owned_us > 1
