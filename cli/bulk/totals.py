@@ -11,7 +11,8 @@ from .rows import Record
 #: Footnotes may follow the totals.
 _LAST_ROWS = 5
 _LABEL = re.compile(
-    r"(grand |sub-?)?(total[es]?|totaal|sum|summe|gesamt|ergebnis|итого|合計|合计)\b", re.IGNORECASE
+    r"(grand |sub-?)?(totale?s?|totaal|sum|summe|gesamt\w*|ergebnis|итого|[合総]計|[合总]计)\b",
+    re.IGNORECASE,
 )
 
 

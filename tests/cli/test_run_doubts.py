@@ -121,7 +121,16 @@ def test_rows_that_end_in_a_delimiter_which_the_header_lacks_are_read_with_a_not
 
 @pytest.mark.parametrize(
     "end",
-    ["Total,,3", ",Grand total:,3", " TOTALS (2 items),,3", "Summe,,3", "Sum,,3\n\nAs of May,,0"],
+    [
+        "Total,,3",
+        ",Grand total:,3",
+        " TOTALS (2 items),,3",
+        "Summe,,3",
+        "Gesamtergebnis,,3",
+        "Totales,,3",
+        "総計,,3",
+        "Sum,,3\n\nAs of May,,0",
+    ],
 )
 def test_a_row_of_totals_is_named_and_still_read(read, end):
     rows, notes = read("t.csv", f"id,name,X\n1,a,1\n2,b,2\n{end}\n")
