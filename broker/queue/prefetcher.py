@@ -112,9 +112,11 @@ class Prefetcher:
         least = min(allowances.values())
         if self._is_uneven:
             entries = self._reader.take_in_order(allowances)
+            self._emptied = _short_of_allowance(allowances, entries)
         else:
-            entries = self._reader.take(list(allowances), least)
-        self._emptied = self._keys if len(entries) < least else _emptied(allowances, entries)
+            entries, self._emptied = self._reader.take(list(allowances), least), ()
+        if len(entries) < least:
+            self._emptied = self._keys
         return self._take_in(entries)
 
     def holds_tenants_back(self) -> bool:
@@ -164,7 +166,7 @@ class Prefetcher:
         return {queue.key: count for queue in self._queues if (count := self._wanted(queue)) > 0}
 
 
-def _emptied(allowances: Mapping[str, int], entries: list[Entry]) -> list[str]:
+def _short_of_allowance(allowances: Mapping[str, int], entries: list[Entry]) -> list[str]:
     """The queues that gave fewer entries, with those before them, than they were allowed to."""
     counts, taken, found = Counter(queue for queue, _, _ in entries), 0, []
     for queue, allowance in allowances.items():

@@ -38,7 +38,7 @@ def forget_tensors(broker: RedisClient, trace_id: str) -> None:
 
 
 def has_exporter(broker: RedisClient) -> bool:
-    """Whether any process takes spans, or has lately."""
+    """Whether any process has taken spans since their stream last expired."""
     key = broker.registry_keys.spans()
     return bool(broker.call("EXISTS", key) and broker.call("XINFO", "GROUPS", key))
 

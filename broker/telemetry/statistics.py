@@ -178,6 +178,7 @@ class Statistics:
             self._has_news, self._due_s = False, min(self._next_s, now_s + _SHORTEST_GAP_S)
         if now_s >= self._due_s:
             self.flush()
+            self._runs_back_to_back = False
         return self._due_s
 
     def flush_before_a_wait(self, expected_s: float) -> None:

@@ -19,6 +19,10 @@ class HttpRefusal(Exception):
 
 
 class Head(Struct, frozen=True, gc=False):
+    """A route gets that of `common_head`: its headers have no tags, and only `body_size` has the
+    body's length.
+    """
+
     method: str
     #: The path and the query, both as they were sent, with their percent signs.
     path: str

@@ -26,7 +26,7 @@ class Pace:
 
     @property
     def is_brief(self) -> bool:
-        """False until a batch has shown it."""
+        """Whether a batch is short enough for a round trip to matter. A slow one may be too."""
         return self.batch_s < _BRIEF_BATCH_S and self._ended_s > -math.inf
 
     @property
