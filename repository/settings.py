@@ -119,6 +119,8 @@ def check_combination(config: ModelConfig, findings: Findings) -> None:
         findings.fault("batchline.when", "batchline.when is only for ensembles")
     if ours.get("max_streams") and config.is_ensemble:
         findings.fault("batchline.max_streams", "set batchline.max_streams on the step's model")
+    elif ours.get("max_streams") and config.iteration:
+        findings.fault("batchline.max_streams", "batchline.max_streams is not for iterative models")
     if "dynamic_batching" in config.document and not config.max_batch_size:
         findings.warn(
             "dynamic_batching", "dynamic_batching merges no requests while max_batch_size is 0"

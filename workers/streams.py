@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import IO
 
 from ..core import wire
+from ..core.config import ModelConfig
 from ..core.errors import BatchlineError
 from ..core.messages import Result, as_cost, failure
 from ..core.window import DEFAULT_WINDOW, Window
@@ -17,12 +18,21 @@ from .scheduling.sequences import hidden_outputs
 from .scheduling.task import Task
 from .watchdog import NO_WATCHDOG, Watchdog
 
-#: The defaults of `max_streams`. Generators share one thread. A model that has its own threads or
-#: event loop may batch inside itself, as an LLM engine does, and is slow unless it has many.
-MAX_GENERATORS, MAX_SENDERS = 32, 256
+#: The defaults of `max_streams`.
+_FEW_STREAMS, _MANY_STREAMS = 32, 256
 _MAX_SPOOL_BYTES = 4 * 2**30
 #: How often a waiting `send` looks whether another stream has come to depend on it.
 _RECHECK_S = 0.5
+
+
+def max_streams(config: ModelConfig, *, has_generators: bool) -> int:
+    """How many streams an instance works on at once, apart from those that wait for their readers.
+
+    A model with threads or coroutines may batch inside itself, as an LLM engine does, and so needs
+    many. But generators share one thread, and a wait inside the model counts against its timeout.
+    """
+    needs_few = has_generators or config.execution_timeout_s
+    return config.max_streams or (_FEW_STREAMS if needs_few else _MANY_STREAMS)
 
 
 class _Spool:

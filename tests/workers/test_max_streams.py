@@ -29,7 +29,10 @@ def run(self):
 """)
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 256), ({"max_streams": 3}, 3)])
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [({}, 256), ({"max_streams": 3}, 3), ({"execution_timeout_seconds": 600}, 32)],
+)
 def test_an_engine_gets_many_requests_at_once_unless_told_otherwise(site, gate, settings, most):
     site.serve(m=(model(**DECOUPLED, batchline=settings), ENGINE))
     jobs = [

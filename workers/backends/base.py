@@ -17,7 +17,7 @@ from ..devices.base import Device
 from ..scheduling.sequences import loss_of_sequences
 from ..scheduling.task import Task
 from ..spec import InstanceSpec
-from ..streams import MAX_GENERATORS, ResponseStream
+from ..streams import ResponseStream
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Backend(ABC, Generic[Gathered, Computed]):
     takes_gpu_inputs = True
     #: Whether the model advances many streams in one step, which others may join at any time.
     batches_streams = False
-    #: Otherwise, how many streams it works on at once if the configuration does not say.
-    default_max_streams = MAX_GENERATORS
+    #: Whether a decoupled model's streams are generators, which take turns on one thread.
+    has_generators = True
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.spec = spec

@@ -10,7 +10,7 @@ from ...broker.connection.client import RedisClient, RedisError
 from ...broker.fleet.view import FleetView
 from ...broker.fleet.waits import CallWait, call_holders, end_wait, exchange_waits
 from ...core.errors import BatchlineError, Cancelled, Unavailable
-from ..streams import MAX_SENDERS
+from ..streams import max_streams
 from .caller import ModelCall
 from .deadlocks import blockers, deadlock_to_break
 
@@ -107,6 +107,6 @@ def _blocking(calls: list[OpenCall]) -> list[OpenCall]:
     if tasks and (config := next(iter(tasks)).config).decoupled:
         # A thread's call may name every open request, but it can be for only one batch of them.
         waiting = min(len(tasks), len(calls) * config.batching.max_rows)
-        if waiting >= (config.max_streams or MAX_SENDERS):
+        if waiting >= max_streams(config, has_generators=False):
             return calls
     return [call for call in calls if call.call.blocks()]

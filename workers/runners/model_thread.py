@@ -10,7 +10,7 @@ from ...core.messages import failure
 from ...core.window import MAX_OPEN_STREAMS
 from ..backends.base import EXITS, Backend, explain, fail_touched, may_run_again, shared_by
 from ..scheduling.places import plan_steps
-from ..streams import OpenStreams, ResponseStream
+from ..streams import OpenStreams, ResponseStream, max_streams
 
 
 class ModelThread:
@@ -23,7 +23,7 @@ class ModelThread:
         self, backend: Backend[Any, Any], streams: OpenStreams, wake: Callable[[], None]
     ) -> None:
         self._backend, self._streams, self._wake = backend, streams, wake
-        self._max_streams = backend.config.max_streams or backend.default_max_streams
+        self._max_streams = max_streams(backend.config, has_generators=backend.has_generators)
         self._starting: list[ResponseStream] = []
         self._stepping: dict[ResponseStream, None] = {}
         #: For the loop to take: streams whose batch no longer occupies the model.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ....core import errors
 from ....core.messages import Result, failure
-from ...streams import MAX_SENDERS, ResponseStream
+from ...streams import ResponseStream
 from ..base import EXITS, as_model_error, explain, fail_touched
 from .backend import TritonBackend
 from .event_loop import BackgroundLoop
@@ -21,7 +21,7 @@ from .senders import StreamSender
 class DecoupledBackend(TritonBackend):
     """Owns the event loop on which an `async` model's streams go on after `begin` has returned."""
 
-    default_max_streams = MAX_SENDERS
+    has_generators = False
     _background: BackgroundLoop | None = None
 
     def begin(self, streams: list[ResponseStream]) -> list[ResponseStream]:
