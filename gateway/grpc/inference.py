@@ -41,7 +41,7 @@ class _InferRpc(Rpc):
     def on_open(self, metadata: Metadata) -> None:
         """This sets no timer, since a unary call's deadline becomes its request's timeout."""
         if traceparent := metadata.get(b"traceparent"):
-            self._traceparent = traceparent.decode("latin-1")
+            self._traceparent = traceparent[:100].decode("latin-1")
         if self._forwarding:
             self._forwarded = self._forwarding.parameters(
                 (name.decode(), value.decode(errors="replace")) for name, value in metadata.items()
