@@ -27,9 +27,7 @@ class Head(Struct, frozen=True, gc=False):
     #: The path and the query, both as they were sent, with their percent signs.
     path: str
     query: str
-    #: The headers as they were sent.
-    fields: list[tuple[bytes, bytes]]
-    #: The same by name, in lower case. A repeated header's different values are joined with commas.
+    #: By name, in lower case. A repeated header's different values are joined with commas.
     headers: dict[str, str]
     #: None for a body that comes in chunks.
     body_size: int | None
@@ -78,13 +76,19 @@ def parse_head(text: bytes) -> Head:
         parser.get_method().decode(),
         path,
         query,
-        fields,
         headers,
         body_size,
         version == "1.0",
         keeps_alive,
         bool(expects),
     )
+
+
+def header_fields(text: bytes) -> list[tuple[bytes, bytes]]:
+    """A valid head's headers, as they were sent."""
+    parts = _HeadParts()
+    feed_parser(httptools.HttpRequestParser(parts), text)
+    return parts.fields
 
 
 def feed_parser(parser: httptools.HttpRequestParser, data: bytes) -> None:

@@ -16,7 +16,7 @@ from ..forwarding import Forwarding
 from .bodies import BodyForm, Limits, body_form
 from .common_heads import common_head, traceparent_of
 from .exchange import ErrorForm, Handler, Target
-from .heads import Head, HttpRefusal, parse_head
+from .heads import Head, HttpRefusal, header_fields, parse_head
 from .origins import Origins
 from .replies import Reply, error_reply
 
@@ -131,7 +131,7 @@ class RouteTable:
     def _forwarded(self, text: bytes) -> dict[str, str]:
         if self._forwarding is None:
             return {}
-        fields = parse_head(text).fields
+        fields = header_fields(text)
         return self._forwarding.parameters(
             (name.decode(), value.strip().decode(errors="replace")) for name, value in fields
         )
