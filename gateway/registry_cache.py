@@ -81,7 +81,7 @@ class RegistryCache:
         while True:
             try:
                 self.has_seen_exporter = self.has_seen_exporter or has_exporter(self._broker)
-                # First, so that with a silent Redis no health check queues behind our own read.
+                # Before `current`, or with a silent Redis a health check would queue behind it.
                 await_change(self._broker, self._revision.change or b"0-0")
                 asyncio.run_coroutine_threadsafe(self.current(), loop).result()
             except (RedisError, Unavailable):
