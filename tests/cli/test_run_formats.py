@@ -12,33 +12,20 @@ import zipfile
 import numpy as np
 import openpyxl
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from batchline.cli.bulk import json_rows, parquet_limits
-from batchline.cli.bulk.columns import Columns
 from batchline.cli.bulk.kept import as_json
-from batchline.cli.bulk.origins import LocalOrigin
 from batchline.cli.bulk.rows import CannotRun
-from batchline.cli.bulk.runner import parcels
-from batchline.cli.bulk.sources import ReadOptions, open_source
 from support import says
-from support.bulk import save
+from support.bulk_sources import VECTORS, WORDS, inputs_of, parquet
+from support.bulk_sources import source as source
 from support.models import config_of, tensor
-
-TEXT = tensor("TEXT", [1], "BYTES")
-SHOP, WORDS = config_of(inputs=[TEXT, tensor("PRICE", [1], "FP64")]), config_of(inputs=[TEXT])
-VECTORS = config_of(inputs=[tensor("X", [-1], "INT32")])
 
 ROWS = [{"id": "007", "text": "café", "price": 1.5}, {"id": "b", "text": "12", "price": -1234.25}]
 CSV = "id,text,price\n007,café,1.5\nb,12,-1234.25\n"
 LINES = "".join(f"{json.dumps(row)}\n" for row in ROWS)
 CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
-
-
-def parquet(table, **options):
-    pq.write_table(pa.table(table), file := io.BytesIO(), **options)
-    return file.getvalue()
 
 
 def workbook(**sheets):
@@ -50,25 +37,6 @@ def workbook(**sheets):
             sheet.append(row)
     book.save(file := io.BytesIO())
     return file.getvalue()
-
-
-@pytest.fixture
-def source(tmp_path):
-    def source(name, content, config=SHOP, inputs=(), keep=(), **flags):
-        """`content` is a file's, or maps names to the contents of several."""
-        for each, data in content.items() if isinstance(content, dict) else [(name, content)]:
-            (tmp_path / each).parent.mkdir(parents=True, exist_ok=True)
-            save(tmp_path / each, data)
-        unset = {"format": None, "encoding": None, "decimal": None, "has_header": True}
-        columns = Columns(config, inputs, keep)
-        return open_source(LocalOrigin(tmp_path / name), columns, ReadOptions(**unset | flags))
-
-    return source
-
-
-def inputs_of(source, first=0):
-    rows = [parcel.rows[0] for parcel in parcels(source, source.records_from(first), first, 1)]
-    return [row.error or [row.inputs[n].tolist() for n in sorted(row.inputs)[::-1]] for row in rows]
 
 
 ONE, TWO = (parquet(pa.Table.from_pylist([row])) for row in ROWS)
@@ -138,87 +106,6 @@ def test_a_nested_member_feeds_an_input_or_is_kept(source, file, path):
     assert good == [[b"b"]]
     assert [error.partition(": input 'TEXT'")[0] for error in bad] == ["index 1", "index 2"]
     assert list(opened.kept_from(0)) == [[1], [2], [None]]
-
-
-@pytest.mark.parametrize(
-    ("column", "expected"),
-    [
-        (pa.array([[1, 2], [3, 4]], pa.list_(pa.float64(), 2)), [[1, 2], [3, 4]]),
-        (pa.array([[1], [2, 3], []], pa.large_list(pa.uint8())), [[1], [2, 3], []]),
-        (pa.array([[1], None, [2, None]]), [[1], "has no value", "holds None"]),
-        (pa.array([1, 2**40, 3]), [[1], "does not fit INT32", [3]]),
-        (pa.array([[1.0], [1.5]]), [[1], "does not fit INT32"]),
-        (pa.array(["1", "[2, 3]"]).dictionary_encode(), [[1], [2, 3]]),
-        (pa.array([[decimal.Decimal("2.00")]]), [[2]]),
-        (pa.array([datetime.date(2024, 1, 2)]), ["takes integers"]),
-    ],
-    ids=range(8),
-)
-def test_parquets_types_are_converted_and_a_bad_value_fails_alone(source, column, expected):
-    found = inputs_of(source("t.parquet", parquet({"X": column}), VECTORS))
-    for row, wanted in zip(found, expected, strict=True):
-        assert wanted in row if isinstance(wanted, str) else row == [wanted]
-
-
-@pytest.mark.parametrize("gap", [[], [None]], ids=["whole", "with a null"])
-@pytest.mark.parametrize("order", [None, [0, 2, 1], [2, 0, 1]], ids=str)
-def test_a_tensor_column_has_its_shape_and_its_order_of_dimensions(source, order, gap):
-    stored = np.arange(48).reshape(2, 2, 3, 4)
-    kind = pa.fixed_shape_tensor(pa.int64(), [2, 3, 4], permutation=order)
-    flat = pa.array(stored.reshape(2, -1).tolist() + gap, kind.storage_type)
-    column = pa.ExtensionArray.from_storage(kind, flat)
-    config = config_of(inputs=[tensor("X", [-1, -1, -1], "INT32")])
-    opened = source("t.parquet", parquet({"X": column}), config, keep=["X"])
-    expected = [[row.transpose(order or [0, 1, 2]).tolist()] for row in stored]
-    assert inputs_of(opened) == expected + ["index 2: input 'X' has no value"] * len(gap)
-    assert list(opened.kept_from(0)) == expected + [[None]] * len(gap)
-
-
-@pytest.mark.parametrize("order", [None, [0, 1]], ids=str)
-def test_a_tensor_column_fills_an_input_that_is_flat(source, order):
-    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2], permutation=order)
-    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
-    assert inputs_of(source("t.parquet", parquet({"X": column}), VECTORS)) == [[[1, 2, 3, 4]]]
-
-
-def test_a_tensor_column_keeps_its_shape_in_an_input_with_more_dimensions(source):
-    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2])
-    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
-    config = config_of(inputs=[tensor("X", [1, -1, -1], "INT32")])
-    assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == [[[[[1, 2], [3, 4]]]]]
-
-
-@pytest.mark.parametrize(("shape", "dims"), [([2, 2], [2, 2, 1]), ([2, 2, 1], [2, 2])], ids=str)
-def test_a_tensor_column_may_gain_or_lose_a_channel_of_one(source, shape, dims):
-    kind = pa.fixed_shape_tensor(pa.int64(), shape)
-    column = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2, 3, 4]], kind.storage_type))
-    config = config_of(inputs=[tensor("X", dims, "INT32")])
-    expected = np.reshape([1, 2, 3, 4], [1, 1, *dims]).tolist()
-    assert inputs_of(source("t.parquet", parquet({"X": column}), config)) == expected
-
-
-@pytest.mark.parametrize("gap", [[], [None]], ids=["whole", "with a null"])
-@pytest.mark.parametrize(
-    ("shape", "dims", "fitted"),
-    [
-        ([2, 3], [-1, 3, 1], [2, 3, 1]),
-        ([2, 3], [-1, -1, 1], [2, 3, 1]),
-        ([2, 3, 1], [-1, -1], [2, 3]),
-    ],
-    ids=str,
-)
-def test_a_channel_of_one_may_come_or_go_beside_sizes_that_vary(source, shape, dims, fitted, gap):
-    kind = pa.fixed_shape_tensor(pa.int64(), shape)
-    column = pa.ExtensionArray.from_storage(kind, pa.array([[*range(6)], *gap], kind.storage_type))
-    config = config_of(inputs=[tensor("X", dims, "INT32")])
-    found = inputs_of(source("t.parquet", parquet({"X": column}), config))
-    assert found[0] == [np.arange(6).reshape(fitted).tolist()]
-
-
-def test_columns_with_and_without_nulls_make_one_input_of_its_datatype(source):
-    opened = source("t.parquet", parquet({"a": [1, 2], "b": [None, 3]}), VECTORS, ["X=a,b"])
-    arrays = [opened.inputs(record.content)["X"] for record in opened.records()]
-    assert [(a.tolist(), a.dtype) for a in arrays] == [([1], np.int32), ([2, 3], np.int32)]
 
 
 def test_parquet_is_taken_up_at_any_row(source, monkeypatch):
