@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import redis
 
@@ -19,7 +19,7 @@ from ..connection.client import Oversized, RedisClient, describe_fault
 from . import routing
 from .admit_log import AdmitLog, lost
 from .notices import ack_text, follow
-from .routing import Admission
+from .routing import Admission, Verdict
 
 #: The most steps in one call of the admit script.
 _CALL_STEPS = 64
@@ -41,22 +41,23 @@ class QueuedStep(NamedTuple):
 
 
 def split_steps(steps: Iterable[QueuedStep]) -> Iterator[list[QueuedStep]]:
-    """The steps in runs that can share a call of the admit script.
+    """The steps for each call of the admit script.
 
-    A run has one step of a sequence at most, since one that is in doubt is sent again, and must not
-    be overtaken. A large step is alone, since Redis may refuse the whole call for its size.
+    A call has one step of a sequence at most, since one that is in doubt is sent again, and must
+    not be overtaken. A large step is alone, which keeps the calls small.
     """
-    run: dict[int | str | None, QueuedStep] = {}
+    call: dict[int | str | None, QueuedStep] = {}
     was_large = False
     for step in steps:
         request = step.request
         is_large = sum(len(tensor.data) for tensor in request.inputs.values()) >= LARGE_BYTES
-        if run and (is_large or was_large or request.sequence_id in run or len(run) >= _CALL_STEPS):
-            yield list(run.values())
-            run = {}
-        run[request.sequence_id], was_large = step, is_large
-    if run:
-        yield list(run.values())
+        is_full = was_large or len(call) >= _CALL_STEPS
+        if call and (is_full or is_large or request.sequence_id in call):
+            yield list(call.values())
+            call = {}
+        call[request.sequence_id], was_large = step, is_large
+    if call:
+        yield list(call.values())
 
 
 class StepSender:
@@ -81,50 +82,67 @@ class StepSender:
     def send(self, steps: Iterable[QueuedStep]) -> None:
         """Queue each step, in order, if its ensemble's request is still this coordinator's."""
         for together in split_steps(steps):
-            unsent = {step.request.key: step for step in together}
-            try:
-                self._send_together(unsent)
-            except redis.RedisError as error:
-                for key, step in unsent.items():
-                    self._put(key, failure(self._fault(step.config, error)))
+            if encoded := [step for step in together if self._encode(step)]:
+                self._send_together(encoded)
 
     def acknowledge(self, counts: Iterable[tuple[str, int]]) -> None:
         with contextlib.suppress(redis.RedisError):  # The next heartbeat repeats it.
             self._broker.run(lua.NOTIFY, self._keys.anchor, ("ack", ack_text(counts)))
 
-    def _send_together(self, unsent: dict[str, QueuedStep]) -> None:
-        """Takes each step out of `unsent` once it is queued or has failed."""
-        for key, (config, request, _) in list(unsent.items()):
-            request.reply = self._reply
-            try:
-                self._waiting[key] = Admission.of(self._keys, config, request, 1)
-            except BatchlineError as error:
-                del unsent[key]
-                self._put(key, failure(error))
-        while unsent:
-            for key, checked_us in self._offer(unsent).items():
-                config, _, origin = unsent[key]
-                if origin.is_still_ours():
-                    origin.owned_us = checked_us
-                else:
-                    del unsent[key]
-                    taken = f"{config}: the request was taken from its coordinator"
-                    self._put(key, failure(Unavailable(taken)))
+    def _encode(self, step: QueuedStep) -> bool:
+        """Make the step's entry. False if the step has failed instead."""
+        config, request, _ = step
+        request.reply = self._reply
+        try:
+            self._waiting[request.key] = Admission.of(self._keys, config, request, 1)
+        except BatchlineError as error:
+            self._fail(step, error)
+            return False
+        return True
 
-    def _offer(self, unsent: dict[str, QueuedStep]) -> dict[str, int]:
-        """Leaves only the steps that are in doubt, and returns when Redis has checked each."""
-        for key, step in unsent.items():
-            if "sequence" in (extras := self._waiting[key].extras):
-                extras["owned_us"] = step.origin.owned_us
-        offered, in_doubt = [self._waiting[key] for key in unsent], {}
-        verdicts = self._admit(offered, self._broker.address.outage_timeout_s)
-        for key, verdict in zip(list(unsent), verdicts, strict=True):
-            if type(verdict) is list:
-                in_doubt[key] = int(verdict[0])
-                continue
-            del unsent[key]
-            if type(verdict) is int:
-                self._put(key, failure(routing.refusal(self._keys.model, verdict)))
+    def _send_together(self, steps: list[QueuedStep]) -> None:
+        try:
+            in_doubt = self._offer(steps)
+        except redis.RedisError as error:
+            for step in steps:
+                if isinstance(error, Oversized) and len(steps) > 1:  # The others are not at fault.
+                    self._send_together([step])
+                else:
+                    self._fail(step, self._fault(step.config, error))
+            return
+        for step, checked_us in in_doubt:
+            self._resend_if_ours(step, checked_us)
+
+    def _resend_if_ours(self, step: QueuedStep, checked_us: int) -> None:
+        """The step goes alone, right after its check. A check soon grows too old to count, so on
+        a slow connection, steps that waited for each other's checks would never be queued.
+        """
+        try:
+            while step.origin.is_still_ours():
+                step.origin.owned_us = checked_us
+                if not (in_doubt := self._offer([step])):
+                    return
+                [(_, checked_us)] = in_doubt
+        except redis.RedisError as error:
+            self._fail(step, self._fault(step.config, error))
+        else:
+            taken = f"{step.config}: the request was taken from its coordinator"
+            self._fail(step, Unavailable(taken))
+
+    def _offer(self, steps: list[QueuedStep]) -> list[tuple[QueuedStep, int]]:
+        """Returns the steps that are in doubt, each with the time at which Redis found that."""
+        admissions = [self._waiting[step.request.key] for step in steps]
+        for step, admission in zip(steps, admissions, strict=True):
+            if "sequence" in admission.extras:
+                admission.extras["owned_us"] = step.origin.owned_us
+        verdicts = self._admit(admissions, self._broker.address.outage_timeout_s)
+        in_doubt = []
+        for step, verdict in zip(steps, verdicts, strict=True):
+            match verdict:
+                case [checked_us]:
+                    in_doubt.append((step, int(checked_us)))
+                case int():
+                    self._fail(step, routing.refusal(self._keys.model, verdict))
         return in_doubt
 
     def _fault(self, config: ModelConfig, error: redis.RedisError) -> BatchlineError:
@@ -132,8 +150,11 @@ class StepSender:
             return InvalidRequest(f"{config}: the request has {error}")
         return Unavailable(f"{config}: {describe_fault(self._broker.address, error)}")
 
-    def _admit(self, admissions: list[Admission], patience_s: float) -> list[Any]:
-        """A full Redis must take these too, or the ensembles that it holds could not drain."""
+    def _admit(self, admissions: list[Admission], patience_s: float) -> list[Verdict]:
+        """A verdict for each. If Redis has lost earlier calls, their steps fail first.
+
+        A full Redis takes these too, or the ensembles that it holds could not drain.
+        """
         broker, admit_log, due_s = self._broker, self._admit_log, time.monotonic() + patience_s
         with self._calling:
             while True:
@@ -141,8 +162,9 @@ class StepSender:
                 call = functools.partial(broker.run, lua.ADMIT_ANYWAY, self._keys.anchor, arguments)
                 try:
                     reply = broker.insist(call, lambda: time.monotonic() >= due_s)
-                except redis.RedisError:
-                    admit_log.give_up(admissions)
+                except redis.RedisError as error:
+                    if not isinstance(error, Oversized):  # Such a call is known not to have run.
+                        admit_log.give_up(admissions)
                     raise
                 if type(reply) is list:
                     admit_log.confirm(admissions, reply)
@@ -162,6 +184,9 @@ class StepSender:
             if admission := self._waiting.get(key):
                 in_order = admission.is_next(result)
                 self._put(key, result if in_order else failure(lost(self._keys.model)))
+
+    def _fail(self, step: QueuedStep, error: BatchlineError) -> None:
+        self._put(step.request.key, failure(error))
 
     def _put(self, key: str, result: Result) -> None:
         if result.final:

@@ -103,7 +103,7 @@ local function admit(i)
   if objection then
     return {objection}
   end
-  local checked_us = item.owned_us and doubt(item.sequence, item.owned_us)
+  local checked_us = item.owned_us and time_if_in_doubt(item.sequence, item.owned_us)
   if checked_us then
     return {checked_us}
   end

@@ -1,23 +1,25 @@
 -- Only one request of a sequence is ever in a queue. The rest are parked behind it, in order.
 
 -- A coordinator's step must not reach a sequence that has been started anew since its request was
--- taken from it. That request is in another slot, so the step says when it was last known to be
--- its sender's. It is in doubt if that was before the latest start, or too long ago to tell.
+-- taken from it. On a cluster that request is under another hash tag, where this script cannot
+-- look. So the step says when the request was last known to be its coordinator's. It is in doubt
+-- if that was before the latest start, or too long ago to tell.
 local START_MEMORY_MS = 5000
 
 local function note_start(name)
   redis.call('SET', TAG .. ':started:' .. name, whole(now_us()), 'PX', START_MEMORY_MS)
 end
 
--- If in doubt, returns the time to give once the sender has made sure.
-local function doubt(name, owned_us)
+-- Returns the time to send the step again with, once its coordinator has made sure.
+local function time_if_in_doubt(name, owned_us)
   local now, started = now_us(), tonumber(redis.call('GET', TAG .. ':started:' .. name)) or 0
   if owned_us < math.max(started, now - START_MEMORY_MS * 1000) then
     return whole(math.max(started, now))
   end
 end
 
--- The owners that this call has found among the model's queues.
+-- A sequence's owner is the own queue of the instance that holds it. This call has found these
+-- among the model's queues.
 local live_owners = {}
 
 local function is_live(owner)
