@@ -38,14 +38,26 @@ def deadlock_to_break(instance: str, waits: Mapping[str, CallWait]) -> dict[str,
 
     Every instance works this out for itself, and only the newest call of a cycle gives way.
     """
-    stuck = set(waits)
-    while free := {name for name in stuck if not any(b <= stuck for b in waits[name].blockers)}:
-        stuck -= free
-    awaited: set[str] = set()
-    reached = {instance} & stuck
-    while reached:
-        sets = [b for name in reached for b in waits[name].blockers if b <= stuck]
-        reached = set().union(*sets) - awaited
-        awaited |= reached
+    awaited = _awaited_by(instance, _stuck_behind(waits))
     newest = max(awaited, key=lambda name: (waits[name].since_s, name), default=None)
     return {name: waits[name] for name in awaited} if newest == instance else {}
+
+
+def _stuck_behind(waits: Mapping[str, CallWait]) -> dict[str, set[str]]:
+    """The instances whose calls can never be answered, each with those that it waits for."""
+    stuck = set(waits)
+    while True:
+        blocking = {name: [s for s in waits[name].blockers if s <= stuck] for name in stuck}
+        if all(blocking.values()):
+            return {name: set().union(*sets) for name, sets in blocking.items()}
+        stuck = {name for name, sets in blocking.items() if sets}
+
+
+def _awaited_by(instance: str, stuck_behind: Mapping[str, set[str]]) -> set[str]:
+    """Everyone for whom the instance waits, at any remove. In a cycle, that includes itself."""
+    awaited: set[str] = set()
+    nearest = stuck_behind.get(instance, set())
+    while nearest:
+        awaited |= nearest
+        nearest = {other for name in nearest for other in stuck_behind[name]} - awaited
+    return awaited

@@ -103,10 +103,17 @@ class OpenCalls:
 
 def _blocking(calls: list[OpenCall]) -> list[OpenCall]:
     """The calls that keep the instance from starting other work."""
-    tasks = {task for call in calls for task in call.call.tasks}
-    if tasks and (config := next(iter(tasks)).config).decoupled:
-        # A thread's call may name every open request, but it can be for only one batch of them.
-        waiting = min(len(tasks), len(calls) * config.batching.max_rows)
-        if waiting >= max_streams(config, has_generators=False):
-            return calls
-    return [call for call in calls if call.call.blocks()]
+    if _hold_every_stream(calls):
+        return calls
+    return [each for each in calls if each.call.blocks()]
+
+
+def _hold_every_stream(calls: list[OpenCall]) -> bool:
+    """Whether a decoupled model has all the requests that it may have, and all wait for calls."""
+    tasks = {task for each in calls for task in each.call.tasks}
+    if not tasks or not (config := next(iter(tasks)).config).decoupled:
+        return False
+    # A thread's call may name every open request, but it can be for only one batch of them.
+    waiting = min(len(tasks), len(calls) * config.batching.max_rows)
+    # Only Triton's kind of model makes calls, and it has no generators.
+    return waiting >= max_streams(config, has_generators=False)
