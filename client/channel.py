@@ -125,9 +125,12 @@ class Channel:
             raise
         return Response(fields.get("id", ""), result)
 
-    def start(self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver) -> Pending:
+    def start(
+        self, inputs: Inputs, fields: dict[str, Any], receiver: Receiver, keeps_order: bool = True
+    ) -> Pending:
         """Check a request and send it. `receiver` is first called after this has returned."""
         pending = self._pending.add(next(self._request_keys), receiver, fields.get("timeout"))
+        pending.keeps_order = keeps_order
         try:
             self.config_watch.when_known(
                 self._check_and_queue, self._turn_away, pending, inputs, fields

@@ -64,7 +64,8 @@ class EntryMaker:
             return [[pending] for pending in ready]
         signatures = [cohorts.signature(pending.request, pending.layout) for pending in ready]
         groups: list[list[Pending]] = []
-        for alike in cohorts.group_alike(ready, signatures, in_order=not config.is_ensemble):
+        in_order = not config.is_ensemble and any(pending.keeps_order for pending in ready)
+        for alike in cohorts.group_alike(ready, signatures, in_order=in_order):
             like = alike[0]
             limits = self._most_by_size(like.size), self._most_by_model(config, like.request)
             most = max(1, min(limits))

@@ -50,6 +50,8 @@ class Pending(Struct, eq=False):
     layout: Layout | None = None
     #: The bytes of its inputs.
     size: int = 0
+    #: Its caller may count on its running after the requests that were started before it.
+    keeps_order: bool = True
 
     def cancel(self) -> None:
         """Withdraw the request, unless it has ended. Its receiver hears nothing more."""

@@ -85,11 +85,14 @@ class Inference:
     def board(self, call: Call) -> JobBoard:
         return job_board(self._client, call.config.name)
 
-    def start(self, call: Call, receiver: Callable[[Ending], None]) -> Pending:
+    def start(
+        self, call: Call, receiver: Callable[[Ending], None], *, keeps_order: bool = False
+    ) -> Pending:
         """Send the request. Raises `BatchlineError` if its options or its model rule that out.
 
         Otherwise `receiver` is called once, in a later turn of the loop, unless the request is
-        cancelled first. It must not raise.
+        cancelled first. It must not raise. Without `keeps_order`, the request may pass others that
+        leave for Redis with it, to join a cohort.
 
         The call loses its inputs. To send it again later, pass a copy.
         """
@@ -116,7 +119,7 @@ class Inference:
             self.count_refusal(call)
             raise
         inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
-        return self._channel_of(call.config.name).start(inputs, fields, on_result)
+        return self._channel_of(call.config.name).start(inputs, fields, on_result, keeps_order)
 
     async def infer(self, call: Call) -> Answer:
         """`start`, for a coroutine. Cancelling this cancels the request."""

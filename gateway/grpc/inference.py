@@ -177,7 +177,7 @@ class ModelStreamInfer(_InferRpc):
             self.spawn(self._relay(call, request.outline.wants_empty_final))
         else:
             slot = _AnswerSlot(request.id)
-            slot.pending = self._inference.start(call, partial(self._fill, slot))
+            slot.pending = self._inference.start(call, partial(self._fill, slot), keeps_order=True)
             self._slots.append(slot)
 
     def _refuse(self, request: ParsedRequest, error: BatchlineError) -> None:

@@ -19,6 +19,7 @@ from tritonclient.utils import InferenceServerException
 
 import batchline
 from batchline.client.internals import redis_of
+from batchline.core.tensor import to_array
 from batchline.gateway.callers import OPERATOR
 from batchline.gateway.calls import MAX_ID_LENGTH, MAX_ITEMS, Answer, Call
 from batchline.gateway.forwarding import Forwarding
@@ -27,8 +28,9 @@ from batchline.gateway.registry_cache import RegistryCache
 from batchline.gateway.shared_memory import Regions
 from support import PATIENCE_S, eventually, lacking, says
 from support.models import ensemble, i32, model, native, step, tensor
-from support.probe import block, probe
+from support.probe import CallLog, block, probe
 from support.streams import counter
+from support.together import Together
 
 LIMIT = 2**23
 FLAGS = [
@@ -288,6 +290,35 @@ def test_a_bug_in_one_response_loses_no_other(served, monkeypatch, caplog):
     says(failed, "its log has the cause")
     says(caplog.text, "ZeroDivisionError")
     assert answered.id == "1"
+
+
+def test_separate_calls_that_are_alike_share_an_entry_whatever_came_between(served):
+    async def ask(inference, rows):
+        call = await inference.open("m", "", None, OPERATOR)
+        call.add_input("X", "INT32", (rows, 1), i32([rows] * rows).tobytes())
+        return to_array((await inference.infer(call)).outputs["Y"]).tolist()
+
+    async def ask_all(client):
+        registry = RegistryCache(served.broker, redis_of(client))
+        await registry.current()
+        inference = Inference(client, registry, Regions())
+        return await asyncio.gather(*(ask(inference, rows) for rows in (1, 2, 1, 2, 1)))
+
+    with Together(served.url) as together:
+        together.begin_sharing("m")
+        one, two = [[2]], [[4], [4]]
+        assert together.run(ask_all(together.client)) == [one, two, one, two, one]
+        assert together.sizes()[1:] == [3, 2]
+
+
+def test_a_streams_requests_run_in_order_though_their_rows_differ(client, tmp_path):
+    log, endings, ids = CallLog(tmp_path / "log"), queue.Queue(), list(map(str, range(1000)))
+    client.start_stream(lambda result, error: endings.put(error))
+    for at, name in enumerate(ids):
+        x = x_of([[1]] * (1 + at % 2))
+        client.async_stream_infer("m", x, request_id=name, parameters=log.parameters)
+    assert [endings.get(timeout=PATIENCE_S) for _ in ids] == [None] * len(ids)
+    assert log.ids() == ids
 
 
 @pytest.mark.parametrize(
