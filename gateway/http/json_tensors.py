@@ -1,5 +1,6 @@
 """A tensor's elements as JSON has them: in a list, which a request may nest."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -19,12 +20,15 @@ from .json_values import plain
 _FLOATS = ("FP16", BF16, "FP32", "FP64")
 #: JSON has no such numbers, so they travel as text, spelt as in protobuf's JSON.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+#: The datatypes that a `memoryview` can read, with their format characters.
 _CODES: dict[Any, Any] = {
     **{f"INT{8 << at}": code for at, code in enumerate("bhiq")},
     **{f"UINT{8 << at}": code for at, code in enumerate("BHIQ")},
     "FP32": "f",
     "FP64": "d",
 }
+#: The same for `struct`, whose own code for a BOOL would take any value for true.
+_PACKING_CODES = _CODES | {"FP16": "e", "BOOL": "B"}
 
 
 def flatten(data: list[Any]) -> tuple[Shape, list[Any]]:
@@ -43,10 +47,11 @@ def data_from_json(elements: list[Any], datatype: str) -> bytes:
     """The data of a tensor of these elements, which `flatten` has given. Raises `ValueError`."""
     if datatype == BYTES:
         return pack_elements(elements)
-    try:
-        return struct.pack(f"<{len(elements)}{_CODES[datatype]}", *elements)
-    except (KeyError, OverflowError, struct.error):
-        pass  # `to_tensor` has the other datatypes, and names an element that does not fit.
+    # `to_tensor` has BF16 too, and names an element that does not fit.
+    with contextlib.suppress(KeyError, OverflowError, struct.error):
+        data = struct.Struct(f"<{len(elements)}{_PACKING_CODES[datatype]}").pack(*elements)
+        if datatype != "BOOL" or not data.strip(b"\0\1"):
+            return data
     if datatype in _FLOATS and str in map(type, elements):
         elements = [_NOT_FINITE.get(e, e) if type(e) is str else e for e in elements]
     return to_tensor(elements, datatype).data

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 #: An array takes some thirty times its JSON's size in memory, and far longer than a number.
 MAX_CONTAINERS = 2**21
+#: No shorter JSON can have too many, since each takes two bytes.
+_SAFE_BYTES = 2 * MAX_CONTAINERS
 
 _KINDS = {
     dict: "an object",
@@ -50,7 +52,7 @@ class ObjectReader(Generic[T]):
 
     def read(self, text: bytes) -> T:
         """Raises `InvalidRequest`."""
-        if len(text) > MAX_CONTAINERS:
+        if len(text) > _SAFE_BYTES:
             _limit_containers(text)
         try:
             return self._decode(text)
@@ -67,7 +69,7 @@ class ObjectReader(Generic[T]):
 
 
 def load_object(text: bytes) -> dict[str, Any]:
-    if len(text) > MAX_CONTAINERS:
+    if len(text) > _SAFE_BYTES:
         _limit_containers(text)
     try:
         value = _load(text)

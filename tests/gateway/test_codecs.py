@@ -18,6 +18,7 @@ from batchline.gateway.calls import Call
 from batchline.gateway.classification import classify
 from batchline.gateway.http import generate_codec, infer_codec
 from batchline.gateway.http.bodies import BodyForm
+from batchline.gateway.http.json_tensors import data_from_json
 from batchline.monitoring.scraper import render
 from support.models import config_of, tensor
 
@@ -152,7 +153,7 @@ def test_any_body_for_generate(sound, body):
 def test_millions_of_arrays_are_refused_unparsed_but_brackets_in_text_do_not_count(decode):
     with pytest.raises(InvalidRequest, match="more than 2097152 arrays and objects"):
         decode(Call(CONFIGS[0], {}), b'{"inputs": [{"data": [' + b"[]," * 2**21, None)
-    text = '"\\' + "[" * 2**21
+    text = '"\\' + "[" * 2**22
     item = {"name": "X", "datatype": "BYTES", "shape": [1], "data": [text]}
     body = {"inputs": [item]} if decode is decode_body else {"X": text}
     inputs = decoded(decode, CONFIGS[1], json.dumps(body).encode(), None)
@@ -171,6 +172,9 @@ def test_millions_of_arrays_are_refused_unparsed_but_brackets_in_text_do_not_cou
         ("INT32", [[1], [2**31]], "holds 2147483648, outside INT32"),
         ("FP32", [["NaN"], ["one"]], "holds 'one', but FP32 takes numbers"),
         ("FP32", [[1], [1e39]], "too large for FP32"),
+        ("FP16", [[1], [65520]], "too large for FP16"),
+        ("BOOL", [[True], [2]], "holds 2, outside BOOL"),
+        ("BOOL", [[True], ["false"]], "holds 'false', but BOOL takes"),
         ("BYTES", [["a"], [1]], "holds 1, but BYTES elements are bytes or str"),
     ],
 )
@@ -178,6 +182,12 @@ def test_nested_data_that_is_no_tensor_is_refused_by_its_cause(datatype, data, w
     item = {"name": "X", "datatype": datatype, "shape": [2, 1], "data": data}
     with pytest.raises(InvalidRequest, match=f"input 'X' .*{words}"):
         decode_body(Call(CONFIGS[0], {}), json.dumps({"inputs": [item]}).encode(), None)
+
+
+@given(st.lists(st.floats(-65519, 65519) | st.integers(-65519, 65519)), st.lists(st.booleans()))
+def test_fp16_and_bool_are_read_as_numpy_would_read_them(numbers, flags):
+    assert data_from_json(numbers, "FP16") == np.array(numbers, np.float16).tobytes()
+    assert data_from_json([*flags, 0, 1], "BOOL") == np.array([*flags, False, True]).tobytes()
 
 
 def test_the_numbers_that_python_writes_and_json_lacks_are_taken():
