@@ -13,6 +13,7 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 #: Where the Makefile puts the libraries of examples/generate.
 GENERATE_ENV = {"PYTHONPATH": str(Path(sys.prefix, "generate"))}
 _IMAGE = "3, 224, 224"
+MANY = tuple(f"many{n}" for n in range(10))
 
 
 def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
@@ -37,6 +38,8 @@ def write_shared(root: Path, delay_us: int, wanted: set[str]) -> Path:
     if "busy" in wanted:
         config = _tensors("16", "16", batch=4) + batching + _parameters(wait_ms=2)
         _write(root / "busy", config, "wait_and_add.py")
+    for name in MANY if "many" in wanted else ():
+        _write(root / name, vectors + batching + _parameters(wait_ms=3), "wait_and_add.py")
     slow = _tensors("16", "16", batch=1) + _parameters(wait_ms=8)
     if "slow" in wanted:
         _write(root / "slow", slow, "wait_and_add.py", instances=4)

@@ -95,6 +95,8 @@ ROWS = [
     Row("tiny-http-requests", "tiny", 64, 1, *_both(wrk.like_requests)),
     Row("tiny-http-distinct", "tiny", 64, 1, *_both(wrk.distinct)),
     Row("tiny-http-proxied", "tiny", 64, None, *_both(wrk.through_a_proxy)),
+    Row("uneven-http", "uneven", 64, None, *_both(wrk.at_random)),
+    Row("many-http", "many", 64, None, *_both(wrk.at_random)),
     Row("unbatched-grpc", "unbatched", 64, None, *_GRPC),
     Row("full-grpc", "full", 32, None, *_GRPC),
     Row("full-chain-grpc", "full-chain", 32, None, *_GRPC),

@@ -8,12 +8,12 @@ import statistics
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from models.embedder import Embedder
-from repositories import embed_files
+from repositories import MANY, embed_files
 
 #: Takes a model's name, its one input, and any number to make an id, a deadline and a parameter
 #: of. Gives the model's output, or a stream's outputs stacked.
@@ -33,6 +33,12 @@ class Workload:
     responses: int = 1
     #: Whether each request has an id, a deadline and a parameter of its own.
     numbered: bool = False
+    #: The names of the model's copies, if callers spread over several.
+    copies: Sequence[str] = ()
+
+    @property
+    def models(self) -> Sequence[str]:
+        return self.copies or [self.model]
 
     def check(self, y: np.ndarray, expected: np.ndarray) -> None:
         if y.tobytes() != expected.tobytes() and not (
@@ -105,6 +111,12 @@ def _of_two_shapes(seed: int) -> Pairs:
 
 
 @functools.cache
+def _of_uneven_rows(seed: int) -> Pairs:
+    inputs = [_vectors(seed, rows)[0] for rows in (1, 1, 2, 3, 4, 5, 8, 16)]
+    return [(x, x + 1) for x in inputs]
+
+
+@functools.cache
 def _of_any_length(seed: int) -> Pairs:
     random = np.random.default_rng(seed)
     inputs = [random.random((1, length), np.float32) for length in random.integers(8, 128, 64)]
@@ -164,6 +176,8 @@ WORKLOADS = {
     "full-chain": adding("chain", 3, rows=32),
     "busy": adding("busy", 1),
     "varied": Workload("varied", _of_any_length),
+    "uneven": Workload("tiny", _of_uneven_rows),
+    "many": replace(adding("many", 1), copies=MANY),
     "sequence": adding("sequence", 1),
     "sequence-chain": adding("sequence_chain", 3),
     "slow": adding("slow", 1),

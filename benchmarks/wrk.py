@@ -1,5 +1,6 @@
 """HTTP load from wrk, whose own cost is small beside a Python client's."""
 
+import itertools
 import json
 import tempfile
 import zlib
@@ -74,15 +75,27 @@ function request()
 end
 """
 
+#: Sends any of `posts`, each a path and a body, and takes any of `answers`.
+_AT_RANDOM = """
+local forms = {}
+function request()
+  local at = math.random(#posts)
+  forms[at] = forms[at] or wrk.format("POST", posts[at][1], nil, posts[at][2])
+  return forms[at]
+end
+function is_right(answer) return answers[answer] end
+"""
+
 
 class Post(NamedTuple):
     path: str
     headers: dict[str, str]
     body: bytes
+    is_binary: bool = False
 
 
 def _bare(model: str, x: np.ndarray) -> Post:
-    return Post(f"/{model}", {}, x.tobytes())
+    return Post(f"/{model}", {}, x.tobytes(), is_binary=True)
 
 
 def _json(model: str, x: np.ndarray) -> Post:
@@ -98,11 +111,32 @@ def _binary(model: str, x: np.ndarray) -> Post:
     size = {"binary_data_size": x.nbytes}
     tensor = {"name": "X", "datatype": "FP32", "shape": x.shape, "parameters": size}
     head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
-    return Post(_infer_path(model), {_JSON_LENGTH: str(len(head))}, head + x.tobytes())
+    headers = {_JSON_LENGTH: str(len(head))}
+    return Post(_infer_path(model), headers, head + x.tobytes(), is_binary=True)
 
 
 def _infer_path(model: str) -> str:
     return f"/v2/models/{model}/infer"
+
+
+async def _checked_answer(
+    post: Post, server: Server, workload: Workload, expected: np.ndarray
+) -> bytes:
+    """The answer's bytes, once its values have been checked."""
+    url, unasked = f"http://{server.http}{post.path}", ["Accept-Encoding", "Content-Type"]
+    async with (
+        aiohttp.ClientSession(auto_decompress=False, skip_auto_headers=unasked) as session,
+        session.post(url, data=post.body, headers=post.headers, raise_for_status=True) as response,
+    ):
+        answer = plain = await response.read()
+    if "Content-Encoding" in response.headers:
+        plain = zlib.decompress(answer, wbits=32 + zlib.MAX_WBITS)  # Either gzip or deflate.
+    if post.is_binary:
+        y = np.frombuffer(plain, np.float32, offset=int(response.headers.get(_JSON_LENGTH, 0)))
+    else:
+        y = np.array(json.loads(plain)["outputs"][0]["data"], np.float32)
+    workload.check(y, expected)
+    return answer
 
 
 async def _repeat(
@@ -115,27 +149,15 @@ async def _repeat(
 ) -> Measurement:
     """One answer is checked by its values, and wrk holds all the others to its bytes."""
     x, expected = workload.pairs(0)[0]
-    path, headers, body = encode(workload.model, x)
-    url, unasked = f"http://{server.http}{path}", ["Accept-Encoding", "Content-Type"]
-    async with (
-        aiohttp.ClientSession(auto_decompress=False, skip_auto_headers=unasked) as session,
-        session.post(url, data=body, headers=headers, raise_for_status=True) as response,
-    ):
-        answer = plain = await response.read()
-    if "Content-Encoding" in response.headers:
-        plain = zlib.decompress(answer, wbits=32 + zlib.MAX_WBITS)  # Either gzip or deflate.
-    if encode in (_bare, _binary):
-        y = np.frombuffer(plain, np.float32, offset=int(response.headers.get(_JSON_LENGTH, 0)))
-    else:
-        y = np.array(json.loads(plain)["outputs"][0]["data"], np.float32)
-    workload.check(y, expected)
-
+    post = encode(workload.model, x)
+    answer = await _checked_answer(post, server, workload, expected)
     script = [
-        f'wrk.method, wrk.body = "POST", "{escaped(body)}"',
-        *(f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()),
+        f'wrk.method, wrk.body = "POST", "{escaped(post.body)}"',
+        *(f'wrk.headers["{name}"] = "{value}"' for name, value in post.headers.items()),
         f'function is_right(answer) return answer == "{escaped(answer)}" end',
         more_script,
     ]
+    url = f"http://{server.http}{post.path}"
     return await run_script("\n".join(script), url, callers, seconds)
 
 
@@ -148,6 +170,20 @@ async def distinct(server: Server, workload: Workload, callers: int, seconds: fl
     """No two requests have the same id or data, and each answer's values are checked."""
     url = f"http://{server.http}{_infer_path(workload.model)}"
     return await run_script(_DISTINCT, url, callers, seconds)
+
+
+async def at_random(
+    server: Server, workload: Workload, callers: int, seconds: float
+) -> Measurement:
+    """Each request is any of the workload's first eight inputs, for any copy of its model."""
+    script = ["posts, answers = {}, {}"]
+    for model, (x, expected) in itertools.product(workload.models, workload.pairs(0)[:8]):
+        post = _json(model, x)
+        answer = await _checked_answer(post, server, workload, expected)
+        script.append(f'posts[#posts + 1] = {{"{post.path}", "{escaped(post.body)}"}}')
+        script.append(f'answers["{escaped(answer)}"] = true')
+    url = f"http://{server.http}/"
+    return await run_script("\n".join([*script, _AT_RANDOM]), url, callers, seconds)
 
 
 async def run_script(script: str, url: str, callers: int, seconds: float) -> Measurement:
