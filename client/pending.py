@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,13 +19,23 @@ from ..core.normalize import Layout
 from .coalescer import Coalescer
 from .lending import LentRequest
 
+#: A timer may fire this much early, so a request this close to its deadline counts as late.
 TIMER_SLACK_S = 0.001
+#: Stands in for `Pending.request` when the request is not needed, so that its inputs can be freed.
 NOT_KEPT = Request("", "", {})
+#: How soon to look again at a request whose queue timeout passed before Redis had admitted it.
+_ADMISSION_POLL_S = 0.005
 
 #: Is given each of a request's responses, on the loop. Any error comes as the final one.
 Receiver: TypeAlias = Callable[[Result], None]
-#: A request, why it goes, and whether only if it is still waiting, as at a queue timeout.
-_Withdrawal: TypeAlias = tuple[Admission, str, bool]
+
+
+class _Withdrawal(NamedTuple):
+    admission: Admission
+    #: The kind of failure that the model's statistics count it as.
+    reason: str
+    #: Leave the request alone if it has started, as a queue timeout must.
+    only_if_waiting: bool
 
 
 class Pending(Struct, eq=False):
@@ -34,8 +44,8 @@ class Pending(Struct, eq=False):
     owner: "PendingRequests"
     key: str
     receiver: Receiver
-    #: Kept if it may share an entry or is lent, since it may then have to be sent again plainly.
-    #: Any other is `NOT_KEPT`.
+    #: Kept while it waits to be encoded, and afterwards if it shares an entry or is lent, since it
+    #: may then have to be sent again. Otherwise, and once it has ended, this is `NOT_KEPT`.
     request: Request
     #: The deadline, on the loop's clock.
     due_s: float = math.inf
@@ -44,9 +54,9 @@ class Pending(Struct, eq=False):
     is_accepted: bool = False
     #: Set if its entry refers to blocks of the channel's arena.
     lent: LentRequest | None = None
-    #: Its entry, which it may share.
+    #: The request's stream entry, which it may share with others. None until it is encoded.
     admission: Admission | None = None
-    #: Only requests with the same one can share an entry.
+    #: What checking its inputs gave. Only requests with the same layout can share an entry.
     layout: Layout | None = None
     #: The bytes of its inputs.
     size: int = 0
@@ -58,7 +68,7 @@ class Pending(Struct, eq=False):
         self.owner.abandon(self)
 
     def deliver(self, result: Result) -> None:
-        """A receiver's fault is reported as that of any callback is, and stops no other's."""
+        """Call the receiver. If it raises, tell the loop's exception handler and carry on."""
         try:
             self.receiver(result)
         except Exception as error:
@@ -69,38 +79,43 @@ class Pending(Struct, eq=False):
 class PendingRequests:
     """Owns one channel's pending requests and their timers, and withdraws those that end early.
 
-    `count_unqueued` is given the reason for each that is abandoned before it has an entry.
+    `count_unqueued` counts a request that passed its check but ended before it was encoded, which
+    nothing in Redis can count. It is given the reason.
     """
 
     def __init__(self, producer: QueueProducer, count_unqueued: Callable[[str], None]) -> None:
-        self._producer, self._count_unqueued = producer, count_unqueued
+        self._producer = producer
+        self._count_unqueued = count_unqueued
         self._model = producer.keys.model
         self.by_key: dict[str, Pending] = {}
-        self.withdrawals: Coalescer[_Withdrawal] = Coalescer(self._withdraw)
+        self.withdrawals: Coalescer[_Withdrawal] = Coalescer(self._send_withdrawals)
 
     def add(self, key: str, receiver: Receiver, timeout_s: float | None) -> Pending:
         pending = self.by_key[key] = Pending(self, key, receiver, NOT_KEPT)
         if timeout_s:
             loop = asyncio.get_running_loop()
             pending.due_s = loop.time() + timeout_s
-            pending.timers = (loop.call_later(timeout_s, self._expire, pending, timeout_s),)
+            pending.timers = (loop.call_later(timeout_s, self._on_deadline, pending, timeout_s),)
         return pending
 
     def rename(self, pending: Pending, key: str) -> None:
-        """From now on, the request is another to Redis, with no entry yet."""
+        """Give the request a new key and no entry, so that it can be sent again as a new one."""
         del self.by_key[pending.key]
-        self.by_key[key], pending.key, pending.admission = pending, key, None
+        self.by_key[key] = pending
+        pending.key = key
+        pending.admission = None
 
-    def limit_wait(self, pending: Pending, admission: Admission) -> None:
+    def start_queue_timer(self, pending: Pending, admission: Admission) -> None:
         """Withdraw the request if it has not started within its queue timeout."""
         if wait_s := admission.queue_timeout_s:
-            timer = asyncio.get_running_loop().call_later(wait_s, self._time_out, admission)
+            timer = asyncio.get_running_loop().call_later(wait_s, self._on_queue_timeout, admission)
             pending.timers = (*pending.timers, timer)
 
     def has_accepted_any(self) -> bool:
         return any(pending.is_accepted for pending in self.by_key.values())
 
     def forget(self, pending: Pending) -> None:
+        """Stop tracking a request, and let go of its inputs and timers. Redis is not told."""
         del self.by_key[pending.key]
         pending.request, pending.lent = NOT_KEPT, None
         if pending.timers:
@@ -109,6 +124,7 @@ class PendingRequests:
             pending.timers = ()
 
     def fail(self, key: str, error: Exception) -> None:
+        """Abandon the request and give its caller the error, unless it has already ended."""
         if (pending := self.by_key.get(key)) is not None:
             self.abandon(pending)
             # A copy, because callers must not share a traceback.
@@ -118,12 +134,14 @@ class PendingRequests:
         for key in [key for key, pending in self.by_key.items() if pending.is_accepted]:
             self.fail(key, error)
 
-    def lose_calls_after(self, last_call: int) -> None:
+    def fail_admitted_after(self, last_call: int) -> None:
+        """Fail as lost the requests of each admit call after this one. See `AdmitLog`."""
         for key, pending in list(self.by_key.items()):
             if pending.admission and pending.admission.call > last_call:
                 self.fail(key, lost(self._model))
 
     def abandon(self, pending: Pending) -> None:
+        """Forget a request that has not ended, and see that it is taken out of Redis."""
         if pending.key not in self.by_key:
             return
         self.forget(pending)
@@ -132,38 +150,42 @@ class PendingRequests:
         if (admission := pending.admission) is None:
             if pending.is_accepted:
                 self._count_unqueued(reason)
-        elif admission.entry is None:
+        elif admission.entry is None:  # `Channel._admit` withdraws it once the entry has an id.
             admission.abandoned += ((pending.key, reason),)
         else:
-            self.take_back(admission, pending.key, reason)
+            self.withdraw(admission, pending.key, reason)
 
-    def take_back(self, admission: Admission, key: str, reason: str) -> None:
-        # A shared entry stays for its other members, and its consumer is told.
+    def withdraw(self, admission: Admission, key: str, reason: str) -> None:
+        # A shared entry must stay for its other members. With no queue named, the script deletes
+        # nothing, and only tells the consumer that this key is cancelled.
         own = replace(admission, key=key, queue="") if admission.members else admission
-        self.withdrawals.add((own, reason, False))
+        self.withdrawals.add(_Withdrawal(own, reason, only_if_waiting=False))
 
-    def _expire(self, pending: Pending, timeout_s: float) -> None:
+    def _on_deadline(self, pending: Pending, timeout_s: float) -> None:
         late = DeadlineExceeded(f"model {self._model!r}: no answer within {timeout_s:g} s")
         self.fail(pending.key, late)
 
-    def _time_out(self, admission: Admission) -> None:
+    def _on_queue_timeout(self, admission: Admission) -> None:
         if admission.entry is not None:
-            self.withdrawals.add((admission, statistics.REJECTED, True))
+            self.withdrawals.add(_Withdrawal(admission, statistics.REJECTED, only_if_waiting=True))
         elif admission.key in self.by_key:  # The request is still on its way to Redis.
-            asyncio.get_running_loop().call_later(0.005, self._time_out, admission)
+            asyncio.get_running_loop().call_later(
+                _ADMISSION_POLL_S, self._on_queue_timeout, admission
+            )
 
-    async def _withdraw(self, items: list[_Withdrawal]) -> None:
-        items = [item for item in items if item[0].entry is not None]
+    async def _send_withdrawals(self, items: list[_Withdrawal]) -> None:
+        items = [item for item in items if item.admission.entry is not None]
         timed_out = queue_timeout(f"model {self._model!r}")
         try:
             verdicts = await self._producer.withdraw(items)
         except BatchlineError as error:
-            # A second call could not tell a request that has started from one that this call has
-            # withdrawn, for which no answer would ever come.
-            for admission, _, _ in items:
-                self.fail(admission.key, error)
+            # The call is not repeated: a second could not tell a request that has started from one
+            # that the first withdrew, whose caller would then wait for ever.
+            for item in items:
+                self.fail(item.admission.key, error)
             return
-        for (admission, _, _), withdrawn in zip(items, verdicts, strict=True):
+        for item, withdrawn in zip(items, verdicts, strict=True):
             if withdrawn:
-                admission.entry = None
-                self.fail(admission.key, timed_out)
+                item.admission.entry = None
+                # Only after a queue timeout is the caller still waiting. Otherwise this is a no-op.
+                self.fail(item.admission.key, timed_out)
