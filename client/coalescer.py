@@ -1,4 +1,4 @@
-"""Many callers, one round trip."""
+"""Gathers many callers' items into one round trip to Redis."""
 
 import asyncio
 import copy
@@ -26,8 +26,10 @@ class Coalescer(Generic[Item]):
         full_bytes: float = math.inf,
         before_call: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._send, self._full_bytes, self._before_call = send, full_bytes, before_call
-        #: The calls to come. Only the last still grows, and has `_bytes` so far.
+        self._send = send
+        self._full_bytes = full_bytes
+        self._before_call = before_call
+        #: The items of each call to come. Only the last call still grows; `_bytes` is its size.
         self._ready: deque[list[Item]] = deque()
         self._bytes = 0
         self._task: asyncio.Task[None] | None = None
@@ -54,6 +56,7 @@ class Coalescer(Generic[Item]):
             self._task = asyncio.create_task(self._drain(at_least_once=True))
 
     async def flush(self) -> None:
+        """Wait until no item is left to send."""
         if self._task is not None:
             await asyncio.wait([self._task])
 
@@ -69,7 +72,7 @@ class Coalescer(Generic[Item]):
 
 
 def settle(future: "asyncio.Future[Any]", outcome: object) -> None:
-    """Give a caller its outcome, unless it has one or has stopped waiting."""
+    """Set the future's result, or its exception if `outcome` is one, unless the future is done."""
     if future.done():
         return
     if isinstance(outcome, BaseException):

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 Arguments = TypeVarTuple("Arguments")
 
+#: A configuration this old is fetched again, and is still used for as long again meanwhile.
 _MAX_AGE_S = 2.0
 
 
@@ -31,7 +32,7 @@ class _WaitingCall(NamedTuple):
 
 
 class ConfigWatch:
-    """Owns one model's configuration as a client knows it, and keeps `payloads` as current.
+    """Owns one model's configuration as a client knows it, and refreshes `payloads` with it.
 
     `is_awaited` says whether any request waits for the model. If so, and the model is unloaded
     with nobody left to finish its queue, `on_unloaded` is called.
@@ -66,15 +67,16 @@ class ConfigWatch:
         """Call `send`, which checks a request and sends it, once the configuration is known.
         Callers keep their order.
 
-        If it finds fault with the request, it is called once more with a fresh configuration.
-        What it raises then goes to `refuse`.
+        If `send` finds fault with the request, it is called again with a fresh configuration, and
+        what it raises then goes to `refuse`. With `must_exist`, an unregistered model is refused.
         """
-        if self._line or not self._try(send, arguments):
+        if self._line or not self._try_with_cached(send, arguments):
             self._line.append(_WaitingCall(send, refuse, arguments, must_exist))
             if len(self._line) == 1:
                 self._line_task = asyncio.create_task(self._serve_line())
 
     def keep_fresh(self) -> None:
+        """Fetch the configuration in the background, if that is due."""
         if time.monotonic() > self._refresh_after_s:
             self._start_fetch()
 
@@ -87,7 +89,7 @@ class ConfigWatch:
             raise copy.copy(error)
 
     async def warn_if_unregistered(self, remark: str) -> None:
-        """Once, for what is allowed before a model is there, since the name may be misspelt."""
+        """Log once that the model is unknown. That is allowed, but its name may be misspelt."""
         if self.normalizer is None and not self._has_warned:
             self._has_warned = True
             warning = f"there is no model {self._model!r} yet, {remark}"
@@ -100,7 +102,8 @@ class ConfigWatch:
             if task is not None:
                 await task
 
-    def _try(self, send: Callable[..., None], arguments: tuple[object, ...]) -> bool:
+    def _try_with_cached(self, send: Callable[..., None], arguments: tuple[object, ...]) -> bool:
+        """Call `send` if the cached configuration is usable. False if a fresh one is needed."""
         if self.normalizer is None:
             return False
         if (now_s := time.monotonic()) > self._refresh_after_s:
@@ -117,7 +120,7 @@ class ConfigWatch:
         while self._line:
             send, refuse, arguments, must_exist = self._line[0]
             try:
-                if not self._try(send, arguments):
+                if not self._try_with_cached(send, arguments):
                     await self.refresh()
                     if must_exist and self.normalizer is None:
                         hint = suggest(self._model, await self._producer.model_names())
@@ -150,6 +153,11 @@ class ConfigWatch:
         return None
 
     async def _check_for_unload(self, is_unregistered: bool) -> None:
+        """Call `on_unloaded` once callers have waited too long for a model that is gone.
+
+        It must stay unregistered, with no request held by a consumer, for `RESTORATION_S`: the time
+        that workers get to register their models again after Redis has lost its data.
+        """
         if not (is_unregistered and self._is_awaited()) or await self._producer.is_being_served():
             self._unserved_since_s = None
         elif self._unserved_since_s is None:

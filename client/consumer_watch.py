@@ -9,8 +9,11 @@ from ..broker.queue.producer import QueueProducer
 from ..core.errors import BatchlineError, ConfigError
 from ..transport.sharing import memory_domain
 
-_CHECK_S, _MAX_AGE_S = 2.0, 20.0
-#: How long to send only plain requests after a consumer has turned out unable to read another.
+#: How often to read the consumers' abilities while the channel is in use.
+_CHECK_S = 2.0
+#: Once a reading is overdue by this long, the last one is no longer trusted.
+_MAX_AGE_S = 20.0
+#: How long to send only plain requests after a shared entry or a reference could not be read.
 _PAUSE_S = 30.0
 
 
@@ -24,17 +27,17 @@ class ConsumerWatch:
         self._check: asyncio.Task[None] | None = None
 
     def all_take_references(self) -> bool:
-        """Whether each can open this process's memory."""
+        """Whether every consumer can open this process's shared memory."""
         self._keep_fresh()
         return self._take_references
 
     def all_take_cohorts(self) -> bool:
-        """Whether each knows entries that several requests share."""
+        """Whether every consumer can read an entry that several requests share."""
         self._keep_fresh()
         return self._take_cohorts
 
     def assume_plain(self) -> None:
-        """For a while, since a consumer has turned out unable to read something else."""
+        """Use no shared entries or references for a while, whatever the consumers have said."""
         self._take_references = self._take_cohorts = False
         self._due_s = time.monotonic() + _PAUSE_S
 
@@ -44,15 +47,15 @@ class ConsumerWatch:
 
     def _keep_fresh(self) -> None:
         if (now_s := time.monotonic()) > self._due_s and (not self._check or self._check.done()):
-            if now_s > self._due_s + _MAX_AGE_S:  # Others may have joined since the last look.
+            if now_s > self._due_s + _MAX_AGE_S:  # Other consumers may have joined meanwhile.
                 self._take_references = self._take_cohorts = False
             self._due_s = now_s + _CHECK_S
             self._check = asyncio.create_task(self._ask(self._due_s))
 
     async def _ask(self, due_s: float) -> None:
-        abilities, ours = Abilities(), ""
+        abilities, own_domain = Abilities(), ""
         with contextlib.suppress(BatchlineError, ConfigError):
-            abilities, ours = await self._producer.abilities(), memory_domain()
+            abilities, own_domain = await self._producer.abilities(), memory_domain()
         if self._due_s == due_s:  # Or else `assume_plain` has been called meanwhile.
             self._take_cohorts = abilities.cohorts
-            self._take_references = bool(ours) and abilities.memory == ours
+            self._take_references = bool(own_domain) and abilities.memory == own_domain

@@ -16,6 +16,10 @@ class Follower:
 
     With `trim` it deletes what it has read, and keeps no position: after a failover, new entries
     can have lower ids than old ones.
+
+    `on_turn` is called after each read that succeeds, even with no entries. `on_outage` is called
+    after each that fails, once they have been failing for `outage_timeout`. With `trim`, `on_loss`
+    is called if entries were deleted before they could be read.
     """
 
     def __init__(
@@ -33,8 +37,10 @@ class Follower:
         self._broker, self._stream, self._trim = broker, stream, trim
         self._needed, self._on_values, self._on_outage = needed, on_values, on_outage
         self._on_turn, self._on_loss = on_turn, on_loss
-        self._read, self._count_due_s = 0, time.monotonic() + AUDIT_S
+        self._entries_read = 0
+        self._loss_check_due_s = time.monotonic() + AUDIT_S
         self._position = b"0-0"
+        #: With `trim`, the ids of the entries that were read. The next call to Redis deletes them.
         self._spent: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
 
@@ -48,30 +54,33 @@ class Follower:
             self._task.cancel()
             await asyncio.wait([self._task], timeout=0.1)
 
-    async def _count(self) -> None:
-        """Finds out whether someone else has deleted entries before they were read."""
+    async def _check_for_loss(self) -> None:
+        """Call `on_loss` if more entries were ever added to the stream than were read from it."""
         added = await spend(self._broker, self._stream, self._spent)
-        self._spent, self._count_due_s = [], time.monotonic() + AUDIT_S
-        if added is not None:
-            if added > self._read:
+        self._spent = []
+        self._loss_check_due_s = time.monotonic() + AUDIT_S
+        if added is not None:  # Redis gives the count only if no unread entries are left.
+            if added > self._entries_read:
                 self._on_loss()
-            self._read = added
+            self._entries_read = added
 
     async def _run(self) -> None:
         failing_since_s = None
         while True:
             try:
-                if self._trim and time.monotonic() >= self._count_due_s:
-                    await self._count()
+                if self._trim and time.monotonic() >= self._loss_check_due_s:
+                    await self._check_for_loss()
                 entries = await read_after(self._broker, self._stream, self._position, self._spent)
-                failing_since_s, self._spent = None, []
+                failing_since_s = None
+                self._spent = []
             except BatchlineError as error:
-                entries, self._position = [], b"0-0"
+                entries = []
+                self._position = b"0-0"  # After a failover, new entries can have lower ids.
                 failing_since_s = failing_since_s or time.monotonic()
                 if time.monotonic() - failing_since_s > self._broker.address.outage_timeout_s:
                     self._on_outage(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
-            self._read += len(entries)
+            self._entries_read += len(entries)
             for entry_id, fields in entries:
                 if self._trim:
                     self._spent.append(entry_id)
@@ -81,7 +90,8 @@ class Follower:
             if failing_since_s is None:
                 self._on_turn()
             if entries:
-                # A turn for the callers, and one for their next requests, which go before a read.
+                # Yield twice: once for the callers to wake, and once for their next requests to
+                # be sent ahead of the next read.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             # After any entries, read once more: that trims them, and their callers may be back.

@@ -1,4 +1,9 @@
-"""Keeps a waiting caller's large tensors out of Redis, if its consumers are on its host."""
+"""Keeps a waiting caller's large tensors out of Redis, if its consumers are on its host.
+
+To lend a tensor is to put it in an arena (shared memory) and send a reference in its place. The
+client lends inputs, and a consumer lends outputs if the request came with a receipt: a block that
+the client frees once it has copied them. See transport/loans.py.
+"""
 
 import asyncio
 import logging
@@ -17,6 +22,7 @@ from ..transport.sharing import Memory, encode_reference, referring
 
 log = logging.getLogger(__name__)
 
+#: How often to free unused blocks, and to drop the arena if it has been idle since the last time.
 _TIDY_S = 4.0
 #: Each receipt takes a block of the arena, so a caller with more requests pending asks for none.
 _MAX_RECEIPTS = 1024
@@ -25,12 +31,13 @@ _MAX_RECEIPTS = 1024
 class LentRequest(Struct):
     """A request or a cohort whose blocks in the arena stay for as long as this is kept."""
 
-    #: With its large inputs in the arena.
+    #: A copy of the request, whose large inputs are in the arena.
     request: Request
-    #: With this, the response may refer to its consumer's memory. See transport/loans.py.
+    #: If there is one, the consumer may lend the outputs until this block is freed.
     receipt: Reference | None
 
     def as_queued(self) -> Request:
+        """The request as it goes into Redis, with references in place of its blocks."""
         receipt = None if self.receipt is None else encode_reference(self.receipt)
         return replace(self.request, inputs=referring(self.request.inputs), receipt=receipt)
 
@@ -45,7 +52,7 @@ class Lender:
         self._pending = pending
         self._memory: Memory | None = None
         self._was_used = False
-        #: How much the model last answered one request with. Its next answer is likely to be alike.
+        #: Output bytes for each request in the latest response, as an estimate of the next.
         self.output_bytes = 0
 
     def is_worthwhile(self, input_bytes: int, requests: int) -> bool:
@@ -53,19 +60,23 @@ class Lender:
         return max(input_bytes, self.output_bytes * requests) >= wire.LENT_BYTES
 
     def lend(self, request: Request) -> LentRequest | None:
-        """None if nothing can be lent."""
+        """Copy the large inputs into the arena, and reserve a receipt if large outputs are likely.
+
+        None if neither was done.
+        """
         size = sum(len(tensor.data) for tensor in request.inputs.values())
         if not wire.may_refer(request) or size > wire.MAX_MESSAGE_BYTES:
             return None
-        memory, receipt = self._use_memory(), None
+        memory = self._use_memory()
+        receipt = None
         wants_receipt = self.is_worthwhile(0, request.count) and not request.window
         if wants_receipt and memory.arena and len(self._pending) <= _MAX_RECEIPTS:
             receipt = memory.arena.reserve(1)
         inputs = {name: memory.keep(tensor) for name, tensor in request.inputs.items()}
-        left_out = [name for name, tensor in inputs.items() if tensor is request.inputs[name]]
-        if receipt is None and len(left_out) == len(inputs):
+        not_lent = [name for name, tensor in inputs.items() if tensor is request.inputs[name]]
+        if receipt is None and len(not_lent) == len(inputs):
             return None
-        for name in left_out:  # Its data may be a view of an array that the caller goes on using.
+        for name in not_lent:  # Its data may be a view of an array that the caller goes on using.
             inputs[name] = with_data(inputs[name], bytes(inputs[name].data))
         return LentRequest(replace(request, inputs=inputs), receipt)
 
@@ -74,6 +85,7 @@ class Lender:
         side could not read the other's memory.
         """
         if result.error is not None:
+            # A consumer that cannot read the inputs says so in its first response.
             return result.index > 0 or wire.NEEDS_BYTES not in str(result.error)
         try:
             for name, tensor in result.outputs.items():
@@ -91,11 +103,11 @@ class Lender:
         if result.error is None:
             size = 0
             for _, _, data in result.outputs.values():
-                # If its callers have left, nobody has copied a lent output in.
+                # A lent output is still a reference if its callers had left. Count it as large.
                 size += len(data) if type(data) is bytes else wire.LENT_BYTES
             self.output_bytes = size // result.count
         if self._memory is not None:
-            self._memory.tidy()  # This frees their receipts, which consumers are waiting for.
+            self._memory.tidy()  # Frees the answered requests' receipts; consumers wait for that.
 
     def close(self) -> None:
         self._memory = None  # The arena goes with the last reference into it.

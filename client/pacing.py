@@ -14,38 +14,42 @@ LONGEST_PAUSE_S = 0.004
 
 
 class Pacer:
-    """Owns the waits around a call. `pending` has all of the channel's requests, sent or not.
+    """Owns the two waits around an admit call. `pending` has the channel's requests, sent or not.
 
-    The pause after a call lasts only while most of those have been sent, so the model has work
-    meanwhile. The gathering before one lasts only while each turn of the loop adds a request.
+    `pause`, after a call, lasts only while most of those have been sent, so the model has work
+    meanwhile. `gather`, before a call, lasts only while each turn of the loop adds a request.
     """
 
     def __init__(self, pending: Sized) -> None:
         self._pending = pending
-        #: What waits for the next call, and how many rows would be a batch.
-        self._requests = self._rows = self._batch_rows = 0
-        self._is_urgent = self._has_several_callers = False
+        self._waiting_requests = self._waiting_rows = 0
+        self._batch_rows = 0
+        #: The next call must not be delayed.
+        self._is_urgent = False
+        #: More than one request was pending when the last call began.
+        self._has_several_callers = False
         self._pause: asyncio.Future[None] | None = None
 
     def begin_call(self, *, leaves_some: bool) -> None:
         """`leaves_some` is whether more was waiting than this call could take."""
-        self._requests, self._rows, self._is_urgent = 0, 0, leaves_some
+        self._waiting_requests = self._waiting_rows = 0
+        self._is_urgent = leaves_some
         self._has_several_callers = len(self._pending) > 1
 
     def note_request(self, rows: int) -> None:
-        """A request that can wait for company is waiting for the next call."""
-        self._requests += 1
-        self._rows += rows
+        """Count a request that waits for the next call, and may be delayed to go with others."""
+        self._waiting_requests += 1
+        self._waiting_rows += rows
         if self._pause is not None:
             self.reconsider()
 
     def hurry(self) -> None:
-        """Something that gains nothing from company is waiting for the next call."""
+        """Do not delay the next call: something in it, such as a job, gains nothing by waiting."""
         self._is_urgent = True
         self.reconsider()
 
     def reconsider(self) -> None:
-        """Call when requests have been answered."""
+        """End the pause if it is no longer worthwhile, as when requests have been answered."""
         if self._pause is not None and self._has_enough():
             settle(self._pause, None)
             self._pause = None
@@ -59,13 +63,18 @@ class Pacer:
         if not self._has_several_callers:
             return
         seen, until_s = 0, time.monotonic() + LONGEST_PAUSE_S
-        while seen < self._requests and self._rows < batch_rows and not self._is_urgent:
-            seen = self._requests
+        while (
+            seen < self._waiting_requests
+            and self._waiting_rows < batch_rows
+            and not self._is_urgent
+        ):
+            seen = self._waiting_requests
             await asyncio.sleep(0)
             if time.monotonic() >= until_s:
                 return
 
     async def pause(self, batch_rows: int) -> None:
+        """Wait until enough requests are ready for the next call, or `LONGEST_PAUSE_S` at most."""
         self._batch_rows = batch_rows
         if self._has_enough():
             return
@@ -81,4 +90,7 @@ class Pacer:
     def _has_enough(self) -> bool:
         if (pending := len(self._pending)) < _BUSY_REQUESTS or self._is_urgent:
             return True
-        return self._rows >= self._batch_rows or self._requests >= _ENOUGH_SHARE * pending
+        return (
+            self._waiting_rows >= self._batch_rows
+            or self._waiting_requests >= _ENOUGH_SHARE * pending
+        )
