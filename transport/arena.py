@@ -31,11 +31,11 @@ GRANULE = 2**16
 _PREFIX = "batchline-"
 _MFD_CLOEXEC = 1
 _HEADER_BYTES = 512
-_LENGTH = struct.Struct("<H")
+_HEADER_LENGTH = struct.Struct("<H")
 
 
 class ArenaAddress(NamedTuple):
-    """A process that has an arena open."""
+    """Where to open an arena: through the file descriptor of a process that has it open."""
 
     name: str
     pid: int
@@ -46,7 +46,9 @@ class ArenaAddress(NamedTuple):
         return f"/proc/{self.pid}/fd/{self.descriptor}"
 
     def is_valid(self) -> bool:
-        """False once the process has gone, and on other hosts: the name is random."""
+        """Whether `path` leads to this arena. It does not once the process has gone, nor on
+        another host, where no file has the arena's random name.
+        """
         try:
             target = os.readlink(self.path)  # noqa: PTH115
             return self.name.startswith(_PREFIX) and target == f"/memfd:{self.name} (deleted)"
@@ -73,13 +75,13 @@ class Region:
         access: int = mmap.ACCESS_READ,
         attach: Callable[[bytes], Slab] | None = None,
     ) -> None:
-        """Takes the descriptor over."""
+        """Owns `descriptor` from now on, and closes it when this object is freed."""
         weakref.finalize(self, os.close, descriptor).atexit = False
         #: Where others can open the arena while this object lives, even if its owner has died.
         self.address = ArenaAddress(name, os.getpid(), descriptor)
         self._map = mmap.mmap(descriptor, 0, access=access)
         view = memoryview(self._map)
-        header = view[_LENGTH.size :][: _LENGTH.unpack_from(view)[0]]
+        header = view[_HEADER_LENGTH.size :][: _HEADER_LENGTH.unpack_from(view)[0]]
         owner, size, self._handle = wire.unpack(bytes(header))
         self.owner = ArenaAddress(*owner)
         self._data_start = _data_start(size)
@@ -97,6 +99,7 @@ class Region:
         with contextlib.suppress(OSError):
             if address.is_valid():
                 descriptor = os.open(address.path, os.O_RDONLY | os.O_NONBLOCK)
+                # Check what was opened, in case the other process has just reused its descriptor.
                 if ArenaAddress(address.name, os.getpid(), descriptor).is_valid():
                     return cls(address.name, descriptor, attach=attach)
                 os.close(descriptor)
@@ -115,17 +118,19 @@ class Region:
             return self._slab
 
     def contains(self, start: int, offset: int, size: int) -> bool:
-        """Whether these bytes of a block lie in main memory that the arena has."""
+        """Whether `size` bytes at `offset`, in the block at `start`, lie in main memory."""
         return 0 <= start <= offset < offset + size <= len(self._data)
 
     def holds(self, start: int, generation: int) -> bool:
-        """Main memory outlives its owner, but a GPU's does not."""
+        """Whether the block at `start` is still that of this generation. A block on a GPU also
+        needs its owner to be alive, while main memory outlives its owner.
+        """
         if self._generations[start // GRANULE] != generation:
             return False
         return not self.is_on_gpu or self.owner.is_valid()
 
     def copy(self, offset: int, size: int) -> bytes:
-        """From main memory."""
+        """Only for an arena in main memory. `read_into` also works for one on a GPU."""
         return self._data[offset : offset + size].tobytes()
 
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -136,7 +141,9 @@ class Region:
 
 
 class Claim:
-    """Puts its token in a queue once nothing refers to it any more, from whichever thread."""
+    """Keeps a block in use. Python frees a claim with the last `Reference` that has it, on any
+    thread. The claim then appends `token` to `queue`, whose owner frees or returns the block.
+    """
 
     __slots__ = ("_queue", "_token")
 
@@ -161,7 +168,10 @@ class Reference(Resident):
         size: int,
         claim: Claim | None = None,
     ) -> None:
-        """With no region the bytes are lost already, which shows when they are read."""
+        """`start` and `generation` identify the block, and `offset` and `size` the bytes in it.
+        Both positions count from the start of the arena's data. With no `region` the bytes are
+        lost already, and reading them raises `TensorLost`.
+        """
         self._region, self._claim = region, claim
         self.start, self.generation, self.offset, self.size = start, generation, offset, size
 
@@ -170,6 +180,7 @@ class Reference(Resident):
         return self._region is not None and self._region.is_on_gpu
 
     def fields(self) -> tuple[ArenaAddress | None, int, int, int, int]:
+        """The reference as it is sent to another process."""
         address = self._region.address if self._region else None
         return address, self.start, self.generation, self.offset, self.size
 
@@ -178,7 +189,9 @@ class Reference(Resident):
         return Reference(self._region, self.start, self.generation, offset, size, self._claim)
 
     def check(self) -> Region:
-        """Raises `TensorLost`. A copy is good only if this passes after it."""
+        """Raises `TensorLost` if the block is gone. Call it again after copying the bytes, since
+        the block's owner may have reused it meanwhile.
+        """
         if self._region is None or not self._region.holds(self.start, self.generation):
             raise TensorLost("a tensor was lost with the process that made it")
         return self._region
@@ -200,26 +213,33 @@ class Arena(Region):
 
     def __init__(self, size: int, slab: Slab | None = None) -> None:
         """Raises `OSError`. Main memory is taken only as it is needed."""
-        name, size = _PREFIX + secrets.token_hex(8), size // GRANULE * GRANULE
+        name = _PREFIX + secrets.token_hex(8)
+        size = size // GRANULE * GRANULE
         descriptor = create_memfd(name)
         try:
             os.ftruncate(descriptor, _data_start(size) + (0 if slab else size))
             os.posix_fallocate(descriptor, 0, _data_start(size))
             header = wire.pack(((name, os.getpid(), descriptor), size, slab and slab.handle))
-            os.write(descriptor, _LENGTH.pack(len(header)) + header)
+            os.write(descriptor, _HEADER_LENGTH.pack(len(header)) + header)
         except OSError:
             os.close(descriptor)
             raise
         super().__init__(name, descriptor, mmap.ACCESS_WRITE)
-        self._slab, self._size, self._numbers = slab, size, itertools.count(1)
-        #: The start and end of each gap, in order, and of the blocks that are to join them.
+        self._slab, self._size = slab, size
+        self._generation_numbers = itertools.count(1)  # Generation 0 marks a free block.
+        #: The start and end of each free range, in order.
         self._gaps = [(0, size)]
+        #: The start and end of each block that nothing refers to, until `collect` frees it.
         self._dropped: deque[tuple[int, int]] = deque()
-        #: How far the arena has memory behind it, and has been used since it last shrank.
-        self._backed, self._peak = size if slab else 0, 0
+        #: Memory has been allocated up to this offset. A slab is allocated whole.
+        self._allocated_end = size if slab else 0
+        #: The highest offset that has been in use since the last `shrink`.
+        self._peak_end = 0
 
     def reserve(self, size: int) -> Reference | None:
-        """A block, or None if there is no room. The lowest gap is likeliest to be cached."""
+        """A new block, or None if there is no room. It takes the lowest gap that fits, whose
+        memory is the likeliest to be in the CPU's cache.
+        """
         self.collect()
         length = -(-size // GRANULE) * GRANULE
         with self._lock:
@@ -228,11 +248,11 @@ class Arena(Region):
                 return None
             start, gap_end = self._gaps[at]
             end = start + length
-            if not self._back(end):
+            if not self._allocate_up_to(end):
                 return None
             self._gaps[at : at + 1] = [(end, gap_end)] if end < gap_end else []
-            self._peak = max(self._peak, end)
-            generation = self._generations[start // GRANULE] = next(self._numbers)
+            self._peak_end = max(self._peak_end, end)
+            generation = self._generations[start // GRANULE] = next(self._generation_numbers)
         return Reference(self, start, generation, start, size, Claim(self._dropped, (start, end)))
 
     def put(self, data: bytes | memoryview) -> Reference | None:
@@ -266,22 +286,24 @@ class Arena(Region):
         with self._lock:
             tail = self._gaps[-1:]
             in_use = tail[0][0] if tail and tail[0][1] == self._size else self._size
-            kept, self._peak = max(in_use, self._peak), in_use
-            if kept < self._backed and not self.is_on_gpu:
+            kept, self._peak_end = max(in_use, self._peak_end), in_use
+            if kept < self._allocated_end and not self.is_on_gpu:
                 with contextlib.suppress(OSError):  # Some sandboxes cannot.
                     start = self._data_start + kept
-                    self._map.madvise(mmap.MADV_REMOVE, start, self._backed - kept)
-                    self._backed = kept
+                    self._map.madvise(mmap.MADV_REMOVE, start, self._allocated_end - kept)
+                    self._allocated_end = kept
 
-    def _back(self, end: int) -> bool:
-        """A page that the kernel cannot find when it is first written would be a SIGBUS."""
-        if end > self._backed:
+    def _allocate_up_to(self, end: int) -> bool:
+        """Allocate the file's pages before they are written. A lack of memory then returns False
+        here, where a write to the mapping would kill the process with SIGBUS.
+        """
+        if end > self._allocated_end:
             try:
-                start = self._data_start + self._backed
-                os.posix_fallocate(self.address.descriptor, start, end - self._backed)
+                start = self._data_start + self._allocated_end
+                os.posix_fallocate(self.address.descriptor, start, end - self._allocated_end)
             except OSError:
                 return False
-            self._backed = end
+            self._allocated_end = end
         return True
 
 
@@ -294,4 +316,5 @@ def create_memfd(name: str) -> int:
 
 
 def _data_start(size: int) -> int:
+    """Where the tensors begin: after the header and an 8-byte generation for each granule."""
     return -(-(_HEADER_BYTES + 8 * size // GRANULE) // GRANULE) * GRANULE

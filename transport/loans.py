@@ -13,10 +13,13 @@ from ..core.tensor import Tensor, TensorLost
 from .arena import Reference
 from .sharing import Memory, referring
 
-#: Loans last for about a millisecond, unless callers stall. Responses beyond these go as bytes.
+#: The most responses on loan at once. Further ones go as bytes. A loan lasts for about a
+#: millisecond, unless its caller stalls.
 MAX_LOANS = 256
-#: How often to look for callers that have died, and how long to stay on for those that live.
-_ROLL_CALL_S, _READERS_S = 1.0, 5.0
+#: How often to look for callers that have died, since those never free their receipts.
+_LIVENESS_CHECK_S = 1.0
+#: How long a process that is stopping waits for callers to read what it has lent them.
+_AWAIT_READERS_S = 5.0
 
 
 class OutputLoans:
@@ -26,7 +29,7 @@ class OutputLoans:
         self._memory = memory
         #: Each caller's receipt, with the tensors that keep its blocks from being used again.
         self._loans: list[tuple[Reference, Iterable[Tensor]]] = []
-        self._roll_call_s = 0.0
+        self._liveness_check_due_s = 0.0
 
     def __len__(self) -> int:
         return len(self._loans)
@@ -50,22 +53,26 @@ class OutputLoans:
         """Let go of what nobody will read any more. Call it in each turn of the loop."""
         if not self._loans:
             return
-        if is_roll_call := (now_s := time.monotonic()) >= self._roll_call_s:
-            self._roll_call_s = now_s + _ROLL_CALL_S
-        self._loans = [loan for loan in self._loans if _is_awaited(loan[0], is_roll_call)]
+        now_s = time.monotonic()
+        if checks_liveness := now_s >= self._liveness_check_due_s:
+            self._liveness_check_due_s = now_s + _LIVENESS_CHECK_S
+        self._loans = [loan for loan in self._loans if _is_awaited(loan[0], checks_liveness)]
 
     def await_readers(self, give_up: Callable[[], bool]) -> None:
-        """Call before the process ends, or those callers may have to send their requests again."""
-        due_s = time.monotonic() + _READERS_S
+        """Wait for callers to read their lent outputs. Call it before the process ends: a caller
+        that finds its outputs gone has to send its request again.
+        """
+        due_s = time.monotonic() + _AWAIT_READERS_S
         self.collect()
         while self._loans and time.monotonic() < due_s and not give_up():
             time.sleep(0.005)
             self.collect()
 
 
-def _is_awaited(receipt: Reference, is_roll_call: bool) -> bool:
+def _is_awaited(receipt: Reference, checks_liveness: bool) -> bool:
+    """Whether the caller still keeps its receipt, and so has yet to read the response."""
     try:
         region = receipt.check()
     except TensorLost:
         return False
-    return not is_roll_call or region.owner.is_valid()
+    return not checks_liveness or region.owner.is_valid()

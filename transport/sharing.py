@@ -25,10 +25,12 @@ log = logging.getLogger(__name__)
 
 ARENA_VARIABLE = "BATCHLINE_SHARED_MEMORY_MB"
 
-_ARENA_MB, _TIDY_S = 1024, 4.0
-#: Each open arena costs two file descriptors. Beyond this many lenders, tensors go as bytes.
+_ARENA_MB = 1024
+#: How often `Memory.tidy` shrinks this process's arenas, and closes those of dead processes.
+_TIDY_S = 4.0
+#: The most callers whose arenas `Memory.borrow` keeps open, at two file descriptors each. Further
+#: callers' tensors go as bytes.
 _MAX_LENDERS = 128
-
 
 _decode_reference = msgspec.msgpack.Decoder(tuple[ArenaAddress, int, int, int, int]).decode
 
@@ -61,7 +63,7 @@ def referring(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def encode_reference(reference: Reference) -> bytes:
-    """What `Memory.borrow` reads."""
+    """A reference as it goes through Redis. `Memory.borrow` decodes it."""
     return wire.pack(reference.fields())
 
 
@@ -80,7 +82,9 @@ class Memory:
     ) -> None:
         self.gpu, self.reaches, self._attach = gpu, reaches, attach
         self._own: list[Arena] = []
+        #: Every arena that is open here, by name, this process's own included.
         self._regions: dict[str, Region] = {}
+        #: The names of the arenas that `borrow` has read from.
         self._lenders: set[str] = set()
         self._tidy_due_s = -math.inf
         #: None if this process shares nothing.
@@ -123,7 +127,9 @@ class Memory:
         return region
 
     def borrow(self, encoded: bytes) -> Reference | None:
-        """A reference that came through Redis, where anyone may write. None if it is unreadable."""
+        """Decode a reference that came through Redis, or return None if it cannot be read here.
+        Its bounds are checked, since any Redis client may have written it.
+        """
         try:
             address, start, generation, offset, size = _decode_reference(encoded)
         except msgspec.DecodeError:
@@ -154,28 +160,36 @@ class Codec:
     """Encodes and decodes the messages of one link."""
 
     def __init__(self, memory: Memory, claim_for: Callable[[Loan], Claim] | None = None) -> None:
-        """An instance lends its blocks to a coordinator, whose `claim_for` sees to their return."""
-        self._memory, self._claim_for, self._is_lender = memory, claim_for, claim_for is None
+        """Blocks are lent one way, from an instance to a coordinator. Only the coordinator passes
+        `claim_for`, which makes the `Claim` that returns a block once nothing refers to it.
+        """
+        self._memory, self._claim_for = memory, claim_for
+        self._is_lender = claim_for is None
         #: Whether the other end can open this one's arenas. If not, it gets the bytes.
         self.shares = False
         #: At an instance, the blocks that the coordinator refers to, until it releases each.
         self.lent_blocks: dict[Loan, Reference] = {}
-        self.encode, self.decode = messages.encoder(self._refer), messages.decoder(self._resolve)
+        self.encode = messages.encoder(self._encode_value)
+        self.decode = messages.decoder(self._decode_extension)
 
-    def _refer(self, value: object) -> object:
+    def _encode_value(self, value: object) -> object:
+        """Encode what MessagePack has no type for. A `Reference` stays one if the other end can
+        open the arena, and otherwise becomes its bytes.
+        """
         if not isinstance(value, Reference):
             return wire.plain(value)
         fields = value.fields()
+        address = fields[0]
         if not self.shares:
             try:
                 return value.read()
             except TensorLost:
-                fields = (None, *fields[1:])  # The tensor's reader will report the loss.
-        elif self._is_lender and fields[0]:
-            self.lent_blocks[fields[0].name, value.generation] = value
+                fields = (None, *fields[1:])  # With no address, its reader will report the loss.
+        elif self._is_lender and address:
+            self.lent_blocks[address.name, value.generation] = value
         return Ext(wire.REFERENCE, wire.pack(fields))
 
-    def _resolve(self, code: int, payload: memoryview) -> Reference | StoredData:
+    def _decode_extension(self, code: int, payload: memoryview) -> Reference | StoredData:
         if code == wire.STORED:
             return wire.decode_stored(payload)
         address, start, generation, offset, size = wire.unpack(payload)
