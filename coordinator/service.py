@@ -77,7 +77,7 @@ class Coordinator:
         self._latest = self._applied = _Registry(Fleet(), {})
         self._tick_due_s = self._heartbeat_due_s = self._probe_due_s = 0.0
         self._answered = 0
-        self._poller = Poller([hub.socket, hub.gate, signals.fileno()])
+        self._poller = Poller([hub.socket, hub.auth_socket, signals.fileno()])
         #: Whether a tick may have anything to do, even with no request in flight.
         self._has_chores = False
 
@@ -124,8 +124,8 @@ class Coordinator:
                 self._read_links()
             elif source in reading:
                 reading[source].queue.prefetcher.collect()
-            elif source is hub.gate:
-                hub.answer_gate()
+            elif source is hub.auth_socket:
+                hub.answer_auth()
             else:  # A signal has come, or one of the threads that follow Redis has news.
                 self._signals.clear()
                 self._dispatcher.read_stateful()

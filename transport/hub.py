@@ -38,13 +38,15 @@ class Hub:
         #: The peers with which this process shares memory.
         self.neighbours: dict[str, Shares] = {}
         self._codecs: dict[str, Codec] = {}
-        self._returns: deque[tuple[str, Loan]] = deque()
-        self._unused: defaultdict[str, list[Loan]] = defaultdict(list)
+        #: Borrowed blocks that nothing here refers to any more, each with the peer that lent it.
+        #: A `Claim` appends to this from any thread, and `release` then sorts them by peer.
+        self._dropped: deque[tuple[str, Loan]] = deque()
+        self._unreturned_by_peer: defaultdict[str, list[Loan]] = defaultdict(list)
         self._context = zmq.Context()
-        #: For the owner to take: the peers to which a message could not be sent.
+        #: The peers to which a message could not be sent. The hub's user removes each it handles.
         self.unreachable: set[str] = set()
         self._directory = private_directory()
-        self.gate = open_socket(self._context, zmq.REP)
+        self.auth_socket = open_socket(self._context, zmq.REP)
         self.socket: Socket = open_socket(self._context, zmq.ROUTER, silence_s)
         self.socket.router_mandatory = True
         try:
@@ -68,7 +70,7 @@ class Hub:
         """All that has arrived. A new connection is greeted, and reported as a `Welcome`."""
         for sender in arrivals(self.socket):
             peer, frame = sender.decode(errors="replace"), self.socket.recv()
-            if not frame:
+            if not frame:  # ZeroMQ announces each connection with an empty message.
                 self.unreachable.discard(peer)
                 self.welcome(peer)
             codec = self._codec(peer)
@@ -79,40 +81,48 @@ class Hub:
                 continue
             if not isinstance(message, Shares):
                 yield peer, message
-            elif self.memory.open(message.arena):  # An arena that is open here outlives its owner.
-                codec.shares, self.neighbours[peer] = True, message
+            # Open the peer's arena at once, so that its tensors can be read even if the peer dies.
+            elif self.memory.open(message.arena):
+                codec.shares = True
+                self.neighbours[peer] = message
 
     def share(self, tensor: Tensor) -> Tensor:
+        """Copy a large tensor into this process's arena, unless no peer could read it there."""
         return self.memory.share(tensor) if self.neighbours else tensor
 
     def release(self, peer: str | None = None) -> None:
-        """Give back the blocks that nothing in this process refers to any more: to all, or to a
-        peer that is about to be woken anyway.
+        """Give back the borrowed blocks that nothing in this process refers to any more.
+
+        With a `peer`, only its own go back. That is cheap just before sending it steps, which
+        wake it anyway. With none, all go back, and this process's memory is tidied too.
         """
-        while self._returns:
-            owner, loan = self._returns.popleft()
-            self._unused[owner].append(loan)
+        while self._dropped:
+            owner, loan = self._dropped.popleft()
+            self._unreturned_by_peer[owner].append(loan)
         if peer is None:
             self.memory.tidy()
-        for owner in list(self._unused) if peer is None else self._unused.keys() & {peer}:
-            loans = self._unused.pop(owner)
+            owners = list(self._unreturned_by_peer)
+        else:
+            owners = [peer] if peer in self._unreturned_by_peer else []
+        for owner in owners:
+            loans = self._unreturned_by_peer.pop(owner)
             if owner in self._codecs:
                 self.send(owner, Release(loans))
 
     def unreturned(self) -> int:
         """How many blocks wait for `release`."""
-        return len(self._returns) + sum(map(len, self._unused.values()))
+        return len(self._dropped) + sum(map(len, self._unreturned_by_peer.values()))
 
     def forget_all_but(self, peers: Set[str]) -> None:
         for peer in self._codecs.keys() - peers:
             del self._codecs[peer]
             self.neighbours.pop(peer, None)
 
-    def answer_gate(self) -> None:
-        """Call when `gate` is readable: ZeroMQ is asking whether to admit a key (RFC 27)."""
-        version, request_id, *_, key = self.gate.recv_multipart()
+    def answer_auth(self) -> None:
+        """Call when `auth_socket` is readable: ZeroMQ asks whether to admit a key (ZAP, RFC 27)."""
+        version, request_id, *_, key = self.auth_socket.recv_multipart()
         status = b"200" if key == self._admitted_key else b"400"
-        self.gate.send_multipart([version, request_id, status, b"", b"", b""])
+        self.auth_socket.send_multipart([version, request_id, status, b"", b"", b""])
 
     def close(self) -> None:
         self._context.destroy()
@@ -120,7 +130,7 @@ class Hub:
 
     def _codec(self, peer: str) -> Codec:
         if (codec := self._codecs.get(peer)) is None:
-            codec = Codec(self.memory, lambda loan: Claim(self._returns, (peer, loan)))
+            codec = Codec(self.memory, lambda loan: Claim(self._dropped, (peer, loan)))
             self._codecs[peer] = codec
         return codec
 
@@ -129,11 +139,12 @@ class Hub:
         self.socket.router_handover = True  # A worker that reconnects replaces its old self.
         self.socket.bind(f"ipc://{path}")
 
-        # Options apply to the binds that follow them. Without the gate, CURVE admits any key.
+        # Socket options apply only to later binds, so CURVE covers TCP and not the Unix socket.
+        # CURVE alone would admit any client's key: `answer_auth` is what refuses the others.
         server_public, server_secret = zmq.curve_keypair()
         client_public, client_secret = zmq.curve_keypair()
         self._admitted_key = z85.decode(client_public)
-        self.gate.bind(_ZAP_ENDPOINT)
+        self.auth_socket.bind(_ZAP_ENDPOINT)
         self.socket.curve_secretkey = server_secret
         self.socket.curve_server = True
         address = socket.gethostbyname(host)

@@ -54,7 +54,7 @@ class Links:
                     codec.lent_blocks.pop(loan, None)
                 continue
             if isinstance(message, Welcome):
-                self._renew(coordinator, message)
+                self._answer_welcome(coordinator, message)
             yield self._sessions[coordinator], message
 
     def lends_gpu_memory(self) -> bool:
@@ -86,9 +86,11 @@ class Links:
             self.send(session, Goodbye())
         self._context.destroy(linger=_GOODBYE_LINGER_MS)
 
-    def _renew(self, coordinator: str, welcome: Welcome) -> None:
+    def _answer_welcome(self, coordinator: str, welcome: Welcome) -> None:
+        """Start a new session, since the coordinator has taken back the steps of the old one."""
         self._end_session(coordinator)
-        session, memory = self._start_session(coordinator), self._memory
+        session = self._start_session(coordinator)
+        memory = self._memory
         if memory.arena and memory.open(welcome.arena):
             self._codecs[coordinator].shares = True
             self.send(session, Shares(memory.arena.address, memory.gpu, memory.reaches))
@@ -107,10 +109,12 @@ class Links:
     def _connect(self, endpoint: Mapping[str, str]) -> Socket:
         socket = open_socket(self._context, zmq.DEALER)
         socket.routing_id = self._name.encode()
-        # Announces each connection. Without `immediate`, it would not announce a reconnection.
+        # `probe_router` sends the coordinator an empty message on connecting, which it answers
+        # with a `Welcome`. Without `immediate`, none would be sent on reconnecting.
         socket.probe_router = socket.immediate = True
         try:
-            if os.access(endpoint["path"], os.W_OK):  # The path is random, so this is its host.
+            # The Unix socket's path is random, so if it exists the coordinator is on this host.
+            if os.access(endpoint["path"], os.W_OK):
                 socket.connect(f"ipc://{endpoint['path']}")
             else:
                 socket.curve_serverkey = endpoint["server_key"].encode()

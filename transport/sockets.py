@@ -27,13 +27,14 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, silence_s: float = 60
 
 
 def arrivals(socket: Socket) -> Iterator[bytes]:
-    """The first frame of each message that has come. Poll first: reading none is slow."""
+    """The first frame of each message that has come. Call it only once a poll has found the
+    socket readable: a read that finds nothing raises an exception, which is slow.
+    """
     try:
         first = socket.recv(_NOBLOCK)
     except zmq.Again:
         return
     yield first
-    # A poll costs far less than the exception with which a read finds that there is nothing.
     while zmq.zmq_poll([(socket, _POLLIN)], 0):
         yield socket.recv()
 
@@ -45,7 +46,9 @@ class Poller:
         self._items = [(source, _POLLIN) for source in sources]
 
     def wait(self, timeout_s: float, *also: int | None) -> dict[Any, int]:
-        """Those that can be read. May return early with none. `also` count only this time."""
+        """The sources that can be read, as keys. It may return none before the timeout is over.
+        `also` are more file descriptors to wait for, in this call only.
+        """
         items = self._items
         for descriptor in also:
             if descriptor is not None:

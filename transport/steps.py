@@ -26,7 +26,9 @@ class StepRequest(Struct, array_like=True):
 
 @dataclass(slots=True, eq=False)
 class LinkSession:
-    """The time for which a coordinator counts on this instance for the steps that it has sent."""
+    """A link from one `Welcome` until the next, or until it breaks. Once a session is `over`, the
+    coordinator sends its unanswered steps anew, so this instance drops their results.
+    """
 
     coordinator: str
     over: bool = False
@@ -34,6 +36,8 @@ class LinkSession:
 
 @dataclass(slots=True, unsafe_hash=True)
 class StepOrigin:
+    """Where a step came from, and so where its results go."""
+
     session: LinkSession
     step_id: int
     #: Names the step across its attempts, once an instance has died while holding it.

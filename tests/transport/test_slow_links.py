@@ -46,8 +46,8 @@ def throttled(port):
 
 
 def heard(hub):
-    if hub.gate in Poller([hub.socket, hub.gate]).wait(0.01):
-        hub.answer_gate()
+    if hub.auth_socket in Poller([hub.socket, hub.auth_socket]).wait(0.01):
+        hub.answer_auth()
     return [message for _, message in hub.receive()]
 
 
