@@ -70,7 +70,7 @@ class Launched(_Message):
 
 
 class Acks(_Message):
-    """For each step, how many of its responses have been taken."""
+    """For each streaming step's id, how many of its responses the coordinator has taken."""
 
     counts: Sequence[tuple[int, int]]
 
@@ -83,7 +83,8 @@ Message: TypeAlias = (
     Welcome | Shares | Offer | Steps | Results | Launched | Acks | Release | Goodbye
 )
 
-#: Errors that a coordinator acts on, though their codes are those of others.
+#: Errors that share a code with others, but that a coordinator must tell apart. They are decoded
+#: by their class's name.
 _SPECIAL_ERRORS = {kind.__name__: kind for kind in (Lethal, TensorLost)}
 
 
@@ -101,7 +102,7 @@ def encoder(plain: Callable[[object], object] = wire.plain) -> Callable[[Message
 
 def decoder(resolve: Callable[[int, memoryview], object] | None = None) -> Callable[[bytes], Any]:
     """`resolve` is given the extension types. Raises `ValueError` for a frame that is not ours."""
-    frames = msgspec.msgpack.Decoder(tuple[int, Message], dec_hook=_error, ext_hook=resolve)
+    frames = msgspec.msgpack.Decoder(tuple[int, Message], dec_hook=_decode_error, ext_hook=resolve)
 
     def decode(frame: bytes) -> Message:
         version, message = frames.decode(frame)
@@ -113,23 +114,27 @@ def decoder(resolve: Callable[[int, memoryview], object] | None = None) -> Calla
 
 
 def _kind_and_details(error: BatchlineError) -> str:
-    """One field, since release 0.1.0 reads exactly three. It ignores an unknown kind."""
+    """An error's third field: its class's name, then as JSON any traceback and retry terms.
+
+    They share a field because release 0.1.0 reads exactly three, and ignores a kind that it does
+    not know. It must still recognise the `_SPECIAL_ERRORS`, so those carry no details.
+    """
     kind = type(error).__name__
-    terms = (error.after, error.max_attempts) if isinstance(error, Postponed) else ()
-    if kind in _SPECIAL_ERRORS or not (error.traceback or terms):
+    retry_terms = (error.after, error.max_attempts) if isinstance(error, Postponed) else ()
+    if kind in _SPECIAL_ERRORS or not (error.traceback or retry_terms):
         return kind
-    return f"{kind} {json.dumps([error.traceback, *terms])}"
+    return f"{kind} {json.dumps([error.traceback, *retry_terms])}"
 
 
-def _error(_type: type, fields: Sequence[Any]) -> BatchlineError:
-    code, message, described = fields[:3]
-    kind, _, details = described.partition(" ")
-    rest = json.loads(details) if details else ()
+def _decode_error(_type: type, fields: Sequence[Any]) -> BatchlineError:
+    code, message, kind_and_details = fields[:3]
+    kind, _, details = kind_and_details.partition(" ")
+    traceback, *retry_terms = json.loads(details) if details else [""]
     error: BatchlineError
     if kind == Postponed.__name__:
-        error = Postponed(message, *rest[1:3])
+        error = Postponed(message, *retry_terms[:2])
     else:
         special = _SPECIAL_ERRORS.get(kind)
         error = special(message) if special else error_from_code(code, message)
-    error.traceback = rest[0] if rest else ""
+    error.traceback = traceback
     return error
