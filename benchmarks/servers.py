@@ -80,16 +80,16 @@ def release(repository: Path, scratch: Path) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def triton(repository: Path, scratch: Path) -> Iterator[Server]:
-    http, grpc = _free_port(), _free_port()
+    http, grpc, metrics = _free_ports(3)
     command = [_HERE / "run-triton", repository, http, "--grpc-port", grpc]
-    with _running([*command, "--metrics-port", _free_port()], scratch) as running:
+    with _running([*command, "--metrics-port", metrics], scratch) as running:
         _await(f"http://127.0.0.1:{http}/v2/health/ready", *running)
         yield Server(running[0].pid, f"127.0.0.1:{http}", f"127.0.0.1:{grpc}")
 
 
 @contextlib.contextmanager
 def mosec(scratch: Path, delay_us: int, embed_files: Path | None = None) -> Iterator[Server]:
-    port = _free_port()
+    [port] = _free_ports(1)
     command = [sys.executable, _HERE / "mosec_server.py", "--address", "127.0.0.1", "--port", port]
     env = {"QUEUE_DELAY_US": str(delay_us)} | (
         {"EMBED_FILES": str(embed_files)} if embed_files else {}
@@ -159,6 +159,8 @@ def _stop(process: subprocess.Popen) -> None:
     process.stdout.close()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def _free_ports(count: int) -> list[int]:
+    """All are held at once, or the system could give the same one twice."""
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
