@@ -248,6 +248,13 @@ def test_a_light_and_busy_model_takes_several_batches_if_each_has_few_requests(c
     )
 
 
+def test_a_batch_of_many_requests_neither_ends_the_depth_nor_prolongs_it():
+    driver = warmed(ROOMY, rows=4)
+    driver.deliver("one row", now_s=0.0)
+    driver.echo(1.01, 1e-4)
+    assert (driver.scheduler.tend(1.01), driver.scheduler.capacity.depth.batches) == (1.05, 4)
+
+
 def test_a_model_with_no_batching_reads_one_entry_at_a_time():
     assert warmed(config_of()).scheduler.capacity.depth.batches == 1
 

@@ -36,9 +36,12 @@ class PrefetchDepth:
         self._has_surplus = False
 
     def note_light_batch(self, ended: Sequence[Task], now_s: float, *, had_to_wait: bool) -> None:
-        if not (self._may_deepen and self._has_few(ended) and all(map(can_wait, ended))):
+        """A batch of many requests leaves the depth to expire, or requests of uneven rows would
+        end it, and have every coordinator told so, at every other batch.
+        """
+        if not (self._may_deepen and all(map(can_wait, ended))):
             self.reset()
-        elif had_to_wait:
+        elif had_to_wait and self._has_few(ended):
             self.batches, self._expires_s, self._has_surplus = _DEEP_BATCHES, now_s + BUSY_S, True
 
     def reset(self) -> None:
