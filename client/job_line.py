@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ..broker.queue.routing import Admission
 from ..storage.payloads import Parcel
 from .coalescer import Coalescer, settle
-from .payloads import Payloads
+from .payloads import JobParcel, Payloads
 
-_TURN_BYTES = 64 * 2**20
+#: About how many bytes of inputs are written to the store before their jobs are admitted.
+_GROUP_BYTES = 64 * 2**20
 
 
 class _LinedJob(NamedTuple):
@@ -17,47 +18,58 @@ class _LinedJob(NamedTuple):
     stored: "asyncio.Future[str]"
     parcels: Sequence[Parcel]
 
+    def keyed_parcels(self) -> list[JobParcel]:
+        return [(self.job.key, parcel) for parcel in self.parcels]
+
 
 class JobLine:
-    """Passes jobs to `admit` in order. Requests whose callers wait do not stand in this line."""
+    """Passes jobs to `admit` in order, each once its large inputs are in the payload store.
+
+    A job with no such inputs waits only if others are ahead of it.
+    """
 
     def __init__(
         self, payloads: Payloads, admit: Callable[[Admission, "asyncio.Future[str]"], None]
     ) -> None:
-        self._payloads, self._admit = payloads, admit
-        self._turns = Coalescer(self._send, _TURN_BYTES)
-        self._length = 0
+        self._payloads = payloads
+        self._admit = admit
+        self._groups = Coalescer(self._send, _GROUP_BYTES)
+        self._waiting_jobs = 0
 
     def add(self, job: Admission, stored: "asyncio.Future[str]", parcels: Sequence[Parcel]) -> None:
-        if not (parcels or self._length):
+        if not (parcels or self._waiting_jobs):
             self._admit(job, stored)
             return
-        self._length += 1
-        self._turns.add(_LinedJob(job, stored, parcels), sum(len(each.data) for each in parcels))
+        self._waiting_jobs += 1
+        self._groups.add(_LinedJob(job, stored, parcels), sum(len(each.data) for each in parcels))
 
     async def flush(self) -> None:
-        await self._turns.flush()
+        await self._groups.flush()
 
-    async def _send(self, places: list[_LinedJob]) -> None:
-        error, loop = None, asyncio.get_running_loop()
+    async def _send(self, group: list[_LinedJob]) -> None:
+        """Write the jobs' parcels, admit the jobs, and pass each verdict on to its caller."""
+        loop = asyncio.get_running_loop()
+        error = None
         try:
-            await self._payloads.write([(p.job.key, each) for p in places for each in p.parcels])
+            await self._payloads.write([each for lined in group for each in lined.keyed_parcels()])
         except Exception as raised:
             error = raised
         sent = []
-        for place in places:
-            # A later request of a sequence must not take the place of one that is refused.
-            if error and (place.parcels or "in_sequence" in place.job.extras):
-                settle(place.stored, error)
+        for lined in group:
+            # A failed write also fails the jobs of sequences, which must not skip a failed request.
+            if error and (lined.parcels or "in_sequence" in lined.job.extras):
+                settle(lined.stored, error)
             else:
-                sent.append((place, verdict := loop.create_future()))
-                self._admit(place.job, verdict)
-        self._length -= len(places)
+                # A future of our own, since the caller may cancel `stored` before Redis answers.
+                verdict = loop.create_future()
+                sent.append((lined, verdict))
+                self._admit(lined.job, verdict)
+        self._waiting_jobs -= len(group)
         admitted = []
-        for place, verdict in sent:
+        for lined, verdict in sent:
             try:
-                settle(place.stored, await verdict)
-                admitted += [(place.job.key, each) for each in place.parcels]
+                settle(lined.stored, await verdict)
+                admitted += lined.keyed_parcels()
             except Exception as refusal:
-                settle(place.stored, refusal)
+                settle(lined.stored, refusal)
         await self._payloads.hand_over(admitted)

@@ -9,8 +9,9 @@ from ..core.messages import REPLY_JOB, REPLY_STREAM
 from ..core.names import brief
 from .requests import checked_name
 
-#: What scripts/admit.lua says in place of a digest.
+#: Why scripts/admit.lua refuses a job, which it says in place of a digest. `taken` explains each.
 FOREIGN_JOB, FOREIGN_SET, OTHER_SET = "foreign job", "foreign set", "other set"
+#: The script's answer to a retry if someone else has retried or deleted the job first.
 NOT_FAILED = "not failed"
 
 
@@ -24,13 +25,13 @@ class JobOptions:
     job_set: str | None = None
     #: The URL to tell when the set ends; or with no set, when the job does.
     callback: str | None = None
-    #: The submitter's own. A gateway keeps here how to present the outputs.
+    #: Free text that is kept with the job. A gateway records here how to present the outputs.
     note: str | None = None
     #: How long the set's results stay once it has ended, in place of `result_ttl_seconds`.
     keep_s: float | None = None
 
     def extras(self, tenant: str | None) -> dict[str, Any]:
-        """As scripts/admit.lua names them."""
+        """These options as `Admission.extras`, under the names that scripts/admit.lua reads."""
         extras: dict[str, Any] = {"set": self.job_set} if self.job_set else {}
         if tenant:
             extras["tenant"] = tenant

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+#: Failures that are further apart than `outage_timeout` and this margin are separate outages.
 _BETWEEN_TRIES_S = 2.0
 
 #: A job's key, and one of its inputs.
@@ -47,15 +48,22 @@ class Payloads:
     """Owns what a client knows of one model's payload store."""
 
     def __init__(self, broker: AsyncRedisClient, keys: ModelKeys) -> None:
-        self._broker, self._keys, self._transfers = broker, keys, Transfers()
+        self._broker = broker
+        self._keys = keys
+        self._transfers = Transfers()
         #: Where new jobs' large tensors go, if anywhere.
         self.store: PayloadStore | None = None
-        self._registered: set[str] = set()
-        self._complaint, self._is_closed = "", False
-        self._away_since_s, self._tried_s = math.inf, -math.inf
+        self._registered_urls: set[str] = set()
+        self._last_warning = ""
+        self._is_closed = False
+        #: The first and the latest failure of the store's current outage.
+        self._away_since_s = math.inf
+        self._last_failure_s = -math.inf
 
     async def refresh(self) -> None:
-        """A client that cannot use the store says so, and sends its bytes through Redis."""
+        """Learn which store the model offers, if any. A client that cannot use it logs a warning,
+        and sends its bytes through Redis.
+        """
         try:
             if offered := await read_offer(self._broker, self._keys):
                 if not await self._is_registered(offered.url):
@@ -64,9 +72,10 @@ class Payloads:
         except (BatchlineError, ConfigError) as error:
             if not (isinstance(error, ConfigError) or "no permissions" in str(error).lower()):
                 raise
-            if str(error) != self._complaint:
+            if str(error) != self._last_warning:
                 log.warning("the payload store is not used: %s", error)
-            offered, self._complaint = None, str(error)
+            self._last_warning = str(error)
+            offered = None
         self.store = offered
 
     def set_apart(self, job: Request) -> list[Parcel]:
@@ -83,23 +92,23 @@ class Payloads:
         return parcels
 
     async def write(self, parcels: Sequence[JobParcel]) -> None:
-        """Afterwards the objects are spared for long enough to admit their jobs.
+        """Write the parcels to the store, safe from the sweeper until their jobs can be admitted.
 
         It may be repeated: what has been written, and not swept since, is not written again.
         """
         if parcels:
-            await self._insist(functools.partial(self._try_to_write, parcels))
+            await self._retry_through_outage(functools.partial(self._try_to_write, parcels))
 
     async def hand_over(self, parcels: Sequence[JobParcel]) -> None:
-        """Their jobs are in Redis, so the objects need last no longer than those need them."""
-        with contextlib.suppress(BatchlineError):  # Then they are spared for a little longer.
+        """Call once the parcels' jobs are in Redis. From then on, only a job keeps its objects."""
+        with contextlib.suppress(BatchlineError):  # At worst, they are swept a little later.
             if parcels:
                 await self._note(parcels, 0.0)
 
     async def with_outputs(self, responses: list[bytes], *, waits: bool = False) -> list[bytes]:
-        """The responses in their plain form. If an object is lost, that is its response's error.
+        """The encoded responses, with any outputs that lie in a payload store fetched into them.
 
-        With `waits`, it outlasts any outage of the store.
+        A lost object becomes its response's error. With `waits`, it outlasts any store outage.
         """
         if not any(map(wire.may_have_stored_outputs, responses)):
             return responses
@@ -111,7 +120,7 @@ class Payloads:
                     raise
 
     async def with_bytes(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Raises `Unavailable`."""
+        """As `fetch`, but it raises every error."""
         if isinstance(outcome := await self.fetch(tensors), BatchlineError):
             raise outcome
         return outcome
@@ -127,7 +136,10 @@ class Payloads:
         return wire.with_outputs(response, await self.fetch(outputs)) if outputs else response
 
     async def fetch(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | BatchlineError:
-        """Returns an error that will last, and raises one that may pass."""
+        """The tensors, with bytes in place of their references to a store.
+
+        A permanent error, such as a lost object, is returned. A temporary one is raised.
+        """
         if not (urls := {reference.store for _, reference in references(tensors)}):
             return tensors
         for url in urls:
@@ -140,15 +152,19 @@ class Payloads:
             except Unavailable as error:
                 return error.within(f"model {self._keys.model!r}")
 
-        return await self._insist(lambda: self._in_background(fetch_or_fault))
+        return await self._retry_through_outage(lambda: self._in_background(fetch_or_fault))
 
     async def _try_to_write(self, parcels: Sequence[JobParcel]) -> None:
+        """Record the objects in the ledger and write them, until the ledger shows that none was
+        swept in the meantime.
+        """
         admitting_s = GRACE_S + self._broker.address.outage_timeout_s
         spared_s = writing_s(_notes(parcels)) + admitting_s
         while True:
             verdicts = await self._note(parcels, spared_s)
             for (_, parcel), verdict in zip(parcels, verdicts, strict=True):
-                parcel.is_written &= verdict != NEW
+                if verdict == NEW:  # Never recorded before, or swept since it was written.
+                    parcel.is_written = False
             if not (unwritten := [parcel for _, parcel in parcels if not parcel.is_written]):
                 return
             writes = [self._in_background(functools.partial(write_parcel, p)) for p in unwritten]
@@ -156,22 +172,25 @@ class Payloads:
                 if outcome is not None:
                     raise outcome
 
-    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """As with Redis, calls share one `outage_timeout`, or each in line would wait all of it."""
+    async def _retry_through_outage(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `attempt` while the store is away. Raises `StoreOutage` after `outage_timeout`.
+
+        That time counts from the start of the outage, or each call in a line would wait all of it.
+        """
         patience_s = self._broker.address.outage_timeout_s
-        if time.monotonic() - self._tried_s > patience_s + _BETWEEN_TRIES_S:  # Another outage.
-            self._away_since_s = math.inf
+        if time.monotonic() - self._last_failure_s > patience_s + _BETWEEN_TRIES_S:
+            self._away_since_s = math.inf  # Any failure now begins a new outage.
         while True:
             if self._is_closed:
                 raise Unavailable("the client was closed")
             try:
                 outcome = await attempt()
             except StoreAway as error:
-                self._tried_s = time.monotonic()
-                self._away_since_s = min(self._away_since_s, self._tried_s)
+                self._last_failure_s = time.monotonic()
+                self._away_since_s = min(self._away_since_s, self._last_failure_s)
                 self._transfers.complain(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
-                if self._tried_s - self._away_since_s >= patience_s:
+                if self._last_failure_s - self._away_since_s >= patience_s:
                     raise StoreOutage(f"the payload store is away: {error}") from None
             except (StoreError, ConfigError) as error:
                 raise Unavailable(f"cannot use the payload store: {error}") from None
@@ -183,12 +202,13 @@ class Payloads:
         return asyncio.wrap_future(self._transfers.start(action))
 
     async def _note(self, parcels: Sequence[JobParcel], spared_s: float) -> list[bytes]:
+        """Record the objects in the model's ledger, safe from the sweeper for `spared_s`."""
         return await note_objects_async(self._broker, self._keys, _notes(parcels), spared_s)
 
     async def _is_registered(self, url: str) -> bool:
-        if url not in self._registered and await is_registered_store(self._broker, url):
-            self._registered.add(url)
-        return url in self._registered
+        if url not in self._registered_urls and await is_registered_store(self._broker, url):
+            self._registered_urls.add(url)
+        return url in self._registered_urls
 
 
 def _notes(parcels: Sequence[JobParcel]) -> list[ObjectNote]:

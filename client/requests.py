@@ -19,7 +19,7 @@ from ..core.tensor import LARGE_BYTES, Tensor, view_of
 
 Inputs: TypeAlias = Mapping[str, Any]
 
-#: How many spellings of a repeated job's inputs are compared, and how many bytes in all.
+#: Limits on the mixtures that `spellings` yields: how many, and how many bytes in all.
 _MAX_MIXTURES, _MAX_MIXTURE_BYTES = 256, 16 * 2**20
 _PLAIN_TYPES = frozenset([str, bool, int, float])
 
@@ -86,8 +86,9 @@ def build_request(
     *,
     borrow: bool = False,
 ) -> tuple[Request, Layout | None]:
-    """With no `normalizer` the request has no layout, and its consumer will do the checking.
+    """Convert the inputs to tensors, and check the request against the model's configuration.
 
+    With no `normalizer` the request has no layout, and its consumer will do the checking.
     With `borrow` the request may share the caller's arrays: encode it before the caller runs again.
     """
     specs = normalizer.config.inputs if normalizer else {}
@@ -122,16 +123,17 @@ def digest(inputs: dict[str, Tensor]) -> str:
 
 
 def spellings(inputs: dict[str, Tensor], config: ModelConfig | None) -> Iterator[dict[str, Tensor]]:
-    """These inputs with each column of values flat, `[n]`, or whole, `[n, 1]`.
+    """Equivalent ways to write these inputs, by which a repeated job is recognised.
 
-    As given, all flat and all whole always come. The mixtures come as far as they are cheap.
+    An input with one value a row may be flat, `[n]`, or a column, `[n, 1]`. This yields the inputs
+    as given, all flat, all as columns, and then as many mixtures of the two as are cheap to hash.
     """
     specs = config.inputs.values() if config else ()
-    others = {spec.name for spec in specs if not (spec.batched and spec.dims == (1,))}
+    fixed_shape = {spec.name for spec in specs if not (spec.batched and spec.dims == (1,))}
     columns = {
         name: (tensor.with_shape(tensor.shape[:1]), tensor.with_shape((tensor.shape[0], 1)))
         for name, tensor in inputs.items()
-        if name not in others and tensor.shape and tensor.shape[1:] in ((), (1,))
+        if name not in fixed_shape and tensor.shape and tensor.shape[1:] in ((), (1,))
     }
     yield inputs
     if columns:

@@ -10,7 +10,7 @@ from ..core.errors import BatchlineError
 from .channel import Channel
 from .job_options import FOREIGN_SET, JobOptions, taken
 
-#: How long a hold outlasts a submitter that has died.
+#: A hold is a lease. If its submitter dies, it lapses this long after the last renewal.
 HOLD_S = 15.0
 _RENEWALS_A_HOLD = 5
 
@@ -39,7 +39,8 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
         """
         if (name := self._options.job_set) is None or self._renewing is not None:
             return
-        if self._channel.config is None:  # Only a coordinator would ever delete the set.
+        if self._channel.config is None:
+            # The model may never get a worker, so ask coordinators to expire the set.
             await self._channel.producer.note_unregistered()
         if not await self._hold(name, HOLD_S, set_fields):
             raise taken(FOREIGN_SET, self._channel.model, "", name)
@@ -54,12 +55,12 @@ class SetHold(contextlib.AbstractAsyncContextManager["SetHold"]):
             await asyncio.wait([self._renewing])
 
     async def _renew(self, name: str) -> None:
-        """One task renews and lets go, so that no renewal can come after the letting go."""
+        """Renew the hold until `release`, then end it. One task does both, to keep their order."""
         lasts_s = HOLD_S
         while lasts_s and not self._channel.is_closed:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._released.wait(), HOLD_S / _RENEWALS_A_HOLD)
-                lasts_s = 0
+                lasts_s = 0  # Released: a last renewal, for no time, ends the hold.
             with contextlib.suppress(BatchlineError):  # At worst, the hold lapses.
                 await self._hold(name, lasts_s)
 

@@ -1,4 +1,4 @@
-"""Stores jobs."""
+"""Submits jobs to Redis: one at a time, or in bulk with backpressure."""
 
 import asyncio
 import secrets
@@ -25,16 +25,21 @@ T = TypeVar("T")
 #: A request id, or None for a random one, and the inputs.
 Item: TypeAlias = tuple[str | None, Inputs]
 
-#: The deadline of a job for a model that nobody has registered, whose name may be a slip.
+#: The deadline of a job for a model that nobody has registered, whose name may be misspelt.
 UNKNOWN_MODEL_TIMEOUT_S = 24 * 3600.0
 
+#: After this many jobs or bytes, a bulk submission reads no more items until those are stored.
 _WINDOW_JOBS = 256
 _WINDOW_BYTES = 16 * 2**20
+#: How long to wait before sending again the jobs that a full queue has refused.
 _FULL_PAUSE_S = 0.05
+#: How many items of a list or a tuple are read before the event loop gets a turn.
 _ITEMS_A_TURN = 64
 
 
 class Storable(Protocol):
+    """A job that `store_in_order` can send: a new one, or a failed one that is retried."""
+
     def send(self) -> "asyncio.Future[str]":
         """Gives the digest that Redis has for the job's id, or why it refuses the job."""
 
@@ -48,7 +53,9 @@ class Submission:
     def __init__(
         self, channel: Channel, options: JobOptions, inputs: Inputs, fields: dict[str, Any]
     ) -> None:
-        self._channel, self._options, self._inputs = channel, options, inputs
+        self._channel = channel
+        self._options = options
+        self._inputs = inputs
         self.id: str = fields["id"]
         normalizer = channel.normalizer
         request, layout = build_request(
@@ -56,7 +63,7 @@ class Submission:
         )
         if normalizer is None and request.timeout is None:
             request.timeout = UNKNOWN_MODEL_TIMEOUT_S
-        tensors = request.inputs
+        tensors = request.inputs  # For the digest: `set_apart` swaps large ones for references.
         self.parcels = channel.payloads.set_apart(request) if normalizer else []
         self._digest = digest(tensors)
         self.admission = Admission.of(
@@ -80,17 +87,24 @@ class Submission:
             return
         if verdict in (FOREIGN_JOB, FOREIGN_SET, OTHER_SET):
             raise taken(verdict, self._channel.model, self.id, self._options.job_set)
-        config = self._channel.config
-        # From the payload, since the caller of `submit_many` may have reused its arrays.
-        sent = reunited(wire.decode_request(self.admission.payload).inputs, self.parcels)
-        # The first submission may have come before the model's datatypes were known.
-        untyped = build_request(self._channel.model, None, "", "", self._inputs, {})[0].inputs
-        widened = {n: t for n, t in untyped.items() if n in sent and t.datatype != sent[n].datatype}
-        forms = (sent, sent | widened) if widened else (sent,)
-        if all(verdict != digest(each) for form in forms for each in spellings(form, config)):
+        if not self._is_repeat_of(verdict):
             raise InvalidRequest(
                 f"model {self._channel.model!r}: the job {brief(self.id)} exists with other inputs"
             )
+
+    def _is_repeat_of(self, stored_digest: str) -> bool:
+        """Whether the stored job has this job's inputs, only in another shape or datatype."""
+        config = self._channel.config
+        # Decoded from the payload, since the caller of `submit_many` may have reused its arrays.
+        sent = reunited(wire.decode_request(self.admission.payload).inputs, self.parcels)
+        # If the stored job came before the model was registered, its lists were given the widest
+        # datatype of their kind, not the declared one.
+        untyped = build_request(self._channel.model, None, "", "", self._inputs, {})[0].inputs
+        widened = {n: t for n, t in untyped.items() if n in sent and t.datatype != sent[n].datatype}
+        forms = (sent, sent | widened) if widened else (sent,)
+        return any(
+            digest(each) == stored_digest for form in forms for each in spellings(form, config)
+        )
 
 
 async def submit(
@@ -98,13 +112,13 @@ async def submit(
 ) -> str:
     """Returns the job's id once it is stored."""
     fields = _with_id(fields)
-    await _check(channel, options)
+    await _check_durability_and_callback(channel, options)
     stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     submission: Submission | None = None
 
     def send() -> None:
         nonlocal submission
-        if not stored.done():  # Or else the caller has left while the job stood in line.
+        if not stored.done():  # It is done if the caller left during a configuration fetch.
             submission = Submission(channel, options, inputs, fields)
             channel.store(submission.admission, stored, submission.parcels)
 
@@ -148,7 +162,7 @@ class Bulk:
     def __init__(self, channel: Channel, options: JobOptions, fields: dict[str, Any]) -> None:
         self._channel, self._options, self._fields = channel, options, fields
         self._hold = SetHold(channel, options, fields.get("tenant"))
-        self._pending = Coalescer(self._store)
+        self._unstored = Coalescer(self._store)
         self._error: BaseException | None = None
         self._is_closed = False
         self._window_jobs = self._window_bytes = 0
@@ -156,10 +170,11 @@ class Bulk:
 
     async def open(self) -> None:
         await self._channel.config_watch.refresh()
-        await _check(self._channel, self._options)
+        await _check_durability_and_callback(self._channel, self._options)
         await self._hold.open()
 
     def prepare(self, item: Item) -> Submission:
+        """Check and encode an item, for `put`. An error names the item's position."""
         model, position = self._channel.model, len(self.ids)
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InvalidRequest(f"item {position} must be a pair: a request id, and the inputs")
@@ -177,23 +192,24 @@ class Bulk:
         return submission
 
     def needs_flush(self) -> bool:
+        """Whether to call `flush` now: a job has failed, or the window is full and starts anew."""
         if self._window_jobs < _WINDOW_JOBS and self._window_bytes < _WINDOW_BYTES:
             return self._error is not None
         self._window_jobs = self._window_bytes = 0
         return True
 
     def put(self, submission: Submission) -> None:
-        self._pending.add(submission)
+        self._unstored.add(submission)
 
     async def flush(self) -> None:
         """Wait until all that was put is stored, for as long as the queue is full."""
-        await self._pending.flush()
+        await self._unstored.flush()
         if (error := self._error) is not None:
             self._error = None
             raise error
 
     async def close(self) -> None:
-        """What has not left for Redis yet never will."""
+        """Send no more jobs, not even those that were `put`, and let the job set end."""
         self._is_closed = True
         await self._hold.release()
 
@@ -207,13 +223,14 @@ class Bulk:
 async def store_in_order(
     jobs: Sequence[Storable], give_up: Callable[[], bool] = lambda: False
 ) -> Exception | None:
-    """Waits for as long as the queue is full or the payload store is away. Returns the first
-    error that any of them met.
+    """Send the jobs, and send again those that a full queue or a payload store's outage refused,
+    until none is left or `give_up` says so. Returns the first error of any other kind.
     """
     first_error = None
     while jobs and not give_up():
         sent = [job.send() for job in jobs]
-        await asyncio.wait(sent[-1:])  # The channel keeps the order of those that reach Redis.
+        # Verdicts mostly come in order, so waiting for the last spares a callback on each future.
+        await asyncio.wait(sent[-1:])
         if late := [future for future in sent if not future.done()]:
             await asyncio.wait(late)
         refused = []
@@ -229,7 +246,7 @@ async def store_in_order(
     return first_error
 
 
-async def _check(channel: Channel, options: JobOptions) -> None:
+async def _check_durability_and_callback(channel: Channel, options: JobOptions) -> None:
     await channel.producer.check_durability()
     if options.callback is not None:
         await check_callback(channel.broker, options.callback)
@@ -244,9 +261,9 @@ async def _iterate(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
         async for item in items:
             yield item
     else:
-        # What is ready must leave before the next item is asked for, if that could take long.
-        run = _ITEMS_A_TURN if isinstance(items, list | tuple) else 1
+        # Any other iterable may block for its next item, so first let the loop send what is ready.
+        per_turn = _ITEMS_A_TURN if isinstance(items, list | tuple) else 1
         for count, item in enumerate(items, 1):
             yield item
-            if not count % run:
+            if not count % per_turn:
                 await asyncio.sleep(0)
