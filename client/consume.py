@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections import deque
+from typing import NamedTuple
 
 from ..broker.queue.reply_streams import GroupMember, StreamEntry
 from ..core import wire
@@ -18,7 +19,10 @@ from .response import Response
 LEASE_S = 3.0
 
 _RENEWAL_S = 0.5
+#: How often to look for lapsed deliveries and overdue jobs, and so the longest that a read blocks.
 _POLL_S = 0.1
+#: A reader that is back for more within this time gets twice as many entries at the next fetch.
+_QUICK_READER_S = 0.05
 _MAX_PREFETCH = 64
 _MAX_PREFETCH_BYTES = 4 * 2**20
 
@@ -62,20 +66,30 @@ class AsyncDelivery(BaseDelivery):
         await self._subscription.ack(self._entry, self._size)
 
 
+class _DeliveryAck(NamedTuple):
+    entry: bytes
+    size: int
+    future: "asyncio.Future[None]"
+
+
 class Subscription:
     """One call of `consume`: owns the deliveries that it has fetched, and renews their leases."""
 
     def __init__(
         self, channel: Channel, name: str, group: str, idle_timeout_s: float | None
     ) -> None:
-        self._channel, self._member = channel, group_member(channel, name, group)
+        self._channel = channel
+        self._member = group_member(channel, name, group)
         self._idle_timeout_s = math.inf if idle_timeout_s is None else idle_timeout_s
         self._fetched: deque[StreamEntry] = deque()
         #: The entries that were fetched, and are not yet acknowledged, with their sizes in Redis.
         self._held: dict[bytes, int] = {}
         self._joined = False
-        self._count, self._fetched_s, self._tended_s = 1, 0.0, -math.inf
-        self._acks: Coalescer[tuple[bytes, int, asyncio.Future[None]]] = Coalescer(self._send_acks)
+        #: How many entries to ask for at once.
+        self._prefetch = 1
+        self._last_fetch_s = 0.0
+        self._last_claim_s = -math.inf
+        self._acks: Coalescer[_DeliveryAck] = Coalescer(self._send_acks)
         self._renewal: asyncio.Task[None] | None = None
         self._closed = asyncio.Event()
 
@@ -84,13 +98,15 @@ class Subscription:
         self._renewal = self._renewal or asyncio.create_task(self._renew())
         if not self._fetched:
             # Fetch more at once only for a reader that is quick, so that a slow one hoards nothing.
-            quick = time.monotonic() - self._fetched_s < 0.05
-            self._count = min(self._count * 2, _MAX_PREFETCH) if quick else max(1, self._count // 2)
+            if time.monotonic() - self._last_fetch_s < _QUICK_READER_S:
+                self._prefetch = min(self._prefetch * 2, _MAX_PREFETCH)
+            else:
+                self._prefetch = max(1, self._prefetch // 2)
             if not await self._fetch(time.monotonic() + self._idle_timeout_s):
                 return None
             largest = max(len(fields[1]) for _, fields in self._fetched)
-            self._count = max(1, min(self._count, _MAX_PREFETCH_BYTES // largest))
-            self._fetched_s = time.monotonic()
+            self._prefetch = max(1, min(self._prefetch, _MAX_PREFETCH_BYTES // largest))
+            self._last_fetch_s = time.monotonic()
         entry, fields = taken = self._fetched.popleft()
         try:
             [response] = await self._channel.payloads.with_outputs([fields[1]], waits=True)
@@ -105,7 +121,7 @@ class Subscription:
     async def ack(self, entry: bytes, size: int) -> None:
         future = asyncio.get_running_loop().create_future()
         self._held.pop(entry, None)
-        self._acks.add((entry, size, future))
+        self._acks.add(_DeliveryAck(entry, size, future))
         await future
 
     async def close(self) -> None:
@@ -115,20 +131,21 @@ class Subscription:
             await self._renewal
 
     async def _fetch(self, due_s: float) -> bool:
+        """Fill `_fetched`, with lapsed deliveries before new ones. False if none came in time."""
         if not self._joined:
             await self._member.join()
             self._joined = True
         while True:
             entries = []
-            if time.monotonic() - self._tended_s >= _POLL_S:
-                self._tended_s = time.monotonic()
+            if time.monotonic() - self._last_claim_s >= _POLL_S:
+                self._last_claim_s = time.monotonic()
                 await self._channel.expire_jobs()  # With no worker alive, only a client ends them.
-                entries = await self._member.claim(self._count)
+                entries = await self._member.claim(self._prefetch)
             if entries:
-                self._tended_s = -math.inf  # There may be more to take over.
+                self._last_claim_s = -math.inf  # There may be more to take over.
             else:
                 block_s = min(_POLL_S, due_s - time.monotonic())
-                entries = await self._member.read(self._count, block_s)
+                entries = await self._member.read(self._prefetch, block_s)
             # After an outage, a claim can return this consumer's own unrenewed entries.
             self._fetched += (entry for entry in entries if entry[0] not in self._held)
             self._held.update((entry, len(fields[1])) for entry, fields in entries)
@@ -138,6 +155,7 @@ class Subscription:
                 return bool(self._fetched)
 
     async def _renew(self) -> None:
+        """Renew the leases of the held entries until `close`, and then leave the group."""
         while not self._closed.is_set():
             if self._held:
                 with contextlib.suppress(BatchlineError):
@@ -147,7 +165,7 @@ class Subscription:
         with contextlib.suppress(BatchlineError):
             await self._member.leave()
 
-    async def _send_acks(self, acks: list[tuple[bytes, int, "asyncio.Future[None]"]]) -> None:
+    async def _send_acks(self, acks: list[_DeliveryAck]) -> None:
         entries, sizes, futures = zip(*acks, strict=True)
         failed = None
         try:

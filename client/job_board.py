@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple
 
 from ..broker.keys import job_key
 from ..broker.queue.job_records import JobState, read_jobs
@@ -14,11 +14,16 @@ from .channel import Channel
 from .coalescer import Coalescer, settle
 from .follower import Follower
 
-#: The events are capped, so one can be missed. A waiter looks for itself this often.
+#: The stream of job events is capped, so one can be missed. A waiter rereads its job this often.
 _RECHECK_S = 5.0
 _PAGE_RESPONSES, _PAGE_BYTES = 256, 4 * 2**20
 
-_Read: TypeAlias = tuple[str, range, "asyncio.Future[JobState | None]"]
+
+class _JobRead(NamedTuple):
+    key: str
+    #: The indexes of the responses to read with the job's state.
+    responses: range
+    future: "asyncio.Future[JobState | None]"
 
 
 class JobBoard:
@@ -26,7 +31,8 @@ class JobBoard:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self._reads: Coalescer[_Read] = Coalescer(self._read_all)
+        self._reads: Coalescer[_JobRead] = Coalescer(self._read_all)
+        #: Who waits for each event, by the event's name: see `watching`.
         self._watchers: dict[str, set[asyncio.Future[None]]] = {}
         self._events = Follower(
             channel.broker,
@@ -38,15 +44,19 @@ class JobBoard:
         )
 
     async def look(self, request_id: str, responses: range = range(0)) -> JobState:
-        """The job's state. One that is overdue is ended first, worker or no worker."""
-        job = await self._look(request_id, responses)
+        """The job's state, with any of these `responses` that it has. Raises `NotFound`."""
+        job = await self._read_job(request_id, responses)
         job.responses[:] = await self.channel.payloads.with_outputs(job.responses)
         return job
 
-    async def _look(self, request_id: str, responses: range) -> JobState:
+    async def _read_job(self, request_id: str, responses: range) -> JobState:
+        """As `look`, but outputs that are in a payload store stay references.
+
+        A job that is past its deadline is ended first, since there may be no worker to do that.
+        """
         while True:
             future = asyncio.get_running_loop().create_future()
-            self._reads.add((job_key(request_id), responses, future))
+            self._reads.add(_JobRead(job_key(request_id), responses, future))
             job: JobState | None = await future
             if job is None:
                 raise self.not_found(request_id)
@@ -59,21 +69,22 @@ class JobBoard:
             await self.channel.expire_jobs()
 
     async def wait(self, request_id: str, responses: range) -> JobState:
-        """Until one of these responses is there, or the job has finished."""
-        job = await self._look(request_id, responses)
+        """As `look`, but waits until one of these responses is there or the job has finished."""
+        job = await self._read_job(request_id, responses)
         while not (job.finished or job.responses):
             with self.watching(job_key(request_id)) as news:
-                job = await self._look(request_id, responses)
+                # Read again now that we watch, or an event since the last read would be missed.
+                job = await self._read_job(request_id, responses)
                 if not (job.finished or job.responses):
                     await asyncio.wait([news], timeout=min(job.remaining_s or 1e9, _RECHECK_S))
                     if news.done():
-                        news.result()
-                    job = await self._look(request_id, responses)
+                        news.result()  # Raises if Redis is away, or the client was closed.
+                    job = await self._read_job(request_id, responses)
         job.responses[:] = await self.channel.payloads.with_outputs(job.responses, waits=True)
         return job
 
     async def retention(self) -> str:
-        """For a script that may end jobs or sets."""
+        """`Channel.retention`, from a configuration that is up to date."""
         watch = self.channel.config_watch
         await (watch.refresh_if_due() if watch.normalizer else watch.refresh())
         return self.channel.retention
@@ -91,7 +102,10 @@ class JobBoard:
 
     @contextlib.contextmanager
     def watching(self, key: str) -> Iterator["asyncio.Future[None]"]:
-        """Gives a future for the next event with this word: see scripts/lib/jobs.lua."""
+        """Gives a future that is set at the next event of this name.
+
+        The name is a job's key, "results:<job set>" or "ended:<job set>": see scripts/lib/jobs.lua.
+        """
         news = asyncio.get_running_loop().create_future()
         watchers = self._watchers.setdefault(key, set())
         watchers.add(news)
@@ -104,15 +118,16 @@ class JobBoard:
             if not watchers:
                 del self._watchers[key]
 
-    async def _read_all(self, reads: list[_Read]) -> None:
+    async def _read_all(self, reads: list[_JobRead]) -> None:
+        wanted = [(read.key, read.responses) for read in reads]
         try:
-            jobs = await read_jobs(self.channel.broker, self.channel.keys, [r[:2] for r in reads])
+            jobs = await read_jobs(self.channel.broker, self.channel.keys, wanted)
         except Exception as error:
-            for *_, future in reads:
-                settle(future, error)
+            for read in reads:
+                settle(read.future, error)
         else:
-            for (*_, future), job in zip(reads, jobs, strict=True):
-                settle(future, job)
+            for read, job in zip(reads, jobs, strict=True):
+                settle(read.future, job)
 
     def _wake(self, values: list[bytes]) -> None:
         for key in values[0].decode().split():

@@ -29,7 +29,8 @@ from .submit import store_in_order
 
 log = logging.getLogger(__name__)
 
-#: No event tells of a hold that lapses, or of a job that a worker of release 0.1.0 has ended.
+#: How often a waiter rereads its set. No event is sent when a `SetHold` lapses, or when a worker
+#: of release 0.1.0 ends a job.
 _RECHECK_S = 1.0
 _RETRY_PAGE = 256
 _LAST_POSITION = 2**53
@@ -110,7 +111,8 @@ class AsyncJobSet:
         """`results`, as many at a time as are there."""
         if not isinstance(after, int) or not 0 <= after < _LAST_POSITION:
             raise InvalidRequest(f"after must be the position of a result, not {brief(after)}")
-        count, watching = 1, self._board.watching
+        watching = self._board.watching
+        count = 1
         while True:
             with watching(f"results:{self.name}") as news, watching(f"ended:{self.name}") as end:
                 state = await self._read(after, count)
@@ -120,7 +122,7 @@ class AsyncJobSet:
                     await self._await_news([news, end], _RECHECK_S)
                     continue
             endings = await read_endings(self._channel.broker, self._channel.keys, state.finished)
-            after = state.finished[-1][1]
+            _, after = state.finished[-1]  # The position of the last job that was read.
             if endings:
                 responses = [ending.response or b"" for ending in endings]
                 responses = await self._channel.payloads.with_outputs(responses, waits=True)
@@ -129,8 +131,9 @@ class AsyncJobSet:
 
     async def cancel(self) -> int:
         """End every unfinished job with `Cancelled`. Returns how many there were."""
-        await self._read()
-        channel, message = self._channel, f"{self._describe()} was cancelled"
+        await self._read()  # Raises `NotFound` if there is no such set for this tenant.
+        channel = self._channel
+        message = f"{self._describe()} was cancelled"
         return await cancel_set(channel.broker, channel.keys, self.name, channel.retention, message)
 
     async def retry_failed(self) -> int:
@@ -139,7 +142,8 @@ class AsyncJobSet:
         A job whose inputs are gone, or no longer fit, stays failed. A warning counts them.
         """
         failed = (await self.progress()).failed
-        channel, retried, lacking = self._channel, 0, 0
+        channel = self._channel
+        retried = skipped = 0
         await channel.config_watch.refresh()
         await channel.producer.check_durability()
         hold = SetHold(channel, JobOptions(job_set=self.name))
@@ -148,21 +152,24 @@ class AsyncJobSet:
                 async for jobs in read_failed(channel.broker, channel.keys, job_keys):
                     made = [await resubmission(channel, job) for job in jobs if job.request]
                     if again := [each for each in made if isinstance(each, Resubmission)]:
-                        await hold.take()  # Not before, or the set would end again for nothing.
+                        # Hold the set only once there is a job to retry. A hold reopens it, so it
+                        # would otherwise end a second time with nothing changed.
+                        await hold.take()
                         if error := await store_in_order(again):
                             raise error
                     retried += sum(each.is_stored for each in again)
-                    lacking += len(jobs) - len(again)
+                    skipped += len(jobs) - len(again)
         finally:
             await hold.release()
-        if lacking:
+        if skipped:
             problem = "%s: %d of its %d failed jobs cannot be retried, for want of usable inputs"
-            log.warning(problem, self._describe(), lacking, failed)
+            log.warning(problem, self._describe(), skipped, failed)
         return retried
 
     async def _failed_keys(self) -> AsyncGenerator[list[str], None]:
-        """Each comes once, even if it fails again meanwhile."""
-        channel, after_us = self._channel, 0
+        """The keys of the set's failed jobs, in pages. A job that fails again is not repeated."""
+        channel = self._channel
+        after_us = 0
         while tickets := await read_tickets(
             channel.broker,
             channel.keys,
@@ -177,19 +184,21 @@ class AsyncJobSet:
             after_us = tickets[-1].submitted_us
 
     async def _read(self, after: int = 0, limit: int = 0) -> SetState:
-        channel, retention = self._channel, await self._board.retention()
+        channel = self._channel
+        retention = await self._board.retention()
         state = await read_set(channel.broker, channel.keys, self.name, retention, after, limit)
         if state is None or self._tenant not in (None, state.tenant):
             raise NotFound(f"{self._describe()} was never submitted, or has expired")
         return state
 
     async def _await_news(self, news: "list[asyncio.Future[None]]", timeout_s: float) -> None:
+        """Wait for any of these events. If none comes in time, end the jobs that are overdue."""
         heard, _ = await asyncio.wait(news, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for each in heard:
-            each.result()
+            each.result()  # Raises if Redis is away, or the client was closed.
         loop = asyncio.get_running_loop()
         due_s = loop.time() + timeout_s
-        # There may be no role to end the jobs that are overdue.
+        # No worker or coordinator may be alive to do this.
         while not heard and await self._channel.expire_jobs() and loop.time() < due_s:
             pass
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from ..broker.keys import job_key
-from ..broker.queue.failed_jobs import FailedJob, delete_job, read_failed
+from ..broker.queue.failed_jobs import FailedJob, delete_job
 from ..broker.queue.job_listing import JobInfo, JobStatus, read_info
 from ..broker.queue.job_records import JobState, cancel_job
 from ..core import wire
@@ -20,8 +20,9 @@ from .job_board import JobBoard, next_page_size
 from .payloads import StoreOutage
 from .readers import AsyncReader, flatten
 from .response import Response, carries_response
-from .retrying import resubmit
+from .retrying import read_failed_job, resubmit
 
+#: How long `result` gives its final read of a job, once its timeout has passed.
 _LAST_LOOK_S = 2.0
 
 
@@ -88,13 +89,14 @@ class AsyncJob:
         board, channel = self._board, self._board.channel
         if (await board.look(self.id)).finished:
             return False
-        key, message = job_key(self.id), f"{board.describe(self.id)} was cancelled"
+        key = job_key(self.id)
+        message = f"{board.describe(self.id)} was cancelled"
         return await cancel_job(channel.broker, channel.keys, key, message, await board.retention())
 
     async def info(self) -> JobInfo:
         """Its status, times, attempts and error."""
         board, channel = self._board, self._board.channel
-        await board.look(self.id)
+        await board.look(self.id)  # This ends the job if it is overdue.
         if info := await read_info(channel.broker, channel.keys, job_key(self.id), self.id):
             return info
         raise board.not_found(self.id)
@@ -116,12 +118,13 @@ class AsyncJob:
 
         Raises `InvalidRequest` if it has not failed, or its inputs are no longer kept.
         """
-        channel, what = self._board.channel, self._board.describe(self.id)
+        channel = self._board.channel
+        what = self._board.describe(self.id)
         await channel.config_watch.refresh()
         await channel.producer.check_durability()
         while (state := await self.status()) == "failed":
             if (failed := await self._failed()) is None:
-                continue
+                continue  # Someone has retried or deleted it since its status was read.
             if failed.request is None:
                 raise InvalidRequest(
                     f"{what} cannot be retried, as its inputs are not kept: they were over 4 MiB, "
@@ -135,7 +138,8 @@ class AsyncJob:
     async def delete(self) -> None:
         """Forget a failed or cancelled job, which frees its id. Else raises `InvalidRequest`."""
         board, channel = self._board, self._board.channel
-        key, entry = job_key(self.id), (await board.look(self.id)).entry
+        key = job_key(self.id)
+        entry = (await board.look(self.id)).entry
         retention = await board.retention()
         if state := await delete_job(channel.broker, channel.keys, key, entry, retention):
             raise InvalidRequest(
@@ -144,25 +148,24 @@ class AsyncJob:
             )
 
     async def _failed(self) -> FailedJob | None:
-        channel, key = self._board.channel, job_key(self.id)
-        [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [key])]
-        return found[0] if found else None
+        return await read_failed_job(self._board.channel, job_key(self.id))
 
     async def _pages(self, start: int) -> AsyncGenerator[list[Response], None]:
         if not isinstance(start, int) or start < 0:
             raise InvalidRequest(f"start must be an index of 0 or more, not {brief(start)}")
-        count, run = 1, None
+        count = 1
+        run_started = None
         while True:
             job = await self._board.wait(self.id, range(start, start + count))
-            if run not in (None, job.started):  # What was read before is of another run.
+            if run_started not in (None, job.started):  # The earlier pages were of another run.
                 raise Unavailable(f"Redis has lost responses of {self._board.describe(self.id)}")
-            run = job.started
+            run_started = job.started
             if not job.responses:  # The job ended before `start`, but how it ended still matters.
                 job = await self._board.look(self.id, range(job.count - 1, job.count))
             results = [wire.decode_response(payload)[2] for payload in job.responses]
-            # Any response is an error if its outputs are gone from the payload store.
-            sound = list(itertools.takewhile(lambda result: result.error is None, results))
-            yield [Response(self.id, r) for r in sound if r.index >= start and carries_response(r)]
+            # Not only the last can be an error: so is one whose outputs the payload store has lost.
+            good = list(itertools.takewhile(lambda result: result.error is None, results))
+            yield [Response(self.id, r) for r in good if r.index >= start and carries_response(r)]
             if error := next((result.error for result in results if result.error), None):
                 raise error
             if results[-1].final:

@@ -13,6 +13,7 @@ from .requests import checked_name
 PAGE_JOBS, MAX_PAGE_JOBS = 100, 1000
 
 _STATUSES = get_args(JobStatus)
+#: A cursor is the submission time, in microseconds, of the last job of the page before.
 _CURSOR_DIGITS = 16
 
 
@@ -63,7 +64,9 @@ async def list_page(
     listed = await read_listed(broker, keys, tickets[:limit])
     # A job may have changed its status between the two reads.
     jobs = [job for job in listed if wanted.status in (None, job.status)]
-    return jobs, f"{tickets[limit - 1].submitted_us:0{_CURSOR_DIGITS}}" if tickets[limit:] else None
+    if len(tickets) <= limit:
+        return jobs, None
+    return jobs, f"{tickets[limit - 1].submitted_us:0{_CURSOR_DIGITS}}"
 
 
 async def job_pages(board: JobBoard, wanted: JobFilter) -> AsyncGenerator[list[JobInfo], None]:

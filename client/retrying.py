@@ -21,9 +21,10 @@ class Resubmission:
 
     def __init__(self, channel: Channel, job: FailedJob) -> None:
         assert job.request is not None
-        self._channel, normalizer, rows = channel, channel.normalizer, 1
+        self._channel = channel
         request = wire.decode_request(job.request)
-        if normalizer is not None:
+        rows = 1
+        if (normalizer := channel.normalizer) is not None:
             with contextlib.suppress(BatchlineError):  # The job will fail again, and say why.
                 rows = normalizer(request).rows
         self.admission = Admission.of(channel.keys, channel.config, request, rows)
@@ -42,10 +43,17 @@ class Resubmission:
         self.is_stored = verdict != NOT_FAILED
 
 
-async def resubmission(channel: Channel, job: FailedJob) -> Resubmission | BatchlineError:
-    """Returns an error that will last, such as a lost object, and raises one that may pass.
+async def read_failed_job(channel: Channel, key: str) -> FailedJob | None:
+    """None unless there is a job with this key, and it has failed."""
+    [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [key])]
+    return found[0] if found else None
 
-    Bytes take the place of the job's references, unless the model's consumers still take those.
+
+async def resubmission(channel: Channel, job: FailedJob) -> Resubmission | BatchlineError:
+    """Prepare a failed job to be sent again. A permanent error, such as an input that the payload
+    store has lost, is returned. A temporary one is raised.
+
+    If the model no longer has a payload store, inputs that lie in one are fetched, and go as bytes.
     """
     assert job.request is not None
     if channel.payloads.store is None:
@@ -62,7 +70,7 @@ async def resubmission(channel: Channel, job: FailedJob) -> Resubmission | Batch
 
 
 async def resubmit(channel: Channel, job_id: str, job: FailedJob) -> bool:
-    """False if someone else has retried or deleted the job."""
+    """Store one failed job again. False if someone else has retried or deleted it."""
     if isinstance(again := await resubmission(channel, job), BatchlineError):
         raise InvalidRequest(f"the job {brief(job_id)} cannot be retried: {again}")
     again.take_verdict(await again.send())
@@ -76,7 +84,7 @@ async def rerun(channel: Channel, request: Request, payload: bytes) -> bool:
     """
     await channel.config_watch.refresh()
     await channel.producer.check_durability()
-    [found] = [jobs async for jobs in read_failed(channel.broker, channel.keys, [request.key])]
-    if not found or found[0].digest != digest(request.inputs):
+    failed = await read_failed_job(channel, request.key)
+    if failed is None or failed.digest != digest(request.inputs):
         return False
-    return await resubmit(channel, request.id, dataclasses.replace(found[0], request=payload))
+    return await resubmit(channel, request.id, dataclasses.replace(failed, request=payload))
