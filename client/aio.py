@@ -60,8 +60,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
         POST when the `job_set` ends, or with no set, when the job does.
         """
         board, fields = self._board(model), request_options(model, options)
-        about = job_options(reply_to, job_set, callback)
-        return AsyncJob(board, await submit(board.channel, about, inputs, fields))
+        job_settings = job_options(reply_to, job_set, callback)
+        return AsyncJob(board, await submit(board.channel, job_settings, inputs, fields))
 
     async def submit_many(
         self,
@@ -79,8 +79,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
         it are stored before the error is raised. The `job_set` does not end before this does.
         """
         board, fields = self._board(model), _shared_fields(model, options)
-        about = job_options(reply_to, job_set, callback)
-        ids = await submit_all(board.channel, about, fields, items)
+        job_settings = job_options(reply_to, job_set, callback)
+        ids = await submit_all(board.channel, job_settings, fields, items)
         return [AsyncJob(board, request_id) for request_id in ids]
 
     def job(self, model: str, request_id: str) -> AsyncJob:
@@ -140,8 +140,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _bulk(self, model: str, about: JobOptions, options: SharedOptions) -> Bulk:
-        return Bulk(self._board(model).channel, about, _shared_fields(model, options))
+    def _bulk(self, model: str, job_settings: JobOptions, options: SharedOptions) -> Bulk:
+        return Bulk(self._board(model).channel, job_settings, _shared_fields(model, options))
 
     def _subscribe(self, model: str, name: str, group: str, idle_s: float | None) -> Subscription:
         subscription = Subscription(self._board(model).channel, name, group, idle_s)
@@ -153,9 +153,11 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
         self._subscriptions.discard(subscription)
 
     def _board(self, model: str) -> JobBoard:
+        """The model's `JobBoard`, made on first use. Its `channel` carries all requests."""
         if (board := self._boards.get(model)) is None:
             if not is_safe_name(model):
                 raise InvalidRequest(f"{brief(model)} is not a model's name; {NAME_RULE}")
+            # `setdefault`, since the threads of a blocking `Client` may get here together.
             board = self._boards.setdefault(model, JobBoard(Channel(self._broker, model)))
         return board
 

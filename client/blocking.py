@@ -205,7 +205,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
             self._loop.run(bulk.flush())
             raise
         finally:
-            with contextlib.suppress(Unavailable):  # Closing the client has done as much.
+            with contextlib.suppress(Unavailable):  # The client is closed, and its hold will lapse.
                 self._loop.run(bulk.close())
         return [self.job(model, request_id) for request_id in bulk.ids]
 
@@ -258,7 +258,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
 
 
 def _each(pages: AsyncIterator[list[T]], loop: LoopThread) -> Generator[T, None, None]:
-    """A page at a time, because each call crosses between threads."""
+    """Yield each item, but fetch a page at a time, because each fetch crosses between threads."""
 
     async def next_page() -> list[T] | None:
         return await anext(pages, None)

@@ -34,8 +34,9 @@ class LoopThread:
         self._thread.start()
         self._on_drop = None
         if on_drop is not None:
-            # The collector does not track an array, so this one outlasts the finalizers of a cycle
-            # that we are in. They may still use the loop, which a `__del__` here could have closed.
+            # If this object dies in a reference cycle, other finalizers of that cycle may still use
+            # the loop, so it must close after them. A `__del__` here could run first. The garbage
+            # collector does not track an array, so one that we own is freed only after they ran.
             self._lifeline = np.empty(0)
             self._on_drop = weakref.finalize(
                 self._lifeline, _begin_closing, self._loop, self._pid, on_drop
@@ -65,7 +66,8 @@ class LoopThread:
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
     def close(self, cleanup: Cleanup) -> None:
-        if os.getpid() != self._pid or sys.is_finalizing():  # The lock may be held for good.
+        # After a fork or at exit, the lock may be held by a thread that will never run again.
+        if os.getpid() != self._pid or sys.is_finalizing():
             return
         with self._lock:
             if self._closed:
@@ -78,7 +80,9 @@ class LoopThread:
             closing.result()
 
     def _can_wait(self) -> bool:
-        """Not in a finalizer that runs on the loop's own thread, or once the exit has frozen it."""
+        """Whether this thread may block on the loop. Not if it is the loop's own, as it can be in a
+        finalizer, nor once the interpreter is exiting and has stopped the loop's thread.
+        """
         return not sys.is_finalizing() and threading.current_thread() is not self._thread
 
 

@@ -26,10 +26,12 @@ class Reader(Iterator[T], AbstractContextManager["Reader[T]"]):
 
 class AsyncReader(AsyncIterator[T], AbstractAsyncContextManager["AsyncReader[T]"]):
     def __init__(self, items: AsyncGenerator[T, None]) -> None:
-        self._items, self._is_cut_short = items, False
+        self._items = items
+        self._is_cut_short = False
 
     async def __anext__(self) -> T:
-        if self._is_cut_short:  # The generator has ended, which would pass for having read all.
+        if self._is_cut_short:
+            # A cancellation ends a generator. Its StopAsyncIteration would look like a normal end.
             raise Cancelled("this reader ended when a wait for it was cancelled; open another")
         try:
             return await anext(self._items)

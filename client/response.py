@@ -56,5 +56,5 @@ class Response(Mapping[str, Array]):
 
 
 def carries_response(result: Result) -> bool:
-    """False for an error, and for the bare mark that ends a stream."""
+    """False for an error, and for the empty marker that ends a stream."""
     return result.error is None and bool(not result.final or result.outputs or result.parameters)

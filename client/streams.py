@@ -57,7 +57,7 @@ class StreamReader:
         self._pending: Pending | None = None
         #: The responses that have come and are not yet read. The sender's window bounds them.
         self._results: deque[Result] = deque()
-        #: What ended the stream, which may be a bare mark or an error.
+        #: The result that ended the stream: a last response, an empty end marker or an error.
         self.final: Result | None = None
         self._changed = asyncio.Event()
         self._heartbeat: asyncio.TimerHandle | None = None
@@ -67,17 +67,21 @@ class StreamReader:
         """Send the request, unless that has been done."""
         if self._pending or self.final:
             return
-        channel, changed, self._loop = self._channel, self._changed, asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
+        channel, changed = self._channel, self._changed
         self._pending = pending = channel.start(self._inputs, self._fields, self._receive)
         self._inputs = {}
         self._heartbeat = self._loop.call_later(READER_HEARTBEAT_S, self._beat)
-        if not pending.is_accepted:  # The request stands in line. This wakes us once it has left.
+        if not pending.is_accepted:
+            # The request waits for the model's configuration. `when_known` keeps its callers'
+            # order, so this call wakes us once the request has been accepted or refused.
             channel.config_watch.when_known(changed.set, lambda _: changed.set(), must_exist=False)
             try:
                 await changed.wait()
             except BaseException:
                 self.cancel()
                 raise
+        # A request that was refused raises here. Any later error is raised by `take`.
         error = self.final.error if self.final and not pending.is_accepted else None
         if error is not None and not isinstance(error, Cancelled):
             raise copy.copy(error)
@@ -111,14 +115,15 @@ class StreamReader:
             self._changed.clear()
             await self._changed.wait()
         if not self._results and self.final and self.final.error is not None:
-            raise copy.copy(self.final.error)  # A traceback that we kept would keep our callers.
+            # A copy, or the stored error's traceback would keep our callers' frames alive.
+            raise copy.copy(self.final.error)
         results: list[Result] = []
         while self._results and len(results) < most:
             results.append(result := self._results.popleft())
             self._unacknowledged_bytes += result.size
         self._taken += len(results)
         self._unacknowledged += len(results)
-        # Well before the window closes, so that a sender waits only for a reader that is behind.
+        # Acknowledge well before the window is full, so that only a slow reader stops its sender.
         due = (
             self._unacknowledged >= DEFAULT_WINDOW / 4
             or self._unacknowledged_bytes >= WINDOW_BYTES / 4
@@ -143,5 +148,6 @@ class StreamReader:
             self._channel.acknowledge(self._pending.key, self._taken)
 
     def _beat(self) -> None:
+        """Repeat the acknowledgement, which shows the sender that its reader is still there."""
         self._acknowledge()
         self._heartbeat = self._loop.call_later(READER_HEARTBEAT_S, self._beat)
