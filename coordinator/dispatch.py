@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class StepDispatcher:
-    """Owns the ways to a coordinator's peers, and tells the scheduler what comes back by them."""
+    """Sends the scheduler's steps, acknowledgements and cancellations to its peers, and tells it
+    what they send back. A peer is an instance on a link, or a stateful model's queue in Redis.
+    """
 
     def __init__(
         self,
@@ -40,24 +42,21 @@ class StepDispatcher:
         self._wake, self._give_up = wake, give_up
         self._stateful: dict[str, StatefulSteps] = {}
         #: The models that have an instance which cannot take a reference to a payload store.
-        self.need_bytes: set[str] = set()
+        self.models_needing_bytes: set[str] = set()
         self._stores = StoreRoster(broker)
 
     def send(self, actions: EnsembleActions[Ticket]) -> None:
         for peer, steps in actions.steps.items():
-            if self.need_bytes:
+            if self.models_needing_bytes:
                 steps = [step for step in steps if self._fetch_inputs_or_fail(peer, step)]
             if not steps:
                 continue
-            if not peer.startswith(QUEUE_PEER):
+            if peer.startswith(QUEUE_PEER):
+                self._send_through_redis(peer, steps)
+            else:
                 if self._hub.unreturned():
                     self._hub.release(peer)
-                self._hub.send(peer, Steps(self._requests(peer, steps)))
-                continue
-            if peer not in self._stateful:
-                model = steps[0].model
-                self._stateful[peer] = StatefulSteps(self._broker, model, self._name, self._wake)
-            self._stateful[peer].send(steps)
+                self._hub.send(peer, Steps(self._step_requests(peer, steps)))
         for peer, counts in actions.acks.items():
             if stateful := self._stateful.get(peer):
                 stateful.acknowledge(counts)
@@ -67,8 +66,9 @@ class StepDispatcher:
             self._cancel(actions.cancels)
 
     def read_links(self) -> bool:
-        """Returns whether an instance has newly offered to take steps."""
-        scheduler, now_s, has_newcomer = self._scheduler, self._broker.now(), False
+        """Tell the scheduler what instances have sent. True if a new one offers to take steps."""
+        scheduler, now_s = self._scheduler, self._broker.now()
+        has_newcomer = False
         for peer, message in self._hub.receive():
             match message:
                 case Results(results):
@@ -92,22 +92,32 @@ class StepDispatcher:
                 self._scheduler.step_result(peer, *stateful.results.popleft(), self._broker.now())
 
     def probe(self) -> None:
-        """An instance can lose its link to us and keep its lease. Only sending shows that."""
+        """Send an empty message to each instance that holds steps. An instance can lose its link
+        and keep its lease, and only a failed send reveals that.
+        """
         for peer in {step.peer for step in self._scheduler.router.outstanding()}:
             if not peer.startswith(QUEUE_PEER):
                 self._hub.send(peer, Acks([]))
 
     def drop_unreachable(self) -> None:
         if self._hub.unreachable:
-            self.read_links()  # First, whatever they sent before they went.
+            self.read_links()  # Take their last results first, so that those steps do not rerun.
             while self._hub.unreachable:
                 self._scheduler.peer_lost(self._hub.unreachable.pop())
 
     def repeat_acknowledgements(self) -> None:
-        """A stateful model takes us for a client, whose streams end if it falls silent."""
+        """A heartbeat for the streaming steps of stateful models. Those models see a coordinator as
+        an ordinary client, and end a stream whose reader falls silent.
+        """
         for step in self._scheduler.router.outstanding():
             if step.request.window and step.peer in self._stateful:
                 self._stateful[step.peer].acknowledge({step.id: step.run.taken})
+
+    def _send_through_redis(self, peer: str, steps: list[RoutedStep]) -> None:
+        if peer not in self._stateful:
+            model = steps[0].model
+            self._stateful[peer] = StatefulSteps(self._broker, model, self._name, self._wake)
+        self._stateful[peer].send(steps)
 
     def _fetch_inputs_or_fail(self, peer: str, step: RoutedStep) -> bool:
         """Replace a step's references to a payload store with bytes, if an instance of its model
@@ -117,7 +127,7 @@ class StepDispatcher:
         such references.
         """
         request = step.request
-        if step.model not in self.need_bytes or not has_references(request.inputs):
+        if step.model not in self.models_needing_bytes or not has_references(request.inputs):
             return True
         try:
             request.inputs = self._stores.fetch(request.inputs, self._give_up)
@@ -127,7 +137,7 @@ class StepDispatcher:
             return False
         return True
 
-    def _requests(self, peer: str, steps: list[RoutedStep]) -> list[StepRequest]:
+    def _step_requests(self, peer: str, steps: list[RoutedStep]) -> list[StepRequest]:
         scheduler, neighbours = self._scheduler, self._hub.neighbours
         neighbour = neighbours.get(peer)
         gpu = neighbour and neighbour.gpu
@@ -153,12 +163,14 @@ class StepDispatcher:
         return requests
 
     def _cancel(self, steps: list[RoutedStep]) -> None:
-        """Through Redis, since an instance reads its links only between batches."""
+        """Cancellations go through Redis, since an instance reads links only between batches."""
         tokens: defaultdict[str, set[str]] = defaultdict(set)
         for step in steps:
             if (stateful := self._stateful.get(step.peer)) is None:
                 tokens[step.model].update(m.key for m in step.request.members or [step.request])
-            elif step.request.window:  # Any other is let finish: a gap would break its sequence.
+            # A stateful step is cancelled only if it streams. Any other is left to finish, since
+            # a missing request would break its sequence.
+            elif step.request.window:
                 tokens[step.model].add(stateful.key(step.id))
         for model, cancelled in tokens.items():
             announce = functools.partial(announce_cancellations, self._broker, model, cancelled)

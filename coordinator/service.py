@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 
 #: How often deadlines are looked at while any request is in flight.
 _TICK_S = 0.025
+#: How often to test the links of instances that hold steps, and to look for models out of reach.
 _PROBE_S = 1.0
-#: Blocks go back with the next step for their owner, or at the next tick, unless this many wait.
+#: Borrowed arena blocks go back with the next step for their owner, or at the next tick. If more
+#: than this many are waiting, they go back at once.
 _MAX_UNRETURNED = 16
 _LONGEST_SLEEP_S = 5.0
 
@@ -60,11 +62,16 @@ class Coordinator:
             reads_cohorts=True,
             reads_stored=has_obstore(),
         )
-        self._unloaded, self._unlinked = Absences(RESTORATION_S), Absences(lease_s)
+        #: Models for which steps wait, but which have neither a link nor a registration.
+        self._missing_from_registry = Absences(RESTORATION_S)
+        #: Models that have ready instances, none of which has linked to this coordinator.
+        self._missing_links = Absences(lease_s)
         self._drain_due_s = math.inf
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
-        self._catalog, self._abilities = Catalog(broker), AbilityBoard(broker)
-        self._payloads, self._loans = PayloadKeeper(broker), OutputLoans(hub.memory)
+        self._catalog = Catalog(broker)
+        self._abilities = AbilityBoard(broker)
+        self._payloads = PayloadKeeper(broker)
+        self._loans = OutputLoans(hub.memory)
         self._scheduler: EnsembleScheduler[Ticket] = EnsembleScheduler()
         self._dispatcher = StepDispatcher(
             self._id, broker, hub, self._scheduler, signals.wake, self._must_stop
@@ -79,10 +86,10 @@ class Coordinator:
         self._answered = 0
         self._poller = Poller([hub.socket, hub.auth_socket, signals.fileno()])
         #: Whether a tick may have anything to do, even with no request in flight.
-        self._has_chores = False
+        self._needs_tick = False
 
     def run(self, drain_timeout_s: float, on_ready: Callable[[], None]) -> None:
-        """Until a stop signal. What is unfinished after the drain is run by another coordinator."""
+        """Serve until a stop signal, then drain. Another coordinator runs what is unfinished."""
         self._lease.start()
         try:
             on_ready()
@@ -109,7 +116,7 @@ class Coordinator:
 
     def _receive(self) -> None:
         """Sleep until there is news or a tick is due, and take the news in."""
-        timeout_s = _TICK_S if self._scheduler.in_flight or self._has_chores else _LONGEST_SLEEP_S
+        timeout_s = _TICK_S if self._scheduler.in_flight or self._needs_tick else _LONGEST_SLEEP_S
         if (latest := self._latest) is not self._applied:
             self._read_links()  # An instance that has left may have sent its last results first.
             self._apply(latest)
@@ -132,42 +139,49 @@ class Coordinator:
                 for intake in self._intakes.values():
                     intake.take_notices()
                     intake.outbox.send_stored()
-                self._has_chores = True
+                self._needs_tick = True
         for intake in self._intakes.values():
             intake.read_for_other_tenants()
             if intake.queue.arrived or intake.set_aside:
                 intake.admit()
-                self._has_chores = True
+                self._needs_tick = True
 
     def _read_links(self) -> None:
-        if self._dispatcher.read_links():
+        if self._dispatcher.read_links():  # A new instance may bring a model back within reach.
             self._tick_due_s = self._probe_due_s = 0.0
 
     def _decide_and_send(self, now_s: float) -> None:
+        """Send the scheduler's steps and commit its responses. Committing a stream's response can
+        open that stream's window, so after one the scheduler is asked again.
+        """
         actions = self._decide(now_s)
         while actions.responses:
             by_intake: dict[EnsembleIntake, list[RootResult]] = defaultdict(list)
-            goes_on = False
+            has_open_stream = False
             for response in actions.responses:
                 root, result = response
                 by_intake[self._intakes[root.config.name]].append(response)
-                self._answered += result.final * result.count
-                goes_on |= not result.final  # Committing a stream's response may let it go on.
+                if result.final:
+                    self._answered += result.count
+                else:
+                    has_open_stream = True
             for intake, responses in by_intake.items():
                 intake.respond(responses)
                 intake.outbox.statistics.tend(now_s)
-            self._has_chores = True
-            if not goes_on:
+            self._needs_tick = True
+            if not has_open_stream:
                 return
             actions = self._decide(self._broker.now())
 
     def _decide(self, now_s: float) -> EnsembleActions[Ticket]:
-        """Send the scheduler's steps, and count nested responses. The roots' responses are left."""
+        """Send the scheduler's steps, and count nested ensembles' responses in their statistics.
+        The caller must commit the `responses` of the actions that are returned.
+        """
         actions = self._scheduler.decide(now_s)
         self._dispatcher.send(actions)
         for nested in actions.nested:
             self._intakes[nested.model].outbox.count(nested.result, nested.rows, nested.opened_s)
-            self._has_chores = True
+            self._needs_tick = True
         return actions
 
     def _tick(self, now_s: float) -> None:
@@ -181,12 +195,12 @@ class Coordinator:
             self._check_reach(now_s)
         self._demand.exchange(self._leaves, now_s)
         self._hub.release()
-        self._has_chores = bool(self._loans)
+        self._needs_tick = bool(self._loans)
         for name, intake in self._intakes.items():
             self._demand.report_set_aside(name, intake.set_aside, now_s)
-            has_news = intake.outbox.statistics.tend(now_s) < math.inf
-            self._has_chores |= has_news or bool(intake.set_aside)
-        self._has_chores |= self._demand.has_published
+            has_unwritten_statistics = intake.outbox.statistics.tend(now_s) < math.inf
+            self._needs_tick |= has_unwritten_statistics or bool(intake.set_aside)
+        self._needs_tick |= self._demand.has_published
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             self._dispatcher.repeat_acknowledgements()
@@ -195,28 +209,31 @@ class Coordinator:
 
     def _check_reach(self, now_s: float) -> None:
         """Stop waiting for models that were unloaded, or whose instances cannot get through."""
-        router, (fleet, models) = self._scheduler.router, self._applied
-        unloaded = self._unloaded.lasting(router.unserved() - models.keys(), now_s)
+        router = self._scheduler.router
+        fleet, models = self._applied
+        unloaded = self._missing_from_registry.lasting(router.unserved() - models.keys(), now_s)
         # A stateful model's steps go through Redis, and need no link.
         running = {c.name for c in self._leaves if not c.stateful} & fleet.ready_models()
-        out_of_reach = sorted(self._unlinked.lasting(router.unserved(running), now_s))
+        out_of_reach = sorted(self._missing_links.lasting(router.unserved(running), now_s))
         if out_of_reach != self._member.out_of_reach:
             for model in set(out_of_reach).difference(self._member.out_of_reach):
                 advice = "unless they are busy, check --host and --advertise"
                 log.warning(
                     "no instance of %r has reached %s; %s", model, self._hub.endpoint["tcp"], advice
                 )
-            self._describe(out_of_reach=out_of_reach)
+            self._update_member(out_of_reach=out_of_reach)
         for intake in self._intakes.values():
             intake.set_out_of_reach(out_of_reach)
         if unloaded or out_of_reach:
             self._scheduler.give_up_on(unloaded, out_of_reach)
 
     def _apply(self, registry: _Registry) -> None:
+        """Bring the intakes, the router and the links into line with a changed registry."""
         before, self._applied = self._applied, registry
         if registry.models != before.models:
             self._open_intakes(registry.models)
-            # A model that has been unloaded stays as it was, for the steps that are under way.
+            # A stateful model that has been unloaded stays among the `queue_models`, so that its
+            # steps that are under way still go through Redis.
             router, models = self._scheduler.router, registry.models
             stateful = {name for name, config in models.items() if config.stateful}
             router.queue_models = router.queue_models.difference(models) | stateful
@@ -226,12 +243,18 @@ class Coordinator:
                 intake.outbox.note_instances({leaf: fleet.instances_of(leaf) for leaf in leaves})
         instances = registry.fleet.instances()
         self._scheduler.set_alive(instances)
-        unable = (member for member in registry.fleet.members if not member.reads_stored)
-        self._dispatcher.need_bytes = {i["model"] for m in unable for i in m.instances.values()}
+        self._dispatcher.models_needing_bytes = {
+            instance["model"]
+            for member in registry.fleet.members
+            if not member.reads_stored
+            for instance in member.instances.values()
+        }
         self._hub.forget_all_but(instances)
         self._probe_due_s = 0.0
+        # The router ignores an offer from an instance with no lease. Ask each new one to offer
+        # again: it may have been connected all along, while its worker was stalled.
         for name in instances - before.fleet.instances():
-            self._hub.welcome(name)  # The instance may have been stalled, and connected all along.
+            self._hub.welcome(name)
 
     def _open_intakes(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
@@ -251,10 +274,13 @@ class Coordinator:
         self._leaves = [models[name] for name in leaves]
 
     def _drain(self, due_s: float) -> None:
+        """First finish the requests in flight, while still taking the calls that their models make
+        to ensembles. Then take nothing more, and finish the rest.
+        """
         scheduler = self._scheduler
         log.info("draining %d requests", scheduler.in_flight)
         self._drain_due_s = due_s
-        self._describe(state=DRAINING)
+        self._update_member(state=DRAINING)
 
         def turn_while(busy: Callable[[], object]) -> None:
             self._decide_and_send(self._broker.now())
@@ -271,7 +297,7 @@ class Coordinator:
         if scheduler.in_flight:
             log.warning("%d requests have not drained; they will run again", scheduler.in_flight)
 
-    def _describe(self, **changes: Any) -> None:
+    def _update_member(self, **changes: Any) -> None:
         self._member = dataclasses.replace(self._member, **changes)
         self._lease.update(self._member)
 
@@ -280,10 +306,12 @@ class Coordinator:
         return self._signals.impatient or time.monotonic() > self._drain_due_s
 
     def _on_change(self, fleet: Fleet) -> None:
+        """Runs on one of the lease's threads, so it only leaves the registry for the loop."""
         self._latest = _Registry(fleet, self._catalog.read())
         self._signals.wake()
 
     def _on_renewal(self) -> None:
+        """Upkeep in Redis, such as recovery and expiry. Runs on one of the lease's threads."""
         fleet, models = self._latest
         ensembles = {name: config for name, config in models.items() if config.is_ensemble}
         recover(self._broker, ensembles)

@@ -23,10 +23,11 @@ class StatefulSteps:
     def __init__(
         self, broker: RedisClient, model: str, coordinator: str, wake: Callable[[], None]
     ) -> None:
-        self._now, self._coordinator, self._wake = broker.now, coordinator, wake
-        #: For the loop to take: each step's id, and a result of it.
+        self._coordinator, self._wake = coordinator, wake
+        self._now = broker.now
+        #: Results with their steps' ids. Any thread appends them, and the loop takes them.
         self.results: deque[tuple[int, Result]] = deque()
-        self._sender = StepSender(broker, model, coordinator, self._put)
+        self._sender = StepSender(broker, model, coordinator, self._on_result)
 
     def key(self, step_id: int) -> str:
         return f"{self._coordinator}.{step_id}"
@@ -46,6 +47,6 @@ class StatefulSteps:
         ticket.owned_us = ticket.owned_us or entry_time_us(ticket.delivery.entry)
         return QueuedStep(step.run.planned.config, request, ticket)
 
-    def _put(self, key: str, result: Result) -> None:
+    def _on_result(self, key: str, result: Result) -> None:
         self.results.append((int(key.rpartition(".")[2]), result))
         self._wake()
