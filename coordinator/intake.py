@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from ..broker.queue.session import QueueSession
 from ..core import cohorts
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, ConfigError, Unavailable
-from ..core.messages import CohortMember, Request, failure
+from ..core.messages import CohortMember, Request, Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor
 from ..core.tracing import Parent
 from ..transport.loans import OutputLoans
@@ -25,13 +25,13 @@ from .scheduling.backpressure import MAX_BACKLOG, Backpressure
 from .scheduling.plan import Ensemble
 from .scheduling.root import Root
 from .scheduling.scheduler import EnsembleScheduler
-from .ticket import RootResult, Ticket
+from .ticket import OpenSpan, RootResult, Ticket
 
 log = logging.getLogger(__name__)
 
 #: A request that is set aside keeps its inputs in memory only up to this size.
 _SET_ASIDE_INPUT_BYTES = 1024
-_numbers = itertools.count()
+_run_numbers = itertools.count()
 
 
 class EnsembleIntake:
@@ -53,10 +53,13 @@ class EnsembleIntake:
         self._roots: dict[Ticket, Root[Ticket]] = {}
         #: The latest root of each request whose reader acknowledges its responses, by its token.
         self._streams: dict[str, Root[Ticket]] = {}
-        #: The graph, or else why it cannot run. With neither, the name is no longer an ensemble's.
+        #: The ensemble's graph, or else in `_graph_error` why it cannot run. Both are None if the
+        #: model has been unloaded, or is no longer an ensemble.
         self.ensemble: Ensemble | None = None
-        self._fault: str | None = None
-        self.closed = self._is_cut_off = False
+        self._graph_error: str | None = None
+        self.closed = False
+        #: No instance of some step's model can reach this coordinator, so others must serve.
+        self._is_out_of_reach = False
         self._backpressure: Backpressure | None = None
         #: How many requests wait in `_backpressure`.
         self.set_aside = 0
@@ -64,14 +67,15 @@ class EnsembleIntake:
 
     def admit(self) -> None:
         """Hand the scheduler the requests that may begin, and answer those that need no steps."""
-        queue, ensemble, deliveries = self.queue, self.ensemble, self.queue.take()
-        if not (ensemble or self._fault) or self._is_cut_off:
-            for delivery in deliveries:
+        queue, ensemble = self.queue, self.ensemble
+        deliveries = queue.take()
+        if not (ensemble or self._graph_error) or self._is_out_of_reach:
+            for delivery in deliveries:  # Give them back, for a consumer that can run them.
                 queue.forward(delivery, queue.keys.retry)
             return
         if ensemble is None:
             self.outbox.send_at_once(
-                [(delivery, failure(Unavailable(self._fault))) for delivery in deliveries]
+                [(delivery, failure(Unavailable(self._graph_error))) for delivery in deliveries]
             )
             return
         assert self._backpressure is not None
@@ -79,12 +83,9 @@ class EnsembleIntake:
         settled = queue.start(deliveries, max_retries=None)
         hits, cache_keys = self.outbox.look_up([d for d in deliveries if d not in settled])
         settled |= hits
-        for delivery in deliveries if ensemble.config.stateful else ():
-            request = delivery.request
-            # The first run may have reached a stateful step, which must not be applied twice.
-            if (delivery.retried or delivery.lost) and not request.sequence_start:
-                lost = ensemble.config.sequence_lost(request.sequence_id)
-                settled.setdefault(delivery, failure(lost))
+        if ensemble.config.stateful:
+            for delivery, lost in _lost_sequences(ensemble.config, deliveries):
+                settled.setdefault(delivery, lost)
         if settled:
             deliveries = [delivery for delivery in deliveries if delivery not in settled]
             self.outbox.send_at_once(list(settled.items()))
@@ -95,7 +96,9 @@ class EnsembleIntake:
             self._begin(Ticket(queue, origin, cache_key, heard_s, request.count), request, now_s)
 
     def read_for_other_tenants(self) -> None:
-        """One tenant's steps may fill all the room here. That must not keep others in Redis."""
+        """Read a request of each tenant that has no work waiting here, even if there is no room.
+        Otherwise one tenant's backlog would keep the others' requests in Redis.
+        """
         prefetcher, backpressure = self.queue.prefetcher, self._backpressure
         if prefetcher.holds_tenants_back() and backpressure is not None and self._is_open():
             prefetcher.take_for_others(*backpressure.room_for_others())
@@ -107,6 +110,7 @@ class EnsembleIntake:
                 self._forget(root)
 
     def take_notices(self) -> None:
+        """Pass readers' acknowledgements to the scheduler, and end the cancelled requests."""
         cancelled = []
         while self._notices.news:
             token, count = self._notices.news.popleft()
@@ -124,26 +128,28 @@ class EnsembleIntake:
                 )
 
     def drop_abandoned(self) -> None:
-        silent_s = time.monotonic() - READER_SILENCE_S
+        """Cancel the streams whose readers have been silent for too long."""
+        cutoff_s = time.monotonic() - READER_SILENCE_S
         for root in list(self._roots.values()):
-            if root.ticket.delivery.request.window and root.ticket.heard_s < silent_s:
+            if root.ticket.delivery.request.window and root.ticket.heard_s < cutoff_s:
                 gone = Cancelled(f"{root.config}: the stream's reader has gone")
                 self._scheduler.abort(root, gone)
 
     def update(self, models: Mapping[str, ModelConfig]) -> None:
         """Follow the registry. Requests in flight keep the graph that they began with."""
-        queue, config = self.queue, models.get(self.queue.config.name)
+        queue = self.queue
+        config = models.get(queue.config.name)
         # The requests that were set aside line up anew, since they may need other models now.
         queue.arrived[:0] = self._withdraw_set_aside()
-        self.ensemble = self._fault = self._backpressure = None
+        self.ensemble = self._graph_error = self._backpressure = None
         try:
             if config and config.is_ensemble:
                 self.ensemble = Ensemble(config, models)
                 self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         except ConfigError as error:
-            if is_whole(queue.config.name, models):  # An unloaded step is no fault.
+            if is_whole(queue.config.name, models):  # Not if a step's model was merely unloaded.
                 log.error("the registered models disagree: %s", error)
-            self._fault = str(error)
+            self._graph_error = str(error)
         if config is None or not config.is_ensemble:
             queue.prefetcher.withdraw()
         elif config != queue.config:
@@ -153,10 +159,10 @@ class EnsembleIntake:
             self.outbox.configure()
 
     def set_out_of_reach(self, models: Collection[str]) -> None:
-        """Leave the requests to other coordinators while any step is among these."""
+        """Leave the requests to other coordinators while any step needs one of these models."""
         ensemble = self.ensemble
-        self._is_cut_off = ensemble is not None and not ensemble.leaves.isdisjoint(models)
-        if self._is_cut_off:
+        self._is_out_of_reach = ensemble is not None and not ensemble.leaves.isdisjoint(models)
+        if self._is_out_of_reach:
             self.queue.prefetcher.withdraw()
             self.queue.arrived[:0] = self._withdraw_set_aside()
 
@@ -166,7 +172,8 @@ class EnsembleIntake:
         """
         # The requests that were set aside go to another coordinator when our lease ends.
         self._withdraw_set_aside()
-        if self.queue.config.stateful:  # Sequences come by the same queue as models' calls.
+        # A stateful ensemble's sequences arrive in the retry queue too, so it must stop reading.
+        if self.queue.config.stateful:
             self.close()
         else:
             self.queue.read_only_retries()
@@ -181,26 +188,31 @@ class EnsembleIntake:
         self._withdraw_set_aside()
 
     def _is_open(self) -> bool:
-        return not (self.closed or self._is_cut_off) and bool(self.ensemble or self._fault)
+        if self.closed or self._is_out_of_reach:
+            return False
+        return bool(self.ensemble or self._graph_error)
 
     def _wanted(self, queue: RankedQueue) -> int:
-        if not self._is_open():
+        """How many more requests the prefetcher should read from this queue."""
+        if not self._is_open() or self.outbox.writer.is_backed_up:
             return 0
-        if self.outbox.writer.is_backed_up:
-            return 0
-        # With no graph that can run, whatever is read is refused.
+        # A faulty graph has no backpressure: `admit` fails each of its requests at once.
         return MAX_BACKLOG if self._backpressure is None else self._backpressure.room(queue.rank)
 
     def _let_begin(
         self, arrived: list[QueueDelivery], backpressure: Backpressure
     ) -> list[QueueDelivery]:
-        """A request that is set aside keeps only small inputs in memory. Redis has the others."""
+        """The requests that may begin now, of those that have arrived or were set aside before.
+
+        The rest are set aside. They drop large inputs, and read them from Redis when they begin.
+        """
         begun = backpressure.let_begin(arrived)
         self.set_aside = len(backpressure)
-        for delivery in set(arrived).difference(begun) if self.set_aside else ():
-            held = (tensor.data for tensor in delivery.request.inputs.values())
-            if sum(len(data) for data in held if type(data) is bytes) > _SET_ASIDE_INPUT_BYTES:
-                delivery.request.inputs, delivery.lacks_inputs = {}, True
+        if self.set_aside:
+            for delivery in set(arrived).difference(begun):
+                held = (tensor.data for tensor in delivery.request.inputs.values())
+                if sum(len(data) for data in held if type(data) is bytes) > _SET_ASIDE_INPUT_BYTES:
+                    delivery.request.inputs, delivery.lacks_inputs = {}, True
         return [d for d in begun if not d.lacks_inputs or self.queue.restore_inputs(d)]
 
     def _withdraw_set_aside(self, tokens: list[str] | None = None) -> list[QueueDelivery]:
@@ -217,9 +229,10 @@ class EnsembleIntake:
             self._scheduler.abort(root, self._cancelled(), positions)
 
     def _begin(self, ticket: Ticket, request: Request, now_s: float) -> None:
+        """Make a root of a request or a cohort, and admit it to the scheduler."""
         ensemble, delivery = self.ensemble, ticket.delivery
         assert ensemble is not None
-        begun = _with_run_keys(request, f"{self.queue.name}-{next(_numbers)}")
+        begun = _with_run_keys(request, f"{self.queue.name}-{next(_run_numbers)}")
         begun.is_last_attempt = delivery.is_last_attempt
         deadline_s = cohorts.deadline_s(request.members) if request.members else delivery.deadline_s
         # Only `begun` keeps the inputs, so that each tensor is freed after its last reader.
@@ -227,16 +240,18 @@ class EnsembleIntake:
             each.request.inputs = {}
         delivery.next_owner = NextOwner.NOBODY  # Any coordinator may have the sequence's next.
         if begun.traceparent and (parent := Parent.parse(begun.traceparent)):
-            ticket.span = (parent.child(), parent, now_s)
-            begun.traceparent = str(ticket.span[0])
+            ticket.span = OpenSpan(parent.child(), parent, now_s)
+            begun.traceparent = str(ticket.span.own)
         root = Root(ticket, ensemble.config, deadline_s, max(0.0, now_s - delivery.enqueued_s))
         self._roots[ticket] = root
         if request.window:
             self._streams[delivery.token] = root
-        # A second run shares no memory, so that it cannot lose a tensor. A request of a sequence
-        # could not have a second run.
+        # A tensor in an arena can be lost, and its request then runs again. So a second run uses
+        # no arena, and nor does a sequence's request, which must not run twice.
         root.may_use_arena = not (delivery.retried or root.config.stateful or begun.trace_tensors)
-        if request.receipt:  # Its caller sends it again if a lent output is lost.
+        # If a lent output is lost, the caller sends its request again, which would be wrong for a
+        # sequence or a stream. And the response cache needs the outputs' bytes.
+        if request.receipt:
             root.may_lend = not (root.config.stateful or root.config.decoupled or ticket.cache_key)
         if delivery.admitted_bytes >= LARGE_BYTES and root.may_use_arena and not begun.untyped:
             begun.inputs = {
@@ -253,6 +268,17 @@ class EnsembleIntake:
             del self._roots[ticket]
         if self._streams.get(ticket.delivery.token) is root:
             del self._streams[ticket.delivery.token]
+
+
+def _lost_sequences(
+    config: ModelConfig, deliveries: list[QueueDelivery]
+) -> Iterator[tuple[QueueDelivery, Result]]:
+    """The requests whose sequences cannot go on, each with its failure. A retried request is one
+    of them: its first run may have reached a stateful step, which must not be applied twice.
+    """
+    for delivery in deliveries:
+        if (delivery.retried or delivery.lost) and not delivery.request.sequence_start:
+            yield delivery, failure(config.sequence_lost(delivery.request.sequence_id))
 
 
 def _with_run_keys(request: Request, key: str) -> Request:

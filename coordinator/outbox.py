@@ -20,7 +20,7 @@ from ..core.tracing import Span
 from ..transport.loans import OutputLoans
 from .scheduling.root import Root
 from .scheduling.scheduler import EnsembleScheduler
-from .ticket import RootResult, Ticket
+from .ticket import OpenSpan, RootResult, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +48,10 @@ class EnsembleOutbox:
         self.note_instances({})
 
     def note_instances(self, by_model: Mapping[str, Collection[str]]) -> None:
-        """The instances that run the steps. Any may have older files than the registry says, as in
-        a rolling upgrade, so a cached response lasts only until they change.
+        """Tie the response cache to the instances that run the steps. In a rolling upgrade any may
+        have older files than the registry says, so a cached response lasts until they change.
         """
-        # A model that has none left changes nothing, so that the cache can still answer for it.
+        # A model with no instances keeps its last ones here, so that the cache can still answer.
         self._instances |= {model: tuple(names) for model, names in by_model.items() if names}
         if self._cache is not None:
             self._cache.scope_to(self._instances)
@@ -62,7 +62,8 @@ class EnsembleOutbox:
         """The response cache's hits, and each request's key in that cache."""
         if self._cache is None:
             return {}, {}
-        config, hits, keys = self._queue.config, {}, {}
+        config = self._queue.config
+        hits, keys = {}, {}
         for delivery in deliveries:
             if delivery.request.version in (None, *config.versions):
                 with contextlib.suppress(TensorLost):  # The loss is reported by the first step.
@@ -88,7 +89,7 @@ class EnsembleOutbox:
                 ended.append((root, result))
             parts = replies(_origin(root), result, root.ticket.origin.enqueued_s)
             answers += [(members, part, root) for members, part in parts]
-        self._leave_records(ended)
+        self._write_records(ended)
         self._publish(self.writer.pass_on(answers))
 
     def send_stored(self) -> None:
@@ -97,27 +98,28 @@ class EnsembleOutbox:
             self._publish(self.writer.pass_on([]))
 
     def send_at_once(self, answers: list[Reply]) -> None:
-        """For requests that are answered with no steps."""
+        """Commit answers that have no root, such as refusals and cache hits."""
         self._queue.commit(answers)
         for _, result in answers:
             self.statistics.add_result(result)
         self._count_overruled()
 
     def count(self, result: Result, rows: int, arrived_s: float) -> None:
-        """A response of this ensemble, to a caller or to another ensemble."""
+        """Add a response to the statistics, whether it is for a caller or an outer ensemble."""
         self.statistics.add_result(result, rows)
         if result.final and result.error is None:
             self.statistics.add_untimed_batches(rows, result.count)
             self.statistics.add_duration(arrived_s, result.count)
 
     def _requeue(self, root: Root[Ticket], result: Result) -> bool:
-        """A `Retry` or a lost tensor costs a second run, unless that would splice a stream.
-        Returns False if the failure is to be published instead.
+        """Give a failed request back to Redis if a model raised `Retry`, a tensor was lost or a
+        model is out of reach. Returns False if the failure is to be published instead.
         """
         if isinstance(result.error, Postponed):
             if ended := self._queue.postpone([(_origin(root), result)]):
                 self.send_at_once(list(ended))
             return True
+        # Once a stream has had a response, a second run would repeat it.
         is_lost = isinstance(result.error, TensorLost) and root.may_use_arena and not result.index
         if again := is_lost or isinstance(result.error, Stranded):
             log.warning("%s; its request will run again", result.error)
@@ -125,36 +127,50 @@ class EnsembleOutbox:
                 self._queue.forward(delivery, self._queue.keys.retry, as_retry=True)
         return again
 
-    def _leave_records(self, ended: list[RootResult]) -> None:
-        """Cache entries, dead letters and spans, which whoever gets an answer may look for."""
+    def _write_records(self, ended: list[RootResult]) -> None:
+        """Write cache entries, dead letters and spans. This comes before the commit, so that a
+        caller that has its answer finds them.
+        """
         if self._cache is not None:
             self._cache.store((key, r) for root, r in ended if (key := root.ticket.cache_key))
-        queue, spans = self._queue, []
+        spans = []
         for root, result in ended:
-            if isinstance(result.error, Lethal):  # Only a step that ran alone gets the blame.
-                queue.bury(_origin(root).deliveries[0], result.error)
+            # Only a step that ran alone can be `Lethal`, so such a root has one delivery.
+            if isinstance(result.error, Lethal):
+                self._queue.bury(_origin(root).deliveries[0], result.error)
             if root.ticket.span:
-                delivery = root.ticket.delivery
-                own, parent, started_s = root.ticket.span
-                about = (root.config.name, result.version, delivery.request.id, queue.name, HOST)
-                times_s = (min(delivery.enqueued_s, started_s), started_s, queue.broker.now())
-                error = wire.error_fields(result.error)[1] if result.error else None
-                spans.append(
-                    Span(own.trace_id, own.span_id, parent.span_id, *about, *times_s, error)
-                )
+                spans.append(self._end_span(root.ticket.span, root, result))
         if spans:
-            record_spans(queue.broker, spans)
+            record_spans(self._queue.broker, spans)
+
+    def _end_span(self, span: OpenSpan, root: Root[Ticket], result: Result) -> Span:
+        delivery = root.ticket.delivery
+        return Span(
+            trace_id=span.own.trace_id,
+            span_id=span.own.span_id,
+            parent_id=span.parent.span_id,
+            model=root.config.name,
+            version=result.version,
+            request_id=delivery.request.id,
+            process=self._queue.name,
+            host=HOST,
+            queued_s=min(delivery.enqueued_s, span.started_s),
+            started_s=span.started_s,
+            ended_s=self._queue.broker.now(),
+            error=wire.error_fields(result.error)[1] if result.error else None,
+        )
 
     def _publish(self, answers: list[Answer[Root[Ticket]]]) -> None:
-        """Results are counted after their commit, which can lower a result's `count`."""
+        """Commit the answers, and tell the scheduler which streams may go on and which must end."""
         over = self._queue.commit([(origin, result) for origin, result, _ in answers])
         for origin, result, root in answers:
+            # Counted only now, since the commit can lower a result's `count`.
             self.count(result, root.rows, origin.enqueued_s)
             if result.final:
                 continue
             if (delivery := root.ticket.delivery) in over:
                 self._scheduler.abort(root, Cancelled())
-            elif not delivery.request.window:  # Nobody reads along, so Redis sets the pace.
+            elif not delivery.request.window:  # No reader will acknowledge it, so the commit does.
                 self._scheduler.acknowledge(root, result.index + 1)
         self._count_overruled()
 
@@ -164,4 +180,5 @@ class EnsembleOutbox:
 
 
 def _origin(root: Root[Ticket]) -> QueueOrigin:
+    """The deliveries that this root answers: all of its ticket's, unless the cohort has divided."""
     return root.ticket.origin.part(root.first, root.first + root.count)

@@ -1,6 +1,6 @@
 """What a coordinator keeps of a cohort's deliveries while its ensemble runs."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -11,6 +11,15 @@ from ..core.tracing import Parent
 from .scheduling.root import Root
 
 
+class OpenSpan(NamedTuple):
+    """A traced request's span, until the request ends and the span is recorded."""
+
+    own: Parent
+    parent: Parent
+    #: When this coordinator began the request.
+    started_s: float
+
+
 class Ticket(Struct, eq=False):
     """What the scheduler carries along with a cohort, so that its requests can be answered."""
 
@@ -19,15 +28,15 @@ class Ticket(Struct, eq=False):
     cache_key: bytes | None
     #: When a stream's reader last acknowledged anything.
     heard_s: float
+    #: How many of the cohort's requests have yet to get their final response.
     unanswered: int
-    #: If the request is traced: its own span, its parent, and when this coordinator took it.
-    span: tuple[Parent, Parent, float] | None = None
+    span: OpenSpan | None = None
     #: When the request was last known to be this coordinator's, once it has a stateful step.
     owned_us: int = 0
 
     @property
     def delivery(self) -> QueueDelivery:
-        """The only one, for whatever travels alone: a stream, a sequence or a traced request."""
+        """The first delivery. A stream, a sequence's request or a traced one has no other."""
         return self.origin.deliveries[0]
 
     def is_still_ours(self) -> bool:
