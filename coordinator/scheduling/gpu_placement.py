@@ -1,7 +1,7 @@
 """Decides which outputs of a step may stay on its GPU.
 
-A coordinator cannot read those, so it allows it only where any instance that might get the tensor
-can. If that changes before the tensor is read, the request runs again with nothing kept.
+A coordinator cannot read GPU memory, so an output stays there only if every instance that might get
+it can. If that changes before the tensor is read, the request runs again with nothing kept.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +15,9 @@ def kept_on_gpu(
     instances_of: Callable[[str], Iterable[str]],
     reaches: Mapping[str, Sequence[str]],
 ) -> tuple[str, ...]:
-    """`reaches` has the GPUs whose memory each instance on this host can read."""
+    """The names of the step's outputs that may stay on `gpu`. `reaches` has, for each instance on
+    this host, the GPUs whose memory it can read.
+    """
 
     def can_read(model: str) -> bool:
         readers = [reaches.get(name, ()) for name in instances_of(model)]

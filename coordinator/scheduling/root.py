@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 
 class Root(Struct, Generic[T], eq=False):
-    """What stands above a cohort's contexts. The ticket is whatever is needed in order to answer.
+    """A request or a cohort in flight: owns its ensemble's context, and any nested ones.
 
+    The scheduler never looks at `ticket`. Its user keeps there what it needs in order to answer.
     Every context and step under a root is for all of its members and no others.
     """
 
@@ -30,8 +31,9 @@ class Root(Struct, Generic[T], eq=False):
     #: How long the ticket's first request waited in Redis. 0 once a response has reported it.
     waited_s: float
     context: Context | None = None
-    #: Empty for a lone request. `first` is where they begin among the ticket's requests.
+    #: Empty for a lone request.
     members: Sequence[CohortMember] = ()
+    #: The position of this root's first request among the ticket's.
     first: int = 0
     #: How many rows each member's request has.
     rows: int = 0
@@ -42,11 +44,12 @@ class Root(Struct, Generic[T], eq=False):
     parts: "Sequence[Root[T]]" = ()
     #: When each step finished, if the root has a deadline.
     step_ends: list[tuple[PlannedStep, float]] = field(default_factory=list)
-    #: Whether the tensors may stay where they were made.
+    #: Whether large tensors may stay in arenas, with only references to them in the steps.
     may_use_arena: bool = True
-    #: Whether the one response may have references too, since its caller can read them.
+    #: Whether the response's outputs may be references too, since its caller can read arenas.
     may_lend: bool = False
-    #: These contexts, until they end, are copied if the root divides and discarded if it fails.
+    #: The unfinished contexts that are nested or that stream. They are copied if the root divides,
+    #: and discarded if it fails.
     nested_or_streaming: set[Context] | None = None
     #: The unfinished steps, if there are several members.
     steps: dict[Run, RoutedStep] = field(default_factory=dict)
@@ -58,7 +61,7 @@ class Root(Struct, Generic[T], eq=False):
     def unfinished(self) -> "Sequence[Root[T]]":
         """This root, or else those of its parts that have yet to be answered.
 
-        Only those are kept as its `parts`, so a cohort that divides often is not searched anew.
+        It also prunes `parts` to those, so that the next call need not walk every division again.
         """
         if not self.is_retired:
             return [self]
@@ -66,7 +69,9 @@ class Root(Struct, Generic[T], eq=False):
         return self.parts
 
     def divide(self, cuts: Sequence[int], router: Router) -> list[Context]:
-        """Make `parts`, which go on from where this root is. Returns their contexts."""
+        """Retire this root in favour of `parts`, one between each two cuts. Each gets its share of
+        every context and of every step under way. Returns the new contexts.
+        """
         self.parts = parts = [self._part(start, stop) for start, stop in pairwise(cuts)]
         assert self.context is not None
         copies = {
@@ -78,16 +83,20 @@ class Root(Struct, Generic[T], eq=False):
                 if (run := old.parent) is None:
                     part.context = context
                     continue
+                # A nested context reports to the same part's copy of the context above it.
                 context.parent = replace(run, context=copies[run.context][at], carrier=context)
                 part.nested_or_streaming = {context, *(part.nested_or_streaming or ())}
         for run, step in self.steps.items():
-            for context, own in zip(copies[run.context], router.divide(step, cuts), strict=True):
-                own.run = replace(run, context=context)
-                if own.count > 1:
-                    context.root.steps[own.run] = own
+            step_parts = router.divide(step, cuts)
+            for context, step_part in zip(copies[run.context], step_parts, strict=True):
+                step_part.run = replace(run, context=context)
+                if step_part.count > 1:
+                    context.root.steps[step_part.run] = step_part
         for old in copies:
             old.discard()
-        self.is_retired, self.context, self.nested_or_streaming, self.steps = True, None, None, {}
+        self.is_retired = True
+        self.context = self.nested_or_streaming = None
+        self.steps = {}
         return [context for contexts in copies.values() for context in contexts]
 
     def _part(self, start: int, stop: int) -> "Root[T]":

@@ -34,7 +34,7 @@ class NestedResponse(Struct):
     """What a nested ensemble's statistics need to know of one of its responses."""
 
     model: str
-    #: Without its outputs.
+    #: The response, without its outputs.
     result: Result
     rows: int
     opened_s: float
@@ -58,28 +58,29 @@ class EnsembleScheduler(Generic[T]):
         self.in_flight = 0
         #: For models with queue limits, what waits for them outside this coordinator.
         self.waiting_elsewhere: dict[str, Mapping[str, int]] = {}
-        self._timed: set[Root[T]] = set()
+        self._with_deadlines: set[Root[T]] = set()
         #: The contexts that something has happened to since they were last advanced.
         self._dirty: dict[Context, None] = {}
         #: The contexts that cannot go on until their cohort has divided.
         self._undecided: list[Context] = []
         self._failed_roots: set[Root[T]] = set()
         self._actions: EnsembleActions[T] = EnsembleActions()
-        #: For each step, the usual time from its end to its request's.
+        #: For each step, a moving average of the time from its end to the end of its request.
         self._remaining_s: dict[tuple[str, int], float] = {}
         self._now_s = 0.0
 
     def admit(self, root: Root[T], ensemble: Ensemble, request: Request, now_s: float) -> None:
-        root.members, self._now_s = request.members, now_s
+        self._now_s = now_s
+        root.members = request.members
         self.in_flight += root.count
-        root.context = self._open(root, None, ensemble, request)
+        root.context = self._open_context(root, None, ensemble, request)
         if root.deadline_s is not None and not root.is_retired:
-            self._timed.add(root)
+            self._with_deadlines.add(root)
             if root.deadline_s <= now_s:
                 self._end_late(root, now_s)
 
     def step_result(self, peer: str, step_id: int, result: Result, now_s: float) -> None:
-        """The result is for `result.count` members, of which the first has this id."""
+        """Take a result for the `result.count` members whose ids begin at `step_id`."""
         self._now_s = now_s
         step = self.router.find(peer, step_id)
         if step is not None and step.count == result.count:
@@ -100,26 +101,27 @@ class EnsembleScheduler(Generic[T]):
     def abort(self, root: Root[T], error: BatchlineError, only: Set[int] | None = None) -> None:
         """End all of the root's requests, or `only` those at these positions among its ticket's.
 
-        Neighbours that end stay together. Under overload most requests end so, and dividing a
-        cohort for each would leave no time for the rest.
+        Adjacent members that end are split off as one part. Under overload most requests end here,
+        and dividing the cohort once for each would leave no time to run the others.
         """
         if only is not None:
             self._advance_all()
             for part in root.unfinished():
                 positions = range(part.first, part.first + part.count)
-                if len(cuts := cuts_between(at in only for at in positions)) > 2:
+                cuts = cuts_between(at in only for at in positions)
+                if len(cuts) > 2:  # Some of its members end, and others go on.
                     self._divide(part, cuts)
         for part in root.unfinished():
             if only is None or part.first in only:
                 self._respond(part, failure(error))
 
     def set_alive(self, instances: Collection[str]) -> None:
-        """Send the steps of instances that have died elsewhere."""
-        self._retry(_suspected(self.router.set_alive(instances)))
+        """Only these instances have a lease. The steps that any others held are sent again."""
+        self._retry(_mark_as_suspects(self.router.set_alive(instances)))
 
     def peer_lost(self, peer: str) -> None:
         """An instance cannot be reached. It may have died, or be behind a partition."""
-        self._retry(_suspected(self.router.remove(peer)))
+        self._retry(_mark_as_suspects(self.router.remove(peer)))
 
     def peer_left(self, peer: str) -> None:
         """An instance has left or reconnected, through no fault of its steps."""
@@ -127,7 +129,8 @@ class EnsembleScheduler(Generic[T]):
 
     def expire(self, now_s: float) -> None:
         """Apply deadlines and queue timeouts, which must hold even if no worker is there."""
-        for root in [r for r in self._timed if r.deadline_s is not None and r.deadline_s <= now_s]:
+        timed = self._with_deadlines
+        for root in [r for r in timed if r.deadline_s is not None and r.deadline_s <= now_s]:
             self._end_late(root, now_s)
         for step in self.router.extract(lambda step: _has_timed_out(step, now_s)):
             config = step.run.planned.config
@@ -138,7 +141,10 @@ class EnsembleScheduler(Generic[T]):
                 self._deliver(step.run, failure(queue_timeout(str(config))))
 
     def give_up_on(self, unloaded: Collection[str], out_of_reach: Collection[str]) -> None:
-        """End the wait for these models. A request goes to another coordinator if it can."""
+        """Fail the steps that wait for `unloaded` models. A request that waits for a model which is
+        `out_of_reach` ends as `Stranded`, to be run by another coordinator, unless it has had a
+        response or is part of a sequence.
+        """
         for step in self.router.extract(lambda step: step.model in unloaded):
             self._deliver(step.run, failure(NotFound(f"model {step.model!r} was unloaded")))
 
@@ -161,15 +167,16 @@ class EnsembleScheduler(Generic[T]):
         if self._failed_roots:
             actions.cancels = self._discard_failed()
         while oversized := self.router.oversized():
-            step, most = oversized
-            self._divide_step(step, [*range(0, step.count, most), step.count])
+            step, max_members = oversized
+            self._divide_step(step, [*range(0, step.count, max_members), step.count])
         actions.steps = self.router.assign()
         return actions
 
     def _discard_failed(self) -> list[RoutedStep]:
         """Drop what is left of the roots that have failed. Returns the steps to cancel."""
         failed, self._failed_roots = self._failed_roots, set()
-        # A block is released when its last reference goes, so leave none in a cycle.
+        # Break the reference cycles, such as that between a step and its run. They would keep the
+        # tensors' arena blocks in use until the garbage collector ran.
         for step in self.router.extract(lambda step: step.run.context.root.is_retired):
             step.run.carrier = None
         for root in failed:
@@ -179,13 +186,15 @@ class EnsembleScheduler(Generic[T]):
         return [step for step in self.router.outstanding() if step.run.context.root in failed]
 
     def _advance_all(self) -> None:
-        """Afterwards no context has anything in hand, so any cohort can be divided."""
-        # A list of work and not recursion, since nested contexts change each other.
+        """Advance contexts until none has ready steps or responses left to collect. A cohort may be
+        divided only in that state.
+        """
+        # A work list and not recursion, since nested contexts change each other.
         while self._dirty or self._undecided:
             dirty, self._dirty = self._dirty, {}
             for context in dirty:
                 if context.root.is_retired:
-                    context.discard()  # Or a cycle with its ready steps would hold their blocks.
+                    context.discard()  # Its ready steps refer to it, a cycle that holds tensors.
                 else:
                     self._advance(context)
             if not dirty:
@@ -197,11 +206,11 @@ class EnsembleScheduler(Generic[T]):
         for context in root.divide(cuts, self.router):
             if context.undecided:
                 self._dirty[context] = None
-        self._timed.discard(root)
-        self._timed.update(part for part in root.parts if part.deadline_s is not None)
+        self._with_deadlines.discard(root)
+        self._with_deadlines.update(part for part in root.parts if part.deadline_s is not None)
 
     def _divide_steps_at(self, peer: str, first_id: int, count: int) -> None:
-        """Afterwards each of the peer's steps is wholly inside this range of ids, or outside it."""
+        """Divide the peer's steps so that each is wholly inside this range of ids or outside it."""
         self._advance_all()
         for step in self.router.overlapping(peer, first_id, count):
             edges = (first_id - step.id, first_id + count - step.id)
@@ -221,16 +230,20 @@ class EnsembleScheduler(Generic[T]):
         self.abort(root, late, only if root.members else None)
 
     def _take_result(self, step: RoutedStep, result: Result, now_s: float) -> None:
-        step.has_sent, run = True, step.run
+        step.has_sent = True
+        run = step.run
         if result.final:
             self.router.free(step.peer, step.id, finished=True)
             if (root := run.context.root).deadline_s is not None:
                 root.step_ends.append((run.planned, now_s))
         self._deliver(run, result)
 
-    def _open(
+    def _open_context(
         self, root: Root[T], parent: Run | None, ensemble: Ensemble, request: Request
     ) -> Context | None:
+        """Start a context for a root, or for the `parent` run of a step that is an ensemble.
+        Returns None if the request has been answered instead, because it is invalid or has no rows.
+        """
         config = ensemble.config
         try:
             version = config.resolve_version(request.version)
@@ -250,9 +263,8 @@ class EnsembleScheduler(Generic[T]):
             self._pass_up(root, parent, Result(outputs, version=version))
             return None
         request.inputs = {}  # The context frees each tensor after its last reader.
-        context = (StreamingContext if config.decoupled else UnaryContext)(
-            ensemble, request, fit.outputs
-        )
+        context_class = StreamingContext if config.decoupled else UnaryContext
+        context = context_class(ensemble, request, fit.outputs)
         context.root, context.parent = root, parent
         if parent is not None or config.decoupled:
             root.nested_or_streaming = root.nested_or_streaming or set()
@@ -262,10 +274,11 @@ class EnsembleScheduler(Generic[T]):
         return context
 
     def _advance(self, context: Context) -> None:
+        """Let a context go on, and pass on its ready steps, acknowledgements and responses."""
         context.advance()
         for run, request in context.ready:
             if run.planned.nested is not None:
-                run.carrier = self._open(context.root, run, run.planned.nested, request)
+                run.carrier = self._open_context(context.root, run, run.planned.nested, request)
             else:
                 self._route(run, request)
         context.ready = []
@@ -282,11 +295,13 @@ class EnsembleScheduler(Generic[T]):
                 context.root.nested_or_streaming.discard(context)
 
     def _route(self, run: Run, request: Request) -> None:
+        """Queue a ready step in the router, or fail it if its model's queue is full."""
         step, config = run.planned.declared, run.planned.config
         level = config.queueing.levels and config.queueing.level(request.priority)
-        # The instance checks the shapes, so any will do here.
+        count = request.count
+        # A missing or misshapen input counts as one row. It is the instance that checks inputs.
         counted = request.inputs.get(run.planned.counted_input or "")
-        rows = ((counted and counted.shape and counted.shape[0]) or 1) * (count := request.count)
+        rows = ((counted and counted.shape and counted.shape[0]) or 1) * count
         if config.queueing.has_policies and self._is_full(config, level, rows):
             full = Overloaded(
                 f"{config}: the queue is full (max_queue_size or max_enqueued_batches)"
@@ -322,6 +337,7 @@ class EnsembleScheduler(Generic[T]):
                 self._actions.acks.setdefault(carrier.peer, {})[carrier.id] = run.taken
 
     def _retry(self, steps: list[RoutedStep]) -> None:
+        """Queue the steps of a departed instance again, but fail those that have responded."""
         retried = []
         for step in steps:
             config = step.run.planned.config
@@ -337,6 +353,7 @@ class EnsembleScheduler(Generic[T]):
         self.router.retry(retried)
 
     def _deliver(self, run: Run, result: Result) -> None:
+        """Give a step's result to its context, unless the request has ended."""
         root = run.context.root
         if result.final:
             run.carrier = None
@@ -346,6 +363,7 @@ class EnsembleScheduler(Generic[T]):
             self._dirty[run.context] = None
 
     def _pass_up(self, root: Root[T], parent: Run | None, result: Result) -> None:
+        """Send a context's response to the caller, or if it is nested, to the context above."""
         if parent is None:
             self._respond(root, result)
             return
@@ -365,22 +383,28 @@ class EnsembleScheduler(Generic[T]):
         compute_s, padded_s, queue_s, input_s, output_s = result.cost
         result.cost = as_cost((compute_s, padded_s, queue_s + root.waited_s, input_s, output_s))
         result.index, result.count = root.sent, root.count
-        root.sent, root.waited_s = root.sent + 1, 0.0
+        root.sent += 1
+        root.waited_s = 0.0
         self._actions.responses.append((root, result))
         if not result.final:
             return
         root.is_retired, root.context = True, None
         self.in_flight -= root.count
-        self._timed.discard(root)
+        self._with_deadlines.discard(root)
         if result.error is not None:
             self._failed_roots.add(root)
-        elif not root.config.decoupled:
-            for step, ended_s in root.step_ends:
-                key, left_s = _step_key(root, step), max(0.0, self._now_s - ended_s)
-                self._remaining_s[key] = 0.9 * self._remaining_s.get(key, left_s) + 0.1 * left_s
+        elif root.step_ends and not root.config.decoupled:
+            self._update_remaining_times(root)
+
+    def _update_remaining_times(self, root: Root[T]) -> None:
+        """Add a request that has just succeeded to the averages that `reserve_s` reads."""
+        for step, ended_s in root.step_ends:
+            key = _step_key(root, step)
+            left_s = max(0.0, self._now_s - ended_s)
+            self._remaining_s[key] = 0.9 * self._remaining_s.get(key, left_s) + 0.1 * left_s
 
 
-def _suspected(steps: list[RoutedStep]) -> list[RoutedStep]:
+def _mark_as_suspects(steps: list[RoutedStep]) -> list[RoutedStep]:
     for step in steps:
         step.suspect_id = step.suspect_id or step.id
     return steps
