@@ -9,6 +9,7 @@ import heapq
 import itertools
 from collections import Counter
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from ...broker.queue.delivery import QueueDelivery
 from ...core.scheduling import rank
@@ -18,12 +19,17 @@ from .router import Router
 
 #: How many steps may wait for the models that a request needs, before it has to wait itself.
 MAX_BACKLOG = 64
-#: The same for a model behind a `when`. Which requests need it is known only once they have begun.
+#: What counts as a full backlog for a model behind a `when`. It is larger because nobody knows
+#: whether a request needs that model until it has begun, so a full backlog holds up all requests.
 _MAX_CONDITIONAL_STEPS, _MAX_CONDITIONAL_BYTES = 2048, 256 * 2**20
 MAX_SET_ASIDE = 100_000
-#: A tenant with no step waiting has one request begin whatever the backlog, until this many have.
+#: A tenant with no work waiting may begin one request whatever the backlog, as long as fewer than
+#: this many tenants have work waiting.
 _MAX_TENANTS = 2 * MAX_BACKLOG
 _ANY_RANK = 2**31
+
+#: The rank of a line's requests, and the models that they need.
+_LineKey: TypeAlias = tuple[int, frozenset[str]]
 
 
 class _Line:
@@ -33,7 +39,7 @@ class _Line:
         #: By token, each with the number of its arrival.
         self.requests: dict[str, tuple[int, QueueDelivery]] = {}
         self.tenants: Counter[str] = Counter()
-        #: A heap of turns, arrivals and tokens, which may still have some that were removed.
+        #: A heap of (turn, arrival, token). `remove` leaves its item here, for `first` to skip.
         self._order: list[tuple[float, int, str]] = []
         self._turns = Turns()
 
@@ -55,16 +61,17 @@ class _Line:
         _, delivery = self.first()
         self._turns.start(heapq.heappop(self._order)[0])
         del self.requests[delivery.token]
-        self._count_out(delivery.request.tenant)
+        self._decrement_tenant(delivery.request.tenant)
         return delivery
 
     def remove(self, token: str) -> tuple[int, QueueDelivery]:
-        found = self.requests.pop(token)
-        if self._count_out(tenant := found[1].request.tenant):
+        arrival, delivery = self.requests.pop(token)
+        tenant = delivery.request.tenant
+        if self._decrement_tenant(tenant):
             self._turns.forget(tenant)
-        return found
+        return arrival, delivery
 
-    def _count_out(self, tenant: str) -> bool:
+    def _decrement_tenant(self, tenant: str) -> bool:
         """True if that was the tenant's last request here."""
         self.tenants[tenant] -= 1
         if is_last := not self.tenants[tenant]:
@@ -79,12 +86,14 @@ class Backpressure:
     """
 
     def __init__(self, ensemble: Ensemble, router: Router) -> None:
-        self._ensemble, self._router, self._queueing = ensemble, router, ensemble.config.queueing
+        self._ensemble, self._router = ensemble, router
+        self._queueing = ensemble.config.queueing
         #: The different sets of models that single outputs need.
         self._branches = {ensemble.needs([name]) for name in ensemble.config.outputs}
         self._branches.discard(frozenset())  # An output that is only an input needs none.
-        self._reads_on = len(self._branches) > 1 and not ensemble.config.stateful
-        self._lines: dict[tuple[int, frozenset[str]], _Line] = {}
+        #: Whether to read on past a request that must wait. If not, all that are read begin.
+        self._sets_aside = len(self._branches) > 1 and not ensemble.config.stateful
+        self._lines: dict[_LineKey, _Line] = {}
         self._has_tenants = False
         self._arrivals = itertools.count()
 
@@ -94,7 +103,7 @@ class Backpressure:
     def room(self, queue_rank: int) -> int:
         """How many more requests to read from a queue of this rank."""
         queue_rank = queue_rank if self._queueing.levels else _ANY_RANK
-        if self._reads_on and len(self) < MAX_SET_ASIDE:
+        if self._sets_aside and len(self) < MAX_SET_ASIDE:
             return max(self._room_for(models, queue_rank) for models in self._branches)
         return self._room_for(self._ensemble.leaves, queue_rank)
 
@@ -107,33 +116,35 @@ class Backpressure:
 
     def let_begin(self, arrived: list[QueueDelivery]) -> list[QueueDelivery]:
         """Of these and of those that were set aside, the requests that may begin now."""
-        if not self._reads_on:
+        if not self._sets_aside:
             return arrived
         begun = [delivery for delivery in arrived if not self._line_up(delivery)]
+        # For each model, the steps that this call's requests will add. The router has none yet.
         added: Counter[str] = Counter()
         tenants = self._router.tenants(self._ensemble.leaves) if self._has_tenants else set()
-        while ready := self._ready_line(added) or self._line_of_another(tenants):
+        while ready := self._ready_line(added) or self._line_of_other_tenant(tenants):
             delivery = self._lines[ready].pop()
             if not self._lines[ready].requests:
                 del self._lines[ready]
             begun.append(delivery)
             tenants.add(delivery.request.tenant)
-            added.update(dict.fromkeys(ready[1], delivery.count))
+            _, models = ready
+            added.update(dict.fromkeys(models, delivery.count))
         return begun
 
     def withdraw(self, tokens: Iterable[str] | None = None) -> list[QueueDelivery]:
         """Take these requests out of their lines, or else all, in the order in which they came."""
-        gone = [
-            line.remove(token)
-            for line in self._lines.values()
-            for held in [line.requests]
-            for token in (list(held) if tokens is None else held.keys() & set(tokens))
-        ]
+        gone: list[tuple[int, QueueDelivery]] = []
+        for line in self._lines.values():
+            chosen = list(line.requests) if tokens is None else line.requests.keys() & set(tokens)
+            gone += map(line.remove, chosen)
         self._lines = {key: line for key, line in self._lines.items() if line.requests}
         return [delivery for _, delivery in sorted(gone)]
 
     def _line_up(self, delivery: QueueDelivery) -> bool:
-        """False for a model's call, whose caller has begun, and for a token that is in use."""
+        """Put a request in its line. Returns False if it must begin at once instead: a running
+        model is waiting for it, or the line already has a request with its token.
+        """
         request = delivery.request
         level = self._queueing.level(request.priority)
         key = (rank(level) if level else _ANY_RANK, self._ensemble.needs(request.outputs))
@@ -146,11 +157,11 @@ class Backpressure:
         self._has_tenants |= bool(request.tenant)
         return True
 
-    def _ready_line(self, added: Counter[str]) -> tuple[int, frozenset[str]] | None:
+    def _ready_line(self, added: Counter[str]) -> _LineKey | None:
         """The line with the oldest request of the best rank, among those whose models have room.
 
-        The very oldest has a higher limit, so that requests which need fewer models cannot
-        starve it.
+        The first line in that order has twice the limit, so that requests which need fewer models
+        cannot starve it.
         """
         in_order = sorted(self._lines, key=lambda k: (k[0], self._lines[k].first()[0]))
         for place, (line_rank, models) in enumerate(in_order):
@@ -159,8 +170,8 @@ class Backpressure:
                 return line_rank, models
         return None
 
-    def _line_of_another(self, tenants: set[str]) -> tuple[int, frozenset[str]] | None:
-        """A line whose next request is of none of these tenants, which have steps waiting."""
+    def _line_of_other_tenant(self, tenants: set[str]) -> _LineKey | None:
+        """A line whose next request's tenant is not among `tenants`, who have steps waiting."""
         if self._has_tenants and len(tenants) < _MAX_TENANTS:
             for key, line in self._lines.items():
                 if line.first()[1].request.tenant not in tenants:
@@ -173,6 +184,9 @@ class Backpressure:
         return MAX_BACKLOG - sum([self._backlog(model, worst_rank) for model in models])
 
     def _backlog(self, model: str, worst_rank: int) -> int:
+        """How many steps wait for a model. The count of one behind a `when` is scaled down, so
+        that it reaches `MAX_BACKLOG` only at the limits for such models.
+        """
         waiting = self._router.waiting(model, worst_rank)
         if waiting < 2 or model in self._ensemble.unconditional:
             return waiting

@@ -15,11 +15,11 @@ from ...core.scheduling import level_of
 from ...core.tenants import Turns
 from .context import Run
 
-#: Followed by a model's name: the peer that stands for its queue in Redis.
+#: This prefix and a model's name make the name of the peer that stands for its queue in Redis.
 QUEUE_PEER = "queue:"
 
 #: The credit of a queue in Redis, which takes any number of steps.
-_ENDLESS = 2**62
+_UNLIMITED_ROWS = 2**62
 _turn = attrgetter("turn")
 
 
@@ -33,7 +33,7 @@ class RoutedStep(Struct, eq=False):
     rows: int
     ready_s: float
     rank: int = 0
-    #: The instances that are waiting for the step, and so could never run it.
+    #: The instances whose models called this ensemble. They wait for it, so cannot run the step.
     callers: tuple[str, ...] = ()
     #: The cohort's size. `rows` is that of all its members, which have the ids from `id` on.
     count: int = 1
@@ -76,7 +76,7 @@ class _Peer(Struct, eq=False):
     credit_rows: int = 0
     outstanding: dict[int, RoutedStep] = field(default_factory=dict)
     charged_rows: int = 0
-    #: The retried step that the peer has. One at a time, since each runs alone.
+    #: The suspect step that the peer has, if any. It gets one at a time, since each runs alone.
     suspect: RoutedStep | None = None
     last_step_id: int = 0
 
@@ -85,7 +85,7 @@ class Router:
     """Owns the steps that wait for credit, and the record of which peer has each of the rest."""
 
     def __init__(self) -> None:
-        #: By model, then in order of rank, by rank and version.
+        #: For each model, its queues by rank and version, with the best rank first.
         self._waiting: dict[str, dict[tuple[int, int | None], _StepQueue]] = {}
         #: The models for which any step may be waiting.
         self._models_with_waiting: dict[str, None] = {}
@@ -96,8 +96,8 @@ class Router:
         self.queue_models: set[str] = set()
         self._alive: Collection[str] = ()
         self._next_id = 1
-        #: The steps of several members that wait.
-        self._cohorts: dict[RoutedStep, None] = {}
+        #: The waiting steps that have several members, as an ordered set.
+        self._waiting_cohorts: dict[RoutedStep, None] = {}
 
     @property
     def has_waiting(self) -> bool:
@@ -109,13 +109,14 @@ class Router:
         step.turn = queue.turns.take(step.tenant, step.count / step.weight)
         queue.place(step)
         if step.count > 1:
-            self._cohorts[step] = None
+            self._waiting_cohorts[step] = None
 
     def retry(self, steps: list[RoutedStep]) -> None:
+        """Put steps back at the front of their queues, in this order."""
         for step in reversed(steps):
             self._open_queue(step).appendleft(step)
             if step.count > 1:
-                self._cohorts[step] = None
+                self._waiting_cohorts[step] = None
 
     def divide(self, step: RoutedStep, cuts: Sequence[int]) -> list[RoutedStep]:
         """Put the parts of a step's cohort in its place, whether it waits or a peer has it."""
@@ -126,9 +127,9 @@ class Router:
             part.suspect_id = step.suspect_id and step.suspect_id + start
             part.turn += start / step.weight
             parts.append(part)
-        if step in self._cohorts:
-            del self._cohorts[step]
-            self._cohorts |= dict.fromkeys(part for part in parts if part.count > 1)
+        if step in self._waiting_cohorts:
+            del self._waiting_cohorts[step]
+            self._waiting_cohorts |= dict.fromkeys(part for part in parts if part.count > 1)
             queue = self._open_queue(step)
             queue[queue.index(step)] = parts[0]
             for part in parts[1:]:
@@ -138,13 +139,18 @@ class Router:
         return parts
 
     def oversized(self) -> tuple[RoutedStep, int] | None:
-        """A waiting step that some instance could not take, and how many members would do."""
-        for step in self._cohorts:
-            rows = 0 if step.model in self.queue_models else step.rows
+        """A waiting cohort's step that must be divided before every instance could take it, and
+        the most members that each part may have.
+        """
+        for step in self._waiting_cohorts:
+            if step.suspect_id:  # A suspect runs alone.
+                return step, 1
+            # A limit of 0 means that a peer takes no cohorts. A queue in Redis never does.
+            max_rows = 0 if step.model in self.queue_models else step.rows
             for peer in self._peers_by_model.get(step.model, ()):
-                rows = min(rows, peer.batch_rows if peer.takes_cohorts else 0)
-            if rows < step.rows or step.suspect_id:  # A suspect runs alone.
-                return step, 1 if step.suspect_id else max(1, rows * step.count // step.rows)
+                max_rows = min(max_rows, peer.batch_rows if peer.takes_cohorts else 0)
+            if max_rows < step.rows:
+                return step, max(1, max_rows * step.count // step.rows)
         return None
 
     def waiting(self, model: str, rank: int) -> int:
@@ -153,13 +159,15 @@ class Router:
             return 0
         steps = 0
         for (its_rank, _), queue in self._waiting.get(model, {}).items():
-            steps += len(queue) if its_rank <= rank else 0
-        for step in self._cohorts:
-            steps += step.count - 1 if step.model == model and step.rank <= rank else 0
+            if its_rank <= rank:
+                steps += len(queue)
+        for step in self._waiting_cohorts:
+            if step.model == model and step.rank <= rank:
+                steps += step.count - 1  # Its queue's length has counted one member.
         return steps
 
     def tenants(self, models: Iterable[str]) -> set[str]:
-        """Whose steps wait for credit with any of these models."""
+        """The tenants that have steps waiting for any of these models."""
         queues = [queue for model in models for queue in self._waiting.get(model, {}).values()]
         return {step.tenant for queue in queues for step in queue}
 
@@ -170,14 +178,14 @@ class Router:
         return max(sizes, default=0)
 
     def unserved(self, models: Iterable[str] | None = None) -> set[str]:
-        """Those with no instance linked, of these or else of all that have steps waiting."""
+        """Which of `models` have no linked instance. By default, of those with steps waiting."""
         if models is None:
             models = (model for model, queues in self._waiting.items() if any(queues.values()))
         return {model for model in models if not self._peers_by_model.get(model)}
 
     def demand(self, model: str) -> Counter[str]:
-        """The steps that have not started, by level, and their rows. Each instance is taken to be
-        running one batch of what it has.
+        """How many requests' steps have not started, keyed by priority level, and under "rows" all
+        their rows. Each instance is assumed to have started the first batch of what it holds.
         """
         steps = [step for queue in self._waiting.get(model, {}).values() for step in queue]
         for peer in self._peers_by_model.get(model, ()):
@@ -191,7 +199,7 @@ class Router:
         return demand
 
     def extract(self, should_go: Callable[[RoutedStep], bool]) -> list[RoutedStep]:
-        """Take some of the waiting steps out."""
+        """Remove and return the waiting steps for which `should_go` is true."""
         gone: list[RoutedStep] = []
         for queues in self._waiting.values():
             for queue in queues.values():
@@ -199,7 +207,7 @@ class Router:
                     step = queue.popleft()
                     (gone if should_go(step) else queue).append(step)
         for step in gone:
-            self._cohorts.pop(step, None)
+            self._waiting_cohorts.pop(step, None)
         return gone
 
     def peers(self, model: str) -> list[str]:
@@ -218,7 +226,9 @@ class Router:
         credit: int,
         takes_cohorts: bool = False,
     ) -> bool:
-        """True for a new peer. One with no lease is ignored: nothing would report its death."""
+        """Add an instance as a peer, or update its credit. Returns True if it is new. An instance
+        with no lease is ignored, since nothing would report its death.
+        """
         is_new = name in self._alive and name not in self._peers
         if is_new:
             self._peers[name] = _Peer(name, model, version, is_default, batch_rows, takes_cohorts)
@@ -234,14 +244,16 @@ class Router:
         return [step for name in dead for step in self.remove(name)]
 
     def remove(self, name: str) -> list[RoutedStep]:
-        """The instance has left or reconnected. Returns its steps."""
+        """Forget an instance that has died, left or reconnected. Returns the steps that it held."""
         if (peer := self._peers.pop(name, None)) is None:
             return []
         self._peers_by_model[peer.model].remove(peer)
         return list(peer.outstanding.values())
 
     def free(self, name: str, step_id: int, *, finished: bool) -> None:
-        """Give a step's credit back, unless the step has been taken from this peer."""
+        """Give a step's credit back, unless the step has been taken from this peer. A step that is
+        not `finished` has begun to stream, and stays outstanding.
+        """
         peer = self._peers.get(name)
         if peer is None or (step := peer.outstanding.get(step_id)) is None:
             return
@@ -266,7 +278,8 @@ class Router:
         """Hand out all that there is credit for: a batch at a time, to the least loaded."""
         assigned: dict[str, list[RoutedStep]] = {}
         for model in list(self._models_with_waiting):
-            for queue in (queues := self._waiting[model].values()):
+            queues = self._waiting[model].values()
+            for queue in queues:
                 while queue and (peer := self._choose(queue[0])):
                     assigned.setdefault(peer.name, []).extend(self._fill(peer, queue))
             if not any(queues):
@@ -289,7 +302,9 @@ class Router:
         return min(able, key=lambda p: (p.charged_rows, len(p.outstanding), p.last_step_id))
 
     def _fill(self, peer: _Peer, queue: _StepQueue) -> list[RoutedStep]:
-        """Up to a batch. A cohort that would overfill it is left for whoever has the least then."""
+        """Move up to a batch of steps from the queue to the peer. A cohort that would overfill the
+        batch stays, to begin the next one with whichever peer is least loaded by then.
+        """
         limit = min(peer.credit_rows, peer.charged_rows + peer.batch_rows)
         steps: list[RoutedStep] = []
         while queue and peer.charged_rows < limit:
@@ -299,7 +314,7 @@ class Router:
             if step.count > 1:
                 if steps and peer.charged_rows + step.rows > limit:
                     break
-                del self._cohorts[step]
+                del self._waiting_cohorts[step]
             steps.append(queue.popleft())
             # New ids each time, so that a late result of an earlier sending matches nothing.
             step.id = peer.last_step_id = self._next_id
@@ -315,7 +330,12 @@ class Router:
     def _queue_peer(self, model: str) -> _Peer:
         if (name := QUEUE_PEER + model) not in self._peers:
             self._peers[name] = _Peer(
-                name, model, None, is_default=True, batch_rows=_ENDLESS, credit_rows=_ENDLESS
+                name,
+                model,
+                version=None,
+                is_default=True,
+                batch_rows=_UNLIMITED_ROWS,
+                credit_rows=_UNLIMITED_ROWS,
             )
         return self._peers[name]
 
