@@ -42,7 +42,8 @@ class Run(Struct, eq=False):
     context: "Context"
     planned: PlannedStep
     steering: Steering | None
-    #: Results that wait for their turn, and how many have been passed on. For streaming only.
+    #: Only in a streaming context: the results that wait for their turn, how many have been passed
+    #: on, and the size of the run's inputs. The buffer is None once the results are unwanted.
     buffer: deque[Result] | None = None
     taken: int = 0
     input_bytes: int = 0
@@ -79,7 +80,7 @@ class Context:
         self._costs: list[Cost] = [NO_COST]
         self.ready: list[tuple[Run, Request]] = []
         self.responses: list[Result] = []
-        #: The runs that may send more.
+        #: The streaming runs whose results have been taken, and which may therefore send more.
         self.acks: list[Run] = []
         #: The steps on whose `when` the cohort's members disagree. They wait for it to divide.
         self.undecided: list[PlannedStep] = []
@@ -106,8 +107,8 @@ class Context:
         raise NotImplementedError
 
     def divide(self, cuts: Sequence[int]) -> "list[Context]":
-        """A context for each part of the cohort, as far on as this one. Nothing may be left in
-        `ready` or `responses`.
+        """A copy of this context for each part of the cohort. `ready` and `responses` must be
+        empty, since they are not copied.
         """
         raise NotImplementedError
 
@@ -121,29 +122,30 @@ class Context:
     def _step_request(
         self, step: PlannedStep, values: Sequence[Value], steering: Steering | None
     ) -> Request | None:
-        """From a value for each of the step's reads. None if it is skipped."""
+        """The step's request, given a value for each of its reads. None if the step is skipped."""
         inputs = {}
         for read, value in zip(step.reads, values, strict=True):
             if read.is_condition:
                 if isinstance(value, Gap) or not self._is_true(step, read.tensor, value):
-                    return self._skipped(step, steering)
+                    self._check_may_skip(step, steering)
+                    return None
             elif not isinstance(value, Gap):
                 inputs[read.name] = read.adapt(value) if read.crossing else value
             elif value is SKIPPED and not step.config.inputs[read.name].optional:
-                return self._skipped(step, steering)
+                self._check_may_skip(step, steering)
+                return None
         request = self._request.for_step(inputs, step.outputs)
         if steering is not None:
             request.sequence_id, request.sequence_start, request.sequence_end = steering
         return request
 
-    def _skipped(self, step: PlannedStep, steering: Steering | None) -> Request | None:
+    def _check_may_skip(self, step: PlannedStep, steering: Steering | None) -> None:
         sequence = steering or self._request
         if step.config.stateful and (sequence.sequence_start or sequence.sequence_end):
             raise InvalidRequest(
                 f"{self._config}: {step.declared} is stateful, so it cannot be skipped at the "
                 "start or the end of a sequence"
             )
-        return None
 
     def _is_true(self, step: PlannedStep, name: str, tensor: Tensor) -> bool:
         if not _is_flag(tensor):
@@ -154,6 +156,7 @@ class Context:
         return tensor.data[0] != 0
 
     def _steering(self, run: Run, parameters: Parameters | None) -> Steering | None:
+        """The sequence of a run's outputs: as its response's parameters say, or else its own."""
         if not parameters or parameters.keys().isdisjoint(Steering._fields):
             return run.steering
         try:
@@ -182,7 +185,8 @@ class Context:
         return result
 
     def _respond(self, result: Result) -> None:
-        result.cost, self._costs = as_cost(map(sum, zip(*self._costs))), [NO_COST]  # noqa: B905
+        result.cost = as_cost(map(sum, zip(*self._costs)))  # noqa: B905
+        self._costs = [NO_COST]
         self.responses.append(result)
         self.over = result.final
 
@@ -200,9 +204,10 @@ class UnaryContext(Context):
         self._awaited, self._reads_left = plan.awaited.copy(), plan.read_counts.copy()
         # Writing the inputs counts as a step, since the response may need any of them.
         self._unfinished = len(plan.awaited) + 1
+        #: The tensors whose steps have put them in a sequence.
         self._steered: dict[str, Steering] = {}
         self._has_gaps = len(inputs) < len(self._config.inputs)
-        #: What something has yet to read.
+        #: The tensors that have been written, each until its last reader has taken it.
         self.tensors: dict[str, Value] = {}
         try:
             for name in self._config.inputs:
@@ -228,7 +233,8 @@ class UnaryContext(Context):
                     self._write(tensor, result.outputs[name])
                 elif name in result.skipped:
                     self._skip(tensor)
-                elif result.left_out and run.planned.nested:  # It returns an optional input.
+                elif result.left_out and run.planned.nested:
+                    # The nested ensemble's output is an optional input, which it was not given.
                     self._has_gaps = True
                     self._write(tensor, ABSENT)
                 else:
@@ -267,7 +273,9 @@ class UnaryContext(Context):
         return parts
 
     def _condition_cuts(self, step: PlannedStep) -> list[int]:
-        """The members for which the step's condition differs from that of the one before."""
+        """The positions at which a member's condition for the step differs from that of the member
+        before it. Empty if the whole cohort agrees.
+        """
         flags = self.tensors[step.declared.condition] if step.declared.condition else SKIPPED
         if isinstance(flags, Gap) or not _is_flag(flags):
             return []
@@ -281,7 +289,8 @@ class UnaryContext(Context):
                 self._begin(step)
 
     def _begin(self, step: PlannedStep) -> None:
-        if step.is_plain and not (self._has_gaps or self._steered):  # Nearly always.
+        """Make a step whose tensors have all been written ready, skipped or undecided."""
+        if step.is_plain and not (self._has_gaps or self._steered):  # The usual case, kept fast.
             inputs: Any = {read.name: self._take(read.tensor) for read in step.reads}
             self.ready.append((Run(self, step, None), self._request.for_step(inputs, step.outputs)))
             return
@@ -308,6 +317,7 @@ class UnaryContext(Context):
         values = [self._take(read.tensor) for read in reads]
         if not self._steered:
             return values, None
+        # If several of the tensors are in sequences, the first decides.
         return values, next(filter(None, (self._steered.get(read.tensor) for read in reads)), None)
 
     def _finished_one(self) -> None:

@@ -20,7 +20,8 @@ class Read(NamedTuple):
 
     name: str
     tensor: str
-    #: Set if only one of writer and reader batches: the reader's dims, and whether it does.
+    #: Set if only one of the tensor's writer and reader has a batch dimension, so that `adapt`
+    #: must reshape it: the reader's dims, and whether the reader is the one that batches.
     crossing: tuple[Shape, bool] | None
     #: A decoupled step writes the tensor, or feeds the step that does.
     is_streamed: bool
@@ -44,10 +45,12 @@ class PlannedStep:
     reads: tuple[Read, ...]
     #: The outputs that something reads, and the tensors that they become.
     writes: dict[str, str]
+    #: The keys of `writes`, which are the outputs that the step's request asks for.
     outputs: tuple[str, ...]
     #: The step has no condition, and takes its tensors in the shapes that they have.
     is_plain: bool
-    #: An input whose first dimension counts against an instance's credit, if the model merges.
+    #: The input whose first dimension gives the step's rows, which count against an instance's
+    #: credit. None if the model does not batch requests together, and each then counts as one row.
     counted_input: str | None
     #: The outputs that nothing needs in main memory, each with the models that read it.
     gpu_readers: dict[str, tuple[str, ...]]
@@ -86,9 +89,10 @@ class Ensemble:
         self.takes_cohorts = config.takes_cohorts and not has_policies
         #: The outputs that no step writes, because they have the name of an input.
         self.echoes = config.outputs.keys() & config.inputs.keys()
-        #: Those of the leaves that no `when` can make a request skip.
+        #: The leaves that no `when` can make a request skip.
         self.unconditional = self._unconditional_leaves()
 
+        #: For each tensor, whether its writer gives it a batch dimension.
         self._batched = {name: spec.batched for name, spec in config.inputs.items()}
         for step in config.steps:
             for name, tensor in step.output_map.items():
@@ -96,14 +100,16 @@ class Ensemble:
         self.plan = functools.lru_cache(maxsize=256)(self._plan)
 
     def needs(self, outputs: Iterable[str]) -> frozenset[str]:
-        """The leaves that have a part in these outputs, or with none, in any output."""
-        names = self._needs.keys() & outputs or self._needs
+        """The leaves that these outputs depend on. If none is named, all outputs are meant."""
+        names = (self._needs.keys() & outputs) or self._needs
         return frozenset().union(*(self._needs[name] for name in names))
 
     def with_echoes_copied(
         self, inputs: Mapping[str, Tensor], outputs: Iterable[str]
     ) -> dict[str, Tensor]:
-        """A response must not refer to where its request's bytes lie, since those go with it."""
+        """The inputs, with those that are also wanted as outputs copied to plain bytes. A response
+        must not refer to its request's arena block or stored object, which ends with the request.
+        """
         echoed = {name: inputs[name] for name in self.echoes.intersection(inputs, outputs)}
         for name, _ in references(echoed):
             raise InvalidRequest(
@@ -166,10 +172,12 @@ class Ensemble:
             for name, tensor in step.input_map.items()
         )
         if step.condition:
-            reads += (Read("", step.condition, None, self._is_streamed(step.condition), True),)
+            is_streamed = self._is_streamed(step.condition)
+            reads += (Read("", step.condition, None, is_streamed, is_condition=True),)
         writes = {name: tensor for name, tensor in step.output_map.items() if tensor in read_counts}
         is_plain = not any(read.crossing or read.is_condition for read in reads)
-        batched = (spec for spec in map(model.inputs.__getitem__, step.input_map) if spec.batched)
+        batched = (model.inputs[name] for name in step.input_map if model.inputs[name].batched)
+        # Prefer a required input, since an optional one may be missing from a request.
         counted = min(batched, key=lambda spec: spec.optional, default=None)
         counted_input = counted.name if counted and model.batching.merges else None
         nested = self._nested.get(step.model)

@@ -17,16 +17,19 @@ from ...core.window import DEFAULT_WINDOW, WINDOW_BYTES, Window
 from .context import ABSENT, SKIPPED, Context, Gap, Run, Steering, Value
 from .plan import PlannedStep, Read
 
-#: How many runs of one step a request may have under way. Of a decoupled step's, only the oldest
-#: can pass anything on, while each of the others fills a window.
-_RUNS, _DECOUPLED_RUNS = 32, 4
-_QUEUED_VALUES = 32
+#: How many runs of one step a request may have under way. A decoupled step gets fewer, since only
+#: its oldest run can pass results on, while each of the others buffers a whole window of them.
+_MAX_RUNS, _MAX_DECOUPLED_RUNS = 32, 4
+#: How many values a queue holds before the step that writes it has to wait.
+_MAX_QUEUED_VALUES = 32
 #: How far a queue may grow beyond that, for a join whose other side is behind.
-_MOST_UNPAIRED_VALUES, _MOST_UNPAIRED_BYTES = 100_000, 64 * 2**20
+_MAX_UNPAIRED_VALUES, _MAX_UNPAIRED_BYTES = 100_000, 64 * 2**20
 
 
 @dataclass(slots=True, eq=False)
 class _Edge:
+    """The queue of one tensor's values for one reader. `size` is in bytes."""
+
     values: deque[tuple[Value, Steering | None]] = field(default_factory=deque)
     size: int = 0
     #: The tensor's writer will add no more values.
@@ -52,6 +55,7 @@ class _Reader:
     exhausted: bool = False
 
     def has_values(self) -> bool:
+        """Whether every edge has a value. If an empty edge is closed, this exhausts the reader."""
         if self.exhausted:
             return False
         waiting = [edge for edge in self.edges if not edge.values]
@@ -72,7 +76,7 @@ class _Reader:
         return values, steering
 
     def exhaust(self) -> None:
-        """What is left on the other edges has no partner, and is dropped, as it is in Triton."""
+        """Take no more values. Those still queued have no partner, so are dropped, as in Triton."""
         self.exhausted = True
         for edge in self.edges:
             edge.dropped, edge.size = True, 0
@@ -81,6 +85,8 @@ class _Reader:
 
 @dataclass(slots=True, eq=False)
 class _Stage:
+    """One step in one context: the queues that it reads, and its runs under way, oldest first."""
+
     step: PlannedStep
     reader: _Reader
     runs: deque[Run] = field(default_factory=deque)
@@ -96,12 +102,14 @@ class _Stage:
 
 
 class StreamingContext(Context):
+    """For an ensemble with a decoupled step: steps may run many times, and responses stream."""
+
     def start(self, inputs: Mapping[str, Tensor]) -> None:
         self._edges: defaultdict[str, list[_Edge]] = defaultdict(list)
         self._stages = [_Stage(step, self._reader(step.reads)) for step in self._plan.awaited]
         self._output = self._reader(self._plan.outputs)
         self._window = Window(self._request.window or DEFAULT_WINDOW)
-        self._count = 0
+        self._sent = 0
         #: The latest result of a step was an empty final response.
         self._ends_explicitly = False
         for name in self._config.inputs:
@@ -134,6 +142,9 @@ class StreamingContext(Context):
         return reader
 
     def _flow(self) -> bool:
+        """One pass: start the runs that have values, pass on results, close the queues of finished
+        steps, and respond. Returns whether anything happened.
+        """
         moved = False
         for stage in self._stages:
             while self._may_run(stage) and stage.reader.has_values():
@@ -144,7 +155,7 @@ class StreamingContext(Context):
                 and stage.runs[0].buffer
                 and self._has_room(stage, stage.runs[0].buffer[0])
             ):
-                self._release(stage)
+                self._pass_on_result(stage)
                 moved = True
             if (
                 not (stage.done or stage.runs or stage.reader.has_values())
@@ -156,14 +167,17 @@ class StreamingContext(Context):
         return self._emit() or moved
 
     def _unjam(self) -> bool:
-        """A join can lack a value that is stuck behind a full queue. Then that queue must grow."""
-        heads = [stage for stage in self._stages if stage.runs]
-        if not self._window.is_open or not all(stage.runs[0].buffer for stage in heads):
-            return False  # The reader, or a model, has yet to make its move.
+        """If every running step waits for room in a full queue, let each pass on a result anyway.
+
+        A join can lack a value that is stuck behind a full queue, and would otherwise wait for
+        ever. Returns whether any result was passed on.
+        """
+        running = [stage for stage in self._stages if stage.runs]
+        if not self._window.is_open or not all(stage.runs[0].buffer for stage in running):
+            return False  # No deadlock: the stream waits for its reader, or for a model.
         for tensor, edges in self._edges.items():
             if any(
-                e.size > _MOST_UNPAIRED_BYTES or len(e.values) > _MOST_UNPAIRED_VALUES
-                for e in edges
+                e.size > _MAX_UNPAIRED_BYTES or len(e.values) > _MAX_UNPAIRED_VALUES for e in edges
             ):
                 self._end(
                     ModelError(
@@ -172,18 +186,20 @@ class StreamingContext(Context):
                     )
                 )
                 return False
-        for stage in heads:
-            self._release(stage)
-        return bool(heads)
+        for stage in running:
+            self._pass_on_result(stage)
+        return bool(running)
 
     def _may_run(self, stage: _Stage) -> bool:
-        most = _DECOUPLED_RUNS if stage.step.config.decoupled else _RUNS
-        if len(stage.runs) >= min(self._config.max_inflight or most, self._queue_room(stage.step)):
+        most = _MAX_DECOUPLED_RUNS if stage.step.config.decoupled else _MAX_RUNS
+        if len(stage.runs) >= min(self._config.max_inflight or most, self._queue_limit(stage.step)):
             return False
         return sum(run.input_bytes for run in stage.runs) < WINDOW_BYTES
 
-    def _queue_room(self, step: PlannedStep) -> float:
-        """A request must not overload a step all by itself."""
+    def _queue_limit(self, step: PlannedStep) -> float:
+        """The most runs that the model's queue limits allow, so that a request cannot overflow that
+        queue all by itself.
+        """
         queueing = step.config.queueing
         if not queueing.has_policies:
             return math.inf
@@ -191,7 +207,7 @@ class StreamingContext(Context):
         return min(size or math.inf, queueing.max_rows // step.config.batching.max_rows or math.inf)
 
     def _has_room(self, stage: _Stage, result: Result) -> bool:
-        most = 1 if self._config.max_inflight else _QUEUED_VALUES
+        most = 1 if self._config.max_inflight else _MAX_QUEUED_VALUES
         return not self._values(stage.step, result) or all(
             len(edge.values) < most and edge.size < WINDOW_BYTES for edge in self._outgoing(stage)
         )
@@ -217,9 +233,8 @@ class StreamingContext(Context):
     def _run(self, stage: _Stage) -> None:
         values, steering = stage.reader.take()
         buffer: deque[Result] = deque()
-        stage.runs.append(
-            run := Run(self, stage.step, steering, buffer, 0, sum(map(_size, values)))
-        )
+        run = Run(self, stage.step, steering, buffer, input_bytes=sum(map(_size, values)))
+        stage.runs.append(run)
         try:
             request = self._step_request(stage.step, values, steering)
         except BatchlineError as error:
@@ -227,7 +242,8 @@ class StreamingContext(Context):
             return
         if request is None:
             buffer.append(Result({}, skipped=stage.step.outputs))
-            if stage.is_whole_stream():  # One gap would end the streams that it is joined with.
+            # Repeat the gap for a skipped stream: a single one would end any that it is joined to.
+            if stage.is_whole_stream():
                 for edge in self._outgoing(stage):
                     edge.repeats = True
             return
@@ -236,7 +252,10 @@ class StreamingContext(Context):
             request.survives_errors = False  # As in Triton, a step's error ends its ensemble.
         self.ready.append((run, request))
 
-    def _release(self, stage: _Stage) -> None:
+    def _pass_on_result(self, stage: _Stage) -> None:
+        """Move the next result of the stage's oldest run into the queues. An error ends the stage,
+        and `_emit` reports it once the values ahead of it have gone out.
+        """
         run = stage.runs[0]
         assert run.buffer is not None
         result = run.buffer.popleft()
@@ -262,10 +281,14 @@ class StreamingContext(Context):
             self.acks.append(run)
 
     def _emit(self) -> bool:
+        """Make the responses that the window has room for, and the final one if all is done.
+        Returns whether any values were taken.
+        """
         emitted, error = False, None
         try:
             while self._output.has_values() and self._window.is_open:
-                result, emitted = self._response(*self._output.take()), True
+                result = self._response(*self._output.take())
+                emitted = True
                 if result.outputs or self.parent is not None:
                     self._send(result, final=False)
         except BatchlineError as fault:
@@ -288,8 +311,8 @@ class StreamingContext(Context):
         self.ready.clear()
 
     def _send(self, result: Result, *, final: bool) -> None:
-        result.index, result.final = self._count, final
-        self._count += 1
+        result.index, result.final = self._sent, final
+        self._sent += 1
         self._window.add(result.size)
         self._respond(result)
 
