@@ -11,7 +11,7 @@ _REQUIRED = ("name", "data_type", "dims")
 
 
 class AutoCompleteConfig:
-    """`pb_utils.ModelConfig`, which the model may add to. To contradict it raises `ValueError`."""
+    """`pb_utils.ModelConfig`. A model may add to it, but a contradiction raises `ValueError`."""
 
     def __init__(self, model_config: str) -> None:
         # Models written for Triton reach for this attribute by its name.
@@ -69,6 +69,7 @@ def _check_keys(place: str, given: Mapping[str, Any], allowed: tuple[str, ...]) 
 
 def _merge(place: str, configured: Document, given: Mapping[str, Any]) -> None:
     for key, value in given.items():
+        # `[]` and TYPE_INVALID are what unset dims and an unset data_type look like.
         if configured.get(key, value) not in (value, [], "TYPE_INVALID"):
             raise ValueError(
                 f"{place} is configured with {key} {configured[key]}, but the model gives {value}"
@@ -77,7 +78,10 @@ def _merge(place: str, configured: Document, given: Mapping[str, Any]) -> None:
 
 
 def completed_by(model_class: Any, document: Document) -> Document:
-    """As in Triton, the method is called on the class, and no model is made."""
+    """The configuration after the model's `auto_complete_config`, if it has one.
+
+    As in Triton, that is called on the class, and no instance is made.
+    """
     if not hasattr(model_class, "auto_complete_config"):
         return document
     returned = model_class.auto_complete_config(AutoCompleteConfig(json.dumps(document)))

@@ -21,7 +21,8 @@ from .tensors import TritonTensor
 
 log = logging.getLogger(__name__)
 
-_SENDER = operator.attrgetter("_sender")
+#: A request's sender, or None. Unlike `get_response_sender`, it does not make one.
+_sender_if_taken = operator.attrgetter("_sender")
 
 
 class TritonBackend(Backend[list[InferenceRequest], Any]):
@@ -59,8 +60,8 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
 
     def gather(self, tasks: list[Task]) -> list[InferenceRequest]:
         self._runtime.batch = tasks
-        of = self._request_class._of
-        return [request for task in tasks for request in of(task)]
+        requests_of = self._request_class._of
+        return [request for task in tasks for request in requests_of(task)]
 
     def compute(self, inputs: list[InferenceRequest]) -> Any:
         if self._runtime.batch[0].may_share_outputs:
@@ -72,22 +73,25 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
                 responses = run_on(self._asyncio_runner, responses)
                 if _has_gaps(responses):
                     loop_may_answer = bool(asyncio.all_tasks(self._asyncio_runner.get_loop()))
-            if loop_may_answer or any(map(_SENDER, inputs)):
+            if loop_may_answer or any(map(_sender_if_taken, inputs)):
                 return self._fill_from_senders(inputs, responses, loop_may_answer)
             return responses
         except EXITS as raised:
             raise self.as_exception(raised) from None
         finally:
-            self._runtime.batch, TritonTensor._copy_large = (), None
+            self._runtime.batch = ()
+            TritonTensor._copy_large = None
 
     def scatter(self, inputs: object, outputs: Any, tasks: list[Task]) -> list[Result]:
         if not isinstance(outputs, list | tuple):
             raise self.fault(f"execute must return a list, not {type(outputs).__name__}")
         if len(outputs) != (requests := sum([task.count for task in tasks])):
             raise self.fault(f"execute returned {len(outputs)} responses for {requests} requests")
-        results, end = [], 0
+        results = []
+        end = 0
         for task in tasks:
-            responses, end = outputs[end : end + task.count], end + task.count
+            start, end = end, end + task.count
+            responses = outputs[start:end]
             results += [Result({})] if task.filler else self._converter.for_task(responses, task)
         return results
 
@@ -100,14 +104,15 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
         task. `loop_may_answer` says that asyncio tasks are pending, so the event loop has to run.
         """
         tasks = [member for task in self._runtime.batch for member in task.members()]
-        # An asyncio task may take its sender later, or drop the request, which is an answer too.
-        sender_of = InferenceRequest.get_response_sender if loop_may_answer else _SENDER
+        # An asyncio task may ask for its sender later, so make them all now. If it drops the
+        # request instead, the sender's finalizer fails that request.
+        sender_of = InferenceRequest.get_response_sender if loop_may_answer else _sender_if_taken
         replies = [SingleReply.of(sender_of(request)) for request in requests]
         if returned is None:
             returned = [None] * len(tasks)
         if not isinstance(returned, list | tuple) or len(returned) != len(tasks):
-            return returned
-        requests.clear()  # Or a sender that the model has dropped would look as if it were in use.
+            return returned  # `scatter` reports the fault.
+        requests.clear()  # These references would keep alive a sender that the model has dropped.
 
         def collect() -> list[Any]:
             return [
@@ -131,6 +136,7 @@ class TritonBackend(Backend[list[InferenceRequest], Any]):
 
 
 def _has_gaps(returned: object) -> bool:
+    """Whether `execute` has left any request without a response."""
     return returned is None or (isinstance(returned, list | tuple) and None in returned)
 
 

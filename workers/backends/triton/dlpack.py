@@ -15,11 +15,13 @@ from ....core.datatypes import BF16, BYTES, datatype_of, numpy_dtype
 from ....core.tensor import Array
 from .errors import TritonModelException
 
+#: What `__dlpack_device__` returns for main memory: kDLCPU, and device 0.
 CPU_DEVICE = (1, 0)
 
-_HOST_DEVICES = (1, 3)  # Plain, and pinned for CUDA.
-_UINT, _BFLOAT = 1, 4
-#: Where the tensor starts in each kind of capsule.
+_HOST_DEVICES = (1, 3)  # kDLCPU, and kDLCUDAHost, which is pinned main memory.
+_UINT, _BFLOAT = 1, 4  # The type codes kDLUInt and kDLBfloat.
+#: Where the `DLTensor` starts in each kind of capsule. In a versioned one, it follows a version
+#: and flags of 8 bytes each, and two pointers.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
 
 _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -128,6 +130,9 @@ def _header(capsule: object) -> _DLTensorHeader:
 
 
 def _writable(array: Array) -> Array:
-    """For a capsule with no version, in which read-only memory is never lent."""
+    """A writable view of an array that numpy has imported from a capsule with no version.
+
+    That is safe: such a capsule cannot mark memory read-only, so exporters put none in it.
+    """
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

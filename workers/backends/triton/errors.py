@@ -1,4 +1,4 @@
-"""Triton's errors, and what each is among ours."""
+"""Triton's error classes, and the mapping between its error codes and Batchline's errors."""
 
 from ....core import errors
 from .text import as_text
@@ -37,7 +37,7 @@ _CODES: dict[type[errors.BatchlineError], int] = {
     errors.Unsupported: TritonError.UNSUPPORTED,
     errors.Cancelled: TritonError.CANCELLED,
 }
-#: Of the kinds that share a code, the last is the most general.
+#: The reverse of `_CODES`. Where classes share a code the last wins, so it is the most general.
 _KINDS = {code: kind for kind, code in _CODES.items()}
 _KINDS[TritonError.ALREADY_EXISTS] = errors.InvalidRequest
 

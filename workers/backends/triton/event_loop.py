@@ -14,7 +14,10 @@ _MAX_BATCHES = 1024
 
 
 def run_on(runner: asyncio.Runner, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs one batch on the caller's thread. Unlike `Runner.run`, it survives a task's exit."""
+    """Run a coroutine to its end on the calling thread.
+
+    Unlike `Runner.run`, this goes on if another task on the loop calls `sys.exit`.
+    """
     task = runner.get_loop().create_task(coroutine)
     _run_until(task)
     return task.result()
@@ -37,13 +40,15 @@ class BackgroundLoop:
         future.add_done_callback(self._batches.discard)
 
     def wait_until_free(self, timeout_s: float | None, on_blocked: Callable[[], None]) -> None:
-        """Until the loop has begun every batch, is not blocked, and has room for another.
+        """Wait until the loop has begun every batch, is not blocked, and has room for another.
 
         `on_blocked` is called whenever the loop has made no turn for `timeout_s`.
         """
         begun = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)
-        while not wait([begun], timeout_s).done:  # That takes several turns, and each may be slow.
-            self._loop.call_soon_threadsafe((turned := threading.Event()).set)
+        while not wait([begun], timeout_s).done:
+            # `begun` takes several turns of the loop. Only a single slow turn counts as blocked.
+            turned = threading.Event()
+            self._loop.call_soon_threadsafe(turned.set)
             if not turned.wait(timeout_s):
                 on_blocked()
         if len(batches := self._batches.copy()) >= _MAX_BATCHES:
@@ -56,7 +61,7 @@ class BackgroundLoop:
 
 
 def _run_until(future: asyncio.Future[Any]) -> None:
-    """A task's `sys.exit` ends that task alone, as any other exception would."""
+    """Run the future's loop until it is done. A task's `sys.exit` ends only that task."""
     loop = future.get_loop()
     future.add_done_callback(lambda _: loop.stop())
     while not future.done():

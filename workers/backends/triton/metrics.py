@@ -12,6 +12,7 @@ from .errors import TritonModelException
 from .runtime import Runtime
 from .text import as_text
 
+# Prometheus's rules for the names of metrics and labels.
 _NAME = re.compile(r"(?!__)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 
@@ -47,8 +48,8 @@ class MetricFamily:
                 f"{self._name}: a histogram, and nothing else, needs buckets"
             )
         for name in labels or ():
-            taken = name == "le" and buckets is not None
-            if taken or not (isinstance(name, str) and _LABEL.fullmatch(name)):
+            is_reserved = name == "le" and buckets is not None  # It holds a bucket's bound.
+            if is_reserved or not (isinstance(name, str) and _LABEL.fullmatch(name)):
                 raise TritonModelException(f"{self._name}: {brief(name)} cannot be a label's name")
         pairs: Labels = tuple(sorted((n, _text(value)) for n, value in (labels or {}).items()))
         bounds = [float(bound) for bound in (() if buckets is None else buckets)]

@@ -52,7 +52,10 @@ ModelConfig = _shown_as("ModelConfig", AutoCompleteConfig)
 
 
 def import_for(spec: InstanceSpec, caller: ModelCaller) -> ModuleType:
-    """Each model has a module of its own, since a unit test may load several models."""
+    """Import a fresh `triton_python_backend_utils`, and tie it to this model.
+
+    Each model has a module of its own, since a unit test may load several in one process.
+    """
     if FOLDER not in sys.path:
         sys.path.insert(0, FOLDER)
     for name in MODULES:
@@ -94,13 +97,13 @@ def new_names() -> dict[str, Any]:
         with _as_tritons_exception():
             runtime.caller.unload(as_text(model_name), dependents=unload_dependents)
 
-    def bound(base: type) -> type:
+    def with_runtime(base: type) -> type:
         return type(base.__name__, (base,), {"__slots__": (), "_runtime": runtime})
 
     functions = get_model_dir, is_model_ready, load_model, unload_model
-    own = bound(InferenceRequest), bound(MetricFamily), *functions
-    names = {value.__name__: value for value in (*_SHARED, *own)}
-    for source in (requests, senders, tensors):
+    per_model = with_runtime(InferenceRequest), with_runtime(MetricFamily), *functions
+    names = {value.__name__: value for value in (*_SAME_FOR_ALL_MODELS, *per_model)}
+    for source in (requests, senders, tensors):  # Triton's constants are defined where they apply.
         names |= {name: value for name, value in vars(source).items() if name.startswith("TRITON")}
     return names | {"json": json, "np": np, "struct": struct}  # `import *` brings these in Triton.
 
@@ -156,7 +159,7 @@ def _as_tritons_exception() -> Iterator[None]:
         raise TritonModelException(str(error)) from None
 
 
-_SHARED: tuple[Any, ...] = (
+_SAME_FOR_ALL_MODELS: tuple[Any, ...] = (
     InferenceResponse,
     InferenceTrace,
     Logger,

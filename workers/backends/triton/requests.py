@@ -52,8 +52,13 @@ class InferenceRequest:
     """A request that was passed to `execute`, or one that the model makes for another model."""
 
     __slots__ = (
-        *("_callee", "_cohort", "_inputs", "_is_rescheduled"),
-        *("_position", "_request", "_sender"),
+        "_callee",
+        "_cohort",
+        "_inputs",
+        "_is_rescheduled",
+        "_position",
+        "_request",
+        "_sender",
     )
 
     #: Each model has a subclass that sets its runtime.
@@ -95,20 +100,30 @@ class InferenceRequest:
             self._request = Request("", "", {}, **request_options(model_name, options))
         except InvalidRequest as error:
             raise TritonModelException(str(error)) from None
-        #: None in a request that was passed to `execute`.
+        #: The model to call. None in a request that was passed to `execute`.
         self._callee: str | None = model_name
-        #: That of the request itself, or in a call, that of the request whose trace it has.
-        self._cohort, self._position = trace._task if trace else None, 0
+        #: In a request that was passed to `execute`: its task, and which member of that it is.
+        #: In a call: the task that `trace` names, if any, which has only one member.
+        self._cohort = trace._task if trace else None
+        self._position = 0
         self._sender: ResponseSender | None = None
         self.set_flags(flags)
 
     @classmethod
     def _of(cls, task: Task) -> list[Self]:
-        """A request for each member. Its tensors are its rows of one array for the cohort."""
-        requests, new, count, shared = [], object.__new__, task.count, task.request
+        """Make the requests that `execute` gets for a task: one for each member.
+
+        Their tensors are views of one array for each input. This runs for every request, so it
+        skips `__init__`, with its checks and copies.
+        """
+        requests = []
+        new = object.__new__
+        count, cohort_request = task.count, task.request
         for position in range(count):
             request = new(cls)
-            request._cohort, request._position, request._request = task, position, shared
+            request._cohort = task
+            request._position = position
+            request._request = cohort_request
             request._callee = request._sender = None
             request._inputs = {}
             requests.append(request)
@@ -122,6 +137,7 @@ class InferenceRequest:
 
     @property
     def _task(self) -> Task | None:
+        """The task for this one member of `_cohort`. Only asking for it divides the cohort."""
         return self._cohort and self._cohort.members()[self._position]
 
     def inputs(self) -> list[TritonTensor]:
@@ -147,7 +163,7 @@ class InferenceRequest:
         )
 
     def set_flags(self, flags: int) -> None:
-        # On a copy: the instance goes by the flags with which the request came.
+        # Change a copy, since the instance still needs the flags with which the request came.
         self._request = replace(
             self._request,
             sequence_start=bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
@@ -184,7 +200,7 @@ class InferenceRequest:
         if decoupled:
             return self._stream()
         with self._runtime.waiting():
-            return _response(self._infer())
+            return _response_of(self._infer())
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         """Starts the call at once. Cancelling the future cancels the call.
@@ -202,7 +218,7 @@ class InferenceRequest:
         async def respond() -> InferenceResponse:
             with contextlib.suppress(BatchlineError):
                 await call
-            return _response(call)
+            return _response_of(call)
 
         outcome = loop.create_task(respond())
         outcome.add_done_callback(lambda _: call.cancel())
@@ -227,29 +243,38 @@ class InferenceRequest:
             raise TritonModelException(
                 "this request was passed to execute; make a new InferenceRequest to call a model"
             )
-        tasks, inputs = self._runtime.begin_call(self._task), {}
+        tasks = self._runtime.begin_call(self._task)
+        inputs = {}
         for name, tensor in self._inputs.items():
             try:
                 inputs[name] = tensor._to_wire()
             except ValueError as error:
                 raise InvalidRequest(f"model {self._callee!r}: input {name!r} {error}") from None
-        fields = {name: getattr(self._request, name) for name in _FIELDS}
+        fields = {name: getattr(self._request, name) for name in _CALL_FIELDS}
+        # A call that is clearly for one request joins that request's trace, and has its tenant.
         owner = self._task or (tasks[0] if len(tasks) == 1 else None)
         if owner and owner.span:
             fields["traceparent"] = str(owner.span)
         if owner and owner.request.tenant:
             fields["tenant"] = owner.request.tenant
-        blocks = functools.partial(self._runtime.blocks, self._runtime.batch)
+        blocks = functools.partial(self._runtime.holds_up_instance, self._runtime.batch)
         return ModelCall(self._callee, inputs, fields, tasks, blocks)
 
 
-_FIELDS = (
-    *("id", "outputs", "version", "parameters", "queue_timeout"),
-    *("sequence_id", "sequence_start", "sequence_end"),
+#: The fields of a `Request` that a model can set on a call.
+_CALL_FIELDS = (
+    "id",
+    "outputs",
+    "version",
+    "parameters",
+    "queue_timeout",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
 )
 
 
-def _response(call: Future[Result] | asyncio.Future[Result]) -> InferenceResponse:
+def _response_of(call: Future[Result] | asyncio.Future[Result]) -> InferenceResponse:
     try:
         return InferenceResponse._of(call.result())
     except BatchlineError as error:

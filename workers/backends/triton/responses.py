@@ -63,16 +63,18 @@ class ResponseIterator:
         self._runtime = runtime
         self._results: deque[Result] = deque()
         self._replies: Replies | None = None
-        # Not the loop's own pool, whose few threads would limit how many calls can wait at once.
+        # `async for` waits on this thread. The event loop's default pool has few threads, which
+        # would limit how many calls can wait at once.
         self._reader = ThreadPoolExecutor(1)
         if isinstance(replies, BatchlineError):
             self._results.append(failure(replies))
         else:
             self._replies = replies
-            weakref.finalize(self, replies.cancel)  # Or the other model would wait for good.
+            # If the iterator is dropped, the other model must not wait for its reader forever.
+            weakref.finalize(self, replies.cancel)
 
     def cancel(self) -> None:
-        """What follows is a response with the code CANCELLED, unless all had come already."""
+        """Cancel the call. Unless it had ended, its last response has the code CANCELLED."""
         if (replies := self._replies) is not None:
             replies.cancel()
 
@@ -95,7 +97,7 @@ class ResponseIterator:
         return next(self)
 
     async def _ready(self) -> Self:
-        """Wait, without blocking the event loop, until `next` would not."""
+        """Wait, without blocking the event loop, until `next` can return at once."""
         if not self._results and self._replies is not None:
             await asyncio.wrap_future(self._reader.submit(self._fetch))
         return self
@@ -112,7 +114,7 @@ class ResponseIterator:
 
 
 def as_parameters(parameters: Mapping[str, Any] | str) -> dict[str, Any]:
-    """JSON is taken too, so that what `parameters()` returns can be passed on."""
+    """A dict of the parameters. They may be JSON, which is what `parameters()` returns."""
     if isinstance(decoded := as_text(parameters), str):
         try:
             decoded = json.loads(decoded or "{}")

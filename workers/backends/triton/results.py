@@ -30,7 +30,7 @@ class ResponseConverter:
         self._warn_undeclared = functools.lru_cache(maxsize=1024)(self._warn_of_name)
 
     def for_task(self, responses: Sequence[object], task: Task) -> list[Result]:
-        """The results of the task's members, who have one of these responses each."""
+        """The results for a task, given a response for each member. Alike neighbours share one."""
         if task.count == 1:
             return self._join_or_separate(responses, task)
         runs = itertools.groupby(responses, _layout)
@@ -56,7 +56,8 @@ class ResponseConverter:
             )
         if (error := response._error) is not None:
             return failure(from_triton(error).within(str(self._backend.config)))
-        outputs, count = {}, len(alike)
+        outputs = {}
+        count = len(alike)
         for at, returned in enumerate(response._tensors):
             if not isinstance(returned, TritonTensor):
                 raise self._backend.fault(
@@ -72,6 +73,7 @@ class ResponseConverter:
                 else:
                     rows = np.concatenate([each._tensors[at]._array for each in alike])
                     tensor = TritonTensor._around(name, rows)._to_output(self._backend.device)
+                    # A cohort's tensor has one member's shape, and the data of all its members.
                     tensor = tensor.with_shape(returned._array.shape)
             except ValueError as problem:
                 raise self._backend.fault(f"output {name!r} {problem}") from None
@@ -86,9 +88,10 @@ class ResponseConverter:
         self._backend.warn_once(name, undeclared_output(self._backend.config, name))
 
     def _check_output(self, name: str, datatype: str, shape: Shape) -> Shape | None:
-        """The shape that the configuration gives the output instead, if any. An output that is
-        unlike its configuration gets only a warning: Triton does not check outputs, and working
-        repositories rely on that.
+        """Check an output. Returns the shape that its `reshape` gives it, or None for no change.
+
+        One that is unlike its configuration gets only a warning: Triton does not check outputs, and
+        working repositories rely on that.
         """
         if problem := output_problem(self._backend.config, name, datatype, shape):
             self._backend.warn_once(name, problem)
@@ -104,7 +107,10 @@ class ResponseConverter:
 
 
 def _layout(response: Any) -> Hashable:
-    """Equal for responses that can share a result. Any other gets what equals nothing else."""
+    """A key that is equal for responses that can be joined into one result.
+
+    A response that must stay apart gets a new `object()`, which equals no other key.
+    """
     if type(response) is not InferenceResponse or response._error or response._parameters:
         return object()
     layout: tuple[Hashable, ...] = ()

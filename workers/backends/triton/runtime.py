@@ -15,7 +15,11 @@ from .errors import TritonModelException
 
 
 class Runtime:
-    """One model's way to other models, and the requests that it is running."""
+    """The state that one model's `pb_utils` shares with its backend.
+
+    It has the model's way to call others, and tracks which requests are running, so that a call
+    can be tied to those that it is for.
+    """
 
     def __init__(self) -> None:
         #: None in a process that the model has spawned.
@@ -27,11 +31,14 @@ class Runtime:
         self.on_call: Callable[[], None] | None = None
         #: The batch that keeps the instance from starting another, if there is one.
         self.batch: Sequence[Task] = ()
-        #: The event loops that are blocked in a wait for a call.
+        #: The event loops that are blocked in a wait for a call. None is a thread with no loop.
         self._blocked_loops: set[asyncio.AbstractEventLoop | None] = set()
-        #: A decoupled model's streams: those of this thread or coroutine, and all of them.
-        self._own: ContextVar[Sequence[ResponseStream]] = ContextVar("streams", default=())
-        self._streams: weakref.WeakValueDictionary[int, ResponseStream] = (
+        #: The streams of the decoupled batch that this thread or coroutine is running.
+        self._current_streams: ContextVar[Sequence[ResponseStream]] = ContextVar(
+            "streams", default=()
+        )
+        #: All of a decoupled model's streams, by `id`.
+        self._all_streams: weakref.WeakValueDictionary[int, ResponseStream] = (
             weakref.WeakValueDictionary()
         )
 
@@ -44,12 +51,13 @@ class Runtime:
 
     @contextlib.contextmanager
     def serving(self, streams: Sequence[ResponseStream]) -> Iterator[None]:
-        self._streams.update({id(stream): stream for stream in streams})
-        token = self._own.set(streams)
+        """Tie calls to these streams, if made in the body or by an asyncio task that it starts."""
+        self._all_streams.update({id(stream): stream for stream in streams})
+        token = self._current_streams.set(streams)
         try:
             yield
         finally:
-            self._own.reset(token)
+            self._current_streams.reset(token)
 
     @contextlib.contextmanager
     def occupied_by(self, streams: Sequence[ResponseStream]) -> Iterator[None]:
@@ -69,12 +77,18 @@ class Runtime:
         finally:
             self._blocked_loops.discard(loop)
 
-    def blocks(self, batch: Sequence[Task]) -> bool:
-        """Whether a call that was made during this batch is holding up the instance."""
+    def holds_up_instance(self, batch: Sequence[Task]) -> bool:
+        """Whether a call that was made during `batch` keeps the instance from starting other work.
+
+        It does while that batch is still running, or while any call blocks an event loop.
+        """
         return (bool(batch) and batch is self.batch) or any(self._blocked_loops.copy())
 
     def begin_call(self, traced: Task | None) -> tuple[Task, ...]:
-        """The requests that a call made here and now may be for."""
+        """Note that the model is making a call, and return the requests that it may be for.
+
+        `traced` is the request that the call names with `trace=`, if it does.
+        """
         decoupled = self.model().config.decoupled
         if self.on_call is None:
             raise TritonModelException(
@@ -85,12 +99,12 @@ class Runtime:
             return tuple(
                 [each for task in self.batch if not task.filler for each in task.members()]
             )
-        own = self._own.get()
+        current = self._current_streams.get()
         # An asyncio task may outlive the batch that made it, and then name another request.
-        if own and (traced is None or not all(stream.closed for stream in own)):
-            return tuple([s.task for s in own if not s.closed or s.was_stopped])
+        if current and (traced is None or not all(stream.closed for stream in current)):
+            return tuple([s.task for s in current if not s.closed or s.was_stopped])
         # A thread of the model's own could be working for any request, unless it says for which.
         if traced is not None:
             return (traced,)
-        streams = [stream for ref in self._streams.valuerefs() if (stream := ref())]
+        streams = [stream for ref in self._all_streams.valuerefs() if (stream := ref())]
         return tuple([stream.task for stream in streams if not stream.closed])

@@ -14,9 +14,11 @@ from .tensors import TritonTensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
-_LOOK_S = 0.05
-#: After this many looks, a sender may be alive only because it is part of a cycle.
-_COLLECT_AFTER = 100
+#: How often a wait for a sender's response checks whether the request has been cancelled.
+_POLL_S = 0.05
+#: A long wait collects garbage now and then. A sender that the model has dropped into a reference
+#: cycle fails its request only when it is collected.
+_POLLS_PER_COLLECTION = 100
 
 
 class ResponseSender:
@@ -43,7 +45,10 @@ class StreamSender(ResponseSender):
         self._stream = stream
 
     def mute(self) -> None:
-        """Its `execute` has raised. A thread that still has it must not add to a second run."""
+        """Ignore all later sends, because `execute` has raised.
+
+        The request may run again, and a thread that still has this sender must not add to that run.
+        """
         self._pass_on = lambda _response, _final: None
 
 
@@ -71,7 +76,7 @@ class SingleReply:
     def take(self, response: InferenceResponse | None, _final: bool) -> None:
         if response is None:
             self.fail("it sent the final flag without a response")
-        elif not self.put(_as_it_is_now(response)):
+        elif not self.put(_snapshot(response)):
             raise TritonModelException("only a decoupled model can send a second response")
 
     def put(self, response: InferenceResponse) -> bool:
@@ -84,18 +89,21 @@ class SingleReply:
         self.put(InferenceResponse(error=problem))
 
     def wait(self) -> InferenceResponse:
-        looks = 0
-        while not self._settled.wait(_LOOK_S):
+        polls = 0
+        while not self._settled.wait(_POLL_S):
             if self._task.cancelled:
                 error = TritonError("the request was cancelled", TritonError.CANCELLED)
                 return InferenceResponse(error=error)
-            if (looks := looks + 1) % _COLLECT_AFTER == 0:
+            if (polls := polls + 1) % _POLLS_PER_COLLECTION == 0:
                 gc.collect()
         return self._responses[0]
 
 
-def _as_it_is_now(response: InferenceResponse) -> InferenceResponse:
-    """It is converted only after `execute`, and by then the model may have refilled its memory."""
+def _snapshot(response: InferenceResponse) -> InferenceResponse:
+    """A copy of a response, with its tensors in main memory copied too.
+
+    It is converted only after `execute` returns, and by then the model may have reused that memory.
+    """
     if type(response) is not InferenceResponse:
         return response
     tensors = [t._detached() if type(t) is TritonTensor else t for t in response._tensors]

@@ -29,7 +29,7 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
 
 #: The tensors that may lie in the arena, by id, and the lock under which one enters or leaves it.
 _IN_ARENA: "weakref.WeakValueDictionary[int, TritonTensor]" = weakref.WeakValueDictionary()
-_MOVING = threading.RLock()
+_ARENA_LOCK = threading.RLock()
 
 
 class TritonTensor:
@@ -37,7 +37,8 @@ class TritonTensor:
 
     __slots__ = ("__weakref__", "_array", "_name")
 
-    #: During a batch of steps, this copies a large array to where its readers will find it.
+    #: Copies a large array into the arena, which saves a second copy when it becomes an output.
+    #: The backend sets it only during a batch whose outputs may stay there.
     _copy_large: ClassVar[Callable[[Array], Array] | None] = None
 
     def __init__(self, name: str | bytes, numpy_array: Array) -> None:
@@ -46,7 +47,7 @@ class TritonTensor:
         copy = TritonTensor._copy_large
         if copy and type(numpy_array) is np.ndarray and numpy_array.nbytes >= LARGE_BYTES:
             self._array = copy(numpy_array)
-            with _MOVING:
+            with _ARENA_LOCK:
                 _IN_ARENA[id(self)] = self
         else:
             self._array = np.array(numpy_array, order="C")
@@ -58,6 +59,7 @@ class TritonTensor:
 
     @classmethod
     def _around(cls, name: str, array: Array) -> Self:
+        """A tensor that shares the array, where the constructor would copy it."""
         tensor = cls.__new__(cls)
         tensor._name, tensor._array = name, array
         return tensor
@@ -93,7 +95,7 @@ class TritonTensor:
         return dlpack.CPU_DEVICE if self.is_cpu() else self._array.__dlpack_device__()
 
     def __getstate__(self) -> object:
-        """For `copy` and `pickle`: a second tensor on the block would not be in `_IN_ARENA`."""
+        """Leave the arena before a `copy` or `pickle`: `_IN_ARENA` would not know of the copy."""
         self._leave_arena()
         return super().__getstate__()
 
@@ -104,20 +106,20 @@ class TritonTensor:
         return self
 
     def _leave_arena(self) -> None:
-        """Threads that do this together all end up with the same array."""
-        with _MOVING:
+        """Copy the array out of the arena. The lock makes racing threads share one copy."""
+        with _ARENA_LOCK:
             if type(self._array) is ArenaArray:
                 self._array = np.array(self._array)
 
     def _to_wire(self) -> Tensor:
-        """The tensor as a call carries it. Raises `ValueError`."""
+        """The tensor as an input of a call to another model. Raises `ValueError`."""
         array: Any = self._array
         if not self.is_cpu():
             array = dlpack.to_host(array)
         return from_array(_stringified(array) if array.dtype.hasobject else array)
 
     def _to_output(self, device: Device) -> Tensor:
-        """As `_to_wire`, but for the device to deliver."""
+        """The tensor as an output. It may be a view of the array until `Device.deliver`."""
         array = self._array
         if isinstance(array, np.ndarray):
             return device.tensor(_stringified(array) if array.dtype.hasobject else array)
@@ -125,14 +127,18 @@ class TritonTensor:
 
 
 def _before_fork() -> None:
-    """A child shares the arena, so it would see its tensors change as its parent reuses blocks."""
-    _MOVING.acquire()  # Or the child might find it held by a thread that it does not have.
+    """Copy every tensor out of the arena.
+
+    A forked child shares the arena, so its tensors would change as its parent reuses the blocks.
+    """
+    # Held across the fork, or the child might find it held by a thread that it does not have.
+    _ARENA_LOCK.acquire()
     for tensor in _IN_ARENA.values():
         tensor._leave_arena()
 
 
 os.register_at_fork(
-    before=_before_fork, after_in_parent=_MOVING.release, after_in_child=_MOVING.release
+    before=_before_fork, after_in_parent=_ARENA_LOCK.release, after_in_child=_ARENA_LOCK.release
 )
 
 
@@ -161,7 +167,7 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
 
 
 def _stringified(array: Array) -> Array:
-    """Triton writes out whatever is not bytes as its text."""
+    """Replace each element that is not bytes with its `str`, as Triton does."""
     if set(map(type, array.flat)) <= {bytes, str}:
         return array
     elements = (e if isinstance(e, bytes) else str(e) for e in array.flat)
