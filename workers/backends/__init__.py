@@ -1,4 +1,10 @@
-"""The ways to run a model.
+"""The backends, each of which loads and runs one kind of model.
+
+    Backend (base.py)              what a runner calls: gather, compute and scatter
+      TritonBackend (triton/)      a `TritonPythonModel`, which gets a list of separate requests
+      ArrayBackend (arrays.py)     any model that gets one array for each input
+        NativeBackend              a `batchline.Model`; `SteppingBackend` if it defines `step`
+        onnx.py, pytorch.py, openvino.py, tensorflow.py, fil.py
 
 Each is imported only when it is used, so a process loads only the libraries that its model needs.
 """

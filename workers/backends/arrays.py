@@ -30,8 +30,12 @@ class ArrayBackend(Backend[Gathered, Computed]):
     strict_shapes = True
 
     def join_inputs(self, tasks: list[Task]) -> dict[str, Array]:
-        """One array for each input, where the model takes it. Shape tensors stay in main memory."""
-        arrays, device = {}, self.device if self.takes_gpu_inputs else _MAIN_MEMORY
+        """Join the tasks' rows into one array for each input, and add Triton's `batch_input`s.
+
+        The arrays are on the device if the model takes them there. Shape tensors never are.
+        """
+        arrays = {}
+        device = self.device if self.takes_gpu_inputs else _MAIN_MEMORY
         for name, first in tasks[0].inputs.items():
             spec = self.config.model_inputs[name]
             if spec.batched:
@@ -61,13 +65,13 @@ class ArrayBackend(Backend[Gathered, Computed]):
         """Whether the batch has several requests, and would be run in halves if it raised."""
         return not self.config.stateful and sum(t.count for t in tasks if not t.filler) > 1
 
-    def with_scalars_bare(
+    def unwrap_scalar_inputs(
         self, inputs: dict[str, Array], scalars: Iterable[str], tasks: list[Task]
     ) -> dict[str, Array]:
-        """The inputs that a graph takes as `scalars` lose the dims of 1 that Triton gives them.
+        """Make 0-d arrays of the inputs named in `scalars`, which Triton configures with dims of 1.
 
-        A graph could apply one request's scalar to another's rows. So such a batch raises, and its
-        requests run one at a time.
+        In a batch of several requests such an input has several values, and a graph could apply one
+        request's to another's rows. So that batch raises, and its requests are rerun separately.
         """
         for name in scalars:
             if name not in inputs:
@@ -78,8 +82,8 @@ class ArrayBackend(Backend[Gathered, Computed]):
                 raise self.fault(f"input {name!r} is a scalar in the graph, so it cannot batch")
         return inputs
 
-    def with_scalars_shaped(self, outputs: dict[str, Array]) -> dict[str, Array]:
-        """Triton spells a scalar with dims of 1, so a scalar that is configured so gets them."""
+    def wrap_scalar_outputs(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        """Give each 0-d output the dims of 1 with which Triton configures a scalar, if they fit."""
         for name, array in outputs.items():
             if not array.ndim:
                 dims = self.config.model_outputs[name].full_model_dims
@@ -93,15 +97,17 @@ class ArrayBackend(Backend[Gathered, Computed]):
         parts: list[dict[str, Tensor]] = [{} for _ in tasks]
         if self.config.document["batch_output"]:
             values = dict(values)
-            self._scatter_flat(values, tasks, parts)
-        for spec, array in self._checked(values):
+            self._scatter_batch_outputs(values, tasks, parts)
+        for spec, array in self._checked_arrays(values):
             if spec.batched and len(array) != rows:
                 raise self.fault(
                     f"output {spec.name!r} has {len(array)} rows but the batch has {rows}"
                 )
             whole = self._tensor(spec, array)
-            row_shape, row_bytes = whole.shape[1:], ITEM_SIZES[spec.datatype] * array.size // rows
-            name, datatype, data, end = spec.name, spec.datatype, whole.data, 0
+            row_shape = whole.shape[1:]
+            row_bytes = ITEM_SIZES[spec.datatype] * array.size // rows
+            name, datatype, data = spec.name, spec.datatype, whole.data
+            end = 0
             for task, outputs in zip(tasks, parts, strict=True):
                 start, end = end, end + task.rows
                 if name not in task.outputs:
@@ -111,28 +117,37 @@ class ArrayBackend(Backend[Gathered, Computed]):
                     continue
                 if task.rows == rows:
                     part = data
-                elif datatype == BYTES:
+                elif datatype == BYTES:  # Its rows differ in size, so they are encoded again.
                     part = self._tensor(spec, array[start:end]).data
                 else:
                     part = data[start * row_bytes : end * row_bytes]
+                # A cohort's tensor has one member's shape, and the data of all its members.
                 outputs[name] = as_tensor((datatype, (task.rows // task.count, *row_shape), part))
         return [
-            Result(self._complete(outputs, task), count=task.count)
+            Result(self._require_all_outputs(outputs, task), count=task.count)
             for outputs, task in zip(parts, tasks, strict=True)
         ]
 
     def own_outputs(self, values: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
         """Outputs that were made for one request, and may have any number of rows."""
-        wanted = [(spec, a) for spec, a in self._checked(values) if spec.name in task.outputs]
-        return self._complete({spec.name: self._tensor(spec, a) for spec, a in wanted}, task)
+        outputs = {
+            spec.name: self._tensor(spec, array)
+            for spec, array in self._checked_arrays(values)
+            if spec.name in task.outputs
+        }
+        return self._require_all_outputs(outputs, task)
 
-    def _scatter_flat(
+    def _scatter_batch_outputs(
         self, values: dict[str, Any], tasks: list[Task], parts: list[dict[str, Tensor]]
     ) -> None:
-        """Move each `batch_output` from `values` into the parts."""
+        """Remove each of Triton's `batch_output`s from `values`, and share it out among `parts`.
+
+        Such an output is flat. A task's source input gives the shape of that task's piece.
+        """
         for item in self.config.document["batch_output"]:
             for name in values.keys() & item["target_name"]:
-                spec, source = self.config.outputs[name], item["source_input"][0]
+                spec = self.config.outputs[name]
+                source = item["source_input"][0]
                 try:
                     flat = self.device.adopt(values.pop(name), spec.datatype).reshape(-1)
                     shapes = [scattered_shape(spec, task.inputs[source].shape) for task in tasks]
@@ -145,11 +160,12 @@ class ArrayBackend(Backend[Gathered, Computed]):
                     raise self.fault(f"output {name!r} {error}") from None
                 pieces = [flat[start:end] for start, end in itertools.pairwise([0, *ends])]
                 for task, outputs, piece, shape in zip(tasks, parts, pieces, shapes, strict=True):
-                    [(_, array)] = self._checked({name: piece.reshape(shape)})
+                    [(_, array)] = self._checked_arrays({name: piece.reshape(shape)})
                     if name in task.outputs:
                         outputs[name] = self._tensor(spec, array)
 
-    def _checked(self, values: Mapping[str, Any]) -> list[tuple[TensorSpec, Array]]:
+    def _checked_arrays(self, values: Mapping[str, Any]) -> list[tuple[TensorSpec, Array]]:
+        """Make an array of each value that the model returned, and check it against its spec."""
         checked = []
         for name, value in values.items():
             spec = self.config.model_outputs.get(name)
@@ -166,8 +182,9 @@ class ArrayBackend(Backend[Gathered, Computed]):
             checked.append((self.config.model_outputs[name], array))
         return checked
 
-    def _complete(self, outputs: dict[str, Tensor], task: Task) -> dict[str, Tensor]:
-        # For a step, the coordinator reports a gap: it knows which tensor is left waiting.
+    def _require_all_outputs(self, outputs: dict[str, Tensor], task: Task) -> dict[str, Tensor]:
+        # An ensemble's step is not `pulled`. Its coordinator reports a missing output instead,
+        # since it knows which tensor of the ensemble is left waiting.
         if len(outputs) < len(task.outputs) and task.pulled and not self.config.decoupled:
             name = next(name for name in task.outputs if name not in outputs)
             raise self.fault(f"output {name!r} was not returned")

@@ -1,4 +1,4 @@
-"""What every backend does."""
+"""The interface of every backend, and how a model's exceptions become its callers' errors."""
 
 import asyncio
 import logging
@@ -21,16 +21,22 @@ from ..streams import ResponseStream
 
 log = logging.getLogger(__name__)
 
+#: What a backend's `gather` returns, and what its `compute` returns.
 Gathered = TypeVar("Gathered")
 Computed = TypeVar("Computed")
 
 #: What a model may raise that is no `Exception`, and would end the instance if it got through.
 EXITS = (SystemExit, asyncio.CancelledError)
+#: How much of a model's traceback travels with its error.
 _TRACEBACK_CHARACTERS = 8000
 
 
 class Backend(ABC, Generic[Gathered, Computed]):
-    """Owns one loaded model and its device. A batch runs in three parts, which are timed apart."""
+    """Owns one loaded model and its device.
+
+    An ordinary batch goes through `gather`, `compute` and `scatter`, which are timed separately.
+    A decoupled batch goes to `begin` instead, and its streams then to `advance` and `release`.
+    """
 
     #: Whether the model has called another. If so, its instance drains before the others do.
     calls_models = False
@@ -62,12 +68,14 @@ class Backend(ABC, Generic[Gathered, Computed]):
 
     @abstractmethod
     def scatter(self, inputs: Gathered, outputs: Computed, tasks: list[Task]) -> list[Result]:
-        """The results of the tasks' members in order, with the outputs that they asked for. No
-        result spans two tasks. The device has yet to deliver them.
+        """Split the outputs into results for the tasks' members, in order.
+
+        A result may cover several members of one task, but never two tasks. Its tensors may still
+        be views of the model's arrays, until `Device.deliver` copies them.
         """
 
     def begin(self, streams: list[ResponseStream]) -> list[ResponseStream]:
-        """Start a decoupled batch. Returns the streams that go on only through `advance`."""
+        """Start a decoupled batch. Returns the streams that need calls to `advance` to go on."""
         return streams
 
     def step_key(self, stream: ResponseStream) -> Hashable:
@@ -79,7 +87,7 @@ class Backend(ABC, Generic[Gathered, Computed]):
         raise NotImplementedError
 
     def restart(self, stream: ResponseStream) -> None:
-        """Forget all of a stream that has sent nothing, so that its next step is a first one."""
+        """Reset a stream that has sent nothing yet, so that its next step is like its first."""
 
     def release(self, stream: ResponseStream) -> None:
         """Called once for each stream that `begin` returned, after its last step."""
@@ -87,13 +95,14 @@ class Backend(ABC, Generic[Gathered, Computed]):
     def wait_until_free(self, timeout_s: float | None, on_blocked: Callable[[], None]) -> None:
         """Called after `begin`. Returns once the model could start another decoupled batch.
 
-        `on_blocked` is called whenever the model's code has not let go for `timeout_s`.
+        `on_blocked` is called each time the model has blocked its event loop for `timeout_s`.
         """
 
     def unload(self) -> None:
         """Called at a clean shutdown."""
 
     def response_parameters(self, parameters: Parameters | None) -> Parameters | None:
+        """A checked copy of the parameters that a model has put on a response."""
         if not parameters:
             return None
         try:
@@ -103,10 +112,10 @@ class Backend(ABC, Generic[Gathered, Computed]):
         return dict(parameters)
 
     def as_exception(self, raised: BaseException) -> Exception:
-        """Makes one of `EXITS` fail its requests, as any other exception does."""
+        """Wrap one of `EXITS` in an ordinary exception, so that it fails only its requests."""
         if isinstance(raised, Exception):
             return raised
-        if os.getpid() != self._pid:  # A child that the model has forked does mean to end.
+        if os.getpid() != self._pid:  # In a child that the model has forked, let the exit happen.
             raise raised
         return RuntimeError(f"the model ended with {raised!r}").with_traceback(raised.__traceback__)
 
@@ -116,6 +125,7 @@ class Backend(ABC, Generic[Gathered, Computed]):
             log.warning("%s: %s", self.config, problem)
 
     def fault(self, problem: str) -> OutputError:
+        """An error, for the caller to raise, that blames the model for `problem`."""
         return OutputError(f"{self.config}: {problem}")
 
 
@@ -137,7 +147,10 @@ def as_model_error(config: ModelConfig, raised: Exception) -> BatchlineError:
 
 
 def explain(backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]) -> BatchlineError:
-    """What the caller sees. What was not meant for the caller is logged with its traceback."""
+    """Turn an exception from running `tasks` into the error that their callers get.
+
+    An unexpected one is also logged with its traceback, and the device is checked for a fault.
+    """
     if not isinstance(raised, InvalidRequest | OutputError | Retry | TensorLost):
         ids = " ".join(filter(None, (task.request.id for task in tasks)))
         log.error("a request failed", exc_info=raised, extra={"request_id": ids})
@@ -146,15 +159,20 @@ def explain(backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]
 
 
 def may_run_again(config: ModelConfig, error: Exception) -> bool:
-    """Whether the requests of a batch that raised may be tried apart, to find the one at fault.
+    """Whether the requests of a batch that raised may be rerun separately, to find the bad one.
 
-    A `Retry` is meant for all of a batch, and a sequence's state cannot be made afresh.
+    Not after a `Retry`, which applies to the whole batch. Nor for a stateful model, since the
+    failed run may have changed its sequences' state.
     """
     return not (config.stateful or isinstance(error, Retry))
 
 
 def shared_by(config: ModelConfig, count: int, error: BatchlineError) -> BatchlineError:
-    """The error for this many streams. A refusal may be about any one, so it blames no caller."""
+    """The error to give each of `count` streams that failed together.
+
+    An `InvalidRequest` may be about any one of them, so it becomes a `ModelError`, which blames
+    no caller.
+    """
     if count > 1 and isinstance(error, InvalidRequest):
         return ModelError(f"{config}: one of the requests that ran together was bad: {error}")
     return error
@@ -163,8 +181,10 @@ def shared_by(config: ModelConfig, count: int, error: BatchlineError) -> Batchli
 def fail_touched(
     config: ModelConfig, batch: list[ResponseStream], error: BatchlineError
 ) -> list[ResponseStream]:
-    """End the streams of an `execute` that has raised. Returns those that start afresh instead,
-    each alone: the model had not touched them, so no reader has seen anything of them.
+    """Fail the streams of an `execute` that has raised, except those that can run again alone.
+
+    Returns the latter. They are the ones whose senders the model had not taken (`touched`), so no
+    reader has seen any of their responses.
     """
     may_repeat = len(batch) > 1 and may_run_again(config, error)
     again = [stream for stream in batch if may_repeat and not stream.touched]

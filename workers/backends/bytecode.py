@@ -15,7 +15,7 @@ _folders: set[Path] = set()
 
 class _ChecksumLoader(machinery.SourceFileLoader):
     def path_stats(self, path: str) -> dict[str, int]:
-        """The source's checksum takes the place of its time."""
+        """Report the source's checksum as its modification time, which the cache is checked by."""
         source = self.get_data(path)
         return {"mtime": zlib.crc32(source), "size": len(source)}
 
@@ -28,14 +28,18 @@ _new_finder = machinery.FileFinder.path_hook(
 
 
 def check_bytecode_in(folder: Path) -> None:
-    """Applies to what is imported from now on, from this folder or any inside it."""
+    """Check cached bytecode by checksum in all later imports from this folder or below."""
     _folders.add(folder)
     if _finder_for not in sys.path_hooks:
         sys.path_hooks.insert(0, _finder_for)
 
 
 def _finder_for(entry: str) -> PathEntryFinder:
-    """Installed packages keep Python's own check, or a read-only one would compile each time."""
+    """The `sys.path_hooks` entry: it takes the model's folders, apart from any `site-packages`.
+
+    Installed packages keep Python's own check. Their caches would fail ours, and a read-only
+    package would then be compiled at every import.
+    """
     path = Path(entry)
     below = (path.relative_to(folder) for folder in _folders if path.is_relative_to(folder))
     if not any("site-packages" not in rest.parts for rest in below):

@@ -36,6 +36,7 @@ class Forest:
         self.output = next(iter(spec.config.outputs), "output__0")
         declared = spec.config.outputs.get(self.output)
         wants_one = declared is not None and declared.model_dims[-1:] == (1,)
+        #: Whether a binary model's lone score, for class 1, is widened to both classes' scores.
         self._adds_class_zero = wants_probabilities and not wants_one
         self.features: int = self._model.num_feature
 
@@ -51,6 +52,7 @@ class Forest:
         return np.asarray(scores, np.float32).reshape(len(rows), math.prod(scores.shape[1:]))
 
     def tensors(self) -> tuple[dict[str, GraphTensor], dict[str, GraphTensor]]:
+        """The forest's input and output. A trial prediction shows how wide the output is."""
         width = self.predict(np.zeros((1, self.features), np.float32)).shape[1]
         return (
             {self.input: GraphTensor("FP32", (ANY, self.features))},
@@ -59,7 +61,7 @@ class Forest:
 
 
 class ForestBackend(ArrayBackend[Array, Array]):
-    """Owns a forest, whose numbers of features and outputs it has held to the configuration."""
+    """Owns a forest, whose input and output it has checked against the configuration."""
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)

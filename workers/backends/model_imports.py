@@ -19,9 +19,10 @@ def import_model(spec: InstanceSpec) -> ModuleType:
 
 
 def _import_backend(file: Path) -> ModuleType:
-    """A Python-based backend becomes the module `model`, with its folder at the end of the path.
+    """Import a Python-based backend as the module `model`, with its folder last on `sys.path`.
 
-    A package of its folder's name would hide the library that it runs, such as `vllm`.
+    It is not made part of a package, as a model's version is: one named after its folder, such as
+    `vllm`, would hide the library that it runs.
     """
     check_bytecode_in(file.parent)
     sys.path.append(str(file.parent))
@@ -44,7 +45,7 @@ def _import_version(file: Path, model_directory: Path) -> ModuleType:
     check_bytecode_in(model_directory)
     # A spawned child finds the package by its name, so the folder above it is on the path too.
     sys.path += map(str, dict.fromkeys([file.parent, file.parent.parent, model_directory]))
-    # Found by its place and not by its name, which anything earlier on the path could have too.
+    # Search only the parent folder: something earlier on `sys.path` could have the same name.
     found = importlib.machinery.PathFinder.find_spec(file.parent.name, [str(file.parent.parent)])
     if found is None or not file.exists():
         raise ConfigError(f"{file} is missing")

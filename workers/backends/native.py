@@ -16,6 +16,7 @@ from ..streams import ResponseStream
 from .arrays import ArrayBackend
 from .base import EXITS, as_model_error
 
+#: The joined inputs, and a `ModelRequest` for each member of each task that is not a filler.
 _Batch: TypeAlias = tuple[dict[str, Array], tuple[ModelRequest, ...]]
 
 
@@ -27,19 +28,23 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
         self._generators: dict[ResponseStream, Generator[None, None, None]] = {}
         self._model = model = model_class()
         model.config = copy.deepcopy(spec.config.document)
-        model.directory, model.device, model.xp = spec.directory, self.device.name, self.device.xp
+        model.directory = spec.directory
+        model.device = self.device.name
+        model.xp = self.device.xp
         model.load()
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        requests, array, batches = [], self.device.array, self.config.max_batch_size
+        requests = []
+        to_array = self.device.array
+        max_batch_size = self.config.max_batch_size
         end = 0
         for task in tasks:
-            each_rows = task.rows // task.count
+            member_rows = task.rows // task.count
             for position in range(task.count):
-                start, end = end, end + each_rows
+                start, end = end, end + member_rows
                 if not task.filler:
-                    rows = slice(start, end) if batches else slice(None)
-                    requests.append(ModelRequest(task, rows, array, position))
+                    rows = slice(start, end) if max_batch_size else slice(None)
+                    requests.append(ModelRequest(task, rows, to_array, position))
         return self.join_inputs(tasks), tuple(requests)
 
     def compute(self, inputs: _Batch) -> Any:
@@ -50,11 +55,13 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
             raise self.as_exception(raised) from None
 
     def scatter(self, inputs: _Batch, outputs: Any, tasks: list[Task]) -> list[Result]:
-        requests = inputs[1]
+        """`predict` returns a dict of arrays for the whole batch, or an item for each request."""
+        _, requests = inputs
         has_parameters = any(request.response_parameters for request in requests)
         if isinstance(outputs, Mapping):
             if not has_parameters:
                 return self.split_outputs(outputs, tasks)
+            # Each request may have parameters of its own, so cohorts are split into members.
             members = [member for task in tasks for member in task.members()]
             results = self.split_outputs(outputs, members)
         elif not isinstance(outputs, list | tuple):
@@ -64,31 +71,35 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
                 f"predict returned {len(outputs)} results for {len(requests)} requests"
             )
         else:
-            own = iter(outputs)
+            returned = iter(outputs)
             results = [
-                Result({}) if task.filler else self._own_result(next(own), task)
+                Result({}) if task.filler else self._result_of_item(next(returned), task)
                 for task in tasks
                 for _ in range(task.count)
             ]
-        each, asked, joined = iter(results), iter(requests), []
+        # There is now a result for each member. Add its parameters, and rejoin each cohort's.
+        results_left, requests_left = iter(results), iter(requests)
+        joined = []
         for task in tasks:
-            of_members = list(itertools.islice(each, task.count))
+            of_members = list(itertools.islice(results_left, task.count))
             for result in () if task.filler else of_members:
-                result.parameters = self.response_parameters(next(asked).response_parameters)
+                request = next(requests_left)
+                result.parameters = self.response_parameters(request.response_parameters)
             joined += join_results(of_members)
         return joined
 
     def advance(self, streams: list[ResponseStream]) -> None:
         [stream] = streams
         if stream not in self._generators:
-            self._generators[stream] = self._turns(stream)
+            self._generators[stream] = self._send_responses(stream)
         next(self._generators[stream], None)
 
     def release(self, stream: ResponseStream) -> None:
-        if turns := self._generators.pop(stream, None):
-            turns.close()
+        if generator := self._generators.pop(stream, None):
+            generator.close()
 
-    def _turns(self, stream: ResponseStream) -> Generator[None, None, None]:
+    def _send_responses(self, stream: ResponseStream) -> Generator[None, None, None]:
+        """Run the model's `stream`, pausing after each response so that others get a turn."""
         arrays, [request] = self.gather([stream.task])
         responses = iter(self._model.stream(arrays, request))
         try:
@@ -105,6 +116,7 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
     def _next_response(
         self, values: Mapping[str, Any], request: ModelRequest, task: Task
     ) -> Result:
+        """Make a stream's next response of `values`. It uses up the request's parameters."""
         outputs = self.own_outputs(values, task)
         parameters = self.response_parameters(request.response_parameters)
         request.response_parameters = {}
@@ -113,7 +125,8 @@ class NativeBackend(ArrayBackend[_Batch, Any]):
     def unload(self) -> None:
         self._model.unload()
 
-    def _own_result(self, returned: object, task: Task) -> Result:
+    def _result_of_item(self, returned: object, task: Task) -> Result:
+        """One request's result, from its item in the list that `predict` has returned."""
         if isinstance(returned, Mapping):
             try:
                 return Result(self.own_outputs(returned, task))

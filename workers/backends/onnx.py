@@ -24,7 +24,9 @@ from .onnx_cuda import BoundSession, require_cuda, session_settings
 from .ragged import targets
 from .signature import GraphTensor, check_declared, check_rows, completed
 
+#: What error messages call the model.
 _GRAPH = "the ONNX graph"
+#: ONNX's element types whose datatype is not simply their name in upper case.
 _DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "string": BYTES}
 _THREAD_OPTIONS = {
     "intra_op_thread_count": "intra_op_num_threads",
@@ -56,7 +58,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
             for node in nodes
             if not node.shape and node.name in specs and set(specs[node.name].model_dims) <= {1}
         }
-        if self._scalars:
+        if self._scalars:  # ONNX Runtime shows a tensor of unknown rank as a scalar too.
             self._scalars -= _unranked(_graph_file(spec))
 
     def gather(self, tasks: list[Task]) -> _Batch:
@@ -64,33 +66,39 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         for name, array in arrays.items():
             if array.dtype.hasobject:  # ONNX strings are text; bytes would arrive as "b'...'".
                 arrays[name] = self.decoded(name, array)
-        return self.with_scalars_bare(arrays, self._scalars, tasks), self.wanted_outputs(tasks)
+        return self.unwrap_scalar_inputs(arrays, self._scalars, tasks), self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
         arrays, wanted = inputs
         return dict(zip(wanted, self._run(wanted, arrays), strict=True))
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
-        return self.split_outputs(self.with_scalars_shaped(outputs), tasks)
+        return self.split_outputs(self.wrap_scalar_outputs(outputs), tasks)
 
     def _check_graph(self) -> None:
-        """`signature.check_graph` is for a graph that needs all of its inputs, and ONNX's may not.
+        """Check the configuration against the graph. Raises `ConfigError`.
 
-        An optional input or an initializer may be left out, and any input may be configured as
-        optional. A tensor that is not configured may have a type that no datatype can carry, so
-        only configured ones are described. A ragged input's first dimension is checked too.
+        It differs from `signature.check_graph` in three ways. An optional input or an initializer
+        may be left out, and any input may be configured as optional. Only configured tensors are
+        described, since the others may have types that no datatype can carry. And a ragged input's
+        first dimension is checked too.
         """
-        specs, nodes = self.config.model_inputs, self._session.get_inputs()
-        made, flat = targets(self.config, "batch_input"), targets(self.config, "batch_output")
+        specs = self.config.model_inputs
+        nodes = self._session.get_inputs()
+        batch_inputs = targets(self.config, "batch_input")
+        batch_outputs = targets(self.config, "batch_output")
         for node in nodes:
-            if not (node.name in specs or node.name in made or _is_optional(node)):
+            if not (node.name in specs or node.name in batch_inputs or _is_optional(node)):
                 filename = self.spec.model_file.name
                 raise ConfigError(f"{filename} needs input {node.name!r}, which is not configured")
         _check_against_graph("input", specs, nodes + self._session.get_overridable_initializers())
         for node in nodes:
             if node.name in specs and specs[node.name].batched:
                 check_rows(_GRAPH, node.name, _describe("input", node), self.config.max_batch_size)
-        outputs = {n: replace(s, ragged=n in flat) for n, s in self.config.model_outputs.items()}
+        outputs = {  # A `batch_output` is flat in the graph. `ragged` skips the check of its shape.
+            name: replace(spec, ragged=name in batch_outputs)
+            for name, spec in self.config.model_outputs.items()
+        }
         _check_against_graph("output", outputs, self._session.get_outputs())
 
     def _open_on_gpu(self, options: Any) -> None:
@@ -106,7 +114,7 @@ class OnnxBackend(ArrayBackend[_Batch, dict[str, Array]]):
         options = onnxruntime.SessionOptions()
         # Threads that spin between batches would starve Redis and the other instances.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # ONNX Runtime's own count is of the machine's cores, whatever this process may use of them.
+        # By default ONNX Runtime counts all the machine's cores, even those this process can't use.
         if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
             options.intra_op_num_threads = len(os.sched_getaffinity(0))
         for name, threads in read_parameters(self.config.document).items():
@@ -119,19 +127,22 @@ def completed_from_graph(spec: InstanceSpec) -> Document:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = _open(spec, options, providers=["CPUExecutionProvider"])
     inputs = {node.name: _describe("input", node) for node in session.get_inputs()}
-    bare = {tensor["name"] for tensor in spec.config.document["input"] if not tensor["dims"]}
+    without_dims = {
+        tensor["name"] for tensor in spec.config.document["input"] if not tensor["dims"]
+    }
     for node in session.get_overridable_initializers():
-        if node.name in bare:
+        if node.name in without_dims:
             inputs[node.name] = _describe("input", node)._replace(optional=True)
     outputs = {
         node.name: _describe("output", node)
         for node in session.get_outputs()
         if node.name in spec.config.model_outputs or not spec.config.outputs
     }
+    # An empty shape is a scalar's or an unknown one. Where no dims are configured, find out which.
     configured = {n for n, t in (spec.config.inputs | spec.config.outputs).items() if t.dims}
-    doubtful = {n for n, tensor in (inputs | outputs).items() if not tensor.shape} - configured
-    if doubtful and doubtful & _unranked(_graph_file(spec)):
-        for name in doubtful & _unranked_after_inference(spec, options):
+    ambiguous = {n for n, tensor in (inputs | outputs).items() if not tensor.shape} - configured
+    if ambiguous and ambiguous & _unranked(_graph_file(spec)):
+        for name in ambiguous & _unranked_after_inference(spec, options):
             tensors = inputs if name in inputs else outputs
             tensors[name] = tensors[name]._replace(shape=None)
     return completed(spec.config, inputs, outputs)
@@ -148,8 +159,10 @@ def _unranked(path: Path) -> set[str]:
 
 
 def _unranked_after_inference(spec: InstanceSpec, options: Any) -> set[str]:
-    """ONNX Runtime may infer that an output is a scalar. Only a graph that it saves shows that,
-    and only one whose weights it saves apart.
+    """The tensors whose rank is still unknown after ONNX Runtime's shape inference.
+
+    It may infer that an output is a scalar. That shows only in a copy of the graph that it saves,
+    and only if it saves the weights in a separate file.
     """
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = f"{folder}/model.onnx"

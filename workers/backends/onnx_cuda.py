@@ -13,6 +13,7 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 def session_settings(gpu: Any) -> dict[str, Any]:
+    """The arguments of `InferenceSession` that put it on this `Gpu`'s compute stream."""
     if (needed := _cuda_major()) > gpu.cuda.driver_major:
         raise ConfigError(
             f"this ONNX Runtime was built for CUDA {needed}, but NVIDIA's driver runs only CUDA "
@@ -63,6 +64,7 @@ class BoundSession:
         return [self._array(value, (binding, arrays)) for value in binding.get_outputs()]
 
     def _array(self, value: Any, owners: object) -> Any:
+        """An output as an array. One on the GPU is not copied, and keeps `owners` alive."""
         if value.device_name() != "cuda":
             return value.numpy()
         element = value.data_type().removeprefix("tensor(").removesuffix(")")

@@ -20,7 +20,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | None]]] = {
 def unranked_tensors(path: Path) -> set[str]:
     """The graph's inputs and outputs that have no shape at all."""
     model = _model_class()()
-    with contextlib.suppress(message.DecodeError):  # ONNX Runtime has a format of its own too.
+    with contextlib.suppress(message.DecodeError):  # The file may be in ORT format, not protobuf.
         model.ParseFromString(path.read_bytes())
     return {
         value.name.decode()
@@ -30,6 +30,7 @@ def unranked_tensors(path: Path) -> set[str]:
 
 
 def _model_class() -> Any:
+    """A protobuf class for `_SCHEMA`, so that reading a graph needs no `onnx` package."""
     file = descriptor_pb2.FileDescriptorProto(name="onnx")
     for name, fields in _SCHEMA.items():
         described = file.message_type.add(name=name)

@@ -22,6 +22,7 @@ from .signature import GraphTensor, check_graph, completed
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 openvino = importlib.import_module("openvino")
 
+#: What error messages call the model.
 _GRAPH = "the OpenVINO model"
 #: The element types whose arrays OpenVINO and numpy both read the same way.
 _PLAIN = ("boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
@@ -35,17 +36,19 @@ class OpenVinoBackend(ArrayBackend[_Batch, dict[str, Array]]):
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
-        config, settings = self.config, read_parameters(self.config.document)
+        config = self.config
+        settings = read_parameters(config.document)
+        #: Whether every batch is padded to `max_batch_size` rows, for which the model is compiled.
         self._pads = config.max_batch_size > 1 and any(
             settings.get(name) for name in ("ENABLE_BATCH_PADDING", "SKIP_OV_DYNAMIC_BATCHSIZE")
         )
         core = openvino.Core()
         network = _read(core, spec)
         try:
-            network = _converted(network, config)
+            network = _with_configured_datatypes(network, config)
             if settings.get("RESHAPE_IO_LAYERS"):
                 _reshape_to_dims(network, config)
-            _set_rows(network, config, config.max_batch_size if self._pads else ANY)
+            _set_batch_dimension(network, config, config.max_batch_size if self._pads else ANY)
             compiled = core.compile_model(network, "CPU", _properties(settings))
         except RuntimeError as error:
             raise ConfigError(
@@ -62,26 +65,29 @@ class OpenVinoBackend(ArrayBackend[_Batch, dict[str, Array]]):
             self.warn_once("", problem)
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars, tasks)
+        arrays = self.unwrap_scalar_inputs(self.join_inputs(tasks), self._scalars, tasks)
         if not self._pads:
             return arrays, None
         rows = sum(task.rows for task in tasks)
         for name, spec in self.config.model_inputs.items():
             if spec.batched and not spec.ragged and name not in self._scalars:
-                after = [(0, self.config.max_batch_size - rows)]
-                arrays[name] = np.pad(arrays[name], after + [(0, 0)] * (arrays[name].ndim - 1))
+                row_padding = [(0, self.config.max_batch_size - rows)]
+                other_axes = [(0, 0)] * (arrays[name].ndim - 1)
+                arrays[name] = np.pad(arrays[name], row_padding + other_axes)
         return arrays, rows
 
     def compute(self, inputs: _Batch) -> dict[str, Array]:
-        results = self._request.infer(inputs[0])
+        arrays, _ = inputs
+        results = self._request.infer(arrays)
         return {name: results[name] for name in self.config.model_outputs}
 
     def scatter(self, inputs: _Batch, outputs: dict[str, Array], tasks: list[Task]) -> list[Result]:
-        outputs = self.with_scalars_shaped(outputs)
-        if (rows := inputs[1]) is not None:
+        outputs = self.wrap_scalar_outputs(outputs)
+        _, real_rows = inputs
+        if real_rows is not None:
             for name, spec in self.config.model_outputs.items():
                 if spec.batched and len(outputs[name]) == self.config.max_batch_size:
-                    outputs[name] = outputs[name][:rows]
+                    outputs[name] = outputs[name][:real_rows]
         return self.split_outputs(outputs, tasks)
 
 
@@ -109,7 +115,7 @@ def _properties(settings: dict[str, Any]) -> dict[str, Any]:
     return properties
 
 
-def _converted(network: Any, config: ModelConfig) -> Any:
+def _with_configured_datatypes(network: Any, config: ModelConfig) -> Any:
     """The model, taking and returning the configured datatypes whatever its own are."""
     steps = openvino.preprocess.PrePostProcessor(network)
     for kind, specs, ports, step in (
@@ -133,8 +139,11 @@ def _reshape_to_dims(network: Any, config: ModelConfig) -> None:
     network.reshape({s.name: list(s.full_model_dims) for s in specs if s.name in inputs})
 
 
-def _set_rows(network: Any, config: ModelConfig, rows: int) -> None:
-    """Give the batched inputs this first dimension. A batch of one needs no change to a 1."""
+def _set_batch_dimension(network: Any, config: ModelConfig, rows: int) -> None:
+    """Make `rows`, which may be `ANY`, the first dimension of the batched inputs.
+
+    A first dimension of 1 is left as it is if `max_batch_size` is 1 too.
+    """
     shapes = {}
     for name, tensor in _tensors(network.inputs, config).items():
         spec = config.model_inputs.get(name)
@@ -153,7 +162,7 @@ def _with_any_rows(tensor: GraphTensor) -> GraphTensor:
 
 
 def _tensors(ports: list[Any], config: ModelConfig) -> dict[str, GraphTensor]:
-    """A port may have several names. It goes by those that are configured, if any is."""
+    """Describe the ports. One with several names is listed under each that is configured."""
     tensors = {}
     configured = {*config.model_inputs, *config.model_outputs}
     for port in ports:

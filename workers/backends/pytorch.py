@@ -39,7 +39,7 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             torch.set_num_interop_threads(threads)
         self._mode = torch.inference_mode if settings.get("INFERENCE_MODE", True) else torch.no_grad
         self._optimizes = not settings.get("DISABLE_OPTIMIZED_EXECUTION", False)
-        self._positions = functools.lru_cache(maxsize=64)(self._match_outputs)
+        self._output_positions = functools.lru_cache(maxsize=64)(self._match_outputs)
         # As in Triton, a model that places itself gets its inputs on the CPU, and moves them.
         places_itself = spec.kind == "KIND_MODEL" and spec.gpu is not None
         self.takes_gpu_inputs = not places_itself
@@ -52,7 +52,7 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
             else:
                 self._program = open_program(spec.model_file, self.config, place)
             if self._program.results is not None:
-                self._positions(self._program.results)
+                self._output_positions(self._program.results)  # A mismatch then fails the load.
         except (ValueError, RuntimeError) as error:
             raise ConfigError(str(error).strip()) from None
 
@@ -67,26 +67,31 @@ class TorchBackend(ArrayBackend[dict[str, Any], Any]):
     def scatter(self, inputs: dict[str, Any], outputs: Any, tasks: list[Task]) -> list[Result]:
         found = dict(leaves(outputs))
         try:
-            positions = self._positions(tuple(found))
+            positions = self._output_positions(tuple(found))
         except ValueError as error:
             raise self.fault(str(error)) from None
-        values, rows = list(found.values()), sum([task.rows for task in tasks])
+        values = list(found.values())
+        rows = sum([task.rows for task in tasks])
         arrays = {}
         for name in self.wanted_outputs(tasks):
             value, spec = values[positions[name]], self.config.model_outputs[name]
-            if is_texts(value) and len(value) != rows and self._cannot_be_dealt(spec, tasks):
+            if is_texts(value) and len(value) != rows and self._is_split_ambiguous(spec, tasks):
                 problem = f"output {name!r} does not say whose each of its strings is"
                 self.warn_once(name, f"{problem}, so batches run again in halves; fix its dims")
                 raise self.fault(problem)
             arrays[name] = _from_torch(value, spec, rows)
         return self.split_outputs(arrays, tasks)
 
-    def _cannot_be_dealt(self, spec: TensorSpec, tasks: list[Task]) -> bool:
-        """Whether a flat list may have more strings for one of these requests than for another."""
-        goes_by_an_input = spec.name in (*self.config.trim, *targets(self.config, "batch_output"))
-        return ANY in spec.model_dims and not goes_by_an_input and self.can_run_apart(tasks)
+    def _is_split_ambiguous(self, spec: TensorSpec, tasks: list[Task]) -> bool:
+        """Whether the requests may own unequal, unknown shares of a flat list of strings."""
+        is_sized_by_an_input = spec.name in (
+            *self.config.trim,
+            *targets(self.config, "batch_output"),
+        )
+        return ANY in spec.model_dims and not is_sized_by_an_input and self.can_run_apart(tasks)
 
     def _match_outputs(self, routes: tuple[Route, ...]) -> dict[str, int]:
+        """Each output's position among the values that the model returns, which lie at `routes`."""
         if has_torch_runtime(self.config.document):  # That runtime never looks at names.
             names = list(self.config.model_outputs)
             if len(routes) < len(names):

@@ -18,6 +18,7 @@ def targets(config: ModelConfig, section: str) -> set[str]:
 
 
 def batch_input(item: Document, tasks: list[Task]) -> Array:
+    """The array for one `item` of the configuration's `batch_input`, for this batch."""
     shapes = [task.inputs[item["source_input"][0]].shape for task in tasks]
     counts = [math.prod(shape) for shape in shapes]
     row_shapes = [shape[1:] for shape in shapes for _ in range(shape[0])]
@@ -33,13 +34,13 @@ def batch_input(item: Document, tasks: list[Task]) -> Array:
             values = [0] * max(counts)
         case "ITEM_SHAPE":
             values = row_shapes
-        case _:
+        case _:  # ITEM_SHAPE_FLATTEN
             values = [size for shape in row_shapes for size in shape]
     return np.array(values, numpy_dtype(from_config_name(item["data_type"])))
 
 
 def scattered_shape(spec: TensorSpec, source: Shape) -> Shape:
-    """A request's part of a flat output: each free dimension is its input's on the same axis."""
+    """The shape of a request's part of a `batch_output`. Each -1 takes its size from `source`."""
     dims = spec.full_model_dims
     if any(dim == ANY and axis >= len(source) for axis, dim in enumerate(dims)):
         raise ValueError(f"has more dimensions than its source input, {list(source)}")

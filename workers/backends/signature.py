@@ -1,4 +1,4 @@
-"""Holds a configuration to the tensors that a graph declares, and fills its gaps from them."""
+"""Checks a configuration against the tensors that a graph declares, and completes it from them."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
@@ -12,10 +12,13 @@ from ...core.names import suggest
 from ...core.shapes import ANY, Shape, fits
 from .ragged import targets
 
+#: What Triton gives a model that can batch and has no `max_batch_size`.
 DEFAULT_MAX_BATCH_SIZE = 4
 
 
 class GraphTensor(NamedTuple):
+    """An input or output as a model's file declares it."""
+
     datatype: str
     #: With the batch dimension, if the tensor has one. None if even its rank is unknown.
     shape: Shape | None
@@ -28,16 +31,22 @@ def check_graph(
     inputs: Mapping[str, GraphTensor],
     outputs: Mapping[str, GraphTensor],
 ) -> None:
-    """For a graph that needs all of its inputs. `graph` is what errors call it."""
+    """Raise `ConfigError` unless the configuration fits a graph that needs all of its inputs.
+
+    `graph` is what error messages call it.
+    """
     check_declared(graph, "input", config.model_inputs, inputs, inputs.__getitem__)
-    made, flat = targets(config, "batch_input"), targets(config, "batch_output")
+    batch_inputs, batch_outputs = targets(config, "batch_input"), targets(config, "batch_output")
     for name, tensor in inputs.items():
         spec = config.model_inputs.get(name)
-        if name not in made and (spec is None or spec.optional):
+        if name not in batch_inputs and (spec is None or spec.optional):
             raise ConfigError(f"{graph} needs input {name!r}, which no required input gives")
         if spec and spec.batched and not spec.ragged:
             check_rows(graph, name, tensor, config.max_batch_size)
-    specs = {n: replace(spec, ragged=n in flat) for n, spec in config.model_outputs.items()}
+    specs = {  # A `batch_output` is flat in the graph. `ragged` skips the check of its shape.
+        name: replace(spec, ragged=name in batch_outputs)
+        for name, spec in config.model_outputs.items()
+    }
     check_declared(graph, "output", specs, outputs, outputs.__getitem__)
 
 
@@ -77,7 +86,10 @@ def check_declared(
 def completed(
     config: ModelConfig, inputs: Mapping[str, GraphTensor], outputs: Mapping[str, GraphTensor]
 ) -> Document:
-    """By Triton's rules. A list of tensors that is left empty gets all of the graph's."""
+    """The configuration, with its gaps filled from the graph by Triton's rules.
+
+    An `input` or `output` list that is empty gets all of the graph's tensors.
+    """
     document = copy.deepcopy(config.document)
     graph = {"input": inputs, "output": outputs}
     if not (config.max_batch_size or config.never_batches) and _can_batch(document, graph):
@@ -85,7 +97,7 @@ def completed(
     if document["max_batch_size"] > 1 and "sequence_batching" not in document:
         document.setdefault("dynamic_batching", {})
 
-    # The scheduler gives and takes these, not the caller.
+    # Controls, states and batch inputs are the scheduler's business, so they are not added.
     internal = {*config.model_inputs, *config.model_outputs, *targets(config, "batch_input")}
     for kind, tensors in graph.items():
         document[kind] = document[kind] or [{"name": n} for n in tensors if n not in internal]
@@ -97,7 +109,7 @@ def completed(
 
 def _can_batch(document: Document, graph: Mapping[str, Mapping[str, GraphTensor]]) -> bool:
     for kind, tensors in graph.items():
-        # Dims that were written with their first dimension say that the model is not to batch.
+        # Configured dims of the graph's full rank leave no room for a batch dimension.
         ranks = {
             t["name"]: len(t.get("reshape", {}).get("shape", t["dims"])) for t in document[kind]
         }
@@ -108,6 +120,7 @@ def _can_batch(document: Document, graph: Mapping[str, Mapping[str, GraphTensor]
 
 
 def _fill(kind: str, declared: Document, tensor: GraphTensor, *, batched: bool) -> None:
+    """Give a configured tensor the datatype and dims that it lacks, from the graph's."""
     if declared.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
         declared["data_type"] = f"TYPE_{'STRING' if tensor.datatype == BYTES else tensor.datatype}"
     if declared.get("dims"):
@@ -124,5 +137,5 @@ def _fill(kind: str, declared: Document, tensor: GraphTensor, *, batched: bool) 
             "model cannot batch; set max_batch_size to 0"
         )
     declared["dims"] = list(tensor.shape[1:] if batched else tensor.shape)
-    if not declared["dims"]:
+    if not declared["dims"]:  # Triton's way to configure a scalar.
         declared |= {"dims": [1], "reshape": {"shape": []}}

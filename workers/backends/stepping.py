@@ -16,9 +16,12 @@ from .native import NativeBackend
 
 
 def backend_for(spec: InstanceSpec, model_class: type[Model]) -> NativeBackend | None:
-    """None if the class lacks the method that the configuration calls for."""
-    ways = {"stream": NativeBackend, "step": SteppingBackend}
-    for method, backend in (ways if spec.config.decoupled else {"predict": NativeBackend}).items():
+    """Load a `batchline.Model`. None if it lacks the method that its configuration needs."""
+    if spec.config.decoupled:
+        backends = {"stream": NativeBackend, "step": SteppingBackend}
+    else:
+        backends = {"predict": NativeBackend}
+    for method, backend in backends.items():
         if getattr(model_class, method) is not getattr(Model, method):
             return backend(spec, model_class)
     return None
@@ -30,55 +33,67 @@ class SteppingBackend(NativeBackend):
     batches_streams = True
 
     def __init__(self, spec: InstanceSpec, model_class: type[Model]) -> None:
-        ways = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-        if any(is_deferred(model_class.step) for is_deferred in ways):
+        step = model_class.step
+        if (
+            inspect.iscoroutinefunction(step)
+            or inspect.isgeneratorfunction(step)
+            or inspect.isasyncgenfunction(step)
+        ):
             raise ConfigError(
                 f"{model_class.__name__}.step must be a plain method, with no async and no yield"
             )
         super().__init__(spec, model_class)
-        self._given: dict[ResponseStream, ModelStream] = {}
+        self._model_streams: dict[ResponseStream, ModelStream] = {}
 
     def step_key(self, stream: ResponseStream) -> Hashable:
-        return None  # Each stream has its own inputs, so their shapes may differ.
+        return None  # Inputs are not joined, so streams of any shapes may share a step.
 
     def advance(self, streams: list[ResponseStream]) -> None:
-        if given := [own for stream in streams if (own := self._own(stream))]:
-            self._model.step(given)
+        if ready := [found for stream in streams if (found := self._model_stream_for(stream))]:
+            self._model.step(ready)
 
     def restart(self, stream: ResponseStream) -> None:
-        if own := self._given.get(stream):
-            own._restart()
+        if model_stream := self._model_streams.get(stream):
+            model_stream._restart()
 
     def release(self, stream: ResponseStream) -> None:
-        if own := self._given.pop(stream, None):
-            self._model.release(own)
+        if model_stream := self._model_streams.pop(stream, None):
+            self._model.release(model_stream)
 
-    def _own(self, stream: ResponseStream) -> ModelStream | None:
-        """None if the stream's inputs cannot be had, which ends it and no other."""
-        own = self._given.get(stream) or ModelStream(
+    def _model_stream_for(self, stream: ResponseStream) -> ModelStream | None:
+        """The model's view of a stream. If its inputs are unreadable, fail it and return None."""
+        model_stream = self._model_streams.get(stream) or ModelStream(
             stream.task, self.device.array, functools.partial(self._send, stream)
         )
         try:
-            _ = own.inputs
+            _ = model_stream.inputs  # Read now, so that a failure does not fail the whole step.
         except Exception as raised:
             stream.send(failure(explain(self, raised, [stream.task])))
             return None
-        self._given[stream] = own
-        return own
+        self._model_streams[stream] = model_stream
+        return model_stream
 
     def _send(
-        self, stream: ResponseStream, sent: Mapping[str, Any] | Exception | None, own: ModelStream
+        self,
+        stream: ResponseStream,
+        sent: Mapping[str, Any] | Exception | None,
+        model_stream: ModelStream,
     ) -> None:
-        """None ends the stream well. A response that is at fault ends its stream and no other."""
+        """Send what the model gave: outputs, an exception, or None for a normal end.
+
+        Invalid outputs fail this stream, and are not raised into the step that others share.
+        """
         if stream.has_ended:
             return
         try:
             if isinstance(sent, Exception):
                 result = failure(as_model_error(self.config, sent))
             elif sent is None:
-                result = Result({}, None, self.response_parameters(own.response_parameters))
+                result = Result(
+                    {}, None, self.response_parameters(model_stream.response_parameters)
+                )
             else:
-                result = self._next_response(sent, own, stream.task)
+                result = self._next_response(sent, model_stream, stream.task)
                 result.left_out = stream.is_partial(result)
         except OutputError as error:
             result = failure(as_model_error(self.config, error))

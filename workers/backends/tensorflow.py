@@ -3,7 +3,7 @@
 import os
 from typing import Any, TypeAlias
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Hides TensorFlow's INFO messages.
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -28,7 +28,7 @@ _Batch: TypeAlias = tuple[dict[str, Array], list[str]]
 
 
 class TensorFlowBackend(ArrayBackend[_Batch, dict[str, Any]]):
-    """Owns a session. Unlike a loaded function, one computes only the outputs that are wanted."""
+    """Owns a v1 session, which unlike a loaded function computes only the wanted outputs."""
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
@@ -54,7 +54,7 @@ class TensorFlowBackend(ArrayBackend[_Batch, dict[str, Any]]):
             raise ConfigError(f"TensorFlow cannot load {spec.model_file}: {error}") from None
 
     def gather(self, tasks: list[Task]) -> _Batch:
-        arrays = self.with_scalars_bare(self.join_inputs(tasks), self._scalars, tasks)
+        arrays = self.unwrap_scalar_inputs(self.join_inputs(tasks), self._scalars, tasks)
         return arrays, self.wanted_outputs(tasks)
 
     def compute(self, inputs: _Batch) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class TensorFlowBackend(ArrayBackend[_Batch, dict[str, Any]]):
             name: np.asarray(value, object if isinstance(value, bytes) else None)
             for name, value in outputs.items()
         }
-        return self.split_outputs(self.with_scalars_shaped(arrays), tasks)
+        return self.split_outputs(self.wrap_scalar_outputs(arrays), tasks)
 
     def unload(self) -> None:
         self._session.close()
@@ -81,8 +81,9 @@ def completed_from_signature(spec: InstanceSpec) -> Document:
 
 
 def _find_signature(spec: InstanceSpec) -> tuple[list[str], str, Any]:
-    """The tags of the graph that the parameters choose, and its signature with that one's name."""
-    settings, path = read_parameters(spec.config.document), spec.model_file / "saved_model.pb"
+    """The graph's tags, the signature's name and the signature, as the parameters choose them."""
+    settings = read_parameters(spec.config.document)
+    path = spec.model_file / "saved_model.pb"
     try:
         saved = SavedModel.FromString(path.read_bytes())
     except (OSError, DecodeError) as error:
@@ -104,8 +105,12 @@ def _find_signature(spec: InstanceSpec) -> tuple[list[str], str, Any]:
 def _tensors(
     spec: InstanceSpec, signature: Any
 ) -> tuple[dict[str, GraphTensor], dict[str, GraphTensor]]:
-    """An output that the configuration does not ask for may be of any kind, so it is left out."""
-    names, configured = sorted(signature.outputs), spec.config.model_outputs
+    """Describe the signature's inputs and outputs.
+
+    Outputs that are not configured are left out, since they may be of kinds that we cannot carry.
+    """
+    names = sorted(signature.outputs)
+    configured = spec.config.model_outputs
     if spec.config.outputs and configured.keys() <= set(names):
         names = list(configured)
     return (

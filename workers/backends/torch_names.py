@@ -17,11 +17,12 @@ def match_names(
     *,
     in_order: bool = True,
 ) -> dict[str, int]:
-    """The position of each tensor. A slot is the names that the model has for that position.
+    """Map each configured tensor to a position among the model's arguments or results.
 
-    The declared tensors go by the model's names if they all can, else by `__0` suffixes if they
-    all have one, and else in order. The scheduler's `internal` ones are each matched alone, the
-    same way. Raises `ValueError`.
+    `slots` has, for each position, the names by which the model knows it. The `declared` tensors
+    are matched by those names if all of them can be, else by suffixes such as `__0` if all have
+    one, and else by their order, if `in_order` allows. The `internal` ones, such as a sequence's
+    controls and states, are matched one at a time by the same three rules. Raises `ValueError`.
     """
     named = {name: position for position, names in enumerate(slots) for name in names}
     if all(name in named for name in declared):
@@ -34,8 +35,8 @@ def match_names(
         name = next(name for name in declared if name not in named)
         raise ValueError(f"the model has no {kind} {name!r}; {suggest(name, named)}")
     for name in internal:
-        own = int(_suffix(name)) if _suffix(name).isdecimal() else len(positions)
-        positions[name] = named.get(name, own)
+        fallback = int(_suffix(name)) if _suffix(name).isdecimal() else len(positions)
+        positions[name] = named.get(name, fallback)
 
     taken: dict[int, str] = {}
     for name, position in positions.items():
@@ -51,6 +52,7 @@ def match_names(
 
 def _outermost(kind: str, name: str, slots: Sequence[Collection[str]]) -> int:
     """The position of the least nested value with this name. Raises `ValueError` at a tie."""
+    # A slot's longest name is its full one, such as `RESULT[a][b]`, with a "[" for each level.
     spelled = {at: max(names, key=len) for at, names in enumerate(slots) if name in names}
     least = min(path.count("[") for path in spelled.values())
     first, *others = [at for at, path in spelled.items() if path.count("[") == least]
@@ -61,7 +63,7 @@ def _outermost(kind: str, name: str, slots: Sequence[Collection[str]]) -> int:
 
 
 def leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
-    """What nested tuples, lists and dicts hold, in order. A list of strings is one value."""
+    """Each value in nested tuples, lists and dicts, with its route. A list of strings is one."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, (*route, key))
@@ -77,7 +79,7 @@ def is_texts(value: object) -> bool:
 
 
 def names_at(root: str, route: Route) -> list[str]:
-    """Triton's name, such as `RESULT[boxes][0]`, and the plain key of an item in a dict."""
+    """A value's names: Triton's, such as `RESULT[boxes][0]`, and its key if it is in a dict."""
     spelled = root + "".join(f"[{part}]" for part in route)
     return [spelled, *(part for part in route[-1:] if isinstance(part, str))]
 

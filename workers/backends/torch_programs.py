@@ -17,17 +17,22 @@ from .torch_names import Route, leaves, match_names, names_at
 
 log = logging.getLogger(__name__)
 
-_TENSOR, _TEXTS, _TENSORS_BY_NAME = "Tensor", "List[str]", "Dict[str, Tensor]"
+# Types, as a TorchScript schema prints them.
+_TENSOR = "Tensor"
+_TEXTS = "List[str]"
+_TENSORS_BY_NAME = "Dict[str, Tensor]"
 
 
 class Program(NamedTuple):
+    """A loaded model, as a function of its inputs by their configured names."""
+
     call: Callable[[dict[str, Any]], Any]
     #: Where the values are in what `call` returns, if that is known before it runs.
     results: tuple[Route, ...] | None
 
 
 def open_program(path: Path, config: ModelConfig, device: str | None) -> Program:
-    """Goes by what is in the file, whatever it is called. Raises `ValueError`.
+    """Load a model in the format that the file's contents show. Raises `ValueError`.
 
     With no `device`, each part of the model goes where it was when it was saved.
     """
@@ -36,11 +41,11 @@ def open_program(path: Path, config: ModelConfig, device: str | None) -> Program
         with zipfile.ZipFile(path) as archive:
             members = [f"/{name}" for name in archive.namelist()]
     if any("/data/aotinductor/" in member for member in members):
-        return _compiled(path, config, device)
+        return _open_aotinductor(path, config, device)
     if any(m.endswith(("/archive_format", "/serialized_exported_program.json")) for m in members):
-        return _exported(path, config, device)
+        return _open_exported(path, config, device)
     if any(member.endswith("/constants.pkl") for member in members):
-        return _scripted(path, config, device)
+        return _open_torchscript(path, config, device)
     raise ValueError(
         f"{path} was not written by torch.jit.save, torch.export.save or AOTInductor; "
         "what torch.save writes needs a model.py to load it"
@@ -52,12 +57,13 @@ def load_script(path: Path, device: str | None) -> Any:
         return torch.jit.load(str(path), map_location=device)
 
 
-def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
+def _open_torchscript(path: Path, config: ModelConfig, device: str | None) -> Program:
     module = load_script(path, device).eval()
     if not hasattr(module, "forward"):
         raise ValueError(f"{path} has no forward method")
     schema = module.forward.schema
-    arguments, results = schema.arguments[1:], _scripted_results(schema.returns[0].type)
+    arguments = schema.arguments[1:]  # The first is `self`.
+    results = _scripted_results(schema.returns[0].type)
     if [str(argument.type) for argument in arguments] == [_TENSORS_BY_NAME]:
         for name in config.model_inputs:
             _check_type(config, name, "a dict of tensors", _TENSOR)
@@ -69,6 +75,7 @@ def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
         _check_type(config, name, f"argument {keywords[name]!r}", str(arguments[position].type))
     optional = {name for name, spec in config.inputs.items() if spec.optional}
     always_given = {keyword for name, keyword in keywords.items() if name not in optional}
+    # An `Optional` argument with no default must be passed, so it gets None unless an input comes.
     nones: dict[str, None] = {}
     for argument in arguments:
         if argument.name not in always_given and not argument.has_default_value():
@@ -82,6 +89,7 @@ def _scripted(path: Path, config: ModelConfig, device: str | None) -> Program:
 
 
 def _scripted_results(returned: Any) -> tuple[Route, ...] | None:
+    """`Program.results` for this return type of `forward`, or None if only a run can tell."""
     if str(returned) in (_TENSOR, _TEXTS):
         return ((),)
     if isinstance(returned, torch.TupleType):
@@ -98,7 +106,7 @@ def _check_type(config: ModelConfig, name: str, target: str, taken: str) -> None
         raise ValueError(f"input {name!r} is a {given}, but goes to {target}, which takes {taken}")
 
 
-def _exported(path: Path, config: ModelConfig, device: str | None) -> Program:
+def _open_exported(path: Path, config: ModelConfig, device: str | None) -> Program:
     with path.open("rb") as file:  # Given a name, PyTorch would insist on the suffix.
         program = torch.export.load(file)
     # An archive's weights load onto the GPU that they were saved from, if they were.
@@ -114,10 +122,10 @@ def _exported(path: Path, config: ModelConfig, device: str | None) -> Program:
     ]
     constants = {index: arg.value for index, arg in enumerate(given) if hasattr(arg, "value")}
     in_spec, out_spec = program.call_spec
-    return _structured(program.module(), in_spec, out_spec, config, names, constants)
+    return _nested_program(program.module(), in_spec, out_spec, config, names, constants)
 
 
-def _compiled(path: Path, config: ModelConfig, device: str | None) -> Program:
+def _open_aotinductor(path: Path, config: ModelConfig, device: str | None) -> Program:
     # Compiled code otherwise trusts its inputs, and reads past the end of one that does not fit.
     os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")
     from torch._inductor import aoti_load_package
@@ -129,10 +137,10 @@ def _compiled(path: Path, config: ModelConfig, device: str | None) -> Program:
             f"{path} was compiled for {built_for}, but instance_group puts it on {device}"
         )
     in_spec, out_spec = map(pytree.treespec_loads, model.loader.get_call_spec())
-    return _structured(model, in_spec, out_spec, config, [], {})
+    return _nested_program(model, in_spec, out_spec, config, [], {})
 
 
-def _structured(
+def _nested_program(
     module: Callable[..., Any],
     in_spec: Any,
     out_spec: Any,
@@ -140,8 +148,13 @@ def _structured(
     argument_names: Sequence[str],
     constants: dict[int, Any],
 ) -> Program:
-    """A program that takes its inputs nested exactly as they were when it was exported."""
+    """A program that takes its inputs nested exactly as they were when it was exported.
+
+    `in_spec` and `out_spec` are PyTorch's descriptions of that nesting. A leaf is a position among
+    the flattened arguments, and `constants` has the values of those that are not tensors.
+    """
     slots = {}
+    # The arguments are nested as `(args, kwargs)`, so a route starts with 0 or 1.
     for (is_keyword, *route), leaf in leaves(_numbered(in_spec)):
         if leaf not in constants:
             slots[leaf] = names_at("KWARGS" if is_keyword else "ARGS", tuple(route))
@@ -163,7 +176,7 @@ def _structured(
 
 
 def _numbered(spec: Any) -> Any:
-    """The structure, with each value's position in its place."""
+    """The nesting that a pytree `spec` describes, with its leaves numbered from 0."""
     return pytree.tree_unflatten(list(range(spec.num_leaves)), spec)
 
 
@@ -176,6 +189,8 @@ def _match_inputs(config: ModelConfig, slots: Sequence[Collection[str]]) -> dict
             log.warning(
                 "%s: input %r goes to position %d and not to the argument of that name, "
                 "because other inputs are not named after arguments",
-                *(config, name, position),
+                config,
+                name,
+                position,
             )
     return positions

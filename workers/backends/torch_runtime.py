@@ -19,7 +19,7 @@ def open_in_order(spec: InstanceSpec, device: str | None) -> Program:
     """
     names = [*spec.config.model_inputs, *sorted(targets(spec.config, "batch_input"))]
     if spec.model_file.suffix == ".py":
-        module = _built(spec, len(names))
+        module = _instantiate(spec, len(names))
     else:
         module = load_script(spec.model_file, device)
     module.eval()
@@ -28,7 +28,8 @@ def open_in_order(spec: InstanceSpec, device: str | None) -> Program:
     return Program(lambda inputs: module(*[inputs.get(name) for name in names]), None)
 
 
-def _built(spec: InstanceSpec, arguments: int) -> Any:
+def _instantiate(spec: InstanceSpec, arguments: int) -> Any:
+    """Make the `torch.nn.Module` that `model.py` defines, with the weights beside it if any."""
     path = spec.model_file
     # Triton takes the first class by name. One that came from PyTorch itself cannot be meant.
     classes: list[Any] = [
@@ -53,6 +54,7 @@ def _built(spec: InstanceSpec, arguments: int) -> Any:
 
 
 def _takes(function: Any, arguments: int) -> bool:
+    """Whether the function can be called with this many positional arguments."""
     try:
         inspect.signature(function).bind(*range(arguments))
     except TypeError:
