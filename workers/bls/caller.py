@@ -19,9 +19,9 @@ class ModelCall:
 
     model: str
     inputs: dict[str, Tensor]
-    #: The optional fields of a `Request`, checked.
+    #: Values for the optional fields of a `Request`, which have been checked already.
     fields: dict[str, Any]
-    #: The requests that the call may be for. It is wanted for as long as any of them is.
+    #: The requests that the call may be for. It is cancelled once all of them are.
     tasks: tuple[Task, ...]
     #: Whether the model is waiting in a way that keeps its instance from starting other work.
     blocks: Callable[[], bool] = lambda: False

@@ -6,9 +6,12 @@ from ...broker.fleet.view import FleetView
 from ...broker.fleet.waits import CallWait
 from .caller import ModelCall
 
-# Redis does not show where an ensemble's step or a sequence's request is. After the first of these
-# times it is taken to be stuck if all of its model's instances are, and after the second if any is.
-_STUCK_BEHIND_ALL_S, _STUCK_BEHIND_ANY_S = 5.0, 30.0
+# Redis does not show which instance has a call to an ensemble, a stateful model or an older
+# version, so such a call is judged by its age.
+#: From this age, it counts as stuck if all instances of a model that it needs are stuck.
+_STUCK_BEHIND_ALL_S = 5.0
+#: From this age, it counts as stuck if any one of them is.
+_STUCK_BEHIND_ANY_S = 30.0
 
 
 def blockers(
@@ -16,7 +19,8 @@ def blockers(
 ) -> list[frozenset[str]]:
     """Sets of instances, such that the call cannot be answered while all of any one set wait.
 
-    `holders` are the instances that may have read the call.
+    `callers` are the instances in the chain of calls that led to this one. `holders` are those
+    that may have read it from its queue; if there are none, any instance still could.
     """
     found: set[frozenset[str]] = set()
     for config, instances in view.needed_instances(call.model, call.version, call.outputs):
@@ -45,6 +49,8 @@ def deadlock_to_break(instance: str, waits: Mapping[str, CallWait]) -> dict[str,
 
 def _stuck_behind(waits: Mapping[str, CallWait]) -> dict[str, set[str]]:
     """The instances whose calls can never be answered, each with those that it waits for."""
+    # Assume that all are stuck, then drop each that has no wholly stuck set of blockers. Dropping
+    # one may free others, so repeat until none is dropped.
     stuck = set(waits)
     while True:
         blocking = {name: [s for s in waits[name].blockers if s <= stuck] for name in stuck}
@@ -54,7 +60,7 @@ def _stuck_behind(waits: Mapping[str, CallWait]) -> dict[str, set[str]]:
 
 
 def _awaited_by(instance: str, stuck_behind: Mapping[str, set[str]]) -> set[str]:
-    """Everyone for whom the instance waits, at any remove. In a cycle, that includes itself."""
+    """Every instance that this one waits for, directly or not. In a cycle, that includes it."""
     awaited: set[str] = set()
     nearest = stuck_behind.get(instance, set())
     while nearest:

@@ -1,4 +1,4 @@
-"""An instance's way to other models, which is a client's way, and to the fleet's metrics."""
+"""Sends a model's calls through Redis, as a client would, and reports the model's metrics."""
 
 import asyncio
 import math
@@ -23,14 +23,15 @@ from ...core.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavaila
 from ...core.messages import Result
 from ...core.window import DEFAULT_WINDOW
 from .caller import ModelCall, ModelCaller, Replies, needs_stream
-from .open_calls import OpenCall, OpenCalls, abandonment
+from .open_calls import OpenCall, OpenCalls, error_if_abandoned
 
 T = TypeVar("T")
 
+#: How long a view of the fleet is used before it is read from Redis again.
 _VIEW_MAX_AGE_S = 2.0
-#: Models that call each other while they warm up must not wait for each other for good.
+#: The timeout of a call during a warm-up, so that models that call each other do not hang.
 _WARM_UP_TIMEOUT_S = 60.0
-#: A call that gave up on Redis would fail its caller's request for good, so it waits long.
+#: How long a call waits out a Redis outage. It is long, as giving up fails the caller's request.
 _OUTAGE_S = 300.0
 
 
@@ -49,12 +50,16 @@ class RedisModelCaller(ModelCaller):
     """
 
     def __init__(self, broker: RedisClient, instance: str, model: str) -> None:
-        self._broker, self._instance, self._model = broker, instance, model
+        self._broker = broker
+        self._instance = instance
+        self._model = model
         self._lock = threading.Lock()
         self._connected: _CallClient | None = None
-        self._metrics: tuple[Meter, Reporter] | None = None
+        self._meter: Meter | None = None
+        self._reporter: Reporter | None = None
         self._catalog = Catalog(broker)
-        self._view, self._view_s = FleetView({}, Fleet()), -math.inf
+        self._view = FleetView({}, Fleet())
+        self._view_read_s = -math.inf
         #: True until the instance takes work. Till then, a call to a model that is not ready fails.
         self.loading = True
         #: Whether a call made while loading has failed because its model was not ready.
@@ -63,10 +68,11 @@ class RedisModelCaller(ModelCaller):
     @property
     def meter(self) -> Meter:
         with self._lock:
-            if self._metrics is None:
+            if self._meter is None:
                 meter = Meter()
-                self._metrics = meter, Reporter(self._broker, self._model, self._instance, meter)
-        return self._metrics[0]
+                self._reporter = Reporter(self._broker, self._model, self._instance, meter)
+                self._meter = meter
+        return self._meter
 
     def infer(self, call: ModelCall) -> Future[Result]:
         opened, channel, fields, connected = self._prepare(call, streams=False)
@@ -89,19 +95,20 @@ class RedisModelCaller(ModelCaller):
         return self._read_view().can_be_called(model, version)
 
     def load(self, model: str, config: str | None, files: dict[str, bytes]) -> None:
-        self._control(lambda loader: loader.load(model, config, files))
+        self._run_order(lambda loader: loader.load(model, config, files))
 
     def unload(self, model: str, *, dependents: bool) -> None:
-        self._control(lambda loader: loader.unload(model, dependents=dependents))
+        self._run_order(lambda loader: loader.unload(model, dependents=dependents))
 
     def close(self) -> None:
         if (connected := self._connected) is not None:
             connected.calls.close()
             connected.loop.close(connected.client.close)
-        if self._metrics is not None:
-            self._metrics[1].close()
+        if self._reporter is not None:
+            self._reporter.close()
 
-    def _control(self, order: Callable[[ModelLoader], Coroutine[Any, Any, None]]) -> None:
+    def _run_order(self, order: Callable[[ModelLoader], Coroutine[Any, Any, None]]) -> None:
+        """Order the fleet to load or unload a model, and wait for the outcome."""
         if self.loading:  # A worker does one load at a time, so this would wait for itself.
             raise Unsupported(
                 "a model can load or unload others only once it has loaded; call from execute"
@@ -112,13 +119,18 @@ class RedisModelCaller(ModelCaller):
     def _prepare(
         self, call: ModelCall, *, streams: bool
     ) -> tuple[OpenCall, Channel, dict[str, Any], _CallClient]:
+        """Check a call, and connect if this is the first. Raises `BatchlineError`.
+
+        Returns the call to watch, its model's channel, the request's fields and the client.
+        """
         ancestors = (name for task in call.tasks for name in task.request.callers)
         callers = tuple(dict.fromkeys([*ancestors, self._instance]))
         view = self._recent_view()
-        knows_all = call.model in view.registered and view.fleet.instances().issuperset(callers)
-        if self.loading or not knows_all:
+        view_has_all = call.model in view.registered and view.fleet.instances().issuperset(callers)
+        if self.loading or not view_has_all:
             view = self._read_view()
-        if refusal := self._refusal(view, call, callers, streams):  # The view may be out of date.
+        if refusal := self._refusal(view, call, callers, streams):
+            # The view may be out of date, so refuse only if a fresh one agrees.
             refusal = self._refusal(self._read_view(), call, callers, streams)
         if refusal:
             self.called_too_early |= self.loading and isinstance(refusal, Unavailable)
@@ -138,7 +150,9 @@ class RedisModelCaller(ModelCaller):
     def _refusal(
         self, view: FleetView, call: ModelCall, callers: tuple[str, ...], streams: bool
     ) -> Exception | None:
-        version, config = call.version, view.registered.get(call.model)
+        """Why the call cannot be made, going by this view of the fleet, or None if it can."""
+        version = call.version
+        config = view.registered.get(call.model)
         if self.loading and not view.can_be_called(call.model, version):
             return Unavailable(f"model {call.model!r} is not ready, and a warm-up does not wait")
         if config and config.decoupled and not streams:
@@ -152,18 +166,21 @@ class RedisModelCaller(ModelCaller):
         return None
 
     def _timeout_s(self, call: ModelCall) -> float | None:
-        """The time until the last deadline of the requests that the call is for."""
+        """The time until the last deadline of the requests that the call is for.
+
+        Raises if that has passed, or if they have all been cancelled.
+        """
         if self.loading:
             return _WARM_UP_TIMEOUT_S
         deadline_s = max((task.deadline_s or math.inf for task in call.tasks), default=math.inf)
         if (timeout_s := deadline_s - self._broker.now()) <= 0:
             raise DeadlineExceeded(f"model {call.model!r}: its caller's deadline has passed")
-        if error := abandonment(call):
+        if error := error_if_abandoned(call):
             raise error
         return timeout_s if timeout_s < math.inf else None
 
     def _recent_view(self) -> FleetView:
-        is_recent = self._broker.now() - self._view_s < _VIEW_MAX_AGE_S
+        is_recent = self._broker.now() - self._view_read_s < _VIEW_MAX_AGE_S
         return self._view if is_recent else self._read_view()
 
     def _read_view(self) -> FleetView:
@@ -176,12 +193,12 @@ class RedisModelCaller(ModelCaller):
             view = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
         except RedisError as error:
             raise Unavailable(describe_fault(self._broker.address, error)) from None
-        self._view, self._view_s = view, self._broker.now()
+        self._view, self._view_read_s = view, self._broker.now()
         return view
 
 
 class _BlockingAccess:
-    """A `FleetAccess` for an event loop that has nothing else to do."""
+    """A `FleetAccess` that blocks on Redis, for an event loop that runs only one order."""
 
     def __init__(self, broker: RedisClient) -> None:
         self._broker, self._catalog = broker, Catalog(broker)
@@ -200,18 +217,22 @@ class _StreamReplies:
     """A decoupled call's stream, which lives on the client's loop, read from another thread."""
 
     def __init__(self, call: OpenCall, reader: StreamReader, connected: _CallClient) -> None:
-        self._call, self._reader, self._loop = call, reader, connected.loop
+        self._call = call
+        self._reader = reader
+        self._loop = connected.loop
         self._opened = connected.loop.start(self._open(connected.calls))
 
     def take(self) -> list[Result]:
         self._opened.result()
         try:
+            # What is taken counts as read and lets the other model send more, so take only part
+            # of a window. At the stream's end the reader gives nothing: make that a final result.
             return self._loop.run(self._reader.take(DEFAULT_WINDOW // 4)) or [Result({})]
         except Cancelled as cancelled:
             raise self._call.error or cancelled from None
 
     def cancel(self) -> None:
-        # The call is cancelled only once it is sent, or there would be nothing to withdraw.
+        # Wait until the call has been sent: before that, there is nothing to withdraw.
         self._opened.add_done_callback(lambda _: self._loop.soon(self._reader.cancel))
 
     async def _open(self, calls: OpenCalls) -> None:
