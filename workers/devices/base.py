@@ -42,9 +42,10 @@ class Transfer(Protocol):
 class ArenaArray(np.ndarray[Any, Any]):
     """An array that lies in a block of the arena. Nobody may write to it, or keep a view of it."""
 
-    #: None in a copy, which has memory of its own.
+    #: The block that holds the array. None in a copy of the array, which is not in the arena.
     block: Reference | None = None
-    #: A block is lent for one output only, since the first return of a loan ends it.
+    #: Whether an output refers to the block. Only one may, since the block is freed the first time
+    #: that it is given back.
     is_lent = False
 
 
@@ -52,6 +53,7 @@ class Device:
     """Where an instance's arrays live. This one is the CPU, and `Gpu` overrides what differs."""
 
     name = "cpu"
+    #: The array module: numpy, or CuPy on a GPU.
     xp: ModuleType = np
     #: The GPU's number.
     index: int | None = None
@@ -64,7 +66,7 @@ class Device:
         self._memory: Memory | None = None
 
     def open_memory(self, *, takes_gpu_inputs: bool) -> Memory:
-        """The shared memory in which large outputs of steps stay from now on."""
+        """Open the shared memory in which large outputs may stay from now on."""
         self._memory = Memory()
         return self._memory
 
@@ -79,7 +81,7 @@ class Device:
         return False
 
     def array_in_place(self, tensor: Tensor) -> Array:
-        """A fresh array, on whichever side the tensor is."""
+        """A fresh array: on the GPU if the tensor is there already, and else in main memory."""
         return self.array(tensor) if self.is_on_gpu(tensor) else to_array(tensor)
 
     def adopt(self, value: Any, datatype: str | None) -> Array:
@@ -97,7 +99,7 @@ class Device:
         return view_of(array)
 
     def copy_to_arena(self, array: Array) -> Array:
-        """A copy of a large array. If that is an `ArenaArray`, a step's output needs no other."""
+        """Copy a large array, into the arena if possible, where it can be an output as it is."""
         arena = self._memory and self._memory.arena
         # A child that the model has forked would take blocks that its parent takes too.
         is_ours = arena and arena.address.pid == os.getpid()
@@ -109,7 +111,10 @@ class Device:
         return array.copy()
 
     def deliver(self, tasks: Sequence[Task], results: Sequence[Result]) -> Transfer | None:
-        """Copy the views in these results to where they are wanted, before the model runs again."""
+        """Replace the views in these results with copies, before the model can overwrite them.
+
+        A GPU returns the `Transfer` to wait for. The CPU has finished when this returns.
+        """
         for task, result in zip(tasks, results, strict=True):
             for name, tensor in result.outputs.items():
                 if isinstance(tensor.data, memoryview | Reference):
@@ -117,12 +122,13 @@ class Device:
         return None
 
     def deliver_now(self, task: Task, result: Result) -> Result:
+        """As `deliver`, for one result, and waits until it is ready to send."""
         if self.has_views and (transfer := self.deliver([task], [result])):
             transfer.wait()
         return result
 
     def mark(self) -> Any:
-        """A point in a GPU's work, for `seconds`."""
+        """Record a point in a GPU's work. `seconds` gives the time between two such points."""
 
     def seconds(self, start: Any, end: Any) -> float:
         raise NotImplementedError
@@ -140,6 +146,7 @@ class Device:
         """Count the bytes that have gone to and from a GPU since the last call."""
 
     def _kept(self, task: Task, tensor: Tensor) -> Tensor:
+        """The tensor in shared memory if its readers can reach that, and else as bytes."""
         if task.may_share_outputs and self._memory:
             tensor = self._memory.share(tensor)
             if isinstance(cast(object, tensor.data), Reference):

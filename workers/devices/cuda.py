@@ -29,12 +29,13 @@ class Cuda:
         cupy.cuda.Device(index).use()
         if index:
             threading.setprofile(self._start_thread_here)
-        # A blocking stream keeps in step with the default one, which a model's own libraries and
-        # threads use. The two for copies do not, or they could not overlap it.
+        # The compute stream synchronises with CUDA's default one, which a model's own libraries
+        # and threads use. The two copy streams do not, so that copies can overlap computation.
         self.compute = cupy.cuda.Stream(non_blocking=False)
         self.upload = cupy.cuda.Stream(non_blocking=True)
         self.download = cupy.cuda.Stream(non_blocking=True)
-        # Entered for good. After `use()`, the end of any `with` would restore the default stream.
+        # Entered and never left. Had `use()` made it current instead, the end of any `with` on
+        # another stream would restore the default stream.
         self.compute.__enter__()
         #: Unlike the GPU's number, its bus id is the same in every process.
         self.bus_id: str = runtime.deviceGetPCIBusId(index)
@@ -60,7 +61,7 @@ class Cuda:
         return cupy.empty(shape, dtype)
 
     def pinned(self, size: int) -> Array:
-        """Main memory that a GPU copies by itself. CuPy's pool reuses it once it is dropped."""
+        """Pinned main memory, for asynchronous copies. CuPy's pool reuses it once it is dropped."""
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
@@ -71,14 +72,17 @@ class Cuda:
         return stream.record(cupy.cuda.Event(block=True))
 
     def has_passed(self, event: Any) -> bool:
-        """True after a fault too. `Event.done` would stay false for good."""
+        """Whether the event has happened or CUDA has failed. `Event.done` misses the latter."""
         return bool(runtime.eventQuery(event.ptr) != _NOT_READY)
 
     def seconds(self, start: Any, end: Any) -> float:
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
     def adopt(self, value: Any) -> Any:
-        """A CuPy array on the same memory, which is safe to use on the current stream."""
+        """A CuPy array on the same memory, which is safe to use on the current stream.
+
+        A value on another GPU is copied to main memory instead.
+        """
         if not isinstance(value, cupy.ndarray):
             value = cupy.from_dlpack(value.detach() if hasattr(value, "detach") else value)
         if value.device.id == self.index:
@@ -88,18 +92,22 @@ class Cuda:
             return value.get()
 
     def wrap(self, pointer: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
+        """An array on GPU memory that belongs to `owner`, which it keeps alive."""
         size = int(np.prod(shape)) * dtype.itemsize
         memory = cupy.cuda.UnownedMemory(pointer, size, owner, self.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def export(self, size: int, holder: object) -> tuple[int, bytes]:
-        """A pointer and its IPC handle. Not from a pool: a handle names a whole allocation."""
+        """Allocate memory for as long as `holder` lives. Returns its pointer and its IPC handle.
+
+        It is not from CuPy's pool, because a handle gives access to a whole allocation.
+        """
         pointer = runtime.malloc(size)
         weakref.finalize(holder, self._let_go, runtime.free, pointer).atexit = False
         return pointer, runtime.ipcGetMemHandle(pointer)
 
     def attach(self, handle: bytes, holder: object) -> int:
-        """Another process's memory, for as long as `holder` lives."""
+        """Map another process's memory for as long as `holder` lives. Returns its pointer."""
         pointer: int = runtime.ipcOpenMemHandle(handle)
         weakref.finalize(holder, self._let_go, runtime.ipcCloseMemHandle, pointer).atexit = False
         return pointer
@@ -111,7 +119,7 @@ class Cuda:
             torch.cuda.empty_cache()
 
     def _start_thread_here(self, *_: object) -> None:
-        """Runs once as each thread starts, since a profile function is Python's only hook for that.
+        """Make this GPU current in each new thread. Python's only hook is a profile function.
 
         CUDA starts a thread on GPU 0, and CuPy goes back there after `with Device` and inside
         `from_dlpack`. That would make a context on GPU 0, which takes hundreds of megabytes.

@@ -1,8 +1,12 @@
 """Moves a batch's tensors to and from a GPU, without making the model wait for either.
 
-Copies have streams of their own, and each passes through a buffer on the GPU that the model never
-sees. So a model may keep its inputs and reuse its outputs, while the next batch goes up and the
-last comes down. A copy within the GPU costs a hundredth of one over the bus.
+Uploads and downloads have CUDA streams of their own, and each passes through a staging buffer on
+the GPU that the model never sees. So a model may keep its inputs and reuse its outputs, while the
+next batch is uploaded and the last is downloaded. The extra copy is cheap: one within the GPU
+costs a hundredth of one over the bus.
+
+A slab is GPU memory that other processes can open through CUDA IPC. With `--cuda-ipc`, a step's
+large output stays in its instance's slab, and the next step copies it from there.
 """
 
 import contextlib
@@ -45,9 +49,11 @@ except ImportError as error:
 
 log = logging.getLogger(__name__)
 
+#: The environment variable that sets the size of an instance's slab.
 SLAB_VARIABLE = "BATCHLINE_CUDA_IPC_MB"
 
-#: How CuPy, PyTorch, ONNX Runtime and NVIDIA's libraries say it. They share no exception class.
+#: The out-of-memory messages of CuPy, PyTorch, ONNX Runtime and NVIDIA's libraries, which share no
+#: exception class.
 _OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate memory|_alloc_failed", re.IGNORECASE)
 
 
@@ -116,8 +122,9 @@ class Gpu(Device):
         #: The slab is allocated when it is first needed, and that is tried only once.
         self._slab: Arena | None = None
         self._slab_bytes = configured_bytes(SLAB_VARIABLE, 512) if uses_ipc else 0
-        #: Buffers that a stream is still using, each with the event after which it is not.
+        #: Pairs of an event and the buffers that must stay alive until it has passed.
         self._buffers_in_use: deque[tuple[Any, object]] = deque()
+        #: The bytes copied to and from the GPU since the last `report`, by statistic.
         self._moved: Counter[str] = Counter()
         self._lock = threading.RLock()
 
@@ -163,6 +170,7 @@ class Gpu(Device):
         deliver_host_views = super().deliver
         # Outputs in main memory are copied now, before the model can overwrite them.
         deliver_host_views(tasks, results)
+        # The outputs to download, by name, and the arrays to keep alive while they are copied.
         leaving: dict[str, list[tuple[Result, _DeviceView]]] = {}
         sources: list[Any] = []
         with self.cuda.on(self.cuda.compute):
@@ -201,7 +209,7 @@ class Gpu(Device):
             self.cuda.release_caches()
 
     def check(self) -> None:
-        """A fatal error is sticky: every later call in the process reports it again."""
+        """Synchronise to find a fatal CUDA error, which every later call reports again."""
         with contextlib.suppress(cuda.Error):
             self.wait_for(self.cuda.compute)
 
@@ -211,7 +219,7 @@ class Gpu(Device):
                 statistics.add(*self._moved.popitem())
 
     def wait_for(self, event_or_stream: Any) -> None:
-        """Then lets go of the buffers whose copies have ended. A CUDA error goes to `on_fault`."""
+        """Synchronise, then drop the buffers of ended copies. A CUDA error goes to `on_fault`."""
         try:
             event_or_stream.synchronize()
         except cuda.Error as error:
@@ -231,7 +239,7 @@ class Gpu(Device):
             self._count("device_to_host_bytes", size)
 
     def _assemble(self, tensors: list[Tensor], shape: Shape) -> Any:
-        """A fresh array. Each run of tensors in main memory goes up in one copy."""
+        """Join the tensors in a fresh GPU array. Neighbours in main memory share one upload."""
         cuda_, compute = self.cuda, self.cuda.compute
         pieces = [tensor.data for tensor in tensors if len(tensor.data)]
         with cuda_.on(compute):
@@ -251,6 +259,7 @@ class Gpu(Device):
         return self._from_slabs if _is_in_slab(data) else self._from_host
 
     def _from_host(self, pieces: list[Any]) -> list[_DeviceView]:
+        """Upload the pieces into one staging buffer. The compute stream waits, but not the CPU."""
         cuda_, size = self.cuda, sum(map(len, pieces))
         with cuda_.on(cuda_.upload):
             pinned, staged = cuda_.pinned(size), cuda_.empty((size,))
@@ -263,7 +272,11 @@ class Gpu(Device):
         return [_DeviceView(self, staged, staged.data.ptr, size)]
 
     def _from_slabs(self, references: list[Reference]) -> list[_DeviceView]:
-        """Waits for the copies, since only then can it tell that they got the right bytes."""
+        """Copy blocks of slabs into one staging buffer.
+
+        An owner may take a block back at any time. So this waits for the copies, and then checks
+        that each reference is still valid.
+        """
         cuda_, size = self.cuda, sum(map(len, references))
         with cuda_.on(cuda_.upload):
             sources = [r.check().slab().pointer + r.offset for r in references]
@@ -290,7 +303,10 @@ class Gpu(Device):
     def _download(
         self, leaving: dict[str, list[tuple[Result, _DeviceView]]], sources: list[Any]
     ) -> tuple[Any, Any]:
-        """Start one copy for all. Returns the events before it and after it."""
+        """Start one download of all the `leaving` outputs, and point their results at its target.
+
+        Returns the events before and after it. `sources` are kept alive until the second.
+        """
         cuda_ = self.cuda
         views = [view for parts in leaving.values() for _, view in parts]
         if not (size := sum(view.size for view in views)):
@@ -338,6 +354,7 @@ class Gpu(Device):
         return slab
 
     def _hold(self, event: Any, buffers: object) -> None:
+        """Keep the buffers alive until the event has passed, so that no pool reuses them early."""
         with self._lock:
             self._buffers_in_use.append((event, buffers))
 
