@@ -59,9 +59,18 @@ class InstanceSpec:
 class ControlChannel:
     """Messages between a supervisor and one instance, each a kind and a body.
 
-    Down: `start`; `fleet`; `close`, which leaves new requests to others; `drain`;
-    and `finish`, which is to drain once the queues are empty. Up: `ready`; `failed`; and `closed`,
-    with whether the model calls others, once all that it held at `close` is answered.
+    To the instance:
+        start      the `InstanceSpec`'s fields, and the process's arguments
+        fleet      the coordinators to connect to, and whether other instances run this version
+        close      leave new requests to others, but go on serving steps and other models' calls
+        drain      take nothing new, answer what is held, and exit
+        finish     drain once the queues are empty
+
+    To the supervisor:
+        ready      the model has loaded and warmed up
+        failed     it has not; the body says why
+        closed     all that was held at `close` is answered; with whether the model calls others
+        completed  from a probe: the model's configuration, as JSON
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -77,8 +86,10 @@ class ControlChannel:
         self._write(pack((kind, body)))
 
     def send_in_background(self, kind: str, body: object) -> None:
-        """Send nothing else until the other side has answered. Closing the channel waits until
-        the other side has read this, or has ended.
+        """Send from a thread, since a large message blocks until the other side reads it.
+
+        The caller must send nothing else until the other side has answered. Closing the channel
+        waits until the other side has read this, or has ended.
         """
         self._sender = threading.Thread(target=self._write, args=[pack((kind, body))], daemon=True)
         self._sender.start()

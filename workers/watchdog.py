@@ -35,17 +35,17 @@ class Watchdog:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def restart(self) -> None:
-        """The model has sent a response. If this thread is the one being timed, it starts anew."""
+        """Restart the timer after a response, if the calling thread is the one being timed."""
         if self._thread == threading.get_ident():
             self.__enter__()
 
     def expire(self) -> None:
-        """For a hang that was found outside a `with`."""
+        """End the process now, as the timer would. It is for a hang found outside a `with`."""
         signal.raise_signal(TIMEOUT_SIGNAL)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For waiting on a reader, which is no hang."""
+        """Stop the timer while the model waits for a reader. It then starts again from zero."""
         if self._thread != threading.get_ident():
             yield
             return

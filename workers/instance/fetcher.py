@@ -16,6 +16,7 @@ from ...core.tensor import Tensor, with_data
 from ...storage.transfers import Transfers
 from ..scheduling.task import Task
 
+#: Once the oldest fetch has taken this long, the store counts as stalled.
 _STALL_S = 0.25
 
 
@@ -27,21 +28,24 @@ class _Fetch(NamedTuple):
 
 
 class Fetcher:
-    """Owns the tasks whose inputs are on their way. `wake` is called as each one's have come.
+    """Owns the tasks whose inputs are being fetched. `wake` is called whenever a fetch ends.
 
     Tasks that arrived together are released together, so that they can still share a batch.
     """
 
     def __init__(self, broker: RedisClient, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._transfers, self._stores = Transfers(), StoreRoster(broker)
+        self._transfers = Transfers()
+        self._stores = StoreRoster(broker)
+        #: The fetches of each call to `hold`, oldest first. No group is empty.
         self.groups: list[list[_Fetch]] = []
         #: Tasks have been released since the owner last cleared this, so more are likely to come.
         self.has_released = False
 
     def room_taken(self, queue: RankedQueue) -> int:
-        """How many fewer requests to read from this queue, for the tasks that are here. While the
-        store is slow, the requests that do not need it go ahead.
+        """How many fewer requests to read from this queue, because of the tasks that wait here.
+
+        While the store is stalled, they do not count against queues whose requests need no store.
         """
         is_stalled = time.monotonic() - self.groups[0][0].started_s > _STALL_S
         if is_stalled and not queue.is_stored:
@@ -50,7 +54,7 @@ class Fetcher:
         return sum(task.pulled and task.rank <= queue.rank for task in tasks)
 
     def hold(self, tasks: list[Task]) -> list[Task]:
-        """Take the tasks that lack inputs, and return the others."""
+        """Start fetching for the tasks that have inputs in a store, and return the others."""
         ready, group = [], []
         for task in tasks:
             if not has_references(task.request.inputs):
@@ -65,7 +69,7 @@ class Fetcher:
         return ready
 
     def release(self) -> tuple[list[Task], list[tuple[Task, BatchlineError]]]:
-        """The tasks that have their inputs now, and those that are to end without, with why."""
+        """Returns the tasks that have their inputs now, and those that must fail, with errors."""
         ready: list[Task] = []
         ended: list[tuple[Task, BatchlineError]] = []
         groups, self.groups = self.groups, []
@@ -79,29 +83,34 @@ class Fetcher:
                 else:
                     waiting.append(each)
             if all(each.inputs.done() and not each.inputs.exception() for each in waiting):
-                ready += [_completed(each.task, each.inputs.result()) for each in waiting]
+                ready += [_with_fetched_inputs(each.task, each.inputs.result()) for each in waiting]
             else:
                 self.groups.append(waiting)
         self.has_released |= bool(ready)
         return ready, ended
 
     def _fetch(self, task: Task, unwanted: threading.Event) -> dict[str, Tensor]:
-        """On a thread of the transfers."""
+        """Runs on one of the threads of `Transfers`."""
         attempt = functools.partial(self._stores.fetch, task.request.inputs, unwanted.is_set)
         return self._transfers.insist(attempt, unwanted.is_set)
 
 
-def _reason_to_end(each: _Fetch) -> BatchlineError | None:
-    task = each.task
-    if (error := each.inputs.exception() if each.inputs.done() else None) is None:
+def _reason_to_end(fetch: _Fetch) -> BatchlineError | None:
+    """The fetch's error if it has failed, or else its task's cancellation or missed deadline."""
+    task = fetch.task
+    error = fetch.inputs.exception() if fetch.inputs.done() else None
+    if error is None:
         return task.check_stop(task)
     if not isinstance(error, BatchlineError):
         raise error
     return error.within(str(task.config))
 
 
-def _completed(task: Task, fetched: dict[str, Tensor]) -> Task:
-    """The task's own inputs may have other shapes than its request's, and more names."""
+def _with_fetched_inputs(task: Task, fetched: dict[str, Tensor]) -> Task:
+    """Put the fetched data in place of the references, in both the task and its request.
+
+    The task takes only the data, since its inputs may have been reshaped, or added to.
+    """
     task.inputs = task.inputs | {
         name: with_data(task.inputs[name], fetched[name].data)
         for name, _ in references(task.inputs)

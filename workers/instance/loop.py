@@ -1,4 +1,19 @@
-"""An instance's loop: receive requests and steps, ask the scheduler, run a batch, send answers."""
+"""An instance's loop: receive requests and steps, ask the scheduler, run a batch, send answers.
+
+Start at `InstanceLoop._turn`. The loop connects these parts:
+
+    QueueSession       reads requests from the model's queues in Redis, and commits their responses
+    Links              carry ensembles' steps from coordinators, and their results back
+    Notices            brings cancellations, and the progress of streams' readers, from Redis
+    ControlChannel     brings the supervisor's orders; `Shutdown` carries out those to stop
+    Fetcher            holds a task back while its inputs are read from a payload store
+    InstanceScheduler  checks requests, forms batches, and turns results into outcomes
+      Capacity           says how many more requests to read, and how much credit to grant
+    Runner             runs a batch on the model
+    Outbox             sends outcomes to Redis or to coordinators, and has the response cache
+    OutputLoans        keeps large outputs in shared memory until their callers have read them
+    Tracer             records a span for each traced request
+"""
 
 import logging
 import math
@@ -35,16 +50,17 @@ from .tracer import Tracer
 
 log = logging.getLogger(__name__)
 
-#: How many answers that needed no model may gather while a batch is being filled.
+#: While a batch is being filled, refusals and cache hits are sent once this many have gathered.
 _MAX_HELD_ANSWERS = 64
 _LONGEST_SLEEP_S = 5.0
-#: How long to stay on for tensors that are still to be read. Their readers may be draining too.
-_READERS_S = 5.0
+#: How long a drained instance waits for other processes to read tensors from its memory. There has
+#: to be a limit, since those processes may be stopping too.
+_AWAIT_READERS_S = 5.0
 
 
 class InstanceLoop:
     """Owns an instance's sockets. It carries events to the scheduler, the scheduler's batches to
-    the runner, and outcomes to the outbox. Other threads rouse it through `waker`.
+    the runner, and outcomes to the outbox. Other threads wake it through `waker`.
     """
 
     def __init__(
@@ -58,8 +74,15 @@ class InstanceLoop:
         waker: Waker,
     ) -> None:
         spec, config = backend.spec, backend.config
-        self._config, self._backend, self._runner, self._now = config, backend, runner, broker.now
-        self._control, self._statistics, self._waker = control, statistics, waker
+        self._config = config
+        self._backend = backend
+        self._runner = runner
+        self._control = control
+        self._statistics = statistics
+        self._waker = waker
+        #: Redis's clock, which deadlines are on.
+        self._now = broker.now
+
         self._memory = backend.device.open_memory(takes_gpu_inputs=backend.takes_gpu_inputs)
         queue = QueueSession(broker, name, config, lambda: control.ended, self._memory.borrow)
         self._queue = queue
@@ -69,11 +92,19 @@ class InstanceLoop:
             config, spec.version, initial_state, notices.cancelled, self._check_stop, runner.places
         )
         self._capacity = scheduler.capacity
-        rows = self._capacity.batch_rows
-        offer = Offer(config.name, spec.version, spec.is_default, rows, 0, config.takes_cohorts)
+
+        offer = Offer(
+            config.name,
+            spec.version,
+            spec.is_default,
+            batch_rows=self._capacity.batch_rows,
+            credit_rows=0,  # `_receive` sets it at each turn.
+            takes_cohorts=config.takes_cohorts,
+        )
         self._links = Links(name, offer, self._memory)
         self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
         self._poller = self._new_poller()
+
         self._loans = OutputLoans(self._memory)
         self._outbox = Outbox(spec, queue, self._links, self._loans, statistics, waker.wake)
         self._fetcher = Fetcher(broker, waker.wake)
@@ -82,7 +113,7 @@ class InstanceLoop:
         queue.subscribe(queues_to_read(queue.keys, config, name, spec.version), self._wanted)
 
     def run(self) -> None:
-        """Until told to drain, and all that was taken is answered."""
+        """Serve until the instance has been told to drain, and has answered all that it holds."""
         wake_s = 0.0
         while not self._capacity.draining or self._has_work():
             wake_s = self._turn(wake_s)
@@ -109,12 +140,12 @@ class InstanceLoop:
         self._links.set_credit(self._capacity.credit_rows(), self._capacity.batch_rows)
         if (timeout_s := wake_s - self._now()) > 0:
             timeout_s = min(timeout_s, queue.listen(), _LONGEST_SLEEP_S)
-        read, commit = queue.prefetcher.socket(), self._outbox.commit_socket()
-        ready = self._poller.wait(timeout_s, read, commit)
+        read_fd, commit_fd = queue.prefetcher.socket(), self._outbox.commit_socket()
+        ready = self._poller.wait(timeout_s, read_fd, commit_fd)
         # With nothing else to do, wait for the commit's reply, so that a silent Redis is noticed.
-        if commit is not None and (commit in ready or (timeout_s > 0 and not ready)):
+        if commit_fd is not None and (commit_fd in ready or (timeout_s > 0 and not ready)):
             self._outbox.end_commit()
-        if read in ready:
+        if read_fd in ready:
             queue.prefetcher.collect()
         if queue.arrived:
             self._accept_deliveries()
@@ -124,11 +155,11 @@ class InstanceLoop:
         if self._waker_fd in ready:
             self._waker.clear()
         while self._notices.news:
-            token, count = self._notices.news.popleft()
-            if count is None:
+            token, responses_read = self._notices.news.popleft()
+            if responses_read is None:
                 self._note_cancellation()
             else:
-                self._runner.acknowledge(token, count)
+                self._runner.acknowledge(token, responses_read)
         if self._control_fd in ready:
             self._read_control()
         if self._fetcher.groups:
@@ -164,7 +195,7 @@ class InstanceLoop:
                 coordinators, self._capacity.is_one_of_several = body
                 self._links.follow(coordinators)
                 self._poller = self._new_poller()
-                self._note_cancellation()  # The steps of any that has left are void.
+                self._note_cancellation()  # If a coordinator has left, its steps are cancelled.
             else:
                 self._shutdown.obey(kind)
         self._capacity.draining |= self._control.ended
@@ -180,11 +211,12 @@ class InstanceLoop:
         for task, error in ended:
             self._scheduler.fail(task, error, self._now())
         if ready:
-            self._scheduler.needs_sweep = True  # Their deadlines have been out of its sight.
+            # Sweeps cover only the batcher, so none has seen these tasks' deadlines yet.
+            self._scheduler.needs_sweep = True
             self._enqueue(ready)
 
     def _take_next_batch_early(self) -> None:
-        """Take the next batch now, so that its inputs arrive while this one runs."""
+        """Take the next batch now, so that its stored inputs are fetched while this one runs."""
         self._fetcher.has_released = False
         for coordinator in self._links.sockets:
             self._read_link(coordinator)
@@ -199,8 +231,10 @@ class InstanceLoop:
     # Decide
 
     def _decide(self) -> RunBatch[Task] | WakeAt | None:
-        """The batch that is due, or when one will be. It first answers what is late or cancelled,
-        and fills the room from Redis, so that no lesser batch runs while better is waiting there.
+        """The batch that is due, or when one will be.
+
+        It first fails the requests that are late or cancelled, and refills the batcher from Redis.
+        Otherwise a small or low-priority batch could run while a better one waits in the queue.
         """
         scheduler = self._scheduler
         while True:
@@ -212,7 +246,7 @@ class InstanceLoop:
                 self._outbox.add(actions)
             if len(self._outbox.outcomes) >= _MAX_HELD_ANSWERS:
                 self._send()
-                if not actions:  # They came from the cache, and more could come without end.
+                if not actions:  # They were cache hits, which could keep this loop going for ever.
                     break
             if scheduler.series.is_under_way or not self._queue.prefetcher.top_up():
                 break
@@ -221,6 +255,7 @@ class InstanceLoop:
         return scheduler.schedule(self._now()) if can_start else None
 
     def _wanted(self, queue: RankedQueue) -> int:
+        """Tells the prefetcher how many more requests to read from this queue."""
         scheduler, orderer = self._scheduler, self._outbox.orderer
         if orderer is not None and not orderer.has_room_for(queue, scheduler.batcher.batch_rows):
             return 0
@@ -235,7 +270,7 @@ class InstanceLoop:
     # Run
 
     def _run_due_batches(self) -> float:
-        """One batch, or a series. Returns when to decide again if nothing arrives."""
+        """Run one batch, or one series. Returns when to decide again if nothing arrives."""
         scheduler = self._scheduler
         while type(due := self._decide()) is RunBatch:
             self._run(due.items)
@@ -249,7 +284,8 @@ class InstanceLoop:
             self._finish(self._runner.make_way_for(batch))
         if self._fetcher.has_released and not self._backend.calls_models:
             self._take_next_batch_early()
-        # A read left open would hoard work, and could take the very call that this batch awaits.
+        # A read left open during the batch would take requests that other instances could start
+        # sooner. It could even take a call that this batch makes to its own model, and waits for.
         if self._scheduler.pace.is_slow or self._backend.calls_models:
             self._queue.prefetcher.withdraw()
             self._accept_deliveries()
@@ -267,17 +303,19 @@ class InstanceLoop:
     def _record_start(self, batch: list[Task]) -> Mapping[Any, Result]:
         """Count attempts and mark jobs as running. Returns what must not run, with its answers."""
         config, first = self._config, batch[0]
-        # A suspect step is counted here, since its coordinator cannot know what really started.
+        # A suspect step, one that an instance held when it died, runs alone. Its attempts are
+        # counted here, since its coordinator cannot know which steps really started.
         if isinstance(first.origin, StepOrigin) and first.origin.suspect and not first.has_started:
-            is_lethal = self._queue.count_attempt(first.origin.suspect) >= config.max_runs
-            return {first.origin: failure(config.died_too_often())} if is_lethal else {}
+            is_out_of_attempts = self._queue.count_attempt(first.origin.suspect) >= config.max_runs
+            return {first.origin: failure(config.died_too_often())} if is_out_of_attempts else {}
         deliveries: list[QueueDelivery] = []
         for task in batch:
             if task.origin and not isinstance(task.origin, StepOrigin) and not task.has_started:
                 deliveries += task.origin.deliveries
-        return self._queue.start(deliveries, config.max_runs - 1) if deliveries else {}
+        return self._queue.start(deliveries, max_retries=config.max_runs - 1) if deliveries else {}
 
     def _finish(self, reports: Sequence[Progress]) -> None:
+        """Send the results that the runner has reported, and measure each batch that has ended."""
         for progress in reports:
             self._backend.device.report(self._statistics)
             self._tracer.record(progress)  # First, so that whoever gets an answer finds its span.
@@ -289,7 +327,8 @@ class InstanceLoop:
             self._send(waits=not self._ask_for_next_batch(progress))
             if progress.started_s is not None:
                 ended_s = self._now()
-                if self._config.batching.adaptive:  # The tuner goes by how much came meanwhile.
+                # Adaptive batching needs to know how many requests arrived during the batch.
+                if self._config.batching.adaptive:
                     self._receive_without_waiting()
                 self._scheduler.measure(progress.tasks, ended_s - progress.started_s, ended_s)
 
@@ -306,7 +345,8 @@ class InstanceLoop:
             return False
         if took_s > SLOW_BATCH_S:  # An order to drain may have come meanwhile.
             self._read_control()
-        # A read that is under way would be missed by a batch in hand, and by the tuner's count.
+        # While a read is open, `top_up` takes nothing. So a batch that is partly here would run
+        # unfilled, and adaptive batching would count too few waiting requests.
         if not (self._scheduler.batcher or self._config.batching.adaptive):
             self._queue.prefetcher.listen(self._capacity.depth.batches)
         return True
@@ -314,13 +354,19 @@ class InstanceLoop:
     # Send
 
     def _send(self, *, waits: bool = True) -> None:
-        """During a series, outcomes only gather in the outbox."""
+        """Pass the scheduler's outcomes to the outbox, and send them unless a series is under way.
+
+        `waits` is whether to wait for Redis's reply to the commit.
+        """
         if actions := self._scheduler.take_actions():
             self._outbox.add(actions)
-        outbox, is_held = self._outbox, self._scheduler.series.is_under_way
-        if not is_held and (outbox.outcomes or outbox.is_keeping_order or len(outbox.writer)):
+        if self._scheduler.series.is_under_way:
+            return
+        outbox = self._outbox
+        if outbox.outcomes or outbox.is_keeping_order or len(outbox.writer):
             over = outbox.send(waits=waits)
-            if over or not outbox.writer.is_backed_up:  # Or else streams wait for the store.
+            # `note_sent` lets jobs' streams send more, so it waits while the store is behind.
+            if over or not outbox.writer.is_backed_up:
                 self._runner.note_sent(over)
 
     def _tidy(self) -> float:
@@ -331,7 +377,8 @@ class InstanceLoop:
         self._memory.tidy()
         if sequences := scheduler.sequences:
             for name in sequences.expired(now_s):
-                self._outbox.end_commit()  # It may be what makes the sequence this instance's.
+                # A commit under way may be the one that records this instance as the holder.
+                self._outbox.end_commit()
                 if self._queue.release_sequence(name):
                     sequences.drop(name)
                 else:  # One of its requests is on the way.
@@ -347,16 +394,18 @@ class InstanceLoop:
         return wake_s
 
     def _leave(self) -> None:
-        """Close the links, and wait a while for those who have yet to read this process's memory:
-        steps its GPU's, and callers its arena. Or their requests would have to run again.
+        """Close the links, and wait a while for other processes to read the outputs that are here.
+
+        Later steps of ensembles read this process's GPU memory, and callers read its arena. If it
+        exited first, their requests would have to run again.
         """
         self._links.set_credit(0, self._capacity.batch_rows)
-        due_s = self._now() + _READERS_S
+        due_s = self._now() + _AWAIT_READERS_S
         while self._links.lends_gpu_memory() and self._now() < due_s:
             Poller(self._links.sockets.values()).wait(SWEEP_S)
             for coordinator in self._links.sockets:
                 for _ in self._links.receive(coordinator):
-                    pass  # Any steps go elsewhere after the goodbye.
+                    pass  # The coordinator sends these steps elsewhere once the link closes.
         self._links.close()
         self._loans.await_readers(lambda: self._control.ended or self._now() >= due_s)
 

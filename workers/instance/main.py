@@ -27,14 +27,17 @@ log = logging.getLogger("batchline.workers.instance")
 
 
 def join_supervisor() -> tuple[ControlChannel, InstanceSpec, list[str]]:
-    """Make this process fit for a model's code. Returns its channel, and what `start` says."""
+    """Prepare this process to run a model's code, and wait for the supervisor's `start` message.
+
+    Returns the control channel, and that message's spec and arguments.
+    """
     leave_stopping_to_parent()
     control = ControlChannel(int(sys.argv[1]))
     os.set_inheritable(control.fileno(), False)
     sys.argv = [""]  # As in Triton. A model's argparse must not take our arguments for its own.
     if (message := control.receive(block=True)) is None:
         os._exit(1)  # The supervisor has gone.
-    fields, arguments = message[1]
+    _kind, (fields, arguments) = message
     spec = InstanceSpec.from_fields(fields)
     configure_logging(f"{spec.config.name}/{spec.version}")
     return control, spec, arguments
@@ -80,13 +83,14 @@ def _warm_up(backend: Backend[Any, Any], caller: RedisModelCaller) -> None:
     except ConfigError as error:
         if not caller.called_too_early:
             raise
-        # The order in which models load is chance, and must not decide whether this one does.
+        # The warm-up called a model that had not loaded yet. Models load in no fixed order, so
+        # that must not fail this one's load.
         log.warning("the warm-up was cut short: %s", error)
     caller.loading = False
 
 
 def describe_failure(error: BaseException) -> str:
-    """Our own complaint as it is, or else the traceback from where the model's code begins."""
+    """A `ConfigError`'s message, or else the traceback from where the model's code begins."""
     if isinstance(error, ConfigError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
@@ -102,9 +106,10 @@ if __name__ == "__main__":
         status = main()
     except BaseException:
         log.exception("the instance has failed")
-    # A thread or process that the model left running must not keep one that serves nothing.
+    # Exit by hand: an ordinary exit would wait for any thread or process that the model has left
+    # running, and so keep alive an instance that serves nothing.
     for child in multiprocessing.active_children():
-        if not child.daemon:  # An exit function would wait for it.
+        if not child.daemon:  # multiprocessing's exit function would wait for it.
             child.terminate()
     atexit._run_exitfuncs()
     sys.stdout.flush()

@@ -9,14 +9,14 @@ from ...core.messages import Result
 from ..scheduling.batcher import LOOKAHEAD_BATCHES
 from ..scheduling.task import Task
 
-#: How soon to look again at what is held back.
+#: How often to ask Redis whether the answers that are held back may go.
 RECHECK_S = 0.002
 
 QueuedOutcome: TypeAlias = tuple[QueueOrigin, Result, Task | None]
 
 
 class Orderer:
-    """Owns the outcomes that are ahead of their turn, by queue and entry."""
+    """Owns the outcomes that wait for earlier requests' answers, by queue and entry id."""
 
     def __init__(self, queue: QueueSession) -> None:
         self._queue = queue
@@ -26,7 +26,9 @@ class Orderer:
         return len(self._held)
 
     def has_room_for(self, queue: RankedQueue, batch_rows: int) -> bool:
-        """Retries and other models' calls are always read, since all may wait for them."""
+        """Whether to read more from this queue. Retries and other models' calls are always read,
+        since every answer that is held may be waiting for one of them.
+        """
         return queue.unblocks_order or len(self) < LOOKAHEAD_BATCHES * batch_rows
 
     def release(self, outcomes: list[QueuedOutcome]) -> list[QueuedOutcome]:
@@ -36,7 +38,8 @@ class Orderer:
         released = []
         for outcome in outcomes:
             [delivery] = outcome[0].deliveries
-            if delivery.request.callers:  # An earlier call may be the very one that waits for it.
+            # Another model's call is never held, since an earlier request may be waiting for it.
+            if delivery.request.callers:
                 released.append(outcome)
             else:
                 self._held[delivery.queue, delivery.entry] = outcome
@@ -47,9 +50,11 @@ class Orderer:
             pending = self._queue.pending(queue, limit)
             keys = self._queue.keys
             if keys.plain(queue) != keys.retry and self._queue.has_retries():
-                continue  # Retries were taken back, so they came earlier still.
-            ours = list(itertools.takewhile(held.__contains__, pending))
-            if len(pending) < limit:  # The rest were taken from us. Their commit clears them.
-                ours += held.difference(pending)
-            released += [self._held.pop((queue, entry)) for entry in ours]
+                continue  # A retry was delivered once before, so it counts as earlier than these.
+            due = list(itertools.takewhile(held.__contains__, pending))
+            if len(pending) < limit:
+                # This is the whole pending list, so an entry that it lacks was taken back from
+                # this instance. Its commit will publish nothing, and only clears it away.
+                due += held.difference(pending)
+            released += [self._held.pop((queue, entry)) for entry in due]
         return released

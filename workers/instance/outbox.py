@@ -41,10 +41,14 @@ class Outbox:
         statistics: Statistics,
         wake: Callable[[], None],
     ) -> None:
-        self._spec, self._queue, self._links, self._statistics = spec, queue, links, statistics
+        self._spec = spec
+        self._queue = queue
+        self._links = links
         self._loans = loans
+        self._statistics = statistics
         self._cache = ResponseCache.of(queue.broker, spec.config, spec.version)
         self.orderer = Orderer(queue) if spec.config.queueing.preserves_order else None
+        #: Holds a job's answer back while its large outputs are written to a payload store.
         self.writer: ResultWriter[Task | None] = ResultWriter(queue, wake)
         self.outcomes: list[Outcome] = []
         #: The commit whose reply is still to be read, and the outcomes that are counted then.
@@ -85,6 +89,7 @@ class Outbox:
             self._move(delivery, move)
 
     def announce(self, launched: Iterable[StepOrigin]) -> None:
+        """Tell coordinators that these steps now stream, which gives the steps' credit back."""
         by_link: defaultdict[LinkSession, list[int]] = defaultdict(list)
         for origin in launched:
             by_link[origin.session].append(origin.step_id)
@@ -92,8 +97,10 @@ class Outbox:
             self._links.send(link, Launched(steps))
 
     def send(self, *, waits: bool = True) -> set[QueueDelivery]:
-        """Returns the deliveries that can take no more responses. Unless it `waits` for Redis's
-        reply, it knows of none, and `end_commit` must follow.
+        """Send the outcomes: steps' to their coordinators, and the others to Redis in one commit.
+
+        Returns the deliveries that, by Redis's reply, can take no more responses. Without `waits`
+        it does not wait for that reply, so it returns none, and `end_commit` must follow.
         """
         self.end_commit()
         outcomes, self.outcomes = self.outcomes, []
@@ -117,12 +124,14 @@ class Outbox:
             queued.append((origin, result, task))
         if steps:
             self._answer_steps(steps)
-        due = self.writer.pass_on(queued if self.orderer is None else self.orderer.release(queued))
+        if self.orderer is not None:
+            queued = self.orderer.release(queued)
+        due = self.writer.pass_on(queued)
         if not due:
             return set()
         self._commit = self._queue.begin_commit([(origin, result) for origin, result, _ in due])
         self._uncounted = due
-        # With no connection, the commit has had to be repeated, and is over.
+        # A commit has no connection if it had to be repeated. Its reply has then been read already.
         return self.end_commit() if waits or self._commit.connection is None else set()
 
     def commit_socket(self) -> int | None:
@@ -132,7 +141,8 @@ class Outbox:
 
     def end_commit(self) -> set[QueueDelivery]:
         """Wait for any commit that is under way. Returns as `send` does."""
-        commit, sent, self._commit, self._uncounted = self._commit, self._uncounted, None, []
+        commit, self._commit = self._commit, None
+        sent, self._uncounted = self._uncounted, []
         if commit is None:
             return set()
         over = self._queue.end_commit(commit)
@@ -157,7 +167,7 @@ class Outbox:
         left to send. What becomes of a step is for its coordinator to say.
         """
         left: list[Outcome] = []
-        asked: list[Reply] = []
+        to_postpone: list[Reply] = []
         for origin, result, task in outcomes:
             if isinstance(origin, StepOrigin) or not isinstance(result.error, Postponed):
                 left.append((origin, result, task))
@@ -167,19 +177,23 @@ class Outbox:
             if task and task.count == 1 and (error := task.check_stop(task)):
                 left.append((origin, replace(result, error=error, cost=NO_COST), task))
             else:
-                asked.append((origin, result))
-        return left + [(delivery, result, None) for delivery, result in self._queue.postpone(asked)]
+                to_postpone.append((origin, result))
+        not_postponed = self._queue.postpone(to_postpone)
+        return left + [(delivery, result, None) for delivery, result in not_postponed]
 
     def _move(self, delivery: QueueDelivery, move: Move) -> None:
+        """Put a request back in Redis, in the queue that suits the reason for its move."""
         spec, queue, version = self._spec, self._queue, delivery.request.version
         if move is Move.NO_SLOT:
             queue.forward(delivery, queue.keys.starts(None if spec.is_default else spec.version))
             return
-        if move is Move.SLOW:  # The retry queue is read first, but only for the newest version.
+        if move is Move.SLOW:
+            # The retry queue is read first, but only by instances of the default version.
             queue.forward(delivery, queue.keys.retry if version is None else delivery.source)
             return
         try:
-            # Another worker may have a version that this one's repository lacks.
+            # Another worker may have a version that this one's repository lacks. If none has
+            # registered it, `resolve_version` is called for the error that it raises.
             if version not in (None, *spec.config.versions) and not queue.is_registered(version):
                 spec.config.resolve_version(version)
         except NotFound as error:
@@ -193,28 +207,32 @@ class Outbox:
             if task is None:
                 statistics.add_result(result)
                 continue
+            # The rows of one request. A split request's task has only those of its latest part.
             rows = task.parts.cut_rows if task.parts else task.rows // task.count
             statistics.add_result(result, rows)
             if task.request.tenant:
                 self._count_compute(task, result)
             if task.config.decoupled:
                 statistics.add_response(result)
-                # A stream also waits for its turns and its reader.
+                # A stream's costs leave out its waits for the model's thread and for its reader,
+                # so its whole duration is counted separately.
                 if result.final and result.error is None:
                     statistics.add_duration(task.arrived_s, result.count)
 
     def _count_compute(self, task: Task, result: Result) -> None:
-        tenant, seconds = task.request.tenant, result.cost.compute_seconds * result.count
+        tenant = task.request.tenant
+        seconds = result.cost.compute_seconds * result.count
         self._statistics.add_compute(
             tenant, seconds, is_listed=tenant in task.config.tenants.listed
         )
 
     def _count_bytes(self, link: LinkSession, results: list[tuple[int, Result]]) -> None:
+        """Count steps' output bytes by how they travel: inline, in the arena or on a GPU."""
         lends = self._links.lends_to(link)
         for _, result in results:
             for tensor in result.outputs.values():
                 data: Sized = tensor.data
-                way = "step_bytes:inline"
+                counter = "step_bytes:inline"
                 if lends and isinstance(data, Reference):
-                    way = "step_bytes:device" if data.is_on_gpu else "step_bytes:shared"
-                self._statistics.add(way, len(data))
+                    counter = "step_bytes:device" if data.is_on_gpu else "step_bytes:shared"
+                self._statistics.add(counter, len(data))

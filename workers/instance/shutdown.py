@@ -21,26 +21,27 @@ class Shutdown:
         self._backend, self._control = backend, control
         self._queue, self._scheduler = queue, scheduler
         #: Entries held when intake closed; None before that, and once all of them are answered.
-        self._owed: set[tuple[str, bytes]] | None = None
+        self._held_at_close: set[tuple[str, bytes]] | None = None
         #: The model is being unloaded, so the instance drains once the queues are empty.
         self._finishing = False
 
     @property
     def is_waiting(self) -> bool:
-        return self._owed is not None or self._finishing
+        return self._held_at_close is not None or self._finishing
 
     def obey(self, order: str) -> None:
         if order == "finish":
             self._finishing = True
         elif order == "drain":
             self._drain()
-        else:
+        else:  # "close"
             self._close_intake()
 
     def advance(self, *, is_idle: bool) -> None:
         """Go on to the next stage if this one is over."""
-        if self._owed is not None and self._owed.isdisjoint(self._queue.held):
-            self._owed, self._scheduler.skips_queue_delay = None, False
+        if self._held_at_close is not None and self._held_at_close.isdisjoint(self._queue.held):
+            self._held_at_close = None
+            self._scheduler.skips_queue_delay = False
             self._control.send("closed", self._backend.calls_models)
         if self._finishing and is_idle and not self._queue.has_backlog():
             self._drain()
@@ -49,8 +50,10 @@ class Shutdown:
         """Leave new requests to others, but go on serving steps and other models' calls."""
         if self._backend.spec.is_default and not self._backend.config.stateful:
             self._queue.read_only_retries()
-        self._owed, self._scheduler.skips_queue_delay = set(self._queue.held), True
+        self._held_at_close = set(self._queue.held)
+        self._scheduler.skips_queue_delay = True
 
     def _drain(self) -> None:
-        self._scheduler.capacity.draining, self._finishing = True, False
+        self._scheduler.capacity.draining = True
+        self._finishing = False
         self._queue.prefetcher.withdraw()

@@ -26,9 +26,10 @@ class _OpenSpan:
     started_s: float
     #: The batch's number, its requests and its rows.
     batch: tuple[int, ...]
+    #: The batch's input, compute and output times. A stream has only its own compute time.
     phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    #: None unless the model is decoupled.
+    #: How many responses had outputs. None unless the model is decoupled.
     responses: int | None = None
 
 
@@ -45,13 +46,15 @@ class Tracer:
         self._batches += 1
         if traced := list(filter(_traceparent, batch)):
             real = [task for task in batch if not task.filler]
-            about = self._batches, sum(task.count for task in real), sum(task.rows for task in real)
+            requests, rows = sum(task.count for task in real), sum(task.rows for task in real)
+            summary = self._batches, requests, rows
             for task in traced:
                 if parent := Parent.parse(task.request.traceparent):
                     task.span = parent.child()
-                    self._open[task] = _OpenSpan(task.span, parent, started_s, about)
+                    self._open[task] = _OpenSpan(task.span, parent, started_s, summary)
 
     def record(self, progress: Progress) -> None:
+        """Add results to their open spans, and write to Redis those whose results are final."""
         if not self._open:
             return
         pairs = list(zip(progress.tasks, progress.results, strict=True))
@@ -79,22 +82,23 @@ class Tracer:
     def _close(self, task: Task, result: Result) -> Span:
         opened = self._open.pop(task)
         span = Span(
-            *opened.own,
-            opened.parent.span_id,
-            task.config.name,
-            result.version,
-            task.request.id,
-            self._instance,
-            HOST,
-            task.arrived_s,
-            opened.started_s,
-            self._broker.now(),
-            wire.error_fields(result.error)[1] if result.error else None,
-            opened.phases_s,
-            opened.batch,
-            _shapes(task.inputs),
-            _shapes(opened.outputs),
-            opened.responses,
+            trace_id=opened.own.trace_id,
+            span_id=opened.own.span_id,
+            parent_id=opened.parent.span_id,
+            model=task.config.name,
+            version=result.version,
+            request_id=task.request.id,
+            process=self._instance,
+            host=HOST,
+            queued_s=task.arrived_s,
+            started_s=opened.started_s,
+            ended_s=self._broker.now(),
+            error=wire.error_fields(result.error)[1] if result.error else None,
+            phases_s=opened.phases_s,
+            batch=opened.batch,
+            inputs=_shapes(task.inputs),
+            outputs=_shapes(opened.outputs),
+            responses=opened.responses,
         )
         if task.request.trace_tensors:
             whole = span._replace(inputs=task.inputs, outputs=opened.outputs)

@@ -38,7 +38,7 @@ def warm_up(backend: Backend[Any, Any]) -> None:
 
 
 def _run_sample(backend: Backend[Any, Any], sample: Document) -> None:
-    """Its batch, as often as its `count` says. A row is a request."""
+    """Run a sample's batch as often as its `count` says, with one request for each row."""
     config, directory = backend.config, backend.spec.model_directory
     tensors = {}
     for name, data in sample["inputs"].items():
@@ -59,11 +59,14 @@ def _run_sample(backend: Backend[Any, Any], sample: Document) -> None:
 
 
 def _stream(backend: Backend[Any, Any], tasks: list[Task]) -> list[Result]:
-    """The final response of each. A second thread reads along, as an instance's loop would."""
+    """Run tasks as streams, and return the final response of each.
+
+    A second thread acknowledges the responses, as a reader would, so that the model never stalls.
+    """
     sent = threading.Event()
     finals: list[Result] = []
     streams = OpenStreams(backend.spec.version, sent.set)
-    runner = ModelThread(backend, streams, sent.set)
+    model_thread = ModelThread(backend, streams, sent.set)
 
     def read() -> None:
         while len(finals) < len(tasks):
@@ -73,19 +76,21 @@ def _stream(backend: Backend[Any, Any], tasks: list[Task]) -> list[Result]:
                 streams.acknowledge(task, result.index + 1)
                 if result.final:
                     finals.append(result)
-        runner.stop()
+        model_thread.stop()
 
-    runner.start([streams.add(task, task, 0.0) for task in tasks])
+    model_thread.start([streams.add(name=task, task=task, now_s=0.0) for task in tasks])
     threading.Thread(target=read, daemon=True).start()
-    runner.serve()
+    model_thread.serve()
     return finals
 
 
 def _task(config: ModelConfig, directory: Path, tensors: dict[str, Tensor], row: int) -> Task:
+    # A sample may fill inputs that no caller sends, such as a sequence's controls and state.
     hidden = {n: t for n, t in tensors.items() if n not in config.inputs}
     request = Request("", "", {n: t for n, t in tensors.items() if n not in hidden})
     if config.sequencing:
-        request.sequence_id, request.sequence_start, request.sequence_end = row + 1, True, True
+        request.sequence_id = row + 1
+        request.sequence_start = request.sequence_end = True
     fit = Normalizer(config)(request)
     task = Task(config, None, request, fit.inputs, fit.outputs, fit.rows)
     if config.sequencing:
