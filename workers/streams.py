@@ -1,4 +1,11 @@
-"""Carries a decoupled model's responses to the instance's loop, with backpressure."""
+"""Carries a decoupled model's responses to the instance's loop, with backpressure.
+
+The model calls `ResponseStream.send`, and the loop takes the responses with `OpenStreams.collect`.
+Each stream has a window, which shuts when its reader is too far behind. The sender then waits, or
+if that could hold up other streams, its responses go to a temporary file: the spool.
+
+A step here is one call that advances some of a model's streams, not a step of an ensemble.
+"""
 
 import math
 import tempfile
@@ -21,7 +28,7 @@ from .watchdog import NO_WATCHDOG, Watchdog
 #: The defaults of `max_streams`.
 _FEW_STREAMS, _MANY_STREAMS = 32, 256
 _MAX_SPOOL_BYTES = 4 * 2**30
-#: How often a waiting `send` looks whether another stream has come to depend on it.
+#: How often a `send` that waits for its reader checks whether it now holds up another stream.
 _RECHECK_S = 0.5
 
 
@@ -40,7 +47,9 @@ class _Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
+        #: Each response's offset in the file, and its length.
         self._spans: deque[tuple[int, int]] = deque()
+        #: The file's length, which includes responses that were popped, until all of them are.
         self.size = 0
 
     def __bool__(self) -> bool:
@@ -73,9 +82,13 @@ class ResponseStream:
     """One request's responses. The model calls `send`, from any thread."""
 
     def __init__(self, streams: "OpenStreams", task: Task, queue_s: float) -> None:
-        self._streams, self.task, self._queue_s = streams, task, queue_s
+        self._streams = streams
+        self.task = task
+        #: The request's time in the queue, until its first response has been billed for it.
+        self._queue_s = queue_s
         self.window = Window(task.request.window or DEFAULT_WINDOW)
         self.spool = _Spool()
+        #: How many responses have been passed to the loop. Spooled or held ones do not count yet.
         self.count = 0
         #: The model has sent its last response, or is no longer listened to.
         self.closed = False
@@ -85,27 +98,31 @@ class ResponseStream:
         self.has_just_failed = False
         #: Whether the model has taken its sender. Until then the request is safe to start again.
         self.touched = False
-        #: Whether the step's coordinator has been told that the step needs no more credit.
+        #: For an ensemble's step: whether its coordinator has been told that it needs no credit.
         self.announced = False
-        #: The thread that last sent a response, and whether it waits for the reader now.
+        #: The thread that last sent a response, and every thread that has sent one.
         self.last_thread: threading.Thread | None = None
-        self.waiting = False
-        #: Every thread that has sent one.
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self.heard_s = self._since_s = time.monotonic()
+        #: Whether a `send` is waiting for the reader now.
+        self.waiting = False
+        #: When the reader last acknowledged, and when `send` last passed a response on.
+        self.heard_s = self._last_send_s = time.monotonic()
         #: Whether the stream goes on only through the model's steps. Then no `send` waits.
         self.takes_steps = False
         #: Whether only the model's own threads can go on with the stream.
         self.is_left_to_threads = False
         #: Whether the stream may have made a step fail, and so takes its steps alone.
         self.is_suspect = task.alone
-        #: When the window shut, or infinity while it is open; and when it last opened again.
-        self.stalled_since_s, self.resumed_s = math.inf, 0.0
-        #: The outputs that the reader does not get, and so cannot count.
+        #: When the window shut, or infinity while it is open.
+        self.stalled_since_s = math.inf
+        #: When the window last opened again.
+        self.resumed_s = 0.0
+        #: The outputs that are a sequence's implicit state, and that the reader does not get. Their
+        #: bytes do not count against the window.
         self.hidden = hidden_outputs(task)
-        #: During a step, what the model has sent in it.
+        #: The responses of the step that is under way, which leave when it ends. Otherwise None.
         self.held: list[Result] | None = None
-        #: The stream's share of the steps since its last response.
+        #: The stream's share of the time of the steps since its last response.
         self.unbilled_s = 0.0
 
     @property
@@ -119,20 +136,21 @@ class ResponseStream:
         """How long the model has been free to send its next response."""
         if self.waiting or not (self.closed or self.window.is_open):
             return 0.0
-        return time.monotonic() - max(self._since_s, self.resumed_s)
+        return time.monotonic() - max(self._last_send_s, self.resumed_s)
 
     def send(self, result: Result) -> None:
         """Waits while the reader is behind. After the final response, it does nothing."""
-        streams, self.has_just_failed = self._streams, result.error is not None
+        streams = self._streams
+        self.has_just_failed = result.error is not None
         with streams.lock:
             if self.held is not None:
                 if not self.has_ended:
                     self.held.append(result)
                 return
-            self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._since_s)
+            self.bill(result, 0.0 if self.takes_steps else time.monotonic() - self._last_send_s)
             streams.emit_or_spool(self, result, prefers_spool=self.takes_steps)
         streams.watchdog.restart()
-        self._since_s = streams.last_sent_s = time.monotonic()
+        self._last_send_s = streams.last_sent_s = time.monotonic()
 
     def is_partial(self, result: Result) -> bool:
         """Whether a response has some of the outputs that its reader asked for, but not all."""
@@ -140,10 +158,11 @@ class ResponseStream:
         return 0 < sent < len(self.task.outputs) - len(self.hidden)
 
     def close(self) -> None:
-        self.was_stopped, self.closed = self.task.cancelled, True
+        self.was_stopped = self.task.cancelled
+        self.closed = True
 
     def bill(self, result: Result, compute_s: float = 0.0) -> Result:
-        """Give a response all the cost that no earlier one has had."""
+        """Set a response's cost to the queue and compute time that no earlier one has reported."""
         compute_s += self.unbilled_s
         result.cost = as_cost((compute_s, compute_s, self._queue_s, 0.0, 0.0))
         self._queue_s = self.unbilled_s = 0.0
@@ -151,20 +170,27 @@ class ResponseStream:
 
 
 class OpenStreams:
-    """All of an instance's open streams. `wake` rouses its loop, which owns all but sending."""
+    """Owns an instance's open streams, and the responses that its loop has yet to collect.
+
+    The model's threads send, and call `wake` to wake the loop. The loop adds, acknowledges, aborts
+    and collects.
+    """
 
     def __init__(
         self, version: int, wake: Callable[[], None], watchdog: Watchdog = NO_WATCHDOG
     ) -> None:
-        self._version, self._wake, self.watchdog = version, wake, watchdog
+        self._version = version
+        self._wake = wake
+        self.watchdog = watchdog
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.open: dict[Hashable, ResponseStream] = {}
-        self._outbox: list[tuple[Task, Result]] = []
+        self._uncollected: list[tuple[Task, Result]] = []
         #: The batch whose `execute` has not returned.
         self.executing: Sequence[ResponseStream] = ()
         #: When the model last sent a response, for any stream.
         self.last_sent_s = 0.0
+        #: Whether other work is waiting for this instance.
         self._contended = False
         #: The thread that calls `execute`, which is the one that has loaded the model.
         self._model_thread = threading.current_thread()
@@ -183,8 +209,10 @@ class OpenStreams:
         return stream
 
     def emit_or_spool(self, stream: ResponseStream, result: Result, *, prefers_spool: bool) -> None:
-        """Call with `lock` held. Waits for the reader if that harms no other stream, or if the
-        spool is full.
+        """Pass a response to the loop, or spool it if the reader is behind. Call with `lock` held.
+
+        It waits for the reader instead if that harms no other stream, or if the spool is full. A
+        response with no outputs never waits, and is spooled only to stay behind earlier ones.
         """
         if (thread := threading.current_thread()) is not stream.last_thread:
             stream.last_thread = thread
@@ -220,15 +248,16 @@ class OpenStreams:
             return False
         if prefers_spool or (self._contended and stream in self.executing):
             return True
-        # A batch that is starting, even a cancelled one, may need the event loop that this blocks.
+        # This thread may be the model's event loop. A batch that is starting may need that loop to
+        # get through `execute`, even if its streams are cancelled.
         if stream not in self.executing and any(s.last_thread is None for s in self.executing):
             return True
         return any(
-            other.window.is_open and not other.closed and self._may_be_behind(other, stream)
+            other.window.is_open and not other.closed and self._may_share_thread(other, stream)
             for other in list(self.open.values())
         )
 
-    def _may_be_behind(self, other: ResponseStream, stream: ResponseStream) -> bool:
+    def _may_share_thread(self, other: ResponseStream, stream: ResponseStream) -> bool:
         """Whether the next response of `other` may be up to the thread that serves `stream`.
 
         A model does not say who serves what, so this goes by who last sent for `other`: nobody, a
@@ -239,18 +268,21 @@ class OpenStreams:
         return last is self._model_thread and other not in self.executing
 
     def acknowledge(self, name: Hashable, count: int) -> None:
+        """The reader has taken `count` responses in all. Pass on the spooled ones that now fit."""
         if (stream := self.open.get(name)) is None:
             return
         with self.changed:
             stream.heard_s = time.monotonic()
             stream.window.acknowledge(count)
             if stream.window.is_open and stream.stalled_since_s < math.inf:
-                stream.stalled_since_s, stream.resumed_s = math.inf, stream.heard_s
+                stream.stalled_since_s = math.inf
+                stream.resumed_s = stream.heard_s
             while stream.spool and stream.window.is_open:
                 self._emit(stream, wire.decode_response(stream.spool.pop())[2])
             self.changed.notify_all()
 
     def abort(self, stream: ResponseStream, error: BatchlineError) -> None:
+        """End a stream with an error, unless its last response has been passed on already."""
         with self.changed:
             if not stream.closed or stream.spool:
                 stream.close()
@@ -267,7 +299,7 @@ class OpenStreams:
 
     def collect(self) -> list[tuple[Task, Result]]:
         with self.lock:
-            collected, self._outbox = self._outbox, []
+            collected, self._uncollected = self._uncollected, []
         return collected
 
     def _emit(self, stream: ResponseStream, result: Result) -> None:
@@ -279,6 +311,6 @@ class OpenStreams:
         stream.window.add(size)
         if not stream.window.is_open:
             stream.stalled_since_s = min(stream.stalled_since_s, time.monotonic())
-        if not self._outbox:
+        if not self._uncollected:
             self._wake()
-        self._outbox.append((stream.task, result))
+        self._uncollected.append((stream.task, result))

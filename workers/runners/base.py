@@ -17,9 +17,10 @@ class Progress(Struct):
 
     tasks: Sequence[Task]
     results: Sequence[Result]
-    #: For a batch that has ended, since when it has had the device.
+    #: For a batch that has ended: when it started, or on a GPU when the batch before it ended, if
+    #: that was later. None for responses of streams.
     started_s: float | None = None
-    #: The steps that now stream, and so leave room for their coordinators' next.
+    #: The ensembles' steps that now stream, so that their coordinators may send more.
     launched: Sequence[StepOrigin] = ()
     #: The members of a series for which there was no time. They go back to the batcher.
     unstarted: Task | None = None
@@ -67,7 +68,9 @@ class Runner:
     # The rest concerns only streams.
 
     def acknowledge(self, name: str | StepOrigin, count: int) -> None:
-        """The reader of this token's stream, or of this step's, has taken so many responses."""
+        """A stream's reader has taken `count` responses in all. `name` is the request's token, or
+        for an ensemble's step, its origin.
+        """
 
     def note_cancellation(self) -> None:
         """Some request has been cancelled, which may be one that is running."""

@@ -26,11 +26,14 @@ class Flight(Struct):
     tasks: list[Task]
     results: list[Result]
     started_s: float
-    #: The rows, with the padding. 0 if the results are final already.
+    #: The rows, with the padding. 0 if `Executor.finish` has nothing to wait for or to account: the
+    #: batch failed, or ran in parts that were finished one by one.
     all_rows: int = 0
+    #: How long it took to gather the inputs, to compute, and to scatter the outputs.
     phases_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    #: Only on a GPU: the outputs, and the marks before and after the model's work.
+    #: Only on a GPU: the copying of the outputs, which may still be under way.
     transfer: Transfer | None = None
+    #: Only on a GPU: the points before and after the model's work, for `Device.seconds`.
     marks: tuple[Any, Any] = (None, None)
     #: The members of a series for which there was no time.
     unstarted: Task | None = None
@@ -45,8 +48,10 @@ class Executor:
         statistics: Statistics | None = None,
         watchdog: Watchdog = NO_WATCHDOG,
     ) -> None:
-        self._backend, self._statistics = backend, statistics
-        self._config, self._device = config, device = backend.config, backend.device
+        self._backend = backend
+        self._statistics = statistics
+        self._config = config = backend.config
+        self._device = device = backend.device
         # Any call to CUDA, even an allocation, may wait for a kernel that hangs. So on a GPU the
         # whole of a batch is timed, and not only the model's part.
         self._model_watchdog = watchdog if device.index is None else NO_WATCHDOG
@@ -59,7 +64,11 @@ class Executor:
         return self.finish(self.launch(tasks, now_s))
 
     def launch(self, tasks: list[Task], now_s: float, *, has_freed_memory: bool = False) -> Flight:
-        """A batch that raises is run again in halves, if it can be."""
+        """Give a batch to the model. If it raises, run it again in halves where that is allowed, so
+        that only the request at fault fails.
+
+        A lone request that runs out of GPU memory is tried once more, with `has_freed_memory`.
+        """
         if tasks[0].count > 1 and not self._config.batching.merges:
             return self._run_members_in_turn(tasks[0], now_s)
         try:
@@ -80,11 +89,13 @@ class Executor:
             return Flight(tasks, failures, now_s)
         if requests == 1:
             return self.launch(tasks, now_s, has_freed_memory=True)
-        tasks, middle = [member for task in tasks for member in task.members()], requests // 2
+        tasks = [member for task in tasks for member in task.members()]
+        middle = requests // 2
         results = self.run(tasks[:middle], now_s) + self.run(tasks[middle:], now_s)
         return Flight(tasks, results, now_s)
 
     def finish(self, flight: Flight) -> list[Result]:
+        """Wait for a batch's outputs, count it, and give each result its cost and version."""
         tasks, results, all_rows = flight.tasks, flight.results, flight.all_rows
         if not all_rows:
             return results
@@ -100,11 +111,14 @@ class Executor:
                 rows, requests = rows + task.rows, requests + task.count
         if self._statistics:
             self._statistics.add_batch(rows, all_rows, requests, (input_s, compute_s, output_s))
-        now_s, version = flight.started_s, self._backend.spec.version
+        started_s = flight.started_s
+        version = self._backend.spec.version
+        # From here on, the times are for one row. `padded_s` includes a share of the padding's.
         own_s, padded_s = compute_s / all_rows, compute_s / rows
         input_s, output_s = input_s / rows, output_s / rows
         for task, result in zip(tasks, results, strict=True):
-            n, queue_s = task.rows // task.count, now_s - task.arrived_s
+            n = task.rows // task.count  # A cohort's result has the cost of one member.
+            queue_s = started_s - task.arrived_s
             result.cost = as_cost((own_s * n, padded_s * n, queue_s, input_s * n, output_s * n))
             result.version = version
         return results
@@ -135,7 +149,7 @@ class Executor:
             outputs = backend.compute(inputs)
         computed, after = time.perf_counter(), device.mark()
         results = backend.scatter(inputs, outputs, batch)
-        if len(results) > len(batch):
+        if len(results) > len(batch):  # Some cohort's members have got different results.
             tasks = divided_like(tasks, results)
         if padder:
             results = list(map(padder.trim, tasks, results))
@@ -149,12 +163,17 @@ class Executor:
 
 
 def _joined_series(results: list[Result]) -> list[Result]:
-    """Alike results become one, and share their costs. A slow last one keeps its own."""
+    """Join each run of alike results into one, whose cost is their mean.
+
+    A last call that was slow stays apart, so that the quick ones are not charged for it.
+    """
     slow = results[-1:] if results[-1].cost.compute_seconds > SERIES_S else []
-    joined, end = join_results(results[: len(results) - len(slow)]), 0
+    joined = join_results(results[: len(results) - len(slow)])
+    start = 0
     for result in joined:
-        own, end = results[end : end + result.count], end + result.count
-        parts = zip(*[each.cost for each in own], strict=True)
-        result.cost = as_cost([sum(seconds) / len(own) for seconds in parts])
-        result.version = own[0].version
+        members = results[start : start + result.count]
+        start += result.count
+        by_field = zip(*[each.cost for each in members], strict=True)
+        result.cost = as_cost([sum(seconds) / len(members) for seconds in by_field])
+        result.version = members[0].version
     return joined + slow

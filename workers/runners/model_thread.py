@@ -16,15 +16,20 @@ from ..streams import OpenStreams, ResponseStream, max_streams
 class ModelThread:
     """Owns the streams that are being started, and those that go on step by step.
 
-    A generator's turn is a step with one stream.
+    A step is one call that advances some streams. A generator's turn is a step with one stream.
     """
 
     def __init__(
         self, backend: Backend[Any, Any], streams: OpenStreams, wake: Callable[[], None]
     ) -> None:
-        self._backend, self._streams, self._wake = backend, streams, wake
+        self._backend = backend
+        self._streams = streams
+        self._wake = wake
         self._max_streams = max_streams(backend.config, has_generators=backend.has_generators)
+        #: The streams that wait for `Backend.begin`, or are in it. Two threads use this list, so it
+        #: is replaced and never changed in place.
         self._starting: list[ResponseStream] = []
+        #: The streams that go on through `Backend.advance`, as an ordered set.
         self._stepping: dict[ResponseStream, None] = {}
         #: For the loop to take: streams whose batch no longer occupies the model.
         self.launched: deque[ResponseStream] = deque()
@@ -38,9 +43,10 @@ class ModelThread:
             return False
         if self._backend.batches_streams:  # All that come during one step join the next.
             return True
-        most = self._max_streams
+        # Streams that wait for their readers do not count. The first test only saves the sum.
+        limit = self._max_streams
         return not self._starting and (
-            len(streams) < most or sum(s.window.is_open for s in streams) < most
+            len(streams) < limit or sum(s.window.is_open for s in streams) < limit
         )
 
     def start(self, batch: list[ResponseStream]) -> None:
@@ -49,6 +55,7 @@ class ModelThread:
             self._streams.changed.notify_all()
 
     def occupying(self) -> list[ResponseStream]:
+        """The streams that have been passed to `start`, and are not yet `launched`."""
         return self._starting
 
     def stop(self) -> None:
@@ -83,11 +90,15 @@ class ModelThread:
         return ready or self._stopped or bool(self._starting)
 
     def _begin(self, batch: list[ResponseStream]) -> None:
+        """Give the model a batch. If it raises, streams that it had not touched may begin again,
+        each alone.
+        """
         self._streams.executing = batch
         try:
             with self._streams.watchdog:
                 for stream in self._backend.begin(batch):
-                    self._stepping[stream], stream.takes_steps = None, True
+                    self._stepping[stream] = None
+                    stream.takes_steps = True
             self._backend.wait_until_free(self._streams.watchdog.timeout_s, self._end_if_hung)
             return
         except (Exception, *EXITS) as raised:
@@ -113,7 +124,8 @@ class ModelThread:
                 self._backend.advance(streams)
         except (Exception, *EXITS) as raised:
             self._recover(streams, self._explain(raised, streams))
-        seconds, rows = time.perf_counter() - started_s, sum(s.task.rows for s in streams)
+        seconds = time.perf_counter() - started_s
+        rows = sum(s.task.rows for s in streams)
         for stream in streams:
             stream.unbilled_s += seconds * stream.task.rows / rows
         if self._backend.batches_streams:
@@ -125,13 +137,15 @@ class ModelThread:
         """After a step has raised, nobody knows how far it got with each stream. So each either
         ends or starts afresh, and the latter only if its reader has seen nothing of it.
         """
-        config, is_shared = self._backend.config, len(streams) > 1
+        config = self._backend.config
+        is_shared = len(streams) > 1
         error = shared_by(config, len(streams), error)
         for stream in streams:
             if stream.has_ended:
                 continue
             if is_shared and not stream.count and may_run_again(config, error):
-                stream.held, stream.is_suspect = [], True
+                stream.held = []  # What it sent in the failed step is dropped.
+                stream.is_suspect = True
                 self._backend.restart(stream)
                 continue
             if isinstance(error, Postponed) and (is_shared or not stream.count):
@@ -149,7 +163,7 @@ class ModelThread:
             with self._streams.watchdog:
                 self._backend.release(stream)
         except (Exception, *EXITS) as raised:
-            self._explain(raised, [stream])  # It is logged. The stream has had its outcome.
+            self._explain(raised, [stream])  # Only to log it: the stream has had its outcome.
 
     def _explain(self, raised: BaseException, batch: list[ResponseStream]) -> BatchlineError:
         device = self._backend.device

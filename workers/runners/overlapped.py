@@ -9,9 +9,11 @@ from ..scheduling.task import Task
 from .base import Progress, Runner
 from .executor import Executor, Flight
 
-#: How often to look whether the GPU has finished, and for how long. After that the runner just
-#: waits: a batch so slow gains nothing from overlap, and the watchdog must see one that hangs.
-_POLL_S, _LONGEST_POLL_S = 0.0002, 0.1
+#: How often to check whether the GPU has finished.
+_POLL_S = 0.0002
+#: After this long the runner stops polling and blocks: a batch so slow gains nothing from overlap,
+#: and the watchdog, which times that wait, must see one that hangs.
+_LONGEST_POLL_S = 0.1
 
 
 class OverlappedRunner(Runner):
@@ -20,7 +22,9 @@ class OverlappedRunner(Runner):
     def __init__(
         self, backend: Backend[Any, Any], executor: Executor, now: Callable[[], float]
     ) -> None:
-        self._backend, self._executor, self._now = backend, executor, now
+        self._backend = backend
+        self._executor = executor
+        self._now = now
         self._flight: Flight | None = None
         self._last_end_s = -math.inf
 
@@ -38,12 +42,13 @@ class OverlappedRunner(Runner):
         if (flight := self._flight) is None:
             return ()
         is_slow = now_s > flight.started_s + _LONGEST_POLL_S
-        return (
-            self._await_batch() if is_slow or not flight.transfer or flight.transfer.is_done else ()
-        )
+        if is_slow or not flight.transfer or flight.transfer.is_done:
+            return self._await_batch()
+        return ()
 
     def make_way_for(self, batch: list[Task]) -> Sequence[Progress]:
-        # A model that waits for the GPU itself would keep the last batch's answers waiting too.
+        # A batch that the GPU has computed is answered first even if the next may overlap it. If
+        # the model blocks until the GPU is done, those answers would wait for the whole next batch.
         return self._await_batch() if not self._may_overlap(batch) or self._is_gpu_free() else ()
 
     def can_start(self, *, is_full: bool) -> bool:
@@ -61,11 +66,15 @@ class OverlappedRunner(Runner):
         return not transfer or transfer.is_computed
 
     def _may_overlap(self, batch: list[Task]) -> bool:
-        """Not if a crash would be blamed on the wrong batch, or if one depends on the last."""
+        """Whether this batch may be on the GPU at the same time as another.
+
+        It may not if a crash would be blamed on the wrong one, or if one may need the other's end.
+        """
         config = self._backend.config
         if config.stateful or config.max_attempts == 1 or self._backend.calls_models:
             return False
-        # The next batch may be the first to call a model, and that one may wait for this answer.
+        # As for `callers`: `calls_models` is not known until the first call. The next batch may
+        # make it, to the very model that is waiting for this batch's answer.
         return not any(task.alone or task.parts or task.request.callers for task in batch)
 
     def _await_batch(self) -> list[Progress]:
@@ -73,5 +82,7 @@ class OverlappedRunner(Runner):
             return []
         self._flight = None
         results = self._executor.finish(flight)
-        started_s, self._last_end_s = max(flight.started_s, self._last_end_s), self._now()
+        # The time spent waiting behind the previous batch is no part of this one's duration.
+        started_s = max(flight.started_s, self._last_end_s)
+        self._last_end_s = self._now()
         return [Progress(flight.tasks, results, started_s, unstarted=flight.unstarted)]

@@ -39,7 +39,10 @@ class Padder:
         return tasks
 
     def trim(self, task: Task, result: Result) -> Result:
-        """`task` is as it was before padding. Free dimensions pair up in their order."""
+        """Cut outputs back to the lengths of their inputs in `task`, which must be unpadded.
+
+        The n-th free (-1) dimension of an output is cut to the size of its input's n-th.
+        """
         config = self._config
         for name, source in config.trim.items():
             if name not in result.outputs or source not in task.inputs:
@@ -78,6 +81,7 @@ class Padder:
 
 
 def _free_axes(full_dims: Shape) -> list[int]:
+    """The axes that may have any size, apart from the batch's."""
     return [axis for axis, dim in enumerate(full_dims) if axis and dim == ANY]
 
 

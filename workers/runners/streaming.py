@@ -26,8 +26,12 @@ from .model_thread import ModelThread
 
 log = logging.getLogger(__name__)
 
-#: After how long a stream's silence garbage is collected, and how often at most.
-_COLLECT_AFTER_S, _COLLECT_EVERY_S = 2.0, 10.0
+#: Once a stream has been silent this long, the garbage collector is run: see `_check_silence`.
+_GC_AFTER_SILENCE_S = 2.0
+#: The least time between two such runs.
+_GC_EVERY_S = 10.0
+#: How often the streams are checked while none has a deadline. A cancellation does not wait for it.
+_RELAXED_SWEEP_S = 10 * SWEEP_S
 
 
 class StreamingRunner(Runner):
@@ -45,18 +49,18 @@ class StreamingRunner(Runner):
         self._config, self._statistics = backend.config, statistics
         self._streams = OpenStreams(backend.spec.version, wake, watchdog)
         self.model_thread = ModelThread(backend, self._streams, wake)
-        #: Whether statistics count each call of the model's `step` as a batch.
-        self._counts_calls = backend.batches_streams
+        self._counts_steps_as_batches = backend.batches_streams
         if backend.batches_streams and not self._config.stateful:  # A sequence has its own slot.
             iteration = self._config.iteration
             rows = iteration.slots if iteration else self._config.batching.max_rows
             self.places = Places(rows, self._streams.open.values())
-        #: The deliveries that stream, by token. A request that was taken from this instance can
-        #: come back to it while the first run is still under way.
-        self._runs: dict[str, list[QueueDelivery]] = {}
-        #: The streams that nobody reads along, each with how many responses are being sent.
+        #: The deliveries that stream. A token may have several, since a request that was taken from
+        #: this instance can come back to it while the first run is still under way.
+        self._deliveries_by_token: dict[str, list[QueueDelivery]] = {}
+        #: Streams that have no reader to acknowledge their responses, such as a job's, each with
+        #: how many have been collected. `note_sent` acknowledges them in the reader's place.
         self._unpaced: dict[Hashable, int] = {}
-        self._reap_due_s = self._collect_due_s = 0.0
+        self._reap_due_s = self._gc_due_s = 0.0
 
     def host(self, loop: Callable[[], None]) -> None:
         """The model keeps the thread that loaded it, so the loop moves to another."""
@@ -74,22 +78,23 @@ class StreamingRunner(Runner):
         self.model_thread.serve()
 
     def run(self, batch: list[Task], now_s: float) -> Sequence[Progress]:
-        if self._statistics and not self._counts_calls:
+        if self._statistics and not self._counts_steps_as_batches:
             padded_rows = sum(task.rows for task in batch)
             rows = padded_rows - sum(task.filler for task in batch)
             self._statistics.add_untimed_batches(rows, 1)
             self._statistics.add_padding(rows, padded_rows)
         for task in batch:
             if isinstance(task.origin, QueueDelivery):
-                self._runs.setdefault(task.origin.token, []).append(task.origin)
+                self._deliveries_by_token.setdefault(task.origin.token, []).append(task.origin)
         self.model_thread.start([self._streams.add(task.origin, task, now_s) for task in batch])
         return ()
 
     def collect(self, now_s: float) -> Sequence[Progress]:
         if now_s >= self._reap_due_s:
             self._reap(now_s)
-        self._count_calls()
-        launched, tasks, results = self._take_launched(), [], []
+        self._count_steps()
+        launched = self._take_launched()
+        tasks, results = [], []
         for task, result in self._streams.collect():
             tasks.append(task)
             results.append(result)
@@ -116,7 +121,8 @@ class StreamingRunner(Runner):
         return self._reap_due_s if self._streams.open else math.inf
 
     def acknowledge(self, name: str | StepOrigin, count: int) -> None:
-        for origin in self._runs.get(name, ()) if isinstance(name, str) else [name]:
+        origins = self._deliveries_by_token.get(name, ()) if isinstance(name, str) else [name]
+        for origin in origins:
             self._streams.acknowledge(origin, count)
 
     def note_cancellation(self) -> None:
@@ -133,11 +139,14 @@ class StreamingRunner(Runner):
             self._streams.acknowledge(*self._unpaced.popitem())
 
     def _forget(self, task: Task) -> None:
-        self._streams.open.pop(origin := task.origin, None)
-        if isinstance(origin, QueueDelivery) and len(runs := self._runs.pop(origin.token)) > 1:
-            self._runs[origin.token] = [other for other in runs if other is not origin]
+        origin = task.origin
+        self._streams.open.pop(origin, None)
+        if isinstance(origin, QueueDelivery):
+            deliveries = self._deliveries_by_token.pop(origin.token)
+            if len(deliveries) > 1:
+                self._deliveries_by_token[origin.token] = [d for d in deliveries if d is not origin]
 
-    def _count_calls(self) -> None:
+    def _count_steps(self) -> None:
         while self.model_thread.step_times:
             rows, streams, seconds = self.model_thread.step_times.popleft()
             if self._statistics:
@@ -157,11 +166,11 @@ class StreamingRunner(Runner):
 
     def _reap(self, now_s: float) -> None:
         """End the streams that are cancelled, past their deadlines, without readers, or hung."""
-        timed = False
+        has_deadlines = False
         if self.places is not None:
             self.places.note_time(time.monotonic())
         for stream in list(self._streams.open.values()):
-            timed |= stream.task.deadline_s is not None
+            has_deadlines |= stream.task.deadline_s is not None
             if error := stream.task.check_stop(stream.task):
                 self._streams.abort(stream, error)
             elif _is_abandoned(stream):
@@ -169,21 +178,26 @@ class StreamingRunner(Runner):
                 self._streams.abort(stream, gone)
             elif stream.is_left_to_threads and not stream.closed:
                 self._check_silence(stream, now_s)
-        self._reap_due_s = now_s + (SWEEP_S if timed else 10 * SWEEP_S)
+        self._reap_due_s = now_s + (SWEEP_S if has_deadlines else _RELAXED_SWEEP_S)
 
     def _check_silence(self, stream: ResponseStream, now_s: float) -> None:
-        """The model's thread may hang, or may have dropped the stream's sender into a cycle."""
+        """Deal with a stream that is left to the model's own threads, if it has gone silent.
+
+        Its thread may hang, so it fails after the execution timeout. Or the model has dropped its
+        sender, which ends the stream, but in a reference cycle only once garbage is collected.
+        """
         silent_s, limit_s = stream.silent_s, self._config.execution_timeout_s
-        quiet_s = time.monotonic() - self._streams.last_sent_s
+        all_silent_s = time.monotonic() - self._streams.last_sent_s
         # A stream with no response yet may only be waiting in the model's own queue.
-        if limit_s and silent_s > limit_s and (stream.count or quiet_s > limit_s):
+        if limit_s and silent_s > limit_s and (stream.count or all_silent_s > limit_s):
             problem = f"it ran past its execution_timeout_seconds of {limit_s:g}"
             self._streams.abort(stream, ModelError(f"{self._config}: {problem}"))
-        elif silent_s > _COLLECT_AFTER_S and now_s >= self._collect_due_s:
+        elif silent_s > _GC_AFTER_SILENCE_S and now_s >= self._gc_due_s:
             gc.collect()
-            self._collect_due_s = now_s + _COLLECT_EVERY_S
+            self._gc_due_s = now_s + _GC_EVERY_S
 
 
 def _is_abandoned(stream: ResponseStream) -> bool:
+    """Whether a client that should acknowledge the stream's responses has long been silent."""
     paced = stream.task.pulled and stream.task.request.window
     return bool(paced) and time.monotonic() - stream.heard_s > READER_SILENCE_S
