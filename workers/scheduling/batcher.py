@@ -1,4 +1,8 @@
-"""The dynamic batcher."""
+"""The dynamic batcher.
+
+It holds items, each of which is one request or a cohort of alike ones. An item is *divided* between
+its requests. A single request is *split* between its rows, and only with `split_large_requests`.
+"""
 
 import bisect
 import math
@@ -20,6 +24,8 @@ LOOKAHEAD_BATCHES = 4
 
 
 class Batchable(Protocol):
+    """What a batcher needs of an item. `Task` implements it, and describes the other fields."""
+
     #: The item's place in the order in which tenants take turns. The batcher sets it.
     turn: float
 
@@ -79,14 +85,19 @@ class _Group(Struct, Generic[T], eq=False):
     """Requests that may share a batch, by rank and then by turn."""
 
     key: Hashable
+    #: False for the one group whose items each run by themselves.
     merges: bool
     items: list[T] = field(default_factory=list)
     rows: int = 0
+    #: The rows that came from Redis, and not as ensembles' steps.
     pulled_rows: int = 0
     oldest_s: float = math.inf
 
     def split_off_first(self, requests: int) -> list[T]:
-        """The items that hold this many requests. The last is divided if it has more."""
+        """The first items, which hold this many requests. The last is divided if it has more.
+
+        They stay in the group until `Batcher._take`.
+        """
         for at, item in enumerate(self.items):
             if requests < item.count:
                 self.items[at : at + 1] = item.divide((0, requests, item.count))
@@ -110,8 +121,10 @@ class Batcher(Generic[T]):
         self._settings = settings
         self._groups: dict[Hashable, _Group[T]] = {}
         self._tuner = Tuner(settings) if settings.adaptive else None
-        self._run_cost, self._turns = RunCost(), Turns()
-        # Until a request has been seen, assume that each fills a batch, so as not to hoard.
+        self._run_cost = RunCost()
+        self._turns = Turns()
+        #: The rows of the latest queue entry. Until one has been seen, each is assumed to fill a
+        #: batch, so that the instance does not take more than it can run.
         self._typical_rows = settings.max_rows
 
     def __bool__(self) -> bool:
@@ -148,7 +161,9 @@ class Batcher(Generic[T]):
         group.add_to_totals(item)
 
     def remove(self, should_go: Callable[[T], bool]) -> list[T]:
-        """A cohort for which `should_go` is true is divided into runs that go or stay."""
+        """Remove and return the items that `should_go` picks. If it picks a cohort, it is asked
+        about each member too, and only those that it picks are removed.
+        """
         gone: list[T] = []
         for group in list(self._groups.values()):
             kept: list[T] = []
@@ -162,7 +177,7 @@ class Batcher(Generic[T]):
                     cuts = cuts_between(goes)
                     for part, start in zip(item.divide(cuts), cuts, strict=False):
                         (gone if goes[start] else kept).append(part)
-            self._keep(group, kept)
+            self._set_items(group, kept)
         return gone
 
     def wanted(self, rank: int = 0) -> int:
@@ -192,9 +207,9 @@ class Batcher(Generic[T]):
             return None
         groups = list(self._groups.values())
         if len(groups) > 1:
-            if self._turns.is_shared:
+            if self._turns.is_shared:  # Several tenants take turns.
                 groups.sort(key=lambda g: _order(g.items[0]))
-            else:
+            else:  # Requests that run alone go first, and then groups by rank and age.
                 groups.sort(key=lambda g: (g.merges, g.items[0].rank, g.oldest_s))
             # With the lookahead full, nothing more is pulled, so there is nothing to wait for.
             hurry |= sum(g.pulled_rows for g in groups) >= LOOKAHEAD_BATCHES * self.batch_rows
@@ -232,6 +247,7 @@ class Batcher(Generic[T]):
         settings, limit, first = self._settings, self.batch_rows, group.items[0]
         if not settings.merges:  # A cohort's members run one after another, as a series.
             return [first]
+        # The first request runs by itself if it must, or if it fills a batch.
         if not group.merges or first.rows >= limit * first.count:
             return group.split_off_first(1)
         enough = overdue or group.rows >= min(limit, max(settings.preferred_rows, default=limit))
@@ -248,8 +264,10 @@ class Batcher(Generic[T]):
         return group.split_off_first(fitting) if enough else []
 
     def _are_unequal(self, items: list[T]) -> bool:
-        """Requests of one length may still be padded in a shorter input, or in one dimension of
-        several. That matters only if one could be split.
+        """Whether the items differ in length, so that a batch should be chosen by length.
+
+        Items of one `length` may still need padding, in a shorter input or in another dimension.
+        That counts only if requests may be split, since a split request must not be padded.
         """
         first, splits = items[0], self._settings.splits
         return any(
@@ -271,39 +289,46 @@ class Batcher(Generic[T]):
         settings, limit = self._settings, self.batch_rows
         count = rows = preferred_count = 0
         for item in items:
-            each = item.rows // item.count
-            fitting = min(item.count, (limit - rows) // each)
+            request_rows = item.rows // item.count
+            fitting = min(item.count, (limit - rows) // request_rows)
             if not fitting and settings.splits and rows < limit:
                 fitting = 1  # The first rows of one more request fill the batch.
             for taken in range(1, fitting + 1) if settings.preferred_rows else ():
-                if min(limit, rows + taken * each) in settings.preferred_rows:
+                if min(limit, rows + taken * request_rows) in settings.preferred_rows:
                     preferred_count = count + taken
-            count, rows = count + fitting, min(limit, rows + fitting * each)
+            count += fitting
+            rows = min(limit, rows + fitting * request_rows)
             if fitting < item.count:
                 break  # Skipping a misfit would let small requests starve a large one.
         return count, preferred_count
 
     def _take(self, group: _Group[T], chosen: list[T]) -> list[T]:
-        batch, finished = chosen, chosen
+        """Remove the chosen items from their group, and return the batch. A request that is split
+        stays in the group with the rows that did not fit.
+        """
+        batch = used_up = chosen
         self._turns.start(chosen[0].turn)
         if self._settings.splits:
-            batch, finished, room = [], [], self.batch_rows
+            batch, used_up = [], []
+            room = self.batch_rows
             for item in chosen:
                 if item.rows <= room:
-                    finished.append(item)
+                    used_up.append(item)
                 batch.append(item.take(min(room, item.rows)))
                 room -= batch[-1].rows
-        if len(finished) == len(group.items):
-            self._keep(group, [])
+        if len(used_up) == len(group.items):
+            self._set_items(group, [])
         else:
-            gone = set(map(id, finished))
-            self._keep(group, [item for item in group.items if id(item) not in gone])
+            gone = set(map(id, used_up))
+            self._set_items(group, [item for item in group.items if id(item) not in gone])
         return batch
 
-    def _keep(self, group: _Group[T], items: list[T]) -> None:
+    def _set_items(self, group: _Group[T], items: list[T]) -> None:
         if not items:
             del self._groups[group.key]
             return
-        group.items, group.rows, group.pulled_rows, group.oldest_s = items, 0, 0, math.inf
+        group.items = items
+        group.rows = group.pulled_rows = 0
+        group.oldest_s = math.inf
         for item in items:
             group.add_to_totals(item)

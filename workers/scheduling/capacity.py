@@ -16,7 +16,10 @@ _HELD_STEPS = 8
 
 
 class Capacity:
-    """Goes by what the instance's batcher and sequences hold, and by its model's pace."""
+    """Says how many requests to read from each queue, and how much credit to grant coordinators.
+
+    It goes by what the instance's batcher and sequences hold, and by its model's pace.
+    """
 
     def __init__(
         self,
@@ -25,12 +28,15 @@ class Capacity:
         sequences: Sequences | None,
         pace: Pace,
     ) -> None:
-        self._config, self._batcher, self._sequences, self._pace = config, batcher, sequences, pace
+        self._config = config
+        self._batcher = batcher
+        self._sequences = sequences
+        self._pace = pace
         self._merges = config.batching.merges or isinstance(batcher, Places)
         self.depth = PrefetchDepth(config)
         #: Nothing more is taken, apart from the requests of the sequences that are held.
         self.draining = False
-        #: With priority levels, the rows of the models' calls that came since the batcher last
+        #: With priority levels, the rows of other models' calls that came since the batcher last
         #: began a batch, or chose to wait for more.
         self.new_call_rows = 0
         #: Whether a sequence's start has come since then.
@@ -40,7 +46,7 @@ class Capacity:
 
     @property
     def batch_rows(self) -> int:
-        """How many rows of steps to be sent at a time: a batch, or with no batching, a series."""
+        """How many rows a coordinator should send at a time: a batch, or if none, a series."""
         if self._merges:
             return self._config.batching.max_rows
         return _HELD_STEPS // 2 if self._config.takes_cohorts and self._pace.is_light else 1
@@ -57,7 +63,8 @@ class Capacity:
                 return 0
             assert not isinstance(self._batcher, SlotBatcher)
             return self._batcher.wanted(queue.rank)
-        # Only a start needs a slot. The rest is always read, or an end could stay hidden.
+        # Only a sequence's first request needs a free slot. Other queues are always read, since
+        # they may have the request that ends a sequence and frees its slot.
         free = sequences.free_slots
         if queue.kind is not QueueKind.STARTS:
             return free + len(sequences) + 1
@@ -72,12 +79,13 @@ class Capacity:
         if self.draining or config.stateful:  # Stateful steps come through Redis, in order.
             return 0
         if isinstance(self._batcher, Places):
-            # One always, or the queue would win every free place.
+            # At least one row, or requests from Redis would take every place that becomes free.
             return max(1, self._batcher.free_rows)
         if config.decoupled:
             return self.batch_rows
-        if config.batching.merges:  # As much again arrives while the first half runs.
+        if config.batching.merges:  # Twice what runs, so that the next arrives meanwhile.
             return 2 * self.depth.batches * self.batch_rows
+        # With no batching, steps wait here to hide the round trip: the more, the quicker the model.
         if config.max_attempts == 1 or not self._pace.is_brief:
             return 1
         return 2 if self._pace.is_slow else _HELD_STEPS

@@ -1,4 +1,8 @@
-"""Chooses requests of similar length, so that little of a batch is padding."""
+"""Chooses requests of similar length, so that little of a batch is padding.
+
+Costs are counted in positions: a batch has its rows times its padded length. Each run of the model
+also has a fixed cost, so many small batches can cost more than the padding that they save.
+"""
 
 import math
 import statistics
@@ -9,8 +13,8 @@ from typing import Protocol, TypeVar
 #: Until it is measured, one more run is taken to cost as much as this many rows of average length,
 #: or this many positions if that is more.
 _ASSUMED_ROWS, _ASSUMED_POSITIONS = 2, 64
-#: Sending a batch's results on costs something that its duration does not show, and a model that
-#: is more than linear in the length seems to have no fixed cost. So a run never costs less.
+#: A run never costs less than this many rows of average length. The fit can find too little: it
+#: misses the sending of results, and finds no fixed cost if time grows faster than the length.
 _LEAST_ROWS = 1
 _REMEMBERED_BATCHES, _BATCHES_BETWEEN_FITS = 96, 12
 #: A line is fitted only if the larger batches have this many times the positions of the smaller.
@@ -28,7 +32,8 @@ class RunCost:
     def __init__(self) -> None:
         #: Each batch's positions, padding included, and its duration.
         self._batches: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BATCHES)
-        self._unfitted = 0
+        self._batches_since_fit = 0
+        #: The cost by the last fit, and the cost that `positions` last returned.
         self._measured: float | None = None
         self._latest = float(_ASSUMED_POSITIONS)
 
@@ -41,13 +46,18 @@ class RunCost:
 
     def ran(self, positions: int, duration_s: float) -> None:
         self._batches.append((positions, duration_s))
-        self._unfitted += 1
-        if self._unfitted >= _BATCHES_BETWEEN_FITS:
-            self._unfitted, self._measured = 0, self._fit()
+        self._batches_since_fit += 1
+        if self._batches_since_fit >= _BATCHES_BETWEEN_FITS:
+            self._batches_since_fit = 0
+            self._measured = self._fit()
 
     def _fit(self) -> float | None:
-        """Draws a line through the medians of the smallest third and of the largest third."""
-        batches, third = sorted(self._batches), len(self._batches) // 3
+        """Estimate a run's fixed cost, in positions, from a line of duration against positions.
+
+        The line goes through the medians of the smallest third of the batches and the largest.
+        """
+        batches = sorted(self._batches)
+        third = len(batches) // 3
         few, short_s = map(statistics.median, zip(*batches[:third], strict=True))
         many, long_s = map(statistics.median, zip(*batches[-third:], strict=True))
         if many <= few * _LEAST_SPREAD:
@@ -83,24 +93,32 @@ def choose_by_length(waiting: Sequence[T], max_rows: int, cost: RunCost) -> list
     mean = sum(item.length * item.rows for item in peers) / sum(rows)
     run_cost = cost.positions(mean)
 
-    # The least cost of the shortest `end` requests, and where the last of their batches starts.
+    # Dynamic programming: `costs[n]` is the least cost of running the n shortest requests, and
+    # `starts[n]` is where the last of their batches then starts.
     costs, starts = [0.0], [0]
     for end, longest in enumerate(by_length, start=1):
-        best, best_start, total, length = math.inf, 0, 0, longest.length
+        best, best_start = math.inf, 0
+        length = longest.length
+        batch_rows = 0
         for start in range(end - 1, -1, -1):
-            if (total := total + rows[start]) > max_rows:
+            batch_rows += rows[start]
+            if batch_rows > max_rows:
                 break
-            if (positions := costs[start] + total * length) < best:
+            if (positions := costs[start] + batch_rows * length) < best:
                 best, best_start = positions, start
         costs.append(best + run_cost)
         starts.append(best_start)
 
-    position = next(index for index, item in enumerate(by_length) if item is first)
+    # Go back through the cheapest batches, to the one that has the first request.
+    first_index = next(index for index, item in enumerate(by_length) if item is first)
     end = len(by_length)
-    while starts[end] > position:
+    while starts[end] > first_index:
         end = starts[end]
     chosen = set(map(id, by_length[starts[end] : end]))
-    room, length = max_rows - sum(rows[starts[end] : end]), by_length[end - 1].length
+
+    # A lower priority may fill the room if it is no longer, and its padding costs at most a run.
+    room = max_rows - sum(rows[starts[end] : end])
+    length = by_length[end - 1].length
     for item in fitting[len(peers) :]:
         if item.rows <= room and 0 <= (length - item.length) * item.rows <= run_cost:
             chosen.add(id(item))

@@ -8,6 +8,10 @@ from ...core.cohorts import LIGHT_S
 SLOW_BATCH_S = 0.005
 #: After a batch that is shorter than this, a round trip for the next is a loss worth avoiding.
 _BRIEF_BATCH_S = 0.025
+#: What is left of the estimate of a batch's duration, after each batch that is quicker.
+_BATCH_DECAY = 0.9
+#: The weight of the latest call in the moving average of a call's duration.
+_CALL_WEIGHT = 0.2
 
 
 class Pace:
@@ -18,6 +22,7 @@ class Pace:
         self.batch_s = 2 * SLOW_BATCH_S
         #: When the latest batch ended.
         self._ended_s = -math.inf
+        #: The model's own time in one call, as a moving average.
         self._call_s = 0.0
 
     @property
@@ -26,7 +31,10 @@ class Pace:
 
     @property
     def is_brief(self) -> bool:
-        """Whether a batch is short enough for a round trip to matter. A slow one may be too."""
+        """Whether batches have been measured, and are short enough for a round trip to matter.
+
+        The limit is above that of `is_slow`, so both can be true.
+        """
         return self.batch_s < _BRIEF_BATCH_S and self._ended_s > -math.inf
 
     @property
@@ -39,7 +47,8 @@ class Pace:
         return arrived_s < self._ended_s
 
     def note_batch(self, duration_s: float, now_s: float) -> None:
-        self.batch_s, self._ended_s = max(duration_s, self.batch_s * 0.9), now_s
+        self.batch_s = max(duration_s, self.batch_s * _BATCH_DECAY)
+        self._ended_s = now_s
 
     def note_call(self, duration_s: float) -> None:
-        self._call_s += 0.2 * (duration_s - self._call_s)
+        self._call_s += _CALL_WEIGHT * (duration_s - self._call_s)

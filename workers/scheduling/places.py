@@ -21,7 +21,7 @@ class UnderWay(Protocol):
     #: How many responses it has sent.
     count: int
     closed: bool
-    #: It takes steps of its own until it has sent something, since it may be what breaks them.
+    #: It may have made a step fail, so it shares no step until it has sent something.
     is_suspect: bool
 
     @property
@@ -39,9 +39,12 @@ class Places:
     """
 
     def __init__(self, rows: int, under_way: Collection[UnderWay]) -> None:
-        self.batch_rows, self._under_way = rows, under_way
+        self.batch_rows = rows
+        self._under_way = under_way
         self._waiting: list[Task] = []
-        self._turns, self._typical_rows = Turns(), 1
+        self._turns = Turns()
+        #: The rows of the latest request from Redis, by which `wanted` turns rows into requests.
+        self._typical_rows = 1
         #: A stream that has been stalled since before this time holds no place.
         self._lapsed_s = -math.inf
 
@@ -50,7 +53,7 @@ class Places:
 
     @property
     def free_rows(self) -> int:
-        """Below zero after a stream that had given up its place has come back."""
+        """The free places. Negative if a stalled stream has resumed after its place was taken."""
         held = (s for s in self._under_way if not s.closed and s.stalled_since_s > self._lapsed_s)
         return self.batch_rows - sum(stream.task.rows for stream in held)
 
@@ -81,23 +84,27 @@ class Places:
 
     def poll(self, now_s: float, *, hurry: bool = False) -> RunBatch[Task] | None:
         """The requests that join now."""
-        joining, free_rows = set(), self.free_rows
-        # Requests that a process has died with start one by one, so the blame falls on one.
-        on_trial = any(s.task.alone and not (s.count or s.closed) for s in self._under_way)
+        joining = set()
+        free_rows = self.free_rows
+        # A request that is `alone` may have killed a process. The next of them waits until it has
+        # sent a response, so that another crash is blamed on only one of them.
+        has_suspect = any(s.task.alone and not (s.count or s.closed) for s in self._under_way)
         for task in self._waiting:
-            if task.alone and on_trial:
+            if task.alone and has_suspect:
                 continue
             if min(task.rows, self.batch_rows) > free_rows:
                 break  # Skipping a misfit would let small requests starve a large one.
             joining.add(task)
             self._turns.start(task.turn)
-            free_rows, on_trial = free_rows - task.rows, on_trial or task.alone
+            free_rows -= task.rows
+            has_suspect = has_suspect or task.alone
         return RunBatch(self.remove(joining.__contains__)) if joining else None
 
 
 def plan_steps(streams: Iterable[S], max_rows: int, key: Callable[[S], Hashable]) -> list[list[S]]:
     """Steps that advance each stream once. Only streams with equal keys share one."""
     steps: list[list[S]] = []
+    # For each key, the step that is being filled and its rows. A new key counts as a full step.
     filling: dict[Hashable, tuple[list[S], int]] = {}
     for stream in streams:
         if stream.is_suspect and not stream.count:

@@ -8,6 +8,7 @@ from ...core.config import ModelConfig
 from .series import allows_series, can_wait
 from .task import Task
 
+#: How many batches to take at once for a series.
 _DEEP_BATCHES = 4
 #: A batch that has room for more requests than this shares its costs well enough by itself.
 _FEW_REQUESTS = MAX_SERIES // 2
@@ -29,6 +30,7 @@ class PrefetchDepth:
             and not batching.splits  # One request may be any number of batches.
             and not config.queueing.has_policies  # Queue limits assume that one batch is held.
         )
+        #: The depth: how many batches to take at once.
         self.batches = 1
         #: When to `reset`, unless another batch has had to wait by then.
         self._expires_s = math.inf
@@ -36,16 +38,21 @@ class PrefetchDepth:
         self._has_surplus = False
 
     def note_light_batch(self, ended: Sequence[Task], now_s: float, *, had_to_wait: bool) -> None:
-        """A batch of many requests leaves the depth to expire, or requests of uneven rows would
-        end it, and have every coordinator told so, at every other batch.
+        """Raise the depth, or keep it raised, after a batch of few requests that had to wait.
+
+        A batch of many requests does not reset the depth, but leaves it to expire. Otherwise mixed
+        request sizes would change it at every other batch, with a message to every coordinator.
         """
         if not (self._may_deepen and all(map(can_wait, ended))):
             self.reset()
         elif had_to_wait and self._has_few(ended):
-            self.batches, self._expires_s, self._has_surplus = _DEEP_BATCHES, now_s + BUSY_S, True
+            self.batches = _DEEP_BATCHES
+            self._expires_s = now_s + BUSY_S
+            self._has_surplus = True
 
     def reset(self) -> None:
-        self.batches, self._expires_s = 1, math.inf
+        self.batches = 1
+        self._expires_s = math.inf
 
     def tend(self, now_s: float, *, holds_requests: bool) -> float:
         """Ends a depth that has gone unused. Returns when to call this again."""

@@ -1,4 +1,17 @@
-"""An instance's deciding: which of its requests run next, and what each gets."""
+"""Decides which of an instance's requests run next, and what answer each gets.
+
+The scheduler connects these parts:
+
+    Batcher          holds the waiting tasks and forms batches. In its place there may be
+      SlotBatcher      for sequences with Triton's direct strategy
+      Places           for continuous batching
+    Sequences        has the slot and the state of each sequence, if the model is stateful
+    Pace             estimates how long the model takes
+    BatchSeries      lets a light model run several batches before their answers are sent
+    Capacity         says how much more work to take
+      PrefetchDepth    one batch at a time, or several for a series
+    Shedder          under overload, picks the requests that could only finish too late
+"""
 
 import enum
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -30,7 +43,8 @@ from .task import Origin, Task
 
 #: How often deadlines are looked at while something waits.
 SWEEP_S = 0.02
-#: Beside a longer batch, a round trip to Redis costs too little to be worth hiding.
+#: After a batch this long, a round trip to Redis is too small a cost to overlap with the next, and
+#: any further batches that were read ahead go back to the queue.
 _LONG_BATCH_S = 0.05
 #: How long to give a coordinator to replace steps that were too late, before running without.
 _REFILL_S = 0.003
@@ -49,6 +63,8 @@ class Move(enum.Enum):
 
 
 class InstanceActions(Struct):
+    """What the scheduler leaves for the outbox: answers to send, and requests to put back."""
+
     outcomes: list[Outcome] = field(default_factory=list)
     moves: list[tuple[QueueDelivery, Move]] = field(default_factory=list)
 
@@ -73,9 +89,12 @@ class InstanceScheduler:
         check_stop: Callable[[Task], BatchlineError | None],
         places: Places | None = None,
     ) -> None:
-        self._config, self._version = config, version
-        self._cancelled, self._check_stop = cancelled, check_stop
-        self._normalize, self._shedder = Normalizer(config), Shedder()
+        self._config = config
+        self._version = version
+        self._cancelled = cancelled
+        self._check_stop = check_stop
+        self._normalize = Normalizer(config)
+        self._shedder = Shedder()
         self._actions = InstanceActions()
         sequencing = config.sequencing
         self.sequences = Sequences(config, initial_state) if sequencing else None
@@ -87,11 +106,12 @@ class InstanceScheduler:
         else:
             self.batcher = Batcher(config.batching)
         self._merges = config.batching.merges or places is not None
-        self._streams = config.decoupled or places is not None
+        self._is_streaming = config.decoupled or places is not None
         self._may_overlap = not must_await_commits(config)
         #: The model has no batching, and so gets a cohort's members one after another.
-        self._runs_members = config.takes_cohorts and not self._merges
-        self.series, self.pace = BatchSeries(config), Pace()
+        self._runs_members_in_turn = config.takes_cohorts and not self._merges
+        self.series = BatchSeries(config)
+        self.pace = Pace()
         self.capacity = Capacity(config, self.batcher, self.sequences, self.pace)
         self._depth = self.capacity.depth
         #: Whether anything that waits could expire or has been cancelled.
@@ -113,7 +133,7 @@ class InstanceScheduler:
             if request.version is not None and request.version != self._version:
                 self._actions.moves += [(each, Move.OTHER_VERSION) for each in origin.deliveries]
                 continue
-            if first.shared and self._runs_members and self.pace.is_slow:
+            if first.shared and self._runs_members_in_turn and self.pace.is_slow:
                 self._actions.moves.append((first, Move.SLOW))
                 continue
             if request.sequence_start and sequences and not sequences.has_slot_for(first):
@@ -123,7 +143,7 @@ class InstanceScheduler:
             alone = first.runs_alone
             if task := self._accept(origin, request, first.enqueued_s, due_s, alone, now_s):
                 task.has_readers_nearby = request.receipt is not None
-                if task.rank and request.callers:
+                if task.rank and request.callers:  # Another model's call, with a priority level.
                     self.capacity.new_call_rows += task.rows
                 self.capacity.has_new_start |= request.sequence_start
                 tasks.append(task)
@@ -139,7 +159,8 @@ class InstanceScheduler:
             alone = bool(suspect) or request.is_last_attempt
             if task := self._accept(origin, request, step.ready_s, step.deadline_s, alone, now_s):
                 task.reserve_s = step.reserve_s or 0.0
-                task.has_readers_nearby, task.kept_on_gpu = step.kept is not None, step.kept or ()
+                task.has_readers_nearby = step.kept is not None
+                task.kept_on_gpu = step.kept or ()
                 tasks.append(task)
         return tasks
 
@@ -148,10 +169,13 @@ class InstanceScheduler:
             self.batcher.add(task)
 
     def sweep(self, now_s: float) -> None:
-        """Answer what waits but should not run. Call it when `needs_sweep`."""
+        """Take out the waiting tasks that are cancelled, past a deadline or a queue timeout, or to
+        be shed, and fail or delay them. Call it when `needs_sweep`.
+        """
         self.needs_sweep = False
 
         def should_go(task: Task) -> bool:
+            # While any task has a time limit, another sweep will be needed.
             self.needs_sweep |= task.deadline_s is not None or task.start_by_s is not None
             if self.reason_to_stop(task, now_s) is not None:
                 return True
@@ -179,11 +203,15 @@ class InstanceScheduler:
         if type(due) is RunBatch:
             self.series.note_start(due.items, now_s)
         if due is not None:
-            self.capacity.new_call_rows, self.capacity.has_new_start = 0, False
+            self.capacity.new_call_rows = 0
+            self.capacity.has_new_start = False
         return due
 
     def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
-        """Answer the origins that may not start after all. Returns what is left of their batch."""
+        """Answer the requests that may not start after all, and return the rest of the batch.
+
+        `stopped` has their answers, by origin.
+        """
         left = []
         for task in [member for cohort in batch for member in cohort.members()]:
             if task.origin not in stopped:
@@ -202,7 +230,7 @@ class InstanceScheduler:
                 self._settle_stopped(task, result, now_s)
             else:
                 self._settle(task, result, now_s)
-        if results and not self._streams:
+        if results and not self._is_streaming:
             self._note_batch(tasks, results[-1].cost.compute_seconds, now_s)
 
     def fail(self, task: Task, error: BatchlineError, now_s: float) -> None:
@@ -219,7 +247,7 @@ class InstanceScheduler:
         """Whether to go on to the next batch while this one is committed. Call before `measure`.
 
         That pays only if the next is there already, which is likely if this one had to wait for
-        the one before. A request that runs alone must not be held when another may crash.
+        the one before. A request that runs alone is committed first, in case the next crashes.
         """
         first = batch[0]
         if not (self._may_overlap and first.pulled) or first.alone:
@@ -233,7 +261,7 @@ class InstanceScheduler:
         """Learn from a batch's duration, once the requests that came meanwhile are enqueued."""
         self.pace.note_batch(duration_s, now_s)
         self._shedder.ran(duration_s)
-        if self._runs_members and self.pace.is_slow:
+        if self._runs_members_in_turn and self.pace.is_slow:
             self._give_back(_shares_entry)
         if duration_s >= _LONG_BATCH_S and self._depth.take_surplus():
             self._give_back(_can_go_back)
@@ -241,7 +269,8 @@ class InstanceScheduler:
             self._shedder.missed(now_s)
         batching = self._config.batching
         if (batching.adaptive or batching.pads) and isinstance(self.batcher, Batcher):
-            rows, length = sum(task.rows for task in batch), max(task.length for task in batch)
+            rows = sum(task.rows for task in batch)
+            length = max(task.length for task in batch)
             self.batcher.ran(rows, duration_s, now_s, length)
 
     def take_actions(self) -> InstanceActions | None:
@@ -260,20 +289,24 @@ class InstanceScheduler:
         return min(wake_s, self.sequences.next_expiry_s()) if self.sequences else wake_s
 
     def reason_to_stop(self, task: Task, now_s: float) -> BatchlineError | None:
-        """For a cohort, any member's reason."""
+        """The error for a task that is past its deadline or cancelled. A cohort has one if any of
+        its members does.
+        """
         origin, tokens = task.origin, self._cancelled
         if task.deadline_s is not None and now_s >= task.deadline_s:
             return DeadlineExceeded(f"{self._config}: the deadline passed")
         if origin is None or isinstance(origin, StepOrigin):
             members = task.request.members or (task.request,)
             cancelled = bool(tokens) and any(member.key in tokens for member in members)
-            cancelled |= bool(origin and origin.session.over)
+            cancelled |= bool(origin and origin.session.over)  # The step's link has ended.
         else:
             cancelled = bool(tokens) and any(token in tokens for token in origin.tokens)
         return Cancelled(f"{self._config}: the request was cancelled") if cancelled else None
 
     def _note_batch(self, tasks: Sequence[Task], request_s: float, now_s: float) -> None:
-        """`request_s` is one request's share of the computing."""
+        """Update the pace, the prefetch depth and the series after a batch. `request_s` is one
+        request's share of its compute time.
+        """
         requests = sum([task.count for task in tasks]) if self._merges else 1
         self.pace.note_call(request_s * requests)
         if is_light := self.pace.is_light:
@@ -287,7 +320,9 @@ class InstanceScheduler:
             self.series.end()
 
     def _give_back(self, should_go: Callable[[Task], bool]) -> None:
-        """These were taken for a light model, and other instances would now start them sooner."""
+        """Return to Redis the waiting tasks that `should_go` picks. They were taken while the model
+        was quick, and other instances would now start them sooner.
+        """
         for task in self.batcher.remove(should_go):
             assert isinstance(task.origin, QueueDelivery | QueueCohort)
             self._actions.moves += [(each, Move.SLOW) for each in task.origin.deliveries]
@@ -295,7 +330,7 @@ class InstanceScheduler:
     def _as_cohorts(self, deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
         # A cohort's jobs would all be marked as started with its first member. So if members run
         # one after another, only requests that came in one entry form a cohort.
-        if self._runs_members:
+        if self._runs_members_in_turn:
             return [(delivery, delivery.request) for delivery in deliveries]
         joins = self._config.takes_cohorts
         return together(deliveries, in_order=True) if joins else apart(deliveries)
@@ -309,7 +344,9 @@ class InstanceScheduler:
         alone: bool,
         now_s: float,
     ) -> Task | None:
-        """None if the request has been answered at once."""
+        """Check a request and make a task of it. Returns None if it is answered at once instead,
+        because it is invalid or has no rows.
+        """
         config, count, sequences = self._config, request.count, self.sequences
         if sequences is not None and isinstance(origin, QueueDelivery):
             self._fail_stale(sequences.make_current(origin), now_s)
@@ -354,12 +391,14 @@ class InstanceScheduler:
             self._settle(task, failure(lost), now_s)
 
     def _apply_policy(self, task: Task, level: int) -> None:
+        """Start a task's queue timeout, or lower its rank if that timeout has delayed it before."""
         if task.alone or (isinstance(task.origin, QueueDelivery) and task.origin.postponed):
             return  # The request has started once, or may have, so its queue timeout is over.
         if isinstance(task.origin, QueueDelivery) and task.origin.is_late:
             task.rank = rank(level, late=True)
         elif timeout_s := self._config.queueing.policy(level).timeout_s(task.request.queue_timeout):
-            task.start_by_s, self.needs_sweep = task.arrived_s + timeout_s, True
+            task.start_by_s = task.arrived_s + timeout_s
+            self.needs_sweep = True
 
     def _with_reasons(
         self, tasks: list[Task], now_s: float
@@ -374,7 +413,8 @@ class InstanceScheduler:
     def _is_hopeless(self, task: Task, now_s: float) -> bool:
         if task.deadline_s is None or task.request.timeout is None or self.sequences is not None:
             return False
-        sent_s = task.deadline_s - task.request.timeout  # For a step, when its ensemble's was.
+        # For a step, this is when the ensemble's request was sent.
+        sent_s = task.deadline_s - task.request.timeout
         return self._shedder.is_hopeless(sent_s, task.deadline_s, task.reserve_s, now_s)
 
     def _drop(self, task: Task, reason: BatchlineError | None, now_s: float) -> None:
@@ -387,15 +427,19 @@ class InstanceScheduler:
         self._settle(task, failure(reason or DeadlineExceeded(hopeless)), now_s)
 
     def _delay(self, task: Task) -> None:
+        """Triton's DELAY action: put a task behind the others of its priority level."""
         if isinstance(task.origin, QueueDelivery):
             self._actions.moves.append((task.origin, Move.LATE))
         else:
-            task.rank, task.start_by_s = rank(level_of(task.rank), late=True), None
+            task.rank = rank(level_of(task.rank), late=True)
+            task.start_by_s = None
             self.batcher.add(task)
 
     def _settle_stopped(self, task: Task, result: Result, now_s: float) -> None:
-        """The model may have seen that a member was cancelled or late, and stopped half-way. So
-        that member gets the reason, which also keeps it out of caches and ends its sequence.
+        """Like `_settle`, but a member that is cancelled or late gets that error as its result.
+
+        The model may have noticed, and stopped half-way. The error also keeps the result out of
+        caches, and ends the member's sequence.
         """
         parts = list(self._with_reasons([task], now_s))
         results = [result]
@@ -408,6 +452,7 @@ class InstanceScheduler:
             self._settle(part, own, now_s)
 
     def _settle(self, task: Task, result: Result, now_s: float) -> None:
+        """Answer a task, after joining a split request's parts or keeping a sequence's state."""
         if (origin := task.origin) is None:
             return
         if task.parts is not None:
@@ -421,6 +466,7 @@ class InstanceScheduler:
         self._answer(origin, result, task, now_s)
 
     def _answer(self, origin: Origin, result: Result, task: Task | None, now_s: float) -> None:
+        """Add a result to the outcomes for `take_actions`. Every answer passes through here."""
         if self.sequences is not None and result.final:
             self.sequences.conclude(origin, result, now_s)
         result.count = (task or origin).count
@@ -436,8 +482,10 @@ def _shares_entry(task: Task) -> bool:
 
 
 def _can_go_back(task: Task) -> bool:
-    """Those stay that would lose their places: a retry, a call, a tenant's request, and one that
-    names a version, which cannot go to the front of a queue.
+    """Whether a task can return to Redis without losing its place in the order of service.
+
+    A retry, another model's call and a tenant's request cannot. Nor can one that names a version,
+    since it could only go to the back of its queue.
     """
     request = task.request
     has_place = task.alone or request.callers or request.tenant or request.version is not None
@@ -445,4 +493,5 @@ def _can_go_back(task: Task) -> bool:
 
 
 def _is_overdue(task: Task, now_s: float) -> bool:
+    """Whether the task's queue timeout has passed, which is not the same as its deadline."""
     return task.start_by_s is not None and now_s >= task.start_by_s

@@ -38,9 +38,12 @@ class Sequences:
 
     def __init__(self, config: ModelConfig, initial: dict[str, Tensor]) -> None:
         assert config.sequencing is not None
-        self._config, self._settings, self._initial = config, config.sequencing, initial
+        self._config = config
+        self._settings = config.sequencing
+        self._initial = initial
         self._held: dict[str, _Sequence] = {}
-        self._free = list(range(self._settings.slots))
+        #: A heap, so that the lowest slot is used first and a direct batch has few empty rows.
+        self._free_slots = list(range(self._settings.slots))
         #: For each sequence that has a request here, the latest delivery of one.
         self._current: dict[str | None, QueueDelivery] = {}
         #: When each of the other sequences expires, the earliest first.
@@ -54,32 +57,40 @@ class Sequences:
 
     @property
     def free_slots(self) -> int:
-        return len(self._free)
+        return len(self._free_slots)
 
     def has_slot_for(self, start: QueueDelivery) -> bool:
-        """A start that was taken back from a dead instance is read even with no slot free."""
-        return bool(self._free) or not start.sequence or start.sequence in self._held
+        """Whether a sequence can start here. Starts are read only while a slot is free, but one
+        that was taken back from a dead instance comes by the retry queue, which is always read.
+        """
+        return bool(self._free_slots) or not start.sequence or start.sequence in self._held
 
     def make_current(self, delivery: QueueDelivery) -> QueueDelivery | None:
-        """Returns the request of the same sequence that is still here, if there is one.
+        """Make a delivery its sequence's latest. Returns the one before, if that is still here.
 
-        Redis releases one request of a sequence at a time. So that one has been taken back, and
-        must neither run nor have a say in what becomes of the sequence.
+        Redis releases one request of a sequence at a time. So the earlier one has been taken back,
+        and must neither run nor have a say in what becomes of the sequence.
         """
-        stale, self._current[delivery.sequence] = self._current.get(delivery.sequence), delivery
+        stale = self._current.get(delivery.sequence)
+        self._current[delivery.sequence] = delivery
         return stale
 
     def enter(self, delivery: QueueDelivery, task: Task) -> None:
-        """Give a task its slot and its hidden inputs."""
-        name, is_ours = delivery.sequence or "", delivery.sequence_is_ours
-        request, sequence = task.request, self._held.get(name)
+        """Give a task its slot, its implicit state and its control inputs.
+
+        Raises if the request continues a sequence that this instance does not hold.
+        """
+        name = delivery.sequence or ""
+        is_ours = delivery.sequence_is_ours
+        request = task.request
+        sequence = self._held.get(name)
         if not request.sequence_start and (sequence is None or not is_ours):
             self.drop(name)
             raise self._not_started(request, delivery.lost or delivery.retried or is_ours)
         tensors = sequence.tensors if sequence and not request.sequence_start else {}
         add_sequence_inputs(task, self._initial | tensors)
         if sequence is None or request.sequence_start:
-            slot = sequence.slot if sequence else heapq.heappop(self._free)
+            slot = sequence.slot if sequence else heapq.heappop(self._free_slots)
             sequence = self._held[name] = _Sequence(slot)
         self._expiries_s.pop(name, None)
         task.slot, task.state = sequence.slot, sequence.state
@@ -116,7 +127,7 @@ class Sequences:
     def drop(self, name: str) -> None:
         self._expiries_s.pop(name, None)
         if sequence := self._held.pop(name, None):
-            heapq.heappush(self._free, sequence.slot)
+            heapq.heappush(self._free_slots, sequence.slot)
 
     def next_expiry_s(self) -> float:
         return next(iter(self._expiries_s.values()), math.inf)

@@ -17,7 +17,8 @@ class BatchSeries:
     """
 
     def __init__(self, config: ModelConfig) -> None:
-        self._is_allowed, self._merges = allows_series(config), config.batching.merges
+        self._is_allowed = allows_series(config)
+        self._merges = config.batching.merges
         self._requests = self._rows = 0
         #: A batch that ends later than this is the last of its series.
         self._ends_s = 0.0
@@ -72,7 +73,7 @@ def allows_series(config: ModelConfig) -> bool:
         must_await_commits(config)
         or config.stateful  # A crash must not lose the answer of a step that has been applied.
         or config.batching.preferred_rows  # Its batches are small by choice.
-        # These go by what Redis has before each batch.
+        # Priorities and adaptive batching need a read before each batch, which a series skips.
         or config.queueing.levels
         or config.batching.adaptive
     )

@@ -8,8 +8,12 @@ import math
 import statistics
 from collections import deque
 
-_SAFETY = 1.25
-_CALM_S = 1.0
+#: A request is taken to need this many times its estimated duration,
+_SAFETY_FACTOR = 1.25
+#: plus a margin of a tenth of its timeout, up to this.
+_MAX_MARGIN_S = 0.05
+#: The model counts as overloaded for this long after a missed deadline, plus two batches.
+_OVERLOAD_LASTS_S = 1.0
 
 
 class Shedder:
@@ -27,15 +31,17 @@ class Shedder:
         """A deadline was missed. Nothing is shed without this evidence, since batches vary."""
         if len(self._durations_s) >= 3:
             self._typical_s = statistics.median(self._durations_s)
-            self._overloaded_until_s = now_s + _CALM_S + 2 * self._typical_s
+            self._overloaded_until_s = now_s + _OVERLOAD_LASTS_S + 2 * self._typical_s
 
-    def is_hopeless(
-        self, arrived_s: float, deadline_s: float, reserve_s: float, now_s: float
-    ) -> bool:
-        """`reserve_s` is what the request needs after this model, in an ensemble."""
+    def is_hopeless(self, sent_s: float, deadline_s: float, reserve_s: float, now_s: float) -> bool:
+        """Whether to fail a request now, because it could only finish after its deadline.
+
+        `reserve_s` is the time that it needs after this model, in an ensemble.
+        """
         if now_s >= self._overloaded_until_s:
             return False
-        budget_s = deadline_s - arrived_s
-        needed_s = (self._typical_s + reserve_s) * _SAFETY + min(budget_s / 10, 0.05)
+        budget_s = deadline_s - sent_s
+        margin_s = min(budget_s / 10, _MAX_MARGIN_S)
+        needed_s = (self._typical_s + reserve_s) * _SAFETY_FACTOR + margin_s
         # A request that has hardly waited gets its chance, or an estimate could never come down.
-        return deadline_s - now_s < needed_s and now_s - arrived_s > budget_s / 4
+        return deadline_s - now_s < needed_s and now_s - sent_s > budget_s / 4

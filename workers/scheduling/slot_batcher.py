@@ -19,12 +19,17 @@ T = TypeVar("T", bound=Slotted)
 
 
 class SlotBatcher(Generic[T]):
-    """A sequence has one request here at most: Redis holds the next until this one is answered."""
+    """Owns the requests that wait, by slot. A batch has a null request in each gap between them.
+
+    A sequence has one request here at most: Redis holds the next until this one is answered.
+    """
 
     def __init__(self, batching: Batching, sequencing: Sequencing) -> None:
         self.batch_rows = sequencing.slots
         self._delay_s = batching.max_delay_s
-        self._enough = math.ceil(round(sequencing.min_utilization * sequencing.slots, 3))
+        #: With fewer, a batch waits out the queue delay. Rounded first, so that a product such as
+        #: 7.0000001 does not become 8.
+        self._min_ready_slots = math.ceil(round(sequencing.min_utilization * sequencing.slots, 3))
         self._ready: dict[int, T] = {}
 
     def __bool__(self) -> bool:
@@ -47,7 +52,7 @@ class SlotBatcher(Generic[T]):
         oldest = min(self._ready.values(), key=lambda item: item.arrived_s)
         slots = {oldest.slot} if oldest.alone else self._slots_like(oldest)
         due_s = oldest.arrived_s + self._delay_s
-        if len(slots) < self._enough and now_s < due_s and not (hurry or oldest.alone):
+        if len(slots) < self._min_ready_slots and now_s < due_s and not (hurry or oldest.alone):
             return WakeAt(due_s)
         return RunBatch(
             [self._ready.pop(s) if s in slots else oldest.null() for s in range(max(slots) + 1)]

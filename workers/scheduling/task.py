@@ -40,6 +40,7 @@ class Task(Struct, eq=False):
     batch_key: Hashable = None
     #: The size of the dimension that is padded.
     length: int = 0
+    #: When the request was enqueued in Redis, or the step became ready in its coordinator.
     arrived_s: float = 0.0
     #: The earliest of the members' deadlines.
     deadline_s: float | None = None
@@ -49,6 +50,7 @@ class Task(Struct, eq=False):
     pulled: bool = False
     #: Says, on any thread, why the task should stop now, if it should.
     check_stop: Callable[["Task"], BatchlineError | None] = lambda _: None
+    #: Lower ranks run first. `core.scheduling.rank` makes it from the priority level.
     rank: int = 0
     #: How many requests the cohort has.
     count: int = 1
@@ -62,9 +64,11 @@ class Task(Struct, eq=False):
     slot: int = 0
     state: dict[str, Any] | None = None
     cache_key: bytes | None = None
+    #: Set once the request is split over batches. The tasks of all its parts share it.
     parts: "Parts | None" = None
-    #: Whether references may stand for its large outputs, and which of a step's may stay on a GPU.
+    #: Whether large outputs may be sent as references to this instance's shared memory.
     has_readers_nearby: bool = False
+    #: For a step: the names of the outputs that may stay on the GPU.
     kept_on_gpu: Sequence[str] = ()
     #: The task's own span, if it is traced and has begun.
     span: Parent | None = None
@@ -112,13 +116,17 @@ class Task(Struct, eq=False):
         return self._members
 
     def divide(self, cuts: Sequence[int]) -> "list[Task]":
-        origin, each_rows, tasks = self.origin, self.rows // self.count, []
+        """Divide a cohort: a task for the members between each position and the next."""
+        origin = self.origin
         assert origin is not None
+        member_rows = self.rows // self.count
+        tasks = []
         requests = cohorts.divide_request(replace(self.request, inputs=self.inputs), cuts)
         for request, (start, stop) in zip(requests, pairwise(cuts), strict=True):
             task = replace(self, request=request, inputs=request.inputs, _members=None)
-            task.origin, task.count = origin.part(start, stop), stop - start
-            task.rows = each_rows * task.count
+            task.origin = origin.part(start, stop)
+            task.count = stop - start
+            task.rows = member_rows * task.count
             task.deadline_s = cohorts.deadline_s(self.request.members[start:stop])
             if isinstance(origin, QueueCohort):
                 task.arrived_s += origin.deliveries[start].enqueued_s - origin.enqueued_s
@@ -126,6 +134,7 @@ class Task(Struct, eq=False):
         return tasks
 
     def take(self, rows: int) -> "Task":
+        """Split a request: a task for its next `rows` rows. This task keeps the rest."""
         if self.parts is None:
             if rows == self.rows:
                 return self
@@ -149,7 +158,7 @@ class Task(Struct, eq=False):
         return self._filler(inputs, self.rows)
 
     def padding(self, rows: int, repeat: Callable[[Tensor, int], Tensor]) -> "Task":
-        """This many copies of the first row: unlike zeros, that is sure to be valid input."""
+        """A filler of `rows` copies of the first row, which unlike zeros is sure to be valid."""
         inputs = dict(self.inputs)
         for name, (datatype, shape, data) in inputs.items():
             if self.config.model_inputs[name].batched:
@@ -164,7 +173,8 @@ class Task(Struct, eq=False):
 
 def divided_like(tasks: Sequence[Task], results: Sequence[Result]) -> list[Task]:
     """One task for each result, where a cohort's members have got different results."""
-    matched, counts = [], (result.count for result in results)
+    matched = []
+    counts = (result.count for result in results)
     for task in tasks:
         cuts = [0]
         while cuts[-1] < task.count:
@@ -186,7 +196,9 @@ class Parts(Struct, eq=False):
     _rows: int
     #: The request has had its answer, which is an error if any part is still to run.
     settled: bool = False
+    #: Where each row starts in the data, by input.
     _offsets: dict[str, Sequence[int]] = field(default_factory=dict)
+    #: How many rows have been handed out so far.
     cut_rows: int = 0
     _results: list[Result] = field(default_factory=list)
 
@@ -195,7 +207,9 @@ class Parts(Struct, eq=False):
         return bool(self._results)
 
     def cut(self, rows: int) -> dict[str, Tensor]:
-        start, self.cut_rows = self.cut_rows, self.cut_rows + rows
+        """The inputs of the next part, which has this many rows."""
+        start = self.cut_rows
+        self.cut_rows += rows
         inputs = dict(self._inputs)
         for name, tensor in inputs.items():
             if self._config.inputs[name].batched:
@@ -207,7 +221,7 @@ class Parts(Struct, eq=False):
         return inputs
 
     def add(self, result: Result) -> Result | None:
-        """The request's one answer, once there is one."""
+        """Take a part's result. Returns the request's answer at its last part or first error."""
         if self.settled:
             return None
         self._results.append(result)
