@@ -1,4 +1,4 @@
-"""Who may call a gateway, and how they know that it is the right one: bearer tokens, and TLS."""
+"""Authentication: callers prove who they are with bearer tokens, and the gateway with TLS."""
 
 import hashlib
 import secrets
@@ -23,8 +23,9 @@ class Access:
         certificate: Path | None = None,
         key: Path | None = None,
     ) -> None:
-        """`tokens` gives each token's tenant, which is empty for the operator's."""
-        self.certificate, self.key, self.needs_token = certificate, key, tokens is not None
+        """`tokens` maps each token to its tenant's name, or to "" for an operator's token."""
+        self.certificate, self.key = certificate, key
+        self.needs_token = tokens is not None
         self._secret = secrets.token_bytes(32)
         self._callers = {
             self._digest(token): Caller(tenant, is_confined=bool(tenant))
@@ -32,7 +33,7 @@ class Access:
         }
 
     def caller(self, authorization: str | None, tenant: str | None) -> Caller:
-        """Who sent these two headers. Raises `InvalidRequest`."""
+        """Identify a caller by its `Authorization` and tenant headers. Raises `InvalidRequest`."""
         caller = OPERATOR
         if self.needs_token:
             scheme, _, given = (authorization or "").partition(" ")
@@ -49,7 +50,7 @@ class Access:
         return caller.naming(tenant) if tenant else caller
 
     def _digest(self, token: str) -> bytes:
-        """Tokens are compared by keyed digest, so the time that it takes says nothing of them."""
+        """Tokens are looked up by keyed digest, so that a look-up's timing reveals no token."""
         return hashlib.blake2s(token.encode(errors="backslashreplace"), key=self._secret).digest()
 
     def tls_context(self) -> ssl.SSLContext | None:

@@ -31,7 +31,8 @@ _EXTENSIONS = (
     "statistics",
 )
 _SWITCH_VALUES = {"true": True, "1": True, "false": False, "0": False}
-#: Read at once: a look-up that fails for lack of open files is remembered as "not installed".
+#: The package's version is read at import. Later the process may be out of file descriptors, and
+#: `importlib.metadata` would cache that failure as "not installed".
 _VERSION = next((d.version for d in importlib.metadata.distributions(name="batchline")), "unknown")
 
 
@@ -46,11 +47,15 @@ class Admin:
         allows_control: bool,
         strict_readiness: bool,
     ) -> None:
-        self._registry, self.regions = registry, regions
+        self._registry = registry
+        self.regions = regions
         self.settings = ToolSettings(registry)
-        extensions = [*_EXTENSIONS, *["system_shared_memory"] * regions.is_allowed]
+        extensions = list(_EXTENSIONS)
+        if regions.is_allowed:
+            extensions.append("system_shared_memory")
         self.server_metadata = {"name": server_name, "version": _VERSION, "extensions": extensions}
-        self._allows_control, self._strict_readiness = allows_control, strict_readiness
+        self._allows_control = allows_control
+        self._strict_readiness = strict_readiness
         #: This gateway is about to stop.
         self.draining = False
 
@@ -65,6 +70,7 @@ class Admin:
         return view.server_obstacle() if self._strict_readiness else None
 
     async def model_obstacle(self, name: str, version: str) -> str | None:
+        """Why the model is not ready, if it is not."""
         try:
             return (await self._registry.current()).obstacle(name, parse_version(version))
         except Unavailable as error:
@@ -74,7 +80,8 @@ class Admin:
         return (await self._registry.current()).model(name, parse_version(version))
 
     async def metadata(self, name: str, version: str) -> Report:
-        config, wanted = await self.config(name, version), parse_version(version)
+        config = await self.config(name, version)
+        wanted = parse_version(version)
         return {
             "name": config.name,
             "versions": list(map(str, config.versions if wanted is None else [wanted])),
@@ -89,32 +96,33 @@ class Admin:
 
     async def statistics(self, name: str, version: str) -> Report:
         """One model's statistics, or with no name, every model's."""
-        view, wanted = await self._registry.current(), parse_version(version)
+        view = await self._registry.current()
+        wanted = parse_version(version)
         configs = [view.model(name, wanted)] if name else list(view.models.values())
 
         def read(broker: RedisClient) -> list[Report]:
-            return [
-                model_statistics(config.name, number, counts[number])
-                for config in configs
-                for counts in [read_statistics(broker, config.name)]
-                for number in config.versions
-                if wanted in (None, number)
-            ]
+            reports = []
+            for config in configs:
+                counts = read_statistics(broker, config.name)
+                for number in config.versions:
+                    if wanted in (None, number):
+                        reports.append(model_statistics(config.name, number, counts[number]))
+            return reports
 
         return {"model_stats": await self._registry.run(read)}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         if not isinstance(config := parameters.get("config"), str | None):
             raise InvalidRequest("the parameter 'config' must be a string that holds JSON")
-        await self._control().load(name, config, files_among(parameters))
+        await self._loader().load(name, config, files_among(parameters))
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
         given = parameters.get("unload_dependents") or False
         if (dependents := _SWITCH_VALUES.get(str(given).lower())) is None:
             raise InvalidRequest(f"unload_dependents must be true or false, not {brief(given)}")
-        await self._control().unload(name, dependents=dependents)
+        await self._loader().unload(name, dependents=dependents)
 
-    def _control(self) -> ModelLoader:
+    def _loader(self) -> ModelLoader:
         if not self._allows_control:
             raise Unavailable(
                 "explicit model load / unload is not allowed unless the workers run with "

@@ -1,4 +1,4 @@
-"""Whose request it is, and what a tenant's own token keeps its holder from."""
+"""Who sent a request, and what a caller with a tenant's token is not allowed to do."""
 
 import hashlib
 
@@ -10,13 +10,14 @@ from .statuses import Forbidden
 
 
 class Caller(Struct, frozen=True, gc=False):
-    #: Every request of this caller carries it. Empty for none.
+    #: The tenant that this caller's requests are marked with. Empty for none.
     tenant: str = ""
-    #: The caller has its tenant's token. Any other caller is trusted, and only names a tenant.
+    #: The caller used a tenant's token, and so is limited to that tenant. Any other caller is
+    #: trusted, and may act for whichever tenant it names.
     is_confined: bool = False
 
     def may_see(self, tenant: str) -> bool:
-        """Whether something that belongs to this tenant, or to none, exists for the caller."""
+        """Whether the caller may see what belongs to `tenant`, which is "" for no tenant."""
         return not self.is_confined or tenant == self.tenant
 
     def naming(self, tenant: str) -> "Caller":
@@ -32,17 +33,24 @@ class Caller(Struct, frozen=True, gc=False):
             raise self.refusal("make this call, which concerns every tenant")
 
     def check_stream(self, name: str) -> None:
-        """A tenant's name may have dots, so only the last one tells whose stream it is."""
+        """Refuse a confined caller any `reply_to` stream that is not named `<tenant>.<name>`.
+
+        The name is split at its last dot, because a tenant's name may have dots too.
+        """
         if self.is_confined and name.rpartition(".")[0] != self.tenant:
             raise self.refusal(
                 f"reply to {brief(name)}; its streams are named like '{self.tenant}.results'"
             )
 
     def own_sequence(self, sequence_id: int | str) -> int | str:
-        """An id of the same type that no other tenant can name, since models keep state by it."""
+        """The id that the model sees for this tenant's `sequence_id`, of the same type.
+
+        Models keep state by sequence id, so two tenants that pick the same id must not share it.
+        """
         scoped = f"{self.tenant}/{sequence_id}"
         if isinstance(sequence_id, str):
             return scoped
+        # 63 bits fit an INT64 as well as a UINT64. An id of 0 would mean "no sequence".
         return int.from_bytes(hashlib.sha256(scoped.encode()).digest()[:8]) >> 1 or 1
 
     def refusal(self, action: str) -> Forbidden:

@@ -21,12 +21,19 @@ Data = TypeVar("Data")
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _NO_SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
-#: The most characters in a request's id, and the most parameters, inputs or outputs that it has.
-MAX_ID_LENGTH, MAX_ITEMS = 65_536, 4096
+#: The most characters in a request's id.
+MAX_ID_LENGTH = 65_536
+#: The most parameters in a request. Its inputs and its outputs each have the same limit.
+MAX_ITEMS = 4096
+#: A `queue_timeout` must be below 1e9 s, so a `timeout` parameter this long is taken as none.
+_NO_TIMEOUT_US = 10**15
 
 
 def _binary_tensor(datatype: str, shape: Shape, data: Any) -> Tensor:
-    """Large data may stay a view of its request, since the client copies it anyway."""
+    """A tensor of raw bytes. Raises `ValueError` if they do not fit the datatype and shape.
+
+    Large data stays a view of the request's buffer, since `AsyncClient` copies it anyway.
+    """
     if (size := len(data)) != typed_data_size(datatype, shape) or datatype == BYTES:
         return checked_tensor(datatype, shape, bytes(data))
     return as_tensor((datatype, shape, data if size >= LARGE_BYTES else bytes(data)))
@@ -41,7 +48,7 @@ class Call(Struct):
     regions: Regions = Regions()
     caller: Caller = OPERATOR
     inputs: dict[str, Tensor] = field(default_factory=dict)
-    #: The outputs that were asked for, each with how many classes to give in its place, or 0.
+    #: Each requested output's `classification`: how many top classes to send, or 0 for the tensor.
     outputs: dict[str, int] = field(default_factory=dict)
     #: The outputs that are to be written to shared memory, if any are.
     extents: dict[str, Extent] | None = None
@@ -64,7 +71,7 @@ class Call(Struct):
         data: Data,
         read: Callable[[str, Shape, Data], Tensor] = _binary_tensor,
     ) -> None:
-        """`read` makes the tensor of the other arguments, or raises `ValueError`."""
+        """`read(datatype, shape, data)` builds the input's tensor, or raises `ValueError`."""
         if len(self.inputs) >= MAX_ITEMS:
             raise self.too_many("inputs")
         if name in self.inputs:
@@ -73,7 +80,7 @@ class Call(Struct):
             self.inputs[name] = read(datatype, shape, data)
         except ValueError as error:
             raise self.invalid(f"input {brief(name)} {error}") from None
-        # Our own client may leave this dimension out. In KServe, a shape is always whole.
+        # `AsyncClient` lets a caller leave out the batch dimension, but KServe requires it.
         if len(shape) == 1 and (spec := self.config.inputs.get(name)) and spec.batched:
             raise self.invalid(
                 f"input {name!r} has shape {list(shape)} but must have {list(spec.full_dims)} "
@@ -83,8 +90,9 @@ class Call(Struct):
     def add_shared_input(
         self, name: str, datatype: str, shape: Shape, parameters: Mapping[str, Any]
     ) -> None:
-        """An input whose parameters have `REGION`. It is read now."""
-        extent, most = self._extent("input", name, parameters), self.regions.max_request_bytes
+        """Add an input that is in the caller's shared memory, from which it is copied at once."""
+        extent = self._extent("input", name, parameters)
+        most = self.regions.max_request_bytes
         if extent.size + sum(len(tensor.data) for tensor in self.inputs.values()) > most:
             raise TooLarge(
                 f"the request's inputs have more than {most} bytes, "
@@ -118,13 +126,13 @@ class Call(Struct):
         timeout_us = parameters.pop("timeout", 0)
         if type(timeout_us) is not int or timeout_us < 0:
             raise self.invalid(f"timeout must be a number of microseconds, not {brief(timeout_us)}")
-        if 0 < timeout_us < 10**15:
+        if 0 < timeout_us < _NO_TIMEOUT_US:
             self.options["queue_timeout"] = timeout_us / 1e6
         if parameters:
             self.options["parameters"] = parameters
 
     def forward(self, headers: Mapping[str, str]) -> None:
-        """Add forwarded headers, last of all: they replace parameters of the same names."""
+        """Add forwarded headers as parameters. Call this after decoding, so that they override."""
         if headers:
             self.options["parameters"] = {**self.options.get("parameters", {}), **headers}
 
@@ -146,7 +154,7 @@ class Call(Struct):
         return fields
 
     def answer(self, result: Result) -> "Answer":
-        """This also writes the outputs that go to shared memory."""
+        """Turn a model's result into an `Answer`, and write any outputs to shared memory."""
         config, outputs = self.config, result.outputs
         if self.outputs:
             outputs = {
@@ -157,9 +165,10 @@ class Call(Struct):
         parameters = {**result.parameters} if result.parameters else {}
         if config.is_ensemble:  # Triton's ensembles always give these parameters.
             parameters = _NO_SEQUENCE | parameters
-            sent = self.caller.is_confined and self.options.get("sequence_id")
-            if sent and parameters["sequence_id"] == self.caller.own_sequence(sent):
-                parameters["sequence_id"] = sent
+            # A tenant gets back the sequence id that it sent, not the one that the model saw.
+            sent_id = self.caller.is_confined and self.options.get("sequence_id")
+            if sent_id and parameters["sequence_id"] == self.caller.own_sequence(sent_id):
+                parameters["sequence_id"] = sent_id
         if (version := result.version) is None:
             version = self.options.get("version", config.versions[-1])
         answer = Answer(self.id, config.name, f"{version}", outputs, parameters, result.final)
@@ -211,6 +220,6 @@ def parse_version(text: str) -> int | None:
     """None stands for the newest version, which both "" and "-1" ask for."""
     if text in ("", "-1"):
         return None
-    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+    if not (text.isascii() and text.isdecimal() and len(text) < 19):  # 18 digits fit an int64.
         raise InvalidRequest(f"a model's version is a number, not {brief(text)}")
     return int(text)

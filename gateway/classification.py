@@ -20,23 +20,27 @@ def classify(config: ModelConfig, name: str, tensor: Tensor, count: int) -> Tens
     rows = tensor.shape[0] if batched else 1
     width = math.prod(tensor.shape[1:] if batched else tensor.shape)
     scores = to_array(tensor).reshape(rows, width)
+    # The best score gets the smallest sort key.
     if scores.dtype.kind in "biu":
-        keys, pattern = ~scores, "d"  # Unlike negation, this reverses the order of any integer.
+        keys = ~scores  # Negation would go wrong for unsigned integers, and for the most negative.
+        score_format = "d"
     else:
         scores = scores.astype(np.float64)
-        keys, pattern = -scores, "f"
-    labels, count = config.labels.get(name, ()), min(count, width)
+        keys = -scores
+        score_format = "f"
+    labels = config.labels.get(name, ())
+    count = min(count, width)
 
     classes = []
     for row in range(rows if count else 0):
         for index in _smallest(keys[row], count):
             label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
-            classes.append(f"{scores.item(row, index):{pattern}}:{index}{label}")
+            classes.append(f"{scores.item(row, index):{score_format}}:{index}{label}")
     return Tensor(BYTES, (rows, count) if batched else (count,), pack_elements(classes))
 
 
 def _smallest(keys: Array, count: int) -> list[int]:
-    """Where the smallest keys are, with ties in order and NaN last. Only those are sorted."""
+    """The indexes of the `count` smallest keys, ties in order and NaN last, with no full sort."""
     limit = np.partition(keys, count - 1)[count - 1]
     [candidates] = (~(keys > limit)).nonzero()  # `<=` would find none if the limit is NaN.
     best: list[int] = candidates[keys[candidates].argsort(kind="stable")[:count]].tolist()

@@ -1,4 +1,4 @@
-"""Expands a request that came compressed, within a limit."""
+"""Decompresses a request's body or a gRPC message, within a limit on its expanded size."""
 
 import zlib
 from collections.abc import Iterator
@@ -7,16 +7,22 @@ from ..core.errors import InvalidRequest
 
 #: Each coding's `wbits`, by which zlib knows it.
 CODINGS = {"gzip": 31, "deflate": 15}
-#: With these, zlib goes by the data's own header. Triton does too, so clients may swap the names.
+#: The `wbits` with which zlib tells gzip from deflate by the data's header. Triton does the same,
+#: so its clients get away with naming the wrong coding.
 _EITHER_CODING = 47
-#: How much zlib is given at a time, and how much it may make of that at a time.
-_STEP_BYTES, _PIECE_BYTES = 2**16, 2**20
+#: How much compressed data zlib is given at a time.
+_STEP_BYTES = 2**16
+#: The most that one call of zlib may return.
+_PIECE_BYTES = 2**20
 
 
 def expand(body: bytes | memoryview, coding: str, most_bytes: int) -> list[bytes] | None:
-    """The pieces that it expands to. None if they are too much. Raises `InvalidRequest`."""
+    """The expanded body, in pieces, or None if it exceeds `most_bytes`. Raises `InvalidRequest`.
+
+    The first pass only measures and keeps nothing, so that a decompression bomb takes no memory.
+    """
     size = 0
-    for piece in _expansion(body, coding):  # Measured first, so that a bomb gets no memory.
+    for piece in _expansion(body, coding):
         if (size := size + len(piece)) > most_bytes:
             return None
     return list(_expansion(body, coding))

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable
 
-#: Triton's way to ask for a pattern that minds case. Python has no such flag.
-_MIND_CASE = "(?-i)"
-#: Parameters that the protocol defines. Browsers, for one, send a header named `priority`.
+#: The prefix that makes a pattern case-sensitive in Triton. Python's `re` does not accept it.
+_CASE_SENSITIVE = "(?-i)"
+#: Never forwarded: HTTP/2's pseudo-headers, and the names of parameters that the protocol defines.
+#: Browsers, for one, send a header named `priority`.
 _RESERVED = re.compile(r":|triton_|(sequence_(id|start|end)|priority|timeout)$", re.IGNORECASE)
 
 
@@ -13,13 +14,13 @@ class Forwarding:
     """Picks the headers in whose names a pattern is found."""
 
     def __init__(self, pattern: str, *, has_token: bool = False) -> None:
-        """Raises `re.error`. With `has_token`, `Authorization` is the gateway's own secret."""
-        flags = re.NOFLAG if pattern.startswith(_MIND_CASE) else re.IGNORECASE
-        self._pattern = re.compile(pattern.removeprefix(_MIND_CASE), flags)
+        """Raises `re.error`. With `has_token`, `Authorization` is secret and is not forwarded."""
+        flags = re.NOFLAG if pattern.startswith(_CASE_SENSITIVE) else re.IGNORECASE
+        self._pattern = re.compile(pattern.removeprefix(_CASE_SENSITIVE), flags)
         self._has_token = has_token
 
     def parameters(self, headers: Iterable[tuple[str, str]]) -> dict[str, str]:
-        """For `Call.forward`. Of a header that is repeated, the last one counts."""
+        """The headers to pass to `Call.forward`. If one is repeated, its last value counts."""
         return {
             name: value
             for name, value in headers

@@ -1,4 +1,8 @@
-"""Runs calls, for every protocol, through an `AsyncClient`."""
+"""Runs calls, for every protocol, through an `AsyncClient`.
+
+A route gets an empty `Call` from `open_now` or `open`, and has its codec fill it in. It then runs
+the call with `start` (a callback), `infer` (a coroutine) or `stream` (any number of responses).
+"""
 
 import asyncio
 import functools
@@ -38,14 +42,17 @@ class Inference:
     """Opens a `Call` on a registered model, and runs it once a codec has filled it in."""
 
     def __init__(self, client: AsyncClient, registry: RegistryCache, regions: Regions) -> None:
-        self._client, self._registry, self._regions = client, registry, regions
+        self._client = client
+        self._registry = registry
+        self._regions = regions
+        #: May start a trace for a request that has none. None unless this process exports traces.
         self._sample = sampler()
         self._channel_of = functools.cache(lambda model: job_board(client, model).channel)
 
     def open_now(
         self, model: str, version_text: str, traceparent: str | None, caller: Caller
     ) -> Call | None:
-        """An empty call, with no IO. None if the last view lacks the model: then use `open`."""
+        """An empty call, with no IO. None if the cached registry lacks the model: use `open`."""
         version = parse_version(version_text) if version_text else None
         if (config := self._registry.view.find(model, version)) is None:
             return None
@@ -54,7 +61,7 @@ class Inference:
     async def open(
         self, model: str, version_text: str, traceparent: str | None, caller: Caller
     ) -> Call:
-        """An empty call. Raises `NotFound`, so the client only ever hears of real models."""
+        """An empty call. Raises `NotFound`, so that no channel is made for an unknown model."""
         version = parse_version(version_text)
         return self._empty_call(
             await self._registry.model(model, version), version, traceparent, caller
@@ -71,14 +78,16 @@ class Inference:
             is_on_disk = view.is_on_disk(model)
             if not (is_on_disk or await self._registry.run(lambda b: has_had_work(b, model))):
                 raise
+        # The model has no registered configuration now, so an empty one carries its name.
         document = {"name": model, "backend": "", "max_batch_size": 0, "input": [], "output": []}
         return Call(ModelConfig(document, (0,)), {}, caller=caller)
 
     def counting_refusals(self, call: Call) -> "_RefusalCounter":
+        """A context manager that calls `count_refusal` if its block rejects the request."""
         return _RefusalCounter(self, call)
 
     def count_refusal(self, call: Call) -> None:
-        """Put a call that is never sent among its model's failures."""
+        """Count a call that was rejected before it was sent as a failure of its model."""
         channel = self._channel_of(call.config.name)
         channel.count_refusal(call.options.get("version"), OTHER, call.config)
 
@@ -94,7 +103,7 @@ class Inference:
         cancelled first. It must not raise. Without `keeps_order`, the request may pass others that
         leave for Redis with it, to join a cohort.
 
-        The call loses its inputs. To send it again later, pass a copy.
+        This empties `call.inputs`. To send the call again later, pass a copy.
         """
         if call.config.decoupled:
             self.count_refusal(call)
@@ -103,7 +112,7 @@ class Inference:
             )
 
         def on_result(result: Result) -> None:
-            """An error that escaped would lose the responses that came with this one."""
+            """Must not raise, or the responses that were read along with this one are lost."""
             try:
                 ending = result.error or call.answer(result)
             except BatchlineError as error:
@@ -118,7 +127,8 @@ class Inference:
         except InvalidRequest:
             self.count_refusal(call)
             raise
-        inputs, call.inputs = call.inputs, {}  # The call lives until its answer; they need not.
+        # The call is kept until its answer comes, and should not keep the inputs in memory.
+        inputs, call.inputs = call.inputs, {}
         return self._channel_of(call.config.name).start(inputs, fields, on_result, keeps_order)
 
     async def infer(self, call: Call) -> Answer:
@@ -134,18 +144,21 @@ class Inference:
     async def stream(
         self, call: Call, *, shows_end: bool = False
     ) -> AsyncGenerator[Answer | BatchlineError, None]:
-        """The last answer is final, and may be empty. Closing this cancels the request.
-        As with `start`, the call loses its inputs.
+        """Send the request, and yield its responses. The last is final, and may be empty.
 
+        Closing the generator cancels the request. Like `start`, this empties `call.inputs`.
         An error after which the model goes on is yielded. One that ends the request is raised.
 
-        An ensemble always ends with a bare mark. With `shows_end`, it ends as it would in Triton:
-        with its last answer if the two came together, or with a step's empty final response.
+        A decoupled ensemble's stream ends with a separate, empty answer that `is_bare_end`.
+        `shows_end` makes it end as in Triton instead. If the end has arrived along with the last
+        response, that response is marked final. If a step sent an empty final response, the empty
+        answer stands for that response, and so is not a bare end.
         """
         with self.counting_refusals(call):
             fields = call.fields() | {"survives_errors": True}
         reader = StreamReader(self._channel_of(call.config.name), call.inputs, fields)
-        call.inputs, last = {}, Result({}, final=False)
+        call.inputs = {}
+        last = Result({}, final=False)
         try:
             while results := await reader.take(1):
                 last = results[0]
@@ -158,8 +171,8 @@ class Inference:
             final = reader.final
             assert final is not None
             ending = call.answer(final)
-            is_sent = final.explicit or (shows_end and final.step_explicit)
-            ending.is_bare_end = call.config.decoupled and not is_sent
+            is_from_model = final.explicit or (shows_end and final.step_explicit)
+            ending.is_bare_end = call.config.decoupled and not is_from_model
             yield ending
 
     def _empty_call(
@@ -169,7 +182,9 @@ class Inference:
         if self._sample:
             traceparent = traceparent or self._sample()
         elif not self._registry.has_seen_exporter:
-            return call  # Many callers ask for spans unawares, and a traced request travels alone.
+            # Nobody exports spans, so ignore the header. Many callers send it without meaning to,
+            # and a traced request is slower, because it cannot join a cohort.
+            return call
         if traceparent and (parent := Parent.parse(traceparent)):
             call.options["traceparent"] = str(parent)
         return call

@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 Listeners: TypeAlias = dict[str, list[socket.socket]]
 
 BACKLOG = 4096
-#: How long a client may leave what we have sent unread, when no more can be sent.
+#: `TCP_USER_TIMEOUT`: how long a client may leave a full socket unread before it is dropped.
 UNREAD_S = 600.0
 
 
@@ -30,11 +30,12 @@ def open_ports(addresses: dict[str, tuple[str, int]], processes: int = 1) -> lis
                 for share, listener in zip(sharers, sockets, strict=True):
                     share.setdefault(protocol, []).append(listener)
         except (OSError, UnicodeError) as error:
+            # `socket.create_server` appends " (while attempting to bind on address ...)".
             reason = str(getattr(error, "strerror", None) or error).partition(" (while ")[0]
             is_taken = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
             flag = f"--{protocol}-port" if is_taken else "--host"
             raise ConfigError(
-                f"cannot listen on {_place(host, port)}: {reason}; choose another {flag}"
+                f"cannot listen on {_host_and_port(host, port)}: {reason}; choose another {flag}"
             ) from None
     return shares
 
@@ -42,29 +43,29 @@ def open_ports(addresses: dict[str, tuple[str, int]], processes: int = 1) -> lis
 def places(addresses: dict[str, tuple[str, int]], listeners: Listeners) -> dict[str, str]:
     """Each protocol's `host:port`."""
     return {
-        name: _place(addresses[name][0], each[0].getsockname()[1])
+        name: _host_and_port(addresses[name][0], each[0].getsockname()[1])
         for name, each in listeners.items()
     }
 
 
-def _place(host: str, port: int) -> str:
+def _host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _bind_name(host: str, port: int, count: int) -> list[list[socket.socket]]:
     """`count` sockets for each of the name's addresses that this machine has, all on one port."""
     found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-    bound, lacks = [], []
+    bound, unavailable = [], []
     for family, address in dict.fromkeys((each[0], each[4]) for each in found):
         try:
             bound.append(_bind(family, (address[0], port, *address[2:]), count, host == "::"))
-            port = bound[0][0].getsockname()[1]
+            port = bound[0][0].getsockname()[1]  # If it was 0, the others take the one picked.
         except OSError as error:
             if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                 raise
-            lacks.append(error)
+            unavailable.append(error)
     if not bound:
-        raise lacks[0]
+        raise unavailable[0]
     return bound
 
 
@@ -73,7 +74,7 @@ def _bind(
 ) -> list[socket.socket]:
     dual = also_ipv4 and socket.has_dualstack_ipv6()
     listen = partial(socket.create_server, family=family, backlog=BACKLOG, dualstack_ipv6=dual)
-    # The first socket is not shared, so it fails if another gateway has the port, shared or not.
+    # Bind without SO_REUSEPORT first. With it, we could join another gateway's port unnoticed.
     sockets = [listen(address)]
     if count > 1:
         with sockets[0] as probe:

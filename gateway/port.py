@@ -1,4 +1,4 @@
-"""The connections of one port, whatever its protocol: how many there are, their time, their end."""
+"""Limits, times out, flushes and drains the connections of one port, whatever its protocol."""
 
 import asyncio
 import logging
@@ -8,25 +8,26 @@ from typing import Any, Protocol
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 20_000
+#: How often connections are checked for timeouts.
 _TICK_S = 0.5
 
 
 class PortConnection(Protocol):
     """What a port needs of a connection. Each adds itself, and removes itself when it is lost."""
 
-    #: How long until `time_out` is called.
+    #: Seconds until `time_out` is called. The port counts it down, and the connection resets it.
     patience_s: float
 
     def time_out(self) -> None: ...
 
     def flush(self) -> None:
-        """Write what waits to the socket."""
+        """Write the buffered output to the socket."""
 
     def turn_away(self) -> None:
-        """The port has too many connections."""
+        """Refuse the client, because the port has too many connections."""
 
     def wind_down(self) -> None:
-        """Finish what has begun, and close."""
+        """The gateway is stopping: answer the requests that have begun, and close."""
 
 
 class Port:
@@ -36,11 +37,13 @@ class Port:
     """
 
     def __init__(self, connect: Callable[["Port"], Any]) -> None:
-        self._connect, self.loop = connect, asyncio.get_running_loop()
+        self._connect = connect
+        self.loop = asyncio.get_running_loop()
         self._connections: set[PortConnection] = set()
         self._unflushed: list[PortConnection] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._is_draining, self._emptied = False, asyncio.Event()
+        self._is_draining = False
+        self._emptied = asyncio.Event()
 
     def __call__(self) -> Any:
         return self._connect(self)
@@ -59,8 +62,10 @@ class Port:
             self._emptied.set()
 
     def flush_soon(self, connection: PortConnection) -> None:
-        """In the loop's next turn. A cohort's answers are thus all made before any is sent, which
-        is quicker than giving way to each one's reader in between.
+        """Flush the connection in the event loop's next turn.
+
+        All of a cohort's answers are thus encoded before any is written. That is quicker than
+        alternating between encoding an answer and writing it, which wakes its client.
         """
         if not self._unflushed:
             self.loop.call_soon(self._flush)
@@ -83,7 +88,7 @@ class Port:
                 log.exception("a connection could not be written to")
 
     def _tick(self) -> None:
-        """Counts ticks and reads no clock, so a pause of our own is not held against clients."""
+        """Count timeouts down by ticks, not by a clock, so our own stalls time no client out."""
         self._timer = self.loop.call_later(_TICK_S, self._tick) if self._connections else None
         for connection in list(self._connections):
             connection.patience_s -= _TICK_S

@@ -20,7 +20,7 @@ from ..core.errors import Unavailable
 
 T = TypeVar("T")
 
-#: A health check must get its answer sooner than a dead connection would give one.
+#: The timeout of a call to Redis. A health check cannot wait for a dead connection to be noticed.
 _PATIENCE_S = 5.0
 
 
@@ -31,8 +31,9 @@ class RegistryCache:
         self._broker, self._async_broker = broker, async_broker
         self._catalog = Catalog(broker)
         self._threads = ThreadPoolExecutor(4, "registry")
-        self._readers: Coalescer[asyncio.Future[FleetView]] = Coalescer(self._read_for)
-        #: The fleet as of its last change, give or take a round trip.
+        #: The callers of `current` that wait. Those that come together share one read.
+        self._readers: Coalescer[asyncio.Future[FleetView]] = Coalescer(self._refresh_view)
+        #: The cached registry, which may be a round trip behind. `current` is never behind.
         self.view = FleetView({}, Fleet())
         self._revision = Revision(b"", frozenset())
         #: Some process of the fleet has been found to export spans.
@@ -49,25 +50,26 @@ class RegistryCache:
         return await future
 
     async def model(self, name: str, version: int | None) -> ModelConfig:
-        """Does no IO, unless the last view lacks the model."""
+        """A model's configuration. Reads Redis only if the cached view lacks the model."""
         return self.view.find(name, version) or (await self.current()).model(name, version)
 
     async def run(self, action: Callable[[RedisClient], T], *, is_long: bool = False) -> T:
-        """Use Redis on a thread. Raises `Unavailable`, and does so soon unless it `is_long`."""
+        """Run a blocking `action` on a thread. Raises `Unavailable`. `is_long` means no timeout."""
         reply = asyncio.get_running_loop().run_in_executor(self._threads, action, self._broker)
-        return await self._in_time(reply, is_long=is_long)
+        return await self._with_timeout(reply, is_long=is_long)
 
-    async def _in_time(self, reply: Awaitable[T], *, is_long: bool = False) -> T:
+    async def _with_timeout(self, reply: Awaitable[T], *, is_long: bool = False) -> T:
         try:
             async with asyncio.timeout(None if is_long else _PATIENCE_S):
                 return await reply
         except (RedisError, TimeoutError) as error:
             raise Unavailable(describe_fault(self._broker.address, error)) from None
 
-    async def _read_for(self, futures: list["asyncio.Future[FleetView]"]) -> None:
+    async def _refresh_view(self, futures: list["asyncio.Future[FleetView]"]) -> None:
+        """Read the view again if the registry has changed, and give it to each of `futures`."""
         outcome: FleetView | Exception
         try:
-            revision = await self._in_time(read_revision(self._async_broker))
+            revision = await self._with_timeout(read_revision(self._async_broker))
             if revision != self._revision:
                 self.view = await self.run(lambda b: read_view(b, self._catalog, revision))
                 self._revision = revision
@@ -78,10 +80,12 @@ class RegistryCache:
             settle(future, outcome)
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A thread's body: has `loop` refresh the view whenever the registry changes."""
         while True:
             try:
                 self.has_seen_exporter = self.has_seen_exporter or has_exporter(self._broker)
-                # Before `current`, or with a silent Redis a health check would queue behind it.
+                # Wait first, then refresh. If Redis is unresponsive, this fails here and starts no
+                # read in `current`, behind which a health check would have to queue.
                 await_change(self._broker, self._revision.change or b"0-0")
                 asyncio.run_coroutine_threadsafe(self.current(), loop).result()
             except (RedisError, Unavailable):

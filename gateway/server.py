@@ -36,6 +36,9 @@ from .waits import Waits
 
 log = logging.getLogger(__name__)
 
+#: After a drain is cut short, how long connections get to send the cancelled requests' errors.
+_LAST_ERRORS_S = 0.5
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -45,7 +48,7 @@ class Settings:
     strict_readiness: bool
     drain_timeout_s: float
     server_name: str
-    #: By protocol, for those that forward any headers.
+    #: Which headers go to models, by "http" or "grpc". A protocol that forwards none is absent.
     forwarding: dict[str, Forwarding]
     #: The origins whose pages may call the HTTP port.
     origins: tuple[str, ...] = ()
@@ -58,7 +61,8 @@ class Gateway:
         self, broker: RedisClient, settings: Settings, regions_folder: Path | None, signals: Signals
     ) -> None:
         """`regions_folder` is None if clients may not use shared memory."""
-        self._settings, self._signals = settings, signals
+        self._settings = settings
+        self._signals = signals
         self._client = AsyncClient(broker.address.url)
         self._registry = registry = RegistryCache(broker, redis_of(self._client))
         regions = Regions(regions_folder, settings.limits.request_bytes)
@@ -71,22 +75,19 @@ class Gateway:
         )
         inference = Inference(self._client, registry, regions)
 
-        self._waits, self._scraper = Waits(), Scraper(broker)
+        self._waits = Waits()
+        self._scraper = Scraper(broker)
         self._openai = OpenAiApi(self._client, inference, registry, settings.limits)
         http = RouteTable(
             [*v2_routes(inference, self._admin, self._waits), *self._openai.routes()],
             settings.access,
             settings.limits,
-            settings.forwarding.get("http"),
-            settings.origins,
-            {"/v1/": openai_error_reply},
+            forwarding=settings.forwarding.get("http"),
+            origins=settings.origins,
+            error_forms={"/v1/": openai_error_reply},
         )
         scrape = Route("GET HEAD", "/metrics", self._scrape, is_for_operator=True)
         metrics = RouteTable([scrape], settings.access, settings.limits)
-        self._ports = {
-            "http": Port(partial(HttpConnection, http)),
-            "metrics": Port(partial(HttpConnection, metrics)),
-        }
         grpc_service = GrpcService(
             inference,
             self._admin,
@@ -94,7 +95,11 @@ class Gateway:
             settings.forwarding.get("grpc"),
             settings.limits.request_bytes,
         )
-        self._ports["grpc"] = Port(grpc_service.connect)
+        self._ports = {
+            "http": Port(partial(HttpConnection, http)),
+            "metrics": Port(partial(HttpConnection, metrics)),
+            "grpc": Port(grpc_service.connect),
+        }
         self._servers: list[asyncio.Server] = []
 
     async def run(self, listeners: Listeners, on_ready: Callable[[], None]) -> None:
@@ -103,7 +108,7 @@ class Gateway:
             try:
                 await self._accept(listeners)
                 on_ready()
-                await self._until(lambda: self._signals.stopping)
+                await self._await_signal(lambda: self._signals.stopping)
             finally:
                 await self._drain()
                 await asyncio.to_thread(self._scraper.close)
@@ -127,24 +132,27 @@ class Gateway:
                 self._servers.append(server)
 
     async def _drain(self) -> None:
+        """Stop listening, and let open requests finish until the timeout or a second Ctrl-C."""
         self._admin.draining = True
         self._waits.end_all()
         for server in self._servers:
             server.close()
         timeout_s = self._settings.drain_timeout_s
         closing = asyncio.gather(*(port.drain() for port in self._ports.values()))
-        impatience = asyncio.create_task(self._until(lambda: self._signals.impatient))
-        endings: list[asyncio.Future[Any]] = [closing, impatience]
+        second_interrupt = asyncio.create_task(self._await_signal(lambda: self._signals.impatient))
+        endings: list[asyncio.Future[Any]] = [closing, second_interrupt]
         await asyncio.wait(endings, timeout=timeout_s, return_when="FIRST_COMPLETED")
-        impatience.cancel()
+        second_interrupt.cancel()
         if not closing.done():
             log.warning("some requests have not drained, and are cancelled")
             await self._client.close()  # The requests' callers get `Unavailable`.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(closing, 0.5)
+                await asyncio.wait_for(closing, _LAST_ERRORS_S)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    async def _await_signal(self, condition: Callable[[], bool]) -> None:
+        """Wait until `condition` holds. It is checked again each time a signal arrives."""
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
         loop.add_reader(self._signals.fileno(), woken.set)
         try:
             while not condition():

@@ -21,12 +21,12 @@ from .statuses import TooLarge
 
 #: The parameter that says that a tensor is in a region.
 REGION = "shared_memory_region"
-#: All of the parameters that say where.
+#: All of the parameters that say where in shared memory a tensor is.
 PLACEMENT = (REGION, "shared_memory_byte_size", "shared_memory_offset")
 MAX_REGIONS = 4096
 _MAX_NAME_BYTES = 255
 #: Where `shm_open` keeps its objects on Linux.
-_OBJECTS = "/dev/shm"
+_SHM_FOLDER = "/dev/shm"
 
 
 class ClientRegion(Struct, frozen=True):
@@ -36,7 +36,7 @@ class ClientRegion(Struct, frozen=True):
     key: str
     offset: int
     byte_size: int
-    #: Tells the object from a later one with the same key.
+    #: Detects that the object has been deleted and made again under the same key.
     inode: int
 
 
@@ -62,19 +62,19 @@ class Extent(Struct, frozen=True):
             )
         with self._opened() as (descriptor, start):
             if os.pwrite(descriptor, data, start) < len(data):
-                raise self._invalid(f"cannot be written whole, because {_OBJECTS} is full")
+                raise self._invalid(f"cannot be written whole, because {_SHM_FOLDER} is full")
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[int, int]]:
         """The object's descriptor, and where this extent starts in it."""
         region = self.region
         try:
-            with _open_object(region.key) as (descriptor, about):
-                if about.st_ino != region.inode:
+            with _open_object(region.key) as (descriptor, info):
+                if info.st_ino != region.inode:
                     raise self._invalid("has been replaced by another; register it again")
-                if about.st_size < region.offset + region.byte_size:
+                if info.st_size < region.offset + region.byte_size:
                     raise self._invalid(
-                        f"has shrunk to {about.st_size} bytes since it was registered"
+                        f"has shrunk to {info.st_size} bytes since it was registered"
                     )
                 yield descriptor, region.offset + self.offset
         except OSError as error:
@@ -104,6 +104,7 @@ class Regions:
         return self._folder is not None
 
     def check_allowed(self) -> Path:
+        """Raises `Unsupported` if the extension is off. Otherwise returns the regions' folder."""
         if self._folder is None:
             raise Unsupported(
                 "Client shared memory is disabled; to use shared-memory regions, "
@@ -121,17 +122,17 @@ class Regions:
         if type(offset) is not int or type(byte_size) is not int or min(offset, byte_size) < 0:
             raise InvalidRequest(f"{failed}: its offset and byte_size must be numbers of bytes")
         try:
-            with _open_object(key) as (_, about):
-                region = ClientRegion(name, key, offset, byte_size, about.st_ino)
+            with _open_object(key) as (_, info):
+                region = ClientRegion(name, key, offset, byte_size, info.st_ino)
         except OSError as error:
             raise InvalidRequest(
                 f"{failed}: Unable to open shared memory region {key!r} on the gateway's host: "
                 f"{error.strerror}"
             ) from None
-        if offset + byte_size > about.st_size:
+        if offset + byte_size > info.st_size:
             raise InvalidRequest(
                 f"{failed}: invalid args: {brief(byte_size)} bytes at offset {brief(offset)} "
-                f"do not fit in {key!r}, which has {about.st_size}"
+                f"do not fit in {key!r}, which has {info.st_size}"
             )
         if len(os.listdir(folder)) >= MAX_REGIONS:  # noqa: PTH208
             raise TooLarge(f"{failed}: there are {MAX_REGIONS:,} regions; unregister some")
@@ -143,13 +144,13 @@ class Regions:
             ) from None
 
     def unregister(self, name: str) -> None:
-        """With no name, all of them. A name that is not registered is no error."""
+        """Remove a region, or every region if `name` is empty. An unknown name is no error."""
         for link in [self._link(name)] if name else list(self.check_allowed().iterdir()):
             link.unlink(missing_ok=True)
 
     def status(self, name: str) -> list[dict[str, Any]]:
-        """With no name, of all of them."""
-        regions = [self._find(name)] if name else map(_read, self.check_allowed().iterdir())
+        """Describe a region, or every region if `name` is empty."""
+        regions = [self._find(name)] if name else map(_read_region, self.check_allowed().iterdir())
         reports = (
             {"name": r.name, "key": r.key, "offset": r.offset, "byte_size": r.byte_size}
             for r in regions
@@ -176,7 +177,7 @@ class Regions:
         return Extent(region, offset, size)
 
     def _find(self, name: str) -> ClientRegion:
-        if (region := _read(self._link(name))) is None:
+        if (region := _read_region(self._link(name))) is None:
             raise NotFound(f"Unable to find shared memory region {brief(name)}; register it first")
         return region
 
@@ -185,7 +186,7 @@ class Regions:
         return self.check_allowed() / digest
 
 
-def _read(link: Path) -> ClientRegion | None:
+def _read_region(link: Path) -> ClientRegion | None:
     try:
         return json.decode(bytes.fromhex(os.readlink(link)), type=ClientRegion)  # noqa: PTH115
     except FileNotFoundError:
@@ -198,11 +199,14 @@ def _is_name(text: str) -> bool:
 
 @contextlib.contextmanager
 def _open_object(key: str) -> Iterator[tuple[int, os.stat_result]]:
-    """Anyone may put a link or a pipe among the objects, so neither is followed or waited for."""
-    descriptor = os.open(f"{_OBJECTS}/{key}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    """Open a shared memory object, and yield its descriptor and its `stat`.
+
+    Anyone may put a symlink or a FIFO in /dev/shm, so this neither follows links nor blocks.
+    """
+    descriptor = os.open(f"{_SHM_FOLDER}/{key}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        if not stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
+        if not stat.S_ISREG((info := os.fstat(descriptor)).st_mode):
             raise OSError(0, "it is not a shared memory object")
-        yield descriptor, about
+        yield descriptor, info
     finally:
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Each error's status and words in each protocol. They are Triton's, where it has such an error."""
+"""Each error's status and message in each protocol. They follow Triton's, where it has one."""
 
 import re
 
@@ -22,6 +22,7 @@ class Forbidden(errors.InvalidRequest):
     """The request is not one that a tenant's token may make."""
 
 
+#: Each error's HTTP status, and the name of its gRPC status. A subclass inherits them.
 _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.InvalidRequest: (400, "INVALID_ARGUMENT"),
     errors.Cancelled: (400, "CANCELLED"),
@@ -36,7 +37,8 @@ _STATUSES: dict[type[errors.BatchlineError], tuple[int, str]] = {
     errors.Unavailable: (503, "UNAVAILABLE"),
     errors.DeadlineExceeded: (503, "UNAVAILABLE"),
 }
-#: Clients look for Triton's words, often at the start. So they go before a message that matches.
+#: Maps a pattern in our message to Triton's message for the same error. Clients look for Triton's
+#: text, often at the start, so `message` puts it before ours.
 _TRITONS_WORDS: dict[type[errors.BatchlineError], dict[str, str]] = {
     errors.NotFound: {
         r"^there is no model ('[^']*')?": r"Request for unknown model: \1 is not found",
@@ -63,8 +65,11 @@ _TRITONS_WORDS: dict[type[errors.BatchlineError], dict[str, str]] = {
     errors.Overloaded: {r": the queue is full": "Exceeds maximum queue size"},
     errors.DeadlineExceeded: {f": {errors.QUEUE_TIMEOUT_PASSED}": "Request timeout expired"},
 }
+#: All that a caller is told of an unexpected exception.
 OWN_FAULT = "the gateway failed; its log has the cause"
 _INTERNAL = (500, "INTERNAL")
+#: Only this much of a message is searched for the patterns, since it may quote a caller's input.
+_SEARCHED_CHARACTERS = 2000
 
 
 def _statuses(error: errors.BatchlineError) -> tuple[int, str]:
@@ -80,15 +85,15 @@ def grpc_status(error: errors.BatchlineError) -> str:
 
 
 def message(error: errors.BatchlineError) -> str:
-    """What the caller is told. That ends the error's use, so it loses its traceback here.
+    """The text that the caller gets for an error. This also clears the error's traceback.
 
     A traceback's frames hold the request, and often the error too. Such a cycle would keep the
-    request's data until a full collection, which a gateway seldom has.
+    request's data until a full garbage collection, which a gateway seldom runs.
     """
     error.__traceback__ = error.__context__ = None
     # A caller's names are quoted in errors, and may be text that UTF-8 cannot encode.
     text = str(error).encode(errors="backslashreplace").decode()
     for pattern, words in _TRITONS_WORDS.get(type(error), {}).items():
-        if found := re.search(pattern, text[:2000]):
+        if found := re.search(pattern, text[:_SEARCHED_CHARACTERS]):
             return f"{found.expand(words)}: {text}"
     return text

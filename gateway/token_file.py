@@ -1,6 +1,7 @@
 """Reads a gateway's tokens: one alone on a line, or YAML that gives tenants their own.
 
-A message names only a line. A slip can put a token anywhere, even where a name belongs.
+An error gives a line number and never quotes the file, because a typing mistake can put a secret
+token anywhere, even where a name belongs.
 """
 
 import logging
@@ -19,6 +20,7 @@ _FORMS = (
     "it must hold a token as one line of ASCII, or else YAML: `operator: TOKEN`, and `tenants:` "
     "with an indented `NAME: TOKEN` for each"
 )
+#: YAML's spellings of null, which `BaseLoader` leaves as text.
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -33,7 +35,7 @@ def read_tokens(path: Path) -> dict[str, str]:
 
 
 def parse_tokens(text: str, source: str) -> dict[str, str]:
-    """Each token with its tenant, which is empty for the operator's. Raises `ConfigError`."""
+    """Maps each token to its tenant, or to "" for the operator's. Raises `ConfigError`."""
     if _is_token(token := text.strip()):
         if ": " in token or token.startswith("{"):
             log.warning("%s has one line, all of which is taken as the operator's token", source)
@@ -43,7 +45,7 @@ def parse_tokens(text: str, source: str) -> dict[str, str]:
         tokens = _tokens_in(document) if isinstance(document, yaml.MappingNode) else {}
     except _TokenFault as fault:
         raise ConfigError(f"{source}, {fault}") from None
-    except (yaml.YAMLError, RecursionError) as error:  # Its own words would quote the line.
+    except (yaml.YAMLError, RecursionError) as error:  # YAML's message would quote the line.
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         raise ConfigError(
@@ -57,13 +59,16 @@ def parse_tokens(text: str, source: str) -> dict[str, str]:
 def _tokens_in(document: yaml.MappingNode) -> dict[str, str]:
     tokens: dict[str, str] = {}
     for tenant, given in _holders(document):
-        for node in given.value or [given] if isinstance(given, yaml.SequenceNode) else [given]:
+        # An empty list is passed on as it is, so that `_token` reports the missing token.
+        is_list = isinstance(given, yaml.SequenceNode) and given.value
+        for node in given.value if is_list else [given]:
             if tokens.setdefault(_token(node), tenant) != tenant:
                 raise _TokenFault(node, "this token is also given to someone else")
     return tokens
 
 
 def _holders(document: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node]]:
+    """Each tenant's name, or "" for the operator, with the node that has its token or tokens."""
     for key, section in _members(document):
         if key.value == "operator":
             yield "", section

@@ -1,6 +1,6 @@
 """Triton's log and trace settings. They are checked and kept, so that its tools carry on.
 
-They steer nothing: logs follow each role's flags, and traces follow OpenTelemetry's variables.
+They have no effect: logs follow each role's flags, and traces follow OpenTelemetry's variables.
 """
 
 import logging
@@ -38,7 +38,7 @@ _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 
 
 class ToolSettings:
-    """Each method applies its changes, of which there may be none, and returns what holds then."""
+    """Keeps the settings in Redis. Each method applies any changes, and returns all the values."""
 
     def __init__(self, registry: RegistryCache) -> None:
         self._registry = registry
@@ -56,6 +56,7 @@ class ToolSettings:
     async def _update(
         self, scopes: list[str], defaults: Report, changes: Mapping[str, Any]
     ) -> Report:
+        """Later `scopes` override earlier ones, and the changes are made to the last."""
         known = {name: changes[name] for name in defaults if name in changes}
         for name, value in known.items():
             if name.endswith("_file"):
@@ -81,4 +82,4 @@ def _is_valid(name: str, value: Any, default: Any) -> bool:
         return 0 < len(value) <= len(_TRACE_LEVELS) and all(v in _TRACE_LEVELS for v in value)
     if isinstance(value, str):
         return re.fullmatch("-1|[0-9]{1,10}", value) is not None
-    return bool(0 <= value < 2**32)
+    return bool(0 <= value < 2**32)  # gRPC sends a number as a uint32.
