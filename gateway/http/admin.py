@@ -13,7 +13,7 @@ from .replies import Reply, json_reply
 from .routes import MODEL, NAME, Route
 
 _READ = "GET HEAD"
-#: These stand for one region, or without its name for all.
+#: Each of these paths names one region, or with no `/region/<name>`, all of them.
 _SYSTEM_REGIONS = f"/v2/systemsharedmemory(?:/region/{NAME})?"
 _CUDA_REGIONS = f"/v2/cudasharedmemory(?:/region/{NAME})?"
 
@@ -55,23 +55,24 @@ class AdminRoutes:
         return _health(await self._admin.server_obstacle())
 
     async def _model_ready(self, exchange: Exchange) -> Reply:
-        return _health(await self._admin.model_obstacle(*_model_of(exchange)))
+        return _health(await self._admin.model_obstacle(*_model_and_version(exchange)))
 
     async def _metadata(self, exchange: Exchange) -> Reply:
-        return json_reply(await self._admin.metadata(*_model_of(exchange)))
+        return json_reply(await self._admin.metadata(*_model_and_version(exchange)))
 
     async def _config(self, exchange: Exchange) -> Reply:
-        fields = (await self._admin.config(*_model_of(exchange))).document.items()
+        fields = (await self._admin.config(*_model_and_version(exchange))).document.items()
+        # Triton's schema has neither of these two sections, which are Batchline's own.
         return json_reply({k: v for k, v in fields if k not in ("batchline", "derived")})
 
     async def _statistics(self, exchange: Exchange) -> Reply:
-        return json_reply(await self._admin.statistics(*_model_of(exchange)))
+        return json_reply(await self._admin.statistics(*_model_and_version(exchange)))
 
     async def _index(self, exchange: Exchange) -> Reply:
-        return json_reply(await self._admin.index(member(_object(exchange), "ready", False)))
+        return json_reply(await self._admin.index(member(_json_body(exchange), "ready", False)))
 
     async def _load(self, exchange: Exchange) -> Reply:
-        parameters: dict[str, Any] = member(_object(exchange), "parameters", {})
+        parameters: dict[str, Any] = member(_json_body(exchange), "parameters", {})
         for name in [name for name in parameters if name.startswith(FILE_PREFIX)]:
             try:  # Triton's C++ client, like the `base64` command, breaks its text into lines.
                 text = "".join(str.splitlines(parameters[name]))
@@ -82,18 +83,19 @@ class AdminRoutes:
         return Reply()
 
     async def _unload(self, exchange: Exchange) -> Reply:
-        await self._admin.unload(exchange.target.model, member(_object(exchange), "parameters", {}))
+        parameters: dict[str, Any] = member(_json_body(exchange), "parameters", {})
+        await self._admin.unload(exchange.target.model, parameters)
         return Reply()
 
     async def _log_settings(self, exchange: Exchange) -> Reply:
-        return json_reply(await self._admin.settings.log(_changes(exchange)))
+        return json_reply(await self._admin.settings.log(_changed_settings(exchange)))
 
     async def _trace_settings(self, exchange: Exchange) -> Reply:
-        changes = _changes(exchange)
+        changes = _changed_settings(exchange)
         return json_reply(await self._admin.settings.trace(exchange.target.model, changes))
 
     def _register(self, exchange: Exchange) -> Reply:
-        region = _object(exchange)
+        region = _json_body(exchange)
         self._regions.register(
             exchange.target.name,
             region.get("key"),
@@ -121,24 +123,24 @@ class AdminRoutes:
         return json_reply([])
 
 
-def _model_of(exchange: Exchange) -> tuple[str, str]:
+def _model_and_version(exchange: Exchange) -> tuple[str, str]:
     return exchange.target.model, exchange.target.version
 
 
-def _object(exchange: Exchange) -> dict[str, Any]:
+def _json_body(exchange: Exchange) -> dict[str, Any]:
     text, _ = exchange.take_body()
     return load_object(text) if text.strip() else {}
 
 
-def _changes(exchange: Exchange) -> dict[str, Any]:
+def _changed_settings(exchange: Exchange) -> dict[str, Any]:
     """The settings that a request changes. Anyone may read them, with an empty body."""
-    if changes := _object(exchange):
+    if changes := _json_body(exchange):
         exchange.target.caller.require_operator()
     return changes
 
 
 def _health(obstacle: str | None) -> Reply:
-    """KServe says no with a 4xx."""
+    """KServe reports "not ready" with a 4xx status, not with 503."""
     return Reply() if obstacle is None else json_reply({"error": obstacle}, 400)
 
 

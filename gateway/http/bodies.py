@@ -12,7 +12,11 @@ from ..compression import CODINGS, expand
 from ..statuses import TooLarge, UnknownEncoding
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
-_SAMPLES, _SAMPLE_BYTES, _WORTHWHILE_SHARE = 8, 512, 0.8
+#: `would_shrink` compresses about this many samples of a response, each of this size.
+_SAMPLES = 8
+_SAMPLE_BYTES = 512
+#: A response is compressed only if its samples shrink to less than this share of their size.
+_WORTHWHILE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,9 @@ class BodyForm(Struct, frozen=True, gc=False):
     json_size: int | None
     #: None if the body is not compressed.
     coding: str | None
+    #: The limit on the body's size, both as it is sent and once it is expanded.
     most_bytes: int
-    #: The flag that sets `most_bytes`.
+    #: The command-line flag that sets `most_bytes`, for an error to name.
     flag: str
 
     def split(self, pieces: list[bytes]) -> tuple[bytes, bytes]:
@@ -65,7 +70,7 @@ class BodyForm(Struct, frozen=True, gc=False):
 def body_form(
     headers: Mapping[str, str], limits: Limits, may_be_binary: bool, is_upload: bool
 ) -> BodyForm:
-    """Raises `InvalidRequest`."""
+    """Work out a body's compression, JSON size and limit. Raises `InvalidRequest`."""
     coding: str | None = headers.get("content-encoding", "identity").lower()
     if coding == "identity":
         coding = None
@@ -86,18 +91,20 @@ def body_form(
 
 
 def would_shrink(parts: Sequence[bytes]) -> bool:
-    """Judges a large body by samples. Floats in binary lose under a tenth, and compressing them
-    takes ten times as long as the rest of their request.
+    """Whether a response is worth compressing. A small one always is; a large one is sampled.
+
+    Floats in binary shrink by under a tenth, and compressing them takes ten times as long as the
+    rest of their request.
     """
     if (stride := sum(map(len, parts)) // _SAMPLES) < 4 * _SAMPLE_BYTES:
         return True
     spots = ((part, at) for part in parts for at in range(0, len(part), stride))
     sample = b"".join(part[at : at + _SAMPLE_BYTES] for part, at in spots)
-    return len(zlib.compress(sample, 1)) < _WORTHWHILE_SHARE * len(sample)
+    return len(zlib.compress(sample, zlib.Z_BEST_SPEED)) < _WORTHWHILE_SHARE * len(sample)
 
 
 def compress(parts: Sequence[bytes], coding: str) -> list[bytes]:
-    packer = zlib.compressobj(1, wbits=CODINGS[coding])
+    packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=CODINGS[coding])
     return [*map(packer.compress, parts), packer.flush()]
 
 

@@ -1,11 +1,16 @@
-"""Takes out of a head what differs between a client's requests, so the rest is parsed only once."""
+"""Makes a cache key of a request's head (its request line and headers).
+
+A client's heads mostly differ only in `Content-Length`, and in "tags": the headers, such as
+`X-Request-Id` or `traceparent`, that proxies and tracers add. With those taken out, what is left
+is common to many requests, and `RouteTable` parses it only once.
+"""
 
 import re
 
 from .heads import MAX_HEADERS
 
-#: A well-formed line of a header with which a proxy or a tracer tags each request. No route can
-#: read one, since it is left out of the `Head`.
+#: A tag's line. A malformed or folded one does not match, and so stays for the parser to judge.
+#: No route can read a tag, since it is left out of the `Head`.
 _TAG = re.compile(
     rb"\r\n(?i:x-|cf-|trace|b3|baggage|sentry-|request-id)[\w-]*+:[ -~]*+(?=\r\n[^\t ])"
 )
@@ -14,10 +19,12 @@ _TRACEPARENT = re.compile(rb"\r\ntraceparent:([^\r]*)", re.IGNORECASE)
 
 
 def common_head(text: bytes) -> tuple[bytes, int | None]:
-    """The head with no tags and a `Content-Length` of 1, and the length that it had, if that was
-    replaced. `parse_head` refuses this head exactly if it would refuse the given one.
+    """The head with its tags removed and its `Content-Length` set to 1, and the real length.
+
+    The length is None if none was replaced. `parse_head` refuses the new head exactly if it would
+    refuse the given one.
     """
-    if text.count(b"\n") <= MAX_HEADERS:
+    if text.count(b"\n") <= MAX_HEADERS:  # Removing tags must not hide that there are too many.
         text = _TAG.sub(b"", text)
     if (length := _LENGTH.search(text)) is None:
         return text, None
@@ -25,6 +32,6 @@ def common_head(text: bytes) -> tuple[bytes, int | None]:
 
 
 def traceparent_of(text: bytes) -> str | None:
-    """From a valid head. Several that differ count as none."""
+    """A valid head's `traceparent` header. None if it has none, or several that differ."""
     values = set(map(bytes.strip, _TRACEPARENT.findall(text)))
     return values.pop().decode(errors="replace") if len(values) == 1 else None

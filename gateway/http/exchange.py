@@ -16,23 +16,26 @@ from .replies import EVENT_STREAM, STATUS_LINES, Reply, header_lines
 
 #: A coroutine that answers a request. It gives None if it has sent events, or has set `work`.
 Answering: TypeAlias = Coroutine[Any, Any, Reply | None]
-#: Gives the reply, or a coroutine. With None, it has seen to it that `Exchange.send` is called.
+#: Returns the reply, a coroutine, or None if it has arranged for `Exchange.send` to be called.
 Handler: TypeAlias = Callable[["Exchange"], Reply | Answering | None]
-#: Words an error as the clients of one API expect it.
+#: Formats an error as the clients of one API, KServe's or OpenAI's, expect it.
 ErrorForm: TypeAlias = Callable[[BaseException], Reply]
 
 #: A smaller body fits in one packet as it is, and setting zlib up costs more than all the rest.
 _WORTH_COMPRESSING_BYTES = 1024
 #: A larger body is compressed on a thread, so that other requests go on.
 _INLINE_BYTES = 2**16
+#: A body up to this size is joined to its headers, since a socket takes one piece more quickly than
+#: several. For a larger one, the copy would cost more than that saves.
+_JOINED_BYTES = 2**16
 
 
 class Target(Struct, frozen=True, gc=False):
-    """All that follows from a head. Requests whose heads are the same share one."""
+    """All that can be worked out from a request's head. It is cached, so requests may share one."""
 
     head: Head
     handler: Handler
-    #: What the path names: a model and a version, either of which may be empty, and another name.
+    #: Taken from the path, and empty if it has none. `name` is a job's id, a region's name or such.
     model: str
     version: str
     name: str
@@ -44,7 +47,7 @@ class Target(Struct, frozen=True, gc=False):
     is_upload: bool
     caller: Caller
     error_reply: ErrorForm
-    #: Header lines that any answer has, for browsers.
+    #: The CORS header lines that every answer to this request must have.
     cors: bytes
     traceparent: str | None = None
     #: The headers that go to a model as parameters.
@@ -57,7 +60,7 @@ class Target(Struct, frozen=True, gc=False):
 
 
 class Outlet(Protocol):
-    """An exchange's side of its connection."""
+    """What an exchange needs of its `HttpConnection`."""
 
     closes_after_reply: bool
 
@@ -81,7 +84,7 @@ class Exchange(Struct, eq=False):
 
     _outlet: Outlet
     target: Target
-    #: Its pieces, or why it could not be expanded. None if it was too large to read.
+    #: The body's pieces, or why it could not be expanded. None if it was too large to read.
     _body: list[bytes] | InvalidRequest | None
     #: What is cancelled if the client hangs up.
     work: Cancellable | None = None
@@ -89,7 +92,7 @@ class Exchange(Struct, eq=False):
 
     def start(self) -> None:
         if self.target.is_compressed and self._body is not None:
-            self._run(self._expand())
+            self._run_task(self._expand())
         else:
             self._handle()
 
@@ -97,13 +100,13 @@ class Exchange(Struct, eq=False):
         """The JSON, and any binary data after it. Raises `InvalidRequest`."""
         form, body, self._body = self.target.form, self._body, []
         if isinstance(form, InvalidRequest):
-            raise copy.copy(form)  # Requests must not share a traceback.
+            raise copy.copy(form)  # The cached error must not gather each request's traceback.
         if not isinstance(body, list):
             raise body or form.too_large("the request has")
         return form.split(body)
 
     async def read_upload(self) -> bytes:
-        """The next piece of the body, or none at its end. Raises `InvalidRequest`."""
+        """The next piece of the body, or b"" at its end. Raises `InvalidRequest`."""
         piece = self.take_body()[0]
         try:
             return piece or await self._outlet.read_upload()
@@ -112,6 +115,7 @@ class Exchange(Struct, eq=False):
             raise self.target.form.too_large("the request has") from None
 
     def send(self, reply: Reply) -> None:
+        """Write a whole reply, compressed if that is worthwhile, and end the exchange."""
         head, parts = self.target.head, reply.parts
         size = sum(map(len, parts))
         if (
@@ -123,7 +127,7 @@ class Exchange(Struct, eq=False):
             if size <= _INLINE_BYTES:
                 self.send(_compressed(reply, coding))
             else:
-                self._run(asyncio.to_thread(_compressed, reply, coding))
+                self._run_task(asyncio.to_thread(_compressed, reply, coding))
             return
         opening = b"%s%s%sContent-Length: %d\r\n%s\r\n" % (
             STATUS_LINES[reply.status],
@@ -133,8 +137,7 @@ class Exchange(Struct, eq=False):
             self._connection_header(),
         )
         parts = [opening] if head.method == "HEAD" else [opening, *parts]
-        # A socket takes one piece more quickly than several, unless joining them is a long copy.
-        self._outlet.write([b"".join(parts)] if size <= _INLINE_BYTES else parts)
+        self._outlet.write([b"".join(parts)] if size <= _JOINED_BYTES else parts)
         self._outlet.end_exchange()
 
     def ensure_streaming(self, headers: bytes = EVENT_STREAM) -> None:
@@ -144,21 +147,23 @@ class Exchange(Struct, eq=False):
         """
         if self.is_streaming:
             return
-        self.is_streaming, framing = True, b"Transfer-Encoding: chunked\r\n"
+        self.is_streaming = True
+        framing = b"Transfer-Encoding: chunked\r\n"
         if self.target.head.is_http_10:  # HTTP/1.0 has no chunks, so closing marks the end.
-            self._outlet.closes_after_reply, framing = True, b""
+            self._outlet.closes_after_reply = True
+            framing = b""
         ending = self.target.cors + self._connection_header()
         self._outlet.write([STATUS_LINES[200], headers, framing, ending, b"\r\n"])
 
     async def send_piece(self, piece: bytes) -> None:
-        """Waits while the client is behind. An empty piece would end the body."""
+        """Send one chunk, then wait while the socket is full. An empty one would end the body."""
         self.ensure_streaming()
-        is_bare = self.target.head.is_http_10
-        self._outlet.write([piece] if is_bare else [b"%x\r\n" % len(piece), piece, b"\r\n"])
+        is_unchunked = self.target.head.is_http_10
+        self._outlet.write([piece] if is_unchunked else [b"%x\r\n" % len(piece), piece, b"\r\n"])
         await self._outlet.await_room()
 
     def _handle(self) -> None:
-        """An error that the route raises becomes the answer."""
+        """Call the route's handler. An error that it raises becomes the answer."""
         try:
             if (outcome := self.target.handler(self)) is None:
                 return
@@ -167,18 +172,19 @@ class Exchange(Struct, eq=False):
         if isinstance(outcome, Reply):
             self.send(outcome)
         else:
-            self._run(outcome)
+            self._run_task(outcome)
 
     def _connection_header(self) -> bytes:
         if self._outlet.closes_after_reply:
             return b"Connection: close\r\n"
         return b"Connection: keep-alive\r\n" if self.target.head.is_http_10 else b""
 
-    def _run(self, answering: Answering) -> None:
+    def _run_task(self, answering: Answering) -> None:
         self.work = task = asyncio.create_task(answering)
-        task.add_done_callback(self._conclude)
+        task.add_done_callback(self._on_task_done)
 
-    def _conclude(self, task: "asyncio.Task[Reply | None]") -> None:
+    def _on_task_done(self, task: "asyncio.Task[Reply | None]") -> None:
+        """Send the finished coroutine's reply or error, or end the stream that it was sending."""
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if self.work is not task:  # The client has hung up, or the coroutine began other work.
             return
@@ -187,7 +193,7 @@ class Exchange(Struct, eq=False):
             assert reply is not None
             self.send(reply)
             return
-        if error:  # With its last chunk missing, the stream cannot be taken for a whole one.
+        if error:  # Close without the last chunk, so the client sees that the body was cut short.
             self._outlet.closes_after_reply = True
         elif not self.target.head.is_http_10:
             self._outlet.write([b"0\r\n\r\n"])

@@ -7,7 +7,6 @@ from ...core.config import TensorSpec
 from ...core.names import brief
 from ...core.shapes import ANY, Shape, fits
 from ..calls import MAX_ITEMS, SEQUENCE_PARAMETERS, Answer, Call
-from ..statuses import TooLarge
 from .json_tensors import data_from_json, flatten, tensor_to_json
 from .json_values import dump, load_object, member, plain
 
@@ -17,6 +16,7 @@ def decode(call: Call, body: bytes) -> None:
 
 
 def decode_members(call: Call, members: dict[str, Any]) -> None:
+    """Fill in the call. A model's input named `id` or `parameters` takes that member over."""
     specs = call.config.inputs
     if "id" not in specs:
         if request_id := member(members, "id", ""):
@@ -28,7 +28,7 @@ def decode_members(call: Call, members: dict[str, Any]) -> None:
         members.pop("parameters", None)
 
     if len(members) + len(nested) > MAX_ITEMS + len(specs):
-        raise TooLarge(f"{call.config}: the request has more than {MAX_ITEMS:,} parameters")
+        raise call.too_many("parameters")
     parameters = {}
     for name, value in [*members.items(), *nested.items()]:
         if spec := specs.get(name):
@@ -46,24 +46,25 @@ def decode_members(call: Call, members: dict[str, Any]) -> None:
 
 
 def encode(answer: Answer, status: str | None = None) -> bytes:
-    """An output of one element is that element. Any other is a flat list.
+    """The response's JSON. An output of one element is that element, and any other a flat list.
 
-    Only a job has a `status`. That and its id keep their names, and an output makes way.
+    Only a job has a `status`. In a job's response, an output or parameter that is named `status`
+    or `id` gets the prefix `output_`, so that it does not hide the job's own.
     """
     response = {name: plain(value) for name, value in answer.parameters.items()}
     for name, tensor in answer.outputs.items():
         values = tensor_to_json(name, tensor)
         response[name] = values[0] if len(values) == 1 else values
-    about = {"id": answer.id} if answer.id else {}
+    metadata = {"id": answer.id} if answer.id else {}
     if status is not None:
-        about["status"] = status
-        for name in about.keys() & response.keys():
+        metadata["status"] = status
+        for name in metadata.keys() & response.keys():
             free = name
             while free in response:
                 free = f"output_{free}"
             response[free] = response.pop(name)
-    about |= {"model_name": answer.model, "model_version": answer.version}
-    return dump(about | response)
+    metadata |= {"model_name": answer.model, "model_version": answer.version}
+    return dump(metadata | response)
 
 
 def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
@@ -71,7 +72,7 @@ def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
         shape, elements = flatten(value if type(value) is list else [value])
         data = data_from_json(elements, spec.datatype)
         if len(shape) == 1:
-            shape = _spread(len(elements), spec.full_dims)
+            shape = _shape_of_flat_list(len(elements), spec.full_dims)
         elif spec.batched and fits(spec.dims, shape):
             shape = (1, *shape)
     except ValueError as error:
@@ -79,8 +80,11 @@ def _add_input(call: Call, spec: TensorSpec, value: object) -> None:
     call.add_input(spec.name, spec.datatype, shape, data)
 
 
-def _spread(count: int, dims: Shape) -> Shape:
-    """The innermost wildcard takes what the fixed sizes leave, and the other wildcards are 1."""
+def _shape_of_flat_list(count: int, dims: Shape) -> Shape:
+    """The shape that fits `dims` for a flat list of `count` elements. Raises `ValueError`.
+
+    The innermost -1 takes what the fixed sizes leave, and any other -1 becomes 1.
+    """
     shape = [1 if size == ANY else size for size in dims]
     free, rest = divmod(count, math.prod(shape))
     if rest or (ANY not in dims and free != 1):

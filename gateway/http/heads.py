@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from ...core.names import brief
 
-MAX_HEAD_BYTES, MAX_HEADERS = 2**16, 256
+MAX_HEAD_BYTES = 2**16
+MAX_HEADERS = 256
 
 
 class HttpRefusal(Exception):
-    """A request is turned down by a rule of HTTP's, and not by one that the protocols share."""
+    """An error with its own HTTP status. Those that gRPC shares are `BatchlineError`s instead."""
 
     def __init__(self, status: int, problem: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(problem)
@@ -19,8 +20,10 @@ class HttpRefusal(Exception):
 
 
 class Head(Struct, frozen=True, gc=False):
-    """A route gets that of `common_head`: its headers have no tags, and only `body_size` has the
-    body's length.
+    """A parsed request line and headers.
+
+    The one that a route sees has been through `common_head`. So `headers` lacks `x-*` and tracing
+    headers, and its `content-length` is a placeholder: use `body_size`.
     """
 
     method: str
@@ -42,7 +45,8 @@ def parse_head(text: bytes) -> Head:
     parts = _HeadParts()
     parser = httptools.HttpRequestParser(parts)
     feed_parser(parser, text)
-    version, fields = parser.get_http_version(), parts.fields
+    version = parser.get_http_version()
+    fields = parts.fields
     if version != "1.1" and version != "1.0":
         raise HttpRefusal(505, f"this port speaks HTTP/1.1 and HTTP/1.0, not HTTP/{version}")
     if len(fields) > MAX_HEADERS:
@@ -50,10 +54,12 @@ def parse_head(text: bytes) -> Head:
 
     headers: dict[str, str] = {}
     for name, value in fields:
-        key, given = name.decode().lower(), value.strip().decode("utf-8", "replace")
+        key = name.decode().lower()
+        given = value.strip().decode("utf-8", "replace")
         if (earlier := headers.setdefault(key, given)) != given:
             headers[key] = f"{earlier}, {given}"
 
+    # HTTP allows any number of leading zeros, but `int` refuses thousands of digits.
     body_size: int | None = int(headers.get("content-length", "0").lstrip("0") or 0)
     if (coding := headers.get("transfer-encoding")) is not None:
         if coding.lower() != "chunked" or "content-length" in headers:
@@ -65,7 +71,7 @@ def parse_head(text: bytes) -> Head:
     if expects and expects.lower() != "100-continue":
         raise HttpRefusal(417, f"Expect must be 100-continue, not {brief(expects)}")
 
-    # The parser forgets this header as soon as a request with no body has ended.
+    # The parser's `should_keep_alive` will not do: it is reset once a request with no body ends.
     options = headers.get("connection", "").lower().replace(",", " ").split()
     keeps_alive = "close" not in options and (version == "1.1" or "keep-alive" in options)
 
@@ -78,9 +84,9 @@ def parse_head(text: bytes) -> Head:
         query,
         headers,
         body_size,
-        version == "1.0",
-        keeps_alive,
-        bool(expects),
+        is_http_10=version == "1.0",
+        keeps_alive=keeps_alive,
+        expects_continue=bool(expects),
     )
 
 
@@ -102,7 +108,7 @@ def feed_parser(parser: httptools.HttpRequestParser, data: bytes) -> None:
 
 
 class _HeadParts:
-    """Collects what the parser finds."""
+    """The callbacks through which httptools reports a request's target and headers."""
 
     __slots__ = ("fields", "target")
 

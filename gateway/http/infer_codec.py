@@ -17,9 +17,9 @@ from ..shared_memory import REGION
 from .json_tensors import data_from_json, flatten, tensor_to_json
 from .json_values import ObjectReader, dump, member, plain
 
-#: How much of a job's inputs its details have as JSON.
+#: The most bytes of a job's inputs that `describe_inputs` writes out as JSON.
 _SHOWN_BYTES = 2**20
-#: PHP and R write an empty map as `[]`, which Triton takes here.
+#: PHP and R write an empty map as `[]`, and Triton accepts that for a tensor's parameters.
 _TensorParameters: TypeAlias = dict[str, Any] | tuple[()] | None
 
 
@@ -32,7 +32,7 @@ class Encoding(Struct, gc=False):
 
 class _JsonInput(Struct, gc=False):
     name: str
-    #: `Call.add_input` checks these two further.
+    #: `Call.add_input` checks the shape and the datatype further.
     shape: tuple[Annotated[int, Meta(le=2**63 - 1)], ...]
     datatype: str
     parameters: _TensorParameters = None
@@ -94,15 +94,16 @@ def decode(call: Call, body: bytes | dict[str, Any], binary: bytes) -> Encoding:
             "that no binary_data_size accounts for"
         )
     for output in request.outputs or ():
-        own = output.parameters or {}
-        call.add_output(output.name, own)
-        encoding.outputs[output.name] = member(own, "binary_data", encoding.default)
+        output_parameters = output.parameters or {}
+        call.add_output(output.name, output_parameters)
+        encoding.outputs[output.name] = member(output_parameters, "binary_data", encoding.default)
     return encoding
 
 
 def encode(answer: Answer, encoding: Encoding, status: str | None = None) -> list[bytes]:
     """The JSON, and then the bytes of each binary output. Only a job has a `status`."""
-    outputs, parts = [], [b""]
+    outputs = []
+    parts = [b""]  # The first is a placeholder for the JSON.
     for name, tensor in answer.outputs.items():
         output = _AnsweredTensor(name, tensor.datatype, tensor.shape)
         outputs.append(output)
@@ -121,8 +122,12 @@ def encode(answer: Answer, encoding: Encoding, status: str | None = None) -> lis
 
 
 def describe_inputs(inputs: dict[str, Tensor], is_binary: bool) -> tuple[object, list[bytes]]:
-    """A request's `inputs`, and their binary data. JSON omits data that is large or no text."""
-    items, parts, room = [], [], _SHOWN_BYTES
+    """A stored request's `inputs` as JSON, and if `is_binary`, their data as separate parts.
+
+    Otherwise the data is in the JSON, unless it is too large, or is BYTES that are not UTF-8.
+    """
+    items, parts = [], []
+    room = _SHOWN_BYTES
     for name, tensor in inputs.items():
         items.append(item := _AnsweredTensor(name, tensor.datatype, tensor.shape))
         if is_binary:
@@ -136,8 +141,9 @@ def describe_inputs(inputs: dict[str, Tensor], is_binary: bool) -> tuple[object,
 
 
 def _decode_input(call: Call, item: _JsonInput, binary: bytes, position: int) -> int:
-    """Returns where the next binary input starts."""
-    name, datatype, shape, size = item.name, item.datatype, item.shape, None
+    """Add an input from shared memory, JSON or `binary[position:]`. Returns the next position."""
+    name, datatype, shape = item.name, item.datatype, item.shape
+    size = None
     if item.parameters:
         size = item.parameters.get("binary_data_size")
         if REGION in item.parameters:
@@ -179,7 +185,8 @@ def decode_raw(call: Call, body: bytes) -> Encoding:
     if spec.datatype == BYTES:
         if fixed != 1:
             raise call.invalid(f"a raw request is one BYTES element, but {spec.name!r} has {fixed}")
-        dims, body = (1,) * len(spec.dims), struct.pack("<I", len(body)) + body
+        dims = (1,) * len(spec.dims)
+        body = struct.pack("<I", len(body)) + body  # A BYTES element starts with its length.
     else:
         if spec.dims.count(ANY) > 1:
             raise call.invalid(

@@ -105,6 +105,7 @@ class InferenceRoutes:
         return call
 
     async def _only_answer(self, call: Call) -> Answer:
+        """Run a decoupled model for `/generate`, which needs it to send exactly one response."""
         found: list[Answer] = []
         async with contextlib.aclosing(self._inference.stream(call)) as answers:
             async for answer in answers:

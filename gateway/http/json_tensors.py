@@ -22,12 +22,18 @@ _FLOATS = ("FP16", BF16, "FP32", "FP64")
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 #: The datatypes that a `memoryview` can read, with their format characters.
 _CODES: dict[Any, Any] = {
-    **{f"INT{8 << at}": code for at, code in enumerate("bhiq")},
-    **{f"UINT{8 << at}": code for at, code in enumerate("BHIQ")},
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
     "FP32": "f",
     "FP64": "d",
 }
-#: The same for `struct`, whose own code for a BOOL would take any value for true.
+#: The datatypes that `struct` can pack. BOOL is packed as a byte, since `?` accepts any value.
 _PACKING_CODES = _CODES | {"FP16": "e", "BOOL": "B"}
 
 
@@ -47,7 +53,8 @@ def data_from_json(elements: list[Any], datatype: str) -> bytes:
     """The data of a tensor of these elements, which `flatten` has given. Raises `ValueError`."""
     if datatype == BYTES:
         return pack_elements(elements)
-    # `to_tensor` has BF16 too, and names an element that does not fit.
+    # `struct` is the fast path. Whatever it cannot pack is left to `to_tensor`, which also knows
+    # BF16, and whose error names the element that does not fit.
     with contextlib.suppress(KeyError, OverflowError, struct.error):
         data = struct.Struct(f"<{len(elements)}{_PACKING_CODES[datatype]}").pack(*elements)
         if datatype != "BOOL" or not data.strip(b"\0\1"):
@@ -69,7 +76,7 @@ def tensor_to_json(name: str, tensor: Tensor) -> list[Any]:
             ) from None
     if code := _CODES.get(tensor.datatype):
         numbers = memoryview(tensor.data).cast(code).tolist()
-        if math.isfinite(sum(numbers)):
+        if math.isfinite(sum(numbers)):  # A quick check that none is NaN or infinite.
             return numbers
     array = to_array(tensor).reshape(-1)
     if tensor.datatype == BF16:

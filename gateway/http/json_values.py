@@ -14,11 +14,13 @@ from ..statuses import TooLarge
 
 T = TypeVar("T")
 
-#: An array takes some thirty times its JSON's size in memory, and far longer than a number.
+#: The most arrays and objects in a request. Once parsed, an array takes some thirty times its
+#: JSON's size in memory, and it takes far longer to parse than a number.
 MAX_CONTAINERS = 2**21
-#: No shorter JSON can have too many, since each takes two bytes.
+#: JSON up to this size needs no count of its containers, since each takes at least two bytes.
 _SAFE_BYTES = 2 * MAX_CONTAINERS
 
+#: What an error message calls each type.
 _KINDS = {
     dict: "an object",
     list: "an array",
@@ -35,6 +37,7 @@ _KIND_NAMES = {
     "float": "a number",
     "bool": "a boolean",
 }
+#: Two of msgspec's error messages, which `_in_plain_words` rewords.
 _WRONG_KIND = re.compile(r"Expected `(\w+).*`, got `(\w+)` - at `\$\.(.*)`")
 _MISSING = re.compile(r"Object missing required field `(\w+)`(?: - at `\$\.(.*)`)?")
 _NEITHER_OPENING_NOR_QUOTE = bytes(set(range(256)) - set(b'[{"'))
@@ -48,7 +51,8 @@ class ObjectReader(Generic[T]):
     """Reads a JSON object into a `msgspec.Struct`, which checks the kinds of its members."""
 
     def __init__(self, kind: type[T]) -> None:
-        self._kind, self._decode = kind, msgspec.json.Decoder(kind).decode
+        self._kind = kind
+        self._decode = msgspec.json.Decoder(kind).decode
 
     def read(self, text: bytes) -> T:
         """Raises `InvalidRequest`."""
@@ -57,7 +61,7 @@ class ObjectReader(Generic[T]):
         try:
             return self._decode(text)
         except (ValueError, RecursionError):
-            members = load_object(text)  # This takes more spellings, and has the better messages.
+            members = load_object(text)  # Slower, but accepts NaN and has better error messages.
         return self.convert(members)
 
     def convert(self, members: dict[str, Any]) -> T:
@@ -81,10 +85,14 @@ def load_object(text: bytes) -> dict[str, Any]:
 
 
 def _limit_containers(text: bytes) -> None:
-    """Counts the opening brackets that are outside of strings, far quicker than a parser could."""
+    """Raises `TooLarge` if the JSON has more than `MAX_CONTAINERS` arrays and objects.
+
+    It counts the opening brackets that are outside of strings, far quicker than a parser could.
+    """
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
     marks = np.frombuffer(unescaped.translate(None, _NEITHER_OPENING_NOR_QUOTE), np.uint8)
     is_quote = marks == ord('"')
+    # A mark is inside a string if an odd number of quotes comes before it.
     if np.count_nonzero(~(is_quote | np.logical_xor.accumulate(is_quote))) > MAX_CONTAINERS:
         raise TooLarge(
             f"the JSON has more than {MAX_CONTAINERS} arrays and objects; "
@@ -109,7 +117,7 @@ def _load(text: bytes) -> Any:
 
 
 def dump(value: object) -> bytes:
-    """Always ASCII, so that nothing in it can be taken for the end of a line."""
+    """Encode as JSON, always in ASCII, so that no reader takes a character for a line break."""
     try:
         if (text := _encode(value)).isascii():
             return text
@@ -132,5 +140,5 @@ def member(parent: dict[str, Any], name: str, default: T) -> T:
 
 
 def plain(value: object) -> object:
-    """A number that is not finite becomes text."""
+    """The value as JSON can hold it: NaN and the infinities become strings."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -10,7 +10,7 @@ from .replies import Reply, header_lines
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _VARY = b"Vary: Origin\r\n"
-_PREFLIGHT_KEPT_S = 600
+_PREFLIGHT_MAX_AGE_S = 600
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -36,6 +36,7 @@ class Origins:
     """The listed origins, as `parse_origin` gives them."""
 
     def __init__(self, listed: Iterable[str] = ()) -> None:
+        #: The CORS header lines for each listed origin.
         self._grants = {
             origin: _VARY
             + header_lines(
@@ -45,16 +46,17 @@ class Origins:
         }
 
     def headers(self, head: Head) -> bytes:
-        """The lines that any answer to this request has."""
+        """The CORS header lines that every answer to this request must have."""
         return self._grants.get(head.headers.get("origin", ""), _VARY) if self._grants else b""
 
     def check(self, head: Head) -> None:
         """Raises `HttpRefusal` for another site's page, once any origin is listed.
 
-        To leave the headers out would only hide the answer: a browser sends a plain POST unasked.
-        With none listed, a proxy may be the one that deals with origins.
+        Leaving out the CORS headers would only hide the answer, since a browser sends a simple POST
+        with no preflight. With no origin listed, all pass, as a proxy may be handling CORS.
         """
-        origin, headers = head.headers.get("origin"), head.headers
+        headers = head.headers
+        origin = headers.get("origin")
         if origin is None or not self._grants or origin in self._grants:
             return
         is_own_page = origin.partition("://")[2] == headers.get("host")
@@ -63,15 +65,15 @@ class Origins:
             raise HttpRefusal(403, problem)
 
     def preflight(self, head: Head) -> Reply | None:
-        """The answer, if a listed origin only asks what it may send. It asks with no token."""
+        """The reply to a listed origin's CORS preflight, which has no token. Otherwise None."""
         headers = head.headers
-        is_asking = head.method == "OPTIONS" and "access-control-request-method" in headers
-        if not is_asking or headers.get("origin") not in self._grants:
+        is_preflight = head.method == "OPTIONS" and "access-control-request-method" in headers
+        if not is_preflight or headers.get("origin") not in self._grants:
             return None
         asked = headers.get("access-control-request-headers", "")
         granted = {
             "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
             "Access-Control-Allow-Headers": ", ".join(_HEADER_NAME.findall(asked)),
-            "Access-Control-Max-Age": str(_PREFLIGHT_KEPT_S),
+            "Access-Control-Max-Age": str(_PREFLIGHT_MAX_AGE_S),
         }
         return Reply((), header_lines(granted))

@@ -25,17 +25,17 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 
 
 class Reply(Struct, gc=False):
-    #: The body, in parts, so that a large tensor is sent from where it lies.
+    #: The body, in parts, so that a large tensor is sent without being copied.
     parts: Sequence[bytes] = ()
-    #: Whole lines. The connection adds those for the length, and for whether it stays open.
+    #: Header lines, each with its CRLF. `Content-Length`, `Connection` and CORS are added later.
     headers: bytes = b""
     status: int = 200
-    #: It is compressed for a client that accepts that, unless it is small.
+    #: The body may be compressed for a client that accepts that, unless it is small.
     is_compressible: bool = False
 
 
 def header_lines(headers: Mapping[str, str]) -> bytes:
-    """A caller's text must be quoted before it is put in a header."""
+    """Encode headers. Nothing is escaped, so text that came from a caller must be quoted first."""
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
 
@@ -63,7 +63,7 @@ def error_reply(error: BaseException) -> Reply:
 
 
 def event(data: bytes, *, kind: str | None = None, index: int | None = None) -> bytes:
-    """`data` is JSON, which has no line breaks that could start another field."""
+    """One server-sent event. `data` must have no line break, which holds for JSON from `dump`."""
     head = f"event: {kind}\n" if kind else ""
     head += "" if index is None else f"id: {index}\n"
     return b"%sdata: %s\n\n" % (head.encode(), data)

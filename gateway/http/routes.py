@@ -1,4 +1,4 @@
-"""Finds what a request's head asks for, and whether its caller may have that."""
+"""Routing: matches a request's head to a route, and checks its origin and its token."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...core.errors import InvalidRequest
@@ -20,18 +21,18 @@ from .heads import Head, HttpRefusal, header_fields, parse_head
 from .origins import Origins
 from .replies import Reply, error_reply
 
-#: How a model's routes start, and how a route takes any other name.
+#: Pieces of a `Route.path`. Their groups become `Target.model`, `.version` and `.name`.
 MODEL = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[0-9]+))?"
 NAME = "(?P<name>[^/]+)"
 
 #: The body of a probe or of a refused request is read up to this size, to keep its connection.
 _SKIPPED_BYTES = 2**16
-_UNUSED = BodyForm(None, None, _SKIPPED_BYTES, "")
-_REMEMBERED = 256
+_SKIPPED_BODY = BodyForm(json_size=None, coding=None, most_bytes=_SKIPPED_BYTES, flag="")
+_CACHE_SIZE = 256
 
 
 class Route(NamedTuple):
-    #: Separated by spaces.
+    #: HTTP methods, separated by spaces: "GET HEAD".
     methods: str
     #: A regular expression.
     path: str
@@ -39,13 +40,24 @@ class Route(NamedTuple):
     #: Binary tensors may follow the body's JSON.
     may_be_binary: bool = False
     needs_token: bool = True
-    #: False for a probe or a refusal, with which anyone could make the gateway hold a body.
+    #: False for a health probe or a refusal. Those need no token, so if their bodies were read,
+    #: anyone could make the gateway hold a large one.
     reads_body: bool = True
     #: A tenant's token is refused.
     is_for_operator: bool = False
-    #: The body is no JSON, and so has only the limit of a whole request. The handler starts before
+    #: The body is a file, and so has only the limit of a whole request. The handler starts before
     #: all of it has come, and calls `Exchange.read_upload`.
     is_upload: bool = False
+
+
+class _RouteMatch(Struct, frozen=True, gc=False):
+    """A path's route, and the values of the path's groups."""
+
+    route: Route
+    error_form: ErrorForm
+    model: str = ""
+    version: str = ""
+    name: str = ""
 
 
 class RouteTable:
@@ -60,15 +72,18 @@ class RouteTable:
         origins: Iterable[str] = (),
         error_forms: Mapping[str, ErrorForm] | None = None,
     ) -> None:
-        """`error_forms` is by the start of a path, for those whose errors are not KServe's."""
-        self._origins, self._error_forms = Origins(origins), error_forms or {}
+        """`error_forms` maps a path prefix to its format of errors, where that is not KServe's."""
+        self._origins = Origins(origins)
+        self._error_forms = error_forms or {}
         self._routes = [(re.compile(route.path), route) for route in routes]
-        self._access, self._limits, self._forwarding = access, limits, forwarding
-        # A client sends the same head again and again, or the same but for its tags and length,
-        # or at least the same path.
-        self.target_of = functools.lru_cache(_REMEMBERED)(self._target_of)
-        self._common_target_of = functools.lru_cache(_REMEMBERED)(self._find_target)
-        self._route_of = functools.lru_cache(_REMEMBERED)(self._find_route)
+        self._access = access
+        self._limits = limits
+        self._forwarding = forwarding
+        # Three caches, each tried when the one before misses. Their keys are the exact head, the
+        # head without what varies between requests (see `common_head`), and the method and path.
+        self.target_of = functools.lru_cache(_CACHE_SIZE)(self._target_of)
+        self._common_target_of = functools.lru_cache(_CACHE_SIZE)(self._find_target)
+        self._route_of = functools.lru_cache(_CACHE_SIZE)(self._find_route)
 
     def _target_of(self, text: bytes) -> Target:
         """Raises `HttpRefusal` if the head is so faulty that nothing after it can be read."""
@@ -82,18 +97,20 @@ class RouteTable:
         )
 
     def _find_target(self, text: bytes) -> Target:
+        """Parse, route and authorize a head. A refused one gets a handler that sends the error."""
         head = parse_head(text)
-        route, names, error_form = self._route_of(head.method, head.path)
+        matched = self._route_of(head.method, head.path)
+        route, error_form = matched.route, matched.error_form
         caller = OPERATOR
         try:
             self._origins.check(head)
             if reply := self._origins.preflight(head):
-                route = _answering(reply)
+                route = _fixed_reply_route(reply)
             elif route.needs_token:
                 caller = self._caller(head, route)
         except HttpRefusal as refusal:
-            route = _answering(error_form(refusal))
-        form: BodyForm | InvalidRequest = _UNUSED
+            route = _fixed_reply_route(error_form(refusal))
+        form: BodyForm | InvalidRequest = _SKIPPED_BODY
         if route.reads_body:
             try:
                 form = body_form(head.headers, self._limits, route.may_be_binary, route.is_upload)
@@ -105,7 +122,9 @@ class RouteTable:
         return Target(
             head,
             route.handler,
-            *names,
+            matched.model,
+            matched.version,
+            matched.name,
             form,
             most_bytes,
             is_compressed,
@@ -116,7 +135,7 @@ class RouteTable:
         )
 
     def _caller(self, head: Head, route: Route) -> Caller:
-        """Raises `HttpRefusal`."""
+        """Who sent the request. Raises `HttpRefusal` if they may not use the route."""
         headers = head.headers
         try:
             caller = self._access.caller(headers.get("authorization"), headers.get(TENANT_HEADER))
@@ -136,7 +155,7 @@ class RouteTable:
             (name.decode(), value.strip().decode(errors="replace")) for name, value in fields
         )
 
-    def _find_route(self, method: str, path: str) -> tuple[Route, tuple[str, str, str], ErrorForm]:
+    def _find_route(self, method: str, path: str) -> _RouteMatch:
         forms = (form for start, form in self._error_forms.items() if path.startswith(start))
         error_form = next(forms, error_reply)
         allowed: list[str] = []
@@ -145,16 +164,16 @@ class RouteTable:
                 if method in route.methods.split():
                     parts = found.groupdict("")
                     model, name = unquote(parts.get("model", "")), unquote(parts.get("name", ""))
-                    return route, (model, parts.get("version", ""), name), error_form
+                    return _RouteMatch(route, error_form, model, parts.get("version", ""), name)
                 allowed += route.methods.split()
         asked = f"{method} {path[:200]}"
         refusal = HttpRefusal(404, f"Not Found: {asked}")
         if allowed:
             choices = ", ".join(sorted(set(allowed)))
             refusal = HttpRefusal(405, f"Method Not Allowed: {asked}", {"Allow": choices})
-        return _answering(error_form(refusal)), ("", "", ""), error_form
+        return _RouteMatch(_fixed_reply_route(error_form(refusal)), error_form)
 
 
-def _answering(reply: Reply) -> Route:
-    """A route that stands in for one that cannot be had."""
+def _fixed_reply_route(reply: Reply) -> Route:
+    """A route that always sends `reply`: a refusal, or the answer to a CORS preflight."""
     return Route("", "", lambda _: reply, reads_body=False)

@@ -32,11 +32,11 @@ def v2_routes(inference: Inference, admin: Admin, waits: Waits) -> list[Route]:
         *JobRoutes(inference, waits).routes(),
         *JobSetRoutes(inference, waits).routes(),
         *ListingRoutes(inference).routes(),
-        Route("GET HEAD", r"/v2/openapi\.json", _describe),
+        Route("GET HEAD", r"/v2/openapi\.json", _openapi_document),
     ]
 
 
-async def _describe(exchange: Exchange) -> Reply:
+async def _openapi_document(exchange: Exchange) -> Reply:
     return await asyncio.to_thread(_document_reply)
 
 
@@ -50,7 +50,7 @@ def _document_reply() -> Reply:
 
 
 def _of_version(path_item: dict[str, Any]) -> dict[str, Any]:
-    """A model's routes can also name its version. The file lists each only once."""
+    """The `/versions/{version}` variant of a model's path, which openapi.yaml leaves out."""
     operations = copy.deepcopy(path_item)
     parameters = [*operations.pop("parameters"), {"$ref": "#/components/parameters/version"}]
     for operation in operations.values():
