@@ -15,7 +15,7 @@ from .rpc import RpcConnection, UnaryRpc
 
 
 class SimpleRpc(UnaryRpc):
-    """A call that a coroutine answers, from one protobuf message with another."""
+    """A unary call whose coroutine, `run`, takes the request message and returns the response."""
 
     def __init__(
         self,
@@ -25,19 +25,24 @@ class SimpleRpc(UnaryRpc):
         stream_id: int,
     ) -> None:
         super().__init__(connection, stream_id)
-        self._request_class, self._run = request_class, run
+        self._request_class = request_class
+        self._run = run
 
     def on_request(self, message: memoryview) -> None:
         self.spawn(self._answer(self._request_class.FromString(bytes(message))))
 
     async def _answer(self, request: Any) -> None:
+        # Any caller may read the log and trace settings, but only an operator may change them.
         if isinstance(request, pb.LogSettingsRequest | pb.TraceSettingRequest) and request.settings:
             self.caller.require_operator()
         self.send([(await self._run(request)).SerializeToString()], ends_call=True)
 
 
 class AdminMethods:
-    """Gives each of `Admin`'s calls its messages. The methods are named after the service's."""
+    """Translates between protobuf messages and `Admin`'s calls.
+
+    Each method has the name of the RPC that it serves, by which `GrpcService` finds it.
+    """
 
     def __init__(self, admin: Admin) -> None:
         self._admin, self._regions = admin, admin.regions
@@ -60,7 +65,7 @@ class AdminMethods:
 
     async def ModelConfig(self, request: Any) -> Any:
         config = await self._admin.config(request.name, request.version)
-        # Parsing keeps the fields that an older tritonclient does not know, and they are sent on.
+        # Copy by way of bytes, so that fields unknown to an older tritonclient are still sent.
         response = pb.ModelConfigResponse()
         response.config.MergeFromString(from_document(config.document).SerializeToString())
         return response
@@ -91,7 +96,7 @@ class AdminMethods:
         return json_format.ParseDict({"settings": values}, pb.LogSettingsResponse())
 
     async def TraceSetting(self, request: Any) -> Any:
-        """Here every setting is a list of strings, and an empty one clears it."""
+        """Over gRPC each trace setting is a list of strings, and an empty list clears it."""
         given = {name: list(setting.value) for name, setting in request.settings.items()}
         changes = {
             name: values[0] if len(values) == 1 and name != "trace_level" else values or None

@@ -37,13 +37,27 @@ _CONTENTS = {
 _OUTPUT_PARAMETERS = ("classification", *PLACEMENT)
 #: Triton's C++ client sends these unsigned numbers as `int64_param`, so a large one is negative.
 _UNSIGNED = frozenset({"sequence_id", "timeout"})
-_WANTS_EMPTY_FINAL, _IS_FINAL = "triton_enable_empty_final_response", "triton_final_response"
+_WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
+_IS_FINAL = "triton_final_response"
 
-# Protobuf's wire types, and the keys of fields: a field's number times 8, plus its wire type.
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
-_ID_KEY, _RAW_INPUT_KEY, _RAW_OUTPUT_KEY, _STREAMED_RESPONSE_KEY = 0x1A, 0x3A, 0x32, 0x12
-#: Enough for the most parameters, inputs, raw contents and outputs.
+# Protobuf's wire types.
+_VARINT = 0
+_DELIMITED = 2
+#: The bytes in a field of each fixed-size wire type.
+_FIXED_SIZES = {1: 8, 5: 4}
+
+# A field's key is its number, followed by three bits for its wire type.
+_ID_KEY = 3 << 3 | _DELIMITED  # `id`, in both ModelInferRequest and ModelInferResponse
+_RAW_INPUT_KEY = 7 << 3 | _DELIMITED  # ModelInferRequest.raw_input_contents
+_RAW_OUTPUT_KEY = 6 << 3 | _DELIMITED  # ModelInferResponse.raw_output_contents
+_STREAMED_RESPONSE_KEY = 2 << 3 | _DELIMITED  # ModelStreamInferResponse.infer_response
+
+#: The most top-level fields that are read of a request: enough for `MAX_ITEMS` each of parameters,
+#: inputs, raw contents and outputs, with room to spare for the rest.
 _MAX_FIELDS = 5 * MAX_ITEMS
+#: A shape is cut off at this length, which is still over `MAX_RANK` and so is refused later.
+_MAX_READ_RANK = 64
+#: An outline is cached only if its serialized form is no longer than this.
 _MAX_CACHED_BYTES = 2048
 
 
@@ -67,8 +81,9 @@ class Outline(Struct, gc=False):
     #: A stream's end is to be sent even if it is empty.
     wants_empty_final: bool
     inputs: list[_InputOutline]
-    #: How many of the inputs are not in shared memory.
-    carried: int
+    #: How many of the inputs have their data in the message, and not in shared memory.
+    inline_inputs: int
+    #: Each requested output's name and parameters.
     outputs: list[tuple[str, dict[str, Any]]]
 
 
@@ -76,21 +91,26 @@ class ParsedRequest(Struct, gc=False):
     id: str
     raw_contents: list[memoryview]
     outline: Outline
-    #: False if it has too many fields, of which only the first have been read.
+    #: False if the message has more than `_MAX_FIELDS` fields, and the rest were not read.
     is_whole: bool
 
 
 def parse(message: memoryview) -> ParsedRequest:
     """Reads a `ModelInferRequest`. Raises `DecodeError`, and leaves other faults to `decode`."""
-    request_id, raw_contents, others, size = "", [], [], len(message)
-    position = kept_from = 0
+    request_id = ""
+    raw_contents = []
+    # The stretches of the message between the fields that are cut out, and where the next starts.
+    kept, kept_from = [], 0
+    position, size = 0, len(message)
     try:
         for _ in range(_MAX_FIELDS):
             if position >= size:
                 break
             start = position
             key, length = message[position], message[position + 1]
-            if key & 0x87 == _DELIMITED and length < 0x80:  # Each of the two takes one byte.
+            # The usual case: a delimited field whose key and length are varints of one byte each.
+            # 0x80 is a varint's continuation bit, and 0x07 is the key's wire type.
+            if key & 0x87 == _DELIMITED and length < 0x80:
                 position += 2
             else:
                 key, position, length = _field_at(message, position)
@@ -101,15 +121,15 @@ def parse(message: memoryview) -> ParsedRequest:
                 request_id = str(message[content:position], "utf-8")
             else:
                 continue
-            others.append(message[kept_from:start])
+            kept.append(message[kept_from:start])
             kept_from = position
     except IndexError:
-        position = size + 1
+        position = size + 1  # The message ends inside a key or a length, which is reported below.
     except UnicodeDecodeError:
         raise DecodeError("its id is not UTF-8") from None
     if position > size:
         raise DecodeError("it ends in the middle of a field")
-    rest = b"".join([*others, message[kept_from:position]])
+    rest = b"".join([*kept, message[kept_from:position]])
     outline = _cached_outline(rest) if len(rest) <= _MAX_CACHED_BYTES else _outline(rest)
     return ParsedRequest(request_id, raw_contents, outline, position == size)
 
@@ -123,8 +143,8 @@ def decode(call: Call, request: ParsedRequest) -> None:
         call.set_id(request.id)
     if outline.parameters:
         call.set_parameters(dict(outline.parameters))
-    if raw and len(raw) != outline.carried:
-        raise call.invalid(f"there are {outline.carried} inputs but {len(raw)} raw contents")
+    if raw and len(raw) != outline.inline_inputs:
+        raise call.invalid(f"there are {outline.inline_inputs} inputs but {len(raw)} raw contents")
     position = 0
     for item in outline.inputs:
         if item.filled and (raw or item.placement):
@@ -175,6 +195,7 @@ def encode_streamed_error(request_id: str, text: str, is_final: bool) -> list[by
 
 
 def plain_parameters(parameters: Any) -> dict[str, Any]:
+    """A protobuf map of parameters as a dict of Python values. Raises `TooLarge`."""
     if len(parameters) > MAX_ITEMS:
         raise TooLarge(f"the request has more than {MAX_ITEMS:,} parameters")
     return _plain_values(parameters, parameters)
@@ -224,7 +245,7 @@ def _outline(serialized: bytes) -> Outline:
         _InputOutline(
             item.name,
             item.datatype,
-            tuple(item.shape[:64]),  # That is too many sizes already.
+            tuple(item.shape[:_MAX_READ_RANK]),
             _plain_values(item.parameters, PLACEMENT) if REGION in item.parameters else None,
             item.contents,
             [field.name for field, _ in item.contents.ListFields()],
@@ -249,6 +270,7 @@ _cached_outline = functools.lru_cache(maxsize=1024)(_outline)
 
 
 def _typed_tensor(datatype: str, shape: Shape, item: _InputOutline) -> Tensor:
+    """An input's tensor from its typed `contents`, such as `fp32_contents`. Raises `ValueError`."""
     expected = _CONTENTS.get(datatype)
     for field in item.filled:
         if field != expected:
@@ -261,12 +283,13 @@ def _typed_tensor(datatype: str, shape: Shape, item: _InputOutline) -> Tensor:
 
 
 def _tensor_bytes(contents: Any, datatype: str) -> bytes:
-    """From an `InferTensorContents` in which only this datatype's field has elements."""
+    """A tensor's data, from an `InferTensorContents` that fills only this datatype's field."""
     elements = getattr(contents, _CONTENTS[datatype])
     if datatype == BYTES:
         return pack_elements(elements)
     dtype = numpy_dtype(datatype)
-    if dtype.kind == "f":  # Protobuf packs these as a tensor does, after the field's start.
+    if dtype.kind == "f":
+        # Serialized, the field is a key, a length, and then the floats just as a tensor has them.
         contents.DiscardUnknownFields()
         packed: bytes = contents.SerializeToString()
         return packed[-len(elements) * dtype.itemsize :]
@@ -282,6 +305,7 @@ def _tensor_bytes(contents: Any, datatype: str) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _field_start(key: int, length: int) -> bytes:
+    """What comes before a delimited field's content: its one-byte key, and its length's varint."""
     start = [key]
     while length >= 0x80:
         start.append(length & 0x7F | 0x80)

@@ -12,9 +12,11 @@ from ..statuses import TooLarge
 #: Whether the message is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
+#: The seconds in each unit of a `grpc-timeout`.
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 #: A status travels as metadata, of which clients take about 8 KB, and escaping can triple it.
 _MAX_DETAILS_BYTES = 2500
+#: What `grpc-message` may have without percent-encoding: printable ASCII, except `%`.
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
@@ -35,7 +37,7 @@ class Code(enum.IntEnum):
 
 
 class RpcError(Exception):
-    """Ends a call with a status that only gRPC has a use for."""
+    """An error with its own gRPC status. Those that HTTP shares are `BatchlineError`s instead."""
 
     def __init__(self, code: Code, details: str) -> None:
         super().__init__(details)
@@ -59,14 +61,15 @@ class MessageReader:
     __slots__ = ("_needed", "unread")
 
     def __init__(self) -> None:
+        #: A lone frame stays `bytes`, uncopied. It becomes a `bytearray` when another is added.
         self.unread: bytes | bytearray = b""
         #: How long `unread` must be for the next message to be whole, as far as is known.
         self._needed = 0
 
     def feed(self, data: bytes) -> bool:
-        """Returns whether `take` might now give a message, or refuse one."""
+        """Add a frame's data. Returns whether `take` might now give a message, or refuse one."""
         if type(unread := self.unread) is bytearray:
-            unread += data
+            unread += data  # In place.
         else:
             self.unread = unread = bytearray(unread) + data if unread else data
         return len(unread) >= self._needed
@@ -91,6 +94,7 @@ class MessageReader:
         if have == end:
             self.unread = b""
         else:
+            # Deleting from the front of a `bytearray` does not copy the rest each time.
             self.unread = rest = unread if isinstance(unread, bytearray) else bytearray(unread)
             unread = rest[:end]
             del rest[:end]
@@ -98,7 +102,7 @@ class MessageReader:
 
 
 def framed(parts: list[bytes]) -> list[bytes]:
-    """One message. It is in one piece, unless joining its parts would be a long copy."""
+    """Put gRPC's prefix before a message's parts, and join them unless that is a long copy."""
     pieces = [_PREFIX.pack(0, size := sum(map(len, parts))), *parts]
     return pieces if size >= LARGE_BYTES else [b"".join(pieces)]
 

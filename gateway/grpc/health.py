@@ -12,10 +12,12 @@ from .schemas import INFERENCE, message_class
 HealthRequest = message_class("grpc.health.v1.HealthCheckRequest")
 _HealthResponse = message_class("grpc.health.v1.HealthCheckResponse")
 
-#: The service that is serving whenever the gateway runs, and those that are while it is ready.
-_LIVE, _READY = "liveness", ("", "readiness", INFERENCE)
+#: The service name that is SERVING whenever the gateway runs.
+_LIVE = "liveness"
+#: The service names that are SERVING while the server is ready.
+_READY = ("", "readiness", INFERENCE)
 _UNKNOWN = "SERVICE_UNKNOWN"
-_WATCH_S = 1.0
+_WATCH_INTERVAL_S = 1.0
 
 
 async def check(admin: Admin, request: Any) -> Any:
@@ -32,24 +34,25 @@ class HealthWatch(UnaryRpc):
 
     def __init__(self, admin: Admin, connection: RpcConnection, stream_id: int) -> None:
         super().__init__(connection, stream_id)
-        self._admin, self._told = admin, ""
+        self._admin = admin
+        self._sent_status = ""
 
     def on_request(self, message: memoryview) -> None:
         self.spawn(self._watch(HealthRequest.FromString(bytes(message)).service))
 
     def wind_down(self) -> None:
-        if self._told != _UNKNOWN:
-            self._tell("NOT_SERVING")
+        if self._sent_status != _UNKNOWN:
+            self._send_if_changed("NOT_SERVING")
         self.fail(Unavailable("the gateway is stopping"))
 
     async def _watch(self, service: str) -> None:
         while True:
-            self._tell(await _status(self._admin, service))
-            await asyncio.sleep(_WATCH_S)
+            self._send_if_changed(await _status(self._admin, service))
+            await asyncio.sleep(_WATCH_INTERVAL_S)
 
-    def _tell(self, status: str) -> None:
-        if status != self._told:
-            self._told = status
+    def _send_if_changed(self, status: str) -> None:
+        if status != self._sent_status:
+            self._sent_status = status
             self.send([_HealthResponse(status=status).SerializeToString()])
 
 

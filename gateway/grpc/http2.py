@@ -1,4 +1,8 @@
-"""One HTTP/2 connection. This is the only module that knows ngh2, which wraps libnghttp2."""
+"""One HTTP/2 connection. This is the only module that knows ngh2, which wraps libnghttp2.
+
+"The engine" is the `ngh2.Connection`. It does no IO: it turns the bytes that it is fed into events,
+and what is sent through it into bytes for the socket.
+"""
 
 import asyncio
 import contextlib
@@ -15,18 +19,23 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 MAX_STREAMS = 16_384
 MAX_HEADER_BYTES = 2**16
-#: How much a client may send on a stream before it has to hear from us.
+#: Each stream's flow-control window: how much a client may send before we must grant it more.
 WINDOW_BYTES = 2**20
-#: How long a peer may leave a request unfinished or its socket unread, and have no stream open.
-STALL_S, IDLE_S = 60.0, 600.0
+#: How long a peer may leave a request unfinished or its socket unread. Also how often we check.
+STALL_S = 60.0
+#: How long a connection may have no stream open.
+IDLE_S = 600.0
 
 #: How long a peer has to acknowledge a GOAWAY, and then to close its end.
 _FAREWELL_S = 1.0
 #: Header compression can swell input a thousandfold, so the engine gets only this much at a time.
 _FEED_BYTES = 2**16
+#: How much output is taken from the engine at a time, so that a full socket stops it soon.
 _WRITE_BYTES = 2**18
-#: A peer that sends more than this in `STALL_S` is doing more than to ping.
+#: A connection that brings more than this in `STALL_S` is busy, and not merely sending pings.
 _BUSY_BYTES = 2**16
+#: The largest flow-control window that HTTP/2 allows.
+_MAX_WINDOW_BYTES = 2**31 - 1
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
@@ -34,15 +43,16 @@ _SETTINGS = {
     ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
     ngh2.Setting.NO_RFC7540_PRIORITIES: 1,
 }
-_ENGINE = ngh2.Configuration(
+_ENGINE_CONFIG = ngh2.Configuration(
     max_inbound_header_list_size=MAX_HEADER_BYTES,
-    # Cancelling is ordinary here, and so are frames that cross the end of their stream.
+    # libnghttp2 takes many resets, or many frames for closed streams, for an attack. Here both are
+    # ordinary, since clients cancel calls. Each limit is (burst, rate per second).
     stream_reset_rate_limit=(2**32, 2**32),
     glitch_rate_limit=(100_000, 10_000),
 )
-#: After all streams of the default urgency, and by turns with each other.
-_BULK = ngh2.Priority(urgency=4, incremental=True)
-#: All connections read into this, since each has done with it before the next one reads.
+#: The priority of large and streamed responses. They are sent after all others, and take turns.
+_BULK_PRIORITY = ngh2.Priority(urgency=4, incremental=True)
+#: All connections share this buffer, since each has finished with it before the next one reads.
 _READ_BUFFER = memoryview(bytearray(2**20))
 
 
@@ -66,7 +76,7 @@ class StreamHandler(Protocol):
         """All that was sent has been written. Called once for each `notify_when_drained`."""
 
     def check_progress(self) -> None:
-        """Called after each `STALL_S` in which the peer has sent little."""
+        """Time the stream out if it is stuck. Called every `STALL_S`, unless the peer is busy."""
 
     def wind_down(self) -> None:
         """The gateway is stopping."""
@@ -87,19 +97,27 @@ class Http2Connection(asyncio.BufferedProtocol):
     """
 
     def __init__(self, port: Port, opener_for: Callable[["Http2Connection"], Opener]) -> None:
-        self._port, self._open = port, opener_for(self)
-        self._engine = ngh2.Connection(ngh2.Role.SERVER, _ENGINE)
+        self._port = port
+        self._open = opener_for(self)
+        self._engine = ngh2.Connection(ngh2.Role.SERVER, _ENGINE_CONFIG)
         self._streams: dict[int, StreamHandler] = {}
         self._awaiting_drain: set[int] = set()
-        self._is_flush_due = self._is_stopping = self._is_closing = False
+        self._is_flush_due = False
+        #: The gateway is stopping. Streams that are open may still finish.
+        self._is_stopping = False
+        #: The streams have been dropped, and nothing more goes through the engine.
+        self._is_closing = False
         #: How much has been read since the socket became full. None while it is not full.
         self._read_while_full: int | None = None
-        #: How much has been read since the last check, and how much has ever been written.
-        self._read_bytes = self._written_bytes = 0
+        #: How much has been read since the last check.
+        self._read_bytes = 0
+        #: How much has ever been written to the transport, which buffers what the socket refuses.
+        self._written_bytes = 0
         #: How many written bytes the socket had taken at the last check. None if it had taken all.
         self._taken_bytes: int | None = None
         self._idle_s = 0.0
-        self._phase, self.patience_s = _Phase.OPENING, MAX_SILENCE_S
+        self._phase = _Phase.OPENING
+        self.patience_s = MAX_SILENCE_S
 
     # For the streams' handlers
 
@@ -110,9 +128,10 @@ class Http2Connection(asyncio.BufferedProtocol):
         data: Sequence[bytes],
         trailers: Headers | None,
     ) -> None:
-        """Headers start a response and trailers end it. Trailers alone may also be all of it.
+        """Queue part of a response: the headers that start it, data, the trailers that end it.
 
-        Data in several pieces is taken to be large, and gives way to other streams.
+        A response gets low priority if it is streamed (its headers come without trailers) or
+        large (its data is in several pieces), so that small ones overtake it.
         """
         engine = self._engine
         try:
@@ -123,21 +142,21 @@ class Http2Connection(asyncio.BufferedProtocol):
             if trailers:
                 engine.send_trailers(stream_id, trailers)
             if headers and (not trailers or len(data) > 1):
-                engine.set_stream_priority(stream_id, _BULK)
+                engine.set_stream_priority(stream_id, _BULK_PRIORITY)
         except ngh2.NGH2Error:
             return
         self._flush_soon()
 
     def send_only_headers(self, stream_id: int, headers: Headers) -> None:
-        self._tell_engine(self._engine.send_response, stream_id, headers, end_stream=True)
+        self._call_engine(self._engine.send_response, stream_id, headers, end_stream=True)
 
     def reset(self, stream_id: int) -> None:
-        self._tell_engine(self._engine.reset_stream, stream_id, ngh2.ErrorCode.NO_ERROR)
+        self._call_engine(self._engine.reset_stream, stream_id, ngh2.ErrorCode.NO_ERROR)
 
     def hold(self, stream_id: int, is_held: bool) -> None:
-        """The sender of a held stream may use up the window that it has, but gets no more."""
+        """Stop or resume granting a stream flow-control window. What it has, it may still use."""
         size = 0 if is_held else WINDOW_BYTES
-        self._tell_engine(self._engine.set_local_window_size, size, stream_id=stream_id)
+        self._call_engine(self._engine.set_local_window_size, size, stream_id=stream_id)
 
     def unsent(self, stream_id: int | None = None) -> int:
         """How many bytes of one stream's data wait for the peer to read, or of all streams'."""
@@ -165,7 +184,7 @@ class Http2Connection(asyncio.BufferedProtocol):
             case _Phase.OPENING:
                 self._abort()
             case _Phase.OPEN | _Phase.DRAINING | _Phase.LINGERING:
-                self._check()
+                self._check_timeouts()
             case _Phase.ANNOUNCED:
                 self._refuse_new_streams()
             case _Phase.HALF_CLOSED:
@@ -177,15 +196,16 @@ class Http2Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._engine.initiate_connection(_SETTINGS)
-        # Only streams hold a sender back, or one stalled stream would stop its neighbours.
-        self._engine.set_local_window_size(2**31 - 1)
+        # Flow control is left to the streams. If the connection's own window could fill up, one
+        # stalled stream would stop all the others.
+        self._engine.set_local_window_size(_MAX_WINDOW_BYTES)
         self.flush()
         self._port.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._drop_streams()
         self._port.remove(self)
-        del self._open  # It is a cycle, which would keep the engine's buffers.
+        del self._open  # It refers back to us, and that cycle would keep the engine's buffers.
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return _READ_BUFFER
@@ -205,7 +225,8 @@ class Http2Connection(asyncio.BufferedProtocol):
         if self._is_closing:
             return
         if self._read_while_full is not None:
-            # Reading goes on for a while, for the sake of cancellations. But replies would pile up.
+            # The peer is not reading our output. Read on a little, to hear of cancellations, but
+            # then stop, or the replies to what it sends would pile up.
             self._read_while_full += size
             if self._read_while_full > WINDOW_BYTES:
                 self._transport.pause_reading()
@@ -242,9 +263,9 @@ class Http2Connection(asyncio.BufferedProtocol):
                 if stream := streams.pop(event.stream_id, None):
                     stream.end()
             elif kind is not ngh2.WindowUpdated:
-                self._handle_rare(event)
+                self._handle_rare_event(event)
 
-    def _handle_rare(self, event: ngh2.Event) -> None:
+    def _handle_rare_event(self, event: ngh2.Event) -> None:
         match event:
             case ngh2.TrailersReceived() if event.stream_id in self._streams:
                 self._streams[event.stream_id].receive(b"", True)
@@ -255,9 +276,10 @@ class Http2Connection(asyncio.BufferedProtocol):
             case ngh2.ConnectionClosed():
                 self._close()
 
-    def _tell_engine(self, order: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    def _call_engine(self, method: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        """Call a method of the engine and flush soon. It fails quietly, as on a closed stream."""
         with contextlib.suppress(ngh2.NGH2Error):
-            order(*arguments, **options)
+            method(*arguments, **options)
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -291,39 +313,48 @@ class Http2Connection(asyncio.BufferedProtocol):
     def _enter(self, phase: _Phase, patience_s: float) -> None:
         self._phase, self.patience_s = phase, patience_s
 
-    def _check(self) -> None:
+    def _check_timeouts(self) -> None:
+        """Runs every `STALL_S`, to end a stalled connection, stuck streams or a long idleness."""
         self.patience_s = STALL_S
-        is_busy, self._read_bytes = self._read_bytes > _BUSY_BYTES, 0
+        is_busy = self._read_bytes > _BUSY_BYTES
+        self._read_bytes = 0
         if self._is_stalled():
             self._abort()
         elif self._streams:
             # On a busy link, a silent stream may only be waiting for its turn.
-            for stream in [] if is_busy else list(self._streams.values()):
-                stream.check_progress()
+            if not is_busy:
+                for stream in list(self._streams.values()):
+                    stream.check_progress()
         elif self._idle_s >= IDLE_S and self._phase is _Phase.OPEN:
             self._announce_close()
         else:
             self._idle_s += STALL_S
 
     def _is_stalled(self) -> bool:
-        before, left = self._taken_bytes, self._transport.get_write_buffer_size()
-        self._taken_bytes = self._written_bytes - left if left else None
+        """Whether output waits, and the socket has taken none of it since the previous call."""
+        before = self._taken_bytes
+        buffered = self._transport.get_write_buffer_size()
+        self._taken_bytes = self._written_bytes - buffered if buffered else None
         return before is not None and before == self._taken_bytes
 
     def _announce_close(self) -> None:
-        """Once the ping has come back, every stream that the peer opened unawares has come too."""
-        self._tell_engine(self._engine.send_shutdown_notice)
-        self._tell_engine(self._engine.ping)
+        """Begin HTTP/2's graceful shutdown: send a first GOAWAY that refuses nothing, and a ping.
+
+        Once the ping is answered, every stream that the peer opened before the GOAWAY has arrived.
+        """
+        self._call_engine(self._engine.send_shutdown_notice)
+        self._call_engine(self._engine.ping)
         self._enter(_Phase.ANNOUNCED, _FAREWELL_S)
 
     def _refuse_new_streams(self) -> None:
-        """The engine reports the connection closed once the open streams have ended."""
-        self._tell_engine(self._engine.send_goaway)
+        """Send the final GOAWAY. The engine reports a close once the open streams have ended."""
+        self._call_engine(self._engine.send_goaway)
         self._enter(_Phase.DRAINING, STALL_S)
 
     def _close(self) -> None:
-        """Let the peer close first: bytes that came after our close would reset the socket, and
-        the last answers could be lost with it.
+        """Shut down our writing side, and give the peer time to close first.
+
+        Bytes that came after a full close would reset the socket, and could lose the last answers.
         """
         self._drop_streams()
         self._enter(_Phase.HALF_CLOSED, _FAREWELL_S)

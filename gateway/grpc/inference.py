@@ -1,4 +1,4 @@
-"""The two calls that run models. Ending either one cancels its unfinished requests."""
+"""`ModelInfer` and `ModelStreamInfer`. Ending either call cancels its unfinished requests."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,10 @@ MAX_OPEN_REQUESTS = 4096
 
 
 class _InferRpc(Rpc):
-    """Makes a `Call` of a message, with no task unless its model has to be looked for in Redis."""
+    """The base of both calls: decodes each message into a `Call`, and passes it to `_start`.
+
+    It creates no asyncio task, unless the model has to be looked for in Redis.
+    """
 
     _traceparent: str | None = None
     _forwarded: dict[str, str] | None = None
@@ -36,10 +39,11 @@ class _InferRpc(Rpc):
         stream_id: int,
     ) -> None:
         Rpc.__init__(self, connection, stream_id)
-        self._inference, self._forwarding = inference, forwarding
+        self._inference = inference
+        self._forwarding = forwarding
 
     def on_open(self, metadata: Metadata) -> None:
-        """This sets no timer, since a unary call's deadline becomes its request's timeout."""
+        """Unlike `Rpc.on_open`, sets no timer: `ModelInfer` makes the deadline a timeout."""
         if traceparent := metadata.get(b"traceparent"):
             self._traceparent = traceparent[:100].decode("latin-1")
         if self._forwarding:
@@ -97,7 +101,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
             self._pending = None
 
     def _start(self, call: Call, request: ParsedRequest) -> None:
-        if self.due_s is not None:
+        if self.due_s is not None:  # A timeout must be positive, even if the deadline has passed.
             call.options["timeout"] = max(self.due_s - self.connection.loop.time(), 1e-3)
         self._pending = self._inference.start(call, self._respond)
 
@@ -123,8 +127,11 @@ class _AnswerSlot(Struct):
 
 
 class ModelStreamInfer(_InferRpc):
-    """Any number of requests for any models. They enter their queues in the order in which they
-    came, and those of models that are not decoupled are also answered in that order.
+    """A bidirectional stream of any number of requests, for any models.
+
+    They enter their queues in the order in which they came. Those of models that are not decoupled
+    are also answered in that order: each takes an `_AnswerSlot`, and its answer waits there for
+    the earlier ones. A decoupled model's responses are sent as they come, by a `_relay` task.
     """
 
     def __init__(
@@ -135,13 +142,16 @@ class ModelStreamInfer(_InferRpc):
         stream_id: int,
     ) -> None:
         super().__init__(inference, forwarding, connection, stream_id)
-        self._has_all_requests = self._is_stopping = self._is_paused = False
+        self._has_all_requests = False
+        self._is_stopping = False
+        self._is_paused = False
         #: The client wants the first error to end the call, as its status.
         self._ends_at_error = False
         #: The requests that have been read and are not finished.
         self._unfinished = 0
         self._slots: deque[_AnswerSlot] = deque()
-        self._room = asyncio.Event()
+        #: Wakes the `_relay` tasks when the client has caught up with reading.
+        self._client_caught_up = asyncio.Event()
 
     def on_open(self, metadata: Metadata) -> None:
         super().on_open(metadata)
@@ -149,15 +159,15 @@ class ModelStreamInfer(_InferRpc):
         self.watch_deadline()
 
     def on_message(self, message: memoryview) -> None:
-        if self._is_stopping:  # The message was being expanded.
+        if self._is_stopping:  # The stop came while this message was being decompressed.
             return
         self._unfinished += 1
         self._begin_request(message)
-        self._regulate()
+        self._end_or_throttle()
 
     def on_last_message(self) -> None:
         self._has_all_requests = True
-        self._regulate()
+        self._end_or_throttle()
 
     def on_over(self) -> None:
         while self._slots:
@@ -165,26 +175,28 @@ class ModelStreamInfer(_InferRpc):
                 pending.cancel()
 
     def drained(self) -> None:
-        self._room.set()
-        self._regulate()
+        self._client_caught_up.set()
+        self._end_or_throttle()
 
     def wind_down(self) -> None:
         self._is_stopping = True
-        self._regulate()
+        self._end_or_throttle()
 
     def _start(self, call: Call, request: ParsedRequest) -> None:
         if call.config.decoupled:
             self.spawn(self._relay(call, request.outline.wants_empty_final))
         else:
             slot = _AnswerSlot(request.id)
-            slot.pending = self._inference.start(call, partial(self._fill, slot), keeps_order=True)
+            receiver = partial(self._fill_slot, slot)
+            slot.pending = self._inference.start(call, receiver, keeps_order=True)
             self._slots.append(slot)
 
     def _refuse(self, request: ParsedRequest, error: BatchlineError) -> None:
         self._slots.append(slot := _AnswerSlot(request.id))
-        self._fill(slot, error)
+        self._fill_slot(slot, error)
 
-    def _fill(self, slot: _AnswerSlot, ending: Ending) -> None:
+    def _fill_slot(self, slot: _AnswerSlot, ending: Ending) -> None:
+        """Store a request's answer or error, and send all that no earlier request holds up."""
         slot.pending, slot.ending = None, ending
         try:
             while self._slots and (next_ending := self._slots[0].ending):
@@ -192,7 +204,7 @@ class ModelStreamInfer(_InferRpc):
                 self._reply(self._slots.popleft().request_id, next_ending)
         except Exception as error:
             self.fail(error)
-        self._regulate()
+        self._end_or_throttle()
 
     async def _relay(self, call: Call, wants_empty_final: bool) -> None:
         """Send a decoupled model's responses, no faster than the client reads them."""
@@ -202,8 +214,8 @@ class ModelStreamInfer(_InferRpc):
             async with contextlib.aclosing(stream) as answers:
                 async for answer in answers:
                     while not self.has_room():
-                        self._room.clear()
-                        await self._room.wait()
+                        self._client_caught_up.clear()
+                        await self._client_caught_up.wait()
                     if isinstance(answer, BatchlineError):
                         self._reply(call.id, answer, is_final=False)
                     elif wants_empty_final or not answer.is_bare_end:
@@ -211,7 +223,7 @@ class ModelStreamInfer(_InferRpc):
         except BatchlineError as error:
             self._reply(call.id, error)
         self._unfinished -= 1
-        self._regulate()
+        self._end_or_throttle()
 
     def _reply(self, request_id: str, ending: Ending, *, is_final: bool = True) -> None:
         if isinstance(ending, Answer):
@@ -221,7 +233,7 @@ class ModelStreamInfer(_InferRpc):
         else:
             self.send(codec.encode_streamed_error(request_id, statuses.message(ending), is_final))
 
-    def _regulate(self) -> None:
+    def _end_or_throttle(self) -> None:
         """End the call if nothing is left to do. Else decide whether to read more of it."""
         if self._has_all_requests and not self._unfinished:
             self.send_status()
@@ -241,5 +253,5 @@ class ModelStreamInfer(_InferRpc):
 
 
 def _is_past_deadline(error: BatchlineError) -> bool:
-    """A queue's timeout is UNAVAILABLE, as in Triton. The call's own deadline has its own code."""
+    """Whether the call's own deadline passed. A queue's timeout is UNAVAILABLE, as in Triton."""
     return isinstance(error, DeadlineExceeded) and QUEUE_TIMEOUT_PASSED not in str(error)

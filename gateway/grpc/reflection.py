@@ -10,21 +10,21 @@ from .framing import Code
 from .rpc import Rpc
 from .schemas import HEALTH, INFERENCE, POOL, REFLECTIONS, message_class
 
-_Question = message_class("grpc.reflection.v1.ServerReflectionRequest")
-_Description = message_class("grpc.reflection.v1.ServerReflectionResponse")
+_ReflectionRequest = message_class("grpc.reflection.v1.ServerReflectionRequest")
+_ReflectionResponse = message_class("grpc.reflection.v1.ServerReflectionResponse")
 
 
 class Reflection(Rpc):
-    """Answers each question as it comes."""
+    """`ServerReflectionInfo`: a stream that answers each request as it comes."""
 
     def on_message(self, message: memoryview) -> None:
-        question = _Question.FromString(bytes(message))
+        request = _ReflectionRequest.FromString(bytes(message))
         try:
-            found = _look_up(question)
+            found = _look_up(request)
         except KeyError as error:
             problem = {"error_code": Code.NOT_FOUND, "error_message": brief(error.args[0])}
             found = {"error_response": problem}
-        answer = _Description(valid_host=question.host, original_request=question, **found)
+        answer = _ReflectionResponse(valid_host=request.host, original_request=request, **found)
         self.send([answer.SerializeToString()])
         if not self.has_room():
             self.pause()
@@ -39,18 +39,18 @@ class Reflection(Rpc):
         self.fail(Unavailable("the gateway is stopping"))
 
 
-def _look_up(question: Any) -> dict[str, Any]:
-    """The field of the response that answers. Raises `KeyError`."""
-    match question.WhichOneof("message_request"):
+def _look_up(request: Any) -> dict[str, Any]:
+    """The response's field that answers the request, by name. Raises `KeyError` if none does."""
+    match request.WhichOneof("message_request"):
         case "list_services":
             names = (INFERENCE, HEALTH, *REFLECTIONS)
             return {"list_services_response": {"service": [{"name": name} for name in names]}}
         case "file_by_filename":
-            return _with_imports(POOL.FindFileByName(question.file_by_filename))
+            return _with_imports(POOL.FindFileByName(request.file_by_filename))
         case "file_containing_symbol":
-            return _with_imports(_file_of(question.file_containing_symbol))
+            return _with_imports(_file_of(request.file_containing_symbol))
         case "all_extension_numbers_of_type":
-            name = POOL.FindMessageTypeByName(question.all_extension_numbers_of_type).full_name
+            name = POOL.FindMessageTypeByName(request.all_extension_numbers_of_type).full_name
             return {"all_extension_numbers_response": {"base_type_name": name}}
     raise KeyError("no message here has extensions")
 
@@ -63,7 +63,7 @@ def _file_of(symbol: str) -> Any:
 
 
 def _with_imports(file: Any) -> dict[str, Any]:
-    """No file that is imported here imports another."""
+    """A file's descriptor, with its imports'. In `POOL`, no import has imports of its own."""
     serialized = []
     for each in (file, *file.dependencies):
         each.CopyToProto(description := FileDescriptorProto())

@@ -1,4 +1,8 @@
-"""One gRPC call: turns its stream's bytes into messages, and its outcome into a status."""
+"""One gRPC call: turns its stream's bytes into messages, and its outcome into a status.
+
+`GrpcService` makes an `Rpc` for each HTTP/2 stream, and `Http2Connection` then drives it as that
+stream's `StreamHandler`. Each gRPC method is served by a subclass.
+"""
 
 import asyncio
 import logging
@@ -29,7 +33,7 @@ Metadata: TypeAlias = dict[bytes, bytes]
 
 #: The most that one connection may have of unfinished messages, and of answers that are not read.
 MAX_BACKLOG_BYTES = 2**30
-#: A call with more than this unsent has no room for another answer.
+#: `has_room` is false while a call has more than this many bytes of answers unsent.
 _ROOM_BYTES = 2**18
 #: A compressed message that is larger is expanded on a thread, so that other calls go on.
 _INLINE_BYTES = 2**12
@@ -38,7 +42,7 @@ _NO_TIMEOUT_S = 1e8
 
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _HEADERS = ((b":status", b"200"), _CONTENT_TYPE)
-_OK = ((b"grpc-status", b"0"),)
+_OK_TRAILERS = ((b"grpc-status", b"0"),)
 _ENCODINGS = (b"grpc-accept-encoding", b"identity,deflate,gzip")
 
 
@@ -46,30 +50,39 @@ class RpcConnection:
     """What the calls on one connection share."""
 
     def __init__(self, http2: Http2Connection, most_bytes: int) -> None:
-        self.http2, self.receive_budget = http2, ReceiveBudget(http2.hold)
+        self.http2 = http2
+        self.receive_budget = ReceiveBudget(http2.hold)
         self.loop = asyncio.get_running_loop()
         self.limit = MessageLimit(most_bytes, "the gateway's --max-request-bytes")
 
 
 class Rpc:
-    """The base of every kind of call. A kind defines the `on_` methods, which may raise."""
+    """The base of every call. A subclass defines the `on_` methods, whose errors fail the call."""
 
-    # Most calls never change these, and do not pay for setting them.
+    # These defaults are on the class, so that `__init__` need not set them for each call.
     #: The deadline, on the loop's clock.
     due_s: float | None = None
-    is_over = _has_answered = _has_been_quiet = False
+    is_over = False
+    _has_sent_headers = False
+    #: The last `check_progress` found the call waiting for its client, and nothing has come since.
+    _has_been_quiet = False
     #: The client's last byte has come, and `on_last_message` has yet to be called.
     _is_end_unreported = False
-    #: A message has to come, so the client may not stay silent as it may between messages.
+    #: The client still owes a message, so silence times out. Between messages it does not.
     awaits_message = False
     caller = OPERATOR
     _coding: str | None = None
-    _pauses = _counted_bytes = 0
+    #: How many calls of `pause` have not had their `resume`.
+    _pauses = 0
+    #: How many unread bytes the connection's `ReceiveBudget` was last told that this call has.
+    _counted_bytes = 0
     _timer: asyncio.TimerHandle | None = None
     _tasks: set[asyncio.Task[None]] | None = None
 
     def __init__(self, connection: RpcConnection, stream_id: int) -> None:
-        self.connection, self._stream_id, self._reader = connection, stream_id, MessageReader()
+        self.connection = connection
+        self._stream_id = stream_id
+        self._reader = MessageReader()
         self.limit = connection.limit
 
     def open(self, metadata: Metadata) -> None:
@@ -86,7 +99,7 @@ class Rpc:
         except Exception as error:
             self.fail(error)
 
-    # For a kind of call to define
+    # For a subclass to define
 
     def on_open(self, metadata: Metadata) -> None:
         self.watch_deadline()
@@ -100,7 +113,7 @@ class Rpc:
     def on_over(self) -> None:
         """The call has ended, in whatever way. This must not raise."""
 
-    # For a kind of call to use
+    # For a subclass to use
 
     def send(self, parts: list[bytes], *, ends_call: bool = False) -> None:
         """Send one message. With `ends_call`, the status OK follows it."""
@@ -108,20 +121,22 @@ class Rpc:
             return
         http2 = self.connection.http2
         if http2.unsent() > MAX_BACKLOG_BYTES:
-            self.fail(_backlog("answers that its client has not read"))
+            self.fail(_backlog_error("answers that its client has not read"))
             return
-        headers, self._has_answered = None if self._has_answered else _HEADERS, True
-        http2.send(self._stream_id, headers, framed(parts), _OK if ends_call else None)
+        headers = None if self._has_sent_headers else _HEADERS
+        self._has_sent_headers = True
+        http2.send(self._stream_id, headers, framed(parts), _OK_TRAILERS if ends_call else None)
         if ends_call:
             self.end()
 
     def send_status(self, code: Code = Code.OK, details: str = "", http_status: int = 200) -> None:
         if self.is_over:
             return
-        http2, status = self.connection.http2, status_headers(code, details)
-        if self._has_answered:
+        http2 = self.connection.http2
+        status = status_headers(code, details)
+        if self._has_sent_headers:
             http2.send(self._stream_id, None, (), status)
-        else:
+        else:  # gRPC's "trailers-only" response: the status goes in the one block of headers.
             start = (b":status", b"%d" % http_status), _CONTENT_TYPE, _ENCODINGS
             http2.send_only_headers(self._stream_id, [*start, *status])
         self.end()
@@ -150,7 +165,7 @@ class Rpc:
         return False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """Run a task that ends with the call, and whose error is the call's."""
+        """Run a task that is cancelled when the call ends, and whose error fails the call."""
         task = self.connection.loop.create_task(work)
         self._tasks = self._tasks or set()
         self._tasks.add(task)
@@ -173,10 +188,12 @@ class Rpc:
     # For the connection
 
     def receive(self, data: bytes, ends_stream: bool) -> None:
-        self._has_been_quiet, self._is_end_unreported = False, ends_stream
+        self._has_been_quiet = False
+        self._is_end_unreported = ends_stream
         if self.is_over:
             return
-        # A large message comes in many small frames, so it is counted only as it grows by half.
+        # A large message comes in many frames. To save work, `_read` updates the receive budget
+        # only each time that the unfinished message has grown by half.
         if (
             self._reader.feed(data)
             or ends_stream
@@ -191,14 +208,15 @@ class Rpc:
         pass
 
     def check_progress(self) -> None:
+        """End the call if two checks in a row find it waiting for a silent client."""
         http2, stream_id = self.connection.http2, self._stream_id
-        if self.is_over:  # The client has its answer, or will not read it.
-            is_awaited = not http2.unsent(stream_id)
+        if self.is_over:  # Once the answer has gone, the client only has to close its side.
+            waits_for_client = not http2.unsent(stream_id)
         else:
             is_held = self._pauses or self.connection.receive_budget.is_held(stream_id)
-            is_awaited = not is_held and bool(self._reader.unread or self.awaits_message)
-        if not (is_awaited and self._has_been_quiet):
-            self._has_been_quiet = is_awaited
+            waits_for_client = not is_held and bool(self._reader.unread or self.awaits_message)
+        if not (waits_for_client and self._has_been_quiet):
+            self._has_been_quiet = waits_for_client
         elif self.is_over:
             http2.reset(stream_id)
         else:
@@ -219,6 +237,7 @@ class Rpc:
         self.on_over()
 
     def _read(self) -> None:
+        """Hand on each whole message and then the stream's end, and count what is left unread."""
         reader = self._reader
         try:
             while reader.unread and not self._pauses and (found := reader.take(self.limit)):
@@ -228,7 +247,7 @@ class Rpc:
                 elif len(message) <= _INLINE_BYTES:
                     self.on_message(self._expanded(message))
                 else:
-                    self.pause_for(self._expand_aside(message))
+                    self.pause_for(self._expand_on_thread(message))
             if self._is_end_unreported and not (self._pauses or self.is_over):
                 if reader.unread:
                     raise RpcError(Code.INTERNAL, "the call ends in the middle of a message")
@@ -237,7 +256,7 @@ class Rpc:
             if reader.unread or self._counted_bytes:
                 self._count_unread()
                 if reader.unread and self.connection.receive_budget.total > MAX_BACKLOG_BYTES:
-                    raise _backlog("unfinished messages")
+                    raise _backlog_error("unfinished messages")
         except Exception as error:
             self.fail(error)
 
@@ -253,7 +272,7 @@ class Rpc:
             raise self.limit.too_large(f"the {coding} message expands to")
         return memoryview(b"".join(pieces))
 
-    async def _expand_aside(self, message: memoryview) -> None:
+    async def _expand_on_thread(self, message: memoryview) -> None:
         self.on_message(await asyncio.to_thread(self._expanded, message))
 
     def _task_ended(self, task: "asyncio.Task[None]") -> None:
@@ -264,7 +283,7 @@ class Rpc:
 
 
 class UnaryRpc(Rpc):
-    """A call with one request. A kind defines `on_request`."""
+    """A call with exactly one request message. A subclass defines `on_request`."""
 
     awaits_message = True
 
@@ -282,6 +301,6 @@ class UnaryRpc(Rpc):
             raise RpcError(Code.INTERNAL, "this method takes one message, but none came")
 
 
-def _backlog(what: str) -> RpcError:
+def _backlog_error(what: str) -> RpcError:
     details = f"this connection has more than {MAX_BACKLOG_BYTES} bytes of {what}"
     return RpcError(Code.RESOURCE_EXHAUSTED, details)

@@ -1,6 +1,7 @@
 """The messages of gRPC's standard health and reflection services, and a pool of all that we serve.
 
-The packages that have these require a newer protobuf than tritonclient allows.
+They are built here, because the packages that ship them (grpcio-health-checking and
+grpcio-reflection) require a newer protobuf than tritonclient allows.
 """
 
 from typing import Any
@@ -11,7 +12,8 @@ from tritonclient.grpc import service_pb2
 
 from ...repository.schema import MODEL_CONFIG_FILE
 
-INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+INFERENCE = "inference.GRPCInferenceService"
+HEALTH = "grpc.health.v1.Health"
 #: Two names for one protocol. Older tools know only the second.
 _REFLECTION_PACKAGES = ("grpc.reflection.v1", "grpc.reflection.v1alpha")
 REFLECTIONS = tuple(f"{package}.ServerReflection" for package in _REFLECTION_PACKAGES)
@@ -56,7 +58,7 @@ def _file(package: str, name: str, messages: dict[str, list[str]]) -> FileDescri
         for *marks, kind, field_name, number in map(str.split, fields):
             label = "LABEL_REPEATED" if "repeated" in marks else "LABEL_OPTIONAL"
             field = message.field.add(name=field_name, number=int(number), label=label)
-            if kind.islower():
+            if kind.islower():  # A scalar type, and not the name of a message or an enum.
                 field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
             else:
                 field.type_name = kind
@@ -70,7 +72,8 @@ def _file(package: str, name: str, messages: dict[str, list[str]]) -> FileDescri
 
 def _health_file() -> FileDescriptorProto:
     file = _file("grpc.health.v1", "health", _HEALTH_MESSAGES)
-    statuses = file.message_type[1].enum_type.add(name="ServingStatus")
+    _, response = file.message_type
+    statuses = response.enum_type.add(name="ServingStatus")
     for number, name in enumerate(HEALTH_STATUSES):
         statuses.value.add(name=name, number=number)
     methods = file.service.add(name="Health").method

@@ -38,8 +38,8 @@ _PROBE_PATHS = {
         f"{HEALTH}/Watch",
     )
 }
-#: The methods that a tenant's token is refused.
-_OPERATOR_PATHS = tuple(
+#: A tenant's token may not call a method whose path starts with one of these.
+_OPERATOR_PREFIXES = tuple(
     f"/{INFERENCE}/{start}".encode()
     for start in ("RepositoryModel", "SystemSharedMemory", "CudaSharedMemory")
 )
@@ -57,7 +57,8 @@ class GrpcService:
         forwarding: Forwarding | None,
         most_bytes: int,
     ) -> None:
-        self._access, self._most_bytes = access, most_bytes
+        self._access = access
+        self._most_bytes = most_bytes
         methods: dict[str, _Method] = {
             f"{INFERENCE}/ModelInfer": partial(ModelInfer, inference, forwarding),
             f"{INFERENCE}/ModelStreamInfer": partial(ModelStreamInfer, inference, forwarding),
@@ -81,8 +82,10 @@ class GrpcService:
         return partial(self._open, RpcConnection(http2, self._most_bytes))
 
     def _open(self, connection: RpcConnection, stream_id: int, headers: Headers) -> Rpc:
+        """Make the `Rpc` for a new stream. A refused call gets one that is over already."""
         metadata = dict(headers)
         path = metadata.get(b":path", b"")
+        # A refusal is the arguments of `send_status`: gRPC's code, its details, the HTTP status.
         if not metadata.get(b"content-type", b"").startswith(b"application/grpc"):
             refusal = Code.INTERNAL, "this port serves gRPC, whose type is application/grpc", 415
         elif metadata.get(b":method") != b"POST":
@@ -112,7 +115,7 @@ class GrpcService:
                 metadata.get(b"authorization", b"").decode("latin-1"),
                 metadata.get(_TENANT_KEY, b"").decode("latin-1"),
             )
-            if path.startswith(_OPERATOR_PATHS):
+            if path.startswith(_OPERATOR_PREFIXES):
                 caller.require_operator()
         except InvalidRequest as error:
             return error
