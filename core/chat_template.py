@@ -15,7 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 #: A prompt may have this many characters more than twice those of its messages.
 MAX_ADDED_CHARACTERS = 2**20
 _MAX_INTEGER_BITS = 4096
-#: This block only marks the assistant's words for training, so it becomes a plain one.
+#: Hugging Face's `{% generation %}` block only marks the assistant's words for training. Jinja does
+#: not know it, so it is rewritten as `{% with %}`, which just renders its body.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
@@ -29,7 +30,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for value, count in ((left, right), (right, left)):
+        for value, count in ((left, right), (right, left)):  # Both "a" * 3 and 3 * "a" repeat.
             if isinstance(value, Sized) and isinstance(count, int):
                 if len(value) * count > MAX_ADDED_CHARACTERS:
                     raise SecurityError(f"it repeats a value {count:,} times")

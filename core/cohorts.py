@@ -19,27 +19,31 @@ from .messages import CohortMember, Request, Result
 from .tensor import LARGE_BYTES, Tensor, as_tensor, row_offsets
 from .tracing import Parent
 
-#: More would save next to nothing, and make dividing dearer.
+#: The most requests in a cohort. A larger one would save little more, and cost more to divide.
 MAX_MEMBERS = 64
-#: Beside more computing than this, what it costs a request to travel alone is next to nothing.
+#: A model is "light" if a call computes for less than this. Only then is the overhead of sending
+#: each request by itself large enough to be worth saving.
 LIGHT_S = 0.0005
 #: A light model runs small batches one after another, and they are answered together. Such a
-#: series begins no batch once it has so many requests, or has taken so long.
-MAX_SERIES, SERIES_S = 16, 0.002
-#: An instance counts as busy for so long after a batch that had to wait for the one before it.
+#: series begins no further batch once it has `MAX_SERIES` requests, or has run for `SERIES_S`.
+MAX_SERIES = 16
+SERIES_S = 0.002
+#: How long an instance counts as busy after a batch that had to wait for the one before it.
 BUSY_S = 0.05
 
 
-class _Carrier(Protocol):
+class _HasRequest(Protocol):
     @property
     def request(self) -> Request: ...
 
 
-T = TypeVar("T", bound=_Carrier)
+T = TypeVar("T", bound=_HasRequest)
 
 
 def travels_alone(request: Request) -> bool:
-    """True of a sequence's request, a stream, a model's call, and what is untyped or traced."""
+    """Whether the request can never be in a cohort: it belongs to a sequence, is a stream, comes
+    from another model, has untyped inputs, or is traced.
+    """
     is_in_sequence = request.sequence_id or request.sequence_start or request.sequence_end
     if is_in_sequence or request.window or request.callers or request.untyped:
         return True
@@ -49,9 +53,10 @@ def travels_alone(request: Request) -> bool:
 def signature(request: Request, layout: Hashable = None) -> Hashable | None:
     """What the members of a cohort have in common. None for a request that can join no others.
 
-    A `layout` stands for the request's small inputs and its outputs, if the caller has one.
+    A caller that has checked the request, and knows that its inputs are small, may pass its
+    `Layout` to save going through the tensors again.
     """
-    # A cohort has one receipt at most, so only its caller can form one that has any.
+    # A cohort has room for one receipt only, so requests that each bring their own cannot join.
     if request.members or request.receipt or travels_alone(request):
         return None
     if layout is None and (layout := _layout(request.inputs, request.outputs)) is None:
@@ -64,10 +69,13 @@ def group_alike(
 ) -> list[list[T]]:
     """The items that can share a cohort, in the order in which the first of each came.
 
-    With `in_order`, none joins a cohort ahead of a request with which it could share a batch.
+    `signatures` has the `signature` of each item. With `in_order`, an item does not join an earlier
+    group if it would then overtake a request with which it could share a batch.
     """
     groups: list[list[T]] = []
-    filling: dict[Hashable, list[T]] = {}
+    # For each signature, the group that later items may still join.
+    open_groups: dict[Hashable, list[T]] = {}
+    # The signature last seen with these row shapes. Requests that agree in them can share a batch.
     latest_by_row_shapes: dict[Hashable, Hashable] = {}
     end = 0
     for kind, run in groupby(signatures):
@@ -77,38 +85,42 @@ def group_alike(
             row_shapes = frozenset([(name, tensor.shape[1:]) for name, tensor in inputs.items()])
             if latest_by_row_shapes.get(row_shapes) != kind:
                 latest_by_row_shapes[row_shapes] = kind
-                filling.pop(kind, None)
+                open_groups.pop(kind, None)
         if kind is None:
             groups += [[item] for item in items[start:end]]
-        elif kind in filling:
-            filling[kind] += items[start:end]
+        elif kind in open_groups:
+            open_groups[kind] += items[start:end]
         else:
-            groups.append(filling.setdefault(kind, list(items[start:end])))
+            groups.append(open_groups.setdefault(kind, list(items[start:end])))
     return groups
 
 
 def join_requests(requests: Sequence[Request], members: tuple[CohortMember, ...]) -> Request:
     """The cohort of requests that have one signature."""
-    return with_members(requests[0], _joined([request.inputs for request in requests]), members)
+    inputs = _join_tensors([request.inputs for request in requests])
+    return with_members(requests[0], inputs, members)
 
 
 def join_results(results: Iterable[Result]) -> list[Result]:
-    """The members' own results, with each run of like ones made into one."""
+    """Merge each run of members' results whose small outputs agree in names, types and shapes.
+
+    A result that has an error or parameters stays by itself.
+    """
 
     def kind(result: Result) -> Hashable:
         if result.error is None and not result.parameters and (layout := _layout(result.outputs)):
             return layout
-        return id(result)
+        return id(result)  # Equal to no other result's kind.
 
     runs = (list(run) for _, run in groupby(results, kind))
     return [
-        Result(_joined([r.outputs for r in run]), count=len(run)) if len(run) > 1 else run[0]
+        Result(_join_tensors([r.outputs for r in run]), count=len(run)) if len(run) > 1 else run[0]
         for run in runs
     ]
 
 
 def cuts_between(fates: Iterable[object]) -> list[int]:
-    """The cuts that keep together each run of members with equal fates."""
+    """Cut wherever neighbours differ in `fates`, one value a member: a, a, b gives [0, 2, 3]."""
     return [0, *accumulate(len(list(run)) for _, run in groupby(fates))]
 
 
@@ -139,6 +151,7 @@ def divide_tensors(tensors: Mapping[str, Tensor], cuts: Sequence[int]) -> list[d
 
 
 def divide_data(tensor: Tensor, cuts: Sequence[int]) -> list[bytes]:
+    """Each part's data. Parts of large numeric data are views, so that nothing is copied."""
     data: Any
     datatype, shape, data = tensor
     offsets = row_offsets(as_tensor((datatype, (cuts[-1], *shape), data)))
@@ -158,7 +171,10 @@ def stacked(tensor: Tensor, count: int) -> Tensor:
 def with_members(
     like: Request, inputs: dict[str, Tensor], members: tuple[CohortMember, ...]
 ) -> Request:
-    """A cohort goes by the names of its most urgent member. One of one is a plain request."""
+    """A copy of `like` for these members. With only one member, it is a plain request.
+
+    Its own key, id, parameters and timeout are those of the member with the earliest deadline.
+    """
     first_s = deadline_s(members)
     leader = next(member for member in members if member.deadline_s == first_s)
     return replace(
@@ -173,12 +189,16 @@ def with_members(
 
 
 def deadline_s(members: Iterable[CohortMember]) -> float | None:
-    """The earliest, if any member has one."""
+    """The earliest of the members' deadlines, or None if none has one."""
     return min([member.deadline_s for member in members if member.deadline_s], default=None)
 
 
 def _layout(tensors: Mapping[str, Tensor], *extra: Hashable) -> Hashable | None:
-    """None if a tensor is large: copying it into a cohort would cost more than the cohort saves."""
+    """A key made of `extra` and each tensor's name, datatype and shape.
+
+    None if a tensor is large or its data lies elsewhere: copying it into a cohort would cost more
+    than the cohort saves.
+    """
     layout = list(extra)
     for name, (datatype, shape, data) in tensors.items():
         if type(data) is not bytes or len(data) >= LARGE_BYTES:
@@ -187,7 +207,7 @@ def _layout(tensors: Mapping[str, Tensor], *extra: Hashable) -> Hashable | None:
     return tuple(layout)
 
 
-def _joined(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def _join_tensors(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {
         name: as_tensor((datatype, shape, b"".join([tensors[name][2] for tensors in each])))
         for name, (datatype, shape, _) in each[0].items()

@@ -2,8 +2,8 @@
 
 It is built from a *document*: Triton's JSON form of the configuration with every default spelled
 out, plus the `batchline` section and `derived`, which holds what follows from other models and
-files. The document is what travels and what models see, so only the
-process that reads the repository needs protobuf.
+files. The document is what travels and what models see, so only the process that reads the
+repository needs protobuf.
 """
 
 from dataclasses import dataclass, replace
@@ -116,7 +116,8 @@ class ModelConfig:
         sequencing = Sequencing.from_document(document)
         is_iterative = document.get("sequence_batching", {}).get("iterative_sequence", False)
         self.sequencing = None if is_iterative else sequencing
-        #: With `iterative_sequence`, each request is a whole sequence, and is queued as any other.
+        #: The sequence settings of a model with `iterative_sequence`. They are kept out of
+        #: `sequencing`, since each request is then a whole sequence, and is queued as any other.
         self.iteration = sequencing if is_iterative else None
         self.tenants = Tenants.from_document(document)
         derived = document.get("derived", {})
@@ -125,18 +126,21 @@ class ModelConfig:
         self.decoupled: bool = document.get("model_transaction_policy", {}).get("decoupled", False)
         #: The configuration says `max_batch_size: 0` outright, so completing it must keep that.
         self.never_batches: bool = derived.get("never_batches", False)
-        #: Set if responses are cached, to a digest that changes whenever they might.
+        #: None unless responses are cached. A digest that changes whenever the responses might.
         self.fingerprint: str | None = derived.get("fingerprint")
         self.caches_responses = bool(self.fingerprint)
         #: For each output that has a label file, its lines. An ensemble has its steps'.
         self.labels: dict[str, list[str]] = derived.get("labels", {})
+        #: An ensemble's `max_inflight_requests`; 0 if it sets none.
         self.max_inflight: int = ensemble.get("max_inflight_requests", 0)
-        #: Each padded input's fill value, and the input that each output is cut to.
+        #: For each input that is padded to share a batch, the value that it is filled with.
         self.pad: dict[str, Any] = ours.get("pad", {})
+        #: For each output whose padding is cut off again, the input that gives its true length.
         self.trim: dict[str, str] = ours.get("trim", {})
 
         #: The tensors on the model's side, which include a sequence's controls and state.
-        self.model_inputs, self.model_outputs = dict(self.inputs), dict(self.outputs)
+        self.model_inputs = dict(self.inputs)
+        self.model_outputs = dict(self.outputs)
         if sequencing:
             for control in sequencing.controls:
                 spec = TensorSpec(control.name, control.datatype, (1,), (1,), batches)
@@ -175,14 +179,22 @@ class ModelConfig:
 
     @cached_property
     def takes_cohorts(self) -> bool:
-        """Not where each request has to be shaped, ordered, timed or remembered by itself."""
+        """Whether alike requests may travel as one cohort.
+
+        They may not if each needs handling of its own: state, a stream, a cache look-up, a queue
+        policy, padding, splitting, ragged or shape tensors, or a place in the order of responses.
+        """
         streams = self.decoupled or self.iteration
         if self.stateful or streams or self.caches_responses or self.queueing.has_policies:
             return False
+        if self.is_ensemble:
+            return True
         batching, document = self.batching, self.document
         specs = [*self.inputs.values(), *self.outputs.values()]
-        return self.is_ensemble or (
-            (batching.merges or self.max_attempts > 1)  # In a series, requests share a crash.
+        return (
+            # With no batching, a cohort's members run in turn. One that crashes the process takes
+            # the others with it, so they need a second attempt.
+            (batching.merges or self.max_attempts > 1)
             and not (batching.pads or batching.splits)
             and not any(spec.ragged or spec.is_shape_tensor for spec in specs)
             and not (document["batch_input"] or document["batch_output"])
@@ -191,7 +203,11 @@ class ModelConfig:
 
     @property
     def max_runs(self) -> int:
-        """A request may have died through a neighbour's fault, so it always gets one run alone."""
+        """How often a request may be started before it is blamed for its process's deaths.
+
+        This is `max_attempts`, but at least 2 where requests run together: the first crash may have
+        been another request's fault.
+        """
         return max(self.max_attempts, 2 if self.batching.merges or self.decoupled else 1)
 
     def died_too_often(self) -> Lethal:

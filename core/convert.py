@@ -29,6 +29,7 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
     if type(value) is np.ndarray:
         return from_array(value)
     array = as_array(value, datatype)
+    # Conversion drops a mask silently, so look for one in what the caller gave.
     rows = value if isinstance(value, list | tuple) and array.ndim > 1 else [value]
     if any(isinstance(row, np.ndarray) and np.ma.is_masked(row) for row in rows):
         raise ValueError(_MASKED)
@@ -36,15 +37,16 @@ def to_tensor(value: object, datatype: str | None) -> Tensor:
 
 
 def as_array(value: Any, datatype: str | None) -> Array:
+    """Raises `ValueError`. Only lists and scalars are converted to `datatype`: see `is_typed`."""
     if type(value) is np.ndarray:
         return value
     if is_typed(value):
         try:
-            is_bare = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
-            return np.from_dlpack(value) if is_bare else np.asarray(value)
+            has_only_dlpack = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
+            return np.from_dlpack(value) if has_only_dlpack else np.asarray(value)
         except (BufferError, TypeError, RuntimeError) as error:
             raise ValueError(f"cannot be read as an array: {error}") from None
-    # Objects, because numpy's own guess turns [1, "a"] into text and [1, 2**63] into floats.
+    # dtype=object, because numpy's own guess turns [1, "a"] into text and [1, 2**63] into floats.
     try:
         elements = np.array(_buffers_as_bytes(value) if datatype == BYTES else value, dtype=object)
         kinds = set(map(type, elements.flat))
@@ -59,14 +61,13 @@ def as_array(value: Any, datatype: str | None) -> Array:
     if datatype == BYTES:
         return elements
     dtype = numpy_dtype(datatype)
-    whole = dtype.kind in "biu"
-    allowed = (numbers.Integral if whole else numbers.Real, np.bool_, dtype.type)
+    wants_integers = dtype.kind in "biu"
+    allowed = (numbers.Integral if wants_integers else numbers.Real, np.bool_, dtype.type)
     if not all(issubclass(kind, allowed) for kind in kinds):
         odd = next(element for element in elements.flat if not isinstance(element, allowed))
-        raise ValueError(
-            f"holds {brief(odd)}, but {datatype} takes {'integers' if whole else 'numbers'}"
-        )
-    return _integers(elements, datatype) if whole else _floats(elements, datatype)
+        expected = "integers" if wants_integers else "numbers"
+        raise ValueError(f"holds {brief(odd)}, but {datatype} takes {expected}")
+    return _integers(elements, datatype) if wants_integers else _floats(elements, datatype)
 
 
 def _is_array(kind: type) -> bool:
@@ -74,7 +75,7 @@ def _is_array(kind: type) -> bool:
 
 
 def _unwrap_scalars(elements: Array) -> None:
-    """Among objects, numpy leaves an array of no dimensions in place of its value."""
+    """Replace each 0-d array by its value, which numpy does not do in an array of objects."""
     for index, element in np.ndenumerate(elements):
         if _is_array(type(element)):
             elements[index] = np.asanyarray(element)[()]
@@ -88,6 +89,7 @@ def _buffers_as_bytes(value: object) -> object:
 
 
 def _widest(elements: Array, kinds: set[type]) -> str:
+    """The datatype for elements of these Python types, when none is declared."""
     if any(issubclass(kind, str | bytes | bytearray) for kind in kinds):
         return BYTES
     if kinds <= {bool, np.bool_}:

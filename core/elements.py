@@ -1,6 +1,6 @@
 """The data of a BYTES tensor: each element's length in four bytes, and then the element.
 
-Each walk is a loop of its own, since a generator that they shared would double their cost.
+Each function that reads elements has its own loop, since a shared generator would double the cost.
 Faults are raised as `ValueError`.
 """
 

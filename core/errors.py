@@ -6,9 +6,11 @@ from typing import ClassVar, Self
 from .names import brief
 
 LONGEST_RETRY_AFTER_S = 24 * 3600
-#: Only these words tell a queue timeout from a deadline. Every release has them, as has expire.lua.
+#: A queue timeout and a deadline have the same error code, so gateways look for this text in the
+#: message. It must not change: every release writes it, and so does expire.lua.
 QUEUE_TIMEOUT_PASSED = "the queue timeout passed"
-#: Only these words tell a request that `Retry` has left no attempts from any other `Unavailable`.
+#: In the message of a request that has used up its attempts by `Retry`. Nothing but this text sets
+#: that error apart from any other `Unavailable`.
 ATTEMPTS_SPENT = ", and max_attempts is "
 
 
@@ -16,7 +18,7 @@ class BatchlineError(Exception):
     """Base of every error that a request can end with."""
 
     code: ClassVar[str] = "MODEL_ERROR"
-    #: Where a model raised it. Only the record of a failed job has this, and no response does.
+    #: The model's traceback, as text. It is kept in a failed job's record, and in no response.
     traceback = ""
 
     def within(self, place: str) -> Self:
@@ -106,11 +108,13 @@ class Postponed(Unavailable, Retry):
 
     def __init__(self, message: str, after: float | None = None, max_attempts: int = 1) -> None:
         Exception.__init__(self, message)
-        #: `max_attempts` is that of the model that asked.
-        self.after, self.max_attempts = after, max_attempts
+        self.after = after
+        #: The setting of the model that raised `Retry`, which may be a step of an ensemble.
+        self.max_attempts = max_attempts
 
     @classmethod
     def of(cls, retry: Retry, model: str, max_attempts: int) -> Self:
+        """Wrap a model's `Retry`. The message names the exception that led to it, if any did."""
         cause = retry.__cause__ or (None if retry.__suppress_context__ else retry.__context__)
         why = f" after {type(cause).__name__}: {cause}" if cause else ""
         return cls(f"{model}: it raised Retry{why}", retry.after, max_attempts)
@@ -129,6 +133,7 @@ class ConfigError(Exception):
     """A repository, configuration or setting cannot be served as it is."""
 
 
+#: Direct subclasses only: deeper ones inherit their code, and callers get the parent class.
 _BY_CODE = {kind.code: kind for kind in BatchlineError.__subclasses__()}
 
 

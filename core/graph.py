@@ -13,6 +13,7 @@ from .shapes import Shape, fits
 class _End(NamedTuple):
     """One end of an edge, and the tensor that it declares."""
 
+    #: How a message names this end, such as "input 'x' of step 2 ('resize')".
     place: str
     datatype: str
     dims: Shape
@@ -32,7 +33,7 @@ def check_ensemble(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> 
         _check_conditions(ensemble)
         _check_nesting((ensemble.name,), models)
         _check_edges(ensemble, models)
-        _check_order(ensemble)
+        _check_no_cycle(ensemble)
     except ValueError as error:
         raise ConfigError(f"{ensemble}: {error}") from None
 
@@ -70,7 +71,8 @@ def streams_cut_short(
 ) -> Iterator[tuple[Step | None, str, str]]:
     """Each place where a stream is joined with a tensor that has one value, and so loses the rest.
 
-    It is a step, or None for the response, followed by the names of the two tensors.
+    Yields the step that joins them (None if the ensemble's response does), the streamed tensor's
+    name, and the single tensor's name.
     """
     streamed: set[str] = set()
     for step in [*needed_steps(ensemble, ensemble.outputs), None]:
@@ -126,6 +128,7 @@ def _check_conditions(ensemble: ModelConfig) -> None:
 
 
 def _check_nesting(path: tuple[str, ...], models: Mapping[str, ModelConfig]) -> None:
+    """No ensemble may contain itself. `path` leads from the outermost to the one to look into."""
     for name in {step.model for step in models[path[-1]].steps} & models.keys():
         if name in path:
             raise ValueError(
@@ -135,23 +138,25 @@ def _check_nesting(path: tuple[str, ...], models: Mapping[str, ModelConfig]) -> 
 
 
 def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> None:
-    sources = {name: _inner_end("input", spec) for name, spec in ensemble.inputs.items()}
-    readers = [(name, _inner_end("output", spec)) for name, spec in ensemble.outputs.items()]
+    """Each tensor that is read must have one producer, whose datatype and shape fit the reader."""
+    sources = {name: _ensemble_end("input", spec) for name, spec in ensemble.inputs.items()}
+    readers = [(name, _ensemble_end("output", spec)) for name, spec in ensemble.outputs.items()]
     for step in ensemble.steps:
         model = models[step.model]
         for name, tensor in step.output_map.items():
-            end = _outer_end(f"output {name!r} of {step}", model.outputs[name])
+            end = _step_end(f"output {name!r} of {step}", model.outputs[name])
             if tensor in sources:
                 raise ValueError(
                     f"tensor {tensor!r} has two producers: {sources[tensor].place} and {end.place}"
                 )
             sources[tensor] = end
         for name, tensor in step.input_map.items():
-            readers.append((tensor, _outer_end(f"input {name!r} of {step}", model.inputs[name])))
+            readers.append((tensor, _step_end(f"input {name!r} of {step}", model.inputs[name])))
         if step.condition:
             readers.append((step.condition, _End(f"the condition of {step}", "BOOL", (1,), (1,))))
 
-    if (echoes := ensemble.outputs.keys() & ensemble.inputs.keys()) and _streams(ensemble, models):
+    echoes = ensemble.outputs.keys() & ensemble.inputs.keys()
+    if echoes and _streams(ensemble, models):
         raise ValueError(
             f"output {min(echoes)!r} has the name of an input, and its one value would end the "
             "stream after one response"
@@ -165,7 +170,8 @@ def _check_edges(ensemble: ModelConfig, models: Mapping[str, ModelConfig]) -> No
             )
         if source.datatype != reader.datatype:
             raise ValueError(f"tensor {tensor!r} differs in datatype: {source}, but {reader}")
-        # Between a model that batches and one that does not, either reading may be the right one.
+        # If only one of the two models batches, the shapes may match with or without the batch
+        # dimension, so accept either.
         if not (fits(source.dims, reader.dims) or fits(source.full_dims, reader.full_dims)):
             raise ValueError(f"tensor {tensor!r} differs in shape: {source}, but {reader}")
 
@@ -177,16 +183,16 @@ def _streams(config: ModelConfig, models: Mapping[str, ModelConfig]) -> bool:
     return any(_streams(models[s.model], models) for s in config.steps if s.model in models)
 
 
-def _inner_end(kind: str, spec: TensorSpec) -> _End:
+def _ensemble_end(kind: str, spec: TensorSpec) -> _End:
     """The ensemble's own inputs and outputs meet the graph on the model's side of a reshape."""
     return _End(f"the ensemble's {kind}", spec.datatype, spec.model_dims, spec.full_model_dims)
 
 
-def _outer_end(place: str, spec: TensorSpec) -> _End:
+def _step_end(place: str, spec: TensorSpec) -> _End:
     return _End(place, spec.datatype, spec.dims, spec.full_dims)
 
 
-def _check_order(ensemble: ModelConfig) -> None:
+def _check_no_cycle(ensemble: ModelConfig) -> None:
     writers = _writers(ensemble)
     graph = {
         str(step): [str(writers[t]) for t in step.tensors_read if t in writers]

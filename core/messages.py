@@ -24,7 +24,7 @@ REPLY_STREAM = "stream:"
 
 
 class CohortMember(Struct, array_like=True, omit_defaults=True):
-    """What is a request's own, among the others of its cohort."""
+    """The fields in which the requests of one cohort may differ."""
 
     key: str
     id: str = ""
@@ -40,9 +40,12 @@ class Request(Struct, array_like=True):
     docs/wire-format.md has the fields.
     """
 
+    #: Unique to this request. Responses and cancellations name it by this.
     key: str
+    #: Where its responses go: `REPLY_JOB`, or `REPLY_INBOX` or `REPLY_STREAM` with a name.
     reply: str
     inputs: dict[str, Tensor]
+    #: The caller's own label, which is echoed, and shown to the model.
     id: str = ""
     outputs: tuple[str, ...] = ()
     version: int | None = None
@@ -52,13 +55,15 @@ class Request(Struct, array_like=True):
     sequence_id: int | str | None = None
     sequence_start: bool = False
     sequence_end: bool = False
+    #: The inputs that were plain lists, sent before the model's datatypes were known.
     untyped: tuple[str, ...] = ()
     queue_timeout: float | None = None
+    #: How many of a stream's responses may be unacknowledged; 0 for no limit.
     window: int = 0
     #: The instances that wait for this request, outermost first, if one model has called another.
     callers: tuple[str, ...] = ()
     traceparent: str = ""
-    #: The request's spans are to hold their tensors.
+    #: Whether the request's spans record its tensors' data too.
     trace_tensors: bool = False
     #: Empty unless this is a cohort of several.
     members: tuple[CohortMember, ...] = ()
@@ -70,7 +75,8 @@ class Request(Struct, array_like=True):
     result_store: PayloadStore | None = None
     #: For an ensemble's steps: one more `Retry` would end the request, so they share no batch.
     is_last_attempt: bool = False
-    #: From a caller that can read large outputs in its consumer's memory. See transport/loans.py.
+    #: Set by a caller that can read large outputs from its consumer's shared memory. It refers to a
+    #: block that the caller frees once it has read them. See transport/loans.py.
     receipt: bytes | None = None
 
     @property
@@ -101,7 +107,7 @@ class Cost(NamedTuple):
     output_seconds: float = 0.0
 
 
-#: `Cost(*seconds)` at a third of the cost.
+#: Does what `Cost(*seconds)` does in a third of the time, by skipping NamedTuple's `__new__`.
 as_cost: Callable[[Iterable[float]], Cost] = partial(tuple.__new__, Cost)
 NO_COST = Cost()
 
@@ -114,21 +120,24 @@ class Result(Struct, array_like=True):
     parameters: Parameters | None = None
     cost: Cost = NO_COST
     version: int | None = None
+    #: The response's position in its stream, and whether it is the request's last.
     index: int = 0
     final: bool = True
     #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
     skipped: tuple[str, ...] = ()
-    #: The model sent a response with its final flag, though perhaps one with no outputs.
+    #: The model ended its stream with a response, even if an empty one, and not with a bare final
+    #: flag. A gateway then passes that response on.
     explicit: bool = False
     #: How many members of a cohort this answers. The cost is that of each.
     count: int = 1
-    #: This ends an ensemble whose last news was a step's `explicit` response.
+    #: On the end of an ensemble's stream: the last that its steps sent was an `explicit` response.
     step_explicit: bool = False
     #: This response of a stream lacks outputs, and no later one will make up for them.
     left_out: bool = False
 
     @property
     def size(self) -> int:
+        """The bytes in all of its outputs."""
         size = 0
         for tensor in self.outputs.values():
             size += len(tensor[2])

@@ -41,7 +41,11 @@ class ModelRequest:
         array: Callable[[Tensor], Array] = to_array,
         position: int = 0,
     ) -> None:
-        self._cohort, self._position, self._request = work, position, work.request
+        self._cohort = work
+        #: Which member of the cohort this request is.
+        self._position = position
+        self._request = work.request
+        #: Makes an array of a tensor.
         self._array = array
         self._parameters: Parameters | None = None
         #: This request's part of each input. The whole input if the model does not batch.
@@ -51,6 +55,7 @@ class ModelRequest:
 
     @property
     def _work(self) -> Work:
+        """This request alone. Looked up only on demand, since that divides the cohort."""
         return self._cohort.members()[self._position]
 
     @property
@@ -133,7 +138,10 @@ class ModelStream(ModelRequest):
         self._send(error, self)
 
     def _restart(self) -> None:
-        self._inputs, self._work.state, self.response_parameters = None, None, {}
+        """Forget what a failed step left behind, before the backend tries the stream again."""
+        self._inputs = None
+        self._work.state = None
+        self.response_parameters = {}
 
 
 class Model:

@@ -20,6 +20,8 @@ _Input: TypeAlias = tuple[str, str, Shape]
 
 
 class Normalized(Struct):
+    """A request that has passed its checks, as a scheduler needs it."""
+
     #: The inputs, in the shapes that the model takes.
     inputs: dict[str, Tensor]
     #: The batch size, or 1 for a model that does not batch.
@@ -41,6 +43,8 @@ class Layout(Struct, eq=False):
 
     rows: int
     batch_key: Hashable
+    #: The inputs that the model takes in another shape than they came in, with that shape.
+    #: `Normalized` explains the other fields.
     new_shapes: dict[str, Shape]
     outputs: tuple[str, ...]
     length: int
@@ -62,13 +66,16 @@ class Normalizer:
         batch_key = layout.batch_key
         if new_shapes := layout.new_shapes:
             inputs = inputs | {name: inputs[name].with_shape(s) for name, s in new_shapes.items()}
-        if self._shape_tensors:
+        if self._shape_tensors:  # A batch has one value of each, so their data must agree too.
             batch_key = (batch_key, *(inputs.get(name) for name in self._shape_tensors))
         level = self.config.queueing.level(request.priority)
         return Normalized(inputs, layout.rows, batch_key, layout.outputs, level, layout.length)
 
     def check(self, request: Request, inputs: dict[str, Tensor]) -> Layout:
-        """All that a producer needs. `inputs` are the request's, typed. Raises `InvalidRequest`."""
+        """Check a request without reshaping it, which is all that a producer needs.
+
+        `inputs` are the request's, with any untyped ones converted. Raises `InvalidRequest`.
+        """
         signature = []
         for name, (datatype, shape, _) in inputs.items():
             signature.append((name, datatype, shape))
@@ -84,6 +91,7 @@ class Normalizer:
             raise self._invalid(f"it is stateful, so a request must have 1 row, not {rows}")
 
     def _typed_inputs(self, request: Request) -> dict[str, Tensor]:
+        """The inputs, with each untyped one converted to the datatype that the model declares."""
         inputs = dict(request.inputs)
         for name in inputs.keys() & request.untyped & self.config.inputs.keys():
             try:
@@ -100,7 +108,8 @@ class Normalizer:
         self._check_names([name for name, _, _ in signature], outputs)
         rows: dict[str, int] = {}
         batch_key: list[tuple[str, Shape | None]] = []
-        new_shapes, length = {}, 0
+        new_shapes: dict[str, Shape] = {}
+        length = 0
         for name, datatype, shape in sorted(signature):
             spec = self.config.inputs[name]
             model_shape = self._model_shape(spec, datatype, shape)
@@ -131,12 +140,14 @@ class Normalizer:
                 raise self._invalid(f"there is no output {brief(name)}; {hint}")
 
     def _model_shape(self, spec: TensorSpec, datatype: str, shape: Shape) -> Shape:
+        """Check one input against its spec, and return the shape in which the model takes it."""
         if datatype != spec.datatype:
             raise self._invalid(f"input {spec.name!r} is {datatype} but must be {spec.datatype}")
         if spec.batched and spec.dims == (1,) and len(shape) == 1:
             shape = (*shape, 1)  # A plain list of values can only mean one for each row.
         if spec.batched and shape[:1] == (0,) and len(shape) == len(spec.full_dims):
-            # A step that was given no rows could not know the sizes of its own.
+            # An empty batch may come from a step that had no rows, and so gave 0 for each size
+            # that it could not know. Where the spec fixes a size, that replaces the 0.
             sizes = zip(shape, spec.full_dims, strict=True)
             shape = tuple(size or (0 if dim == ANY else dim) for size, dim in sizes)
         if not fits(spec.full_dims, shape):

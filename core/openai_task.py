@@ -10,8 +10,9 @@ from .datatypes import BF16, BYTES
 from .names import brief, suggest
 from .shapes import ANY
 
-EMBEDDINGS, GENERATE = "embeddings", "generate"
-#: What a model is taken to honour unless it lists its own.
+EMBEDDINGS = "embeddings"
+GENERATE = "generate"
+#: The sampling parameters that a model is assumed to honour, unless it lists its own.
 USUAL_SAMPLING = ("max_tokens", "temperature", "top_p", "seed", "stop")
 #: The optional inputs of Triton's vLLM backend that are set to true wherever a model has them.
 SWITCHES = (
@@ -23,7 +24,8 @@ SWITCHES = (
 
 _FIELDS = ("task", "input", "output", "sampling_parameters", "batch_concurrency")
 _FLOATS = ("FP16", BF16, "FP32", "FP64")
-#: The gateway reads these itself, or they ask for an answer of a shape that it cannot give.
+#: Fields of an OpenAI request that cannot be sampling parameters. The gateway reads them itself, or
+#: they ask for a form of answer that it cannot give.
 _NOT_SAMPLING = {
     *("model", "prompt", "messages", "stream", "stream_options", "max_completion_tokens"),
     *("n", "best_of", "echo", "logprobs", "top_logprobs", "tools", "functions"),
@@ -38,7 +40,8 @@ class OpenAiTask:
     output: TensorSpec
     #: The sampling parameters that the model honours.
     sampling: tuple[str, ...]
-    #: How many rows of batches may be queued or running, for each instance. None for the default.
+    #: How many rows of OpenAI batches may be queued or running, for each instance. None for the
+    #: default.
     batch_concurrency: int | None
 
 
@@ -77,6 +80,7 @@ def _declared_task(config: ModelConfig, section: Mapping[str, Any]) -> OpenAiTas
 def _tensor(
     section: Mapping[str, Any], field: str, usual: str, specs: Mapping[str, TensorSpec]
 ) -> TensorSpec:
+    """The tensor that the section names in `field`, or by default the one called `usual`."""
     if field not in section and usual not in specs:
         raise ValueError(f"batchline.openai needs `{field}`; {suggest('', specs)}")
     if type(name := section.get(field, usual)) is not str or name not in specs:

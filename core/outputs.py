@@ -40,7 +40,10 @@ def reshape_output(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Ten
 
 
 def with_bytes(config: ModelConfig, result: Result) -> Result:
-    """Copy in the outputs that have stayed where they were made. A failure if one is lost."""
+    """Replace each `Resident` output by a copy of its bytes, in place.
+
+    Returns the same result, or a failure if an output is no longer there to be read.
+    """
     try:
         for name, tensor in result.outputs.items():
             if type(data := tensor[2]) is not bytes and isinstance(data, Resident):

@@ -41,13 +41,14 @@ class Batching:
         allowed = tuple(ours.get("allowed_batch_sizes", ()))
         adaptive = ours.get("adaptive_batching", False)
         preferred = frozenset(section.get("preferred_batch_size", ()))
-        full = document["max_batch_size"]
+        max_size = document["max_batch_size"]
         return cls(
-            max_rows=allowed[-1] if allowed else max(1, full),
-            # The full size alone is Triton's default, and says nothing: a full batch never waits.
-            preferred_rows=frozenset() if full and preferred == {full} else preferred,
+            max_rows=allowed[-1] if allowed else max(1, max_size),
+            # Triton's default is to prefer only max_batch_size. That is the same as no preference,
+            # since a full batch never waits.
+            preferred_rows=frozenset() if max_size and preferred == {max_size} else preferred,
             max_delay_s=section.get("max_queue_delay_microseconds", 0) / 1e6,
-            merges=full > 0 and bool(section or sequence or adaptive),
+            merges=max_size > 0 and bool(section or sequence or adaptive),
             splits=ours.get("split_large_requests", False),
             allowed_rows=allowed,
             adaptive=adaptive,
@@ -69,10 +70,10 @@ class QueuePolicy:
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
         return cls(
-            document["max_queue_size"],
-            document["default_timeout_microseconds"] / 1e6 or None,
-            document["allow_timeout_override"],
-            document["timeout_action"] == "DELAY",
+            max_size=document["max_queue_size"],
+            default_timeout_s=document["default_timeout_microseconds"] / 1e6 or None,
+            allows_override=document["allow_timeout_override"],
+            delays=document["timeout_action"] == "DELAY",
         )
 
     def timeout_s(self, asked_s: float | None) -> float | None:
@@ -109,13 +110,13 @@ class Queueing:
         batches = document.get("batchline", {}).get("max_enqueued_batches", 0)
         levels = section.get("priority_levels", 0)
         return cls(
-            levels,
-            section["default_priority_level"] if levels else 0,
-            default_policy,
-            policies,
-            batches * Batching.from_document(document).max_rows,
-            section.get("preserve_ordering", False),
-            bool(batches or policies or default_policy != QueuePolicy()),
+            levels=levels,
+            default_level=section["default_priority_level"] if levels else 0,
+            default_policy=default_policy,
+            policies=policies,
+            max_rows=batches * Batching.from_document(document).max_rows,
+            preserves_order=section.get("preserve_ordering", False),
+            has_policies=bool(batches or policies or default_policy != QueuePolicy()),
         )
 
     def level(self, priority: int) -> int:
@@ -126,7 +127,11 @@ class Queueing:
 
 
 def rank(level: int, *, late: bool = False) -> int:
-    """The order of service. A level's delayed requests come after its others. 0 is before all."""
+    """A request's place in the order of service, lowest first.
+
+    Each priority level has two ranks. The second is for `late` requests: those that have outlasted
+    a queue timeout whose action is DELAY.
+    """
     return 2 * level + late
 
 
@@ -147,6 +152,7 @@ class Control:
     #: START, END, READY or CORRID.
     kind: str
     datatype: str
+    #: The values that stand for false and for true. Empty for CORRID, which is the sequence's id.
     false_true: tuple[Any, ...]
 
 
@@ -171,6 +177,7 @@ class Sequencing:
     direct: bool
     #: How many sequences an instance holds at once.
     slots: int
+    #: Triton's `max_sequence_idle_microseconds` and `minimum_slot_utilization`.
     idle_s: float
     min_utilization: float
     controls: tuple[Control, ...]

@@ -28,9 +28,12 @@ class StoredData:
     __slots__ = ("checksum", "id", "model", "size", "store")
 
     def __init__(self, store: str, model: str, id: str, size: int, checksum: int) -> None:
-        self.store, self.model, self.id = store, model, id
-        #: The checksum is a CRC-32.
-        self.size, self.checksum = size, checksum
+        self.store = store
+        self.model = model
+        self.id = id
+        self.size = size
+        #: A CRC-32 of the bytes.
+        self.checksum = checksum
 
     @property
     def name(self) -> str:
@@ -57,7 +60,7 @@ def references(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, StoredData]
 
 def has_references(tensors: Mapping[str, Tensor]) -> bool:
     data: Any
-    for _, _, data in tensors.values():  # noqa: SIM110 (every request comes this way)
+    for _, _, data in tensors.values():  # noqa: SIM110 (`any` is slower, on every request)
         if isinstance(data, StoredData):
             return True
     return False

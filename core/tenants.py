@@ -19,7 +19,7 @@ class TenantShare:
     max_queue_size: int = 0
 
 
-_PLAIN_SHARE = TenantShare()
+_DEFAULT_SHARE = TenantShare()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +40,11 @@ class Tenants:
     def share(self, tenant: str) -> TenantShare:
         """Requests with no tenant have a weight of 1 and no limit."""
         if not tenant:
-            return _PLAIN_SHARE
-        return self.listed.get(tenant) or self.listed.get(ANY_TENANT, _PLAIN_SHARE)
+            return _DEFAULT_SHARE
+        return self.listed.get(tenant) or self.listed.get(ANY_TENANT, _DEFAULT_SHARE)
 
     def weights(self) -> dict[str, float]:
-        """Empty if all are 1."""
+        """Each listed tenant's weight, or nothing if all of those are 1."""
         weights = {name: share.weight for name, share in self.listed.items()}
         return weights if any(weight != 1 for weight in weights.values()) else {}
 
@@ -57,34 +57,36 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._clock = 0.0
-        self._next: dict[str, float] = {}
+        #: The highest number of any work that has started.
+        self._virtual_time = 0.0
+        #: For each tenant, the least number that its next work can get.
+        self._next_turn: dict[str, float] = {}
 
     @property
     def is_shared(self) -> bool:
         """Whether more than one tenant has had a turn."""
-        return len(self._next) > 1
+        return len(self._next_turn) > 1
 
     def take(self, tenant: str, length: float) -> float:
         """The number of a tenant's next work. `length` is its requests divided by the weight."""
-        turn = self._next.get(tenant, 0.0)
-        if turn < self._clock:
-            turn = self._clock
-        if len(self._next) > _MAX_REMEMBERED:
-            self._next.clear()
-        self._next[tenant] = turn + length
+        turn = self._next_turn.get(tenant, 0.0)
+        if turn < self._virtual_time:
+            turn = self._virtual_time
+        if len(self._next_turn) > _MAX_REMEMBERED:
+            self._next_turn.clear()
+        self._next_turn[tenant] = turn + length
         return turn
 
     def start(self, turn: float) -> None:
         """The work with this number waits no longer."""
-        if turn > self._clock:
-            self._clock = turn
+        if turn > self._virtual_time:
+            self._virtual_time = turn
 
     def forget(self, tenant: str) -> None:
         """The tenant's work has been withdrawn, so its next need not wait behind that."""
-        self._next.pop(tenant, None)
+        self._next_turn.pop(tenant, None)
 
     def reset(self) -> None:
         """Nothing waits, so nobody is ahead or behind."""
-        self._clock = 0.0
-        self._next.clear()
+        self._virtual_time = 0.0
+        self._next_turn.clear()

@@ -21,11 +21,13 @@ from .shapes import Shape
 
 Array: TypeAlias = NDArray[Any]
 
-#: From this size on, a copy costs more than keeping track of where the bytes are.
+#: Data of this size counts as large: to copy it costs more than to pass a view or a reference.
 LARGE_BYTES = 2**16
 
 MAX_RANK = 32
-_MAX_EXTENT = 2**48  # A dimension of zero makes any shape empty, but numpy still has limits.
+#: Bounds the product of an empty tensor's other sizes. It has no data to bound them, and numpy
+#: refuses a shape that is too large even if it has no elements.
+_MAX_EXTENT = 2**48
 
 
 class TensorLost(Unavailable):
@@ -64,7 +66,7 @@ class Resident(ABC):
 
 if TYPE_CHECKING:
     _Data: TypeAlias = bytes
-else:  # A decoder goes by this, and must let a `Resident` through.
+else:  # msgspec checks this type when it decodes a `Tensor`, and must let references through.
     _Data = Any
 
 
@@ -79,7 +81,7 @@ class Tensor(NamedTuple):
         return self if shape == self.shape else Tensor(self.datatype, shape, self.data)
 
 
-#: `Tensor(*parts)` at a third of the cost, for the paths that every request takes.
+#: Does what `Tensor(*parts)` does in a third of the time, for the paths that every request takes.
 as_tensor: Callable[[tuple[str, Shape, bytes]], Tensor] = partial(tuple.__new__, Tensor)
 
 
@@ -130,7 +132,7 @@ def checked_datatype(array: Array) -> str:
 
 
 def from_array(array: Array) -> Tensor:
-    datatype = datatype_of(array.dtype) or checked_datatype(array)
+    datatype = datatype_of(array.dtype) or checked_datatype(array)  # The latter only raises.
     if datatype == BYTES:
         return Tensor(BYTES, array.shape, pack_elements(array.flat))
     if array.dtype.byteorder == ">":

@@ -4,8 +4,9 @@ import re
 import secrets
 from typing import Any, NamedTuple, Self
 
-#: The parent of a trace that starts with us.
+#: The parent span's id in a trace that Batchline has begun itself. W3C forbids an id of zeros.
 NO_PARENT = "f" * 16
+#: Version (never ff), trace id, parent span id, flags, and whatever a later version adds.
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
@@ -17,6 +18,7 @@ class Parent(NamedTuple):
     def parse(cls, traceparent: str) -> Self | None:
         """None unless it is sampled. As W3C says, one that cannot be read is ignored."""
         found = _TRACEPARENT.fullmatch(traceparent)
+        # An id of zeros is invalid, and the lowest flag is "sampled".
         if found and int(found[1], 16) and int(found[2], 16) and int(found[3], 16) & 1:
             return cls(found[1], found[2])
         return None
@@ -48,11 +50,11 @@ class Span(NamedTuple):
     started_s: float
     ended_s: float
     error: str | None
-    #: The rest is only for a model: its batch's input, compute and output times,
+    #: An ensemble's span has none of the next four. The batch's input, compute and output times.
     phases_s: tuple[float, ...] = ()
-    #: which of the instance's batches it was in, and that batch's requests and rows,
+    #: The batch's number in its instance, and how many requests and rows it had.
     batch: tuple[int, ...] = ()
-    #: and each tensor's datatype, shape, and bytes if those were asked for.
+    #: Each tensor's datatype and shape, and its bytes if those were asked for.
     inputs: dict[str, Any] | None = None
     outputs: dict[str, Any] | None = None
     #: Only for a stream: how many of its responses had outputs. `outputs` has each one's last.

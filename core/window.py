@@ -2,6 +2,7 @@
 
 from collections import deque
 
+#: A sender waits once this many responses, or this many bytes, are unacknowledged.
 DEFAULT_WINDOW = 256
 WINDOW_BYTES = 4 * 2**20
 #: How many streams an instance may have open, counting those that wait for their readers.
@@ -16,7 +17,8 @@ class Window:
         self._sizes: deque[int] = deque()
         self._bytes = 0
         self.acknowledged = 0
-        #: Always true while nothing is in flight, so a response of any size gets through.
+        #: Whether another response may be sent. True while none is unacknowledged, so a response
+        #: of any size gets through.
         self.is_open = True
 
     def add(self, size: int) -> None:

@@ -15,11 +15,14 @@ from ..tensor import Resident, Tensor, typed_data_size, with_data
 FORMAT_VERSION = 1
 #: Half of what Redis takes in one argument by default; beyond that it just hangs up.
 MAX_MESSAGE_BYTES = 256 * 2**20
-#: The MessagePack extension types of a reference to a tensor's data: in memory, and in a store.
-REFERENCE, STORED = 1, 2
+#: The MessagePack extension type of a reference to a tensor's data in shared memory.
+REFERENCE = 1
+#: The extension type of a reference to a tensor's data in a payload store.
+STORED = 2
 #: From this size on, a reference costs less than sending a tensor through Redis and its log.
 LENT_BYTES = 2**14
-#: Is in the error with which a consumer of any release answers a reference that it cannot read.
+#: A consumer of any release puts this text in its error if it cannot read a reference. Clients look
+#: for it, and then send the bytes instead, so it must not change.
 NEEDS_BYTES = "needs binary data"
 
 
@@ -27,14 +30,15 @@ class Lent:
     """Stands for a tensor's data in a message that is to carry only this encoded `reference`."""
 
     def __init__(self, reference: bytes, size: int) -> None:
-        self.reference, self._size = reference, size
+        self.reference = reference
+        self._size = size
 
     def __len__(self) -> int:
         return self._size
 
 
 def plain(value: object) -> object:
-    """For what MessagePack cannot pack by itself. Raises `TensorLost`."""
+    """The encoder's hook: turns what it cannot pack into something it can. Raises `TensorLost`."""
     if isinstance(value, Resident):
         return value.read()
     if isinstance(value, Lent):
@@ -53,7 +57,7 @@ _decode_stored = msgspec.msgpack.Decoder(tuple[str, str, str, int, int]).decode
 
 
 def unpack(payload: bytes | memoryview) -> Any:
-    """Unlike msgspec, this library can give arrays as tuples without knowing what is in them."""
+    """Decode with no schema, giving arrays as tuples. msgpack can do that, and msgspec cannot."""
     return msgpack.unpackb(payload, use_list=False)
 
 
@@ -74,8 +78,10 @@ def decode_stored(encoded: bytes | memoryview) -> StoredData:
 
 
 def checked_stored(tensor: Tensor, encoded: Ext) -> Tensor:
+    """The tensor with a `StoredData` as its data. Raises `ValueError` unless the size fits."""
     datatype, shape, _ = tensor
-    reference, size = decode_stored(bytes(encoded.data)), typed_data_size(datatype, shape)
+    reference = decode_stored(bytes(encoded.data))
+    size = typed_data_size(datatype, shape)  # For BYTES, only a lower bound.
     if reference.size < size or (reference.size > size and datatype != BYTES):
         raise ValueError(f"has {reference.size} bytes but {datatype} {list(shape)} needs {size}")
     return with_data(tensor, cast(bytes, reference))

@@ -35,7 +35,7 @@ from .packing import (
     unpack,
 )
 
-#: Opens a reference by its encoding, or gives None.
+#: Opens an encoded reference to shared memory. It returns None if this process cannot.
 Resolver: TypeAlias = Callable[[bytes], Resident | None]
 _is_name = re.compile(NAME_PATTERN).fullmatch
 _is_reply = re.compile(f"{REPLY_JOB}|(?:{REPLY_INBOX}|{REPLY_STREAM}){NAME_PATTERN}").fullmatch
@@ -45,8 +45,10 @@ _Duration: TypeAlias = Annotated[float, msgspec.Meta(gt=0, lt=_LONGEST_S)]
 
 
 class MalformedRequest(Exception):
-    """Bytes that are not a valid request. `sender` is set if they did say where to answer. It has
-    members only if a cohort's one fault is a reference that cannot be read.
+    """Bytes that are not a valid request.
+
+    `sender` is a request with no inputs, to which `error` can be sent, or None if the bytes did not
+    say where to answer. It has members only if a cohort failed on a reference that cannot be read.
     """
 
     def __init__(self, error: BatchlineError, sender: Request | None = None) -> None:
@@ -55,7 +57,7 @@ class MalformedRequest(Exception):
         self.sender = sender
 
 
-class _Unreadable(ValueError):
+class _UnreadableReference(ValueError):
     """An input is a reference that cannot be read here."""
 
 
@@ -92,8 +94,10 @@ _decode_request = msgspec.msgpack.Decoder(_Request).decode
 
 
 def may_refer(request: Request) -> bool:
-    """Whether references may stand for the request's inputs and outputs. Only a caller that waits
-    can send it again if one fails, and a sequence's request would then have lost its place.
+    """Whether references to shared memory may stand for the request's inputs and outputs.
+
+    If a reference cannot be read, the request must be sent again with bytes. Only a caller that
+    waits can do that, and a sequence's request would lose its place in the sequence.
     """
     is_special = request.sequence_id or request.untyped or request.trace_tensors
     return request.reply.startswith(REPLY_INBOX) and not is_special
@@ -160,6 +164,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
     """Read bytes that anyone may have written. Raises nothing but `MalformedRequest`."""
     try:
         given = _decode_request(payload)
+        # These two errors need no message, since `_raise_malformed` finds the fault again.
         if not (_is_name(given.key) and _is_reply(given.reply)):
             raise ValueError
         if given.tenant is not None and not _is_name(given.tenant):
@@ -169,7 +174,7 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
         if given.members:
             _check_members(given)
     except (ValueError, RecursionError) as error:
-        _name_the_fault(payload, error)
+        _raise_malformed(payload, error)
     request = Request(
         given.key,
         given.reply,
@@ -199,11 +204,12 @@ def decode_request(payload: bytes, resolve: Resolver | None = None) -> Request:
     for name, (datatype, shape, data) in given.inputs.items():
         try:
             size = count * typed_data_size(datatype, shape)
+            # Numeric bytes of the right length, the usual case, need no further check.
             if type(data) is not bytes or datatype == BYTES or len(data) != size:
                 request.inputs[name] = _checked_input(request, name, resolve)
         except ValueError as error:
             sender = Request(given.key, given.reply, {}, request.id)
-            if isinstance(error, _Unreadable):
+            if isinstance(error, _UnreadableReference):
                 sender.members = given.members
             raise MalformedRequest(InvalidRequest(f"input {brief(name)} {error}"), sender) from None
     return request
@@ -226,6 +232,7 @@ def _check_members(given: _Request) -> None:
 
 
 def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Tensor:
+    """Check one input in full, and open it if it is a reference. Raises `ValueError`."""
     tensor = request.inputs[name]
     datatype, shape, data = tensor
     if request.members:
@@ -243,11 +250,15 @@ def _checked_input(request: Request, name: str, resolve: Resolver | None) -> Ten
                 return with_data(tensor, checked_tensor(datatype, shape, bytes(resident)).data)
         elif len(resident) == typed_data_size(datatype, shape):
             return with_data(tensor, resident)
-    raise _Unreadable(f"{NEEDS_BYTES}, not a reference that cannot be read here")
+    raise _UnreadableReference(f"{NEEDS_BYTES}, not a reference that cannot be read here")
 
 
-def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
-    """Say in the format's own terms why these bytes were refused, and to whom, if they tell."""
+def _raise_malformed(payload: bytes, decode_error: Exception) -> NoReturn:
+    """Raise the `MalformedRequest` for a payload that `decode_request` has refused.
+
+    The payload is read again with no schema, to find out whom to answer, and to give a clearer
+    message than msgspec does. That of `decode_error` is used only if no other fault is found.
+    """
     try:
         fields = unpack(payload)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -257,12 +268,12 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
             sender = _sender(found.key, found.reply, found.id)
         except (ValueError, RecursionError, MalformedRequest):
             raise _malformed(f"not MessagePack ({fault})") from None
-        words = f"the request cannot be read ({fault}); send data as bin, and keys as str"
-        raise MalformedRequest(InvalidRequest(words), sender) from None
+        message = f"the request cannot be read ({fault}); send data as bin, and keys as str"
+        raise MalformedRequest(InvalidRequest(message), sender) from None
     if type(fields) is not dict:
         raise _malformed(f"a MessagePack {type(fields).__name__} and not a map")
     sender = _sender(fields.get("key"), fields.get("reply"), fields.get("id"))
-    problem: BatchlineError = InvalidRequest(str(refusal))
+    problem: BatchlineError = InvalidRequest(str(decode_error))
     try:
         if (version := fields.get("v")) != FORMAT_VERSION:
             problem = Unsupported(
@@ -281,7 +292,7 @@ def _name_the_fault(payload: bytes, refusal: Exception) -> NoReturn:
 
 
 class _Sender(msgspec.Struct):
-    """Can be read from a request whose other fields cannot, since those are skipped."""
+    """The fields that say whom to answer. msgspec skips the others, so those may be invalid."""
 
     key: str
     reply: str

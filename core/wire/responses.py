@@ -13,8 +13,8 @@ from ..stored import has_references
 from ..tensor import Tensor
 from .packing import FORMAT_VERSION, checked_stored, pack
 
-#: That of a response with outputs in a payload store. A client that could not fetch them takes it
-#: for a later format, and says so.
+#: The format version of a response with outputs in a payload store. A client that is too old to
+#: fetch them does not know this version, and so asks to be upgraded.
 _STORED_VERSION = 2
 
 
@@ -82,6 +82,8 @@ def encode_responses(requests: Sequence[Request], result: Result) -> list[bytes]
         fields["keys"] = [member.key for member in members]
     if len(requests) == 1:
         return [pack(fields)]
+    # One message serves as a template: each request's key, id and data are written into it in turn.
+    # Its tensors are lists, [datatype, shape, data], so that their data can be replaced.
     outputs = fields["outputs"] = {name: list(tensor) for name, tensor in result.outputs.items()}
     cuts = range(len(requests) + 1)
     columns = [(outputs[name], divide_data(t, cuts)) for name, t in result.outputs.items()]
@@ -105,7 +107,7 @@ def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
     try:
         response = _decode_response(payload)
     except msgspec.ValidationError:
-        response = _known_part(payload)
+        response = _decode_later_release(payload)
     if response.v != FORMAT_VERSION:
         error = Unsupported(f"the response has format version {response.v}; upgrade this client")
         return (response.key,), "", Result({}, error)
@@ -117,9 +119,9 @@ def decode_responses(payload: bytes) -> tuple[Sequence[str], str, Result]:
         response.version,
         response.index,
         response.final,
-        (),
+        (),  # `skipped`
         response.explicit,
-        len(response.keys) or 1,
+        len(response.keys) or 1,  # `count`
         response.step_explicit,
         response.left_out,
     )
@@ -142,7 +144,10 @@ def stored_outputs(payload: bytes) -> dict[str, Tensor] | None:
 
 
 def with_outputs(payload: bytes, outcome: dict[str, Tensor] | BatchlineError) -> bytes:
-    """The plain form of a response whose `stored_outputs` are fetched, or cannot be."""
+    """Rewrite a response that has `stored_outputs` as an ordinary one.
+
+    `outcome` is the fetched outputs, or the error that fetching them ended with.
+    """
     fields = msgspec.msgpack.decode(payload) | {"v": FORMAT_VERSION, "outputs": outcome}
     if isinstance(outcome, BatchlineError):
         fields |= {"outputs": {}, "error": error_fields(outcome)}
@@ -154,11 +159,11 @@ def error_fields(error: BatchlineError) -> tuple[str, str]:
     return error.code, str(error).encode(errors="backslashreplace").decode()
 
 
-def _known_part(payload: bytes) -> _Response:
+def _decode_later_release(payload: bytes) -> _Response:
     """What can be read of a later release's response, with its other version or longer arrays."""
     envelope = _decode_envelope(payload)
     if envelope.v != FORMAT_VERSION:
-        return _Response(envelope.v, envelope.key, "", 0, True)
+        return _Response(envelope.v, envelope.key, id="", index=0, final=True)
     fields = msgspec.msgpack.decode(payload)
     for name, length in (("cost", len(NO_COST)), ("error", 2)):
         if isinstance(fields.get(name), list):
