@@ -24,7 +24,7 @@ _URL = re.compile(
     r"(?:(?P<login>[^/?#]*)@)?(?P<hosts>[^/?#]*)(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?"
 )
 _NODE = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]*))(?::(?P<port>[0-9]{1,5}))?")
-_FORMS = (
+_URL_HELP = (
     "a Redis URL looks like redis://host:6379, rediss://host:6379, unix:///path, "
     "redis+sentinel://host:26379,host:26379/name or redis+cluster://host:6379,host:6379, "
     "with any of / ? # & % in a password percent-encoded"
@@ -42,8 +42,10 @@ _OPTIONS = (
     *_TLS_OPTIONS,
 )
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-#: The default `outage_timeout`: enough for a restart, or a failover with Redis's defaults.
-_RESTART_S, _FAILOVER_S = 10.0, 60.0
+#: The default `outage_timeout` for a single server: enough for it to restart.
+_RESTART_S = 10.0
+#: The default with Sentinel or Cluster: enough for a failover under Redis's default settings.
+_FAILOVER_S = 60.0
 
 
 class Node(NamedTuple):
@@ -79,16 +81,16 @@ class Address:
     durability: Durability | None
     #: How long callers are kept waiting for a Redis that has gone.
     outage_timeout_s: float
-    _shown: str
+    _redacted_url: str
 
     @classmethod
     def parse(cls, url: str) -> Self:
         """Raises `ValueError`, whose message never holds the URL: it may have a password."""
         if not (parts := _URL.fullmatch(url)):
-            raise ValueError(_FORMS)
+            raise ValueError(_URL_HELP)
         kind = cast(Kind, parts["kind"] or ("unix" if parts["scheme"] == "unix" else "single"))
         tls = parts["scheme"].startswith("rediss")
-        nodes, service, db = _place(kind, parts["hosts"], parts["path"])
+        nodes, service, db = _parse_location(kind, parts["hosts"], parts["path"])
         query = _Query(parts["query"] or "", kind, tls)
         namespace = query.get("namespace", "batchline")
         if not is_safe_name(namespace):
@@ -108,21 +110,23 @@ class Address:
             raise ValueError("a cluster has only db 0; use ?namespace= to keep deployments apart")
         sentinel = shared | {n: query.get(f"sentinel_{n}") for n in ("username", "password")}
 
-        replicas, fsync = query.count("wait_replicas", 0), query.truth("wait_fsync")
+        replicas = query.count("wait_replicas", 0)
+        fsync = query.truth("wait_fsync")
         durability = Durability(replicas, fsync, query.seconds("wait_timeout", 5.0, most=20))
+        default_outage_s = _FAILOVER_S if kind in ("sentinel", "cluster") else _RESTART_S
         shown = f"{parts['scheme']}://{parts['hosts']}{parts['path']}"
         return cls(
-            url,
-            namespace,
-            kind,
-            nodes,
-            service,
-            tls,
-            options,
-            sentinel,
-            durability if replicas or fsync else None,
-            query.seconds("outage_timeout", _FAILOVER_S if parts["kind"] else _RESTART_S, most=300),
-            shown if namespace == "batchline" else f"{shown}?namespace={namespace}",
+            url=url,
+            namespace=namespace,
+            kind=kind,
+            nodes=nodes,
+            service=service,
+            tls=tls,
+            options=options,
+            sentinel_options=sentinel,
+            durability=durability if replicas or fsync else None,
+            outage_timeout_s=query.seconds("outage_timeout", default_outage_s, most=300),
+            _redacted_url=shown if namespace == "batchline" else f"{shown}?namespace={namespace}",
         )
 
     @classmethod
@@ -143,21 +147,21 @@ class Address:
 
     def __repr__(self) -> str:
         """The URL without its credentials, for logs and errors."""
-        return self._shown
+        return self._redacted_url
 
 
-def _place(kind: Kind, hosts: str, path: str) -> tuple[tuple[Node, ...], str, int]:
+def _parse_location(kind: Kind, hosts: str, path: str) -> tuple[tuple[Node, ...], str, int]:
     """The nodes, the Sentinels' name for the master, and the database."""
     if kind == "unix":
         if hosts or not path:
-            raise ValueError(_FORMS)
+            raise ValueError(_URL_HELP)
         return (Node(unquote(path), 0),), "", 0
     nodes = []
     for text in hosts.split(","):
         node = _NODE.fullmatch(text)
         port = int(node["port"] or (26379 if kind == "sentinel" else 6379)) if node else 0
         if not node or not 0 < port < 2**16:
-            raise ValueError(_FORMS)
+            raise ValueError(_URL_HELP)
         nodes.append(Node(unquote(node["v6"] or node["name"]) or "localhost", port))
     service, db = "", path.strip("/")
     if kind == "sentinel":
@@ -165,7 +169,7 @@ def _place(kind: Kind, hosts: str, path: str) -> tuple[tuple[Node, ...], str, in
     # An `@` here is the end of a password that has a slash in it.
     faulty = "@" in path or (db and not db.isdecimal()) or (kind == "sentinel" and not service)
     if faulty or (kind == "single" and len(nodes) > 1):
-        raise ValueError(_FORMS)
+        raise ValueError(_URL_HELP)
     return tuple(nodes), unquote(service), int(db or 0)
 
 
@@ -175,8 +179,9 @@ class _Query(dict[str, str]):
     def __init__(self, text: str, kind: Kind, tls: bool) -> None:
         super().__init__(parse_qsl(text, keep_blank_values=True))
         for name, value in list(self.items()):
+            # The unknown name may be the tail of a password, so this message must not quote it.
             if name not in _OPTIONS and ("@" in text or "password=" in text):
-                raise ValueError(f"the URL has an unknown option, or a cut password: {_FORMS}")
+                raise ValueError(f"the URL has an unknown option, or a cut password: {_URL_HELP}")
             if name not in _OPTIONS:
                 raise ValueError(f"the URL has no option {brief(name)}; {suggest(name, _OPTIONS)}")
             if name.startswith("ssl_") and not tls:

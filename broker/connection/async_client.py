@@ -21,7 +21,8 @@ from .pools import AsyncConnectionPool
 from .resp import REPLY_TIMEOUT_S, BlockingConnection
 from .topology import Topology, is_outage
 
-_TIDYING_S = 2.0
+#: How long `close` may spend on deleting the client's keys.
+_CLEANUP_TIMEOUT_S = 2.0
 
 
 class AsyncRedisClient:
@@ -37,25 +38,30 @@ class AsyncRedisClient:
         self._pool = AsyncConnectionPool(address)
         self._topology = Topology(address, self._pool.cut)
         weakref.finalize(self, self._topology.close)
-        self._refuses_calls = self._reached = False
+        self._refuses_calls = False
+        self._has_reached_redis = False
         #: For each hash tag that is out of reach: since when, and when it was last tried.
         self._outages: dict[str, tuple[float, float]] = {}
         #: For each hash tag, how many calls have failed and are being repeated.
         self._repeating: Counter[str] = Counter()
 
     def expect_outages(self, timeout_s: float) -> None:
-        """For a process that has reached this Redis by other means, and can wait this long."""
+        """Wait out outages of up to `timeout_s`, even before the first call has succeeded.
+
+        For a process that knows from another connection that the address is right.
+        """
         self.address = dataclasses.replace(self.address, outage_timeout_s=timeout_s)
-        self._reached = True
+        self._has_reached_redis = True
 
     def refuse_calls(self) -> None:
+        """Make calls fail from now on, at their next try, unless they are marked `last`."""
         self._refuses_calls = True
 
     async def close(self, garbage: Sequence[Sequence[str]] = ()) -> None:
         """Delete these keys if that can be done, and hang up. Each group has one hash tag."""
         with contextlib.suppress(redis.RedisError, OSError):
-            async with asyncio.timeout(_TIDYING_S):
-                for keys in garbage if self._reached else ():
+            async with asyncio.timeout(_CLEANUP_TIMEOUT_S):
+                for keys in garbage if self._has_reached_redis else ():
                     await self.exchange([("UNLINK", *keys)])
         self._topology.close()
         await self._pool.close()
@@ -86,41 +92,45 @@ class AsyncRedisClient:
     ) -> T:
         """Run `action`, whose argument says whether an earlier try may have reached Redis.
 
-        An action that is safe to repeat gives one of its keys as `retry_key`.
+        Only an action that is safe to repeat gives one of its keys as `retry_key`. It is then
+        repeated through an outage. With `last`, it runs even after `refuse_calls`.
         """
-        again = False
+        is_repeat = False
         try:
             while last or not self._refuses_calls:
                 try:
-                    outcome = await action(again)
+                    outcome = await action(is_repeat)
                 except redis.OutOfMemoryError:
                     raise Overloaded(f"Redis at {self.address} is at its maxmemory") from None
                 except (redis.RedisError, OSError) as error:
-                    may_wait = retry_key and self._reached and is_outage(error)
+                    may_wait = retry_key and self._has_reached_redis and is_outage(error)
                     if not (may_wait and self._note_outage(retry_key) > 0):
                         raise Unavailable(describe_fault(self.address, error)) from None
                 else:
                     if self._outages:
-                        self._outages.pop(_tag(retry_key), None)
+                        self._outages.pop(_hash_tag(retry_key), None)
                     return outcome
-                if not again:
-                    again = True
-                    self._repeating[_tag(retry_key)] += 1
+                if not is_repeat:
+                    is_repeat = True
+                    self._repeating[_hash_tag(retry_key)] += 1
                 await asyncio.sleep(RETRY_PAUSE_S)
         finally:
-            if again:
-                self._repeating -= Counter([_tag(retry_key)])
+            if is_repeat:
+                self._repeating -= Counter([_hash_tag(retry_key)])
         raise Unavailable("the client was closed")
 
     def _note_outage(self, key: str) -> float:
         """Record that the key is out of reach now, and return the seconds left to wait for it.
 
-        Calls to one slot share one `outage_timeout`, or each in line would wait all of it.
+        Calls with one hash tag share one `outage_timeout`. Otherwise calls that are made one after
+        another would each wait for the whole of it.
         """
-        tag, now_s, timeout_s = _tag(key), time.monotonic(), self.address.outage_timeout_s
+        tag = _hash_tag(key)
+        now_s = time.monotonic()
+        timeout_s = self.address.outage_timeout_s
         since_s, tried_s = self._outages.get(tag, (now_s, now_s))
         if tag not in self._repeating and now_s - tried_s > timeout_s + REPLY_TIMEOUT_S:
-            since_s = now_s  # That was another outage.
+            since_s = now_s  # The record is of an earlier outage, which nobody waits for.
         self._outages[tag] = since_s, now_s
         return timeout_s - (now_s - since_s)
 
@@ -140,6 +150,7 @@ class AsyncRedisClient:
         arguments: Sequence[Argument],
         then: Sequence[Command] = (),
     ) -> list[Any]:
+        """Like `exchange`, for a script that is followed by the commands in `then`."""
         try:
             return await self.exchange([script.by_hash(keys, arguments), *then])
         except redis.exceptions.NoScriptError:
@@ -157,16 +168,20 @@ class AsyncRedisClient:
                 if (pause_s := topology.detour(error, node, detours)) is None:
                     raise
             await asyncio.sleep(pause_s)
-        self._reached = True
+        self._has_reached_redis = True
         if self._outages:
             self._forget_outages(node)
         return replies
 
     async def refuses(self, key: str, size: int) -> bool:
-        """Whether this size is over the `proto-max-bulk-len` of the key's server. A no is slow."""
+        """Whether this size is over the `proto-max-bulk-len` of the key's server.
+
+        If it is not, the answer takes half a second: see `BlockingConnection.refuses`.
+        """
         connection = BlockingConnection(self.address, lambda: self._topology.locate([(key,)]))
         return await asyncio.to_thread(connection.refuses, size)
 
 
-def _tag(key: str) -> str:
+def _hash_tag(key: str) -> str:
+    """The key up to its closing brace. Keys that agree in this are on the same server."""
     return key.partition("}")[0]

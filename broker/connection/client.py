@@ -28,6 +28,7 @@ RedisError = redis.RedisError
 #: How long to leave a Redis alone after it has failed.
 RETRY_PAUSE_S = 0.2
 
+#: `refresh_clock` asks Redis for the time at most this often.
 _CLOCK_REFRESH_S = 60.0
 
 
@@ -47,6 +48,7 @@ class RedisClient:
         self.pool = ConnectionPool(address)
         self._topology = Topology(address, self.pool.cut)
         weakref.finalize(self, self._topology.close)
+        #: Redis's clock minus `time.monotonic()`. Until Redis is asked, the host's clock stands in.
         self._clock_offset_s = time.time() - time.monotonic()
         self._clock_read_s = -math.inf
 
@@ -76,8 +78,10 @@ class RedisClient:
     def try_to_send(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument]
     ) -> BlockingConnection | None:
-        """Begin a script that is safe to repeat, whose reply `pool.receive` gives. If there is no
-        connection, or that reply is an error, `run` the script: only that finds a way round.
+        """Send a script that is safe to repeat, and do not wait. `pool.receive` reads the reply.
+
+        If this returns None, or the reply is an error, the caller must `run` the script: only that
+        follows redirections, and loads a script that the server does not have.
         """
         command = script.by_hash(keys, arguments)
         try:
@@ -122,6 +126,7 @@ class RedisClient:
             raise Oversized(f"{size} bytes, which is over Redis's proto-max-bulk-len") from None
 
     def _read_clock(self) -> tuple[float, float]:
+        """The seconds that the round trip took, and the offset of Redis's clock that it shows."""
         before = time.monotonic()
         seconds, microseconds = self.call("TIME")
         after = time.monotonic()

@@ -32,7 +32,7 @@ _SETTINGS = {
     "save": "",
     "appendonly": "yes",
     "appendfsync": "everysec",
-    # Plain commands load in any server. Snapshots do not: Redis and Valkey each have their own.
+    # Keep the log as plain commands, which Redis and Valkey both load. Their snapshots differ.
     "aof-use-rdb-preamble": "no",
     "maxmemory-policy": "noeviction",
     "loglevel": "warning",
@@ -77,10 +77,11 @@ class EmbeddedRedis:
         self.address = Address.parse(f"unix://{quote(str(self._socket))}")
 
     def start(self, give_up: Callable[[], bool]) -> None:
-        """Returns once the server has loaded its data and answers."""
+        """Returns once the server has loaded its data and answers, or once `give_up` says so."""
         settings = _SETTINGS | {"dir": str(self._directory), "unixsocket": str(self._socket)}
         options = [part for name, value in settings.items() for part in (f"--{name}", value)]
-        # The server holds this lock, so a predecessor that is still writing its log is waited for.
+        # The server inherits this lock. So if an earlier server is still writing its append-only
+        # file, the new one is not started until that has exited.
         with (self._directory / "redis.lock").open("w") as lock:
             while not try_lock(lock):
                 if give_up():

@@ -1,4 +1,7 @@
-"""Connections by server, for threads and for asyncio. Any thread may cut those to one server."""
+"""Pools of connections by server: one for threads, and one for asyncio.
+
+After a failover, `Topology`'s thread calls `cut`, which breaks the connections to the old master.
+"""
 
 import asyncio
 import contextlib
@@ -32,6 +35,7 @@ class ConnectionPool:
         self._lock = threading.Lock()
 
     def make(self, locate: Callable[[], Node]) -> BlockingConnection:
+        """A new connection, which `cut` can reach. It connects when it is first used."""
         connection = BlockingConnection(self._address, locate)
         with self._lock:
             self._all.add(connection)
@@ -62,7 +66,7 @@ class ConnectionPool:
             self._idle[connection.node].append(connection)
 
     def cut(self, node: Node) -> None:
-        """Whoever waits for this server wakes with an error."""
+        """Break each connection to this server, so that whoever waits on one gets an error."""
         with self._lock:
             for connection in self._all:
                 if connection.node == node:
@@ -74,6 +78,7 @@ class ConnectionPool:
             self._close_idle(node)
 
     def _close_idle(self, node: Node) -> None:
+        # Another thread may take a connection at any time, so pop until that fails.
         with contextlib.suppress(IndexError):
             while True:
                 self._idle[node].pop().disconnect()
@@ -100,7 +105,7 @@ class AsyncConnectionPool:
         return replies
 
     def cut(self, node: Node) -> None:
-        """Whoever waits for this server wakes with an error."""
+        """As `ConnectionPool.cut`. Any thread may call it: the work is done on the event loop."""
 
         def abort() -> None:
             for connection, its_node in self._all.items():
@@ -134,16 +139,17 @@ class AsyncConnectionPool:
         return None
 
     async def _connect(self, node: Node) -> AsyncConnection:
-        theirs = new_connection(redis.asyncio, self._address, node, None)
+        redis_py = new_connection(redis.asyncio, self._address, node, None)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 with hiding_password():
-                    await theirs.connect()
+                    await redis_py.connect()
         except BaseException:
-            await theirs.disconnect(nowait=True)
+            await redis_py.disconnect(nowait=True)
             raise
-        connection = AsyncConnection(theirs)
-        self._all[connection], self._loop = node, asyncio.get_running_loop()
+        connection = AsyncConnection(redis_py)
+        self._all[connection] = node
+        self._loop = asyncio.get_running_loop()
         return connection
 
     def _discard(self, connection: AsyncConnection) -> None:

@@ -27,13 +27,15 @@ REPLY_TIMEOUT_S = 30.0
 #: In a command with more arguments, looking for a large one would cost more than it could save.
 _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
-#: The least that Redis lets `proto-max-bulk-len` be, and how long it gets to object to a size.
-_LEAST_BULK_BYTES, _OBJECTION_S = 2**20, 0.5
-_SILENCE = "it did not answer"
+#: The lowest `proto-max-bulk-len` that Redis allows, so no server refuses a smaller argument.
+_LEAST_BULK_BYTES = 2**20
+#: How long `BlockingConnection.refuses` waits for the server to reject a size.
+_SIZE_PROBE_TIMEOUT_S = 0.5
+_TIMEOUT_MESSAGE = "it did not answer"
 
 
 def new_connection(library: Any, address: Address, node: Node, timeout_s: float | None) -> Any:
-    """A connection of `redis` or of `redis.asyncio`. It has no retries, which repeat writes."""
+    """A connection of `redis` or of `redis.asyncio`. It never retries: that could write twice."""
     timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
     settings = {"protocol": 2, "driver_info": None, **timeouts, **address.options}
     if address.kind == "unix":
@@ -44,7 +46,7 @@ def new_connection(library: Any, address: Address, node: Node, timeout_s: float 
 
 @contextlib.contextmanager
 def hiding_password() -> Iterator[None]:
-    """For logging in. A server that lacks AUTH repeats the command's arguments in its error."""
+    """Keeps the password out of a login's error: a server that lacks AUTH quotes its arguments."""
     try:
         yield
     except redis.RedisError as error:
@@ -67,8 +69,10 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
 
 
 def may_be_oversized(error: redis.RedisError, size: int) -> bool:
-    """Whether to ask `refuses`. Redis hangs up on such an argument, often before we read why.
-    Redis 8.8 may instead fall silent.
+    """Whether an argument of `size` bytes may have caused this error, by being over the server's
+    `proto-max-bulk-len`. Only `BlockingConnection.refuses` can tell for sure.
+
+    Redis hangs up on such an argument, often before we read why. Redis 8.8 may instead fall silent.
     """
     is_unanswered = isinstance(error, redis.ConnectionError | redis.TimeoutError)
     return (is_unanswered or "Protocol error" in str(error)) and size > _LEAST_BULK_BYTES
@@ -82,9 +86,13 @@ class AsyncConnection(asyncio.Protocol):
     """Takes over a connection that redis-py has set up, for one exchange at a time."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection, self._transport = connection, connection._writer.transport
-        self._theirs = self._transport.get_protocol()
-        self._loop, self._reader = asyncio.get_running_loop(), _new_reader()
+        self._connection = connection
+        self._transport = connection._writer.transport
+        #: The protocol that this one replaces. It must still be told when the connection is lost.
+        self._redis_py_protocol = self._transport.get_protocol()
+        self._loop = asyncio.get_running_loop()
+        self._reader = _new_reader()
+        #: The current exchange: its replies so far, how many it is to get, and its future.
         self._replies: list[Any] = []
         self._wanted = 0
         self._done: asyncio.Future[list[Any]] | None = None
@@ -99,10 +107,12 @@ class AsyncConnection(asyncio.Protocol):
         """After any exception, replies may be left unread, so the connection must be closed."""
         if not self.is_open:
             raise redis.ConnectionError("Connection closed by server.")
-        self._replies, self._wanted, self._done = [], len(commands), self._loop.create_future()
+        self._replies = []
+        self._wanted = len(commands)
+        self._done = self._loop.create_future()
         self._transport.writelines(pack(commands))
         self._due_s = self._loop.time() + REPLY_TIMEOUT_S
-        self._timer = self._timer or self._loop.call_later(REPLY_TIMEOUT_S, self._check_time)
+        self._timer = self._timer or self._loop.call_later(REPLY_TIMEOUT_S, self._check_timeout)
         return await self._done
 
     def abort(self) -> None:
@@ -127,16 +137,17 @@ class AsyncConnection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._fail(redis.ConnectionError(str(error or "Connection closed by server.")))
-        self._theirs.connection_lost(None)
+        self._redis_py_protocol.connection_lost(None)
 
-    def _check_time(self) -> None:
+    def _check_timeout(self) -> None:
+        """Fail the current exchange if it is overdue. If it is not, set the timer for its end."""
         self._timer = None
         if self._done is None or self._done.done():
             return
         if (left_s := self._due_s - self._loop.time()) > 0:
-            self._timer = self._loop.call_later(left_s, self._check_time)
+            self._timer = self._loop.call_later(left_s, self._check_timeout)
         else:
-            self._fail(redis.TimeoutError(_SILENCE))
+            self._fail(redis.TimeoutError(_TIMEOUT_MESSAGE))
 
     def _fail(self, error: Exception) -> None:
         self.is_open = False
@@ -155,14 +166,16 @@ class BlockingConnection:
     def __init__(
         self, address: Address, locate: Callable[[], Node], timeout_s: float | None = None
     ) -> None:
-        self._address, self._locate = address, locate
+        self._address = address
+        self._locate = locate
         self._timeout_s = timeout_s or REPLY_TIMEOUT_S
         #: The server that it last went to, and redis-py's connection to that server.
         self.node = address.nodes[0]
         self._connection: Any = None
         self._socket: socket.socket | None = None
         self._buffer = bytearray(_READ_BYTES)
-        self._reader, self._poller = _new_reader(), select.poll()
+        self._reader = _new_reader()
+        self._poller = select.poll()
 
     def call(self, command: Command) -> Any:
         self.send(command)
@@ -193,16 +206,20 @@ class BlockingConnection:
         try:
             raise self._broken(reply) if isinstance(reply, redis.ConnectionError) else reply
         finally:
-            del reply  # Or a cycle would keep every caller's frame, and the tensors in them.
+            # The error's traceback refers to this frame, which refers to the error. That cycle
+            # would keep every caller's frame alive, with the tensors in them.
+            del reply
 
     def refuses(self, size: int) -> bool:
-        """Whether an argument of this size is over the server's `proto-max-bulk-len`. A no is slow.
+        """Whether an argument of this size is over the server's `proto-max-bulk-len`.
 
-        Only the size is sent, so the objection is not lost in a reset, and no permission is needed.
+        Only the argument's header is sent. So the server's error is not lost in a connection reset,
+        and unlike CONFIG GET, this needs no permission. A server that accepts the size just waits
+        for the data, so False takes `_SIZE_PROBE_TIMEOUT_S`.
         """
         try:
             connected = self._connected()
-            connected.settimeout(_OBJECTION_S)
+            connected.settimeout(_SIZE_PROBE_TIMEOUT_S)
             connected.sendall(b"*1\r\n$%d\r\n" % size)
             self.read()
         except (OSError, redis.RedisError) as error:
@@ -212,14 +229,15 @@ class BlockingConnection:
         return False
 
     def can_read(self, timeout_s: float = 0.0) -> bool:
-        """With no reply due, this means that the server has hung up."""
+        """Whether the socket is readable. If no reply is due, the server has then hung up."""
         return self._socket is not None and bool(self._poller.poll(timeout_s * 1000))
 
     def cut(self) -> None:
         """Wake, with an error, the thread that waits for a reply. Any other thread may call it."""
         if connected := self._connection and self._connection._get_socket():
             with contextlib.suppress(OSError):
-                # The socket's own thread closes it. TLS's `shutdown` is not safe from here.
+                # Only shut it down: the thread that uses it closes it. Use the plain socket's
+                # method, since an `SSLSocket`'s own is not safe to call from another thread.
                 socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
     def disconnect(self) -> None:
@@ -229,19 +247,22 @@ class BlockingConnection:
 
     def _connected(self) -> socket.socket:
         if self._socket is None:
-            self.node, connect_s = self._locate(), min(self._timeout_s, CONNECT_TIMEOUT_S)
+            self.node = self._locate()
+            connect_s = min(self._timeout_s, CONNECT_TIMEOUT_S)
             self._connection = new_connection(redis, self._address, self.node, connect_s)
             with hiding_password():
                 self._connection.connect()
             self._socket = connected = self._connection._get_socket()
             connected.settimeout(self._timeout_s)
-            self._reader, self._poller = _new_reader(), select.poll()
+            self._reader = _new_reader()
+            self._poller = select.poll()
             self._poller.register(connected, select.POLLIN)
         assert self._socket is not None
         return self._socket
 
     def _broken(self, error: BaseException) -> BaseException:
+        """Disconnect, and return the error to raise: redis-py's in place of a socket's."""
         self.disconnect()
         if isinstance(error, TimeoutError):
-            return redis.TimeoutError(_SILENCE)
+            return redis.TimeoutError(_TIMEOUT_MESSAGE)
         return redis.ConnectionError(str(error)) if isinstance(error, OSError) else error

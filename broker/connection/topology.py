@@ -24,9 +24,12 @@ from .resp import BlockingConnection
 
 log = logging.getLogger(__name__)
 
+#: How often the map is fetched, and how often at most while calls fail.
 _POLL_S = 0.5
 _LEAST_POLL_S = 0.1
+#: How long a Sentinel or a cluster's node gets to answer, before the next one is asked.
 _ANSWER_TIMEOUT_S = 2.0
+#: How often one command is sent again after a redirection, and the pause before all but the first.
 _MAX_DETOURS = 100
 _MIGRATION_PAUSE_S = 0.02
 #: A cluster's replies to a command that it has not run, because the slot has moved or is moving.
@@ -44,8 +47,9 @@ _OUTAGES = (
 class _SlotMap(NamedTuple):
     #: The first slot, the last slot, and their master.
     ranges: Sequence[tuple[int, int, Node]]
-    #: Whom to ask next time, besides those in the URL.
+    #: A cluster's masters and replicas. They too can be asked for the map, like those in the URL.
     others: Sequence[Node] = ()
+    #: The Sentinels' `config-epoch`, which rises with each failover. Always 0 for a cluster.
     epoch: int = 0
 
 
@@ -59,21 +63,28 @@ class Topology:
     def __init__(self, address: Address, on_demotion: Callable[[Node], None]) -> None:
         if address.kind == "sentinel":  # The Sentinels are asked, and have a login of their own.
             address = dataclasses.replace(address, options=address.sentinel_options)
-        self._address, self._on_demotion = address, on_demotion
-        self._registry = RegistryKeys(address.namespace).models
-        self._only = address.nodes[0] if address.kind in ("single", "unix") else None
+        self._address = address
+        self._on_demotion = on_demotion
+        #: A command that has no key goes to the server that has this one.
+        self._registry_key = RegistryKeys(address.namespace).models
+        #: None with Sentinel or Cluster. Otherwise all goes to this server, and no map is kept.
+        self._only_node = address.nodes[0] if address.kind in ("single", "unix") else None
         self._map = _SlotMap(())
+        #: Caches look-ups in the map, and holds what MOVED replies have said since it was fetched.
         self._by_slot: dict[int, Node] = {}
+        #: The servers to ask for the map, in order. One that fails or lags goes to the back.
         self._sources = list(address.nodes)
         self._connection: BlockingConnection | None = None
         self._lock = threading.Lock()
-        self._doubted = threading.Event()
+        #: Wakes the watching thread early.
+        self._saw_outage = threading.Event()
+        #: Stops the watching thread. None while there is no such thread.
         self._closed: threading.Event | None = None
 
     def known(self, commands: Iterable[Command]) -> Node | None:
         """The commands' server, if finding it takes no IO. With no key, it is the registry's."""
-        if self._only:
-            return self._only
+        if self._only_node:
+            return self._only_node
         by_slot, slot = self._by_slot, self._slot(commands)
         if slot not in by_slot:
             for first, last, node in self._map.ranges:
@@ -83,49 +94,56 @@ class Topology:
 
     def locate(self, commands: Sequence[Command]) -> Node:
         """The commands' server. Blocks if a Sentinel or the cluster has to be asked."""
-        if not self._only and not self._map.ranges:
+        if not self._only_node and not self._map.ranges:
             self._start()
         if node := self.known(commands):
             return node
         raise exceptions.ClusterDownError(f"no node serves slot {self._slot(commands)}")
 
     def masters(self) -> list[Node]:
-        if self._only:
-            return [self._only]
+        if self._only_node:
+            return [self._only_node]
         return sorted({node for *_, node in self._map.ranges or self._start().ranges})
 
     def detour(self, error: redis.RedisError, node: Node, detours: int) -> float | None:
-        """Take note of a fault. If the command has not run and should go again: after how long."""
-        if self._only:
+        """Learn from a command's error, and return the seconds to wait before sending it again.
+
+        None means that it must not be sent again. Only a redirected command is, since that has not
+        run. `detours` is how often it has been sent again already.
+        """
+        if self._only_node:
             if isinstance(error, exceptions.MovedError):
                 raise redis.ResponseError("it is a cluster's node; use a redis+cluster:// URL")
             return None
         if isinstance(error, exceptions.MovedError):
             self._by_slot[error.slot_id] = Node(error.host or node.host, error.port)
         if is_outage(error):
-            self._doubted.set()
+            self._saw_outage.set()
         # After MOVED the command goes to the slot's new owner. Scripts need all of a slot's keys in
         # one place, so ASK, like TRYAGAIN, means waiting for the move to end.
-        if isinstance(error, _DETOURS):
-            return min(detours, 1) * _MIGRATION_PAUSE_S if detours < _MAX_DETOURS else None
+        if isinstance(error, _DETOURS) and detours < _MAX_DETOURS:
+            return _MIGRATION_PAUSE_S if detours else 0.0
         return None
 
     def close(self) -> None:
         """Stop watching. A later call of `locate` starts afresh."""
         if self._closed is not None:
             self._closed.set()
-            self._doubted.set()
-        self._map, self._by_slot, self._closed = _SlotMap(()), {}, None
+            self._saw_outage.set()
+        self._map = _SlotMap(())
+        self._by_slot = {}
+        self._closed = None
 
     def _slot(self, commands: Iterable[Command]) -> int:
         keys = (a for command in commands for a in command if _is_key(a))
-        return slot_of(next(keys, self._registry))
+        return slot_of(next(keys, self._registry_key))
 
     def _start(self) -> _SlotMap:
+        """Fetch the first map and start the watching thread, unless that has been done."""
         with self._lock:
             if not self._map.ranges:
                 try:
-                    self._map = self._survey()
+                    self._map = self._fetch_map()
                 finally:
                     self._hang_up()
             if self._closed is None:
@@ -137,17 +155,20 @@ class Topology:
 
     def _watch(self, closed: threading.Event) -> None:
         while not closed.wait(_LEAST_POLL_S):
-            doubted = self._doubted.wait(_POLL_S - _LEAST_POLL_S)
-            self._doubted.clear()
+            saw_outage = self._saw_outage.wait(_POLL_S - _LEAST_POLL_S)
+            self._saw_outage.clear()
             with self._lock, contextlib.suppress(redis.RedisError):  # Callers report outages.
-                if doubted:  # The server that we ask may be cut off from the others.
+                if saw_outage:  # The server that we ask may be cut off from the others.
                     self._sources.append(self._sources.pop(0))
-                if not closed.is_set() and (slot_map := self._survey()) and not closed.is_set():
-                    self._adopt(slot_map)
+                if closed.is_set():
+                    break
+                slot_map = self._fetch_map()
+                if not closed.is_set():  # `close` may have been called during the fetch.
+                    self._replace_map(slot_map)
         with self._lock:
             self._hang_up()
 
-    def _adopt(self, slot_map: _SlotMap) -> None:
+    def _replace_map(self, slot_map: _SlotMap) -> None:
         before, self._map = self._map, slot_map
         used = {node for *_, node in before.ranges}.union(list(self._by_slot.values()))
         self._by_slot = {}
@@ -155,8 +176,11 @@ class Topology:
             log.info("Redis at %s:%d is no longer a master", *node)
             self._on_demotion(node)
 
-    def _survey(self) -> _SlotMap:
-        """The first answer that is not older than what is known; or else the newest."""
+    def _fetch_map(self) -> _SlotMap:
+        """Ask each source in turn until one has a map that is no older than the current one.
+
+        If none has, returns the newest that any gave. Raises if none answers.
+        """
         maps, faults = [], []
         for source in list(self._sources):
             try:
@@ -167,8 +191,10 @@ class Topology:
                 faults.append(error)
             self._sources.append(self._sources.pop(0))
         if not maps:
-            raise min(faults, key=is_outage)  # A refusal says more than a silence.
+            # Prefer an error that is no outage, such as a wrong password: it says more.
+            raise min(faults, key=is_outage)
         slot_map = max(maps, key=lambda slot_map: slot_map.epoch)
+        # Drop the sources that have left the cluster and add new ones, but keep the order.
         wanted = [*self._address.nodes, *slot_map.others]
         self._sources = list(dict.fromkeys([s for s in self._sources if s in wanted] + wanted))
         return slot_map
@@ -208,10 +234,13 @@ def slot_of(key: Argument) -> int:
 
 
 def _is_key(argument: object) -> bool:
+    """Each of Batchline's keys begins with a hash tag, such as `{namespace}`."""
     return isinstance(argument, str | bytes) and argument[:1] in ("{", b"{")
 
 
 def _cluster_map(slots: list[Any], source: Node) -> _SlotMap:
+    """Read a reply to CLUSTER SLOTS. Where it names no host, that of `source` is used."""
+
     def node(host: bytes | None, port: int, *_: object) -> Node:
         return Node(host.decode() if host and host != b"?" else source.host, port)
 
