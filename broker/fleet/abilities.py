@@ -1,7 +1,7 @@
-"""What all of a model's consumers can read beyond plain requests, where its producers can see it.
+"""Tells producers whether all of a model's consumers can read shared entries and shared memory.
 
-Producers may not read the fleet's records, which hold the keys of the step links. So each role sums
-those records up, in a key of each model that it serves.
+The members' records say so, but producers may not read those, since they hold the keys that open
+the step links. So each role writes a summary into a Redis key of each model that it serves.
 """
 
 import time
@@ -15,8 +15,10 @@ from ..connection.client import RedisClient
 from .membership import Fleet
 
 _ANNOUNCE = lua.Script("announce")
-#: The key lapses, since the roles of an earlier release would never correct it.
-_TTL_S, _REFRESH_S = 20, 8.0
+#: The summary expires unless it is refreshed. Otherwise it would stay wrong once only roles of an
+#: earlier release were left, since those never write it.
+_TTL_S = 20
+_REFRESH_S = 8.0
 
 
 class Abilities(msgspec.Struct, frozen=True):
@@ -31,19 +33,21 @@ class Abilities(msgspec.Struct, frozen=True):
 
 
 class AbilityBoard:
-    """Owns what one role last published for each model, and when."""
+    """Publishes each model's `Abilities` when they change, and again before they expire."""
 
     def __init__(self, broker: RedisClient) -> None:
         self._broker = broker
+        #: By model: what was last published, and when it is due to be refreshed.
         self._published: dict[str, tuple[Abilities, float]] = {}
 
     def publish(self, fleet: Fleet, configs: Iterable[ModelConfig]) -> None:
         for config in configs:
-            consumers, now_s = fleet.readers_of(config), time.monotonic()
+            consumers = fleet.readers_of(config)
+            now_s = time.monotonic()
             domains = {each.memory for each in consumers}
             abilities = Abilities(
-                bool(consumers) and all(each.reads_cohorts for each in consumers),
-                domains.pop() if len(domains) == 1 else "",
+                cohorts=bool(consumers) and all(each.reads_cohorts for each in consumers),
+                memory=domains.pop() if len(domains) == 1 else "",
             )
             before, due_s = self._published.get(config.name, (None, 0.0))
             if abilities != before or now_s > due_s:

@@ -21,10 +21,11 @@ _UPLOAD = re.compile(r'\{"upgrade_to_load_files": "([0-9a-f]+)"\}')
 class Order:
     """The latest call to load or to unload one model. Redis holds it as JSON.
 
-    A record from another release may have more fields, which are ignored. Ours may not, since
-    release 0.1.0 fails on a field that it does not know.
+    Unknown fields in a record are ignored. But do not add a field here: release 0.1.0 fails on any
+    that it does not know.
     """
 
+    #: False for an order to unload.
     load: bool
     #: A configuration in Triton's JSON form, to use in place of the model's own.
     config: str | None = None
@@ -54,7 +55,10 @@ class Order:
 def give_orders(
     broker: RedisClient, orders: Mapping[str, Order], *, replace: bool = True
 ) -> dict[str, Order]:
-    """Returns the orders that these have replaced."""
+    """Store these orders, by model, and return those that they have replaced.
+
+    Without `replace`, a model that has an order already keeps it.
+    """
     records = [part for name, o in orders.items() for part in (name, json.dumps(asdict(o)))]
     keys = (broker.registry_keys.orders, broker.registry_keys.changes)
     return _decode(broker.run(lua.REGISTER, keys, (int(replace), *records)))

@@ -20,19 +20,20 @@ T = TypeVar("T")
 FILE_PREFIX = "file:"
 #: A `./` that is a whole part of a path.
 _SAME_FOLDER = re.compile(r"(?<![^/])\./")
+#: How often a call looks whether the workers have carried out its order.
 _POLL_S = 0.05
 #: How long a load waits for a later, failed one to be withdrawn. That one's caller may have died.
 _WITHDRAWAL_S = 60.0
 
 
 class FleetAccess(Protocol):
-    """Both methods raise `Unavailable`."""
+    """How a `ModelLoader` reaches Redis. Both methods raise `Unavailable`."""
 
     async def current(self) -> FleetView:
         """The registry as it is after this call was made."""
 
     async def run(self, action: Callable[[RedisClient], T], *, is_long: bool = False) -> T:
-        """An action that `is_long` has no limit on its time as a whole."""
+        """Run an action that blocks on Redis. With `is_long`, it has no overall timeout."""
 
 
 def files_among(parameters: Mapping[str, Any]) -> dict[str, bytes]:
@@ -77,16 +78,18 @@ class ModelLoader:
         view, orders = await self._prepare(name)
         names = [name]
         if dependents:
+            # Also unload the steps that were loaded only as steps, unless another model uses them.
             implied = {step for step in view.steps(name) if step in orders and orders[step].implied}
             others = view.models.keys() - implied - {name}
             names += implied.difference(*(view.steps(other) for other in others))
         # Shielded, so that a caller that hangs up leaves no uploaded files in Redis.
-        await asyncio.shield(self._carry_out({name: Order(False) for name in names}))
+        await asyncio.shield(self._carry_out({each: Order(load=False) for each in names}))
 
     async def _load(
         self, name: str, config: str | None, upload: Upload | None, earlier: dict[str, Order]
     ) -> None:
-        order = Order(True, config)
+        """Carry out a load. `earlier` has every model's standing order from before this call."""
+        order = Order(load=True, config=config)
         if upload is not None:
             stored = await self._fleet.run(
                 lambda broker: store_upload(broker, upload), is_long=True
@@ -103,7 +106,7 @@ class ModelLoader:
         await self._forget_upload(before)
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
         steps = [s for s in view.steps(name) if not (s in earlier and earlier[s].load)]
-        await self._carry_out({step: Order(True, implied=True) for step in steps})
+        await self._carry_out({step: Order(load=True, implied=True) for step in steps})
 
     async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:
         """Put `before` back in the place of the failed `order`, unless a later call succeeds."""
@@ -120,10 +123,11 @@ class ModelLoader:
             if standing is None or standing == before or time.monotonic() > due_s:
                 return False
             errors = _errors_once_done(await self._fleet.current(), {name: standing})
+            # An unload is never withdrawn, and nor is a load that has succeeded.
             if not standing.load or (errors == [] and name in (await self._fleet.current()).models):
                 await self._forget_upload(before)
                 return False
-            if errors is None:
+            if errors is None:  # Workers are still loading, so no withdrawal is overdue yet.
                 due_s = time.monotonic() + _WITHDRAWAL_S
             await asyncio.sleep(_POLL_S)
         return True
@@ -166,7 +170,7 @@ class ModelLoader:
             # A later order that says the same is as good as ours.
             standing = await self._fleet.run(read_orders)
             for name, ours in orders.items():
-                later = standing.get(name, Order(False))
+                later = standing.get(name, Order(load=False))
                 if ours.implied or later.says_same_as(ours):
                     continue
                 if not (ours.load and await self._await_reinstatement(name, ours, before)):

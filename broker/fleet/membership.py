@@ -22,7 +22,8 @@ from .registry import await_change
 
 log = logging.getLogger(__name__)
 
-_LONGEST_RENEWAL_S = 2.0
+#: A lease is renewed four times in its duration, and at least this often.
+_MAX_RENEWAL_INTERVAL_S = 2.0
 STARTING, SERVING, DRAINING = "starting", "serving", "draining"
 
 
@@ -57,11 +58,12 @@ class Member:
     state: str = SERVING
     #: The models in a worker's repository, with their version folders.
     index: dict[str, list[int]] = field(default_factory=dict)
-    #: By model. None unless the worker is under explicit model control.
+    #: How each model's last order went. None unless the worker is under explicit model control.
     outcomes: dict[str, OrderOutcome] | None = None
     #: The models that have ready instances, of which none has reached this coordinator.
     out_of_reach: list[str] = field(default_factory=list)
-    #: Callers that have the same value may queue references to their memory, unless it is empty.
+    #: Names the shared memory that the member can open; empty for none. A caller whose
+    #: `memory_domain` is the same may queue references to its own memory.
     memory: str = ""
     #: Callers may queue entries that several requests share.
     reads_cohorts: bool = False
@@ -144,7 +146,7 @@ def read_live_fleet(broker: RedisClient) -> Fleet:
 
 
 def live_ids(leases: list[bytes], now_s: float) -> frozenset[str]:
-    """The members whose leases hold, from all of the leases with their scores."""
+    """The members whose leases hold. `leases` is a ZRANGE WITHSCORES of ids and expiry times."""
     due_ms = as_dict(leases)
     return frozenset(name.decode() for name in due_ms if float(due_ms[name]) >= now_s * 1000)
 
@@ -169,21 +171,29 @@ class Lease:
         on_change: Callable[[Fleet], None],
         on_renewal: Callable[[], None],
     ) -> None:
-        self._broker, self._member, self._duration_s = broker, member, duration_s
-        self._on_change, self._on_renewal = on_change, on_renewal
+        self._broker = broker
+        self._member = member
+        self._duration_s = duration_s
+        self._on_change = on_change
+        self._on_renewal = on_renewal
         self._lock = threading.Lock()
-        self._ended, self._changed, self._renewed = (threading.Event() for _ in range(3))
+        self._ended = threading.Event()
+        #: These two wake the threads that call `on_change` and `on_renewal`.
+        self._changed = threading.Event()
+        self._renewed = threading.Event()
         #: The registry's revision at the last renewal.
         self._revision = b""
 
     def start(self) -> None:
         self.update(self._member)
-        for job in (
-            ("renew the lease", self._keep),
-            ("read the registry", self._follow, self._changed),
+        for purpose, action, cue in (
+            ("renew the lease", self._renew_and_wait, None),
+            ("read the registry", self._report_change, self._changed),
             ("recover and expire requests", self._on_renewal, self._renewed),
         ):
-            threading.Thread(target=self._repeat, args=job, name=job[0], daemon=True).start()
+            threading.Thread(
+                target=self._repeat, args=(purpose, action, cue), name=purpose, daemon=True
+            ).start()
 
     def update(self, member: Member) -> None:
         """Publish a new description now, or else with the next renewal that Redis takes."""
@@ -192,11 +202,13 @@ class Lease:
             self._renew()
 
     def end(self) -> None:
+        """Stop the threads, and leave the fleet at once if Redis can be reached."""
         for event in (self._ended, self._changed, self._renewed):
             event.set()
         self.update(self._member)
 
     def _renew(self) -> bytes:
+        """Renew the lease, or give it up if it has ended. Returns the registry's revision."""
         keys = self._broker.registry_keys
         with self._lock:  # Or an older description could overtake a newer one.
             record = json.dumps(dataclasses.asdict(self._member))
@@ -208,22 +220,26 @@ class Lease:
             )
         return revision
 
-    def _keep(self) -> None:
+    def _renew_and_wait(self) -> None:
         """Renew, and wait until the registry changes or the next renewal is due."""
         before, self._revision = self._revision, self._renew()
-        (self._renewed if self._revision == before else self._changed).set()
-        await_change(self._broker, self._revision, min(self._duration_s / 4, _LONGEST_RENEWAL_S))
+        if self._revision == before:
+            self._renewed.set()
+        else:
+            self._changed.set()  # `_report_change` sets `_renewed` once it is done.
+        interval_s = min(self._duration_s / 4, _MAX_RENEWAL_INTERVAL_S)
+        await_change(self._broker, self._revision, interval_s)
 
-    def _follow(self) -> None:
+    def _report_change(self) -> None:
         try:
             self._on_change(read_fleet(self._broker))
         except Exception:
-            self._changed.set()  # No later renewal would see this change as new.
+            self._changed.set()  # Try again, since no later renewal would see this change as new.
             raise
         self._renewed.set()
 
     def _repeat(
-        self, purpose: str, action: Callable[[], None], cue: threading.Event | None = None
+        self, purpose: str, action: Callable[[], None], cue: threading.Event | None
     ) -> None:
         """Run `action` over and over until the lease ends. With a `cue`, each run waits for it."""
         failing = False

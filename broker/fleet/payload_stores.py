@@ -24,7 +24,10 @@ from .membership import Fleet
 
 
 class StoreOffer(msgspec.Struct, frozen=True):
-    """It outlasts the model's workers, so that a backlog can build up while none runs."""
+    """The store to which producers may write a model's large inputs.
+
+    The offer stays in Redis after the model's workers have gone, so jobs can queue while none runs.
+    """
 
     store: PayloadStore
     #: The consumers that can take references. One of an earlier release would not withdraw the
@@ -42,8 +45,13 @@ def next_offer(
     before: StoreOffer | None,
     known_to_queue: set[str],
 ) -> StoreOffer | None:
-    """None while any process that could be handed a reference would not know what to do with it."""
+    """The offer that is to replace `before`. `known_to_queue` has the queue's consumers in Redis.
+
+    None if a worker that runs the model or its steps has no store, or if a coordinator that could
+    get the request cannot take references.
+    """
     workers = [member for leaf in _leaves(config, models) for member in fleet.readers_of(leaf)]
+    # While no worker runs the model, the earlier offer's store stands.
     stores = [worker.payload_store for worker in workers] or [before.store if before else None]
     if config.is_ensemble:
         coordinators = fleet.readers_of(config)
@@ -54,8 +62,11 @@ def next_offer(
         readers = set(fleet.instances_of(config.name))
     if None in stores:
         return None
-    departed = before.readers & known_to_queue if before else frozenset()
-    return StoreOffer(min(filter(None, stores)), departed | readers)
+    # Readers that have left stay in the offer while the queue lists them, or `read_offer` would
+    # take them for consumers of an earlier release.
+    still_listed = before.readers & known_to_queue if before else frozenset()
+    # If the workers' stores differ, `min` has every role choose the same one.
+    return StoreOffer(min(filter(None, stores)), still_listed | readers)
 
 
 def publish_offer(
@@ -80,12 +91,14 @@ async def read_offer(broker: AsyncRedisClient, keys: ModelKeys) -> PayloadStore 
     [record] = await broker.call(("GET", keys.store_offer), retry_key=keys.store_offer)
     if not record:
         return None
-    offer, rows = _decode_offer(record), []
+    offer = _decode_offer(record)
+    rows: list[Any] = []
     try:
         [rows] = await broker.call(
             ("XINFO", "CONSUMERS", keys.intake, GROUP), retry_key=keys.intake
         )
     except Unavailable as error:
+        # These two only mean that nobody has opened the queue yet, so it has no consumers.
         if "NOGROUP" not in str(error) and "no such key" not in str(error):
             raise
     return offer.store if _names(rows) <= offer.readers else None
@@ -110,7 +123,7 @@ def foreign_store(url: str) -> Unavailable:
 
 
 class StoreRoster:
-    """The registered stores, as far as one role has had to know them."""
+    """A role's cache of the registered stores. A URL that it lacks makes it read them again."""
 
     def __init__(self, broker: RedisClient) -> None:
         self._broker = broker
@@ -137,6 +150,7 @@ class StoreRoster:
 
 
 def _leaves(config: ModelConfig, models: Mapping[str, ModelConfig]) -> list[ModelConfig]:
+    """The models that run an ensemble's steps, at any depth. For any other model, itself."""
     known = {**models, config.name: config}
 
     def steps_of(name: str) -> list[str]:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 #: A model that is missing for longer than this was unloaded, and not just lost by Redis.
 RESTORATION_S = 3.0
 #: For this long after an unload, a client's copy of the configuration may still let jobs in.
-_UNNOTICED_MS = 5000
+_STALE_CONFIG_MS = 5000
 _UNREGISTER = lua.Script("unregister")
 
 
@@ -44,11 +44,11 @@ def register(broker: RedisClient, configs: Iterable[ModelConfig], *, replace: bo
 
 
 def unregister(broker: RedisClient, names: Collection[str]) -> None:
-    """These models' jobs stay queued, and coordinators see to the deadlines."""
+    """Take models out of the registry. Their jobs stay queued; coordinators expire the overdue."""
     if names:
         keys = broker.registry_keys
         used = keys.models, keys.changes, keys.unregistered, *map(keys.just_unloaded, names)
-        broker.run(_UNREGISTER, used, (_UNNOTICED_MS, *names))
+        broker.run(_UNREGISTER, used, (_STALE_CONFIG_MS, *names))
 
 
 def unregister_others(broker: RedisClient, kept: Iterable[str]) -> None:
@@ -57,7 +57,7 @@ def unregister_others(broker: RedisClient, kept: Iterable[str]) -> None:
 
 
 def registered_config(broker: RedisClient, model: str) -> ModelConfig | None:
-    """None too if a later release has registered it in a form of its own."""
+    """None if the model is not registered, or is in a later release's format."""
     record = broker.call("HGET", broker.registry_keys.models, model)
     try:
         return decode_record(record) if record else None

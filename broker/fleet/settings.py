@@ -19,7 +19,10 @@ def change_settings(broker: RedisClient, scope: str, changes: Mapping[str, Any])
 def read_settings(broker: RedisClient, *scopes: str) -> dict[str, Any]:
     """A later scope's setting replaces an earlier one's."""
     records = as_dict(broker.call("HGETALL", broker.registry_keys.settings))
-    found = [(*field.decode().split(" ", 1), value) for field, value in records.items()]
-    return {
-        name: json.loads(value) for scope in scopes for its, name, value in found if its == scope
-    }
+    settings = {}
+    for scope in scopes:
+        for field, value in records.items():
+            field_scope, name = field.decode().split(" ", 1)
+            if field_scope == scope:
+                settings[name] = json.loads(value)
+    return settings

@@ -11,6 +11,8 @@ from ...core.errors import InvalidRequest
 from ...core.names import brief
 from ..connection.client import RedisClient
 
+_MAX_PATH_CHARACTERS = 1024
+
 
 class Upload(msgspec.Struct):
     """Raises `InvalidRequest` unless every file stays inside the model's folder."""
@@ -27,7 +29,8 @@ class Upload(msgspec.Struct):
                     f"the file {brief(path)} must have a plain path inside the model's folder, "
                     "such as 1/model.onnx"
                 )
-            if len(path) > 1024 or not self.files.keys().isdisjoint(_folders_of(path)):
+            is_too_long = len(path) > _MAX_PATH_CHARACTERS
+            if is_too_long or not self.files.keys().isdisjoint(_folders_of(path)):
                 raise InvalidRequest(f"the path {brief(path)} is too long, or leads through a file")
         if sum(map(len, self.files.values())) > wire.MAX_MESSAGE_BYTES:
             raise InvalidRequest(f"a load's files may have {wire.MAX_MESSAGE_BYTES:,} bytes in all")

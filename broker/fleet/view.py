@@ -14,7 +14,8 @@ class FleetView:
     """The registered models and the members that run them, as read at one moment."""
 
     def __init__(self, registered: Mapping[str, ModelConfig], fleet: Fleet) -> None:
-        self.registered, self.fleet = registered, fleet
+        self.registered = registered
+        self.fleet = fleet
         #: The models that are loaded. An ensemble is not, while one of its steps is not.
         self.models = {
             name: registered[name] for name in sorted(registered) if is_whole(name, registered)
@@ -24,6 +25,7 @@ class FleetView:
         #: Why some worker has not loaded these models as their files now are.
         self.faults = {name: why for w in self.workers for name, why in w.faults.items()}
         self._coordinators = [member for member in serving if member.endpoint]
+        #: Each model and version that has a ready instance.
         self._running = {
             (instance["model"], instance["version"])
             for worker in self.workers
@@ -100,7 +102,10 @@ class FleetView:
         return any(name in worker.index for worker in self.workers)
 
     def server_obstacle(self) -> str | None:
-        """Models that no live worker's repository has are left over, and do not count."""
+        """Why the server as a whole is not ready, or None if it is.
+
+        A registered model that no live worker's repository has is a leftover, and does not count.
+        """
         if not self.workers:
             return "no worker is serving"
         offered = {name for worker in self.workers for name in worker.index} & self.models.keys()
@@ -108,20 +113,29 @@ class FleetView:
         return next(filter(None, (self.obstacle(*version) for version in versions)), None)
 
     def index(self) -> Iterator["IndexEntry"]:
+        """The rows of Triton's repository index: each model that is loaded or on a disk."""
         on_disk: dict[str, set[int]] = {name: set() for name in self.models}
         for worker in self.workers:
             for name, versions in worker.index.items():
                 on_disk.setdefault(name, set()).update(versions)
         for name in sorted(on_disk):
-            if (config := self.models.get(name)) is None:
-                outcomes = (worker.outcomes or {} for worker in self.workers)
-                errors = [outcome[name].error for outcome in outcomes if name in outcome]
-                errors += [self.faults[name]] if name in self.faults else []
-                reason = next(filter(None, errors), "unloaded")
-                versions_known = sorted(on_disk[name]) or [1] if errors else [None]
-                yield from (IndexEntry(name, version, reason) for version in versions_known)
-            for version in config.versions if config else ():
-                yield IndexEntry(name, version, self.obstacle(name, version))
+            if config := self.models.get(name):
+                for version in config.versions:
+                    yield IndexEntry(name, version, self.obstacle(name, version))
+            else:
+                yield from self._index_unloaded(name, on_disk[name])
+
+    def _index_unloaded(self, name: str, versions: set[int]) -> list["IndexEntry"]:
+        """The rows of a model that is not loaded. `versions` are its folders on the disks."""
+        outcomes = (worker.outcomes or {} for worker in self.workers)
+        # An order that succeeded, such as an unload, adds a None.
+        errors = [outcome[name].error for outcome in outcomes if name in outcome]
+        if name in self.faults:
+            errors.append(self.faults[name])
+        if not errors:  # Nobody has asked for the model.
+            return [IndexEntry(name, None, "unloaded")]
+        reason = next(filter(None, errors), "unloaded")
+        return [IndexEntry(name, version, reason) for version in sorted(versions) or [1]]
 
     def _instances(self, config: ModelConfig, version: int | None) -> dict[str, bool]:
         """The ids of one version's instances, and whether each is ready."""
@@ -137,6 +151,7 @@ class IndexEntry:
     name: str
     #: None for a model that was never asked for.
     version: int | None
+    #: Why this version is not ready, or None if it is.
     obstacle: str | None
 
 

@@ -1,4 +1,4 @@
-"""Which instances are held up by a call to another model, and who has such a call."""
+"""For finding deadlocks: which instances wait on a call to another model, and who holds it."""
 
 import msgspec
 
@@ -7,12 +7,12 @@ from ..connection.client import RedisClient, as_dict
 from ..keys import GROUP, entry_time_s
 
 #: An instance renews its record several times a second, so an older one is a dead instance's.
-_LIFE_S = 5
+_RECORD_TTL_S = 5
 _EXCHANGE = lua.Script("exchange_waits")
 
 
 class CallWait(msgspec.Struct, frozen=True):
-    """An instance can start no other work until its oldest open call is answered."""
+    """An instance's oldest open call. The instance starts no other work until it is answered."""
 
     #: When the call was made, and when it was last seen to be open, on Redis's clock.
     since_s: float
@@ -23,10 +23,11 @@ class CallWait(msgspec.Struct, frozen=True):
 
 def exchange_waits(broker: RedisClient, instance: str, wait: CallWait) -> dict[str, CallWait]:
     """Publish one instance's wait, and return those of all instances."""
-    arguments = instance, msgspec.json.encode(wait), _LIFE_S
+    arguments = instance, msgspec.json.encode(wait), _RECORD_TTL_S
     records = as_dict(broker.run(_EXCHANGE, (broker.registry_keys.waits,), arguments)).items()
     waits = {name.decode(): msgspec.json.decode(text, type=CallWait) for name, text in records}
-    for name in [name for name, other in waits.items() if other.seen_s < wait.seen_s - _LIFE_S]:
+    dead = [name for name, other in waits.items() if other.seen_s < wait.seen_s - _RECORD_TTL_S]
+    for name in dead:
         end_wait(broker, name)
         del waits[name]
     return waits
@@ -40,7 +41,7 @@ def call_holders(broker: RedisClient, model: str, before_s: float) -> set[str]:
     """The instances that have read the calls made to a model before this time, and have not
     answered them. Empty if one of those calls may be unread, and so open to any instance.
     """
-    queue = broker.model_keys(model).retry
+    queue = broker.model_keys(model).retry  # Calls between models go by this queue.
     if not (length := broker.call("XLEN", queue)):
         return set()
     for group in map(as_dict, broker.call("XINFO", "GROUPS", queue)):

@@ -27,15 +27,20 @@ Labels: TypeAlias = tuple[tuple[str, str], ...]
 GPU_PREFIX = "nv_gpu_"
 
 _METER = lua.Script("meter")
-_FAMILY = "family:"
-_DELAY_S = 0.5
-#: An idle instance repeats itself this often, which keeps its gauges and restores lost ones.
+#: In a model's hash, a field with this prefix has a family's kind and description. A field that is
+#: a `Series` in JSON has that series' total.
+_FAMILY_PREFIX = "family:"
+_REPORT_INTERVAL_S = 0.5
+#: An instance with nothing new still reports this often. That keeps its gauges from expiring, and
+#: restores them if Redis has lost them.
 _REPEAT_S = 30.0
 _GAUGE_TTL_S = 600
 
 
 @dataclass
 class Family:
+    """A Prometheus metric family, as it is read back from Redis."""
+
     name: str
     description: str
     kind: Kind
@@ -57,8 +62,10 @@ class Meter:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        #: Each family's kind and description.
         self._families: dict[str, tuple[Kind, str]] = {}
         self._values: defaultdict[Series, float] = defaultdict(float)
+        #: What has been added to counters and histograms since the last report.
         self._increments: defaultdict[Series, float] = defaultdict(float)
         self.has_news = False
 
@@ -80,7 +87,8 @@ class Meter:
 
     def set(self, gauge: Series, value: float) -> None:
         with self._lock:
-            self._values[gauge], self.has_news = value, True
+            self._values[gauge] = value
+            self.has_news = True
 
     def value(self, series: Series) -> float:
         return self._values.get(series, 0.0)
@@ -95,7 +103,7 @@ class Meter:
         encoded = json.dumps({json.dumps(series): value for series, value in gauges.items()})
         report: list[lua.Argument] = [encoded, _GAUGE_TTL_S, len(families)]
         for name, description in families.items():
-            report += _FAMILY + name, json.dumps(description)
+            report += _FAMILY_PREFIX + name, json.dumps(description)
         for series, amount in increments.items():
             report += json.dumps(series), repr(amount)
         return report
@@ -108,14 +116,18 @@ class Reporter:
     """Sends a meter's news to Redis, from a thread of its own."""
 
     def __init__(self, broker: RedisClient, model: str, instance: str, meter: Meter) -> None:
-        self._broker, self._meter = broker, meter
+        self._broker = broker
+        self._meter = meter
         keys = broker.model_keys(model)
         self._keys = keys.metrics, keys.gauges(instance)
-        self._number, self._sent_s = 0, -math.inf
+        self._number = 0
+        self._sent_s = -math.inf
         #: The report that Redis has yet to take. Its number makes it safe to repeat.
         self._report: list[lua.Argument] | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="metrics", daemon=True)
+        self._thread = threading.Thread(
+            target=self._report_until_closed, name="metrics", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
@@ -123,21 +135,22 @@ class Reporter:
         self._closed.set()
         self._thread.join()
 
-    def _keep(self) -> None:
+    def _report_until_closed(self) -> None:
         closed = False
         while not closed:
-            closed = self._closed.wait(_DELAY_S)
+            closed = self._closed.wait(_REPORT_INTERVAL_S)
             with contextlib.suppress(redis.RedisError):
-                self._send()
+                self._send_pending()  # If the last report failed, it must go before a new one.
                 if self._meter.has_news or time.monotonic() - self._sent_s > _REPEAT_S:
                     self._number += 1
                     self._report = [self._number, *self._meter.take_report()]
-                    self._send()
+                    self._send_pending()
 
-    def _send(self) -> None:
+    def _send_pending(self) -> None:
         if self._report is not None:
             self._broker.run(_METER, self._keys, self._report)
-            self._report, self._sent_s = None, time.monotonic()
+            self._report = None
+            self._sent_s = time.monotonic()
 
 
 def read_families(broker: RedisClient, models: Iterable[str]) -> list[Family]:
@@ -163,16 +176,19 @@ def read_families(broker: RedisClient, models: Iterable[str]) -> list[Family]:
 
 
 def _read_model(broker: RedisClient, model: str) -> tuple[list[Family], list[tuple[Series, float]]]:
-    """Leaves out the fields and kinds that only a later release knows."""
+    """One model's families, and its samples: totals, and each live instance's gauges.
+
+    Leaves out the fields and kinds that only a later release knows.
+    """
     keys = broker.model_keys(model)
     families, totals = {}, []
     for key, value in as_dict(broker.call("HGETALL", keys.metrics)).items():
-        if (name := key.decode()).startswith(_FAMILY):
-            name = name.removeprefix(_FAMILY)
+        if (name := key.decode()).startswith(_FAMILY_PREFIX):
+            name = name.removeprefix(_FAMILY_PREFIX)
             kind, description, *_ = json.loads(value)
             if kind in get_args(Kind):
                 families[name] = Family(name, description, kind)
-        elif name.startswith("["):
+        elif name.startswith("["):  # A `Series` in JSON.
             totals.append((_series(name), float(value)))
     kinds = {name: family.kind for name, family in families.items()}
     # What the model once recorded under the same name, but as another kind, is left out.

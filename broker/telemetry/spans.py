@@ -14,7 +14,9 @@ from ..connection.client import RedisClient, as_dict
 HOST = socket.gethostname()
 
 _RECORD = lua.Script("record_spans")
+#: The consumer group of the processes that export spans to OpenTelemetry.
 _EXPORTERS = "exporters"
+_SPANS_PER_READ = 1000
 
 
 def record_spans(broker: RedisClient, spans: Sequence[Span], *, with_tensors: bool = False) -> None:
@@ -27,9 +29,10 @@ def record_spans(broker: RedisClient, spans: Sequence[Span], *, with_tensors: bo
 
 def read_trace(broker: RedisClient, trace_id: str, *, with_tensors: bool) -> Iterator[Span]:
     key = broker.registry_keys.spans(trace_id if with_tensors else None)
-    position, count = b"-", 1 if with_tensors else 1000
+    count = 1 if with_tensors else _SPANS_PER_READ  # A span with tensors may be very large.
+    position = b"-"
     while entries := broker.call("XRANGE", key, position, "+", "COUNT", count):
-        position = b"(" + entries[-1][0]
+        position = b"(" + entries[-1][0]  # XRANGE's way to say "after this id".
         yield from (span for span in _spans(entries) if span.trace_id == trace_id)
 
 
@@ -46,7 +49,7 @@ def has_exporter(broker: RedisClient) -> bool:
 def take_spans(broker: RedisClient, block_ms: int) -> list[Span]:
     """Each span goes to one of the processes that export, at most once."""
     key = broker.registry_keys.spans()
-    read = ("GROUP", _EXPORTERS, "any", "COUNT", 1000, "BLOCK", block_ms, "NOACK")
+    read = ("GROUP", _EXPORTERS, "any", "COUNT", _SPANS_PER_READ, "BLOCK", block_ms, "NOACK")
     try:
         reply = broker.call("XREADGROUP", *read, "STREAMS", key, ">")
     except redis.ResponseError:  # The stream is new, or has expired.

@@ -15,20 +15,25 @@ from .. import lua
 from ..connection.client import RedisClient, as_dict
 from ..keys import ModelKeys
 
-#: The least time between two writes. The first after a lull goes at once, and under a steady load
-#: the time doubles up to the longest, since a write costs as much as a few small batches.
-_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.03, 0.25
+#: The gap between two writes to Redis. The first write after a lull goes at once. Under a steady
+#: load the gap doubles up to the longest, since a write costs as much as a few small batches.
+_SHORTEST_GAP_S = 0.03
+_LONGEST_GAP_S = 0.25
+#: A field of a model's statistics hash: `v<version>:<name>`, or `all:<name>` for the whole model.
 _FIELD = re.compile(r"(?:all|v(?P<version>[0-9]+)):(?P<name>.+)")
-_TIMES = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")  # In the order of `Cost`.
+#: The counter that sums each field of `Cost`. The first field, without padding, has none.
+_COST_COUNTERS = (None, "compute_ns", "queue_ns", "input_ns", "output_ns")
 
-#: Of each stream, so that a long one does not grow the hash without end.
+#: How many of a stream's first responses are counted by position. Each position adds fields to the
+#: hash, so there has to be a limit.
 _COUNTED_RESPONSES = 64
 #: How many tenants get counters of their own in a model, besides those that it lists. The others
 #: share one, under a name that no tenant can have.
-MAX_UNLISTED_TENANTS, OTHER_TENANTS = 100, "(other)"
+MAX_UNLISTED_TENANTS = 100
+OTHER_TENANTS = "(other)"
 _COUNT_TENANTS = lua.Script("count_tenants")
 
-#: Under this, `read_statistics` has what scripts count for the model as a whole.
+#: The version under which `read_statistics` gives what scripts count for the model as a whole.
 ANY_VERSION = -1
 #: The parts of a batch's run.
 PHASES = ("input", "compute", "output")
@@ -67,13 +72,16 @@ def reset_statistics(broker: RedisClient, models: Iterable[str]) -> None:
 
 
 def reset_statistics_of_new(broker: RedisClient, models: Iterable[str]) -> None:
-    """As in Triton, a model that was unloaded starts again from zero."""
+    """Reset those that are not registered: as in Triton, an unloaded model starts from zero."""
     registered = map(bytes.decode, broker.call("HKEYS", broker.registry_keys.models))
     reset_statistics(broker, set(models).difference(registered))
 
 
 def claim_counters(broker: RedisClient, exporter: str, duration_ms: int) -> bool:
-    """Take or keep the duty of serving the fleet's counters, unless another has it. 0 ends it."""
+    """Take or keep the duty of serving the fleet's counters, unless another exporter has it.
+
+    Returns whether this one has it. A `duration_ms` of 0 gives it up.
+    """
     return bool(
         broker.run(lua.CLAIM_DUTY, (broker.registry_keys.exporter,), (exporter, duration_ms))
     )
@@ -83,27 +91,38 @@ class Statistics:
     """Owns what one process has counted for one version since its last write to Redis."""
 
     def __init__(self, broker: RedisClient, keys: ModelKeys, version: int) -> None:
-        self._broker, self._key, self._prefix = broker, keys.statistics, f"v{version}:"
+        self._broker = broker
+        self._key = keys.statistics
+        self._prefix = f"v{version}:"
+        #: What the next write adds to each counter. `flush` sums the collections below into it.
         self._counts: defaultdict[str, int] = defaultdict(int)
+        #: The arguments of each `add_batch`.
         self._batches: list[tuple[int, int, int, tuple[float, float, float]]] = []
         #: Each result's cost, with how many requests had it. Those that end a request with an
         #: error are kept apart, since failures have no times.
         self._results: list[tuple[Cost, int]] = []
         self._failures: list[tuple[Cost, int]] = []
-        #: Requests, by their rows, and by the number of bits in their microseconds of waiting.
+        #: How many requests succeeded, by their rows. None for those that the model never saw.
         self._successes: defaultdict[int | None, int] = defaultdict(int)
+        #: A histogram of queue times: bucket n has those from 2**(n-1) to under 2**n microseconds.
         self._waits: defaultdict[int, int] = defaultdict(int)
         #: The seconds that streams' responses took, by their outcome and their position.
         self._responses_s: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
         #: Seconds of computing, by tenant and whether the model lists it.
         self._compute_s: defaultdict[tuple[str, bool], float] = defaultdict(float)
-        self._gap_s, self._next_s = _SHORTEST_GAP_S, -math.inf
-        #: Whether anything has been counted since `tend` last looked, and when to write it.
-        self._has_news, self._due_s = False, math.inf
-        #: The latest slow batch began with no lull before it.
+        #: The gap that follows the last write, and when it is over.
+        self._gap_s = _SHORTEST_GAP_S
+        self._gap_ends_s = -math.inf
+        #: Whether anything has been counted since `tend` last looked.
+        self._has_news = False
+        #: When `tend` is to write. Infinite while it knows of nothing to write.
+        self._due_s = math.inf
+        #: Whether the latest slow batch began with no lull before it, which shows a steady load.
         self._runs_back_to_back = False
+        #: All that this process has flushed.
         self._totals: Counter[str] = Counter()
-        #: Adds what belongs with the counts so far, so that no reader sees them half made.
+        #: Called before each write. An instance finishes its open commit here, so that a batch is
+        #: not written without its results.
         self.before_flush: Callable[[], object] = lambda: None
 
     def add(self, name: str, amount: int = 1) -> None:
@@ -124,7 +143,7 @@ class Statistics:
         self.add(f"batches:{rows}", count)
 
     def add_padding(self, rows: int, padded_rows: int) -> None:
-        """For one batch, which is counted under its `rows` besides."""
+        """Count one batch's padding. The batch itself is counted elsewhere, under `rows`."""
         if padded_rows > rows:
             self.add("padding_rows", padded_rows - rows)
             self.add(f"padded_from:{rows}")
@@ -147,7 +166,7 @@ class Statistics:
             self._results.append((result.cost, result.count))
             if result.final:
                 self._successes[rows] += result.count
-            if not result.index:
+            if not result.index:  # Count the wait once for a stream. `cost[2]` is `queue_seconds`.
                 self._waits[int(result.cost[2] * 1e6).bit_length()] += result.count
         self._has_news = True
 
@@ -164,7 +183,7 @@ class Statistics:
             outcome = "cancel" if isinstance(result.error, Cancelled) else "fail"
         else:
             outcome = "success" if result.outputs else "empty_response"
-        self._responses_s[outcome, index].append(result.cost[0])
+        self._responses_s[outcome, index].append(result.cost[0])  # `compute_seconds`
 
     def requests_and_batches(self) -> tuple[int, int]:
         """How many this process has run, as far as it has flushed."""
@@ -174,22 +193,25 @@ class Statistics:
 
     def tend(self, now_s: float) -> float:
         """Write if that is due. Returns when to call again, if nothing is counted meanwhile."""
-        if self._has_news:  # Once the load stops, its figures are not kept waiting.
-            self._has_news, self._due_s = False, min(self._next_s, now_s + _SHORTEST_GAP_S)
+        if self._has_news:
+            self._has_news = False
+            # Write when the gap is over, or sooner if nothing more is counted for a moment.
+            self._due_s = min(self._gap_ends_s, now_s + _SHORTEST_GAP_S)
         if now_s >= self._due_s:
             self.flush()
             self._runs_back_to_back = False
         return self._due_s
 
     def flush_before_a_wait(self, expected_s: float) -> None:
-        """The process may be about to stand still. What falls due meanwhile is written now."""
-        has_any, now_s = self._has_news or self._due_s < math.inf, self._broker.now()
-        self._runs_back_to_back = has_any or now_s < self._next_s
-        if has_any and self._next_s <= now_s + max(expected_s, _SHORTEST_GAP_S):
+        """Write now what would fall due while a slow batch blocks the loop for `expected_s`."""
+        has_any = self._has_news or self._due_s < math.inf
+        now_s = self._broker.now()
+        self._runs_back_to_back = has_any or now_s < self._gap_ends_s
+        if has_any and self._gap_ends_s <= now_s + max(expected_s, _SHORTEST_GAP_S):
             self.flush()
 
     def flush(self) -> None:
-        """Not repeated on a fault, which could count things twice."""
+        """Write the counts. If Redis fails they are dropped, since a retry could add them twice."""
         self.before_flush()
         was_busy = len(self._results) + len(self._failures) > 1
         self._sum_batches()
@@ -202,11 +224,15 @@ class Statistics:
         self._counts.clear()
         if self._compute_s:
             self._flush_tenants()
+        # Widen the gap if the load is steady: slow batches follow one another, or several results
+        # have come and this write falls at the end of the last gap.
         now_s = self._broker.now()
-        is_on_time = abs(now_s - self._next_s) < _SHORTEST_GAP_S
+        is_on_time = abs(now_s - self._gap_ends_s) < _SHORTEST_GAP_S
         is_steady = self._runs_back_to_back or (was_busy and is_on_time)
         self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S) if is_steady else _SHORTEST_GAP_S
-        self._next_s, self._due_s, self._has_news = now_s + self._gap_s, math.inf, False
+        self._gap_ends_s = now_s + self._gap_s
+        self._due_s = math.inf
+        self._has_news = False
 
     def _flush_tenants(self) -> None:
         arguments: list[lua.Argument] = [MAX_UNLISTED_TENANTS, OTHER_TENANTS]
@@ -223,7 +249,9 @@ class Statistics:
         share. `shared_<phase>_ns` sums the rest: the time that it spent on the others' shares.
         The two together are the requests' whole time in that phase.
         """
-        counts, by_rows, shared_s = self._counts, defaultdict(list), [0.0, 0.0, 0.0]
+        counts = self._counts
+        by_rows: defaultdict[int, list[tuple[float, float, float]]] = defaultdict(list)
+        shared_s = [0.0, 0.0, 0.0]  # For each of `PHASES`.
         for rows, padded_rows, requests, phases_s in self._batches:
             by_rows[rows].append(phases_s)
             self.add_padding(rows, padded_rows)
@@ -245,7 +273,7 @@ class Statistics:
 
         A result does not say which batch it ran in, so all since the last write are taken together.
         """
-        field = _TIMES.index(f"{PHASES[at]}_ns")
+        field = _COST_COUNTERS.index(f"{PHASES[at]}_ns")
         failed_s = sum(cost[field] * count for cost, count in self._failures)
         return min(1.0, failed_s / sum(phases_s[at] for *_, phases_s in self._batches))
 
@@ -263,7 +291,7 @@ class Statistics:
             counts[f"responses_{outcome}_ns:{index}"] = round(sum(each_s) * 1e9)
         if self._results:
             costs, weights = zip(*self._results, strict=True)
-            for name, costs_s in zip(_TIMES, zip(*costs, strict=True), strict=True):
+            for name, costs_s in zip(_COST_COUNTERS, zip(*costs, strict=True), strict=True):
                 if name:
                     counts[name] = round(sum(map(mul, costs_s, weights)) * 1e9)
         for collected in (self._results, self._successes, self._waits, self._responses_s):
