@@ -17,14 +17,18 @@ MAX_RUNNING = 100
 #: A batch whose gateway has been silent for this long goes to another.
 LEASE_MS = 5000
 
-_CREATE, _CANCEL, _CLAIM = map(lua.Script, ("create_batch", "cancel_batch", "claim_batch"))
-_RENEW, _START = map(lua.Script, ("renew_batch", "start_batch"))
-_RECORD, _FINISH = map(lua.Script, ("record_batch", "finish_batch"))
-_RECORD_ANYWAY = lua.Script("record_batch", flags="allow-oom")
+_CREATE = lua.Script("create_batch")
+_CANCEL = lua.Script("cancel_batch")
+_CLAIM = lua.Script("claim_batch")
+_RENEW = lua.Script("renew_batch")
+_START = lua.Script("start_batch")
+_RECORD = lua.Script("record_batch")
+_RECORD_EVEN_IF_FULL = lua.Script("record_batch", flags="allow-oom")
+_FINISH = lua.Script("finish_batch")
 
 
 class StoredBatch(Struct, frozen=True):
-    """Its times are in seconds, on Redis's clock."""
+    """A batch's hash in Redis. Its times are Unix seconds, on Redis's clock."""
 
     id: str
     tenant: str
@@ -32,13 +36,14 @@ class StoredBatch(Struct, frozen=True):
     completion_window: str
     status: str
     input_file_id: str
-    #: These are chosen at the start. Each file exists once it has a line.
+    #: Both ids are chosen when the batch is created, but a file exists only once it has a line.
     output_file_id: str
     error_file_id: str
-    #: JSON, as are the errors of a batch that has failed.
+    #: The caller's metadata, as JSON.
     metadata: str
     created_at: int
     expires_at: int
+    #: Why the batch has failed, as a JSON list. Empty if it has not.
     errors: str = ""
     #: Known once the file has been validated.
     model: str = ""
@@ -68,7 +73,7 @@ class Standing(NamedTuple):
     remaining_s: float
     #: How many batches are running on the same model, with this one.
     sharers: int
-    #: How many of them come before this one.
+    #: How many of those batches come before this one in the order of turns.
     ahead: int
 
 
@@ -118,7 +123,8 @@ class BatchRecords(IndexedRecords[StoredBatch]):
         return self._decode(fields) if fields else None
 
     async def claim(self) -> StoredBatch | None:
-        """An unfinished batch that nobody runs. Every gateway asks often, mostly in vain."""
+        """Take the lease on an unfinished batch that nobody runs, if there is one."""
+        # Every gateway polls this, and mostly there is no batch, so a cheap check goes first.
         [any_running] = await self._broker.call(("EXISTS", *self._anchor))
         fields = any_running and await self._run(_CLAIM, secrets.token_hex(8), LEASE_MS)
         return self._decode(fields) if fields else None
@@ -130,8 +136,10 @@ class BatchRecords(IndexedRecords[StoredBatch]):
         return Standing(status.decode(), remaining_ms / 1000, sharers, ahead)
 
     async def release(self, batch: StoredBatch) -> None:
-        """Lets another gateway go on at once. It does not wait for a Redis that is away."""
-        await self._broker.run(_RENEW, self._anchor, (batch.id, batch.runner, 0, 0), last=True)
+        """End the lease, so another gateway can go on at once. It does not wait out an outage."""
+        lease_ms = ends_turn = 0
+        arguments = (batch.id, batch.runner, lease_ms, ends_turn)
+        await self._broker.run(_RENEW, self._anchor, arguments, last=True)
 
     async def start(self, batch: StoredBatch, model: str, total: int) -> None:
         await self._run_fenced(_START, batch, model, total)
@@ -148,12 +156,12 @@ class BatchRecords(IndexedRecords[StoredBatch]):
     ) -> None:
         """Append whole lines to the two files, which have `recorded` lines between them so far.
 
-        `tokens` has the input's and the output's of each line that reports them. A batch that
+        `tokens` has the input and output token counts of each line that reports them. A batch that
         `is_stopping` writes even to a full Redis, since its files cannot be deleted until it ends.
         """
         lines = (len(outputs), b"".join(outputs), len(errors), b"".join(errors))
         usage = (len(tokens), sum(pair[0] for pair in tokens), sum(pair[1] for pair in tokens))
-        script = _RECORD_ANYWAY if is_stopping else _RECORD
+        script = _RECORD_EVEN_IF_FULL if is_stopping else _RECORD
         await self._run_fenced(script, batch, recorded, MAX_TTL_S, *lines, *usage)
 
     async def finish(self, batch: StoredBatch, status: str, errors: bytes = b"") -> None:
@@ -163,6 +171,7 @@ class BatchRecords(IndexedRecords[StoredBatch]):
     async def _run_fenced(
         self, script: lua.Script, batch: StoredBatch, *arguments: lua.Argument
     ) -> Any:
+        """Run a script that acts only for the lease's holder. Raises `LeaseLost` if it refuses."""
         if (reply := await self._run(script, batch.id, batch.runner, *arguments)) is None:
             raise LeaseLost
         return reply

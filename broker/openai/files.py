@@ -13,18 +13,20 @@ from .records import MAX_STORED, MAX_STORED_BYTES, IndexedRecords, new_id
 
 CHUNK_BYTES = 2**18
 _CHUNKS_PER_READ = 4
-#: An upload whose gateway has died goes after this long.
-_UPLOAD_S = 300
+#: An unfinished upload expires this long after its last write, in case its gateway has died.
+_UPLOAD_TTL_S = 300
 
-_OPEN, _WRITE = map(lua.Script, ("open_file", "write_file"))
-_PUBLISH, _DELETE = map(lua.Script, ("publish_file", "delete_file"))
+_OPEN = lua.Script("open_file")
+_WRITE = lua.Script("write_file")
+_PUBLISH = lua.Script("publish_file")
+_DELETE = lua.Script("delete_file")
 _LOST = "Redis has lost a part of the file; upload it again"
 
 
 class StoredFile(Struct, frozen=True):
     id: str
     tenant: str
-    #: During an upload, the room that is kept for it.
+    #: The file's size. During an upload, how much of the tenant's quota is reserved for it.
     bytes: int
     chunks: int = 0
     filename: str = ""
@@ -45,18 +47,20 @@ class OpenUpload:
     """A file that is being written. It holds less than a chunk between calls."""
 
     def __init__(self, file_id: str, store: Callable[[int, bytes], Awaitable[None]]) -> None:
-        self.id, self._store, self._held = file_id, store, bytearray()
+        self.id = file_id
+        self._store = store
+        self._buffer = bytearray()
         self.size = self.chunks = 0
 
     async def write(self, piece: bytes) -> None:
-        self._held += piece
+        self._buffer += piece
         self.size += len(piece)
-        while len(self._held) >= CHUNK_BYTES:
+        while len(self._buffer) >= CHUNK_BYTES:
             await self.flush()
 
     async def flush(self) -> None:
-        if chunk := bytes(self._held[:CHUNK_BYTES]):
-            del self._held[:CHUNK_BYTES]
+        if chunk := bytes(self._buffer[:CHUNK_BYTES]):
+            del self._buffer[:CHUNK_BYTES]
             await self._store(self.chunks, chunk)
             self.chunks += 1
 
@@ -72,11 +76,12 @@ class FileRecords(IndexedRecords[StoredFile]):
         Raises `InvalidRequest` if the tenant has no room for `most_bytes`.
         """
         file_id = new_id("file-")
-        limits = (MAX_STORED, MAX_STORED_BYTES, _UPLOAD_S)
+        limits = (MAX_STORED, MAX_STORED_BYTES, _UPLOAD_TTL_S)
         try:
             if not await self._run(_OPEN, file_id, tenant, most_bytes, *limits):
                 raise storage_is_full()
-            yield (upload := OpenUpload(file_id, partial(self._store_chunk, file_id)))
+            upload = OpenUpload(file_id, partial(self._store_chunk, file_id))
+            yield upload
             await upload.flush()
         except BaseException:
             with contextlib.suppress(BatchlineError):
@@ -92,7 +97,7 @@ class FileRecords(IndexedRecords[StoredFile]):
         return self._decode(fields)
 
     async def read(self, file: StoredFile) -> AsyncIterator[bytes]:
-        """Raises `NotFound` if the file goes meanwhile."""
+        """The file's chunks. Raises `NotFound` if it is deleted or expires while it is read."""
         key = f"{self._key(file.id)}:data"
         for start in range(0, file.chunks, _CHUNKS_PER_READ):
             wanted = range(start, min(start + _CHUNKS_PER_READ, file.chunks))
@@ -106,5 +111,5 @@ class FileRecords(IndexedRecords[StoredFile]):
         await self._run(_DELETE, file_id)
 
     async def _store_chunk(self, file_id: str, index: int, chunk: bytes) -> None:
-        if not await self._run(_WRITE, file_id, index, chunk, _UPLOAD_S):
+        if not await self._run(_WRITE, file_id, index, chunk, _UPLOAD_TTL_S):
             raise Unavailable(_LOST)

@@ -1,6 +1,6 @@
 """What the files and the batches of the OpenAI API share: keys, ids, limits and listing.
 
-All of a namespace's have one hash tag, so that one script can change a batch and its files.
+Within a namespace their keys share one hash tag, so one script can change a batch and its files.
 """
 
 import secrets
@@ -18,11 +18,13 @@ from ..queue.producer import shortfall_of, wait_command
 
 R = TypeVar("R")
 
-#: What one tenant may have: so many files, as many batches, and files of so many bytes in all.
-MAX_STORED, MAX_STORED_BYTES = 10_000, 2**30
+#: The most files that one tenant may have, and also the most batches.
+MAX_STORED = 10_000
+#: The most bytes in all of one tenant's files.
+MAX_STORED_BYTES = 2**30
 #: The longest that a file or a batch is kept.
 MAX_TTL_S = 30 * 24 * 3600
-_PAGE = 256
+_IDS_PER_READ = 256
 
 
 def new_id(prefix: str) -> str:
@@ -34,7 +36,9 @@ class IndexedRecords(Generic[R]):
     """The records of one kind. scripts/lib/files.lua has their layout."""
 
     def __init__(self, broker: AsyncRedisClient, kind: str, record: type[R]) -> None:
-        self._broker, self._kind, self._record = broker, kind, record
+        self._broker = broker
+        self._kind = kind
+        self._record_type = record
         self._tag = f"{{{broker.address.namespace}:openai}}"
 
     async def get(self, record_id: str) -> R | None:
@@ -43,13 +47,17 @@ class IndexedRecords(Generic[R]):
         return self._decode(fields) if fields else None
 
     async def scan(self, tenant: str | None, after: str, *, newest_first: bool) -> AsyncIterator[R]:
-        """The records of this tenant, or with None of all, from the one after this id."""
+        """A tenant's records, or with None every tenant's, starting after the id `after` if given.
+
+        Ids whose records have expired or been deleted are removed from the index on the way.
+        """
         index = f"{self._tag}:index:{self._kind}" + ("" if tenant is None else f":{tenant}")
         first, last, order = ("+", "-", ["REV"]) if newest_first else ("-", "+", [])
         while True:
             start = f"({after}" if after else first
             [found] = await self._broker.call(
-                ("ZRANGE", index, start, last, "BYLEX", *order, "LIMIT", 0, _PAGE), retry_key=index
+                ("ZRANGE", index, start, last, "BYLEX", *order, "LIMIT", 0, _IDS_PER_READ),
+                retry_key=index,
             )
             if not (ids := [each.decode() for each in found]):
                 return
@@ -66,7 +74,7 @@ class IndexedRecords(Generic[R]):
 
     def _decode(self, fields: Any) -> R:
         texts = {name.decode(): value.decode() for name, value in as_dict(fields).items()}
-        return msgspec.convert(texts, self._record, strict=False)
+        return msgspec.convert(texts, self._record_type, strict=False)
 
     async def _run(self, script: lua.Script, *arguments: lua.Argument) -> Any:
         return await self._broker.run(script, self._anchor, arguments, is_idempotent=True)
@@ -85,4 +93,5 @@ class IndexedRecords(Generic[R]):
 
     @property
     def _anchor(self) -> Sequence[str]:
+        """Every script's `KEYS`: the set of unfinished batches, whose tag gives the other keys."""
         return (f"{self._tag}:running",)

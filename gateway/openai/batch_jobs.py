@@ -1,4 +1,4 @@
-"""The calls of a batch's lines as the jobs of one set."""
+"""Runs the model calls of an OpenAI batch as jobs, in a job set that has the batch's id."""
 
 import asyncio
 import contextlib
@@ -31,9 +31,9 @@ from ..calls import Answer, Call
 #: A job's answers, or its error.
 JobOutcome: TypeAlias = list[Answer] | BatchlineError
 
-#: A job is run again after an error that may pass, such as a cut stream, up to this often in all.
+#: The most jobs that one call may take. A transient error, such as a cut stream, costs one.
 _MAX_RUNS = 8
-_PAUSE_S = 0.2
+_RETRY_PAUSE_S = 0.2
 #: The batch's files have the answers, so the jobs need only outlast a change of gateway.
 _KEEP_S = 300.0
 #: A job that no gateway cancels ends by itself, this long after its batch has expired.
@@ -45,12 +45,18 @@ def rows_of(call: Call) -> int:
 
 
 class BatchJobs:
-    """Runs calls as jobs whose ids any gateway would choose, so that it finds those that exist."""
+    """Submits one batch's calls as jobs, and reads their answers.
+
+    The jobs' ids are deterministic, so a gateway that takes the batch over finds the existing jobs
+    instead of running them again.
+    """
 
     def __init__(self, board: JobBoard, batch: StoredBatch) -> None:
-        self._board, self._batch = board, batch
+        self._board = board
+        self._batch = batch
 
     def held_open(self) -> SetHold:
+        """A context in which the job set does not end, even when all its jobs so far have."""
         options = job_options(None, self._batch.id, None, keep_s=_KEEP_S)
         return SetHold(self._board.channel, options, self._batch.tenant)
 
@@ -62,17 +68,20 @@ class BatchJobs:
         """The answers, or the job's error. Raises `Unavailable` if Redis is out of reach."""
         for job_id in _job_ids(name, call):
             try:
-                await self._finish(job_id, call)
+                await self._submit_and_wait(job_id, call)
             except (InvalidRequest, Unsupported) as error:
                 return error
             outcome = await self._outcome(job_id, call)
             if not _may_run_again(outcome):
                 break
-            await asyncio.sleep(_PAUSE_S)
+            await asyncio.sleep(_RETRY_PAUSE_S)
         return outcome
 
     async def recover(self, name: str, call: Call) -> JobOutcome | None:
-        """Like `run`, for a batch that has been stopped. None unless a job has ended by itself."""
+        """For a stopped batch: cancel the call's job, but return its outcome if it had finished.
+
+        Submits nothing. Returns None if the call has no final outcome.
+        """
         for job_id in _job_ids(name, call):
             try:
                 await AsyncJob(self._board, job_id).cancel()
@@ -84,7 +93,7 @@ class BatchJobs:
                 return outcome
         return None
 
-    async def _finish(self, job_id: str, call: Call) -> None:
+    async def _submit_and_wait(self, job_id: str, call: Call) -> None:
         timeout_s = max(0, self._batch.expires_at - time.time()) + _GRACE_S
         lowest_priority = call.config.queueing.levels
         fields = call.fields() | {"id": job_id, "timeout": timeout_s, "priority": lowest_priority}
@@ -95,10 +104,14 @@ class BatchJobs:
                 await self._board.wait(job_id, range(0))
                 return
             except (Overloaded, NotFound):  # The queue is full, or Redis has lost the job.
-                await asyncio.sleep(_PAUSE_S)
+                await asyncio.sleep(_RETRY_PAUSE_S)
 
     async def _outcome(self, job_id: str, call: Call) -> JobOutcome:
-        """Only an error among the job's responses is its own. A fault in reading them is raised."""
+        """Read a finished job's answers, or the error that it ended with.
+
+        A job that Redis has lost gives `Unavailable`, so that it is run again. Any other failure to
+        read the job is raised, so that it is not recorded as the line's answer.
+        """
         with contextlib.suppress(NotFound):
             job = await self._board.wait(job_id, range(1))
             if job.count > 1:
@@ -118,6 +131,10 @@ def _may_run_again(outcome: JobOutcome) -> bool:
 
 
 def _job_ids(name: str, call: Call) -> Iterator[str]:
-    """One for each run. The inputs count, since a new configuration may make others of a line."""
-    inputs = digest(call.inputs)[:8]
-    return (f"{name}-{inputs}-{run}" for run in range(_MAX_RUNS))
+    """The job id for each run of a call.
+
+    An id includes a digest of the inputs: after the model's configuration changes, the same line
+    may give other inputs, which Redis would refuse under the old id.
+    """
+    inputs_digest = digest(call.inputs)[:8]
+    return (f"{name}-{inputs_digest}-{run}" for run in range(_MAX_RUNS))

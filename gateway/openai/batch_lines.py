@@ -13,9 +13,10 @@ from ..http.json_values import dump, load_object
 from .errors import BadParameter
 from .fields import OBJECT, TEXT, FieldRule, Json, one_of, refuse_rest, required
 
-#: The most lines in a file, and the most texts in all of their lists.
+#: The most lines in a file, and also the most `input` or `prompt` texts in all its lines together.
 MAX_REQUESTS = 50_000
 _MAX_ERRORS = 100
+#: Also takes in the blank lines that follow, so that a run of them is skipped in one match.
 _LINE_END = re.compile(rb"\n\s*")
 _CUSTOM_ID = FieldRule(
     lambda value: type(value) is str and 0 < len(value) <= 512, "a string of 1 to 512 characters"
@@ -35,14 +36,21 @@ class InputLine(NamedTuple):
 async def split_lines(
     chunks: AsyncIterator[bytes], most_bytes: float = math.inf
 ) -> AsyncIterator[InputLine]:
-    """The lines that are not blank. One with over `most_bytes` may be cut, but stays too long."""
-    number, line = 1, bytearray()
+    """The lines that are not blank.
+
+    To bound memory, a line of over `most_bytes` may be truncated. What is left is still over
+    `most_bytes`, so the caller can tell.
+    """
+    number = 1
+    line = bytearray()
     async for chunk in chunks:
         start = 0
         for end in _LINE_END.finditer(chunk):
             if text := _trimmed(line + chunk[start : end.start()], most_bytes):
                 yield InputLine(number, text)
-            number, line, start = number + end[0].count(b"\n"), bytearray(), end.end()
+            number += end[0].count(b"\n")
+            line = bytearray()
+            start = end.end()
         if len(line) <= most_bytes:
             line += chunk[start:]
     if text := _trimmed(line, most_bytes):
@@ -59,17 +67,22 @@ class InputCheck:
     """Finds what fails a batch as a whole. A fault inside a `body` fails only its own line."""
 
     def __init__(self, endpoint: str, max_line_bytes: int) -> None:
-        self._endpoint, self._max_line_bytes = endpoint, max_line_bytes
-        #: The line of each `custom_id`, by its digest.
-        self._lines: dict[bytes, int] = {}
-        self._texts = 0
-        self.total, self.model, self.model_line = 0, "", 0
+        self._endpoint = endpoint
+        self._max_line_bytes = max_line_bytes
+        #: The number of the first line with each `custom_id`. Keyed by digest, to bound memory.
+        self._line_of_id: dict[bytes, int] = {}
+        self._text_count = 0
+        #: How many lines have been checked.
+        self.total = 0
+        #: The batch's model, and the number of the first line that names it (0 until then).
+        self.model = ""
+        self.model_line = 0
         self.errors: list[Json] = []
 
     def check(self, line: InputLine) -> bool:
         """Returns whether to read on."""
         self.total += 1
-        if line.text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not line.text[0]:
+        if line.text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\0")):
             problem = "the file is UTF-16 or binary; save it as UTF-8"
             self.fail(BadParameter(None, problem, "invalid_json_line"), line.number)
             return False
@@ -77,7 +90,7 @@ class InputCheck:
             self._check_request(self._parse(line.text), line.number)
         except BadParameter as error:
             self.fail(error, line.number)
-        if max(self.total, self._texts) > MAX_REQUESTS:
+        if max(self.total, self._text_count) > MAX_REQUESTS:
             problem = f"a batch may have {MAX_REQUESTS:,} requests, and as many texts; split it"
             self.fail(BadParameter(None, problem, "too_many_tasks"), line.number)
             return False
@@ -106,7 +119,7 @@ class InputCheck:
     def _check_request(self, request: Json, number: int) -> None:
         custom_id = required(request, "custom_id", _CUSTOM_ID)
         digest = hashlib.sha256(custom_id.encode(errors="surrogatepass")).digest()[:16]
-        if (first := self._lines.setdefault(digest, number)) != number:
+        if (first := self._line_of_id.setdefault(digest, number)) != number:
             problem = f"line {first} has the same custom_id, {brief(custom_id)}"
             raise BadParameter("custom_id", problem, "duplicate_custom_id")
         required(request, "method", one_of("POST"))
@@ -125,7 +138,7 @@ class InputCheck:
             )
             raise BadParameter("body.model", problem, "model_mismatch")
         texts = body.get("input") or body.get("prompt")
-        self._texts += len(texts) if type(texts) is list else 1
+        self._text_count += len(texts) if type(texts) is list else 1
 
 
 def batch_error(error: BadParameter, line: int | None) -> Json:
@@ -135,9 +148,9 @@ def batch_error(error: BadParameter, line: int | None) -> Json:
 
 class OutputLine(NamedTuple):
     text: bytes
-    #: It belongs in the error file.
+    #: Whether the line goes to the error file, instead of the output file.
     has_failed: bool
-    #: Those of its input and its output, if the model has reported them.
+    #: The counts of input tokens and output tokens, if the model has reported them.
     tokens: tuple[int, int] | None = None
 
 

@@ -20,21 +20,26 @@ from .errors import describe_error
 from .fields import Json
 from .translation import Translation
 
-#: After this long, a call goes even if it fits only in part: a postponed line may be in its way.
+#: How long a call waits for room for all of its rows, before it settles for room for some. A line
+#: that the model has postponed may hold the rest for hours.
 _PATIENCE_S = 10.0
-#: Answers gather for this long, so that a file is not made of single lines.
+#: Answers gather for this long before they are written, since each write adds a chunk to a file.
 _RECORD_PAUSE_S = 0.05
-#: No line is begun while those that are begun but not recorded take this much, counting their own
-#: bytes and an allowance for the answer to each of their rows.
-_AHEAD_BYTES, _ROW_BYTES = 8 * 2**20, 8 * 2**10
+#: The memory budget for lines that are begun but not yet recorded. Each is charged its own length,
+#: and `_ROW_BYTES` for each of its rows as an estimate of the answer.
+_AHEAD_BYTES = 8 * 2**20
+_ROW_BYTES = 8 * 2**10
+#: No more lines than this fit in that budget, so those further ahead cannot have jobs yet.
 _MOST_LINES_AHEAD = _AHEAD_BYTES // _ROW_BYTES
 
 
 class Allowance:
-    """Counts what is in use, for one taker. With a limit of 0, nothing can be taken."""
+    """A weighted semaphore for one waiting task, with a limit that can change. 0 admits nothing."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._used, self._changed = limit, 0, asyncio.Event()
+        self._limit = limit
+        self._used = 0
+        self._changed = asyncio.Event()
 
     @property
     def is_unused(self) -> bool:
@@ -43,13 +48,13 @@ class Allowance:
     async def take(self, amount: int) -> None:
         """Waits until the amount fits. One that is over the limit waits until it is alone."""
         while not self._limit or (self._used and self._used + amount > self._limit):
-            await self._change()
+            await self._wait_for_change()
         self._used += amount
 
     async def overdraw(self, amount: int) -> None:
-        """Waits only until some of the amount fits."""
+        """Waits until there is any room, then takes the whole amount, even past the limit."""
         while self._used >= self._limit:
-            await self._change()
+            await self._wait_for_change()
         self._used += amount
 
     def give_back(self, amount: int) -> None:
@@ -60,21 +65,22 @@ class Allowance:
         self._limit = limit
         self._changed.set()
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
 
 class _BegunLine(NamedTuple):
     output: "asyncio.Future[OutputLine]"
+    #: What the line is charged against `_AHEAD_BYTES`.
     ahead_bytes: int
 
 
 class LinePipeline:
-    """One pass over the lines that a batch's files lack.
+    """Answers and records the input lines that are not yet in the batch's output or error file.
 
-    `translate` makes a line's calls of its body. It gives None if the batch has been stopped and
-    its model is unknown. `queued` counts the rows that are with the model.
+    `translate` turns a line's body into model calls. It gives None if the batch has been stopped
+    and its model is unknown. `queued` limits the rows that are queued or running in the model.
     """
 
     def __init__(
@@ -88,15 +94,21 @@ class LinePipeline:
         translate: Callable[[Json], Awaitable[Translation | None]],
     ) -> None:
         """With a `stop_reason`, `cancelled` or `expired`, nothing is submitted."""
-        self._batches, self._batch, self._jobs = batches, batch, jobs
-        self._translate, self._queued, self._stop_reason = translate, queued, stop_reason
+        self._batches = batches
+        self._batch = batch
+        self._jobs = jobs
+        self._translate = translate
+        self._queued = queued
+        self._stop_reason = stop_reason
         self._recorded = batch.completed + batch.failed
+        #: The lines that are begun but not yet recorded, in the input file's order.
         self._begun: deque[_BegunLine] = deque()
-        self._has_begun, self._ahead = asyncio.Event(), Allowance(_AHEAD_BYTES)
+        self._line_added = asyncio.Event()
+        self._ahead = Allowance(_AHEAD_BYTES)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self, lines: AsyncIterator[InputLine]) -> None:
-        """`lines` are all of the file's."""
+        """`lines` is the whole input file. Those that are already recorded are skipped."""
         first, position = self._recorded, 0
         async with self._tasks:
             self._tasks.create_task(self._record_all())
@@ -120,7 +132,7 @@ class LinePipeline:
             return
         calls = translation.calls
         ahead_bytes = await self._make_room(line, sum(map(rows_of, calls)))
-        runs = [await self._start(f"{line_id}-{at}", call) for at, call in enumerate(calls)]
+        runs = [await self._start_call(f"{line_id}-{at}", call) for at, call in enumerate(calls)]
         output = self._tasks.create_task(self._answer(line_id, custom_id, translation, runs))
         self._add(_BegunLine(output, ahead_bytes))
 
@@ -132,7 +144,7 @@ class LinePipeline:
 
     def _add(self, line: _BegunLine) -> None:
         self._begun.append(line)
-        self._has_begun.set()
+        self._line_added.set()
 
     async def _make_room(self, line: InputLine, rows: int) -> int:
         """Returns the bytes that the line takes until it is recorded."""
@@ -141,7 +153,7 @@ class LinePipeline:
         await self._ahead.overdraw(ahead_bytes)
         return ahead_bytes
 
-    async def _start(self, name: str, call: Call) -> "asyncio.Task[JobOutcome | None]":
+    async def _start_call(self, name: str, call: Call) -> "asyncio.Task[JobOutcome | None]":
         if self._stop_reason:
             return self._tasks.create_task(self._jobs.recover(name, call))
         rows = rows_of(call)
@@ -173,30 +185,36 @@ class LinePipeline:
         begun = self._begun
         while self._recorded < self._batch.total:
             if not begun:
-                self._has_begun.clear()
-                await self._has_begun.wait()
+                self._line_added.clear()
+                await self._line_added.wait()
             if not begun[0].output.done():
                 await asyncio.wait([begun[0].output])
                 await asyncio.sleep(_RECORD_PAUSE_S)
-            lines: list[OutputLine] = []
-            size = freed = 0
-            while begun and begun[0].output.done() and size < CHUNK_BYTES:
-                output, ahead_bytes = begun.popleft()
-                lines.append(output.result())
-                size, freed = size + len(lines[-1].text), freed + ahead_bytes
-            outputs = [line.text for line in lines if not line.has_failed]
-            errors = [line.text for line in lines if line.has_failed]
-            tokens = [line.tokens for line in lines if line.tokens]
-            await self._batches.record(
-                self._batch,
-                self._recorded,
-                outputs,
-                errors,
-                tokens,
-                is_stopping=bool(self._stop_reason),
-            )
-            self._recorded += len(lines)
-            self._ahead.give_back(freed)
+            await self._record_answered()
+
+    async def _record_answered(self) -> None:
+        """Write the answered lines at the front of `_begun`, up to about one chunk of a file."""
+        begun = self._begun
+        lines: list[OutputLine] = []
+        size = freed = 0
+        while begun and begun[0].output.done() and size < CHUNK_BYTES:
+            output, ahead_bytes = begun.popleft()
+            lines.append(output.result())
+            size += len(lines[-1].text)
+            freed += ahead_bytes
+        outputs = [line.text for line in lines if not line.has_failed]
+        errors = [line.text for line in lines if line.has_failed]
+        tokens = [line.tokens for line in lines if line.tokens]
+        await self._batches.record(
+            self._batch,
+            self._recorded,
+            outputs,
+            errors,
+            tokens,
+            is_stopping=bool(self._stop_reason),
+        )
+        self._recorded += len(lines)
+        self._ahead.give_back(freed)
 
 
 def _response(translation: Translation, outcomes: list[JobOutcome]) -> Json:

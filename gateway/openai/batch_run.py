@@ -1,4 +1,4 @@
-"""One gateway's turn at one batch, under a lease: from where the batch stands, to its end."""
+"""Runs one claimed batch to its end, resuming from whatever an earlier gateway has recorded."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...broker.openai.batches import BatchRecords, LeaseLost, StoredBatch
+from ...broker.openai.batches import BatchRecords, LeaseLost, Standing, StoredBatch
 from ...broker.openai.files import FileRecords
 from ...client.aio import AsyncClient
 from ...client.internals import job_board
@@ -33,6 +33,7 @@ from .translation import Translation
 log = logging.getLogger(__name__)
 
 _RENEWAL_S = 0.5
+#: How often a line looks again for a model that has been unloaded.
 _MODEL_PAUSE_S = 1.0
 
 
@@ -49,12 +50,19 @@ class BatchServices(NamedTuple):
 
 
 class BatchRun:
+    """Owns this gateway's lease on one batch, and the work that is done under it."""
+
     def __init__(self, services: BatchServices, batch: StoredBatch) -> None:
-        self._services, self._batches, self._batch = services, services.batches, batch
+        self._services = services
+        self._batches = services.batches
+        self._batch = batch
         #: `cancelled` or `expired`, once the batch is to stop.
         self._stop_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._queued, self._turn = Allowance(0), BatchTurn()
-        #: An empty call of the model as this run last saw it, which outlasts an unloading.
+        #: Limits the batch's rows that are queued or running. Each renewal sets the limit.
+        self._queued = Allowance(0)
+        self._turn = BatchTurn()
+        #: The latest call with no inputs, from which lines' calls are copied. It is kept so that a
+        #: stopped batch can still read its finished jobs after the model has been unloaded.
         self._blank: Call | None = None
 
     async def run(self) -> None:
@@ -69,8 +77,10 @@ class BatchRun:
     async def _work(self) -> tuple[str, list[Json]]:
         """Returns the status with which the batch ends, and its errors."""
         try:
-            errors = [] if self._batch.model else await self._validate()
-            return "failed" if errors else await self._answer_all(), errors
+            is_validated = bool(self._batch.model)
+            if not is_validated and (errors := await self._validate()):
+                return "failed", errors
+            return await self._answer_all(), []
         except* (LeaseLost, Unavailable, Overloaded):
             raise
         except* NotFound:
@@ -88,6 +98,7 @@ class BatchRun:
             await self._renew()
 
     async def _renew(self) -> None:
+        """Renew the lease, and act on what Redis says of the batch in its reply."""
         ends_turn = self._turn.is_overdue or (self._turn.is_over and self._queued.is_unused)
         standing = await self._batches.renew(self._batch, ends_turn=ends_turn)
         if not self._stop_reason.done():
@@ -95,6 +106,9 @@ class BatchRun:
                 self._stop_reason.set_result("cancelled")
             elif standing.remaining_s <= 0:
                 self._stop_reason.set_result("expired")
+        self._update_row_limit(standing)
+
+    def _update_row_limit(self, standing: Standing) -> None:
         view = self._services.registry.view
         if config := view.models.get(self._batch.model):
             task = self._services.models.task_of(config)
@@ -103,21 +117,23 @@ class BatchRun:
             self._queued.set_limit(self._turn.rows(share, call_rows, standing, time.monotonic()))
 
     async def _validate(self) -> list[Json]:
+        """Returns the input file's errors. If it has none, the batch is marked as in progress."""
         check = InputCheck(self._batch.endpoint, self._services.max_line_bytes)
         async for line in self._lines(self._services.max_line_bytes):
             if not check.check(line):
                 break
         check.finish()
-        if not check.errors:
-            try:
-                models = self._services.models
-                models.require_task(await models.find(check.model), self._batch.endpoint)
-            except BadParameter as error:
-                return [batch_error(error, check.model_line) | {"param": "body.model"}]
-            await self._batches.start(self._batch, check.model, check.total)
-            self._batch = replace(self._batch, model=check.model, total=check.total)
-            await self._renew()
-        return check.errors
+        if check.errors:
+            return check.errors
+        models = self._services.models
+        try:
+            models.require_task(await models.find(check.model), self._batch.endpoint)
+        except BadParameter as error:
+            return [batch_error(error, check.model_line) | {"param": "body.model"}]
+        await self._batches.start(self._batch, check.model, check.total)
+        self._batch = replace(self._batch, model=check.model, total=check.total)
+        await self._renew()  # Sets the row limit, now that the model is known.
+        return []
 
     async def _answer_all(self) -> str:
         """Returns the status with which the batch ends."""
@@ -140,13 +156,18 @@ class BatchRun:
 
     async def _record_rest(self, stop_reason: str) -> None:
         """Cancels a stopped batch's jobs, and records each line that is left, answered or not."""
-        jobs, translate = self._jobs(), self._translate_as_last_seen
+        jobs = self._jobs()
         await jobs.cancel()
         latest = await self._batches.get(self._batch.id)
         if latest is None or latest.runner != self._batch.runner:
             raise LeaseLost
         pipeline = LinePipeline(
-            self._batches, latest, self._queued, stop_reason, jobs=jobs, translate=translate
+            self._batches,
+            latest,
+            self._queued,
+            stop_reason,
+            jobs=jobs,
+            translate=self._translate_as_last_seen,
         )
         await pipeline.run(self._lines())
 
@@ -155,17 +176,17 @@ class BatchRun:
 
     async def _translate_or_wait(self, body: Json) -> Translation:
         """A line waits for a model that has been unloaded, as the jobs before it do."""
-        while (blank := await self._open()) is None:  # noqa: ASYNC110
+        while (blank := await self._open_blank_call()) is None:  # noqa: ASYNC110
             await asyncio.sleep(_MODEL_PAUSE_S)
         return self._translate(blank, body)
 
     async def _translate_as_last_seen(self, body: Json) -> Translation | None:
         """None if the model has not been loaded at any time in this run."""
-        blank = self._blank or await self._open()
+        blank = self._blank or await self._open_blank_call()
         return None if blank is None else self._translate(blank, body)
 
-    async def _open(self) -> Call | None:
-        """An empty call. None if the model is not loaded."""
+    async def _open_blank_call(self) -> Call | None:
+        """A call of the batch's model with no inputs yet. None if the model is not loaded."""
         batch, inference = self._batch, self._services.inference
         try:
             self._blank = await inference.open(batch.model, "", None, Caller(batch.tenant))

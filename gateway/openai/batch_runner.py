@@ -1,4 +1,13 @@
-"""Every gateway looks for batches that nobody runs: new ones, and those whose gateway has died."""
+"""Every gateway looks for batches that nobody runs: new ones, and those whose gateway has died.
+
+These parts run a batch:
+
+    BatchRunner   claims it, and starts a task for it
+    BatchRun      keeps its lease, validates its file, and sets its final status
+    BatchTurn     decides how many rows it may have queued or running in its model
+    LinePipeline  translates its lines into model calls, and records their answers in order
+    BatchJobs     runs each call as a job
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +19,7 @@ from .batch_run import BatchRun, BatchServices
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 1.0
+_CLAIM_INTERVAL_S = 1.0
 #: How long a stopping gateway tries to hand its batches on, rather than let their leases lapse.
 _RELEASE_S = 0.5
 
@@ -19,17 +28,19 @@ class BatchRunner:
     """Owns the tasks of the batches that this gateway has claimed."""
 
     def __init__(self, services: BatchServices) -> None:
-        self._services, self._woken = services, asyncio.Event()
+        self._services = services
+        self._woken = asyncio.Event()
         self._runs: dict[asyncio.Task[None], StoredBatch] = {}
 
     def start(self) -> None:
-        self._looking = asyncio.create_task(self._look())
+        self._claiming = asyncio.create_task(self._keep_claiming())
 
     def wake(self) -> None:
         self._woken.set()
 
     async def stop(self) -> None:
-        tasks, claimed = [self._looking, *self._runs], list(self._runs.values())
+        tasks = [self._claiming, *self._runs]
+        claimed = list(self._runs.values())
         for task in tasks:
             task.cancel()
         releases = map(self._services.batches.release, claimed)
@@ -37,7 +48,7 @@ class BatchRunner:
             async with asyncio.timeout(_RELEASE_S):
                 await asyncio.gather(*tasks, *releases, return_exceptions=True)
 
-    async def _look(self) -> None:
+    async def _keep_claiming(self) -> None:
         while True:
             self._woken.clear()
             try:
@@ -50,7 +61,7 @@ class BatchRunner:
             except Exception:
                 log.exception("a batch could not be claimed")
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_S):
+                async with asyncio.timeout(_CLAIM_INTERVAL_S):
                     await self._woken.wait()
 
     async def _run(self, batch: StoredBatch) -> None:
@@ -60,10 +71,10 @@ class BatchRunner:
         except* LeaseLost:
             log.info("the batch %s is no longer this gateway's", batch.id)
         except* (Unavailable, Overloaded) as errors:
-            log.warning("the batch %s is interrupted: %s", batch.id, _first(errors))
+            log.warning("the batch %s is interrupted: %s", batch.id, _first_error(errors))
         except* Exception:
             log.exception("the batch %s is interrupted", batch.id)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    return _first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -56,10 +56,12 @@ class BatchRoutes:
         ]
 
     async def _create(self, exchange: Exchange) -> Reply:
-        body, caller = load_object(exchange.take_body()[0]), exchange.target.caller
+        body = load_object(exchange.take_body()[0])
+        caller = exchange.target.caller
         file_id = required(body, "input_file_id", TEXT)
         endpoint = required(body, "endpoint", one_of(*ENDPOINTS))
-        window_s = _window_s(window := required(body, "completion_window", TEXT))
+        window = required(body, "completion_window", TEXT)
+        window_s = _window_s(window)
         metadata = optional(body, "metadata", _METADATA)
         output_ttl_s = take_lifetime(body, "output_expires_after")
         refuse_rest(body, "/v1/batches")
@@ -78,7 +80,8 @@ class BatchRoutes:
         return json_reply(_describe(batch))
 
     async def _list(self, exchange: Exchange) -> Reply:
-        query, tenant = query_of(exchange), listed_tenant(exchange.target.caller)
+        query = query_of(exchange)
+        tenant = listed_tenant(exchange.target.caller)
         limit = optional(query, "limit", integer(1, 100)) or 20
         batches = self._batches.scan(tenant, query.get("after", ""), newest_first=True)
         return await page_reply((_describe(batch) async for batch in batches), limit)
@@ -131,7 +134,7 @@ def _describe(batch: StoredBatch) -> Json:
 
 
 def _usage(batch: StoredBatch) -> Json | None:
-    """None unless every answer so far has reported its own, since a part would pass for all."""
+    """The token counts. None unless every completed line has some: a partial sum would mislead."""
     if not 0 < batch.metered == batch.completed:
         return None
     return {

@@ -32,9 +32,9 @@ class _Generated:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def new_text(self, answer: Answer, output: str) -> str:
-        """Also notes the answer's counts, and its reason to finish."""
-        reason = answer.parameters.get("finish_reason") or _bytes(answer, "finish_reason")
-        if reason and reason != b"None":  # vLLM's models say so until they finish.
+        """Decode the text that this answer adds, and note its token counts and finish reason."""
+        reason = answer.parameters.get("finish_reason") or _output_bytes(answer, "finish_reason")
+        if reason and reason != b"None":  # vLLM's models send the text "None" until they finish.
             self.finish_reason = _as_text(reason)
         if (count := token_count(answer, "prompt_tokens", "num_input_tokens")) is not None:
             self.prompt_tokens = count
@@ -42,10 +42,10 @@ class _Generated:
             # The parameter is a total, but the output counts only its own response's tokens.
             is_total = "completion_tokens" in answer.parameters
             self.completion_tokens = count if is_total else count + (self.completion_tokens or 0)
-        return self._decoder.decode(_bytes(answer, output), answer.final)
+        return self._decoder.decode(_output_bytes(answer, output), answer.final)
 
 
-def _bytes(answer: Answer, output: str) -> bytes:
+def _output_bytes(answer: Answer, output: str) -> bytes:
     tensor = answer.outputs.get(output)
     return b"".join(to_array(tensor).flat) if tensor and tensor.datatype == BYTES else b""
 
@@ -55,7 +55,7 @@ def _as_text(value: object) -> str:
 
 
 class Completion(Translation):
-    """Each prompt is one call, and one choice."""
+    """A request to `/v1/completions`. Each prompt is one model call, and one of the `choices`."""
 
     task_name = GENERATE
     _id_prefix: ClassVar[str] = "cmpl"
@@ -71,7 +71,8 @@ class Completion(Translation):
         prompts = self._take_prompts(body)
         refuse_rest(body, self.config)
 
-        self._id, self._created = f"{self._id_prefix}-{secrets.token_hex(12)}", int(time.time())
+        self._id = f"{self._id_prefix}-{secrets.token_hex(12)}"
+        self._created = int(time.time())
         inputs, parameters = model_arguments(self.config, sampling, streams=self.streams)
         self._options["parameters"] = parameters
         for prompt in prompts:
@@ -84,7 +85,7 @@ class Completion(Translation):
 
     def response(self) -> Json:
         choices = [
-            _choice(index, self._whole("".join(each.pieces)), each.finish_reason)
+            _choice(index, self._whole_content("".join(each.pieces)), each.finish_reason)
             for index, each in enumerate(self._generated)
         ]
         usage = self._usage()
@@ -94,16 +95,19 @@ class Completion(Translation):
         """In place of `take`, for a request that streams. The text is not kept."""
         generated = self._generated[index]
         if text := self._new_text(index, answer):
-            yield self._chunk([_choice(index, self._part(text), None)])
+            yield self._chunk([_choice(index, self._chunk_content(text), None)])
         if answer.final:
-            yield self._chunk([_choice(index, self._part(""), generated.finish_reason)])
+            yield self._chunk([_choice(index, self._chunk_content(""), generated.finish_reason)])
 
     def last_chunks(self) -> Iterator[Json]:
         if self._streams_usage and (usage := self._usage()):
             yield self._chunk([]) | {"usage": usage}
 
     def _new_text(self, index: int, answer: Answer) -> str:
-        """Only a stream's response may lack the text, as one that only ends it does."""
+        """Check the answer's text output, and decode it.
+
+        Only a decoupled model may leave the output out, as in the response that ends its stream.
+        """
         name = self._task.output.name
         if (tensor := answer.outputs.get(name)) is None:
             if not self.config.decoupled:
@@ -115,13 +119,14 @@ class Completion(Translation):
     def _take_prompts(self, body: Json) -> list[str]:
         return texts(body, "prompt", MAX_PROMPTS)
 
-    def _whole(self, text: str) -> Json:
+    def _whole_content(self, text: str) -> Json:
         return {"text": text}
 
-    def _part(self, text: str) -> Json:
+    def _chunk_content(self, text: str) -> Json:
         return {"text": text}
 
     def _take_stream_options(self, body: Json) -> bool:
+        """Removes `stream_options`. Returns whether the stream is to end with its token usage."""
         if not (options := optional(body, "stream_options", OBJECT)):
             return False
         if not self.streams:
@@ -136,7 +141,8 @@ class Completion(Translation):
         for each in self._generated:
             if each.prompt_tokens is None or each.completion_tokens is None:
                 return None
-            prompt, completion = prompt + each.prompt_tokens, completion + each.completion_tokens
+            prompt += each.prompt_tokens
+            completion += each.completion_tokens
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
 
@@ -154,15 +160,16 @@ class ChatCompletion(Completion):
     _object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
     _prompt_param = "messages"
+    #: Only a stream's first chunk carries the `role`.
     _has_named_role = False
 
     def _take_prompts(self, body: Json) -> list[str]:
         return [chat_prompt(self.config, body)]
 
-    def _whole(self, text: str) -> Json:
+    def _whole_content(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _part(self, text: str) -> Json:
+    def _chunk_content(self, text: str) -> Json:
         if self._has_named_role:
             return {"delta": {"content": text} if text else {}}
         self._has_named_role = True

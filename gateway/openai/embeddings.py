@@ -29,6 +29,7 @@ class Embeddings(Translation):
             raise BadParameter("input", f"'input' has an empty string at {given.index('')}")
         self._is_base64 = optional(body, "encoding_format", _FORMATS) == "base64"
         if body:
+            # `dimensions` is accepted only if it asks for the length that the vectors have anyway.
             if body.get("dimensions") == max(task.output.dims, default=1) > 1:
                 del body["dimensions"]
             refuse_rest(body, self.config)
@@ -36,11 +37,13 @@ class Embeddings(Translation):
         if len(outputs := self.config.outputs) > 1:
             counts = (_TOKENS_OUTPUT,) if _TOKENS_OUTPUT in outputs else ()
             self._options["outputs"] = (task.output.name, *counts)
-        self._count, self._rows_per_call = len(given), self.config.max_batch_size or 1
+        self._count = len(given)
+        self._rows_per_call = self.config.max_batch_size or 1
         for start in range(0, len(given), self._rows_per_call):
             rows = given[start : start + self._rows_per_call]
             self._add_call({task.input.name: column(task.input, rows, "input")})
         self._items: list[Json | None] = [None] * len(given)
+        #: The sum of the answers' token counts. None once any answer has come without one.
         self._tokens: int | None = 0
 
     def take(self, index: int, answer: Answer) -> None:

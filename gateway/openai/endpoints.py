@@ -21,7 +21,7 @@ ENDPOINTS: Mapping[str, type[Translation]] = {
 
 
 class OpenAiModels:
-    """Finds models and their tasks, and remembers each task while its configuration stands."""
+    """Finds models and their OpenAI tasks. A task is cached until its configuration changes."""
 
     def __init__(self, registry: RegistryCache) -> None:
         self._registry = registry
@@ -54,6 +54,7 @@ class OpenAiModels:
         return ENDPOINTS[endpoint](blank, self.require_task(blank.config, endpoint), body)
 
     def task_of(self, config: ModelConfig) -> OpenAiTask | None:
+        """None for a model that the OpenAI API does not serve."""
         known = self._tasks.get(config.name)
         if known is None or known[0] is not config:
             try:

@@ -8,14 +8,15 @@ from .errors import BadParameter
 
 Json: TypeAlias = dict[str, Any]
 
-#: These change nothing in an answer.
+#: Parameters that are accepted and ignored, since they change nothing in an answer.
 _IGNORED = frozenset(
     {
         *("user", "safety_identifier", "metadata", "service_tier", "parallel_tool_calls"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     }
 )
-#: The values that ask for nothing, which frameworks send whether or not their user chose them.
+#: For each parameter, the values that mean "off" or "the default". They are accepted even where the
+#: parameter is not supported, since frameworks send them whether or not their user chose them.
 NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -40,7 +41,7 @@ NEUTRAL: Mapping[str, tuple[object, ...]] = {
 
 class FieldRule(NamedTuple):
     accepts: Callable[[Any], bool]
-    #: Completes "it must be".
+    #: What an error says that the value "must be", such as "a string".
     expected: str
 
 
@@ -83,7 +84,10 @@ def required(body: Json, name: str, rule: FieldRule, within: str = "") -> Any:
 
 
 def refuse_rest(body: Json, refuser: object, within: str = "") -> None:
-    """Raises for the first member that is left and could change the answer."""
+    """Raises `BadParameter` for the first member that is left and could change the answer.
+
+    The message says that `refuser`, such as a model or an endpoint, does not support it.
+    """
     for name, value in body.items():
         # By type too, since `logprobs: 0` asks for something, and `logprobs: false` does not.
         is_neutral = any(type(value) is type(v) and value == v for v in NEUTRAL.get(name, ()))

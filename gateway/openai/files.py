@@ -20,9 +20,9 @@ from .pages import ID, listed_tenant, page_reply, query_of
 MAX_FILE_BYTES = 200 * 2**20
 _MOST_LISTED = 10_000
 _MAX_FIELD_BYTES = 256
-#: More than a form can have besides its file.
-_MAX_FORM_BYTES = 2**17
-_DOWNLOAD = header_lines(
+#: An upper bound on a form's bytes other than its file's: boundaries, headers and small fields.
+_MAX_FORM_OVERHEAD_BYTES = 2**17
+_DOWNLOAD_HEADERS = header_lines(
     {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
 )
 
@@ -42,9 +42,10 @@ class FileRoutes:
 
     async def _upload(self, exchange: Exchange) -> Reply:
         """The file goes to Redis as it comes. The fields about it may come before or after it."""
-        head, tenant = exchange.target.head, exchange.target.caller.tenant
+        head = exchange.target.head
+        tenant = exchange.target.caller.tenant
         form = FormReader(head.headers.get("content-type", ""), exchange.read_upload)
-        if (head.body_size or 0) > MAX_FILE_BYTES + _MAX_FORM_BYTES:
+        if (head.body_size or 0) > MAX_FILE_BYTES + _MAX_FORM_OVERHEAD_BYTES:
             raise _too_large()
         most_bytes = min(head.body_size or MAX_FILE_BYTES, MAX_FILE_BYTES)
         async with self._files.upload(tenant, most_bytes) as upload:
@@ -76,7 +77,7 @@ class FileRoutes:
 
     async def _download(self, exchange: Exchange) -> None:
         async for chunk in self._files.read(await self._named_file(exchange)):
-            exchange.ensure_streaming(_DOWNLOAD)
+            exchange.ensure_streaming(_DOWNLOAD_HEADERS)
             await exchange.send_piece(chunk)
 
     async def _named_file(self, exchange: Exchange) -> StoredFile:
@@ -125,7 +126,7 @@ def _too_large() -> TooLarge:
 
 
 def _fields_of(texts: dict[str, str]) -> Json:
-    """A form's small parts as the JSON that they stand for."""
+    """A form's text fields as JSON: digits become numbers, and `expires_after[x]` is nested."""
     fields: Json = {}
     nested: Json = {}
     for name, text in texts.items():

@@ -22,9 +22,9 @@ from .errors import describe_error, openai_error_reply
 from .fields import TEXT, Json, required
 from .translation import Translation
 
-#: How many calls of one request are under way at once, so that a long list fills no queue.
-#: They may fill a short one even so. A call that finds it full therefore waits for another of the
-#: same request to end, and the request is refused only if it has no other under way.
+#: The most model calls that one request has under way, so that a long list of texts does not fill
+#: the model's queue. If a short queue fills even so, the refused call waits for another call of the
+#: same request to end. The request fails as overloaded only if it has no other call under way.
 _CALLS_AT_ONCE = 16
 
 
@@ -39,16 +39,15 @@ class OpenAiInferenceRoutes:
         body = load_object(exchange.take_body()[0])
         model = required(body, "model", TEXT)
         target = exchange.target
-        if (
-            blank := self._inference.open_now(model, "", target.traceparent, target.caller)
-        ) is None:
+        blank = self._inference.open_now(model, "", target.traceparent, target.caller)
+        if blank is None:
             return self._look_up_and_serve(endpoint, exchange, model, body)
         return self._start(endpoint, exchange, blank, body)
 
     async def _look_up_and_serve(
         self, endpoint: str, exchange: Exchange, model: str, body: Json
     ) -> Reply | None:
-        await self._models.find(model)
+        await self._models.find(model)  # For an unknown model, raises OpenAI's `model_not_found`.
         target = exchange.target
         blank = await self._inference.open(model, "", target.traceparent, target.caller)
         answering = self._start(endpoint, exchange, blank, body)
@@ -77,7 +76,7 @@ class OpenAiInferenceRoutes:
         return tensor_reply([dump(completion.response())])
 
     async def _stream(self, completion: Completion, exchange: Exchange) -> None:
-        """An error that comes first sets the status. A later one is the last event."""
+        """An error before the first chunk sets the HTTP status. A later one is the last event."""
 
         async def send(index: int, answer: Answer) -> None:
             for chunk in completion.chunks(index, answer):
@@ -105,7 +104,9 @@ class OpenAiInferenceRoutes:
             nonlocal runners
             while waiting:
                 index, call = waiting.popleft()
-                answers, has_begun = self._inference.stream(replace(call)), False
+                # A copy, since starting a call takes its inputs away and it may be sent again.
+                answers = self._inference.stream(replace(call))
+                has_begun = False
                 try:
                     async with contextlib.aclosing(answers):
                         async for answer in answers:
@@ -116,6 +117,7 @@ class OpenAiInferenceRoutes:
                 except Overloaded:
                     if has_begun or runners == 1:
                         raise
+                    # The model's queue is full: leave the call to another runner, and end this one.
                     waiting.appendleft((index, call))
                     break
             runners -= 1
@@ -137,7 +139,10 @@ class _Gathering:
     __slots__ = ("_exchange", "_inference", "_pending", "_translation", "_waiting")
 
     def __init__(self, inference: Inference, translation: Translation, exchange: Exchange) -> None:
-        self._inference, self._translation, self._exchange = inference, translation, exchange
+        self._inference = inference
+        self._translation = translation
+        self._exchange = exchange
+        #: The indexes of the calls that are still to be sent.
         self._waiting = deque(range(len(translation.calls)))
         self._pending: dict[int, Pending] = {}
 
@@ -163,7 +168,7 @@ class _Gathering:
             if isinstance(ending, BatchlineError):
                 if not (isinstance(ending, Overloaded) and self._pending):
                     raise ending
-                self._waiting.appendleft(index)
+                self._waiting.appendleft(index)  # It is sent again when another call is answered.
                 return
             self._translation.take(index, ending)
             if self._waiting:

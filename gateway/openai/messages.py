@@ -48,9 +48,11 @@ def chat_prompt(config: ModelConfig, body: Json) -> str:
 
 def _message(config: ModelConfig, given: Json, path: str) -> dict[str, str]:
     role = required(given, "role", _ROLES, path)
-    for name in ("annotations", "tool_calls"):  # A client sends back the message that it was given.
+    # A client that sends an earlier reply back as history may include these as empty lists.
+    for name in ("annotations", "tool_calls"):
         if given.get(name) == []:
             del given[name]
+    # `content` is checked last, so that a tool call, which has none, is refused as unsupported.
     content = given.pop("content", None)
     name = optional(given, "name", TEXT, path)
     refuse_rest(given, config, path)

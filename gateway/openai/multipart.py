@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ...core.errors import InvalidRequest
 from ...core.names import brief
 
-_MAX_PARTS, _MAX_HEAD_BYTES = 16, 4096
+_MAX_PARTS = 16
+_MAX_HEAD_BYTES = 4096
 
 
 class FormPart(NamedTuple):
@@ -19,15 +20,16 @@ class FormPart(NamedTuple):
 
 
 class FormReader:
-    """Its methods raise `InvalidRequest`."""
+    """Cuts one body into its parts. Its methods raise `InvalidRequest` for a malformed form."""
 
     def __init__(self, content_type: str, read: Callable[[], Awaitable[bytes]]) -> None:
-        """`read` gives the next piece of the body, or none at its end."""
+        """`read` gives the next piece of the body, or empty bytes at its end."""
         header = Message()
         header["Content-Type"] = content_type
         if header.get_content_type() != "multipart/form-data" or not header.get_boundary():
             raise InvalidRequest(f"the body must be multipart/form-data, not {brief(content_type)}")
-        self._delimiter, self._read = f"\r\n--{header.get_boundary()}".encode(), read
+        self._delimiter = f"\r\n--{header.get_boundary()}".encode()
+        self._read = read
         self._unread = b"\r\n"  # With this, the first delimiter looks like the others.
 
     async def parts(self) -> AsyncIterator[FormPart]:
@@ -44,6 +46,7 @@ class FormReader:
             yield FormPart(name, head.get_filename(), self._until(self._delimiter))
 
     async def _has_ended(self) -> bool:
+        """Whether the delimiter that was just read is the last, which `--` follows."""
         while len(self._unread) < 2:
             await self._read_more()
         return self._unread.startswith(b"--")
@@ -51,6 +54,7 @@ class FormReader:
     async def _until(self, mark: bytes) -> AsyncIterator[bytes]:
         """What comes before the mark, which is skipped."""
         while (at := self._unread.find(mark)) < 0:
+            # The tail is held back, since the mark may be split between two reads.
             piece, self._unread = self._unread[: -len(mark)], self._unread[-len(mark) :]
             yield piece
             await self._read_more()

@@ -8,12 +8,12 @@ from ..http.exchange import Exchange
 from ..http.replies import Reply, json_reply
 from .fields import Json
 
-#: How a route takes the id of a file or a batch. Anything else is not found, and reaches no key.
+#: The pattern of a file's or a batch's id in a path. No other text may become part of a Redis key.
 ID = "(?P<name>[A-Za-z0-9_-]{1,64})"
 
 
 def query_of(exchange: Exchange) -> Json:
-    """Its `limit` is a number, if it was written as one."""
+    """The URL's query parameters. All are strings, but a numeric `limit` becomes an integer."""
     query: Json = dict(parse_qsl(exchange.target.head.query))
     if (limit := query.get("limit", "")).isdecimal() and len(limit) < 10:
         query["limit"] = int(limit)
@@ -21,7 +21,7 @@ def query_of(exchange: Exchange) -> Json:
 
 
 def listed_tenant(caller: Caller) -> str | None:
-    """None for a caller that names no tenant, whose lists have every tenant's."""
+    """The tenant to filter a list by. None, meaning all, for a caller that names no tenant."""
     return caller.tenant or None
 
 

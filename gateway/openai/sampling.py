@@ -48,13 +48,18 @@ def take_sampling(body: Json, task: OpenAiTask) -> Json:
 def model_arguments(
     config: ModelConfig, sampling: Json, *, streams: bool
 ) -> tuple[dict[str, Tensor], Json]:
-    """The inputs other than the prompt, and the request's parameters."""
+    """Returns the inputs other than the prompt, and the request's parameters.
+
+    A sampling parameter goes to the model's input of the same name, if there is one. The rest go as
+    JSON to its input `sampling_parameters`, or if it has none, become the request's parameters.
+    """
     specs = config.inputs
     values: Json = dict.fromkeys(SWITCHES, True) | {"stream": streams and config.decoupled}
     values |= {name: _scalar(config, name, v) for name, v in sampling.items() if name in specs}
     rest = {name: value for name, value in sampling.items() if name not in specs}
     if "sampling_parameters" in specs:
-        values["sampling_parameters"], rest = json.dumps(rest), {}
+        values["sampling_parameters"] = json.dumps(rest)
+        rest = {}
     inputs = {name: column(specs[name], [v], name) for name, v in values.items() if name in specs}
     return inputs, {name: _scalar(config, name, value) for name, value in rest.items()}
 

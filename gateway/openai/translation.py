@@ -17,7 +17,7 @@ from .fields import Json
 
 
 class Translation(ABC):
-    """One request as calls of a model, and their answers as its response.
+    """Turns one OpenAI request into model calls, and their answers into its response.
 
     Making one takes the parameters out of the body, and raises `BadParameter`. Its calls start as
     copies of `blank`, which has the model, the tenant and the trace.
@@ -28,7 +28,9 @@ class Translation(ABC):
 
     def __init__(self, blank: Call, task: OpenAiTask, body: Json) -> None:
         self.config: ModelConfig = blank.config
-        self._options, self._caller, self._task = blank.options, blank.caller, task
+        self._options = blank.options
+        self._caller = blank.caller
+        self._task = task
         self.calls: list[Call] = []
 
     @abstractmethod
@@ -46,7 +48,7 @@ class Translation(ABC):
 
 
 def column(spec: TensorSpec, values: Sequence[object], param: str) -> Tensor:
-    """An input with a row for each value. `param` is blamed if the input cannot hold them."""
+    """An input tensor with a row for each value. An error names the request parameter `param`."""
     shape = (len(values),) + (1,) * (len(spec.dims) + spec.batched - 1)
     try:
         if spec.datatype == BYTES:
@@ -57,7 +59,7 @@ def column(spec: TensorSpec, values: Sequence[object], param: str) -> Tensor:
 
 
 def token_count(answer: Answer, parameter: str, output: str) -> int | None:
-    """What a model reports in a response's parameter, or in an output as vLLM's models do."""
+    """A token count from a response's parameter, or else from an output, as vLLM's models give."""
     if type(count := answer.parameters.get(parameter)) is int:
         return count
     tensor = answer.outputs.get(output)
