@@ -10,11 +10,16 @@ from ..connection.async_client import AsyncRedisClient
 from .events import event_body, event_data
 from .keys import CallbackKeys
 
-#: How many attempts one deliverer has under way for one model: in all, with one host and port, and
-#: with one endpoint, which is a URL without its query.
-MAX_ATTEMPTS_AT_ONCE, HOST_LIMIT, ENDPOINT_LIMIT = 512, 32, 8
+#: The most attempts that one deliverer has under way for one model.
+MAX_ATTEMPTS_AT_ONCE = 512
+#: The most of those attempts that go to one host and port.
+HOST_LIMIT = 32
+#: The most of those attempts that go to one endpoint, which is a URL without its query.
+ENDPOINT_LIMIT = 8
 _CLAIMED_AT_ONCE = 128
-_CLAIM, _SETTLE = lua.Script("claim_callbacks"), lua.Script("settle_callbacks")
+
+_CLAIM = lua.Script("claim_callbacks")
+_SETTLE = lua.Script("settle_callbacks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,8 @@ class ClaimedCallback:
 
 
 class Settlement(msgspec.Struct, frozen=True, array_like=True):
+    """The outcome of one attempt. settle_callbacks.lua reads the fields by position."""
+
     id: str
     attempt: int
     #: Empty if the callback was delivered.
@@ -39,7 +46,8 @@ class Settlement(msgspec.Struct, frozen=True, array_like=True):
 
 class CallbackClaims:
     def __init__(self, broker: AsyncRedisClient, model: str) -> None:
-        self._broker, self._keys = broker, CallbackKeys(broker.address.namespace, model)
+        self._broker = broker
+        self._keys = CallbackKeys(broker.address.namespace, model)
 
     async def has_waiting(self) -> bool:
         """Callbacks that were given up do not count, since they cannot be claimed."""
@@ -49,9 +57,13 @@ class CallbackClaims:
     async def claim(
         self, room: int, busy: Mapping[str, int], lease_s: float
     ) -> list[ClaimedCallback]:
-        """`busy` says how many attempts the caller has under way with each receiver."""
+        """Take up to `room` due callbacks. One that is not settled in `lease_s` falls due again.
+
+        `busy` counts the caller's attempts under way, by the digests in their `receivers`.
+        """
         limits = min(room, _CLAIMED_AT_ONCE), HOST_LIMIT, ENDPOINT_LIMIT
         arguments = round(lease_s * 1000), *limits, msgspec.msgpack.encode(dict(busy))
+        rows = await self._broker.run(_CLAIM, self._keys.anchor, arguments)
         return [
             ClaimedCallback(
                 name.decode(),
@@ -60,9 +72,7 @@ class CallbackClaims:
                 (host.decode(), endpoint.decode()),
                 attempt,
             )
-            for name, url, event, data, host, endpoint, attempt in await self._broker.run(
-                _CLAIM, self._keys.anchor, arguments
-            )
+            for name, url, event, data, host, endpoint, attempt in rows
         ]
 
     async def settle(self, settlements: Sequence[Settlement]) -> None:
@@ -70,7 +80,7 @@ class CallbackClaims:
 
 
 async def known_models(broker: AsyncRedisClient) -> set[str]:
-    """Those that are registered, and those that are not but still have jobs or callbacks."""
+    """The registered models, and the unregistered ones that still have jobs or callbacks."""
     keys = broker.registry_keys
     # A coordinator's ACL rules grant HGETALL, but not HKEYS.
     records, others = await broker.call(("HGETALL", keys.models), ("SMEMBERS", keys.unregistered))

@@ -1,6 +1,7 @@
 """The hosts that the roles send callbacks to, where producers can see them.
 
-The list only lets a submission be refused early. What is sent is decided by each deliverer's own.
+This shared list only lets a submission be refused early. Each deliverer checks a callback against
+its own list before it sends it.
 """
 
 from ...core.callback_urls import AllowedHosts, CallbackUrl
@@ -9,8 +10,10 @@ from ..connection.async_client import AsyncRedisClient
 from ..connection.client import RedisClient
 from .keys import hosts_key
 
-#: A role repeats its announcement this often, and a host that none has named for longer lapses.
-ANNOUNCEMENT_S, _LAPSE_MS = 5.0, 15_000
+#: How often a role announces its hosts.
+ANNOUNCEMENT_S = 5.0
+#: A host that no role has announced for this long is dropped from the list.
+_LAPSE_MS = 15_000
 _ANNOUNCE = lua.Script("announce_callback_hosts")
 
 
@@ -20,7 +23,8 @@ def announce_hosts(broker: RedisClient, hosts: AllowedHosts) -> None:
 
 async def check_callback(broker: AsyncRedisClient, url: str) -> None:
     """Raises `InvalidRequest`. Until some worker has announced its list, any host passes."""
-    parsed, key = CallbackUrl.parse(url), hosts_key(broker.address.namespace)
+    parsed = CallbackUrl.parse(url)
+    key = hosts_key(broker.address.namespace)
     [patterns] = await broker.call(("HKEYS", key), retry_key=key)
-    if patterns:
+    if patterns:  # Each announcement adds the empty pattern, so that a list of no hosts exists.
         AllowedHosts(pattern.decode() for pattern in patterns if pattern).check(parsed)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import InvalidRequest
 from ...core.names import brief
@@ -36,6 +36,17 @@ class UndeliveredCallback:
     error: str | None
 
 
+class _CallbackRecord(NamedTuple):
+    """The fields of an `UndeliveredCallback` that are in the callback's hash, with its id."""
+
+    id: str
+    url: str
+    event: str
+    data: dict[str, Any]
+    attempts: int
+    error: str | None
+
+
 async def list_undelivered(
     broker: AsyncRedisClient,
     model: str,
@@ -45,7 +56,10 @@ async def list_undelivered(
     cursor: str | None = None,
     limit: int = 100,
 ) -> tuple[list[UndeliveredCallback], str | None]:
-    """A page, oldest first, and the cursor of the next. A page may be short and still have one."""
+    """A page, oldest first, and the cursor of the next page, or None after the last.
+
+    Other tenants' callbacks are dropped after paging, so a short page need not be the last.
+    """
     if status not in (None, *STATUSES):
         raise InvalidRequest(f"a callback's status is 'waiting' or 'failed', not {brief(status)}")
     if cursor and not re.fullmatch(ID_PATTERN, cursor):
@@ -54,14 +68,24 @@ async def list_undelivered(
         raise InvalidRequest(f"a page has from 1 to {MAX_PAGE} callbacks, not {limit}")
     keys = CallbackKeys(broker.address.namespace, model)
     statuses = [status] if status else STATUSES
+    # One id more than the limit shows whether there is a next page.
     span = (f"({cursor}" if cursor else "-", "+", "BYLEX", "LIMIT", 0, limit + 1)
     reads = [("ZRANGE", keys.callbacks(each), *span) for each in statuses]
     found = zip(statuses, await broker.call(*reads, retry_key=keys.load), strict=True)
     status_of = {name.decode(): each for each, names in found for name in names}
     ids = sorted(status_of)[:limit]
     page = [
-        UndeliveredCallback(name, status_of[name], url, event, event_time(name), data, tries, error)
-        for name, url, event, data, tries, error in await _read(broker, keys, ids, tenant)
+        UndeliveredCallback(
+            id=record.id,
+            status=status_of[record.id],
+            url=record.url,
+            type=record.event,
+            timestamp=event_time(record.id),
+            data=record.data,
+            attempts=record.attempts,
+            error=record.error,
+        )
+        for record in await _read_records(broker, keys, ids, tenant)
     ]
     return page, ids[-1] if len(status_of) > limit else None
 
@@ -69,13 +93,14 @@ async def list_undelivered(
 async def resend_callbacks(
     broker: AsyncRedisClient, model: str, ids: Sequence[str], *, tenant: str | None = None
 ) -> list[str]:
-    """Returns the ids of those that were found, and are due now."""
-    keys, resent = CallbackKeys(broker.address.namespace, model), []
+    """Make these callbacks due now. Returns the ids of those that were found."""
+    keys = CallbackKeys(broker.address.namespace, model)
+    resent = []
     ids = [name for name in dict.fromkeys(ids) if re.fullmatch(ID_PATTERN, name)]
     for start in range(0, len(ids), MAX_PAGE):
-        found = await _read(broker, keys, ids[start : start + MAX_PAGE], tenant)
+        found = await _read_records(broker, keys, ids[start : start + MAX_PAGE], tenant)
         resent += await broker.run(
-            _RESEND, keys.anchor, [row[0] for row in found], is_idempotent=True
+            _RESEND, keys.anchor, [record.id for record in found], is_idempotent=True
         )
     return [name.decode() for name in resent]
 
@@ -93,16 +118,27 @@ def count_undelivered(broker: RedisClient, model: str) -> dict[str, int]:
     return {status: broker.call("ZCARD", keys.callbacks(status)) for status in STATUSES}
 
 
-async def _read(
+async def _read_records(
     broker: AsyncRedisClient, keys: CallbackKeys, ids: Sequence[str], tenant: str | None
-) -> list[tuple[str, str, str, dict[str, Any], int, str | None]]:
-    """Each one's id, URL, event, data, attempts and error. Leaves out other tenants'."""
+) -> list[_CallbackRecord]:
+    """Leaves out callbacks that are gone and, if `tenant` is given, those that are not its own."""
     fields = ("url", "event", "data", "attempts", "error")
     reads = [("HMGET", keys.callback(name), *fields) for name in ids]
-    records = await broker.call(*reads, retry_key=keys.load) if reads else []
-    rows = []
-    for name, (url, event, stored, attempts, error) in zip(ids, records, strict=True):
-        if url and tenant in (None, (data := event_data(keys.model, stored)).get("tenant")):
-            about = data, int(attempts or 0), error and error.decode()
-            rows.append((name, url.decode().partition("?")[0], event.decode(), *about))
-    return rows
+    replies = await broker.call(*reads, retry_key=keys.load) if reads else []
+    records = []
+    for name, (url, event, stored, attempts, error) in zip(ids, replies, strict=True):
+        if not url:
+            continue
+        data = event_data(keys.model, stored)
+        if tenant in (None, data.get("tenant")):
+            records.append(
+                _CallbackRecord(
+                    id=name,
+                    url=url.decode().partition("?")[0],
+                    event=event.decode(),
+                    data=data,
+                    attempts=int(attempts or 0),
+                    error=error and error.decode(),
+                )
+            )
+    return records

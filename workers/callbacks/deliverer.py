@@ -28,19 +28,23 @@ log = logging.getLogger(__name__)
 
 #: After this long, a callback whose attempt has not been recorded goes to another deliverer.
 _CLAIM_S = ATTEMPT_TIMEOUT_S + 5.0
-#: The time between two looks at a model doubles from the one to the other while nothing is due.
-_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
+#: The bounds of the pause between polls for a model's callbacks. It doubles while none is due.
+_SHORTEST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 0.5
 #: A failed attempt keeps its place for this long, so that a receiver that refuses at once is not
 #: hammered with its whole backlog.
 _FAILURE_PAUSE_S = 1.0
+#: How often the list of models is read again.
 _SURVEY_S = 1.0
 
 
 class Deliverer:
-    """Delivers for every model of the namespace, whichever process runs it."""
+    """Delivers the callbacks of every model in the namespace, not only of this role's models."""
 
     def __init__(self, broker: AsyncRedisClient, hosts: AllowedHosts, signer: Signer) -> None:
-        self._broker, self._hosts, self._signer = broker, hosts, signer
+        self._broker = broker
+        self._hosts = hosts
+        self._signer = signer
         self._tls = ssl.create_default_context()
         self._warner = Warner(log)
 
@@ -65,6 +69,7 @@ class Deliverer:
                 outlet.stop()
 
     async def _send(self, callback: ClaimedCallback) -> ReceiverAnswer | str:
+        """Make one attempt. Returns the receiver's answer, or why there was none."""
         try:
             url = CallbackUrl.parse(callback.url)
             self._hosts.check(url)
@@ -83,22 +88,26 @@ class _Outlet:
         claims: CallbackClaims,
         send: Callable[[ClaimedCallback], Awaitable[ReceiverAnswer | str]],
     ) -> None:
-        self._model, self._claims, self._send = model, claims, send
+        self._model = model
+        self._claims = claims
+        self._send = send
         self._attempts: set[asyncio.Task[None]] = set()
         #: How many of the attempts are with each host, and each endpoint.
         self._busy: Counter[str] = Counter()
         self._unrecorded: list[Settlement] = []
-        self._news, self._stopping = asyncio.Event(), asyncio.Event()
+        #: Cuts the pause in `run` short: there is an outcome to record, room to use, or a stop.
+        self._woken = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._warner = Warner(log)
 
     def stop(self) -> None:
         self._stopping.set()
-        self._news.set()
+        self._woken.set()
 
     async def run(self) -> None:
         pause_s = _SHORTEST_PAUSE_S
         while self._attempts or not self._stopping.is_set():
-            self._news.clear()
+            self._woken.clear()
             try:
                 await self._record()
                 has_begun = not self._stopping.is_set() and await self._begin_attempts()
@@ -106,16 +115,19 @@ class _Outlet:
                 self._warn(f"cannot be read or recorded: {error}")
                 has_begun = False
             pause_s = _SHORTEST_PAUSE_S if has_begun else min(2 * pause_s, _LONGEST_PAUSE_S)
-            await _wait(self._news, pause_s)
-        with contextlib.suppress(BatchlineError):  # They are then sent again.
+            await _wait(self._woken, pause_s)
+        # If this fails, the claims lapse and the unrecorded callbacks are sent again.
+        with contextlib.suppress(BatchlineError):
             await self._record()
 
     async def _record(self) -> None:
+        # A copy, since attempts that end during the call append to the list.
         if settlements := self._unrecorded[:]:
             await self._claims.settle(settlements)
             del self._unrecorded[: len(settlements)]
 
     async def _begin_attempts(self) -> bool:
+        """Claim due callbacks and start a task for each. Returns whether there were any."""
         if not await self._claims.has_waiting():
             return False
         room = MAX_ATTEMPTS_AT_ONCE - len(self._attempts)
@@ -131,12 +143,12 @@ class _Outlet:
             self._unrecorded.append(settlement)
             if settlement.error:
                 self._warn(f"fail, such as {callback.id}: {settlement.error}")
-                self._news.set()
+                self._woken.set()
                 await _wait(self._stopping, _FAILURE_PAUSE_S)
         finally:
             self._busy -= Counter(callback.receivers)
             self._attempts -= {asyncio.current_task()}
-            self._news.set()
+            self._woken.set()
 
     def _warn(self, text: str) -> None:
         self._warner.warn(f"callbacks of model {self._model!r} {text}")

@@ -44,12 +44,14 @@ async def post(
     except ssl.SSLError as error:
         return f"TLS failed: {getattr(error, 'verify_message', error.reason)}"
     except OSError as error:
-        is_systems = (error.errno or 0) > 0
-        return f"the connection failed: {os.strerror(error.errno or 0) if is_systems else error}"
+        # A failed name lookup has a negative code, which `strerror` does not know.
+        errno = error.errno or 0
+        return f"the connection failed: {os.strerror(errno) if errno > 0 else error}"
 
 
 async def _read_answer(reader: asyncio.StreamReader) -> ReceiverAnswer | str:
-    head, received = _AnswerHead(), b""
+    head = _AnswerHead()
+    received = b""
     while head.answer is None:
         if not (room := _MAX_HEAD_BYTES - len(received)):
             return f"the answer's headers are over {_MAX_HEAD_BYTES} bytes"
@@ -59,7 +61,8 @@ async def _read_answer(reader: asyncio.StreamReader) -> ReceiverAnswer | str:
         try:
             head.parser.feed_data(chunk)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            # A status counts even above a faulty header, but the parser also keeps 200 of "2000".
+            # A valid status line counts even if a header after it is malformed. The parser's code
+            # is checked against the raw bytes, since it also reports 200 for a status of "2000".
             if re.search(rb"HTTP/\d\.\d +%d\s" % head.parser.get_status_code(), received):
                 head.on_headers_complete()
             return head.answer or "the answer is not HTTP"

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 
 from ...broker.callbacks.claims import ClaimedCallback, Settlement
 
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 2.0, 3600.0
+_FIRST_DELAY_S = 2.0
+_LONGEST_DELAY_S = 3600.0
+#: Keeps the power of two from overflowing, however many attempts there have been.
+_MAX_DOUBLINGS = 32
+#: The HTTP status by which a receiver asks for no more attempts.
 _GONE = 410
 
 
@@ -16,8 +20,12 @@ class ReceiverAnswer:
 
 
 def judge(callback: ClaimedCallback, answer: ReceiverAnswer | str, chance: float) -> Settlement:
-    """A text in place of the answer says why there was none. `chance` is from 0 to 1."""
-    doubled_s = _FIRST_DELAY_S * 2.0 ** min(callback.attempt - 1, 32)
+    """Decide whether an attempt has delivered its callback, and if not, when to try again.
+
+    `answer` is a string if the receiver gave none, and says why. `chance` is a random number from 0
+    to 1, which jitters the delay between half and all of the exponential backoff.
+    """
+    doubled_s = _FIRST_DELAY_S * 2.0 ** min(callback.attempt - 1, _MAX_DOUBLINGS)
     delay_s = min(doubled_s, _LONGEST_DELAY_S) * (1 + chance) / 2
     if isinstance(answer, str):
         return Settlement(callback.id, callback.attempt, answer, round(delay_s * 1000))

@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 #: How long a role that is ending waits for attempts. The rest are made again by another.
 _LAST_ATTEMPTS_S = 1.0
-_SEARCH_S, _RELOAD_S = 2.0, 1.0
+#: How often `_find_endings` runs.
+_SEARCH_S = 2.0
+#: How often the file of signing secrets is read again.
+_RELOAD_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class CallbackSettings:
 
 @contextlib.contextmanager
 def serving_callbacks(broker: RedisClient, settings: CallbackSettings | None) -> Iterator[None]:
-    """With no settings it only announces that this role lists no hosts."""
+    """Deliver callbacks during the block. With no settings, only announce an empty host list."""
     announce = partial(announce_hosts, broker, settings.hosts if settings else AllowedHosts(()))
     with contextlib.suppress(RedisError):
         announce()
@@ -52,8 +55,10 @@ def serving_callbacks(broker: RedisClient, settings: CallbackSettings | None) ->
 
 
 def _find_endings(broker: RedisClient, catalog: Catalog) -> None:
-    """A job that is overdue, or that a worker of release 0.1.0 has finished, gets its callback only
-    once a role looks. Its model may have no worker that would, and there may be no coordinator.
+    """Sweep every model's jobs for endings that have not queued their callbacks yet.
+
+    A job that is overdue, or that a worker of release 0.1.0 has finished, gets its callback only
+    from such a sweep. Its model may have no worker to do one, and there may be no coordinator.
     """
     expire_jobs(broker, catalog.read().values())
     expire_unregistered(broker)
@@ -62,7 +67,8 @@ def _find_endings(broker: RedisClient, catalog: Catalog) -> None:
 @contextlib.contextmanager
 def _repeating(name: str, chore: Callable[[], None], period_s: float) -> Iterator[None]:
     """Each chore has its own thread, since a Redis or a network file system can hang."""
-    ended, warner = threading.Event(), Warner(log)
+    ended = threading.Event()
+    warner = Warner(log)
 
     def repeat() -> None:
         while not ended.wait(period_s):
@@ -81,8 +87,9 @@ def _repeating(name: str, chore: Callable[[], None], period_s: float) -> Iterato
 
 @contextlib.contextmanager
 def _delivering(address: Address, settings: CallbackSettings) -> Iterator[None]:
-    loop, stopping = asyncio.new_event_loop(), asyncio.Event()
-    # Names are looked up on these threads, and one that is slow must not hold them all.
+    loop = asyncio.new_event_loop()
+    stopping = asyncio.Event()
+    # asyncio does DNS lookups on this pool. It is large, so that one slow host cannot use it up.
     loop.set_default_executor(ThreadPoolExecutor(MAX_ATTEMPTS_AT_ONCE))
 
     async def deliver() -> None:

@@ -9,8 +9,9 @@ from ...core.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_SECRET_BYTES, _LARGEST_FILE_BYTES = 24, 4096
-_HOW = "make one with: echo whsec_$(openssl rand -base64 32)"
+_SHORTEST_SECRET_BYTES = 24
+_LARGEST_FILE_BYTES = 4096
+_HOW_TO_MAKE_ONE = "make one with: echo whsec_$(openssl rand -base64 32)"
 
 
 class Signer:
@@ -18,12 +19,16 @@ class Signer:
 
     def __init__(self, path: Path) -> None:
         """Raises `ConfigError`."""
-        self._path, self._secrets, self._fault = path, _read_secrets(path), ""
+        self._path = path
+        self._secrets = _read_secrets(path)
+        #: Why the latest reload failed, so that the same fault is not logged again and again.
+        self._fault = ""
 
     def reload(self) -> None:
         """A file that has gone, or has no valid secrets, leaves the secrets as they were."""
         try:
-            self._secrets, self._fault = _read_secrets(self._path), ""
+            self._secrets = _read_secrets(self._path)
+            self._fault = ""
         except ConfigError as error:
             if str(error) != self._fault:
                 log.warning("%s. Callbacks are still signed with the former secrets", error)
@@ -40,7 +45,7 @@ class Signer:
 
 
 def _read_secrets(path: Path) -> list[bytes]:
-    """No message quotes the file."""
+    """Raises `ConfigError`, which never quotes the file's content, lest a secret reach a log."""
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_FILE_BYTES + 1)
@@ -48,15 +53,15 @@ def _read_secrets(path: Path) -> list[bytes]:
         raise ConfigError(f"cannot read the callback secrets in {path}: {error.strerror}") from None
     if len(content) > _LARGEST_FILE_BYTES:
         raise ConfigError(f"{path} has over {_LARGEST_FILE_BYTES} bytes, too many for secrets")
-    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell's `>` writes.
-    lines = content.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
+    is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell's `>` writes.
+    lines = content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
     secrets = [
         _decode_secret(text, f"line {number} of {path}")
         for number, line in enumerate(lines, 1)
         if (text := line.strip()) and not text.startswith("#")
     ]
     if not secrets:
-        raise ConfigError(f"{path} holds no callback secret; {_HOW}")
+        raise ConfigError(f"{path} holds no callback secret; {_HOW_TO_MAKE_ONE}")
     return secrets
 
 
@@ -65,10 +70,12 @@ def _decode_secret(text: str, place: str) -> bytes:
     try:
         secret = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
-        raise ConfigError(f"the callback secret on {place} is not base64; {_HOW}") from None
+        raise ConfigError(
+            f"the callback secret on {place} is not base64; {_HOW_TO_MAKE_ONE}"
+        ) from None
     if len(secret) < _SHORTEST_SECRET_BYTES:
         raise ConfigError(
             f"the callback secret on {place} has {len(secret)} bytes, "
-            f"and needs {_SHORTEST_SECRET_BYTES}; {_HOW}"
+            f"and needs {_SHORTEST_SECRET_BYTES}; {_HOW_TO_MAKE_ONE}"
         )
     return secret
