@@ -19,7 +19,7 @@ Report = dict[str, object]
 
 
 class _Note(Struct, array_like=True):
-    """What `JobForm.note` writes."""
+    """A `JobForm` as it is stored with a job: the JSON array that `JobForm.note` writes."""
 
     outputs: dict[str, Annotated[int, Meta(ge=0)]]
     is_binary: bool
@@ -46,7 +46,10 @@ class JobForm(Struct):
 
     @classmethod
     def from_note(cls, note: bytes | None) -> Self:
-        """A job from another kind of client has no note, or one of that client's own."""
+        """The form that a job was submitted in.
+
+        A job from another kind of client has no note, or a foreign one, and gets the default form.
+        """
         try:
             kept = msgspec.json.decode(note or b"", type=_Note)
         except (ValueError, RecursionError):
@@ -59,7 +62,7 @@ class JobForm(Struct):
         return json.dumps([*note, "flat"] if self.is_flat else note)
 
     def as_asked(self, flat: bool | None, binary: bool | None) -> "JobForm":
-        """With what a reader says in place of what the submitter said. None changes nothing."""
+        """This form, overridden by a reader's query options. None keeps the submitter's choice."""
         encoding = self.encoding if binary is None else Encoding(default=binary)
         if flat is None:
             flat = self.is_flat and not binary
@@ -74,7 +77,11 @@ class JobForm(Struct):
 
 
 def has_tensors(call: Call, members: dict[str, Any]) -> bool:
-    """A model may have an input called `inputs`, but a flat input never holds an object."""
+    """Whether a body has the form of `/infer`, with a list of tensors in `inputs`, or is flat.
+
+    If the model itself has an input called `inputs`, the value decides: tensors are JSON objects,
+    which a flat input never holds.
+    """
     if "inputs" not in call.config.inputs:
         return "inputs" in members or _lacks_inputs(call, members)
     inputs = members.get("inputs")
@@ -82,7 +89,10 @@ def has_tensors(call: Call, members: dict[str, Any]) -> bool:
 
 
 def _lacks_inputs(call: Call, members: dict[str, Any]) -> bool:
-    """Such a body is taken for one of tensors, so that its error says that it lacks `inputs`."""
+    """Whether a body has at most `id` and `outputs`, though the model has required inputs.
+
+    It is read in the form of `/infer`, so that its error says that it lacks `inputs`.
+    """
     return members.keys() <= {"id", "outputs"} and any(
         not spec.optional and name not in members for name, spec in call.config.inputs.items()
     )

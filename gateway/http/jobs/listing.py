@@ -16,7 +16,7 @@ from .query import Query
 
 
 class ListingRoutes:
-    """A caller that has a tenant, by its token or by naming one, gets only that tenant's."""
+    """Lists jobs and callbacks. A caller with a tenant, by token or by name, sees only its own."""
 
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
@@ -30,7 +30,8 @@ class ListingRoutes:
 
     async def _jobs(self, exchange: Exchange) -> Reply:
         query = Query(exchange.target, "status", "job_set", "cursor", "limit", "newest_first")
-        board, tenant = await self._board(exchange, query), query.caller.tenant or None
+        board = await self._board(exchange, query)
+        tenant = query.caller.tenant or None
         jobs, cursor = await list_page(
             board,
             JobFilter(query.text("status") or None, query.text("job_set") or None, tenant),
@@ -55,7 +56,8 @@ class ListingRoutes:
         return compressible_json({"callbacks": reports, "next_cursor": cursor})
 
     async def _resend(self, exchange: Exchange) -> Reply:
-        query, name = Query(exchange.target), exchange.target.name
+        query = Query(exchange.target)
+        name = exchange.target.name
         channel = (await self._board(exchange, query)).channel
         tenant = query.caller.tenant or None
         if not await resend_callbacks(channel.broker, channel.model, [name], tenant=tenant):

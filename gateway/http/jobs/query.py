@@ -10,22 +10,27 @@ from ....core.names import brief
 from ...callers import Caller
 from ..exchange import Target
 
+#: Every route refuses these if it does not take them, even with swapped letters or a suffix.
 _ROUTE_OPTIONS = ("deadline", "wait", "binary_data_output")
-#: With those of the client, which a caller may expect a route to take.
+#: The names that an unknown word is compared with, to catch a typo. They include the Python
+#: client's options, which a caller may expect a route to take.
 _KNOWN_OPTIONS = (
     *_ROUTE_OPTIONS,
     *sorted(Options.__optional_keys__),
     *("reply_to", "job_set", "callback", "start"),
 )
-#: The other routes' options. These are common words, so only the word itself counts as meant.
+#: The other routes' options. These are common words, so only an exact match is refused.
 _OTHER_OPTIONS = ("after", "cursor", "flat", "hold", "limit", "newest_first", "status")
-#: Other words for an option, which count as slips on the routes that take it.
+#: Likely wrong names for an option. A route that takes the option refuses them with a hint.
 _SYNONYMS = {"state": "status", "set": "job_set", "next_cursor": "cursor", "offset": "cursor"}
 _MAX_DIGITS = 16
 
 
 class Query:
-    """Refuses a word that is meant as an option but would be dropped. Proxies may add others.
+    """The query parameters of one request to a route that takes the options named in `taken`.
+
+    A parameter that looks like a misspelt or misplaced option is refused, rather than dropped in
+    silence. Any other unknown parameter is ignored, since proxies may add their own.
 
     Every route takes `tenant`, in place of the header. The methods raise `InvalidRequest`.
     A route that release 0.1.0 had is `lenient`: it goes on ignoring the later routes' options.
@@ -89,12 +94,13 @@ def _is_number(text: str) -> bool:
 
 
 def _option_meant_by(word: str, taken: tuple[str, ...], lenient: bool) -> str | None:
-    """The known option that this is, but for a slip, swapped letters or a unit after it."""
+    """The option that an unexpected query parameter was probably meant to be, if any."""
     if word in _OTHER_OPTIONS and not lenient:
         return word
     if (synonym := _SYNONYMS.get(word)) in taken:
         return synonym
     meant = difflib.get_close_matches(word, {*_KNOWN_OPTIONS, *taken}, n=1, cutoff=0.85)
     ours = (*_ROUTE_OPTIONS, *taken)
+    # Swapped letters, as in `wiat`, or a unit, as in `wait_ms`.
     meant += (o for o in ours if sorted(word) == sorted(o) or word.startswith(f"{o}_"))
     return meant[0] if meant else None

@@ -50,8 +50,8 @@ class JobSetRoutes:
         # A browser that reconnects sends its first URL again, so the header goes first.
         after = query.last_event_id() or query.integer("after", 0)
         call, job_set = await self._find(exchange, query)
-        events = _results(call, job_set, after, query.boolean("flat"))
-        await job_set.progress()  # An unknown set gets a status, and no stream.
+        events = _result_events(call, job_set, after, query.boolean("flat"))
+        await job_set.progress()  # Raises for an unknown set, while a 404 can still be sent.
         await send_events(exchange, self._waits, events, {"job_set": job_set.name})
 
     async def _cancel(self, exchange: Exchange) -> Reply:
@@ -75,21 +75,26 @@ class JobSetRoutes:
         return call, AsyncJobSet(self._inference.board(call), target.name, owner)
 
 
-async def _results(
+async def _result_events(
     call: Call, job_set: AsyncJobSet, after: int, flat: bool | None
 ) -> AsyncGenerator[bytes, None]:
     while True:
         async with contextlib.aclosing(job_set.pages(after)) as pages:
             async for page in pages:
-                yield b"".join(event(_result(call, j, flat), index=j.position) for j in page)
+                yield b"".join(event(_event_data(call, j, flat), index=j.position) for j in page)
                 after = page[-1].position
-        if (progress := await job_set.progress()).ended:  # Or a job has just opened it again.
+        # The pages stop when the set ends, but a new job may have reopened it since.
+        if (progress := await job_set.progress()).ended:
             yield event(dump(_progress_report(job_set, progress)), kind="end")
             return
 
 
-def _result(call: Call, job: JobResult, flat: bool | None) -> bytes:
-    """A job whose outputs an event cannot hold must not keep its reader from the later ones."""
+def _event_data(call: Call, job: JobResult, flat: bool | None) -> bytes:
+    """The data of one finished job's event.
+
+    Outputs that an event cannot hold are reported as `omitted`. Raising would end the stream, and
+    keep the reader from the later jobs.
+    """
     call.id = job.id
     report = status_report(call, job.status, job.error)
     if job.error is not None:

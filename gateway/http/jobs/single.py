@@ -71,7 +71,8 @@ class JobRoutes:
                     state = await named.board.wait(call.id, range(0))
             state = await named.look()
 
-        error, result = state.error, None
+        error = state.error
+        result = None
         if error is None and state.finished and state.reply == REPLY_JOB:
             last = await named.look(range(state.count - 1, state.count))
             if (last.state, last.count) != (state.state, state.count):  # It has been retried.
@@ -80,6 +81,7 @@ class JobRoutes:
             error = result.error
         report = status_report(call, state.state, error)
         if call.config.decoupled or state.count > 1:
+            # A finished job's last entry may be only an error or an end marker, and not a response.
             ends_with_response = result is not None and carries_response(result)
             report["responses"] = state.count - state.finished + ends_with_response
         elif result is not None and error is None:
@@ -91,16 +93,19 @@ class JobRoutes:
         query = Query(exchange.target, "flat", lenient=True)
         last = query.last_event_id()
         named, state = await self._find(exchange, query)
-        if state.error is None:  # Or else the error is the only event.
-            await named.look(range(1))  # This refuses a job whose responses go to a stream.
+        # Asking for a response raises if the job has a `reply_to`, while a status can still be
+        # sent. A job with an error is not asked, since that error is to be sent as an event.
+        if state.error is None:
+            await named.look(range(1))
         form = JobForm.from_note(state.note).as_asked(query.boolean("flat"), binary=False)
-        events = _responses(named, form, 0 if last is None else last + 1)
+        events = _response_events(named, form, 0 if last is None else last + 1)
         await send_events(exchange, self._waits, events, {"id": named.job.id})
 
     async def _details(self, exchange: Exchange) -> Reply:
         query = Query(exchange.target, "binary_data_output")
         is_binary = bool(query.boolean("binary_data_output"))
-        (call, _, job), _ = await self._find(exchange, query)
+        named, _ = await self._find(exchange, query)
+        call, job = named.call, named.job
         details = await job.details()
         report = info_report(details.info) | {"model_name": job.model}
         parts: list[bytes] = []
@@ -124,9 +129,9 @@ class JobRoutes:
         return json_reply(status_report(named.call, "queued"), 202)
 
     async def _delete(self, exchange: Exchange) -> Reply:
-        (_, _, job), _ = await self._find(exchange, Query(exchange.target))
-        await job.delete()
-        return json_reply({"id": job.id, "model_name": job.model, "deleted": True})
+        named, _ = await self._find(exchange, Query(exchange.target))
+        await named.job.delete()
+        return json_reply({"id": named.job.id, "model_name": named.job.model, "deleted": True})
 
     async def _find(self, exchange: Exchange, query: Query) -> tuple[_NamedJob, JobState]:
         target = exchange.target
@@ -137,7 +142,9 @@ class JobRoutes:
         return named, await named.look()
 
 
-async def _responses(named: _NamedJob, form: JobForm, start: int) -> AsyncGenerator[bytes, None]:
+async def _response_events(
+    named: _NamedJob, form: JobForm, start: int
+) -> AsyncGenerator[bytes, None]:
     async with named.job.stream(start) as responses:
         async for response in responses:
             [data] = form.encode(named.call, result_of(response))

@@ -14,10 +14,11 @@ from ....client.set_hold import SetHold
 from ....client.submit import Submission
 from ....core.errors import BatchlineError, Overloaded, Unavailable
 
+#: How many jobs are sent to Redis before their replies are awaited.
 _WINDOW_JOBS = 256
 #: A set stays open this long for a caller that has jobs left to send again.
 _REPEAT_HOLD_S = 60.0
-#: All calls share one hold between them, so that each replaces that of the one before.
+#: All HTTP calls hold a set under this one name, so each call's hold replaces the previous one.
 _HOLDER = "http"
 
 
@@ -28,7 +29,10 @@ class SubmitOutcome(NamedTuple):
 
 
 async def prepare_channel(channel: Channel, options: JobOptions) -> None:
-    """What must be known before a `Submission` is made. Raises `BatchlineError`."""
+    """Fetch the configuration that a `Submission` needs, and do the checks that all jobs share.
+
+    Raises `BatchlineError`.
+    """
     await channel.config_watch.refresh()
     await channel.producer.check_durability()
     if options.callback is not None:
@@ -42,13 +46,15 @@ async def store_many(
     tenant: str | None,
     hold_s: float,
 ) -> list[SubmitOutcome]:
-    """Their set cannot end meanwhile, nor for `hold_s` afterwards."""
+    """Store the jobs. Their job set, if any, cannot end meanwhile, nor for `hold_s` afterwards."""
     repeat_hold_s = max(hold_s, _REPEAT_HOLD_S)
     async with SetHold(channel, options, tenant):
-        # This hold comes first, so that it stands if Redis is lost or the caller hangs up.
+        # Take the long hold first, so that the set stays open for a repeated call if Redis is lost
+        # or the caller hangs up. It is shortened below if nothing needs repeating.
         await _hold(channel, options, repeat_hold_s)
         outcomes = await _store(submissions)
-        if all(each.is_stored is not None for each in outcomes):  # Or else Redis is away.
+        is_redis_away = any(each.is_stored is None for each in outcomes)
+        if not is_redis_away:
             must_repeat = any(isinstance(each.error, Overloaded | Unavailable) for each in outcomes)
             with contextlib.suppress(Unavailable):  # The caller must still learn what was stored.
                 await _hold(channel, options, repeat_hold_s if must_repeat else hold_s)

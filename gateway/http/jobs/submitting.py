@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -23,13 +24,16 @@ from ..replies import Reply, compressible_json, json_reply
 from ..routes import MODEL, Route
 from .forms import JobForm, error_report, has_tensors
 from .query import Query
-from .storing import prepare_channel, store_many
+from .storing import SubmitOutcome, prepare_channel, store_many
 
 MAX_JOBS = 10_000
 MAX_HOLD_S = 3600
 #: These may be in the query, or members of the body.
 _JOB_OPTIONS = ("job_set", "callback", "reply_to")
+#: After checking this many jobs, a call yields to the event loop so that other requests are served.
 _JOBS_A_TURN = 64
+#: A request's timeout must be above 0, so `?deadline=0` becomes this.
+_SHORTEST_DEADLINE_S = 1e-6
 
 
 class SubmitRoutes:
@@ -50,13 +54,14 @@ class SubmitRoutes:
         with self._inference.counting_refusals(call):
             text, binary = exchange.take_body()
             if exchange.target.is_raw:
-                options = _options(query, {})
+                options = _merged_options(query, {})
                 form = JobForm(encoding=infer_codec.decode_raw(call, binary))
             else:
                 members = load_object(text)
-                options = _options(query, _take_options(call, members))
+                options = _merged_options(query, _take_options(call, members))
                 form = JobForm.decode(call, members, binary)
-        fields, name = _fields(call, exchange), call.config.name
+        fields = _request_fields(call, exchange)
+        name = call.config.name
         options = dataclasses.replace(options, note=form.note)
         job_id = await submit(self._inference.board(call).channel, options, call.inputs, fields)
         location = f"/v2/models/{name}/jobs/{quote(job_id, safe='')}"
@@ -65,18 +70,19 @@ class SubmitRoutes:
     async def _submit_many(self, exchange: Exchange) -> Reply:
         """Every job is checked before any is stored, so a bad one leaves nothing behind."""
         query = Query(exchange.target, "deadline", *_JOB_OPTIONS, "hold")
-        empty = await self._open(exchange, query)
+        blank = await self._open(exchange, query)
         members = load_object(exchange.take_body()[0])
         items = _take_jobs(members)
-        options, hold_s = _options(query, members), query.seconds("hold") or 0
+        options = _merged_options(query, members)
+        hold_s = query.seconds("hold") or 0
         if hold_s > MAX_HOLD_S or (hold_s and options.job_set is None):
             raise InvalidRequest(f"?hold= needs a job_set, and is at most {MAX_HOLD_S} seconds")
 
-        channel = self._inference.board(empty).channel
+        channel = self._inference.board(blank).channel
         await prepare_channel(channel, options)
         submissions: dict[str, Submission] = {}
         for position, item in enumerate(items):
-            call = replace(empty, options=dict(empty.options), inputs={}, outputs={})
+            call = replace(blank, options=dict(blank.options), inputs={}, outputs={})
             try:
                 with self._inference.counting_refusals(call):
                     submission = _submission(call, channel, exchange, options, item)
@@ -92,19 +98,9 @@ class SubmitRoutes:
             if position % _JOBS_A_TURN == _JOBS_A_TURN - 1:
                 await asyncio.sleep(0)
         outcomes = await store_many(
-            channel, list(submissions.values()), options, empty.caller.tenant or None, hold_s
+            channel, list(submissions.values()), options, blank.caller.tenant or None, hold_s
         )
-
-        jobs = [
-            {"id": job_id, "stored": outcome.is_stored} | error_report(outcome.error)
-            for job_id, outcome in zip(submissions, outcomes, strict=True)
-        ]
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        report = {"model_name": channel.model, "stored": len(jobs) - len(errors), "jobs": jobs}
-        if not errors:
-            return compressible_json(report, 202)
-        summary = errors[0].within(f"{report['stored']} of {len(jobs)} jobs were stored")
-        return compressible_json(error_report(summary) | report, statuses.http_status(summary))
+        return _outcomes_reply(channel.model, submissions.keys(), outcomes)
 
     async def _open(self, exchange: Exchange, query: Query) -> Call:
         target = exchange.target
@@ -112,8 +108,22 @@ class SubmitRoutes:
             target.model, target.version, target.traceparent, query.caller
         )
         if (deadline_s := query.seconds("deadline")) is not None:
-            call.options["timeout"] = max(deadline_s, 1e-6)
+            call.options["timeout"] = max(deadline_s, _SHORTEST_DEADLINE_S)
         return call
+
+
+def _outcomes_reply(model: str, job_ids: Iterable[str], outcomes: list[SubmitOutcome]) -> Reply:
+    """The answer to `submit_many`. Its status is 202, or else that of the first error."""
+    jobs = [
+        {"id": job_id, "stored": outcome.is_stored} | error_report(outcome.error)
+        for job_id, outcome in zip(job_ids, outcomes, strict=True)
+    ]
+    errors = [outcome.error for outcome in outcomes if outcome.error]
+    report = {"model_name": model, "stored": len(jobs) - len(errors), "jobs": jobs}
+    if not errors:
+        return compressible_json(report, 202)
+    summary = errors[0].within(f"{report['stored']} of {len(jobs)} jobs were stored")
+    return compressible_json(error_report(summary) | report, statuses.http_status(summary))
 
 
 def _take_jobs(members: dict[str, Any]) -> list[Any]:
@@ -131,13 +141,13 @@ def _take_jobs(members: dict[str, Any]) -> list[Any]:
 
 
 def _take_options(call: Call, members: dict[str, Any]) -> dict[str, Any]:
-    """In a flat body, the name of an input is always that input."""
+    """Remove the job options from a body. In a flat one, an input of the same name wins."""
     inputs = () if has_tensors(call, members) else call.config.inputs
     names = [name for name in _JOB_OPTIONS if name in members and name not in inputs]
     return {name: members.pop(name) for name in names}
 
 
-def _options(query: Query, members: dict[str, Any]) -> JobOptions:
+def _merged_options(query: Query, members: dict[str, Any]) -> JobOptions:
     given: dict[str, str | None] = {}
     for name in _JOB_OPTIONS:
         given[name] = query.text(name)
@@ -150,7 +160,7 @@ def _options(query: Query, members: dict[str, Any]) -> JobOptions:
     return job_options(given["reply_to"], given["job_set"], given["callback"])
 
 
-def _fields(call: Call, exchange: Exchange) -> dict[str, Any]:
+def _request_fields(call: Call, exchange: Exchange) -> dict[str, Any]:
     call.forward(exchange.target.forwarded)
     if call.extents:
         raise call.invalid("a job outlives its gateway, so no output can go to shared memory")
@@ -170,4 +180,4 @@ def _submission(
     if not call.id:
         raise InvalidRequest("each job needs an 'id', which makes the call safe to repeat")
     options = dataclasses.replace(options, note=form.note)
-    return Submission(channel, options, call.inputs, _fields(call, exchange))
+    return Submission(channel, options, call.inputs, _request_fields(call, exchange))
