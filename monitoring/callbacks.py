@@ -12,12 +12,13 @@ _OUTCOMES = {"delivered": "callbacks_delivered", "failed": "callback_failed_atte
 
 
 def callback_families(broker: RedisClient, readings: Mapping[str, ModelReading]) -> list[Family]:
-    """They go with the fleet's counters, which one port serves at a time."""
+    """Like `fleet_families`, these are served by only one port at a time, so they can be summed."""
     attempts = Family("batchline_callback_attempts_total", "POSTs to receivers", "counter")
     given_up = Family("batchline_callbacks_given_up_total", "Callbacks tried no more", "counter")
     undelivered = Family("batchline_undelivered_callbacks", "That no receiver has taken", "gauge")
     for model, reading in readings.items():
-        counts, labels = reading.counts[ANY_VERSION], {"model": model}
+        counts = reading.counts[ANY_VERSION]
+        labels = {"model": model}
         for outcome, name in _OUTCOMES.items():
             attempts.samples.append((attempts.name, labels | {"outcome": outcome}, counts[name]))
         given_up.samples.append((given_up.name, labels, counts["callbacks_given_up"]))

@@ -9,6 +9,7 @@ from ..core.config import ModelConfig
 from .readings import ModelReading, demand
 from .reports import by_size, model_statistics
 
+#: The upper bounds of histogram buckets: 1 to 4,096 rows, and 64 microseconds to about 268 s.
 _ROW_BOUNDS = [2**n for n in range(13)]
 _WAIT_BOUNDS_US = [4**n for n in range(3, 15)]
 #: For each of Triton's `_duration_us` counters, its name in the statistics and its description.
@@ -37,6 +38,10 @@ class _Families(dict[str, Family]):
         total: float,
         unit: float = 1,
     ) -> None:
+        """`counts` says how often each size was seen, and `total` is the sum to report.
+
+        Sizes and `bounds` are in the same unit. A bound is divided by `unit` for its `le` label.
+        """
         samples = self.setdefault(name, Family(name, text, "histogram")).samples
         for bound in bounds:
             below = sum(count for size, count in counts.items() if size <= bound)
@@ -50,7 +55,8 @@ class _Families(dict[str, Family]):
 
 def queue_families(readings: Mapping[str, ModelReading]) -> list[Family]:
     """What autoscalers and alerts need. Every port serves these, so query them with `max`."""
-    found, demands = _Families(), demand(readings)
+    found = _Families()
+    demands = demand(readings)
     for model, reading in readings.items():
         for name, text, value in (
             ("unfinished_requests", "Requests and steps that wait or run", reading.unfinished),
@@ -70,9 +76,11 @@ def fleet_families(readings: Mapping[str, ModelReading]) -> list[Family]:
         if (config := reading.config) is None:
             continue
         for version in config.versions:
-            labels, counts = {"model": model, "version": str(version)}, reading.counts[version]
+            labels = {"model": model, "version": str(version)}
+            counts = reading.counts[version]
+            # The backlog is the whole model's, so it is reported once, under the last version.
             waiting = reading.backlog.waiting if version == config.versions[-1] else 0
-            _add_tritons(found, labels, counts, waiting)
+            _add_triton_series(found, labels, counts, waiting)
             if not config.is_ensemble:
                 _add_batches(found, labels, counts)
                 _add_bytes(found, labels, counts)
@@ -89,7 +97,7 @@ def fleet_families(readings: Mapping[str, ModelReading]) -> list[Family]:
     return list(found.values())
 
 
-def _add_tritons(
+def _add_triton_series(
     found: _Families, labels: dict[str, str], counts: Counter[str], waiting: int
 ) -> None:
     """The series that have Triton's names, so that its dashboards work."""
@@ -107,13 +115,15 @@ def _add_tritons(
         duration_us = report["inference_stats"][statistic]["ns"] // 1000
         found.add(f"nv_inference_{name}_duration_us", "counter", text, labels, duration_us)
     for reason in REASONS:
-        why, count = labels | {"reason": reason}, counts[f"failures:{reason}"]
+        why = labels | {"reason": reason}
+        count = counts[f"failures:{reason}"]
         found.add("nv_inference_request_failure", "counter", "Requests that failed", why, count)
     found.add("nv_inference_pending_request_count", "gauge", "Requests that wait", labels, waiting)
 
 
 def _add_batches(found: _Families, labels: dict[str, str], counts: Counter[str]) -> None:
     batches = by_size(counts, "batches")
+    # Move each batch that was padded from its own size to the size that it was padded to.
     padded = Counter(batches) - Counter(by_size(counts, "padded_from"))
     padded.update(by_size(counts, "padded_to"))
     total_rows = sum(rows * count for rows, count in batches.items())
@@ -135,11 +145,13 @@ def _add_batches(found: _Families, labels: dict[str, str], counts: Counter[str])
 
 
 def _add_bytes(found: _Families, labels: dict[str, str], counts: Counter[str]) -> None:
+    text = "Tensor bytes that steps passed on"
     for path in ("inline", "shared", "device"):
-        text, count = "Tensor bytes that steps passed on", counts[f"step_bytes:{path}"]
+        count = counts[f"step_bytes:{path}"]
         found.add("batchline_step_bytes_total", "counter", text, labels | {"path": path}, count)
+    text = "Tensor bytes copied to or from a GPU"
     for way in ("host_to_device", "device_to_host"):
-        text, count = "Tensor bytes copied to or from a GPU", counts[f"{way}_bytes"]
+        count = counts[f"{way}_bytes"]
         found.add("batchline_copied_bytes_total", "counter", text, labels | {"way": way}, count)
 
 
@@ -152,7 +164,8 @@ def _add_tenants(found: _Families, model: str, counts: Counter[str]) -> None:
 
 
 def _add_settings(found: _Families, config: ModelConfig) -> None:
-    batching, labels = config.batching, {"model": config.name}
+    batching = config.batching
+    labels = {"model": config.name}
     for name, value in (
         ("max_batch_size", batching.max_rows),
         ("max_queue_delay_seconds", batching.max_delay_s),

@@ -15,6 +15,7 @@ from ..core.tracing import NO_PARENT, Parent, Span
 
 log = logging.getLogger(__name__)
 
+#: How long one read of Redis waits for spans.
 _BLOCK_MS = 1000
 
 
@@ -23,7 +24,10 @@ def is_configured() -> bool:
 
 
 def start_exporting(broker: RedisClient) -> None:
-    """Any role may export: spans wait in Redis, since instances do not load what OTLP needs."""
+    """Start a thread that sends spans from Redis to the OTLP endpoint, if one is configured.
+
+    Spans wait in Redis so that instances need not import the OTLP libraries. Any role may export.
+    """
     if not is_configured():
         return
     try:
@@ -41,7 +45,7 @@ def start_exporting(broker: RedisClient) -> None:
         while True:
             try:
                 for span in take_spans(broker, _BLOCK_MS):
-                    processor.on_end(_readable(span, resource))
+                    processor.on_end(_to_otel_span(span, resource))
             except RedisError:
                 time.sleep(RETRY_PAUSE_S)  # The role itself reports the outage.
             except (ValueError, TypeError) as error:
@@ -51,8 +55,9 @@ def start_exporting(broker: RedisClient) -> None:
 
 
 def sampler() -> Callable[[], str | None] | None:
-    """Gives a `traceparent` for a request that has none, if `OTEL_TRACES_SAMPLER` picks it. There
-    is no sampler unless traces are exported.
+    """A function to call for each request that has no `traceparent`. None if nothing is exported.
+
+    The function returns a new `traceparent` if `OTEL_TRACES_SAMPLER` picks the request, or None.
     """
     if not is_configured():
         return None
@@ -69,6 +74,7 @@ def sampler() -> Callable[[], str | None] | None:
 
 
 def _setting(name: str) -> str:
+    """An OTLP environment variable. The one for traces overrides the general one."""
     prefix = "OTEL_EXPORTER_OTLP_"
     return os.environ.get(f"{prefix}TRACES_{name}") or os.environ.get(prefix + name, "")
 
@@ -91,7 +97,7 @@ def _exporter() -> Any:
     return over_http.OTLPSpanExporter()
 
 
-def _readable(span: Span, resource: Any) -> Any:
+def _to_otel_span(span: Span, resource: Any) -> Any:
     from opentelemetry import trace
     from opentelemetry.sdk.trace import Event, ReadableSpan
     from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -100,6 +106,11 @@ def _readable(span: Span, resource: Any) -> Any:
         sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
         return trace.SpanContext(int(span.trace_id, 16), int(span_id, 16), False, sampled)
 
+    # A span may have no phases and no batch, so the zips are not strict.
+    phases = zip(
+        ("input_seconds", "compute_seconds", "output_seconds"), span.phases_s, strict=False
+    )
+    batch = zip(("batch", "batch_requests", "batch_rows"), span.batch, strict=False)
     attributes = {
         "model": span.model,
         "version": span.version,
@@ -107,10 +118,8 @@ def _readable(span: Span, resource: Any) -> Any:
         "process": span.process,
         "host": span.host,
         "queue_seconds": span.started_s - span.queued_s,
-        **dict(
-            zip(("input_seconds", "compute_seconds", "output_seconds"), span.phases_s, strict=False)
-        ),
-        **dict(zip(("batch", "batch_requests", "batch_rows"), span.batch, strict=False)),
+        **dict(phases),
+        **dict(batch),
     }
     failed = trace.Status(trace.StatusCode.ERROR, span.error)
     return ReadableSpan(

@@ -16,7 +16,8 @@ from .scraper import CONTENT_TYPE, Scraper
 
 log = logging.getLogger(__name__)
 
-#: Each connection takes a thread and an open file, and the role needs files for its own work.
+#: The most connections that may be open without having sent a request. Each takes a thread and a
+#: file descriptor, and the role needs descriptors for its own work.
 _MAX_SILENT = 64
 
 
@@ -24,7 +25,7 @@ _MAX_SILENT = 64
 def open_metrics_port(
     broker: RedisClient, host: str, port: int | None, is_ready: Callable[[], bool]
 ) -> Iterator[list[str]]:
-    """Gives the line that says where the port listens. With no `port`, nothing is opened."""
+    """Yields a list of one line to print, with the address. With no `port`, it is empty."""
     if port is None:
         yield []
         return
@@ -38,7 +39,9 @@ def open_metrics_port(
                 return 503, describe_fault(broker.address, error) + "\n"
         if path == "/v2/health/ready":
             return (200, "") if is_ready() else (400, "starting or draining\n")
-        return (200, "") if path == "/v2/health/live" else (404, "not found\n")
+        if path == "/v2/health/live":
+            return 200, ""
+        return 404, "not found\n"
 
     try:
         server = _MetricsServer(host, port, answer)

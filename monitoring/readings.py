@@ -18,6 +18,7 @@ from ..core.names import is_safe_name
 class ModelReading:
     #: None for a model that is not registered, but has jobs or has failed to load.
     config: ModelConfig | None
+    #: The counters of each version. Those of the model as a whole are under `ANY_VERSION`.
     counts: defaultdict[int, Counter[str]]
     backlog: Backlog
     #: How many instances are ready. For an ensemble, how many coordinators.
@@ -33,7 +34,12 @@ def take_readings(
 ) -> dict[str, ModelReading]:
     serving = [member for member in fleet.members if member.state == SERVING]
     coordinators = sum(member.endpoint is not None for member in serving)
-    ready = Counter(i["model"] for m in serving for i in m.instances.values() if i["ready"])
+    ready = Counter(
+        instance["model"]
+        for member in serving
+        for instance in member.instances.values()
+        if instance["ready"]
+    )
     faulty = {name for member in serving for name in member.faults if is_safe_name(name)}
     readings = {}
     for name in sorted(models.keys() | unregistered_models(broker) | faulty):
@@ -47,8 +53,9 @@ def take_readings(
 def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
     """How much work each model has coming, which is what to scale it by.
 
-    Coordinators take in only a few of an ensemble's requests at a time. The rest count for the
-    steps that are holding it up. Its other steps get at least 1, so that they all start together.
+    Coordinators take in only a few of an ensemble's requests at a time, so its steps' models do not
+    see the rest. Those are added to the demand of each step that has work waiting. All other steps
+    of a busy ensemble get at least 1, so that a scaler starts them all together.
 
     An idle model that is not registered is left out, which is a scaler's cue to start its worker.
     """

@@ -12,7 +12,7 @@ _RESPONSE_OUTCOMES = ("success", "fail", "empty_response", "cancel")
 
 
 def by_size(counts: Counter[str], name: str) -> dict[int, int]:
-    """The counters `<name>:<size>`, in rising order."""
+    """The values of the counters that are named `<name>:<size>`, by size in rising order."""
     pairs = (key.rpartition(":") for key in counts)
     return dict(
         sorted((int(size), counts[f"{name}:{size}"]) for key, _, size in pairs if key == name)
@@ -20,7 +20,7 @@ def by_size(counts: Counter[str], name: str) -> dict[int, int]:
 
 
 def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
-    """As in Triton, a request's compute time is that of its whole batch."""
+    """One version's statistics. As in Triton, a request's compute time is its whole batch's."""
 
     def duration(count: int, ns: int) -> Report:
         return {"count": count, "ns": ns}
@@ -28,8 +28,9 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
     successes, hits = counts["successes"], counts["cache_hits"]
     # A request's own share of its batch, and the other requests' shares, which it sat through.
     phases_ns = {p: counts[f"{p}_ns"] + counts[f"shared_{p}_ns"] for p in PHASES}
-    # Ensembles and decoupled models count `request_ns` with each success. Before the first, the
-    # costs of their unfinished or failed streams must not stand in for it, or the total would fall.
+    # Ensembles and decoupled models record `request_ns` with each success. For other models the
+    # total is the sum of the costs. That sum is not used before the first success: it may hold the
+    # costs of unfinished or failed streams, and the total would fall once `request_ns` replaced it.
     costs_ns = counts["queue_ns"] + sum(phases_ns.values()) if successes else 0
     total_ns = counts["request_ns"] or costs_ns
     sizes = by_size(counts, "batches")
@@ -61,7 +62,10 @@ def model_statistics(name: str, version: int, counts: Counter[str]) -> Report:
 
 
 def _response_statistics(counts: Counter[str]) -> Report:
-    """By the position of a response in its stream. Its time is the model's since the one before."""
+    """Counts and times for each position of a response in its stream.
+
+    A response's time is how long the model took since the previous response.
+    """
     report = {}
     indexes = {index for o in _RESPONSE_OUTCOMES for index in by_size(counts, f"responses_{o}")}
     for index in sorted(indexes):

@@ -19,17 +19,26 @@ from .readings import take_readings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_VALUE = re.compile(r"^([^#].* )(\S+)$", re.MULTILINE)
-_CLAIM_MS, _RENEWAL_S = 5000, 1.0
+#: A sample's line in the text format, as two groups: its name and labels, and its value.
+_SAMPLE_LINE = re.compile(r"^([^#].* )(\S+)$", re.MULTILINE)
+#: How long a port's claim to serve the fleet's counters lasts, and how often it is renewed.
+_CLAIM_MS = 5000
+_RENEWAL_S = 1.0
 #: A port that nobody has scraped for this long leaves the counters to one that somebody does.
 _NEGLECT_S = 150.0
 
 
 class Scraper:
-    """Makes one port's page. The first to be scraped claims the fleet's counters, and renews."""
+    """Makes one port's `/metrics` page.
+
+    Only one port serves the fleet's counters, or a sum over ports would count them many times. The
+    first port to be scraped claims that duty in Redis, and a thread renews its claim.
+    """
 
     def __init__(self, broker: RedisClient) -> None:
-        self._broker, self._catalog, self._id = broker, Catalog(broker), new_id("exporter")
+        self._broker = broker
+        self._catalog = Catalog(broker)
+        self._id = new_id("exporter")
         self._lock = threading.Lock()
         self._scraped_s = 0.0
         self._renewer: threading.Thread | None = None
@@ -39,17 +48,18 @@ class Scraper:
         broker = self._broker
         with self._lock:
             self._scraped_s = time.monotonic()
-            leads = self._claim(_CLAIM_MS)
-            if leads and not (self._renewer and self._renewer.is_alive()):
+            serves_counters = self._claim(_CLAIM_MS)
+            if serves_counters and not (self._renewer and self._renewer.is_alive()):
                 self._renewer = threading.Thread(target=self._renew, name="exporter", daemon=True)
                 self._renewer.start()
             models = self._catalog.read()
         readings = take_readings(broker, models, read_live_fleet(broker))
         name, text = "batchline_serves_counters", "1 on the port that serves the fleet's counters"
-        families = [Family(name, text, "gauge", [(name, {}, int(leads))])]
+        families = [Family(name, text, "gauge", [(name, {}, int(serves_counters))])]
         families += queue_families(readings)
-        if leads:
+        if serves_counters:
             families += fleet_families(readings) + callback_families(broker, readings)
+            # Add the metrics that models define themselves, unless a name is taken.
             ours = {family.name for family in families}
             families += (own for own in read_families(broker, models) if own.name not in ours)
         return render(families)
@@ -87,4 +97,4 @@ def render(families: Iterable[Family]) -> str:
 
     # The library writes 8.5e+09, of which Triton's perf_analyzer would read only the 8.5.
     page = "".join(map(text, families))
-    return _VALUE.sub(lambda line: line[1] + repr(float(line[2])).removesuffix(".0"), page)
+    return _SAMPLE_LINE.sub(lambda line: line[1] + repr(float(line[2])).removesuffix(".0"), page)

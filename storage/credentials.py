@@ -1,4 +1,4 @@
-"""The usual places of credentials in which obstore does not look by itself."""
+"""Finds cloud credentials in the standard places that obstore does not check by itself."""
 
 import configparser
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..core.errors import ConfigError
 
+#: The keys of an AWS profile, each with obstore's name for it.
 _PROFILE_KEYS = {
     "aws_access_key_id": "access_key_id",
     "aws_secret_access_key": "secret_access_key",

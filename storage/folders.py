@@ -1,4 +1,7 @@
-"""The files of a store in a folder, which must never be taken for empty when it has gone away."""
+"""File operations for a store that is a folder.
+
+The folder may be a mount that comes and goes, so a missing folder must never pass for an empty one.
+"""
 
 import contextlib
 import itertools
@@ -9,7 +12,9 @@ from pathlib import Path
 
 
 def write_file(folder: Path, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-    """Raises `FileNotFoundError` if the folder is not there. obstore would make it anew, on the
+    """Write a file atomically: to the first unused draft name, which is then renamed.
+
+    Raises `FileNotFoundError` if `folder` is not there. obstore would create it instead, on the
     disk that lies under a lost mount.
     """
     for parent in reversed(Path(name).parents[:-1]):
@@ -58,13 +63,13 @@ def _set_mode(descriptor: int, mode: int) -> None:
 
 
 def read_file(path: Path, size: int) -> memoryview | None:
-    """None if it has another size. This takes half of the CPU that obstore would."""
+    """The file's bytes, or None unless it has this size. obstore would take twice the CPU."""
     with path.open("rb") as file:
         return memoryview(file.read()) if os.fstat(file.fileno()).st_size == size else None
 
 
 def drafts(name: str) -> Iterator[str]:
-    """Where a file may lie until it is complete. obstore lists no file with such a name."""
+    """Endless temporary names for a file that is being written. obstore's listings skip them."""
     return (f"{name}#{number}" for number in itertools.count(1))
 
 

@@ -8,12 +8,15 @@ from typing import NamedTuple
 from ..core.errors import ConfigError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
-_NAME, _PREFIX = r"(?P<bucket>[\w.-]+)", r"(?:/(?P<prefix>.*))?"
+_BUCKET = r"(?P<bucket>[\w.-]+)"
+_PREFIX = r"(?:/(?P<prefix>.*))?"
+#: What may follow `<scheme>://`. Triton's spellings are among them: an S3 endpoint's host and port
+#: before the bucket, and `as://account/container` for Azure.
 _SPELLINGS = {
-    "s3": rf"(?:(?P<protocol>https?://)?(?P<host>[\w.-]+:\d+)/)?{_NAME}{_PREFIX}",
-    "gs": _NAME + _PREFIX,
-    "az": _NAME + _PREFIX,
-    "as": rf"(?P<account>\w+)(?:\.blob\.core\.windows\.net)?/{_NAME}{_PREFIX}",
+    "s3": rf"(?:(?P<protocol>https?://)?(?P<host>[\w.-]+:\d+)/)?{_BUCKET}{_PREFIX}",
+    "gs": _BUCKET + _PREFIX,
+    "az": _BUCKET + _PREFIX,
+    "as": rf"(?P<account>\w+)(?:\.blob\.core\.windows\.net)?/{_BUCKET}{_PREFIX}",
 }
 
 
@@ -21,7 +24,7 @@ class BucketPlace(NamedTuple):
     #: As obstore takes it: `s3://name`, `gs://name` or `az://name`.
     bucket: str
     prefix: str
-    #: What else the URL says, in obstore's words.
+    #: The endpoint or the account that the URL names, as settings for obstore.
     config: dict[str, str]
 
 
@@ -34,7 +37,8 @@ def absolute(location: str) -> str:
     scheme, rest = match.groups() if (match := _URL.fullmatch(location)) else ("file", location)
     if scheme.lower() == "file":
         return f"file://{os.path.normpath(Path(rest).expanduser().absolute())}"
-    bucket_place(url := f"{scheme.lower()}://{rest.rstrip('/')}")
+    url = f"{scheme.lower()}://{rest.rstrip('/')}"
+    bucket_place(url)  # Raises `ConfigError` if the URL names no store.
     return url
 
 
@@ -45,9 +49,11 @@ def bucket_place(url: str) -> BucketPlace:
             f"{url!r} is not a store: give a folder, or a URL such as s3://bucket/prefix, "
             "gs://bucket/prefix or az://container/prefix"
         )
-    parts, config = match.groupdict(), {}
+    parts = match.groupdict()
+    config = {}
     if host := parts.get("host"):
         config["endpoint"] = (parts["protocol"] or "http://") + host
     if account := parts.get("account"):
-        scheme, config["account_name"] = "az", account
+        scheme = "az"
+        config["account_name"] = account
     return BucketPlace(f"{scheme}://{parts['bucket']}", parts["prefix"] or "", config)

@@ -29,11 +29,13 @@ class Parcel(Struct):
 def set_apart(
     tensors: Mapping[str, Tensor], store: PayloadStore, model: str
 ) -> tuple[dict[str, Tensor], list[Parcel]]:
-    """The tensors with a reference in place of each large one, and what there is to write.
+    """Returns the tensors with a reference in place of each large one, and the parcels to write.
 
-    The parcels share no memory that the caller could alter. Raises `ValueError` past the limit.
+    The parcels share no memory that the caller could alter. Raises `ValueError` for a tensor of
+    over `MAX_STORED_BYTES`.
     """
-    referring, parcels = dict(tensors), []
+    referring = dict(tensors)
+    parcels = []
     for name, tensor in tensors.items():
         if (size := len(tensor.data)) > MAX_STORED_BYTES:
             raise ValueError(f"{name!r} has {size} bytes but the limit is {MAX_STORED_BYTES}")
@@ -63,7 +65,7 @@ def write_parcel(parcel: Parcel) -> None:
 def fetch(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors with their bytes in place of their references.
 
-    Raises `Unavailable` if an object is missing or altered, and else `StoreError`.
+    Raises `Unavailable` if an object is missing or altered, and `StoreError` for other failures.
     """
     return dict(tensors) | {
         name: _fetch_one(tensors[name], reference) for name, reference in references(tensors)

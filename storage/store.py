@@ -19,7 +19,7 @@ _CLIENT_OPTIONS = {"timeout": "6h", "read_timeout": "30s", "allow_http": True}
 #: Enough for a passing fault. Whether to wait out a longer one is the caller's decision.
 _RETRY_CONFIG = {"max_retries": 3, "retry_timeout": timedelta(seconds=30)}
 
-#: obstore gives these answers no class of their own, for some or all operations.
+#: Errors that are recognised by their text, since obstore does not always give them a class.
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|specified bucket does not exist")
 _REFUSAL = re.compile(r"status code: 40[13]\b|ExpiredToken")
 _BAD_NAME = "object with invalid path"
@@ -82,7 +82,8 @@ class Store:
         self._errors = obstore.exceptions
         if self.folder:
             # Rooted above the folder, because obstore will not open one that is away just now.
-            self._prefix, self._objects = rest.strip("/"), obstore.store.LocalStore()
+            self._objects = obstore.store.LocalStore()
+            self._prefix = rest.strip("/")
             return
         bucket, self._prefix, config = bucket_place(self.url)
         options: dict[str, Any] = {"client_options": _CLIENT_OPTIONS, "retry_config": _RETRY_CONFIG}
@@ -91,7 +92,7 @@ class Store:
                 bucket, config=usual_config(bucket) | config, **options
             )
         except (self._errors.BaseError, ValueError) as error:
-            raise ConfigError(f"{self.url} cannot be opened: {_gist(error)}") from None
+            raise ConfigError(f"{self.url} cannot be opened: {_short_message(error)}") from None
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
@@ -103,12 +104,12 @@ class Store:
         options: dict[str, object] = {"if_match": etag} if etag else {}
         if start or end is not None:
             options["range"] = {"offset": start} if end is None else (start, end)
-        with self._reaching(name) as path:
+        with self._accessing(name) as path:
             return memoryview(self._objects.get(path, options=options).bytes())
 
     def read_sized(self, name: str, size: int) -> memoryview | None:
         """The object, or None without reading it if it has another size."""
-        with self._reaching(name) as path:
+        with self._accessing(name) as path:
             if self.folder:
                 return read_file(self.folder / name, size)
             found = self._objects.get(path)
@@ -116,14 +117,14 @@ class Store:
 
     def chunks(self, name: str, *, etag: str = "") -> Iterator[memoryview]:
         """The object in pieces of about 10 MB."""
-        with self._reaching(name) as path:
+        with self._accessing(name) as path:
             found = self._objects.get(path, options={"if_match": etag} if etag else {})
             for chunk in found.stream():
                 yield memoryview(chunk)
 
     def write(self, name: str, data: bytes | memoryview | Iterable[bytes | memoryview]) -> None:
         """No reader sees a part of the object."""
-        with self._reaching(name, may_be_missing=False) as path:
+        with self._accessing(name, may_be_missing=False) as path:
             if self.folder is None:
                 self._objects.put(path, data)
             else:
@@ -133,31 +134,33 @@ class Store:
 
     def create(self, name: str, data: bytes) -> None:
         """Raises `ObjectExists` rather than replace an object."""
-        with self._reaching(name, may_be_missing=False) as path:
+        with self._accessing(name, may_be_missing=False) as path:
             self._check_folder()
             self._objects.put(path, data, mode="create")
 
     def delete(self, name: str) -> None:
         """An object that is not there counts as deleted."""
         if self.folder is None:
-            with contextlib.suppress(ObjectMissing), self._reaching(name) as path:
+            with contextlib.suppress(ObjectMissing), self._accessing(name) as path:
                 self._objects.delete(path)
             return
-        for names in ([name], drafts(name)):  # A writer that was killed has left its draft.
-            with contextlib.suppress(ObjectMissing):
-                for each in names:
-                    with self._reaching(each):
-                        (self.folder / each).unlink()
+        with contextlib.suppress(ObjectMissing), self._accessing(name):
+            (self.folder / name).unlink()
+        # A writer that was killed leaves its draft. The first missing draft ends this loop.
+        with contextlib.suppress(ObjectMissing):
+            for draft in drafts(name):
+                with self._accessing(draft):
+                    (self.folder / draft).unlink()
 
     def info(self, name: str) -> ObjectInfo:
-        with self._reaching(name) as path:
+        with self._accessing(name) as path:
             found = self._objects.head(path)
         return ObjectInfo(name, found["size"], found["e_tag"] or "")
 
     def list(self, under: str = "") -> Iterator[ObjectInfo]:
         """Every object in the folder `under`, at any depth and in no order."""
         skipped = len(self._prefix) + 1 if self._prefix else 0
-        with self._reaching(under) as path:
+        with self._accessing(under) as path:
             self._check_folder()
             for page in self._objects.list(path or None, chunk_size=1000):
                 for found in page:
@@ -171,13 +174,16 @@ class Store:
         return any(found.name == name for found in self.list(name))
 
     def _check_folder(self) -> None:
-        """obstore lists a folder that is gone as empty, and would make it anew."""
+        """Raise if the store's folder is gone. obstore would list it as empty, or create it."""
         if self.folder and not self.folder.is_dir():
             raise FileNotFoundError
 
     @contextlib.contextmanager
-    def _reaching(self, name: str, *, may_be_missing: bool = True) -> Iterator[str]:
-        """Gives obstore's path for a name, and turns obstore's errors into ours."""
+    def _accessing(self, name: str, *, may_be_missing: bool = True) -> Iterator[str]:
+        """Yields obstore's path for a name, and turns errors in the block into `StoreError`s.
+
+        A write passes `may_be_missing=False`: to it, "not found" means that the folder is away.
+        """
         url = self.url_of(name)
         if name and {"", ".", ".."} & set(name.split("/")):
             raise StoreError(f"{name!r} is not the name of an object in {self.url}")
@@ -192,7 +198,7 @@ class Store:
                 ) from None
             raise ObjectMissing(f"{url} does not exist") from None
         except ValueError as error:
-            raise StoreError(f"{url!r}: {_gist(error)}") from None
+            raise StoreError(f"{url!r}: {_short_message(error)}") from None
 
     def _translate(self, error: Exception, url: str) -> StoreError:
         refusals = (
@@ -208,15 +214,16 @@ class Store:
             return StoreDenied(f"{url}: there is no such bucket")
         if _BAD_NAME in str(error):
             return StoreError(
-                f"{url} cannot be listed until this object is deleted: {_gist(error)}"
+                f"{url} cannot be listed until this object is deleted: {_short_message(error)}"
             )
         if isinstance(error, refusals) or _REFUSAL.search(str(error)):
             return StoreDenied(
-                f"{url}: access is denied; check the credentials or permissions ({_gist(error)})"
+                f"{url}: access is denied; check the credentials or permissions "
+                f"({_short_message(error)})"
             )
-        return StoreAway(f"{url} cannot be reached: {_gist(error)}")
+        return StoreAway(f"{url} cannot be reached: {_short_message(error)}")
 
 
-def _gist(error: Exception) -> str:
-    """obstore follows its message with a dump of Rust's error."""
+def _short_message(error: Exception) -> str:
+    """An error's message as one short line, without the dump of Rust's error that obstore adds."""
     return " ".join(str(error).partition("\n\nDebug source")[0].split())[:400]

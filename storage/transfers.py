@@ -16,35 +16,36 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_PAUSE_S = 0.25
-_THREADS = 8
+_MAX_THREADS = 8
+#: A thread ends once it has had no work for this long.
 _IDLE_S = 10.0
-_COMPLAINT_S = 30.0
+_WARNING_INTERVAL_S = 30.0
 
 
 class Transfers:
-    """Owns threads that come with the work and go without it.
+    """A pool of daemon threads, which start on demand and end when idle.
 
-    Unlike those of a `ThreadPoolExecutor`, they do not keep a process from ending while a store
-    is silent.
+    A `ThreadPoolExecutor` joins its threads at exit, so a store that hangs would keep the process
+    from ending.
     """
 
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._warner = Warner(log, _COMPLAINT_S)
+        self._warner = Warner(log, _WARNING_INTERVAL_S)
 
     def start(self, action: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
             self._work.put((future, action))
-            if self._threads < _THREADS:
+            if self._threads < _MAX_THREADS:
                 self._threads += 1
                 threading.Thread(target=self._serve, name="transfers", daemon=True).start()
         return future
 
     def insist(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
-        """Repeat an action until the store takes it, or until `give_up` says to raise its error."""
+        """Retry an action after each `StoreError`, or raise that error once `give_up` is true."""
         while True:
             try:
                 return action()
@@ -55,7 +56,7 @@ class Transfers:
             time.sleep(RETRY_PAUSE_S)
 
     def complain(self, error: StoreError) -> None:
-        """Logs now and then, however many transfers wait."""
+        """Log that the store has failed, rate-limited across all the transfers that wait for it."""
         self._warner.warn(f"{error}; waiting for the payload store")
 
     def _serve(self) -> None:
