@@ -32,10 +32,11 @@ def spawn_module(
     stdout: int | None = None,
     own_group: bool = False,
 ) -> Child:
-    """Run one of our own modules. Stop signals wait until it has installed its `Signals`.
+    """Run a Batchline module in a child, with stop signals blocked until it has its handlers.
 
-    `own_group` is for one that runs a model's code, so that what the model starts can be ended
-    with it: by `end_group`, which must be called once, or by the death of this process.
+    `own_group` gives the child its own process group. That is for a child that runs a model's
+    code, so that the processes which the model starts can be ended with it: by `end_group`, which
+    must be called once, or by the death of this process.
     """
     blocked = [*STOP_SIGNALS, PARENT_STOP]
     if own_group:  # To a terminal the group is in the background, and printing must not stop it.
@@ -58,8 +59,9 @@ def spawn_module(
 
 
 def become_module(python: Path, module: str, *arguments: str, env: Mapping[str, str]) -> NoReturn:
-    """For a child of `spawn_module`: go on as this module, in another interpreter. That has none
-    of this one's handlers, so stop signals wait again.
+    """Replace this process, a child of `spawn_module`, with `module` under another interpreter.
+
+    Signal handlers do not survive exec, so stop signals are blocked until `module` has its own.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, PARENT_STOP])
     command = [str(python), "-P", str(_LAUNCHER), str(os.getppid()), module, *arguments]
@@ -84,10 +86,11 @@ def _launch(*arguments: str) -> list[str]:
 
 
 def _open_lifeline(group: int) -> Sequence[int]:
-    """A pipe that has Linux send the group SIGTERM when it is closed, even by our being killed.
+    """Open a pipe whose closing makes Linux send SIGTERM to this process group.
 
-    Nothing is written to it. An end in O_ASYNC mode signals its owner when the other end closes.
-    Only this process holds the two, and either may be closed first.
+    The kernel closes the pipe however this process dies, so this works even after a SIGKILL.
+    Nothing is written to it: an end in O_ASYNC mode signals its owner when the other end closes.
+    This process holds both ends, and either may be closed first, so both are set up that way.
     """
     if sys.platform != "linux":
         return ()
@@ -105,12 +108,14 @@ def kill(child: Child) -> None:
 
 
 def end_group(leader: Child) -> None:
-    """Kill the leader. The rest of its group gets SIGTERM, which
-    multiprocessing's tracker outlives to free shared memory.
+    """Kill the leader, and send SIGTERM to the rest of its process group.
+
+    Not SIGKILL: multiprocessing's resource tracker ignores SIGTERM, and so lives on to free the
+    group's shared memory.
     """
     kill(leader)
     for end in leader.lifeline:
-        fcntl.fcntl(end, fcntl.F_SETFL, 0)  # Or the group would get the signal twice.
+        fcntl.fcntl(end, fcntl.F_SETFL, 0)  # Clear O_ASYNC, so closing sends no second SIGTERM.
     for end in leader.lifeline:
         os.close(end)
     _signal_group(leader, signal.SIGTERM)
@@ -131,7 +136,10 @@ def _signal_group(leader: Child, number: signal.Signals) -> None:
 
 
 def stopped_since(child: Child, known_s: float | None) -> float | None:
-    """Since when a signal has had the child stopped, given the last answer. None if it runs."""
+    """When the child was first seen suspended, as by SIGSTOP. None if it is running.
+
+    `waitid` reports each stop or continue only once, so pass the previous result as `known_s`.
+    """
     with contextlib.suppress(ChildProcessError):  # The child has just died.
         if change := os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
             return time.monotonic() if change.si_code == os.CLD_STOPPED else None
@@ -145,21 +153,29 @@ def describe_exit(returncode: int) -> str:
 
 
 class Backoff:
-    """When to restart a child: soon at first, and later each time that it dies young."""
+    """When to restart a child. The delay doubles each time that it dies soon after its start."""
 
-    _FIRST_S, _AT_WORK_S, _LONGEST_S, _HEALTHY_S = 0.05, 0.25, 5.0, 10.0
+    _FIRST_DELAY_S = 0.05
+    _MAX_DELAY_S = 5.0
+    _MAX_DELAY_AT_WORK_S = 0.25
+    #: A child that ran for this long, plus its last delay, starts again from the first delay.
+    _HEALTHY_S = 10.0
 
     def __init__(self) -> None:
         self._delay_s = 0.0
         self._due_s = 0.0
 
     def died(self, *, at_work: bool = False) -> None:
-        """A death `at_work` is most likely one request's doing, and others are waiting."""
+        """Schedule the restart. `at_work` means that the child had loaded and was serving.
+
+        Then one bad request is the likely cause and others are waiting, so the delay stays short.
+        """
         now = time.monotonic()
         if now - self._due_s > self._HEALTHY_S + self._delay_s:
-            self._delay_s = self._FIRST_S
+            self._delay_s = self._FIRST_DELAY_S
         else:
-            self._delay_s = min(self._delay_s * 2, self._AT_WORK_S if at_work else self._LONGEST_S)
+            max_delay_s = self._MAX_DELAY_AT_WORK_S if at_work else self._MAX_DELAY_S
+            self._delay_s = min(self._delay_s * 2, max_delay_s)
         self._due_s = now + self._delay_s
 
     @property

@@ -22,7 +22,7 @@ def _die_with(parent: int, how: signal.Signals) -> None:
     """Linux sends `how` when the parent's thread that started this process ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
-    if os.getppid() != parent:
+    if os.getppid() != parent:  # The parent died before `prctl`, so no signal will come.
         sys.exit(1)
 
 

@@ -9,7 +9,7 @@ import sys
 
 #: `text` or `json`. In the environment, so that a role's children have it too.
 FORMAT_VARIABLE = "BATCHLINE_LOG_FORMAT"
-#: Above 0, debug records are written too.
+#: Set to anything but 0 or the empty string, it has debug records written too.
 VERBOSE_VARIABLE = "BATCHLINE_LOG_VERBOSE"
 
 
@@ -30,7 +30,9 @@ def configure_logging(role: str) -> None:
 
 
 def _write_whole_lines() -> None:
-    """Unbuffered, a `print` is several writes, and another process's record can land among them."""
+    """Buffer output by line. Unbuffered, a `print` is several writes, and another process's
+    record can land between them.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
@@ -51,7 +53,9 @@ class _Text(logging.Formatter):
         return super().formatMessage(record) + (f" (request {request_id!r})" if request_id else "")
 
     def format(self, record: logging.LogRecord) -> str:
-        """A caller's text can get into a message. It must not pass for a record of its own."""
+        """Indent further lines and escape control characters, so that text from a request
+        cannot forge a log record.
+        """
         lines = super().format(record).splitlines()
         return "\n    ".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
 

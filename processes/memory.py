@@ -5,21 +5,27 @@ import ctypes
 import gc
 import os
 
-#: By the variable that would set it: glibc's number for a setting, and our value.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20), "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20)}
+#: Parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+#: The arguments of each `mallopt` call, by the environment variable with which a user overrides it.
+_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": (_M_MMAP_THRESHOLD, 32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": (_M_TRIM_THRESHOLD, 256 * 2**20),
+}
 
 
 def settle_heap() -> None:
-    """Call once a process has loaded all that it needs.
+    """Tune the garbage collector and malloc for serving. Call it once a process has loaded.
 
-    What exists by then lives for good, and need not be visited again. Requests make many small
-    objects but no cycles, so collecting after every 700 of them finds nothing.
+    The objects that exist by then live for good, so the collector can skip them. Requests make many
+    small objects but no cycles, so Python's default of collecting after every 700 finds nothing.
     """
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)
-    # Or glibc would give each large tensor's pages back to the kernel, and fault them in again.
-    with contextlib.suppress(AttributeError):  # Another C library.
+    # By default glibc gives each large tensor's pages back to the kernel, and faults them in again.
+    with contextlib.suppress(AttributeError):  # This C library has no `mallopt`.
         for variable, setting in _MALLOC.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(*setting)

@@ -23,7 +23,7 @@ def raise_file_limit() -> None:
 
 
 def _report_shortages() -> None:
-    """libuv and ZeroMQ say nothing when they cannot accept a connection."""
+    """Log when descriptors run out, since libuv and ZeroMQ then fail to accept in silence."""
     while True:
         while _can_open():
             time.sleep(_CHECK_S)

@@ -5,12 +5,15 @@ import tempfile
 from pathlib import Path
 
 MAX_SOCKET_PATH = 100
+#: The bytes of that to keep for a folder in the temporary directory and a socket's name inside it.
+_FOLDER_AND_SOCKET_BYTES = 35
 
 
 def short_temporary_directory() -> Path:
     """$TMPDIR, unless it is so deep that a folder and a socket inside it would not fit."""
     usual = tempfile.gettempdir()
-    return Path(usual if len(os.fsencode(usual)) + 35 <= MAX_SOCKET_PATH else "/tmp")
+    fits = len(os.fsencode(usual)) + _FOLDER_AND_SOCKET_BYTES <= MAX_SOCKET_PATH
+    return Path(usual if fits else "/tmp")
 
 
 def private_directory() -> Path:

@@ -13,7 +13,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 #: A process that is started with this variable stops only at its parent's `PARENT_STOP`.
 SUPERVISED_VARIABLE = "_BATCHLINE_SUPERVISED"
 PARENT_STOP = signal.SIGUSR1
-_LAST_CHANCE_S = 8.0
+#: How long a process may overrun its drain timeout before `limit_drain` ends it.
+_DRAIN_GRACE_S = 8.0
 
 
 class Waker:
@@ -45,16 +46,18 @@ class Signals(Waker):
         self.stopping = False
         #: Ctrl-C was pressed again: exit now.
         self.impatient = False
-        self._interrupted = False
+        self._had_sigint = False
         self._stopped = threading.Event()
         signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        # Only a signal that has a handler is written to the wake-up descriptor.
         signal.signal(signal.SIGCHLD, _do_nothing)
         if os.environ.pop(SUPERVISED_VARIABLE, None):
             signal.signal(PARENT_STOP, self._on_stop)
             leave_stopping_to_parent()
             return
         for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_nohup:
                 signal.signal(number, self._on_stop)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -63,7 +66,7 @@ class Signals(Waker):
 
         def enforce() -> None:
             self._stopped.wait()
-            time.sleep(drain_timeout_s + _LAST_CHANCE_S)
+            time.sleep(drain_timeout_s + _DRAIN_GRACE_S)
             logging.getLogger(__name__).error("the drain is stuck; exiting")
             os._exit(1)
 
@@ -74,7 +77,8 @@ class Signals(Waker):
         self._stopped.set()
         self.wake()  # An event loop may have taken the wake-up descriptor for itself.
         if number == signal.SIGINT:
-            self.impatient, self._interrupted = self._interrupted, True
+            self.impatient = self._had_sigint
+            self._had_sigint = True
 
 
 def leave_stopping_to_parent() -> None:

@@ -15,7 +15,10 @@ _ARGUMENTS = slice(45, 47)
 
 
 def replace_in_title(secret: str, shown: str) -> None:
-    """On Linux. Python keeps its own copy of the arguments, which stays as it is."""
+    """Overwrite `secret` with `shown`, cut or padded to its length, in what `ps` shows.
+
+    This works only on Linux. `sys.argv` is a copy, and keeps the secret.
+    """
     if sys.platform != "linux":
         return
     with contextlib.suppress(OSError, ValueError):

@@ -1,7 +1,8 @@
-"""What a model's environment is lent of its worker's, so that an instance can run there.
+"""Lends a worker's packages to a model's own Python environment, so an instance can run there.
 
-Batchline is always lent, so both run one release. A package that it needs is lent if the
-environment lacks it and can import the worker's copy. Nothing else of the worker's is seen.
+To lend a package is to link it into a folder on the instance's `PYTHONPATH`. Batchline is always
+lent, so that worker and instance run the same release. A package that Batchline needs is lent if
+the environment lacks it and can import the worker's copy. The model sees no other of the worker's.
 """
 
 import importlib.metadata
@@ -18,10 +19,11 @@ import msgspec
 from ...core.errors import ConfigError
 
 _OLDEST_PYTHON = (3, 11)
-#: What an instance imports. Other roles need more.
+#: The third-party packages that an instance imports.
 _PACKAGES = ("hiredis", "ml-dtypes", "msgpack", "msgspec", "numpy", "pyzmq", "redis")
-#: The bounds that are checked.
+#: The operators of a version specifier that `_fits` checks. It ignores any other.
 _COMPARE = {">=": operator.ge, "==": operator.eq, "<=": operator.le, "<": operator.lt}
+#: The subpackages of Batchline that are lent.
 _FOLDERS = (
     "broker",
     "client",
@@ -40,30 +42,33 @@ class Interpreter(msgspec.Struct):
     version: tuple[int, int, int]
     #: Each installed package's version.
     packages: dict[str, str]
+    #: Its environment variables, after activation.
     variables: dict[str, str]
-    #: Compiled modules fit any Python that has the same.
+    #: Its SOABI tag. The worker's compiled packages can be lent only if the tags are the same.
     abi: str | None = None
 
 
 def packages_to_lend(interpreter: Interpreter, environment: str) -> list[str]:
-    """Raises `ConfigError`, which says what to install, if lending is not enough."""
+    """The packages to lend. Raises `ConfigError`, with what to install, if that is not enough."""
     python = f"Python {interpreter.version[0]}.{interpreter.version[1]}"
     if interpreter.version < _OLDEST_PYTHON:
         raise ConfigError(f"{environment} has {python}; build it again with 3.11 or later")
     present = {_canonical(name): version for name, version in interpreter.packages.items()}
-    is_alike = interpreter.abi == sysconfig.get_config_var("SOABI")
-    needed = (*_PACKAGES, *["async-timeout"] * (interpreter.version < (3, 11, 3)))  # For redis.
-    lent, wanted = [], []
+    has_same_abi = interpreter.abi == sysconfig.get_config_var("SOABI")
+    needed = list(_PACKAGES)
+    if interpreter.version < (3, 11, 3):
+        needed.append("async-timeout")  # redis-py imports it on these versions.
+    lent, to_install = [], []
     for name in needed:
         specifier = _specifier(name)
-        if name not in present and _can_lend(name, is_alike):
+        if name not in present and _can_lend(name, has_same_abi):
             lent.append(name)
         elif name not in present or not _fits(present[name], specifier):
-            wanted.append(name + specifier)
-    if wanted:
+            to_install.append(name + specifier)
+    if to_install:
         raise ConfigError(
             f"{environment}, with {python}, lacks packages that an instance needs, or has the "
-            f"wrong versions. In that environment, run: pip install {shlex.join(wanted)}"
+            f"wrong versions. In that environment, run: pip install {shlex.join(to_install)}"
         )
     return lent
 
@@ -87,12 +92,12 @@ def _folder_of(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _can_lend(name: str, is_alike: bool) -> bool:
+def _can_lend(name: str, has_same_abi: bool) -> bool:
     try:
         files = importlib.metadata.files(name)
     except importlib.metadata.PackageNotFoundError:
         return False
-    return files is not None and (is_alike or all(file.suffix != ".so" for file in files))
+    return files is not None and (has_same_abi or all(file.suffix != ".so" for file in files))
 
 
 def _specifier(name: str) -> str:
@@ -110,6 +115,7 @@ def _fits(version: str, specifier: str) -> bool:
 
 
 def _numbers(version: str) -> list[int]:
+    """Major, minor and patch, so `1.26` gives [1, 26, 0]."""
     return [*map(int, re.findall(r"\d+", version)), 0, 0][:3]
 
 

@@ -15,13 +15,14 @@ from ..spec import ControlChannel
 from .preparation import prepare
 
 if __name__ == "__main__":
-    leave_stopping_to_parent()  # Or `tar` would start with SIGTERM blocked, and outlive the worker.
+    # This also unblocks SIGTERM. `tar` would inherit the block, and so outlive the worker.
+    leave_stopping_to_parent()
     path, scratch, module, descriptor, label = sys.argv[1:]
     try:
         python, variables = prepare(Path(path), Path(scratch))
         become_module(python, module, descriptor, label, env=variables)
     except (ConfigError, OSError) as error:
         control = ControlChannel(int(descriptor))
-        control.receive(block=True)
+        control.receive(block=True)  # The supervisor's `start` message, which is of no use now.
         control.send("failed", f"{PARAMETER}: {error}")
         os._exit(1)

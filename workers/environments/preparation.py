@@ -16,7 +16,8 @@ from ...core.errors import ConfigError
 from ...repository.environments import environment_problem
 from .lending import Interpreter, link_packages, packages_to_lend
 
-#: Runs in the environment, whose Python may be of any age, and prints an `Interpreter` last.
+#: A script for the environment's Python, which may be of any version. Its last line of output is
+#: an `Interpreter` as JSON.
 _SURVEY = """
 import sys
 sys.path = [folder for folder in sys.path if folder]  # An instance does not search the current one.
@@ -48,13 +49,15 @@ def prepare(path: Path, scratch: Path) -> tuple[Path, dict[str, str]]:
 
 
 def _made_once(scratch: Path, identity: object, fill: Callable[[Path], None]) -> Path:
-    """A folder that the first of a worker's processes fills, while the others wait for it."""
+    """The folder in `scratch` for this `identity`. The first of a worker's processes to ask calls
+    `fill` to make it, while the others wait.
+    """
     folder = scratch / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             unfinished = folder.with_suffix(".part")
-            shutil.rmtree(unfinished, ignore_errors=True)  # Its process may have been killed.
+            shutil.rmtree(unfinished, ignore_errors=True)  # A killed process may have left it.
             unfinished.mkdir()
             try:
                 fill(unfinished)
@@ -72,6 +75,10 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 
 def _survey(prefix: Path, path: Path) -> Interpreter:
+    """Activate the environment in the folder `prefix`, and have its Python describe itself.
+
+    `path` is the folder or archive that the model named, for error messages.
+    """
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     variables = _prepend(variables | {"PYTHONNOUSERSITE": "1"}, "PATH", prefix / "bin")
     command: list[str | Path] = [prefix / "bin" / "python", "-c", _SURVEY]
@@ -100,4 +107,5 @@ def _run(
 
 
 def _prepend(variables: dict[str, str], name: str, folder: Path) -> dict[str, str]:
+    """A copy of the variables, with `folder` at the front of the search path `name`."""
     return variables | {name: os.pathsep.join(filter(None, [str(folder), variables.get(name)]))}
