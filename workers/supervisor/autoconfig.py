@@ -78,20 +78,21 @@ class ConfigProbes:
 
 
 def _complete(folder: ModelFolder, give_up: Callable[[], bool]) -> None:
+    """Probe the newest version on the CPU. Its answer, or else a fault, goes into `folder`."""
     try:
         config = ModelConfig(folder.document, folder.versions)
-    except ValueError as error:
+    except ValueError as error:  # `ModelConfig` refuses only this one field.
         folder.fault("sequence_batching.control_input", str(error))
         return
     spec = InstanceSpec(config, folder.versions[-1], folder.directory, folder.name, "KIND_CPU")
     try:
-        folder.complete(_ask(spec, give_up))
+        folder.complete(_run_probe(spec, give_up))
     except (ConfigError, OSError) as error:
         folder.fault("", f"its configuration could not be completed: {error}")
         folder.lacks_files = True  # The likeliest cause is a library that is not installed here.
 
 
-def _ask(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
+def _run_probe(spec: InstanceSpec, give_up: Callable[[], bool]) -> Document:
     """Run a probe, and return the configuration that it reports. Raises `ConfigError`.
 
     A probe dies with the thread that starts it, so that thread also waits for it.

@@ -15,8 +15,9 @@ from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-#: How long to wait for a bucket that is being written to, and how long between looks at it.
-_SETTLE_PATIENCE_S, _SETTLE_PAUSE_S = 60.0, 1.0
+#: How long to keep trying a bucket that is being written to.
+_SETTLE_TIMEOUT_S = 60.0
+_RETRY_PAUSE_S = 1.0
 
 
 def open_initial(settings: WorkerSettings, give_up: Callable[[], bool]) -> Repository:
@@ -47,11 +48,12 @@ def fetch_settled(
             names, settings.names or None, overrides=overrides, in_use=in_use, give_up=give_up
         )
         changing = [fault for name, fault in faults.items() if fault == still_changing(name)]
-        due_s = due_s or time.monotonic() + _SETTLE_PATIENCE_S  # The first download may be long.
+        if due_s is None:  # The timeout starts after the first download, which may be long.
+            due_s = time.monotonic() + _SETTLE_TIMEOUT_S
         if not changing or give_up() or time.monotonic() >= due_s:
             return faults
         log.info("%s; trying again", changing[0])
-        time.sleep(_SETTLE_PAUSE_S)
+        time.sleep(_RETRY_PAUSE_S)
 
 
 def with_faults_reworded(
@@ -73,7 +75,8 @@ def _read_initial(
     settings: WorkerSettings, names: Sequence[str] | None, give_up: Callable[[], bool]
 ) -> Repository:
     """Read the models that `--load-model` names, or all of them if `names` is None."""
-    roots, tolerant = settings.roots, not settings.exit_on_error
+    roots = settings.roots
+    tolerant = not settings.exit_on_error
     read = functools.partial(open_repository, roots, tolerant=tolerant, give_up=give_up)
     if names is not None:
         absent = set(names).difference(index(roots)) if tolerant else set()
@@ -81,7 +84,7 @@ def _read_initial(
         repository.faults.update({name: f"there is no model {name!r} to load" for name in absent})
         return repository
     stamps = stamp_models(roots) if settings.poll_s else {}
-    # A polled repository may start empty, which is an error only if no names are given.
+    # A polled repository may start empty. Reading `None` would refuse that, unlike an empty list.
     repository = read(list(stamps) if settings.poll_s else None, needed=settings.names or None)
     if not tolerant:
         repository.check_files(repository.select(settings.names or repository.models))

@@ -1,4 +1,4 @@
-"""One place in an instance group, and the processes that fill it one after another."""
+"""The supervisor's side of one instance: its current process, and what outlasts a restart."""
 
 import contextlib
 import functools
@@ -38,7 +38,9 @@ class ModelProcess:
     """Owns a process that runs a model's code, its control channel, and what it has reported."""
 
     def __init__(self, module: str, label: str, spec: InstanceSpec, *arguments: str) -> None:
-        """`label` only tells the processes apart in `ps`. Raises `ConfigError` or `OSError`."""
+        """Start `module`, in the model's own environment if it has one, and send it the spec and
+        `arguments`. `label` only tells processes apart in `ps`. Raises `ConfigError` or `OSError`.
+        """
         if problem := path_problem(spec.model_directory):
             raise ConfigError(problem)
         command = [module]
@@ -58,8 +60,9 @@ class ModelProcess:
             self.control = ControlChannel(ours.detach())
         #: The body of each kind of message that has come up the channel.
         self.reports: dict[str, Any] = {}
-        self._spec, self._slow_from_s = spec, time.monotonic() + _SLOW_LOAD_S
-        # A large spec waits for the child to read, which is after it has unpacked its environment.
+        self._spec = spec
+        self._warn_at_s = time.monotonic() + _SLOW_LOAD_S
+        # Sending a large spec blocks until the child reads, and it first unpacks its environment.
         self.control.send_in_background("start", (spec.to_fields(), arguments))
 
     def poll(self) -> int | None:
@@ -68,9 +71,9 @@ class ModelProcess:
         while message := self.control.receive():
             kind, body = message
             self.reports[kind] = body
-        if not self.reports and time.monotonic() >= self._slow_from_s:
+        if not self.reports and time.monotonic() >= self._warn_at_s:
             log.warning("%s is still loading, in process %d", self._spec, self.child.pid)
-            self._slow_from_s = math.inf
+            self._warn_at_s = math.inf
         return status
 
     def end(self) -> None:
@@ -78,7 +81,9 @@ class ModelProcess:
         self.control.close()
 
 
-class Ending(NamedTuple):
+class ProcessEnding(NamedTuple):
+    """How an instance's process ended. `report` says so in words, for the log or an error."""
+
     had_loaded: bool
     report: str
 
@@ -100,7 +105,7 @@ class InstanceProcess:
         self.calls_models = False
         #: When a retiring instance is killed, never to be restarted. None unless it is retiring.
         self.leave_by_s: float | None = None
-        #: Set while a signal has the process stopped.
+        #: When the process was first seen suspended, as by SIGSTOP. None while it runs.
         self.stopped_since_s: float | None = None
         #: The time and size of the model's file when the first process started.
         self._file_stamp: tuple[int, int] | None = None
@@ -128,19 +133,21 @@ class InstanceProcess:
             self.process.control.send(kind, body)
 
     def close_intake(self) -> None:
-        """Have a process that is ready take no new requests. Each is told once."""
+        """Tell the process to take no new requests, if it is ready and has not yet been told."""
         if self.ready and not self._was_sent_close:
             self._was_sent_close = True
             self.send("close")
 
-    def check(self) -> Ending | None:
-        """Take in the process's news. If it has ended, returns what happened."""
+    def check(self) -> ProcessEnding | None:
+        """Read the process's reports. If it has ended, back off and return how it ended."""
         if self.process is None:
             return None
-        status, reports = self.process.poll(), self.process.reports
+        status = self.process.poll()
+        reports = self.process.reports
         self.ready = "ready" in reports
         if "closed" in reports:
-            self.closed, self.calls_models = True, reports["closed"]
+            self.closed = True
+            self.calls_models = reports["closed"]
         if status is None:
             self.stopped_since_s = stopped_since(self.process.child, self.stopped_since_s)
             return None
@@ -149,14 +156,16 @@ class InstanceProcess:
             what = f"ran past its execution_timeout_seconds of {limit_s:g}"
         if not self.ready:
             what = f"failed to load: {reports.get('failed') or f'its process {what}'}"
-        ending = Ending(self.ready, f"{self.spec} {what}")
+        ending = ProcessEnding(self.ready, f"{self.spec} {what}")
         self.clear()
         self.backoff.died(at_work=ending.had_loaded)
         return ending
 
     def clear(self) -> None:
+        """Kill the process, if there is one, and take a new id for the next."""
         if self.process is not None:
             self.process.end()
         self.process = None
-        self._was_sent_close = self.closed = False
-        self.id, self.ready, self.stopped_since_s = new_id("instance"), False, None
+        self.id = new_id("instance")
+        self.ready = self._was_sent_close = self.closed = False
+        self.stopped_since_s = None

@@ -50,8 +50,12 @@ class LoadedModels:
         settings: WorkerSettings,
         give_up: Callable[[], bool],
     ) -> None:
-        self._broker, self._pool, self._selection = broker, pool, settings.names
-        self._drain_timeout_s, self._give_up = settings.drain_timeout_s, give_up
+        self._broker = broker
+        self._pool = pool
+        #: The models that `--model` names, or empty to run all.
+        self._selection = settings.names
+        self._drain_timeout_s = settings.drain_timeout_s
+        self._give_up = give_up
         self._place = functools.partial(
             place_instances, cpu_fallback=settings.cpu_fallback, cuda_ipc=settings.cuda_ipc
         )
@@ -59,7 +63,7 @@ class LoadedModels:
         self.models: dict[str, _Model] = {}
         #: The new or changed models that await `commit`.
         self.staged: dict[str, _Model] = {}
-        #: Why each of these models was rejected. Replaced whole.
+        #: By model, why it was rejected. Replaced whole, never changed in place.
         self.faults: dict[str, str] = {}
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
@@ -96,7 +100,8 @@ class LoadedModels:
         to_run = [c for c in configs if c.name in selected and not c.is_ensemble]
         if not tolerant:
             repository.check_files(to_run)  # Names every missing file, and not just the first.
-        changed, faults = [], dict(repository.faults)
+        changed = []
+        faults = dict(repository.faults)
         for config in configs:
             stamp = stamp_files(repository.directories[config.name], trusts_dates=False)
             runs_here = config in to_run
@@ -126,7 +131,7 @@ class LoadedModels:
             log.error("%s", fault)
             self.faults = self.faults | {name: fault}
             if rejected := self.staged.pop(name, None):
-                self._pool.retire(rejected.instances, "drain", self._drain_timeout_s)
+                self._drain(rejected.instances)
             staged = {other: model.config for other, model in self.staged.items()}
             for other, reason in _rejected_with(name, self._configs(), staged):
                 waiting.setdefault(other, reason)
@@ -157,14 +162,15 @@ class LoadedModels:
             self._insist(lambda: register(self._broker, ours, replace=True))
             self._insist(lambda: register(self._broker, others, replace=False))
         for model in replaced:
-            self._pool.retire(model.instances, "drain", self._drain_timeout_s)
+            self._drain(model.instances)
 
     def abandon(self) -> None:
         """Drop every staged model, and record no fault."""
-        self._pool.retire(self.staged_instances, "drain", self._drain_timeout_s)
+        self._drain(self.staged_instances)
         self.staged = {}
 
     def unload(self, name: str) -> None:
+        """Unregister a model. Its instances empty its queues, and then exit."""
         self.forget_faults([name])
         with self._registering:
             gone = self.models.get(name)
@@ -194,10 +200,14 @@ class LoadedModels:
         folder = self._pins.pin(repository.directories[config.name], config)
         return list(self._place(folder, config))
 
+    def _drain(self, instances: Iterable[InstanceProcess]) -> None:
+        self._pool.retire(instances, "drain", self._drain_timeout_s)
+
     def _configs(self) -> dict[str, ModelConfig]:
         return {name: model.config for name, model in self.models.items()}
 
     def _insist(self, action: Callable[[], None]) -> None:
+        """Retry a call to Redis until it succeeds, or until the worker is told to stop."""
         self._broker.insist(action, self._give_up)
 
 
@@ -206,8 +216,8 @@ def _rejected_with(
 ) -> Iterator[tuple[str, str]]:
     """The staged models that must be rejected once `name` is, each with the reason.
 
-    An ensemble and its steps may fit only if they change together. So these are the ensembles
-    above `name`, and its steps if it is an ensemble that still serves in its old form.
+    A new ensemble may not work with its old steps, nor an old ensemble with new steps. So these
+    are the ensembles above `name`, and its steps if it is an ensemble that serves in its old form.
     """
     old_parts = _with_steps([name], loaded)
     still_serves = loaded.keys() >= old_parts

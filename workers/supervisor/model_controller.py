@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Loading:
+    """The load under way. A worker carries out one at a time."""
+
     name: str
     order: Order
     #: None once the repository has been read, and the model's instances are loading.
@@ -43,15 +45,17 @@ class ModelController:
     def __init__(
         self, broker: RedisClient, settings: WorkerSettings, loaded: LoadedModels, signals: Signals
     ) -> None:
-        self._broker, self._loaded, self._signals = broker, loaded, signals
-        self._settings, self._roots = settings, settings.roots
+        self._broker = broker
+        self._settings = settings
+        self._loaded = loaded
+        self._signals = signals
         self._uploads = UploadedFolders(broker, settings.allows_load_files)
         #: By model, its latest order. Replaced whole by the thread that follows the registry.
         self.standing: dict[str, Order] = {}
         #: By model, how the last order that was carried out ended. The lease publishes these.
         self.outcomes: dict[str, OrderOutcome] = {}
-        #: By model, the last order that succeeded. When a load fails, its caller puts back the
-        #: order before it, which is then this one again.
+        #: By model, the last order that succeeded. When a load fails, `ModelLoader` restores the
+        #: previous order, and this shows that the restored order has been carried out already.
         self._in_force: dict[str, Order] = {}
         self._loading: _Loading | None = None
         self._reader = ThreadPoolExecutor(1, "repository")
@@ -65,7 +69,7 @@ class ModelController:
         return {n for n, o in self.standing.items() if not o.load and o.given_s > since_s}
 
     def overridden(self) -> set[str]:
-        """The models that stand loaded with another configuration or other files than their own."""
+        """The models whose standing load order brings its own configuration or uploaded files."""
         orders = read_orders(self._broker).items()
         return {name for name, order in orders if order.load and order.config}
 
@@ -74,7 +78,8 @@ class ModelController:
 
         Those that were not `asked` for by name came as steps, so their orders are implied.
         """
-        standing, asked = read_orders(self._broker), set(asked)
+        standing = read_orders(self._broker)
+        asked = set(asked)
         new = [name for name in loaded if not (name in standing and standing[name].load)]
         give_orders(self._broker, {name: Order(True, implied=name not in asked) for name in new})
         self.refresh()
@@ -97,10 +102,11 @@ class ModelController:
             self._loading = None
             if not (due := self._due()):
                 return
-            self._begin(*next(iter(due.items())))
+            oldest = next(iter(due))
+            self._begin(oldest, due[oldest])
 
     def close(self) -> None:
-        self._uploads.remove_all_but((), ())
+        self._uploads.remove_all_but(names=(), folders=())
 
     def _unload_during_load(self) -> None:
         """Carry out the unloads that were ordered after the load under way, which may hang.
@@ -139,7 +145,10 @@ class ModelController:
             self._loading = _Loading(name, order, reading, cancelled)
 
     def _is_loaded_as(self, name: str, order: Order) -> bool:
-        """A step that came with its ensemble is as an implied order wants it, unless overridden."""
+        """Whether the model is already loaded as this order asks, so that nothing needs doing.
+
+        An implied order, for an ensemble's step, is met by any load of the model's own files.
+        """
         if name not in self._loaded.models:
             return False
         last = self._in_force.get(name)
@@ -163,8 +172,9 @@ class ModelController:
         if loading.reading is not None:
             if not loading.reading.done():
                 return False
-            repository, loading.reading = loading.reading.result(), None
-            if repository is None:
+            repository = loading.reading.result()
+            loading.reading = None
+            if repository is None:  # Only other workers have this model.
                 return True
             self._loaded.stage(repository, skip=self.unloaded(since_s=loading.order.given_s))
         if reports := [failures[i] for i in self._loaded.staged_instances if i in failures]:
@@ -179,10 +189,11 @@ class ModelController:
     def _unload(self, name: str, order: Order) -> None:
         log.info("unloading %r", name)
         self._loaded.unload(name)
-        # If it was put back, the outcome keeps the failed load's error, which the index shows.
-        is_put_back = self._in_force.get(name) == order
+        # An unload order comes again when it is restored after a failed load. Its outcome then
+        # keeps that load's error, for the repository index to show.
+        is_restored = self._in_force.get(name) == order
         self._in_force[name] = order
-        self._report(name, order, self.outcomes[name].error if is_put_back else None)
+        self._report(name, order, self.outcomes[name].error if is_restored else None)
 
     def _read(
         self, name: str, standing: Mapping[str, Order], cancelled: threading.Event
@@ -191,11 +202,11 @@ class ModelController:
 
         Runs in the reader's thread. Returns None for a model that only other workers have.
         """
-        sent = {n: order.upload for n, order in standing.items() if order.upload}
-        self._uploads.remove_all_but(sent.values(), self._loaded.folders_in_use)
+        upload_names = {n: order.upload for n, order in standing.items() if order.upload}
+        self._uploads.remove_all_but(upload_names.values(), self._loaded.folders_in_use)
         overrides = {n: o.config for n, o in standing.items() if o.load and o.config}
         uploads = {}
-        for model, upload in sent.items():
+        for model, upload in upload_names.items():
             try:  # Every upload is fetched, since any of them may be a step of this model.
                 uploads[model], overrides[model] = self._uploads.fetch(model, upload)
             except (ConfigError, OSError):
@@ -210,9 +221,10 @@ class ModelController:
             self._settings, [name], overrides=overrides, in_use=in_use, give_up=give_up
         ):
             raise ConfigError("\n".join(faults.values()))
-        if not (name in sent or name in self._loaded.models or name in index(self._roots)):
+        roots = self._settings.roots
+        if not (name in upload_names or name in self._loaded.models or name in index(roots)):
             return None
-        return open_repository(self._roots, [name], overrides, uploads=uploads, give_up=give_up)
+        return open_repository(roots, [name], overrides, uploads=uploads, give_up=give_up)
 
     def _report(self, name: str, order: Order, error: str | None = None) -> None:
         self.outcomes = self.outcomes | {name: OrderOutcome(order.revision, error)}

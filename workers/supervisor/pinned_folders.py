@@ -12,6 +12,7 @@ class PinnedFolders:
     """Owns the temporary folders that show linked models as they were when they were loaded."""
 
     def __init__(self) -> None:
+        #: By pinned folder, the temporary directory that it lies in.
         self._parents: dict[Path, tempfile.TemporaryDirectory[str]] = {}
 
     def pin(self, folder: Path, config: ModelConfig) -> Path:

@@ -28,6 +28,7 @@ def place_instances(
 def _devices(
     config: ModelConfig, group: Document, cpu_fallback: bool
 ) -> tuple[str, list[int | None]]:
+    """The kind that a group really runs as, and its GPUs, or [None] if it uses none."""
     kind = group["kind"]
     if kind == "KIND_MODEL" and config.backend != "onnxruntime":
         # The model places itself. Its tensors come and go through the first GPU, if there is one.

@@ -1,4 +1,4 @@
-"""A worker's instance processes: starts them, restarts those that die, and sees others out."""
+"""A worker's instance processes: starts them, restarts those that die, and retires others."""
 
 import logging
 import math
@@ -22,9 +22,11 @@ class InstancePool:
     """Owns every instance of a worker, whether it is loading, serving or retiring."""
 
     def __init__(self, url: str, signals: Signals, lease_s: float) -> None:
-        self._url, self._signals, self._lease_s = url, signals, lease_s
+        self._url = url
+        self._signals = signals
+        self._lease_s = lease_s
         self.instances: list[InstanceProcess] = []
-        #: By instance id, what it was last told of the fleet.
+        #: By instance id, the body of the last `fleet` message that it was sent.
         self._told: dict[str, object] = {}
         signal.signal(signal.SIGTSTP, self._suspend)
 
@@ -72,11 +74,8 @@ class InstancePool:
                 except (ConfigError, OSError) as error:  # Such as a lack of files or memory.
                     failures[instance] = f"{instance.spec} could not be started: {error}"
                     instance.backoff.died()
-            timeout_s = min(timeout_s, self._patience_s(instance))
-        controls = [i.process.control for i in self.instances if i.process]
-        sources = [control.fileno() for control in controls if not control.ended]
-        Poller([self._signals.fileno(), *sources]).wait(max(timeout_s, 0.001))
-        self._signals.clear()
+            timeout_s = min(timeout_s, self._time_left_s(instance))
+        self._wait_for_news(timeout_s)
 
         for instance in list(self.instances):
             if ending := instance.check():
@@ -86,23 +85,29 @@ class InstancePool:
                     log.error("%s; restarting it", ending.report)
                 else:
                     failures[instance] = ending.report
-            elif instance.process is not None and self._patience_s(instance) <= 0:
-                self._give_up_on(instance)
+            elif instance.process is not None and self._time_left_s(instance) <= 0:
+                self._kill_overdue(instance)
         return failures
 
     def introduce(self, fleet: Fleet) -> None:
         """Tell each instance the coordinators to connect to, and whether others share its work."""
-        coordinators, counts = fleet.endpoints(), fleet.instance_counts()
-        told, self._told = self._told, {}
+        coordinators = fleet.endpoints()
+        counts = fleet.instance_counts()
+        told_before = self._told
+        self._told = {}  # Built anew, so that the ids of dead processes drop out.
         for instance in self.instances:
             if instance.ready:
                 is_one_of_several = counts[instance.spec.config.name, instance.spec.version] > 1
                 self._told[instance.id] = news = coordinators, is_one_of_several
-                if told.get(instance.id) != news:
+                if told_before.get(instance.id) != news:
                     instance.send("fleet", news)
 
     def describe(self) -> dict[str, InstanceRecord]:
-        """A dead instance's id goes from this, and so every role learns to recover its work."""
+        """The instances by id, for the worker's lease to publish.
+
+        An instance gets a new id when its process dies, which tells other roles to recover the
+        requests that the old id held.
+        """
         return {
             instance.id: {
                 "model": instance.spec.config.name,
@@ -112,17 +117,29 @@ class InstancePool:
             for instance in self.instances
         }
 
+    def _wait_for_news(self, timeout_s: float) -> None:
+        """Return at an instance's report, a signal, another thread's `wake`, or the timeout."""
+        controls = [i.process.control for i in self.instances if i.process]
+        sources = [control.fileno() for control in controls if not control.ended]
+        Poller([self._signals.fileno(), *sources]).wait(max(timeout_s, 0.001))
+        self._signals.clear()
+
     def _suspend(self, *_: object) -> None:
-        """Ctrl-Z does not reach the instances, and they must not take work without our lease."""
+        """Handle Ctrl-Z by suspending the instances too. The terminal does not signal their
+        process groups, and they must not take work while the worker's lease lapses.
+        """
         suspend_with([instance.process.child for instance in self.instances if instance.process])
 
-    def _patience_s(self, instance: InstanceProcess) -> float:
+    def _time_left_s(self, instance: InstanceProcess) -> float:
+        """The time until the pool must start this instance, or kill it for having missed its
+        drain's deadline or been suspended for a whole lease. Infinite if none of those is ahead.
+        """
         if instance.process is None:
             return instance.backoff.remaining_s
         stalled_s = (instance.stopped_since_s or math.inf) + self._lease_s
         return min(instance.leave_by_s or math.inf, stalled_s) - time.monotonic()
 
-    def _give_up_on(self, instance: InstanceProcess) -> None:
+    def _kill_overdue(self, instance: InstanceProcess) -> None:
         if instance.leave_by_s is not None:
             log.warning("%s has not drained; its requests will run again", instance.spec)
             self._remove(instance)

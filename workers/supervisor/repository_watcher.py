@@ -69,8 +69,12 @@ class RepositoryWatcher:
         signals: Signals,
         stamps: dict[str, int],
     ) -> None:
-        self._settings, self._loaded, self._signals = settings, loaded, signals
-        self._stamps, self._poll_s = stamps, settings.poll_s or 0.0
+        self._settings = settings
+        self._loaded = loaded
+        self._signals = signals
+        #: By model, the stamp of its files when they were last read.
+        self._stamps = stamps
+        self._poll_s = settings.poll_s or 0.0
         # One thread scans and one reads: a file system can hang, and so can a model's probe.
         self._threads = ThreadPoolExecutor(2, "repository")
         self._scan: Future[_Scan] | None = None
@@ -84,7 +88,7 @@ class RepositoryWatcher:
 
     @property
     def patience_s(self) -> float:
-        """How long `advance` can be left alone. The end of a scan wakes the supervisor."""
+        """The time until `advance` is next due. A scan under way wakes the supervisor itself."""
         return self._poll_s if self._scan else self._next_scan_s - time.monotonic()
 
     def advance(self, failures: Mapping[InstanceProcess, str]) -> None:
@@ -113,7 +117,8 @@ class RepositoryWatcher:
         if scan.settled:
             self._begin_round(scan)
             return
-        loaded, changed = self._loaded, _differing(scan.stamps, self._stamps)
+        loaded = self._loaded
+        changed = _differing(scan.stamps, self._stamps)
         if reading := self._reading:
             reading.probes.cancel(_differing(scan.source_stamps, reading.scan.source_stamps))
             self.waiting = _reasons_to_wait(changed, reading.probes.pending)
@@ -141,7 +146,8 @@ class RepositoryWatcher:
 
     def _stage(self, reading: _Reading) -> None:
         """Stage what was read. Models whose files are still changing wait for the next round."""
-        loaded, read = self._loaded, reading.repository.result()
+        loaded = self._loaded
+        read = reading.repository.result()
         edited = reading.probes.cancelled & (read.models.keys() | read.faults.keys())
         postponed = edited | reading.scan.unsettled
         faults = with_faults_reworded(read, self._settings, self._fetch_faults).faults
@@ -152,7 +158,9 @@ class RepositoryWatcher:
         self._last_warning = ""
 
     def _end_round(self) -> None:
-        loaded, self.waiting = self._loaded, {}
+        """Commit whatever is staged, and unload the models whose folders have gone."""
+        loaded = self._loaded
+        self.waiting = {}
         if names := list(loaded.staged):
             loaded.commit()
             log.info("loaded %s", _listed(names))

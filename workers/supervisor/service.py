@@ -39,7 +39,9 @@ from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_INDEX_MAX_AGE_S = 2.0
+#: How often the list of models on disk is read again, in poll mode and explicit mode.
+_INDEX_REFRESH_S = 2.0
+#: The longest that `tend` waits for news.
 _LONGEST_WAIT_S = 2.0
 
 
@@ -50,17 +52,24 @@ class Supervisor:
     """
 
     def __init__(self, broker: RedisClient, settings: WorkerSettings, signals: Signals) -> None:
-        self._broker, self._settings, self._signals = broker, settings, signals
+        self._broker = broker
+        self._settings = settings
+        self._signals = signals
         self._pool = InstancePool(broker.address.url, signals, settings.lease_s)
         self._loaded = LoadedModels(broker, self._pool, settings, lambda: signals.stopping)
         self._controller = None
         if settings.initial is not None:
             self._controller = ModelController(broker, settings, self._loaded, signals)
         self._watcher: RepositoryWatcher | None = None
-        self._id, self._state = new_id("worker"), STARTING
+
+        self._id = new_id("worker")
+        self._state = STARTING
+        #: Each model in the repositories with its versions, whether or not it is loaded.
         self._index = settings.mirror.index()
-        self._memory_domain, self._abilities = memory_domain(), AbilityBoard(broker)
+        self._memory_domain = memory_domain()
+        self._abilities = AbilityBoard(broker)
         self._payloads = PayloadKeeper(broker, settings.payload_store)
+        #: The description of this worker that was last given to its lease.
         self._member = self._describe()
         self._lease = Lease(
             broker, self._member, settings.lease_s, self._on_change, self._on_renewal
@@ -96,13 +105,16 @@ class Supervisor:
 
     def load(self, repository: Repository) -> None:
         """Start every instance and register the models. Returns early if told to stop."""
-        settings, controller, overridden = self._settings, self._controller, set[str]()
-        if controller is not None:  # These must first be tried as their standing orders have them.
+        settings, controller = self._settings, self._controller
+        # A model whose standing order has its own configuration or files is left to that order.
+        overridden: set[str] = set()
+        if controller is not None:
             overridden = self._broker.insist(controller.overridden, lambda: self._signals.stopping)
         if not self._load_and_catch_up(repository, skip=overridden):
             return
         missing = overridden.intersection(repository.models).difference(self._loaded.models)
-        if missing and not self._signals.stopping:  # Their orders have failed, or were withdrawn.
+        if missing and not self._signals.stopping:
+            # Their orders have failed or were withdrawn, so load them from their own files.
             own = {name: repository.models[name] for name in missing}
             rest = dataclasses.replace(repository, models=own, faults={}, warnings=[])
             if not self._load_and_catch_up(rest):
@@ -116,7 +128,10 @@ class Supervisor:
         self._publish()
 
     def _load_and_catch_up(self, repository: Repository, skip: Container[str] = ()) -> bool:
-        """Returns False if told to stop before the models were registered."""
+        """Start the models' instances, register the models, and carry out any standing orders.
+
+        Returns False if told to stop before the models were registered.
+        """
         settings = self._settings
         self._loaded.stage(repository, skip, tolerant=not settings.exit_on_error)
         self._publish()  # List the instances first, or other roles would take their work back.
@@ -127,7 +142,8 @@ class Supervisor:
             if self._signals.stopping:
                 return False
         if (controller := self._controller) is not None:
-            initial, loaded = settings.initial or (), list(self._loaded.staged)
+            initial = settings.initial or ()
+            loaded = list(self._loaded.staged)
             asked = loaded if "*" in initial else initial
             self._broker.insist(
                 lambda: controller.announce(asked, loaded),
@@ -169,7 +185,10 @@ class Supervisor:
         self.wait(lambda: all(i.closed for i in self._pool.instances if i.ready), due_s)
 
     def drain(self, due_s: float) -> None:
-        """Let the instances answer what they hold and unload, those that call others first."""
+        """Let the instances answer what they hold, and exit.
+
+        Those that call other models go first, while the models that they call still serve.
+        """
         pool = self._pool
         callers = [instance for instance in pool.instances if instance.calls_models]
         for group in (callers, pool.instances):
@@ -218,18 +237,20 @@ class Supervisor:
 
     def _follow_index(self) -> None:
         """Keep the list of models on disk fresh. Runs in a thread, since a file system can hang."""
-        away = False
+        was_unreadable = False
         while True:
-            time.sleep(_INDEX_MAX_AGE_S)
+            time.sleep(_INDEX_REFRESH_S)
             try:
-                self._index, away = self._settings.mirror.index(), False
+                self._index = self._settings.mirror.index()
+                was_unreadable = False
             except (ConfigError, OSError) as error:
-                if not away and self._watcher is None:  # A watcher logs the same warning.
+                if not was_unreadable and self._watcher is None:  # A watcher logs this itself.
                     log.warning("%s; the loaded models go on serving", error)
-                away = True
+                was_unreadable = True
             self._signals.wake()
 
     def _on_change(self, fleet: Fleet) -> None:
+        """Runs on one of the lease's threads, after the registry has changed."""
         self._fleet = fleet
         if self._controller is not None:
             self._controller.refresh()
@@ -237,6 +258,7 @@ class Supervisor:
         self._loaded.restore(skip=self._controller.unloaded() if self._controller else ())
 
     def _on_renewal(self) -> None:
+        """Periodic upkeep in Redis for this worker's models. Runs on a thread of the lease."""
         configs = {i.spec.config.name: i.spec.config for i in list(self._pool.instances)}
         recover(self._broker, configs)
         expire_jobs(self._broker, configs.values())

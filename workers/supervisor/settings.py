@@ -24,7 +24,7 @@ class WorkerSettings:
     #: In poll mode, the time between two looks at the repositories. Otherwise None.
     poll_s: float | None
     allows_load_files: bool
-    #: As it was given, without the namespace's folder.
+    #: The store as the command line gave it, before the namespace's folder is appended.
     payload_store: PayloadStore | None
 
     @property

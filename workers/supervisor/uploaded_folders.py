@@ -14,12 +14,16 @@ class UploadedFolders:
     """Owns a temporary folder for each upload. The repository is never written to."""
 
     def __init__(self, broker: RedisClient, is_allowed: bool) -> None:
-        self._broker, self._is_allowed = broker, is_allowed
-        #: By upload, the model's folder and its configuration.
+        self._broker = broker
+        self._is_allowed = is_allowed
+        #: By an upload's name, the model's folder and its configuration.
         self._fetched: dict[str, tuple[Path, str]] = {}
 
     def fetch(self, model: str, name: str) -> tuple[Path, str]:
-        """The model's folder and its configuration. Raises `ConfigError` or `OSError`."""
+        """Copy the upload called `name` from Redis to disk, unless that has been done.
+
+        Returns the model's folder and its configuration. Raises `ConfigError` or `OSError`.
+        """
         if not self._is_allowed:
             raise ConfigError(f"model {model!r} came as files, which need --allow-load-files true")
         if name not in self._fetched:
@@ -41,6 +45,7 @@ class UploadedFolders:
         return self._fetched[name]
 
     def remove_all_but(self, names: Collection[str | None], folders: Collection[Path]) -> None:
+        """Delete each upload, unless its name is in `names` or its folder is in `folders`."""
         for name, (folder, _) in list(self._fetched.items()):
             if name not in names and folder not in folders:
                 shutil.rmtree(folder.parent, ignore_errors=True)
