@@ -16,11 +16,14 @@ _EVERYDAY = {
     *("max_batch_size", "batch_input", "batch_output", "max_attempts", "pad", "trim", "when"),
     *("max_streams", "openai", "tenants"),
 }
-_MISSPELT, _SIMILAR = 0.85, 0.7
+#: A key that is this like a field, as a `difflib` ratio, counts as that field misspelt.
+_MISSPELT = 0.85
+#: A key that is this like a field is worth a warning, in a file that is taken for the model's own.
+_SIMILAR = 0.7
 
 
 def top_level_keys(text: str) -> list[str]:
-    """Even of YAML that we cannot load: it may have tags, several documents, or a mistake."""
+    """A YAML text's top-level keys, even if it has tags, several documents, or a syntax error."""
     try:
         root = next(yaml.compose_all(text, yaml.SafeLoader), None)
     except (yaml.YAMLError, RecursionError):
@@ -31,7 +34,11 @@ def top_level_keys(text: str) -> list[str]:
 
 
 def is_ours(keys: list[str], *, beside_pbtxt: bool) -> bool:
-    """If a key can only be ours, or else if all are fields. With no config.pbtxt, half will do."""
+    """Whether a YAML file with these top-level keys is Batchline's.
+
+    It is if any key is a field that no other program would have, or if all keys are fields. With
+    no config.pbtxt beside it, half of the keys are enough.
+    """
     fields = [field for key in keys if (field := _field_like(key, _MISSPELT))]
     enough = len(keys) if beside_pbtxt else len(keys) / 2
     return not _EVERYDAY.issuperset(fields) or len(fields) >= enough
@@ -43,4 +50,5 @@ def like_fields(keys: list[str]) -> list[str]:
 
 
 def _field_like(key: str, likeness: float) -> str | None:
+    """The field that is most like this key, if any is at least that alike."""
     return next(iter(difflib.get_close_matches(key[:200].lower(), _FIELDS, 1, likeness)), None)

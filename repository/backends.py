@@ -1,4 +1,7 @@
-"""Which backends there are, and which one a model needs. Instances import this: no protobuf."""
+"""Which backends there are, and which one a model needs.
+
+Instances import this module, so it must not import protobuf.
+"""
 
 import os
 from pathlib import Path
@@ -51,7 +54,7 @@ LIBRARIES = {
 #: The backends whose files declare their tensors, and so can complete a configuration.
 SELF_DESCRIBING = ("onnxruntime", "openvino", "fil", "tensorflow")
 CPU_ONLY = ("openvino", "fil", "tensorflow")
-#: An installed backend of the same name takes the place of these. It cannot take the others'.
+#: The only built-in backends that an installed backend of the same name replaces.
 _REPLACEABLE = ("openvino", "fil", "tensorflow")
 
 _NO_TENSORRT = (
@@ -67,12 +70,12 @@ INSTEAD = {
     "tensorrtllm": "call TensorRT-LLM from a Python model",
     "dali": "call DALI from a Python model",
 }
-#: The files that only those platforms have.
+#: The files that imply an unsupported platform, each with that platform.
 _REFUSED_FILES = {"model.plan": "tensorrt_plan", "model.graphdef": "tensorflow_graphdef"}
 
 
 def installed_backends() -> dict[str, "EntryPoint"]:
-    """Other packages' backends. This scans every distribution, so ask only when in doubt."""
+    """Other packages' backends. This is slow, since it scans every installed distribution."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
@@ -117,29 +120,29 @@ def has_torch_runtime(document: Document) -> bool:
 def choose_backend(document: Document, version_folder: Path) -> None:
     """Fill in the backend, the platform and the model's file. Raises `ValueError`."""
     platform, filename = document["platform"], document["default_model_filename"]
-    platforms_backend, platforms_file = PLATFORMS.get(platform, (platform, ""))
-    backend = document["backend"] or platforms_backend or _backend_of_file(filename, version_folder)
+    implied_backend, implied_file = PLATFORMS.get(platform, (platform, ""))
+    backend = document["backend"] or implied_backend or _backend_of_file(filename, version_folder)
     ours = built_in(backend)
     if ours == "tensorflow" and _is_graphdef(platform, filename, version_folder):
         raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
-        _find_other_backend(document, backend)
+        _require_other_backend(document, backend)
     if runs_python(document):  # As in Triton, its platform is only a label.
-        platforms_file = ""
-    elif platforms_file and platforms_backend != backend:
+        implied_file = ""
+    elif implied_file and implied_backend != backend:
         raise ValueError(
-            f"platform {platform!r} is for backend {platforms_backend!r}, not {backend!r}"
+            f"platform {platform!r} is for backend {implied_backend!r}, not {backend!r}"
         )
 
     platform = platform or next((p for p, (b, _) in PLATFORMS.items() if b == ours), "")
     document.update(backend=backend, platform=platform)
     if ours and not filename:
-        names = _usual_filenames(document, platforms_file)
+        names = _usual_filenames(document, implied_file)
         present = (name for name in names if (version_folder / name).exists())
         document["default_model_filename"] = next(present, names[0])
 
 
-def _usual_filenames(document: Document, platforms_file: str) -> list[str]:
+def _usual_filenames(document: Document, implied_file: str) -> list[str]:
     """The names that a built-in backend's file may have, best first."""
     backend = document["backend"]
     if has_torch_runtime(document):
@@ -147,7 +150,7 @@ def _usual_filenames(document: Document, platforms_file: str) -> list[str]:
     model_type = document["parameters"].get("model_type", {}).get("string_value", "").lower()
     if backend == "fil" and model_type in FOREST_FILES:
         return [FOREST_FILES[model_type]]
-    return [name for name in (platforms_file, *BUILT_IN[backend]) if name]
+    return [name for name in (implied_file, *BUILT_IN[backend]) if name]
 
 
 def _is_graphdef(platform: str, filename: str, version_folder: Path) -> bool:
@@ -157,8 +160,11 @@ def _is_graphdef(platform: str, filename: str, version_folder: Path) -> bool:
     return graphdef.exists() and not saved_model.exists()
 
 
-def _find_other_backend(document: Document, backend: str) -> None:
-    """As in Triton, a model of a Python-based backend gets `runtime` filled in, which marks it."""
+def _require_other_backend(document: Document, backend: str) -> None:
+    """Raise `ValueError` unless the backend is in `--backend-directory` or is installed.
+
+    For one in that directory, `runtime` is filled in as Triton does. `is_python_based` reads it.
+    """
     if backend in (in_directory := directory_backends()):
         document["runtime"] = document["runtime"] or PYTHON_RUNTIME
     elif document["runtime"] == PYTHON_RUNTIME:
@@ -172,6 +178,9 @@ def _find_other_backend(document: Document, backend: str) -> None:
 
 
 def _backend_of_file(filename: str, version_folder: Path) -> str:
+    """Guess the backend of a model that names none. For a file that no backend here can load,
+    such as model.plan, this is its platform, which the caller refuses. Raises `ValueError`.
+    """
     # As in Triton, no file implies `fil`: any model may have a model.txt.
     backends = {name: b for b, names in BUILT_IN.items() if b != "fil" for name in names}
     for name, backend in backends.items():

@@ -12,7 +12,8 @@ from .findings import FileFault, Place
 from .model_folder import ModelFolder
 from .text_files import DAMAGED, encoding_of, open_text
 
-_TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+_TOKENIZER = "tokenizer_config.json"
 #: Every role reads the registered configuration, of which the template becomes a part.
 _MAX_TEMPLATE_CHARACTERS = 2**18
 
@@ -20,9 +21,9 @@ _MAX_TEMPLATE_CHARACTERS = 2**18
 def add_chat_templates(folders: Mapping[str, ModelFolder]) -> None:
     """A template that cannot be used is only a warning, since the model serves all but chat."""
     for folder in filter(_generates, folders.values()):
-        places = _places(folders, folder, None, set())
+        candidates = _template_folders(folders, folder, version=None, seen=set())
         try:
-            chat = next(filter(None, map(_read_chat, places)), None)
+            chat = next(filter(None, map(_read_chat, candidates)), None)
         except FileFault as fault:
             problem = f"the chat template in {fault.place.file.name} cannot be used: {fault}"
             folder.warn(fault.place, problem)
@@ -41,7 +42,7 @@ def _generates(folder: ModelFolder) -> bool:
     return False
 
 
-def _places(
+def _template_folders(
     folders: Mapping[str, ModelFolder], folder: ModelFolder, version: int | None, seen: set[str]
 ) -> Iterator[Path]:
     """Where a template may lie, best first. An ensemble's is often with its tokenizer."""
@@ -50,14 +51,17 @@ def _places(
     yield folder.directory
     for step in folder.config.steps if folder.config else ():
         if step.model in folders and step.model not in seen:
-            yield from _places(folders, folders[step.model], step.version, seen)
+            yield from _template_folders(folders, folders[step.model], step.version, seen)
 
 
 def _read_chat(folder: Path) -> Document | None:
-    settings = _read_settings(path) if (path := folder / _TOKENIZER).is_file() else {}
+    """The template in this folder with its special tokens, if it has one. Raises `FileFault`."""
+    path = folder / _TOKENIZER
+    settings = _read_settings(path) if path.is_file() else {}
     template = settings.get("chat_template")
     if (folder / _TEMPLATE).is_file():
-        template = _read(path := folder / _TEMPLATE)
+        path = folder / _TEMPLATE
+        template = _read(path)
     if template is None:
         return None
     from ..core.chat_template import compile_template  # Only models that chat pay for Jinja.

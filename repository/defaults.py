@@ -17,7 +17,7 @@ _IDLE_MICROSECONDS = 1_000_000
 
 
 def fill_instances(document: Document) -> None:
-    """For a model that is not an ensemble."""
+    """Fill in the defaults of `optimization` and `instance_group`. Not for an ensemble."""
     document["optimization"] = copy.deepcopy(OPTIMIZATION) | document.get("optimization", {})
     groups = document["instance_group"] or [to_document(InstanceGroupProto(name=document["name"]))]
     for index, group in enumerate(groups):
@@ -27,7 +27,7 @@ def fill_instances(document: Document) -> None:
 
 
 def fill_scheduling(document: Document) -> None:
-    """Once `max_batch_size` is final."""
+    """Fill in the batchers' defaults. Call this only once `max_batch_size` is final."""
     sequences = document.get("sequence_batching")
     if sequences and not sequences["max_sequence_idle_microseconds"]:
         sequences["max_sequence_idle_microseconds"] = _IDLE_MICROSECONDS

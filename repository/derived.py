@@ -14,7 +14,11 @@ from ..core.config import Document, ModelConfig
 def with_derived(
     directories: Mapping[str, Path], models: dict[str, ModelConfig]
 ) -> dict[str, ModelConfig]:
-    """For models whose graphs have been checked."""
+    """The models, with what follows from their steps and files added to their configurations.
+
+    An ensemble takes its steps' decoupling, statefulness, labels and priority levels. A model with
+    a response cache gets a fingerprint. The ensembles must have been checked, since this recurses.
+    """
 
     @functools.cache
     def complete(name: str) -> ModelConfig:
@@ -49,23 +53,24 @@ def with_derived(
 
 
 def _digest(directory: Path, path: Path) -> str:
-    """Of a file's name and content, and so the same wherever the model's folder lies."""
+    """A file's relative path and content hash, which do not depend on where `directory` is."""
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     return json.dumps([str(path.relative_to(directory)), content])
 
 
 def stamp_files(directory: Path, *, trusts_dates: bool) -> int:
-    """Differs once a file has changed, or a link on the way to one leads elsewhere.
+    """A number that changes when a file in the folder does, or a link to one is repointed.
 
-    Unless it `trusts_dates`, it also notices a file whose date was set back, and so any `chmod`.
+    Without `trusts_dates` it covers ctime as well as mtime. It then notices an edit whose mtime
+    was set back, but also any `chmod`.
     """
 
     def describe(file: Path) -> str:
         status = file.stat()
-        # Each new hard link moves an inode's time, and a bucket's snapshots share files by those.
-        inode_ns = 0 if trusts_dates or status.st_nlink > 1 else status.st_ctime_ns
-        times_ns = status.st_mtime_ns, inode_ns
+        # A new hard link changes ctime too, and a bucket's snapshots share files by hard links.
+        ctime_ns = 0 if trusts_dates or status.st_nlink > 1 else status.st_ctime_ns
+        times_ns = status.st_mtime_ns, ctime_ns
         return str((file, file.resolve(), status.st_ino, times_ns, status.st_size))
 
     return hash(tuple(describe_files(directory.resolve(), describe)))
@@ -77,8 +82,10 @@ def describe_files(directory: Path, describe: Callable[[Path], str]) -> Iterator
     A folder that is met again gives the number of its first visit. So loops end, and a link that
     is moved between two folders that are both here still changes the result.
     """
+    # The folders above count as visited, so that a link to one of them is not followed.
     visits = dict.fromkeys([*directory.parents, *directory.resolve().parents], 0)
-    waiting, numbers = [directory], itertools.count(1)
+    numbers = itertools.count(1)
+    waiting = [directory]
     while waiting:
         path = waiting.pop()
         # What cannot be read here, such as lost+found, the model cannot read either.

@@ -21,7 +21,10 @@ def step_field(number: int) -> str:
 
 
 def check_ensembles(folders: Mapping[str, ModelFolder]) -> None:
-    """An ensemble is not blamed for a step that is faulty or not yet complete."""
+    """Add the faults and warnings that depend on other models to each model's folder.
+
+    An ensemble's graph goes unchecked while any of its steps lacks a sound, complete configuration.
+    """
     models = {name: folder.config for name, folder in folders.items() if folder.config}
     for folder in folders.values():
         for number, name in enumerate(folder.steps, start=1):

@@ -18,7 +18,7 @@ def environment_path(document: Document, model_directory: Path) -> Path | None:
 
 
 def environment_problem(path: Path) -> str | None:
-    """As far as can be told with nothing unpacked or run."""
+    """Why the environment cannot be used, as far as that shows without unpacking or running it."""
     if not path.exists():
         return f"{path} is missing"
     if path.is_dir() and not (path / "bin" / "python").exists():

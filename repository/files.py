@@ -21,8 +21,8 @@ from .text_files import DAMAGED, WINDOWS_1252, encoding_of, open_text
 
 PBTXT, YAML = "config.pbtxt", "config.yaml"
 _MISNAMED = "config.yml"
-#: A character beyond ASCII as JSON escapes it, in two halves or whole. An escaped backslash begins
-#: no such thing.
+#: Group 1 is a JSON escape of a character beyond ASCII: a surrogate pair, or one `\uXXXX`. An
+#: escaped backslash is matched first, so that it is not taken for the start of one.
 _JSON_ESCAPE = re.compile(
     r"\\\\|(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
     r"|\\u(?i:(?!00[0-7]|d[89a-f])[0-9a-f]{4}))"
@@ -46,6 +46,7 @@ def read_texts(directory: Path, findings: Findings) -> dict[Path, str]:
 
 
 def _takes_yaml(path: Path, text: str, beside_pbtxt: bool, findings: Findings) -> bool:
+    """Whether to read this YAML file as configuration. Raises `FileFault` if it is misnamed."""
     keys = authorship.top_level_keys(text)
     if not authorship.is_ours(keys, beside_pbtxt=beside_pbtxt):
         verdict = f"{path.name} is taken for the model's own file"
@@ -66,8 +67,9 @@ def _takes_yaml(path: Path, text: str, beside_pbtxt: bool, findings: Findings) -
 
 
 def parse_texts(texts: Mapping[Path, str]) -> Document:
-    """All defaults, if there are none. Raises `ValueError`."""
-    message, ours = schema.ModelConfigProto(), None
+    """Merge the files, over Triton's defaults, into one document. Raises `ValueError`."""
+    message = schema.ModelConfigProto()
+    ours = None  # The `batchline` section, for which Triton's protobuf has no field.
     for path, text in texts.items():
         with _blaming(path, parsable := _parsable(text)):
             if path.name == PBTXT:
@@ -123,24 +125,29 @@ def locate(texts: Mapping[Path, str], field: str) -> Place | None:
 def _read_text(path: Path, findings: Findings, *, has_comments: bool = True) -> str:
     with _blaming(path, ""), open_text(path, encoding := encoding_of(path)) as file:
         text = file.read()
-    meant = re.sub(r"""("[^"\n]*")|#.*""", r"\1", text) if has_comments else text
-    if encoding == WINDOWS_1252 and not meant.isascii():
+    without_comments = re.sub(r"""("[^"\n]*")|#.*""", r"\1", text) if has_comments else text
+    if encoding == WINDOWS_1252 and not without_comments.isascii():
         findings.warn(Place(path), f"{path.name} is not UTF-8, so it is read as Windows-1252")
     return text
 
 
 def _parsable(text: str) -> str:
-    """Bytes that did not decode are harmless in a comment, but the parsers refuse their mark."""
+    """Replace `DAMAGED`, which the parsers refuse even in a comment, where it does no harm."""
     return text.replace(DAMAGED, _REPLACEMENT)
 
 
 def _unescaped(text: str) -> str:
-    """Triton's parser reads these escapes. Python's refuses a pair, and an old one others too."""
+    """Replace JSON's escapes of non-ASCII characters with the characters.
+
+    Triton's parser reads them. Python's protobuf refuses a surrogate pair, and old releases of it
+    refuse other escapes too.
+    """
     return _JSON_ESCAPE.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], text)
 
 
 @contextlib.contextmanager
 def _blaming(path: Path, text: str) -> Iterator[None]:
+    """Turn an error in reading or parsing this file into a `FileFault` with its place."""
     try:
         yield
     except text_format.ParseError as error:
@@ -148,7 +155,7 @@ def _blaming(path: Path, text: str) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         raise yaml_fault(error, path, text) from None
     except schema.FieldError as error:
-        place = Place(path, locate_in(text, error.field, is_yaml=True)[1])
+        place = Place(path, locate_in(text, error.field, is_yaml=True).line)
         raise FileFault(str(error), place) from None
     except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
         raise FileFault(str(error), Place(path)) from None
@@ -166,13 +173,13 @@ class _YamlLoader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         for key, value in node.value:
-            # A model gets its parameters as they are written: `no` and `1.10` are not YAML's here.
+            # Parameters stay as they are written: `no` must not become False, nor `1.10` be 1.1.
             if key.value == "parameters" and isinstance(value, yaml.MappingNode):
                 value.value = [(name, self._as_text(item)) for name, item in value.value]
         return super().construct_mapping(node, deep)
 
     def _as_text(self, node: yaml.Node) -> yaml.Node:
-        """A scalar is copied, since an alias may use the same one elsewhere as a number."""
+        """A scalar tagged as a string. It is a copy, since an alias may use it as a number too."""
         if not isinstance(node, yaml.ScalarNode):
             return node
         return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, node.value, node.start_mark, node.end_mark)

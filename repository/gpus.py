@@ -10,9 +10,9 @@ from ..core.config import Document
 from .backends import CPU_ONLY, built_in
 from .findings import Findings
 
-_COUNT = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
-#: A check that a backend's own library was built for CUDA, and what to install if it was not.
-_LIBRARIES = {
+_COUNT_GPUS = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
+#: By backend: a script that prints 1 if its library can use CUDA, and the reason to give if not.
+_CUDA_CHECKS = {
     "onnxruntime": (
         "import onnxruntime\n"
         "print(int('CUDAExecutionProvider' in onnxruntime.get_available_providers()))",
@@ -24,7 +24,7 @@ _LIBRARIES = {
         "this PyTorch cannot use CUDA",
     ),
 }
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 class Gpus(NamedTuple):
@@ -35,23 +35,29 @@ class Gpus(NamedTuple):
 
 @functools.cache
 def usable_gpus(backend: str = "") -> Gpus:
-    """Asks a child process, so that this one never touches CUDA."""
+    """How many GPUs a backend can use, or with no backend, how many the machine has.
+
+    A child process finds out, so that this one never initialises CUDA.
+    """
     if built_in(backend) in CPU_ONLY:
         return Gpus(0, f"backend {backend!r} has no GPU support in Batchline")
     if importlib.util.find_spec("cupy") is None:
         return Gpus(0, "CuPy is not installed; it comes with the `cuda12` or `cuda13` extra")
     if not backend:
-        return _ask(_COUNT, "CUDA finds no GPU")
+        return _run_script(_COUNT_GPUS, "CUDA finds no GPU")
     gpus = usable_gpus()
-    if gpus.number and backend in _LIBRARIES and not (own := _ask(*_LIBRARIES[backend])).number:
-        return own
+    if gpus.number and backend in _CUDA_CHECKS:
+        library = _run_script(*_CUDA_CHECKS[backend])
+        if not library.number:
+            return library
     return gpus
 
 
 def assign_gpus(document: Document, findings: Findings) -> None:
     """Decide each KIND_AUTO, and give each KIND_GPU group that names no GPUs all of them."""
     for index, group in enumerate(document["instance_group"]):
-        field, kind, named = f"instance_group[{index}]", group["kind"], group["gpus"]
+        field = f"instance_group[{index}]"
+        kind, named = group["kind"], group["gpus"]
         if kind in ("KIND_CPU", "KIND_MODEL"):
             if named:
                 findings.fault(f"{field}.gpus", f"instance_group is {kind}, so it cannot name gpus")
@@ -75,11 +81,12 @@ def shortage(group: Document, backend: str) -> str | None:
     return None
 
 
-def _ask(program: str, if_none: str) -> Gpus:
+def _run_script(program: str, if_none: str) -> Gpus:
+    """Run a script that prints a number. `if_none` is the reason if it prints 0, or fails."""
     command = [sys.executable, "-P", "-c", program]
     try:
         run = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE_S
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT_S
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return Gpus(0, f"{if_none} ({error})")

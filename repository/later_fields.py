@@ -59,7 +59,7 @@ message_type {
 
 
 def with_later_fields(serialized: bytes) -> FileDescriptorProto:
-    """Whatever the given file already has stays as it is."""
+    """Parse a serialized `model_config.proto`, and add the messages and fields that it lacks."""
     file = FileDescriptorProto.FromString(serialized)
     messages = {message.name: message for message in file.message_type}
     for addition in text_format.Parse(_ADDITIONS, FileDescriptorProto()).message_type:

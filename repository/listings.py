@@ -29,7 +29,7 @@ class ModelListing:
 
     @property
     def folders(self) -> set[str]:
-        """At every depth. An empty object that is named like a version marks a folder too."""
+        """Its folders at every depth. An empty object named like a version counts as one."""
         paths = [found.name.split("/") for found in self.objects]
         marked = {found.name for found in self.objects if not found.size and is_version(found.name)}
         return marked | {"/".join(path[:end]) for path in paths for end in range(1, len(path))}
@@ -39,13 +39,14 @@ class ModelListing:
         return sorted(map(int, filter(is_version, self.folders)))
 
     def files(self, *, whole: bool) -> list[ObjectInfo]:
-        """All, or those of the outline. Raises `ValueError` unless each can be a file in here.
+        """The objects to download as files: all of them if `whole`, or else the outline's.
 
-        An empty one may still mark a folder with nothing in it, which only its store can tell.
+        Raises `ValueError` if any object's name cannot be a file's inside the model's folder. An
+        empty object in the result may yet stand for an empty folder, which only its store can tell.
         """
         folders = self.folders
         for name, size, _ in self.objects:
-            if not all(map(_is_plain, name.split("/"))):
+            if not all(map(_is_file_name, name.split("/"))):
                 raise ValueError(f"the object {brief(name)} has a name that no file can have")
             if size and name in folders:
                 raise ValueError(f"{brief(name)} is both an object and a folder")
@@ -54,14 +55,14 @@ class ModelListing:
 
 
 def model_listings(url: str, objects: Iterable[ObjectInfo]) -> dict[str, ModelListing]:
-    """By the name of each folder at the top that may be a model. Raises `ConfigError`."""
+    """Group a bucket's objects by the model folder that each lies in. Raises `ConfigError`."""
     below: dict[str, list[ObjectInfo]] = {}
     at_top = set()
     for found in objects:
         folder, _, name = found.name.partition("/")
         if not name:
             at_top.add(folder)
-        elif _is_plain(folder) and not folder.startswith((".", "__")):
+        elif _is_file_name(folder) and not folder.startswith((".", "__")):
             below.setdefault(folder, []).append(found._replace(name=name))
     if at_top & {PBTXT, YAML} and (not below or any(map(is_version, below))):
         raise ConfigError(f"{url} is one model; give the folder that contains it")
@@ -72,7 +73,7 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
-def _is_plain(part: str) -> bool:
+def _is_file_name(part: str) -> bool:
     return part not in ("", ".", "..") and "\0" not in part and len(part.encode()) <= 255
 
 

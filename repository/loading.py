@@ -80,7 +80,7 @@ def stamp_models(roots: Roots) -> dict[str, int]:
 
 
 def _stamp_model(folder: Path) -> int:
-    """An ensemble's versions are empty folders, which no file shows."""
+    """Stamps the versions as well as the files, since an ensemble's versions are empty folders."""
     versions: list[int] = []
     with contextlib.suppress(OSError):  # The folder may go at any moment.
         versions = version_folders(folder)
@@ -144,14 +144,14 @@ def load_repository(
       gives it a fault. Without it, they are taken as their files have them.
     - With `tolerant`, a faulty model and the ensembles above it go into `Repository.faults`.
     """
-    roots = [root.resolve() for root in _each(roots)]
+    roots = [root.resolve() for root in _as_sequence(roots)]
     folders = read_model_folders(roots, names, overrides, uploads)
-    asked = [folder for folder in folders.values() if folder.incomplete and not folder.faults]
+    incomplete = [folder for folder in folders.values() if folder.incomplete and not folder.faults]
     if complete is None:
-        for folder in asked:
+        for folder in incomplete:
             folder.complete(folder.document)
-    elif asked:
-        complete(asked)
+    elif incomplete:
+        complete(incomplete)
 
     warnings = [] if needed is None else _leave_out_what_is_not_here(folders, needed)
     check_ensembles(folders)
@@ -178,7 +178,7 @@ def load_repository(
 
 
 def describe_roots(roots: Roots) -> str:
-    return " + ".join(map(str, _each(roots)))
+    return " + ".join(map(str, _as_sequence(roots)))
 
 
 def _leave_out_what_is_not_here(
@@ -207,13 +207,13 @@ def _describe(folder: ModelFolder, fault: Finding) -> str:
     return f"{folder}: {fault.message}{f' ({place})' if place else ''}"
 
 
-def _each(roots: Roots) -> Sequence[Path]:
+def _as_sequence(roots: Roots) -> Sequence[Path]:
     return [roots] if isinstance(roots, Path) else roots
 
 
 def _model_directories(roots: Roots) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for root in _each(roots):
+    for root in _as_sequence(roots):
         for name in _model_names(root):
             if found.setdefault(name, root / name) != root / name:
                 raise ConfigError(

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import yaml
 from google.protobuf import text_format
@@ -13,8 +13,15 @@ from google.protobuf import text_format
 _Path: TypeAlias = tuple[str | int, ...]
 
 
-def locate_in(text: str, field: str, *, is_yaml: bool) -> tuple[int, int | None]:
-    """How many parts of a path like `input[1].dims` the text has, and the line of the last."""
+class FieldMatch(NamedTuple):
+    #: How many leading parts of the field's path the text has.
+    depth: int
+    #: The line of the last of those parts. None if there are none.
+    line: int | None
+
+
+def locate_in(text: str, field: str, *, is_yaml: bool) -> FieldMatch:
+    """Find as much of a path like `input[1].dims` as the text has."""
     wanted = tuple(int(i) if i else name for i, name in re.findall(r"\[(\d+)\]|([^.[]+)", field))
     lines: dict[_Path, int] = {}
     with contextlib.suppress(text_format.ParseError, yaml.YAMLError, RecursionError):
@@ -25,10 +32,11 @@ def locate_in(text: str, field: str, *, is_yaml: bool) -> tuple[int, int | None]
         for path, line in fields:
             lines.setdefault(path, line)
     depth = max((n for n in range(len(wanted) + 1) if wanted[:n] in lines), default=0)
-    return depth, lines.get(wanted[:depth])
+    return FieldMatch(depth, lines.get(wanted[:depth]))
 
 
 def _yaml_fields(node: object, path: _Path, wanted: _Path) -> Iterator[tuple[_Path, int]]:
+    """The path and line of each node on the way from this one, at `path`, down to `wanted`."""
     if len(path) == len(wanted):
         return
     children = []
@@ -45,7 +53,7 @@ def _yaml_fields(node: object, path: _Path, wanted: _Path) -> Iterator[tuple[_Pa
 def _pbtxt_fields(
     tokens: text_format.Tokenizer, path: _Path, wanted: _Path
 ) -> Iterator[tuple[_Path, int]]:
-    """The fields of the message that the tokens are in, up to its end."""
+    """The path and line of each field, at any depth, up to the end of the current message."""
     counts: Counter[str] = Counter()
     while not (tokens.AtEnd() or tokens.TryConsume("}") or tokens.TryConsume(">")):
         line = _line(tokens)
@@ -76,4 +84,4 @@ def _pbtxt_fields(
 
 
 def _line(tokens: Any) -> int:
-    return int(tokens.ParseError("").GetLine())  # The only public way to ask.
+    return int(tokens.ParseError("").GetLine())  # No other public call tells the tokenizer's line.

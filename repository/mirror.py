@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import ConfigError
 from ..storage.store import ObjectChanged, ObjectMissing, Store, StoreError
@@ -23,11 +24,17 @@ from .model_folder import step_names
 
 #: A model's objects must be the same in two listings that are at least this far apart.
 _SETTLE_S = 1.0
-#: Each listing is a request that a cloud charges for.
+#: How long `index` reuses a bucket's listing. Each is a request that a cloud charges for.
 _INDEX_MAX_AGE_S = 15.0
 _MOST_AT_ONCE = 8
-#: Passes a check as a list of labels, as JSON, as a template and as Python.
+#: What `add_placeholders` writes. It is valid as labels, as JSON, as a template and as Python.
 _PLACEHOLDER = "{}"
+
+
+class _Listed(NamedTuple):
+    #: When the bucket was last listed, or `index` last tried to list it.
+    at_s: float
+    models: dict[str, ModelListing]
 
 
 class _Bucket:
@@ -37,27 +44,34 @@ class _Bucket:
         self.store = Store(url)
         self.cache = ModelCache(self.store, cache)
         self._scratch = Path(tempfile.mkdtemp(prefix="batchline-bucket-")).resolve()
-        #: A model that has not been fetched is linked to an empty folder.
-        self.root, self._empty = self._scratch / "models", self._scratch / "empty"
+        self.root = self._scratch / "models"
+        #: A model that has not been fetched is linked to this empty folder.
+        self._empty = self._scratch / "empty"
         self.root.mkdir()
         self._empty.mkdir()
+        #: By model, where its link in `root` leads.
         self.links: dict[str, Path] = {}
-        #: Replaced whole, since the thread that follows the index reads them.
-        self.listed: tuple[float, dict[str, ModelListing]] = (-_INDEX_MAX_AGE_S, {})
+        #: Replaced whole, since the thread that follows the index reads it.
+        self.listed = _Listed(-_INDEX_MAX_AGE_S, {})
+        #: The listings against which the cache was last pruned.
         self._pruned_for: dict[str, ModelListing] | None = None
 
-    def look(self) -> dict[str, ModelListing]:
-        """Raises `ConfigError`."""
+    def list_models(self) -> dict[str, ModelListing]:
+        """List the bucket, and keep the result in `listed`. Raises `ConfigError`."""
         try:
             listings = model_listings(self.store.url, self.store.list())
         except StoreError as error:
             raise ConfigError(f"the model repository cannot be read: {error}") from None
-        self.listed = time.monotonic(), listings
+        self.listed = _Listed(time.monotonic(), listings)
         return listings
 
     def relink(
         self, listings: dict[str, ModelListing], folders: Mapping[str, Path], in_use: set[Path]
     ) -> None:
+        """Give `root` one link for each listed model, to its new snapshot if `folders` has one.
+
+        Then release the snapshots that are neither linked nor `in_use`, and prune the cache.
+        """
         for name in self.links.keys() - listings.keys():
             (self.root / name).unlink()
             del self.links[name]
@@ -95,17 +109,17 @@ class RepositoryMirror:
         in_use: Collection[Path] = (),
         give_up: Callable[[], bool] = lambda: False,
     ) -> dict[str, str]:
-        """Brings the named models and their steps up to date, or else all. Raises `ConfigError`.
+        """Update the named models and their steps from the buckets, or all if `names` is None.
 
-        Those of them that are in `to_run` or are their steps come whole, or all do if it is None.
-        The others come as outlines. The folders `in_use` stay in the cache. One thread may call
-        this.
+        The models in `to_run` and their steps are downloaded whole, or all are if it is None. Of
+        the others, only the outline is: the small files from which a configuration is read. The
+        folders `in_use` stay in the cache. Only one thread at a time may call this.
 
-        Returns the fault of each model that stays as it was.
+        Returns why each model that could not be updated was left as it was. Raises `ConfigError`.
         """
         if not self._buckets:
             return {}
-        first = {bucket: bucket.look() for bucket in self._buckets}
+        first = {bucket: bucket.list_models() for bucket in self._buckets}
         due_s = time.monotonic() + _SETTLE_S
         fetching = _Fetching(first, self.roots, overrides or {}, give_up)
         folders = fetching.fetch(names, to_run)
@@ -113,9 +127,10 @@ class RepositoryMirror:
         changed = [
             name for name, folder in folders.items() if bucket_of[name].links.get(name) != folder
         ]
-        if changed:
+        if changed:  # List again, to see that no upload was under way.
             time.sleep(max(0, due_s - time.monotonic()))
-            second = {bucket: bucket.look() for bucket in {bucket_of[name] for name in changed}}
+            buckets = {bucket_of[name] for name in changed}
+            second = {bucket: bucket.list_models() for bucket in buckets}
             for name in changed:
                 if second[bucket_of[name]].get(name) != first[bucket_of[name]][name]:
                     faults[name] = still_changing(name)
@@ -133,15 +148,19 @@ class RepositoryMirror:
         for bucket in self._buckets:
             listed_s, listings = bucket.listed
             if time.monotonic() - listed_s >= _INDEX_MAX_AGE_S:
-                bucket.listed = time.monotonic(), listings  # One that is away is not asked at once.
-                listings = bucket.look()
+                # Note the try first, so that a bucket that fails is not asked again at every call.
+                bucket.listed = _Listed(time.monotonic(), listings)
+                listings = bucket.list_models()
             found |= {name: listing.versions for name, listing in listings.items()}
         return found
 
     def add_placeholders(self) -> None:
-        """A stand-in for each file that an outline lacks. Only for a throwaway cache."""
+        """Write a stand-in for each file that an outline lacks, so that checks find it there.
+
+        This spoils the snapshots, so it is only for a cache that will be thrown away.
+        """
         for bucket in self._buckets:
-            for name, listing in bucket.listed[1].items():
+            for name, listing in bucket.listed.models.items():
                 with contextlib.suppress(OSError, ValueError):
                     for found in listing.files(whole=True):
                         if not (path := bucket.root / name / found.name).exists():
@@ -168,14 +187,18 @@ class _Fetching:
         overrides: Mapping[str, str],
         give_up: Callable[[], bool],
     ) -> None:
-        self._listings, self._overrides, self._give_up = listings, overrides, give_up
+        self._listings = listings
+        self._overrides = overrides
+        self._give_up = give_up
         self.bucket_of = {name: bucket for bucket, names in listings.items() for name in names}
         local = [root for root in roots if all(root != bucket.root for bucket in listings)]
+        #: The folders of the models that are in no bucket. Their steps may be in one.
         self._local = {name: root / name for root in local for name in index(root)}
         self._steps: dict[str, list[str]] = {}
         self.faults: dict[str, str] = {}
 
     def fetch(self, names: Sequence[str] | None, to_run: Sequence[str] | None) -> dict[str, Path]:
+        """Download as `RepositoryMirror.fetch` describes. Returns each model's snapshot."""
         read = self.bucket_of.keys() if names is None else self._outline_with_steps(names)
         whole = read if to_run is None else self._outline_with_steps(to_run)
         folders = self._download([name for name in read if name in whole], whole=True)
@@ -184,8 +207,8 @@ class _Fetching:
     def held_back(self, fetched: Iterable[str], changed: Sequence[str]) -> dict[str, str]:
         """Maps each changed model that has to wait to the faulty model that it waits for.
 
-        An ensemble and its steps may fit only if they change together, so a fault in one of them
-        holds back the rest.
+        A new ensemble may not work with its old steps, nor an old one with new steps, so a fault
+        in any of them holds back the rest.
         """
         waiting: dict[str, str] = {}
         if self.faults:

@@ -82,12 +82,15 @@ class ModelFolder(Findings):
         return bool(place and place.line)
 
     def check_what_is_declared(self) -> None:
-        """As much as can be checked while the configuration is incomplete."""
+        """Check the labels and tensors that an incomplete configuration does have."""
         _read_labels(self)
         check_tensors(self.document, self, complete=False)
 
     def complete(self, said: Document) -> None:
-        """Take from the model's own idea of its configuration the parts that Triton would."""
+        """Merge in `said`, the configuration that the model reported, and finish the checks.
+
+        Only the fields that Triton's auto-complete may set are taken from it.
+        """
         document = self.document
         taken = ["max_batch_size", "input", "output", "model_transaction_policy"]
         if document.keys().isdisjoint(_SCHEDULERS):
@@ -118,11 +121,12 @@ def read_model_folder(
             folder.document = files.parse_texts(folder.texts)
         else:
             folder.document = files.parse_override(override)
-        _examine(folder, others or {})
+        _check_and_fill(folder, others or {})
     return folder
 
 
-def _examine(folder: ModelFolder, others: Mapping[str, Path]) -> None:
+def _check_and_fill(folder: ModelFolder, others: Mapping[str, Path]) -> None:
+    """Check the parsed configuration, and fill in its name, versions, backend and defaults."""
     document = folder.document
     if document["name"] not in ("", folder.name):
         folder.fault(
@@ -179,6 +183,7 @@ def _fill_ensemble(document: Document, others: Mapping[str, Path]) -> None:
 
 
 def _fill_model(folder: ModelFolder) -> None:
+    """Choose a model's backend and devices, and set `incomplete`. Raises `ValueError`."""
     document = folder.document
     has_instance_group = bool(document["instance_group"])
     defaults.fill_instances(document)
@@ -216,6 +221,7 @@ def _fill_for_library(folder: ModelFolder) -> None:
     document, backend = folder.document, folder.document["backend"]
     folder.incomplete = backend in SELF_DESCRIBING and is_partial(document)
     if folder.incomplete and not document["max_batch_size"] and folder.sets("max_batch_size"):
+        # An explicit 0 must survive the completion, which would otherwise take it for unset.
         document["derived"] = {"never_batches": True}
     if document.get("model_transaction_policy", {}).get("decoupled"):
         folder.fault("model_transaction_policy", f"backend {backend!r} cannot be decoupled")
@@ -240,15 +246,17 @@ def _fill_from_source(
 
 
 def _finish(folder: ModelFolder) -> None:
-    """The checks that need the whole configuration."""
-    document, folder.incomplete = folder.document, False
+    """Run the checks that need the whole configuration, and set `folder.config` if it is sound."""
+    document = folder.document
+    folder.incomplete = False
     defaults.fill_scheduling(document)
     drop_what_cannot_apply(document, folder)
     _read_labels(folder)
-    known = len(folder.faults)
+    faults_before = len(folder.faults)
     check_tensors(document, folder)
+    has_faulty_tensors = len(folder.faults) > faults_before
     has_faulty_settings = any(str(fault.where).startswith("batchline") for fault in folder.faults)
-    if has_faulty_settings or len(folder.faults) > known:
+    if has_faulty_settings or has_faulty_tensors:
         return
     with folder.about("sequence_batching.control_input"):  # All that `ModelConfig` can refuse.
         folder.config = ModelConfig(document, folder.versions)

@@ -1,4 +1,8 @@
-"""The `parameters` that the built-in backends read. Instances import this: no protobuf."""
+"""The `parameters` that the built-in backends read.
+
+Each has a parser, whose `ValueError` completes the sentence "parameter NAME must be ...".
+Instances import this module, so it must not import protobuf.
+"""
 
 import contextlib
 import math
@@ -17,7 +21,7 @@ def _threads(text: str) -> int:
     return int(text)
 
 
-def _switch(text: str) -> bool:
+def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "on", "1", "false", "off", "0"):
         raise ValueError("true or false")
     return text.lower() in ("true", "on", "1")
@@ -46,7 +50,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
-def _yes(text: str) -> bool:
+def _yes_or_no(text: str) -> bool:
     return _one_of("YES", "NO")(text) == "YES"
 
 
@@ -59,33 +63,34 @@ def _streams(text: str) -> str:
 
 #: Stands for a backend's name in the tables below, since that runtime has parameters of its own.
 _TORCH_RUNTIME = "pytorch with model.py"
+#: By backend, the parameters that it reads, each with its parser.
 HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
     "onnxruntime": {"intra_op_thread_count": _threads, "inter_op_thread_count": _threads},
     "pytorch": {
-        "DISABLE_OPTIMIZED_EXECUTION": _switch,
-        "INFERENCE_MODE": _switch,
+        "DISABLE_OPTIMIZED_EXECUTION": _boolean,
+        "INFERENCE_MODE": _boolean,
         "INTER_OP_THREAD_COUNT": _threads,
         "INTRA_OP_THREAD_COUNT": _threads,
     },
     _TORCH_RUNTIME: {"NUM_INTEROP_THREADS": _threads, "NUM_THREADS": _threads},
     "openvino": {
-        "ENABLE_BATCH_PADDING": _yes,
-        "HINT_BF16": _yes,
+        "ENABLE_BATCH_PADDING": _yes_or_no,
+        "HINT_BF16": _yes_or_no,
         "INFERENCE_NUM_THREADS": _threads,
         "NUM_STREAMS": _streams,
         "PERFORMANCE_HINT": _one_of("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"),
-        "RESHAPE_IO_LAYERS": _yes,
-        "SKIP_OV_DYNAMIC_BATCHSIZE": _yes,
+        "RESHAPE_IO_LAYERS": _yes_or_no,
+        "SKIP_OV_DYNAMIC_BATCHSIZE": _yes_or_no,
         "TARGET_DEVICE": _one_of("CPU"),
     },
     "fil": {
         "cpu_nthread": _threads_or_all,
-        "is_classifier": _switch,
+        "is_classifier": _boolean,
         "model_type": _one_of(*FOREST_FILES),
-        "output_class": _switch,
-        "predict_proba": _switch,
+        "output_class": _boolean,
+        "predict_proba": _boolean,
         "threshold": _number,
-        "xgboost_allow_unknown_field": _switch,
+        "xgboost_allow_unknown_field": _boolean,
     },
     "tensorflow": {
         "TF_GRAPH_TAG": str,
@@ -94,7 +99,7 @@ HONOURED: dict[str, dict[str, Callable[[str], Any]]] = {
         "TF_SIGNATURE_DEF": str,
     },
 }
-#: Without these a model would give other results, or none. Each has its advice.
+#: Parameters that are faults, since ignoring them would change or break a model. Each has advice.
 _REFUSED = {
     _TORCH_RUNTIME: {"EXECUTION_ENV_PATH": "run a worker for this model in that environment"},
     "openvino": {"CPU_EXTENSION_PATH": "load the extension and the model from a Python model"},
@@ -102,34 +107,35 @@ _REFUSED = {
 }
 
 
-def _reader_of(document: Document) -> str:
+def _table_key(document: Document) -> str:
+    """The key of this model's backend in `HONOURED` and `_REFUSED`."""
     return _TORCH_RUNTIME if has_torch_runtime(document) else built_in(document["backend"])
 
 
 def check_parameters(document: Document, findings: Findings) -> None:
-    """Other backends hand all their parameters to the model."""
-    backend = _reader_of(document)
-    if (readers := HONOURED.get(backend)) is None:
+    """Check the parameters of a backend in `HONOURED`. Any other leaves them to the model."""
+    backend = _table_key(document)
+    if (parsers := HONOURED.get(backend)) is None:
         return
     for name, parameter in document["parameters"].items():
         field, text = f"parameters.{name}", parameter["string_value"]
         if text and (advice := _REFUSED.get(backend, {}).get(name)):
             findings.fault(field, f"parameter {name} is not supported; {advice}")
             continue
-        if name not in readers:
+        if name not in parsers:
             findings.warn(field, f"parameter {brief(name)} is ignored")
             continue
         try:
-            readers[name](text)
+            parsers[name](text)
         except ValueError as expected:
             findings.fault(field, f"parameter {name} must be {expected}, not {brief(text)}")
 
 
 def read_parameters(document: Document) -> dict[str, Any]:
     """The parameters that are honoured, from a document that has been checked."""
-    readers = HONOURED[_reader_of(document)]
+    parsers = HONOURED[_table_key(document)]
     return {
-        name: readers[name](parameter["string_value"])
+        name: parsers[name](parameter["string_value"])
         for name, parameter in document["parameters"].items()
-        if name in readers
+        if name in parsers
     }

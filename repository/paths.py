@@ -7,7 +7,10 @@ from ..core.messages import is_text
 
 
 def path_problem(directory: Path) -> str | None:
-    """Messages between processes, and the libraries that load models, take a path as text."""
+    """Why a worker cannot use this path, if it cannot.
+
+    It must be UTF-8, since messages between processes and the backends' libraries take it as text.
+    """
     if is_text(str(directory)):
         return None
     shown = os.fsencode(directory).decode(errors="backslashreplace")

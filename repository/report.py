@@ -55,7 +55,7 @@ def check_repository(roots: Roots) -> list[Report]:
             folder.check_what_is_declared()
         if folder.document and not folder.is_ensemble:
             with folder.about(""):
-                _check_files(folder)
+                _check_loadable(folder)
     check_ensembles(folders)
     add_chat_templates(folders)
     faulty = {name for name, folder in folders.items() if folder.faults}
@@ -66,8 +66,17 @@ def check_repository(roots: Roots) -> list[Report]:
     return [_report(folder, folders) for folder in folders.values()]
 
 
-def _check_files(folder: ModelFolder) -> None:
-    """What an instance would find out as it loads."""
+def _check_loadable(folder: ModelFolder) -> None:
+    """Look for the libraries, GPUs and files that an instance would miss as it loads."""
+    _check_this_machine(folder)
+    for field, path in _data_files(folder):
+        if not path.is_file():
+            folder.fault(field, f"{path} is missing")
+    _check_model_files(folder)
+
+
+def _check_this_machine(folder: ModelFolder) -> None:
+    """Check the model's path, library, GPUs and Python environment, which differ by machine."""
     backend = folder.document["backend"]
     if problem := path_problem(folder.directory.parent.resolve() / folder.name):
         folder.warn("", problem)
@@ -86,9 +95,11 @@ def _check_files(folder: ModelFolder) -> None:
             folder.fault(f"parameters.{PARAMETER}", f"{PARAMETER}: {problem}")
         else:
             folder.note("", f"it runs in {environment}, whose packages are checked at load")
-    for field, path in _data_files(folder):
-        if not path.is_file():
-            folder.fault(field, f"{path} is missing")
+
+
+def _check_model_files(folder: ModelFolder) -> None:
+    """Check that each served version has its model's file, and that Python files parse."""
+    backend = folder.document["backend"]
     if is_python_based(folder.document) and folder.model_file.exists():
         folder.note("", f"it is run by {folder.model_file}")
         with folder.about(Place(folder.model_file)):
@@ -106,6 +117,7 @@ def _check_files(folder: ModelFolder) -> None:
 
 
 def _data_files(folder: ModelFolder) -> Iterator[tuple[str, Path]]:
+    """The files of warm-up data and initial state, each with the field that names it."""
     for index, sample in enumerate(folder.document["model_warmup"]):
         for data in sample["inputs"].values():
             if name := data.get("input_data_file"):
@@ -127,5 +139,10 @@ def _report(folder: ModelFolder, folders: Mapping[str, ModelFolder]) -> Report:
     elif waiting := [name for name in folder.steps if name in folders and folders[name].incomplete]:
         names = ", ".join(map(repr, dict.fromkeys(waiting)))
         folder.note("", f"its tensors are checked at load, after the configuration of {names}")
-    findings = folder.faults, folder.warnings, folder.notes
-    return Report(folder.name, backend, *map(remarks, findings))
+    return Report(
+        folder.name,
+        backend,
+        faults=remarks(folder.faults),
+        warnings=remarks(folder.warnings),
+        notes=remarks(folder.notes),
+    )

@@ -10,7 +10,7 @@ from .findings import Findings
 
 
 def check_document(document: Document, findings: Findings) -> None:
-    """The fields that no model completes."""
+    """Check the fields that are final even before a model completes its configuration."""
     for index, group in enumerate(document["instance_group"]):
         if group["count"] < 0:
             findings.fault(
@@ -28,6 +28,7 @@ def check_document(document: Document, findings: Findings) -> None:
 
 
 def _check_forest(document: Document, findings: Findings) -> None:
+    """A `fil` model has one FP32 input and one FP32 output. Their types may be left out."""
     for kind in ("input", "output"):
         for index, tensor in enumerate(document[kind]):
             field, name = f"{kind}[{index}]", tensor["name"]
@@ -35,7 +36,7 @@ def _check_forest(document: Document, findings: Findings) -> None:
                 findings.fault(
                     field, "treeshap_output is not supported; compute it in a Python model"
                 )
-            elif index or tensor["data_type"] not in ("TYPE_FP32", "TYPE_INVALID"):
+            elif index > 0 or tensor["data_type"] not in ("TYPE_FP32", "TYPE_INVALID"):
                 findings.fault(
                     field, f"{kind} {name!r} does not suit backend 'fil', which has one FP32 {kind}"
                 )
@@ -52,25 +53,28 @@ def _has_gaps(tensor: Document) -> bool:
 
 
 def check_tensors(document: Document, findings: Findings, *, complete: bool = True) -> None:
-    """Unless the configuration is `complete`, its gaps are no fault."""
+    """Check the inputs and outputs. Unless `complete`, what is left out is not a fault."""
     if (size := document["max_batch_size"]) < 0:
         findings.fault("max_batch_size", f"max_batch_size is {size} but must be 0 or more")
     for kind in ("input", "output"):
         if complete and not document[kind]:
-            _note_no_tensors(document, kind, findings)
+            _check_no_tensors(document, kind, findings)
         counts = Counter(tensor["name"] for tensor in document[kind])
         for index, tensor in enumerate(document[kind]):
             with findings.about(f"{kind}[{index}]"):
                 if not (name := tensor["name"]):
                     raise ValueError(f"an {kind} has no name")
-                if (count := counts.pop(name, 1)) > 1:
+                if (count := counts.pop(name, 1)) > 1:  # Popped, so it is reported only once.
                     raise ValueError(f"{kind} {name!r} is declared {count} times")
                 if complete or not _has_gaps(tensor):
                     _check_tensor(f"{kind} {name!r}", tensor)
 
 
-def _note_no_tensors(document: Document, kind: str, findings: Findings) -> None:
-    """A Python model may work from a request's parameters, or only for its side effects."""
+def _check_no_tensors(document: Document, kind: str, findings: Findings) -> None:
+    """Having no inputs, or no outputs, is a fault only in a PyTorch model or an ensemble.
+
+    A Python model may work from a request's parameters, or only for its side effects.
+    """
     if document["backend"] == "pytorch" or "ensemble_scheduling" in document:
         findings.fault(
             kind, f"the configuration declares no {kind}, and it is not read from the model"

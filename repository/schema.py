@@ -53,7 +53,7 @@ def to_document(message: Any) -> Document:
         if field.has_presence and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
-        if item_field := _map_item(field):
+        if item_field := _map_value_field(field):
             document[field.name] = {str(k): _plain(item_field, value[k]) for k in sorted(value)}
         elif _is_repeated(field):
             document[field.name] = [_plain(field, item) for item in value]
@@ -63,6 +63,7 @@ def to_document(message: Any) -> Document:
 
 
 def _plain(field: Any, value: Any) -> Any:
+    """One value as a document has it: an enum by its name, and a message as a document."""
     if field.enum_type:
         known = field.enum_type.values_by_number.get(value)
         if known is None:
@@ -92,7 +93,7 @@ def normalize_json(values: Document, section: Any = ModelConfigProto.DESCRIPTOR)
 
 
 def _normalize_field(field: Any, value: Any) -> Any:
-    if (item_field := _map_item(field)) and isinstance(value, dict):
+    if (item_field := _map_value_field(field)) and isinstance(value, dict):
         return {key: _normalize_item(item_field, item) for key, item in value.items()}
     if _is_repeated(field) and _is_one_item(field, value):
         value = [value]
@@ -135,7 +136,7 @@ def merge_yaml(message: Any, values: object, path: str = "") -> None:
 
 def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
     target = getattr(message, field.name)
-    if item_field := _map_item(field):
+    if item_field := _map_value_field(field):
         if not isinstance(value, dict):
             raise FieldError(path, f"{path} must be a mapping, not {brief(value)}")
         if {name: type(item) for name, item in value.items()} == {"key": str, "value": dict}:
@@ -148,7 +149,8 @@ def _set_field(message: Any, field: Any, value: Any, path: str) -> None:
             else:
                 target[key] = _scalar(item_field, item, f"{path}.{key}")
     elif _is_repeated(field):
-        # Over an earlier list, one item could be meant to merge as well as to replace.
+        # A lone item counts as a list only if config.pbtxt has set none. Otherwise it is unclear
+        # whether it should add to that list or replace it.
         if _is_one_item(field, value) and not target:
             value = [value]
         if not isinstance(value, list):
@@ -173,6 +175,7 @@ def _set_section(section: Any, value: Any, path: str) -> None:
 
 
 def _scalar(field: Any, value: Any, path: str) -> Any:
+    """A YAML value, converted to the field's type. Raises `FieldError`."""
     if field.enum_type:
         return _enum_number(field.enum_type, value, path)
     try:
@@ -217,7 +220,7 @@ def _is_repeated(field: Any) -> bool:
     return isinstance(field.default_value, list)
 
 
-def _map_item(field: Any) -> Any:
+def _map_value_field(field: Any) -> Any:
     """The field of a map's values, or None if this is not a map."""
     if field.message_type and field.message_type.GetOptions().map_entry:
         return field.message_type.fields_by_name["value"]

@@ -31,6 +31,7 @@ def _is_map_of(*kinds: type) -> Callable[[Any], bool]:
     )
 
 
+#: The fields of the `batchline` section, each with a test of its value and what that expects.
 OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "adaptive_batching": (lambda value: type(value) is bool, "true or false"),
     "allowed_batch_sizes": (_is_sizes, "a list of rising sizes"),
@@ -54,11 +55,18 @@ OUR_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "trim": (_is_map_of(str), "a map from outputs to inputs"),
     "when": (_is_map_of(str), "a map from steps' models to tensors"),
 }
-_RESHAPING = ("adaptive_batching", "allowed_batch_sizes", "pad", "split_large_requests", "trim")
+#: The fields that change how batches are formed, and so need a plain model that batches.
+_BATCHING_FIELDS = (
+    "adaptive_batching",
+    "allowed_batch_sizes",
+    "pad",
+    "split_large_requests",
+    "trim",
+)
 
 
 def check_settings(document: Document, findings: Findings) -> None:
-    """Each of our own fields, by itself."""
+    """Check each field of the `batchline` section by itself."""
     section = document.get("batchline", {})
     if not isinstance(section, dict):
         findings.fault("batchline", f"batchline must be a mapping, not {brief(section)}")
@@ -77,17 +85,22 @@ def check_settings(document: Document, findings: Findings) -> None:
 
 def sound_settings(document: Document) -> Document:
     """The fields of the `batchline` section that have no fault of their own."""
-    section, sound = document.get("batchline"), {}
-    for name, value in section.items() if isinstance(section, dict) else ():
-        check_settings({"batchline": {name: value}}, findings := Findings())
+    section = document.get("batchline")
+    if not isinstance(section, dict):
+        return {}
+    sound = {}
+    for name, value in section.items():
+        findings = Findings()
+        check_settings({"batchline": {name: value}}, findings)
         if not findings.faults:
             sound[name] = value
     return sound
 
 
 def drop_what_cannot_apply(document: Document, findings: Findings) -> None:
-    """Queue settings with which Triton loads a model. They go from the document, so that every
-    process that reads it agrees.
+    """Clear, with a warning, the queue settings that Triton accepts but that cannot apply.
+
+    They are cleared in the document itself, so that every process that reads it agrees.
     """
     if (section := document.get("dynamic_batching")) is None:
         return
@@ -97,9 +110,8 @@ def drop_what_cannot_apply(document: Document, findings: Findings) -> None:
             "dynamic_batching.priority_queue_policy",
             "priority_queue_policy is ignored without priority_levels",
         )
-    if section["preserve_ordering"] and document.get("model_transaction_policy", {}).get(
-        "decoupled"
-    ):
+    is_decoupled = document.get("model_transaction_policy", {}).get("decoupled")
+    if section["preserve_ordering"] and is_decoupled:
         section["preserve_ordering"] = False
         findings.warn(
             "dynamic_batching.preserve_ordering",
@@ -108,9 +120,9 @@ def drop_what_cannot_apply(document: Document, findings: Findings) -> None:
 
 
 def check_combination(config: ModelConfig, findings: Findings) -> None:
-    """The fields, against each other and against the model's tensors."""
+    """Check the scheduling fields against each other, and against the model's tensors."""
     ours = config.document.get("batchline", {})
-    for field in (f"batchline.{name}" for name in _RESHAPING if ours.get(name)):
+    for field in (f"batchline.{name}" for name in _BATCHING_FIELDS if ours.get(name)):
         if config.is_ensemble or config.decoupled or config.stateful or config.iteration:
             findings.fault(field, f"{field} is not for ensembles, decoupled or stateful models")
         elif not config.max_batch_size:
@@ -141,7 +153,9 @@ def check_combination(config: ModelConfig, findings: Findings) -> None:
 
 
 def _warn_of_untrimmed(config: ModelConfig, findings: Findings) -> None:
-    """An output's -1 may have nothing to do with an input's, so this is no fault."""
+    """Warn of outputs that may keep padding. It is no fault, since an output's variable size may
+    have nothing to do with a padded input's.
+    """
     for name, spec in config.outputs.items():
         if ANY in spec.dims and name not in config.trim:
             findings.warn(

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from .findings import FileFault, Place
 
-_TRITONS_CLASS, _COMPLETER = "TritonPythonModel", "auto_complete_config"
+_TRITONS_CLASS = "TritonPythonModel"
+_COMPLETER = "auto_complete_config"
 
 #: A class, followed by those that it inherits from.
 _Lineage: TypeAlias = list[ast.ClassDef]
@@ -28,7 +29,7 @@ def parse(model_file: Path) -> ast.Module | None:
 
 
 def check_syntax(model_file: Path) -> ast.Module:
-    """Raises `ValueError` or `OSError`."""
+    """Parse the file. Raises `ValueError` or `OSError`."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Warnings are for whoever runs the file.
             return ast.parse(model_file.read_bytes())
@@ -50,19 +51,26 @@ def serves_stream(model_file: Path, model_directory: Path) -> bool:
 
 
 def _way_to_answer(lineage: _Lineage) -> str | None:
-    """The method of the nearest class that has one. With both, the configuration decides."""
-    steps = False
+    """Whether a class answers by "predict" or by "stream". None if its source does not show.
+
+    The nearest class with either method decides. One with both counts as "predict", which leaves
+    it to the configuration to say that the model is decoupled. `step` alone counts as "stream".
+    """
+    has_step = False
     for owner in lineage:
         methods = {node.name for node in owner.body if isinstance(node, ast.FunctionDef)}
         if found := [name for name in ("predict", "stream") if name in methods]:
             return found[0]
-        steps |= "step" in methods
-    # Beside either of those, or above a base whose source is elsewhere, `step` may be any helper.
-    return "stream" if steps and _MODEL in lineage else None
+        has_step |= "step" in methods
+    # Unless the class is seen to derive from `batchline.Model`, `step` may be just a helper.
+    return "stream" if has_step and _MODEL in lineage else None
 
 
 def _classes_in(file: Path, search: Sequence[Path], read: dict[Path, _Classes]) -> _Classes:
-    """Follows imports into the `search` folders. `read` has the files so far, so cycles end."""
+    """The classes that a file defines or imports, following imports into the `search` folders.
+
+    `read` has the result for each file so far, so that an import cycle ends.
+    """
     if file in read:
         return read[file]
     names = read[file] = {}
@@ -108,7 +116,7 @@ def has_tritons_class(tree: ast.Module) -> bool:
 
 
 def _name_bound_by(node: ast.AST) -> str | None:
-    """By a class statement, an import or an assignment."""
+    """The name that a class statement, an import or an assignment binds."""
     match node:
         case ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
             return name

@@ -10,6 +10,7 @@ from ..core.names import suggest
 from .findings import FileFault, Place
 from .schema import ModelConfigProto
 
+#: What a template leaves to be filled in: ${name}, {{ name }}, {% block %}, $name or <name>.
 _PLACEHOLDER = re.compile(r"\$\{[^}]*\}|\{\{.*?\}\}|\{%.*?%\}|\$[A-Za-z_]\w*|<[A-Za-z_][\w -]*>")
 _UNKNOWN_FIELD = re.compile(r'Message type "(.+)" has no field named "(.*)"')
 _UNKNOWN_VALUE = re.compile(r'Enum type "(.+)" has no value named (.*)\.')
@@ -21,11 +22,14 @@ def pbtxt_fault(error: text_format.ParseError, path: Path, text: str) -> FileFau
     lines = _code_up_to(place, text)
     if problem := _placeholder(lines):
         return FileFault(problem, place)
-    # After a field with no value, the parser stumbles only over the next line that has anything.
-    if lines and len(lines[-1]) - len(lines[-1].lstrip()) + 1 == place.column:
+    # The parser reports a field with no value at the first token of the next non-blank line.
+    is_first_token = lines and len(lines[-1]) - len(lines[-1].lstrip()) + 1 == place.column
+    if is_first_token:
         earlier = [(n, line) for n, line in enumerate(lines[:-1], start=1) if line.strip()]
-        if earlier and (blank := re.search(r"(\w+)\s*:\s*$", earlier[-1][1])):
-            return FileFault(f"{blank[1]} has no value", Place(path, earlier[-1][0]))
+        if earlier:
+            number, previous = earlier[-1]
+            if blank := re.search(r"(\w+)\s*:\s*$", previous):
+                return FileFault(f"{blank[1]} has no value", Place(path, number))
 
     # Protobuf puts the place first, and often the whole line in quotes after it.
     problem = re.sub(r"^[\d:]+ : ('.*?': )?", "", str(error))
@@ -56,5 +60,6 @@ def _code_up_to(place: Place, text: str) -> list[str]:
 
 
 def _placeholder(lines: list[str]) -> str | None:
+    """The message to give if the last of these lines has a template's placeholder."""
     found = _PLACEHOLDER.search(lines[-1]) if lines else None
     return found and f"{found[0]} is an unfilled placeholder; this file is a template"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, Protocol, TextIO
 
-#: Stands for bytes that could not be decoded. Unlike U+FFFD, no text can hold it by right.
+#: Stands for bytes that could not be decoded. Unlike U+FFFD, no valid text contains it.
 DAMAGED = "\udcff"
 WINDOWS_1252 = "cp1252"
 MAX_LINE_CHARACTERS = 2**28
@@ -38,11 +38,16 @@ def open_text(path: Readable, encoding: str) -> TextIO:
 
 
 def encoding_of(path: Readable) -> str:
-    """One damaged byte makes chardet rule an encoding out, so it is shown a little at a time."""
+    """Guess a file's encoding: from its opening if that shows it, or else by a vote of words.
+
+    One damaged byte makes chardet rule an encoding out, so it is shown one word at a time.
+    """
     with path.open("rb") as file:
         opening = file.read(_OPENING_BYTES)
-    if not opening.isascii() or b"\0" in opening:  # Or it has no mark and no wide characters.
-        # A mark takes at most four bytes. Without one, chardet needs more than a tiny file holds.
+    # An opening of plain ASCII has neither a byte order mark nor wide characters.
+    if not opening.isascii() or b"\0" in opening:
+        # A mark takes at most four bytes. Without one, chardet needs more than a tiny file holds,
+        # so the opening is repeated.
         for sample in (opening[:4], (opening * 8)[:_OPENING_BYTES]):
             if (found := _detect(sample)) in _EVIDENT:
                 return found
@@ -57,7 +62,7 @@ def _detect(sample: bytes) -> str:
 
 
 def _words_beyond_ascii(path: Readable) -> Iterator[bytes]:
-    """A few from each line, so that one damaged row cannot decide how the others are read."""
+    """Sample the non-ASCII words, few from each line, so one damaged row cannot win the vote."""
     with open_text(path, "latin-1") as file:  # A character for each byte.
         lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
         for line in itertools.islice(itertools.filterfalse(str.isascii, lines), _SAMPLED_LINES):

@@ -27,7 +27,7 @@ def misnamed_folders(directory: Path) -> list[str]:
 
 
 def served_versions(policy: Document, present: list[int]) -> tuple[int, ...]:
-    """Raises `ValueError`."""
+    """The versions that a `version_policy` picks from those present. Raises `ValueError`."""
     if "all" in policy:
         return tuple(present)
     if "specific" in policy:
