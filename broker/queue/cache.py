@@ -16,7 +16,9 @@ from ..connection.client import RedisClient
 
 MAX_CACHE_BYTES = 64 * 2**20
 
+#: The whole cache expires this long after its last write.
 _TTL_S = 3600
+#: The most responses in one call of scripts/cache.lua.
 _MAX_CALL_ITEMS = 256
 
 
@@ -24,8 +26,12 @@ class ResponseCache:
     """The cached responses of one version of a model, under one configuration."""
 
     def __init__(self, broker: RedisClient, config: ModelConfig, version: int) -> None:
-        self._broker, self._keys, self._version = broker, broker.model_keys(config.name), version
-        self._salt, self._scope = f"{config.fingerprint} {version}", ""
+        self._broker = broker
+        self._keys = broker.model_keys(config.name)
+        self._version = version
+        #: Both go into each digest, so that another configuration, version or scope misses.
+        self._salt = f"{config.fingerprint} {version}"
+        self._scope = ""
 
     @classmethod
     def of(cls, broker: RedisClient, config: ModelConfig, version: int) -> Self | None:
@@ -38,7 +44,7 @@ class ResponseCache:
         self._scope = hashlib.sha256(wire.pack(listing)).hexdigest()
 
     def digest(self, request: Request) -> bytes:
-        """Of all that a model may answer by, except the request's id."""
+        """The cache key: a hash of all that the answer may depend on, except the request's id."""
         inputs, parameters = sorted(request.inputs.items()), sorted(request.parameters.items())
         salt = self._salt + self._scope
         content: list[object] = [salt, inputs, sorted(request.outputs), parameters]

@@ -37,8 +37,10 @@ def apart(deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
 
 
 def replies(origin: QueueOrigin, result: Result, enqueued_s: float) -> list[Reply]:
-    """The result's time in the queue counts from `enqueued_s`. It is divided among the members
-    that came at other times, so that each is told its own.
+    """The replies to commit for a result, whose queue time was measured from `enqueued_s`.
+
+    If members were enqueued at other times, the result is divided, so that each response has its
+    own request's queue time.
     """
     times_s = [delivery.enqueued_s for delivery in origin.deliveries]
     if times_s.count(enqueued_s) == (count := len(times_s)):

@@ -16,19 +16,23 @@ from . import routing
 from .delivery import NextOwner, QueueDelivery, QueueOrigin, Reply, breaks_sequence
 from .retention import MAX_KEPT_REQUEST_BYTES, retention_of
 
-# Lua unpacks under 8,000 values, and Redis buffers 1 GB for a client.
+#: A call is full at this many responses or bytes. Both stay well under hard limits: Lua's `unpack`
+#: fails at 8,000 values, and Redis buffers at most 1 GB for a client.
 _MAX_CALL_ITEMS = 1000
 _MAX_CALL_BYTES = 16 * 2**20
-#: Keeping a failed job takes the script about as long as so many other responses, and copying a
-#: byte of its request as long as so many of theirs.
-_FAILURE_ITEMS, _FAILURE_BYTES = 8, 16
+#: A failed job takes the script longer, since its request is copied and kept. So it counts as this
+#: many more responses, and each byte of its request as this many bytes.
+_FAILURE_ITEMS = 8
+_FAILURE_BYTES = 16
 #: How long Redis remembers a sequence beyond its idle time, in case its instance has died.
 _SEQUENCE_MEMORY_S = 3600
 
 
 class Encoded(Struct):
-    """A final result, with the encoded response for each of its deliveries; or the first of a run
-    of a stream's results, with the encoding of each.
+    """Encoded responses for one origin, in one of two forms.
+
+    If `result` is final, `payloads` has a response for each of the origin's deliveries. Otherwise
+    it has consecutive responses of one stream, and `result` is the first of them.
     """
 
     origin: QueueOrigin
@@ -43,7 +47,7 @@ class Encoded(Struct):
 
 
 def split_into_calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[list[Encoded]]:
-    """Encodes the responses. One that is too large becomes an error."""
+    """The encoded responses for each call of the script. One that is too large becomes an error."""
     call: list[Encoded] = []
     items = size = 0
     for origin, results in _group_by_stream(replies):
@@ -62,7 +66,10 @@ def split_into_calls(config: ModelConfig, replies: Iterable[Reply]) -> Iterator[
 
 
 def one_per_response(encoded: Encoded) -> list[Encoded]:
-    """A cohort's result stays whole if it only refers to an output."""
+    """Divide a stream's run, or a cohort's result, into single responses.
+
+    A cohort's result stays whole if an output is lent: a reference to memory cannot be sliced.
+    """
     origin, result, original = encoded.origin, encoded.result, encoded.original
     if not result.final:
         indexed = enumerate(encoded.payloads, result.index)
@@ -89,12 +96,13 @@ def leading_arguments(config: ModelConfig, consumer: str) -> lua.Command:
 
 
 def arguments(own_queue: str, call: list[Encoded]) -> lua.Command:
-    """Those that follow the `leading_arguments`."""
+    """The arguments after the `leading_arguments`: the packed headers, then each response."""
     headers = [_header(run, own_queue) for run in _group_by_header(call)]
     return (wire.pack(headers), *[payload for encoded in call for payload in encoded.payloads])
 
 
 def _header(run: list[Encoded], own_queue: str) -> tuple[object, ...]:
+    """The header for these responses. The top of scripts/commit.lua lists its fields."""
     encoded = run[0]
     result, first = encoded.result, encoded.origin.deliveries[0]
     entries = [  # All as text, since Lua's MessagePack has no binary type.
@@ -104,7 +112,7 @@ def _header(run: list[Encoded], own_queue: str) -> tuple[object, ...]:
             d.request.key,
             d.request.reply,
             d.job_origin,
-            _handover(d, each.result, own_queue) if d.sequence else "",
+            _sequence_handover(d, each.result, own_queue) if d.sequence else "",
         )
         for each in run
         for d in each.origin.deliveries
@@ -118,13 +126,15 @@ def _header(run: list[Encoded], own_queue: str) -> tuple[object, ...]:
         first.request.id if result.index else "",
         (shared.key, first.first, result.count, shared.size) if shared else (),
         result.error.traceback if result.error and _fails_job(encoded) else "",
-        *zip(*entries, strict=True),
+        *zip(*entries, strict=True),  # One array for each field, with an item for each entry.
     )
 
 
 def _group_by_header(call: list[Encoded]) -> list[list[Encoded]]:
-    """Those that can have one header, and so be acknowledged together: successes that follow each
-    other, and that each settle whole entries of one queue with their only responses.
+    """Group the responses that can share a header, and so be acknowledged by one XACK.
+
+    Those are consecutive successes from one queue, each its request's only response, and none for
+    a shared entry. Any other gets a header to itself.
     """
     runs: list[list[Encoded]] = []
     open_queue = None
@@ -165,7 +175,7 @@ def _encode_final(config: ModelConfig, origin: QueueOrigin, results: list[Result
     encoded = _encode(origin, result, result)
     if sum(map(len, encoded.payloads)) <= _MAX_CALL_BYTES and not _fails_job(encoded):
         return [encoded]
-    return [_within_limit(config, part) for part in one_per_response(encoded)]
+    return [_fail_if_oversized(config, part) for part in one_per_response(encoded)]
 
 
 def _fails_job(encoded: Encoded) -> bool:
@@ -175,36 +185,39 @@ def _fails_job(encoded: Encoded) -> bool:
 
 
 def _encode_partial(config: ModelConfig, delivery: QueueOrigin, run: list[Result]) -> list[Encoded]:
-    """A run of a stream's responses, which is never a cohort."""
+    """Encode a run of a stream's responses that are not final. A stream is never a cohort."""
     assert isinstance(delivery, QueueDelivery)
     requests = (delivery.request,)
     payloads = [wire.encode_responses(requests, result)[0] for result in run]
-    return _halved(config, delivery, run, payloads)
+    return _split_to_fit(config, delivery, run, payloads)
 
 
-def _halved(
+def _split_to_fit(
     config: ModelConfig, delivery: QueueDelivery, run: list[Result], payloads: list[bytes]
 ) -> list[Encoded]:
-    """A run that passes a limit is halved until its parts fit, or the one that cannot is alone."""
+    """Halve a stream's run of responses until each part is within the limits. A single response
+    that still exceeds what Redis may store becomes an error.
+    """
     size = sum(map(len, payloads))
     # No reader holds back a stream that has no window, so Redis stores all of it.
     stored_bytes = 0 if delivery.request.window else delivery.stored_bytes + size
-    is_too_long = stored_bytes > routing.MAX_QUEUED_BYTES
-    is_too_large = is_too_long or size > _MAX_CALL_BYTES or len(run) > _MAX_CALL_ITEMS
-    if is_too_large and (half := len(run) // 2):
-        first = _halved(config, delivery, run[:half], payloads[:half])
-        return first + _halved(config, delivery, run[half:], payloads[half:])
-    delivery.stored_bytes, encoded = stored_bytes, Encoded(delivery, run[0], payloads, run[0])
-    if is_too_long:
+    exceeds_storage = stored_bytes > routing.MAX_QUEUED_BYTES
+    must_split = exceeds_storage or size > _MAX_CALL_BYTES or len(run) > _MAX_CALL_ITEMS
+    if must_split and (half := len(run) // 2):
+        first = _split_to_fit(config, delivery, run[:half], payloads[:half])
+        return first + _split_to_fit(config, delivery, run[half:], payloads[half:])
+    delivery.stored_bytes = stored_bytes
+    encoded = Encoded(delivery, run[0], payloads, run[0])
+    if exceeds_storage:
         error = Overloaded(
             f"{config}: a stored stream may have {routing.MAX_QUEUED_BYTES:,} bytes; "
             "read a longer one with client.stream"
         )
         return [as_failure(encoded, error)]
-    return [_within_limit(config, encoded)]
+    return [_fail_if_oversized(config, encoded)]
 
 
-def _within_limit(config: ModelConfig, lone: Encoded) -> Encoded:
+def _fail_if_oversized(config: ModelConfig, lone: Encoded) -> Encoded:
     if (size := len(lone.payloads[0])) <= wire.MAX_MESSAGE_BYTES:
         return lone
     error = ModelError(
@@ -222,7 +235,7 @@ def _state(result: Result) -> str:
     return "cancelled" if isinstance(result.error, Cancelled) else "failed"
 
 
-def _handover(delivery: QueueDelivery, result: Result, own_queue: str) -> str:
+def _sequence_handover(delivery: QueueDelivery, result: Result, own_queue: str) -> str:
     """The request's sequence, and where its next request is to go."""
     owner = delivery.next_owner
     if delivery.request.sequence_end:

@@ -28,14 +28,15 @@ from .delivery import QueueDelivery, Reply
 class Commit(Struct):
     """Responses that are on their way to Redis. They may take several calls of the script."""
 
-    #: The call whose reply is still to be read, and its connection, unless it could not be sent.
+    #: The call whose reply is still to be read.
     call: list[Encoded] = field(default_factory=list)
+    #: The connection on which that reply will come. None if the call could not be sent.
     connection: BlockingConnection | None = None
     #: The deliveries that can take no more responses.
     over: set[QueueDelivery] = field(default_factory=set)
     #: The results whose callers get an error in their place, each once for each caller.
     overruled: list[tuple[Result, BatchlineError]] = field(default_factory=list)
-    #: The session's count of relisted entries when this began.
+    #: `QueueSession._relistings` when this began: see `QueueSession.end_commit`.
     relistings: int = 0
 
 
@@ -54,18 +55,23 @@ class Committer:
         give_up: Callable[[], bool],
         on_settled: Callable[[Encoded], None],
     ) -> None:
-        self._broker, self._consumer = broker, consumer
-        self._give_up, self._on_settled = give_up, on_settled
+        self._broker = broker
+        self._consumer = consumer
+        self._give_up = give_up
+        self._on_settled = on_settled
         keys = broker.model_keys(config.name)
-        self._anchor, self._own_queue = keys.anchor, keys.own_queue(consumer)
-        #: For the consumer to take and count: see `end`.
+        self._anchor = keys.anchor
+        self._own_queue = keys.own_queue(consumer)
+        #: The errors that callers got in place of final results, until the consumer counts them.
         self.overruled: list[Result] = []
         self.configure(config)
 
     def configure(self, config: ModelConfig) -> None:
-        self._config, self._leading = config, leading_arguments(config, self._consumer)
+        self._config = config
+        self._leading = leading_arguments(config, self._consumer)
 
     def begin(self, replies: Iterable[Reply]) -> Commit:
+        """Send the responses, a call at a time. Only the last call's reply is left for `end`."""
         commit = Commit()
         for call in split_into_calls(self._config, replies):
             if commit.call:
@@ -83,7 +89,7 @@ class Committer:
         made again, whatever Redis replied.
 
         A caller that gets an error in place of a final result is taken out of that result's
-        `count`, and the error is added to `overruled`, so that each is counted as what it came to.
+        `count`, and the error is added to `overruled`. So the statistics count what callers got.
         """
         if commit.call:
             self._settle(commit, is_in_doubt)
@@ -94,6 +100,9 @@ class Committer:
         return commit.over
 
     def _settle(self, commit: Commit, is_in_doubt: bool = False) -> None:
+        """Read the reply to `commit.call`, repeating the call if it failed, and note in `commit`
+        which responses were refused or replaced by errors.
+        """
         call, connection = commit.call, commit.connection
         commit.call, commit.connection = [], None
         try:
@@ -109,17 +118,22 @@ class Committer:
             for at, reason in refusals:
                 delivery, original = sent[at]
                 commit.over.add(delivery)
-                if reason != b"taken":
+                if reason != b"taken":  # Its job had ended already, and the reason is that state.
                     kind = Cancelled if reason == b"cancelled" else DeadlineExceeded
                     commit.overruled.append((original, kind()))
         for encoded in call:
+            # An error other than the original's comes from `as_failure`: the response was too big.
             if (error := encoded.result.error) is not None and error is not encoded.original.error:
                 commit.over.update(encoded.origin.deliveries)
                 commit.overruled += [(encoded.original, error)] * encoded.result.count
             self._on_settled(encoded)
 
     def _insist(self, call: list[Encoded]) -> Any:
-        """The script's reply. Responses that Redis will not take become errors in `call`."""
+        """Repeat a call until Redis takes it, and return the script's reply.
+
+        While it is over Redis's size limit, `call` is changed in place: first divided into single
+        responses, and then the largest is replaced by an error.
+        """
         while True:
             run = partial(self._broker.run, lua.COMMIT, self._anchor, self._arguments(call))
             try:

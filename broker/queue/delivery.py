@@ -44,7 +44,9 @@ class SharedEntry(Struct, eq=False):
     """An entry that holds a whole cohort. It is acknowledged once each member is settled."""
 
     key: str
+    #: How many members it has.
     size: int
+    #: How many of them this consumer has yet to answer or move.
     unsettled: int
 
 
@@ -64,7 +66,8 @@ class QueueDelivery(Struct, eq=False):
     enqueued_s: float
     #: The request's name in notices. A job's key alone can come round again.
     token: str
-    #: For a job, what ties the request to its record; see scripts/lib/jobs.lua.
+    #: For a job, the id of its first entry, then "!" if the admit script made its record. Scripts
+    #: compare it with the record, to tell this submission from a later one under the same key.
     job_origin: str = ""
     #: The request's sequence, whose next request waits for this one's final response.
     sequence: str | None = None
@@ -72,6 +75,7 @@ class QueueDelivery(Struct, eq=False):
     sequence_is_ours: bool = False
     #: The state of that sequence is gone.
     lost: bool = False
+    #: Who holds the sequence once this request's final response is committed.
     next_owner: NextOwner = NextOwner.UNCHANGED
     #: The size of the responses so far, for a stream that Redis stores.
     stored_bytes: int = 0
@@ -83,8 +87,9 @@ class QueueDelivery(Struct, eq=False):
     first: int = 0
     #: The queue in which the request waited, if it was moved as it was read: see turns.lua.
     taken_from: str = ""
-    #: How often the request's model has raised `Retry`, and whether it may not do so again.
+    #: How often the model has raised `Retry` for this request.
     postponed: int = 0
+    #: This is the last of the attempts that the latest `Retry` allowed.
     is_last_attempt: bool = False
 
     @property
@@ -112,7 +117,7 @@ class QueueDelivery(Struct, eq=False):
         return [member.key for member in self.request.members] or [self.token]
 
     def part(self, start: int, stop: int) -> "QueueDelivery":
-        """The delivery of some of the members. Their inputs stay with whoever divides them."""
+        """The delivery of these members. Unless that is all of them, its request has no inputs."""
         if stop - start == self.count:
             return self
         request = cohorts.with_members(self.request, {}, self.request.members[start:stop])
@@ -156,5 +161,5 @@ Reply: TypeAlias = tuple[QueueOrigin, Result]
 
 
 def breaks_sequence(result: Result) -> bool:
-    """Whether nobody can say if the request was applied to its sequence's state."""
+    """Whether this result leaves it unknown if the request was applied to its sequence's state."""
     return isinstance(result.error, Cancelled | DeadlineExceeded | Unavailable)

@@ -14,7 +14,7 @@ from .delivery import TAKEN, QueueDelivery, SharedEntry
 from .reader import REPLAYED
 
 _JOB_REPLIES = (REPLY_JOB, REPLY_STREAM)
-#: Inputs with a reference to nowhere.
+#: Inputs that no consumer can resolve, so that the next one asks the caller to send the bytes.
 _UNREADABLE = {"": Tensor("BOOL", (0,), cast(bytes, wire.Lent(b"", 0)))}
 
 
@@ -28,23 +28,26 @@ def read_delivery(
     """Raises `MalformedRequest`, unless a `sender` is given to stand for the request."""
     payload = fields.pop(b"request", b"")
     request = sender or wire.decode_request(payload, resolve)
-    size = 0 if fields.pop(b"admitted", None) is None else len(payload)
-    enqueued_s = entry_time_s(origin := entry)
-    delivery = QueueDelivery(request, queue, entry, size, False, enqueued_s, request.key)
-    if fields:
+    admitted_bytes = 0 if fields.pop(b"admitted", None) is None else len(payload)
+    origin = entry  # The request's first entry, unless the fields say that it has been moved.
+    enqueued_s = entry_time_s(origin)
+    delivery = QueueDelivery(request, queue, entry, admitted_bytes, False, enqueued_s, request.key)
+    if fields:  # Most entries have no others. Any Redis client may write them, so none is trusted.
         with contextlib.suppress(KeyError, ValueError, OverflowError):
             delivery.enqueued_s, origin = entry_time_s(fields[b"origin"]), fields[b"origin"]
-        delivery.retried, delivery.replayed = b"retried" in fields, REPLAYED in fields
-        if queue.endswith(TAKEN):  # Elsewhere, a producer may have written any field.
+        delivery.retried = b"retried" in fields
+        delivery.replayed = REPLAYED in fields
+        if queue.endswith(TAKEN):  # Only there is "from" known to be a script's.
             delivery.taken_from = fields.get(b"from", b"").decode(errors="replace")
-        if (postponed := fields.get(b"postponed", b"")[:9]).isdigit():
+        if (postponed := fields.get(b"postponed", b"")[:9]).isdigit():  # Nine digits at most.
             delivery.postponed, delivery.is_last_attempt = int(postponed), b"last" in fields
         if (sequence := fields.get(b"sequence")) and sequence.isalnum():
             delivery.sequence, delivery.lost = sequence.decode(), b"lost" in fields
     if request.reply.startswith(_JOB_REPLIES):
         text = origin.decode(errors="replace")
         # A "!" marks an entry that came through the admit script, and so has a record already.
-        delivery.token, delivery.job_origin = f"{request.key}@{text}", text + "!" * bool(size)
+        delivery.job_origin = text + "!" if admitted_bytes else text
+        delivery.token = f"{request.key}@{text}"
     if members := request.members:
         delivery.shared = SharedEntry(request.key, len(members), len(members))
         for member in members:

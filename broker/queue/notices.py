@@ -33,7 +33,8 @@ def follow(
 ) -> None:
     """Pass on each entry of a stream, from its start, on a thread that never ends.
 
-    `trim` deletes them. If Redis loses data, entries may be passed on again.
+    With `trim`, entries are deleted once passed on. `on_turn` is called before each read. If Redis
+    loses data, entries may be passed on again.
     """
     position = b"0-0"
     spent: list[bytes] = []
@@ -54,7 +55,8 @@ def follow(
                 on_fields(fields)
             except (ValueError, KeyError, TypeError) as error:
                 log.warning("skipping an entry of %s that is not ours: %r", stream, error)
-        # With our place gone, newer entries may have lower ids: clocks differ between servers.
+        # If the entry at `position` is gone, as after a failover, start over: the new server's
+        # clock may be behind, and give new entries lower ids.
         if not reply and position != b"0-0" and not broker.call("XRANGE", stream, position, "+"):
             position = b"0-0"
 
@@ -90,7 +92,7 @@ class Notices:
         tenants_wait: threading.Event,
     ) -> None:
         self._wake, self._tenants_wait = wake, tenants_wait
-        #: The latest tokens, oldest first. A notice can come before its request does.
+        #: The latest cancelled tokens, oldest first. A notice can come before its request does.
         self.cancelled: OrderedDict[str, None] = OrderedDict()
         #: For the owner to take: a token that was cancelled, with None; or a key, with how many
         #: responses its reader has taken.

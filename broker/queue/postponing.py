@@ -12,15 +12,17 @@ from ..keys import ModelKeys, entry_at
 from . import routing
 from .delivery import QueueDelivery
 
-POSTPONE, RESUME = lua.Script("postpone"), lua.Script("resume")
+POSTPONE = lua.Script("postpone")
+RESUME = lua.Script("resume")
 
+#: Unless the model says how long to wait, the wait doubles with each attempt, within these bounds.
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 300.0
 #: A wait is longer by up to this share, so that requests which failed together come back apart.
 _JITTER = 0.5
 
 
 def postponed_queue(keys: ModelKeys) -> str:
-    """scripts/lib/postponed.lua explains the name."""
+    """The stream in which postponed requests wait. scripts/lib/postponed.lua explains its name."""
     return keys.own_queue("postponed")
 
 

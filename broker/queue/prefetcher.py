@@ -13,6 +13,7 @@ from .delivery import RankedQueue
 from .reader import Entry, QueueReader
 from .routing import takes_turns
 
+#: How long an idle consumer's read blocks in Redis.
 _BLOCK_S = 5.0
 
 
@@ -20,7 +21,7 @@ class Prefetcher:
     """Keeps one read open for as much as its consumer has room for.
 
     `wanted` says how many more requests the consumer can use from a queue, counting those of
-    better ranks that it has. `take_in` is given the entries.
+    better ranks that it has. That number is the queue's allowance. `take_in` is given the entries.
 
     While `tenants_wait` is set, a script chooses the entries, so that tenants take turns. It is
     cleared once none of their requests is left, and reads are then plain again.
@@ -36,8 +37,10 @@ class Prefetcher:
         take_in: Callable[[list[Entry]], bool],
         tenants_wait: threading.Event,
     ) -> None:
-        self._broker, self._consumer = broker, consumer
-        self._wanted, self._take_in = wanted, take_in
+        self._broker = broker
+        self._consumer = consumer
+        self._wanted = wanted
+        self._take_in = take_in
         self._tenants_wait = tenants_wait
         self._open(config, queues)
 
@@ -47,18 +50,20 @@ class Prefetcher:
         self._open(config, queues)
 
     def _open(self, config: ModelConfig, queues: Sequence[RankedQueue]) -> None:
-        self._queues, self._keys = queues, [queue.key for queue in queues]
+        self._queues = queues
+        self._keys = [queue.key for queue in queues]
         weights = config.tenants.weights()
         self._reader = QueueReader(self._broker, self._keys, self._consumer, weights)
         self._takes_turns = takes_turns(config)
-        self._tenants_wait.set()  # They may have come while nobody was there to be told.
+        self._tenants_wait.set()  # Tenants' requests may have been queued before anyone listened.
         self._has_ranks = len({queue.rank for queue in queues}) > 1
         #: Whether the queues differ in how much may be taken from them.
         self._is_uneven = self._has_ranks or len({queue.kind for queue in queues}) > 1
-        #: As much is wanted from any queue as from the one here that differs only by its key.
+        #: `wanted` is the same for queues that differ only by key, so it is asked about only these.
         self._one_of_each_kind = list({queue._replace(key=""): queue for queue in queues}.values())
+        #: The allowances with which the latest blocking read was sent, by queue.
         self._asked: dict[str, int] = {}
-        #: The queues that are known to hold no more than the last read brought.
+        #: The queues that the last read left empty. `top_up` makes no call if it wants only these.
         self._emptied: Collection[str] = ()
 
     def socket(self) -> int | None:
@@ -68,7 +73,8 @@ class Prefetcher:
     def listen(self, depth: int = 1) -> float:
         """Ask for what there is room for. Returns how long the caller may sleep.
 
-        A `depth` multiplies that room. Such a read ends soon, so that an idle consumer has none.
+        A busy consumer reads ahead by asking for `depth` times that room. Such a read blocks only
+        briefly, so that a consumer which has gone idle does not take more than its share.
         """
         is_listening = self._reader.read_socket is not None
         asks_all = is_listening and len(self._asked) == len(self._keys)
@@ -85,12 +91,14 @@ class Prefetcher:
             return 0.0
         if self._reader.read_socket is None:
             self._asked = allowances
-        count, block_s = depth * min(allowances.values()), BUSY_S if depth > 1 else _BLOCK_S
+        count = depth * min(allowances.values())
+        block_s = BUSY_S if depth > 1 else _BLOCK_S
         if self._take_in(self._reader.listen(list(allowances), count, block_s)):
             return 0.0
         return self._reader.patience_s()
 
     def collect(self) -> None:
+        """Pass the reply to the blocking read on to `take_in`. Call it once `socket` is ready."""
         entries = self._reader.collect()
         self._emptied = self._keys if len(entries) < min(self._asked.values()) else ()
         self._take_in(entries)
@@ -138,7 +146,7 @@ class Prefetcher:
         self._reader.close()
 
     def _end_read(self) -> bool:
-        """True if it brought anything, or if tenants' requests were taken in its place."""
+        """End the open read. True if it, or a read by tenants' turns after it, brought entries."""
         return self.withdraw() or (self._has_tenants() and self.top_up())
 
     def _has_tenants(self) -> bool:
@@ -157,6 +165,7 @@ class Prefetcher:
         return self._take_in(entries)
 
     def _allowances(self) -> dict[str, int]:
+        """How many requests are wanted from each queue, by key. Those with none are left out."""
         if not self._is_uneven:
             counts = list(map(self._wanted, self._one_of_each_kind))
             if (least := min(counts)) > 0:
@@ -167,8 +176,11 @@ class Prefetcher:
 
 
 def _short_of_allowance(allowances: Mapping[str, int], entries: list[Entry]) -> list[str]:
-    """The queues that gave fewer entries, with those before them, than they were allowed to."""
-    counts, taken, found = Counter(queue for queue, _, _ in entries), 0, []
+    """The queues that `take_in_order` has emptied: their allowances were not used up, even
+    counting the entries of the queues before them.
+    """
+    counts = Counter(queue for queue, _, _ in entries)
+    taken, found = 0, []
     for queue, allowance in allowances.items():
         taken += counts[queue]
         if taken < allowance:

@@ -21,11 +21,12 @@ Entry: TypeAlias = tuple[str, bytes, list[bytes]]
 #: A field that is added to the entries that were pending already when the reader connected.
 REPLAYED = b"replayed"
 
-_TURNS, _OPEN_TURNS = lua.Script("turns"), lua.Script("open_turns")
+_TURNS = lua.Script("turns")
+_OPEN_TURNS = lua.Script("open_turns")
 #: What scripts/turns.lua says if it must be called again.
 _CUT_SHORT = 2
-#: After this long, either the answer is there or the connection has died without a word.
-_SILENCE_S = 15.0
+#: A read blocks for less than this. If it has no reply by then, its connection has died silently.
+_REPLY_OVERDUE_S = 15.0
 
 
 class QueueReader:
@@ -42,11 +43,16 @@ class QueueReader:
         name: str,
         weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._broker, self._queues, self._name = broker, queues, name
+        """`name` is the consumer's. `weights` are the tenants', for scripts/turns.lua."""
+        self._broker = broker
+        self._queues = queues
+        self._name = name
         self._weights = weights or {}
         self._connection = broker.dedicated_connection(queues[0])
+        #: The connection's id, for CLIENT UNBLOCK. None if the server does not allow that.
         self._client_id: int | None = None
         self._connected = False
+        #: The current outage has been logged.
         self._failing = False
         #: While a read is under way, the socket on which its answer will come.
         self.read_socket: int | None = None
@@ -58,25 +64,31 @@ class QueueReader:
         return max(0.0, self.due_s - time.monotonic())
 
     def listen(self, queues: Sequence[str], count: int, block_s: float) -> list[Entry]:
-        """Ask for up to `count` entries from each queue. Returns only what turned up unasked."""
+        """Ask for up to `count` entries from each queue, for a later `collect`.
+
+        Returns entries only if a new connection found some pending, or the open read was overdue.
+        """
         if self.read_socket is not None:
             # If it was never answered, collecting ends in a time-out.
             return [] if self.patience_s() else self.collect()
-        return self._send(self._read(queues, ">", "COUNT", count, "BLOCK", round(block_s * 1000)))
+        return self._send(
+            self._read_command(queues, ">", "COUNT", count, "BLOCK", round(block_s * 1000))
+        )
 
     def take(self, queues: Sequence[str], count: int) -> list[Entry]:
         """Up to `count` of the entries that each queue has now."""
-        return self._send(self._read(queues, ">", "COUNT", count)) + self.collect()
+        return self._send(self._read_command(queues, ">", "COUNT", count)) + self.collect()
 
     def take_in_order(self, allowances: Mapping[str, int]) -> list[Entry]:
-        """From each queue in turn, until as many have been taken in all as it allows."""
+        """Read the queues in order. Each one's allowance includes what those before it gave."""
         command = lua.TAKE.by_hash(list(allowances), (self._name, *allowances.values()))
         return self._send(command) + self.collect()
 
     def take_turns(
         self, allowances: Mapping[RankedQueue, int], passed_over: Collection[str] | None = None
     ) -> tuple[list[Entry], bool]:
-        """As `take_in_order`, with tenants taking turns. Also says whether more of them may wait.
+        """As `take_in_order`, with tenants taking turns. Returns the entries, and whether any
+        tenant's request may still be waiting.
 
         If some tenants are `passed_over`, each of the others has one turn at most.
         """
@@ -88,8 +100,9 @@ class QueueReader:
             stranded = self._send(command)
             if (reply := self._reply()) is None:
                 return stranded, True
-            if reply[0] != _CUT_SHORT:
-                return _entries(reply[1]), bool(reply[0])
+            status, found = reply
+            if status != _CUT_SHORT:
+                return _entries(found), bool(status)
 
     def collect(self) -> list[Entry]:
         return _entries(self._reply())
@@ -117,6 +130,7 @@ class QueueReader:
         self._connected, self.read_socket = False, None
 
     def _reply(self) -> Any:
+        """Wait for the reply to the open read. None if there is no such read, or it has failed."""
         if self.read_socket is None:
             return None
         self.read_socket, self.due_s = None, 0.0
@@ -127,6 +141,10 @@ class QueueReader:
             return None
 
     def _send(self, command: lua.Command) -> list[Entry]:
+        """Send a read, unless one is open or the reader is pausing after a fault.
+
+        If it has to connect first and finds entries pending, it returns those and sends nothing.
+        """
         if self.read_socket is not None or time.monotonic() < self.due_s:
             return []
         try:
@@ -134,27 +152,34 @@ class QueueReader:
             if not self._connected and (stranded := self._connect()):
                 return stranded
             self._connection.send(command)
-            self.read_socket, self.due_s = self._connection.fileno(), time.monotonic() + _SILENCE_S
+            self.read_socket, self.due_s = (
+                self._connection.fileno(),
+                time.monotonic() + _REPLY_OVERDUE_S,
+            )
         except redis.RedisError as error:
             self._fail(error)
         return []
 
-    def _read(self, queues: Sequence[str], position: str, *options: str | int) -> lua.Command:
+    def _read_command(
+        self, queues: Sequence[str], position: str, *options: str | int
+    ) -> lua.Command:
         streams = (*queues, *[position] * len(queues))
         return ("XREADGROUP", "GROUP", GROUP, self._name, *options, "STREAMS", *streams)
 
     def _connect(self) -> list[Entry]:
+        """Prepare the queues and the connection. Returns what is pending for this consumer."""
         self._broker.run(lua.OPEN, self._queues)
-        for script in (lua.TAKE, _TURNS, lua.COMMIT):  # These are sent by hash, with no waiting.
+        # These scripts are sent by hash and their replies read later, so Redis must know them.
+        for script in (lua.TAKE, _TURNS, lua.COMMIT):
             self._connection.call(("SCRIPT", "LOAD", script.source))
         weights = [part for pair in self._weights.items() for part in pair]
-        taken = self._broker.run(_OPEN_TURNS, self._queues[:1], weights)
+        taken_streams = self._broker.run(_OPEN_TURNS, self._queues[:1], weights)
         try:
             self._client_id = self._connection.call(("CLIENT", "ID"))
         except redis.ResponseError:
             self._client_id = None
-        queues = [*self._queues, *map(bytes.decode, taken)]
-        stranded = _entries(self._connection.call(self._read(queues, "0")))
+        queues = [*self._queues, *map(bytes.decode, taken_streams)]
+        stranded = _entries(self._connection.call(self._read_command(queues, "0")))
         self._connected, self._failing = True, False
         return [(queue, entry, [*fields, REPLAYED, b"1"]) for queue, entry, fields in stranded]
 

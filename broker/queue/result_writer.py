@@ -24,7 +24,9 @@ T = TypeVar("T")
 #: A response, whom it is for, and whatever the consumer wants back with it.
 Answer: TypeAlias = tuple[QueueOrigin, Result, T]
 
-_MAX_HELD_BYTES, _MAX_HELD_ANSWERS = 64 * 2**20, 1024
+#: Beyond either of these, the writer `is_backed_up`.
+_MAX_HELD_BYTES = 64 * 2**20
+_MAX_HELD_ANSWERS = 1024
 
 
 class _HeldAnswer(NamedTuple, Generic[T]):
@@ -41,53 +43,57 @@ class ResultWriter(Generic[T]):
     """
 
     def __init__(self, queue: QueueSession, wake: Callable[[], None]) -> None:
-        self._queue, self._wake = queue, wake
-        self._transfers, self._stores = Transfers(), StoreRoster(queue.broker)
-        self._line: deque[_HeldAnswer[T]] = deque()
-        self._origins: Counter[QueueOrigin] = Counter()
+        self._queue = queue
+        self._wake = wake
+        self._transfers = Transfers()
+        self._stores = StoreRoster(queue.broker)
+        #: The answers that are held back, in the order in which they must be committed.
+        self._held: deque[_HeldAnswer[T]] = deque()
+        #: How many of those each origin has. A stream's later responses must wait behind them.
+        self._held_per_origin: Counter[QueueOrigin] = Counter()
         self._held_bytes = 0
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._held)
 
     @property
     def is_backed_up(self) -> bool:
         """Whether the consumer should make no more answers for now."""
-        return self._held_bytes > _MAX_HELD_BYTES or len(self._line) > _MAX_HELD_ANSWERS
+        return self._held_bytes > _MAX_HELD_BYTES or len(self._held) > _MAX_HELD_ANSWERS
 
     def pass_on(self, answers: list[Answer[T]]) -> list[Answer[T]]:
         """Take these in, and return all that may be committed now."""
-        if not (self._line or (self._queue.has_met_result_store and any(map(_is_large, answers)))):
+        if not (self._held or (self._queue.has_met_result_store and any(map(_is_large, answers)))):
             return answers
         ready = []
-        for answer in (part for whole in answers for part in _parts(whole)):
-            must_follow = self._line and self._queue.config.queueing.preserves_order
+        for answer in (part for whole in answers for part in _divide_if_large(whole)):
+            must_follow = self._held and self._queue.config.queueing.preserves_order
             if _is_large(answer):
                 self._hold(self._start_writing(answer))
-            elif must_follow or answer[0] in self._origins:
+            elif must_follow or answer[0] in self._held_per_origin:
                 self._hold(_HeldAnswer(answer, answer[1].size, None))
             else:
                 ready.append(answer)
-        while self._line and ((written := self._line[0].written) is None or written.done()):
-            ready.append(self._let_go(self._line.popleft()))
+        while self._held and ((written := self._held[0].written) is None or written.done()):
+            ready.append(self._release(self._held.popleft()))
         return ready
 
     def _hold(self, held: _HeldAnswer[T]) -> None:
-        self._line.append(held)
-        self._origins[held.answer[0]] += 1
+        self._held.append(held)
+        self._held_per_origin[held.answer[0]] += 1
         self._held_bytes += held.size
 
-    def _let_go(self, held: _HeldAnswer[T]) -> Answer[T]:
+    def _release(self, held: _HeldAnswer[T]) -> Answer[T]:
         origin, result, extra = held.answer
         self._held_bytes -= held.size
-        self._origins[origin] -= 1
-        if not self._origins[origin]:
-            del self._origins[origin]
+        self._held_per_origin[origin] -= 1
+        if not self._held_per_origin[origin]:
+            del self._held_per_origin[origin]
         error = held.written.result() if held.written else None
         return origin, self._failed(result, error) if error else result, extra
 
     def _failed(self, result: Result, error: BatchlineError) -> Result:
-        """It ends a stream, whose later responses Redis then refuses."""
+        """The result as an error. It is made final, so Redis refuses a stream's later responses."""
         return replace(result, outputs={}, error=error.within(str(self._queue.config)), final=True)
 
     def _start_writing(self, answer: Answer[T]) -> _HeldAnswer[T]:
@@ -106,31 +112,37 @@ class ResultWriter(Generic[T]):
         return _HeldAnswer((origin, replace(result, outputs=outputs), extra), result.size, written)
 
     def _write(self, request: Request, parcels: list[Parcel]) -> BatchlineError | None:
-        """On a thread of the transfers. It outlasts any outage of Redis or the store."""
-        broker, keys, url = self._queue.broker, self._queue.keys, parcels[0].reference.store
+        """Record the outputs in the ledger, and write them to the store. Returns the error that
+        replaces the response, if any. Runs on a transfer thread, and waits out any outage.
+        """
+        broker, keys = self._queue.broker, self._queue.keys
+        url = parcels[0].reference.store
         notes = [ObjectNote(parcel.reference, request.key, request.reply) for parcel in parcels]
 
         def note(spared_s: float) -> list[bytes]:
-            return broker.insist(lambda: note_objects(broker, keys, notes, spared_s), _never)
+            return broker.insist(
+                lambda: note_objects(broker, keys, notes, spared_s), _never_give_up
+            )
 
         def attempt() -> BatchlineError | None:
             while OVER not in note(writing_s(notes)):
                 for parcel in parcels:
                     write_parcel(parcel)
-                if NEW not in note(0.0):  # Or else the write outlasted the objects' records.
+                # NEW means that a sweep may have deleted an object meanwhile, so write again.
+                if NEW not in note(0.0):
                     return None
-            note(0.0)
+            note(0.0)  # The job has ended, so the objects need no more protection from sweeps.
             return Cancelled("the job has ended")
 
-        if not broker.insist(lambda: url in self._stores, _never):
+        if not broker.insist(lambda: url in self._stores, _never_give_up):
             return foreign_store(url)
         try:
-            return self._transfers.insist(attempt, _never)
+            return self._transfers.insist(attempt, _never_give_up)
         except ConfigError as error:
             return Unavailable(str(error))
 
 
-def _never() -> bool:
+def _never_give_up() -> bool:
     return False
 
 
@@ -140,15 +152,15 @@ def _is_large(answer: Answer[T]) -> bool:
     if result.size < MIN_STORED_BYTES:
         return False
     largest = max(len(tensor.data) for tensor in result.outputs.values())
-    return any(_stores(each, largest // origin.count) for each in origin.deliveries)
+    return any(_goes_to_store(each, largest // origin.count) for each in origin.deliveries)
 
 
-def _stores(delivery: QueueDelivery, size: int) -> bool:
+def _goes_to_store(delivery: QueueDelivery, size: int) -> bool:
     store = delivery.request.result_store
     return bool(store and delivery.job_origin and size >= store.threshold_bytes)
 
 
-def _parts(answer: Answer[T]) -> Iterator[Answer[T]]:
+def _divide_if_large(answer: Answer[T]) -> Iterator[Answer[T]]:
     """The members of a cohort part ways if they are large, since each gets objects of its own."""
     origin, result, extra = answer
     if origin.count == 1 or not _is_large(answer):
