@@ -4,8 +4,10 @@ import hashlib
 
 from ..core.messages import REPLY_INBOX
 
+#: The one consumer group of every queue.
 GROUP = "consumers"
 
+#: The last part of a model's hash tag. A model has only this one shard.
 _SHARD = 0
 
 
@@ -15,10 +17,14 @@ class ModelKeys:
     def __init__(self, namespace: str, model: str) -> None:
         self.model = model
         self._tag = tag = f"{{{namespace}:{model}:{_SHARD}}}"
-        #: Streams of requests: new ones, and those taken back from a consumer, which go first.
-        self.intake, self.retry = f"{tag}:queue", f"{tag}:queue:retry"
-        #: Sets of the keys of all the model's queues, and of their twins: see `stored`.
-        self.queues, self.stored_queues = f"{tag}:queues", f"{tag}:queues:stored"
+        #: A stream of new requests. Any request for the model may be put here.
+        self.intake = f"{tag}:queue"
+        #: A stream that is read first: requests taken back from a consumer, and models' calls.
+        self.retry = f"{tag}:queue:retry"
+        #: A set of the keys of all the model's queues.
+        self.queues = f"{tag}:queues"
+        #: A set of the keys of those queues' twins: see `stored`.
+        self.stored_queues = f"{tag}:queues:stored"
         #: A hash that counts unfinished requests and their bytes, for the queue's limits.
         self.load = f"{tag}:load"
         #: A hash of each retried request's attempts, and each stream's published responses.
@@ -33,15 +39,20 @@ class ModelKeys:
         self.job_events = f"{tag}:job-events"
         #: A stream of the requests that could never be served, each with its error.
         self.dead = f"{tag}:dead"
-        #: Hashes of counters: Batchline's about the model, and those that the model defines.
-        self.statistics, self.metrics = f"{tag}:statistics", f"{tag}:metrics"
-        #: A hash of cached responses by digest, and a sorted set of when each was last used.
-        self.cache, self.cache_uses = f"{tag}:cache", f"{tag}:cache:uses"
+        #: A hash of Batchline's counters about the model.
+        self.statistics = f"{tag}:statistics"
+        #: A hash of the counters that the model itself defines.
+        self.metrics = f"{tag}:metrics"
+        #: A hash of cached responses by digest.
+        self.cache = f"{tag}:cache"
+        #: A sorted set of those digests, scored by when each was last used.
+        self.cache_uses = f"{tag}:cache:uses"
         #: A string that names the payload store for new jobs: see fleet/payload_stores.py.
         self.store_offer = f"{tag}:store"
         #: A sorted set of the model's objects in payload stores: see scripts/sweep_objects.lua.
         self.objects = f"{tag}:objects"
-        #: The KEYS of a script that makes the rest from their tag.
+        #: What to pass as KEYS to a script that builds its own keys. It needs only the hash tag,
+        #: which also routes the call on a cluster.
         self.anchor = (self.load,)
 
     def queue(self, version: int | None, level: int = 0, *, late: bool = False) -> str:
@@ -58,11 +69,13 @@ class ModelKeys:
         return f"{self.intake}:of:{instance}"
 
     def stored(self, queue: str) -> str:
-        """The queue's twin, for requests that refer to a payload store. 0.1.0 never finds it."""
+        """The queue's twin, for requests that refer to a payload store. They are kept apart since
+        release 0.1.0 would fail them, and its consumers never read a twin.
+        """
         return f"{self.intake}:stored{queue.removeprefix(self.intake)}"
 
     def plain(self, queue: str) -> str:
-        """The queue whose twin this is, or else itself."""
+        """The inverse of `stored`. A queue that is no twin is returned as it is."""
         return queue.replace(f"{self.intake}:stored", self.intake, 1)
 
     def parked(self, sequence: str) -> str:
@@ -70,10 +83,12 @@ class ModelKeys:
         return f"{self._tag}:sequence:{sequence}:parked"
 
     def pinned_version(self, queue: str) -> int | None:
+        """The model version that the queue is for, if it is for only one."""
         number = self.plain(queue).removeprefix(f"{self.intake}:v").partition(":")[0]
         return int(number) if number.isdigit() else None
 
     def queue_owner(self, queue: str) -> str | None:
+        """The inverse of `own_queue`. None for any other queue."""
         prefix = self.own_queue("")
         return queue.removeprefix(prefix) if queue.startswith(prefix) else None
 
@@ -104,8 +119,10 @@ class RegistryKeys:
     def __init__(self, namespace: str) -> None:
         #: A hash of each model's configuration and versions, as JSON.
         self.models = f"{{{namespace}}}:models"
-        #: A hash of each live role's record, and a sorted set of when its lease lapses.
-        self.members, self.leases = f"{{{namespace}}}:members", f"{{{namespace}}}:leases"
+        #: A hash of each live worker's and coordinator's record.
+        self.members = f"{{{namespace}}}:members"
+        #: A sorted set of those members, scored by the millisecond at which each lease lapses.
+        self.leases = f"{{{namespace}}}:leases"
         #: A set of the models that have jobs or dead letters but no configuration.
         self.unregistered = f"{{{namespace}}}:unregistered"
         #: A stream of one entry, which each change replaces. Roles block on it.
@@ -134,12 +151,12 @@ class RegistryKeys:
 
 
 def job_key(request_id: str) -> str:
-    """Ids are the caller's own text; a hash makes any of them safe in a key."""
+    """A job's key. Its id may be any text, and hashing makes that safe within a Redis key."""
     return hashlib.sha256(request_id.encode()).hexdigest()[:32]
 
 
 def sequence_name(version: int | None, sequence_id: int | str) -> str:
-    """The integer 1 and the text "1" are different sequences."""
+    """A sequence's name in Redis keys. The integer 1 and the text "1" are different sequences."""
     return job_key(f"{version} {type(sequence_id).__name__} {sequence_id}")
 
 

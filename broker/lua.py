@@ -1,4 +1,8 @@
-"""Loads the Lua scripts in `scripts/`. Each names its keys and arguments at its top."""
+"""Loads the Lua scripts in `scripts/`. Each names its keys and arguments at its top.
+
+A script's first line is its `#!lua` shebang, and a line `-- include: a b` stands for the files
+`lib/a.lua` and `lib/b.lua`. Other comments are sent to Redis with the rest of the source.
+"""
 
 import functools
 import hashlib
@@ -10,7 +14,7 @@ from typing import TypeAlias
 Argument: TypeAlias = str | bytes | int | float
 Command: TypeAlias = tuple[Argument, ...]
 
-#: The reply of a script that works in turns, if more is due already.
+#: What a script that bounds its work per call returns if it has more to do right away.
 CALL_AGAIN = 0
 
 _FOLDER = Path(__file__).parent / "scripts"
@@ -21,6 +25,7 @@ class Script:
     """One script's source, and the commands that run it."""
 
     def __init__(self, name: str, *, flags: str = "") -> None:
+        """`flags` are added to the shebang, which must then have none of its own."""
         self._name, self._flags = name, flags
 
     @functools.cached_property
@@ -38,7 +43,7 @@ class Script:
         return ("EVALSHA", self._sha, len(keys), *keys, *arguments)
 
     def by_source(self, keys: Sequence[str], arguments: Sequence[Argument]) -> Command:
-        """For when Redis does not know the hash. It will afterwards."""
+        """For when Redis may not know the hash. Redis caches the script as it runs it."""
         return ("EVAL", self.source, len(keys), *keys, *arguments)
 
 

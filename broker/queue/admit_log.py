@@ -15,9 +15,13 @@ from .routing import Admission, admit_arguments
 #: How often a sender that waits makes sure that Redis still has its calls and its inbox.
 AUDIT_S = 1.0
 
-#: A waiting sender's marker lives as long as its inbox. An idle one's outlasts a call's repeats.
-_WAITING_TTL_S, _IDLE_TTL_S = 600, 30
+#: How long Redis keeps the latest call of a sender that awaits responses, or has sent sequences.
+#: An inbox lasts as long.
+_WAITING_TTL_S = 600
+#: The same for any other sender, on top of the outage timeout, within which a call may be repeated.
+_IDLE_TTL_S = 30
 _REMEMBERED_SEQUENCES = 16384
+#: The admit script's reply if Redis has lost the sender's inbox.
 _INBOX_GONE = -1
 
 
@@ -25,11 +29,21 @@ class AdmitLog:
     """Owns one sender's call numbers. Each `begin` ends in `confirm`, `rewind` or `give_up`."""
 
     def __init__(self, name: str, outage_timeout_s: float) -> None:
-        self._name, self._idle_ttl_s = name, _IDLE_TTL_S + math.ceil(outage_timeout_s)
-        self._number = self._confirmed = 0
-        self._has_inbox = self._opening = False
-        self._audited_s = self._expires_s = self._next_expires_s = -math.inf
-        #: The call that had each sequence's latest request.
+        self._name = name
+        self._idle_ttl_s = _IDLE_TTL_S + math.ceil(outage_timeout_s)
+        #: The number of the latest call that was begun.
+        self._number = 0
+        #: The number of the latest call that Redis is known to have run.
+        self._confirmed = 0
+        #: Whether a call has created the inbox, so that later ones can check that it is there.
+        self._has_inbox = False
+        #: Whether the call under way creates it.
+        self._is_opening_inbox = False
+        #: When a call last created or checked the inbox.
+        self._audited_s = -math.inf
+        #: When Redis's record of the confirmed call expires, and when that of the next one will.
+        self._expires_s = self._next_expires_s = -math.inf
+        #: By sequence, the number of the call that had its latest request. Least recent first.
         self._sequences: OrderedDict[str, int] = OrderedDict()
         #: The sequences that lack a request, or may. The next request of each says so.
         self._broken: set[str] = set()
@@ -41,21 +55,24 @@ class AdmitLog:
     def begin(self, admissions: list[Admission], now_s: float, *, waiting: bool) -> list[Argument]:
         """The script's arguments. `waiting` is whether anything is expected in the inbox."""
         self._number += 1
-        inbox = ""
+        inbox_action = ""
         if waiting and (not self._has_inbox or self.needs_audit(now_s)):
-            inbox, self._audited_s = "check" if self._has_inbox else "open", now_s
+            inbox_action = "check" if self._has_inbox else "open"
+            self._audited_s = now_s
         if self._broken:
             self._mark_gaps(admissions)
         ttl_s = _WAITING_TTL_S if waiting or self._sequences else self._idle_ttl_s
-        self._next_expires_s, self._opening = now_s + ttl_s, inbox == "open"
+        self._next_expires_s = now_s + ttl_s
+        self._is_opening_inbox = inbox_action == "open"
         return admit_arguments(
-            admissions, (self._name, self._number, self._confirmed, ttl_s, inbox)
+            admissions, (self._name, self._number, self._confirmed, ttl_s, inbox_action)
         )
 
     def confirm(self, admissions: Sequence[Admission], verdicts: Sequence[object]) -> None:
+        """The call has run. Gives each request that it admitted its entry and the call's number."""
         self._confirmed = number = self._number
         self._expires_s = self._next_expires_s
-        self._has_inbox |= self._opening
+        self._has_inbox |= self._is_opening_inbox
         for admission, verdict in zip(admissions, verdicts, strict=True):
             if type(verdict) is bytes:
                 admission.call, admission.entry = number, verdict
@@ -69,20 +86,21 @@ class AdmitLog:
         """
         self._has_inbox = False
         if reply != _INBOX_GONE:
-            if now_s < self._expires_s:  # Or else the number has only expired.
+            if now_s < self._expires_s:  # Later, the record has merely expired: no request is lost.
                 self._broken.update(name for name, at in self._sequences.items() if at > reply)
             self._sequences.update({name: min(at, reply) for name, at in self._sequences.items()})
             self._confirmed = reply
         return max(reply, 0)
 
     def give_up(self, admissions: Sequence[Admission]) -> None:
-        """Nobody knows whether the call has run."""
+        """The call got no reply, and may or may not have run. So its sequences may have gaps."""
         for admission in admissions:
             if name := admission.extras.get("sequence"):
                 self._remember(name, 0)
                 self._broken.add(name)
 
     def _mark_gaps(self, admissions: Sequence[Admission]) -> None:
+        """Mark the first request here of each broken sequence as `lost`, unless it is a start."""
         marked = set()
         for admission in admissions:
             if (name := admission.extras.get("sequence")) in self._broken and name not in marked:

@@ -15,7 +15,7 @@ class Backlog(NamedTuple):
     waiting: int
     #: Requests that a consumer has.
     held: int
-    #: Since the oldest of the requests in Redis was enqueued.
+    #: The age of the oldest request in Redis.
     oldest_s: float
 
 
@@ -32,8 +32,8 @@ def read_backlog(broker: RedisClient, model: str) -> Backlog:
 def exchange_demand(
     broker: RedisClient, model: str, coordinator: str, ours: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """Publish how many steps wait here. Returns the same counts of all that waits elsewhere, or
-    None if Redis has failed: the limits are approximate anyway.
+    """Publish how many steps wait at this coordinator. Returns the same counts for what waits in
+    Redis and at other coordinators; or None if Redis fails, since queue limits are approximate.
     """
     arguments = [coordinator, *(part for count in ours.items() for part in count)]
     try:

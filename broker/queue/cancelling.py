@@ -26,7 +26,7 @@ def has_had_work(broker: RedisClient, model: str) -> bool:
 
 
 def cancel_one(broker: RedisClient, model: str, request_id: str, retention: str) -> bool:
-    """False if the job had ended already."""
+    """Cancel a job. False if it had ended already."""
     return _cancel(broker, broker.model_keys(model), job_key(request_id), request_id, retention)
 
 
@@ -42,7 +42,8 @@ def cancel_all(broker: RedisClient, model: str, retention: str) -> int:
 
 def _cancel_indexed(broker: RedisClient, keys: ModelKeys, retention: str) -> int:
     message = f"model {keys.model!r}: all of its jobs were cancelled"
-    total, until_us, has_more = 0, b"", True
+    total, has_more = 0, True
+    until_us = b""  # The first call sets this cut-off, and jobs submitted after it are spared.
     while has_more:
         arguments = (retention, "", message, "", until_us)
         count, until_us, has_more = broker.run(CANCEL_SET, keys.anchor, arguments)
@@ -60,8 +61,12 @@ def _cancel(
 def _jobs_in(
     broker: RedisClient, keys: ModelKeys, stream: str, *, is_parked: bool = False
 ) -> Iterator[Request]:
-    """As far as the stream's last entry at the start, so that producers cannot outrun it."""
-    last, start = broker.call("XREVRANGE", stream, "+", "-", "COUNT", 1), b"-"
+    """The jobs in a queue, and those parked behind its sequences' requests.
+
+    It stops at the entry that was last when it began, or busy producers could keep it going.
+    """
+    last = broker.call("XREVRANGE", stream, "+", "-", "COUNT", 1)
+    start = b"-"
     while last and (entries := broker.call("XRANGE", stream, start, last[0][0], "COUNT", _PAGE)):
         start = b"(" + entries[-1][0]
         for fields in (as_dict(flat) for _, flat in entries):

@@ -32,7 +32,7 @@ class DeadLetter:
 def read_dead_letter(
     broker: RedisClient, model: str, start: str, end: str = "+"
 ) -> DeadLetter | None:
-    """The first in this range of ids. One at a time, since each may be large."""
+    """The first dead letter in this range of ids. Only one is read, since each may be large."""
     for entry, flat in broker.call("XRANGE", broker.model_keys(model).dead, start, end, "COUNT", 1):
         fields = as_dict(flat)
         return DeadLetter(model, entry.decode(), fields[b"error"].decode(), fields[b"request"])
@@ -48,7 +48,9 @@ def delete_dead_letter(broker: RedisClient, letter: DeadLetter) -> None:
 
 
 def forget_foreign_job(broker: RedisClient, model: str, request_id: str) -> None:
-    """A failed job that came by a plain XADD cannot be retried, so it makes way for a new one."""
+    """Delete the record of a failed job that came by a plain XADD, and so has no digest. Such a
+    job cannot be retried, so it makes way for a new submission with its id.
+    """
     keys, key = broker.model_keys(model), job_key(request_id)
     if not broker.call("HEXISTS", keys.job(key), "digest"):
         broker.run(lua.FORGET_JOB, keys.anchor, (key, "", retention_of(None), "failed"))

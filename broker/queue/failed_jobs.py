@@ -7,8 +7,10 @@ from .. import lua
 from ..connection.async_client import AsyncRedisClient
 from ..keys import ModelKeys
 
+#: About how many bytes of kept jobs one round trip reads.
 _READ_BYTES = 16 * 2**20
-_TEXTS = ("entry", "digest", "set", "callback", "note", "traceback")
+#: The fields of a job's record that fill `FailedJob`'s after `request`, in the same order.
+_TEXT_FIELDS = ("entry", "digest", "set", "callback", "note", "traceback")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,7 @@ async def read_failed(
         if room <= 0:
             groups.append([])
             room = _READ_BYTES
-        groups[-1].append(("HMGET", keys.job(key), "state", "request", *_TEXTS))
+        groups[-1].append(("HMGET", keys.job(key), "state", "request", *_TEXT_FIELDS))
         room -= int(size or 0)
     for reads in groups:
         yield [
@@ -52,7 +54,10 @@ async def read_failed(
 async def delete_job(
     broker: AsyncRedisClient, keys: ModelKeys, key: str, entry: bytes, retention: str
 ) -> str | None:
-    """Returns the job's state if that is neither failed nor cancelled, so that it stays."""
+    """Delete a failed or cancelled job. Any other stays, and its state is returned.
+
+    `entry` names the submission, so that a repeated call spares a new job with the same id.
+    """
     arguments = (key, entry, retention, "failed", "cancelled")
     state: bytes | None = await broker.run(
         lua.FORGET_JOB, keys.anchor, arguments, is_idempotent=True

@@ -64,7 +64,7 @@ async def read_tickets(
     limit: int,
     newest_first: bool = False,
 ) -> list[JobTicket]:
-    """In the order of submission. Some may be for jobs that have just expired."""
+    """A page of tickets, in the order of submission. Some may be for jobs that have expired."""
     scope = (status or "", tenant or "", job_set or "")
     arguments = (retention, *scope, "" if after_us is None else after_us, limit, int(newest_first))
     while True:
@@ -85,7 +85,7 @@ async def read_listed(
 async def read_info(
     broker: AsyncRedisClient, keys: ModelKeys, key: str, request_id: str
 ) -> JobInfo | None:
-    """Also for a job that is in no index."""
+    """One job, read by its key, so that it need not be in any index."""
     [record] = await _read_records(broker, keys, [key])
     return _info(record | {"id": request_id.encode()}) if record else None
 
@@ -121,7 +121,7 @@ def _info(record: dict[str, bytes]) -> JobInfo:
         cast(JobStatus, record["state"].decode()),
         record.get("set", b"").decode() or None,
         record.get("tenant", b"").decode() or None,
-        # A record has no count until there has been more than a first start.
+        # A first start sets only `started`, and no `attempts`.
         int(record.get("attempts", bool(started_us))),
         _moment(submitted_us),
         # A start's time is rounded down, so it can seem to precede the submission.

@@ -19,7 +19,7 @@ class JobState:
 
     state: str
     reply: str
-    #: The submitter's own. A gateway keeps here how to present the outputs.
+    #: Whatever the submitter stored with the job. A gateway keeps here how to present the outputs.
     note: bytes | None
     #: How many responses the job has had so far.
     count: int
@@ -45,7 +45,9 @@ class JobState:
 async def read_jobs(
     broker: AsyncRedisClient, keys: ModelKeys, wanted: Sequence[tuple[str, range]]
 ) -> list[JobState | None]:
-    """For each job's key, and the indexes of the responses wanted. None if there is no job."""
+    """Each job's state, or None if it has no record. `wanted` pairs each job's key with the
+    indexes of the responses to read.
+    """
     fields = ("state", "reply", "note", "count", "started", "error", "tenant", "set", "entry")
     reads = [("HMGET", keys.job(key), *fields, *at) for key, at in wanted]
     deadlines = ("ZMSCORE", keys.deadlines, *(key for key, _ in wanted))
@@ -79,7 +81,8 @@ def _state(values: list[Any], remaining_s: float | None) -> JobState:
 async def cancel_job(
     broker: AsyncRedisClient, keys: ModelKeys, key: str, message: str, retention: str
 ) -> bool:
-    """False if the job had ended already."""
+    """Cancel a job. False if it had ended already."""
+    # The random token lets a repeat of this call see that its first try ended the job.
     arguments = (key, message, retention, secrets.token_hex(8))
     return bool(await broker.run(lua.CANCEL_JOB, keys.anchor, arguments, is_idempotent=True))
 

@@ -14,7 +14,9 @@ from .routing import Admission
 
 
 def can_append_ahead(admissions: Sequence[Admission]) -> bool:
-    """All must be large, since a small one would be appended later and lose its place. None may be
+    """Whether plain commands can append all of these before the script runs.
+
+    All must be large, since a small one would be appended later and lose its place. None may be
     of a sequence, since only the script can choose its queue.
     """
     return bool(admissions) and all(
@@ -29,14 +31,18 @@ def rehearsal(keys: ModelKeys) -> list[lua.Command]:
 
 
 def payload_places(admissions: Sequence[Admission], arguments: Sequence[lua.Argument]) -> range:
-    """Where the admit script's arguments have each payload. Its extras come next."""
+    """The index of each payload in the admit script's arguments. Those end with three for each
+    request: its queue, its payload and its extras.
+    """
     return range(len(arguments) - 3 * len(admissions) + 1, len(arguments), 3)
 
 
 def transaction(
     keys: ModelKeys, admissions: Sequence[Admission], arguments: Sequence[lua.Argument]
 ) -> list[lua.Command]:
-    """`arguments` are the admit script's for these admissions."""
+    """The commands that append these requests and then admit them. `arguments` are the admit
+    script's. In the copy that is sent, each payload is replaced by its size.
+    """
     before: list[lua.Command] = []
     after: list[lua.Command] = []
     sized = list(arguments)
@@ -46,13 +52,15 @@ def transaction(
         before.append(("XGROUP", "CREATE", item.queue, f"ahead:{at}", "$"))
         after.append(("XGROUP", "DESTROY", item.queue, f"ahead:{at}"))
         sized[at] = len(item.payload)
-    # By source, since an unknown hash would fail alone. A full Redis refuses the XADD.
+    # By source: with an unknown hash only the script would fail, and the entries would stay.
+    # The script may allow OOM, since a full Redis refuses the XADDs, and so the transaction.
     script = lua.ADMIT_ANYWAY.by_source(keys.anchor, sized)
     return [("MULTI",), *before, script, *after, ("EXEC",)]
 
 
 def outcome(admissions: Sequence[Admission], executed: list[Any]) -> tuple[Any, list[lua.Command]]:
     """The script's part of EXEC's reply; and if that is an error, what undoes the appending."""
+    # Before the script's reply come two for each request: those of XADD and XGROUP CREATE.
     if not isinstance(reply := executed[2 * len(admissions)], Exception):
         return reply, []
     appended = zip(admissions, executed[::2], strict=False)

@@ -11,13 +11,16 @@ from ..connection.async_client import AsyncRedisClient
 from ..connection.client import RedisClient
 from ..keys import ModelKeys
 
-#: The `use` of an object that a request refers to. That of a response's is its request's `reply`.
+#: The `use` of an object that holds a request's input. For an output it is the request's `reply`.
 INPUT = "input"
-#: The verdicts of scripts/note_objects.lua: the object has to be written; its job has ended.
-NEW, OVER = b"new", b"over"
+#: A verdict of `note_objects`: the object had no record or may be deleted, so it must be written.
+NEW = b"new"
+#: Another: the object is an output, and its job has ended.
+OVER = b"over"
 
 #: How long an object is spared for a writer that has fallen silent, besides the time to write it.
 GRACE_S = 60.0
+#: The rate by which that time is estimated.
 _SLOWEST_BYTES_PER_S = 2**20
 _NOTE, _SWEEP = lua.Script("note_objects"), lua.Script("sweep_objects")
 
@@ -36,6 +39,7 @@ def writing_s(notes: Iterable[ObjectNote]) -> float:
 def note_objects(
     broker: RedisClient, keys: ModelKeys, notes: Sequence[ObjectNote], spared_s: float
 ) -> list[bytes]:
+    """Record objects, and spare them from sweeps for `spared_s`. Returns a verdict on each."""
     return list(broker.run(_NOTE, keys.anchor, _arguments(notes, spared_s)))
 
 

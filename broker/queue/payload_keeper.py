@@ -1,4 +1,4 @@
-"""A role's care of payload stores: telling producers of them, and deleting what is not needed."""
+"""Tells producers which payload store to use, and deletes the objects that no job needs."""
 
 import contextlib
 import functools
@@ -23,27 +23,35 @@ from .object_ledger import find_unneeded, forget_objects, has_objects
 
 log = logging.getLogger(__name__)
 
+#: How many objects one call of the sweep script looks at.
 _PAGE = 256
+#: The object that `open` writes and deletes, to test the store.
 _PROBE = "probe"
 
 
 class PayloadKeeper:
-    """Owns the thread that sweeps, which a silent store may hold up for as long as it likes."""
+    """Owns a role's sweeps of payload stores. They run on a thread of their own, so that a store
+    which does not answer holds up nothing else.
+    """
 
     def __init__(self, broker: RedisClient, given: PayloadStore | None = None) -> None:
         self._broker = broker
-        #: The namespace's own folder in a worker's store.
+        #: The namespace's folder in the store that this role was `given`, if it was given one.
         self.own = given and given._replace(url=f"{given.url}/{broker.address.namespace}")
-        self._transfers, self._stores = Transfers(), StoreRoster(broker)
+        self._transfers = Transfers()
+        self._stores = StoreRoster(broker)
         self._sweeper: threading.Thread | None = None
 
     def open(self) -> None:
-        """Raises `ConfigError` if the role's own store refuses it. One that is away may return."""
+        """Test the role's own store. Raises `ConfigError` if the store refuses a write. A store
+        that cannot be reached is only logged, since it may come back.
+        """
         if self.own is None:
             return
         store, broker = open_store(self.own.url), self._broker
         try:
-            # A folder that should hold objects is away, and an empty one would fail their jobs.
+            # If Redis knows of objects, a missing folder is not made: it may only be unmounted,
+            # and with an empty one in its place, their jobs would fail instead of waiting.
             if store.folder and not _any_model_has_objects(broker):
                 # The store's own folder follows the umask, since its parent may be as open as /tmp.
                 store.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +71,11 @@ class PayloadKeeper:
         models: Mapping[str, ModelConfig],
         swept: Collection[str],
     ) -> None:
-        """Call it after each renewal. `models` has at least the steps of what is `served`."""
+        """Register the role's store, begin a sweep of the `swept` models, and tell the producers of
+        the `served` ones which store to use. Call it after each renewal of the lease.
+
+        `models` has at least the models that are steps of what is `served`.
+        """
         stores = registered_stores(self._broker)
         if self.own and self.own.url not in stores:
             register_store(self._broker, self.own.url)
@@ -87,7 +99,7 @@ class PayloadKeeper:
             log.debug("cannot sweep the payload store: %s", error)
 
     def _sweep_page(self, model: str) -> bool:
-        """Returns whether to go on with another page at once."""
+        """Delete the unneeded among a page of the model's objects. True to go on with the next."""
         keys = self._broker.model_keys(model)
         looked_at, doomed = find_unneeded(self._broker, keys, _PAGE)
         deletions = {

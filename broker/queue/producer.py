@@ -30,12 +30,15 @@ class QueueProducer:
     """One client's writes to one model's queues. It learns what their server allows."""
 
     def __init__(self, broker: AsyncRedisClient, model: str) -> None:
-        self._broker, self._registry = broker, broker.registry_keys
+        self._broker = broker
+        self._registry = broker.registry_keys
         self.keys = ModelKeys(broker.address.namespace, model)
         #: Whether plain commands may append large requests, once that is known. Not on a cluster:
         #: while it moves a slot, the script could fail after they had been appended.
         self._can_append = False if broker.address.kind == "cluster" else None
-        self._can_fsync, self._probing = False, asyncio.Lock()
+        #: Whether `check_durability` has found that the server supports WAITAOF.
+        self._can_fsync = False
+        self._probing = asyncio.Lock()
 
     async def config(self) -> ModelConfig | None:
         models = self._registry.models
@@ -57,10 +60,15 @@ class QueueProducer:
         await self._broker.call(("SADD", key, self.keys.model), retry_key=key)
 
     async def is_being_served(self) -> bool:
+        """Whether any consumer holds a request of the model."""
         return bool(Backlog(*await self._broker.run(lua.BACKLOG, self.keys.anchor, ())).held)
 
     async def withdraw(self, requests: Iterable[tuple[Admission, str, bool]]) -> Any:
-        """Each comes with its reason, and whether only if it waits. Returns whether each went."""
+        """Take requests out of their queues, or else tell their consumers to cancel them.
+
+        Each comes with the reason under which the statistics count it, and whether to withdraw it
+        only if it has not started. Returns for each 1 if it was withdrawn, or else 0.
+        """
         arguments: list[lua.Argument] = []
         for item, reason, only_if_waiting in requests:
             # A sequence's entry stays, because its consumer must see that the sequence has a gap.
@@ -83,16 +91,20 @@ class QueueProducer:
     async def admit(
         self, admissions: Sequence[Admission], arguments: list[lua.Argument]
     ) -> tuple[Any, str]:
-        """The script's reply; and what fell short of the URL's durability, if anything did."""
-        durability, run = self._broker.address.durability, self._broker.exchange_script
+        """Call the admit script. If it stores jobs, wait for the durability that the URL asks for.
+
+        Returns the script's reply, and a description of any shortfall in durability, or "".
+        """
+        run = self._broker.exchange_script
+        durability = self._broker.address.durability
         if durability and not any(item.is_job for item in admissions):
             durability = None
         waits = [wait_command(durability)] if durability else []
-        anyway = all(item.is_begun for item in admissions)
+        all_begun = all(item.is_begun for item in admissions)
 
         async def attempt(again: bool) -> list[Any]:
             # A repeat must learn what became of its first try, even from a Redis that is full.
-            script = lua.ADMIT_ANYWAY if anyway or again else lua.ADMIT
+            script = lua.ADMIT_ANYWAY if all_begun or again else lua.ADMIT
             may_append = script is lua.ADMIT and self._can_append is not False
             try:
                 if may_append and large_requests.can_append_ahead(admissions):
@@ -112,17 +124,20 @@ class QueueProducer:
         admissions: Sequence[Admission],
         arguments: list[lua.Argument],
     ) -> bool:
-        """Blank the requests that make the server hang up, and return whether there were any.
+        """Blank the requests that are over the server's `proto-max-bulk-len`, which make it close
+        the connection. Returns whether there were any.
 
         Each keeps its place in `arguments`, so that the call is still safe to repeat.
         """
         sizes = [len(item.payload) for item in admissions]
         places = large_requests.payload_places(admissions, arguments)
-        found, refuses = False, self._broker.refuses
+        refuses = self._broker.refuses
+        found = False
         for size, at in sorted(zip(sizes, places, strict=True), reverse=True):
             if not (may_be_oversized(error, size) and await refuses(self.keys.load, size)):
                 break
-            arguments[at : at + 2], found = (b"", b""), True
+            arguments[at : at + 2] = b"", b""  # The payload and its extras.
+            found = True
         return found
 
     async def _admit_large(
@@ -131,6 +146,9 @@ class QueueProducer:
         arguments: Sequence[lua.Argument],
         then: Sequence[lua.Command],
     ) -> list[Any]:
+        """Admit by the transaction of large_requests.py, or by the script alone if the server
+        refuses that. Returns the script's reply, followed by those of the commands in `then`.
+        """
         try:
             if not self._can_append:
                 await self._broker.exchange(large_requests.rehearsal(self.keys))
@@ -138,8 +156,8 @@ class QueueProducer:
             commands = large_requests.transaction(self.keys, admissions, arguments)
             replies = await self._broker.exchange([*commands, *then])
         except redis.ResponseError as error:
-            passes = isinstance(error, redis.OutOfMemoryError) or is_outage(error)
-            if not (self._can_append or passes):
+            is_temporary = isinstance(error, redis.OutOfMemoryError) or is_outage(error)
+            if not (self._can_append or is_temporary):
                 self._can_append = False
             # The plain way either works or names the cause, and the call's number makes it safe.
             return await self._broker.exchange_script(lua.ADMIT, self.keys.anchor, arguments, then)
@@ -147,7 +165,8 @@ class QueueProducer:
         reply, undoing = large_requests.outcome(admissions, executed)
         if undoing:
             await self._broker.exchange(undoing)
-        if isinstance(reply, Exception):  # No second try: a consumer may have been quicker.
+        # No second try: a consumer may have read the entries before they were deleted.
+        if isinstance(reply, Exception):
             self._can_append = None
             raise reply
         return [reply, *counts]
@@ -179,6 +198,7 @@ def wait_command(durability: Durability) -> lua.Command:
 
 
 def shortfall_of(durability: Durability, counts: Any) -> str:
+    """How the reply to `wait_command` falls short of this durability, or "" if it does not."""
     synced, replicas = counts if durability.fsync else (1, counts)
     if synced and replicas >= durability.replicas:
         return ""

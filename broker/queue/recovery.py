@@ -24,8 +24,8 @@ from .routing import successor
 
 log = logging.getLogger(__name__)
 
-#: How long one call works at a backlog of any size. The next call goes on with the rest, so a
-#: dead consumer's requests do not wait for all of it.
+#: The time limit of each loop here that works through a backlog. The next round goes on with the
+#: rest, so that a large backlog does not delay the recovery of a dead consumer's requests.
 _TURN_S = 1.0
 
 
@@ -41,7 +41,8 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
         for keys in [broker.model_keys(model)]
         for queue in list_queues(broker, keys)
     ]
-    # Read second: a consumer is registered before it reads, so one seen above is listed or gone.
+    # The fleet is read after the queues. A consumer joins the fleet before it reads a queue, so one
+    # that was seen above and is not in the fleet has really gone.
     fleet = read_fleet(broker)
     alive, instances = fleet.consumers(), fleet.instances()
     for model, keys, queue, consumers in queues:
@@ -50,8 +51,8 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
                 log.warning("took %d requests for %r back from %s", moved, model, consumer)
         version, owner = keys.pinned_version(queue), keys.queue_owner(queue)
         if keys.plain(queue) == postponed_queue(keys):
-            _resume(broker, keys)
-        elif queue.endswith(TAKEN):  # It is made again when it is needed.
+            _resume_postponed(broker, keys)
+        elif queue.endswith(TAKEN):  # Deleted if empty. scripts/turns.lua makes it again.
             broker.run(lua.RETIRE, (queue,))
         elif owner is not None:
             if owner not in alive:
@@ -65,7 +66,8 @@ def recover(broker: RedisClient, models: Iterable[str]) -> None:
                 _retire(broker, keys, queue)
             else:  # The model is unloaded, and its jobs wait for the next load.
                 broker.run(lua.RETIRE, (queue,))
-        elif consumers.isdisjoint(instances):  # An instance reads its queues for life.
+        # A reload does not change an instance's queues, so a live one among the readers serves it.
+        elif consumers.isdisjoint(instances):
             _move_if_unread(broker, keys, queue)
 
 
@@ -79,7 +81,8 @@ def expire_unregistered(broker: RedisClient) -> None:
 
     Such a model is forgotten once it has nothing left to tend, or for a person to look at.
     """
-    key, unknown = broker.registry_keys.unregistered, []
+    key = broker.registry_keys.unregistered
+    unknown = []
     for model in unregistered_models(broker):
         if broker.call("HEXISTS", broker.registry_keys.models, model):
             broker.call("SREM", key, model)
@@ -101,11 +104,12 @@ def expire_unregistered(broker: RedisClient) -> None:
 
 
 def _expire(broker: RedisClient, retentions: Mapping[str, str]) -> set[str]:
-    """The models take turns, a few jobs at a time. Each has one turn at least.
+    """Run scripts/expire.lua for each model once, and then in turns while more is due.
 
-    Returns those that need later turns, as a job set or a kept failure does until it has expired.
+    Returns the models that need later calls, as one with a job set or a kept failure does.
     """
-    waiting, due_s = deque(retentions), time.monotonic() + _TURN_S
+    waiting = deque(retentions)
+    due_s = time.monotonic() + _TURN_S
     unfinished = set(retentions)
     while waiting:
         model = waiting.popleft()
@@ -127,13 +131,14 @@ def _consumers(broker: RedisClient, queue: str) -> set[str]:
 
 
 def _take_back(broker: RedisClient, keys: ModelKeys, queue: str, consumer: str) -> int:
+    """Move all that a consumer holds of a queue to the retry queue. Returns how many entries."""
     total = 0
     while moved := broker.run(lua.MOVE, (queue, keys.retry), ("held", consumer)):
         total += moved
     return total
 
 
-def _resume(broker: RedisClient, keys: ModelKeys) -> None:
+def _resume_postponed(broker: RedisClient, keys: ModelKeys) -> None:
     due_s = time.monotonic() + _TURN_S
     while time.monotonic() < due_s:
         if (next_ms := broker.run(RESUME, keys.anchor)) is None or next_ms > 0:
@@ -141,7 +146,9 @@ def _resume(broker: RedisClient, keys: ModelKeys) -> None:
 
 
 def _move_if_unread(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
-    """For the queues that only some configurations have. Their requests lose no attempt."""
+    """Empty a queue that the registered configuration no longer has, such as that of a dropped
+    priority level, into its `successor`. The requests are not marked as retried.
+    """
     if keys.plain(queue) in (keys.queue(keys.pinned_version(queue)), keys.retry):
         return
     config = broker.call("XLEN", queue) and registered_config(broker, keys.model)
@@ -153,9 +160,12 @@ def _move_if_unread(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
 
 
 def _retire(broker: RedisClient, keys: ModelKeys, queue: str) -> None:
-    """Hand the queue's requests to a live consumer, which answers that what they need is gone."""
+    """Delete a queue whose instance or version is gone. Its requests first move to the retry
+    queue, where a live consumer answers that what they need is gone.
+    """
     if broker.call("XLEN", queue):
-        name, due_s = new_id("recovery"), time.monotonic() + _TURN_S
+        name = new_id("recovery")  # Only pending entries can be moved, so read them as a consumer.
+        due_s = time.monotonic() + _TURN_S
         broker.run(lua.OPEN, (queue,))
         while broker.call("XREADGROUP", "GROUP", GROUP, name, "COUNT", 32, "STREAMS", queue, ">"):
             _take_back(broker, keys, queue, name)

@@ -18,7 +18,7 @@ _BLOCK_MS = 1000
 async def read_after(
     broker: AsyncRedisClient, stream: str, position: bytes, spent: Sequence[bytes]
 ) -> list[StreamEntry]:
-    """Delete the spent entries, and wait a moment for those after this id."""
+    """Delete the `spent` (already read) entries, and wait briefly for any after `position`."""
     commands: list[lua.Command] = [("XREAD", "BLOCK", _BLOCK_MS, "STREAMS", stream, position)]
     if spent:
         commands.insert(0, ("XDEL", stream, *spent))
@@ -37,15 +37,20 @@ class GroupMember:
     def __init__(
         self, broker: AsyncRedisClient, keys: ModelKeys, stream: str, group: str, lease_s: float
     ) -> None:
-        self._broker, self._model, self._stream = broker, keys.model, keys.stream(stream)
-        self._group, self._name, self._lease_ms = group, secrets.token_hex(8), round(lease_s * 1000)
+        """Another member may claim a delivery that has not been renewed for `lease_s`."""
+        self._broker = broker
+        self._model = keys.model
+        self._stream = keys.stream(stream)
+        self._group = group
+        self._name = secrets.token_hex(8)
+        self._lease_ms = round(lease_s * 1000)
 
     async def join(self) -> None:
-        await self._act("join")
+        await self._run_action("join")
 
     async def claim(self, count: int) -> list[StreamEntry]:
         """Take over deliveries whose lease has lapsed."""
-        if (claimed := await self._act("claim", self._name, self._lease_ms, count)) is None:
+        if (claimed := await self._run_action("claim", self._name, self._lease_ms, count)) is None:
             raise Unavailable(
                 f"model {self._model!r}: the group {self._group!r} is gone: "
                 "it was deleted, or Redis has lost its data"
@@ -64,22 +69,28 @@ class GroupMember:
         return reply[0][1] if reply else []
 
     async def renew(self, entries: Iterable[bytes]) -> None:
-        await self._act("renew", self._name, b" ".join(entries), is_idempotent=False)
+        await self._run_action("renew", self._name, b" ".join(entries), is_idempotent=False)
 
     async def ack(self, entries: Sequence[bytes], sizes: Sequence[int]) -> None:
-        await self._act("ack", *entries, *sizes)
+        await self._run_action("ack", *entries, *sizes)
 
     async def leave(self) -> None:
-        await self._act("leave", self._name, self._lease_ms, is_idempotent=False)
+        await self._run_action("leave", self._name, self._lease_ms, is_idempotent=False)
 
     async def delete_group(self) -> bool:
-        deleted, position = await self._act("delete"), b"-"
-        while position:  # Even if there was none: the reply to a first try may have been lost.
-            position = await self._act("sweep", position)
+        """Delete the group, and the entries that only it needed. False if there was no group."""
+        deleted = await self._run_action("delete")
+        # Sweep even if no group was found: a first try may have deleted it, and lost its reply.
+        position = b"-"
+        while position:
+            position = await self._run_action("sweep", position)
         return bool(deleted)
 
-    async def _act(self, action: str, *arguments: lua.Argument, is_idempotent: bool = True) -> Any:
-        arguments, last = (action, self._group, *arguments), action == "leave"
+    async def _run_action(
+        self, action: str, *arguments: lua.Argument, is_idempotent: bool = True
+    ) -> Any:
+        arguments = (action, self._group, *arguments)
+        last = action == "leave"  # Leaving must still work while the client closes.
         return await self._broker.run(
             lua.GROUP, (self._stream,), arguments, last=last, is_idempotent=is_idempotent
         )

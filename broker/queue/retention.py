@@ -11,13 +11,17 @@ from ...core.config import (
 
 #: The inputs of a larger request are not kept when it fails. retention.lua has the same limit.
 MAX_KEPT_REQUEST_BYTES = 4 * 2**20
-#: A night's results are there in the morning, and gone before the next night's set of that name.
+#: How long a job set's results stay. A nightly run's are there in the morning, and are gone before
+#: the next night's run uses the same name.
 _DEFAULT_SET_TTL_S = 12 * 3600.0
 
 
 def retention_of(config: ModelConfig | None) -> str:
-    """The argument of each script that may end a job. With no `config`, it has the defaults,
-    and says so.
+    """The argument of each script that may end a job: how many ms results, job sets and failed
+    jobs stay, and how many bytes the failed ones may take.
+
+    With no `config` these are the defaults, followed by "assumed", so that the script does not
+    replace the model's own byte limit by the default.
     """
     result_s, set_s = DEFAULT_RESULT_TTL_S, _DEFAULT_SET_TTL_S
     failed_s, failed_bytes = DEFAULT_FAILED_TTL_S, DEFAULT_FAILED_MAX_BYTES

@@ -20,12 +20,16 @@ from .delivery import QueueKind, RankedQueue
 MAX_QUEUED_REQUESTS = 1_000_000
 MAX_QUEUED_BYTES = 2**30
 
-#: What scripts/admit.lua says of a request. Bytes are the id of its new entry, and a number is a
-#: refusal. A list has one word: for a job, the digest of the one that has its id, or why it is
-#: refused; for a step that is in doubt, the time to send it again with.
+#: What scripts/admit.lua says of a request:
+#:   bytes   it was admitted, and this is the id of its entry
+#:   int     it was refused for its size, or because a limit is reached
+#:   [word]  for a job: the digest of the job that has its id already, or why it is refused;
+#:           for a step that may no longer be its coordinator's: the time to send it again with
 Verdict: TypeAlias = bytes | int | list[bytes]
-#: The refusals of a request over the server's `proto-max-bulk-len`, and over its tenant's limit.
-OVERSIZED, _TENANT_IS_FULL = -2, -3
+#: The verdict on a request that is over the server's `proto-max-bulk-len`.
+OVERSIZED = -2
+#: The verdict on a request whose tenant has reached its `max_queue_size`.
+_TENANT_IS_FULL = -3
 
 
 def queues_to_read(
@@ -33,6 +37,7 @@ def queues_to_read(
 ) -> list[RankedQueue]:
     """What a consumer of this version reads, in order. A coordinator serves every version."""
     is_default = version in (None, config.resolve_version(None))
+    # The default version also serves the requests that name no version, here None.
     pins = list(dict.fromkeys([version, None] if is_default else [version]))
     starts = RankedQueue(keys.starts(None if is_default else version), kind=QueueKind.STARTS)
     found = []
@@ -44,7 +49,7 @@ def queues_to_read(
         found.append(starts)
     found += [RankedQueue(keys.queue(pin)) for pin in pins]
     queueing = config.queueing
-    for level in range(1, queueing.levels + 1) or [0]:
+    for level in range(1, queueing.levels + 1) or [0]:  # Level 0 stands for a model with no levels.
         if level:
             found += [RankedQueue(keys.queue(pin, level), rank(level)) for pin in pins]
         if queueing.policy(level).delays:
@@ -54,9 +59,10 @@ def queues_to_read(
 
 
 def successor(keys: ModelKeys, config: ModelConfig, queue: str) -> str | None:
-    """If this configuration has nobody read a shared queue, the one that its requests move to.
+    """Where to move the requests of a shared queue that no consumer reads under this configuration.
+    None if the queue is read, or is for a version that is not served.
 
-    That is so once a reload has dropped its priority level, its delays or its sequences.
+    A queue goes unread once a reload has dropped its priority level, its delays or its sequences.
     """
     version = None if config.is_ensemble else keys.pinned_version(queue)
     if version not in (None, *config.versions):
@@ -72,19 +78,23 @@ def _with_twin(keys: ModelKeys, queue: RankedQueue) -> list[RankedQueue]:
 
 
 def _belongs_in_twin(config: ModelConfig | None, request: Request) -> bool:
-    """Order holds only within a queue, so where it matters, small jobs go with the large ones."""
+    """Whether a job goes to its queue's twin, as it must if an input is in a payload store.
+
+    Order holds only within a queue, so if the model preserves order, small jobs go there too.
+    """
     if request.result_store is None or request.sequence_id:
         return False
     return has_references(request.inputs) or bool(config and config.queueing.preserves_order)
 
 
 def home(keys: ModelKeys, config: ModelConfig, request: Request, *, late: bool = False) -> str:
+    """The queue of the request's version and priority level. An ensemble's versions share one."""
     version = None if config.is_ensemble else request.version
     return keys.queue(version, config.queueing.level(request.priority), late=late)
 
 
 def takes_turns(config: ModelConfig) -> bool:
-    """Whether tenants do. Not where requests must keep the order in which they came."""
+    """Whether tenants take turns. They do not if requests must keep the order of their arrival."""
     return not (config.stateful or config.queueing.preserves_order)
 
 
@@ -97,7 +107,9 @@ def lane(config: ModelConfig | None, request: Request) -> str:
 def sequence_route(
     keys: ModelKeys, config: ModelConfig, request: Request
 ) -> tuple[str, str] | None:
-    """For a request that must keep its order: its sequence, and the queue if it starts one."""
+    """For a request of a sequence: the sequence's name, and the queue of starts if the request is
+    its first, or else "". None for any other request.
+    """
     if not (config.stateful and request.sequence_id):
         return None
     # Naming the newest version and naming none must come to the same sequence.
@@ -134,7 +146,9 @@ class Admission(Struct):
     def of(
         cls, keys: ModelKeys, config: ModelConfig | None, request: Request, rows: int
     ) -> "Admission":
-        """With no `config`, it goes to the intake, and a consumer moves it to where it belongs."""
+        """Encode a request and choose its queue. With no `config`, that is the intake, and a
+        consumer moves the request to where it belongs.
+        """
         payload = wire.encode_request(request)
         if len(payload) > wire.MAX_MESSAGE_BYTES:
             largest = max(request.inputs, key=lambda n: len(request.inputs[n].data), default="")
@@ -165,7 +179,8 @@ class Admission(Struct):
             self.queue = keys.retry
         elif request.version is not None or config.queueing.levels:
             self.queue = home(keys, config, request)
-        if limit := 0 if request.callers else config.tenants.share(request.tenant).max_queue_size:
+        limit = 0 if request.callers else config.tenants.share(request.tenant).max_queue_size
+        if limit:
             self.extras |= {"limited": request.tenant, "max_queued": limit}
         if limit or config.queueing.has_policies:
             self._apply_policy(config, request, rows)
@@ -187,7 +202,9 @@ class Admission(Struct):
         return "digest" in self.extras
 
     def is_next(self, result: Result) -> bool:
-        """Count a response. False at a gap or a repeat, which a Redis that lost data can make."""
+        """Count a response. False at a gap or a repeat, which a Redis that lost data can cause.
+        An error is accepted at an earlier index too.
+        """
         expected, self.responses = self.responses, self.responses + 1
         return result.index == expected or (result.index < expected and result.error is not None)
 
@@ -214,6 +231,9 @@ class Admission(Struct):
 def admit_arguments(
     admissions: list[Admission], sender: lua.Command = ("", 0, 0, 0, "")
 ) -> list[lua.Argument]:
+    """The arguments of scripts/admit.lua. `sender` has the five that `AdmitLog.begin` makes. By
+    default the call has no sender, so Redis cannot tell a repeat of it.
+    """
     arguments: list[lua.Argument] = [MAX_QUEUED_REQUESTS, MAX_QUEUED_BYTES, *sender]
     for item in admissions:
         arguments += item.queue, item.payload, wire.pack(item.extras) if item.extras else b""

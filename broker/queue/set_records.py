@@ -58,7 +58,9 @@ class JobEnding:
 async def read_set(
     broker: AsyncRedisClient, keys: ModelKeys, name: str, retention: str, after: int, limit: int
 ) -> SetState | None:
-    """With up to `limit` of the jobs that finished after this position."""
+    """A job set's state, with up to `limit` of the jobs that finished after the position `after`.
+    None if there is no such set.
+    """
     arguments = (retention, name, after, limit)
     reply: Any = lua.CALL_AGAIN
     while reply == lua.CALL_AGAIN:
@@ -67,14 +69,16 @@ async def read_set(
         return None
     tenant, ended, (queued, running, succeeded, failed, cancelled), flat = reply
     progress = SetProgress(queued, running, succeeded, failed, cancelled, bool(ended))
-    tickets, positions = map(JobTicket.decode, flat[::2]), (int(float(each)) for each in flat[1::2])
+    tickets = map(JobTicket.decode, flat[::2])
+    positions = (int(float(score)) for score in flat[1::2])
     return SetState(tenant.decode(), progress, list(zip(tickets, positions, strict=True)))
 
 
 async def read_endings(
     broker: AsyncRedisClient, keys: ModelKeys, finished: Sequence[tuple[JobTicket, int]]
 ) -> list[JobEnding]:
-    """Less those that have since been deleted or retried."""
+    """How each of these jobs ended, leaving out any that has since been deleted or retried."""
+    # A job's responses are under their indexes, so the field 0 has the first.
     fields = ("finished", "id", "state", "note", "count", "reply", "error", 0)
     reads = [("HMGET", keys.job(ticket.key), *fields) for ticket, _ in finished]
     endings = []
@@ -102,8 +106,9 @@ async def hold_set(
     lasts_s: float,
     set_fields: Mapping[str, object] | None = None,
 ) -> bool:
-    """Keep a set from ending for so long. With `set_fields`, make it if need be; and return
-    False if it is another tenant's.
+    """Keep a set from ending for `lasts_s`, or with 0, release this holder's hold.
+
+    With `set_fields`, make the set if need be, and return False if it is another tenant's.
     """
     packed = b"" if set_fields is None else wire.pack(set_fields)
     arguments = (retention, name, holder, round(lasts_s * 1000), packed)
@@ -114,7 +119,8 @@ async def cancel_set(
     broker: AsyncRedisClient, keys: ModelKeys, name: str, retention: str, message: str
 ) -> int:
     """Returns how many jobs this has ended. Those that are submitted meanwhile are spared."""
-    total, until_us, has_more = 0, b"", True
+    total, has_more = 0, True
+    until_us = b""  # The first call sets this cut-off, and later ones pass it back.
     while has_more:
         arguments = (retention, name, message, secrets.token_hex(8), until_us)
         reply = await broker.run(CANCEL_SET, keys.anchor, arguments, is_idempotent=True)

@@ -72,11 +72,15 @@ class StepSender:
         coordinator: str,
         on_result: Callable[[str, Result], None],
     ) -> None:
-        self._broker, self._on_result = broker, on_result
-        self._keys, self._reply = broker.model_keys(model), REPLY_INBOX + coordinator
+        self._broker = broker
+        self._on_result = on_result
+        self._keys = broker.model_keys(model)
+        self._reply = REPLY_INBOX + coordinator
         self._admit_log = AdmitLog(coordinator, broker.address.outage_timeout_s)
+        #: The steps that have had no final result yet, by key.
         self._waiting: dict[str, Admission] = {}
-        self._calling = threading.Lock()
+        #: One admit call at a time, since the inbox's thread makes them too, in `_audit`.
+        self._admit_lock = threading.Lock()
         follow(broker, self._keys.inbox(self._reply), self._receive, trim=True, on_turn=self._audit)
 
     def send(self, steps: Iterable[QueuedStep]) -> None:
@@ -130,7 +134,11 @@ class StepSender:
             self._fail(step, Unavailable(taken))
 
     def _offer(self, steps: list[QueuedStep]) -> list[tuple[QueuedStep, int]]:
-        """Returns the steps that are in doubt, each with the time at which Redis found that."""
+        """Send steps in one admit call, and fail those that a limit refuses.
+
+        Returns those that are in doubt, each with the time at which Redis found that. Such a step
+        was not queued, since its ensemble's request may have been taken from this coordinator.
+        """
         admissions = [self._waiting[step.request.key] for step in steps]
         for step, admission in zip(steps, admissions, strict=True):
             if "sequence" in admission.extras:
@@ -155,8 +163,9 @@ class StepSender:
 
         A full Redis takes these too, or the ensembles that it holds could not drain.
         """
-        broker, admit_log, due_s = self._broker, self._admit_log, time.monotonic() + patience_s
-        with self._calling:
+        broker, admit_log = self._broker, self._admit_log
+        due_s = time.monotonic() + patience_s
+        with self._admit_lock:
             while True:
                 arguments = admit_log.begin(admissions, time.monotonic(), waiting=True)
                 call = functools.partial(broker.run, lua.ADMIT_ANYWAY, self._keys.anchor, arguments)
@@ -172,9 +181,10 @@ class StepSender:
                 last_call = admit_log.rewind(reply, time.monotonic())
                 for key, admission in list(self._waiting.items()):
                     if admission.call > last_call:
-                        self._put(key, failure(lost(self._keys.model)))
+                        self._deliver(key, failure(lost(self._keys.model)))
 
     def _audit(self) -> None:
+        """While steps wait, make an empty admit call at intervals, to learn if Redis lost them."""
         if self._waiting and self._admit_log.needs_audit(time.monotonic()):
             self._admit([], patience_s=0)
 
@@ -183,12 +193,12 @@ class StepSender:
             key, _, result = wire.decode_response(payload)
             if admission := self._waiting.get(key):
                 in_order = admission.is_next(result)
-                self._put(key, result if in_order else failure(lost(self._keys.model)))
+                self._deliver(key, result if in_order else failure(lost(self._keys.model)))
 
     def _fail(self, step: QueuedStep, error: BatchlineError) -> None:
-        self._put(step.request.key, failure(error))
+        self._deliver(step.request.key, failure(error))
 
-    def _put(self, key: str, result: Result) -> None:
+    def _deliver(self, key: str, result: Result) -> None:
         if result.final:
             self._waiting.pop(key, None)
         self._on_result(key, result)
