@@ -13,13 +13,16 @@
 --   a sequence  in_sequence; and if the model is known to be stateful, sequence, and for its
 --               first request, the queue of starts; lost, if an earlier request of it is missing;
 --               and for an ensemble's step, owned_us (see sequences.lua)
--- Returns for each: the entry's id; 0 if the queue is full; -1 if a policy's limit is reached;
--- -2 for a payload of '', which stands for one that is over the server's proto-max-bulk-len;
--- -3 if its tenant's limit is reached;
--- {digest} of the job that exists, or {why} a job is refused (see admit_jobs.lua); or {owned_us} to
--- send again with, for a step that is in doubt.
--- Or admits nothing, and returns the sender's last call if Redis has lost later ones, or -1 if it
--- has lost the inbox.
+-- Returns a verdict for each:
+--   an id       it was admitted as this entry
+--   0           the queue is full
+--   -1          a policy's limit is reached
+--   -2          its payload is '', which stands for one over the server's proto-max-bulk-len
+--   -3          its tenant's limit is reached
+--   {digest}    of the job that exists; or {why} a job is refused (see admit_jobs.lua)
+--   {owned_us}  to send again with, for a step that is in doubt
+-- Or admits nothing, and returns one number: the sender's last call if Redis has lost later ones,
+-- or -1 if it has lost the inbox.
 -- include: shared tenant_limits sequences waiting ahead
 
 local max_requests, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
@@ -32,7 +35,7 @@ local NONE, INTAKE = {}, TAG .. ':queue'
 local ahead = tonumber(ARGV[FIRST_REQUEST + 1]) and entries_ahead(FIRST_REQUEST) or NONE
 
 -- Deletes whatever was appended ahead and has not been admitted.
-local function conclude(reply)
+local function delete_unadmitted(reply)
   for i, entry in pairs(ahead) do
     redis.call('XDEL', ARGV[i], entry)
   end
@@ -41,19 +44,20 @@ end
 
 local SENDER, INBOX = sender ~= '' and TAG .. ':sender:' .. sender, TAG .. ':inbox:' .. sender
 if SENDER then
+  -- The latest call's number, as an 8-byte double, and then its verdicts.
   local marker = redis.call('GET', SENDER)
   local last = marker and struct.unpack('d', marker) or 0
   if last >= call then  -- A repeat; or if it is older still, a straggler that nobody waits for.
     redis.call('EXPIRE', SENDER, ttl_s)
-    return conclude(cmsgpack.unpack(string.sub(marker, 9)))
+    return delete_unadmitted(cmsgpack.unpack(string.sub(marker, 9)))
   elseif last < confirmed then
-    return conclude(last)
+    return delete_unadmitted(last)
   end
   -- Nobody reads in this group. It marks the inbox: one that a commit has made anew lacks it.
   if inbox_action == 'open' then
     redis.pcall('XGROUP', 'CREATE', INBOX, 'mark', '$', 'MKSTREAM')
   elseif inbox_action == 'check' and redis.pcall('XGROUP', 'SETID', INBOX, 'mark', '$').err then
-    return conclude(-1)
+    return delete_unadmitted(-1)
   end
   if inbox_action ~= '' then
     redis.call('EXPIRE', INBOX, ttl_s)
@@ -62,7 +66,7 @@ end
 
 local held = redis.call('HMGET', LOAD, 'requests', 'bytes')
 local requests, bytes = tonumber(held[1]) or 0, tonumber(held[2]) or 0
-local verdicts, used, full = {}, {}, false
+local verdicts, used_queues, full = {}, {}, false
 
 -- By level and as 'rows': how much waited before this call, and how much this call has added.
 local waited, added = {}, {}
@@ -131,7 +135,7 @@ local function admit(i)
   else
     entry = redis.call('XADD', queue, '*', 'request', payload, 'admitted', '1')
   end
-  requests, bytes, used[queue] = requests + 1, bytes + size, true
+  requests, bytes, used_queues[queue] = requests + 1, bytes + size, true
   if item.members then
     redis.call('HINCRBY', LOAD, 'sharing', whole(item.members - 1))
   end
@@ -146,7 +150,7 @@ local function admit(i)
   if item.lane then
     lanes.enter(queue, entry, item.lane)
   end
-  if has_record and not item.retry then  -- A job that was sent with a plain XADD has left it.
+  if has_record and not item.retry then  -- The record is from a job sent with a plain XADD.
     redis.call('DEL', job)
   end
   if job then
@@ -167,13 +171,13 @@ end
 if lanes then
   lanes.save()
 end
-if next(used) then
+if next(used_queues) then
   redis.call('HSET', LOAD, 'requests', whole(requests), 'bytes', whole(bytes))
-  for queue in pairs(used) do
+  for queue in pairs(used_queues) do
     redis.call('SADD', list_of(queue), queue)
   end
 end
 if SENDER then
   redis.call('SET', SENDER, struct.pack('d', call) .. cmsgpack.pack(verdicts), 'EX', ttl_s)
 end
-return conclude(verdicts)
+return delete_unadmitted(verdicts)

@@ -2,7 +2,8 @@
 -- Adds a role's hosts to those that callbacks may go to, and removes those that have lapsed. Only
 -- an announcement removes any, so the list outlasts a fleet that has been scaled to zero.
 --
--- KEYS  a hash of each pattern to the ms at which it lapses. The empty one keeps it in being.
+-- KEYS  a hash of each pattern to the ms at which it lapses. The field '' is always set, so that
+--       the hash exists even if there is no pattern.
 -- ARGV  how many ms an announcement holds, and then the patterns.
 -- include: shared
 

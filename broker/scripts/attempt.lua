@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Counts one more start of a step that was held by an instance that died.
 --
--- Returns the count.
+-- Returns how many such starts the step has had, including this one.
 -- include: shared
 
 local counter = KEYS[1]

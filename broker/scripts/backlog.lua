@@ -20,7 +20,8 @@ for _, queue in ipairs(queues) do
   end
 end
 
--- The further members of shared entries are taken to be spread evenly over all entries.
+-- `sharing` counts the members of shared entries beyond the first of each. Redis does not know
+-- which of them are held, so they are divided in the same proportion as the entries.
 local sharing = entries > 0 and tonumber(redis.call('HGET', LOAD, 'sharing')) or 0
 if sharing > 0 then
   entries, held = entries + sharing, held + math.floor(sharing * held / entries)
@@ -37,6 +38,7 @@ end
 local waiting = math.max(entries - held, counted)
 held = math.max(0, entries - waiting)
 
+-- Add the steps that wait at coordinators, which demand.lua stores under their levels' numbers.
 for _, packed in ipairs(redis.call('HVALS', TAG .. ':demand')) do
   local demand = cmsgpack.unpack(packed)
   for name, count in pairs(demand.expires >= now and demand or {}) do

@@ -4,6 +4,7 @@
 
 local max_bytes, ttl_s = tonumber(ARGV[1]), ARGV[2]  -- Pairs of a digest and a response follow.
 
+-- OVERHEAD is the bytes that each response counts for beyond its own size.
 local CACHE, USES, OVERHEAD = TAG .. ':cache', TAG .. ':cache:uses', 200
 local bytes, now = tonumber(redis.call('HGET', CACHE, 'bytes')) or 0, whole(now_ms())
 for i = 3, #ARGV, 2 do

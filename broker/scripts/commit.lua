@@ -3,13 +3,15 @@
 -- acknowledges and deletes its entry, so that it can be published only once. Safe to repeat.
 --
 -- ARGV  the retention, sequence TTL in ms, the consumer, a MessagePack array of headers, and then
---       each response. A header is for alike final responses, or for a run of a stream's:
---         queue; state ('running' unless final); the first index; how many responses there are;
---         unless the index is 0, the request's id;
---         for a shared entry, its key, the first member answered, how many are, and its size;
---         '' or the traceback of a job's failure;
---         arrays of the entries, their bytes admitted, keys, replies ('' for none), job_origins,
---         and '' or '<sequence> <its next owner>'.
+--       each response. A header covers alike final responses, or consecutive ones of one stream:
+--         1     the queue
+--         2     the state, which is 'running' unless the responses are final
+--         3, 4  the first response's index, and how many responses there are
+--         5     the request's id, or '' if the index is 0
+--         6     {} or a shared entry's {key, first member answered, members answered, members}
+--         7     '' or the traceback of a job's failure
+--         8-13  arrays with an item for each entry: its id, bytes admitted, key, reply ('' for
+--               none), job_origin, and '' or '<sequence> <its next owner>'
 -- Returns for each response that was not published: its position, from 0, and why. That is 'taken'
 -- if the delivery is no longer the caller's, or for a job that had ended already, its state.
 -- include: shared sequences cohorts
@@ -20,10 +22,10 @@ local headers, FIRST_RESPONSE = cmsgpack.unpack(ARGV[4]), 5
 local INBOX_TTL_S, PROGRESS = 600, TAG .. ':progress'
 local has_progress = redis.call('EXISTS', PROGRESS) == 1
 local has_waiting = redis.call('HEXISTS', LOAD, 'waiting:rows') == 1
-local refused, inboxes, published = {}, {}, {}
+local refused, inboxes, published = {}, {}, {}  -- The last two are written to Redis at the end.
 -- What this call adds to the model's load.
 local requests, bytes = 0, 0
--- The entries of streams that this call has found to be the caller's, each with its queue.
+-- The entries of streaming requests that this call has found to be the caller's, with their queues.
 local ours = {}
 
 local function define_jobs()
@@ -65,6 +67,7 @@ local function forget_progress(key)
   published[key] = nil
 end
 
+-- For an entry that has been deleted: takes it off the load, and lets its sequence go on.
 local function finish(entry, size, sequence)
   if size > 0 then
     requests, bytes = requests - 1, bytes - size
@@ -98,7 +101,8 @@ local function is_ours(queue, entry)
   return ours[entry] == queue
 end
 
-local function cut_off(key, id, index)
+-- The error response that ends a stream if some of its responses are missing.
+local function lost_responses_error(key, id, index)
   local error = {'UNAVAILABLE', 'Redis has lost the responses from index ' .. index .. ' on'}
   return cmsgpack.pack({v = 1, key = key, id = id, index = index, final = true, error = error})
 end
@@ -117,7 +121,7 @@ local function note_refusal(at, why)
 end
 
 -- Publishes a run of a stream's responses, of which the first is ARGV[at].
-local function go_on(at, header)
+local function publish_partial(at, header)
   local queue, _, index, responses = unpack(header, 1, 4)
   local entries, _, keys, replies, job_origins = unpack(header, 8)
   local entry, key, reply, job_origin = entries[1], keys[1], replies[1], job_origins[1]
@@ -138,22 +142,24 @@ local function go_on(at, header)
 end
 
 -- Publishes a header's final responses, of which the first is ARGV[at].
-local function conclude(at, header)
+local function publish_final(at, header)
   local queue, state, index, _, id, share, traceback = unpack(header, 1, 7)
   local entries, sizes, keys, replies, job_origins, sequences = unpack(header, 8)
   local shared_key, first, answered, total = unpack(share)
   local is_owned, ends_entry, taken = true, true, {}
-  if index > 0 then
+  if index > 0 then  -- The end of a stream, all of whose earlier responses must be published.
     local count = count_published(queue, entries[1], keys[1])
     is_owned = count ~= nil
     if is_owned and count < index then
-      state, index, ARGV[at] = 'failed', count, cut_off(keys[1], id, count)
+      state, index, ARGV[at] = 'failed', count, lost_responses_error(keys[1], id, count)
     end
-  elseif shared_key and answered < total then
+  elseif shared_key and answered < total then  -- Some members of a shared entry.
     local marks
     marks, ends_entry = settle_members(queue, entries[1], shared_key, first, answered, total)
     is_owned = marks and string.find(marks, '0')
   end
+  -- A failed job keeps its request, which must be read before its entry is deleted. The '!' marks
+  -- a job that came through the admit script.
   for i = 1, is_owned and state ~= 'succeeded' and #entries or 0 do
     if string.sub(job_origins[i], -1) == '!' then
       use_jobs().note_failure(queue, entries[i], sizes[i], keys[i], state, traceback)
@@ -186,9 +192,9 @@ local at = FIRST_RESPONSE
 for _, header in ipairs(headers) do
   local state, responses = header[2], header[4]
   if state == 'running' then
-    go_on(at, header)
+    publish_partial(at, header)
   else
-    conclude(at, header)
+    publish_final(at, header)
   end
   at = at + responses
 end

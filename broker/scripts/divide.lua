@@ -5,9 +5,10 @@
 local source, target = KEYS[1], KEYS[2]
 local entry, key, origin = ARGV[1], ARGV[2], ARGV[3]
 local total, size, first = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
--- '' if they are no retries; 'again' if they become some now; 'retried' if the entry was one.
-local how = ARGV[7]
-local retried = how ~= '' and '1' or nil
+-- Whether the new entries are marked as retried: '' if not; 'again' if this call is what retries
+-- them; 'retried' if the shared entry had that mark already.
+local retry_mark = ARGV[7]
+local retried = retry_mark ~= '' and '1' or nil
 local requests = {unpack(ARGV, 8)}  -- Those of the members from `first` on.
 
 local marks, is_complete = settle_members(source, entry, key, first, #requests, total)
@@ -21,7 +22,8 @@ for i, request in ipairs(marks and requests or {}) do
   end
 end
 if retried and moved > 0 then  -- An entry that was taken back has been counted as one retry.
-  redis.call('HINCRBY', TAG .. ':statistics', 'all:retries', how == 'again' and moved or moved - 1)
+  redis.call(
+    'HINCRBY', TAG .. ':statistics', 'all:retries', retry_mark == 'again' and moved or moved - 1)
 end
 if is_complete then
   drop_cohort(source, entry, key, total, size)

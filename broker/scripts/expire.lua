@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Does some of what time has made due: ends the jobs whose deadline or queue timeout has passed,
--- and clears away what has expired. Any role or client may call it.
+-- Does a bounded share of a model's housekeeping: ends the jobs whose deadline or queue timeout has
+-- passed, and clears away what has expired. Any role or client may call it.
 --
 -- ARGV  the model, as messages name it; the retention; and 'info' if the caller may use INFO
 -- Returns 0 if more is due already; or else 1 while the model has job sets, which only this

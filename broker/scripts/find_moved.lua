@@ -2,7 +2,7 @@
 -- Looks through some of the retry queue for an entry that was moved there. The others are calls
 -- from models, which enter it directly.
 --
--- ARGV  the last call that has been passed, and the last moved entry that has been found; or '0-0'
+-- ARGV  the id after which to search, and that of the moved entry last found; at first both '0-0'
 -- Returns 1 if there is such an entry or more to look at, or else 0; and the next call's ARGV.
 -- include: shared
 

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
--- What the consumers of a named stream of responses do.
+-- The actions of a consumer group that reads a named stream of responses: see `GroupMember` in
+-- queue/reply_streams.py. An entry is deleted once every group has acknowledged it.
 -- include: shared
 
 local stream, action, group = KEYS[1], ARGV[1], ARGV[2]  -- The action's own arguments follow.
@@ -18,8 +19,9 @@ local function read_groups()
   return groups
 end
 
--- Deletes those of the entries that every group has acknowledged, as `done` is known to have.
-local function delete_what_all_have(groups, entries, sizes, done)
+-- Deletes those of the entries that every group has acknowledged, and takes them off the load.
+-- `done` may name a group that has just acknowledged them all, and so need not be asked.
+local function delete_acknowledged(groups, entries, sizes, done)
   local spent, bytes = {}, 0
   for i, entry in ipairs(#groups > 0 and entries or {}) do
     local is_needed = false
@@ -83,6 +85,7 @@ function actions.renew(consumer, entries)
   end
 end
 
+-- Marks the consumer's deliveries as idle for a whole lease, so that others can claim them at once.
 function actions.leave(consumer, lease_ms)
   local rows = pending_for(consumer)
   for _, row in ipairs(rows) do
@@ -93,12 +96,12 @@ function actions.leave(consumer, lease_ms)
   end
 end
 
--- Takes the entries, and then the size of each.
+-- The arguments are the entries' ids, and then the size of each.
 function actions.ack(...)
   local given = {...}
   local entries, sizes = {unpack(given, 1, #given / 2)}, {unpack(given, #given / 2 + 1)}
   local is_new = redis.call('XACK', stream, group, unpack(entries)) == #entries
-  delete_what_all_have(read_groups(), entries, sizes, is_new and group)
+  delete_acknowledged(read_groups(), entries, sizes, is_new and group)
 end
 
 function actions.delete()
@@ -113,7 +116,7 @@ function actions.sweep(from)
   for i, entry in ipairs(entries) do
     ids[i], sizes[i] = entry[1], #entry[2][2]
   end
-  delete_what_all_have(groups, ids, sizes)
+  delete_acknowledged(groups, ids, sizes)
   if #groups == 0 and redis.call('XLEN', stream) == 0 then
     redis.call('DEL', stream)
   end

@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Reads a page of tickets, in the order of submission, from the indexes of one state or of all.
 --
--- Returns 0 if it must be called again first.
+-- Returns the tickets; or 0 if the indexes are still being repaired (see catch_up.lua), and the
+-- script must be called again.
 -- include: shared catch_up
 
 use_retention(ARGV[1])

@@ -28,8 +28,8 @@ local function read_unread()
   return ids_of(reply and reply[1][2] or {})
 end
 
--- A consumer that holds nothing is deleted here, in one step with the look, because deleting it
--- later would discard whatever it had been given in the meantime.
+-- Some of the entries that a consumer holds. If it holds none, it is deleted in this same script,
+-- because deleting it later would discard whatever it had been given in the meantime.
 local function held_by(consumer)
   local held = ids_of(redis.pcall('XPENDING', source, GROUP, '-', '+', MOST_ENTRIES, consumer))
   if #held == 0 then

@@ -5,9 +5,10 @@
 --   queue, entry, origin   where it is, and its first entry
 --   key, token, job        its key, its name in notices, and '' or a job's origin (see jobs.lua)
 --   home, lane             the queue to which it returns, and '' or its tenant
---   postponed, last        how often it has been postponed by now; whether that may not recur
---   wait_ms
---   share                  for a shared entry: its key, its members, its size, this one's position
+--   postponed, last        how often it has been postponed by now; whether its next attempt is last
+--   wait_ms                how long it waits
+--   share                  for a shared entry: its key, how many members it has, its bytes, and
+--                          this member's position
 -- include: shared jobs cohorts postponed
 
 local now = now_ms()
@@ -42,6 +43,7 @@ for i = 1, #ARGV, 2 do
     local due = now + item.wait_ms
     if item.job ~= '' then
       local job = redis.pcall('HMGET', job_key(item.key), 'state', 'entry')
+      -- The request of a job that has ended is due at once, so that a consumer clears it away.
       due = (job.err or is_superseded(job[1], job[2], item.job)) and now or due
       requeue_job(item.key, item.job)
     end

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Publishes model configurations, all at once, so that nobody sees half of an ensemble. Orders are
--- given in the same way.
+-- Publishes model configurations, all at once, so that nobody sees half of an ensemble. Orders to
+-- load or unload models are published by this script too, into a hash of their own.
 --
 -- Returns the name and the former record of each that it has replaced.
 

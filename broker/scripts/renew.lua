@@ -12,8 +12,9 @@ local changed = redis.call('HGET', members, id) ~= record
 if changed then
   redis.call('HSET', members, id, record)
 end
--- A member that is late may have been waiting for Redis, and then so were the others. It leaves
--- the leases that lapsed in the meantime to the next renewal.
+-- A member that renews late may have been waiting out an outage of Redis, as were the others. So
+-- it removes only the leases that had lapsed by half-way through its own previous one. The rest
+-- get until the next renewal.
 local due = tonumber(redis.call('ZSCORE', leases, id))
 local lapsed_by = due and lease_ms > 0 and math.min(now, due - math.floor(lease_ms / 2)) or now
 redis.call('ZADD', leases, whole(now + lease_ms), id)

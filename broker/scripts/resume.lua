@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
--- Returns some of the postponed requests that are due to their queues. Any role may call it.
+-- Moves some of the postponed requests that are due back to their queues. Any role may call it.
 --
--- Returns the ms until the next is due, which is 0 or less if one is already; or nil.
+-- Returns the ms until the next is due, which is 0 or less if one is already; or nil if none waits.
 -- include: shared lanes postponed
 
 local now, bytes_left = now_ms(), 8 * 2 ^ 20

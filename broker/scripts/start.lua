@@ -1,16 +1,16 @@
 #!lua flags=allow-oom
 -- Records that requests are about to run. Only jobs, requests that may have run before, and those
--- of a model with a queue policy need it.
+-- under a queue policy or a tenant's limit need it.
 --
--- ARGV  how often a retried request may start (-1 for no limit); whether this start counts towards
---       that limit (1 or 0), which binds it either way; then for each request:
+-- ARGV  how often a retried request may start (-1 for no limit); 1 if this start uses up one of
+--       those times, or 0 if it is only checked against the limit; then for each request:
 --       queue, entry, request key, its history ('new', 'retried', or 'replayed' if its consumer
 --       found it pending on connecting), and its job_origin if it is a job (see jobs.lua)
 -- Returns for each: 'run'; 'over' if it is finished or another's; 'exhausted'; or the number of
 -- responses that an earlier run published, which this one must not continue.
 -- include: shared jobs
 
-local max_retries, counts, requests = tonumber(ARGV[1]), ARGV[2] == '1', ARGV
+local max_retries, is_attempt, requests = tonumber(ARGV[1]), ARGV[2] == '1', ARGV
 local FIRST_REQUEST, REQUEST_FIELDS = 3, 5
 
 local PROGRESS, NOW = TAG .. ':progress', whole(now_ms())
@@ -32,8 +32,9 @@ local function is_held(queue, entry)
   return entries[entry]
 end
 
--- A first attempt needs no count. A job that is running starts again only from a retried entry,
--- and an entry is delivered once, so a second start from the same one is a repeated call.
+-- Adds this start to a job's `attempts`. A first attempt needs no count: see `count_attempts`.
+-- A running job starts again only from a retried entry, which its field `run` then names. An entry
+-- is delivered once, so a second start from the same one is a repeated call, and is not counted.
 local function count_start(job, queue, entry, history)
   local run = history == 'retried' and queue .. ' ' .. entry
   local is_new_run = run and redis.call('HGET', job_key(job.key), 'run') ~= run
@@ -47,7 +48,7 @@ end
 
 -- Which of a request's retries this start is, from 1.
 local function retry_number(key)
-  if counts then
+  if is_attempt then
     return redis.call('HINCRBY', PROGRESS, 'attempts:' .. key, 1)
   end
   return (tonumber(redis.call('HGET', PROGRESS, 'attempts:' .. key)) or 0) + 1

@@ -2,9 +2,13 @@
 -- Finds the objects of a payload store that nothing needs any more.
 --
 -- TAG:objects has each object's id, scored by when to look at it next. TAG:objects:about has a
--- MessagePack map for each: its `store`, the key of its `job`, its `use`, when it was `born`, and
--- once they are known, the `last` entry of a stream that can refer to it, that it was `idle` at the
--- latest look, and that it is `doomed`.
+-- MessagePack map for each:
+--   store, job  its store's URL, and its job's key
+--   use         'input', or else the reply that its response goes to
+--   born        the millisecond at which it was recorded
+--   last        once its job has ended, the last entry of the reply's stream that can refer to it
+--   idle        nothing needed it at the latest look
+--   doomed      nothing needed it at two looks in a row, so it has been offered for deletion
 -- TAG:objects:letters has the dead letter of each input that is in one.
 --
 -- ARGV  how many objects to look at; then the ids of those that the caller has deleted
@@ -13,6 +17,7 @@
 -- include: shared
 
 local OBJECTS, ABOUT, LETTERS = TAG .. ':objects', TAG .. ':objects:about', TAG .. ':objects:letters'
+-- The bounds of the pause between looks at a needed object; and the time allowed for a deletion.
 local SOONEST_MS, LATEST_MS, DELETION_MS = 1000, 600000, 5000
 -- How far Redis's clock may go back, in a failover between a response's object and its entry.
 local SKEW_MS = 5000

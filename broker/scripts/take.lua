@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Reads queues in their order of priority. What one gives is deducted from those after it,
--- but not from its own twin, which comes next and would starve.
+-- Reads queues in their order of priority. The entries taken from a queue count against the
+-- allowances of those after it, except that of its own twin, which comes next and would starve.
 --
 -- Returns what XREADGROUP would.
 -- include: shared

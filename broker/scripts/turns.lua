@@ -17,6 +17,7 @@ local allowances, ranks, passed_over = unpack(cmsgpack.unpack(ARGV[3]))
 
 -- What one call may spend on dropping runs and lanes that are empty, and on copying requests.
 local drops_left, bytes_left = 1024, 8 * 2 ^ 20
+-- The reply, as XREADGROUP's; and for each `taken` stream, how many entries have been moved there.
 local found, moved = {}, {}
 
 local function read(queue, count)
@@ -25,6 +26,8 @@ local function read(queue, count)
   return reply and #reply[1][2] or 0
 end
 
+-- How far a turn advances a lane's score. The lowest score is served next, so a tenant with twice
+-- the weight gets twice the turns.
 local function turn_length(tenant)
   if not has_weights or tenant == '' then
     return 1
@@ -33,7 +36,7 @@ local function turn_length(tenant)
   return 1 / (own or others or 1)
 end
 
-local function may_go_on()
+local function has_budget()
   return drops_left > 0 and bytes_left > 0
 end
 
@@ -50,7 +53,7 @@ end
 -- until its next turn, so that a tenant gains nothing by sending its requests one at a time.
 local function serve(queue, tenant, turn, undelivered)
   local turns, runs = index_keys(queue)
-  while may_go_on() do
+  while has_budget() do
     local run = oldest_run(runs, tenant)
     local entry = first_waiting(queue, run, undelivered)
     if entry then
@@ -90,7 +93,7 @@ end
 
 local function serve_in_turns(queue, count, undelivered)
   local turns, taken = index_keys(queue), 0
-  while taken < count and may_go_on() do
+  while taken < count and has_budget() do
     local tenant, turn, other = unpack(redis.call('ZRANGE', turns, 0, 1, 'WITHSCORES'))
     if not other then
       return taken + serve_only_lane(queue, tenant or '', turn, count - taken)
@@ -102,6 +105,7 @@ local function serve_in_turns(queue, count, undelivered)
   return taken
 end
 
+-- Takes one entry from each lane that is not `passed_over`, up to `count` in all.
 local function serve_others(queue, count, undelivered)
   local turns, taken, is_passed_over = index_keys(queue), 0, {}
   for _, tenant in ipairs(passed_over) do
@@ -116,6 +120,8 @@ local function serve_others(queue, count, undelivered)
   return taken
 end
 
+-- Takes up to `count` entries, and returns how many. `tail` is the id at which the queue's index
+-- ends, or false if the queue has none, and so is read in order.
 local function take(queue, count, tail)
   if not tail then
     return passed_over and 0 or read(queue, count)
@@ -137,14 +143,15 @@ for i, queue in ipairs(queues) do
   if ranks[i] ~= ranks[i - 1] then
     taken_before_rank = taken
   end
-  if allowances[i] > taken_before_rank and may_go_on() then
+  if allowances[i] > taken_before_rank and has_budget() then
     taken = taken + take(queue, allowances[i] - taken_before_rank, tails[i])
   end
 end
+-- Deliver what has been moved, and put it first in the reply.
 for stream, count in pairs(moved) do
   redis.pcall('XGROUP', 'CREATE', stream, GROUP, '0')
   redis.call('SADD', list_of(stream), stream)
   read(stream, count)
   table.insert(found, 1, table.remove(found))
 end
-return {taken == 0 and not may_go_on() and 2 or redis.call('EXISTS', INDEXED), found}
+return {taken == 0 and not has_budget() and 2 or redis.call('EXISTS', INDEXED), found}

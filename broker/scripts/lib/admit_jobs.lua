@@ -1,7 +1,7 @@
 -- What admit.lua does for a job.
 -- include: jobs
 
--- Whether each job set that this call has met, with a tenant, is another's; and those it has opened.
+-- For this call: whether each '<set>:<tenant>' names another tenant's set; and the sets opened.
 local foreign_sets, opened_sets = {}, {}
 
 -- Why a job is not to be stored, if it is not: the digest of the one that exists, or a few words.

@@ -3,8 +3,8 @@
 
 local MOST_CALLBACKS, MOST_DROPPED = 1000000, 128
 -- Most callbacks take under 1 kB, and one with the longest URL and error takes about 4.
-local MAXMEMORY_BYTES_A_CALLBACK = 8192
--- Only its record says in which indexes a callback is, so it is dropped before that expires.
+local MAXMEMORY_BYTES_PER_CALLBACK = 8192
+-- Only a callback's record says which indexes have it, so it is dropped before the record expires.
 local DROPPED_EARLY_MS = 60000
 
 local function drop_callback(status, id, now)
@@ -30,7 +30,7 @@ local function drop_excess_callbacks(read_maxmemory)
   end
   local maxmemory, most = read_maxmemory() or 0, MOST_CALLBACKS
   if maxmemory > 0 then
-    most = math.min(most, math.floor(maxmemory / MAXMEMORY_BYTES_A_CALLBACK))
+    most = math.min(most, math.floor(maxmemory / MAXMEMORY_BYTES_PER_CALLBACK))
   end
   local now, left = now_ms(), MOST_DROPPED
   local excess = redis.call('ZCARD', failed) + redis.call('ZCARD', waiting) - most

@@ -1,10 +1,11 @@
--- The scripts of release 0.1.0 start and end jobs without a thought for the indexes. These functions
+-- The scripts of release 0.1.0 start and end jobs without updating the indexes. These functions
 -- compare the indexes of unfinished jobs with the records, and do what such a script has left undone.
 -- include: jobs
 
+-- How many tickets of an index are checked: first the oldest, and then a short or a long stretch.
 local FIRST_LOOK, SHORT_LOOK, LONG_LOOK = 16, 32, 128
 
--- Returns whether the ticket was in the wrong index.
+-- Moves a ticket to the index of its job's real state. Returns whether it was in the wrong one.
 local function catch_up_with(ticket, indexed_as)
   local key, submitted = read_ticket(ticket)
   local record = job_key(key)
@@ -27,8 +28,9 @@ local function catch_up_with(ticket, indexed_as)
   return true
 end
 
--- Looks at some tickets after this score. Returns how many were wrong, and the score to go on from.
-local function look_after(index, state, after, count)
+-- Repairs up to `count` tickets after this score. Returns how many were wrong, and the score to go
+-- on from, or nil at the end of the index.
+local function repair_tickets_after(index, state, after, count)
   local tickets = redis.call('ZRANGE', index, '(' .. after, '+inf', 'BYSCORE', 'LIMIT', 0, count)
   local wrong = 0
   for _, ticket in ipairs(tickets) do
@@ -38,17 +40,19 @@ local function look_after(index, state, after, count)
   return wrong, tickets[count] and select(2, read_ticket(tickets[count]))
 end
 
--- Looks at the oldest jobs, which are the likeliest to have run, and at the next few of a round
--- through all. Returns whether it found so much that the caller had better look again.
+-- Checks the oldest jobs, which are the likeliest to have run. Then checks `round_step` more, from
+-- where the last call stopped; or if any was wrong, a long stretch right after the oldest.
+-- Returns whether so many were wrong that the caller should call again.
 local function catch_up(set, round_step)
   local is_behind = false
   for _, state in ipairs({'running', 'queued'}) do
     local index = index_key(state, false, set)
-    local wrong, after = look_after(index, state, 0, FIRST_LOOK)
+    local wrong, after = repair_tickets_after(index, state, 0, FIRST_LOOK)
     if after then
       local round = index .. ':round'
       local from = wrong == 0 and redis.call('GET', round) or after
-      local more, next_after = look_after(index, state, from, wrong == 0 and round_step or LONG_LOOK)
+      local more, next_after = repair_tickets_after(
+        index, state, from, wrong == 0 and round_step or LONG_LOOK)
       wrong = wrong + more
       if next_after then
         redis.call('SET', round, next_after, 'EX', 10)

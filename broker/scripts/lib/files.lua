@@ -32,7 +32,7 @@ local function add_to_indexes(kind, id, tenant)
   end
 end
 
--- How many a tenant has, and their bytes. Takes those that are gone out of the indexes.
+-- How many files or batches a tenant has, and their bytes. Removes expired ones from the indexes.
 local function measure(kind, tenant)
   local own, all = indexes(kind, tenant)
   local count, bytes = 0, 0

@@ -17,8 +17,8 @@ local KEPT_BYTES = KEPT .. ':bytes'
 local LASTING = TAG .. ':lasting'
 -- Job sets' names, scored by the millisecond at which each next needs tending.
 local SETS = TAG .. ':sets'
-local MOST_VALUES = 2000  -- Lua unpacks under 8,000.
-local TICKETS_AN_EXPIRY = 64
+local MOST_VALUES = 2000  -- In one command. Lua's `unpack` fails at 8,000.
+local TICKETS_PER_EXPIRY = 64
 
 local function job_key(key)
   return TAG .. ':job:' .. key
@@ -33,7 +33,7 @@ local function is_finished(state)
 end
 
 local latest_us
--- A microsecond that no other event has: a script spends longer than that on each.
+-- A unique time in microseconds. Counting up cannot outrun the clock: each job takes longer.
 local function next_moment()
   latest_us = latest_us and latest_us + 1 or now_us()
   return latest_us
@@ -83,7 +83,7 @@ local function append(lists, name, first, second)
   end
 end
 
-local function in_pieces(command, key, values)
+local function call_in_chunks(command, key, values)
   local count = 0
   for first = 1, #values, MOST_VALUES do
     local last = math.min(#values, first + MOST_VALUES - 1)
@@ -110,7 +110,7 @@ local function expire_with_last_job(states)
   end
 end
 
--- Nobody can foretell when a job set will expire, so while there is any, the indexes do not.
+-- A job set's expiry is not known in advance, so while there is any set, indexes do not expire.
 local function suspend_index_expiry(states)
   for index in pairs(states) do
     if redis.call('EXISTS', index) == 1 then
@@ -144,7 +144,7 @@ end
 local function write_changes(found, tenant, set, finished)
   local function write(command, state, values, sign)
     local index = index_key(state, tenant, set)
-    local count = in_pieces(command, index, values)
+    local count = call_in_chunks(command, index, values)
     if set and count > 0 then
       redis.call('HINCRBY', set_key(set), state, sign * count)
     elseif not set and is_finished(state) then
@@ -174,14 +174,14 @@ local function save_indexes()
     if found.set then
       write_changes(found, false, found.set, finished)
       for command, values in pairs(found.results) do
-        in_pieces(command, set_key(found.set) .. ':results', values)
+        call_in_chunks(command, set_key(found.set) .. ':results', values)
       end
       changed_sets[found.set] = true
     end
   end
   for due_ms, tickets in pairs(expiring) do
-    for first = 1, #tickets, TICKETS_AN_EXPIRY do
-      local last = math.min(#tickets, first + TICKETS_AN_EXPIRY - 1)
+    for first = 1, #tickets, TICKETS_PER_EXPIRY do
+      local last = math.min(#tickets, first + TICKETS_PER_EXPIRY - 1)
       redis.call('ZADD', EXPIRIES, whole(due_ms), table.concat(tickets, ' ', first, last))
     end
   end

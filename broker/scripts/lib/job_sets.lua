@@ -3,13 +3,14 @@
 -- include: retention callbacks
 
 local MOST_EXPIRED = 256
--- Deleting so many of a stream's responses takes about as long as deleting one job.
-local RESPONSES_A_JOB = 100
+-- Deleting this many of a stream's responses takes about as long as deleting one job.
+local RESPONSES_PER_JOB = 100
 local EXPIRED_COUNTS = {'expired:succeeded', 'expired:failed', 'expired:cancelled'}
 
 -- The words for the model's job events: see `announce_jobs`.
 local news = {}
 
+-- Whether the set is another tenant's.
 local function is_foreign(name, tenant)
   local owner = redis.call('HGET', set_key(name), 'tenant')
   return owner and owner ~= (tenant or '')
@@ -122,7 +123,7 @@ local function tend_set(name)
     elseif not kept then
       expire_from_set(ticket, state)
     end
-    used, swept = used + 1 + math.floor((count or 0) / RESPONSES_A_JOB), found[i + 1]
+    used, swept = used + 1 + math.floor((count or 0) / RESPONSES_PER_JOB), found[i + 1]
     if used >= MOST_EXPIRED then
       break
     end

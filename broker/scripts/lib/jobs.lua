@@ -1,4 +1,4 @@
--- A job's life, from its record's point of view. A script that changes any job calls
+-- Reads jobs' records and changes their states. A script that changes any job calls
 -- `save_changes` last.
 -- include: job_sets
 
@@ -33,7 +33,7 @@ local function read_job(key)
   return not f.err and {key = key, state = f[1], entry = f[2], submitted = f[3]} or nil, record
 end
 
--- How often a job has started. Its record says so only once that is not told by `started`.
+-- How often a job has started. A first start sets only `started`, and no `attempts`.
 local function count_attempts(key)
   local attempts, started = unpack(redis.call('HMGET', job_key(key), 'attempts', 'started'))
   return tonumber(attempts) or started and 1 or 0
@@ -56,7 +56,7 @@ local function refile(job, state)
   end
   local found = changes_for(job.tenant, job.set)
   local ticket = ticket_of(job.key, job.submitted, job.tenant, job.set)
-  -- Its record does not tell where it is, since an older worker changes only the record.
+  -- The record may not say which index has the ticket, since 0.1.0 changes only the record.
   append(found.removed, state == 'running' and ONLY_QUEUED or UNFINISHED, ticket)
   append(found.added, state, job.submitted, ticket)
   return ticket
@@ -72,7 +72,7 @@ local function requeue_job(key, origin)
   end
 end
 
-local function call_back(job, state, response)
+local function queue_job_callback(job, state, response)
   local data = {
     id = redis.call('HGET', job_key(job.key), 'id'), status = state, tenant = job.tenant or nil,
     attempts = count_attempts(job.key)}
@@ -108,7 +108,7 @@ local function file_ending(job, record, state, finished, response, request, trac
     end
   end
   if job.callback then
-    call_back(job, state, response)
+    queue_job_callback(job, state, response)
   end
 end
 
@@ -119,7 +119,7 @@ end
 
 local has_deadlines
 
--- Returns whether the response went to a stream, where the caller must count it as load.
+-- Stores a job's response and new state. Returns true if it went to a stream, and so adds load.
 local function store_response(job, reply, state, index, payload, request, traceback)
   local record, is_in_stream = job_key(job.key), false
   local field, value, count = '0', payload, '1'
@@ -152,7 +152,7 @@ local function store_response(job, reply, state, index, payload, request, traceb
 end
 
 -- What one script may spend on the requests of the jobs that it aborts.
-local MOST_BYTES_COPIED, BYTES_FREED_A_BYTE_COPIED = 2 ^ 20, 64
+local MOST_BYTES_COPIED, BYTES_FREED_PER_BYTE_COPIED = 2 ^ 20, 64
 
 -- An unfinished job's request: in its first entry, or where its record says that it has `moved`.
 local function find_request(job, queue, size, moved)
@@ -184,7 +184,7 @@ local function abort_job(key, state, code, message)
   local reason = state == 'cancelled' and 'CANCELED' or 'REJECTED'
   local counter = version and 'v' .. version .. ':failures:' .. reason
   withdraw(key, key .. '@' .. (job.entry or ''), queue or '', job.entry, size, counter)
-  return #(request or '') + (size or 0) / BYTES_FREED_A_BYTE_COPIED
+  return #(request or '') + (size or 0) / BYTES_FREED_PER_BYTE_COPIED
 end
 
 -- Deletes a finished job with all that refers to it.

@@ -5,8 +5,8 @@
 -- A lane is one tenant's entries in one queue, and a run is a range of ids that are all in one
 -- lane. Entries that no script has put in a lane make up the lane ''.
 
--- For each queue with an index: the id from which on it has no runs, and under '<queue> clock',
--- the turn that was last taken.
+-- A hash. For each queue with an index: its tail, which is the id at which its runs end; and under
+-- '<queue> clock', the turn that was last taken.
 local INDEXED = TAG .. ':lanes'
 -- The stream of the entries that consumers have taken out of order.
 local TAKEN = TAG .. ':queue:taken'

@@ -1,6 +1,6 @@
 -- Every script starts with this. While a cluster moves a slot, its keys are on two nodes, and a
--- script would fail half-way, at the first that is elsewhere. Just then, so does reading a key
--- that never exists.
+-- script would fail half-way, at the first that is elsewhere. Reading a key that never exists
+-- fails in the same way, so this probe stops the script before it has written anything.
 if KEYS[1] then
   local probe = redis.pcall('EXISTS', KEYS[1] .. ':')
   if type(probe) == 'table' then

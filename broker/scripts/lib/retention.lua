@@ -71,7 +71,7 @@ local function keep_failure(key, ticket, set, request, traceback, response_bytes
   end
   redis.call('ZADD', KEPT, whole(now_ms() + failed_ttl_ms), kept_ticket(ticket, whole(bytes)))
   redis.call('HINCRBY', KEPT_BYTES, 'total', whole(bytes))
-  -- The default of a caller that does not know the model's configuration must evict nothing.
+  -- A caller with no configuration has only the default limit, which must not replace the model's.
   if not (is_assumed and redis.call('HEXISTS', KEPT_BYTES, 'limit') == 1) then
     redis.call('HSET', KEPT_BYTES, 'limit', failed_max_bytes)
   end

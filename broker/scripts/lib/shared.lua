@@ -12,7 +12,7 @@ local function is_stored(queue)
   return string.sub(queue, 1, #STORED) == STORED
 end
 
--- Where a request goes that is in `source` and bound for `queue`.
+-- `queue`, or its twin if `source` is a twin: where a request that moves from `source` must go.
 local function on_side_of(source, queue)
   if is_stored(source) and not is_stored(queue) then
     return STORED .. string.sub(queue, #TAG + #':queue' + 1)
@@ -20,6 +20,7 @@ local function on_side_of(source, queue)
   return queue
 end
 
+-- The set that lists this queue.
 local function list_of(queue)
   return is_stored(queue) and STORED_QUEUES or QUEUES
 end
@@ -33,6 +34,7 @@ local function now_ms()
   return math.floor(now_us() / 1000)
 end
 
+-- Lua would write a large number with an exponent.
 local function whole(number)
   return string.format('%d', number)
 end
@@ -51,7 +53,7 @@ local function is_pending(queue, entry)
   return redis.pcall('XPENDING', queue, GROUP, entry, entry, 1)[1] ~= nil
 end
 
--- Further arguments are fields and their values, which the entry's next move leaves behind.
+-- Appends the `fields` that a move keeps. Further arguments are fields for this entry only.
 local function append_entry(queue, fields, ...)
   local flat = {...}
   for _, name in ipairs({
@@ -74,7 +76,7 @@ local function add_load(requests, bytes)
   end
 end
 
--- For models with a queue policy, and tenants with a limit. Returns whether the request was still waiting.
+-- Stops counting a request against a policy's or a tenant's limit. Returns whether it was counted.
 local function stop_waiting(key)
   local place = redis.call('HGET', LOAD, 'request:' .. key)
   if place then
