@@ -24,10 +24,10 @@ from .rows import Arrays, CannotRun, Record, Source
 from .values import from_array, row_inputs
 
 _BLOCK_BYTES = 2**22
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
 
 
-class _Stored:
+class _StoredArray:
     """An array in a .npy file, or in one member of a .npz."""
 
     def __init__(self, path: Readable, member: str | None) -> None:
@@ -35,12 +35,14 @@ class _Stored:
         with self._open() as file:
             version, _ = npy.read_magic(file)
             read = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
-            self.shape, self._by_column, self.dtype = read(file)
-            self._start = file.tell()
-        if version == 3 and self.dtype.names:  # It is version 2 in UTF-8, in place of Latin-1.
+            self.shape, self._is_fortran_order, self.dtype = read(file)
+            self._data_offset = file.tell()
+        if version == 3 and self.dtype.names:
+            # Version 3's header is version 2's in UTF-8, so the names were misread as Latin-1.
             self.dtype.names = tuple(name.encode("latin-1").decode() for name in self.dtype.names)
 
     def check(self) -> None:
+        """Raises `ValueError` if the array cannot be read as rows."""
         what = repr(self._member.removesuffix(".npy")) if self._member else "the array"
         if self.dtype.hasobject:
             raise ValueError(f"{what} holds pickled objects; save it as numbers or with dtype=str")
@@ -48,7 +50,7 @@ class _Stored:
             raise ValueError(f"{what} is a single value, with no rows")
         if self._member is None:
             with self._open() as file:
-                file.seek(self._start + math.prod(self.shape) * self.dtype.itemsize)
+                file.seek(self._data_offset + math.prod(self.shape) * self.dtype.itemsize)
                 if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
                     raise ValueError("it holds more than one array; concatenate them and save that")
 
@@ -58,24 +60,25 @@ class _Stored:
         step = max(1, _BLOCK_BYTES // max(1, item_bytes * items))
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(self._open())
-            # A seek reads an archive again from its start, and costs a request in a bucket.
-            if self._by_column and (self._member or not isinstance(self._path, Path)):
+            # Fortran order needs a seek for each column, so work on a local copy: a seek reads an
+            # archive again from its start, and costs a request in a bucket.
+            if self._is_fortran_order and (self._member or not isinstance(self._path, Path)):
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(file, copy)
                 file = copy
-            file.seek(self._start)
+            file.seek(self._data_offset)
             for first in range(0, count, step):
                 rows = min(step, count - first)
-                if self._by_column:
+                if self._is_fortran_order:
                     data = bytearray()
                     for column in range(items):
-                        file.seek(self._start + (column * count + first) * item_bytes)
+                        file.seek(self._data_offset + (column * count + first) * item_bytes)
                         data += file.read(rows * item_bytes)
                 else:
                     data = bytearray(file.read(rows * items * item_bytes))
                 if len(data) < rows * items * item_bytes:
                     raise CannotRun(f"{self._path} is cut short: it should have {count:,} rows")
-                order: Literal["F", "C"] = "F" if self._by_column else "C"
+                order: Literal["F", "C"] = "F" if self._is_fortran_order else "C"
                 yield from np.ndarray((rows, *row_shape), self.dtype, data, order=order)
 
     @contextlib.contextmanager
@@ -87,14 +90,14 @@ class _Stored:
                 else:
                     with zipfile.ZipFile(file) as archive, archive.open(self._member) as member:
                         yield member
-        except _DAMAGE as error:
+        except _ARCHIVE_ERRORS as error:
             raise CannotRun(f"{self._path} is damaged: {error}") from None
 
 
 class _ArrayColumn(NamedTuple):
     """An array, or one of its named fields."""
 
-    array: _Stored
+    array: _StoredArray
     field: str | None = None
 
     @property
@@ -159,17 +162,19 @@ def _as_python(array: Array) -> Any:
 
 
 def _members(path: Readable) -> dict[str, _ArrayColumn]:
+    """A column for each array in a .npz."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
-    except _DAMAGE as error:
+    except _ARCHIVE_ERRORS as error:
         raise ValueError(f"it is not a .npz: {error}") from None
-    return {name.removesuffix(".npy"): _ArrayColumn(_Stored(path, name)) for name in members}
+    return {name.removesuffix(".npy"): _ArrayColumn(_StoredArray(path, name)) for name in members}
 
 
 def _fields(path: Readable) -> dict[str, _ArrayColumn]:
+    """A column for each field of a structured .npy. A plain array is one column, named ""."""
     try:
-        whole = _Stored(path, None)
+        whole = _StoredArray(path, None)
     except ValueError as error:
         raise ValueError(f"it is not a .npy: {error}") from None
     return {name: _ArrayColumn(whole, name) for name in whole.dtype.names or [""]}

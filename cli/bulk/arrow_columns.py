@@ -16,7 +16,7 @@ from ...core.datatypes import BF16, BYTES, numpy_dtype
 from ...core.shapes import ANY, Shape
 from ...core.tensor import Array, Tensor, join, to_array, zeros
 
-#: Parquet has no BF16, and few of its readers know FP16.
+#: Datatypes that are written as FP32: Parquet has no BF16, and few of its readers know FP16.
 _WIDENED = ("FP16", BF16)
 
 
@@ -24,7 +24,10 @@ class OutputColumn:
     """One output's type, which `survey` learns from every row before `array` makes the first."""
 
     def __init__(self, spec: TensorSpec, *, may_be_scalar: bool) -> None:
-        self._datatype, self._may_be_scalar, self._is_text = spec.datatype, may_be_scalar, True
+        self._datatype = spec.datatype
+        self._may_be_scalar = may_be_scalar
+        #: Whether every BYTES element so far is UTF-8. If not, the column is binary.
+        self._is_text = True
         #: Each size that all rows share, or else `ANY`. As declared, until a row has the output.
         self._dims: Shape = tuple(spec.dims)
         self._last_shape: Shape | None = None
@@ -48,7 +51,7 @@ class OutputColumn:
         return kind
 
     def survey(self, tensor: Sequence[Any] | None) -> None:
-        """Of a row that succeeded. None if the model left this output out."""
+        """Fits the type to a successful row's tensor, which is None if the model left it out."""
         if tensor is None:
             self._is_sometimes_absent = True
             return
@@ -84,6 +87,7 @@ class OutputColumn:
         if valid is not None and rank and pa.types.is_floating(self._element_type):
             flat[~valid], valid = np.nan, None
         array = self._elements(flat, valid)
+        # Wrap the flat elements in one level of lists after another, from the innermost out.
         for depth in reversed(range(rank)):
             lengths = shapes[:, depth].repeat(shapes[:, :depth].prod(axis=1))
             buffers = [None]
@@ -99,7 +103,8 @@ class OutputColumn:
         if self._may_be_scalar and all(size == 1 for size in self._dims):
             return ()
         levels = tuple(size or ANY for size in self._dims)
-        # Only a list of any size can be null, and with no error beside it NaN would be a result.
+        # An output that the model left out must be null, since NaN with no error beside it would
+        # pass for a result. Only a list of variable size can be null.
         return (ANY, *levels[1:]) if levels and self._is_sometimes_absent else levels
 
     @property
@@ -134,7 +139,7 @@ def text_array(texts: Sequence[str | None]) -> Any:
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
-    """With leading ones added or dropped."""
+    """The shape with leading dimensions added (of size 1) or dropped, so that it has this rank."""
     return shape if len(shape) == rank else ((1,) * rank + shape)[len(shape) :]
 
 

@@ -28,11 +28,13 @@ class ArrowBlock:
         notation: Notation,
     ) -> None:
         """`arrays` has each input's columns."""
-        self._specs, self._convert = specs, functools.partial(_from_arrow, notation=notation)
+        self._specs = specs
+        self._convert = functools.partial(_from_arrow, notation=notation)
         self._cells = {
             name: [_cells(a, specs[name]) for a in group] for name, group in arrays.items()
         }
-        #: The inputs whose rows are all sound and alike. The others are converted row by row.
+        #: The inputs that could be converted for the whole batch at once. The others stay in
+        #: `_cells` and are converted row by row, so that a bad value fails only its own row.
         self._whole: Arrays = {}
         for name, columns in list(self._cells.items()):
             if specs[name].datatype != BYTES and all(type(c) is np.ndarray for c in columns):
@@ -52,7 +54,7 @@ class ArrowBlock:
 
 
 def as_python(array: Any) -> list[Any]:
-    """Times become text, since Python's own stop at microseconds."""
+    """An Arrow array as a list. Times become text, since Python's own stop at microseconds."""
     if isinstance(array.type, pa.FixedShapeTensorType):
         rows = as_python(array.storage)
         return [row and _tensors(np.array([row], object), array.type)[0].tolist() for row in rows]
@@ -101,7 +103,10 @@ def _cells(array: Any, spec: TensorSpec) -> Any:
 
 
 def _fitted_tensors(array: Any, dims: Sequence[int]) -> Any:
-    """Tensors that are not permuted may fill a flat input, or gain or lose dimensions of 1."""
+    """Reshapes a column of fixed-shape tensors towards an input's `dims`, where that is safe.
+
+    Tensors that are not permuted may fill a flat input, or gain or lose dimensions of 1.
+    """
     kind = array.type
     if kind.permutation and kind.permutation != sorted(kind.permutation):
         return array
@@ -115,7 +120,10 @@ def _fitted_tensors(array: Any, dims: Sequence[int]) -> Any:
 
 
 def _numbers(array: Any) -> Array | list[Any] | None:
-    """None unless the values are numbers, or lists of them, with no nulls."""
+    """A column as one numpy array, or as a list of arrays if its rows differ in length.
+
+    None unless the values are numbers, or lists of them, with no nulls.
+    """
     kind = array.type
     if array.null_count or not len(array):
         return None
@@ -141,13 +149,13 @@ def _numbers(array: Any) -> Array | list[Any] | None:
 
 
 def _tensors(rows: Array, kind: Any) -> Array:
-    """Each row is flat. The type has the shape as stored, and the order of dimensions as meant."""
+    """Gives flat rows the shape of the tensor type `kind`, then applies its permutation."""
     order = kind.permutation or range(len(kind.shape))
     return rows.reshape(len(rows), *kind.shape).transpose(0, *(at + 1 for at in order))
 
 
 def _view(array: Any) -> Array:
-    """`to_numpy` would import pandas, which takes longer than many a run."""
+    """Numbers as a numpy view. `to_numpy` would import pandas, which outlasts many a run."""
     kind = array.type
     letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
     dtype = np.dtype(f"<{letter}{kind.byte_width}")

@@ -12,7 +12,7 @@ from .rows import CannotRun
 
 #: For each input that the file has, the positions of its columns.
 Positions: TypeAlias = dict[str, list[int]]
-#: The same, with each column's title.
+#: For each input that the file has, the titles of its columns.
 Titles: TypeAlias = dict[str, list[str]]
 
 
@@ -26,6 +26,7 @@ class Columns:
     def __init__(self, config: ModelConfig, words: Sequence[str], keep: Sequence[str] = ()) -> None:
         """`words` are the values of `--input`, and `keep` those of `--keep`."""
         self.config, self.specs = config, config.inputs
+        #: For each input that `--input` names, the text after its "=", which may be empty.
         self.asked: dict[str, str] = {}
         for word in words:
             name, _, columns = word.partition("=")
@@ -37,15 +38,16 @@ class Columns:
             self.asked[name] = columns
         #: For each name in the output, the column that it copies.
         self.kept: dict[str, str] = {}
-        for word in (
-            word.strip() for words in csv.reader("\n".join(keep).splitlines()) for word in words
-        ):
+        # Parsed as CSV, so that a column whose name has a comma can be given in quotes.
+        keep_lists = csv.reader("\n".join(keep).splitlines())
+        for word in (item.strip() for items in keep_lists for item in items):
             name, _, column = word.partition("=")
             if not name or name in self.kept:
                 raise CannotRun(f"--keep: {brief(name)} is {'given twice' if name else 'no name'}")
             self.kept[name] = column or name
         wanted = [self.asked.get(name) or name for name in self.specs]
-        #: The wanted columns that may be members of another, each with the steps that lead to it.
+        #: The wanted columns that may be paths into nested values, each with its steps: "a.b[0]"
+        #: has the steps a, b and 0. ".." marks a range of columns, not a path.
         self.nested = {
             path: steps
             for path in [*",".join(wanted).split(","), *self.kept.values()]
@@ -53,7 +55,7 @@ class Columns:
         }
 
     def match(self, header: Sequence[str]) -> Positions:
-        """Raises `ValueError`."""
+        """Finds each input's columns. An optional input may have none. Raises `ValueError`."""
         positions = {}
         for name, spec in self.specs.items():
             try:
@@ -68,14 +70,17 @@ class Columns:
         return positions
 
     def match_kept(self, header: Sequence[str]) -> list[int]:
-        """Raises `ValueError`."""
+        """The position of each column of `--keep`. Raises `ValueError`."""
         try:
             return [find_column(column, header) for column in self.kept.values()]
         except ValueError as error:
             raise ValueError(f"--keep: {error}") from None
 
     def check_same(self, found: Titles, first: Titles, place: str) -> None:
-        """A range must cover the columns that it did at `place`. Raises `ValueError`."""
+        """Raises `ValueError` unless each `--input` selects the same columns as it did at `place`.
+
+        A range such as a..c may cover other columns in another file, or in another JSON object.
+        """
         for name, wanted in self.asked.items():
             if list(map(folded, found[name])) != list(map(folded, first[name])):
                 raise ValueError(
@@ -134,6 +139,7 @@ def _select(wanted: str, header: Sequence[str]) -> list[int]:
 
 
 def find_column(name: str, header: Sequence[str]) -> int:
+    """The position of the title `name`, or failing that, of one that is equal once `folded`."""
     found = [at for at, title in enumerate(header) if title == name]
     found = found or [at for at, title in enumerate(header) if folded(title) == folded(name)]
     if not found:
@@ -145,4 +151,5 @@ def find_column(name: str, header: Sequence[str]) -> int:
 
 
 def folded(title: str) -> str:
+    """A title for loose matching: case, spaces, "_", "-" and Unicode variants do not count."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", title).casefold())

@@ -25,6 +25,7 @@ from .sender import Sender
 from .sources import Folder, ReadOptions, open_source
 from .watch import Watch
 
+#: The exit status of a run that finished, but in which some rows failed.
 ROWS_FAILED = 3
 
 
@@ -64,7 +65,8 @@ def run_bulk(run: BulkRun) -> int:
 
 def _carry_out(run: BulkRun, report: ProgressReport) -> int:
     """Opens the input and the output, sends the rows that the output lacks, and finishes it."""
-    patience, kind = Patience(run.patience_s, report.say), output_format(run.out)
+    patience = Patience(run.patience_s, report.say)
+    kind = output_format(run.out)
     origin = find_origin(run.file, patience)
     destination = _destination(run.out, origin, kind, patience)
     watch = Watch(run.address, run.model, run.version)
@@ -128,8 +130,12 @@ async def _send_all(
     run: BulkRun, watch: Watch, waiting: Iterator[RowParcel], writer: Writer, report: ProgressReport
 ) -> None:
     """Raises `Stopped` at a signal, or if the model changes, or it or Redis is gone too long."""
-    options = {"outputs": run.outputs or None, "version": run.version, "priority": run.priority}
-    options |= {"tenant": run.tenant}
+    options = {
+        "outputs": run.outputs or None,
+        "version": run.version,
+        "priority": run.priority,
+        "tenant": run.tenant,
+    }
     async with AsyncClient(run.address.url) as client:
         sender = Sender(client, watch, options, report.say_once)
 
@@ -146,6 +152,7 @@ async def _send_all(
         for task in others:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        # Raises what ended the run. If several tasks ended together, the first in `tasks` counts.
         next(task for task in tasks if task in done).result()
 
 
@@ -172,6 +179,7 @@ def _destination(out: str, origin: Origin, kind: OutputFormat, patience: Patienc
 
 
 def _check_names(config: ModelConfig, contents: Contents, kind: OutputFormat, out: str) -> None:
+    """Refuses an output or a kept column whose name the output file has another use for."""
     reserved = [name for name in kind.reserved if name != "file" or contents.names_files]
     for name in contents.outputs:
         if name in reserved:
@@ -199,13 +207,14 @@ def _check_model(config: ModelConfig, run: BulkRun) -> None:
         if name not in config.outputs:
             hint = suggest(name, config.outputs)
             raise CannotRun(f"--output: {config} has no output {brief(name)}; {hint}")
-    shares = not config.decoupled and all(spec.batched for spec in config.inputs.values())
-    most = max(1, config.max_batch_size) if shares else 1
+    can_stack_rows = not config.decoupled and all(spec.batched for spec in config.inputs.values())
+    most = max(1, config.max_batch_size) if can_stack_rows else 1
     if run.rows_per_request > most:
         raise CannotRun(f"--rows-per-request can be at most {most} for {config}")
 
 
 def _conclude(report: ProgressReport, out: Destination, tally: Tally, before: int) -> int:
+    """Prints the last line and returns the exit status. Earlier runs wrote `before` rows."""
     state = "was complete already" if before and before == tally.rows else "is complete"
     failed = f", of which {tally.failed:,} failed" if tally.failed else ""
     report.say(f"{out} {state}: {tally.rows:,} row{'s' * (tally.rows != 1)}{failed}")

@@ -7,7 +7,8 @@ from typing import IO, BinaryIO, Literal, cast
 
 from ...repository.text_files import Readable
 
-#: Data is taken for a bomb only if it passes both. Real tables expand by 3 to 30 times.
+#: Data is refused as a decompression bomb only if it expands by more than this ratio, and also to
+#: more than `_FREE_BYTES`. Real tables expand by 3 to 30 times.
 MAX_RATIO = 200
 _FREE_BYTES = 64 * 2**20
 _CHUNK_BYTES = 2**20
@@ -30,7 +31,7 @@ def check_expansion(stream: IO[bytes], stored_bytes: int, so_far: int = 0) -> in
 
 
 def expanded(path: Readable) -> Readable:
-    """The file itself, unless its first bytes say that it is gzipped. Raises `ValueError`."""
+    """The file, decompressed as it is read if it starts as gzip does. Raises `ValueError`."""
     with path.open("rb") as file:
         if file.read(2) != b"\x1f\x8b":
             return path

@@ -13,6 +13,7 @@ from ...repository.text_files import (
 from .compression import expanded
 from .rows import CannotRun, Record
 
+#: The first bytes of binary formats, each with what an error calls it.
 _NOT_TEXT = {
     b"PK\3\4": "a ZIP file or a workbook",
     b"\x1f\x8b": "gzipped twice",
@@ -35,7 +36,8 @@ class TextFile:
         try:
             with open_text(path, self.encoding) as text:
                 text.read(1)
-        except UnicodeError:  # Bytes that do not decode are only marked, so this is the cause.
+        except UnicodeError:
+            # `open_text` tolerates bad bytes, so this is UTF-16 or UTF-32 with no byte order mark.
             name = codecs.lookup(self.encoding).name
             raise ValueError(
                 f"it has no byte order mark; give --encoding {name}-le or {name}-be"
@@ -50,7 +52,7 @@ class TextFile:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise CannotRun(f"{self.path}: line {number} is longer than a request may be")
-                # Files that were joined have a mark at each seam, and DOS ends one with Ctrl-Z.
+                # Concatenated files have a byte order mark at each seam; DOS ends one with Ctrl-Z.
                 yield number, line.lstrip("\ufeff").removesuffix("\x1a")
 
     def filled_lines(self) -> Iterator[Record]:

@@ -18,8 +18,10 @@ from .rows import WAY_OUT, CannotRun
 
 #: A record is padded to this, so that one write replaces it whole.
 _RECORD_BYTES = 512
-#: The end of a .npz or of a Parquet file is an index of all that it holds.
+#: How much of an output's end is hashed for its stamp. That is enough to tell outputs apart, since
+#: a .npz or a Parquet file ends with an index of all that it holds.
 _TAIL_BYTES = 2**16
+#: A journal's new bytes go to the bucket once there are this many, or after `_PIECE_AGE_S`.
 _PIECE_BYTES = 8 * 2**20
 _PIECE_AGE_S = 2.0
 
@@ -40,7 +42,7 @@ class Destination(Protocol):
     def write_record(self, text: str) -> None: ...
 
     def stamp(self) -> str | None:
-        """What tells this output from any other. None if there is none."""
+        """A fingerprint of the output as it is now. None if the output does not exist."""
 
     def has_journal(self) -> bool: ...
 
@@ -50,7 +52,8 @@ class Destination(Protocol):
     def save(self, *, now: bool = False) -> None:
         """Saves the journal, now or soon, so that it outlives a kill. Call it only between rows."""
 
-    def open_draft(self) -> contextlib.AbstractContextManager[BinaryIO]: ...
+    def open_draft(self) -> contextlib.AbstractContextManager[BinaryIO]:
+        """A temporary file in which to assemble the output, for `publish`."""
 
     def publish(self, file: BinaryIO) -> None:
         """Makes the draft or the journal the output, all at once."""
@@ -67,7 +70,9 @@ class LocalDestination:
             raise CannotRun(f"-o {path}: there is no folder {path.parent}")
         if path.is_dir():
             raise CannotRun(f"-o {path}: it is a folder")
-        self.path, self.grows, self._stack = path, grows, contextlib.ExitStack()
+        self.path = path
+        self.grows = grows
+        self._stack = contextlib.ExitStack()
         self._journal_path = path if grows else path.with_name(f"{path.name}.partial")
         self._record_path = path.with_name(f".{path.name}.run")
         self._draft_path = path.with_name(f".{path.name}.draft")
@@ -77,12 +82,12 @@ class LocalDestination:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """The record is also the lock."""
+        """Locks the record's file, and creates it if need be."""
         with self._stack:
-            self._record = os.open(self._record_path, os.O_RDWR | os.O_CREAT, 0o666)
-            self._stack.callback(os.close, self._record)
+            self._record_fd = os.open(self._record_path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._stack.callback(os.close, self._record_fd)
             try:
-                fcntl.flock(self._record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._record_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CannotRun(f"another run is writing {self}") from None
             yield
@@ -91,8 +96,9 @@ class LocalDestination:
         return self._record_path.read_text(errors="replace") if self._record_path.exists() else None
 
     def write_record(self, text: str) -> None:
-        os.truncate(self._record, os.pwrite(self._record, text.ljust(_RECORD_BYTES).encode(), 0))
-        os.fsync(self._record)
+        written = os.pwrite(self._record_fd, text.ljust(_RECORD_BYTES).encode(), 0)
+        os.truncate(self._record_fd, written)
+        os.fsync(self._record_fd)
 
     def stamp(self) -> str | None:
         if not self.path.exists():
@@ -145,8 +151,11 @@ class BucketDestination:
 
     def __init__(self, url: str, patience: Patience) -> None:
         folder, _, self._name = url.rpartition("/")
-        self._store, self._insist = Store(folder), patience.insist
-        self._record_name, self._pieces = f".{self._name}.run", f".{self._name}.partial"
+        self._store = Store(folder)
+        self._insist = patience.insist
+        self._record_name = f".{self._name}.run"
+        self._pieces_folder = f".{self._name}.partial"
+        #: The record as this run last read or wrote it. Any other text is another run's doing.
         self._record: str | None = None
         self._stack = contextlib.ExitStack()
         self._saved_bytes, self._saved_s = 0, time.monotonic()
@@ -187,7 +196,7 @@ class BucketDestination:
 
     def save(self, *, now: bool = False) -> None:
         if (size := self._journal.tell() - self._saved_bytes) < 0:
-            raise CannotRun(f"{self._store.url_of(self._pieces)} is damaged; {WAY_OUT}")
+            raise CannotRun(f"{self._store.url_of(self._pieces_folder)} is damaged; {WAY_OUT}")
         is_due = size >= _PIECE_BYTES or time.monotonic() - self._saved_s >= _PIECE_AGE_S
         if not (size and (now or is_due)):
             return
@@ -197,7 +206,7 @@ class BucketDestination:
         self._check_record()
         try:
             self._insist(lambda: self._store.create(name, piece))
-        except ObjectExists:  # It may be our own, whose answer was lost.
+        except ObjectExists:  # Perhaps this run's own piece, if a try's reply was lost.
             if self._insist(lambda: self._store.read(name)) != piece:
                 raise CannotRun(f"another run is writing {self}") from None
         self._saved_bytes, self._saved_s = self._saved_bytes + size, time.monotonic()
@@ -221,10 +230,12 @@ class BucketDestination:
             self._insist(functools.partial(self._store.delete, name))
 
     def _piece_at(self, offset: int) -> str:
-        return f"{self._pieces}/{offset:016}"
+        return f"{self._pieces_folder}/{offset:016}"
 
     def _piece_names(self) -> list[str]:
-        return self._insist(lambda: sorted(found.name for found in self._store.list(self._pieces)))
+        return self._insist(
+            lambda: sorted(found.name for found in self._store.list(self._pieces_folder))
+        )
 
     def _fetch_record(self) -> str | None:
         try:

@@ -11,9 +11,9 @@ from .text_output import CsvWriter, JsonLinesWriter
 
 
 class OutputFormat(NamedTuple):
-    """It has one of `append` and `assemble`."""
+    """How one kind of output is written: by `append` or by `assemble`, never both."""
 
-    #: The names that it needs for itself.
+    #: The columns that the format writes itself, whose names no output or kept column may have.
     reserved: tuple[str, ...] = ("row", "error", "file")
     #: For text, which can grow a row at a time.
     append: Callable[[BinaryIO, str, Contents], Journal] | None = None

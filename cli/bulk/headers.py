@@ -25,11 +25,12 @@ class HeaderCandidate(NamedTuple):
     is_widest: bool
 
     def is_title_of(self, other: "HeaderCandidate") -> bool:
-        """Whether this row is a title with a column's name in it, and `other` the header."""
+        """Whether this row is only a caption that has a column's name, and `other` the header."""
         mine, theirs = self.header, other.header
         if not other.fits or count_filled(theirs.titles) < max(count_filled(mine.titles), 2):
             return False
-        # A row starts with its number below pandas' header, and below R's, which is a cell short.
+        # pandas and R begin each data row with its number, and R's header is a cell short. So a
+        # wider row that begins with a number is probably data.
         is_numbered = is_number(theirs.titles[0])
         if other.is_widest and not self.fits and not is_numbered:
             return True
@@ -42,7 +43,7 @@ def find_header(samples: Samples, columns: Columns, unit: str = "line") -> Table
     found = header_candidates(samples, columns, unit)
     if not found:
         # To explain what is missing, take the row that looks most like a header.
-        line, titles = _widest(samples)[1]
+        line, titles = _likeliest_split(samples)[1]
         try:
             columns.match(titles)
         except ValueError as error:
@@ -81,6 +82,7 @@ def header_candidates(
 
 
 def _doubts(header: TableHeader, others: list[HeaderCandidate], unit: str) -> Iterator[str]:
+    """Notes for the user, where the choice of this header over `others` may be wrong."""
     if is_only_numbers(header.titles):
         yield "its header is only numbers, so a row that repeats it is read as data"
     for other, _, _ in others:
@@ -95,9 +97,9 @@ def _doubts(header: TableHeader, others: list[HeaderCandidate], unit: str) -> It
 
 def _is_data(header: TableHeader, rows: list[list[str]], index: int) -> bool:
     """Whether a supposed header is only a row that happens to hold the name wanted."""
-    at, *more = (at for positions in header.positions.values() for at in positions)
+    at, *other_positions = (at for positions in header.positions.values() for at in positions)
     is_below_a_row = any(count_filled(row) >= count_filled(header.titles) for row in rows[:index])
-    if more or not is_below_a_row or len(header.titles) == 1:
+    if other_positions or not is_below_a_row or len(header.titles) == 1:
         return False
     recurs = sum(cells[at : at + 1] == [header.titles[at]] for cells in rows) > 1
     return recurs or any(map(is_number, header.titles))
@@ -105,16 +107,16 @@ def _is_data(header: TableHeader, rows: list[list[str]], index: int) -> bool:
 
 def number_columns(samples: Samples, columns: Columns, first: int = 1) -> TableHeader:
     """The header of a table that has none: its columns are numbered from `first`."""
-    delimiter, (_, cells) = _widest(samples)
+    delimiter, (_, cells) = _likeliest_split(samples)
     titles = [str(number) for number in range(first, first + len(cells))]
     if any(columns.asked.values()):
         return TableHeader(0, delimiter, titles, columns.match(titles))
     name = columns.only_input()
     is_ragged = ANY in columns.specs[name].dims
-    return TableHeader(0, delimiter, titles, {name: list(range(len(titles)))}, is_ragged)
+    return TableHeader(0, delimiter, titles, {name: list(range(len(titles)))}, is_ragged=is_ragged)
 
 
-def _widest(samples: Samples) -> tuple[str, tuple[int, list[str]]]:
+def _likeliest_split(samples: Samples) -> tuple[str, tuple[int, list[str]]]:
     """The delimiter that splits the most rows alike, and the first of those rows."""
     widths = {mark: [len(cells) for _, cells in rows] for mark, rows in samples.items() if rows}
     usual = {mark: max(statistics.multimode(found)) for mark, found in widths.items()}

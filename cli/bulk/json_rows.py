@@ -7,7 +7,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ...core.names import suggest
 from ...repository.text_files import MAX_LINE_CHARACTERS, open_text
@@ -21,27 +21,40 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"it nests too deeply: more than {MAX_DEPTH} levels"
 _SAMPLE_ROWS = 100
 _CHUNK_CHARACTERS = 2**18
-#: A fault this near the end of what has been read may be only a word or a number that is cut.
+#: A chunk may end inside a token such as -Infinity or 1e5. So if parsing fails or stops within this
+#: many characters of the end of what has been read, more is read and it is tried again.
 _LONGEST_WORD = 16
+#: Besides JSON's whitespace, byte order marks and DOS's final Ctrl-Z are skipped.
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff\x1a]")
 _decode = json.JSONDecoder().raw_decode
+
+
+class _SampledObject(NamedTuple):
+    """One of the file's first objects."""
+
+    place: str
+    #: The names of the members that `--input` selects in it.
+    titles: Titles
 
 
 class JsonLines(Source):
     """Each line is an object whose members are the columns, or the value of one input."""
 
     def __init__(self, text: TextFile, columns: Columns, notation: Notation) -> None:
-        self._text, self._columns, self.notes = text, columns, text.notes
+        self._text = text
+        self._columns = columns
+        self.notes = text.notes
         self._convert = functools.partial(from_json, notation=notation)
+        # Most rows have the same member names, so look-ups by those names are cached.
         self._match = functools.lru_cache(maxsize=64)(self._positions)
         self._left_out = functools.lru_cache(maxsize=64)(self._members_left_out)
-        #: The object that others must be like: its place, and its members that `--input` names.
-        self._reference: tuple[str, Titles] = "", {}
+        #: The sampled object with which each row's members are compared.
+        self._reference = _SampledObject("", {})
         #: The names, at any depth, in the sampled objects that have all of those members.
-        self._known: set[str] = set()
+        self._known_names: set[str] = set()
         self._find = functools.lru_cache(maxsize=256)(_position_if_any)
         self.kept_names = list(columns.kept)
-        self._check_inputs()
+        self._sample_inputs()
         self._check_kept()
 
     def records(self) -> Iterator[Record]:
@@ -56,8 +69,11 @@ class JsonLines(Source):
         positions = (self._find(column, header) for column in self._columns.kept.values())
         return [None if at is None else values[at] for at in positions]
 
-    def _check_inputs(self) -> None:
-        """Also chooses the reference."""
+    def _sample_inputs(self) -> None:
+        """Sets `_reference` and `_known_names` from the first rows.
+
+        Raises `ValueError` if none of those rows can feed the inputs.
+        """
         problem, found = None, []
         match = functools.cache(self._columns.match)
         for place, line, _ in itertools.islice(self.records(), _SAMPLE_ROWS):
@@ -66,8 +82,8 @@ class JsonLines(Source):
                     self._columns.only_input()
                     return
                 header = tuple(self._with_nested(value))
-                found.append((place, self._titles(header, match(header))))
-                self._known.update(_names_in(value))
+                found.append(_SampledObject(place, self._titles(header, match(header))))
+                self._known_names.update(_names_in(value))
             except ValueError as error:
                 problem = problem or f"{place}: {error}"
         if found:
@@ -91,7 +107,8 @@ class JsonLines(Source):
         if type(value := _parse(line)) is not dict:
             return {self._columns.only_input(): [value]}
         members = self._with_nested(value)
-        # Writers such as Spark leave a null out, but a new name may be that member misspelt.
+        # Writers such as Spark leave null members out, so a missing member counts as null. But not
+        # in a row with an unfamiliar name, which may be that member misspelt.
         if (nulls := self._left_out(tuple(members))) and not self._has_new_name(members):
             members |= dict.fromkeys(nulls)
         values = list(members.values())
@@ -105,11 +122,11 @@ class JsonLines(Source):
         return [title for title in self._wanted() if folded(title) not in present]
 
     def _has_new_name(self, members: dict[str, Any]) -> bool:
-        new = set(_names_in(members)) - self._known
+        new = set(_names_in(members)) - self._known_names
         return bool(new and set(map(folded, new)) - set(map(folded, self._wanted())))
 
     def _wanted(self) -> Iterator[str]:
-        return itertools.chain(*self._reference[1].values())
+        return itertools.chain(*self._reference.titles.values())
 
     def _positions(self, members: tuple[str, ...]) -> Positions:
         positions = self._columns.match(members)
@@ -141,7 +158,7 @@ class JsonArray(JsonLines):
 
     def __init__(self, text: TextFile, columns: Columns, notation: Notation) -> None:
         self._text = text
-        # No row can be found after a fault, so one must show before any row is sent.
+        # No row after a syntax error can be found, so scan the whole array before any row is sent.
         self._count = sum(1 for _ in self.records())
         super().__init__(text, columns, notation)
 
@@ -180,8 +197,11 @@ def _is_by_column(value: Any) -> bool:
     return len(labels) == 1 and labels != {("base64",)}
 
 
-def _most_complete(objects: list[tuple[str, Titles]]) -> tuple[str, Titles]:
-    """A narrow object may leave a null out, but one unlike all others may have a stray member."""
+def _most_complete(objects: list[_SampledObject]) -> _SampledObject:
+    """The object that has the most wanted members, preferably in a layout that recurs.
+
+    One with fewer may have left a null out, but one unlike all others may have a stray member.
+    """
     names = [tuple(map(folded, itertools.chain(*titles.values()))) for _, titles in objects]
     counts = Counter(names)
     best = max(counts, key=lambda each: (counts[each] > 1, len(each), counts[each]))
@@ -211,6 +231,7 @@ def _parse(line: str) -> Any:
         raise ValueError(f"it is not JSON: {error.msg} at column {error.colno}{hint}") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    # Counting brackets is cheap, and spares most rows the walk.
     if line.count("[") + line.count("{") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
@@ -228,7 +249,12 @@ class _ArrayScanner:
     """Cuts the text of an array into its items, and holds little more than one of them."""
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at, self._lines_before = file, "", 0, 0
+        self._file = file
+        #: The part of the file that is held. `_at` is the position in it.
+        self._text = ""
+        self._at = 0
+        #: How many lines came before `_text`, for the line numbers in errors.
+        self._lines_before = 0
 
     def items(self) -> Iterator[str]:
         """Raises `ValueError`."""
@@ -278,7 +304,10 @@ class _ArrayScanner:
                     return item
 
     def _read_more(self) -> bool:
-        """At least as much again as is held, so that a long item is parsed only a few times."""
+        """Drops the text that has been scanned, and reads on. False at the end of the file.
+
+        It reads at least as much as is held, so that a long item is parsed only a few times.
+        """
         if (held := len(self._text) - self._at) >= MAX_LINE_CHARACTERS:
             raise self._fault("an item is longer than a request may be")
         if more := self._file.read(max(held, _CHUNK_CHARACTERS)):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .rows import INPUT_CHANGED, CannotRun, Source
 
+#: Surrogates, which UTF-8 cannot encode.
 _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 
 
@@ -54,6 +55,7 @@ class KeptColumn(NamedTuple):
     width: int
 
     def typed(self, value: Any) -> Any:
+        """The value converted to this column's `kind`. None stays None."""
         if value is None or (type(value) is self.kind and self.kind is not str):
             return value
         if self.kind is datetime.datetime:
@@ -73,6 +75,7 @@ _HOLDS: dict[type, set[object]] = {
 
 
 def survey_kept(source: Source) -> list[KeptColumn]:
+    """Reads every kept value, to choose for each column a type that holds all of its values."""
     kinds: list[set[object]] = [set() for _ in source.kept_names]
     widths = [1] * len(kinds)
     for values in source.kept_from(0) if kinds else ():
@@ -91,7 +94,10 @@ def survey_kept(source: Source) -> list[KeptColumn]:
 
 
 def kept_by_name(source: Source, first: int) -> Iterator[dict[str, Any]]:
-    """For each row from `first` on, for as long as a writer asks."""
+    """Each row's kept values by name, from row `first` on. With no `--keep`, endless empty dicts.
+
+    A writer that asks for more rows than the input has gets `CannotRun`.
+    """
     while not source.kept_names:
         yield {}
     for values in source.kept_from(first):

@@ -31,7 +31,7 @@ class _Survey:
     rank: int = 0
     rows: int = 0
     elements: int = 0
-    #: numpy drops the zero bytes at the end of a string.
+    #: Whether any string ends in a zero byte. numpy drops those, so the lengths are stored too.
     ends_in_zero: bool = False
 
     def add(self, array: Array) -> None:
@@ -94,7 +94,11 @@ def _declared(spec: TensorSpec, *, is_stream: bool) -> _Survey:
 def _store_kept(
     archive: zipfile.ZipFile, source: Source, at: int, column: KeptColumn, count: int
 ) -> None:
-    """Of the numbers, only a float can be missing. Any other column with gaps becomes text."""
+    """Writes kept column `at` as an array.
+
+    A float can be NaN, but a bool or an int cannot be missing, so with gaps those become text.
+    Dates always do.
+    """
     if column.kind is not float and (column.has_gaps or column.kind not in (bool, int)):
         column = column._replace(kind=str)
     dtype, gap = (f"U{column.width}", "") if column.kind is str else (column.kind, np.nan)
@@ -103,6 +107,7 @@ def _store_kept(
 
 
 def _store_output(archive: zipfile.ZipFile, spool: Spool, name: str, survey: _Survey) -> None:
+    """Writes an output's array, and beside it any of NAME.shape, .length and .present it needs."""
     count, dtype = spool.tally.rows, np.result_type(*survey.dtypes)
     if survey.ragged:
         shape: Shape = (survey.elements,)
@@ -131,6 +136,7 @@ def _store_output(archive: zipfile.ZipFile, spool: Spool, name: str, survey: _Su
 def _store(
     archive: zipfile.ZipFile, name: str, dtype: Any, shape: Shape, parts: Iterable[object]
 ) -> None:
+    """Writes one .npy into the archive, from `parts` that make up its elements in order."""
     header = {"descr": npy.dtype_to_descr(np.dtype(dtype)), "fortran_order": False, "shape": shape}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         npy.write_array_header_1_0(member, header)

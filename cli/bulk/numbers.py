@@ -9,20 +9,26 @@ from decimal import Decimal
 
 from ...core.names import brief
 
+#: Unicode's minus sign, no-break spaces and curly apostrophe, each with its ASCII equivalent.
 _SPELLINGS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"})
 _SPELLINGS |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
-#: A point or a comma may be decimal, and a plain space may stand between two numbers.
+#: Marks that can only separate thousands: no-break spaces and apostrophes. A point or a comma may
+#: be decimal, and a plain space may stand between two numbers.
 _ONLY_FOR_THOUSANDS = re.compile("[\xa0\u202f\u2019']")
 _OTHER_MARK = {".": ",", ",": "."}
 _WAY_OUT = "give --decimal point or --decimal comma"
-#: A decimal mark with this many votes needs no more.
+#: A vote is a number that can be read with only one of the decimal marks. This many suffice.
 _ENOUGH_VOTES = 1000
 #: This many numbers like 1,234.5 are a file's habit, and no stray.
 _ENOUGH_GROUPED = 3
 
 
 def _patterns(decimal: str, thousands: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Patterns for a plain number such as -1.5e3, and for one with thousands such as 1,234.5.
+
+    In the second, group 1 is the separator: `thousands`, a space or an apostrophe.
+    """
     return (
         re.compile(rf"[+-]?(\d+[{decimal}]?\d*|[{decimal}]\d+)([eE][+-]?\d{{1,3}})?", re.ASCII),
         re.compile(
@@ -72,9 +78,11 @@ class Notation:
 def infer_notation(
     cells: Iterable[tuple[str, str]], notes: list[str], *, trust_points: bool
 ) -> Notation:
-    """From all of a file's places and cells. Raises `ValueError` if they leave it open.
+    """Infers the decimal mark from all of a file's cells, each given as (place, text).
 
-    With `trust_points`, a 1.234 raises no doubt unless another number has a decimal comma.
+    It adds what the user should check to `notes`, and raises `ValueError` if the cells leave the
+    mark open. With `trust_points`, a 1.234 raises no doubt unless another number has a decimal
+    comma.
     """
     # For each mark: the numbers that are only right with it as their decimal mark, those of them
     # that also set thousands apart, and those like 1.234 in which it could be either.
@@ -107,8 +115,9 @@ def infer_notation(
     clash = f"its numbers disagree about the decimal mark: {first_vote[decimal]}, but"
     if decimal == ",":
         notes.append("its numbers have decimal commas")
-    # A mark may be a stray unless it has more votes than there are numbers that it would turn
-    # into thousands. A point needs only as many, since 12.5 beside 1,234 is everyday.
+    # The leading mark may itself be a typing slip. It is trusted if it has more votes than there
+    # are numbers in which it would make the other mark a thousands separator. A point needs only as
+    # many, since 12.5 beside 1,234 is everyday.
     needed = min(open_to_both[other] + (decimal == ","), _ENOUGH_VOTES)
     has_enough_votes = votes[decimal] >= needed
     shows_its_thousands = grouped[decimal] >= min(open_to_both[other], _ENOUGH_GROUPED)

@@ -25,6 +25,7 @@ from ...storage.store import ObjectInfo, ObjectMissing, Store
 from .patience import Patience
 from .rows import CannotRun
 
+#: Files and folders that operating systems leave behind. They are skipped, as hidden ones are.
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "lost+found")
 _WILDCARD = re.compile(r"[*?\[]")
 _READ_AHEAD_BYTES = 4 * 2**20
@@ -119,11 +120,11 @@ class _BucketOrigin(Origin):
         self._objects: list[ObjectInfo] = []
         if not re.search("[*?]", url):  # As on a disk, "copy [1].csv" is first tried as a name.
             self._store = Store(url)
-            self._objects = patience.insist(self._look)
+            self._objects = patience.insist(self._list_objects)
         if not self._objects and _WILDCARD.search(url):
             fixed, self.pattern = _split_glob(url.split("/"))
             self._store = Store("/".join(fixed))
-            self._objects = patience.insist(self._look)
+            self._objects = patience.insist(self._list_objects)
         if not self._objects:
             raise CannotRun(f"{url}: there is no such object, and none below it")
         if not self._objects[0].name:
@@ -134,7 +135,8 @@ class _BucketOrigin(Origin):
 
     def digest(self) -> str:
         listing = [
-            (found.name, found.size, found.etag) for found in self._patience.insist(self._look)
+            (found.name, found.size, found.etag)
+            for found in self._patience.insist(self._list_objects)
         ]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
@@ -143,8 +145,8 @@ class _BucketOrigin(Origin):
         url = Store(out).url if isinstance(out, str) else ""
         return f"{url}/".startswith(below) and self._covers(url[len(below) :].split("/"))
 
-    def _look(self) -> list[ObjectInfo]:
-        """One object with no name, if the URL is its own."""
+    def _list_objects(self) -> list[ObjectInfo]:
+        """The input's objects in order. If the URL names one object, only that, with no name."""
         if not self.pattern and bucket_place(self._store.url).prefix:
             with contextlib.suppress(ObjectMissing):
                 if (found := self._store.info("")).size:  # An empty one may mark a folder.
@@ -159,7 +161,7 @@ class _BucketOrigin(Origin):
             and (found.size or not (found.name in folders or found.name.endswith("_$folder$")))
             and self._covers(found.name.split("/"))
         )
-        return sorted(wanted, key=lambda found: _in_order(found.name))
+        return sorted(wanted, key=lambda found: _path_sort_key(found.name))
 
     def _readable(self, found: ObjectInfo) -> Readable:
         def read(start: int, end: int) -> memoryview:
@@ -173,7 +175,7 @@ class _WebOrigin(Origin):
     """Downloaded once, since a web server need not serve ranges, or the same bytes twice."""
 
     def __init__(self, url: str) -> None:
-        # A signed URL's query is a secret.
+        # Messages show `name`, so it leaves out the query, which in a signed URL is a secret.
         scheme, host, path, _, _ = urllib.parse.urlsplit(url)
         self.name = f"{scheme}://{host.rpartition('@')[2]}{path}"
         if "@" in host:
@@ -181,6 +183,7 @@ class _WebOrigin(Origin):
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, copy.close)
         try:
+            # Escapes spaces and non-ASCII text, but keeps the URL's punctuation and its escapes.
             quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
             with urllib.request.urlopen(quoted, timeout=_WEB_TIMEOUT_S) as response:
                 shutil.copyfileobj(response, copy)
@@ -218,7 +221,9 @@ class _Ranges:
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, size: int, read: Callable[[int, int], Any]) -> None:
-        self._size, self._read, self._position = size, read, 0
+        self._size = size
+        self._read = read
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -227,7 +232,8 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        base = (0, self._position, self._size)[whence]  # SEEK_SET, SEEK_CUR or SEEK_END.
+        if (position := offset + base) < 0:
             raise OSError("the position is before the start of the file")
         self._position = position
         return position
@@ -252,6 +258,7 @@ def _split_glob(parts: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether a path's parts match a glob's, in which ** stands for any number of folders."""
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":
@@ -260,7 +267,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def _in_order(name: str) -> list[str]:
+def _path_sort_key(name: str) -> list[str]:
     return name.split("/")
 
 
@@ -276,12 +283,12 @@ def _glob(root: Path, pattern: Sequence[str]) -> list[str]:
     names = glob.glob("/".join(pattern), root_dir=root, recursive=True)  # noqa: PTH207
     resolved = functools.cache(Path.resolve)
     chosen: dict[Path, str] = {}
-    for name in sorted(filter(_is_visible, names), key=_in_order):
+    for name in sorted(filter(_is_visible, names), key=_path_sort_key):
         path = root / name
         real = resolved(path.parent) / path.name
         if not path.is_dir() and (real not in chosen or real == resolved(root) / name):
             chosen[real] = name
-    return sorted(chosen.values(), key=_in_order)
+    return sorted(chosen.values(), key=_path_sort_key)
 
 
 def _walk(root: Path, prefix: str = "") -> Iterator[str]:

@@ -20,6 +20,7 @@ from .rows import Arrays, CannotRun, Record, Source
 
 #: What all the columns' read buffers take together.
 _BUFFER_BYTES = 4 * 2**20
+#: What Hive puts in a partition folder's name for a null.
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -32,6 +33,7 @@ class _Column(NamedTuple):
     fields: Sequence[str] = ()
     #: From the first list or map on, the steps that are left.
     steps: Sequence[str] = ()
+    #: The value that the folder's name gives, such as "en" for lang=en.
     value: str | None = None
     #: For a kept column that the file lacks, the error if all files do.
     absence: str | None = None
@@ -80,7 +82,8 @@ class ParquetFiles(Source):
         parts = [_examine(name, path, columns) for name, path in files]
         # A file with no rows often has no columns either, or arbitrary types.
         self._parts = [part for part in parts if part.rows] or parts[:1]
-        self.notes, self.kept_names = [], list(columns.kept)
+        self.notes = []
+        self.kept_names = list(columns.kept)
         self._check_columns(columns)
         self.kept_schema = pa.schema(
             _common_field(name, [part.kept[at].type for part in self._parts])
@@ -98,7 +101,7 @@ class ParquetFiles(Source):
         for part, skipped in self._parts_from(first):
             prefix = f"{part.name}, index" if part.name else "index"
             wanted = [column for group in part.inputs.values() for column in group]
-            with _blaming(part.path):
+            with _read_errors_of(part.path):
                 for start, batch in _batches(part, wanted, skipped):
                     block = self._block(
                         {
@@ -117,18 +120,18 @@ class ParquetFiles(Source):
         """An Arrow array for each field of `kept_schema`."""
         for part, skipped in self._parts_from(first):
             pairs = list(zip(part.kept, self.kept_schema.types, strict=True))
-            with _blaming(part.path):
+            with _read_errors_of(part.path):
                 for _, batch in _batches(part, part.kept, skipped):
                     yield [column.take_as(batch, kind) for column, kind in pairs]
 
     def kept_from(self, first: int) -> Iterator[list[Any]]:
         for arrays in self.kept_batches(first):
-            with _blaming("a column of --keep"):
+            with _read_errors_of("a column of --keep"):
                 columns = list(map(as_python, arrays))
             yield from map(list, zip(*columns, strict=True))
 
     def _check_columns(self, columns: Columns) -> None:
-        """A kept column may be missing from some files, as from those written before it came."""
+        """Every file must feed the inputs alike. A kept column need only be in some of them."""
         first = self._parts[0]
         for part in self._parts:
             if part.unfit:
@@ -170,7 +173,8 @@ class ParquetFiles(Source):
 
 
 @contextlib.contextmanager
-def _blaming(what: object) -> Iterator[None]:
+def _read_errors_of(what: object) -> Iterator[None]:
+    """Turns an error in reading into a `CannotRun` that names `what`."""
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -178,7 +182,7 @@ def _blaming(what: object) -> Iterator[None]:
 
 
 def _examine(name: str, path: Readable, columns: Columns) -> _Part:
-    """From the file's footer. Raises `ValueError`."""
+    """Finds the wanted columns in a file's footer, and checks its sizes. Raises `ValueError`."""
     prefix = f"{name}: " if name else ""
     try:
         with path.open("rb", buffering=0) as file:
@@ -194,7 +198,7 @@ def _examine(name: str, path: Readable, columns: Columns) -> _Part:
             kept = [_kept_column(title, found) for title in columns.kept.values()]
             leaves = _leaves(parquet, [*itertools.chain(*inputs.values()), *kept])
             for number in range(parquet.num_row_groups):
-                batch_rows(file, parquet.metadata, number, leaves)
+                batch_rows(file, parquet.metadata, number, leaves)  # Raises if it is too large.
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{prefix}it cannot be read as Parquet: {str(error).strip()}") from None
     except ValueError as error:
@@ -215,7 +219,7 @@ def _kept_column(title: str, found: Sequence[_Column]) -> _Column:
 
 
 def _common_field(name: str, kinds: Sequence[Any]) -> Any:
-    """Of a type that holds each of `kinds`. Raises `ValueError`."""
+    """A field whose type holds each of `kinds`. Raises `ValueError`."""
     # Each batch has a whole dictionary, and its indices may be too narrow for those of all files.
     schemas = [pa.schema([(name, without_dictionaries(kind))]) for kind in dict.fromkeys(kinds)]
     try:
@@ -265,13 +269,13 @@ def _partitions(name: str) -> Iterator[_Column]:
             yield _Column(title, pa.string(), value=None if value == _HIVE_NULL else value)
 
 
-def _paths(columns: Sequence[_Column]) -> list[str]:
+def _field_paths(columns: Sequence[_Column]) -> list[str]:
     return list(dict.fromkeys(".".join(column.fields) for column in columns if column.fields))
 
 
 def _leaves(parquet: Any, columns: Sequence[_Column]) -> list[int]:
     """The numbers of the stored columns that make up these. Raises `ValueError`."""
-    prefixes, schema = tuple(f"{path}." for path in _paths(columns)), parquet.schema
+    prefixes, schema = tuple(f"{path}." for path in _field_paths(columns)), parquet.schema
     leaves = [at for at in range(len(schema)) if f"{schema.column(at).path}.".startswith(prefixes)]
     if any(schema.column(at).path.count(".") > MAX_DEPTH for at in leaves):
         raise ValueError(f"it nests too deeply: more than {MAX_DEPTH} levels")
@@ -280,7 +284,8 @@ def _leaves(parquet: Any, columns: Sequence[_Column]) -> list[int]:
 
 def _batches(part: _Part, columns: Sequence[_Column], first: int) -> Iterator[tuple[int, Any]]:
     """The batches from row `first` on, each with the index of its first row."""
-    paths, start = _paths(columns), 0
+    paths = _field_paths(columns)
+    start = 0
     buffer_bytes = max(_BUFFER_BYTES // max(len(paths), 1), 2**16)
     with part.path.open("rb", buffering=0) as file:
         # By default, pyarrow would read a row group's columns whole.

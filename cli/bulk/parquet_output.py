@@ -17,6 +17,8 @@ from .spool import Spool, SpooledRow
 _GROUP_BYTES = 16 * 2**20
 #: What a row takes in memory besides its data, while its group is gathered.
 _ROW_BYTES = 600
+#: A batch of kept values from another format has at most this many rows, and fewer if they are
+#: wide.
 _KEPT_ROWS = 256
 _KEPT_CHARACTERS = 2**22
 _KEPT_TYPES = {
@@ -48,9 +50,14 @@ def write_parquet(file: BinaryIO, spool: Spool, contents: Contents) -> None:
         )
     kept_fields, batches = _kept(contents.source)
     kept = _KeptRows(batches)
-    fields = [("row", pa.int64()), *[("file", pa.string())] * contents.names_files, *kept_fields]
-    fields += [*((name, column.type) for name, column in columns.items()), ("error", pa.string())]
-    schema, first = pa.schema(fields), 0
+    fields = [("row", pa.int64())]
+    if contents.names_files:
+        fields.append(("file", pa.string()))
+    fields += kept_fields
+    fields += [(name, column.type) for name, column in columns.items()]
+    fields.append(("error", pa.string()))
+    schema = pa.schema(fields)
+    first = 0
     filler_bytes = sum(column.filler_bytes for column in columns.values())
     with pq.ParquetWriter(file, schema, **_encodings(schema)) as writer:
         for rows in _groups(spool.rows(), kept.sizes, filler_bytes):
@@ -69,6 +76,7 @@ def write_parquet(file: BinaryIO, spool: Spool, contents: Contents) -> None:
 
 def _encodings(schema: Any) -> dict[str, Any]:
     """Vectors of floats are stored plainly: a dictionary, compression and statistics only cost."""
+    # The options name Parquet's leaf columns, so write a file with no rows to learn their paths.
     pq.write_metadata(schema, empty := pa.BufferOutputStream())
     leaves = pq.read_metadata(pa.BufferReader(empty.getvalue())).schema
     others = [
@@ -81,7 +89,10 @@ def _encodings(schema: Any) -> dict[str, Any]:
 
 
 def _kept(source: Source) -> tuple[Sequence[tuple[str, Any]], Iterator[_KeptBatch] | None]:
-    """Parquet's columns keep their types. Other formats' take the type that fits all values."""
+    """The kept columns' names and types, and their values in batches.
+
+    Columns from Parquet keep their types. Those of other formats take a type that fits all values.
+    """
     if not source.kept_names:
         return [], None
     if isinstance(source, ParquetFiles):
@@ -106,7 +117,7 @@ class _KeptRows:
 
     def __init__(self, batches: Iterator[_KeptBatch] | None) -> None:
         self._held: list[Any] = []
-        #: Each row's bytes. Batches are read only as far as this has gone.
+        #: Yields each row's size in bytes. Advancing it is what reads the batches into `_held`.
         self.sizes = itertools.repeat(0) if batches is None else self._read(batches)
 
     def take(self, count: int) -> list[Any]:

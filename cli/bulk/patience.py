@@ -18,6 +18,8 @@ _PAUSE_S = 0.5
 
 @dataclass(slots=True)
 class Patience:
+    """Retries calls to a bucket through an outage, for up to `seconds` (`--patience`)."""
+
     seconds: float
     say: Callable[[str], None]
 
@@ -48,12 +50,13 @@ class Patience:
 
 
 def stop_at(number: int, _frame: object = None) -> NoReturn:
+    """Raises `Stopped` with the exit status for this signal. It also serves as a signal handler."""
     raise Stopped("run it again, without --overwrite, to carry on", SIGNALLED + number)
 
 
 @contextlib.contextmanager
 def _stopping_at_signals() -> Iterator[None]:
-    """For a wait that holds up the event loop, which would otherwise hear them."""
+    """Handles Ctrl-C and SIGTERM during a wait that blocks the event loop, and so its handlers."""
     former = {number: signal.signal(number, stop_at) for number in STOP_SIGNALS}
     try:
         yield

@@ -36,7 +36,8 @@ class RunOutput:
         contents: Contents,
     ) -> None:
         self._destination, self._record = destination, record
-        self._assemble, self._contents = kind.assemble, contents
+        self._assemble = kind.assemble
+        self._contents = contents
         self._file = file = destination.open_journal()
         self._journal: Journal = (
             kind.append(file, str(destination), contents) if kind.append else Spool(file)
@@ -80,7 +81,10 @@ class OutputClaim(NamedTuple):
 def claim_output(
     destination: Destination, identity: Identity, source: Source, *, overwrite: bool
 ) -> Iterator[OutputClaim]:
-    """Holds the output for this run. Raises `CannotRun` if it is another's."""
+    """Holds the output for this run, and decides whether it starts, resumes or is finished.
+
+    Raises `CannotRun` if the output is another run's.
+    """
     digests = {
         what: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
         for what, value in identity.items()

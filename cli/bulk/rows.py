@@ -15,11 +15,14 @@ Arrays: TypeAlias = dict[str, Array]
 #: A run's input, model and flags. A later run carries on only if it has the same.
 Identity: TypeAlias = dict[str, object]
 
-#: Added to a signal's number, as shells do.
+#: A run that a signal stops exits with this plus the signal's number, as shells report it.
 SIGNALLED = 128
 
 WAY_OUT = "give --overwrite to start again, or another -o"
 INPUT_CHANGED = "the input changed during the run; give --overwrite to start again"
+
+#: The exit status of a run that stopped because Redis, the model or a bucket went away or changed.
+_STOPPED_STATUS = 4
 
 
 class CannotRun(Exception):
@@ -29,19 +32,20 @@ class CannotRun(Exception):
 class Stopped(Exception):
     """The run cannot go on for now. What is written is good."""
 
-    def __init__(self, reason: object, status: int = 4) -> None:
+    def __init__(self, reason: object, status: int = _STOPPED_STATUS) -> None:
         super().__init__(reason)
         self.status = status
 
 
 def need(module: str, extra: str, purpose: str) -> None:
+    """Raises `CannotRun` unless an optional dependency is installed."""
     if importlib.util.find_spec(module) is None:
         package = module.replace("_", "-")
         raise CannotRun(f"{purpose} needs the package {package}: pip install 'batchline[{extra}]'")
 
 
 class Record(NamedTuple):
-    """A row as it was read. Counting and skipping rows cost no more than this."""
+    """A row as it was read, not yet converted, so that counting and skipping rows is cheap."""
 
     #: Where a person finds the row, such as "line 7".
     place: str

@@ -9,13 +9,19 @@ from .report import ProgressReport
 from .rows import Record, Row, Source, Writer, size_of
 from .sender import Sender
 
+#: No more rows are read while the window's inputs and results, held or expected, take this much.
 _WINDOW_BYTES = 64 * 2**20
-#: Requests are withdrawn only past this, so that small changes of size waste no work.
+#: Requests under way are withdrawn past this size. It is well above `_WINDOW_BYTES`, so that small
+#: changes in the size of results waste no work.
 _MOST_BYTES = 96 * 2**20
+#: A request takes no more rows once its inputs reach this size.
 _REQUEST_BYTES = 4 * 2**20
-#: The window until the first answer shows how large answers are.
+#: The most requests in the window until the first result shows how large results are.
 _FIRST_REQUESTS = 32
+#: How long the oldest request may go unanswered before the user is told.
 _SILENCE_S = 15.0
+#: The expected size of a result rises at once, but falls by at most this factor with each result.
+_ESTIMATE_DECAY = 0.99
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +41,10 @@ class RowParcel:
 def parcels(
     source: Source, records: Iterable[Record], first: int, most: int
 ) -> Iterator[RowParcel]:
-    """`first` is the number of the first record, and `most` the rows in a request."""
+    """Converts records to rows, and groups neighbours of equal shapes into parcels.
+
+    `first` is the number of the first record, and `most` the most rows in a parcel.
+    """
     parcel, layout = RowParcel([], 0), None
     for number, (place, content, file) in enumerate(records, first):
         row = Row(number, place, file)
@@ -71,7 +80,7 @@ class RowWindow:
         self._under_way: dict[RowParcel, asyncio.Task[None]] = {}
         self._withdrawn: deque[RowParcel] = deque()
         self._held_bytes = 0
-        #: What a parcel's results are taken to need: the most lately, or 0 before the first.
+        #: The expected size of a parcel's results: a slowly decaying maximum, or 0 before any.
         self._result_bytes = 0.0
 
     async def run(self, waiting: Iterator[RowParcel]) -> None:
@@ -89,7 +98,7 @@ class RowWindow:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _fill(self, waiting: Iterator[RowParcel]) -> bool:
-        """False once every row is written."""
+        """Sends withdrawn parcels, then new, while there is room. False once all are written."""
         while self._withdrawn and (self._expected_bytes() < _WINDOW_BYTES or not self._under_way):
             self._send(self._withdrawn.popleft())
         while self._has_room() and (parcel := next(waiting, None)):
@@ -111,17 +120,17 @@ class RowWindow:
         parcel.task = self._under_way[parcel] = asyncio.create_task(self._get_results(parcel))
 
     async def _get_results(self, parcel: RowParcel) -> None:
-        await self._sender.answer(parcel.rows, self._expect)
+        await self._sender.answer(parcel.rows, self._note_result_size)
         del self._under_way[parcel]
         size = sum(size_of(row.outputs) for row in parcel.rows)
         parcel.size += size
         self._held_bytes += size
-        self._expect(size)
+        self._note_result_size(size)
 
-    def _expect(self, result_bytes: int) -> None:
-        """When results have grown, withdraws the latest requests before their results come too."""
+    def _note_result_size(self, result_bytes: int) -> None:
+        """Updates the expected size, and withdraws the latest requests if theirs would not fit."""
         if result_bytes:
-            self._result_bytes = max(result_bytes, 0.99 * self._result_bytes)
+            self._result_bytes = max(result_bytes, _ESTIMATE_DECAY * self._result_bytes)
         while len(self._under_way) > 1 and self._expected_bytes() > _MOST_BYTES:
             parcel, task = next(reversed(self._under_way.items()))
             if task is asyncio.current_task():  # A running task might finish all the same.

@@ -15,14 +15,18 @@ from .watch import CHECK_INTERVAL_S, Watch
 
 _FULL_PAUSE_S = 0.05
 _MAX_ATTEMPTS = 3
-#: How much the throttle opens with each answer.
+#: How much each successful request raises the throttle's limit: by one in every twenty.
 _RECOVERY = 0.05
 
 _Responses: TypeAlias = list[Mapping[str, Array]]
 
 
 class _Throttle:
-    """Once the queue has been full, keeps to about as many requests as it took, in their order."""
+    """Limits the requests under way, and lets those that wait go in their order.
+
+    There is no limit until a request finds the queue full or times out in it. Then the limit drops
+    to the number of others under way, and each success raises it a little.
+    """
 
     def __init__(self) -> None:
         self.active = 0
@@ -37,7 +41,7 @@ class _Throttle:
         try:
             await turn
         except asyncio.CancelledError:
-            if not turn.cancelled():
+            if not turn.cancelled():  # The turn had been granted, so pass it on.
                 self._leave()
             raise
 
@@ -66,7 +70,9 @@ class Sender:
         options: Mapping[str, Any],
         say_once: Callable[[str], None],
     ) -> None:
-        self._client, self._watch, self._config = client, watch, watch.config
+        self._client = client
+        self._watch = watch
+        self._config = watch.config
         self._options = {name: value for name, value in options.items() if value is not None}
         self._say_once = say_once
         self._throttle = _Throttle()
@@ -78,14 +84,14 @@ class Sender:
         Raises `Stopped` if another version of the model answers.
         """
         try:
-            responses = await self._insist(self._stack(rows), on_growth)
+            responses = await self._send_with_retries(self._stack(rows), on_growth)
         except BatchlineError as error:
             if len(rows) == 1:
                 rows[0].fail(f"{type(error).__name__}: {error}")
                 return
         else:
             if len(rows) == 1:
-                rows[0].outputs = self._of_one_row(responses)
+                rows[0].outputs = self._outputs_of_one_row(responses)
                 return
             if self._share_out(responses[0], rows):
                 return
@@ -94,7 +100,9 @@ class Sender:
             self.answer(rows[:middle], on_growth), self.answer(rows[middle:], on_growth)
         )
 
-    async def _insist(self, inputs: Arrays, on_growth: Callable[[int], None]) -> _Responses:
+    async def _send_with_retries(
+        self, inputs: Arrays, on_growth: Callable[[int], None]
+    ) -> _Responses:
         attempts = 0
         while True:
             try:
@@ -143,6 +151,7 @@ class Sender:
         return {name: np.stack([row.inputs[name] for row in rows]) for name in first}
 
     def _share_out(self, response: Mapping[str, Array], rows: Sequence[Row]) -> bool:
+        """Gives each row its slice of the outputs. False if an output has another row count."""
         if any(array.shape[:1] != (len(rows),) for array in response.values()):
             self._say_once(f"{self._config} does not answer row for row; drop --rows-per-request")
             return False
@@ -150,7 +159,8 @@ class Sender:
             row.outputs = {name: array[index, ...] for name, array in response.items()}
         return True
 
-    def _of_one_row(self, responses: _Responses) -> Arrays:
+    def _outputs_of_one_row(self, responses: _Responses) -> Arrays:
+        """The outputs of a request of one row, with no batch dimension. A stream's are stacked."""
         batches = self._config.max_batch_size > 0
         parts: dict[str, list[Array]] = {}
         for response in responses:
@@ -158,11 +168,11 @@ class Sender:
                 one_row = batches and array.shape[:1] == (1,)
                 parts.setdefault(name, []).append(array[0, ...] if one_row else array)
         if self._config.decoupled:
-            return {name: _in_one(arrays) for name, arrays in parts.items()}
+            return {name: _stack_responses(arrays) for name, arrays in parts.items()}
         return {name: arrays[0] for name, arrays in parts.items()}
 
 
-def _in_one(arrays: list[Array]) -> Array:
+def _stack_responses(arrays: list[Array]) -> Array:
     """A stream's responses along a new first dimension, as objects if their shapes differ."""
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays)

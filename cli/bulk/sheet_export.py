@@ -15,15 +15,18 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-#: About as many as fit in this process's memory, where calamine counts them.
+#: About as many cells as calamine can hold within this process's memory limit. It is checked
+#: here only for a sheet that is wider than calamine found it.
 _MAX_CELLS = 60_000_000
 #: A float may not hold all the digits of such a number.
 _LONG_INTEGER = re.compile(r"-?[0-9]{16,19}")
 
 
 def export(wanted: str) -> None:
-    """First the names of the sheet and of all visible ones, with the number of the first column
-    that is used. Then each row from that column on, with its number.
+    """Writes the sheet named `wanted`, or if that is "", the first visible one that is not empty.
+
+    The first pickle is (its name, the visible sheets' names, its first used column's number). Each
+    of the others is (a row's number, its cells from that column on).
     """
     import python_calamine as calamine
 
@@ -48,7 +51,9 @@ def export(wanted: str) -> None:
 
 
 def _export_rows(sheet: Any, used_columns: range, lost: dict[int, dict[int, Any]]) -> None:
-    first_column, left, width = sheet.start[1], used_columns.start, len(used_columns)
+    first_column = sheet.start[1]
+    left = used_columns.start
+    width = len(used_columns)
     if width * max([sheet.height, *lost]) > _MAX_CELLS and width > sheet.width:
         raise MemoryError
 
@@ -56,7 +61,7 @@ def _export_rows(sheet: Any, used_columns: range, lost: dict[int, dict[int, Any]
         exact = lost.pop(number, {})
         cells = [""] * (first_column - left) + cells
         cells += [""] * (width - len(cells))
-        cells = [exact.get(at, _whole_if_so(cell)) for at, cell in enumerate(cells, left)]
+        cells = [exact.get(at, _int_if_whole(cell)) for at, cell in enumerate(cells, left)]
         if any(type(cell) is not str or cell.strip() for cell in cells):
             pickle.dump((number, cells), sys.stdout.buffer)
 
@@ -75,11 +80,16 @@ class _LostCells:
     def __init__(self) -> None:
         #: By row from 1, and column from 0.
         self.found: dict[int, dict[int, Any]] = {}
-        self._row, self._column, self._type, self._tag = 0, -1, "", ""
+        self._row = 0
+        self._column = -1
+        self._type = ""
+        self._tag = ""
         self._texts: dict[str, str] = {}
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         self._tag = tag = tag.rpartition(":")[2]
+        # In a sheet's XML, <c> is a cell, with its reference in `r` and its type in `t`: "n" for a
+        # number, "e" for an error. Inside it, <f> is the formula and <v> the saved value.
         if tag == "row":
             self._row, self._column = int(attributes.get("r", self._row + 1)), -1
         elif tag == "c":
@@ -106,6 +116,7 @@ class _LostCells:
 
 
 def _lost_cells(sheet: str) -> dict[int, dict[int, Any]]:
+    """`_LostCells.found` for the sheet of this name."""
     cells, parser = _LostCells(), expat.ParserCreate()
     parser.StartElementHandler, parser.EndElementHandler = cells.start, cells.end
     parser.CharacterDataHandler = cells.text
@@ -115,6 +126,7 @@ def _lost_cells(sheet: str) -> dict[int, dict[int, Any]]:
             ElementTree.fromstring(archive.read(names[name]))
             for name in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
         )
+        # The workbook gives the sheet's relationship id, and that relationship the path of its XML.
         entry = next(e for e in book.iterfind(".//{*}sheet") if e.get("name") == sheet)
         link = next(value for name, value in entry.items() if name.endswith("}id"))
         target = next(e.attrib["Target"] for e in links if e.get("Id") == link).lower()
@@ -126,15 +138,20 @@ def _lost_cells(sheet: str) -> dict[int, dict[int, Any]]:
 
 @functools.cache
 def _column_of(letters: str) -> int:
-    return functools.reduce(lambda sum_, c: 26 * sum_ + ord(c) - 64, letters.upper(), 0) - 1
+    """A column's position from its letters: A is 0, Z is 25 and AA is 26."""
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number - 1
 
 
-def _whole_if_so(cell: Any) -> Any:
+def _int_if_whole(cell: Any) -> Any:
     """A workbook has only floats, and shows 7.0 as 7."""
     return int(cell) if type(cell) is float and cell.is_integer() and abs(cell) <= 2**53 else cell
 
 
 if __name__ == "__main__":
+    # The arguments are the memory limit in bytes, and the sheet's name or "".
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     limits = {int(sys.argv[1]), hard_limit} - {resource.RLIM_INFINITY}
     resource.setrlimit(resource.RLIMIT_DATA, (min(limits), hard_limit))

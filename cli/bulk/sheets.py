@@ -52,19 +52,21 @@ class Sheet(Source):
         has_header: bool,
     ) -> None:
         need("python_calamine", "xlsx", "reading a workbook")
-        self._specs, self.notes = columns.specs, []
+        self._specs = columns.specs
+        self.notes = []
         self._columns, self._has_header = columns, has_header
         with path.open("rb") as original, tempfile.TemporaryFile() as workbook:
             shutil.copyfileobj(original, workbook)
             _check_archive(workbook)
-            self._choose(workbook, wanted)
-        self.kept_names, self._kept = list(columns.kept), columns.match_kept(self._header.titles)
+            self._choose_sheet(workbook, wanted)
+        self.kept_names = list(columns.kept)
+        self._kept = columns.match_kept(self._header.titles)
         # Every row is read here, so a fault of the whole sheet shows before any is sent.
         self._note_rounded_ids(noting_totals(self.records(), self.notes))
         if decimal:
             notation = Notation(decimal, groups=True)
         else:  # Nothing tells in which language a number was typed as text.
-            texts = self._texts(self._header.numeric_columns(columns))
+            texts = self._text_cells(self._header.numeric_columns(columns))
             notation = infer_notation(texts, self.notes, trust_points=False)
         self._convert = functools.partial(_from_sheet, notation=notation)
 
@@ -92,8 +94,8 @@ class Sheet(Source):
                     "which a workbook may have rounded; store long ids as text"
                 )
 
-    def _choose(self, workbook: IO[bytes], wanted: str | None) -> None:
-        """The sheet that is wanted, or else the first that has the columns."""
+    def _choose_sheet(self, workbook: IO[bytes], wanted: str | None) -> None:
+        """Loads the sheet that is wanted, or else the first that has the columns."""
         name, visible = self._load(workbook, wanted or "")
         others = [] if wanted else visible[visible.index(name) + 1 :]
         problem = self._look_for_header(name)
@@ -110,7 +112,7 @@ class Sheet(Source):
             self.notes.insert(0, f"sheet {name!r} is read, and not {unread}; see --sheet")
 
     def _load(self, workbook: IO[bytes], wanted: str) -> tuple[str, list[str]]:
-        """Returns the sheet's name, and those of all that are visible."""
+        """Exports a sheet for `_pickles` to read. Returns its name, and all visible sheets'."""
         rows = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, rows.close)
         _export(workbook, wanted, rows)
@@ -119,7 +121,7 @@ class Sheet(Source):
         return name, visible
 
     def _look_for_header(self, name: str) -> str | None:
-        """In the sheet that was loaded last. Returns why it has none."""
+        """Sets `_header` from the sheet that was loaded last, or else returns why it has none."""
         top = itertools.islice(self._pickles(), 1, 1 + SAMPLE_ROWS)
         if not (sample := [(number, list(map(_as_shown, cells))) for number, cells in top]):
             return f"sheet {name!r} is empty"
@@ -136,6 +138,7 @@ class Sheet(Source):
         return None
 
     def _pickles(self) -> Iterator[Any]:
+        """What `sheet_export.export` wrote: one item about the sheet, and then its rows."""
         with self._exported.open("rb") as file:
             while True:
                 try:
@@ -143,7 +146,7 @@ class Sheet(Source):
                 except EOFError:
                     return
 
-    def _texts(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
+    def _text_cells(self, wanted: list[int]) -> Iterator[tuple[str, str]]:
         for place, cells, _ in self.records() if wanted else ():
             if type(cells) is list:
                 yield from ((place, cells[at]) for at in wanted if type(cells[at]) is str)
@@ -186,7 +189,9 @@ def _export(workbook: IO[bytes], wanted: str, rows: IO[bytes]) -> None:
 
 
 def _check_archive(file: IO[bytes]) -> None:
-    stored_bytes, size = file.tell(), 0
+    """Raises `ValueError` for a damaged ZIP or a decompression bomb. `file` must be at its end."""
+    stored_bytes = file.tell()
+    size = 0
     try:
         with zipfile.ZipFile(file) as archive:
             for entry in archive.infolist():

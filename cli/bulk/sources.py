@@ -24,11 +24,13 @@ from .sheets import Sheet
 from .tables import Table
 from .values import from_cell, row_inputs
 
+#: The `--format` that each file name suffix stands for.
 _SUFFIXES = {
     k: k for k in ("csv", "tsv", "jsonl", "json", "lines", "npy", "npz", "parquet", "xlsx")
 }
 _SUFFIXES |= {"ndjson": "jsonl", "tab": "tsv", "txt": "lines", "text": "lines"}
 _SUFFIXES |= {"parq": "parquet", "pq": "parquet", "xlsm": "xlsx"}
+#: The paths at which Delta Lake and Iceberg record which of a table's files are current.
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)")
 
 
@@ -82,6 +84,7 @@ def _kind_of_file(origin: Origin, given: str | None) -> str:
 
 
 def _kind_of_many(origin: Origin, given: str | None, columns: Columns) -> str:
+    """For a folder or a glob: "parquet" to read the files' rows, or "files" to send each whole."""
     if origin.pattern and not next(origin.files(), None):
         raise ValueError("no file matches it")
     if given in ("parquet", "files"):
@@ -124,7 +127,11 @@ def _takes_whole_files(columns: Columns) -> bool:
 
 
 def _has_underscored_data(origin: Origin) -> bool:
-    """Such as a camera's _DSC0001.JPG. What Spark leaves has no suffix, or is Parquet or JSON."""
+    """Whether files that look like bookkeeping are really data, such as a camera's _DSC0001.JPG.
+
+    Call it only if all other files are Parquet. What Spark leaves has no suffix, or is Parquet or
+    JSON.
+    """
     names = (name for name, _ in origin.files() if PurePosixPath(name).suffix)
     return any(_kind_by_name(name) not in ("parquet", "json") for name in names)
 
@@ -188,14 +195,16 @@ class Lines(Source):
     """Each line is the value of one input."""
 
     def __init__(self, text: TextFile, columns: Columns, decimal: str | None) -> None:
-        self._text, self._specs, self.notes = text, columns.specs, text.notes
+        self._text = text
+        self._specs = columns.specs
+        self.notes = text.notes
         try:
             self._name = columns.only_input()
         except ValueError as error:
             raise ValueError(f"{error}; if it is a table, give --format tsv") from None
         notation = Notation(decimal or ".", groups=True)
         if not decimal and self._specs[self._name].datatype != BYTES:
-            cells = (record[:2] for record in self.records())
+            cells = ((place, line) for place, line, _ in self.records())
             notation = infer_notation(cells, self.notes, trust_points=True)
         self._convert = functools.partial(from_cell, notation=notation)
 
@@ -210,7 +219,9 @@ class Folder(Source):
     """Each file below the folder is one BYTES element."""
 
     def __init__(self, origin: Origin, columns: Columns) -> None:
-        self._origin, self._specs, self._name = origin, columns.specs, columns.only_input()
+        self._origin = origin
+        self._specs = columns.specs
+        self._name = columns.only_input()
         self.notes: list[str] = []
         if (datatype := self._specs[self._name].datatype) != BYTES:
             raise ValueError(f"a folder's files are BYTES, but input {self._name!r} is {datatype}")

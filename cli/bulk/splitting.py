@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from .table_layout import reach
 
-#: This is also how much of the file a quote that is never closed can pull into memory.
+#: The longest cell, and so how much of the file a quote that is never closed can pull into memory.
 MAX_CELL_CHARACTERS = 2**24
 _READ_ON = "if its cell has more lines, they are taken for rows"
 
@@ -44,6 +44,7 @@ def split_rows(
                 taken.clear()
             return
         except csv.Error as error:
+            # Give up on the row's first line only, and parse the others again with a new reader.
             (number, text), *others = taken
             put_back.extendleft(reversed(others))
             taken.clear()

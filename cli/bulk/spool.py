@@ -60,7 +60,7 @@ class Spool:
 
 
 def _joined(array: Array) -> Array:
-    """A stream's responses of unequal shapes, which are arrays in an array, end to end."""
+    """Flattens and concatenates a stream's responses of unequal shapes. Other arrays pass as is."""
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
         return np.concatenate([part.reshape(-1) for part in array])
     return array

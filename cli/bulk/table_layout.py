@@ -13,6 +13,12 @@ from .values import fixed_elements
 
 
 class TableHeader(NamedTuple):
+    """A table's header row, and which of its columns feed each input.
+
+    `titles` are the columns' names. A table's own title is any rows above the header, such as
+    "Sales, June".
+    """
+
     #: 0 if the table has no header.
     line: int
     delimiter: str
@@ -70,9 +76,11 @@ class TableHeader(NamedTuple):
         yield from held
 
     def _repeat_test(self, columns: Columns, unit: str) -> Callable[[int, list[Any]], bool]:
-        names = _names(self.titles)
+        """Makes the test of whether a row repeats the header, as in files that were joined."""
+        names = _normalized(self.titles)
         known, last = set(names), len(names) - 1
-        # A row of data may equal a header that is only numbers, or spell a lone title of text.
+        # A repeat cannot be told from data if the header is only numbers, or is the one name of a
+        # column of text.
         is_distinct = len(names) > 1 or self.numeric_columns(columns)
         if not is_distinct or is_only_numbers(self.titles):
             # A lone title with empty cells beside it still counts where the match is exact.
@@ -81,9 +89,9 @@ class TableHeader(NamedTuple):
 
         def is_repeat(number: int, cells: list[Any]) -> bool:
             # One cell is looked at first, which rules out most rows cheaply.
-            if not known.issuperset(_names(cells[last : last + 1])):
+            if not known.issuperset(_normalized(cells[last : last + 1])):
                 return False
-            found = _names(cells)
+            found = _normalized(cells)
             if found != names and sorted(found) == sorted(names):
                 raise ValueError(
                     f"{unit} {number} has the header of {unit} {self.line} in another order; "
@@ -95,12 +103,16 @@ class TableHeader(NamedTuple):
         return is_repeat
 
     def _without_title(self, records: Iterable[Record], above: list[Any]) -> Iterator[Record]:
-        """Of the rows just above a repeat of the header. `above` has those above the header."""
-        title = [_names(cells) for cells in above if type(cells) is list]
+        """Filters the `records` just above a repeat of the header, which may repeat the title too.
+
+        `above` has the title's rows. A record that equals one is dropped, and one that only looks
+        like a title fails, so that no data is lost silently.
+        """
+        title = [_normalized(cells) for cells in above if type(cells) is list]
         for record in records:
             if type(record.content) is not list:
                 yield record
-            elif (names := _names(record.content)) in title:
+            elif (names := _normalized(record.content)) in title:
                 continue
             elif count_filled(names) == 1 < count_filled(self.titles) or _is_like(names, title):
                 doubt = "it may be a title, as it is above a repeat of the header"
@@ -123,10 +135,11 @@ def _is_like(names: list[str], title: list[list[str]]) -> bool:
     return any(len(names) == len(line) > 0 and names[0] == line[0] != "" for line in title)
 
 
-def _names(cells: Sequence[Any]) -> list[str]:
+def _normalized(cells: Sequence[Any]) -> list[str]:
+    """Cells for comparison: stripped, in lower case, and without the empty ones at the end."""
     return [str(cell).strip().casefold() for cell in cells[: reach(cells)]]
 
 
 def is_only_numbers(titles: list[str]) -> bool:
     """Whether the titles are like 0,1,2, as pandas and `number_columns` name columns."""
-    return all(map(is_number, _names(titles)))
+    return all(map(is_number, _normalized(titles)))

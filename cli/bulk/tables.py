@@ -34,7 +34,9 @@ class Table(Source):
     ) -> None:
         """`usual` is the delimiter that the file's name promises."""
         csv.field_size_limit(MAX_CELL_CHARACTERS)
-        self._text, self._columns, self.notes = text, columns, text.notes
+        self._text = text
+        self._columns = columns
+        self.notes = text.notes
         # Above a header, the line for Excel is skipped as any title is.
         sep = None if has_header else _SEP_LINE.fullmatch(next(text.lines(), (0, ""))[1])
         self._sep_line = sep[0] if sep else None
@@ -42,7 +44,8 @@ class Table(Source):
         if not any((samples := self._samples()).values()):
             raise ValueError("it is empty")
         header = (find_header if has_header else number_columns)(samples, columns)
-        self.kept_names, self._kept = list(columns.kept), columns.match_kept(header.titles)
+        self.kept_names = list(columns.kept)
+        self._kept = columns.match_kept(header.titles)
         if header.line > samples[header.delimiter][0][0]:
             self.notes.append(f"the header is line {header.line}; what is above is skipped")
         if header.delimiter != usual and len(header.titles) > 1:
@@ -54,24 +57,7 @@ class Table(Source):
             header = header._replace(delimiter=_NO_DELIMITER)
         self._header = header
         self._spaced = self._has_spaced_header()
-
-        # Either way every row is read, so a fault of the whole table shows before any is sent.
-        row_lengths: Counter[int] = Counter()
-        if decimal:
-            deque(self._survey([], row_lengths), maxlen=0)
-            notation = Notation(decimal, groups=True)
-        else:
-            cells = self._survey(header.numeric_columns(columns), row_lengths)
-            notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
-        self._convert = functools.partial(from_cell, notation=notation)
-        #: The number of columns, unless most rows have empty cells past them. In only a few rows,
-        #: such a cell may be the last column's, pushed out by a delimiter that lacks quotes.
-        self._most_cells = max(sorted(row_lengths), key=row_lengths.__getitem__, default=0)
-        if self._most_cells > len(header.titles) and not header.is_ragged:
-            self.notes.append(
-                f"its rows have {self._most_cells} cells for {len(header.titles)} columns; "
-                "the empty ones at the end are dropped"
-            )
+        self._scan_rows(decimal)
 
     def records(self) -> Iterator[Record]:
         header, lines = self._header, self._lines()
@@ -101,6 +87,27 @@ class Table(Source):
         places = (record.place for record in self.records())
         return all(then == now for then, now in itertools.zip_longest(old_places, places))
 
+    def _scan_rows(self, decimal: str | None) -> None:
+        """Sets `_convert` and `_usual_cells`, from the rows' notation and their usual length."""
+        header, columns = self._header, self._columns
+        # Either way every row is read, so a fault of the whole table shows before any is sent.
+        row_lengths: Counter[int] = Counter()
+        if decimal:
+            deque(self._survey([], row_lengths), maxlen=0)  # Runs the generator to its end.
+            notation = Notation(decimal, groups=True)
+        else:
+            cells = self._survey(header.numeric_columns(columns), row_lengths)
+            notation = infer_notation(cells, self.notes, trust_points=header.delimiter != ";")
+        self._convert = functools.partial(from_cell, notation=notation)
+        #: The usual length of a row: the number of columns, or more if most rows end in extra empty
+        #: cells. In a longer row, an unquoted delimiter may have shifted the cells.
+        self._usual_cells = max(sorted(row_lengths), key=row_lengths.__getitem__, default=0)
+        if self._usual_cells > len(header.titles) and not header.is_ragged:
+            self.notes.append(
+                f"its rows have {self._usual_cells} cells for {len(header.titles)} columns; "
+                "the empty ones at the end are dropped"
+            )
+
     def _lines(self) -> Iterator[Line]:
         return (line for line in self._text.lines() if line[1] != self._sep_line)
 
@@ -122,12 +129,16 @@ class Table(Source):
         return spaces >= reach(header.titles) - 1 > 0
 
     def _is_too_long(self, cells: list[str]) -> bool:
-        """An empty cell past the last column can hardly be that column's if it feeds an input."""
+        """Whether a row with more cells than columns seems to have a delimiter that lacks quotes.
+
+        A filled extra cell shows that. Empty ones do in a row that is longer than usual, unless the
+        last column feeds an input, since then it would hardly have been empty.
+        """
         header, width = self._header, len(self._header.titles)
         if header.is_ragged:
             return False
         ends_in_input = any(width - 1 in group for group in header.positions.values())
-        return reach(cells) > width or (len(cells) > self._most_cells and not ends_in_input)
+        return reach(cells) > width or (len(cells) > self._usual_cells and not ends_in_input)
 
     def _survey(self, wanted: list[int], row_lengths: Counter[int]) -> Iterator[tuple[str, str]]:
         """The cells in the `wanted` columns, each with its place.

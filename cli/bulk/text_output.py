@@ -1,5 +1,6 @@
 """Writes results as JSON Lines or CSV. Such a file is its own record of how far a run came."""
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from .rows import WAY_OUT, CannotRun, Contents, Row, Tally
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 #: JSON lets these characters stand in a string, but some readers end a line at them.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+#: The start of a failed row's line, as `JsonLinesWriter.write` orders its members.
 _FAILED_LINE = re.compile(rb'\{"row": \d+(, "file": "([^"\\]|\\.)*+")?, "error": ')
 #: What a spreadsheet takes for a formula, in its full-width forms too.
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -35,7 +37,8 @@ _HAZARDS = (
         "column {title!r} has values such as {value}, which lose digits if a spreadsheet takes "
         "them for numbers; import it as text",
     ),
-    # Split at semicolons, a row's quotes count for nothing, and such a formula begins a cell.
+    # A spreadsheet that splits at semicolons ignores these quotes, so text after a semicolon or a
+    # line break begins a cell, and may run as a formula.
     _Hazard(
         re.compile(r"[;\r\n][=+\-@]").search,
         "column {title!r} has values such as {value}, which hold a formula if a spreadsheet "
@@ -78,7 +81,9 @@ class CsvWriter:
     """Appends each row below a header, after the whole ones that an earlier run left."""
 
     def __init__(self, file: BinaryIO, name: str, contents: Contents) -> None:
-        self._file, self._contents, self.tally = file, contents, Tally()
+        self._file = file
+        self._contents = contents
+        self.tally = Tally()
         titles = ["row", *["file"] * contents.names_files, *contents.source.kept_names]
         titles += [*contents.outputs, "error"]
         # Without the byte order mark, Excel does not read UTF-8.
@@ -120,7 +125,7 @@ class CsvWriter:
                 return
             if not (is_whole and record.startswith(start)):
                 raise _altered(f"row {self.tally.rows} of {name}")
-            self.tally.count(not record.endswith(b",\r\n"))
+            self.tally.count(not record.endswith(b",\r\n"))  # The last cell is the error.
 
     def _output_cell(self, name: str, row: Row) -> str:
         if (array := row.outputs.get(name)) is None:
@@ -163,7 +168,7 @@ def _drop_if_cut(file: BinaryIO, last: bytes, start: bytes) -> bool:
     """Drops the file's `last` bytes, if they could be what a kill left of a row with this start."""
     if not start.startswith(last.rstrip(b"\0")[: len(start)]):  # A power cut may leave zeros.
         return False
-    file.truncate(file.seek(-len(last), 2))
+    file.truncate(file.seek(-len(last), io.SEEK_END))
     return True
 
 

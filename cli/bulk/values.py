@@ -22,7 +22,8 @@ from .numbers import Notation
 from .rows import Arrays
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-#: Text as Python prints it in a list, and the gap that numpy leaves in place of a comma.
+#: One string in a list that Python or numpy has printed: 'a', b"a" or np.str_('a'). `gap` is the
+#: space before the next string, where numpy prints no comma.
 _PRINTED_TEXT = re.compile(
     r"""(?P<call>np\.(?:str|bytes)_\()?
     (?P<literal>b?(?P<quote>['"])(?:\\.|(?!(?P=quote))[^\\\n])*+(?P=quote)?)
@@ -74,6 +75,7 @@ def fixed_elements(dims: Sequence[int]) -> int:
 
 
 def from_cell(cell: str | None, spec: TensorSpec, notation: Notation) -> object:
+    """A text cell as bytes, a number, a bool or a list, for this input. None for no value."""
     if cell is None:
         return None
     if spec.datatype == BYTES:
@@ -125,14 +127,14 @@ def from_array(value: Any, spec: TensorSpec, notation: Notation) -> object:
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)
     exact = dtype.kind in "biu"
-    kept = converted == array if exact else np.isfinite(converted) == np.isfinite(array)
-    if not kept.all():
-        raise ValueError(f"holds {array[~kept].flat[0]}, which does not fit {spec.datatype}")
+    survived = converted == array if exact else np.isfinite(converted) == np.isfinite(array)
+    if not survived.all():
+        raise ValueError(f"holds {array[~survived].flat[0]}, which does not fit {spec.datatype}")
     return converted
 
 
 def _check_one_number(cell: object, value: object) -> None:
-    """Where one cell fills a dimension of any size, a space need not set thousands apart."""
+    """Refuses a cell such as "1 234" for an input of variable size: it may be two numbers."""
     if isinstance(cell, str) and type(value) in (int, float) and " " in cell.strip():
         raise ValueError(
             f"holds {brief(cell)}, which may be one number or several; "
@@ -144,6 +146,7 @@ def _is_printed_list(cell: str) -> bool:
     """Whether it is texts as pandas saves them: `['a', 'b']`, or from an array, `['a' 'b']`."""
     rest, texts = _PRINTED_TEXT.subn("", cell)
     rest, nulls = _PRINTED_NULL.subn("", rest)
+    # With strings and nulls gone, only brackets, commas, numbers and numpy's "..." may be left.
     return texts + nulls > 0 and re.fullmatch(r"[][,.\s\d-]*]", rest) is not None
 
 
@@ -169,6 +172,7 @@ def _encoded(text: str) -> bytes:
 
 
 def _typed(parts: list[Any], datatype: str) -> Array:
+    """One array from the converted values of an input's columns."""
     if len(parts) == 1 and isinstance(parts[0], np.ndarray):
         return parts[0]
     if all(isinstance(part, np.ndarray) and part.shape == parts[0].shape for part in parts):

@@ -17,17 +17,17 @@ from .rows import Stopped
 
 CHECK_INTERVAL_S = 0.5
 
-#: What a model's results depend on. The rest only tunes, and may change during a run.
-_DECISIVE = ("name", "backend", "input", "output", "parameters", "ensemble_scheduling")
+#: The configuration's fields that results depend on. The others may change during a run.
+_RESULT_FIELDS = ("name", "backend", "input", "output", "parameters", "ensemble_scheduling")
 
 
 def describe(models: Mapping[str, ModelConfig], name: str, version: int | None) -> object:
-    """Changes if the model's results might. Raises `NotFound`."""
+    """A value that changes if the results of the model or its steps might. Raises `NotFound`."""
     if (config := models.get(name)) is None:
         raise NotFound(f"there is no model {name!r}; {suggest(name, models)}")
     return [
         config.resolve_version(version),
-        [config.document.get(field) for field in _DECISIVE],
+        [config.document.get(field) for field in _RESULT_FIELDS],
         [(step.condition, describe(models, step.model, step.version)) for step in config.steps],
     ]
 
