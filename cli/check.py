@@ -23,7 +23,7 @@ _COLOURS = {Status.READY: "green", Status.WARNINGS: "yellow", Status.UNSUPPORTED
 
 def run_check(places: Sequence[Path | str], *, as_json: bool) -> bool:
     """Returns whether every model can be served."""
-    with _outlines(places) as mirror:
+    with _mirror_without_weights(places) as mirror:
         reports = check_repository(mirror.roots)
     if as_json:
         lines = [json.dumps({"models": [_as_json(report) for report in reports]}, indent=2)]
@@ -36,7 +36,7 @@ def run_check(places: Sequence[Path | str], *, as_json: bool) -> bool:
 
 def run_graph(places: Sequence[Path | str]) -> None:
     """An ensemble is drawn whatever its faults, so long as its configuration can be read."""
-    with _outlines(places) as mirror:
+    with _mirror_without_weights(places) as mirror:
         folders = [f for f in read_model_folders(mirror.roots).values() if f.is_ensemble]
     for folder in folders:
         folder.document["batchline"] = sound_settings(folder.document)
@@ -53,14 +53,14 @@ def run_graph(places: Sequence[Path | str]) -> None:
 
 
 @contextlib.contextmanager
-def _outlines(places: Sequence[Path | str]) -> Iterator[RepositoryMirror]:
-    """No weights are fetched from a bucket, since a check asks only whether they are there."""
+def _mirror_without_weights(places: Sequence[Path | str]) -> Iterator[RepositoryMirror]:
+    """A bucket's weights get placeholders, since a check asks only whether they are there."""
     with contextlib.ExitStack() as stack:
         # A check of folders alone writes nothing, and so needs no temporary folder.
         is_local = all(isinstance(place, Path) for place in places)
         cache = Path("" if is_local else stack.enter_context(tempfile.TemporaryDirectory()))
         mirror = stack.enter_context(contextlib.closing(RepositoryMirror(places, cache)))
-        if faults := mirror.fetch(None, ()):
+        if faults := mirror.fetch(names=None, to_run=()):
             raise ConfigError("\n".join(faults.values()))
         mirror.add_placeholders()
         try:

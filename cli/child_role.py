@@ -16,8 +16,11 @@ log = logging.getLogger(__name__)
 
 #: How long a process may take to exit once its drain is over.
 EXIT_GRACE_S = 2.0
-#: These roles do no arithmetic, and the threads would spin while the others start.
+#: Child roles do no arithmetic, and OpenBLAS's idle threads would spin while other processes start.
 _NO_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
+
+#: How long a live child may go without a call of `tend`.
+_TEND_INTERVAL_S = 5.0
 
 
 class ChildRole:
@@ -35,7 +38,8 @@ class ChildRole:
         self._role = role
         #: A process that a signal has stopped for longer than this is killed and replaced.
         self._max_stopped_s = max_stopped_s
-        self._env, self._pass_fds = {**_NO_BLAS, **(env or {})}, pass_fds
+        self._env = {**_NO_BLAS, **(env or {})}
+        self._pass_fds = pass_fds
         self._stopped_since_s: float | None = None
         #: The role's flags by name, such as `http_port`. A change takes effect at a restart.
         self.flags = dict(flags)
@@ -64,7 +68,7 @@ class ChildRole:
             self._dead = True
         if self._dead and not self._backoff.remaining_s:
             self._process, self._dead = self._spawn(), False
-        return self._backoff.remaining_s if self._dead else 5.0
+        return self._backoff.remaining_s if self._dead else _TEND_INTERVAL_S
 
     def stop(self) -> None:
         self._process.send_signal(PARENT_STOP)

@@ -32,7 +32,8 @@ def run_coordinator(
     broker = connect(address)
     start_exporting(broker)
     with (
-        # Unlike a worker, one that lists no hosts says nothing: it outlives workers that do.
+        # Unlike a worker, a coordinator with no callback hosts does not announce an empty list,
+        # since it may outlive the workers that have some.
         serving_callbacks(broker, callbacks) if callbacks else contextlib.nullcontext(),
         contextlib.closing(Hub(host, port, advertise, lease_s)) as hub,
         open_metrics_port(broker, host, metrics_port, lambda: not signals.stopping) as listening,

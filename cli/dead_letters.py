@@ -34,7 +34,8 @@ from ..storage.store import StoreError
 from .options import client_redis_flag, connect_in_group, flag
 from .output import plain, save_tensors
 
-_ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
+#: A dead letter's own id, which is that of its entry in a Redis stream.
+_STREAM_ID = re.compile(r"[0-9]{1,18}-[0-9]{1,18}")
 _SHOWN_ELEMENTS = 16
 _SEQUENCE_OPTIONS = ("sequence_id", "sequence_start", "sequence_end")
 _as_json = flag("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
@@ -117,7 +118,8 @@ def replay(model: str, letter_ids: Sequence[str], address: Address | None, takes
                     if not takes_all:
                         raise
                     click.echo(f"{letter.id}: {problem}", err=True)
-                    status |= letter.request() is not None
+                    if letter.request() is not None:  # What is no request can never be replayed.
+                        status = 1
                     continue
                 delete_dead_letter(broker, letter)
                 click.echo(json.dumps({"model": model, "id": letter.id, "job": job_id}))
@@ -134,7 +136,7 @@ async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) 
     request.timeout = None  # The timeout was the first caller's patience.
     payload = wire.encode_request(request)
     _fetch_inputs(broker, request)
-    # Only a job's id is its own. Callers that wait reuse theirs freely.
+    # Only a job's id is unique, and so can be kept. Callers that wait may reuse their ids.
     job_id = request.id if request.is_job and request.id else f"replay-{letter.id}"
     channel = job_board(client, letter.model).channel
     if request.key == job_key(job_id) and await rerun(channel, request, payload):
@@ -156,7 +158,7 @@ async def _replay(broker: RedisClient, client: AsyncClient, letter: DeadLetter) 
 
 
 def _fetch_inputs(broker: RedisClient, request: Request) -> None:
-    """Those that are in a payload store."""
+    """Replaces the request's references to a payload store with the tensors themselves."""
     try:
         request.inputs = StoreRoster(broker).fetch(request.inputs, give_up=lambda: True)
     except StoreError as error:
@@ -170,16 +172,18 @@ def _letters(broker: RedisClient, model: str, ids: Sequence[str]) -> Iterator[De
     has_any = is_safe_name(model) and read_dead_letter(broker, model, "-")
     if not has_any and model not in (models := Catalog(broker).read()):
         raise NotFound(f"there is no model {brief(model)}; {suggest(model, models)}")
-    return (_find(broker, model, wanted) for wanted in ids) if ids else _all(broker, model)
+    return (_find(broker, model, wanted) for wanted in ids) if ids else _of_model(broker, model)
 
 
 def _of_every_model(broker: RedisClient) -> Iterator[DeadLetter]:
     names = sorted(Catalog(broker).read().keys() | unregistered_models(broker))
-    yield from heapq.merge(*(_all(broker, name) for name in names), key=lambda one: one.time_s)
+    yield from heapq.merge(*(_of_model(broker, name) for name in names), key=lambda one: one.time_s)
 
 
-def _all(broker: RedisClient, model: str) -> Iterator[DeadLetter]:
-    start, end = "-", str(round(broker.now() * 1000))  # A replay may die again, and come back.
+def _of_model(broker: RedisClient, model: str) -> Iterator[DeadLetter]:
+    start = "-"  # To XRANGE, "-" is the lowest id, and "(" excludes the id that follows it.
+    # End at the present, or a replayed request that died again would be read again.
+    end = str(round(broker.now() * 1000))
     while letter := read_dead_letter(broker, model, start, end):
         yield letter
         start = f"({letter.id}"
@@ -187,9 +191,9 @@ def _all(broker: RedisClient, model: str) -> Iterator[DeadLetter]:
 
 def _find(broker: RedisClient, model: str, wanted: str) -> DeadLetter:
     """A dead letter by its own id, or else by its request's."""
-    if _ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
+    if _STREAM_ID.fullmatch(wanted) and (letter := read_dead_letter(broker, model, wanted, wanted)):
         return letter
-    found = (one for one in _all(broker, model) if (r := one.request()) and r.id == wanted)
+    found = (one for one in _of_model(broker, model) if (r := one.request()) and r.id == wanted)
     if (letter := next(found, None)) is None:
         raise NotFound(f"model {model!r} has no dead letter {brief(wanted)}")
     if others := [one.id for one in found]:

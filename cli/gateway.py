@@ -26,7 +26,7 @@ from ..processes.signals import Signals
 from .child_role import EXIT_GRACE_S, ChildRole
 from .options import PROTOCOLS, connect
 
-#: Holds a child's `_Share`.
+#: The environment variable in which a child gets its `_Share`, as JSON. Only a child has it.
 _SHARE_VARIABLE = "_BATCHLINE_GATEWAY_SHARE"
 #: A child that a signal has stopped for this long is replaced, since connections wait for it.
 _STOPPED_S = 10.0

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 #: Holds the bearer tokens. They have no flag, since every user of a machine sees its command lines.
 TOKEN_VARIABLE = "BATCHLINE_TOKEN"
 
-#: Not resolved, since Kubernetes and certbot replace a secret by changing a link.
+#: The path is not resolved, since Kubernetes and certbot replace a secret by changing a link.
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 

@@ -38,6 +38,8 @@ _request_arguments = together(
 
 
 class _Failure(click.ClickException):
+    """An error that ends a command. With JSON logs, it is printed as a log record."""
+
     def show(self, file: IO[Any] | None = None) -> None:
         if logs.is_json():
             logging.getLogger("batchline").error("%s", self.message)
@@ -46,6 +48,8 @@ class _Failure(click.ClickException):
 
 
 class _Commands(click.Group):
+    """Turns the errors that a user can expect into a message and status 1, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

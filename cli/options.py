@@ -24,11 +24,14 @@ PROTOCOLS = ("http", "grpc", "metrics")
 
 
 def flag(name: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
+    """A `click.option` that also reads a variable: `BATCHLINE_HTTP_PORT` for `--http-port`."""
     settings.setdefault("envvar", f"BATCHLINE_{name.removeprefix('--').replace('-', '_').upper()}")
     return click.option(name, *declarations, show_default=True, show_envvar=True, **settings)
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """One decorator that acts as these would if they were stacked in this order."""
+
     def apply(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -50,7 +53,7 @@ def _parse_address(_context: click.Context, _parameter: object, url: str | None)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
     if address.has_password:
-        replace_in_title(url, repr(address))
+        replace_in_title(url, repr(address))  # So that `ps` does not show the password.
     return address
 
 
@@ -62,7 +65,7 @@ def connect(address: Address | None) -> RedisClient:
 
 
 def connect_in_group(address: Address | None) -> RedisClient:
-    """`connect`, for a subcommand. Its group's `--redis` comes before a variable."""
+    """`connect`, for a subcommand. Its own `--redis` wins, then its group's, then a variable."""
     context = click.get_current_context()
     if context.parent and context.get_parameter_source("address") != ParameterSource.COMMANDLINE:
         address = context.parent.params["address"]

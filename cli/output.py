@@ -15,7 +15,7 @@ from ..core.datatypes import BF16, BYTES
 from ..core.errors import ConfigError
 from ..core.tensor import Array, Tensor, to_array
 
-#: An `.npy` file holds neither of these. Fixed-width bytes drop any NULs at their end.
+#: What to save for the datatypes that `.npy` lacks. Fixed-width bytes drop any NULs at their end.
 _STORED_AS = {BYTES: np.bytes_, BF16: np.float32}
 
 
@@ -25,7 +25,10 @@ def is_utf8() -> bool:
 
 
 def plain(array: Array) -> object:
-    """Bytes that are not text become {"base64": ...}, and NaN and infinities become strings."""
+    """An array as lists and values that JSON can hold.
+
+    Bytes that are not text become {"base64": ...}, and NaN and infinities become strings.
+    """
     if array.dtype.kind in "biu":
         return array.tolist()
     elements = np.fromiter(map(_element, array.flat), object, array.size)

@@ -60,7 +60,8 @@ def run_serve(
             reset_statistics(broker, repository.models)
         stack.enter_context(serving_callbacks(broker, callbacks))
         supervisor = stack.enter_context(Supervisor(broker, settings, signals))
-        # Before the gateway starts: whoever hears from it that we are ready will read the file.
+        # The URL is written before the gateway starts, since a client that hears from the gateway
+        # that the server is ready may read the file at once.
         url_file = stack.enter_context(contextlib.closing(_UrlFile(address.url)))
 
         children: dict[str, ChildRole] = {}
@@ -96,7 +97,8 @@ def _child_flags(
         "lease": settings.lease_s,
         "drain_timeout": settings.drain_timeout_s,
     }
-    # The coordinator inherits our environment, where these are meant for the gateway or the worker.
+    # The coordinator inherits this environment, so blank the variables that are meant for the
+    # gateway or the worker.
     unset = dict.fromkeys(("metrics_port", "callback_host", "callback_secret_file"), "")
     roles = {"gateway": gateway_flags, "coordinator": {"step_port": 0, **unset}}
     return {role: {**shared, **flags} for role, flags in roles.items() if flags is not None}

@@ -20,6 +20,7 @@ from ..broker.telemetry.statistics import CANCELED
 from ..monitoring.readings import ModelReading, take_readings
 from ..monitoring.reports import Report, model_statistics
 
+#: For each key of a model's report that the table shows: its heading and its format.
 _COLUMNS = {
     "instances": ("Instances", "{}"),
     "waiting": ("Waiting", "{:,}"),
@@ -32,9 +33,10 @@ _COLUMNS = {
 
 
 def run_status(broker: RedisClient, watch: bool, as_json: bool, interval_s: float) -> None:
+    # Into a pipe, rich would squeeze the table into 80 columns.
     width = None if Console().is_terminal else 200
     console = Console(markup=False, emoji=False, highlight=False, width=width)
-    readings = (_patient_reports if watch else _reports)(broker, interval_s)
+    readings = (_reports_through_outages if watch else _reports)(broker, interval_s)
     reports = islice(readings, None if watch else 1)
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
@@ -49,7 +51,7 @@ def run_status(broker: RedisClient, watch: bool, as_json: bool, interval_s: floa
                 console.print(_table(report))
 
 
-def _patient_reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
+def _reports_through_outages(broker: RedisClient, interval_s: float) -> Iterator[Report]:
     while True:
         try:
             yield from _reports(broker, interval_s)
@@ -83,7 +85,10 @@ def _reports(broker: RedisClient, interval_s: float) -> Iterator[Report]:
 
 
 def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report:
-    """Fill and latency are of the interval, or if nothing finished in it, of all time."""
+    """One model's figures, from two readings that are `elapsed_s` apart.
+
+    Fill and latency are of that interval, or if nothing succeeded in it, of all time.
+    """
     total, earlier = (sum(r.counts.values(), Counter[str]()) for r in (now, before))
     recent = total - earlier
     stats = model_statistics("", 0, recent if recent["successes"] else total)
@@ -91,7 +96,7 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
     rows = sum(batch["batch_size"] * batch["compute_infer"]["count"] for batch in batches)
     config = now.config
     max_rows = config.batching.max_rows if config and not config.is_ensemble else 0
-    room = max_rows * stats["execution_count"]
+    capacity_rows = max_rows * stats["execution_count"]
     return {
         "versions": list(config.versions) if config else [],
         "instances": now.instances,
@@ -103,7 +108,7 @@ def summary(now: ModelReading, before: ModelReading, elapsed_s: float) -> Report
         "failures": sum(n for name, n in total.items() if name.startswith("failures:"))
         - total[f"failures:{CANCELED}"],
         "dead_letters": total["dead_letters"],
-        "batch_fill": rows / room if room else None,
+        "batch_fill": rows / capacity_rows if capacity_rows else None,
         "latency_ms": successes["ns"] / successes["count"] / 1e6 if successes["count"] else None,
     }
 

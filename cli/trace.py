@@ -36,12 +36,14 @@ def run_trace(
         raise click.UsageError(
             f"--save-tensors took {tensor_file!r} for its .npz file; put it last"
         )
-    broker, parent = connect(address), Parent.new()
+    broker = connect(address)
+    parent = Parent.new()
     arrays = parse_inputs(find_model(broker, model), inputs)
     fields = request_options(model, options | {"traceparent": str(parent)})
     fields["trace_tensors"] = bool(tensor_file)
     error = asyncio.run(_send(broker.address, model, arrays, fields))
 
+    # Ensembles come first: only a model's span has a batch.
     spans = sorted(
         read_trace(broker, parent.trace_id, with_tensors=False),
         key=lambda span: (bool(span.batch), span.queued_s, span.started_s),

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 _CONFIGURATION = "a configuration is always completed where it lacks something"
 _LOGS = "logs go to standard error"
 _TRACES = "traces are set up by OpenTelemetry's variables"
-#: These only tune, or lead to something that is not here. Each is under the reason for its warning.
+#: Flags that are accepted with a warning, since they only tune Triton or concern a feature that
+#: Batchline lacks. Each key is the reason that the warning gives.
 IGNORED = {
     "it only tunes Triton": """
         backend-config buffer-manager-thread-count cuda-memory-pool-byte-size
@@ -40,7 +41,8 @@ IGNORED = {
     _LOGS: "log-error log-file log-info log-warning",
     _TRACES: "trace-config trace-count trace-file trace-level trace-log-frequency trace-rate",
 }
-#: To go on without these would change results, or leave something open. Each has its advice.
+#: Flags that are refused, since ignoring them would change results or leave the server open. Each
+#: has the advice that its error gives.
 REFUSED = {
     "grpc-restricted-protocol": "--token-file guards every call",
     "http-restricted-api": "--token-file guards every call",

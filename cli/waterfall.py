@@ -32,6 +32,7 @@ def draw(spans: Sequence[Span]) -> Iterator[str]:
 
 
 def _bar(span: Span, start_s: float, total_s: float) -> str:
+    """One span's phases as `_WIDTH` characters, on a time line of `total_s` from `start_s`."""
     parts = [(_MARKS["queue"], span.started_s - span.queued_s)]
     parts += list(zip(list(_MARKS.values())[1:], span.phases_s, strict=False))
     if not span.phases_s:
@@ -40,9 +41,11 @@ def _bar(span: Span, start_s: float, total_s: float) -> str:
     bar = " " * min(round(at_s / total_s * _WIDTH), _WIDTH - 1)
     for mark, seconds in parts:
         at_s += seconds
-        least = mark == _MARKS["compute"]  # However short it was, show where the model ran.
-        bar = bar[: _WIDTH - 1] if least else bar
-        bar += mark * max(least, round(at_s / total_s * _WIDTH) - len(bar))
+        min_marks = 0
+        if mark == _MARKS["compute"]:  # However short it was, show where the model ran.
+            bar = bar[: _WIDTH - 1]
+            min_marks = 1
+        bar += mark * max(min_marks, round(at_s / total_s * _WIDTH) - len(bar))
     return bar[:_WIDTH].ljust(_WIDTH)
 
 

@@ -25,7 +25,8 @@ def run_worker(
 ) -> None:
     signals = Signals()
     signals.limit_drain(settings.drain_timeout_s)
-    broker, supervisor = RedisClient(address), None
+    broker = RedisClient(address)
+    supervisor = None
 
     def is_ready() -> bool:
         return supervisor is not None and supervisor.is_serving

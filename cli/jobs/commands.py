@@ -24,9 +24,10 @@ _limit = flag("--limit", type=click.IntRange(1), help="Stop after this many.")
 
 
 def _choice_of_jobs(which: str) -> Callable[[Any], Any]:
-    """These have no variables, so that nothing but the command line says what is changed.
+    """The arguments by which a command selects jobs. `which` describes those jobs in the help.
 
-    The command gets `ids` or a `job_set`, or neither for all jobs.
+    The command gets `ids` or a `job_set`, or neither for all jobs. `--job-set` and `--all` read no
+    environment variables, so that only the command line says which jobs are changed.
     """
     return together(
         click.argument("model"),

@@ -1,4 +1,4 @@
-"""Jobs and callbacks as the commands print them. No caller's text can act on the terminal."""
+"""Jobs and callbacks as the commands print them. Control characters in them are escaped."""
 
 import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -18,7 +18,9 @@ Report: TypeAlias = dict[str, Any]
 #: Each heading, with what makes its cell. None stands for nothing.
 Columns: TypeAlias = Mapping[str, Callable[[Report], object]]
 
-_SHOWN_ELEMENTS, _SHOWN_CHARACTERS, _SHOWN_PROBLEMS = 16, 400, 20
+_SHOWN_ELEMENTS = 16
+_SHOWN_CHARACTERS = 400
+_SHOWN_PROBLEMS = 20
 #: One long id must not push every other row's columns to the right.
 _WIDEST_PADDING = 48
 
@@ -44,6 +46,7 @@ def _time(moment: datetime | None) -> str | None:
 
 
 def _to_the_second(time: str | None) -> str | None:
+    """Drops the milliseconds from what `_time` wrote."""
     return time and f"{time[:19]}Z"
 
 
@@ -96,7 +99,8 @@ class Listing:
     async def show(self, pages: AsyncIterator[list[Report]]) -> None:
         count = 0
         async for page in pages:
-            if page := page[: self._limit and self._limit - count]:
+            room = None if self._limit is None else self._limit - count
+            if page := page[:room]:
                 click.echo("\n".join(map(json.dumps, page) if self._as_json else self._lines(page)))
                 count += len(page)
             if count == self._limit:
@@ -106,8 +110,9 @@ class Listing:
 
     def _lines(self, page: Sequence[Report]) -> list[str]:
         rows = [[_cell(make(report)) for make in self._columns.values()] for report in page]
-        if not self._widths:
-            rows, self._widths = [list(self._columns), *rows], [0] * len(self._columns)
+        if not self._widths:  # The first page gets the headings.
+            rows = [list(self._columns), *rows]
+            self._widths = [0] * len(self._columns)
         self._widths = [
             min(max(width, *map(len, cells)), _WIDEST_PADDING)
             for width, cells in zip(self._widths, zip(*rows, strict=True), strict=True)

@@ -35,7 +35,8 @@ class FleetJobs:
     """
 
     def __init__(self, broker: RedisClient) -> None:
-        self.broker, self._client = broker, AsyncClient(broker.address.url)
+        self.broker = broker
+        self._client = AsyncClient(broker.address.url)
         self._redis = AsyncRedisClient(broker.address)
 
     async def aclose(self) -> None:
@@ -46,7 +47,8 @@ class FleetJobs:
         self, model: str | None, *, newest_first: bool, **wanted: Any
     ) -> AsyncIterator[list[tuple[str, JobInfo]]]:
         """The jobs of this model or of all, each with its model's name, in order of submission."""
-        names, has_any = await self._models(model), False
+        names = await self._models(model)
+        has_any = False
         pages = {name: self._job_pages(name, JobFilter(**wanted), newest_first) for name in names}
         unread = {name: deque[JobInfo]() for name in names}
         first = max if newest_first else min
@@ -66,7 +68,7 @@ class FleetJobs:
         if model is not None and not has_any:
             await self._check_known(model)
             if wanted.get("job_set"):
-                await self.job_set(model, wanted["job_set"])
+                await self.job_set(model, wanted["job_set"])  # Raises if there is no such set.
 
     async def callback_pages(
         self, model: str | None, **wanted: Any
@@ -101,13 +103,14 @@ class FleetJobs:
             return await self._change(model, ids, None, ["failed"], _retry_when_there_is_room)
         chosen = await self.job_set(model, job_set)
         failed = (await chosen.progress()).failed
-        lacking = failed - (retried := await chosen.retry_failed())
+        retried = await chosen.retry_failed()
+        lacking = failed - retried
         problem = f"{lacking:,} failed jobs were not retried, as their inputs are no longer usable"
         return retried, [problem] if lacking > 0 else []
 
     async def delete(self, model: str, ids: Sequence[str], job_set: str | None) -> Changes:
         if job_set is not None:
-            await self.job_set(model, job_set)
+            await self.job_set(model, job_set)  # Raises if there is no such set.
         return await self._change(model, ids, job_set, ["failed", "cancelled"], AsyncJob.delete)
 
     async def resend(self, model: str, ids: Sequence[str]) -> Changes:
@@ -130,7 +133,7 @@ class FleetJobs:
         statuses: Iterable[str],
         change: Callable[[AsyncJob], Awaitable[None]],
     ) -> Changes:
-        """The jobs with these ids, or else those with these statuses."""
+        """Applies `change` to the jobs with these ids, or with none, to those in `statuses`."""
         count, problems = 0, []
 
         async def attempt(job_id: str) -> None:

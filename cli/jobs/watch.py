@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import click
 from rich.console import Console
@@ -53,22 +53,31 @@ class SetReading:
         return ", ".join(parts)
 
 
+class _FinishedCount(NamedTuple):
+    at_s: float
+    finished: int
+
+
 class RateMeter:
     """Measures over the latest readings, so that the time left follows a change of pace."""
 
     def __init__(self) -> None:
-        self._seen: deque[tuple[float, int]] = deque()
+        #: The readings at which the count changed, oldest first.
+        self._seen: deque[_FinishedCount] = deque()
 
     def read(self, progress: SetProgress, now_s: float) -> SetReading:
         seen, finished = self._seen, _finished(progress)
-        if seen and finished < seen[-1][1]:  # Jobs have been retried or deleted.
+        if seen and finished < seen[-1].finished:  # Jobs have been retried or deleted.
             seen.clear()
-        # The window reaches back to the last change at least, for jobs that outlast it.
-        while len(seen) > 1 and now_s - seen[1][0] >= _RATE_WINDOW_S and seen[1][1] < finished:
+        # Drop old readings, but keep one from before the latest change, so that jobs which take
+        # longer than the window still have a rate.
+        while (
+            len(seen) > 1 and now_s - seen[1].at_s >= _RATE_WINDOW_S and seen[1].finished < finished
+        ):
             seen.popleft()
-        rate = (finished - seen[0][1]) / (now_s - seen[0][0]) if seen else None
-        if not seen or finished != seen[-1][1]:
-            seen.append((now_s, finished))
+        rate = (finished - seen[0].finished) / (now_s - seen[0].at_s) if seen else None
+        if not seen or finished != seen[-1].finished:
+            seen.append(_FinishedCount(now_s, finished))
         return SetReading(progress, rate)
 
 
@@ -130,7 +139,7 @@ def _report(reading: SetReading) -> dict[str, object]:
 
 
 def _bar(reading: SetReading) -> Table:
-    """Above the text, so that it keeps its width as the text changes."""
+    """The bar has a line of its own, so that it keeps its width as the text changes."""
     lines = Table.grid()
     lines.add_row(ProgressBar(reading.progress.total, reading.finished, width=60))
     lines.add_row(Text(str(reading)))
