@@ -41,25 +41,30 @@ class LocalEnsemble(LocalModel):
         steps: Mapping[tuple[str, int | None], LocalModel],
         owned: list[LocalModel],
     ) -> None:
-        self.config, self.version, self._ensemble = ensemble.config, version, ensemble
+        self.config = ensemble.config
+        self.version = version
+        self._ensemble = ensemble
         self._steps, self._owned = steps, owned
-        self._lock, self._closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._closed = False
         self._running: dict[int, _RunningStep] = {}
         #: Each request's ticket is the list of its unread responses.
         self._scheduler: EnsembleScheduler[deque[Result]] = EnsembleScheduler()
         #: The requests that have yet to end, in the order of their arrival.
         self._roots: dict[Root[deque[Result]], Request] = {}
+        # There are no links to instances here, so route every step as if to a queue in Redis.
         self._scheduler.router.queue_models = {model for model, _ in steps}
 
     def open(self, requests: list[Request]) -> list[LocalReplies]:
         if self._closed:
             raise Unavailable(f"{self.config} has been unloaded")
-        opened, now_s = [], time.monotonic()
+        opened = []
+        now_s = time.monotonic()
         with self._lock:
             for request in requests:
                 request.version = self.version if request.version is None else request.version
                 deadline_s = request.timeout and now_s + request.timeout
-                root: Root[deque[Result]] = Root(deque(), self.config, deadline_s, 0.0)
+                root: Root[deque[Result]] = Root(deque(), self.config, deadline_s, waited_s=0.0)
                 self._roots[root] = request
                 poll, cancel = partial(self._poll, root), partial(self._cancel, root)
                 opened.append(LocalReplies(self.config.name, poll, cancel))
@@ -123,7 +128,11 @@ class LocalEnsemble(LocalModel):
         return bool(actions.responses)
 
     def _admit(self, now_s: float) -> None:
-        """Does Redis's part: a sequence's requests go one by one. A late one is let in to fail."""
+        """Gives waiting requests to the scheduler, those of one sequence one at a time.
+
+        In a server, Redis keeps that order. A request that is past its deadline does not wait its
+        turn, so that it fails at once.
+        """
         busy: set[int | str] = set()
         for root, request in self._roots.items():
             if request.sequence_id in busy and now_s < (root.deadline_s or math.inf):

@@ -28,7 +28,11 @@ def without_arguments() -> Iterator[None]:
 
 
 class Imports:
-    """One model's share of `sys.modules` and `sys.path`. It stays there until another's turn."""
+    """One model's share of `sys.modules` and `sys.path`. Only one model's is active at a time.
+
+    In a server each model has its own process, so two may each have a `utils.py`. Here `activate`
+    swaps this model's modules in, and they stay until it is deactivated or another is activated.
+    """
 
     _lock: ClassVar = threading.RLock()
     _active: ClassVar["Imports | None"] = None
@@ -42,7 +46,9 @@ class Imports:
         entries = (path for folder in self._folders for path in Path(folder).glob("*"))
         siblings = {path.name.partition(".")[0] for path in entries if _is_module(path)}
         siblings.add(spec.directory.name)
+        #: The top-level module names that belong to this model.
         self._names = {name for name in siblings if not _is_library(name)} | {*pb_utils.MODULES}
+        #: The model's modules and its entries of `sys.path`, saved while it is not active.
         self._modules: dict[str, ModuleType] = {}
         self._path: list[str] = []
         #: The process's own modules and path, as they were when this turn began.
@@ -59,7 +65,7 @@ class Imports:
             self._modules_before, self._path_before = sys.modules.copy(), sys.path.copy()
             for name, module in self._modules_before.items():
                 # A module that the test imported from this folder is shared, so it can be patched.
-                if self._has_name(name) and not self._has_file(module):
+                if self._owns_name(name) and not self._owns_module(module):
                     del sys.modules[name]
             sys.modules.update(self._modules)
             sys.path += self._path
@@ -69,18 +75,19 @@ class Imports:
         with self._lock:
             if Imports._active is not self:
                 return
-            Imports._active, before = None, self._modules_before
+            Imports._active = None
+            before = self._modules_before
             with contextlib.suppress(ValueError):
                 sys.meta_path.remove(self)
             self._modules = {
                 name: sys.modules.pop(name)
                 for name, module in sys.modules.copy().items()
                 if module is not before.get(name)
-                and (self._has_name(name) or self._has_file(module))
+                and (self._owns_name(name) or self._owns_module(module))
             }
-            sys.modules.update({name: m for name, m in before.items() if self._has_name(name)})
+            sys.modules.update({name: m for name, m in before.items() if self._owns_name(name)})
             added = [path for path in sys.path if path not in self._path_before]
-            self._path = [p for p in added if p == pb_utils.FOLDER or self._has_path(p)]
+            self._path = [p for p in added if p == pb_utils.FOLDER or self._owns_path(p)]
             sys.path[:] = [path for path in dict.fromkeys(sys.path) if path not in self._path]
 
     def find_spec(
@@ -90,14 +97,14 @@ class Imports:
         is_ours = path is None and name in self._names
         return PathFinder.find_spec(name, [pb_utils.FOLDER, *self._folders]) if is_ours else None
 
-    def _has_name(self, name: str) -> bool:
+    def _owns_name(self, name: str) -> bool:
         return name.partition(".")[0] in self._names
 
-    def _has_file(self, module: object) -> bool:
-        # Not `getattr`, which makes a lazy module load.
-        return self._has_path(getattr(module, "__dict__", {}).get("__file__"))
+    def _owns_module(self, module: object) -> bool:
+        # Asking the module for `__file__` would make a lazy module load.
+        return self._owns_path(getattr(module, "__dict__", {}).get("__file__"))
 
-    def _has_path(self, path: object) -> bool:
+    def _owns_path(self, path: object) -> bool:
         """A virtual environment inside the model's folder is no part of the model."""
         if not isinstance(path, str | Path) or str(path).startswith(tuple(_LIBRARIES)):
             return False
@@ -109,6 +116,6 @@ def _is_module(path: Path) -> bool:
 
 
 def _is_library(name: str) -> bool:
-    """In a server too, libraries come before a model's own files."""
+    """Whether a library has this name. It then wins over a model's own file, as in a server."""
     found = PathFinder.find_spec(name, _LIBRARIES)
     return name in sys.stdlib_module_names or bool(found and found.origin)

@@ -38,8 +38,11 @@ class LocalInstance(LocalModel):
     config: ModelConfig
 
     def __init__(self, spec: InstanceSpec, peers: Peers) -> None:
-        self.config, self.version = config, version = spec.config, spec.version
-        self._imports, self._lock, self._closed = Imports(spec), threading.RLock(), False
+        self.config = config = spec.config
+        self.version = version = spec.version
+        self._imports = Imports(spec)
+        self._lock = threading.RLock()
+        self._closed = False
         self._imports.activate()
         try:
             self._backend = load_backend(spec, LocalCaller(self.id, peers, self._imports.activate))
@@ -49,7 +52,9 @@ class LocalInstance(LocalModel):
             self._imports.deactivate()
             raise
         self._tokens = map(str, itertools.count())
+        #: For each delivery, its responses that the test has yet to read.
         self._unread: dict[Any, deque[Result]] = {}
+        #: The tokens of cancelled requests. The scheduler shares this set.
         self._cancelled: set[str] = set()
         self._runner: Runner = InlineRunner(Executor(self._backend))
         self._streams = config.decoupled or self._backend.batches_streams
@@ -93,14 +98,26 @@ class LocalInstance(LocalModel):
 
     def _delivery(self, request: Request, now_s: float) -> QueueDelivery:
         request = replace(request, window=0)  # A test may pause for as long as it likes.
-        delivery = QueueDelivery(request, "", b"", 0, False, now_s, next(self._tokens))
+        delivery = QueueDelivery(
+            request,
+            queue="",
+            entry=b"",
+            admitted_bytes=0,
+            retried=False,
+            enqueued_s=now_s,
+            token=next(self._tokens),
+        )
         if self.config.sequencing and request.sequence_id:
             delivery.sequence = repr(request.sequence_id)
         self._unread[delivery] = deque()
         return delivery
 
     def _deliver(self, waiting: deque[QueueDelivery]) -> None:
-        """Does Redis's part: a sequence's requests go one by one, and a start waits for a slot."""
+        """Gives the requests to the scheduler, and runs all that can run.
+
+        It keeps the order that Redis would in a server: a sequence's requests go one at a time, and
+        a request that starts a sequence waits for a free slot.
+        """
         scheduler = self._scheduler
         while self._is_occupied():  # A stream begins as it is opened.
             self._runner.set_contended(True)  # An earlier `execute` must not wait for its reader.
@@ -139,14 +156,18 @@ class LocalInstance(LocalModel):
             return []
         for origin, result, _ in actions.outcomes:
             assert not isinstance(origin, StepOrigin)
-            for delivery, own in zip(origin.deliveries, _each(result, origin.count), strict=True):
+            for delivery, own in zip(
+                origin.deliveries, _per_member(result, origin.count), strict=True
+            ):
                 self._unread[delivery].append(own)
         return actions.moves
 
     def _finish(self, reports: Sequence[Progress]) -> None:
         for progress in reports:
             for cohort, whole in zip(progress.tasks, progress.results, strict=True):
-                for task, result in zip(cohort.members(), _each(whole, cohort.count), strict=True):
+                for task, result in zip(
+                    cohort.members(), _per_member(whole, cohort.count), strict=True
+                ):
                     # A client would have stopped waiting for a result that is too late.
                     error = self._check_stop(task) if result.final else None
                     outcome = failure(error) if error else result
@@ -197,6 +218,6 @@ def _take_until_a_sequence_repeats(waiting: deque[QueueDelivery]) -> list[QueueD
     return taken
 
 
-def _each(result: Result, count: int) -> list[Result]:
+def _per_member(result: Result, count: int) -> list[Result]:
     """A result for each member of a cohort."""
     return divide_result(result, range(count + 1)) if count > 1 else [result]

@@ -99,7 +99,8 @@ class LoadedModel:
     def _request(self, inputs: Inputs, options: Options) -> Request:
         name = self._config.name
         fields = request_options(name, options)
-        return build_request(name, self._normalize, "", "", inputs, fields)[0]
+        key = reply = ""  # These address a response in Redis, which is not used here.
+        return build_request(name, self._normalize, key, reply, inputs, fields)[0]
 
 
 class LocalStream(AbstractContextManager["LocalStream"], Iterator[Response]):

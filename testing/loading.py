@@ -67,7 +67,10 @@ def _load_ensemble(
 def _leaf_steps(
     ensemble: ModelConfig, configs: Mapping[str, ModelConfig], stand_ins: Collection[str] = ()
 ) -> Iterator[Step]:
-    """Raises `ConfigError` if one of `stand_ins` names a nested ensemble."""
+    """The steps that run models, at any depth of nesting.
+
+    Raises `ConfigError` if one of `stand_ins` names a nested ensemble.
+    """
     for step in ensemble.steps:
         model = configs[step.model]
         if model.is_ensemble and step.model in stand_ins:
@@ -80,6 +83,7 @@ def _leaf_steps(
 
 
 def _complete(folders: list[ModelFolder]) -> None:
+    """Lets each model complete its own configuration, as a worker's probe process would."""
     for folder in folders:
         try:
             config = ModelConfig(folder.document, folder.versions)

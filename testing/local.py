@@ -28,7 +28,7 @@ POLL_S = 0.001
 
 @dataclass
 class LocalReplies:
-    """The responses to one request. Whoever reads them does the part of the role's loop."""
+    """The responses to one request. No loop runs in the background: `poll` moves the work on."""
 
     model: str
     #: The next response, or None if it has yet to be made.
@@ -56,6 +56,8 @@ class LocalReplies:
 
 
 class LocalModel:
+    """Whatever answers a test's requests: a loaded model, an ensemble or a function."""
+
     #: None for a function that stands for a model of which nothing is known.
     config: ModelConfig | None = None
     version: int | None = None
@@ -136,7 +138,10 @@ class LocalStandIn(LocalFunction):
 
 
 def outside_event_loop(action: Callable[[], T]) -> Future[T]:
-    """On this thread, unless a loop runs on it: a model's coroutines need a loop of their own."""
+    """Runs `action` on this thread, or on a new one if an event loop is running on this.
+
+    A model's coroutines need a loop of their own, and a thread can run only one.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -154,7 +159,7 @@ def outside_event_loop(action: Callable[[], T]) -> Future[T]:
 
 
 def start_thread(target: Callable[[], None]) -> threading.Thread:
-    """It inherits this thread's context variables, since a model may have set some as it loaded."""
+    """Starts a thread with this one's context variables, which a model may have set on loading."""
     thread = threading.Thread(target=contextvars.copy_context().run, args=[target], daemon=True)
     thread.start()
     return thread
