@@ -70,7 +70,7 @@ def run_serve(
             stack.callback(children[role].close)
         if embedded:
             # Redis is restarted even during the drain: an init system may signal it along with us.
-            supervisor.chore = functools.partial(embedded.tend, lambda: signals.impatient)
+            supervisor.on_wake = functools.partial(embedded.tend, lambda: signals.impatient)
         supervisor.load(repository)
         if embedded:
             unregister(broker, supervisor.left_out)

@@ -25,7 +25,7 @@ from ..core.errors import BatchlineError, ConfigError, InvalidRequest, Unavailab
 from ..core.messages import Request
 from ..core.stored import PayloadStore, references
 from ..core.tensor import Tensor
-from ..storage.payloads import Parcel, fetch, open_store, set_apart, write_parcel
+from ..storage.payloads import Parcel, fetch, offload, open_store, write_parcel
 from ..storage.store import StoreAway, StoreError
 from ..storage.transfers import RETRY_PAUSE_S, Transfers
 
@@ -78,7 +78,7 @@ class Payloads:
             offered = None
         self.store = offered
 
-    def set_apart(self, job: Request) -> list[Parcel]:
+    def offload(self, job: Request) -> list[Parcel]:
         """Give a job references in place of its large inputs. Returns what there is to write."""
         if self.store is None:
             return []
@@ -86,7 +86,7 @@ class Payloads:
         if job.sequence_id:  # Its sequence may be held by an instance of 0.1.0, or passed to one.
             return []
         try:
-            job.inputs, parcels = set_apart(job.inputs, self.store, self._keys.model)
+            job.inputs, parcels = offload(job.inputs, self.store, self._keys.model)
         except ValueError as error:
             raise InvalidRequest(f"model {self._keys.model!r}: input {error}") from None
         return parcels
@@ -188,7 +188,7 @@ class Payloads:
             except StoreAway as error:
                 self._last_failure_s = time.monotonic()
                 self._away_since_s = min(self._away_since_s, self._last_failure_s)
-                self._transfers.complain(error)
+                self._transfers.warn(error)
                 await asyncio.sleep(RETRY_PAUSE_S)
                 if self._last_failure_s - self._away_since_s >= patience_s:
                     raise StoreOutage(f"the payload store is away: {error}") from None

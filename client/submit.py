@@ -12,7 +12,7 @@ from ..broker.queue.routing import Admission
 from ..core import wire
 from ..core.errors import BatchlineError, InvalidRequest, Overloaded
 from ..core.names import brief
-from ..storage.payloads import reunited
+from ..storage.payloads import with_parcels
 from .channel import Channel
 from .coalescer import Coalescer, settle
 from .job_options import FOREIGN_JOB, FOREIGN_SET, OTHER_SET, JobOptions, taken
@@ -63,8 +63,8 @@ class Submission:
         )
         if normalizer is None and request.timeout is None:
             request.timeout = UNKNOWN_MODEL_TIMEOUT_S
-        tensors = request.inputs  # For the digest: `set_apart` swaps large ones for references.
-        self.parcels = channel.payloads.set_apart(request) if normalizer else []
+        tensors = request.inputs  # For the digest: `offload` swaps large ones for references.
+        self.parcels = channel.payloads.offload(request) if normalizer else []
         self._digest = digest(tensors)
         self.admission = Admission.of(
             channel.keys,
@@ -96,7 +96,7 @@ class Submission:
         """Whether the stored job has this job's inputs, only in another shape or datatype."""
         config = self._channel.config
         # Decoded from the payload, since the caller of `submit_many` may have reused its arrays.
-        sent = reunited(wire.decode_request(self.admission.payload).inputs, self.parcels)
+        sent = with_parcels(wire.decode_request(self.admission.payload).inputs, self.parcels)
         # If the stored job came before the model was registered, its lists were given the widest
         # datatype of their kind, not the declared one.
         untyped = build_request(self._channel.model, None, "", "", self._inputs, {})[0].inputs

@@ -174,4 +174,4 @@ class StepDispatcher:
                 tokens[step.model].add(stateful.key(step.id))
         for model, cancelled in tokens.items():
             announce = functools.partial(announce_cancellations, self._broker, model, cancelled)
-            self._broker.insist(announce, self._give_up)
+            self._broker.retry(announce, self._give_up)

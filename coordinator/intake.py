@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ..broker.fleet.view import is_whole
-from ..broker.queue.cohorts import apart, together
+from ..broker.fleet.view import has_all_steps
+from ..broker.queue.cohorts import as_cohorts, one_by_one
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue
 from ..broker.queue.notices import READER_SILENCE_S, Notices
 from ..broker.queue.routing import queues_to_read
@@ -91,7 +91,9 @@ class EnsembleIntake:
             self.outbox.send_at_once(list(settled.items()))
         now_s, heard_s = queue.broker.now(), time.monotonic()
         joins = ensemble.takes_cohorts
-        for origin, request in together(deliveries, in_order=False) if joins else apart(deliveries):
+        for origin, request in (
+            as_cohorts(deliveries, in_order=False) if joins else one_by_one(deliveries)
+        ):
             cache_key = cache_keys.get(origin.deliveries[0])
             self._begin(Ticket(queue, origin, cache_key, heard_s, request.count), request, now_s)
 
@@ -147,7 +149,9 @@ class EnsembleIntake:
                 self.ensemble = Ensemble(config, models)
                 self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         except ConfigError as error:
-            if is_whole(queue.config.name, models):  # Not if a step's model was merely unloaded.
+            if has_all_steps(
+                queue.config.name, models
+            ):  # Not if a step's model was merely unloaded.
                 log.error("the registered models disagree: %s", error)
             self._graph_error = str(error)
         if config is None or not config.is_ensemble:

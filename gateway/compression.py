@@ -16,14 +16,14 @@ _STEP_BYTES = 2**16
 _PIECE_BYTES = 2**20
 
 
-def expand(body: bytes | memoryview, coding: str, most_bytes: int) -> list[bytes] | None:
-    """The expanded body, in pieces, or None if it exceeds `most_bytes`. Raises `InvalidRequest`.
+def expand(body: bytes | memoryview, coding: str, max_bytes: int) -> list[bytes] | None:
+    """The expanded body, in pieces, or None if it exceeds `max_bytes`. Raises `InvalidRequest`.
 
     The first pass only measures and keeps nothing, so that a decompression bomb takes no memory.
     """
     size = 0
     for piece in _expansion(body, coding):
-        if (size := size + len(piece)) > most_bytes:
+        if (size := size + len(piece)) > max_bytes:
             return None
     return list(_expansion(body, coding))
 

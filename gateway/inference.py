@@ -35,7 +35,7 @@ from .statuses import OWN_FAULT
 log = logging.getLogger(__name__)
 
 #: What a call ends with.
-Ending: TypeAlias = Answer | BatchlineError
+AnswerOrError: TypeAlias = Answer | BatchlineError
 
 
 class Inference:
@@ -95,7 +95,7 @@ class Inference:
         return job_board(self._client, call.config.name)
 
     def start(
-        self, call: Call, receiver: Callable[[Ending], None], *, keeps_order: bool = False
+        self, call: Call, receiver: Callable[[AnswerOrError], None], *, keeps_order: bool = False
     ) -> Pending:
         """Send the request. Raises `BatchlineError` if its options or its model rule that out.
 

@@ -62,7 +62,7 @@ _NO_TENSORRT = (
     "or call TensorRT from a Python model"
 )
 #: What to do in place of each backend or platform of Triton's that is not built in.
-INSTEAD = {
+ALTERNATIVES = {
     "tensorrt": _NO_TENSORRT,
     "tensorrt_plan": _NO_TENSORRT,
     "tensorflow_graphdef": "convert the GraphDef to a SavedModel",
@@ -81,7 +81,7 @@ def installed_backends() -> dict[str, "EntryPoint"]:
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def built_in(backend: str) -> str:
+def built_in_name(backend: str) -> str:
     """This name, if Batchline's own backend is what runs its models. Otherwise empty."""
     is_replaced = backend in _REPLACEABLE and backend in installed_backends()
     return backend if backend in BUILT_IN and not is_replaced else ""
@@ -122,9 +122,9 @@ def choose_backend(document: Document, version_folder: Path) -> None:
     platform, filename = document["platform"], document["default_model_filename"]
     implied_backend, implied_file = PLATFORMS.get(platform, (platform, ""))
     backend = document["backend"] or implied_backend or _backend_of_file(filename, version_folder)
-    ours = built_in(backend)
+    ours = built_in_name(backend)
     if ours == "tensorflow" and _is_graphdef(platform, filename, version_folder):
-        raise ValueError(f"a GraphDef is not supported; {INSTEAD['tensorflow_graphdef']}")
+        raise ValueError(f"a GraphDef is not supported; {ALTERNATIVES['tensorflow_graphdef']}")
     if backend not in BUILT_IN:
         _require_other_backend(document, backend)
     if runs_python(document):  # As in Triton, its platform is only a label.
@@ -173,7 +173,7 @@ def _require_other_backend(document: Document, backend: str) -> None:
             f"that has {backend}/{PYTHON_RUNTIME}"
         )
     elif backend not in (installed := installed_backends()):
-        hint = INSTEAD.get(backend) or suggest(backend, [*BUILT_IN, *in_directory, *installed])
+        hint = ALTERNATIVES.get(backend) or suggest(backend, [*BUILT_IN, *in_directory, *installed])
         raise ValueError(f"backend {backend!r} is not supported; {hint}")
 
 

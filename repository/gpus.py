@@ -7,7 +7,7 @@ import sys
 from typing import NamedTuple
 
 from ..core.config import Document
-from .backends import CPU_ONLY, built_in
+from .backends import CPU_ONLY, built_in_name
 from .findings import Findings
 
 _COUNT_GPUS = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
@@ -39,7 +39,7 @@ def usable_gpus(backend: str = "") -> Gpus:
 
     A child process finds out, so that this one never initialises CUDA.
     """
-    if built_in(backend) in CPU_ONLY:
+    if built_in_name(backend) in CPU_ONLY:
         return Gpus(0, f"backend {backend!r} has no GPU support in Batchline")
     if importlib.util.find_spec("cupy") is None:
         return Gpus(0, "CuPy is not installed; it comes with the `cuda12` or `cuda13` extra")

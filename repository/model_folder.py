@@ -14,7 +14,7 @@ from . import defaults, files, schema, sources
 from .backends import (
     LIBRARIES,
     SELF_DESCRIBING,
-    built_in,
+    built_in_name,
     choose_backend,
     file_to_load,
     runs_python,
@@ -204,7 +204,7 @@ def _fill_model(folder: ModelFolder) -> None:
         is_triton_python_model = source is not None and sources.has_tritons_class(source)
         _fill_from_source(folder, source, is_triton_python_model=is_triton_python_model)
         may_default_to_gpu = is_triton_python_model
-    elif built_in(document["backend"]) in LIBRARIES:
+    elif built_in_name(document["backend"]) in LIBRARIES:
         _fill_for_library(folder)
         may_default_to_gpu = True
     if not (may_default_to_gpu or has_instance_group):

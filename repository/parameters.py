@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.config import Document
 from ..core.names import brief
-from .backends import FOREST_FILES, built_in, has_torch_runtime
+from .backends import FOREST_FILES, built_in_name, has_torch_runtime
 from .findings import Findings
 
 
@@ -109,7 +109,7 @@ _REFUSED = {
 
 def _table_key(document: Document) -> str:
     """The key of this model's backend in `HONOURED` and `_REFUSED`."""
-    return _TORCH_RUNTIME if has_torch_runtime(document) else built_in(document["backend"])
+    return _TORCH_RUNTIME if has_torch_runtime(document) else built_in_name(document["backend"])
 
 
 def check_parameters(document: Document, findings: Findings) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import sources
-from .backends import LIBRARIES, built_in, is_python_based, runs_python
+from .backends import LIBRARIES, built_in_name, is_python_based, runs_python
 from .chat_templates import add_chat_templates
 from .ensembles import check_ensembles, step_field, with_steps
 from .environments import PARAMETER, environment_path, environment_problem
@@ -80,7 +80,7 @@ def _check_this_machine(folder: ModelFolder) -> None:
     backend = folder.document["backend"]
     if problem := path_problem(folder.directory.parent.resolve() / folder.name):
         folder.warn("", problem)
-    if built_in(backend) in LIBRARIES:
+    if built_in_name(backend) in LIBRARIES:
         module, extra = LIBRARIES[backend]
         if importlib.util.find_spec(module) is None:
             folder.warn("", f"{module} is not installed here; it comes with the `{extra}` extra")

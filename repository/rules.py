@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from ..core.config import Document
 from ..core.shapes import ANY
-from .backends import built_in
+from .backends import built_in_name
 from .findings import Findings
 
 
@@ -17,7 +17,7 @@ def check_document(document: Document, findings: Findings) -> None:
                 f"instance_group[{index}].count",
                 f"instance_group has count {group['count']}; it must be 1 or more",
             )
-    if built_in(document["backend"]) == "fil":
+    if built_in_name(document["backend"]) == "fil":
         _check_forest(document, findings)
     filename = PurePosixPath(document["default_model_filename"])
     if filename.is_absolute() or ".." in filename.parts:

@@ -26,7 +26,7 @@ class Parcel(Struct):
     is_written: bool = False
 
 
-def set_apart(
+def offload(
     tensors: Mapping[str, Tensor], store: PayloadStore, model: str
 ) -> tuple[dict[str, Tensor], list[Parcel]]:
     """Returns the tensors with a reference in place of each large one, and the parcels to write.
@@ -47,8 +47,8 @@ def set_apart(
     return referring, parcels
 
 
-def reunited(tensors: Mapping[str, Tensor], parcels: Iterable[Parcel]) -> dict[str, Tensor]:
-    """The tensors as they were before `set_apart`."""
+def with_parcels(tensors: Mapping[str, Tensor], parcels: Iterable[Parcel]) -> dict[str, Tensor]:
+    """The tensors as they were before `offload`."""
     data = {parcel.reference.id: parcel.data for parcel in parcels}
     return dict(tensors) | {
         name: with_data(tensors[name], data[reference.id])

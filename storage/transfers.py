@@ -44,7 +44,7 @@ class Transfers:
                 threading.Thread(target=self._serve, name="transfers", daemon=True).start()
         return future
 
-    def insist(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
+    def retry(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
         """Retry an action after each `StoreError`, or raise that error once `give_up` is true."""
         while True:
             try:
@@ -52,10 +52,10 @@ class Transfers:
             except StoreError as error:
                 if give_up():
                     raise
-                self.complain(error)
+                self.warn(error)
             time.sleep(RETRY_PAUSE_S)
 
-    def complain(self, error: StoreError) -> None:
+    def warn(self, error: StoreError) -> None:
         """Log that the store has failed, rate-limited across all the transfers that wait for it."""
         self._warner.warn(f"{error}; waiting for the payload store")
 

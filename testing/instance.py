@@ -140,7 +140,7 @@ class LocalInstance(LocalModel):
         runner = self._runner
         if not isinstance(runner, StreamingRunner) or self._backend.batches_streams:
             return False
-        return bool(runner.model_thread.occupying())
+        return bool(runner.model_thread.starting_streams())
 
     def _turn(self) -> list[tuple[QueueDelivery, Move]]:
         """Run all that can run. Returns the requests that the scheduler has turned away."""

@@ -159,13 +159,13 @@ class AsyncRedisClient:
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """One try, on one connection to the first key's server. Raises redis-py's errors."""
         topology = self._topology
-        for detours in itertools.count():
+        for redirects in itertools.count():
             node = topology.known(commands) or await asyncio.to_thread(topology.locate, commands)
             try:
                 replies = await self._pool.exchange(node, commands)
                 break
             except redis.RedisError as error:
-                if (pause_s := topology.detour(error, node, detours)) is None:
+                if (pause_s := topology.pause_before_redirect(error, node, redirects)) is None:
                     raise
             await asyncio.sleep(pause_s)
         self._has_reached_redis = True
@@ -173,13 +173,13 @@ class AsyncRedisClient:
             self._forget_outages(node)
         return replies
 
-    async def refuses(self, key: str, size: int) -> bool:
+    async def exceeds_bulk_limit(self, key: str, size: int) -> bool:
         """Whether this size is over the `proto-max-bulk-len` of the key's server.
 
-        If it is not, the answer takes half a second: see `BlockingConnection.refuses`.
+        If it is not, the answer takes half a second: see `BlockingConnection.exceeds_bulk_limit`.
         """
         connection = BlockingConnection(self.address, lambda: self._topology.locate([(key,)]))
-        return await asyncio.to_thread(connection.refuses, size)
+        return await asyncio.to_thread(connection.exceeds_bulk_limit, size)
 
 
 def _hash_tag(key: str) -> str:

@@ -57,16 +57,18 @@ class RedisClient:
 
     def call(self, *command: Argument) -> Any:
         """One command, and its reply as RESP2 gives it. Its first key says where it goes."""
-        detours = 0
+        redirects = 0
         while True:
             node = self._topology.locate((command,))
             try:
                 return self.pool.call(node, command)
             except redis.RedisError as error:
-                if (pause_s := self._topology.detour(error, node, detours)) is None:
+                if (
+                    pause_s := self._topology.pause_before_redirect(error, node, redirects)
+                ) is None:
                     self._raise_if_oversized(error, node, command)
                     raise
-            detours += 1
+            redirects += 1
             time.sleep(pause_s)
 
     def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument] = ()) -> Any:
@@ -89,7 +91,7 @@ class RedisClient:
         except redis.RedisError:
             return None
 
-    def insist(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
+    def retry(self, action: Callable[[], T], give_up: Callable[[], bool]) -> T:
         """Repeat an action that is safe to repeat until Redis takes it."""
         complained = False
         while True:
@@ -122,7 +124,7 @@ class RedisClient:
 
     def _raise_if_oversized(self, error: redis.RedisError, node: Node, command: Command) -> None:
         size = max(map(length_hint, command))
-        if may_be_oversized(error, size) and self.pool.make(lambda: node).refuses(size):
+        if may_be_oversized(error, size) and self.pool.make(lambda: node).exceeds_bulk_limit(size):
             raise Oversized(f"{size} bytes, which is over Redis's proto-max-bulk-len") from None
 
     def _read_clock(self) -> tuple[float, float]:

@@ -29,7 +29,7 @@ _FEW_ARGUMENTS = 64
 _READ_BYTES = 2**18
 #: The lowest `proto-max-bulk-len` that Redis allows, so no server refuses a smaller argument.
 _LEAST_BULK_BYTES = 2**20
-#: How long `BlockingConnection.refuses` waits for the server to reject a size.
+#: How long `BlockingConnection.exceeds_bulk_limit` waits for the server to reject a size.
 _SIZE_PROBE_TIMEOUT_S = 0.5
 _TIMEOUT_MESSAGE = "it did not answer"
 
@@ -70,7 +70,7 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
 
 def may_be_oversized(error: redis.RedisError, size: int) -> bool:
     """Whether an argument of `size` bytes may have caused this error, by being over the server's
-    `proto-max-bulk-len`. Only `BlockingConnection.refuses` can tell for sure.
+    `proto-max-bulk-len`. Only `BlockingConnection.exceeds_bulk_limit` can tell for sure.
 
     Redis hangs up on such an argument, often before we read why. Redis 8.8 may instead fall silent.
     """
@@ -210,7 +210,7 @@ class BlockingConnection:
             # would keep every caller's frame alive, with the tensors in them.
             del reply
 
-    def refuses(self, size: int) -> bool:
+    def exceeds_bulk_limit(self, size: int) -> bool:
         """Whether an argument of this size is over the server's `proto-max-bulk-len`.
 
         Only the argument's header is sent. So the server's error is not lost in a connection reset,

@@ -30,17 +30,17 @@ _LEAST_POLL_S = 0.1
 #: How long a Sentinel or a cluster's node gets to answer, before the next one is asked.
 _ANSWER_TIMEOUT_S = 2.0
 #: How often one command is sent again after a redirection, and the pause before all but the first.
-_MAX_DETOURS = 100
+_MAX_REDIRECTS = 100
 _MIGRATION_PAUSE_S = 0.02
 #: A cluster's replies to a command that it has not run, because the slot has moved or is moving.
-_DETOURS = (exceptions.MovedError, exceptions.AskError, exceptions.TryAgainError)
+_REDIRECTS = (exceptions.MovedError, exceptions.AskError, exceptions.TryAgainError)
 _OUTAGES = (
     OSError,
     exceptions.ConnectionError,  # LOADING is one.
     exceptions.TimeoutError,
     exceptions.ReadOnlyError,
     exceptions.ClusterDownError,
-    *_DETOURS,
+    *_REDIRECTS,
 )
 
 
@@ -105,11 +105,13 @@ class Topology:
             return [self._only_node]
         return sorted({node for *_, node in self._map.ranges or self._start().ranges})
 
-    def detour(self, error: redis.RedisError, node: Node, detours: int) -> float | None:
+    def pause_before_redirect(
+        self, error: redis.RedisError, node: Node, redirects: int
+    ) -> float | None:
         """Learn from a command's error, and return the seconds to wait before sending it again.
 
         None means that it must not be sent again. Only a redirected command is, since that has not
-        run. `detours` is how often it has been sent again already.
+        run. `redirects` is how often it has been sent again already.
         """
         if self._only_node:
             if isinstance(error, exceptions.MovedError):
@@ -121,8 +123,8 @@ class Topology:
             self._saw_outage.set()
         # After MOVED the command goes to the slot's new owner. Scripts need all of a slot's keys in
         # one place, so ASK, like TRYAGAIN, means waiting for the move to end.
-        if isinstance(error, _DETOURS) and detours < _MAX_DETOURS:
-            return _MIGRATION_PAUSE_S if detours else 0.0
+        if isinstance(error, _REDIRECTS) and redirects < _MAX_REDIRECTS:
+            return _MIGRATION_PAUSE_S if redirects else 0.0
         return None
 
     def close(self) -> None:

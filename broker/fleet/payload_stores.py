@@ -141,7 +141,7 @@ class StoreRoster:
         Raises `StoreError` for a fault that may pass, and else `Unavailable`.
         """
         for url in {reference.store for _, reference in references(tensors)}:
-            if not self._broker.insist(functools.partial(self.__contains__, url), give_up):
+            if not self._broker.retry(functools.partial(self.__contains__, url), give_up):
                 raise foreign_store(url)
         try:
             return fetch(tensors)

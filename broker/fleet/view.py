@@ -18,7 +18,7 @@ class FleetView:
         self.fleet = fleet
         #: The models that are loaded. An ensemble is not, while one of its steps is not.
         self.models = {
-            name: registered[name] for name in sorted(registered) if is_whole(name, registered)
+            name: registered[name] for name in sorted(registered) if has_all_steps(name, registered)
         }
         serving = [member for member in fleet.members if member.state == SERVING]
         self.workers: list[Member] = [member for member in serving if not member.endpoint]
@@ -155,8 +155,8 @@ class IndexEntry:
     obstacle: str | None
 
 
-def is_whole(name: str, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()) -> bool:
+def has_all_steps(name: str, models: Mapping[str, ModelConfig], path: tuple[str, ...] = ()) -> bool:
     """Whether the model is registered, and so are its steps at any depth."""
     if name not in models or name in path:
         return False
-    return all(is_whole(step.model, models, (*path, name)) for step in models[name].steps)
+    return all(has_all_steps(step.model, models, (*path, name)) for step in models[name].steps)

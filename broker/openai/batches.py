@@ -65,7 +65,7 @@ class StoredBatch(Struct, frozen=True):
     runner: str = ""
 
 
-class Standing(NamedTuple):
+class LeaseStatus(NamedTuple):
     """What a runner learns as it renews its lease."""
 
     status: str
@@ -129,11 +129,11 @@ class BatchRecords(IndexedRecords[StoredBatch]):
         fields = any_running and await self._run(_CLAIM, secrets.token_hex(8), LEASE_MS)
         return self._decode(fields) if fields else None
 
-    async def renew(self, batch: StoredBatch, *, ends_turn: bool = False) -> Standing:
+    async def renew(self, batch: StoredBatch, *, ends_turn: bool = False) -> LeaseStatus:
         """With `ends_turn`, the batch goes behind the others that are running on its model."""
         reply = await self._run_fenced(_RENEW, batch, LEASE_MS, int(ends_turn))
         status, remaining_ms, sharers, ahead = reply
-        return Standing(status.decode(), remaining_ms / 1000, sharers, ahead)
+        return LeaseStatus(status.decode(), remaining_ms / 1000, sharers, ahead)
 
     async def release(self, batch: StoredBatch) -> None:
         """End the lease, so another gateway can go on at once. It does not wait out an outage."""

@@ -70,15 +70,15 @@ class FileRecords(IndexedRecords[StoredFile]):
         super().__init__(broker, "file", StoredFile)
 
     @contextlib.asynccontextmanager
-    async def upload(self, tenant: str, most_bytes: int) -> AsyncIterator[OpenUpload]:
+    async def upload(self, tenant: str, max_bytes: int) -> AsyncIterator[OpenUpload]:
         """Nobody sees the file until `publish`, and an error in the block deletes it.
 
-        Raises `InvalidRequest` if the tenant has no room for `most_bytes`.
+        Raises `InvalidRequest` if the tenant has no room for `max_bytes`.
         """
         file_id = new_id("file-")
         limits = (MAX_STORED, MAX_STORED_BYTES, _UPLOAD_TTL_S)
         try:
-            if not await self._run(_OPEN, file_id, tenant, most_bytes, *limits):
+            if not await self._run(_OPEN, file_id, tenant, max_bytes, *limits):
                 raise storage_is_full()
             upload = OpenUpload(file_id, partial(self._store_chunk, file_id))
             yield upload

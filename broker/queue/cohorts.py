@@ -7,7 +7,7 @@ from ...core.messages import CohortMember, Request, Result, as_cost
 from .delivery import QueueCohort, QueueDelivery, QueueOrigin, Reply
 
 
-def together(
+def as_cohorts(
     deliveries: list[QueueDelivery], *, in_order: bool
 ) -> list[tuple[QueueOrigin, Request]]:
     """Each cohort's deliveries, and its one request. See `group_alike` for `in_order`."""
@@ -24,8 +24,8 @@ def together(
     ]
 
 
-def apart(deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
-    """As `together`, for a model that takes each request alone."""
+def one_by_one(deliveries: list[QueueDelivery]) -> list[tuple[QueueOrigin, Request]]:
+    """As `as_cohorts`, for a model that takes each request alone."""
     lone: list[tuple[QueueOrigin, Request]] = []
     for delivery in deliveries:
         if members := delivery.request.members:

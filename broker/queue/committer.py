@@ -110,9 +110,9 @@ class Committer:
         except redis.RedisError:
             refusals = None
         if refusals is None:
-            refusals = self._insist(call)
+            refusals = self._retry(call)
         elif is_in_doubt:
-            self._insist(call)
+            self._retry(call)
         if refusals:
             sent = [(d, encoded.original) for encoded in call for d in encoded.addressees()]
             for at, reason in refusals:
@@ -128,7 +128,7 @@ class Committer:
                 commit.overruled += [(encoded.original, error)] * encoded.result.count
             self._on_settled(encoded)
 
-    def _insist(self, call: list[Encoded]) -> Any:
+    def _retry(self, call: list[Encoded]) -> Any:
         """Repeat a call until Redis takes it, and return the script's reply.
 
         While it is over Redis's size limit, `call` is changed in place: first divided into single
@@ -137,7 +137,7 @@ class Committer:
         while True:
             run = partial(self._broker.run, lua.COMMIT, self._anchor, self._arguments(call))
             try:
-                return self._broker.insist(run, self._give_up)
+                return self._broker.retry(run, self._give_up)
             except Oversized as refusal:
                 error = ModelError(f"{self._config}: the response has {refusal}")
                 before = len(call)

@@ -60,7 +60,7 @@ class PayloadKeeper:
             store.delete(_PROBE)
             _warn_if_missing_is_denied(store)
         except StoreAway as error:
-            self._transfers.complain(error)
+            self._transfers.warn(error)
         except (StoreError, OSError) as error:
             raise ConfigError(f"--payload-store: {error}") from None
 
@@ -112,7 +112,7 @@ class PayloadKeeper:
                 deletion.result()
                 deleted.append(name)
             except StoreError as error:
-                self._transfers.complain(error)
+                self._transfers.warn(error)
         if deleted:
             forget_objects(self._broker, keys, deleted)
         return looked_at == _PAGE and len(deleted) == len(doomed)

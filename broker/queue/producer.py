@@ -131,10 +131,12 @@ class QueueProducer:
         """
         sizes = [len(item.payload) for item in admissions]
         places = large_requests.payload_places(admissions, arguments)
-        refuses = self._broker.refuses
+        exceeds_bulk_limit = self._broker.exceeds_bulk_limit
         found = False
         for size, at in sorted(zip(sizes, places, strict=True), reverse=True):
-            if not (may_be_oversized(error, size) and await refuses(self.keys.load, size)):
+            if not (
+                may_be_oversized(error, size) and await exceeds_bulk_limit(self.keys.load, size)
+            ):
                 break
             arguments[at : at + 2] = b"", b""  # The payload and its extras.
             found = True

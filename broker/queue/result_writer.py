@@ -12,7 +12,7 @@ from ...core.cohorts import divide_result
 from ...core.errors import BatchlineError, Cancelled, ConfigError, ModelError, Unavailable
 from ...core.messages import Request, Result
 from ...core.stored import MIN_STORED_BYTES
-from ...storage.payloads import Parcel, set_apart, write_parcel
+from ...storage.payloads import Parcel, offload, write_parcel
 from ...storage.transfers import Transfers
 from ..fleet.payload_stores import StoreRoster, foreign_store
 from .delivery import QueueDelivery, QueueOrigin
@@ -101,7 +101,7 @@ class ResultWriter(Generic[T]):
         request = origin.deliveries[0].request
         assert request.result_store is not None
         try:
-            outputs, parcels = set_apart(
+            outputs, parcels = offload(
                 result.outputs, request.result_store, self._queue.config.name
             )
         except ValueError as error:
@@ -120,9 +120,7 @@ class ResultWriter(Generic[T]):
         notes = [ObjectNote(parcel.reference, request.key, request.reply) for parcel in parcels]
 
         def note(spared_s: float) -> list[bytes]:
-            return broker.insist(
-                lambda: note_objects(broker, keys, notes, spared_s), _never_give_up
-            )
+            return broker.retry(lambda: note_objects(broker, keys, notes, spared_s), _never_give_up)
 
         def attempt() -> BatchlineError | None:
             while OVER not in note(writing_s(notes)):
@@ -134,10 +132,10 @@ class ResultWriter(Generic[T]):
             note(0.0)  # The job has ended, so the objects need no more protection from sweeps.
             return Cancelled("the job has ended")
 
-        if not broker.insist(lambda: url in self._stores, _never_give_up):
+        if not broker.retry(lambda: url in self._stores, _never_give_up):
             return foreign_store(url)
         try:
-            return self._transfers.insist(attempt, _never_give_up)
+            return self._transfers.retry(attempt, _never_give_up)
         except ConfigError as error:
             return Unavailable(str(error))
 

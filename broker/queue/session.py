@@ -347,10 +347,10 @@ class QueueSession:
         return bool(may_have)
 
     def has_backlog(self) -> bool:
-        return bool(self._insist(lambda: read_backlog(self.broker, self.config.name)).waiting)
+        return bool(self._retry(lambda: read_backlog(self.broker, self.config.name)).waiting)
 
     def is_registered(self, version: int | None) -> bool:
-        return version in self._insist(lambda: registered_versions(self.broker, self.config.name))
+        return version in self._retry(lambda: registered_versions(self.broker, self.config.name))
 
     # Internals
 
@@ -488,18 +488,18 @@ class QueueSession:
                 if not str(error).startswith("NOGROUP"):
                     raise
 
-        return [row[0] for row in self._insist(read) or ()]
+        return [row[0] for row in self._retry(read) or ()]
 
     def _has_lease(self) -> bool:
-        return self.name in self._insist(partial(read_fleet, self.broker)).consumers()
+        return self.name in self._retry(partial(read_fleet, self.broker)).consumers()
 
     def _run(
         self, script: lua.Script, keys: Sequence[str], arguments: Sequence[lua.Argument]
     ) -> Any:
-        return self.broker.insist(partial(self.broker.run, script, keys, arguments), self._give_up)
+        return self.broker.retry(partial(self.broker.run, script, keys, arguments), self._give_up)
 
     def _call(self, *command: lua.Argument) -> Any:
-        return self._insist(lambda: self.broker.call(*command))
+        return self._retry(lambda: self.broker.call(*command))
 
-    def _insist(self, action: Callable[[], T]) -> T:
-        return self.broker.insist(action, self._give_up)
+    def _retry(self, action: Callable[[], T]) -> T:
+        return self.broker.retry(action, self._give_up)

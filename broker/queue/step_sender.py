@@ -170,7 +170,7 @@ class StepSender:
                 arguments = admit_log.begin(admissions, time.monotonic(), waiting=True)
                 call = functools.partial(broker.run, lua.ADMIT_ANYWAY, self._keys.anchor, arguments)
                 try:
-                    reply = broker.insist(call, lambda: time.monotonic() >= due_s)
+                    reply = broker.retry(call, lambda: time.monotonic() >= due_s)
                 except redis.RedisError as error:
                     if not isinstance(error, Oversized):  # Such a call is known not to have run.
                         admit_log.give_up(admissions)

@@ -202,7 +202,7 @@ class Statistics:
             self._runs_back_to_back = False
         return self._due_s
 
-    def flush_before_a_wait(self, expected_s: float) -> None:
+    def flush_before_blocking(self, expected_s: float) -> None:
         """Write now what would fall due while a slow batch blocks the loop for `expected_s`."""
         has_any = self._has_news or self._due_s < math.inf
         now_s = self._broker.now()

@@ -152,7 +152,7 @@ class BucketDestination:
     def __init__(self, url: str, patience: Patience) -> None:
         folder, _, self._name = url.rpartition("/")
         self._store = Store(folder)
-        self._insist = patience.insist
+        self._retry = patience.retry
         self._record_name = f".{self._name}.run"
         self._pieces_folder = f".{self._name}.partial"
         #: The record as this run last read or wrote it. Any other text is another run's doing.
@@ -172,12 +172,12 @@ class BucketDestination:
 
     def write_record(self, text: str) -> None:
         self._check_record()
-        self._insist(lambda: self._store.write(self._record_name, text.encode()))
+        self._retry(lambda: self._store.write(self._record_name, text.encode()))
         self._record = text
 
     def stamp(self) -> str | None:
         try:
-            found = self._insist(lambda: self._store.info(self._name))
+            found = self._retry(lambda: self._store.info(self._name))
         except ObjectMissing:
             return None
         return f"{found.size}:{found.etag}"
@@ -190,7 +190,7 @@ class BucketDestination:
         for name in self._piece_names():
             if name != self._piece_at(self._journal.tell()):
                 raise CannotRun(f"a piece before {self._store.url_of(name)} is missing; {WAY_OUT}")
-            self._journal.write(self._insist(functools.partial(self._store.read, name)))
+            self._journal.write(self._retry(functools.partial(self._store.read, name)))
         self._saved_bytes = self._journal.tell()
         return self._journal
 
@@ -205,9 +205,9 @@ class BucketDestination:
         piece = os.pread(self._journal.fileno(), size, self._saved_bytes)
         self._check_record()
         try:
-            self._insist(lambda: self._store.create(name, piece))
+            self._retry(lambda: self._store.create(name, piece))
         except ObjectExists:  # Perhaps this run's own piece, if a try's reply was lost.
-            if self._insist(lambda: self._store.read(name)) != piece:
+            if self._retry(lambda: self._store.read(name)) != piece:
                 raise CannotRun(f"another run is writing {self}") from None
         self._saved_bytes, self._saved_s = self._saved_bytes + size, time.monotonic()
 
@@ -219,27 +219,27 @@ class BucketDestination:
             file.seek(0)
             self._store.write(self._name, iter(lambda: file.read(_PIECE_BYTES), b""))
 
-        self._insist(upload)
+        self._retry(upload)
 
     def remove_output(self) -> None:
-        self._insist(lambda: self._store.delete(self._name))
+        self._retry(lambda: self._store.delete(self._name))
 
     def remove_journal(self) -> None:
         # The last piece first, so that a kill leaves a shorter journal and not one with a gap.
         for name in reversed(self._piece_names()):
-            self._insist(functools.partial(self._store.delete, name))
+            self._retry(functools.partial(self._store.delete, name))
 
     def _piece_at(self, offset: int) -> str:
         return f"{self._pieces_folder}/{offset:016}"
 
     def _piece_names(self) -> list[str]:
-        return self._insist(
+        return self._retry(
             lambda: sorted(found.name for found in self._store.list(self._pieces_folder))
         )
 
     def _fetch_record(self) -> str | None:
         try:
-            return str(self._insist(lambda: self._store.read(self._record_name)), errors="replace")
+            return str(self._retry(lambda: self._store.read(self._record_name)), errors="replace")
         except ObjectMissing:
             return None
 

@@ -120,11 +120,11 @@ class _BucketOrigin(Origin):
         self._objects: list[ObjectInfo] = []
         if not re.search("[*?]", url):  # As on a disk, "copy [1].csv" is first tried as a name.
             self._store = Store(url)
-            self._objects = patience.insist(self._list_objects)
+            self._objects = patience.retry(self._list_objects)
         if not self._objects and _WILDCARD.search(url):
             fixed, self.pattern = _split_glob(url.split("/"))
             self._store = Store("/".join(fixed))
-            self._objects = patience.insist(self._list_objects)
+            self._objects = patience.retry(self._list_objects)
         if not self._objects:
             raise CannotRun(f"{url}: there is no such object, and none below it")
         if not self._objects[0].name:
@@ -136,7 +136,7 @@ class _BucketOrigin(Origin):
     def digest(self) -> str:
         listing = [
             (found.name, found.size, found.etag)
-            for found in self._patience.insist(self._list_objects)
+            for found in self._patience.retry(self._list_objects)
         ]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
@@ -166,9 +166,9 @@ class _BucketOrigin(Origin):
     def _readable(self, found: ObjectInfo) -> Readable:
         def read(start: int, end: int) -> memoryview:
             call = functools.partial(self._store.read, found.name, start, end, etag=found.etag)
-            return self._patience.insist(call)
+            return self._patience.retry(call)
 
-        return _Ranges(self._store.url_of(found.name), found.size, read)
+        return _RangedFile(self._store.url_of(found.name), found.size, read)
 
 
 class _WebOrigin(Origin):
@@ -202,10 +202,10 @@ class _WebOrigin(Origin):
 def by_descriptor(name: str, descriptor: int) -> Readable:
     """For a temporary file that has no path, so that not even a kill leaves it behind."""
     size = os.fstat(descriptor).st_size
-    return _Ranges(name, size, lambda start, end: os.pread(descriptor, end - start, start))
+    return _RangedFile(name, size, lambda start, end: os.pread(descriptor, end - start, start))
 
 
-class _Ranges:
+class _RangedFile:
     """A file of which any range of bytes can be had."""
 
     def __init__(self, name: str, size: int, read: Callable[[int, int], Any]) -> None:

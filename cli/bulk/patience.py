@@ -27,7 +27,7 @@ class Patience:
         """From now on, each call gets one try."""
         self.seconds = 0
 
-    def insist(self, call: Callable[[], T]) -> T:
+    def retry(self, call: Callable[[], T]) -> T:
         """Repeats the call for as long as its store is away. Raises `Stopped`."""
         try:
             return call()

@@ -13,7 +13,7 @@ from .sender import Sender
 _WINDOW_BYTES = 64 * 2**20
 #: Requests under way are withdrawn past this size. It is well above `_WINDOW_BYTES`, so that small
 #: changes in the size of results waste no work.
-_MOST_BYTES = 96 * 2**20
+_WITHDRAW_BYTES = 96 * 2**20
 #: A request takes no more rows once its inputs reach this size.
 _REQUEST_BYTES = 4 * 2**20
 #: The most requests in the window until the first result shows how large results are.
@@ -131,7 +131,7 @@ class RowWindow:
         """Updates the expected size, and withdraws the latest requests if theirs would not fit."""
         if result_bytes:
             self._result_bytes = max(result_bytes, _ESTIMATE_DECAY * self._result_bytes)
-        while len(self._under_way) > 1 and self._expected_bytes() > _MOST_BYTES:
+        while len(self._under_way) > 1 and self._expected_bytes() > _WITHDRAW_BYTES:
             parcel, task = next(reversed(self._under_way.items()))
             if task is asyncio.current_task():  # A running task might finish all the same.
                 return

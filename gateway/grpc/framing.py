@@ -47,12 +47,12 @@ class RpcError(Exception):
 class MessageLimit(NamedTuple):
     """The most bytes in a message, once it is expanded."""
 
-    most_bytes: int
+    max_bytes: int
     #: What an error calls this limit.
     name: str
 
     def too_large(self, what: str) -> TooLarge:
-        return TooLarge(f"{what} more than {self.most_bytes} bytes, {self.name}")
+        return TooLarge(f"{what} more than {self.max_bytes} bytes, {self.name}")
 
 
 class MessageReader:
@@ -85,7 +85,7 @@ class MessageReader:
         flag, size = _PREFIX.unpack_from(unread)
         if flag > 1:
             raise RpcError(Code.INTERNAL, f"a message starts with the flag 0 or 1, not {flag}")
-        if size > limit.most_bytes:
+        if size > limit.max_bytes:
             raise limit.too_large("the message has")
         if have < (end := _PREFIX_BYTES + size):
             self._needed = end

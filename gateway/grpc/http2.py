@@ -27,7 +27,7 @@ STALL_S = 60.0
 IDLE_S = 600.0
 
 #: How long a peer has to acknowledge a GOAWAY, and then to close its end.
-_FAREWELL_S = 1.0
+_GOAWAY_TIMEOUT_S = 1.0
 #: Header compression can swell input a thousandfold, so the engine gets only this much at a time.
 _FEED_BYTES = 2**16
 #: How much output is taken from the engine at a time, so that a full socket stops it soon.
@@ -344,7 +344,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         """
         self._call_engine(self._engine.send_shutdown_notice)
         self._call_engine(self._engine.ping)
-        self._enter(_Phase.ANNOUNCED, _FAREWELL_S)
+        self._enter(_Phase.ANNOUNCED, _GOAWAY_TIMEOUT_S)
 
     def _refuse_new_streams(self) -> None:
         """Send the final GOAWAY. The engine reports a close once the open streams have ended."""
@@ -357,7 +357,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         Bytes that came after a full close would reset the socket, and could lose the last answers.
         """
         self._drop_streams()
-        self._enter(_Phase.HALF_CLOSED, _FAREWELL_S)
+        self._enter(_Phase.HALF_CLOSED, _GOAWAY_TIMEOUT_S)
         if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
 

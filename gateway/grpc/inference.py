@@ -12,7 +12,7 @@ from ...core.errors import QUEUE_TIMEOUT_PASSED, BatchlineError, DeadlineExceede
 from .. import statuses
 from ..calls import Answer, Call
 from ..forwarding import Forwarding
-from ..inference import Ending, Inference
+from ..inference import AnswerOrError, Inference
 from . import codec
 from .codec import ParsedRequest
 from .framing import Code
@@ -105,7 +105,7 @@ class ModelInfer(_InferRpc, UnaryRpc):
             call.options["timeout"] = max(self.due_s - self.connection.loop.time(), 1e-3)
         self._pending = self._inference.start(call, self._respond)
 
-    def _respond(self, ending: Ending) -> None:
+    def _respond(self, ending: AnswerOrError) -> None:
         self._pending = None
         try:
             if isinstance(ending, Answer):
@@ -123,7 +123,7 @@ class _AnswerSlot(Struct):
 
     request_id: str
     pending: Pending | None = None
-    ending: Ending | None = None
+    ending: AnswerOrError | None = None
 
 
 class ModelStreamInfer(_InferRpc):
@@ -195,7 +195,7 @@ class ModelStreamInfer(_InferRpc):
         self._slots.append(slot := _AnswerSlot(request.id))
         self._fill_slot(slot, error)
 
-    def _fill_slot(self, slot: _AnswerSlot, ending: Ending) -> None:
+    def _fill_slot(self, slot: _AnswerSlot, ending: AnswerOrError) -> None:
         """Store a request's answer or error, and send all that no earlier request holds up."""
         slot.pending, slot.ending = None, ending
         try:
@@ -225,7 +225,7 @@ class ModelStreamInfer(_InferRpc):
         self._unfinished -= 1
         self._end_or_throttle()
 
-    def _reply(self, request_id: str, ending: Ending, *, is_final: bool = True) -> None:
+    def _reply(self, request_id: str, ending: AnswerOrError, *, is_final: bool = True) -> None:
         if isinstance(ending, Answer):
             self.send(codec.encode_streamed(ending))
         elif self._ends_at_error:

@@ -49,11 +49,11 @@ _ENCODINGS = (b"grpc-accept-encoding", b"identity,deflate,gzip")
 class RpcConnection:
     """What the calls on one connection share."""
 
-    def __init__(self, http2: Http2Connection, most_bytes: int) -> None:
+    def __init__(self, http2: Http2Connection, max_bytes: int) -> None:
         self.http2 = http2
         self.receive_budget = ReceiveBudget(http2.hold)
         self.loop = asyncio.get_running_loop()
-        self.limit = MessageLimit(most_bytes, "the gateway's --max-request-bytes")
+        self.limit = MessageLimit(max_bytes, "the gateway's --max-request-bytes")
 
 
 class Rpc:
@@ -268,7 +268,7 @@ class Rpc:
     def _expanded(self, message: memoryview) -> memoryview:
         if (coding := self._coding) is None:
             raise RpcError(Code.INTERNAL, "a message is compressed, but there is no grpc-encoding")
-        if (pieces := compression.expand(message, coding, self.limit.most_bytes)) is None:
+        if (pieces := compression.expand(message, coding, self.limit.max_bytes)) is None:
             raise self.limit.too_large(f"the {coding} message expands to")
         return memoryview(b"".join(pieces))
 

@@ -55,10 +55,10 @@ class GrpcService:
         admin: Admin,
         access: Access,
         forwarding: Forwarding | None,
-        most_bytes: int,
+        max_bytes: int,
     ) -> None:
         self._access = access
-        self._most_bytes = most_bytes
+        self._most_bytes = max_bytes
         methods: dict[str, _Method] = {
             f"{INFERENCE}/ModelInfer": partial(ModelInfer, inference, forwarding),
             f"{INFERENCE}/ModelStreamInfer": partial(ModelStreamInfer, inference, forwarding),

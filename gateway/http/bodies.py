@@ -35,8 +35,8 @@ class BodyForm(Struct, frozen=True, gc=False):
     #: None if the body is not compressed.
     coding: str | None
     #: The limit on the body's size, both as it is sent and once it is expanded.
-    most_bytes: int
-    #: The command-line flag that sets `most_bytes`, for an error to name.
+    max_bytes: int
+    #: The command-line flag that sets `max_bytes`, for an error to name.
     flag: str
 
     def split(self, pieces: list[bytes]) -> tuple[bytes, bytes]:
@@ -59,12 +59,12 @@ class BodyForm(Struct, frozen=True, gc=False):
 
     def expand(self, pieces: list[bytes]) -> list[bytes]:
         assert self.coding is not None
-        if (expanded := expand(b"".join(pieces), self.coding, self.most_bytes)) is None:
+        if (expanded := expand(b"".join(pieces), self.coding, self.max_bytes)) is None:
             raise self.too_large(f"the {self.coding} body expands to")
         return expanded
 
     def too_large(self, what: str) -> TooLarge:
-        return TooLarge(f"{what} more than {self.most_bytes} bytes, the gateway's {self.flag}")
+        return TooLarge(f"{what} more than {self.max_bytes} bytes, the gateway's {self.flag}")
 
 
 def body_form(

@@ -129,7 +129,7 @@ class HttpConnection(asyncio.Protocol):
         The socket is read only as fast as this is called.
         """
         while target := self._target:
-            last = self._reader.take_body(target.head.body_size, target.most_bytes)
+            last = self._reader.take_body(target.head.body_size, target.max_bytes)
             if last is not None:
                 self._target = None
                 return b"".join(last)
@@ -207,7 +207,7 @@ class HttpConnection(asyncio.Protocol):
                         self.patience_s = min(self.patience_s, HEAD_S)
                     return
                 target = self._routes.target_of(text)
-            if (body := reader.take_body(target.head.body_size, target.most_bytes)) is None:
+            if (body := reader.take_body(target.head.body_size, target.max_bytes)) is None:
                 if self._target is None and target.head.expects_continue:
                     self.write([CONTINUE])
                 self._target = target

@@ -15,9 +15,9 @@ from .reader import BodyTooLarge
 from .replies import EVENT_STREAM, STATUS_LINES, Reply, header_lines
 
 #: A coroutine that answers a request. It gives None if it has sent events, or has set `work`.
-Answering: TypeAlias = Coroutine[Any, Any, Reply | None]
+ReplyCoroutine: TypeAlias = Coroutine[Any, Any, Reply | None]
 #: Returns the reply, a coroutine, or None if it has arranged for `Exchange.send` to be called.
-Handler: TypeAlias = Callable[["Exchange"], Reply | Answering | None]
+Handler: TypeAlias = Callable[["Exchange"], Reply | ReplyCoroutine | None]
 #: Formats an error as the clients of one API, KServe's or OpenAI's, expect it.
 ErrorForm: TypeAlias = Callable[[BaseException], Reply]
 
@@ -42,7 +42,7 @@ class Target(Struct, frozen=True, gc=False):
     #: The body's layout, or what is wrong with the headers that describe it.
     form: BodyForm | InvalidRequest
     #: The largest body that is read.
-    most_bytes: int
+    max_bytes: int
     is_compressed: bool
     is_upload: bool
     caller: Caller
@@ -179,7 +179,7 @@ class Exchange(Struct, eq=False):
             return b"Connection: close\r\n"
         return b"Connection: keep-alive\r\n" if self.target.head.is_http_10 else b""
 
-    def _run_task(self, answering: Answering) -> None:
+    def _run_task(self, answering: ReplyCoroutine) -> None:
         self.work = task = asyncio.create_task(answering)
         task.add_done_callback(self._on_task_done)
 

@@ -5,9 +5,9 @@ import contextlib
 from ...core.errors import BatchlineError
 from .. import statuses
 from ..calls import Answer, Call
-from ..inference import Ending, Inference
+from ..inference import AnswerOrError, Inference
 from . import generate_codec, infer_codec
-from .exchange import Answering, Exchange
+from .exchange import Exchange, ReplyCoroutine
 from .json_values import dump
 from .replies import Reply, error_reply, event, tensor_reply
 from .routes import MODEL, Route
@@ -45,7 +45,7 @@ class InferenceRoutes:
             call.forward(target.forwarded)
         return encoding
 
-    def _infer(self, exchange: Exchange) -> Answering | None:
+    def _infer(self, exchange: Exchange) -> ReplyCoroutine | None:
         """Creates no asyncio task, unless the model has to be looked for in Redis."""
         target = exchange.target
         call = self._inference.open_now(
@@ -60,7 +60,7 @@ class InferenceRoutes:
         self._start(await self._open_call(exchange), exchange)
 
     def _start(self, call: Call, exchange: Exchange) -> None:
-        def respond(ending: Ending) -> None:
+        def respond(ending: AnswerOrError) -> None:
             try:
                 if isinstance(ending, Answer):
                     reply = tensor_reply(infer_codec.encode(ending, encoding))

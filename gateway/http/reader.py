@@ -89,10 +89,10 @@ class RequestReader:
         self._checked, self._parser = 0, None
         return data[start : end + 4]
 
-    def take_body(self, size: int | None, most_bytes: int) -> list[bytes] | None:
+    def take_body(self, size: int | None, max_bytes: int) -> list[bytes] | None:
         """The body's pieces, once all have come. With no `size`, it comes in chunks.
 
-        Raises `BodyTooLarge` as soon as the body is known to have more than `most_bytes`.
+        Raises `BodyTooLarge` as soon as the body is known to have more than `max_bytes`.
         """
         data, start, body = self._data, self._at, self._body
         if size is None:
@@ -101,7 +101,7 @@ class RequestReader:
             end = start + size - body.size
             body.on_body(data[start:end])
             body.is_whole = end <= len(data)
-        if (size or body.size) > most_bytes:
+        if (size or body.size) > max_bytes:
             raise BodyTooLarge
         self._data, self._at = (data, end) if end < len(data) else (b"", 0)
         if not body.is_whole:

@@ -27,7 +27,7 @@ NAME = "(?P<name>[^/]+)"
 
 #: The body of a probe or of a refused request is read up to this size, to keep its connection.
 _SKIPPED_BYTES = 2**16
-_SKIPPED_BODY = BodyForm(json_size=None, coding=None, most_bytes=_SKIPPED_BYTES, flag="")
+_SKIPPED_BODY = BodyForm(json_size=None, coding=None, max_bytes=_SKIPPED_BYTES, flag="")
 _CACHE_SIZE = 256
 
 
@@ -116,9 +116,9 @@ class RouteTable:
                 form = body_form(head.headers, self._limits, route.may_be_binary, route.is_upload)
             except InvalidRequest as error:
                 form = error.with_traceback(None)
-        most_bytes, is_compressed = _SKIPPED_BYTES, False
+        max_bytes, is_compressed = _SKIPPED_BYTES, False
         if isinstance(form, BodyForm):
-            most_bytes, is_compressed = form.most_bytes, form.coding is not None
+            max_bytes, is_compressed = form.max_bytes, form.coding is not None
         return Target(
             head,
             route.handler,
@@ -126,7 +126,7 @@ class RouteTable:
             matched.version,
             matched.name,
             form,
-            most_bytes,
+            max_bytes,
             is_compressed,
             route.is_upload,
             caller,

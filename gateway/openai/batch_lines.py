@@ -34,33 +34,33 @@ class InputLine(NamedTuple):
 
 
 async def split_lines(
-    chunks: AsyncIterator[bytes], most_bytes: float = math.inf
+    chunks: AsyncIterator[bytes], max_bytes: float = math.inf
 ) -> AsyncIterator[InputLine]:
     """The lines that are not blank.
 
-    To bound memory, a line of over `most_bytes` may be truncated. What is left is still over
-    `most_bytes`, so the caller can tell.
+    To bound memory, a line of over `max_bytes` may be truncated. What is left is still over
+    `max_bytes`, so the caller can tell.
     """
     number = 1
     line = bytearray()
     async for chunk in chunks:
         start = 0
         for end in _LINE_END.finditer(chunk):
-            if text := _trimmed(line + chunk[start : end.start()], most_bytes):
+            if text := _trimmed(line + chunk[start : end.start()], max_bytes):
                 yield InputLine(number, text)
             number += end[0].count(b"\n")
             line = bytearray()
             start = end.end()
-        if len(line) <= most_bytes:
+        if len(line) <= max_bytes:
             line += chunk[start:]
-    if text := _trimmed(line, most_bytes):
+    if text := _trimmed(line, max_bytes):
         yield InputLine(number, text)
 
 
-def _trimmed(line: bytearray, most_bytes: float) -> bytes:
+def _trimmed(line: bytearray, max_bytes: float) -> bytes:
     """Any line may start with a byte order mark, since files are often joined with `cat`."""
     text = bytes(line)
-    return text if len(text) > most_bytes else text.removeprefix(codecs.BOM_UTF8).strip()
+    return text if len(text) > max_bytes else text.removeprefix(codecs.BOM_UTF8).strip()
 
 
 class InputCheck:

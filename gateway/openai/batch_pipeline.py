@@ -33,7 +33,7 @@ _ROW_BYTES = 8 * 2**10
 _MOST_LINES_AHEAD = _AHEAD_BYTES // _ROW_BYTES
 
 
-class Allowance:
+class WeightedSemaphore:
     """A weighted semaphore for one waiting task, with a limit that can change. 0 admits nothing."""
 
     def __init__(self, limit: int) -> None:
@@ -87,7 +87,7 @@ class LinePipeline:
         self,
         batches: BatchRecords,
         batch: StoredBatch,
-        queued: Allowance,
+        queued: WeightedSemaphore,
         stop_reason: str = "",
         *,
         jobs: BatchJobs,
@@ -104,7 +104,7 @@ class LinePipeline:
         #: The lines that are begun but not yet recorded, in the input file's order.
         self._begun: deque[_BegunLine] = deque()
         self._line_added = asyncio.Event()
-        self._ahead = Allowance(_AHEAD_BYTES)
+        self._ahead = WeightedSemaphore(_AHEAD_BYTES)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self, lines: AsyncIterator[InputLine]) -> None:

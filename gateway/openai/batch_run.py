@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...broker.openai.batches import BatchRecords, LeaseLost, Standing, StoredBatch
+from ...broker.openai.batches import BatchRecords, LeaseLost, LeaseStatus, StoredBatch
 from ...broker.openai.files import FileRecords
 from ...client.aio import AsyncClient
 from ...client.internals import job_board
@@ -23,7 +23,7 @@ from ..registry_cache import RegistryCache
 from ..statuses import OWN_FAULT
 from .batch_jobs import BatchJobs
 from .batch_lines import InputCheck, InputLine, batch_error, split_lines
-from .batch_pipeline import Allowance, LinePipeline
+from .batch_pipeline import LinePipeline, WeightedSemaphore
 from .batch_share import BatchTurn, queue_share
 from .endpoints import OpenAiModels
 from .errors import BadParameter
@@ -59,7 +59,7 @@ class BatchRun:
         #: `cancelled` or `expired`, once the batch is to stop.
         self._stop_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         #: Limits the batch's rows that are queued or running. Each renewal sets the limit.
-        self._queued = Allowance(0)
+        self._queued = WeightedSemaphore(0)
         self._turn = BatchTurn()
         #: The latest call with no inputs, from which lines' calls are copied. It is kept so that a
         #: stopped batch can still read its finished jobs after the model has been unloaded.
@@ -108,7 +108,7 @@ class BatchRun:
                 self._stop_reason.set_result("expired")
         self._update_row_limit(standing)
 
-    def _update_row_limit(self, standing: Standing) -> None:
+    def _update_row_limit(self, standing: LeaseStatus) -> None:
         view = self._services.registry.view
         if config := view.models.get(self._batch.model):
             task = self._services.models.task_of(config)
@@ -201,10 +201,10 @@ class BatchRun:
         own = replace(blank, options=blank.options.copy())  # A translation adds to the options.
         return self._services.models.translate(self._batch.endpoint, own, body)
 
-    async def _lines(self, most_bytes: float = math.inf) -> AsyncIterator[InputLine]:
+    async def _lines(self, max_bytes: float = math.inf) -> AsyncIterator[InputLine]:
         """Raises `NotFound` if the file is gone."""
         files = self._services.files
         if (file := await files.get(self._batch.input_file_id)) is None:
             raise NotFound(f"the file {self._batch.input_file_id!r} is gone")
-        async for line in split_lines(files.read(file), most_bytes):
+        async for line in split_lines(files.read(file), max_bytes):
             yield line

@@ -3,7 +3,7 @@
 import math
 
 from ...broker.fleet.view import FleetView
-from ...broker.openai.batches import Standing
+from ...broker.openai.batches import LeaseStatus
 from ...core.config import ModelConfig
 
 #: How long a batch goes on submitting while another waits for its turn.
@@ -47,7 +47,7 @@ class BatchTurn:
         #: model has postponed may take hours.
         self.is_overdue = False
 
-    def rows(self, share: int, call_rows: int, standing: Standing, now_s: float) -> int:
+    def rows(self, share: int, call_rows: int, standing: LeaseStatus, now_s: float) -> int:
         """How many rows the batch may have under way now. Also updates `is_over` and `is_overdue`.
 
         `share` is from `queue_share`, and `call_rows` is the most rows that one call has.

@@ -47,8 +47,8 @@ class FileRoutes:
         form = FormReader(head.headers.get("content-type", ""), exchange.read_upload)
         if (head.body_size or 0) > MAX_FILE_BYTES + _MAX_FORM_OVERHEAD_BYTES:
             raise _too_large()
-        most_bytes = min(head.body_size or MAX_FILE_BYTES, MAX_FILE_BYTES)
-        async with self._files.upload(tenant, most_bytes) as upload:
+        max_bytes = min(head.body_size or MAX_FILE_BYTES, MAX_FILE_BYTES)
+        async with self._files.upload(tenant, max_bytes) as upload:
             filename, fields = await _read_form(form, upload)
             purpose = required(fields, "purpose", one_of("batch"))
             ttl_s = take_lifetime(fields, "expires_after")

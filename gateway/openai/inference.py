@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from ...client.pending import Pending
 from ...core.errors import BatchlineError, Overloaded
 from ..calls import Answer, Call
-from ..http.exchange import Answering, Exchange
+from ..http.exchange import Exchange, ReplyCoroutine
 from ..http.json_values import dump, load_object
 from ..http.replies import Reply, event, tensor_reply
 from ..http.routes import Route
-from ..inference import Ending, Inference
+from ..inference import AnswerOrError, Inference
 from .completions import Completion
 from .endpoints import ENDPOINTS, OpenAiModels
 from .errors import describe_error, openai_error_reply
@@ -35,7 +35,7 @@ class OpenAiInferenceRoutes:
     def routes(self) -> list[Route]:
         return [Route("POST", path, partial(self._serve, path)) for path in ENDPOINTS]
 
-    def _serve(self, endpoint: str, exchange: Exchange) -> Answering | None:
+    def _serve(self, endpoint: str, exchange: Exchange) -> ReplyCoroutine | None:
         body = load_object(exchange.take_body()[0])
         model = required(body, "model", TEXT)
         target = exchange.target
@@ -55,7 +55,7 @@ class OpenAiInferenceRoutes:
 
     def _start(
         self, endpoint: str, exchange: Exchange, blank: Call, body: Json
-    ) -> Answering | None:
+    ) -> ReplyCoroutine | None:
         with self._inference.counting_refusals(blank):
             translation = self._models.translate(endpoint, blank, body)
         for call in translation.calls:
@@ -162,7 +162,7 @@ class _Gathering:
         call = replace(self._translation.calls[index])  # Starting a call takes its inputs away.
         self._pending[index] = self._inference.start(call, partial(self._receive, index))
 
-    def _receive(self, index: int, ending: Ending) -> None:
+    def _receive(self, index: int, ending: AnswerOrError) -> None:
         del self._pending[index]
         try:
             if isinstance(ending, BatchlineError):

@@ -69,10 +69,10 @@ class FormReader:
         self._unread += piece
 
 
-async def read_text(pieces: AsyncIterator[bytes], most_bytes: int, what: str) -> str:
+async def read_text(pieces: AsyncIterator[bytes], max_bytes: int, what: str) -> str:
     """The pieces as one text. Raises `InvalidRequest` if it is too long."""
     text = b""
     async for piece in pieces:
-        if len(text := text + piece) > most_bytes:
-            raise InvalidRequest(f"{what} has more than {most_bytes:,} bytes")
+        if len(text := text + piece) > max_bytes:
+            raise InvalidRequest(f"{what} has more than {max_bytes:,} bytes")
     return text.decode(errors="replace")

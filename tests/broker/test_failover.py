@@ -78,7 +78,7 @@ def test_a_plain_url_for_a_cluster_says_which_to_use(cluster):
 
 
 def test_a_commit_does_not_begin_while_its_slot_is_being_moved(cluster, monkeypatch):
-    monkeypatch.setattr("batchline.broker.connection.topology._MAX_DETOURS", 2)
+    monkeypatch.setattr("batchline.broker.connection.topology._MAX_REDIRECTS", 2)
     broker, config = RedisClient(Address.parse(cluster.url)), config_of()
     consumer = QueueSession(broker, "c", config, give_up=lambda: True)
     keys = consumer.keys

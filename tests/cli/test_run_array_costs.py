@@ -9,7 +9,7 @@ from batchline.cli.bulk import arrays, origins
 from batchline.cli.bulk.arrays import ArrayFile
 from batchline.cli.bulk.columns import Columns
 from batchline.cli.bulk.numbers import Notation
-from batchline.cli.bulk.origins import LocalOrigin, _Ranges
+from batchline.cli.bulk.origins import LocalOrigin, _RangedFile
 from batchline.cli.bulk.sources import ReadOptions, open_source
 from support.bulk import saved
 from support.models import config_of, tensor
@@ -25,7 +25,7 @@ def bytes_fetched(content, inputs=()):
         sizes.append(end - start)
         return content[start:end]
 
-    file = _Ranges("t.npy", len(content), fetch)
+    file = _RangedFile("t.npy", len(content), fetch)
     source = ArrayFile(file, Columns(VECTORS, inputs), Notation(), archive=False)
     rows = [source.inputs(record.content)["X"] for record in source.records()]
     return sum(sizes), rows

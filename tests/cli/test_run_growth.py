@@ -71,7 +71,7 @@ def test_rows_that_were_withdrawn_are_written_once_and_in_order(
     served, tmp_path, monkeypatch, name
 ):
     monkeypatch.setattr(runner, "_WINDOW_BYTES", 40_000)
-    monkeypatch.setattr(runner, "_MOST_BYTES", 60_000)
+    monkeypatch.setattr(runner, "_WITHDRAW_BYTES", 60_000)
     sizes = [1] * 40 + list(range(10_000, 10_060))
     done = run_file(served, name, save(tmp_path / "in.txt", "\n".join(map(str, sizes))))
     assert (done.status, [str(value).count("a") for value in done.column("Y")]) == (0, sizes)

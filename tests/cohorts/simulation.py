@@ -11,7 +11,7 @@ from unittest import mock
 from batchline import Cancelled
 from batchline.broker.keys import entry_at
 from batchline.broker.queue import commit_calls
-from batchline.broker.queue.cohorts import replies, together
+from batchline.broker.queue.cohorts import as_cohorts, replies
 from batchline.broker.queue.entries import read_delivery
 from batchline.client.entries import shared_request
 from batchline.coordinator.scheduling.plan import Ensemble
@@ -87,7 +87,7 @@ class Simulation:
         ensemble = Ensemble(config, self._configs)
         timed = [request for entry in entries for request in entry if request.timeout]
         self._due += [(each.key, self.enqueued_s[each.key] + each.timeout) for each in timed]
-        for origin, request in together(deliveries, in_order=False):
+        for origin, request in as_cohorts(deliveries, in_order=False):
             members, first = request.members, origin.deliveries[0]
             deadline_s = cohorts.deadline_s(members) if members else first.deadline_s
             self._roots.append(Root(origin, config, deadline_s, self.now_s - first.enqueued_s))

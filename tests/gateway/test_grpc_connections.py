@@ -163,13 +163,13 @@ def test_a_stop_answers_a_call_that_crossed_its_goaway_and_waits_for_it(wire):
     wire.feed(b"")
     wire.feed(crossing)
     wire.settle()
-    wire.pass_time(5 * http2._FAREWELL_S)
+    wire.pass_time(5 * http2._GOAWAY_TIMEOUT_S)
     assert (wire.goaways, wire.has_eof) == ([2**31 - 1, stream_id], False)
     [call] = wire.calls.waiting
     call.send([b"late"], ends_call=True)
     wire.settle()
     assert (wire.replies[stream_id].data, wire.has_eof) == (framed(b"late"), True)
-    wire.pass_time(2 * http2._FAREWELL_S)
+    wire.pass_time(2 * http2._GOAWAY_TIMEOUT_S)
     assert wire.is_closed
 
 

@@ -16,7 +16,7 @@ from batchline.client.internals import redis_of
 from batchline.gateway.inference import Inference
 from batchline.gateway.openai import batch_pipeline, batch_run, batch_share
 from batchline.gateway.openai.batch_jobs import BatchJobs
-from batchline.gateway.openai.batch_pipeline import Allowance
+from batchline.gateway.openai.batch_pipeline import WeightedSemaphore
 from batchline.gateway.openai.endpoints import OpenAiModels
 from batchline.gateway.registry_cache import RegistryCache
 from batchline.gateway.shared_memory import Regions
@@ -196,7 +196,7 @@ def test_lines_of_many_texts_keep_to_the_share(with_runs, gate):
 )
 def test_an_allowance_gives_what_fits_or_one_amount_alone(limit, amounts, taken):
     async def count():
-        allowance = Allowance(limit)
+        allowance = WeightedSemaphore(limit)
         takers = [asyncio.create_task(allowance.take(amount)) for amount in amounts]
         await asyncio.sleep(0)
         return sum(taker.done() for taker in takers)

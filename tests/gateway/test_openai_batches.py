@@ -261,7 +261,7 @@ def test_a_turn_ends_only_while_another_batch_waits():
     turn = BatchTurn()
 
     def rows(sharers, ahead, now_s):
-        return turn.rows(16, 8, batches.Standing("in_progress", 1, sharers, ahead), now_s)
+        return turn.rows(16, 8, batches.LeaseStatus("in_progress", 1, sharers, ahead), now_s)
 
     assert [rows(1, 0, 0), rows(2, 1, 100), rows(3, 1, 200)] == [16, 8, 8]
     assert (rows(3, 1, 200 + TURN_S), turn.is_over) == (0, True)

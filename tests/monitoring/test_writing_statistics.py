@@ -15,7 +15,7 @@ def test_a_slow_busy_model_writes_seldom_and_within_a_quarter_of_a_second(
     statistics, now_s, written = Statistics(site.broker, site.keys("m"), 1), 0.0, []
     monkeypatch.setattr(site.broker, "now", lambda: now_s)
     for _ in range(round(3 / batch_s)):
-        statistics.flush_before_a_wait(batch_s)
+        statistics.flush_before_blocking(batch_s)
         written.append(read_statistics(site.broker, "m")[1]["successes"])
         now_s += batch_s
         statistics.add_result(Result({}), 1)

@@ -3,7 +3,7 @@
 import re
 
 from batchline.repository import support
-from batchline.repository.backends import BUILT_IN, INSTEAD, PLATFORMS
+from batchline.repository.backends import ALTERNATIVES, BUILT_IN, PLATFORMS
 from batchline.repository.schema import ModelConfigProto
 from support import ROOT
 
@@ -57,4 +57,4 @@ def test_the_supported_backends_are_the_built_in_ones():
 
 def test_each_other_backend_on_the_page_has_advice_in_its_error():
     rows = statuses("Backends")
-    assert {name for name in rows if rows[name] != "supported"} == set(INSTEAD)
+    assert {name for name in rows if rows[name] != "supported"} == set(ALTERNATIVES)

@@ -121,7 +121,11 @@ def test_a_sequences_request_does_not_overtake_one_that_has_more_steps(root):
 def test_a_sequence_gets_the_slot_of_one_that_ends_before_it(root):
     turns = [turn(1, 1, start=True), turn(1, 2, end=True), turn(2, 3, start=True)]
     with testing.load(root / "detour") as detour:
-        assert [response["Y"].item() for response in detour.infer_batch(turns)] == [1, 12, 3]
+        assert [response["Y"].item() for response in detour.infer_batch(turns)] == [
+            1,
+            12,
+            3,
+        ]
 
 
 def test_an_unread_stream_holds_up_only_its_own_sequence(root):

@@ -359,7 +359,7 @@ def test_sequences_expire_in_the_order_of_their_last_answers_and_never_with_a_re
     assert (driver.scheduler.tend(3.0), sequences.expired(12.5)) == (11.0, ["2", "3"])
 
     driver.deliver("waiting", now_s=4.0, sequence_id=2)
-    sequences.rest("3", 5.0)
+    sequences.start_idle_timer("3", 5.0)
     assert (driver.scheduler.tend(5.0), sequences.expired(99.0)) == (13.0, ["1", "3"])
 
 
@@ -368,7 +368,7 @@ def test_a_sequence_keeps_its_row_when_its_neighbour_may_not_start():
     stopped = driver.deliver("stopped", sequence_id=1, sequence_start=True)
     driver.deliver("kept", sequence_id=2, sequence_start=True)
     batch = driver.scheduler.schedule(0.0).items
-    left = driver.scheduler.without(batch, {stopped: failure(Cancelled())}, 0.0)
+    left = driver.scheduler.answer_stopped(batch, {stopped: failure(Cancelled())}, 0.0)
     assert [(task.filler, task.request.key) for task in left] == [(True, ""), (False, "kept")]
     assert driver.errors() == {"stopped": Cancelled}
 
@@ -428,7 +428,7 @@ def test_a_start_that_comes_back_keeps_its_sequence_whatever_becomes_of_its_firs
     stale = driver.deliver("start", sequence_id=1, sequence_start=True)
     batch = driver.scheduler.schedule(0.0).items
     fresh = driver.deliver("start", sequence_id=1, sequence_start=True)
-    driver.scheduler.without(batch, {stale: failure(Cancelled())}, 0.0)
+    driver.scheduler.answer_stopped(batch, {stale: failure(Cancelled())}, 0.0)
     driver.echo(0.0)
     assert fresh.next_owner is NextOwner.THIS_CONSUMER
     driver.deliver("next", sequence_id=1)

@@ -16,7 +16,7 @@ class Item:
     arrived_s: float
     alone: bool
 
-    def null(self):
+    def slot_filler(self):
         return None
 
 

@@ -14,14 +14,14 @@ from typing import Any
 
 from ...core.config import Document
 from ...core.errors import ConfigError
-from ...repository.backends import LIBRARIES, built_in, runs_python
+from ...repository.backends import LIBRARIES, built_in_name, runs_python
 from ..bls.caller import ModelCaller
 from ..spec import InstanceSpec
 from .base import Backend
 
 
 def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backend[Any, Any]:
-    _require_library(backend := built_in(spec.config.backend))
+    _require_library(backend := built_in_name(spec.config.backend))
     if runs_python(spec.config.document):
         from .python import load_python_backend
 
@@ -55,7 +55,7 @@ def load_backend(spec: InstanceSpec, caller: ModelCaller | None = None) -> Backe
 
 def complete_config(spec: InstanceSpec) -> Document:
     """The configuration, with what a Python model or a graph adds to it."""
-    _require_library(backend := built_in(spec.config.backend))
+    _require_library(backend := built_in_name(spec.config.backend))
     match backend:
         case "onnxruntime":
             from .onnx import completed_from_graph

@@ -146,7 +146,9 @@ def as_model_error(config: ModelConfig, raised: Exception) -> BatchlineError:
     return error
 
 
-def explain(backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]) -> BatchlineError:
+def error_for_callers(
+    backend: Backend[Any, Any], raised: Exception, tasks: Sequence[Task]
+) -> BatchlineError:
     """Turn an exception from running `tasks` into the error that their callers get.
 
     An unexpected one is also logged with its traceback, and the device is checked for a fault.
@@ -167,7 +169,7 @@ def may_run_again(config: ModelConfig, error: Exception) -> bool:
     return not (config.stateful or isinstance(error, Retry))
 
 
-def shared_by(config: ModelConfig, count: int, error: BatchlineError) -> BatchlineError:
+def error_for_each(config: ModelConfig, count: int, error: BatchlineError) -> BatchlineError:
     """The error to give each of `count` streams that failed together.
 
     An `InvalidRequest` may be about any one of them, so it becomes a `ModelError`, which blames
@@ -178,7 +180,7 @@ def shared_by(config: ModelConfig, count: int, error: BatchlineError) -> Batchli
     return error
 
 
-def fail_touched(
+def fail_or_rerun(
     config: ModelConfig, batch: list[ResponseStream], error: BatchlineError
 ) -> list[ResponseStream]:
     """Fail the streams of an `execute` that has raised, except those that can run again alone.
@@ -188,7 +190,7 @@ def fail_touched(
     """
     may_repeat = len(batch) > 1 and may_run_again(config, error)
     again = [stream for stream in batch if may_repeat and not stream.touched]
-    error = shared_by(config, sum(not stream.closed for stream in batch), error)
+    error = error_for_each(config, sum(not stream.closed for stream in batch), error)
     for stream in batch:
         if stream not in again:
             stream.send(failure(error))

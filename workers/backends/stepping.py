@@ -11,7 +11,7 @@ from ...core.model import Model, ModelStream
 from ...core.outputs import OutputError
 from ..spec import InstanceSpec
 from ..streams import ResponseStream
-from .base import as_model_error, explain
+from .base import as_model_error, error_for_callers
 from .native import NativeBackend
 
 
@@ -68,7 +68,7 @@ class SteppingBackend(NativeBackend):
         try:
             _ = model_stream.inputs  # Read now, so that a failure does not fail the whole step.
         except Exception as raised:
-            stream.send(failure(explain(self, raised, [stream.task])))
+            stream.send(failure(error_for_callers(self, raised, [stream.task])))
             return None
         self._model_streams[stream] = model_stream
         return model_stream

@@ -76,9 +76,9 @@ class OpenCalls:
     def _keep_looking(self) -> None:
         while not self._closed.wait(_DEADLOCK_CHECK_S):
             with contextlib.suppress(RedisError, Unavailable):  # The call itself reports outages.
-                self._look()
+                self._check_for_deadlock()
 
-    def _look(self) -> None:
+    def _check_for_deadlock(self) -> None:
         """Publish this instance's wait, and give up its calls if it must break a deadlock."""
         broker = self._broker
         now_s = broker.now()

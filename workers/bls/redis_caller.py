@@ -190,7 +190,7 @@ class RedisModelCaller(ModelCaller):
 
         due_s = time.monotonic() + _OUTAGE_S
         try:
-            view = self._broker.insist(read, give_up=lambda: time.monotonic() > due_s)
+            view = self._broker.retry(read, give_up=lambda: time.monotonic() > due_s)
         except RedisError as error:
             raise Unavailable(describe_fault(self._broker.address, error)) from None
         self._view, self._view_read_s = view, self._broker.now()

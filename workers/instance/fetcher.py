@@ -92,7 +92,7 @@ class Fetcher:
     def _fetch(self, task: Task, unwanted: threading.Event) -> dict[str, Tensor]:
         """Runs on one of the threads of `Transfers`."""
         attempt = functools.partial(self._stores.fetch, task.request.inputs, unwanted.is_set)
-        return self._transfers.insist(attempt, unwanted.is_set)
+        return self._transfers.retry(attempt, unwanted.is_set)
 
 
 def _reason_to_end(fetch: _Fetch) -> BatchlineError | None:

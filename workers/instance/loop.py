@@ -290,10 +290,10 @@ class InstanceLoop:
             self._queue.prefetcher.withdraw()
             self._accept_deliveries()
             if self._runner.blocks_loop:
-                self._statistics.flush_before_a_wait(self._scheduler.pace.batch_s)
+                self._statistics.flush_before_blocking(self._scheduler.pace.batch_s)
         started_s = self._now()
         if stopped := self._record_start(batch):
-            batch = self._scheduler.without(batch, stopped, started_s)
+            batch = self._scheduler.answer_stopped(batch, stopped, started_s)
         self._send()  # Refusals need not wait for the model, unless a series is under way.
         self._queue.prefetcher.expect_more()
         if batch:
@@ -382,7 +382,7 @@ class InstanceLoop:
                 if self._queue.release_sequence(name):
                     sequences.drop(name)
                 else:  # One of its requests is on the way.
-                    sequences.rest(name, now_s)
+                    sequences.start_idle_timer(name, now_s)
         wake_s = min(statistics.tend(now_s), scheduler.tend(now_s), self._runner.wake_s(now_s))
         if self._outbox.is_keeping_order:
             wake_s = min(wake_s, now_s + RECHECK_S)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...broker.telemetry.statistics import Statistics
 from ...core.cohorts import MAX_SERIES, SERIES_S, join_results
 from ...core.messages import Result, as_cost, failure
-from ..backends.base import Backend, explain, may_run_again
+from ..backends.base import Backend, error_for_callers, may_run_again
 from ..devices.base import Transfer
 from ..scheduling.task import Task, divided_like
 from ..watchdog import NO_WATCHDOG, Watchdog
@@ -158,7 +158,7 @@ class Executor:
         return Flight(tasks, results, now_s, all_rows, phases_s, transfer, (before, after))
 
     def _failures(self, tasks: list[Task], raised: Exception) -> list[Result]:
-        error = explain(self._backend, raised, tasks)
+        error = error_for_callers(self._backend, raised, tasks)
         return [failure(error) for _ in tasks]
 
 

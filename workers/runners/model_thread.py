@@ -8,7 +8,14 @@ from typing import Any
 from ...core.errors import BatchlineError, Postponed
 from ...core.messages import failure
 from ...core.window import MAX_OPEN_STREAMS
-from ..backends.base import EXITS, Backend, explain, fail_touched, may_run_again, shared_by
+from ..backends.base import (
+    EXITS,
+    Backend,
+    error_for_callers,
+    error_for_each,
+    fail_or_rerun,
+    may_run_again,
+)
 from ..scheduling.places import plan_steps
 from ..streams import OpenStreams, ResponseStream, max_streams
 
@@ -54,7 +61,7 @@ class ModelThread:
             self._starting = self._starting + batch
             self._streams.changed.notify_all()
 
-    def occupying(self) -> list[ResponseStream]:
+    def starting_streams(self) -> list[ResponseStream]:
         """The streams that have been passed to `start`, and are not yet `launched`."""
         return self._starting
 
@@ -105,7 +112,7 @@ class ModelThread:
             error = self._explain(raised, batch)
         finally:
             self._streams.executing = ()
-        for stream in fail_touched(self._backend.config, batch, error):
+        for stream in fail_or_rerun(self._backend.config, batch, error):
             self._begin([stream])
 
     def _end_if_hung(self) -> None:
@@ -139,7 +146,7 @@ class ModelThread:
         """
         config = self._backend.config
         is_shared = len(streams) > 1
-        error = shared_by(config, len(streams), error)
+        error = error_for_each(config, len(streams), error)
         for stream in streams:
             if stream.has_ended:
                 continue
@@ -170,4 +177,4 @@ class ModelThread:
         if isinstance(raised, Exception) and device.is_out_of_memory(raised):
             device.release_caches()  # Or one library's idle memory would fail the next step too.
         tasks = [stream.task for stream in batch]
-        return explain(self._backend, self._backend.as_exception(raised), tasks)
+        return error_for_callers(self._backend, self._backend.as_exception(raised), tasks)

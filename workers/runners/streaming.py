@@ -154,7 +154,11 @@ class StreamingRunner(Runner):
 
     def _take_launched(self) -> list[StepOrigin]:
         """The ensembles' steps that now stream, or wait for readers, and so need no credit."""
-        streams = list(self.model_thread.occupying()) if self._streams.execute_awaits_reader else []
+        streams = (
+            list(self.model_thread.starting_streams())
+            if self._streams.execute_awaits_reader
+            else []
+        )
         while self.model_thread.launched:
             streams.append(self.model_thread.launched.popleft())
         steps = []

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 
-from ...broker.queue.cohorts import apart, replies, together
+from ...broker.queue.cohorts import as_cohorts, one_by_one, replies
 from ...broker.queue.delivery import QueueCohort, QueueDelivery, QueueOrigin
 from ...core import cohorts
 from ...core.config import ModelConfig
@@ -207,7 +207,9 @@ class InstanceScheduler:
             self.capacity.has_new_start = False
         return due
 
-    def without(self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float) -> list[Task]:
+    def answer_stopped(
+        self, batch: list[Task], stopped: Mapping[Any, Result], now_s: float
+    ) -> list[Task]:
         """Answer the requests that may not start after all, and return the rest of the batch.
 
         `stopped` has their answers, by origin.
@@ -219,7 +221,7 @@ class InstanceScheduler:
                 continue
             self._settle(task, stopped[task.origin], now_s)
             if isinstance(self.batcher, SlotBatcher):  # The other sequences must keep their rows.
-                left.append(task.null())
+                left.append(task.slot_filler())
         return [] if all(task.filler for task in left) else left
 
     def finish(self, tasks: Sequence[Task], results: Sequence[Result], now_s: float) -> None:
@@ -333,7 +335,7 @@ class InstanceScheduler:
         if self._runs_members_in_turn:
             return [(delivery, delivery.request) for delivery in deliveries]
         joins = self._config.takes_cohorts
-        return together(deliveries, in_order=True) if joins else apart(deliveries)
+        return as_cohorts(deliveries, in_order=True) if joins else one_by_one(deliveries)
 
     def _accept(
         self,

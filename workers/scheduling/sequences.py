@@ -115,10 +115,10 @@ class Sequences:
         if origin.request.sequence_end or breaks_sequence(final):
             self.drop(name)
         elif name in self._held:
-            self.rest(name, now_s)
+            self.start_idle_timer(name, now_s)
             origin.next_owner = NextOwner.THIS_CONSUMER
 
-    def rest(self, name: str, now_s: float) -> None:
+    def start_idle_timer(self, name: str, now_s: float) -> None:
         """Start the time for which a sequence may be idle."""
         if name in self._held:
             self._expiries_s[name] = now_s + self._settings.idle_s

@@ -11,7 +11,7 @@ from .batcher import Batchable, RunBatch, WakeAt
 class Slotted(Batchable, Protocol):
     @property
     def slot(self) -> int: ...
-    def null(self) -> Self:
+    def slot_filler(self) -> Self:
         """A stand-in of the same shapes, for a slot that has nothing to run."""
 
 
@@ -55,7 +55,10 @@ class SlotBatcher(Generic[T]):
         if len(slots) < self._min_ready_slots and now_s < due_s and not (hurry or oldest.alone):
             return WakeAt(due_s)
         return RunBatch(
-            [self._ready.pop(s) if s in slots else oldest.null() for s in range(max(slots) + 1)]
+            [
+                self._ready.pop(s) if s in slots else oldest.slot_filler()
+                for s in range(max(slots) + 1)
+            ]
         )
 
     def _slots_like(self, like: T) -> set[int]:

@@ -142,7 +142,7 @@ class Task(Struct, eq=False):
         self.rows -= rows
         return replace(self, inputs=self.parts.cut(rows), rows=rows)
 
-    def null(self) -> "Task":
+    def slot_filler(self) -> "Task":
         """A stand-in for an empty slot of a sequence batch: zeros in the same shapes, and false
         for each control. Shape tensors keep their values, since they are shapes.
         """

@@ -114,7 +114,7 @@ class LoadedModels:
                 if not tolerant:
                     raise
                 faults[config.name] = str(error)
-        self._insist(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
+        self._retry(lambda: reset_statistics_of_new(self._broker, [c.name for c in configs]))
         for config, stamp, specs in changed:
             self.staged[config.name] = _Model(config, stamp, self._pool.add(specs))
         self.forget_faults(repository.models)
@@ -159,8 +159,8 @@ class LoadedModels:
             # This worker's copy of a model that only other workers run may be older than theirs.
             ours = [m.config for m in staged.values() if m.instances or m.config.is_ensemble]
             others = [m.config for m in staged.values() if m.config not in ours]
-            self._insist(lambda: register(self._broker, ours, replace=True))
-            self._insist(lambda: register(self._broker, others, replace=False))
+            self._retry(lambda: register(self._broker, ours, replace=True))
+            self._retry(lambda: register(self._broker, others, replace=False))
         for model in replaced:
             self._drain(model.instances)
 
@@ -175,7 +175,7 @@ class LoadedModels:
         with self._registering:
             gone = self.models.get(name)
             self.models = {n: model for n, model in self.models.items() if n != name}
-            self._insist(lambda: unregister(self._broker, [name]))
+            self._retry(lambda: unregister(self._broker, [name]))
         self._pool.retire(gone.instances if gone else (), "finish", self._drain_timeout_s)
 
     def restore(self, skip: Container[str]) -> None:
@@ -206,9 +206,9 @@ class LoadedModels:
     def _configs(self) -> dict[str, ModelConfig]:
         return {name: model.config for name, model in self.models.items()}
 
-    def _insist(self, action: Callable[[], None]) -> None:
+    def _retry(self, action: Callable[[], None]) -> None:
         """Retry a call to Redis until it succeeds, or until the worker is told to stop."""
-        self._broker.insist(action, self._give_up)
+        self._broker.retry(action, self._give_up)
 
 
 def _rejected_with(

@@ -77,7 +77,7 @@ class Supervisor:
         #: Replaced whole by the thread that follows the registry.
         self._fleet = Fleet()
         #: Called whenever the supervisor has woken, which it does when any child ends.
-        self.chore: Callable[[], None] = lambda: None
+        self.on_wake: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
         raise_file_limit()  # Each instance takes three descriptors.
@@ -109,7 +109,7 @@ class Supervisor:
         # A model whose standing order has its own configuration or files is left to that order.
         overridden: set[str] = set()
         if controller is not None:
-            overridden = self._broker.insist(controller.overridden, lambda: self._signals.stopping)
+            overridden = self._broker.retry(controller.overridden, lambda: self._signals.stopping)
         if not self._load_and_catch_up(repository, skip=overridden):
             return
         missing = overridden.intersection(repository.models).difference(self._loaded.models)
@@ -145,7 +145,7 @@ class Supervisor:
             initial = settings.initial or ()
             loaded = list(self._loaded.staged)
             asked = loaded if "*" in initial else initial
-            self._broker.insist(
+            self._broker.retry(
                 lambda: controller.announce(asked, loaded),
                 lambda: self._signals.stopping,
             )
@@ -210,7 +210,7 @@ class Supervisor:
         failures = self._pool.step(timeout_s)
         if self._state == DRAINING:  # A restarted instance has yet to close its intake.
             self._pool.close_intake()
-        self.chore()
+        self.on_wake()
         self._publish()
         self._pool.introduce(self._fleet)
         return failures

@@ -11,7 +11,7 @@ from typing import Any
 from ....core import errors
 from ....core.messages import Result, failure
 from ...streams import ResponseStream
-from ..base import EXITS, as_model_error, explain, fail_touched
+from ..base import EXITS, as_model_error, error_for_callers, fail_or_rerun
 from .backend import TritonBackend
 from .event_loop import BackgroundLoop
 from .requests import InferenceRequest
@@ -68,8 +68,8 @@ class DecoupledBackend(TritonBackend):
             tasks = [stream.task for stream in streams if not stream.closed]
             if not tasks and isinstance(raised, asyncio.CancelledError):  # The model is unloading.
                 return
-            error = explain(self, self.as_exception(raised), tasks)
-        await asyncio.gather(*map(self._rerun_alone, fail_touched(self.config, streams, error)))
+            error = error_for_callers(self, self.as_exception(raised), tasks)
+        await asyncio.gather(*map(self._rerun_alone, fail_or_rerun(self.config, streams, error)))
 
     @contextlib.asynccontextmanager
     async def _execution_timeout(self, streams: list[ResponseStream]) -> AsyncIterator[None]:
@@ -90,7 +90,7 @@ class DecoupledBackend(TritonBackend):
                 timer = loop.call_later(left_s, check_silence)
                 return
             # The error goes first, since a `finally` of the model's may send the final flag.
-            error = explain(self, overrun, [s.task for s in streams if not s.closed])
+            error = error_for_callers(self, overrun, [s.task for s in streams if not s.closed])
             for stream in streams:
                 if stream.touched:
                     stream.send(failure(error))
@@ -112,7 +112,7 @@ class DecoupledBackend(TritonBackend):
         try:
             requests = self._requests_with_senders([stream])
         except Exception as raised:
-            stream.send(failure(explain(self, raised, [stream.task])))
+            stream.send(failure(error_for_callers(self, raised, [stream.task])))
             return
         with self._runtime.serving([stream]):
             await self._await_execute(self._model.execute(requests.copy()), requests, [stream])
