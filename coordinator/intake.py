@@ -149,9 +149,8 @@ class EnsembleIntake:
                 self.ensemble = Ensemble(config, models)
                 self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         except ConfigError as error:
-            if has_all_steps(
-                queue.config.name, models
-            ):  # Not if a step's model was merely unloaded.
+            # A step's model that was merely unloaded is no error.
+            if has_all_steps(queue.config.name, models):
                 log.error("the registered models disagree: %s", error)
             self._graph_error = str(error)
         if config is None or not config.is_ensemble:

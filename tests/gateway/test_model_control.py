@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -116,6 +117,27 @@ def test_an_ensemble_brings_its_steps_and_takes_them_away_only_if_asked(http):
     order(http, "load", "whole")
     order(http, "unload", "whole", unload_dependents=True)
     assert (is_ready(http, "whole"), is_ready(http, "part")) == (False, False)
+
+
+@pytest.mark.parametrize("unloaded", ["outer", "tail"])
+def test_an_ensembles_request_that_has_begun_still_gets_its_unloaded_steps(site, gate, unloaded):
+    inner = ensemble(step("tail", "X", "Y"))
+    outer = ensemble(step("part", "X", "t"), step("inner", "t", "Y"))
+    tail = model(), native('return {"Y": inputs["X"] + 1}')
+    flags = "--gateway=1", *EXPLICIT, "--load-model=outer", "--drain-timeout=600"
+    http = Http(site.serve(*flags, part=probe(), tail=tail, inner=inner, outer=outer))
+
+    def runs_tail():
+        return bool(read_fleet(site.broker).instances_of("tail"))
+
+    job = site.client.submit("outer", {"X": [[4]]}, parameters=gate.parameters)
+    gate.entered()
+    assert order(http, "unload", unloaded, unload_dependents=True).status == 200
+    assert not is_ready(http, "tail")
+    time.sleep(0.5)  # An instance that had nothing to wait for would have left.
+    gate.open()
+    assert job.result(PATIENCE_S)["Y"].tolist() == [[9]]
+    eventually(lambda: not runs_tail(), "the step's instance to leave")
 
 
 def test_an_ensemble_whose_step_is_unloaded_is_no_error_in_the_log(site):

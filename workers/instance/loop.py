@@ -197,7 +197,7 @@ class InstanceLoop:
                 self._poller = self._new_poller()
                 self._note_cancellation()  # If a coordinator has left, its steps are cancelled.
             else:
-                self._shutdown.obey(kind)
+                self._shutdown.obey(kind, body)
         self._capacity.draining |= self._control.ended
 
     def _enqueue(self, tasks: list[Task]) -> None:

@@ -1,7 +1,10 @@
 """The stages by which an instance stops. `ControlChannel` lists its supervisor's orders."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from ...broker.queue.backlog import read_backlog
 from ...broker.queue.session import QueueSession
 from ..backends.base import Backend
 from ..scheduling.scheduler import InstanceScheduler
@@ -24,14 +27,19 @@ class Shutdown:
         self._held_at_close: set[tuple[str, bytes]] | None = None
         #: The model is being unloaded, so the instance drains once the queues are empty.
         self._finishing = False
+        #: The ensembles of which that model is a step, and when it was unloaded.
+        self._ensembles: Sequence[str] = ()
+        self._unloaded_s = 0.0
 
     @property
     def is_waiting(self) -> bool:
         return self._held_at_close is not None or self._finishing
 
-    def obey(self, order: str) -> None:
+    def obey(self, order: str, body: Any) -> None:
         if order == "finish":
             self._finishing = True
+            self._ensembles = body
+            self._unloaded_s = self._queue.broker.now()
         elif order == "drain":
             self._drain()
         else:  # "close"
@@ -43,8 +51,21 @@ class Shutdown:
             self._held_at_close = None
             self._scheduler.skips_queue_delay = False
             self._control.send("closed", self._backend.calls_models)
-        if self._finishing and is_idle and not self._queue.has_backlog():
+        if self._finishing and is_idle and not self._may_get_more_work():
             self._drain()
+
+    def _may_get_more_work(self) -> bool:
+        """Whether the unloaded model's queues have requests, or an ensemble above it is running one
+        from before the unload, which may have yet to reach this step.
+        """
+        broker = self._queue.broker
+        for ensemble in self._ensembles:
+            under_way = broker.retry(
+                partial(read_backlog, broker, ensemble), lambda: self._control.ended
+            )
+            if under_way.held and under_way.oldest_s >= broker.now() - self._unloaded_s:
+                return True
+        return self._queue.has_backlog()
 
     def _close_intake(self) -> None:
         """Leave new requests to others, but go on serving steps and other models' calls."""

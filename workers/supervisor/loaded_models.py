@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,9 @@ class LoadedModels:
         self.staged: dict[str, _Model] = {}
         #: By model, why it was rejected. Replaced whole, never changed in place.
         self.faults: dict[str, str] = {}
+        #: By model, the ensembles that have had it as a step. One that has since been changed or
+        #: unloaded stays here, since its requests may still be under way.
+        self._used_by: defaultdict[str, set[str]] = defaultdict(set)
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
         self._registering = threading.Lock()
         self._pins = PinnedFolders()
@@ -163,6 +167,10 @@ class LoadedModels:
             self._retry(lambda: register(self._broker, others, replace=False))
         for model in replaced:
             self._drain(model.instances)
+        loaded = self._configs()
+        for name in loaded:
+            for step in _with_steps([name], loaded) - {name}:
+                self._used_by[step].add(name)
 
     def abandon(self) -> None:
         """Drop every staged model, and record no fault."""
@@ -170,13 +178,15 @@ class LoadedModels:
         self.staged = {}
 
     def unload(self, name: str) -> None:
-        """Unregister a model. Its instances empty its queues, and then exit."""
+        """Unregister a model. Its instances finish the work that needs them, and then exit."""
         self.forget_faults([name])
         with self._registering:
             gone = self.models.get(name)
             self.models = {n: model for n, model in self.models.items() if n != name}
             self._retry(lambda: unregister(self._broker, [name]))
-        self._pool.retire(gone.instances if gone else (), "finish", self._drain_timeout_s)
+        if gone:
+            ensembles = sorted(self._used_by.pop(name, ()))
+            self._pool.retire(gone.instances, "finish", self._drain_timeout_s, ensembles)
 
     def restore(self, skip: Container[str]) -> None:
         """Register again the models that Redis has lost. Any thread may call this."""

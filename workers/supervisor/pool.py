@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ...broker.fleet.membership import Fleet, InstanceRecord
@@ -40,15 +40,17 @@ class InstancePool:
         instances: Iterable[InstanceProcess],
         order: Literal["drain", "finish"],
         timeout_s: float,
+        ensembles: Sequence[str] = (),
     ) -> None:
         """Have these instances exit. With `drain` they answer only what they hold, and with
-        `finish` they first empty their queues. One that is not ready, or is late, is killed.
+        `finish` they first empty their queues, and serve the steps of the requests that the
+        `ensembles` have begun. One that is not ready, or is late, is killed.
         """
         due_s = time.monotonic() + timeout_s
         for instance in list(instances):
             if instance.ready:
                 instance.leave_by_s = min(instance.leave_by_s or math.inf, due_s)
-                instance.send(order)
+                instance.send(order, ensembles)
             else:
                 self._remove(instance)
 
