@@ -464,3 +464,16 @@ def test_sequences_that_start_together_are_spread_over_the_instances(site, gate)
 def held_starts(site):
     """The consumers that have read a start, and have yet to answer it."""
     return site.redis.xpending(site.keys("m").starts(None), GROUP)["consumers"]
+
+
+def test_a_model_that_holds_a_sequence_up_with_an_open_sender_is_warned_of(site):
+    source = triton("""
+    def execute(self, requests):
+        import batchline.workers.runners.streaming
+        batchline.workers.runners.streaming._STUCK_SEQUENCE_S = 0.1
+        self.sender = requests[0].get_response_sender()
+    """)
+    config = model(sequence_batching=LONG, model_transaction_policy={"decoupled": True})
+    server = site.serve("--drain-timeout=0.1", m=(config, source))
+    site.client.submit("m", {"X": [[1]]}, sequence_id="call-7", sequence_start=True)
+    eventually(lambda: "sequence 'call-7' has sent nothing" in server.output, "the warning")

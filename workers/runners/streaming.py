@@ -14,6 +14,8 @@ from ...broker.queue.delivery import QueueDelivery
 from ...broker.queue.notices import READER_SILENCE_S
 from ...broker.telemetry.statistics import Statistics
 from ...core.errors import Cancelled, ModelError
+from ...core.names import brief
+from ...processes.warner import Warner
 from ...transport.steps import StepOrigin
 from ..backends.base import Backend
 from ..scheduling.places import Places
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 _GC_AFTER_SILENCE_S = 2.0
 #: The least time between two such runs.
 _GC_EVERY_S = 10.0
+#: A sequence's request that stays open and silent this long may be waiting for the next one.
+_STUCK_SEQUENCE_S = 10.0
 #: How often the streams are checked while none has a deadline. A cancellation does not wait for it.
 _RELAXED_SWEEP_S = 10 * SWEEP_S
 
@@ -61,6 +65,7 @@ class StreamingRunner(Runner):
         #: how many have been collected. `note_sent` acknowledges them in the reader's place.
         self._unpaced: dict[Hashable, int] = {}
         self._reap_due_s = self._gc_due_s = 0.0
+        self._warner = Warner(log)
 
     def host(self, loop: Callable[[], None]) -> None:
         """The model keeps the thread that loaded it, so the loop moves to another."""
@@ -199,6 +204,12 @@ class StreamingRunner(Runner):
         elif silent_s > _GC_AFTER_SILENCE_S and now_s >= self._gc_due_s:
             gc.collect()
             self._gc_due_s = now_s + _GC_EVERY_S
+        elif silent_s > _STUCK_SEQUENCE_S and self._config.stateful:
+            self._warner.warn(
+                f"{self._config}: a request of sequence {brief(stream.task.request.sequence_id)} "
+                f"has sent nothing for {silent_s:.0f} s; a sequence's next request starts only "
+                "once the model has sent the final flag for the one before"
+            )
 
 
 def _is_abandoned(stream: ResponseStream) -> bool:
