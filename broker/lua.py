@@ -1,13 +1,14 @@
 """Loads the Lua scripts in `scripts/`. Each names its keys and arguments at its top.
 
 A script's first line is its `#!lua` shebang, and a line `-- include: a b` stands for the files
-`lib/a.lua` and `lib/b.lua`. Other comments are sent to Redis with the rest of the source.
+`lib/a.lua` and `lib/b.lua`. Other lines of comment are sent empty, which keeps the numbers of the
+lines that Redis names in an error.
 """
 
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,21 +20,24 @@ CALL_AGAIN = 0
 
 _FOLDER = Path(__file__).parent / "scripts"
 _INCLUDE = re.compile(r"^ *-- include: (.*)$", re.MULTILINE)
+_INDENT_AND_COMMENT = re.compile(r"^ *(--.*)?", re.MULTILINE)
 
 
 class Script:
     """One script's source, and the commands that run it."""
 
-    def __init__(self, name: str, *, flags: str = "") -> None:
-        """`flags` are added to the shebang, which must then have none of its own."""
-        self._name, self._flags = name, flags
+    def __init__(self, name: str, *, flags: str = "", without: Collection[str] = ()) -> None:
+        """`flags` are added to the shebang, which must then have none of its own. `without` names
+        files of `lib/` to leave out, for callers that never reach them.
+        """
+        self._name, self._flags, self._without = name, flags, without
 
     @functools.cached_property
     def source(self) -> str:
         shebang, _, body = _read(self._name).partition("\n")
-        body = _with_includes(body, set())
+        body = _with_includes(body, set(self._without))
         flags = f" flags={self._flags}" if self._flags else ""
-        return f"{shebang}{flags}\n{_read('lib/migration')}{body}"
+        return f"{shebang}{flags}\n" + _INDENT_AND_COMMENT.sub("", _read("lib/migration") + body)
 
     @functools.cached_property
     def _sha(self) -> str:

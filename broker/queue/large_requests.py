@@ -12,6 +12,9 @@ from .. import lua
 from ..keys import ModelKeys
 from .routing import Admission
 
+#: The transaction carries the script's source, of which the part for jobs is more than half.
+_ADMIT_NO_JOBS = lua.Script("admit", flags="allow-oom", without=["admit_jobs"])
+
 
 def can_append_ahead(admissions: Sequence[Admission]) -> bool:
     """Whether plain commands can append all of these before the script runs.
@@ -54,8 +57,8 @@ def transaction(
         sized[at] = len(item.payload)
     # By source: with an unknown hash only the script would fail, and the entries would stay.
     # The script may allow OOM, since a full Redis refuses the XADDs, and so the transaction.
-    script = lua.ADMIT_ANYWAY.by_source(keys.anchor, sized)
-    return [("MULTI",), *before, script, *after, ("EXEC",)]
+    script = lua.ADMIT_ANYWAY if any(item.is_job for item in admissions) else _ADMIT_NO_JOBS
+    return [("MULTI",), *before, script.by_source(keys.anchor, sized), *after, ("EXEC",)]
 
 
 def outcome(admissions: Sequence[Admission], executed: list[Any]) -> tuple[Any, list[lua.Command]]:
