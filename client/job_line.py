@@ -25,7 +25,8 @@ class _LinedJob(NamedTuple):
 class JobLine:
     """Passes jobs to `admit` in order, each once its large inputs are in the payload store.
 
-    A job with no such inputs waits only if others are ahead of it.
+    A job with no such inputs waits only if others are ahead of it. Requests whose callers wait do
+    not stand in this line, so they may overtake its jobs.
     """
 
     def __init__(

@@ -192,7 +192,7 @@ class Bulk:
         return submission
 
     def needs_flush(self) -> bool:
-        """Whether to call `flush` now: a job has failed, or the window is full and starts anew."""
+        """Whether to `flush` now: storing a job has failed, or the window is full and restarts."""
         if self._window_jobs < _WINDOW_JOBS and self._window_bytes < _WINDOW_BYTES:
             return self._error is not None
         self._window_jobs = self._window_bytes = 0

@@ -98,7 +98,7 @@ class EnsembleOutbox:
             self._publish(self.writer.pass_on([]))
 
     def send_at_once(self, answers: list[Reply]) -> None:
-        """Commit answers that have no root, such as refusals and cache hits."""
+        """Commit answers without the `writer`: refusals, cache hits, and a `Retry` that ends."""
         self._queue.commit(answers)
         for _, result in answers:
             self.statistics.add_result(result)

@@ -125,8 +125,8 @@ class Result(Struct, array_like=True):
     final: bool = True
     #: The outputs that an ensemble left out because of a `when`. Never leaves its coordinator.
     skipped: tuple[str, ...] = ()
-    #: The model ended its stream with a response, even if an empty one, and not with a bare final
-    #: flag. A gateway then passes that response on.
+    #: The model ended its stream with a response that has no outputs, and not with a bare final
+    #: flag. A gateway then passes that response on. Never set on a response that has outputs.
     explicit: bool = False
     #: How many members of a cohort this answers. The cost is that of each.
     count: int = 1

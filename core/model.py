@@ -45,7 +45,6 @@ class ModelRequest:
         #: Which member of the cohort this request is.
         self._position = position
         self._request = work.request
-        #: Makes an array of a tensor.
         self._array = array
         self._parameters: Parameters | None = None
         #: This request's part of each input. The whole input if the model does not batch.

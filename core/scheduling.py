@@ -130,7 +130,7 @@ def rank(level: int, *, late: bool = False) -> int:
     """A request's place in the order of service, lowest first.
 
     Each priority level has two ranks. The second is for `late` requests: those that have outlasted
-    a queue timeout whose action is DELAY.
+    a queue timeout whose action is DELAY. Rank 0 comes before every priority level.
     """
     return 2 * level + late
 

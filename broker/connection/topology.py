@@ -29,7 +29,7 @@ _POLL_S = 0.5
 _LEAST_POLL_S = 0.1
 #: How long a Sentinel or a cluster's node gets to answer, before the next one is asked.
 _ANSWER_TIMEOUT_S = 2.0
-#: How often one command is sent again after a redirection, and the pause before all but the first.
+#: The most times that a redirected command is sent again, and the pause before all but the first.
 _MAX_REDIRECTS = 100
 _MIGRATION_PAUSE_S = 0.02
 #: A cluster's replies to a command that it has not run, because the slot has moved or is moving.

@@ -24,8 +24,8 @@ from .routing import successor
 
 log = logging.getLogger(__name__)
 
-#: The time limit of each loop here that works through a backlog. The next round goes on with the
-#: rest, so that a large backlog does not delay the recovery of a dead consumer's requests.
+#: The time limit of each loop here but `_take_back`'s. The next round goes on with the rest, so
+#: that a large backlog does not delay the recovery of a dead consumer's requests.
 _TURN_S = 1.0
 
 

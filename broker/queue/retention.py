@@ -11,8 +11,8 @@ from ...core.config import (
 
 #: The inputs of a larger request are not kept when it fails. retention.lua has the same limit.
 MAX_KEPT_REQUEST_BYTES = 4 * 2**20
-#: How long a job set's results stay. A nightly run's are there in the morning, and are gone before
-#: the next night's run uses the same name.
+#: How long a job set's results stay, unless the model sets `result_ttl_seconds`. A nightly run's
+#: are there in the morning, and are gone before the next night's run uses the same name.
 _DEFAULT_SET_TTL_S = 12 * 3600.0
 
 

@@ -20,7 +20,7 @@ from .router import Router
 #: How many steps may wait for the models that a request needs, before it has to wait itself.
 MAX_BACKLOG = 64
 #: What counts as a full backlog for a model behind a `when`. It is larger because nobody knows
-#: whether a request needs that model until it has begun, so a full backlog holds up all requests.
+#: whether a request needs that model until it has begun, so a full backlog holds up all that might.
 _MAX_CONDITIONAL_STEPS, _MAX_CONDITIONAL_BYTES = 2048, 256 * 2**20
 MAX_SET_ASIDE = 100_000
 #: A tenant with no work waiting may begin one request whatever the backlog, as long as fewer than

@@ -299,7 +299,7 @@ class EnsembleScheduler(Generic[T]):
         step, config = run.planned.declared, run.planned.config
         level = config.queueing.levels and config.queueing.level(request.priority)
         count = request.count
-        # A missing or misshapen input counts as one row. It is the instance that checks inputs.
+        # The instance checks the shapes, so any will do here. With no rows to count, it is one.
         counted = request.inputs.get(run.planned.counted_input or "")
         rows = ((counted and counted.shape and counted.shape[0]) or 1) * count
         if config.queueing.has_policies and self._is_full(config, level, rows):

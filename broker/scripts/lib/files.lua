@@ -32,7 +32,8 @@ local function add_to_indexes(kind, id, tenant)
   end
 end
 
--- How many files or batches a tenant has, and their bytes. Removes expired ones from the indexes.
+-- How many files or batches a tenant has, and their bytes. Removes from the indexes those that have
+-- expired or been deleted.
 local function measure(kind, tenant)
   local own, all = indexes(kind, tenant)
   local count, bytes = 0, 0
