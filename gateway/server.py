@@ -94,6 +94,7 @@ class Gateway:
             settings.access,
             settings.forwarding.get("grpc"),
             settings.limits.request_bytes,
+            settings.drain_timeout_s,
         )
         self._ports = {
             "http": Port(partial(HttpConnection, http)),

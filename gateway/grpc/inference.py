@@ -16,6 +16,7 @@ from ..inference import AnswerOrError, Inference
 from . import codec
 from .codec import ParsedRequest
 from .framing import Code
+from .open_sequences import OpenSequences
 from .rpc import Metadata, Rpc, RpcConnection, UnaryRpc
 
 #: With this many requests unfinished, a stream is not read, and so its client waits.
@@ -138,10 +139,13 @@ class ModelStreamInfer(_InferRpc):
         self,
         inference: Inference,
         forwarding: Forwarding | None,
+        drain_timeout_s: float,
         connection: RpcConnection,
         stream_id: int,
     ) -> None:
         super().__init__(inference, forwarding, connection, stream_id)
+        self._drain_timeout_s = drain_timeout_s
+        self._sequences = OpenSequences()
         self._has_all_requests = False
         self._is_stopping = False
         self._is_paused = False
@@ -179,10 +183,23 @@ class ModelStreamInfer(_InferRpc):
         self._end_or_throttle()
 
     def wind_down(self) -> None:
+        if self._sequences.are_active():
+            self.spawn(self._stop_after_sequences())
+        else:
+            self._stop_reading()
+
+    async def _stop_after_sequences(self) -> None:
+        # The other half of the time is for answering the requests that have been read by then.
+        await self._sequences.wait_for_ends(self._drain_timeout_s / 2)
+        self._stop_reading()
+
+    def _stop_reading(self) -> None:
         self._is_stopping = True
         self._end_or_throttle()
 
     def _start(self, call: Call, request: ParsedRequest) -> None:
+        if call.config.stateful:
+            self._sequences.note(call)
         if call.config.decoupled:
             self.spawn(self._relay(call, request.outline.wants_empty_final))
         else:

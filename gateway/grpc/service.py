@@ -56,12 +56,15 @@ class GrpcService:
         access: Access,
         forwarding: Forwarding | None,
         max_bytes: int,
+        drain_timeout_s: float,
     ) -> None:
         self._access = access
-        self._most_bytes = max_bytes
+        self._max_bytes = max_bytes
         methods: dict[str, _Method] = {
             f"{INFERENCE}/ModelInfer": partial(ModelInfer, inference, forwarding),
-            f"{INFERENCE}/ModelStreamInfer": partial(ModelStreamInfer, inference, forwarding),
+            f"{INFERENCE}/ModelStreamInfer": partial(
+                ModelStreamInfer, inference, forwarding, drain_timeout_s
+            ),
             f"{HEALTH}/Check": partial(
                 SimpleRpc, health.HealthRequest, partial(health.check, admin)
             ),
@@ -79,7 +82,7 @@ class GrpcService:
         return Http2Connection(port, self._opener_for)
 
     def _opener_for(self, http2: Http2Connection) -> Opener:
-        return partial(self._open, RpcConnection(http2, self._most_bytes))
+        return partial(self._open, RpcConnection(http2, self._max_bytes))
 
     def _open(self, connection: RpcConnection, stream_id: int, headers: Headers) -> Rpc:
         """Make the `Rpc` for a new stream. A refused call gets one that is over already."""
