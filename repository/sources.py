@@ -62,7 +62,8 @@ def _way_to_answer(lineage: _Lineage) -> str | None:
         if found := [name for name in ("predict", "stream") if name in methods]:
             return found[0]
         has_step |= "step" in methods
-    # Unless the class is seen to derive from `batchline.Model`, `step` may be just a helper.
+    # Beside either of those, or unless the class is seen to derive from `batchline.Model`, `step`
+    # may be just a helper.
     return "stream" if has_step and _MODEL in lineage else None
 
 

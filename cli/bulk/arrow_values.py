@@ -155,7 +155,7 @@ def _tensors(rows: Array, kind: Any) -> Array:
 
 
 def _view(array: Any) -> Array:
-    """Numbers as a numpy view. `to_numpy` would import pandas, which outlasts many a run."""
+    """Numbers as a numpy view. `to_numpy` imports pandas, which is slower than many a run."""
     kind = array.type
     letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
     dtype = np.dtype(f"<{letter}{kind.byte_width}")

@@ -131,7 +131,9 @@ class ParquetFiles(Source):
             yield from map(list, zip(*columns, strict=True))
 
     def _check_columns(self, columns: Columns) -> None:
-        """Every file must feed the inputs alike. A kept column need only be in some of them."""
+        """Every file must feed the inputs alike. A kept column need only be in some of them, since
+        others may have been written before it was added.
+        """
         first = self._parts[0]
         for part in self._parts:
             if part.unfit:

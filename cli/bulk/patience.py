@@ -56,7 +56,7 @@ def stop_at(number: int, _frame: object = None) -> NoReturn:
 
 @contextlib.contextmanager
 def _stopping_at_signals() -> Iterator[None]:
-    """Handles Ctrl-C and SIGTERM during a wait that blocks the event loop, and so its handlers."""
+    """Handles Ctrl-C and SIGTERM during a wait that keeps the loop's own handlers from running."""
     former = {number: signal.signal(number, stop_at) for number in STOP_SIGNALS}
     try:
         yield

@@ -1,4 +1,7 @@
-"""Jobs and callbacks as the commands print them. Control characters in them are escaped."""
+"""Jobs and callbacks as the commands print them.
+
+Control characters are escaped, so that no caller's text can act on the terminal.
+"""
 
 import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence

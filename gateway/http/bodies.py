@@ -91,7 +91,7 @@ def body_form(
 
 
 def would_shrink(parts: Sequence[bytes]) -> bool:
-    """Whether a response is worth compressing. A small one always is; a large one is sampled.
+    """Whether compression would shrink a response enough. One too small to sample is taken to.
 
     Floats in binary shrink by under a tenth, and compressing them takes ten times as long as the
     rest of their request.

@@ -25,10 +25,11 @@ class Shutdown:
         self._queue, self._scheduler = queue, scheduler
         #: Entries held when intake closed; None before that, and once all of them are answered.
         self._held_at_close: set[tuple[str, bytes]] | None = None
-        #: The model is being unloaded, so the instance drains once the queues are empty.
+        #: The model is being unloaded, so the instance drains once no more work can come.
         self._finishing = False
-        #: The ensembles of which that model is a step, and when it was unloaded.
+        #: The ensembles of which that model is a step, or has been.
         self._ensembles: Sequence[str] = ()
+        #: When this instance heard of the unload, on Redis's clock.
         self._unloaded_s = 0.0
 
     @property
@@ -55,8 +56,11 @@ class Shutdown:
             self._drain()
 
     def _may_get_more_work(self) -> bool:
-        """Whether the unloaded model's queues have requests, or an ensemble above it is running one
-        from before the unload, which may have yet to reach this step.
+        """Whether the unloaded model's queues have requests, or an ensemble above it may be running
+        one from before the unload, which may have yet to reach this step.
+
+        Redis shows only that the ensemble holds some request, and the age of its oldest, which may
+        be another that still waits.
         """
         broker = self._queue.broker
         for ensemble in self._ensembles:

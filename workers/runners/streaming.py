@@ -194,6 +194,7 @@ class StreamingRunner(Runner):
 
         Its thread may hang, so it fails after the execution timeout. Or the model has dropped its
         sender, which ends the stream, but in a reference cycle only once garbage is collected.
+        In a stateful model it also holds up its sequence's next request, so the log says that.
         """
         silent_s, limit_s = stream.silent_s, self._config.execution_timeout_s
         all_silent_s = time.monotonic() - self._streams.last_sent_s

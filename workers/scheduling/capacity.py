@@ -46,7 +46,7 @@ class Capacity:
 
     @property
     def batch_rows(self) -> int:
-        """How many rows a coordinator should send at a time: a batch, or if none, a series."""
+        """How many rows a coordinator should send at a time: a batch, a series, or one row."""
         if self._merges:
             return self._config.batching.max_rows
         return _HELD_STEPS // 2 if self._config.takes_cohorts and self._pace.is_light else 1
@@ -85,7 +85,7 @@ class Capacity:
             return self.batch_rows
         if config.batching.merges:  # Twice what runs, so that the next arrives meanwhile.
             return 2 * self.depth.batches * self.batch_rows
-        # With no batching, steps wait here to hide the round trip: the more, the quicker the model.
+        # With no batching, steps wait here to hide the round trip. A quicker model holds more.
         if config.max_attempts == 1 or not self._pace.is_brief:
             return 1
         return 2 if self._pace.is_slow else _HELD_STEPS

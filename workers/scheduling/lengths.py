@@ -116,7 +116,8 @@ def choose_by_length(waiting: Sequence[T], max_rows: int, cost: RunCost) -> list
         end = starts[end]
     chosen = set(map(id, by_length[starts[end] : end]))
 
-    # A lower priority may fill the room if it is no longer, and its padding costs at most a run.
+    # A request of a later rank may fill the room if it does not lengthen the batch, and its own
+    # padding costs at most a run.
     room = max_rows - sum(rows[starts[end] : end])
     length = by_length[end - 1].length
     for item in fitting[len(peers) :]:

@@ -37,7 +37,7 @@ _CODES: dict[type[errors.BatchlineError], int] = {
     errors.Unsupported: TritonError.UNSUPPORTED,
     errors.Cancelled: TritonError.CANCELLED,
 }
-#: The reverse of `_CODES`. Where classes share a code the last wins, so it is the most general.
+#: The reverse of `_CODES`. Where classes share a code the last wins, so list the most general last.
 _KINDS = {code: kind for kind, code in _CODES.items()}
 _KINDS[TritonError.ALREADY_EXISTS] = errors.InvalidRequest
 
