@@ -140,6 +140,19 @@ def test_an_ensembles_request_that_has_begun_still_gets_its_unloaded_steps(site,
     eventually(lambda: not runs_tail(), "the step's instance to leave")
 
 
+def test_an_unloaded_step_that_waits_for_its_ensemble_in_vain_is_not_killed(site, gate):
+    chain = ensemble(step("head", "X", "t"), step("part", "t", "Y"))
+    flags = *EXPLICIT, "--gateway=1", "--load-model=chain", "--drain-timeout=15"
+    server = site.serve(*flags, head=model(), part=probe(), chain=chain)
+    job = site.client.submit("chain", {"X": [[4]]}, parameters=gate.parameters)
+    gate.entered()
+    order(Http(server), "unload", "head")
+    eventually(lambda: not read_fleet(site.broker).instances_of("head"), "the step to leave")
+    gate.open()
+    job.result(PATIENCE_S)
+    assert "has not drained" not in server.output
+
+
 def test_an_ensemble_whose_step_is_unloaded_is_no_error_in_the_log(site):
     server = site.serve(*FLAGS, "--load-model=whole", **MODELS)
     http = Http(server)

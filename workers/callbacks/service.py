@@ -65,7 +65,7 @@ def _find_endings(broker: RedisClient, catalog: Catalog) -> None:
 
 
 @contextlib.contextmanager
-def _repeating(name: str, on_wake: Callable[[], None], period_s: float) -> Iterator[None]:
+def _repeating(name: str, chore: Callable[[], None], period_s: float) -> Iterator[None]:
     """Each chore has its own thread, since a Redis or a network file system can hang."""
     ended = threading.Event()
     warner = Warner(log)
@@ -73,7 +73,7 @@ def _repeating(name: str, on_wake: Callable[[], None], period_s: float) -> Itera
     def repeat() -> None:
         while not ended.wait(period_s):
             try:
-                on_wake()
+                chore()
             except RedisError as error:
                 if not is_outage(error):  # The role reports an outage itself.
                     warner.warn(f"cannot {name} for callbacks: {error}")

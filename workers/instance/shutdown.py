@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...broker.queue.backlog import read_backlog
+from ...broker.queue.backlog import is_holding_older
 from ...broker.queue.session import QueueSession
 from ..backends.base import Backend
 from ..scheduling.scheduler import InstanceScheduler
 from ..spec import ControlChannel
+
+#: How much of its time to leave an unloaded step gives to its ensembles' requests. They may not
+#: need it any more, and an instance that is killed cannot call its model's `finalize`.
+_SHARE_FOR_ENSEMBLES = 0.8
 
 
 class Shutdown:
@@ -29,8 +33,8 @@ class Shutdown:
         self._finishing = False
         #: The ensembles of which that model is a step, or has been.
         self._ensembles: Sequence[str] = ()
-        #: When this instance heard of the unload, on Redis's clock.
-        self._unloaded_s = 0.0
+        #: On Redis's clock: when this instance heard of the unload, and stops waiting for them.
+        self._unloaded_s = self._waits_until_s = 0.0
 
     @property
     def is_waiting(self) -> bool:
@@ -39,8 +43,9 @@ class Shutdown:
     def obey(self, order: str, body: Any) -> None:
         if order == "finish":
             self._finishing = True
-            self._ensembles = body
+            self._ensembles, timeout_s = body
             self._unloaded_s = self._queue.broker.now()
+            self._waits_until_s = self._unloaded_s + _SHARE_FOR_ENSEMBLES * timeout_s
         elif order == "drain":
             self._drain()
         else:  # "close"
@@ -56,19 +61,15 @@ class Shutdown:
             self._drain()
 
     def _may_get_more_work(self) -> bool:
-        """Whether the unloaded model's queues have requests, or an ensemble above it may be running
-        one from before the unload, which may have yet to reach this step.
-
-        Redis shows only that the ensemble holds some request, and the age of its oldest, which may
-        be another that still waits.
+        """Whether the unloaded model's queues have requests, or an ensemble above it is running one
+        from before the unload, which may have yet to reach this step.
         """
         broker = self._queue.broker
-        for ensemble in self._ensembles:
-            under_way = broker.retry(
-                partial(read_backlog, broker, ensemble), lambda: self._control.ended
-            )
-            if under_way.held and under_way.oldest_s >= broker.now() - self._unloaded_s:
-                return True
+        if broker.now() < self._waits_until_s:
+            for ensemble in self._ensembles:
+                look = partial(is_holding_older, broker, ensemble, self._unloaded_s)
+                if broker.retry(look, lambda: self._control.ended):
+                    return True
         return self._queue.has_backlog()
 
     def _close_intake(self) -> None:

@@ -50,7 +50,7 @@ class InstancePool:
         for instance in list(instances):
             if instance.ready:
                 instance.leave_by_s = min(instance.leave_by_s or math.inf, due_s)
-                instance.send(order, ensembles)
+                instance.send(order, (ensembles, timeout_s))
             else:
                 self._remove(instance)
 
