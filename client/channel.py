@@ -432,6 +432,7 @@ class Channel:
             self._sharing.note_response(result, time.monotonic())
             self._lender.note_response(result)
             self._pacer.reconsider()
+            self.config_watch.note_response()
 
     def _resend_members(self, entry_key: str) -> None:
         """Send each request of a shared entry again by itself. A response under the entry's own key

@@ -75,6 +75,10 @@ class ConfigWatch:
             if len(self._line) == 1:
                 self._line_task = asyncio.create_task(self._serve_line())
 
+    def note_response(self) -> None:
+        """Somebody is still serving the model, even if Redis shows no request of it as held."""
+        self._unserved_since_s = None
+
     def keep_fresh(self) -> None:
         """Fetch the configuration in the background, if that is due."""
         if time.monotonic() > self._refresh_after_s:
