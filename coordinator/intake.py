@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ..broker.fleet.view import has_all_steps
+from ..broker.fleet.membership import Fleet
 from ..broker.queue.cohorts import as_cohorts, one_by_one
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue
 from ..broker.queue.notices import READER_SILENCE_S, Notices
@@ -16,6 +16,7 @@ from ..broker.queue.session import QueueSession
 from ..core import cohorts
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, ConfigError, Unavailable
+from ..core.graph import reachable
 from ..core.messages import CohortMember, Request, Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor
 from ..core.tracing import Parent
@@ -57,6 +58,8 @@ class EnsembleIntake:
         #: model has been unloaded, or is no longer an ensemble.
         self.ensemble: Ensemble | None = None
         self._graph_error: str | None = None
+        #: After an unload, until when `ensemble` may stay in use. On the monotonic clock.
+        self._finish_by_s: float | None = None
         self.closed = False
         #: No instance of some step's model can reach this coordinator, so others must serve.
         self._is_out_of_reach = False
@@ -137,10 +140,32 @@ class EnsembleIntake:
                 gone = Cancelled(f"{root.config}: the stream's reader has gone")
                 self._scheduler.abort(root, gone)
 
-    def update(self, models: Mapping[str, ModelConfig]) -> None:
-        """Follow the registry. Requests in flight keep the graph that they began with."""
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the ensemble or a step has been unloaded, and the old graph is still in use."""
+        return self._finish_by_s is not None
+
+    def has_finished(self, fleet: Fleet) -> bool:
+        """Whether the old graph has no requests left, no time, or no instance of some step."""
+        assert self.ensemble is not None
+        assert self._finish_by_s is not None
+        has_steps = all(map(fleet.instances_of, self.ensemble.leaves))
+        return not (has_steps and time.monotonic() < self._finish_by_s and self._has_requests())
+
+    def update(self, models: Mapping[str, ModelConfig], grace_s: float) -> None:
+        """Follow the registry. Requests in flight keep the graph that they began with.
+
+        If the ensemble or a step has been unloaded, those in the queue get that graph too, for up
+        to `grace_s`. Once it `has_finished`, call this again with no grace.
+        """
         queue = self.queue
         config = models.get(queue.config.name)
+        missing = _unregistered_parts(queue.config.name, models)
+        was_unloaded = missing and self.ensemble and config in (None, self.ensemble.config)
+        if grace_s and was_unloaded and self._has_requests():
+            self._finish_by_s = self._finish_by_s or time.monotonic() + grace_s
+            return
+        self._finish_by_s = None
         # The requests that were set aside line up anew, since they may need other models now.
         queue.arrived[:0] = self._withdraw_set_aside()
         self.ensemble = self._graph_error = self._backpressure = None
@@ -149,10 +174,11 @@ class EnsembleIntake:
                 self.ensemble = Ensemble(config, models)
                 self._backpressure = Backpressure(self.ensemble, self._scheduler.router)
         except ConfigError as error:
-            # A step's model that was merely unloaded is no error.
-            if has_all_steps(queue.config.name, models):
+            if missing:
+                self._graph_error = f"{config}: its step's model {min(missing)!r} is not loaded"
+            else:
                 log.error("the registered models disagree: %s", error)
-            self._graph_error = str(error)
+                self._graph_error = str(error)
         if config is None or not config.is_ensemble:
             queue.prefetcher.withdraw()
         elif config != queue.config:
@@ -189,6 +215,9 @@ class EnsembleIntake:
         self.queue.prefetcher.withdraw()
         self.admit()
         self._withdraw_set_aside()
+
+    def _has_requests(self) -> bool:
+        return bool(self.queue.held) or self.queue.has_backlog()
 
     def _is_open(self) -> bool:
         if self.closed or self._is_out_of_reach:
@@ -271,6 +300,12 @@ class EnsembleIntake:
             del self._roots[ticket]
         if self._streams.get(ticket.delivery.token) is root:
             del self._streams[ticket.delivery.token]
+
+
+def _unregistered_parts(name: str, models: Mapping[str, ModelConfig]) -> set[str]:
+    """Those of an ensemble and its steps, at any depth, that are not among the `models`."""
+    parts = reachable([name], lambda n: [s.model for s in models[n].steps] if n in models else ())
+    return parts - models.keys()
 
 
 def _lost_sequences(

@@ -67,6 +67,8 @@ class Coordinator:
         #: Models that have ready instances, none of which has linked to this coordinator.
         self._missing_links = Absences(lease_s)
         self._drain_due_s = math.inf
+        #: How long an unloaded ensemble goes on beginning the requests in its queue.
+        self._unload_grace_s = 0.0
         self._lease = Lease(broker, self._member, lease_s, self._on_change, self._on_renewal)
         self._catalog = Catalog(broker)
         self._abilities = AbilityBoard(broker)
@@ -90,6 +92,8 @@ class Coordinator:
 
     def run(self, drain_timeout_s: float, on_ready: Callable[[], None]) -> None:
         """Serve until a stop signal, then drain. Another coordinator runs what is unfinished."""
+        # Unloaded steps stay somewhat longer than this, so what has begun by then can end.
+        self._unload_grace_s = drain_timeout_s / 2
         self._lease.start()
         try:
             on_ready()
@@ -197,6 +201,9 @@ class Coordinator:
         self._hub.release()
         self._needs_tick = bool(self._loans)
         for name, intake in self._intakes.items():
+            if intake.is_finishing and intake.has_finished(self._applied.fleet):
+                intake.update(self._applied.models, grace_s=0.0)
+            self._needs_tick |= intake.is_finishing
             self._demand.report_set_aside(name, intake.set_aside, now_s)
             has_unwritten_statistics = intake.outbox.statistics.tend(now_s) < math.inf
             self._needs_tick |= has_unwritten_statistics or bool(intake.set_aside)
@@ -208,7 +215,7 @@ class Coordinator:
                 intake.drop_abandoned()
 
     def _check_reach(self, now_s: float) -> None:
-        """Stop waiting for models that were unloaded, or whose instances cannot get through."""
+        """Stop waiting for models or versions that were unloaded, or cannot get through."""
         router = self._scheduler.router
         fleet, models = self._applied
         unloaded = self._missing_from_registry.lasting(router.unserved() - models.keys(), now_s)
@@ -226,6 +233,9 @@ class Coordinator:
             intake.set_out_of_reach(out_of_reach)
         if unloaded or out_of_reach:
             self._scheduler.give_up_on(unloaded, out_of_reach)
+        for model, version in router.unserved_versions():
+            if model in models and version not in models[model].versions:
+                self._scheduler.give_up_on_version(model, version)
 
     def _apply(self, registry: _Registry) -> None:
         """Bring the intakes, the router and the links into line with a changed registry."""
@@ -268,10 +278,11 @@ class Coordinator:
                 self._intakes[name] = intake
         leaves: set[str] = set()
         for intake in self._intakes.values():
-            intake.update(models)
+            intake.update(models, self._unload_grace_s)
+            self._needs_tick |= intake.is_finishing
             if intake.ensemble is not None:
                 leaves |= intake.ensemble.leaves
-        self._leaves = [models[name] for name in leaves]
+        self._leaves = [models[name] for name in leaves & models.keys()]
 
     def _drain(self, due_s: float) -> None:
         """First finish the requests in flight, while still taking the calls that their models make

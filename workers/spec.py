@@ -64,7 +64,7 @@ class ControlChannel:
         fleet      the coordinators to connect to, and whether other instances run this version
         close      leave new requests to others, but go on serving steps and other models' calls
         drain      take nothing new, answer what is held, and exit
-        finish     drain once the queues are empty, and ensembles have ended what they began; the
+        finish     drain once the queues are empty, and ensembles have no older requests; the
                    body has their names, and the seconds until the instance is killed
 
     To the supervisor:

@@ -7,7 +7,7 @@ import redis
 
 from .. import lua
 from ..connection.client import RedisClient
-from ..keys import GROUP, ModelKeys
+from ..keys import ModelKeys
 
 
 class Backlog(NamedTuple):
@@ -27,18 +27,6 @@ def list_queues(broker: RedisClient, keys: ModelKeys) -> list[str]:
 def read_backlog(broker: RedisClient, model: str) -> Backlog:
     waiting, held, oldest_ms = broker.run(lua.BACKLOG, broker.model_keys(model).anchor)
     return Backlog(waiting, held, oldest_ms / 1000)
-
-
-def is_holding_older(broker: RedisClient, model: str, time_s: float) -> bool:
-    """Whether a consumer has any of the model's entries that were queued before this time."""
-    for queue in list_queues(broker, broker.model_keys(model)):
-        try:
-            if broker.call("XPENDING", queue, GROUP, "-", round(time_s * 1000), 1):
-                return True
-        except redis.ResponseError as error:
-            if not str(error).startswith("NOGROUP"):  # No consumer has ever read this queue.
-                raise
-    return False
 
 
 def exchange_demand(

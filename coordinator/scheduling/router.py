@@ -183,6 +183,16 @@ class Router:
             models = (model for model, queues in self._waiting.items() if any(queues.values()))
         return {model for model in models if not self._peers_by_model.get(model)}
 
+    def unserved_versions(self) -> set[tuple[str, int]]:
+        """Each model and version that waiting steps name, and that no linked instance runs."""
+        return {
+            (model, version)
+            for model in self._models_with_waiting
+            for (_, version), queue in self._waiting[model].items()
+            if queue and version is not None
+            if all(peer.version != version for peer in self._peers_by_model.get(model, ()))
+        }
+
     def demand(self, model: str) -> Counter[str]:
         """How many requests' steps have not started, keyed by priority level, and under "rows" all
         their rows. Each instance is assumed to have started the first batch of what it holds.

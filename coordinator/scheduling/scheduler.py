@@ -149,11 +149,21 @@ class EnsembleScheduler(Generic[T]):
             self._deliver(step.run, failure(NotFound(f"model {step.model!r} was unloaded")))
 
         def can_move(step: RoutedStep) -> bool:
-            root = step.run.context.root
-            return step.model in out_of_reach and not (root.sent or root.config.stateful)
+            return step.model in out_of_reach and _may_run_again(step.run.context.root)
 
         for step in self.router.extract(can_move):
             self.abort(step.run.context.root, Stranded(f"model {step.model!r} is out of reach"))
+
+    def give_up_on_version(self, model: str, version: int) -> None:
+        """End the requests whose steps wait for a version that a reload has dropped. Those that can
+        end as `Stranded`, to be run again with the ensemble as it is now.
+        """
+        gone = f"version {version} of model {model!r} was unloaded"
+        for step in self.router.extract(lambda s: s.model == model and s.version == version):
+            if _may_run_again(root := step.run.context.root):
+                self.abort(root, Stranded(gone))
+            else:
+                self._deliver(step.run, failure(NotFound(gone)))
 
     def reserve_s(self, run: Run) -> float:
         """How long a request usually goes on after this step."""
@@ -402,6 +412,11 @@ class EnsembleScheduler(Generic[T]):
             key = _step_key(root, step)
             left_s = max(0.0, self._now_s - ended_s)
             self._remaining_s[key] = 0.9 * self._remaining_s.get(key, left_s) + 0.1 * left_s
+
+
+def _may_run_again(root: Root[Any]) -> bool:
+    """Not once its caller has had a response, or if it is part of a sequence."""
+    return not (root.sent or root.config.stateful)
 
 
 def _mark_as_suspects(steps: list[RoutedStep]) -> list[RoutedStep]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...broker.queue.backlog import is_holding_older
+from ...broker.queue.backlog import read_backlog
 from ...broker.queue.session import QueueSession
 from ..backends.base import Backend
 from ..scheduling.scheduler import InstanceScheduler
@@ -61,14 +61,15 @@ class Shutdown:
             self._drain()
 
     def _may_get_more_work(self) -> bool:
-        """Whether the unloaded model's queues have requests, or an ensemble above it is running one
-        from before the unload, which may have yet to reach this step.
+        """Whether the unloaded model's queues have requests, or an ensemble above it has one from
+        before the unload, which may have yet to reach this step.
         """
         broker = self._queue.broker
         if broker.now() < self._waits_until_s:
             for ensemble in self._ensembles:
-                look = partial(is_holding_older, broker, ensemble, self._unloaded_s)
-                if broker.retry(look, lambda: self._control.ended):
+                since_unload_s = broker.now() - self._unloaded_s
+                read = partial(read_backlog, broker, ensemble)
+                if broker.retry(read, lambda: self._control.ended).oldest_s > since_unload_s:
                     return True
         return self._queue.has_backlog()
 

@@ -44,7 +44,7 @@ class InstancePool:
     ) -> None:
         """Have these instances exit. With `drain` they answer only what they hold, and with
         `finish` they first empty their queues, and serve the steps of the requests that the
-        `ensembles` have begun. One that is not ready, or is late, is killed.
+        `ensembles` have now. One that is not ready, or is late, is killed.
         """
         due_s = time.monotonic() + timeout_s
         for instance in list(instances):
