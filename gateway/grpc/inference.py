@@ -183,14 +183,14 @@ class ModelStreamInfer(_InferRpc):
         self._end_or_throttle()
 
     def wind_down(self) -> None:
-        if self._sequences.are_active():
+        if self._sequences.are_active(has_unanswered=self._unfinished > 0):
             self.spawn(self._stop_after_sequences())
         else:
             self._stop_reading()
 
     async def _stop_after_sequences(self) -> None:
         # The other half of the time is for answering the requests that have been read by then.
-        await self._sequences.wait_for_ends(self._drain_timeout_s / 2)
+        await self._sequences.wait_for_ends(self._drain_timeout_s / 2, lambda: self._unfinished > 0)
         self._stop_reading()
 
     def _stop_reading(self) -> None:
@@ -243,6 +243,7 @@ class ModelStreamInfer(_InferRpc):
         self._end_or_throttle()
 
     def _reply(self, request_id: str, ending: AnswerOrError, *, is_final: bool = True) -> None:
+        self._sequences.note_answer()
         if isinstance(ending, Answer):
             self.send(codec.encode_streamed(ending))
         elif self._ends_at_error:

@@ -5,10 +5,11 @@ Triton does so, and its clients do not expect to carry a sequence on over a new 
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from ..calls import Call
 
-#: A stream on which no sequence has had a request for this long is not waited for.
+#: A stream on which no sequence has had a request or an answer for this long is not waited for.
 QUIET_S = 3.0
 #: Sequences may be abandoned with no end, so the oldest beyond these are forgotten.
 _MAX_SEQUENCES = 4096
@@ -21,7 +22,7 @@ class OpenSequences:
     def __init__(self) -> None:
         #: A hash of each one's model and id, oldest first. An id itself may be long.
         self._open: dict[int, None] = {}
-        self._last_request_s = 0.0
+        self._last_active_s = 0.0
         self._is_closing = False
 
     def note(self, call: Call) -> None:
@@ -29,19 +30,26 @@ class OpenSequences:
         key = hash((call.config.name, call.options.get("sequence_id")))
         if self._is_closing and key not in self._open:
             return
-        self._last_request_s = time.monotonic()
+        self._last_active_s = time.monotonic()
         self._open.pop(key, None)
         if not call.options.get("sequence_end"):
             self._open[key] = None
             if len(self._open) > _MAX_SEQUENCES:
                 del self._open[next(iter(self._open))]
 
-    def are_active(self) -> bool:
-        return bool(self._open) and time.monotonic() < self._last_request_s + QUIET_S
+    def note_answer(self) -> None:
+        if self._open:
+            self._last_active_s = time.monotonic()
 
-    async def wait_for_ends(self, timeout_s: float) -> None:
+    def are_active(self, *, has_unanswered: bool) -> bool:
+        is_recent = time.monotonic() < self._last_active_s + QUIET_S
+        return bool(self._open) and (has_unanswered or is_recent)
+
+    async def wait_for_ends(self, timeout_s: float, has_unanswered: Callable[[], bool]) -> None:
         """Wait until those that are open now have ended or gone quiet. Later ones do not count."""
         self._is_closing = True
         due_s = time.monotonic() + timeout_s
-        while self.are_active() and time.monotonic() < due_s:  # noqa: ASYNC110
+        while time.monotonic() < due_s:
+            if not self.are_active(has_unanswered=has_unanswered()):
+                return
             await asyncio.sleep(_POLL_S)

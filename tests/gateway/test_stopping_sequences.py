@@ -6,11 +6,13 @@ import socket
 import pytest
 import tritonclient.grpc as triton
 
+from batchline.gateway.grpc.open_sequences import QUIET_S
 from support import PATIENCE_S, eventually, says
 from support.models import ensemble, i32, model, native, step
 
 TOTAL = native("""
 [request] = requests
+time.sleep(request.parameters.get("sleep_ms", 0) / 1000)
 request.state["total"] = request.state.get("total", 0) + inputs["X"]
 return {"Y": request.state["total"]}
 """)
@@ -60,6 +62,15 @@ def test_a_sequence_is_served_to_its_end(site, name):
         assert counter.add(sequence_end=True) == counter.total + 2
         says(counter.endings.get(timeout=PATIENCE_S), "the gateway is stopping")
     assert counter.server.wait() == 0
+
+
+def test_a_sequence_is_not_quiet_while_its_request_runs(site):
+    counter = Counter(site, "m", drain_timeout_s=600)
+    with counter.client:
+        counter.server.process.terminate()
+        counter.add_until_the_port_is_closed()
+        counter.add(parameters={"sleep_ms": round(1000 * QUIET_S) + 500})
+        assert counter.add(sequence_end=True) == counter.total + 2
 
 
 def test_a_sequence_that_has_gone_quiet_does_not_keep_its_stream(site):
