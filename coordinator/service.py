@@ -232,10 +232,13 @@ class Coordinator:
         for intake in self._intakes.values():
             intake.set_out_of_reach(out_of_reach)
         if unloaded or out_of_reach:
-            self._scheduler.give_up_on(unloaded, out_of_reach)
+            self._scheduler.give_up_on(unloaded, out_of_reach, registered=models)
         for model, version in router.unserved_versions():
             if model in models and version not in models[model].versions:
                 self._scheduler.give_up_on_version(model, version)
+                for intake in self._intakes.values():  # An old graph would name that version again.
+                    if intake.is_finishing and intake.ensemble and model in intake.ensemble.leaves:
+                        intake.update(models, grace_s=0.0)
 
     def _apply(self, registry: _Registry) -> None:
         """Bring the intakes, the router and the links into line with a changed registry."""

@@ -1,6 +1,6 @@
 """All of a coordinator's deciding: its contexts, nested or not, and where their steps go."""
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Container, Mapping, Sequence, Set
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
@@ -140,13 +140,20 @@ class EnsembleScheduler(Generic[T]):
             else:
                 self._deliver(step.run, failure(queue_timeout(str(config))))
 
-    def give_up_on(self, unloaded: Collection[str], out_of_reach: Collection[str]) -> None:
+    def give_up_on(
+        self, unloaded: Collection[str], out_of_reach: Collection[str], registered: Container[str]
+    ) -> None:
         """Fail the steps that wait for `unloaded` models. A request that waits for a model which is
         `out_of_reach` ends as `Stranded`, to be run by another coordinator, unless it has had a
-        response or is part of a sequence.
+        response or is part of a sequence. So does one whose own ensemble is no longer `registered`:
+        it goes back to its queue, where a job waits for the next load.
         """
         for step in self.router.extract(lambda step: step.model in unloaded):
-            self._deliver(step.run, failure(NotFound(f"model {step.model!r} was unloaded")))
+            root, gone = step.run.context.root, f"model {step.model!r} was unloaded"
+            if root.config.name not in registered and _may_run_again(root):
+                self.abort(root, Stranded(gone))
+            else:
+                self._deliver(step.run, failure(NotFound(gone)))
 
         def can_move(step: RoutedStep) -> bool:
             return step.model in out_of_reach and _may_run_again(step.run.context.root)

@@ -94,3 +94,11 @@ def tls_for_loopback(directory):
 def body_of(data, shape=None, name="X", datatype="INT32", **more):
     shape = [1, len(data)] if shape is None else shape
     return {"inputs": [{"name": name, "datatype": datatype, "shape": shape, "data": data}], **more}
+
+
+def order(http, action, name, **parameters):
+    return http.post(f"/v2/repository/models/{name}/{action}", {"parameters": parameters})
+
+
+def is_ready(http, name):
+    return http.get(f"/v2/models/{name}/ready").status == 200

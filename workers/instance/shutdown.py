@@ -13,6 +13,9 @@ from ..spec import ControlChannel
 #: How much of its time to leave an unloaded step gives to its ensembles' requests. They may not
 #: need it any more, and an instance that is killed cannot call its model's `finalize`.
 _SHARE_FOR_ENSEMBLES = 0.8
+#: If no coordinator has held any of an ensemble's requests for this long, they are jobs that wait
+#: for a later load.
+_UNSERVED_S = 2.0
 
 
 class Shutdown:
@@ -35,6 +38,8 @@ class Shutdown:
         self._ensembles: Sequence[str] = ()
         #: On Redis's clock: when this instance heard of the unload, and stops waiting for them.
         self._unloaded_s = self._waits_until_s = 0.0
+        #: When a coordinator was last seen to hold a request of such an ensemble.
+        self._last_held_s = 0.0
 
     @property
     def is_waiting(self) -> bool:
@@ -44,7 +49,7 @@ class Shutdown:
         if order == "finish":
             self._finishing = True
             self._ensembles, timeout_s = body
-            self._unloaded_s = self._queue.broker.now()
+            self._unloaded_s = self._last_held_s = self._queue.broker.now()
             self._waits_until_s = self._unloaded_s + _SHARE_FOR_ENSEMBLES * timeout_s
         elif order == "drain":
             self._drain()
@@ -64,14 +69,20 @@ class Shutdown:
         """Whether the unloaded model's queues have requests, or an ensemble above it has one from
         before the unload, which may have yet to reach this step.
         """
+        return self._is_needed_by_an_ensemble() or self._queue.has_backlog()
+
+    def _is_needed_by_an_ensemble(self) -> bool:
         broker = self._queue.broker
-        if broker.now() < self._waits_until_s:
-            for ensemble in self._ensembles:
-                since_unload_s = broker.now() - self._unloaded_s
-                read = partial(read_backlog, broker, ensemble)
-                if broker.retry(read, lambda: self._control.ended).oldest_s > since_unload_s:
-                    return True
-        return self._queue.has_backlog()
+        if (now_s := broker.now()) >= self._waits_until_s:
+            return False
+        backlogs = [
+            broker.retry(partial(read_backlog, broker, ensemble), lambda: self._control.ended)
+            for ensemble in self._ensembles
+        ]
+        older = [each for each in backlogs if each.oldest_s > broker.now() - self._unloaded_s]
+        if any(each.held for each in older):
+            self._last_held_s = now_s
+        return bool(older) and now_s < self._last_held_s + _UNSERVED_S
 
     def _close_intake(self) -> None:
         """Leave new requests to others, but go on serving steps and other models' calls."""

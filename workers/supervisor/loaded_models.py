@@ -167,6 +167,9 @@ class LoadedModels:
             self._retry(lambda: register(self._broker, others, replace=False))
         for model in replaced:
             self._drain(model.instances)
+        # Instances that are finishing after an unload must not answer beside the new ones.
+        leaving = [each for each in self._pool.instances if each.leave_by_s is not None]
+        self._drain(each for each in leaving if each.spec.config.name in staged)
         loaded = self._configs()
         for name in loaded:
             for step in _with_steps([name], loaded) - {name}:
