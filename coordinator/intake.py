@@ -16,7 +16,7 @@ from ..broker.queue.session import QueueSession
 from ..core import cohorts
 from ..core.config import ModelConfig
 from ..core.errors import Cancelled, ConfigError, Unavailable
-from ..core.graph import reachable
+from ..core.graph import with_steps
 from ..core.messages import CohortMember, Request, Result, failure
 from ..core.tensor import LARGE_BYTES, Tensor
 from ..core.tracing import Parent
@@ -160,7 +160,7 @@ class EnsembleIntake:
         """
         queue = self.queue
         config = models.get(queue.config.name)
-        missing = _unregistered_parts(queue.config.name, models)
+        missing = with_steps([queue.config.name], models) - models.keys()
         was_unloaded = missing and self.ensemble and config in (None, self.ensemble.config)
         if grace_s and was_unloaded and self._has_requests():
             self._finish_by_s = self._finish_by_s or time.monotonic() + grace_s
@@ -300,12 +300,6 @@ class EnsembleIntake:
             del self._roots[ticket]
         if self._streams.get(ticket.delivery.token) is root:
             del self._streams[ticket.delivery.token]
-
-
-def _unregistered_parts(name: str, models: Mapping[str, ModelConfig]) -> set[str]:
-    """Those of an ensemble and its steps, at any depth, that are not among the `models`."""
-    parts = reachable([name], lambda n: [s.model for s in models[n].steps] if n in models else ())
-    return parts - models.keys()
 
 
 def _lost_sequences(

@@ -49,6 +49,11 @@ def reachable(names: Iterable[str], steps_of: Callable[[str], Iterable[str]]) ->
     return found
 
 
+def with_steps(names: Iterable[str], configs: Mapping[str, ModelConfig]) -> set[str]:
+    """`reachable`, by these configurations. A model that has none is taken to have no steps."""
+    return reachable(names, lambda n: [s.model for s in configs[n].steps] if n in configs else ())
+
+
 def needed_steps(ensemble: ModelConfig, outputs: Iterable[str]) -> list[Step]:
     """The steps from which one of these outputs can be reached, each after those that feed it."""
     writers = _writers(ensemble)

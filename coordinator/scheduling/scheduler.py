@@ -149,11 +149,8 @@ class EnsembleScheduler(Generic[T]):
         it goes back to its queue, where a job waits for the next load.
         """
         for step in self.router.extract(lambda step: step.model in unloaded):
-            root, gone = step.run.context.root, f"model {step.model!r} was unloaded"
-            if root.config.name not in registered and _may_run_again(root):
-                self.abort(root, Stranded(gone))
-            else:
-                self._deliver(step.run, failure(NotFound(gone)))
+            requeues = step.run.context.root.config.name not in registered
+            self._end_unserved(step, f"model {step.model!r} was unloaded", requeues=requeues)
 
         def can_move(step: RoutedStep) -> bool:
             return step.model in out_of_reach and _may_run_again(step.run.context.root)
@@ -167,10 +164,15 @@ class EnsembleScheduler(Generic[T]):
         """
         gone = f"version {version} of model {model!r} was unloaded"
         for step in self.router.extract(lambda s: s.model == model and s.version == version):
-            if _may_run_again(root := step.run.context.root):
-                self.abort(root, Stranded(gone))
-            else:
-                self._deliver(step.run, failure(NotFound(gone)))
+            self._end_unserved(step, gone, requeues=True)
+
+    def _end_unserved(self, step: RoutedStep, why: str, *, requeues: bool) -> None:
+        """Fail a step that nobody will run. With `requeues`, its request runs again if it may."""
+        root = step.run.context.root
+        if requeues and _may_run_again(root):
+            self.abort(root, Stranded(why))
+        else:
+            self._deliver(step.run, failure(NotFound(why)))
 
     def reserve_s(self, run: Run) -> float:
         """How long a request usually goes on after this step."""

@@ -13,7 +13,7 @@ from ...broker.fleet.registry import register, unregister
 from ...broker.telemetry.statistics import reset_statistics_of_new
 from ...core.config import ModelConfig
 from ...core.errors import ConfigError
-from ...core.graph import reachable
+from ...core.graph import with_steps
 from ...repository.derived import stamp_files
 from ...repository.loading import Repository
 from ..spec import InstanceSpec
@@ -99,7 +99,7 @@ class LoadedModels:
             log.warning("%s", warning)
         self._pins.remove_all_but(self.folders_in_use)
         known = self._configs() | repository.models
-        selected = _with_steps(self._selection or known, known)
+        selected = with_steps(self._selection or known, known)
         configs = [config for name, config in repository.models.items() if name not in skip]
         to_run = [c for c in configs if c.name in selected and not c.is_ensemble]
         if not tolerant:
@@ -151,7 +151,7 @@ class LoadedModels:
     def with_ensembles(self, names: Set[str]) -> set[str]:
         """These models, and the loaded ensembles above them at any depth."""
         loaded = self._configs()
-        above = (name for name in loaded if not names.isdisjoint(_with_steps([name], loaded)))
+        above = (name for name in loaded if not names.isdisjoint(with_steps([name], loaded)))
         return {*names, *above}
 
     def commit(self) -> None:
@@ -172,7 +172,7 @@ class LoadedModels:
         self._drain(each for each in leaving if each.spec.config.name in staged)
         loaded = self._configs()
         for name in loaded:
-            for step in _with_steps([name], loaded) - {name}:
+            for step in with_steps([name], loaded) - {name}:
                 self._used_by[step].add(name)
 
     def abandon(self) -> None:
@@ -232,15 +232,10 @@ def _rejected_with(
     A new ensemble may not work with its old steps, nor an old ensemble with new steps. So these
     are the ensembles above `name`, and its steps if it is an ensemble that serves in its old form.
     """
-    old_parts = _with_steps([name], loaded)
+    old_parts = with_steps([name], loaded)
     still_serves = loaded.keys() >= old_parts
     for other, config in staged.items():
-        if name in _with_steps([other], loaded | staged):
+        if name in with_steps([other], loaded | staged):
             yield other, f"{config}: it needs {name!r}, which did not load"
         elif still_serves and other in old_parts:
             yield other, f"{config}: it waits for its ensemble {name!r}"
-
-
-def _with_steps(names: Iterable[str], configs: Mapping[str, ModelConfig]) -> set[str]:
-    """These models and their steps at any depth. Old and new ensembles together may form a loop."""
-    return reachable(names, lambda n: [s.model for s in configs[n].steps] if n in configs else ())
