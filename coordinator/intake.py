@@ -145,11 +145,14 @@ class EnsembleIntake:
         """Whether the ensemble or a step has been unloaded, and the old graph is still in use."""
         return self._finish_by_s is not None
 
-    def has_finished(self, fleet: Fleet) -> bool:
-        """Whether the old graph has no requests left, no time, or no instance of some step."""
+    def has_finished(self, fleet: Fleet, lost_a_version: Collection[str]) -> bool:
+        """Whether the old graph has no requests left, no time, or no instance of some step. Nor can
+        it go on if a step's model has `lost_a_version`, which the graph would name again.
+        """
         assert self.ensemble is not None
         assert self._finish_by_s is not None
-        has_steps = all(map(fleet.instances_of, self.ensemble.leaves))
+        leaves = self.ensemble.leaves
+        has_steps = leaves.isdisjoint(lost_a_version) and all(map(fleet.instances_of, leaves))
         return not (has_steps and time.monotonic() < self._finish_by_s and self._has_requests())
 
     def update(self, models: Mapping[str, ModelConfig], grace_s: float) -> None:

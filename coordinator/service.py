@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from ..broker.connection.client import RedisClient
@@ -193,15 +193,17 @@ class Coordinator:
         self._tick_due_s = now_s + _TICK_S
         self._scheduler.expire(now_s)
         self._dispatcher.drop_unreachable()
+        lost_a_version: Collection[str] = ()
         if now_s >= self._probe_due_s:
             self._probe_due_s = now_s + _PROBE_S
             self._dispatcher.probe()
             self._check_reach(now_s)
+            lost_a_version = self._give_up_on_dropped_versions()
         self._demand.exchange(self._leaves, now_s)
         self._hub.release()
         self._needs_tick = bool(self._loans)
         for name, intake in self._intakes.items():
-            if intake.is_finishing and intake.has_finished(self._applied.fleet):
+            if intake.is_finishing and intake.has_finished(self._applied.fleet, lost_a_version):
                 intake.update(self._applied.models, grace_s=0.0)
             self._needs_tick |= intake.is_finishing
             self._demand.report_set_aside(name, intake.set_aside, now_s)
@@ -215,7 +217,7 @@ class Coordinator:
                 intake.drop_abandoned()
 
     def _check_reach(self, now_s: float) -> None:
-        """Stop waiting for models or versions that were unloaded, or cannot get through."""
+        """Stop waiting for models that were unloaded, or cannot get through."""
         router = self._scheduler.router
         fleet, models = self._applied
         unloaded = self._missing_from_registry.lasting(router.unserved() - models.keys(), now_s)
@@ -233,12 +235,15 @@ class Coordinator:
             intake.set_out_of_reach(out_of_reach)
         if unloaded or out_of_reach:
             self._scheduler.give_up_on(unloaded, out_of_reach, registered=models)
-        for model, version in router.unserved_versions():
+
+    def _give_up_on_dropped_versions(self) -> set[str]:
+        """Stop waiting for the versions that a reload has dropped. Returns their models."""
+        models, affected = self._applied.models, set()
+        for model, version in self._scheduler.router.unserved_versions():
             if model in models and version not in models[model].versions:
                 self._scheduler.give_up_on_version(model, version)
-                for intake in self._intakes.values():  # An old graph would name that version again.
-                    if intake.is_finishing and intake.ensemble and model in intake.ensemble.leaves:
-                        intake.update(models, grace_s=0.0)
+                affected.add(model)
+        return affected
 
     def _apply(self, registry: _Registry) -> None:
         """Bring the intakes, the router and the links into line with a changed registry."""
