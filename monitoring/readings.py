@@ -10,7 +10,7 @@ from ..broker.fleet.registry import unregistered_models
 from ..broker.queue.backlog import Backlog, read_backlog
 from ..broker.telemetry.statistics import read_statistics
 from ..core.config import ModelConfig
-from ..core.graph import reachable
+from ..core.graph import with_steps
 from ..core.names import is_safe_name
 
 
@@ -59,16 +59,12 @@ def demand(readings: Mapping[str, ModelReading]) -> dict[str, int]:
 
     An idle model that is not registered is left out, which is a scaler's cue to start its worker.
     """
-
-    def steps_of(name: str) -> list[str]:
-        config = readings[name].config
-        return [step.model for step in config.steps if step.model in readings] if config else []
-
+    configs = {name: reading.config for name, reading in readings.items() if reading.config}
     demands = {name: reading.unfinished for name, reading in readings.items()}
     for name, reading in readings.items():
         if not reading.unfinished:
             continue
-        for step in reachable(steps_of(name), steps_of):
+        for step in (with_steps([name], configs) - {name}) & readings.keys():
             held_back = reading.backlog.waiting if readings[step].backlog.waiting else 0
             demands[step] = max(1, demands[step] + held_back)
     return {name: n for name, n in demands.items() if n or readings[name].config is not None}

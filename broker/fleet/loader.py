@@ -105,7 +105,7 @@ class ModelLoader:
             raise NotFound(f"failed to load {name!r}: no worker's repository has such a model")
         await self._forget_upload(before)
         # The steps get orders too, for later workers, and so that they outlast their ensemble.
-        steps = [s for s in view.steps(name) if not (s in earlier and earlier[s].load)]
+        steps = [s for s in sorted(view.steps(name)) if not (s in earlier and earlier[s].load)]
         await self._carry_out({step: Order(load=True, implied=True) for step in steps})
 
     async def _withdraw(self, name: str, order: Order, before: Order | None) -> None:

@@ -12,7 +12,7 @@ import redis
 
 from ...core.config import ModelConfig
 from ...core.errors import ConfigError, Unavailable
-from ...core.graph import reachable
+from ...core.graph import with_steps
 from ...core.names import brief
 from ...core.stored import PayloadStore, references
 from ...core.tensor import Tensor
@@ -152,11 +152,7 @@ class StoreRoster:
 def _leaves(config: ModelConfig, models: Mapping[str, ModelConfig]) -> list[ModelConfig]:
     """The models that run an ensemble's steps, at any depth. For any other model, itself."""
     known = {**models, config.name: config}
-
-    def steps_of(name: str) -> list[str]:
-        return [step.model for step in known[name].steps if step.model in known]
-
-    found = (known[name] for name in reachable([config.name], steps_of))
+    found = (known[name] for name in with_steps([config.name], known) & known.keys())
     return [each for each in found if not each.is_ensemble]
 
 

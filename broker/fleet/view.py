@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...core.config import ModelConfig
 from ...core.errors import NotFound
-from ...core.graph import needed_steps
+from ...core.graph import needed_steps, with_steps
 from ...core.names import brief, suggest
 from .membership import SERVING, Fleet, Member
 
@@ -59,7 +59,7 @@ class FleetView:
             return None if running else f"{config} version {version} has no live instance"
         if not self._coordinators:
             return f"{config} has no live coordinator"
-        steps = set(self.steps(name))
+        steps = self.steps(name)
         if all(steps.intersection(member.out_of_reach) for member in self._coordinators):
             return f"{config} has no coordinator that all of its steps' instances have reached"
         return next(filter(None, (self.obstacle(s.model, s.version) for s in config.steps)), None)
@@ -92,11 +92,9 @@ class FleetView:
         elif instances := self._instances(config, version):
             yield config, set(instances)
 
-    def steps(self, name: str) -> Iterator[str]:
+    def steps(self, name: str) -> set[str]:
         """The models in an ensemble, at any depth."""
-        for step in self.models[name].steps if name in self.models else ():
-            yield step.model
-            yield from self.steps(step.model)
+        return with_steps([name], self.models) - {name}
 
     def is_on_disk(self, name: str) -> bool:
         return any(name in worker.index for worker in self.workers)
