@@ -45,14 +45,17 @@ class ConnectionPool:
         """Send a command to this very server, and return its reply."""
         return self.receive(self.send(node, command))
 
+    def call_back_to_back(self, node: Node, first: Command, second: Command) -> Any:
+        """As `BlockingConnection.call_back_to_back`, on this very server."""
+        connection = self._take(node)
+        try:
+            return connection.call_back_to_back(first, second)
+        finally:
+            self._idle[node].append(connection)
+
     def send(self, node: Node, command: Command) -> BlockingConnection:
         """The connection on which the reply will come. It must be given to `receive`."""
-        try:
-            connection = self._idle[node].pop()
-        except IndexError:
-            connection = self.make(lambda: node)
-        if connection.can_read():  # The server has hung up.
-            connection.disconnect()
+        connection = self._take(node)
         connection.send(command)
         return connection
 
@@ -76,6 +79,15 @@ class ConnectionPool:
     def close(self) -> None:
         for node in list(self._idle):
             self._close_idle(node)
+
+    def _take(self, node: Node) -> BlockingConnection:
+        try:
+            connection = self._idle[node].pop()
+        except IndexError:
+            connection = self.make(lambda: node)
+        if connection.can_read():  # The server has hung up.
+            connection.disconnect()
+        return connection
 
     def _close_idle(self, node: Node) -> None:
         # Another thread may take a connection at any time, so pop until that fails.

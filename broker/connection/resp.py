@@ -185,12 +185,19 @@ class BlockingConnection:
         return self._connected().fileno()
 
     def send(self, command: Command) -> None:
-        connected = self._connected()
+        self._write(pack((command,)))
+
+    def call_back_to_back(self, first: Command, second: Command) -> Any:
+        """Send two short commands in one write, so that Redis runs no other client's between them.
+        Returns the second's reply.
+        """
+        self._write([b"".join(pack((first, second)))])
         try:
-            for part in pack((command,)):
-                connected.sendall(part)
-        except BaseException as error:
-            raise self._broken(error) from None
+            self.read()
+        except redis.RedisError:
+            self.disconnect()  # The second reply is still to come.
+            raise
+        return self.read()
 
     def read(self) -> Any:
         connected, reader = self._connected(), self._reader
@@ -244,6 +251,14 @@ class BlockingConnection:
         self._socket = None
         if self._connection is not None:
             self._connection.disconnect()
+
+    def _write(self, parts: list[bytes]) -> None:
+        connected = self._connected()
+        try:
+            for part in parts:
+                connected.sendall(part)
+        except BaseException as error:
+            raise self._broken(error) from None
 
     def _connected(self) -> socket.socket:
         if self._socket is None:

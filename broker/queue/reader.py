@@ -114,9 +114,7 @@ class QueueReader:
             while (
                 self.read_socket is not None and self._client_id is not None and self.patience_s()
             ):
-                unblock = ("CLIENT", "UNBLOCK", self._client_id)
-                unblocked = self._broker.pool.call(self._connection.node, unblock)
-                if unblocked or self._connection.can_read(0.001):
+                if self._unblock(self._client_id) or self._connection.can_read(0.001):
                     return self.collect()
         except redis.RedisError as error:
             if is_outage(error):
@@ -128,6 +126,16 @@ class QueueReader:
     def close(self) -> None:
         self._connection.disconnect()
         self._connected, self.read_socket = False, None
+
+    def _unblock(self, client_id: int) -> bool:
+        """Make Redis answer the open read now. False if that read is not waiting for entries.
+
+        A planned failover pauses writes, which include that read, and Redis 7.0 crashes if it is
+        told to unblock a paused client. So an empty script goes first: it waits out any such pause.
+        """
+        wait_out_pause, unblock = ("EVAL", "", 0), ("CLIENT", "UNBLOCK", client_id)
+        node = self._connection.node
+        return bool(self._broker.pool.call_back_to_back(node, wait_out_pause, unblock))
 
     def _reply(self) -> Any:
         """Wait for the reply to the open read. None if there is no such read, or it has failed."""

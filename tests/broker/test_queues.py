@@ -195,6 +195,25 @@ def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
     assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
 
 
+def test_withdrawing_a_read_that_a_write_pause_holds_does_not_crash_redis(own_redis):
+    """Redis pauses writes for every planned failover."""
+    queue = Queue(own_redis())
+    busy, _ = queue.take("busy")
+    queue.redis.client_pause(500, all=False)
+    busy.reader.listen(busy.queues, 1, PATIENCE_S)
+    assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
+    queue.admit("a")
+    assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
+
+
+def test_a_read_can_be_withdrawn_from_a_full_redis(own_redis):
+    queue = Queue(own_redis())
+    busy, _ = queue.take("busy")
+    queue.redis.config_set("maxmemory", 1)
+    busy.reader.listen(busy.queues, 1, PATIENCE_S)
+    assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
+
+
 @pytest.mark.parametrize("limit", ["MAX_QUEUED_REQUESTS", "MAX_QUEUED_BYTES"])
 def test_a_full_queue_refuses_new_work_until_there_is_room(own_redis, monkeypatch, limit):
     queue = Queue(own_redis())
