@@ -70,6 +70,7 @@ class LoadedModels:
         #: unloaded stays here, since its requests may still be under way.
         self._used_by: defaultdict[str, set[str]] = defaultdict(set)
         #: Without this lock, `restore` could bring back a model that has just been unloaded.
+        #: It guards `_used_by` too.
         self._registering = threading.Lock()
         self._pins = PinnedFolders()
 
@@ -170,10 +171,6 @@ class LoadedModels:
         # Instances that are finishing after an unload must not answer beside the new ones.
         leaving = [each for each in self._pool.instances if each.leave_by_s is not None]
         self._drain(each for each in leaving if each.spec.config.name in staged)
-        loaded = self._configs()
-        for name in loaded:
-            for step in with_steps([name], loaded) - {name}:
-                self._used_by[step].add(name)
 
     def abandon(self) -> None:
         """Drop every staged model, and record no fault."""
@@ -187,8 +184,8 @@ class LoadedModels:
             gone = self.models.get(name)
             self.models = {n: model for n, model in self.models.items() if n != name}
             self._retry(lambda: unregister(self._broker, [name]))
+            ensembles = sorted(self._used_by.get(name, ()))
         if gone:
-            ensembles = sorted(self._used_by.pop(name, ()))
             self._pool.retire(gone.instances, "finish", self._drain_timeout_s, ensembles)
 
     def restore(self, skip: Container[str]) -> None:
@@ -196,6 +193,13 @@ class LoadedModels:
         with self._registering:
             if configs := [m.config for name, m in self.models.items() if name not in skip]:
                 register(self._broker, configs, replace=False)
+
+    def note_ensembles(self, registered: Mapping[str, ModelConfig]) -> None:
+        """Remember what each model is a step of, in the whole fleet. Any thread may call this."""
+        with self._registering:
+            for name in registered:
+                for step in with_steps([name], registered) - {name}:
+                    self._used_by[step].add(name)
 
     def close(self) -> None:
         self._pins.remove_all_but(())

@@ -22,6 +22,7 @@ from typing import Self
 from ...broker.connection.client import RedisClient
 from ...broker.fleet.abilities import AbilityBoard
 from ...broker.fleet.membership import DRAINING, SERVING, STARTING, Fleet, Lease, Member, new_id
+from ...broker.fleet.registry import Catalog
 from ...broker.queue.payload_keeper import PayloadKeeper
 from ...broker.queue.recovery import expire_jobs, recover
 from ...core.errors import ConfigError
@@ -67,6 +68,7 @@ class Supervisor:
         #: Each model in the repositories with its versions, whether or not it is loaded.
         self._index = settings.mirror.index()
         self._memory_domain = memory_domain()
+        self._catalog = Catalog(broker)
         self._abilities = AbilityBoard(broker)
         self._payloads = PayloadKeeper(broker, settings.payload_store)
         #: The description of this worker that was last given to its lease.
@@ -256,6 +258,8 @@ class Supervisor:
             self._controller.refresh()
         self._signals.wake()
         self._loaded.restore(skip=self._controller.unloaded() if self._controller else ())
+        if self._controller is not None or self._settings.poll_s:  # No other mode unloads.
+            self._loaded.note_ensembles(self._catalog.read())
 
     def _on_renewal(self) -> None:
         """Periodic upkeep in Redis for this worker's models. Runs on a thread of the lease."""
