@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from msgspec.structs import replace
 
 from ..broker.fleet.membership import Fleet
+from ..broker.queue.backlog import read_backlog
 from ..broker.queue.cohorts import as_cohorts, one_by_one
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue
 from ..broker.queue.notices import READER_SILENCE_S, Notices
@@ -45,7 +46,9 @@ class EnsembleIntake:
         wake: Callable[[], None],
         copy_to_arena: Callable[[Tensor], Tensor],
         loans: OutputLoans,
+        give_up: Callable[[], bool],
     ) -> None:
+        self._give_up = give_up
         self.queue, self._scheduler, self._copy_to_arena = queue, scheduler, copy_to_arena
         self._notices = Notices(queue.broker, queue.keys, wake, queue.tenants_wait)
         self.outbox = EnsembleOutbox(queue, scheduler, loans, wake)
@@ -60,6 +63,8 @@ class EnsembleIntake:
         self._graph_error: str | None = None
         #: After an unload, until when `ensemble` may stay in use. On the monotonic clock.
         self._finish_by_s: float | None = None
+        #: Some coordinator still has a graph from before an unload, so no request need be refused.
+        self.is_being_finished = False
         self.closed = False
         #: No instance of some step's model can reach this coordinator, so others must serve.
         self._is_out_of_reach = False
@@ -72,7 +77,7 @@ class EnsembleIntake:
         """Hand the scheduler the requests that may begin, and answer those that need no steps."""
         queue, ensemble = self.queue, self.ensemble
         deliveries = queue.take()
-        if not (ensemble or self._graph_error) or self._is_out_of_reach:
+        if not self._can_answer():
             for delivery in deliveries:  # Give them back, for a consumer that can run them.
                 queue.forward(delivery, queue.keys.retry)
             return
@@ -220,12 +225,21 @@ class EnsembleIntake:
         self._withdraw_set_aside()
 
     def _has_requests(self) -> bool:
-        return bool(self.queue.held) or self.queue.has_backlog()
+        """Those of other coordinators count too. They come here if their holder dies, and so may
+        the next request of a sequence.
+        """
+        if self.queue.held:
+            return True
+        broker, name = self.queue.broker, self.queue.config.name
+        backlog = broker.retry(lambda: read_backlog(broker, name), self._give_up)
+        return bool(backlog.waiting or backlog.held)
+
+    def _can_answer(self) -> bool:
+        refuses = self._graph_error and not self.is_being_finished
+        return bool(self.ensemble or refuses) and not self._is_out_of_reach
 
     def _is_open(self) -> bool:
-        if self.closed or self._is_out_of_reach:
-            return False
-        return bool(self.ensemble or self._graph_error)
+        return not self.closed and self._can_answer()
 
     def _wanted(self, queue: RankedQueue) -> int:
         """How many more requests the prefetcher should read from this queue."""

@@ -210,6 +210,9 @@ class Coordinator:
             has_unwritten_statistics = intake.outbox.statistics.tend(now_s) < math.inf
             self._needs_tick |= has_unwritten_statistics or bool(intake.set_aside)
         self._needs_tick |= self._demand.has_published
+        finishing = [name for name, intake in self._intakes.items() if intake.is_finishing]
+        if finishing != self._member.finishing:
+            self._update_member(finishing=finishing)
         if now_s >= self._heartbeat_due_s:
             self._heartbeat_due_s = now_s + READER_HEARTBEAT_S
             self._dispatcher.repeat_acknowledgements()
@@ -255,7 +258,9 @@ class Coordinator:
             router, models = self._scheduler.router, registry.models
             stateful = {name for name, config in models.items() if config.stateful}
             router.queue_models = router.queue_models.difference(models) | stateful
-        for intake in self._intakes.values():
+        finishing = {name for member in registry.fleet.members for name in member.finishing}
+        for name, intake in self._intakes.items():
+            intake.is_being_finished = name in finishing
             if intake.ensemble is not None and intake.ensemble.config.caches_responses:
                 fleet, leaves = registry.fleet, intake.ensemble.leaves
                 intake.outbox.note_instances({leaf: fleet.instances_of(leaf) for leaf in leaves})
@@ -277,10 +282,10 @@ class Coordinator:
     def _open_intakes(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._intakes:
-                borrow = self._hub.memory.borrow
-                queue = QueueSession(self._broker, self._id, config, self._must_stop, borrow)
+                hub, give_up = self._hub, self._must_stop
+                queue = QueueSession(self._broker, self._id, config, give_up, hub.memory.borrow)
                 intake = EnsembleIntake(
-                    queue, self._scheduler, self._signals.wake, self._hub.share, self._loans
+                    queue, self._scheduler, self._signals.wake, hub.share, self._loans, give_up
                 )
                 intake.closed = self._signals.stopping
                 self._intakes[name] = intake

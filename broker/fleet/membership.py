@@ -62,6 +62,8 @@ class Member:
     outcomes: dict[str, OrderOutcome] | None = None
     #: The models that have ready instances, of which none has reached this coordinator.
     out_of_reach: list[str] = field(default_factory=list)
+    #: The ensembles whose queues this coordinator is finishing, with graphs from before an unload.
+    finishing: list[str] = field(default_factory=list)
     #: Names the shared memory that the member can open; empty for none. A caller whose
     #: `memory_domain` is the same may queue references to its own memory.
     memory: str = ""

@@ -1,0 +1,56 @@
+"""An unload of an ensemble's step, while the roles are processes that come and go."""
+
+import pytest
+
+import batchline
+from batchline.broker.fleet.control import Order, give_orders
+from batchline.broker.fleet.membership import read_fleet
+from support import PATIENCE_S, eventually
+from support.models import ensemble, step, write_repository
+from support.probe import block, probe
+
+EXPLICIT = "--model-control-mode=explicit"
+PATIENT = "--drain-timeout=600"
+CHAIN = ensemble(step("part", "X", "t"), step("tail", "t", "Y"))
+
+
+def unload_tail(site):
+    give_orders(site.broker, {"tail": Order(load=False)})
+    eventually(lambda: "tail" not in read_fleet(site.broker).ready_models(), "the unload")
+
+
+def linked(coordinator):
+    """Waits until it has read the registry."""
+    eventually(lambda: "takes steps" in coordinator.output, "a link")
+
+
+def test_an_idle_coordinator_finishes_what_a_dead_one_held(site, gate):
+    site.write(part=probe(), tail=probe(), chain=CHAIN)
+    first = site.coordinator(PATIENT, "--lease=1")
+    site.worker(EXPLICIT, PATIENT, "--load-model=chain").ready()
+    job = block(site.client, gate, "chain")
+    linked(site.coordinator(PATIENT, "--lease=1"))
+    unload_tail(site)
+    first.kill()
+    gate.open()
+    assert job.result(PATIENCE_S)["Y"].item() == 0
+
+
+def test_the_queue_is_finished_beside_roles_that_never_had_the_ensemble(site, gate):
+    """The step's worker has only that step, and a coordinator starts after the unload."""
+    site.write(part=probe(), tail=probe(), chain=CHAIN)
+    own = write_repository(site.directory / "own", {"tail": probe()})
+    site.coordinator(PATIENT)
+    other = site.worker(EXPLICIT, PATIENT, "--load-model=tail", repository=own)
+    site.worker(EXPLICIT, PATIENT, "--load-model=chain", "--model=part").ready()
+    other.ready()
+    block(site.client, gate, "chain")
+    jobs = site.client.submit_many("chain", ((str(n), {"X": [[n]]}) for n in range(300)))
+    unload_tail(site)
+    linked(site.coordinator(PATIENT))
+    gate.open()
+    assert [job.result(PATIENCE_S)["Y"].item() for job in jobs] == list(range(0, 1200, 4))
+
+    eventually(lambda: not read_fleet(site.broker).instances_of("tail"), "the step to leave")
+    with pytest.raises((batchline.Unavailable, batchline.NotFound), match="'tail'"):
+        site.client.submit("chain", {"X": [[1]]}).result(PATIENCE_S)
