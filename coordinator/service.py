@@ -223,8 +223,9 @@ class Coordinator:
         """Stop waiting for models that were unloaded, or cannot get through."""
         router = self._scheduler.router
         fleet, models = self._applied
-        unloaded = self._missing_from_registry.lasting(router.unserved() - models.keys(), now_s)
-        # A stateful model's steps go through Redis, and need no link.
+        # A stateful model's steps go through Redis, and need no link. So they may wait there.
+        unserved = router.unserved() | {m for m in router.in_redis() if not fleet.instances_of(m)}
+        unloaded = self._missing_from_registry.lasting(unserved - models.keys(), now_s)
         running = {c.name for c in self._leaves if not c.stateful} & fleet.ready_models()
         out_of_reach = sorted(self._missing_links.lasting(router.unserved(running), now_s))
         if out_of_reach != self._member.out_of_reach:

@@ -183,6 +183,11 @@ class Router:
             models = (model for model, queues in self._waiting.items() if any(queues.values()))
         return {model for model in models if not self._peers_by_model.get(model)}
 
+    def in_redis(self) -> dict[str, list[RoutedStep]]:
+        """By model, the steps that have gone to its queue in Redis, and have not ended."""
+        queues = (peer for name, peer in self._peers.items() if name.startswith(QUEUE_PEER))
+        return {peer.model: list(peer.outstanding.values()) for peer in queues if peer.outstanding}
+
     def unserved_versions(self) -> set[tuple[str, int]]:
         """Each model and version that waiting steps name, and that no linked instance runs."""
         return {

@@ -148,7 +148,11 @@ class EnsembleScheduler(Generic[T]):
         response or is part of a sequence. So does one whose own ensemble is no longer `registered`:
         it goes back to its queue, where a job waits for the next load.
         """
-        for step in self.router.extract(lambda step: step.model in unloaded):
+        in_redis = self.router.in_redis()
+        sent = [step for model in unloaded for step in in_redis.get(model, ())]
+        for step in sent:
+            self.router.free(step.peer, step.id, finished=True)
+        for step in sent + self.router.extract(lambda step: step.model in unloaded):
             requeues = step.run.context.root.config.name not in registered
             self._end_unserved(step, f"model {step.model!r} was unloaded", requeues=requeues)
 

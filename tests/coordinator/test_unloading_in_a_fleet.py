@@ -5,8 +5,9 @@ import pytest
 import batchline
 from batchline.broker.fleet.control import Order, give_orders
 from batchline.broker.fleet.membership import read_fleet
+from batchline.broker.queue.backlog import read_backlog
 from support import PATIENCE_S, eventually
-from support.models import ensemble, step, write_repository
+from support.models import ensemble, model, step, write_repository
 from support.probe import block, probe
 
 EXPLICIT = "--model-control-mode=explicit"
@@ -54,3 +55,16 @@ def test_the_queue_is_finished_beside_roles_that_never_had_the_ensemble(site, ga
     eventually(lambda: not read_fleet(site.broker).instances_of("tail"), "the step to leave")
     with pytest.raises((batchline.Unavailable, batchline.NotFound), match="'tail'"):
         site.client.submit("chain", {"X": [[1]]}).result(PATIENCE_S)
+
+
+def test_a_request_fails_once_its_stateful_step_has_left(site, gate):
+    site.write(part=probe(), tail=model(sequence_batching={}), chain=CHAIN)
+    site.coordinator(PATIENT)
+    site.worker(EXPLICIT, "--drain-timeout=0.1", "--load-model=chain").ready()
+    job = block(site.client, gate, "chain", sequence_id=1, sequence_start=True)
+    unload_tail(site)
+    eventually(lambda: not read_fleet(site.broker).instances_of("tail"), "the step to leave")
+    gate.open()
+    with pytest.raises(batchline.NotFound, match="model 'tail' was unloaded"):
+        job.result(PATIENCE_S)
+    assert not read_backlog(site.broker, "chain").held
