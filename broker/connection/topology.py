@@ -42,6 +42,8 @@ _OUTAGES = (
     exceptions.ClusterDownError,
     *_REDIRECTS,
 )
+#: How the outages begin that redis-py has no class for. The last is a cluster's `maxclients`.
+_OUTAGE_MESSAGES = ("UNBLOCKED", "NOREPLICAS", "BUSY ", "max number of clients")
 
 
 class _SlotMap(NamedTuple):
@@ -226,9 +228,7 @@ def is_outage(error: BaseException) -> bool:
     """Whether the fault is of a kind that a restart or a failover causes, and then cures."""
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return False
-    return isinstance(error, _OUTAGES) or str(error).startswith(
-        ("UNBLOCKED", "NOREPLICAS", "BUSY ")
-    )
+    return isinstance(error, _OUTAGES) or str(error).startswith(_OUTAGE_MESSAGES)
 
 
 def slot_of(key: Argument) -> int:

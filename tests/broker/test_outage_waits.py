@@ -1,4 +1,4 @@
-"""How long a client's calls wait, with a Redis that refuses writes for want of a replica."""
+"""How long a client's calls wait, with a Redis that refuses them for a while."""
 
 import asyncio
 
@@ -59,3 +59,17 @@ def test_reads_that_succeed_do_not_keep_a_refused_write_waiting(server):
             await broker.attempt(read_and_write, KEY)
 
     run(server, scenario)
+
+
+def test_a_clusters_node_that_has_too_many_clients_is_waited_for(servers):
+    server = servers.plain("cluster-enabled yes", "cluster-port $FREE")
+
+    async def scenario(broker):
+        async def ping(again):
+            server.connection.config_set("maxclients", 10 if again else 1)
+            return await broker.exchange([("PING",)])
+
+        assert await broker.attempt(ping, KEY) == [b"PONG"]
+
+    run(server, scenario)
+    assert server.connection.info("stats")["rejected_connections"] == 1
