@@ -63,7 +63,9 @@ class ConnectionPool:
         try:
             return connection.read()
         except redis.ReadOnlyError:
-            connection.disconnect()  # The server's name may lead to the new master by now.
+            # The server's name may lead to the new master by now, for the idle connections too.
+            connection.disconnect()
+            self._close_idle(connection.node)
             raise
         finally:
             self._idle[connection.node].append(connection)
@@ -110,8 +112,11 @@ class AsyncConnectionPool:
         connection = self._take(node) or await self._connect(node)
         try:
             replies = await connection.exchange(commands)
-        except BaseException:
+        except BaseException as error:
             self._discard(connection)  # Replies may be left unread.
+            if isinstance(error, redis.ReadOnlyError):  # As in `ConnectionPool.receive`.
+                for idle in self._idle.pop(node, ()):
+                    self._discard(idle)
             raise
         self._idle[node].append(connection)
         return replies

@@ -1,13 +1,16 @@
 """How long a client's calls wait, with a Redis that refuses them for a while."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 
 from batchline import Unavailable
 from batchline.broker.connection.address import Address
 from batchline.broker.connection.async_client import AsyncRedisClient
+from batchline.broker.connection.client import RedisClient, RedisError
 from support import PATIENCE_S
+from support.proxy import Proxy
 
 KEY, OTHER = "{a}:key", "{b}:key"
 
@@ -73,3 +76,39 @@ def test_a_clusters_node_that_has_too_many_clients_is_waited_for(servers):
 
     run(server, scenario)
     assert server.connection.info("stats")["rejected_connections"] == 1
+
+
+def hand_over(proxy, old, new):
+    """The old master becomes a replica, and its name leads to the new one."""
+    old.call("REPLICAOF", "127.0.0.1", new.port)
+    proxy.server_port = new.port
+
+
+def test_one_refusal_ends_a_clients_idle_connections_to_a_former_master(servers):
+    old, new = servers.plain(), servers.plain()
+
+    async def scenario(broker):
+        await asyncio.gather(*(broker.call(("PING",)) for _ in range(3)))
+        hand_over(proxy, old, new)
+        with pytest.raises(Unavailable, match="read only"):
+            await broker.call(("SET", KEY, 1))
+        await asyncio.gather(*(broker.call(("INCR", KEY)) for _ in range(3)))
+
+    with Proxy(old.port) as proxy:
+        run(proxy, scenario)
+    assert new.connection.get(KEY) == b"3"
+
+
+def test_one_refusal_ends_a_roles_idle_connections_to_a_former_master(servers):
+    old, new = servers.plain(), servers.plain()
+
+    def side_by_side(*command):
+        sent = [broker.pool.send(broker.address.nodes[0], command) for _ in range(3)]
+        return list(map(broker.pool.receive, sent))
+
+    with Proxy(old.port) as proxy, closing(RedisClient(Address.parse(proxy.url))) as broker:
+        side_by_side("PING")
+        hand_over(proxy, old, new)
+        with pytest.raises(RedisError, match="read only"):
+            broker.call("SET", KEY, 1)
+        assert sorted(side_by_side("INCR", KEY)) == [1, 2, 3]

@@ -9,7 +9,7 @@ from . import eventually
 
 class Proxy(contextlib.AbstractContextManager):
     def __init__(self, port):
-        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.server_port, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._trap = [], None
         self._dropped, self.on_drop = 0, lambda: None
@@ -49,7 +49,7 @@ class Proxy(contextlib.AbstractContextManager):
             while True:
                 client, _ = self._listener.accept()
                 try:
-                    server = socket.create_connection(("127.0.0.1", self._port))
+                    server = socket.create_connection(("127.0.0.1", self.server_port))
                 except ConnectionError:  # Redis is down, and may come back.
                     client.close()
                     continue
