@@ -174,13 +174,17 @@ class PendingRequests:
             )
 
     async def _send_withdrawals(self, items: list[_Withdrawal]) -> None:
-        items = [item for item in items if item.admission.entry is not None]
+        """Queue timeouts get a call of their own, so that the others' call can be repeated."""
+        for only_if_waiting in (True, False):
+            alike = (item for item in items if item.only_if_waiting == only_if_waiting)
+            if queued := [item for item in alike if item.admission.entry is not None]:
+                await self._call_withdraw(queued)
+
+    async def _call_withdraw(self, items: list[_Withdrawal]) -> None:
         timed_out = queue_timeout(f"model {self._model!r}")
         try:
             verdicts = await self._producer.withdraw(items)
         except BatchlineError as error:
-            # The call is not repeated: a second could not tell a request that has started from one
-            # that the first withdrew, whose caller would then wait for ever.
             for item in items:
                 self.fail(item.admission.key, error)
             return

@@ -93,11 +93,11 @@ class AsyncRedisClient:
         """Run `action`, whose argument says whether an earlier try may have reached Redis.
 
         Only an action that is safe to repeat gives one of its keys as `retry_key`. It is then
-        repeated through an outage. With `last`, it runs even after `refuse_calls`.
+        repeated through an outage. With `last`, it gets one try even after `refuse_calls`.
         """
         is_repeat = False
         try:
-            while last or not self._refuses_calls:
+            while (last and not is_repeat) or not self._refuses_calls:
                 try:
                     outcome = await action(is_repeat)
                 except redis.OutOfMemoryError:

@@ -63,19 +63,25 @@ class QueueProducer:
         """Whether any consumer holds a request of the model."""
         return bool(Backlog(*await self._broker.run(lua.BACKLOG, self.keys.anchor, ())).held)
 
-    async def withdraw(self, requests: Iterable[tuple[Admission, str, bool]]) -> Any:
+    async def withdraw(self, requests: Sequence[tuple[Admission, str, bool]]) -> Any:
         """Take requests out of their queues, or else tell their consumers to cancel them.
 
         Each comes with the reason under which the statistics count it, and whether to withdraw it
         only if it has not started. Returns for each 1 if it was withdrawn, or else 0.
+
+        A call with any such condition is not repeated: a second could not tell a request that has
+        started from one that the first withdrew, whose caller would then wait for ever.
         """
+        may_repeat = not any(only_if_waiting for *_, only_if_waiting in requests)
         arguments: list[lua.Argument] = []
         for item, reason, only_if_waiting in requests:
             # A sequence's entry stays, because its consumer must see that the sequence has a gap.
             queue = "" if "in_sequence" in item.extras else item.queue
             arguments += item.key, queue, item.entry or b"", len(item.payload)
             arguments += int(only_if_waiting), failure_counter(item.version or 0, reason)
-        return await self._broker.run(lua.WITHDRAW, self.keys.anchor, arguments, last=True)
+        return await self._broker.run(
+            lua.WITHDRAW, self.keys.anchor, arguments, last=True, is_idempotent=may_repeat
+        )
 
     async def acknowledge(self, counts: Iterable[tuple[str, int]]) -> None:
         """Tell consumers how many responses the reader of each request's stream has taken."""

@@ -9,7 +9,12 @@ from batchline import Unavailable
 from batchline.broker.connection.address import Address
 from batchline.broker.connection.async_client import AsyncRedisClient
 from batchline.broker.connection.client import RedisClient, RedisError
-from support import PATIENCE_S
+from batchline.broker.keys import ModelKeys
+from batchline.broker.queue.producer import QueueProducer
+from batchline.broker.queue.routing import Admission, admit_arguments
+from batchline.client.pending import PendingRequests
+from support import PATIENCE_S, eventually
+from support.models import config_of, request_of
 from support.proxy import Proxy
 
 KEY, OTHER = "{a}:key", "{b}:key"
@@ -60,6 +65,50 @@ def test_reads_that_succeed_do_not_keep_a_refused_write_waiting(server):
 
         with pytest.raises(Unavailable):
             await broker.attempt(read_and_write, KEY)
+
+    run(server, scenario)
+
+
+async def leave_two_requests(server, broker):
+    """Writes are refused while one is cancelled and the other's queue timeout passes. Returns once
+    the second has failed.
+    """
+    broker.expect_outages(2 * PATIENCE_S)
+    producer, ended = QueueProducer(broker, "m"), asyncio.Event()
+    requests = PendingRequests(producer, lambda _: None)
+    cancelled, late = both = [requests.add(key, lambda _: ended.set(), None) for key in "ab"]
+    server.connection.config_set("min-replicas-to-write", 0)
+    for pending in both:
+        request = request_of({"X": [[1]]}, key=pending.key)
+        pending.admission = item = Admission.of(producer.keys, config_of(), request, 1)
+        [item.entry], _ = await producer.admit([item], admit_arguments([item]))
+    server.connection.config_set("min-replicas-to-write", 1)
+    cancelled.cancel()
+    requests._on_queue_timeout(late.admission)
+    await ended.wait()
+    return requests
+
+
+def test_requests_that_are_left_during_an_outage_are_withdrawn_after_it(server):
+    def refusals():
+        return server.connection.info("errorstats")["errorstat_NOREPLICAS"]["count"]
+
+    async def scenario(broker):
+        requests = await leave_two_requests(server, broker)
+        await asyncio.to_thread(eventually, lambda: refusals() >= 2, "a second refusal")
+        server.connection.config_set("min-replicas-to-write", 0)
+        await requests.withdrawals.flush()
+
+    run(server, scenario)
+    keys = ModelKeys("batchline", "m")
+    assert (server.connection.xlen(keys.intake), server.connection.exists(keys.load)) == (0, 0)
+
+
+def test_a_client_that_closes_does_not_wait_out_an_outage_to_withdraw(server):
+    async def scenario(broker):
+        requests = await leave_two_requests(server, broker)
+        broker.refuse_calls()
+        await requests.withdrawals.flush()
 
     run(server, scenario)
 
