@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from msgspec.structs import replace
 
 from ..broker.fleet.membership import Fleet
-from ..broker.queue.backlog import read_backlog
+from ..broker.queue.backlog import may_have_work
 from ..broker.queue.cohorts import as_cohorts, one_by_one
 from ..broker.queue.delivery import NextOwner, QueueDelivery, RankedQueue
 from ..broker.queue.notices import READER_SILENCE_S, Notices
@@ -46,9 +46,7 @@ class EnsembleIntake:
         wake: Callable[[], None],
         copy_to_arena: Callable[[Tensor], Tensor],
         loans: OutputLoans,
-        give_up: Callable[[], bool],
     ) -> None:
-        self._give_up = give_up
         self.queue, self._scheduler, self._copy_to_arena = queue, scheduler, copy_to_arena
         self._notices = Notices(queue.broker, queue.keys, wake, queue.tenants_wait)
         self.outbox = EnsembleOutbox(queue, scheduler, loans, wake)
@@ -63,7 +61,8 @@ class EnsembleIntake:
         self._graph_error: str | None = None
         #: After an unload, until when `ensemble` may stay in use. On the monotonic clock.
         self._finish_by_s: float | None = None
-        #: Some coordinator still has a graph from before an unload, so no request need be refused.
+        #: Some coordinator `is_finishing` this ensemble. If this one has no graph, it then leaves
+        #: the requests in Redis, and does not fail them.
         self.is_being_finished = False
         self.closed = False
         #: No instance of some step's model can reach this coordinator, so others must serve.
@@ -225,14 +224,10 @@ class EnsembleIntake:
         self._withdraw_set_aside()
 
     def _has_requests(self) -> bool:
-        """Those of other coordinators count too. They come here if their holder dies, and so may
-        the next request of a sequence.
+        """Whether any request is unfinished. Those that other coordinators hold count too: they
+        come here if their holder dies, and so may the next request of a sequence.
         """
-        if self.queue.held:
-            return True
-        broker, name = self.queue.broker, self.queue.config.name
-        backlog = broker.retry(lambda: read_backlog(broker, name), self._give_up)
-        return bool(backlog.waiting or backlog.held)
+        return bool(self.queue.held) or may_have_work(self.queue.broker, self.queue.config.name)
 
     def _can_answer(self) -> bool:
         refuses = self._graph_error and not self.is_being_finished

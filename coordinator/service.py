@@ -283,10 +283,10 @@ class Coordinator:
     def _open_intakes(self, models: dict[str, ModelConfig]) -> None:
         for name, config in models.items():
             if config.is_ensemble and name not in self._intakes:
-                hub, give_up = self._hub, self._must_stop
-                queue = QueueSession(self._broker, self._id, config, give_up, hub.memory.borrow)
+                borrow = self._hub.memory.borrow
+                queue = QueueSession(self._broker, self._id, config, self._must_stop, borrow)
                 intake = EnsembleIntake(
-                    queue, self._scheduler, self._signals.wake, hub.share, self._loans, give_up
+                    queue, self._scheduler, self._signals.wake, self._hub.share, self._loans
                 )
                 intake.closed = self._signals.stopping
                 self._intakes[name] = intake

@@ -62,7 +62,8 @@ class Member:
     outcomes: dict[str, OrderOutcome] | None = None
     #: The models that have ready instances, of which none has reached this coordinator.
     out_of_reach: list[str] = field(default_factory=list)
-    #: The ensembles whose queues this coordinator is finishing, with graphs from before an unload.
+    #: The ensembles whose queued requests this coordinator still runs, although the ensemble or a
+    #: step has been unloaded. A coordinator that cannot run them leaves them to it.
     finishing: list[str] = field(default_factory=list)
     #: Names the shared memory that the member can open; empty for none. A caller whose
     #: `memory_domain` is the same may queue references to its own memory.

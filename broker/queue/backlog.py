@@ -29,6 +29,15 @@ def read_backlog(broker: RedisClient, model: str) -> Backlog:
     return Backlog(waiting, held, oldest_ms / 1000)
 
 
+def may_have_work(broker: RedisClient, model: str) -> bool:
+    """Whether any request waits or is held. True if Redis fails, and the caller may ask again."""
+    try:
+        backlog = read_backlog(broker, model)
+    except redis.RedisError:
+        return True
+    return bool(backlog.waiting or backlog.held)
+
+
 def exchange_demand(
     broker: RedisClient, model: str, coordinator: str, ours: Mapping[str, int]
 ) -> dict[str, int] | None:

@@ -68,3 +68,19 @@ def test_a_request_fails_once_its_stateful_step_has_left(site, gate):
     with pytest.raises(batchline.NotFound, match="model 'tail' was unloaded"):
         job.result(PATIENCE_S)
     assert not read_backlog(site.broker, "chain").held
+
+
+def test_a_coordinator_that_only_waits_for_anothers_request_stops_without_redis(
+    deploy, own_redis, gate
+):
+    site = deploy(server := own_redis())
+    site.write(part=probe(), tail=probe(), chain=CHAIN)
+    site.coordinator(PATIENT)
+    site.worker(EXPLICIT, PATIENT, "--load-model=chain").ready()
+    block(site.client, gate, "chain")
+    linked(idle := site.coordinator(PATIENT))
+    unload_tail(site)
+    eventually(lambda: sum(bool(m.finishing) for m in read_fleet(site.broker).members) == 2, "both")
+    server.stop()
+    eventually(lambda: "cannot renew" in idle.output, "the outage to be noticed")
+    assert idle.stop() == 0
