@@ -94,6 +94,6 @@ class Catalog:
         for name, record in records.items():
             try:
                 self._decoded[record] = known.get(record) or decode_record(record)
-            except (Unsupported, ValueError, KeyError, TypeError) as error:
+            except (Unsupported, ValueError, KeyError, TypeError, AttributeError) as error:
                 log.warning("skipping the registered model %r: %s", name.decode(), error)
         return {config.name: config for config in self._decoded.values()}

@@ -22,6 +22,13 @@ def test_a_registered_model(site):
     assert site.client.submit("m", {"X": [[1]]}).status() == "queued"
 
 
+def test_a_registered_model_whose_settings_have_another_shape_is_skipped(site):
+    record = json.loads(encode_record(config_of()))
+    record["config"]["batchline"] = ["later"]
+    site.redis.hset(site.broker.registry_keys.models, "m", json.dumps(record))
+    assert Catalog(site.broker).read() == {}
+
+
 def test_a_models_metrics(site):
     fields = {
         "family:calls": json.dumps(["counter", "how many", "a later unit"]),
