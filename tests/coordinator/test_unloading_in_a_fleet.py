@@ -1,5 +1,7 @@
 """An unload of an ensemble's step, while the roles are processes that come and go."""
 
+import signal
+
 import pytest
 
 import batchline
@@ -84,3 +86,18 @@ def test_a_coordinator_that_only_waits_for_anothers_request_stops_without_redis(
     server.stop()
     eventually(lambda: "cannot renew" in idle.output, "the outage to be noticed")
     assert idle.stop() == 0
+
+
+def test_a_step_stays_if_its_worker_hears_of_the_ensemble_and_the_unload_together(site, gate):
+    site.write(part=probe(), tail=probe(), chain=CHAIN)
+    own = write_repository(site.directory / "own", {"tail": probe()})
+    site.coordinator(PATIENT)
+    late = site.worker(EXPLICIT, PATIENT, "--lease=600", "--load-model=tail", repository=own)
+    late.ready().process.send_signal(signal.SIGSTOP)
+    site.worker(EXPLICIT, PATIENT, "--load-model=chain", "--model=part").ready()
+    job = block(site.client, gate, "chain")
+    give_orders(site.broker, {"tail": Order(load=False)})
+    late.process.send_signal(signal.SIGCONT)
+    unload_tail(site)
+    gate.open()
+    assert job.result(PATIENCE_S)["Y"].item() == 0

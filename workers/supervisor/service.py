@@ -254,12 +254,13 @@ class Supervisor:
     def _on_change(self, fleet: Fleet) -> None:
         """Runs on one of the lease's threads, after the registry has changed."""
         self._fleet = fleet
+        if self._controller is not None or self._settings.poll_s:  # No other mode unloads.
+            self._loaded.note_ensembles(self._catalog.read())
+        # Only now read the orders: an unload must know which ensembles need its model.
         if self._controller is not None:
             self._controller.refresh()
         self._signals.wake()
         self._loaded.restore(skip=self._controller.unloaded() if self._controller else ())
-        if self._controller is not None or self._settings.poll_s:  # No other mode unloads.
-            self._loaded.note_ensembles(self._catalog.read())
 
     def _on_renewal(self) -> None:
         """Periodic upkeep in Redis for this worker's models. Runs on a thread of the lease."""
