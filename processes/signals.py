@@ -15,6 +15,8 @@ SUPERVISED_VARIABLE = "_BATCHLINE_SUPERVISED"
 PARENT_STOP = signal.SIGUSR1
 #: How long a process may overrun its drain timeout before `limit_drain` ends it.
 _DRAIN_GRACE_S = 8.0
+#: How long the process then waits for its log to take the reason.
+_LAST_RECORD_S = 0.5
 
 
 class Waker:
@@ -67,14 +69,18 @@ class Signals(Waker):
         def enforce() -> None:
             self._stopped.wait()
             time.sleep(drain_timeout_s + _DRAIN_GRACE_S)
+            # What is stuck may be the log, if its pipe is full.
+            threading.Timer(_LAST_RECORD_S, os._exit, [1]).start()
             logging.getLogger(__name__).error("the drain is stuck; exiting")
             os._exit(1)
 
         threading.Thread(target=enforce, name="drain limit", daemon=True).start()
 
     def _on_stop(self, number: int, _frame: FrameType | None) -> None:
-        self.stopping = True
-        self._stopped.set()
+        # One handler can interrupt another, and would then wait for ever for the event's lock.
+        if not self.stopping:
+            self.stopping = True
+            self._stopped.set()
         self.wake()  # An event loop may have taken the wake-up descriptor for itself.
         if number == signal.SIGINT:
             self.impatient = self._had_sigint

@@ -1,0 +1,51 @@
+"""What a host does to a role: signals that come together, a broken log, a lack of files."""
+
+import subprocess
+import sys
+
+from support import PATIENCE_S
+from support.processes import clean_environment
+
+_IMPORTS = """
+import os, signal, sys, threading, time
+from batchline.processes import logs, signals
+"""
+
+
+def run(code, env=None, **streams):
+    command = [sys.executable, "-P", "-c", _IMPORTS + code]
+    env = clean_environment(**env or {})
+    return subprocess.run(command, env=env, timeout=PATIENCE_S, **streams).returncode
+
+
+def test_a_stop_signal_may_interrupt_the_handler_of_another():
+    code = """
+def interrupt(frame, event, _):
+    if event == "call" and frame.f_code.co_name == "notify_all":  # Its caller holds a lock.
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+
+handlers = signals.Signals()
+sys.setprofile(interrupt)
+signal.raise_signal(signal.SIGTERM)
+assert handlers.stopping and sys.getprofile() is None
+"""
+    assert run(code) == 0
+
+
+def test_a_drain_is_limited_even_if_nobody_reads_the_log():
+    code = """
+logs.configure_logging("role")
+signals._DRAIN_GRACE_S = 0
+signals.Signals().limit_drain(0)
+os.dup2(os.pipe()[1], 2)
+os.set_blocking(2, False)
+try:
+    while True:
+        os.write(2, b".")
+except BlockingIOError:
+    os.set_blocking(2, True)
+signal.raise_signal(signal.SIGTERM)
+time.sleep(600)
+"""
+    assert run(code, stdout=subprocess.DEVNULL) == 1
