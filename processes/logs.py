@@ -1,6 +1,7 @@
 """One log format for every role, on standard error: lines of text, or of JSON."""
 
 import datetime
+import functools
 import io
 import json
 import logging
@@ -19,6 +20,7 @@ def configure_logging(role: str) -> None:
     A record may have `request_id`, through `extra`.
     """
     _write_whole_lines()
+    _drop_what_cannot_be_written()
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if os.environ.get(FORMAT_VARIABLE) == "json" else _Text)(role))
     logging.captureWarnings(True)
@@ -36,6 +38,25 @@ def _write_whole_lines() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def _drop_what_cannot_be_written() -> None:
+    """Keep a closed pipe, a terminal that has hung up or a full disk from failing a `print`, and
+    with it a model's request.
+
+    The streams are changed in place, since libraries may have taken hold of them already.
+    """
+    for stream in (sys.__stdout__, sys.__stderr__):
+        buffer = getattr(stream, "buffer", None)
+        if isinstance(file := getattr(buffer, "raw", buffer), io.FileIO):
+            file.write = functools.partial(_write_or_drop, file)  # type: ignore[method-assign]
+
+
+def _write_or_drop(file: io.FileIO, data: bytes) -> int:
+    try:
+        return io.FileIO.write(file, data)
+    except OSError:
+        return len(data)
 
 
 def is_json() -> bool:

@@ -1,7 +1,11 @@
 """What a host does to a role: signals that come together, a broken log, a lack of files."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from support import PATIENCE_S
 from support.processes import clean_environment
@@ -49,3 +53,17 @@ signal.raise_signal(signal.SIGTERM)
 time.sleep(600)
 """
     assert run(code, stdout=subprocess.DEVNULL) == 1
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"], ids=["role", "instance"])
+def test_printing_survives_a_closed_pipe_and_a_full_disk(unbuffered):
+    code = """
+held = sys.stdout
+logs.configure_logging("role")
+for stream in (held, sys.stdout, sys.stderr):
+    print("lost", file=stream, flush=True)
+"""
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed, Path("/dev/full").open("wb") as full:
+        assert run(code, {"PYTHONUNBUFFERED": unbuffered}, stdout=closed, stderr=full) == 0
