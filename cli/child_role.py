@@ -1,5 +1,6 @@
 """A role that `serve`, or a gateway of several processes, runs as a child and keeps alive."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -57,23 +58,30 @@ class ChildRole:
 
     def tend(self) -> float:
         """Restart the role if it has died. Returns how long it can be left alone."""
-        since_s = self._stopped_since_s = stopped_since(self._process, self._stopped_since_s)
-        if since_s and time.monotonic() - since_s > self._max_stopped_s:
-            self._stopped_since_s = None
-            kill(self._process)
-        if (status := self._process.poll()) is not None and not self._dead:
-            log.error("the %s %s; restarting it", self._role, describe_exit(status))
+        if not self._dead and self.has_ended():
+            ending = describe_exit(self._process.returncode)
+            log.error("the %s %s; restarting it", self._role, ending)
             self.close()
             self._backoff.died()
             self._dead = True
         if self._dead and not self._backoff.remaining_s:
-            self._process, self._dead = self._spawn(), False
+            try:
+                self._process, self._dead = self._spawn(), False
+            except OSError as error:  # Such as a lack of files, memory or disk space.
+                log.error("the %s could not be started: %s", self._role, error)
+                self.close()
+                self._backoff.died()
         return self._backoff.remaining_s if self._dead else _TEND_INTERVAL_S
 
     def stop(self) -> None:
         self._process.send_signal(PARENT_STOP)
 
     def has_ended(self) -> bool:
+        """Kills a process that has been stopped for too long, since it would never end."""
+        since_s = self._stopped_since_s = stopped_since(self._process, self._stopped_since_s)
+        if since_s and time.monotonic() - since_s > self._max_stopped_s:
+            self._stopped_since_s = None
+            kill(self._process)
         return self._process.poll() is not None
 
     def close(self) -> None:
@@ -81,6 +89,8 @@ class ChildRole:
         if self._process.stdout:
             self._process.stdout.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._scratch.rmdir()  # Unlike `rmtree`, this needs no descriptor.
 
     def _spawn(self) -> Child:
         # A role that is killed cannot remove its own sockets, so they go in a folder of ours.

@@ -123,9 +123,9 @@ def _drain(children: Sequence[ChildRole], signals: Signals, due_s: float) -> Non
     for child in children:
         child.stop()
     while not signals.impatient and (left_s := due_s - time.monotonic()) > 0:
-        if all(child.has_ended() for child in children):
+        if not (children := [child for child in children if not child.has_ended()]):
             return
-        _pause(signals, left_s)
+        _pause(signals, min(left_s, 1.0))  # No signal says that a child has been stopped too long.
 
 
 def _pause(signals: Signals, seconds: float) -> None:

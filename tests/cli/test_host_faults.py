@@ -1,13 +1,17 @@
 """What a host does to a role: signals that come together, a broken log, a lack of files."""
 
 import os
+import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import PATIENCE_S
+from batchline.cli import child_role
+from batchline.processes.children import Child
+from support import PATIENCE_S, eventually
 from support.processes import clean_environment
 
 _IMPORTS = """
@@ -67,3 +71,30 @@ for stream in (held, sys.stdout, sys.stderr):
     os.close(reader)
     with os.fdopen(writer, "wb") as closed, Path("/dev/full").open("wb") as full:
         assert run(code, {"PYTHONUNBUFFERED": unbuffered}, stdout=closed, stderr=full) == 0
+
+
+def test_a_gateway_that_cannot_start_a_process_serves_on_and_tries_again(site):
+    gateway = site.gateway("--processes", 2).ready()
+    parent, victim, _ = gateway.family()
+    soft, hard = parent.rlimit(resource.RLIMIT_NOFILE)
+    parent.rlimit(resource.RLIMIT_NOFILE, (3, hard))
+    victim.kill()
+    eventually(lambda: "could not be started: [Errno 24] Too many open files" in gateway.output)
+    parent.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    eventually(lambda: len(gateway.family()) == 3)
+    assert gateway.stop() == 0
+    assert list(site.scratch.iterdir()) == []
+
+
+def test_a_drain_does_not_wait_for_a_child_that_stays_suspended(monkeypatch):
+    def spawn(*_, stdout, **__):
+        return Child(["sleep", "600"], stdout=stdout)
+
+    monkeypatch.setattr(child_role, "spawn_module", spawn)
+    child = child_role.ChildRole("gateway", {}, max_stopped_s=0)
+    try:
+        assert not child.has_ended()
+        child._process.send_signal(signal.SIGSTOP)
+        eventually(child.has_ended)
+    finally:
+        child.close()
