@@ -43,6 +43,9 @@ class Hub:
         self._dropped: deque[tuple[str, Loan]] = deque()
         self._unreturned_by_peer: defaultdict[str, list[Loan]] = defaultdict(list)
         self._context = zmq.Context()
+        # pyzmq imports a module and opens sockets for its first frame that is not copied. Later,
+        # connections to our ports may have taken every file.
+        zmq.Frame(b"\0", copy=False)
         #: The peers to which a message could not be sent. The hub's user removes each it handles.
         self.unreachable: set[str] = set()
         self._directory = private_directory()

@@ -1,5 +1,6 @@
 """An instance's end of its links: one DEALER for each coordinator."""
 
+import errno
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -29,8 +30,12 @@ class Links:
         self._sessions: dict[str, LinkSession] = {}
         self._codecs: dict[str, Codec] = {}
 
-    def follow(self, endpoints: Mapping[str, Mapping[str, str]]) -> None:
-        """Be connected to exactly these coordinators."""
+    def follow(self, endpoints: Mapping[str, Mapping[str, str]]) -> bool:
+        """Be connected to exactly these coordinators.
+
+        Returns False if a lack of open files prevented that, so that a later call may succeed.
+        """
+        had_files = True
         for coordinator in self.sockets.keys() - endpoints.keys():
             self.sockets.pop(coordinator).close()
             self._end_session(coordinator)
@@ -40,6 +45,8 @@ class Links:
                 self._start_session(coordinator)
             except zmq.ZMQError as error:
                 log.error("cannot connect to %s: %s", endpoints[coordinator]["tcp"], error)
+                had_files &= error.errno not in (errno.EMFILE, errno.ENFILE)
+        return had_files
 
     def receive(self, coordinator: str) -> Iterator[tuple[LinkSession, Message]]:
         for frame in arrivals(self.sockets[coordinator]):

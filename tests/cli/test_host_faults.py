@@ -98,3 +98,20 @@ def test_a_drain_does_not_wait_for_a_child_that_stays_suspended(monkeypatch):
         eventually(child.has_ended)
     finally:
         child.close()
+
+
+def test_a_coordinators_first_large_message_needs_no_file():
+    code = """
+import resource, zmq
+from batchline.transport.hub import Hub
+
+hub = Hub("127.0.0.1", 0, None)
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+try:
+    zmq.Frame(bytes(zmq.COPY_THRESHOLD), copy=False)
+finally:
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    hub.close()
+"""
+    assert run(code) == 0

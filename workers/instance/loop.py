@@ -17,6 +17,7 @@ Start at `InstanceLoop._turn`. The loop connects these parts:
 
 import logging
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ _LONGEST_SLEEP_S = 5.0
 #: How long a drained instance waits for other processes to read tensors from its memory. There has
 #: to be a limit, since those processes may be stopping too.
 _AWAIT_READERS_S = 5.0
+#: How soon to try again to open a link for which there was no file.
+_RELINK_S = 1.0
 
 
 class InstanceLoop:
@@ -102,6 +105,8 @@ class InstanceLoop:
             takes_cohorts=config.takes_cohorts,
         )
         self._links = Links(name, offer, self._memory)
+        self._coordinators: Mapping[str, Mapping[str, str]] = {}
+        self._is_relink_due = False
         self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
         self._poller = self._new_poller()
 
@@ -154,6 +159,8 @@ class InstanceLoop:
                 self._read_link(coordinator)
         if self._waker_fd in ready:
             self._waker.clear()
+            if self._is_relink_due:
+                self._link()
         while self._notices.news:
             token, responses_read = self._notices.news.popleft()
             if responses_read is None:
@@ -192,13 +199,22 @@ class InstanceLoop:
         while message := self._control.receive():
             kind, body = message
             if kind == "fleet":
-                coordinators, self._capacity.is_one_of_several = body
-                self._links.follow(coordinators)
-                self._poller = self._new_poller()
+                self._coordinators, self._capacity.is_one_of_several = body
+                self._link()
                 self._note_cancellation()  # If a coordinator has left, its steps are cancelled.
             else:
                 self._shutdown.obey(kind, body)
         self._capacity.draining |= self._control.ended
+
+    def _link(self) -> None:
+        def ask_again() -> None:
+            self._is_relink_due = True
+            self._waker.wake()
+
+        self._is_relink_due = False
+        if not self._links.follow(self._coordinators):
+            threading.Timer(_RELINK_S, ask_again).start()
+        self._poller = self._new_poller()
 
     def _enqueue(self, tasks: list[Task]) -> None:
         """Requests and steps alike go on to the batcher, unless the response cache has answers.
