@@ -70,7 +70,7 @@ def run_serve(
             stack.callback(children[role].close)
         if embedded:
             # Redis is restarted even during the drain: an init system may signal it along with us.
-            supervisor.on_wake = functools.partial(embedded.tend, lambda: signals.impatient)
+            supervisor.on_wake = functools.partial(_tend_redis, embedded, signals)
         supervisor.load(repository)
         if embedded:
             unregister(broker, supervisor.left_out)
@@ -82,6 +82,13 @@ def run_serve(
         while not signals.stopping:
             supervisor.tend(min(child.tend() for child in children.values()))
         _drain(children, supervisor, time.monotonic() + settings.drain_timeout_s)
+
+
+def _tend_redis(embedded: EmbeddedRedis, signals: Signals) -> None:
+    try:
+        embedded.tend(give_up=lambda: signals.impatient)
+    except OSError as error:  # Such as a lack of files or memory. The next wake tries again.
+        log.error("the embedded Redis could not be started: %s", error)
 
 
 def _child_flags(

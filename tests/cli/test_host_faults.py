@@ -1,17 +1,22 @@
 """What a host does to a role: signals that come together, a broken log, a lack of files."""
 
+import contextlib
 import os
 import resource
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from batchline.broker.connection.address import Address
+from batchline.broker.connection.client import RedisClient
 from batchline.cli import child_role
 from batchline.processes.children import Child
 from support import PATIENCE_S, eventually
+from support.models import model
 from support.processes import clean_environment
 
 _IMPORTS = """
@@ -115,3 +120,19 @@ finally:
     hub.close()
 """
     assert run(code) == 0
+
+
+def test_serve_starts_its_redis_again_once_it_has_the_files(site):
+    server = site.start("serve", site.write(m=model()), "--gateway=0", forked=True).ready()
+    parent, *children = server.family()
+    [redis] = [child for child in children if "-server" in child.name()]
+    soft, hard = parent.rlimit(resource.RLIMIT_NOFILE)
+    parent.rlimit(resource.RLIMIT_NOFILE, (3, hard))
+    redis.kill()
+    eventually(lambda: "Redis could not be started: [Errno 24]" in server.output)
+    parent.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    parent.send_signal(signal.SIGCHLD)  # Any news makes it try again without delay.
+    broker = RedisClient(Address.parse(server.url))
+    with contextlib.closing(broker):
+        due_s = time.monotonic() + PATIENCE_S
+        assert broker.retry(lambda: broker.call("PING"), lambda: time.monotonic() > due_s)
