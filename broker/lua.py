@@ -19,6 +19,12 @@ Command: TypeAlias = tuple[Argument, ...]
 CALL_AGAIN = 0
 
 _FOLDER = Path(__file__).parent / "scripts"
+#: By name, such as "admit" or "lib/shared". All are read at the start: by a script's first use, the
+#: process may be out of open files, or an upgrade may have replaced the script.
+_TEXTS = {
+    path.relative_to(_FOLDER).with_suffix("").as_posix(): path.read_text()
+    for path in _FOLDER.rglob("*.lua")
+}
 _INCLUDE = re.compile(r"^ *-- include: (.*)$", re.MULTILINE)
 _INDENT_AND_COMMENT = re.compile(r"^ *(--.*)?", re.MULTILINE)
 
@@ -34,10 +40,10 @@ class Script:
 
     @functools.cached_property
     def source(self) -> str:
-        shebang, _, body = _read(self._name).partition("\n")
+        shebang, _, body = _TEXTS[self._name].partition("\n")
         body = _with_includes(body, set(self._without))
         flags = f" flags={self._flags}" if self._flags else ""
-        return f"{shebang}{flags}\n" + _INDENT_AND_COMMENT.sub("", _read("lib/migration") + body)
+        return f"{shebang}{flags}\n" + _INDENT_AND_COMMENT.sub("", _TEXTS["lib/migration"] + body)
 
     @functools.cached_property
     def _sha(self) -> str:
@@ -62,13 +68,9 @@ def _with_includes(text: str, included: set[str]) -> str:
         if name in included:
             return ""
         included.add(name)
-        return _with_includes(_read(f"lib/{name}"), included)
+        return _with_includes(_TEXTS[f"lib/{name}"], included)
 
     return _INCLUDE.sub(lambda line: "".join(map(library, line[1].split())), text)
-
-
-def _read(name: str) -> str:
-    return (_FOLDER / f"{name}.lua").read_text()
 
 
 # A script that only one module runs may be named there instead.

@@ -122,6 +122,17 @@ finally:
     assert run(code) == 0
 
 
+def test_a_scripts_first_use_needs_no_file():
+    code = """
+import resource
+from batchline.broker import lua
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+assert "XADD" in lua.NOTIFY.source
+"""
+    assert run(code) == 0
+
+
 def test_serve_starts_its_redis_again_once_it_has_the_files(site):
     server = site.start("serve", site.write(m=model()), "--gateway=0", forked=True).ready()
     parent, *children = server.family()
