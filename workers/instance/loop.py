@@ -17,7 +17,6 @@ Start at `InstanceLoop._turn`. The loop connects these parts:
 
 import logging
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -106,7 +105,7 @@ class InstanceLoop:
         )
         self._links = Links(name, offer, self._memory)
         self._coordinators: Mapping[str, Mapping[str, str]] = {}
-        self._is_relink_due = False
+        self._relink_due_s = math.inf
         self._control_fd, self._waker_fd = control.fileno(), waker.fileno()
         self._poller = self._new_poller()
 
@@ -159,8 +158,6 @@ class InstanceLoop:
                 self._read_link(coordinator)
         if self._waker_fd in ready:
             self._waker.clear()
-            if self._is_relink_due:
-                self._link()
         while self._notices.news:
             token, responses_read = self._notices.news.popleft()
             if responses_read is None:
@@ -207,13 +204,9 @@ class InstanceLoop:
         self._capacity.draining |= self._control.ended
 
     def _link(self) -> None:
-        def ask_again() -> None:
-            self._is_relink_due = True
-            self._waker.wake()
-
-        self._is_relink_due = False
-        if not self._links.follow(self._coordinators):
-            threading.Timer(_RELINK_S, ask_again).start()
+        """Connect to the coordinators. If open files are lacking, `_tidy` will try again."""
+        is_linked = self._links.follow(self._coordinators)
+        self._relink_due_s = math.inf if is_linked else self._now() + _RELINK_S
         self._poller = self._new_poller()
 
     def _enqueue(self, tasks: list[Task]) -> None:
@@ -400,6 +393,10 @@ class InstanceLoop:
                 else:  # One of its requests is on the way.
                     sequences.start_idle_timer(name, now_s)
         wake_s = min(statistics.tend(now_s), scheduler.tend(now_s), self._runner.wake_s(now_s))
+        if self._relink_due_s < math.inf:
+            if now_s >= self._relink_due_s:
+                self._link()
+            wake_s = min(wake_s, self._relink_due_s)
         if self._outbox.is_keeping_order:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._fetcher.groups:
