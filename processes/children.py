@@ -136,14 +136,17 @@ def _signal_group(leader: Child, number: signal.Signals) -> None:
 
 
 def stopped_since(child: Child, known_s: float | None) -> float | None:
-    """When the child was first seen suspended, as by SIGSTOP. None if it is running.
+    """When the child was first seen suspended, as by SIGSTOP. None if it runs or has ended.
 
     `waitid` reports each stop or continue only once, so pass the previous result as `known_s`.
     """
-    with contextlib.suppress(ChildProcessError):  # The child has just died.
-        if change := os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
-            return time.monotonic() if change.si_code == os.CLD_STOPPED else None
-    return known_s
+    try:
+        change = os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG)
+    except ChildProcessError:  # The child has died.
+        return None
+    if change is None:
+        return known_s
+    return time.monotonic() if change.si_code == os.CLD_STOPPED else None
 
 
 def describe_exit(returncode: int) -> str:

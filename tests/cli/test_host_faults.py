@@ -14,7 +14,7 @@ import pytest
 from batchline.broker.connection.address import Address
 from batchline.broker.connection.client import RedisClient
 from batchline.cli import child_role
-from batchline.processes.children import Child
+from batchline.processes.children import Child, kill, stopped_since
 from support import PATIENCE_S, eventually
 from support.models import model
 from support.processes import clean_environment
@@ -147,3 +147,13 @@ def test_serve_starts_its_redis_again_once_it_has_the_files(site):
     with contextlib.closing(broker):
         due_s = time.monotonic() + PATIENCE_S
         assert broker.retry(lambda: broker.call("PING"), lambda: time.monotonic() > due_s)
+
+
+def test_a_child_that_is_killed_while_suspended_does_not_doom_the_next():
+    child = Child(["sleep", "600"])
+    try:
+        child.send_signal(signal.SIGSTOP)
+        since_s = eventually(lambda: stopped_since(child, None))
+    finally:
+        kill(child)
+    assert stopped_since(child, since_s) is None
