@@ -47,11 +47,17 @@ class Stream(Iterator[Response], contextlib.AbstractContextManager["Stream"]):
         self._loop.soon(self._reader.cancel)
 
     def __next__(self) -> Response:
-        if not self._taken:  # Many at once, because each call crosses between threads.
-            self._taken += self._loop.run(self._reader.take(DEFAULT_WINDOW // 4))
+        if not self._taken:
+            self._loop.run(self._take())
         if not self._taken:
             raise StopIteration
         return Response(self._reader.request_id, self._taken.popleft())
+
+    async def _take(self) -> None:
+        """Take many at once, because each call crosses between threads. They are stored, and not
+        returned, so that a caller who is interrupted can read on.
+        """
+        self._taken.extend(await self._reader.take(DEFAULT_WINDOW // 4))
 
 
 class Delivery(BaseDelivery):

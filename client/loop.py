@@ -1,13 +1,14 @@
 """An event loop on a thread of its own, for callers that block."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,41 @@ from ..core.errors import Unavailable
 
 T = TypeVar("T")
 Cleanup: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
+
+
+class _Call(Generic[T]):
+    """A coroutine that another thread waits for. The methods run on the loop.
+
+    That thread waits on a bare lock, because a signal handler may raise in it at any moment. Inside
+    a `Future`'s methods, that could leave the future locked, which would stop the loop for good.
+    """
+
+    result: T
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self.coroutine = coroutine
+        self.error: BaseException | None = None
+        self.ended = threading.Lock()
+        self.ended.acquire()
+        self._task: asyncio.Task[T] | None = None
+
+    def begin(self) -> None:
+        self._task = asyncio.create_task(self.coroutine)
+        self._task.add_done_callback(self._end)
+
+    async def cancel(self) -> None:
+        if self._task is None:  # It has ended, or its caller never got to ask for `begin`.
+            self.coroutine.close()
+        else:
+            self._task.cancel()
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        try:
+            self.result = task.result()
+        except BaseException as error:
+            self.error = error
+        self._task = None  # Freeing a task runs a callback, which would swallow an interrupt.
+        self.ended.release()
 
 
 class LoopThread:
@@ -44,21 +80,22 @@ class LoopThread:
             self._on_drop.atexit = False
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = self.start(coroutine)
+        """Wait for the coroutine's result, or cancel it if a signal handler raises meanwhile."""
+        call = None
         try:
-            return future.result()
-        finally:
-            future.cancel()  # After a KeyboardInterrupt, nobody waits for the result.
+            call = _Call(coroutine)
+            self._wait_for(call)
+        except BaseException:
+            # Wait for the cancellation, since the caller may go on to change its input arrays.
+            with contextlib.suppress(RuntimeError, Unavailable):  # `_post` has refused.
+                self._wait_for(_Call((call or _Call(coroutine)).cancel()))
+            raise
+        if call.error is not None:
+            raise call.error
+        return call.result
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        if os.getpid() != self._pid:
-            coroutine.close()
-            raise RuntimeError("a Client does not survive a fork; make one in each process")
-        with self._lock:
-            if self._closed or not self._can_wait():
-                coroutine.close()
-                raise Unavailable("the client was closed")
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return self._post(coroutine, asyncio.run_coroutine_threadsafe, coroutine, self._loop)
 
     def soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with self._lock:
@@ -78,6 +115,23 @@ class LoopThread:
         if (closing := _begin_closing(self._loop, self._pid, cleanup)) and self._can_wait():
             self._thread.join()
             closing.result()
+
+    def _wait_for(self, call: _Call[Any]) -> None:
+        self._post(call.coroutine, self._loop.call_soon_threadsafe, call.begin)
+        call.ended.acquire()
+
+    def _post(
+        self, coroutine: Coroutine[Any, Any, Any], send: Callable[..., T], *arguments: object
+    ) -> T:
+        """Call `send`, which hands the coroutine to the loop, or raise if it would never run."""
+        if os.getpid() != self._pid:
+            coroutine.close()
+            raise RuntimeError("a Client does not survive a fork; make one in each process")
+        with self._lock:
+            if self._closed or not self._can_wait():
+                coroutine.close()
+                raise Unavailable("the client was closed")
+            return send(*arguments)
 
     def _can_wait(self) -> bool:
         """Whether this thread may block on the loop. Not if it is the loop's own, as it can be in a
