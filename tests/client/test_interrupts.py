@@ -97,7 +97,8 @@ def test_a_stream_keeps_the_responses_that_came_as_its_wait_was_interrupted(loop
         raise KeyboardInterrupt
 
     stream = Stream(Source(), loop)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "run", interrupted)
+    monkeypatch.setattr(loop, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
         next(stream)
+    monkeypatch.undo()
     assert [response.index for response in stream] == [0, 1, 2]
