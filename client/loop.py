@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -53,6 +53,19 @@ class _Call(Generic[T]):
         self.ended.release()
 
 
+class _Lookups(ThreadPoolExecutor):
+    """Where the loop looks up host names and servers. Python shuts every pool down when the main
+    thread ends, but other threads and `atexit` functions may still need a new connection.
+    """
+
+    def submit(self, action: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(action, *arguments, **keywords)
+        future: Future[T] = Future()
+        future.set_result(action(*arguments, **keywords))
+        return future
+
+
 class LoopThread:
     """Owns the loop and its thread. Any other thread may run coroutines on it.
 
@@ -61,6 +74,7 @@ class LoopThread:
 
     def __init__(self, on_drop: Cleanup | None = None) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_Lookups(thread_name_prefix="batchline-lookup"))
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A finalizer may call `soon` at any moment.
         self._closed = False

@@ -50,6 +50,15 @@ def test_closing_from_a_finalizer_does_not_hold_up_the_exit(served):
     run_script(served.url, code)
 
 
+def test_a_client_can_connect_to_a_named_host_after_the_main_thread_has_ended(served):
+    code = """
+        import atexit
+        atexit.register(client.infer, "m", {"X": [[1]]})
+    """
+    assert "127.0.0.1" in served.url
+    run_script(served.url.replace("127.0.0.1", "localhost"), code)
+
+
 def test_a_finalizer_can_use_a_client_that_is_collected_with_it(served):
     code = """
         class Service:
