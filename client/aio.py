@@ -119,7 +119,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
             while found := await subscription.next():
                 yield AsyncDelivery(subscription, *found)
         finally:
-            await self._unsubscribe(subscription)
+            await subscription.close()
 
     async def delete_group(self, model: str, reply_to: str, group: str) -> bool:
         """Remove a group, so that responses no longer wait for it. False if there was none."""
@@ -134,7 +134,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
             await board.channel.close(closed)
             await board.close(closed)
         for subscription in list(self._subscriptions):
-            await self._unsubscribe(subscription)
+            await subscription.close()
         await self._broker.close([board.channel.own_keys for board in boards])
 
     async def __aexit__(self, *_: object) -> None:
@@ -144,13 +144,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
         return Bulk(self._board(model).channel, job_settings, _shared_fields(model, options))
 
     def _subscribe(self, model: str, name: str, group: str, idle_s: float | None) -> Subscription:
-        subscription = Subscription(self._board(model).channel, name, group, idle_s)
-        self._subscriptions.add(subscription)
-        return subscription
-
-    async def _unsubscribe(self, subscription: Subscription) -> None:
-        await subscription.close()
-        self._subscriptions.discard(subscription)
+        return Subscription(self._board(model).channel, name, group, idle_s, self._subscriptions)
 
     def _board(self, model: str) -> JobBoard:
         """The model's `JobBoard`, made on first use. Its `channel` carries all requests."""

@@ -249,7 +249,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
                 yield Delivery(subscription, *found, self._loop)
         finally:
             with contextlib.suppress(Unavailable):  # Closing the client has unsubscribed.
-                self._loop.run(self._client._unsubscribe(subscription))
+                self._loop.run(subscription.close())
 
     def delete_group(self, model: str, reply_to: str, group: str) -> bool:
         """See `AsyncClient.delete_group`."""

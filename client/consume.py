@@ -73,12 +73,20 @@ class _DeliveryAck(NamedTuple):
 
 
 class Subscription:
-    """One call of `consume`: owns the deliveries that it has fetched, and renews their leases."""
+    """One call of `consume`: owns the deliveries that it has fetched, and renews their leases.
+
+    It is in `active` from its first read until it has left the group.
+    """
 
     def __init__(
-        self, channel: Channel, name: str, group: str, idle_timeout_s: float | None
+        self,
+        channel: Channel,
+        name: str,
+        group: str,
+        idle_timeout_s: float | None,
+        active: set["Subscription"],
     ) -> None:
-        self._channel = channel
+        self._channel, self._active = channel, active
         self._member = group_member(channel, name, group)
         self._idle_timeout_s = math.inf if idle_timeout_s is None else idle_timeout_s
         self._fetched: deque[StreamEntry] = deque()
@@ -95,7 +103,10 @@ class Subscription:
 
     async def next(self) -> tuple[bytes, bytes] | None:
         """An entry and its response, or None once nothing has come for the idle timeout."""
-        self._renewal = self._renewal or asyncio.create_task(self._renew())
+        if self._renewal is None:
+            self._active.add(self)
+            self._renewal = asyncio.create_task(self._renew())
+            self._renewal.add_done_callback(lambda _: self._active.discard(self))
         if not self._fetched:
             # Fetch more at once only for a reader that is quick, so that a slow one hoards nothing.
             if time.monotonic() - self._last_fetch_s < _QUICK_READER_S:
@@ -126,9 +137,9 @@ class Subscription:
 
     async def close(self) -> None:
         """What is unacknowledged goes to the group's other consumers at once."""
-        if self._renewal is not None and not self._closed.is_set():
+        if self._renewal is not None and not self._renewal.done():
             self._closed.set()
-            await self._renewal
+            await asyncio.shield(self._renewal)
 
     async def _fetch(self, due_s: float) -> bool:
         """Fill `_fetched`, with lapsed deliveries before new ones. False if none came in time."""

@@ -1,13 +1,16 @@
 import asyncio
+import gc
 import itertools
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import batchline
 from batchline.broker.queue import routing
+from batchline.broker.queue.reply_streams import GroupMember
 from support import eventually
 from support.probe import RAISE, probe
 from support.streams import counter
@@ -118,3 +121,39 @@ def test_a_reader_whose_wait_was_cancelled_does_not_pass_for_finished(served, ga
 
     asyncio.run(main())
     gate.open()
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_reader_that_is_never_read_or_is_cancelled_as_it_closes_is_freed(
+    served, monkeypatch, is_read
+):
+    members, left = weakref.WeakSet(), []
+    make, leave = GroupMember.__init__, GroupMember.leave
+
+    def make_and_watch(member, *arguments):
+        make(member, *arguments)
+        members.add(member)
+
+    async def scenario():
+        async def cancel_and_leave(member):
+            closing.cancel()
+            left.append(await leave(member))
+
+        def is_freed():
+            gc.collect()
+            return not members
+
+        monkeypatch.setattr(GroupMember, "leave", cancel_and_leave)
+        async with batchline.AsyncClient(served.url) as client:
+            deliveries = client.consume("m", f"freed-{is_read}", group="g")
+            if is_read:
+                await anext(deliveries)
+            closing = asyncio.ensure_future(deliveries.aclose())
+            await asyncio.wait([closing])
+            deliveries = closing = None
+            await asyncio.to_thread(eventually, is_freed)
+
+    send(served.client, f"freed-{is_read}", 1)
+    monkeypatch.setattr(GroupMember, "__init__", make_and_watch)
+    asyncio.run(scenario())
+    assert len(left) == is_read
