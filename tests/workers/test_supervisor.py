@@ -42,6 +42,7 @@ def test_a_model_that_fails_to_load_is_named_with_its_traceback(site, source, wo
     worker = site.worker()
     assert worker.wait() == 1
     says(worker.output, "model 'bad' version 1 failed to load", *words)
+    assert "in import_module" not in worker.output
     assert "ready" not in worker.output
     assert not site.redis.exists(site.broker.registry_keys.models)
 

@@ -1,6 +1,7 @@
 """The process of one instance. Its supervisor starts it, and passes a control socket."""
 
 import atexit
+import importlib
 import logging
 import multiprocessing
 import os
@@ -94,7 +95,7 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(error, ConfigError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parents[1]), "<frozen importlib")
+    ours = (str(Path(__file__).parents[1]), importlib.__file__, "<frozen importlib")
     while len(report.stack) > 1 and report.stack[0].filename.startswith(ours):
         del report.stack[0]
     return "\n" + "".join(report.format()).rstrip().encode(errors="backslashreplace").decode()
