@@ -43,7 +43,8 @@ class AsyncStream(AsyncIterator[Response]):
 
     def __del__(self) -> None:
         """The channel keeps the reader alive, so this is what notices a `break` with no `with`."""
-        self._reader.cancel_from_any_thread()
+        if hasattr(self, "_reader"):  # It is missing if `__init__` was interrupted.
+            self._reader.cancel_from_any_thread()
 
 
 class StreamReader:

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from batchline import AsyncClient
 from batchline.client.blocking import Stream
 from batchline.client.loop import LoopThread
 from batchline.core.messages import Result
@@ -102,3 +103,13 @@ def test_a_stream_keeps_the_responses_that_came_as_its_wait_was_interrupted(loop
         next(stream)
     monkeypatch.undo()
     assert [response.index for response in stream] == [0, 1, 2]
+
+
+def test_a_stream_that_is_interrupted_as_it_is_made_is_dropped_quietly(site, monkeypatch):
+    unraisable, client = [], AsyncClient(site.url)
+    client.stream("m", {})
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: unraisable.append(event.exc_type))
+    for moment in itertools.count():
+        if not is_interrupted(lambda: client.stream("m", {}), moment):
+            break
+    assert AttributeError not in unraisable
