@@ -54,6 +54,11 @@ class Demand:
                 else:
                     self._published_models.pop(name, None)
 
+    def forget(self, ensemble: str) -> None:
+        """For an ensemble that has gone. A count that was published for it expires in Redis."""
+        self._published_ensembles.discard(ensemble)
+        self._due_s.pop(ensemble, None)
+
     def report_set_aside(self, ensemble: str, count: int, now_s: float) -> None:
         """Publish how many of an ensemble's requests are set aside. They belong to its backlog,
         though Redis sees them as held by this coordinator.

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..broker.connection.client import RedisClient
 from ..broker.fleet.payload_stores import StoreRoster
@@ -112,6 +112,12 @@ class StepDispatcher:
         for step in self._scheduler.router.outstanding():
             if step.request.window and step.peer in self._stateful:
                 self._stateful[step.peer].acknowledge({step.id: step.run.taken})
+
+    def close_queues_but(self, models: Iterable[str]) -> None:
+        """Stop reading the results of other stateful models, unless steps are under way there."""
+        needed = {QUEUE_PEER + model for model in (*models, *self._scheduler.router.in_redis())}
+        for peer in self._stateful.keys() - needed:
+            self._stateful.pop(peer).close()
 
     def _send_through_redis(self, peer: str, steps: list[RoutedStep]) -> None:
         if peer not in self._stateful:

@@ -223,6 +223,18 @@ class EnsembleIntake:
         self.admit()
         self._withdraw_set_aside()
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether the ensemble has gone, and nothing of it is left or on its way here."""
+        is_reading = self.queue.prefetcher.socket() is not None
+        has_work = self._roots or self.queue.held or self.outbox.writer
+        return not (self.ensemble or self._graph_error or has_work or is_reading)
+
+    def disconnect(self) -> None:
+        self._notices.close()
+        self.queue.prefetcher.close()
+        self.outbox.statistics.flush()
+
     def _has_requests(self) -> bool:
         """Whether any request is unfinished. Those that other coordinators hold count too: they
         come here if their holder dies, and so may the next request of a sequence.

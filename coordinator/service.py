@@ -103,8 +103,7 @@ class Coordinator:
             self._loans.await_readers(self._must_stop)
         finally:
             for intake in self._intakes.values():
-                intake.queue.prefetcher.close()
-                intake.outbox.statistics.flush()
+                intake.disconnect()
             self._lease.end()
         log.info("answered %d requests", self._answered)
 
@@ -184,8 +183,9 @@ class Coordinator:
         actions = self._scheduler.decide(now_s)
         self._dispatcher.send(actions)
         for nested in actions.nested:
-            self._intakes[nested.model].outbox.count(nested.result, nested.rows, nested.opened_s)
-            self._needs_tick = True
+            if intake := self._intakes.get(nested.model):  # It may have been unloaded.
+                intake.outbox.count(nested.result, nested.rows, nested.opened_s)
+                self._needs_tick = True
         return actions
 
     def _tick(self, now_s: float) -> None:
@@ -196,6 +196,7 @@ class Coordinator:
         lost_a_version: Collection[str] = ()
         if now_s >= self._probe_due_s:
             self._probe_due_s = now_s + _PROBE_S
+            self._release_unloaded()
             self._dispatcher.probe()
             self._check_reach(now_s)
             lost_a_version = self._give_up_on_dropped_versions()
@@ -218,6 +219,13 @@ class Coordinator:
             self._dispatcher.repeat_acknowledgements()
             for intake in self._intakes.values():
                 intake.drop_abandoned()
+
+    def _release_unloaded(self) -> None:
+        """Free the threads and connections of the ensembles and stateful steps that have gone."""
+        for name in [name for name, intake in self._intakes.items() if intake.is_spent]:
+            self._intakes.pop(name).disconnect()
+            self._demand.forget(name)
+        self._dispatcher.close_queues_but(self._applied.models)
 
     def _check_reach(self, now_s: float) -> None:
         """Stop waiting for models that were unloaded, or cannot get through."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from ..broker.connection.client import RedisClient
+from ..broker.fleet.membership import new_id
 from ..broker.keys import entry_time_us
 from ..broker.queue.step_sender import QueuedStep, StepSender
 from ..core.messages import Result
@@ -27,7 +28,7 @@ class StatefulSteps:
         self._now = broker.now
         #: Results with their steps' ids. Any thread appends them, and the loop takes them.
         self.results: deque[tuple[int, Result]] = deque()
-        self._sender = StepSender(broker, model, coordinator, self._on_result)
+        self._sender = StepSender(broker, model, new_id("steps"), self._on_result)
 
     def key(self, step_id: int) -> str:
         return f"{self._coordinator}.{step_id}"
@@ -37,6 +38,9 @@ class StatefulSteps:
 
     def acknowledge(self, counts: Mapping[int, int]) -> None:
         self._sender.acknowledge((self.key(step_id), count) for step_id, count in counts.items())
+
+    def close(self) -> None:
+        self._sender.close()
 
     def _as_queued(self, step: RoutedStep) -> QueuedStep:
         root = step.run.context.root

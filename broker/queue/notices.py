@@ -30,14 +30,16 @@ def follow(
     *,
     trim: bool,
     on_turn: Callable[[], None] = lambda: None,
-) -> None:
-    """Pass on each entry of a stream, from its start, on a thread that never ends.
+) -> Callable[[], None]:
+    """Pass on each entry of a stream, from its start, on a thread. Returns a function that ends
+    the thread after its present read.
 
     With `trim`, entries are deleted once passed on. `on_turn` is called before each read. If Redis
     loses data, entries may be passed on again.
     """
     position = b"0-0"
     spent: list[bytes] = []
+    stopped = threading.Event()
 
     def read() -> None:
         nonlocal position
@@ -61,13 +63,14 @@ def follow(
             position = b"0-0"
 
     def run() -> None:
-        while True:
+        while not stopped.is_set():
             try:
                 read()
             except redis.RedisError:
                 time.sleep(RETRY_PAUSE_S)  # The role's own reader reports the outage.
 
     threading.Thread(target=run, name=stream, daemon=True).start()
+    return stopped.set
 
 
 def ack_text(counts: Iterable[tuple[str, int]]) -> str:
@@ -97,7 +100,7 @@ class Notices:
         #: For the owner to take: a token that was cancelled, with None; or a key, with how many
         #: responses its reader has taken.
         self.news: deque[tuple[str, int | None]] = deque(maxlen=_REMEMBERED_CANCELLATIONS)
-        follow(broker, keys.notices, self._note, trim=False)
+        self.close = follow(broker, keys.notices, self._note, trim=False)
 
     def _note(self, fields: list[bytes]) -> None:
         kind, text = fields

@@ -69,19 +69,21 @@ class StepSender:
         self,
         broker: RedisClient,
         model: str,
-        coordinator: str,
+        name: str,
         on_result: Callable[[str, Result], None],
     ) -> None:
+        """`name` must be new, since Redis remembers a sender's latest call."""
         self._broker = broker
         self._on_result = on_result
         self._keys = broker.model_keys(model)
-        self._reply = REPLY_INBOX + coordinator
-        self._admit_log = AdmitLog(coordinator, broker.address.outage_timeout_s)
+        self._reply = REPLY_INBOX + name
+        self._admit_log = AdmitLog(name, broker.address.outage_timeout_s)
         #: The steps that have had no final result yet, by key.
         self._waiting: dict[str, Admission] = {}
         #: One admit call at a time, since the inbox's thread makes them too, in `_audit`.
         self._admit_lock = threading.Lock()
-        follow(broker, self._keys.inbox(self._reply), self._receive, trim=True, on_turn=self._audit)
+        inbox = self._keys.inbox(self._reply)
+        self.close = follow(broker, inbox, self._receive, trim=True, on_turn=self._audit)
 
     def send(self, steps: Iterable[QueuedStep]) -> None:
         """Queue each step, in order, if its ensemble's request is still this coordinator's."""

@@ -2,13 +2,15 @@
 
 import signal
 
+import psutil
 import pytest
 
 import batchline
 from batchline.broker.fleet.control import Order, give_orders
 from batchline.broker.fleet.membership import read_fleet
+from batchline.broker.fleet.registry import registered_config
 from batchline.broker.queue.backlog import read_backlog
-from support import PATIENCE_S, eventually
+from support import PATIENCE_S, eventually, traffic
 from support.models import ensemble, model, step, write_repository
 from support.probe import block, probe
 
@@ -101,3 +103,23 @@ def test_a_step_stays_if_its_worker_hears_of_the_ensemble_and_the_unload_togethe
     unload_tail(site)
     gate.open()
     assert job.result(PATIENCE_S)["Y"].item() == 0
+
+
+def test_an_unloaded_ensemble_and_its_stateful_step_leave_no_thread_and_can_come_back(site):
+    models = {name: traffic.MODELS[name] for name in ("double", "sum", "running")}
+    site.write(**models)
+    coordinator = site.coordinator().ready()
+    count_threads = psutil.Process(coordinator.process.pid).num_threads
+    site.worker(EXPLICIT, "--load-model=double").ready()
+
+    def load_and_run():
+        give_orders(site.broker, {"running": Order(load=True)})
+        eventually(lambda: registered_config(site.broker, "running"), "the load")
+        with batchline.Client(site.url) as client:
+            traffic.sequence(client, 1, "running", 2)
+
+    threads_before = count_threads()
+    load_and_run()
+    give_orders(site.broker, {"running": Order(load=False), "sum": Order(load=False)})
+    eventually(lambda: count_threads() <= threads_before, "the threads to end")
+    load_and_run()
