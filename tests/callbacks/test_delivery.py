@@ -29,7 +29,7 @@ from support.models import config_of
 from support.receivers import Receiver, new_secret
 
 SECRET = new_secret()
-LIBRARIES = lua._read("lib/shared") + lua._read("lib/callbacks")
+LIBRARIES = lua._TEXTS["lib/shared"] + lua._TEXTS["lib/callbacks"]
 QUEUE = f"""{LIBRARIES}
 for n = ARGV[2], ARGV[3] - 1 do
   local url = string.gsub(ARGV[1], '#', n)
