@@ -26,7 +26,7 @@ class ModelReading:
 
     @property
     def unfinished(self) -> int:
-        return self.backlog.waiting + self.backlog.held
+        return self.backlog.unfinished
 
 
 def take_readings(

@@ -18,6 +18,10 @@ class Backlog(NamedTuple):
     #: The age of the oldest request in Redis.
     oldest_s: float
 
+    @property
+    def unfinished(self) -> int:
+        return self.waiting + self.held
+
 
 def list_queues(broker: RedisClient, keys: ModelKeys) -> list[str]:
     lists = keys.queues, keys.stored_queues
@@ -32,10 +36,9 @@ def read_backlog(broker: RedisClient, model: str) -> Backlog:
 def may_have_work(broker: RedisClient, model: str) -> bool:
     """Whether any request waits or is held. True if Redis fails, and the caller may ask again."""
     try:
-        backlog = read_backlog(broker, model)
+        return bool(read_backlog(broker, model).unfinished)
     except redis.RedisError:
         return True
-    return bool(backlog.waiting or backlog.held)
 
 
 def exchange_demand(

@@ -94,8 +94,7 @@ def expire_unregistered(broker: RedisClient) -> None:
     for model in unknown:
         if broker.call("EXISTS", broker.registry_keys.just_unloaded(model)):
             continue
-        backlog = read_backlog(broker, model)
-        if backlog.waiting or backlog.held:
+        if read_backlog(broker, model).unfinished:
             continue
         broker.run(lua.RETIRE, (broker.model_keys(model).intake,))
         checks = has_undelivered, has_objects, has_dead_letters
