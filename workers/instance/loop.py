@@ -393,10 +393,9 @@ class InstanceLoop:
                 else:  # One of its requests is on the way.
                     sequences.start_idle_timer(name, now_s)
         wake_s = min(statistics.tend(now_s), scheduler.tend(now_s), self._runner.wake_s(now_s))
-        if self._relink_due_s < math.inf:
-            if now_s >= self._relink_due_s:
-                self._link()
-            wake_s = min(wake_s, self._relink_due_s)
+        if now_s >= self._relink_due_s:
+            self._link()
+        wake_s = min(wake_s, self._relink_due_s)
         if self._outbox.is_keeping_order:
             wake_s = min(wake_s, now_s + RECHECK_S)
         if self._fetcher.groups:
