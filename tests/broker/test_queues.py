@@ -186,20 +186,13 @@ def test_entries_from_a_reply_that_was_lost_are_picked_up_once(queue):
     assert [d.request.key for d in held + again] == ["a", "b"]
 
 
-def test_a_withdrawn_read_leaves_new_work_to_others(own_redis):
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_withdrawn_read_leaves_new_work_to_others(own_redis, is_paused):
+    """A planned failover pauses writes, and Redis 7.0 crashes if a paused read is unblocked."""
     queue = Queue(own_redis())
     busy, _ = queue.take("busy")
-    busy.reader.listen(busy.queues, 1, PATIENCE_S)
-    assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
-    queue.admit("a")
-    assert [d.request.key for d in queue.take("idle")[1]] == ["a"]
-
-
-def test_withdrawing_a_read_that_a_write_pause_holds_does_not_crash_redis(own_redis):
-    """Redis pauses writes for every planned failover."""
-    queue = Queue(own_redis())
-    busy, _ = queue.take("busy")
-    queue.redis.client_pause(500, all=False)
+    if is_paused:
+        queue.redis.client_pause(500, all=False)
     busy.reader.listen(busy.queues, 1, PATIENCE_S)
     assert (busy.reader.withdraw(), busy.reader.read_socket) == ([], None)
     queue.admit("a")
